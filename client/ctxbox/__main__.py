@@ -1,0 +1,3 @@
+from ctxbox.main import main
+
+main()

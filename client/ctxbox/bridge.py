@@ -1,0 +1,130 @@
+"""`ctxbox mcp`: relays MCP between an editor's stdio and the daemon, and outlives the daemon."""
+
+from __future__ import annotations
+
+import json
+import os
+import select
+import sys
+
+from ctxbox.connection import CLOSING, INTERRUPTED, Connection, LineBuffer, caller, connect
+from ctxbox.paths import Paths
+from ctxbox.startup import ClientError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ctxbox.connection import Json
+
+_SERVER_ERROR = -32000
+
+
+def _messages(line: bytes) -> list[Json]:
+    """The objects on a line. The daemon is the one to say what is wrong with a bad line."""
+    try:
+        parsed = json.loads(line.decode(errors="replace"))
+    except (ValueError, RecursionError):
+        return []
+    return [item for item in (parsed if isinstance(parsed, list) else [parsed]) if isinstance(item, dict)]
+
+
+def _emit(line: bytes) -> None:
+    sys.stdout.buffer.write(line + b"\n")
+    sys.stdout.buffer.flush()
+
+
+class Bridge:
+    def __init__(self) -> None:
+        self.daemon: Connection | None = None
+        self._handshake: Json | None = None
+        self._unanswered: dict[str, Json] = {}
+
+    def from_editor(self, line: bytes) -> None:
+        messages = _messages(line)
+        try:
+            self._deliver(line)
+        except ClientError as error:
+            print(f"ctxbox: {error}", file=sys.stderr)
+            self._fail([item for item in messages if "id" in item and "method" in item], str(error))
+            return
+        for message in messages:
+            method, params = message.get("method"), message.get("params")
+            if method and "id" in message:
+                self._unanswered[repr(message["id"])] = message
+            if method == "initialize" and isinstance(params, dict):
+                self._handshake = params
+            elif method == "notifications/cancelled" and isinstance(params, dict):
+                self._unanswered.pop(repr(params.get("requestId")), None)
+
+    def from_daemon(self, daemon: Connection) -> None:
+        lines = daemon.receive()
+        if lines is None:
+            self._fail(self._disconnect(daemon), INTERRUPTED)
+        for line in lines or ():
+            messages = _messages(line)
+            if messages and messages[0].get("method") == CLOSING:
+                for request in self._disconnect(daemon):
+                    self.from_editor(json.dumps(request).encode())
+                return
+            for message in messages:
+                if "method" not in message:
+                    self._unanswered.pop(repr(message.get("id")), None)
+            _emit(line)
+
+    def _deliver(self, line: bytes) -> None:
+        while True:
+            if self.daemon is None:
+                session = {"caller": caller(), "initialize": self._handshake}
+                self.daemon = connect(Paths(os.environ), session)
+            daemon = self.daemon
+            try:
+                daemon.socket.sendall(line + b"\n")
+                return
+            except ConnectionError:
+                # The line never arrived whole, so sending it again can't run it twice.
+                while self.daemon is daemon:
+                    self.from_daemon(daemon)
+
+    def _disconnect(self, daemon: Connection) -> list[Json]:
+        daemon.socket.close()
+        self.daemon = None
+        requests = list(self._unanswered.values())
+        self._unanswered.clear()
+        return requests
+
+    @staticmethod
+    def _fail(requests: list[Json], reason: str) -> None:
+        for request in requests:
+            error = {"code": _SERVER_ERROR, "message": reason}
+            _emit(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error}).encode())
+
+    def finish(self) -> None:
+        """Give calls piped in just before the end of input a moment; then the rest are cancelled."""
+        import time
+
+        deadline = time.monotonic() + 1.5
+        while self.daemon and self._unanswered:
+            if not select.select([self.daemon.socket], [], [], max(0, deadline - time.monotonic()))[0]:
+                return
+            self.from_daemon(self.daemon)
+            if time.monotonic() > deadline:
+                return
+
+
+def serve() -> int:
+    bridge, editor = Bridge(), LineBuffer()
+    try:
+        while True:
+            daemon = bridge.daemon
+            ready = select.select([0, daemon.socket.fileno()] if daemon else [0], [], [])[0]
+            if daemon and daemon.socket.fileno() in ready:
+                bridge.from_daemon(daemon)
+            if 0 in ready:
+                data = os.read(0, 1 << 18)
+                for line in editor.feed(data or b"\n"):
+                    if line.strip():
+                        bridge.from_editor(line)
+                if not data:
+                    bridge.finish()
+                    return 0
+    except (BrokenPipeError, KeyboardInterrupt):
+        os._exit(0)  # The editor has gone; flushing at exit would only fail again.

@@ -1,0 +1,57 @@
+"""Where ctxbox keeps its files. The client and the daemon must agree, so both use this module."""
+
+import os
+import sys
+
+# sun_path holds 104 bytes on macOS and 108 on Linux.
+_LONGEST_SOCKET_PATH = 100
+# A job's temporary folder must leave room for the job's own socket names.
+_LONGEST_SCRATCH_ROOT = 52
+_SHELL_SAFE = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-")
+
+LOCATING_VARIABLES = ("CTXBOX_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
+
+
+class Paths:
+    def __init__(self, env: "dict[str, str] | os._Environ[str]") -> None:
+        home = env.get("HOME") or os.path.expanduser("~")
+        if env.get("CTXBOX_HOME"):
+            config = data = env["CTXBOX_HOME"]
+        elif sys.platform == "darwin":
+            config = data = f"{home}/Library/Application Support/ctxbox"
+        else:
+            config = (env.get("XDG_CONFIG_HOME") or f"{home}/.config") + "/ctxbox"
+            data = (env.get("XDG_DATA_HOME") or f"{home}/.local/share") + "/ctxbox"
+        self.config_dir = os.path.realpath(config)
+        self.data = os.path.realpath(data)
+        self.config_file = f"{self.config_dir}/config.toml"
+        self.log = f"{self.data}/daemon.log"
+        self.lock = f"{self.data}/daemon.lock"
+
+    @property
+    def short_dir(self) -> str:
+        """Stands in for the data folder where that path is too long or needs quoting."""
+        from zlib import crc32
+
+        return f"{os.path.realpath('/tmp')}/ctxbox-{os.getuid()}-{crc32(os.fsencode(self.data)):08x}"
+
+    @property
+    def socket(self) -> str:
+        path = f"{self.data}/run/daemon.sock"
+        return path if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH else f"{self.short_dir}/daemon.sock"
+
+    @property
+    def scratch_root(self) -> str:
+        path = f"{self.data}/tmp"
+        fits = len(path) <= _LONGEST_SCRATCH_ROOT and _SHELL_SAFE.issuperset(path)
+        return path if fits else f"{self.short_dir}/tmp"
+
+
+def make_private_dir(path: str) -> None:
+    """Create a folder that only this user can enter; refuse one that someone else put there."""
+    os.makedirs(path, mode=0o700, exist_ok=True)
+    status = os.lstat(path)
+    if status.st_uid != os.getuid() or os.path.islink(path):
+        raise PermissionError(f"{path} is a link or belongs to another user; remove it")
+    if status.st_mode & 0o077:
+        os.chmod(path, status.st_mode & 0o700)

@@ -1,0 +1,102 @@
+"""Reaching the daemon's socket, and starting the daemon when nothing listens there."""
+
+import os
+import sys
+from _socket import AF_UNIX, SOCK_STREAM, socket
+
+from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
+from ctxbox.peer import peer_uid
+
+# The daemon outlives its first client, so it gets only what locates its own code, files and models.
+_INHERITED = (*LOCATING_VARIABLES, "HOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
+
+
+class ClientError(Exception):
+    """A failure whose message names the cause and the next step."""
+
+
+def dial(paths: Paths, timeout: float) -> socket | None:
+    """A connection to this user's daemon, or None if none is listening."""
+    connection = socket(AF_UNIX, SOCK_STREAM)
+    connection.settimeout(timeout)
+    try:
+        connection.connect(paths.socket)
+    except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError, BlockingIOError):
+        connection.close()
+        return None
+    if peer_uid(connection) != os.getuid():
+        connection.close()
+        raise ClientError(f"{paths.socket} is served by another user. Remove it, or set CTXBOX_HOME.")
+    return connection
+
+
+def spawn_daemon(paths: Paths) -> int:
+    """Start a detached daemon and return its pid. Of several, the one that gets the lock stays."""
+    try:
+        make_private_dir(paths.data)
+        log = os.open(paths.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    except OSError as error:
+        raise ClientError(
+            f"Can't use the data folder {paths.data}: {error}. Make it writable, or set CTXBOX_HOME."
+        ) from None
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    if "CTXBOX_HOME" in env:
+        env["CTXBOX_HOME"] = paths.data
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setsid()
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            # An inherited pipe would keep the editor waiting for as long as the daemon lives.
+            for descriptor in map(int, os.listdir("/dev/fd")):
+                os.closerange(max(descriptor, 3), descriptor + 1)
+            os.execve(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd"], env)
+        finally:
+            os._exit(127)
+    os.close(log)
+    return pid
+
+
+def dial_or_start(paths: Paths, timeout: float) -> socket:
+    import time
+
+    deadline = time.monotonic() + timeout
+    starting = 0
+    while (connection := dial(paths, timeout)) is None:
+        if starting:
+            ended, status = os.waitpid(starting, os.WNOHANG)
+            if ended and status:
+                raise ClientError(f"The daemon failed to start: {_last_log_line(paths)} (see {paths.log})")
+            starting = 0 if ended else starting
+        elif not lock_is_held(paths):
+            starting = spawn_daemon(paths)
+        if time.monotonic() > deadline:
+            raise ClientError(
+                f"No daemon answered at {paths.socket} within {timeout:.0f} s. "
+                f"See {paths.log}, or run `ctxbox daemon stop`."
+            )
+        time.sleep(0.01)
+    return connection
+
+
+def lock_is_held(paths: Paths) -> bool:
+    """Whether some daemon is alive, even if it is still starting, leaving or stuck."""
+    import fcntl
+
+    try:
+        with open(paths.lock, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except OSError:
+        pass
+    return False
+
+
+def _last_log_line(paths: Paths) -> str:
+    with open(paths.log, "rb") as log:
+        log.seek(max(0, os.path.getsize(paths.log) - 2000))
+        lines = log.read().decode(errors="replace").strip().splitlines()
+    return lines[-1] if lines else "it printed nothing"

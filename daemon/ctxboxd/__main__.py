@@ -1,0 +1,3 @@
+from ctxboxd.main import main
+
+main()

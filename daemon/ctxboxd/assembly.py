@@ -1,0 +1,79 @@
+"""The composition root: every long-lived part is made here, once."""
+
+import socket
+from collections.abc import AsyncIterator
+
+import trio
+
+from ctxbox.paths import Paths
+from ctxboxd.config.store import PROJECT_FILE, ConfigStore
+from ctxboxd.jobs.backends import Backends
+from ctxboxd.jobs.process import Launcher
+from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.runner import Runner
+from ctxboxd.jobs.scope import Scopes
+from ctxboxd.jobs.setup import Setups
+from ctxboxd.jobs.staging import Stage
+from ctxboxd.rpc.lifetime import Lifetime
+from ctxboxd.rpc.listener import Claim
+from ctxboxd.rpc.server import Server
+from ctxboxd.runtimes.detect import RuntimeCache
+from ctxboxd.tools.base import Services
+from ctxboxd.watching import FolderWatcher
+
+
+class Daemon:
+    def __init__(self, paths: Paths, claim: Claim) -> None:
+        self._paths = paths
+        self._lifetime = Lifetime()
+        self._launcher = Launcher()
+        self._stage = Stage(paths, self._launcher)
+        self._runtimes = RuntimeCache()
+        self._watcher = FolderWatcher(self._files_changed)
+        config = ConfigStore(paths)
+        backends = Backends(self._stage, f"{paths.data}/masks")
+        setups = Setups(self._stage, backends, self._runtimes)
+        self._services = Services(
+            paths=paths,
+            config=config,
+            scopes=Scopes(paths, config, self._watch_from_thread),
+            backends=backends,
+            setups=setups,
+            queue=JobQueue(),
+            runner=Runner(self._stage, setups),
+        )
+        self._server = Server(self._services, self._lifetime, claim)
+        self._search_folders: set[str] = set()
+
+    async def run(self, listener: socket.socket, signals: AsyncIterator[int]) -> None:
+        await self._launcher.warm_up()
+        await trio.to_thread.run_sync(self._stage.clear_leftovers)
+        self._watch({})
+        async with trio.open_nursery() as chores:
+            chores.start_soon(self._obey, signals)
+            chores.start_soon(self._watcher.run)
+            await self._server.serve(listener)
+            chores.cancel_scope.cancel()
+        self._launcher.close()
+
+    async def _obey(self, signals: AsyncIterator[int]) -> None:
+        """The first signal lets running jobs finish; a second ends them."""
+        async for _ in signals:
+            if self._lifetime.leaving.is_set():
+                self._lifetime.stop()
+            self._lifetime.drain()
+
+    def _watch_from_thread(self, search_paths: dict[str, str]) -> None:
+        trio.from_thread.run_sync(self._watch, search_paths)
+
+    def _watch(self, search_paths: dict[str, str]) -> None:
+        """`search_paths` has the PATH of each workspace in use."""
+        entries = {folder for path in search_paths.values() for folder in path.split(":")}
+        self._search_folders = {folder for folder in entries if folder.startswith("/")}
+        self._watcher.watch([self._paths.config_dir, *search_paths, *self._search_folders])
+
+    async def _files_changed(self, paths: set[str]) -> None:
+        if any(path.rpartition("/")[0] in self._search_folders for path in paths):
+            self._runtimes.forget()
+        if any(path == self._paths.config_file or path.endswith(f"/{PROJECT_FILE}") for path in paths):
+            await self._server.reload()

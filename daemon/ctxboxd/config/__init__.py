@@ -1,0 +1,1 @@
+"""Settings: their schema, how the layers combine, and the files that hold them."""

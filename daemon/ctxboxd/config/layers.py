@@ -1,0 +1,74 @@
+"""Parsing a config file, and laying a project's over the user's."""
+
+import tomllib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ctxboxd.config.schema import Settings
+from ctxboxd.errors import Refusal
+
+Layer = dict[tuple[str, ...], Any]
+
+# Lists that only ever tighten, so every layer adds to them.
+_ADDITIVE = {("policy", "deny"), ("sandbox", "hide")}
+_LOWERABLE = {"defaultTimeout", "maxTimeout", "maxOutputSize", "replyBudget", "limits"}
+# These govern the whole daemon or delete stored work, so no project has a say in them.
+USER_ONLY = {
+    ("limits", name)
+    for name in ("requestBytes", "jsonDepth", "runningJobs", "queuedJobs", "runDays", "runBytes")
+}
+
+
+def decode_settings_text(content: bytes) -> str:
+    """UTF-8, or what Windows editors and shells write with a byte-order mark."""
+    return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def parse_layer(content: bytes, file: str) -> Layer:
+    try:
+        table = tomllib.loads(decode_settings_text(content))
+        msgspec.convert(table, Settings)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        detail = str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")
+        raise Refusal(f"{file}: {detail}. Nothing runs until the file is fixed.") from None
+    return dict(_leaves(table, ()))
+
+
+def _leaves(table: dict[str, Any], prefix: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, (*prefix, name))
+        else:
+            yield (*prefix, name), value
+
+
+def to_settings(layer: Layer) -> Settings:
+    table: dict[str, Any] = {}
+    for (*sections, name), value in layer.items():
+        target = table
+        for section in sections:
+            target = target.setdefault(section, {})
+        target[name] = value
+    return msgspec.convert(table, Settings)
+
+
+def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple[str, ...]]:
+    """The settings in force, and the project's keys that don't count."""
+    current = dict(_leaves(msgspec.to_builtins(to_settings(user)), ()))
+    merged, ignored = dict(user), []
+    for key, value in project.items():
+        if key in _ADDITIVE:
+            merged[key] = [*user.get(key, ()), *value]
+        elif key not in USER_ONLY and (trusted or _tightens(key, value, current.get(key))):
+            merged[key] = value
+        elif value != current.get(key):
+            ignored.append(".".join(key))
+    return to_settings(merged), tuple(ignored)
+
+
+def _tightens(key: tuple[str, ...], value: Any, current: Any) -> bool:
+    if key[0] in _LOWERABLE:
+        return bool(value <= current)
+    return key[1:] == ("enabled",) and value is False

@@ -1,0 +1,64 @@
+"""Every config key, with its type and default. docs/configuration.md says what each one does."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Positive = Annotated[int, Meta(ge=1, le=2**53)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Text = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
+MIB = 1 << 20
+SMALLEST_BUDGET = 256
+
+
+class Section(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class LanguageSettings(Section, frozen=True):
+    enabled: bool = True
+    interpreter: Text | None = None
+
+
+class SandboxSettings(Section, frozen=True):
+    mode: Literal["auto", "none"] = "auto"
+    backend: Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"] = "auto"
+    network: Literal["deny", "allow"] = "deny"
+    env: tuple[Text, ...] = ()
+    write: tuple[Text, ...] = ()
+
+
+class Limits(Section, frozen=True):
+    request_bytes: Annotated[int, Meta(ge=1024)] = 16 * MIB
+    json_depth: Annotated[int, Meta(ge=8, le=500)] = 100
+    script_bytes: Positive = MIB
+    running_jobs: Positive = 32
+    queued_jobs: Count = 256
+    job_memory_bytes: Positive = 4096 * MIB
+    job_processes: Positive = 1024
+
+
+class Settings(Section, frozen=True):
+    default_timeout: Positive = 60_000
+    max_timeout: Positive = 300_000
+    max_output_size: Annotated[int, Meta(ge=1)] = 131_072
+    reply_budget: Annotated[int, Meta(ge=SMALLEST_BUDGET)] = 8192
+    working_directory: Text = "workspace:/"
+    sandbox: SandboxSettings = SandboxSettings()
+    limits: Limits = Limits()
+
+    javascript: LanguageSettings = LanguageSettings()
+    typescript: LanguageSettings = LanguageSettings()
+    python: LanguageSettings = LanguageSettings()
+    shell: LanguageSettings = LanguageSettings()
+    ruby: LanguageSettings = LanguageSettings()
+    php: LanguageSettings = LanguageSettings()
+    perl: LanguageSettings = LanguageSettings()
+    r: LanguageSettings = LanguageSettings()
+    elixir: LanguageSettings = LanguageSettings()
+    go: LanguageSettings = LanguageSettings()
+    rust: LanguageSettings = LanguageSettings()
+
+    def language(self, name: str) -> LanguageSettings:
+        settings: LanguageSettings = getattr(self, name)
+        return settings

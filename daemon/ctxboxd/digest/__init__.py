@@ -1,0 +1,1 @@
+"""Output in, reply out. Nothing here does I/O."""

@@ -1,0 +1,52 @@
+"""Making a program's bytes safe to show, and measuring and cutting text by its UTF-8 size."""
+
+import re
+
+# Colours and cursor moves; then titles, links and other strings; then the short escapes.
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_OVERSTRIKE = re.compile(r"[^\x08\n]\x08")
+
+
+def clean(data: bytes) -> str:
+    """What a terminal would be left showing, as plain text with the same lines."""
+    text = data.decode(errors="replace")
+    if not _CONTROL.search(text):
+        return text
+    text = _OVERSTRIKE.sub("", _ESCAPE.sub("", text))
+    if "\r" in text:
+        text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    return _CONTROL.sub("", text.replace("\0", "␀"))
+
+
+def printable(text: str) -> str:
+    """For messages that quote paths or other outside text, which may not even be valid Unicode."""
+    return _CONTROL.sub("?", text.encode(errors="replace").decode())
+
+
+def size_of(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def head(text: str, size: int) -> str:
+    return text[: max(size, 0)].encode()[: max(size, 0)].decode(errors="ignore")
+
+
+def tail(text: str, size: int) -> str:
+    return text[-size:].encode()[-size:].decode(errors="ignore") if size > 0 else ""
+
+
+def shorten(text: str, size: int) -> str:
+    return text if size_of(text) <= size else head(text, size - 3) + "…" * (size >= 3)
+
+
+def human_size(size: float) -> str:
+    for unit in ("B", "KB", "MB"):
+        if size < 999.5:
+            return f"{size:.1f} {unit}" if size < 9.95 and unit != "B" else f"{size:.0f} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,9 @@
+"""Failures that are meant for the caller. Each message names the cause and the next step."""
+
+
+class Refusal(Exception):
+    """The request was understood and will not be carried out."""
+
+
+class BadArguments(Refusal):
+    """The request's arguments don't fit the operation."""

@@ -1,0 +1,112 @@
+"""Small helpers for paths and files. Those that touch the disk block: call them from a thread."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import BinaryIO
+
+Stamp = tuple[int, int, int, int] | None
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def within_any(path: str, folders: Iterable[str]) -> bool:
+    return any(is_within(path, folder) for folder in folders)
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above an absolute path, nearest first."""
+    while (parent := os.path.dirname(path)) != path:
+        yield parent
+        path = parent
+
+
+def outermost(paths: Iterable[str]) -> tuple[str, ...]:
+    """The paths that are not inside another of them, sorted."""
+    unique = set(paths)
+    return tuple(sorted(path for path in unique if unique.isdisjoint(parents(path))))
+
+
+def expand_home(path: str, home: str) -> str:
+    return home + path[1:] if path == "~" or path.startswith("~/") else path
+
+
+def stamp(path: str) -> Stamp:
+    """A value that changes when the file is written, replaced, created or removed."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def open_regular(path: str, flags: int = 0) -> BinaryIO:
+    """Open a file for reading. A FIFO or device that a script put there is an error, not a hang."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise OSError(0, "not a regular file", path)
+    return open(descriptor, "rb")
+
+
+def read_small(path: str, limit: int = 1 << 22) -> bytes | None:
+    """A settings file's content, or None if there is no such file."""
+    try:
+        with open_regular(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise OSError(0, f"larger than {limit:,} bytes", path)
+            return file.read(size)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def read_text_or_empty(path: str) -> str:
+    try:
+        return os.fsdecode(read_small(path) or b"")
+    except OSError:
+        return ""
+
+
+def write_atomically(path: str, content: bytes, mode: int = 0o600) -> None:
+    """Readers, and a restart after a crash, see the old content or the new, never a part."""
+    temporary = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+        os.replace(temporary, path)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def programs_on(search_path: str, name: str) -> Iterator[str]:
+    """Each executable of that name on a PATH, in order. Relative entries are never searched."""
+    for folder in dict.fromkeys(search_path.split(":")):
+        candidate = os.path.join(folder, name)
+        if folder.startswith("/") and os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+            yield candidate
+
+
+def link_chain(path: str) -> list[str]:
+    """A path and each place that its symbolic links lead through."""
+    chain = [path]
+    while len(chain) < 40 and os.path.islink(chain[-1]):
+        folder = os.path.realpath(os.path.dirname(chain[-1]))
+        chain.append(os.path.normpath(os.path.join(folder, os.readlink(chain[-1]))))
+    return [*chain, os.path.realpath(path)]
+
+
+def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str | None:
+    """A program that may run unconfined: no script can have written it, or a link on the way to it."""
+    writable = tuple(writable)
+    for candidate in programs_on(search_path, name):
+        steps = link_chain(candidate)
+        steps += [os.path.realpath(folder) for step in steps for folder in parents(step)]
+        if not any(within_any(step, writable) for step in steps):
+            return candidate
+    return None

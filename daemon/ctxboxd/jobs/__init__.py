@@ -1,0 +1,1 @@
+"""One task owns a run: spawn, capture, deadline and clean-up."""

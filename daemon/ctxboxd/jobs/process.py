@@ -1,0 +1,179 @@
+"""The daemon's end of the launcher: starts a sandboxed process and sees it to its end."""
+
+import array
+import fcntl
+import math
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Protocol
+
+import trio
+from msgspec import Struct
+
+from ctxboxd.errors import Refusal
+from ctxboxd.launcher.command import isolated_python
+from ctxboxd.launcher.spec import HIGHEST_FD, Ending, Spec, pack, unpack
+
+_PIPE_BYTES = 1 << 18
+_CLEANUP_SECONDS = 5
+
+
+class Sink(Protocol):
+    async def write(self, data: bytes) -> None: ...
+
+
+class MemorySink:
+    """Keeps the start of a stream."""
+
+    def __init__(self, limit: int = 1 << 18) -> None:
+        self._limit = limit
+        self.data = b""
+
+    async def write(self, data: bytes) -> None:
+        self.data += data[: self._limit - len(self.data)]
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
+
+
+class Outcome(Struct, frozen=True):
+    exit_code: int
+    timed_out: bool = False
+    # The key under `limits` that the job went past.
+    exceeded: str = ""
+
+
+class Process:
+    """A started job. Whoever holds one must call `close`, which ends its whole tree."""
+
+    def __init__(self, control: socket.socket, stdout: int, stderr: int) -> None:
+        self._control = trio.socket.from_stdlib_socket(control)
+        self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
+        self._heard = b""
+        self._gone = False
+
+    async def send(self, data: bytes) -> None:
+        await trio.SocketStream(self._control).send_all(data)
+
+    def has_ended(self) -> bool:
+        return self._gone or self._control.is_readable()
+
+    async def follow(self, stdout: Sink, stderr: Sink, seconds: float = math.inf) -> Outcome:
+        """Copy the output until the job ends, or is ended at its deadline."""
+        with suppress(trio.BrokenResourceError):
+            await self.send(b"w")  # The supervisor now watches the job's limits.
+        async with trio.open_nursery() as copying:
+            copying.start_soon(_copy, self._streams[0], stdout)
+            copying.start_soon(_copy, self._streams[1], stderr)
+            with trio.move_on_after(seconds) as deadline:
+                await self._await_ending()
+            await self._end()
+            # Where orphans can't be tracked, one may still hold a pipe.
+            copying.cancel_scope.relative_deadline = _CLEANUP_SECONDS
+        if deadline.cancelled_caught:
+            return Outcome(124, timed_out=True)
+        if (message := unpack(self._heard)) is None:
+            raise Refusal("Interrupted: the job's supervisor was killed, and the job with it. Run it again.")
+        ending = Ending(*message)
+        return Outcome(ending.exit_code, exceeded=ending.exceeded)
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._end()
+        self._control.close()
+        for stream in self._streams:
+            stream.close()
+
+    async def _end(self) -> None:
+        if not self._gone:
+            with suppress(OSError):
+                self._control.shutdown(socket.SHUT_WR)
+            with trio.move_on_after(_CLEANUP_SECONDS):
+                await self._await_ending()
+
+    async def _await_ending(self) -> None:
+        with suppress(ConnectionError):
+            while unpack(self._heard) is None and (more := await self._control.recv(256)):
+                self._heard += more
+        self._gone = True
+
+
+async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
+    while data := await stream.receive_some(_PIPE_BYTES):
+        await sink.write(data)
+
+
+class Launcher:
+    def __init__(self) -> None:
+        self._link: trio.socket.SocketType | None = None
+        self._process: trio.Process | None = None
+        self._turn = trio.Lock()
+
+    async def start(self, spec: Spec, extra: dict[int, int] | None = None) -> Process:
+        """`extra` maps descriptor numbers in the job to ours. They stay the caller's to close."""
+        control, far_control = socket.socketpair()
+        (stdout, far_stdout), (stderr, far_stderr) = _pipe(), _pipe()
+        process = Process(control, stdout, stderr)
+        try:
+            try:
+                await self._request(far_control.fileno(), {1: far_stdout, 2: far_stderr, **(extra or {})})
+            finally:
+                far_control.close()
+                os.close(far_stdout)
+                os.close(far_stderr)
+            await process.send(pack(spec))
+        except BaseException as error:
+            await process.close()
+            if isinstance(error, trio.BrokenResourceError):
+                raise Refusal(
+                    "The job could not be started: the system is short of processes or memory."
+                ) from None
+            raise
+        return process
+
+    async def capture(self, spec: Spec, seconds: float = 20) -> tuple[int, str, str]:
+        """Run one of ctxbox's own short commands; its exit code, stdout and stderr."""
+        stdout, stderr = MemorySink(), MemorySink()
+        process = await self.start(spec)
+        try:
+            outcome = await process.follow(stdout, stderr, seconds)
+        finally:
+            await process.close()
+        return outcome.exit_code, stdout.text, stderr.text or ("it timed out" if outcome.timed_out else "")
+
+    async def warm_up(self) -> trio.socket.SocketType:
+        async with self._turn:
+            if self._link is None or self._process is None or self._process.poll() is not None:
+                self.close()
+                near, far = socket.socketpair()
+                with far:
+                    argv = isolated_python("ctxboxd.launcher.main")
+                    self._process = await trio.lowlevel.open_process(
+                        argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
+                    )
+                self._link = trio.socket.from_stdlib_socket(near)
+            return self._link
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+
+    async def _request(self, control: int, passed: dict[int, int]) -> None:
+        link = await self.warm_up()
+        descriptors = array.array("i", [control, *passed.values()])
+        async with self._turn:
+            numbers = bytes(passed.keys()).ljust(HIGHEST_FD, b"\0")
+            await link.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
+
+
+def _pipe() -> tuple[int, int]:
+    ends = os.pipe()
+    if sys.platform == "linux":
+        with suppress(OSError):
+            fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return ends

@@ -1,0 +1,64 @@
+"""Where a call takes place: its caller, workspace and settings."""
+
+import os
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from ctxbox.paths import Paths
+from ctxboxd.config.schema import Settings
+from ctxboxd.config.store import Config, ConfigStore
+from ctxboxd.errors import Refusal
+from ctxboxd.files import is_within
+from ctxboxd.project.caller import Caller
+from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
+
+
+class Scope(Struct, frozen=True):
+    caller: Caller
+    workspace: Workspace
+    config: Config
+    # This project's folder among ctxbox's data.
+    data: str
+
+    @property
+    def settings(self) -> Settings:
+        return self.config.settings
+
+    @property
+    def tool_cache(self) -> str:
+        return f"{self.data}/cache"
+
+    @property
+    def plugin_data(self) -> str:
+        return f"{self.data}/plugin-data"
+
+    def directory(self, cwd: str | None) -> Directory:
+        if not cwd or not cwd.startswith("/") or "\0" in cwd:
+            return parse_directory(cwd or self.settings.working_directory)
+        real, root = os.path.realpath(cwd), self.workspace.root
+        if not is_within(real, root):
+            raise Refusal(
+                f"cwd {cwd} is outside the workspace {root} and its git worktrees. Use a path inside."
+            )
+        return Directory("workspace", os.path.relpath(real, root))
+
+
+class Scopes:
+    def __init__(self, paths: Paths, config: ConfigStore, on_new: Callable[[dict[str, str]], None]) -> None:
+        self.projects_dir = f"{paths.data}/projects"
+        self._config = config
+        self._on_new = on_new
+        # The PATH of each workspace lately seen, newest last.
+        self._recent: dict[str, str] = {}
+
+    def resolve(self, caller: Caller, cwd: str | None = None) -> Scope:
+        """Blocks."""
+        workspace = find_workspace(caller)
+        if cwd and "\0" not in cwd:
+            workspace = worktree_holding(os.path.join(workspace.root, cwd), workspace, caller.home)
+        if self._recent.get(workspace.root) != caller.search_path:
+            self._recent = dict([*self._recent.items(), (workspace.root, caller.search_path)][-16:])
+            self._on_new(self._recent)
+        config = self._config.for_workspace(workspace)
+        return Scope(caller, workspace, config, f"{self.projects_dir}/{workspace.key}")

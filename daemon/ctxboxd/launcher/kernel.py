@@ -1,0 +1,85 @@
+"""The Linux system calls that Python doesn't wrap."""
+
+import ctypes
+import os
+import stat
+import struct
+import sys
+
+from ctxboxd.launcher.spec import Ruleset
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# These numbers are the same on every architecture.
+CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
+_SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
+# Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
+_FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15
+
+
+def _call(function: str, *arguments: int | bytes | None) -> int:
+    widened = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result: int = getattr(_libc, function)(*widened)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{function}({arguments[0]!r}): {os.strerror(code)}")
+    return result
+
+
+def landlock_abi() -> int:
+    """The kernel's Landlock version; 0 where it has none."""
+    try:
+        return _call("syscall", CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    except OSError:
+        return 0
+
+
+def allow(ruleset: int, path: str, rights: int) -> None:
+    """A link is never followed, so a script can't redirect a rule by planting one."""
+    try:
+        target = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    try:
+        mode = os.fstat(target).st_mode
+        rights = rights if stat.S_ISDIR(mode) else rights & _FILE_RIGHTS
+        if rights and not stat.S_ISLNK(mode):
+            _call("syscall", ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0)
+    finally:
+        os.close(target)
+
+
+def build_ruleset(description: Ruleset) -> int:
+    handled, scoped, rules = description
+    attributes = struct.pack("=QQQ", handled, 0, scoped)
+    ruleset = _call("syscall", CREATE_RULESET, attributes, len(attributes), 0)
+    for path, rights in rules:
+        allow(ruleset, path, rights & handled)
+    return ruleset
+
+
+def enforce_ruleset(ruleset: int) -> None:
+    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call("syscall", RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def enforce_seccomp(program: bytes) -> None:
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    _call("prctl", _SET_SECCOMP, 2, header, 0, 0)
+
+
+def drop_capabilities() -> None:
+    """With no_new_privs set, even root can't win them back through exec."""
+    _call("capset", struct.pack("=Ii", 0x20080522, 0), bytes(24))
+
+
+def adopt_orphans() -> None:
+    if sys.platform == "linux":
+        _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        _call("prctl", _SET_PDEATHSIG, 9, 0, 0, 0)

@@ -1,0 +1,81 @@
+"""Finding, measuring and ending a tree of processes."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+_SIGKILL = 9
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _ps_table() -> dict[int, tuple[int, int]]:
+    """pid -> (parent, resident bytes), for systems without /proc."""
+    import subprocess
+
+    listing = subprocess.run(["/bin/ps", "-axo", "pid=,ppid=,rss="], capture_output=True).stdout
+    rows = ([int(field) for field in line.split()] for line in listing.splitlines())
+    return {pid: (parent, resident * 1024) for pid, parent, resident in rows}
+
+
+def _parent_table() -> dict[int, int]:
+    if sys.platform != "linux":
+        return {pid: parent for pid, (parent, _) in _ps_table().items()}
+    statuses = ((int(name), _read(f"/proc/{name}/stat")) for name in os.listdir("/proc") if name.isdigit())
+    return {pid: int(status.rpartition(b")")[2].split()[1]) for pid, status in statuses if status}
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [
+        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
+    ]
+
+
+def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
+    """Every process below `root`, parents first, leaving out the trees of those in `spare`."""
+    children: dict[int, list[int]] | None = None
+    if not os.path.exists("/proc/thread-self/children"):
+        children = {}
+        for pid, parent in _parent_table().items():
+            children.setdefault(parent, []).append(pid)
+    found, seen = [root], set(spare)
+    for pid in found:
+        below = _listed_children(pid) if children is None else children.get(pid, [])
+        found += [child for child in below if child not in seen]
+        seen.update(below)
+    return found[1:]
+
+
+def kill_all(pids: Iterable[int]) -> None:
+    for pid in pids:
+        try:  # noqa: SIM105 (contextlib would grow every supervisor)
+            os.kill(pid, _SIGKILL)
+        except (ProcessLookupError, PermissionError):
+            pass
+
+
+def uses_more_memory(pids: list[int], limit: int) -> bool:
+    if sys.platform != "linux":
+        table = _ps_table()
+        return sum(table[pid][1] for pid in pids if pid in table) > limit
+    pages = {pid: int((_read(f"/proc/{pid}/statm") or b"0 0").split()[1]) for pid in pids}
+    resident = {pid: count * os.sysconf("SC_PAGE_SIZE") for pid, count in pages.items()}
+    if sum(resident.values()) <= limit:
+        return False
+    # Forked workers share pages, so confirm with the slower count that divides those among them.
+    return sum(_proportional_size(pid) or size for pid, size in resident.items()) > limit
+
+
+def _proportional_size(pid: int) -> int:
+    _, found, rest = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")
+    return int(rest.split()[0]) * 1024 if found else 0

@@ -1,0 +1,60 @@
+"""What the daemon and a job's supervisor tell each other."""
+
+import marshal
+import os
+from typing import Any, NamedTuple
+
+# Descriptors that a job's first program finds open, beside the standard three.
+GATE_FD = 3  # A standby waits here for its script.
+PROXY_FD = 4  # The sandbox's listening sockets go to the daemon through here.
+RULESET_FD = 5
+SECCOMP_FD = 6
+ARGUMENTS_FD = 7
+HIGHEST_FD = 7
+
+# Landlock: the file rights that are restricted, the scopes, and (path, rights) for what is allowed.
+Ruleset = tuple[int, int, list[tuple[str, int]]]
+
+
+class Spec(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    stdin: str
+    scratch: str
+    # Content to offer at fixed descriptors.
+    documents: dict[int, bytes] | None = None
+    ruleset: Ruleset | None = None
+    # With a filter, the supervisor's child confines itself; without, it passes the ruleset on.
+    seccomp: bytes | None = None
+    max_memory: int = 0
+    max_processes: int = 0
+
+
+class Ending(NamedTuple):
+    """Sent once every process of the job is gone."""
+
+    exit_code: int
+    # The key under `limits` that the job went past.
+    exceeded: str = ""
+
+
+def pack(message: tuple[Any, ...]) -> bytes:
+    body = marshal.dumps(tuple(message))
+    return len(body).to_bytes(4, "big") + body
+
+
+def unpack(data: bytes) -> tuple[Any, ...] | None:
+    """The message, once all of it has arrived."""
+    if len(data) < 4 or len(data) < 4 + int.from_bytes(data[:4], "big"):
+        return None
+    return tuple(marshal.loads(data[4:]))
+
+
+def read_message(descriptor: int) -> tuple[Any, ...] | None:
+    """Read one message and not a byte more. None if the sender left first."""
+    data, wanted = b"", 4
+    while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
+        data += more
+        wanted = 4 + int.from_bytes(data[:4], "big") if len(data) >= 4 else 4
+    return unpack(data)

@@ -1,0 +1,136 @@
+"""One process per job: it starts the job, watches its limits, and leaves nothing of it behind.
+
+The job ends when its first process exits or the control socket closes. The daemon closes that for
+a timeout or a cancel, and the kernel closes it when the daemon dies.
+"""
+
+import fcntl
+import os
+import select
+import signal
+import sys
+import time
+
+from ctxboxd.launcher import kernel, processes
+from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.launcher.spec import HIGHEST_FD, RULESET_FD, Ending, Spec, pack, read_message
+
+_WATCH_SECONDS = 0.25
+_COULD_NOT_START = 127
+
+
+def supervise(control: int, passed: dict[int, int]) -> None:
+    """`passed` maps the numbers that the job will see to descriptors of this process."""
+    kernel.adopt_orphans()
+    message = read_message(control)
+    if message is None:
+        return
+    spec = Spec(*message)
+    child_ended, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    # A service manager signals every process of the service; the daemon decides when jobs end.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    job = os.fork()
+    if job == 0:
+        _become_job(spec, passed)
+    for descriptor in passed.values():
+        os.close(descriptor)
+    ending = _wait(job, spec, control, child_ended)
+    _end_tree(job)
+    try:
+        remove_tree(spec.scratch)
+    finally:
+        os.write(control, pack(ending))
+
+
+def _become_job(spec: Spec, passed: dict[int, int]) -> None:
+    errors = passed[2]
+    try:
+        signal.set_wakeup_fd(-1)
+        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(ignored, signal.SIG_DFL)
+        os.setsid()
+        kernel.die_with_parent()
+        descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
+        for number, content in (spec.documents or {}).items():
+            descriptors[number] = os.memfd_create("ctxbox")
+            os.pwrite(descriptors[number], content, 0)
+        if spec.ruleset:
+            descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
+        parked = {
+            to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()
+        }
+        for number, descriptor in parked.items():
+            os.dup2(descriptor, number)
+        errors = 2
+        os.chdir(spec.cwd)
+        if spec.seccomp:
+            kernel.enforce_ruleset(RULESET_FD)
+            kernel.drop_capabilities()
+            kernel.enforce_seccomp(spec.seccomp)
+        os.execve(spec.argv[0], spec.argv, spec.env)
+    except BaseException as error:
+        os.write(errors, os.fsencode(f"ctxbox: could not start {spec.argv[0]}: {error}\n"))
+    finally:
+        os._exit(_COULD_NOT_START)
+
+
+def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
+    killed = 128 + signal.SIGKILL
+    # A standby is idle until the daemon says that its script has begun.
+    next_check = None
+    while True:
+        pause = None if next_check is None else max(0, next_check - time.monotonic())
+        ready = select.select([control, child_ended], [], [], pause)[0]
+        if child_ended in ready:
+            os.read(child_ended, 4096)
+            if (code := _reap(job)) is not None:
+                return Ending(code)
+        if control in ready:
+            if not _hear(control):
+                return Ending(killed)
+            next_check = time.monotonic() + _WATCH_SECONDS
+        elif next_check is not None and time.monotonic() >= next_check:
+            if exceeded := _exceeded_limit(spec):
+                return Ending(killed, exceeded)
+            next_check = time.monotonic() + _WATCH_SECONDS
+
+
+def _hear(control: int) -> bool:
+    try:
+        return bool(os.read(control, 16))
+    except ConnectionError:
+        return False
+
+
+def _reap(job: int) -> int | None:
+    """Collect ended children, adopted ones too. The job's exit code, if it was among them."""
+    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == job:
+            code = os.waitstatus_to_exitcode(ended[1])
+            return code if code >= 0 else 128 - code
+    return None
+
+
+def _exceeded_limit(spec: Spec) -> str:
+    tree = processes.descendants(os.getpid())
+    if spec.max_processes and len(tree) > spec.max_processes:
+        return "jobProcesses"
+    if spec.max_memory and processes.uses_more_memory(tree, spec.max_memory):
+        return "jobMemoryBytes"
+    return ""
+
+
+def _end_tree(job: int) -> None:
+    # Only Linux hands us the orphans; elsewhere they must be listed while their parents live.
+    tree = [] if sys.platform == "linux" else processes.descendants(os.getpid())
+    processes.kill_all([-job, *tree])
+    try:
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                processes.kill_all(processes.descendants(os.getpid()))
+                os.waitpid(-1, 0)
+    except ChildProcessError:
+        pass

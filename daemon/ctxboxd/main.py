@@ -1,0 +1,56 @@
+"""`ctxboxd`: puts the parts together and runs them."""
+
+import argparse
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from logging.handlers import RotatingFileHandler
+
+from ctxbox import __version__
+from ctxbox.paths import Paths
+from ctxboxd.rpc.listener import Claim
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="ctxboxd", description="Run the ctxbox daemon in the foreground. `ctxbox` starts it on demand."
+    )
+    parser.add_argument("--version", action="version", version=f"ctxboxd {__version__}")
+    parser.parse_args()
+    paths = Paths(os.environ)
+    claim = Claim(paths)
+    try:
+        # A client's look at the lock holds it for an instant, so one try isn't enough.
+        if not claim.acquire(patience=0.2):
+            print("ctxboxd: another daemon is running", file=sys.stderr)
+            return
+        listener = claim.bind()
+        _set_up_process(paths)
+    except OSError as error:
+        sys.exit(f"ctxboxd: can't use {paths.data}: {error}. Make it writable, or set CTXBOX_HOME.")
+    _run(paths, claim, listener)
+
+
+def _set_up_process(paths: Paths) -> None:
+    os.chdir("/")
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(8192, hard)), hard))
+    logging.raiseExceptions = False
+    handler = RotatingFileHandler(paths.log, maxBytes=1 << 20, backupCount=1, errors="backslashreplace")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+
+
+def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
+    # Imported only now, so that the losers of a race to start leave quickly.
+    import trio
+
+    from ctxboxd.assembly import Daemon
+
+    async def run() -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            await Daemon(paths, claim).run(listener, signals)
+
+    trio.run(run)

@@ -1,0 +1,1 @@
+"""Who is calling, and which project the call is about."""

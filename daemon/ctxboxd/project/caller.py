@@ -1,0 +1,30 @@
+"""The caller's side of a request."""
+
+import os
+import pwd
+
+from msgspec import Struct
+
+
+class Caller(Struct, kw_only=True):
+    """Every request brings its own directory and environment; the daemon's never reach a job."""
+
+    cwd: str
+    env: dict[str, str] = {}
+    # The folders that an MCP client has open.
+    roots: list[str] = []
+
+    def __post_init__(self) -> None:
+        if not self.cwd.startswith("/") or "\0" in self.cwd:
+            raise ValueError("`cwd` must be an absolute path")
+        if "\0" in "".join([*self.env, *self.env.values(), *self.roots]):
+            raise ValueError("`env` and `roots` can't hold a NUL character")
+
+    @property
+    def home(self) -> str:
+        home = self.env.get("HOME", "")
+        return home.rstrip("/") or "/" if home.startswith("/") else pwd.getpwuid(os.getuid()).pw_dir
+
+    @property
+    def search_path(self) -> str:
+        return self.env.get("PATH", os.defpath)

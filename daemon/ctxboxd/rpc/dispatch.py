@@ -1,0 +1,85 @@
+"""Dispatch through jsonrpcserver, whose own async entry point needs asyncio."""
+
+import errno
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import msgspec
+from jsonrpcserver import JsonRpcError, Success, codes
+from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.dispatcher import to_response
+from jsonrpcserver.request import Request
+from jsonrpcserver.response import to_serializable_one
+from jsonrpcserver.sentinels import NOCONTEXT
+
+from ctxboxd.digest.text import printable, shorten
+from ctxboxd.errors import BadArguments, Refusal
+from ctxboxd.rpc.framing import Fault, Message
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+Method = Callable[[Json], Awaitable[Any]]
+T = TypeVar("T")
+
+REFUSED = -32000
+_LONGEST_ERROR = 2000
+_NEXT_STEP = {
+    errno.ENOSPC: "Free some disk space; `ctxbox purge --runs` removes kept output.",
+    errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
+    errno.EROFS: "Make that folder writable, or set CTXBOX_HOME to one that is.",
+    errno.EACCES: "Check its permissions.",
+    errno.EMFILE: "Too many files are open; try again when other jobs have ended.",
+}
+
+
+def explain(error: Exception) -> str:
+    """What to tell the caller. Anything but a refusal or an OS error is a bug, and is logged."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Refusal):
+        text = str(error)
+    elif isinstance(error, OSError):
+        where = f": {error.filename}" if error.filename else ""
+        text = f"{error.strerror or error}{where}. {_NEXT_STEP.get(error.errno or 0, 'See `ctxbox doctor`.')}"
+    else:
+        log.error("unexpected failure", exc_info=error)
+        text = f"ctxbox failed unexpectedly ({error!r}). The details are in daemon.log in its data folder."
+    return shorten(printable(text), _LONGEST_ERROR)
+
+
+def typed(value: Any, kind: type[T], what: str) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise BadArguments(f"Bad {what}: {error}") from None
+
+
+def for_jsonrpcserver(method: Method) -> Callable[..., Awaitable[Any]]:
+    async def adapted(*positional: Any, **named: Any) -> Any:
+        try:
+            if positional:
+                raise BadArguments("Give `params` as an object, not a list.")
+            return Success(await method(named))
+        except JsonRpcError:
+            raise
+        except Exception as error:
+            code = codes.ERROR_INVALID_PARAMS if isinstance(error, BadArguments) else REFUSED
+            is_bug = not isinstance(error, Refusal | OSError | ExceptionGroup)
+            raise JsonRpcError(codes.ERROR_INTERNAL_ERROR if is_bug else code, explain(error)) from None
+
+    return adapted
+
+
+async def dispatch(methods: dict[str, Callable[..., Awaitable[Any]]], message: Message) -> Json:
+    """The response. For a notification, the caller drops it."""
+    request_id = None if message.id is msgspec.UNSET else message.id
+    request = Request(message.method or "", message.params or {}, request_id)
+    if request.method not in methods:
+        known = ", ".join(name for name in methods if not name.startswith("notifications/"))
+        text = f"Method not found: {printable(request.method[:80])}. The methods are {known}."
+        return Fault(codes.ERROR_METHOD_NOT_FOUND, text, request_id).response()
+    response = to_serializable_one(to_response(*await dispatch_request(methods, NOCONTEXT, request)))
+    assert isinstance(response, dict)
+    return response

@@ -1,0 +1,126 @@
+"""Bytes in, JSON-RPC messages out. No I/O."""
+
+import json
+import re
+from itertools import accumulate
+from typing import Any, Literal
+
+import msgspec
+from jsonrpcserver import codes
+from msgspec import UNSET, Struct, UnsetType
+
+Id = int | float | str | None
+
+_EDGE = 512
+_ID = rb'"id"\s*:\s*(-?\d{1,18}|"[^"\\]{0,200}")'
+_LEADING_ID = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*"[^"\\]*"\s*,)*\s*' + _ID)
+_TRAILING_ID = re.compile(_ID + rb'(?:\s*,\s*"\w+"\s*:\s*"[^"\\]*")*\s*\}\s*$')
+_STRING = re.compile(rb'"[^"]*"')
+_NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
+_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+class Message(Struct):
+    """A request, a notification, or the client's answer to a request of ours."""
+
+    jsonrpc: Literal["2.0"]
+    method: str | None = None
+    params: dict[str, Any] | list[Any] | None = None
+    id: Id | UnsetType = UNSET
+    result: Any = UNSET
+    error: Any = UNSET
+
+    def __post_init__(self) -> None:
+        if self.method is None and self.result is UNSET and self.error is UNSET:
+            raise ValueError("Object missing required field `method`")
+
+
+class Fault(Struct):
+    """Input that can't be dispatched."""
+
+    code: int
+    message: str
+    id: Id = None
+
+    def response(self) -> dict[str, Any]:
+        return {"jsonrpc": "2.0", "id": self.id, "error": {"code": self.code, "message": self.message}}
+
+
+class Framer:
+    """Splits a stream into lines. Of a line over the limit, it keeps only enough to find the id."""
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._dropped = 0
+
+    def feed(self, data: bytes, limit: int) -> list[bytes | Fault]:
+        found: list[bytes | Fault] = []
+        *complete, rest = data.split(b"\n")
+        for piece in complete:
+            self._add(piece, limit)
+            if self._dropped:
+                message = (
+                    f"The request is {len(self._line) + self._dropped:,} bytes, over limits.requestBytes "
+                    f"({limit:,}). Put large input in a file, and pass its path."
+                )
+                found.append(Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(bytes(self._line))))
+            elif self._line and not self._line.isspace():
+                found.append(bytes(self._line))
+            self._line, self._dropped = bytearray(), 0
+        self._add(rest, limit)
+        return found
+
+    def _add(self, piece: bytes, limit: int) -> None:
+        self._line += piece
+        if (self._dropped or len(self._line) > limit) and len(self._line) > 2 * _EDGE:
+            self._dropped += len(self._line) - 2 * _EDGE
+            del self._line[_EDGE:-_EDGE]
+
+
+def sniff_id(line: bytes) -> Id:
+    """The id of a request that won't be parsed, so that its sender isn't left waiting."""
+    match = _LEADING_ID.match(line[:_EDGE]) or _TRAILING_ID.search(line[-_EDGE:])
+    try:
+        return msgspec.json.decode(match[1], type=int | str) if match else None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def nests_deeper(line: bytes, limit: int) -> bool:
+    if line.count(b"[") + line.count(b"{") <= limit:
+        return False
+    skeleton = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_BRACKETS)
+    brackets = _STRING.sub(b"", skeleton).replace(b'"', b"")
+    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
+
+
+def _decode(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:
+        if not re.search(rb"\\u[dD][89a-fA-F]", line):
+            raise
+        # JavaScript hosts send half a surrogate pair when a model's text was cut.
+        return msgspec.json.decode(json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace"))
+
+
+def _message(value: Any) -> Message | Fault:
+    try:
+        return msgspec.convert(value, Message)
+    except msgspec.ValidationError as error:
+        given = value.get("id") if isinstance(value, dict) else None
+        usable = given if type(given) in (int, str) else None
+        return Fault(codes.ERROR_INVALID_REQUEST, f"Invalid JSON-RPC 2.0 request: {error}", usable)
+
+
+def parse(line: bytes, depth_limit: int) -> Message | Fault | list[Message | Fault]:
+    if nests_deeper(line, depth_limit):
+        message = f"The request nests deeper than limits.jsonDepth ({depth_limit}). Flatten it."
+        return Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(line))
+    try:
+        value = _decode(line)
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+        return Fault(codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line.")
+    if value == []:
+        return Fault(codes.ERROR_INVALID_REQUEST, "Invalid JSON-RPC 2.0 request: the batch is empty")
+    return [_message(item) for item in value] if isinstance(value, list) else _message(value)

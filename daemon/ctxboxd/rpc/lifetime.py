@@ -1,0 +1,56 @@
+"""When the daemon leaves."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import trio
+
+import ctxbox
+from ctxboxd.files import stamp
+
+# Under the client's patience, so that a call made meanwhile waits for the next daemon.
+DRAIN_SECONDS = 20
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,9}", version)[:3]]
+
+
+class Lifetime:
+    def __init__(self) -> None:
+        # From `leaving` on, no new call begins. At `over`, those still running are interrupted.
+        self.leaving = trio.Event()
+        self.over = trio.Event()
+        self._work = 0
+        self._leave_when_idle = False
+        self._installed = stamp(ctxbox.__file__)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._work += 1
+        try:
+            yield
+        finally:
+            self._work -= 1
+            if self._leave_when_idle and not self._work:
+                self.stop()
+
+    def stop(self) -> None:
+        self.leaving.set()
+        self.over.set()
+
+    def drain(self) -> None:
+        self.leaving.set()
+        self.retire()
+
+    def retire(self) -> None:
+        """Go on serving, and leave at the first moment with nothing to do."""
+        self._leave_when_idle = True
+        if not self._work:
+            self.stop()
+
+    def is_outdated(self, client_version: str) -> bool:
+        """Blocks. An older client never evicts a newer daemon, so two installs don't take turns."""
+        replaced = stamp(ctxbox.__file__) != self._installed
+        return replaced or _release(client_version) > _release(ctxbox.__version__)

@@ -1,0 +1,65 @@
+"""The sending side of a connection."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+import trio
+
+from ctxboxd.tools.base import Progress
+
+_STALL_SECONDS = 60
+_PROGRESS_SECONDS = 0.5
+
+
+class Link:
+    def __init__(self, stream: trio.SocketStream) -> None:
+        self._stream = stream
+        self._turn = trio.StrictFIFOLock()
+        # Cancelled when the client can no longer be reached.
+        self.alive = trio.CancelScope()
+
+    async def send(self, message: Any) -> None:
+        line = msgspec.json.encode(message) + b"\n"
+        async with self._turn:
+            try:
+                with trio.fail_after(_STALL_SECONDS):
+                    await self._stream.send_all(line)
+            except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+                self.alive.cancel()
+
+    async def notify(self, method: str, params: dict[str, Any] | None = None) -> None:
+        await self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
+
+    @asynccontextmanager
+    async def reporting(self, meta: dict[str, Any]) -> AsyncIterator[Progress]:
+        """Sends progress notifications meanwhile, if the request asked for them."""
+        progress, token, done = Progress(), meta.get("progressToken"), trio.Event()
+        if not isinstance(token, int | str):
+            yield progress
+            return
+
+        async def report() -> None:
+            started = trio.current_time()
+            while True:
+                with trio.move_on_after(_PROGRESS_SECONDS):
+                    await done.wait()
+                    return
+                seconds = round(trio.current_time() - started, 1)
+                update = {"progressToken": token, "progress": seconds, "message": progress.message}
+                # Half a line on the wire would spoil the next message.
+                with trio.move_on_after(_STALL_SECONDS, shield=True):
+                    await self.notify("notifications/progress", update)
+
+        failure = None
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(report)
+            try:
+                yield progress
+            except Exception as error:
+                failure = error  # Raised below, so that it isn't wrapped in a group.
+            finally:
+                done.set()
+        if failure:
+            raise failure

@@ -1,0 +1,99 @@
+"""Accepts connections for as long as the daemon lives."""
+
+import logging
+import os
+import socket
+
+import trio
+
+from ctxbox.peer import peer_uid
+from ctxboxd.config.schema import Limits
+from ctxboxd.errors import Refusal
+from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
+from ctxboxd.rpc.listener import Claim
+from ctxboxd.rpc.session import Session
+from ctxboxd.tools.base import Services
+
+log = logging.getLogger(__name__)
+
+_CLAIM_CHECK_SECONDS = 2
+
+
+class Server:
+    def __init__(self, services: Services, lifetime: Lifetime, claim: Claim) -> None:
+        self._services = services
+        self._lifetime = lifetime
+        self._claim = claim
+        self._sessions: set[Session] = set()
+        self._limits = Limits()
+
+    async def reload(self) -> None:
+        """Take up changed settings where no call would: request limits, and editors' tool lists."""
+        try:
+            self._limits = (await trio.to_thread.run_sync(self._services.config.for_user)).limits
+        except Refusal as refusal:
+            log.warning("%s", refusal)
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.relative_deadline = 5
+            for session in self._sessions:
+                if session.mcp:
+                    nursery.start_soon(session.mcp.settings_changed)
+
+    async def serve(self, listener: socket.socket) -> None:
+        await self.reload()
+        async with trio.open_nursery() as sessions:
+            async with trio.open_nursery() as accepting:
+                accepting.start_soon(self._keep_listening, listener, sessions)
+                await self._lifetime.leaving.wait()
+                accepting.cancel_scope.cancel()
+            await trio.to_thread.run_sync(self._claim.unbind)
+            with trio.move_on_after(DRAIN_SECONDS):
+                await self._lifetime.over.wait()
+            self._lifetime.stop()
+
+    async def _keep_listening(self, listener: socket.socket, sessions: trio.Nursery) -> None:
+        while True:
+            async with trio.open_nursery() as accepting:
+                accepting.start_soon(self._accept, listener, sessions)
+                listener = await self._replacement_socket()
+                accepting.cancel_scope.cancel()
+
+    async def _replacement_socket(self) -> socket.socket:
+        """Returns when someone has deleted the socket."""
+        while True:
+            await trio.sleep(_CLAIM_CHECK_SECONDS)
+            try:
+                if not await trio.to_thread.run_sync(self._claim.holds_lock):
+                    log.warning("the data folder was deleted; leaving when idle")
+                    self._lifetime.retire()
+                    await trio.sleep_forever()
+                if await trio.to_thread.run_sync(self._claim.lost_socket):
+                    return await trio.to_thread.run_sync(self._claim.bind)
+            except OSError as error:
+                log.warning("can't make the socket again (%s); leaving when idle", error)
+                self._lifetime.retire()
+
+    async def _accept(self, listener: socket.socket, sessions: trio.Nursery) -> None:
+        with trio.socket.from_stdlib_socket(listener) as accepting:
+            while True:
+                try:
+                    connection, _ = await accepting.accept()
+                except OSError as error:
+                    log.warning("can't accept a connection: %s", error)
+                    await trio.sleep(0.2)
+                else:
+                    sessions.start_soon(self._converse, connection)
+
+    async def _converse(self, connection: trio.socket.SocketType) -> None:
+        with connection:
+            session = Session(
+                trio.SocketStream(connection), self._services, self._lifetime, lambda: self._limits
+            )
+            self._sessions.add(session)
+            try:
+                if peer_uid(connection) == os.getuid():  # type: ignore[arg-type]
+                    await session.serve()
+            except Exception:
+                log.exception("a connection failed")
+            finally:
+                self._sessions.discard(session)

@@ -1,0 +1,190 @@
+"""One connection: its calls run side by side, and end when it does."""
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+import trio
+from jsonrpcserver import codes
+
+from ctxbox import __version__
+from ctxbox.connection import CLOSING, INTERRUPTED
+from ctxboxd.config.schema import Limits
+from ctxboxd.errors import BadArguments
+from ctxboxd.project.caller import Caller
+from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, for_jsonrpcserver, typed
+from ctxboxd.rpc.framing import Fault, Framer, Message, parse
+from ctxboxd.rpc.lifetime import Lifetime
+from ctxboxd.rpc.link import Link
+from ctxboxd.rpc.mcp import Attachment, McpSession
+from ctxboxd.tools.base import Call, Operation, Services
+from ctxboxd.tools.table import OPERATIONS
+
+_MOST_CALLS = 1024
+_PARSE_IN_THREAD = 1 << 18
+_FAREWELL_SECONDS = 8
+
+
+class Hello(msgspec.Struct):
+    version: str
+    mcp: Attachment | None = None
+
+
+class Session:
+    def __init__(
+        self, stream: trio.SocketStream, services: Services, lifetime: Lifetime, limits: Callable[[], Limits]
+    ) -> None:
+        self._stream = stream
+        self._services = services
+        self._lifetime = lifetime
+        self._limits = limits
+        self._link = Link(stream)
+        self._calls: dict[trio.CancelScope, Any] = {}
+        # Only a client that said hello knows to send again what a leaving daemon didn't begin.
+        self._greeted = False
+        self.mcp: McpSession | None = None
+        plain: dict[str, Method] = {name: partial(self._operate, item) for name, item in OPERATIONS.items()}
+        self._speak(
+            plain | {"daemon.hello": self._hello, "daemon.status": self._status, "daemon.stop": self._stop}
+        )
+
+    def _speak(self, methods: dict[str, Method]) -> None:
+        self._methods = {name: for_jsonrpcserver(method) for name, method in methods.items()}
+
+    async def serve(self) -> None:
+        with self._link.alive:
+            async with trio.open_nursery() as calls:
+                reading = trio.CancelScope()
+                calls.start_soon(self._interrupt_at_end, reading)
+                with reading:
+                    await self._read(calls)
+                    await self._outlast_half_close(calls)
+                    self._link.alive.cancel()
+            if self._greeted:
+                await self._link.notify(CLOSING)
+
+    async def _interrupt_at_end(self, reading: trio.CancelScope) -> None:
+        await self._lifetime.over.wait()
+        self._link.alive.relative_deadline = _FAREWELL_SECONDS
+        for scope in (reading, *self._calls):
+            scope.cancel()
+
+    async def _read(self, calls: trio.Nursery) -> None:
+        framer = Framer()
+        with suppress(trio.BrokenResourceError):
+            while data := await self._stream.receive_some(1 << 18):
+                limits = self._limits()
+                for line in framer.feed(data, limits.request_bytes):
+                    if isinstance(line, Fault):
+                        await self._link.send(line.response())
+                    elif len(line) > _PARSE_IN_THREAD:
+                        await self._begin(
+                            calls, await trio.to_thread.run_sync(parse, line, limits.json_depth)
+                        )
+                    else:
+                        await self._begin(calls, parse(line, limits.json_depth))
+
+    async def _outlast_half_close(self, calls: trio.Nursery) -> None:
+        """A client that closed only its sending side, as `nc` does, still gets its answers."""
+        with suppress(OSError):
+            while len(calls.child_tasks) > 1:
+                await self._stream.socket.send(b"", getattr(socket, "MSG_NOSIGNAL", 0))
+                await trio.sleep(0.05)
+
+    async def _begin(self, calls: trio.Nursery, parsed: Message | Fault | list[Message | Fault]) -> None:
+        if isinstance(parsed, Fault):
+            return await self._link.send(parsed.response())
+        batch: list[Message | Fault] = parsed if isinstance(parsed, list) else [parsed]
+        if isinstance(parsed, Message) and self._steer(parsed):
+            return None
+        if self._lifetime.leaving.is_set() and self._greeted:
+            return None
+        if len(calls.child_tasks) + len(batch) > _MOST_CALLS:
+            text = f"A connection can have {_MOST_CALLS} calls open. Wait for some answers."
+            given = parsed.id if isinstance(parsed, Message) and parsed.id is not msgspec.UNSET else None
+            return await self._link.send(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
+        # Registered before the task starts, so that a cancel in the very next line finds it.
+        scopes = [trio.CancelScope() for _ in batch]
+        self._calls |= {scope: item.id for scope, item in zip(scopes, batch, strict=True)}
+        calls.start_soon(self._answer, batch, scopes, isinstance(parsed, list))
+        return None
+
+    def _steer(self, message: Message) -> bool:
+        """Handle a message that is about other calls. Whether it was one."""
+        if message.method is None and self.mcp:
+            self.mcp.take_answer(message)
+        elif message.method == "notifications/cancelled" and isinstance(message.params, dict):
+            for scope, request_id in self._calls.items():
+                if request_id == message.params.get("requestId"):
+                    self._calls[scope] = msgspec.UNSET  # A cancelled call gets no response.
+                    scope.cancel()
+        else:
+            return message.method is None
+        return True
+
+    async def _answer(
+        self, batch: list[Message | Fault], scopes: list[trio.CancelScope], as_list: bool
+    ) -> None:
+        responses: list[Json | None] = [None] * len(batch)
+
+        async def answer_one(index: int) -> None:
+            item, scope = batch[index], scopes[index]
+            with scope:
+                responses[index] = item.response() if isinstance(item, Fault) else await self._dispatch(item)
+            if (request_id := self._calls.pop(scope)) is msgspec.UNSET:
+                responses[index] = None
+            elif responses[index] is None:
+                responses[index] = Fault(REFUSED, INTERRUPTED, request_id).response()
+
+        async with trio.open_nursery() as nursery:
+            for index in range(1, len(batch)):
+                nursery.start_soon(answer_one, index)
+            await answer_one(0)
+        if wanted := [response for response in responses if response]:
+            await self._link.send(wanted if as_list else wanted[0])
+
+    async def _dispatch(self, message: Message) -> Json:
+        if (message.method or "").startswith("daemon."):
+            return await dispatch(self._methods, message)
+        with self._lifetime.working():
+            return await dispatch(self._methods, message)
+
+    async def _operate(self, operation: Operation, params: Json) -> Any:
+        if "caller" not in params:
+            raise BadArguments(
+                '`caller` is missing. Add {"cwd": "/your/project", "env": {"PATH": …, "HOME": …}}.'
+            )
+        caller = typed(params.pop("caller"), Caller, "`caller`")
+        async with self._link.reporting(typed(params.pop("_meta", {}), dict, "`_meta`")) as progress:
+            return await operation.handler(Call(self._services, caller, progress), operation.parse(params))
+
+    async def _hello(self, params: Json) -> Json:
+        hello = typed(params, Hello, "daemon.hello request")
+        self._greeted = True
+        if await trio.to_thread.run_sync(self._lifetime.is_outdated, hello.version):
+            self._lifetime.retire()
+        if hello.mcp:
+            self.mcp = McpSession(self._services, self._link, hello.mcp)
+            self._speak(self.mcp.methods())
+        return {"version": __version__, "leaving": self._lifetime.leaving.is_set()}
+
+    async def _status(self, _params: Json) -> Json:
+        queue, path = self._services.queue, self._services.paths.socket
+        return {
+            "text": f"running: ctxbox {__version__}, pid {os.getpid()}, {queue.running} jobs, socket {path}",
+            "failed": False,
+            "running": True,
+            "pid": os.getpid(),
+            "version": __version__,
+            "socket": path,
+            "jobs": queue.running,
+            "queued": queue.waiting,
+        }
+
+    async def _stop(self, _params: Json) -> Json:
+        self._lifetime.stop()
+        return {"pid": os.getpid()}

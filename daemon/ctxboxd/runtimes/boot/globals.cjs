@@ -1,0 +1,10 @@
+// What a script may use without declaring it. Each is loaded on first use, and can be redeclared.
+"use strict";
+
+exports.define = (name, load) => {
+  const settle = (value) =>
+    Object.defineProperty(globalThis, name, { value, writable: true, configurable: true })[name];
+  Object.defineProperty(globalThis, name, { configurable: true, get: () => settle(load()), set: settle });
+};
+
+for (const name of ["fs", "path", "os", "child_process"]) exports.define(name, () => require(name));

@@ -1,0 +1,126 @@
+"""Compares, after a run, the protected paths that the sandbox couldn't lock."""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from ctxboxd.files import is_within, parents, read_small, within_any, write_atomically
+from ctxboxd.sandbox.protected import GIT_CONTROLS, commands_in
+
+# Checkouts and packages that editors keep among their settings; they aren't settings.
+_NOT_SETTINGS = {"worktrees", "node_modules"}
+_MOST_REPORTED = 8
+
+
+class Entry(Struct, frozen=True):
+    """`content` is a link's target, or None for what can't be read."""
+
+    content: bytes | None
+    mode: int
+
+
+Snapshot = dict[str, Entry]
+
+
+def take_snapshot(paths: Iterable[str], writable: tuple[str, ...]) -> Snapshot:
+    """Never follows a link that a script could have made; the link itself is the entry."""
+    snapshot: Snapshot = {}
+    waiting = []
+    for path in paths:
+        if os.path.lexists(path):
+            links = [
+                above for above in parents(path) if within_any(above, writable) and os.path.islink(above)
+            ]
+            waiting.append(links[-1] if links else path)
+    while waiting:
+        path = waiting.pop()
+        try:
+            mode = os.lstat(path).st_mode
+        except OSError:
+            continue
+        try:
+            if stat.S_ISLNK(mode):
+                snapshot[path] = Entry(os.fsencode(os.readlink(path)), mode)
+            elif not stat.S_ISDIR(mode):
+                snapshot[path] = Entry(read_small(path), mode)
+            else:
+                names = GIT_CONTROLS if path.endswith("/.git") else os.listdir(path)
+                kept = (name for name in names if name not in _NOT_SETTINGS and not name.endswith(".sample"))
+                waiting += [f"{path}/{name}" for name in kept]
+        except OSError:
+            snapshot[path] = Entry(None, mode)
+    return snapshot
+
+
+def _would_run_more(path: str, old: Entry | None, new: Entry) -> bool:
+    if new.content is None or stat.S_ISLNK(new.mode):
+        return True
+    was_live = old is not None and not new.mode & ~old.mode & 0o111
+    before = commands_in(path, old.content) if was_live and old and old.content else set()
+    return bool(commands_in(path, new.content) - before)
+
+
+def settle(
+    before: Snapshot, after: Snapshot, announced: Iterable[str], writable: tuple[str, ...], keep_in: str
+) -> list[str]:
+    """Undo what would run a command, delete nothing, and describe each change.
+
+    A harmless new file is reported only under `announced`, so that `git clone` stays quiet.
+    """
+    notes: list[str] = []
+    announced = tuple(announced)
+    for path in sorted(before.keys() | after.keys()):
+        old, new = before.get(path), after.get(path)
+        if old == new:
+            continue
+        note = f"protected file {path} {'appeared' if not old else 'changed' if new else 'was removed'} during the run"
+        try:
+            if old and old.content is not None:
+                note += f"; its earlier content is kept in {_keep(path, old.content, keep_in)}"
+            if new and _would_run_more(path, old, new):
+                root = next(root for root in writable if is_within(path, root))
+                aside = _move_aside(root, path, old)
+                notes.insert(0, f"{note}; the new one would run a command, so it was moved aside to {aside}")
+                continue
+        except OSError as error:
+            notes.insert(0, f"{note}; it could not be put right ({error.strerror}), so check it now")
+            continue
+        if old or within_any(path, announced):
+            notes.append(note)
+    if len(notes) > _MOST_REPORTED:
+        notes[_MOST_REPORTED:] = [f"{len(notes) - _MOST_REPORTED} more protected files changed"]
+    return notes
+
+
+def _keep(path: str, content: bytes, folder: str) -> str:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    copy = f"{folder}/{hashlib.sha256(content).hexdigest()[:12]}-{os.path.basename(path)}"
+    write_atomically(copy, content)
+    return copy
+
+
+def _move_aside(root: str, path: str, old: Entry | None) -> str:
+    """Works through descriptors, so that another job's link can't steer it out of `root`."""
+    *folders, name = os.path.relpath(path, root).split("/")
+    aside = f"{name}.ctxbox-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.sample"
+    folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for step in folders:
+            folder, left = os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder), folder
+            os.close(left)
+        if not (mode := os.fstat(folder).st_mode) & stat.S_IWUSR:
+            os.fchmod(folder, stat.S_IMODE(mode) | stat.S_IWUSR)
+        os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        if old and old.content is not None and stat.S_ISLNK(old.mode):
+            os.symlink(os.fsdecode(old.content), name, dir_fd=folder)
+        elif old and old.content is not None:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+            with open(os.open(name, flags, stat.S_IMODE(old.mode), dir_fd=folder), "wb") as file:
+                file.write(old.content)
+    finally:
+        os.close(folder)
+    return f"{os.path.dirname(path)}/{aside}"

@@ -1,0 +1,80 @@
+"""The sandbox as data, and what every backend offers."""
+
+import os
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from ctxboxd.files import parents, within_any
+from ctxboxd.launcher.spec import Spec
+
+
+class Hidden(Struct, frozen=True, order=True):
+    path: str
+    is_dir: bool
+    # A file replaced by rename slips out from under its mask; the new inode gives that away.
+    inode: int = 0
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    """All paths are real and absolute. What no field names is readable and not writable."""
+
+    writable: tuple[str, ...] = ()
+    # Inside `writable`, but obeyed by programs outside the sandbox. Some of them don't exist.
+    protected: tuple[str, ...] = ()
+    # Inside `writable` and present, with their inodes: the protected paths and what rules add.
+    read_only: tuple[tuple[str, int], ...] = ()
+    hidden: tuple[Hidden, ...] = ()
+    # ctxbox's own folders: hidden, but for the writable folders and the scratch inside them.
+    private: tuple[str, ...] = ()
+    # The entries of the host's /tmp that stay in view where the job gets its own /tmp.
+    shared_tmp: tuple[str, ...] = ()
+    network: Literal["deny", "allow"] = "deny"
+
+    def pinned(self) -> list[str]:
+        """Folders whose renaming would carry a protected or hidden path out of its rule."""
+        guarded = [*(path for path, _ in self.read_only), *(item.path for item in self.hidden), *self.private]
+        above = {folder for path in guarded for folder in parents(path)}
+        return sorted(folder for folder in above if within_any(folder, self.writable))
+
+
+class Scratch(Struct, frozen=True):
+    """One run's folder. It is removed when the run ends."""
+
+    root: str
+
+    @property
+    def inputs(self) -> str:
+        """The script and its input file. The job can only read here, so the daemon may write here safely."""
+        return f"{self.root}/in"
+
+    @property
+    def tmp(self) -> str:
+        return f"{self.root}/tmp"
+
+    @property
+    def own_tmp(self) -> str:
+        """What the job sees as /tmp, where the backend can arrange that."""
+        return f"{self.root}/slash-tmp"
+
+
+class Command(Struct, frozen=True, kw_only=True):
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    scratch: Scratch
+    stdin: str = os.devnull
+
+
+class Backend(Protocol):
+    name: str
+    # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
+    guards_workspace: bool
+    # Whether a job may make Unix sockets of its own.
+    own_sockets: bool
+
+    def render(self, plan: Plan, command: Command) -> Spec:
+        """Raises Refusal for a plan that this backend can't enforce."""
+
+    def gaps(self) -> list[str]:
+        """What this backend can't give on this machine."""

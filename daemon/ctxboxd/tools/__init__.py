@@ -1,0 +1,1 @@
+"""One module for each operation. `table` lists them for JSON-RPC, MCP and the docs."""
