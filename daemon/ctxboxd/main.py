@@ -53,4 +53,8 @@ def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
             await Daemon(paths, claim).run(listener, signals)
 
+    # Threads hand the interpreter back sooner, so a small call isn't held up by a large one.
+    sys.setswitchinterval(0.001)
     trio.run(run)
+    # Everything is stored by now, and a watcher's thread may be deep in native code.
+    os._exit(0)

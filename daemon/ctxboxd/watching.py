@@ -2,12 +2,15 @@
 
 import logging
 import os
+import threading
 from collections.abc import Awaitable, Callable, Iterable
 
 import trio
 import watchfiles
 
 log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 30
 
 
 class FolderWatcher:
@@ -28,29 +31,37 @@ class FolderWatcher:
             self._replaced.set()
 
     async def run(self) -> None:
-        while True:
-            self._replaced = trio.Event()
-            folders = await trio.to_thread.run_sync(list, filter(os.path.isdir, self._folders))
+        async with trio.open_nursery() as nursery:
+            while True:
+                self._replaced, stop = trio.Event(), threading.Event()
+                nursery.start_soon(self._keep_following, self._folders, stop, nursery)
+                try:
+                    await self._replaced.wait()
+                finally:
+                    stop.set()
+
+    async def _keep_following(self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery) -> None:
+        def follow() -> None:
+            if not (present := [folder for folder in folders if os.path.isdir(folder)]):
+                return
+            self.problem = None
+            for changes in watchfiles.watch(
+                *present,
+                watch_filter=None,
+                recursive=False,
+                debounce=300,
+                step=100,
+                stop_event=stop,
+                ignore_permission_denied=True,
+            ):
+                trio.from_thread.run_sync(nursery.start_soon, self._on_change, {path for _, path in changes})
+
+        while not stop.is_set():
             try:
-                if folders:
-                    await self._follow(folders)
-                await self._replaced.wait()
-            except (OSError, RuntimeError) as error:
+                # Its own limiter: this thread is held for as long as the watch lasts.
+                return await trio.to_thread.run_sync(follow, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
+            except (OSError, RuntimeError, ValueError) as error:
                 if self.problem is None:
                     log.warning("can't watch files: %s", error)
                 self.problem = str(error)
-                with trio.move_on_after(30):
-                    await self._replaced.wait()
-
-    async def _follow(self, folders: list[str]) -> None:
-        async for changes in watchfiles.awatch(
-            *folders,
-            watch_filter=None,
-            recursive=False,
-            debounce=300,
-            step=100,
-            stop_event=self._replaced,
-            ignore_permission_denied=True,
-        ):
-            self.problem = None
-            await self._on_change({path for _, path in changes})
+                await trio.sleep(_RETRY_SECONDS)

@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import tempfile
 
 import pytest
 
@@ -54,8 +55,16 @@ def test_host_servers_and_the_daemon_are_out_of_reach(confined):
             assert confined.ok("python", "".join([*local, remote])).split() == [*["blocked"] * 4, "reached"]
 
 
-def test_datagrams_and_fifos_of_the_host_are_out_of_reach(confined):
-    os.mkfifo(confined.home / "fifo")
+@pytest.fixture
+def fifo():
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.mkfifo(f"{folder}/fifo")
+        for path in (folder, f"{folder}/fifo"):
+            os.chmod(path, 0o777)
+        yield f"{folder}/fifo"
+
+
+def test_datagrams_and_fifos_of_the_host_are_out_of_reach(confined, fifo):
     with (
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local,
         socket.socket(type=socket.SOCK_DGRAM) as udp,
@@ -69,7 +78,7 @@ with contextlib.suppress(OSError):
 with contextlib.suppress(OSError):
     socket.socket(type=socket.SOCK_DGRAM).sendto(b"x", {udp.getsockname()!r})
 with contextlib.suppress(OSError):
-    os.open(os.path.expanduser("~/fifo"), os.O_RDWR)
+    os.open({fifo!r}, os.O_RDWR)
     print("opened")
 print("tried")
 """

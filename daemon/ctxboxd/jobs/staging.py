@@ -38,7 +38,8 @@ class Stage:
     @contextmanager
     def scratch(self) -> Iterator[Scratch]:
         """Removed here on an error. Otherwise it is the caller's, until a supervisor takes it over."""
-        make_private_dir(os.path.dirname(self._scratch_root))
+        for folder in self.private:
+            make_private_dir(folder)
         scratch = Scratch(f"{self._scratch_root}/{os.urandom(4).hex()}")
         os.makedirs(scratch.root, mode=0o700)
         try:

@@ -93,7 +93,7 @@ class McpSession:
         }
 
     def take_answer(self, message: Message) -> None:
-        if message.id == _ROOTS_ID and self._roots_answered:
+        if message.id == _ROOTS_ID and self._roots_answered is not None:
             self._roots = root_paths(message.result)
             self._roots_answered.set()
 
@@ -146,7 +146,7 @@ class McpSession:
                 reply = await operation.handler(
                     Call(self._services, self._rooted_caller(), progress), arguments
                 )
-            text, failed = reply.text, reply.failed
+            text, failed = reply.text or "(no output)", reply.failed
         except Exception as error:
             text, failed = explain(error), True
         return {"content": [{"type": "text", "text": text}], "isError": failed}

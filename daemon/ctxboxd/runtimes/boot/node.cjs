@@ -64,7 +64,7 @@ function runAsModule(source) {
       Module.register?.(pathToFileURL(path.join(__dirname, "resolve.cjs")), { data });
     }
   }
-  define("require", () => Module.createRequire(here));
+  define("require", () => Object.assign(Module.createRequire(here), { main }));
   define("module", () => main);
   define("exports", () => main.exports);
   define("__filename", () => here);
