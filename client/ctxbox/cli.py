@@ -4,7 +4,8 @@ import json
 import os
 import sys
 from argparse import Namespace
-from typing import Any
+from binascii import a2b_base64
+from typing import Any, BinaryIO
 
 from ctxbox import lifecycle
 from ctxbox.connection import RemoteError, call
@@ -42,8 +43,32 @@ def _json_argument(argument: str | None) -> Any:
 
 
 def _run(options: Namespace) -> int:
-    params = {"code": _text_or_stdin(options.code), **_given(options, "language", "timeout", "cwd")}
-    return show(call("ctx_execute", params), options.json)
+    params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
+    method = "ctx_execute_file" if options.path else "ctx_execute"
+    result = call(method, {"code": _text_or_stdin(options.code), **params})
+    if not options.raw or options.json or options.background:
+        return show(result, options.json)
+    _print_whole(result["id"], "stdout", sys.stdout.buffer)
+    _print_whole(result["id"], "stderr", sys.stderr.buffer)
+    for note in [*(["timed out"] if result["timedOut"] else []), *result["notes"]]:
+        complain(note)
+    return int(result["exitCode"])
+
+
+def _print_whole(run_id: str, stream: str, output: BinaryIO) -> None:
+    offset = 0
+    while (piece := call("runs.bytes", {"id": run_id, "stream": stream, "offset": offset}))["data"]:
+        if piece["offset"] > offset:
+            complain(f"{piece['offset'] - offset:,} bytes of {stream} weren't kept (limits.outputBytes)")
+        offset = piece["offset"] + output.write(a2b_base64(piece["data"]))
+    output.flush()
+
+
+def _batch(options: Namespace) -> int:
+    commands = options.commands if options.commands not in ([], ["-"]) else _json_argument("-")
+    params = commands if isinstance(commands, dict) else {"commands": commands}
+    params |= _given(options, "queries", "concurrency", "timeout", "cwd", "budget")
+    return show(call("ctx_batch_execute", params), options.json)
 
 
 def _call(options: Namespace) -> int:
@@ -65,7 +90,7 @@ def _forward(options: Namespace) -> int:
     return show(call(options.rpc_method, _given(options, *names)), options.json)
 
 
-_HANDLERS = {"run": _run, "call": _call, "daemon": _daemon}
+_HANDLERS = {"run": _run, "batch": _batch, "call": _call, "daemon": _daemon}
 
 
 def run(arguments: list[str]) -> int:

@@ -6,6 +6,10 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from ctxbox import __version__
 
 
+def _directory(text: str) -> str:
+    return text if text.startswith(("workspace:", "tmp:", "pluginData:")) else os.path.abspath(text)
+
+
 def build_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="ctxbox",
@@ -33,8 +37,41 @@ def build_parser() -> ArgumentParser:
     run = command("run", "run a script in the sandbox; exits with its code", "python 'print(6 * 7)'")
     run.add_argument("language", help="such as shell, python or javascript")
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
-    run.add_argument("--timeout", type=int, metavar="MS", help="time limit in milliseconds")
-    run.add_argument("--cwd", type=os.path.abspath, metavar="DIR", help="directory to run in")
+    run.add_argument("--file", dest="path", type=os.path.abspath, help="a file for the script, as $FILE")
+    run.add_argument("--intent", help="what to look for if the output is long")
+    run.add_argument("--background", action="store_true", help="print the run's id at once")
+    run.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
+
+    batch = command(
+        "batch", "run several commands and report on each", "'git status' 'make test' --query failed"
+    )
+    batch.add_argument(
+        "commands", nargs="*", help="shell commands; without any, a JSON list on standard input"
+    )
+    batch.add_argument(
+        "--query", dest="queries", action="append", help="show the lines that match; repeatable"
+    )
+    batch.add_argument("--concurrency", type=int, metavar="N", help="how many run at once")
+
+    for runner in (run, batch):
+        runner.add_argument("--timeout", type=int, metavar="MS", help="time limit in milliseconds")
+        runner.add_argument("--cwd", type=_directory, metavar="DIR", help="directory to run in")
+
+    read = command("read", "read a kept run or an indexed source", "run:17 --lines 120-180", "ctx_read")
+    read.add_argument("id", help="such as run:17")
+    read.add_argument("--lines", metavar="RANGE", help="120-180, 120, 120-, or --lines=-50 for the last 50")
+    read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
+    read.add_argument("--context", type=int, metavar="N", help="lines around each match")
+    read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
+    read.add_argument("--stream", choices=["stdout", "stderr"], help="only this stream")
+    read.add_argument("--stop", action="store_true", help="end a background job first")
+
+    for replier in (run, batch, read):
+        replier.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
+
+    jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
+    jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
+    jobs.add_argument("--stop", metavar="ID", help="end this background job")
 
     command("doctor", "check the installation, and name the fix for each problem", "", "doctor")
 

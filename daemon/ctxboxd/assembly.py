@@ -1,5 +1,6 @@
 """The composition root: every long-lived part is made here, once."""
 
+import os
 import socket
 from collections.abc import AsyncIterator
 
@@ -8,8 +9,10 @@ import trio
 from ctxbox.paths import Paths
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
 from ctxboxd.jobs.backends import Backends
+from ctxboxd.jobs.jobs import Jobs
 from ctxboxd.jobs.process import Launcher
 from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.retention import Retention
 from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.scope import Scopes
 from ctxboxd.jobs.setup import Setups
@@ -17,9 +20,11 @@ from ctxboxd.jobs.staging import Stage
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
+from ctxboxd.runs.store import RunStore
 from ctxboxd.runtimes.detect import RuntimeCache
 from ctxboxd.tools.base import Services
 from ctxboxd.watching import FolderWatcher
+from ctxboxd.workers.pool import WorkerPool
 
 
 class Daemon:
@@ -33,14 +38,20 @@ class Daemon:
         config = ConfigStore(paths)
         backends = Backends(self._stage, f"{paths.data}/masks")
         setups = Setups(self._stage, backends, self._runtimes)
+        scopes = Scopes(paths, config, self._watch_from_thread)
+        queue, runs = JobQueue(), RunStore(scopes.projects_dir)
+        self._retention = Retention(runs, config)
         self._services = Services(
             paths=paths,
             config=config,
-            scopes=Scopes(paths, config, self._watch_from_thread),
+            scopes=scopes,
             backends=backends,
             setups=setups,
-            queue=JobQueue(),
-            runner=Runner(self._stage, setups),
+            queue=queue,
+            jobs=Jobs(Runner(self._stage, setups), queue, runs, self._retention, self._lifetime.working),
+            runs=runs,
+            digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
+            pattern_workers=WorkerPool(4),
         )
         self._server = Server(self._services, self._lifetime, claim)
         self._search_folders: set[str] = set()
@@ -49,9 +60,14 @@ class Daemon:
         await self._launcher.warm_up()
         await trio.to_thread.run_sync(self._stage.clear_leftovers)
         self._watch({})
+        services = self._services
         async with trio.open_nursery() as chores:
             chores.start_soon(self._obey, signals)
             chores.start_soon(self._watcher.run)
+            chores.start_soon(self._retention.run)
+            chores.start_soon(services.jobs.host_background)
+            chores.start_soon(services.digest_workers.retire_idle)
+            chores.start_soon(services.pattern_workers.retire_idle)
             await self._server.serve(listener)
             chores.cancel_scope.cancel()
         self._launcher.close()

@@ -40,7 +40,9 @@ class FolderWatcher:
                 finally:
                     stop.set()
 
-    async def _keep_following(self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery) -> None:
+    async def _keep_following(
+        self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
+    ) -> None:
         def follow() -> None:
             if not (present := [folder for folder in folders if os.path.isdir(folder)]):
                 return
@@ -59,7 +61,9 @@ class FolderWatcher:
         while not stop.is_set():
             try:
                 # Its own limiter: this thread is held for as long as the watch lasts.
-                return await trio.to_thread.run_sync(follow, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
+                return await trio.to_thread.run_sync(
+                    follow, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+                )
             except (OSError, RuntimeError, ValueError) as error:
                 if self.problem is None:
                     log.warning("can't watch files: %s", error)

@@ -36,6 +36,11 @@ class Limits(Section, frozen=True):
     queued_jobs: Count = 256
     job_memory_bytes: Positive = 4096 * MIB
     job_processes: Positive = 1024
+    batch_commands: Positive = 100
+    background_lifetime: Positive = 3_600_000
+    output_bytes: Annotated[int, Meta(ge=4096)] = 256 * MIB
+    run_days: Positive = 14
+    run_bytes: Positive = 2048 * MIB
 
 
 class Settings(Section, frozen=True):
@@ -58,6 +63,10 @@ class Settings(Section, frozen=True):
     elixir: LanguageSettings = LanguageSettings()
     go: LanguageSettings = LanguageSettings()
     rust: LanguageSettings = LanguageSettings()
+
+    def budget(self, asked: int | None = None) -> int:
+        """The size of a reply, in bytes."""
+        return min(max(asked or self.reply_budget, SMALLEST_BUDGET), self.max_output_size)
 
     def language(self, name: str) -> LanguageSettings:
         settings: LanguageSettings = getattr(self, name)

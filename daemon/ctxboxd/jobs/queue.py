@@ -25,8 +25,7 @@ class JobQueue:
         return len(self._waiting)
 
     @asynccontextmanager
-    async def place(self, project: str, limits: Limits) -> AsyncIterator[bool]:
-        """Holds a place for a job. Gives whether the job had to wait for it."""
+    async def place(self, project: str, limits: Limits) -> AsyncIterator[None]:
         self._places = limits.running_jobs
         ticket = (project, trio.Event())
         self._waiting.append(ticket)
@@ -39,7 +38,7 @@ class JobQueue:
                     "limits.queuedJobs). Try again shortly, or stop some: see `ctxbox jobs`."
                 )
             await ticket[1].wait()
-            yield waited
+            yield
         finally:
             if ticket[1].is_set():
                 self._running -= Counter([project])

@@ -1,13 +1,14 @@
 """Runs one script from start to end."""
 
 import logging
-import time
+from contextlib import suppress
 
 import trio
 from msgspec import Struct
 
-from ctxboxd.config.schema import Settings
+from ctxboxd.digest.text import printable
 from ctxboxd.errors import Refusal
+from ctxboxd.jobs.inputs import Provided, provide_file
 from ctxboxd.jobs.process import Outcome, Sink
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request, Setup, Setups
@@ -32,28 +33,13 @@ class Staged(Struct, frozen=True):
     before: guard.Snapshot
 
 
-class Finished(Struct, frozen=True):
-    outcome: Outcome
-    seconds: float
-    setup: Setup
-    # What the caller must be told even if the script succeeded.
-    notes: list[str]
-
-
-def time_limit(asked: int | None, settings: Settings) -> tuple[int, list[str]]:
-    """The limit in milliseconds, and a note if it is less than was asked."""
-    if asked is not None and asked > settings.max_timeout:
-        return settings.max_timeout, [f"note: timeout clamped to {settings.max_timeout} ms (maxTimeout)"]
-    return min(asked or settings.default_timeout, settings.max_timeout), []
-
-
 class Runner:
     def __init__(self, stage: Stage, setups: Setups) -> None:
         self._stage = stage
         self._setups = setups
 
     def stage(self, scope: Scope, request: Request) -> Staged:
-        """Blocks. The result must be given to `run` or `abandon`."""
+        """Blocks. The result must be given to `run`, which sees to its scratch folder."""
         limits = scope.settings.limits
         if (size := len(request.code.encode())) > limits.script_bytes:
             raise Refusal(
@@ -68,7 +54,9 @@ class Runner:
                     "could not lend a package cache to %s: %s", scope.workspace.root, complaint[-300:]
                 )
         with self._stage.scratch() as scratch:
+            given = provide_file(scope, setup.plan, request, scratch) if request.path else Provided()
             script = Script(
+                variables=given.variables,
                 language=request.language.name,
                 code=request.code.removeprefix("\ufeff"),
                 cwd=setup.cwd_in(scratch),
@@ -80,34 +68,36 @@ class Runner:
             for path, content in launch.files.items():
                 with open(path, "wb") as file:
                     file.write(content.encode())
-            env = setup.env | launch.env | {"TMPDIR": scratch.tmp, "PWD": script.cwd}
+            env = setup.env | launch.env | given.env | {"TMPDIR": scratch.tmp, "PWD": script.cwd}
             command = Command(argv=launch.argv, env=env, cwd=script.cwd, scratch=scratch, stdin=launch.stdin)
             spec = setup.backend.render(setup.plan, command)
             spec = spec._replace(max_memory=limits.job_memory_bytes, max_processes=limits.job_processes)
             return Staged(setup, spec, _snapshot(setup, setup.plan.protected))
 
-    async def abandon(self, staged: Staged) -> None:
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(remove_tree, staged.spec.scratch)
-
-    async def run(
-        self, scope: Scope, staged: Staged, stdout: Sink, stderr: Sink, milliseconds: int
-    ) -> Finished:
-        started = time.monotonic()
+    async def run(self, staged: Staged, stdout: Sink, stderr: Sink, milliseconds: int) -> Outcome:
         try:
             process = await self._stage.launcher.start(staged.spec)
         except BaseException:
-            await self.abandon(staged)
+            with trio.CancelScope(shield=True), suppress(OSError):
+                await trio.to_thread.run_sync(remove_tree, staged.spec.scratch)
             raise
         try:
-            outcome = await process.follow(stdout, stderr, milliseconds / 1000)
-            seconds = time.monotonic() - started
+            return await process.follow(stdout, stderr, milliseconds / 1000)
         finally:
             await process.close()
-            # A cancelled job may have changed a protected file too.
-            with trio.CancelScope(shield=True):
-                notes = await trio.to_thread.run_sync(_inspect, scope, staged)
-        return Finished(outcome, seconds, staged.setup, notes)
+
+    @staticmethod
+    def inspect(scope: Scope, staged: Staged) -> list[str]:
+        """Blocks. After the run: what the caller must be told even if the script succeeded."""
+        setup, plan = staged.setup, staged.setup.plan
+        if isinstance(setup.backend, Unconfined):
+            return [WARNING]
+        now_protected = protected_in(scope.workspace, plan.writable, scope.caller.home)
+        after = _snapshot(setup, tuple({*plan.protected, *now_protected}))
+        changes = guard.settle(staged.before, after, plan.protected, plan.writable, f"{scope.data}/earlier")
+        for change in changes:
+            log.warning("%s", change)
+        return [f"warning: {printable(change)}" for change in changes]
 
 
 def _snapshot(setup: Setup, protected: tuple[str, ...]) -> guard.Snapshot:
@@ -115,15 +105,3 @@ def _snapshot(setup: Setup, protected: tuple[str, ...]) -> guard.Snapshot:
         return {}
     locked = {path for path, _ in setup.plan.read_only} if setup.backend.guards_workspace else set()
     return guard.take_snapshot((path for path in protected if path not in locked), setup.plan.writable)
-
-
-def _inspect(scope: Scope, staged: Staged) -> list[str]:
-    setup, plan = staged.setup, staged.setup.plan
-    if isinstance(setup.backend, Unconfined):
-        return [WARNING]
-    now_protected = protected_in(scope.workspace, plan.writable, scope.caller.home)
-    after = _snapshot(setup, tuple({*plan.protected, *now_protected}))
-    changes = guard.settle(staged.before, after, plan.protected, plan.writable, f"{scope.data}/earlier")
-    for change in changes:
-        log.warning("%s", change)
-    return [f"warning: {change}" for change in changes]

@@ -22,8 +22,13 @@ class Request(Struct, frozen=True, kw_only=True):
     language: Language
     code: str
     cwd: str | None = None
+    timeout: int | None = None
+    background: bool = False
+    label: str | None = None
     # run_python and run_javascript: python3 or node from PATH, and JavaScript as an ES module.
     plain: bool = False
+    # The file that ctx_execute_file hands to the script.
+    path: str | None = None
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -94,7 +99,7 @@ class Setups:
         tools = [f"{folder}/node_modules/.bin" for folder in search.folders_up()]
         tools += [f"{venv}/bin" for venv in search.venvs()]
         env["PATH"] = ":".join([env["PATH"], *filter(os.path.isdir, tools)])
-        plan = _seeing(plan, [*link_chain(runtime.program), runtime.loader], request.code)
+        plan = _seeing(plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], request.code)
         return Setup(backend=backend, plan=plan, runtime=runtime, env=env, cwd=cwd)
 
 

@@ -10,8 +10,10 @@ from collections.abc import Callable
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxboxd.runtimes.detect import Runtime
+from ctxboxd.runtimes.variables import with_variables
 
 BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
 _NAME = "ctxbox_script"
@@ -27,6 +29,8 @@ class Script(Struct, frozen=True, kw_only=True):
     tmp: str
     # JavaScript that must be an ES module.
     as_module: bool = False
+    # Variables to define, each with the file that holds its text.
+    variables: dict[str, str] = {}
 
     def file(self, suffix: str) -> str:
         return f"{self.inputs}/{_NAME}{suffix}"
@@ -105,7 +109,11 @@ def _php(runtime: Runtime, script: Script) -> Launch:
         code = "?>" + code
     file = script.file(".php")
     # Evaluated code has the working directory as its __DIR__.
-    boot = "$argc = 1; eval(file_get_contents(array_pop($argv)));"
+    boot = "".join(
+        f"${name} = file_get_contents('{held}'); define('{name}', ${name}); "
+        for name, held in script.variables.items()
+    )
+    boot += "$argc = 1; eval(file_get_contents(array_pop($argv)));"
     errors = ["-d", "display_errors=stderr", "-d", "log_errors=0"]
     return Launch([runtime.program, *errors, "-r", boot, file], {file: code})
 
@@ -149,4 +157,10 @@ _LAUNCHES: dict[str, Callable[[Runtime, Script], Launch]] = {
 
 
 def plan_launch(runtime: Runtime, script: Script) -> Launch:
-    return _LAUNCHES[script.language](runtime, script)
+    if not script.variables:
+        return _LAUNCHES[script.language](runtime, script)
+    code = with_variables(script.language, script.code, script.variables)
+    launch = _LAUNCHES[script.language](runtime, replace(script, code=code))
+    return replace(
+        launch, env=launch.env | {f"CTXBOX_{name}": file for name, file in script.variables.items()}
+    )

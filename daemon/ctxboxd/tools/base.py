@@ -12,13 +12,16 @@ from ctxbox.paths import Paths
 from ctxboxd.config.store import ConfigStore
 from ctxboxd.errors import BadArguments
 from ctxboxd.jobs.backends import Backends
+from ctxboxd.jobs.jobs import Jobs
 from ctxboxd.jobs.queue import JobQueue
-from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.scope import Scope, Scopes
 from ctxboxd.jobs.setup import Setups
 from ctxboxd.project.caller import Caller
+from ctxboxd.runs.store import RunStore
+from ctxboxd.workers.pool import WorkerPool
 
 Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
+Budget = Annotated[int, Meta(ge=1, description="Most bytes to reply with")]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,11 @@ class Services:
     backends: Backends
     setups: Setups
     queue: JobQueue
-    runner: Runner
+    jobs: Jobs
+    runs: RunStore
+    # Digests and patterns have a pool each, so that slow patterns can't hold up replies.
+    digest_workers: WorkerPool
+    pattern_workers: WorkerPool
 
 
 @dataclass
@@ -68,6 +75,16 @@ def _canonical(arguments: dict[str, Any]) -> dict[str, Any]:
     for name in _LISTS:
         if isinstance(named.get(name), str):
             named[name] = [named[name]]
+    if isinstance(commands := named.get("commands"), list | str):
+        listed = [commands] if isinstance(commands, str) else commands
+        named["commands"] = [
+            _canonical(item)
+            if isinstance(item, dict)
+            else {"command": item}
+            if isinstance(item, str)
+            else item
+            for item in listed
+        ]
     return named
 
 
@@ -85,7 +102,7 @@ class Operation:
     def parse(self, arguments: dict[str, Any]) -> Params:
         try:
             return msgspec.convert(_canonical(arguments), self.params, strict=False)
-        except msgspec.ValidationError as error:
+        except (msgspec.ValidationError, OverflowError) as error:
             fields = msgspec.structs.fields(self.params)
             takes = ", ".join(item.name + ("" if item.required else "?") for item in fields) or "no arguments"
             problem = str(error).replace("$.", "")[:300]

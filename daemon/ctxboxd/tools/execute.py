@@ -1,67 +1,123 @@
-"""ctx_execute, run_python and run_javascript."""
+"""ctx_execute and ctx_execute_file."""
 
-import json
-from functools import partial
+from collections.abc import Callable
+from typing import Annotated, TypeVar, TypeVarTuple
 
 import trio
+from msgspec import Meta
 
-from ctxboxd.digest.text import clean, head, size_of
-from ctxboxd.jobs.process import MemorySink
-from ctxboxd.jobs.runner import Finished, time_limit
+from ctxboxd.digest.text import shorten
 from ctxboxd.jobs.setup import Request
-from ctxboxd.runtimes.languages import language_named
-from ctxboxd.tools.base import Call, Operation, Params, Reply, Timeout
+from ctxboxd.runs.record import Kept
+from ctxboxd.runs.replies import run_reply
+from ctxboxd.runtimes.languages import LANGUAGES, language_named
+from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply, Timeout
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+# Past this, making the reply would hold the daemon's interpreter for too long.
+_LARGE_OUTPUT = 1 << 17
+_LEAST_DIGEST_SECONDS = 1.5
+
+Cwd = Annotated[str, Meta(description="Directory in the project or one of its worktrees")]
 
 
-class PlainParams(Params):
+class ExecuteParams(Params, kw_only=True):
+    language: Annotated[str, Meta(description=", ".join(language.name for language in LANGUAGES))]
     code: str
+    intent: Annotated[str, Meta(description="Words to look for if the output is long")] = ""
     timeout: Timeout | None = None
+    cwd: Cwd | None = None
+    budget: Budget | None = None
+    background: Annotated[bool, Meta(description="Return a run id at once")] = False
 
 
-class ExecuteParams(PlainParams, kw_only=True):
-    language: str
-    cwd: str | None = None
+class ExecuteFileParams(ExecuteParams, kw_only=True):
+    path: Annotated[str, Meta(min_length=1)]
 
 
 class RunReply(Reply, kw_only=True):
-    exit_code: int
+    id: str
+    state: str
+    exit_code: int | None
     timed_out: bool
+    seconds: float
+    notes: list[str]
 
 
-async def _run(call: Call, request: Request, timeout: int | None) -> tuple[Finished, str, str, list[str]]:
-    services = call.services
-    scope = await call.scope(request.cwd)
-    milliseconds, notes = time_limit(timeout, scope.settings)
-    limit = scope.settings.max_output_size
-    sinks = MemorySink(limit + 1), MemorySink(limit + 1)
-    async with services.queue.place(scope.workspace.key, scope.settings.limits):
-        staged = await trio.to_thread.run_sync(services.runner.stage, scope, request)
-        finished = await services.runner.run(scope, staged, *sinks, milliseconds)
-    stdout, stderr = (
-        text if size_of(text) <= limit else f"{head(text, limit)}\n[cut at {limit} bytes (maxOutputSize)]"
-        for text in (clean(sink.data) for sink in sinks)
+def reply_for(kept: Kept, text: str) -> RunReply:
+    record = kept.record
+    return RunReply(
+        text=text,
+        failed=record.state != "running" and not record.succeeded,
+        id=record.id,
+        state=record.state,
+        exit_code=record.exit_code,
+        timed_out=record.state == "timed out",
+        seconds=round(record.seconds, 3),
+        notes=record.notes,
     )
-    return finished, stdout, stderr, notes + finished.notes
+
+
+def digest_seconds(kept: Kept) -> float:
+    """The timeout covers making the reply too, but the reply always gets a moment."""
+    return max(_LEAST_DIGEST_SECONDS, kept.record.timeout / 1000 - kept.record.seconds)
+
+
+async def sized_call(call: Call, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    if size <= _LARGE_OUTPUT:
+        return await trio.to_thread.run_sync(function, *arguments)
+    call.progress.message = "reading the output"
+    return await call.services.digest_workers.run(function, *arguments)
 
 
 async def execute(call: Call, params: ExecuteParams) -> Reply:
-    request = Request(language=language_named(params.language), code=params.code, cwd=params.cwd)
-    finished, stdout, stderr, notes = await _run(call, request, params.timeout)
-    outcome = finished.outcome
-    status = "timed out" if outcome.timed_out else f"exit {outcome.exit_code}" if outcome.exit_code else ""
-    text = "\n".join(filter(None, [status, stdout, stderr, *notes]))
-    return RunReply(text=text, failed=bool(status), exit_code=outcome.exit_code, timed_out=outcome.timed_out)
+    request = Request(
+        language=language_named(params.language),
+        code=params.code,
+        cwd=params.cwd,
+        timeout=params.timeout,
+        background=params.background,
+        path=params.path if isinstance(params, ExecuteFileParams) else None,
+    )
+    scope = await call.scope(params.cwd)
+    budget = scope.settings.budget(params.budget)
+    if params.background:
+        kept = await call.services.jobs.start_in_background(scope, request)
+        record = kept.record
+        lifetime = (
+            f"{record.timeout / 60_000:g} min"
+            if record.timeout >= 120_000
+            else f"{record.timeout / 1000:g} s"
+        )
+        started = (
+            f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops\n"
+            f'read: ctx_read(id="{record.id}") · stop: add stop=true'
+        )
+        return reply_for(kept, shorten("\n".join([started, *record.notes]), budget))
+    kept, size = await call.services.jobs.run(scope, request)
+    return reply_for(
+        kept, await sized_call(call, size, run_reply, kept, params.intent, budget, digest_seconds(kept))
+    )
 
 
-async def run_plain(language: str, call: Call, params: PlainParams) -> Reply:
-    request = Request(language=language_named(language), code=params.code, plain=True)
-    finished, stdout, stderr, _ = await _run(call, request, params.timeout)
-    code = finished.outcome.exit_code
-    return Reply(text=json.dumps({"exitCode": code, "stdout": stdout, "stderr": stderr}), failed=bool(code))
-
-
-EXECUTE = Operation("ctx_execute", "Run a script in a sandbox.", ExecuteParams, execute, {})
-RUN_PYTHON = Operation("run_python", "Run Python.", PlainParams, partial(run_plain, "python"), {}, "python")
-RUN_JAVASCRIPT = Operation(
-    "run_javascript", "Run JavaScript.", PlainParams, partial(run_plain, "javascript"), {}, "javascript"
+_RUNS_CODE = {"destructiveHint": True, "openWorldHint": False}
+EXECUTE = Operation(
+    "ctx_execute",
+    "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
+    "may print a lot: short output comes back whole, long output as its errors, rare lines and summary, and all of "
+    "it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR (gone after "
+    "the run); there is no network unless the user has allowed it.",
+    ExecuteParams,
+    execute,
+    _RUNS_CODE,
+)
+EXECUTE_FILE = Operation(
+    "ctx_execute_file",
+    "Run a script on a file without reading the file into the conversation. The script gets the variables FILE "
+    "(a read-only copy's path), FILE_PATH and FILE_CONTENT (decoded text). Otherwise as ctx_execute.",
+    ExecuteFileParams,
+    execute,
+    _RUNS_CODE,
 )

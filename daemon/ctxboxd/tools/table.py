@@ -1,13 +1,18 @@
 """Every operation, by name."""
 
-from ctxboxd.tools import doctor, execute
+from ctxboxd.tools import batch, doctor, execute, jobs, plain, read
 
 OPERATIONS = {
     operation.name: operation
     for operation in (
         execute.EXECUTE,
-        execute.RUN_PYTHON,
-        execute.RUN_JAVASCRIPT,
+        execute.EXECUTE_FILE,
+        batch.BATCH_EXECUTE,
+        read.READ,
+        plain.RUN_PYTHON,
+        plain.RUN_JAVASCRIPT,
+        read.READ_BYTES,
+        jobs.JOBS,
         doctor.DOCTOR,
     )
 }

@@ -8,3 +8,8 @@ exports.define = (name, load) => {
 };
 
 for (const name of ["fs", "path", "os", "child_process"]) exports.define(name, () => require(name));
+
+for (const name of ["FILE", "FILE_PATH", "FILE_CONTENT"]) {
+  const held = process.env[`CTXBOX_${name}`];
+  if (held) exports.define(name, () => require("fs").readFileSync(held, "utf8"));
+}

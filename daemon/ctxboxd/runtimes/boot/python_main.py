@@ -24,6 +24,10 @@ def main() -> None:
         spec = PathFinder.find_spec(name[:-3], sys.path[-1:])
         here = os.path.join(os.getcwd(), name)
         module.__dict__.update(__file__=here, __spec__=spec, __loader__=spec and spec.loader)
+    for variable in ("FILE", "FILE_PATH", "FILE_CONTENT"):
+        if "CTXBOX_" + variable in os.environ:
+            with open(os.environ.pop("CTXBOX_" + variable), encoding="utf-8", newline="") as held:
+                module.__dict__[variable] = held.read()
     sys.modules["__ctxbox_boot__"] = sys.modules["__main__"]
     sys.modules["__main__"] = module
     try:

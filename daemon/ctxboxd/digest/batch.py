@@ -1,0 +1,146 @@
+"""One reply for several runs, and the lines in them that match queries."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ctxboxd.digest.layout import numbered
+from ctxboxd.digest.ranking import Patterns, Ranked, rank
+from ctxboxd.digest.reply import Report, compose, whole_reply
+from ctxboxd.digest.sampling import excerpt, sample
+from ctxboxd.digest.terms import mark, pattern_of, terms_of
+from ctxboxd.digest.text import counted, printable, shorten, size_of
+
+_LEAST_DIGEST = 260
+_MOST_HITS = 20
+
+
+class Item(NamedTuple):
+    label: str
+    # Why a command never ran, in place of its report.
+    outcome: Report | str
+
+    @property
+    def failed(self) -> bool:
+        return isinstance(self.outcome, str) or not self.outcome.succeeded
+
+
+class Hit(NamedTuple):
+    report: Report
+    stream: str
+    line: Ranked
+
+
+def matching_lines(
+    reports: list[Report], query: str, out_of_time: Callable[[], bool]
+) -> tuple[list[Hit], bool]:
+    """The lines that hold most of the query, best first, and whether every line was read."""
+    terms = terms_of(query)
+    wanted = pattern_of(terms)
+    hits, complete = [], True
+    for report in reports:
+        for stream in (report.stdout, report.stderr):
+            sampled = sample(stream, terms, wanted, out_of_time)
+            complete &= not sampled.unread
+            holding = [item for item in sampled.samples if wanted.search(item.text)]
+            hits += [Hit(report, stream.name, line) for line in rank(holding, Patterns(holding), wanted)]
+
+    def held(hit: Hit) -> int:
+        return len({match.lastindex for match in wanted.finditer(hit.line.text)})
+
+    return sorted(
+        hits, key=lambda hit: (-held(hit), -round(hit.line.relevance, 1), hit.line.count > 10)
+    ), complete
+
+
+def query_section(reports: list[Report], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
+    hits, complete = matching_lines(reports, query, out_of_time)
+    wanted = pattern_of(terms_of(query))
+    partial = "" if complete else " (partial: no time was left to read it all)"
+    asked = shorten(printable(" ".join(query.split())), 60)
+    title = f'## query "{asked}"{"" if hits else ": no matching line"}{partial}'
+    room, width = budget - size_of(title) - 50, max(80, min(300, budget // 3))
+    chosen: dict[str, dict[int, str]] = {}
+    for hit in hits[:_MOST_HITS]:
+        place = hit.report.id + (" stderr:" if hit.stream == "stderr" else ":")
+        line = numbered(
+            hit.line.number, shorten(mark(excerpt(hit.line.text, wanted, width), wanted), width * 2)
+        )
+        if (room := room - size_of(line) - 1 - (0 if place in chosen else len(place) + 1)) < 0:
+            break
+        chosen.setdefault(place, {})[hit.line.number] = line
+    lines = [title]
+    for place, found in chosen.items():
+        lines += [place, *(found[number] for number in sorted(found))]
+    if len(hits) > sum(map(len, chosen.values())):
+        lines.append("  … more lines match: use ctx_read with grep")
+    return shorten("\n".join(lines), budget)
+
+
+def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
+    """A line for each command: in full if they all fit, else tersely, else failures first."""
+    for label_size, terse in ((60, False), (24, True), (0, True)):
+        lines = {}
+        for index, item in enumerate(items):
+            label = shorten(printable(" ".join(item.label.split())), label_size)
+            if isinstance(item.outcome, str):
+                status = (
+                    f"not run: {shorten(item.outcome, 40 if terse else max(100, budget // len(items) // 2))}"
+                )
+            else:
+                status = (
+                    f"{item.outcome.status.split(' · ')[0]} · {item.outcome.id}"
+                    if terse
+                    else item.outcome.headline
+                )
+            lines[index] = f"## {index + 1}. {label + ' · ' if label else ''}{status}"
+        if sum(size_of(line) + 1 for line in lines.values()) <= budget:
+            return lines
+    kept, room = {}, budget - 50
+    for index in sorted(lines, key=lambda index: not items[index].failed):
+        if (room := room - size_of(lines[index]) - 1) >= 0:
+            kept[index] = lines[index]
+    return dict(sorted(kept.items()))
+
+
+def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_time: Callable[[], bool]) -> str:
+    reports = {index: item.outcome for index, item in enumerate(items) if isinstance(item.outcome, Report)}
+    failures = sum(item.failed for item in items)
+    summary = f"{counted(len(items), 'command')}, {failures} failed"
+    statuses = _status_lines(items, (budget - len(summary)) * (2 if queries else 3) // 4)
+    if len(statuses) < len(items):
+        summary += f"; {len(items) - len(statuses)} not listed (see `ctxbox jobs --all`)"
+    if any(report.stdout.size or report.stderr.size for report in reports.values()):
+        summary += "; ctx_read opens each run"
+    room = budget - size_of(summary) - sum(size_of(line) + 1 for line in statuses.values())
+
+    sections = []
+    allowance = room * 3 // 5
+    for index, query in enumerate(queries):
+        sections.append(
+            query_section([*reports.values()], query, allowance // (len(queries) - index), out_of_time)
+        )
+        allowance -= size_of(sections[-1]) + 1
+        room -= size_of(sections[-1]) + 1
+
+    def need(index: int) -> int:
+        whole = whole_reply(reports[index], budget, with_status=True)
+        return budget if whole is None else size_of(whole)
+
+    # Small outputs take what they need and leave the rest; a failure counts as three successes.
+    weights = {index: 3 if items[index].failed else 1 for index in reports if index in statuses}
+    bodies = {}
+    for index in sorted(weights, key=lambda index: need(index) / weights[index]):
+        share = room * weights[index] // sum(weights.values())
+        if items[index].failed and room > 2 * _LEAST_DIGEST:
+            share = max(share, _LEAST_DIGEST)
+        del weights[index]
+        report = reports[index]
+        with_headline = share + size_of(report.headline)
+        if share >= _LEAST_DIGEST or need(index) <= with_headline:
+            reply = compose(report, " ".join(queries), with_headline, out_of_time, with_status=True)
+            bodies[index] = reply.partition("\n")[2].rstrip("\n")
+        elif room > 30:
+            bodies[index] = "  … output not shown"
+        room -= size_of(bodies.get(index, "")) + bool(bodies.get(index))
+    parts = [part for index, status in statuses.items() for part in (status, bodies.get(index, ""))]
+    return shorten("\n".join(filter(None, [summary, *parts, *sections])), budget)

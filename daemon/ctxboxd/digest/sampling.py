@@ -1,0 +1,199 @@
+"""Reduces a stream of any size to the lines worth ranking, in bounded memory."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ctxboxd.digest.severity import STRONG_CLUES, assess
+from ctxboxd.digest.stream import Block, Stream
+from ctxboxd.digest.text import clean, head, tail
+
+# Up to here every line is ranked. Past it, lines that differ only in their numbers count as one.
+_EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = 2 << 20, 20_000
+_MOST_SHAPES, _MOST_SEVERE, _MOST_PER_TERM = 10_000, 6000, 400
+_NUMBERS = b"0123456789abcdef"
+_ALPHANUMERIC = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isalnum()) + b"_-+/="
+_SERVER_ERRORS = (b'" 5', b" 500 ", b"s=5", b'":5', b'": 5')
+_FIRST_CLUES = STRONG_CLUES[:2]
+LONG_LINE = 600
+
+
+class Sample(Struct, gc=False):
+    number: int
+    text: str
+    # How many lines this one stands for.
+    weight: int = 1
+
+
+class Sampled(NamedTuple):
+    samples: list[Sample]
+    exhaustive: bool
+    # The lines that time didn't allow reading.
+    unread: tuple[int, int] | None = None
+
+
+def excerpt(line: str, wanted: re.Pattern[str], size: int = LONG_LINE) -> str:
+    """A long line's start, its end, and the parts that sound severe or match, with … between."""
+    if len(line) <= size:
+        return line
+    spots = _spots(line, wanted)[: max(1, size // 200)]
+    reach = size // (2 * len(spots) + 2) if spots else size // 2
+    spans = [(0, reach), *((max(0, spot - reach * 2 // 3), spot + reach * 4 // 3) for spot in sorted(spots))]
+    pieces, done = [], 0
+    for start, end in [*spans, (len(line) - reach, len(line))]:
+        pieces.append(("…" if start > done else "") + line[max(start, done) : end])
+        done = max(done, end)
+    return "".join(pieces)
+
+
+def _spots(line: str, wanted: re.Pattern[str]) -> list[int]:
+    """Telling places in a long line, best first: the rarest wanted term, then the severest word."""
+    by_term: dict[int | None, list[int]] = {}
+    for match, _ in zip(wanted.finditer(line), range(50_000), strict=False):
+        by_term.setdefault(match.lastindex, []).append(match.start())
+    spots = [found[0] for found in sorted(by_term.values(), key=len)]
+    lowered, severe = line.lower(), []
+    for clue in STRONG_CLUES:
+        for spot in (lowered.find(clue.decode()), lowered.rfind(clue.decode())):
+            if spot >= 0 and (level := assess(line[max(0, spot - 40) : spot + 60])[0]):
+                severe.append((-level, spot))
+    return list(dict.fromkeys([*spots, *(spot for _, spot in sorted(severe))]))
+
+
+def _text(raw: bytes, wanted: re.Pattern[str]) -> str:
+    return excerpt(clean(raw), wanted)
+
+
+def sample(
+    stream: Stream, terms: list[str], wanted: re.Pattern[str], out_of_time: Callable[[], bool]
+) -> Sampled:
+    if stream.size - stream.lost_bytes <= _EXHAUSTIVE_BYTES and stream.lines <= _EXHAUSTIVE_LINES:
+        lines = (line for block in stream.blocks() for line in block.numbered())
+        return Sampled([Sample(number, excerpt(text, wanted)) for number, text in lines], exhaustive=True)
+    reducer = _Reducer(terms, wanted)
+    skipped: tuple[int, int] | None = None
+    previous = None
+    for block in stream.blocks():
+        if previous and out_of_time() and len(previous.data) > LONG_LINE:
+            skipped = (skipped[0] if skipped else previous.first_line, block.first_line - 1)
+        elif previous:
+            reducer.add(previous)
+        previous = block
+    if previous:
+        reducer.add(previous)
+    return Sampled(reducer.samples(), exhaustive=False, unread=skipped)
+
+
+def lines_holding(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
+    """The start and end of each line in which `needle` occurs."""
+    while (found := lowered.find(needle, start)) >= 0:
+        start = lowered.find(b"\n", found) + 1 or len(lowered) + 1
+        yield lowered.rfind(b"\n", 0, found) + 1, start - 1
+
+
+class _Reducer:
+    """Works on whole blocks with bytes methods; Python sees only the lines that are new."""
+
+    def __init__(self, terms: list[str], wanted: re.Pattern[str]) -> None:
+        self._wanted = wanted
+        self._room = dict.fromkeys((term.encode() for term in terms), _MOST_PER_TERM)
+        self._shapes: dict[int, Sample] = {}
+        self._outlines: dict[int, Sample] = {}
+        self._found: dict[tuple[int, str], Sample] = {}
+        self._severe: Counter[bytes] = Counter()
+
+    def add(self, block: Block) -> None:
+        marked = block.data
+        for status in _SERVER_ERRORS:
+            marked = marked.replace(status, status.replace(b"5", b"?"))
+        if len(self._shapes) < _MOST_SHAPES:
+            self._count(block, marked.translate(None, _NUMBERS), self._shapes)
+        if len(self._shapes) >= _MOST_SHAPES:
+            # Too varied to tell lines apart by their words: go by punctuation, and by severe words.
+            self._count(block, marked.translate(None, _ALPHANUMERIC), self._outlines)
+            self._search_severe(block)
+        if self._room:
+            self._search_terms(block)
+
+    def _count(self, block: Block, shaped: bytes, known: dict[int, Sample]) -> None:
+        shapes, lines, index = shaped.split(b"\n"), None, 0
+        for shape, count in Counter(shapes).items():
+            if seen := known.get(hash(shape)):
+                seen.weight += count
+            elif len(known) < _MOST_SHAPES:
+                lines = lines or block.data.split(b"\n")
+                index = shapes.index(shape, index)
+                known[hash(shape)] = Sample(
+                    block.first_line + index, _text(lines[index], self._wanted), count
+                )
+
+    def _keep(self, block: Block, spans: list[tuple[int, int]]) -> None:
+        number, counted = block.first_line, 0
+        for start, end in sorted(set(spans)):
+            number += block.data.count(b"\n", counted, start)
+            counted = start
+            text = _text(block.data[start:end], self._wanted)
+            self._found[number, text] = Sample(number, text)
+
+    def _search_severe(self, block: Block) -> None:
+        lowered, spans = block.data.lower(), []
+        for clue in STRONG_CLUES:
+            for start, end in lines_holding(lowered, clue):
+                line = block.data[start:end]
+                kind = clue + line.translate(None, _ALPHANUMERIC)[:100]
+                if self._severe[kind] < 20 and len(self._found) < _MOST_SEVERE * (1 + (clue in _FIRST_CLUES)):
+                    self._severe[kind] += 1
+                    spans.append((start, end))
+        self._keep(block, spans)
+
+    def _search_terms(self, block: Block) -> None:
+        lowered, spans = block.data.lower(), []
+        rare = [term for term, room in self._room.items() if room > 0]
+        for term in rare:
+            for start, end in lines_holding(lowered, term):
+                if term.isdigit() and not re.search(rb"(?<!\d)%s(?!\d)" % term, lowered[start:end]):
+                    continue
+                spans.append((start, end))
+                self._room[term] -= 1
+                if not self._room[term]:
+                    break
+        if len(self._room) > 1 and not rare:
+            # Each term is common by itself, so only lines that have them all are news.
+            first, *others = self._room
+            together = (
+                span
+                for span in lines_holding(lowered, first)
+                if all(t in lowered[span[0] : span[1]] for t in others)
+            )
+            spans += [span for span, _ in zip(together, range(5), strict=False)]
+        self._keep(block, spans)
+
+    def samples(self) -> list[Sample]:
+        shaped = {
+            (item.number, item.text): item
+            for known in (self._outlines, self._shapes)
+            for item in known.values()
+        }
+        return sorted((self._found | shaped).values(), key=lambda item: item.number)
+
+
+def fetch(stream: Stream, ranges: list[tuple[int, int]], wanted: re.Pattern[str]) -> dict[int, str]:
+    """The lines in the given inclusive ranges."""
+    lines: dict[int, str] = {}
+    for block in stream.blocks():
+        first, last = block.first_line, block.last_line
+        overlaps = [
+            (max(low, first), min(high, last)) for low, high in ranges if low <= last and high >= first
+        ]
+        raw = block.data.split(b"\n") if overlaps else []
+        for number in {number for low, high in overlaps for number in range(low, high + 1)}:
+            if number not in lines:
+                lines[number] = _text(raw[number - first], wanted)
+            else:  # A later piece of a huge line.
+                lines[number] = (
+                    f"{head(lines[number], LONG_LINE // 2)}…{tail(clean(raw[0][-LONG_LINE:]), LONG_LINE // 2)}"
+                )
+    return lines

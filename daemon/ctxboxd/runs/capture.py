@@ -1,0 +1,110 @@
+"""Writes a job's output to disk as it comes, within the cap."""
+
+import os
+from collections.abc import Iterable
+
+import trio
+
+from ctxboxd.digest.sampling import lines_holding
+from ctxboxd.digest.stream import BLOCK_BYTES
+from ctxboxd.masking import StreamMask
+from ctxboxd.runs.record import Segment
+
+_SEGMENTS_IN_CAP = 16
+_WORTH_SAVING = (b"fatal", b"panic")
+_MOST_SAVED = 20
+
+
+class StreamWriter:
+    def __init__(self, capture: "Capture", name: str, secrets: Iterable[str]) -> None:
+        self._capture = capture
+        self._name = name
+        self._mask = StreamMask(secrets)
+        self._file: int | None = None
+        self._room = 0
+        self._line = 1
+        self._saved = 0
+        self.segments: list[Segment] = []
+        self.size = 0
+
+    async def write(self, data: bytes) -> None:
+        async with self._capture.turn:
+            await trio.to_thread.run_sync(lambda: self.store(self._mask.feed(data)))
+
+    def store(self, data: bytes) -> None:
+        """Blocks. A full disk costs the output, not the job."""
+        try:
+            while data and not self._capture.failure:
+                if self._file is None or not self._room:
+                    self._begin_segment()
+                assert self._file is not None
+                written = os.write(self._file, data[: self._room])
+                self._line += data.count(b"\n", 0, written)
+                self._room -= written
+                self.size += written
+                data = data[written:]
+        except OSError as error:
+            self._capture.failure = error.strerror or str(error)
+
+    def finish(self) -> None:
+        self.store(self._mask.flush())
+        self._close()
+
+    def _close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+        self._file = None
+
+    def _create(self, offset: int, line: int) -> tuple[Segment, int]:
+        path = f"{self._capture.folder}/{self._name}.{offset}.{line}"
+        return Segment(offset, line, path), os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+
+    def _begin_segment(self) -> None:
+        self._close()
+        segment, self._file = self._create(self.size, self._line)
+        self.segments.append(segment)
+        self._room = self._capture.segment_bytes
+        self._capture.enforce_cap()
+
+    def drop_middle(self) -> None:
+        """A fatal line in the dropped part stays, as a segment of its own."""
+        segment = self.segments.pop(len(self.segments) // 2)
+        with open(segment.path, "rb") as file:
+            os.unlink(segment.path)
+            offset, line = segment.offset, segment.first_line
+            while self._saved < _MOST_SAVED and (piece := file.read(BLOCK_BYTES) + file.readline(1000)):
+                lowered = piece.lower()
+                found = sorted({span for word in _WORTH_SAVING for span in lines_holding(lowered, word)})
+                for start, end in found[: _MOST_SAVED - self._saved]:
+                    _, saved = self._create(offset + start, line + piece.count(b"\n", 0, start))
+                    os.write(saved, piece[start : end + 1][:2000])
+                    os.close(saved)
+                    self._saved += 1
+                offset, line = offset + len(piece), line + piece.count(b"\n")
+
+
+class Capture:
+    def __init__(self, folder: str, cap: int, secrets: Iterable[str]) -> None:
+        self.folder = folder
+        self.segment_bytes = max(1, cap // _SEGMENTS_IN_CAP)
+        self.turn = trio.Lock()
+        # Why output stopped being kept.
+        self.failure = ""
+        self.stdout = StreamWriter(self, "stdout", secrets)
+        self.stderr = StreamWriter(self, "stderr", secrets)
+
+    @property
+    def size(self) -> int:
+        return self.stdout.size + self.stderr.size
+
+    def enforce_cap(self) -> None:
+        writers = (self.stdout, self.stderr)
+        if sum(max(0, len(writer.segments) - 1) for writer in writers) >= _SEGMENTS_IN_CAP:
+            max(writers, key=lambda writer: len(writer.segments)).drop_middle()
+
+    def finish(self) -> list[str]:
+        """Blocks. Gives the notes that the reply must carry."""
+        self.stdout.finish()
+        self.stderr.finish()
+        lost = f"warning: output past {self.size:,} bytes was lost: {self.failure}. Free some disk space."
+        return [lost] if self.failure else []

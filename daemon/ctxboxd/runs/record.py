@@ -1,0 +1,143 @@
+"""One kept run as it lies on disk: a folder with `run.json` and the segments of its two streams.
+
+A segment is named STREAM.OFFSET.LINE, after its first byte's place in the stream, so the output of
+a run that was cut short reads as well as any other. Everything here blocks.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ctxboxd.digest.reply import Report
+from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, to_blocks
+from ctxboxd.errors import Refusal
+from ctxboxd.files import read_small, write_atomically
+
+FORMAT = 1
+State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted"]
+_SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
+_SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
+
+
+class Record(msgspec.Struct, kw_only=True, rename="camel"):
+    format: int = FORMAT
+    number: int
+    language: str
+    # The label, or the start of the script.
+    title: str
+    started: float
+    background: bool = False
+    state: State = "running"
+    exit_code: int | None = None
+    seconds: float = 0.0
+    timeout: int = 0
+    notes: list[str] = []
+
+    @property
+    def id(self) -> str:
+        return f"run:{self.number}"
+
+    @property
+    def succeeded(self) -> bool:
+        return self.state == "exited" and self.exit_code == 0
+
+    @property
+    def status(self) -> str:
+        if self.state == "interrupted":
+            return "interrupted: the daemon stopped"
+        signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""
+        words = {
+            "exited": f"exit {self.exit_code}{signal}",
+            "timed out": f"timed out at {self.timeout} ms, partial output",
+        }
+        return f"{words.get(self.state, self.state)} · {self.seconds:.1f} s"
+
+
+class Segment(NamedTuple):
+    offset: int
+    first_line: int
+    path: str
+
+
+def save(folder: str, record: Record) -> None:
+    write_atomically(f"{folder}/run.json", msgspec.json.encode(record))
+
+
+def load(folder: str) -> Record | None:
+    try:
+        content = read_small(f"{folder}/run.json")
+        record = msgspec.json.decode(content, type=Record) if content else None
+    except msgspec.MsgspecError:
+        return None
+    if record and record.format > FORMAT:
+        raise Refusal(f"{record.id} was kept by a newer ctxbox. Upgrade to read it.")
+    return record
+
+
+def segments(folder: str, stream: str) -> list[Segment]:
+    names = filter(None, map(_SEGMENT.fullmatch, os.listdir(folder)))
+    return sorted(
+        Segment(int(name[2]), int(name[3]), f"{folder}/{name[0]}") for name in names if name[1] == stream
+    )
+
+
+def _pieces(stretch: list[tuple[Segment, int]]) -> Iterator[bytes]:
+    for segment, size in stretch:
+        try:
+            with open(segment.path, "rb", buffering=0) as file:
+                while size > 0 and (piece := file.read(min(size, BLOCK_BYTES))):
+                    size -= len(piece)
+                    yield piece
+        except FileNotFoundError:
+            return  # A running job has just dropped it; what follows would be misnumbered.
+
+
+def _blocks(stretches: list[list[tuple[Segment, int]]]) -> Iterator[Block]:
+    for stretch in stretches:
+        yield from to_blocks(_pieces(stretch), stretch[0][0].first_line)
+
+
+def open_stream(folder: str, name: str) -> Stream:
+    """The stream as it is now, even if its job goes on writing."""
+    stretches: list[list[tuple[Segment, int]]] = []
+    end = kept = 0
+    for segment in segments(folder, name):
+        try:
+            size = os.path.getsize(segment.path)
+        except FileNotFoundError:
+            continue
+        if not stretches or segment.offset != end:
+            stretches.append([])
+        stretches[-1].append((segment, size))
+        end, kept = segment.offset + size, kept + size
+    lines, ending = 0, b""
+    if stretches:
+        lines, ending = stretches[-1][-1][0].first_line - 1, b"\n"
+        for piece in _pieces(stretches[-1][-1:]):
+            lines, ending = lines + piece.count(b"\n"), piece[-1:]
+        lines += ending != b"\n"
+    return Stream(name, partial(_blocks, stretches), end, lines, ending == b"\n", end - kept)
+
+
+def read_bytes(folder: str, stream: str, offset: int, most: int) -> tuple[int, bytes]:
+    """The next kept bytes from `offset` on, and the offset at which they begin."""
+    for segment in segments(folder, stream):
+        with open(segment.path, "rb") as file:
+            file.seek(max(0, offset - segment.offset))
+            if data := file.read(most):
+                return max(offset, segment.offset), data
+    return offset, b""
+
+
+class Kept(NamedTuple):
+    folder: str
+    record: Record
+
+    def report(self) -> Report:
+        record = self.record
+        streams = open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")
+        return Report(record.id, record.status, record.succeeded, *streams, record.notes)

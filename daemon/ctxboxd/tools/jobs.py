@@ -1,0 +1,46 @@
+"""jobs: a project's running jobs and recent runs."""
+
+from itertools import islice
+from typing import Any
+
+import msgspec
+import trio
+
+from ctxboxd.runs.record import Record
+from ctxboxd.tools.base import Call, Operation, Params, Reply
+from ctxboxd.tools.read import find_run
+
+_MOST_LISTED = 200
+
+
+class JobsParams(Params, kw_only=True):
+    all: bool = False
+    stop: str | None = None
+
+
+class JobsReply(Reply, kw_only=True):
+    jobs: list[dict[str, Any]]
+
+
+def describe_run(record: Record) -> str:
+    left = f", {record.timeout / 1000 - record.seconds:.0f} s left" if record.state == "running" else ""
+    return f"{record.id}  {record.status}{left}  {record.language}: {record.title}"
+
+
+async def jobs(call: Call, params: JobsParams) -> Reply:
+    scope, runs = await call.scope(), call.services.runs
+    if params.stop:
+        await call.services.jobs.stop(await find_run(call, scope, params.stop))
+        listed = [await find_run(call, scope, params.stop)]
+    elif params.all:
+        listed = await trio.to_thread.run_sync(
+            lambda: list(islice(runs.newest_first(scope.data), _MOST_LISTED))
+        )
+    else:
+        listed = await trio.to_thread.run_sync(runs.running, scope.data)
+    records = [kept.record for kept in listed]
+    text = "\n".join(map(describe_run, records)) or ("No runs yet." if params.all else "No jobs are running.")
+    return JobsReply(text=text, jobs=[{"id": record.id, **msgspec.to_builtins(record)} for record in records])
+
+
+JOBS = Operation("jobs", "List the project's running jobs, or stop one.", JobsParams, jobs)

@@ -1,0 +1,67 @@
+"""run_python and run_javascript: both streams as they were printed, in JSON."""
+
+from functools import partial
+
+import msgspec
+
+from ctxboxd.digest.text import printable
+from ctxboxd.errors import Refusal
+from ctxboxd.jobs.setup import Request
+from ctxboxd.runs.replies import cut_streams
+from ctxboxd.runtimes.languages import language_named
+from ctxboxd.tools.base import Call, Operation, Params, Reply, Timeout
+from ctxboxd.tools.execute import sized_call
+
+
+class PlainParams(Params, kw_only=True):
+    code: str
+    timeout: Timeout | None = None
+
+
+class Streams(msgspec.Struct, rename="camel", omit_defaults=True):
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool = False
+    error: str | None = None
+    notes: list[str] = []
+
+
+class PlainReply(Reply, kw_only=True):
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool
+    error: str | None
+    notes: list[str]
+
+
+async def _run(language: str, call: Call, params: PlainParams) -> Streams:
+    request = Request(language=language_named(language), code=params.code, timeout=params.timeout, plain=True)
+    try:
+        scope = await call.scope()
+        kept, size = await call.services.jobs.run(scope, request)
+    except Refusal as refusal:
+        return Streams(-1, "", "", error=printable(str(refusal)))
+    stdout, stderr = await sized_call(call, size, cut_streams, kept, scope.settings.max_output_size)
+    record = kept.record
+    timed_out = record.state == "timed out"
+    return Streams(
+        record.exit_code or 0, stdout, stderr, timed_out, record.status if timed_out else None, record.notes
+    )
+
+
+async def run_plain(language: str, call: Call, params: PlainParams) -> Reply:
+    streams = await _run(language, call, params)
+    text = msgspec.json.encode(streams).decode()
+    return PlainReply(text=text, failed=streams.exit_code != 0, **msgspec.structs.asdict(streams))
+
+
+def _operation(language: str, what: str) -> Operation:
+    description = f"Run {what} in the sandbox. Returns JSON: exitCode, stdout, stderr."
+    handler = partial(run_plain, language)
+    return Operation(f"run_{language}", description, PlainParams, handler, {"openWorldHint": False}, language)
+
+
+RUN_PYTHON = _operation("python", "Python 3")
+RUN_JAVASCRIPT = _operation("javascript", "a Node.js ES module (top-level await works)")

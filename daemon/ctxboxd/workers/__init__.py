@@ -1,0 +1,1 @@
+"""Processes for work that would hold the interpreter, or that may have to be killed."""

@@ -1,0 +1,107 @@
+"""Starts workers on demand, and lets them go when idle."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple, cast
+
+import trio
+
+from ctxboxd.errors import Refusal
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+class _Worker:
+    def __init__(self, process: trio.Process, lifeline: int) -> None:
+        self.process = process
+        self._lifeline = lifeline
+        self.idle_since = 0.0
+
+    async def ask(self, question: bytes) -> bytes:
+        assert self.process.stdin and self.process.stdout
+        await self.process.stdin.send_all(len(question).to_bytes(8, "big") + question)
+        answer = bytearray()
+        while len(answer) < 8 + int.from_bytes(answer[:8], "big"):
+            if not (more := await self.process.stdout.receive_some(1 << 20)):
+                raise trio.BrokenResourceError
+            answer += more
+        return bytes(answer[8:])
+
+    async def end(self) -> None:
+        os.close(self._lifeline)
+        self.process.kill()
+        with trio.CancelScope(shield=True):
+            await self.process.wait()
+            assert self.process.stdio
+            await self.process.stdio.aclose()
+
+
+class WorkerPool:
+    def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20) -> None:
+        self._places = trio.CapacityLimiter(size)
+        self._niceness = niceness
+        self._idle_seconds = idle_seconds
+        self._idle: list[_Worker] = []
+        self._used = trio.Event()
+
+    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """`function` must be importable by name. Cancelling the call kills its worker."""
+        async with self._places:
+            worker = await self._take()
+            try:
+                answer = await worker.ask(pickle.dumps((function, arguments)))
+            except BaseException as error:
+                await worker.end()
+                if isinstance(error, trio.BrokenResourceError):
+                    raise Refusal(
+                        "A ctxbox worker died, perhaps for lack of memory. See daemon.log."
+                    ) from None
+                raise
+            worker.idle_since = trio.current_time()
+            self._idle.append(worker)
+            self._used.set()
+        result, failure = pickle.loads(answer)
+        if failure:
+            raise failure
+        return cast(T, result)
+
+    async def retire_idle(self) -> None:
+        while True:
+            await self._used.wait()
+            await trio.sleep(self._idle_seconds / 4)
+            while self._idle and trio.current_time() - self._idle[0].idle_since > self._idle_seconds:
+                await self._idle.pop(0).end()
+            if not self._idle:
+                self._used = trio.Event()
+
+    async def _take(self) -> _Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).process.poll() is None:
+                return worker
+            await worker.end()
+        theirs, ours = os.pipe()
+        argv = [
+            sys.executable,
+            "-P",
+            "-X",
+            "utf8",
+            "-m",
+            "ctxboxd.workers.main",
+            str(theirs),
+            str(self._niceness),
+        ]
+        try:
+            pipe = subprocess.PIPE
+            process = await trio.lowlevel.open_process(
+                argv, stdin=pipe, stdout=pipe, pass_fds=[theirs], start_new_session=True
+            )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        return _Worker(process, ours)

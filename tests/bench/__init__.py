@@ -1,0 +1,1 @@
+"""Benchmarks. Run them from tests/, with ctxbox installed: `python -m bench.NAME`."""

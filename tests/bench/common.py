@@ -1,0 +1,52 @@
+import os
+import statistics
+import time
+from contextlib import contextmanager
+
+from harness import Box
+
+
+@contextmanager
+def throwaway_box():
+    box = Box()
+    try:
+        yield box
+    finally:
+        box.close()
+
+
+def timed(action, *arguments, **options):
+    """(milliseconds, result)"""
+    started = time.perf_counter()
+    result = action(*arguments, **options)
+    return (time.perf_counter() - started) * 1000, result
+
+
+def median_and_p95(values):
+    ordered = sorted(values)
+    return statistics.median(ordered), ordered[min(len(ordered) - 1, int(len(ordered) * 0.95))]
+
+
+def status_mb(pid, field):
+    """A size from /proc, such as VmRSS, VmHWM or Pss."""
+    try:
+        with open(f"/proc/{pid}/{'smaps_rollup' if field == 'Pss' else 'status'}") as status:
+            return next((int(line.split()[1]) / 1000 for line in status if line.startswith(f"{field}:")), 0)
+    except OSError:
+        return 0
+
+
+def cpu_seconds(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:
+            return sum(map(int, stat.read().rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+    except OSError:
+        return 0
+
+
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print(
+            "| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
+        )
+    print(flush=True)

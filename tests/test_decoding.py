@@ -1,0 +1,51 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctxboxd.decoding import decode, is_binary
+from ctxboxd.masking import MASK, StreamMask
+
+SAMPLES = {
+    "café": ["latin-1", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"],
+    "Größe, São João e informação: 5 °C\r\n": ["latin-1", "utf-16-le"],
+    "it’s “quoted” – 5 €": ["cp1252"],
+    "中文": ["gbk", "utf-16"],
+    "第1行：数据库连接失败，请重试。 error\n": ["gbk", "gb18030", "utf-8"],
+    "設定ファイルを読み込めません。": ["shift_jis", "euc_jp"],
+    "# テスト\n": ["shift_jis"],
+    "설정 파일을 읽을 수 없습니다": ["euc_kr"],
+    "無法讀取設定檔，請檢查權限。": ["big5"],
+    "Не удалось прочитать файл настроек, проверьте права доступа и повторите попытку.": ["cp1251"],
+}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [(text, name) for text, names in SAMPLES.items() for name in names]
+)
+def test_text_is_read_as_it_was_saved(text, encoding):
+    assert decode(text.encode(encoding)) == text and not is_binary(text.encode(encoding))
+
+
+def test_one_bad_byte_does_not_spoil_utf8():
+    assert decode("naïve 语言 déjà vu".encode() + b"\xff") == "naïve 语言 déjà vu\ufffd"
+
+
+@pytest.mark.parametrize(
+    "data", [b"\x89PNG\r\n\x1a\n", b"\x7fELF\x02\x01", bytes(range(256)), b"\0" * 50, b"a\0\0\0b\1\0\0"]
+)
+def test_binary_is_recognised(data):
+    assert is_binary(data)
+
+
+@given(st.binary(), st.sampled_from([None, "gbk", "nonsense", "utf-16", "hex", "\0"]))
+def test_any_bytes_decode(data, declared):
+    assert decode(data, declared).encode() is not None
+
+
+@given(st.lists(st.sampled_from([b"s3cret-token", b"s3c", b" ", b"token"])).map(b"".join), st.integers(1, 9))
+def test_a_secret_is_masked_however_the_stream_is_cut(data, step):
+    mask = StreamMask(["s3cret-token"])
+    shown = (
+        b"".join(mask.feed(data[start : start + step]) for start in range(0, len(data), step)) + mask.flush()
+    )
+    assert shown == data.replace(b"s3cret-token", MASK.encode())
