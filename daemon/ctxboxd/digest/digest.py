@@ -164,6 +164,8 @@ def _grant(wishes: Iterator[_Wish], budget: int) -> list[tuple[_Wish, str]]:
         text = wish.finding.text if wish.finding else wish.view.lines.get(number)
         if text is None or (name, number) in granted:
             continue
+        if (ends := wish.view.lines.get(number, text)) != text:  # The finding is a piece of a huge line.
+            text = f"{ends[:80]}…{text}…{ends[-80:]}"
         width = max(60, min(LONG_LINE if wish.share == _ALL else _ROUTINE_LINE, budget // 3))
         text = shorten(excerpt(text.rstrip(), wish.view.wanted, width), width + width // 2)
         neighbours = ((name, number - 1) in granted) + ((name, number + 1) in granted)

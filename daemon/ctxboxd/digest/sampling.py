@@ -8,11 +8,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ctxboxd.digest.severity import STRONG_CLUES, assess
-from ctxboxd.digest.stream import Block, Stream
+from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
 from ctxboxd.digest.text import clean, head, tail
 
 # Up to here every line is ranked. Past it, lines that differ only in their numbers count as one.
-_EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = 2 << 20, 20_000
+_EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = BLOCK_BYTES - 1, 20_000
 _MOST_SHAPES, _MOST_SEVERE, _MOST_PER_TERM = 10_000, 6000, 400
 _NUMBERS = b"0123456789abcdef"
 _ALPHANUMERIC = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isalnum()) + b"_-+/="
