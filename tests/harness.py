@@ -230,7 +230,7 @@ class Wire:
 
 
 @contextmanager
-def http_server(answer):
+def http_server(answer, tls=None):
     """A loopback server. `answer(request)` gives a body, or (status, headers, body)."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -252,6 +252,8 @@ def http_server(answer):
             pass
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    if tls:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
     server.requests, server.port = [], server.server_port
     server.url = f"http://127.0.0.1:{server.port}"
     thread = threading.Thread(target=server.serve_forever, args=(0.02,))

@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import Namespace
 from binascii import a2b_base64
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ctxbox import lifecycle
@@ -46,7 +47,7 @@ def _run(options: Namespace) -> int:
     params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
     method = "ctx_execute_file" if options.path else "ctx_execute"
     result = call(method, {"code": _text_or_stdin(options.code), **params})
-    if not options.raw or options.json or options.background:
+    if not options.raw or options.json:
         return show(result, options.json)
     _print_whole(result["id"], "stdout", sys.stdout.buffer)
     _print_whole(result["id"], "stderr", sys.stderr.buffer)
@@ -79,6 +80,22 @@ def _call(options: Namespace) -> int:
     return 0
 
 
+def _check(options: Namespace) -> int:
+    return show(
+        call("check", {"command": _text_or_stdin(options.script), **_given(options, "language")}),
+        options.json,
+    )
+
+
+def _hand_to(module: str) -> Callable[[Namespace], int]:
+    """For commands that must not be RPC methods: they run as the user's own process, on their terminal."""
+
+    def become(_options: Namespace) -> int:
+        os.execv(sys.executable, [sys.executable, "-P", "-m", module, *sys.argv[1:]])
+
+    return become
+
+
 def _daemon(options: Namespace) -> int:
     action = {"start": lifecycle.start, "stop": lifecycle.stop, "status": lifecycle.status}[options.action]
     return show(action(Paths(os.environ)), options.json)
@@ -90,7 +107,15 @@ def _forward(options: Namespace) -> int:
     return show(call(options.rpc_method, _given(options, *names)), options.json)
 
 
-_HANDLERS = {"run": _run, "batch": _batch, "call": _call, "daemon": _daemon}
+_HANDLERS = {
+    "run": _run,
+    "batch": _batch,
+    "call": _call,
+    "check": _check,
+    "grant": _hand_to("ctxboxd.consent"),
+    "trust": _hand_to("ctxboxd.consent"),
+    "daemon": _daemon,
+}
 
 
 def run(arguments: list[str]) -> int:

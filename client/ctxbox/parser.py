@@ -39,8 +39,9 @@ def build_parser() -> ArgumentParser:
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
     run.add_argument("--file", dest="path", type=os.path.abspath, help="a file for the script, as $FILE")
     run.add_argument("--intent", help="what to look for if the output is long")
-    run.add_argument("--background", action="store_true", help="print the run's id at once")
-    run.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
+    output = run.add_mutually_exclusive_group()
+    output.add_argument("--background", action="store_true", help="print the run's id at once")
+    output.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
 
     batch = command(
         "batch", "run several commands and report on each", "'git status' 'make test' --query failed"
@@ -72,6 +73,26 @@ def build_parser() -> ArgumentParser:
     jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
     jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
     jobs.add_argument("--stop", metavar="ID", help="end this background job")
+
+    check = command(
+        "check", "show what the rules decide for a command, and why", "'git push origin main'", "check"
+    )
+    check.add_argument("script", metavar="COMMAND")
+    check.add_argument("--language", help="judge a script in this language instead")
+
+    log = command("log", "list what ran and what was refused in this project", "--refused", "log")
+    log.add_argument("--refused", action="store_true", help="only the refusals")
+    log.add_argument("--limit", type=int, metavar="N", help="how many to show; default 50")
+
+    grant = command(
+        "grant", "give this project's scripts one tool's credentials and hosts", "gh", reports=False
+    )
+    grant.add_argument(
+        "name", nargs="?", help="gh, aws, gcloud, kubectl, git, npm, pip, cargo, your own, or all"
+    )
+    trust = command("trust", "let this project's own settings count, as they are now", "", reports=False)
+    for consent in (grant, trust):
+        consent.add_argument("--revoke", action="store_true", help="take it back")
 
     command("doctor", "check the installation, and name the fix for each problem", "", "doctor")
 

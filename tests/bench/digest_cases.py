@@ -1,5 +1,4 @@
 """The cases that the digest was tuned on. The answers are model-labelled."""
-# ruff: noqa: E501
 
 from itertools import product
 from typing import NamedTuple

@@ -2,7 +2,6 @@
 
 The answers are model-labelled: each was chosen from the tool's raw output before ctxbox's reply was seen.
 """
-# ruff: noqa: E501
 
 from bench.digest_cases import NAMES, Case, each, files
 

@@ -1,5 +1,4 @@
 """Scripts as agents write them."""
-# ruff: noqa: E501
 
 import json
 
@@ -66,6 +65,13 @@ def test_javascript_failures_keep_their_line_code_and_output(js):
     assert js.run("js", "const = 1").returncode == 1
     reply = js.call("run_javascript", {"code": "console.log('x'.repeat(120000)); process.exit(3)"})
     assert (json.loads(reply["text"])["exitCode"], len(json.loads(reply["text"])["stdout"])) == (3, 120001)
+
+
+def test_typescript_imports_names_from_a_commonjs_project(js):
+    js.write("lib.ts", "export const near: number = 42")
+    assert (
+        js.ok("ts", "import {near} from './lib'; console.log(near, __dirname === process.cwd())") == "42 true"
+    )
 
 
 def test_ts_node_serves_when_it_is_all_there_is(box):

@@ -63,7 +63,7 @@ def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple
             merged[key] = [*user.get(key, ()), *value]
         elif key not in USER_ONLY and (trusted or _tightens(key, value, current.get(key))):
             merged[key] = value
-        elif value != current.get(key):
+        elif (tuple(value) if isinstance(value, list) else value) != current.get(key):
             ignored.append(".".join(key))
     return to_settings(merged), tuple(ignored)
 

@@ -4,9 +4,12 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from ctxboxd.policy.addresses import HOST_PATTERN
+
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
+Host = Annotated[str, Meta(pattern=HOST_PATTERN)]
 MIB = 1 << 20
 SMALLEST_BUDGET = 256
 
@@ -26,6 +29,20 @@ class SandboxSettings(Section, frozen=True):
     network: Literal["deny", "allow"] = "deny"
     env: tuple[Text, ...] = ()
     write: tuple[Text, ...] = ()
+    hide: tuple[Text, ...] = ()
+    allow_hosts: tuple[Host, ...] = ()
+
+
+class PolicySettings(Section, frozen=True):
+    allow: tuple[str, ...] = ("*",)
+    deny: tuple[str, ...] = ()
+    inherit: bool = True
+
+
+class OwnGrant(Section, frozen=True):
+    env: tuple[Text, ...] = ()
+    files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = ()
+    hosts: tuple[Host, ...] = ()
 
 
 class Limits(Section, frozen=True):
@@ -50,6 +67,9 @@ class Settings(Section, frozen=True):
     reply_budget: Annotated[int, Meta(ge=SMALLEST_BUDGET)] = 8192
     working_directory: Text = "workspace:/"
     sandbox: SandboxSettings = SandboxSettings()
+    policy: PolicySettings = PolicySettings()
+    grants: tuple[Text, ...] = ()
+    grant: dict[str, OwnGrant] = {}
     limits: Limits = Limits()
 
     javascript: LanguageSettings = LanguageSettings()

@@ -1,17 +1,21 @@
-"""The settings in force for a workspace, reloaded whenever one of their files changes."""
+"""The settings and rules in force for a workspace, reloaded whenever one of their files changes."""
 
-import hashlib
-import json
+import os
 from collections.abc import Callable
 from functools import lru_cache
 
 from msgspec import Struct
 
 from ctxbox.paths import Paths
+from ctxboxd.config.approvals import Approval, fingerprint, read_approvals
+from ctxboxd.config.editor import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer
 from ctxboxd.config.schema import Settings
 from ctxboxd.errors import Refusal
-from ctxboxd.files import read_small
+from ctxboxd.policy.decide import Policy
+from ctxboxd.policy.grants import ALL, PRESETS
+from ctxboxd.policy.rules import Source
+from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 
 PROJECT_FILE = ".ctxbox.toml"
@@ -19,24 +23,31 @@ PROJECT_FILE = ".ctxbox.toml"
 
 class Config(Struct, frozen=True):
     settings: Settings
-    # Keys of the project's file that don't count, because it isn't trusted or they aren't its to set.
+    policy: Policy
+    grants: tuple[str, ...] = ()
+    # What the project asks for and doesn't get, because it isn't trusted or that isn't its to set.
     ignored: tuple[str, ...] = ()
 
     @property
     def ignored_note(self) -> str:
-        keys = ", ".join(self.ignored)
-        return f"{PROJECT_FILE} sets {keys}, which counts only in config.toml or after `ctxbox trust`"
+        return (
+            f"not in force: {', '.join(self.ignored)}; the project's own settings count after `ctxbox trust`"
+        )
 
 
-def read_settings_file(path: str) -> bytes:
-    try:
-        return read_small(path) or b""
-    except OSError as error:
-        raise Refusal(f"Can't read {path}: {error.strerror}. Nothing runs until it can be read.") from None
+def _hiding_rule(path: str) -> str:
+    """In `sandbox.hide`, a path means what it means to a shell, not what it means in a rule."""
+    return (
+        f"Read(/{path})"
+        if path.startswith("/")
+        else f"Read({path if path.startswith(('~', './')) else f'./{path}'})"
+    )
 
 
-def fingerprint(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _restrictions(file: str, layer: Layer) -> list[Source]:
+    hidden = tuple(map(_hiding_rule, layer.get(("sandbox", "hide"), ())))
+    denied = tuple(layer.get(("policy", "deny"), ()))
+    return [Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)]
 
 
 class ConfigStore:
@@ -44,25 +55,56 @@ class ConfigStore:
 
     def __init__(self, paths: Paths) -> None:
         self.user_file = paths.config_file
-        self.trust_file = f"{paths.data}/trusted.json"
+        self.config_dir = paths.config_dir
         self._parse: Callable[[bytes, str], Layer] = lru_cache(128)(parse_layer)
         self._combine = lru_cache(128)(self._combine_uncached)
+        self._policy = lru_cache(128)(Policy)
 
     def for_user(self) -> Settings:
-        return self._combine(read_settings_file(self.user_file), b"", "", False).settings
+        return self._combine(read_settings_file(self.user_file), b"", "", False)[0]
 
-    def for_workspace(self, workspace: Workspace) -> Config:
-        file = f"{workspace.root}/{PROJECT_FILE}"
-        content = read_settings_file(file)
-        trusted = bool(content) and fingerprint(content) in self.trusted(workspace)
-        return self._combine(read_settings_file(self.user_file), content, file, trusted)
+    def for_workspace(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
+        """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
+        approval = read_approvals(self.config_dir).get(workspace.project, Approval())
+        checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
+        contents = {
+            file: read_settings_file(file) for file in (f"{folder}/{PROJECT_FILE}" for folder in checkouts)
+        }
+        user, file = read_settings_file(self.user_file), f"{workspace.root}/{PROJECT_FILE}"
+        trusted = bool(contents[file]) and fingerprint(contents[file]) in approval.trusted
+        settings, ignored = self._combine(user, contents[file], file, trusted)
 
-    def trusted(self, workspace: Workspace) -> list[str]:
-        """The fingerprints of the content that the user has approved for this project."""
-        try:
-            return list(json.loads(read_settings_file(self.trust_file) or b"{}").get(workspace.project, []))
-        except (ValueError, AttributeError, TypeError):
-            raise Refusal(f"{self.trust_file} is damaged. Remove it, and run `ctxbox trust` again.") from None
+        layers = {
+            name: self._parse(content, name) for name, content in {self.user_file: user, **contents}.items()
+        }
+        sources = [
+            source for name, layer in layers.items() for source in _restrictions(name, layer) if source.texts
+        ]
+        setters = [
+            name
+            for name in (*([file] if trusted else []), self.user_file)
+            if ("policy", "allow") in layers[name]
+        ]
+        sources.append(
+            Source(next(iter(setters), "the default policy.allow"), "allow", settings.policy.allow)
+        )
+        home = os.path.realpath(caller.home)
+        if settings.policy.inherit:
+            is_allowlist = "*" not in settings.policy.allow
+            editor = editor_rules(caller.env, home, checkouts, approval.trusted, with_legacy=is_allowlist)
+            sources += editor.sources
+            ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted if is_allowlist)
 
-    def _combine_uncached(self, user: bytes, project: bytes, file: str, trusted: bool) -> Config:
-        return Config(*combine(self._parse(user, self.user_file), self._parse(project, file), trusted))
+        grants = tuple(dict.fromkeys((*settings.grants, *approval.grants)))
+        for name in grants:
+            if name != ALL and name not in PRESETS and name not in settings.grant:
+                raise Refusal(
+                    f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
+                    f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."
+                )
+        return Config(settings, self._policy(tuple(sources), checkouts, home), grants, ignored)
+
+    def _combine_uncached(
+        self, user: bytes, project: bytes, file: str, trusted: bool
+    ) -> tuple[Settings, tuple[str, ...]]:
+        return combine(self._parse(user, self.user_file), self._parse(project, file), trusted)

@@ -49,9 +49,11 @@ def explain(finding: Ranked, lines: dict[int, str], patterns: Patterns) -> list[
 
     before = []
     for number, text in _walk(lines, finding.number, -1, _MOST_BEFORE):
+        # However routine, the line just before an error often says what was being worked on.
+        if text.strip() and (belongs(text) or (not before and finding.level and finding.count <= 3)):
+            before.append(number)
         if not text.strip() or not belongs(text):
             break
-        before.append(number)
     return [*_headings(finding, lines), *after[:6], *before[:2], *after[6:], *before[2:]]
 
 

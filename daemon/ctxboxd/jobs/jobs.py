@@ -8,15 +8,18 @@ from contextlib import AbstractContextManager
 
 import trio
 
-from ctxboxd.digest.text import printable, shorten
+from ctxboxd.digest.text import clean, printable, shorten
 from ctxboxd.errors import Refusal
+from ctxboxd.jobs.hints import blocked_path, closed_local_port, likely_cause
 from ctxboxd.jobs.process import Outcome
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.retention import Retention
 from ctxboxd.jobs.runner import Runner, Staged
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
-from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.masking import mask
+from ctxboxd.policy.grants import secret_values
+from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Kept, Record
 from ctxboxd.runs.store import RunStore
@@ -33,6 +36,27 @@ def time_limit(scope: Scope, request: Request) -> tuple[int, list[str]]:
         key = "limits.backgroundLifetime"
     clamped = request.timeout is not None and request.timeout > most
     return min(request.timeout or usual, most), [f"note: timeout clamped to {most} ms ({key})"] * clamped
+
+
+def _title(request: Request, secrets: tuple[str, ...]) -> str:
+    return shorten(printable(" ".join(mask(request.label or request.code, secrets)[:400].split())), 120)
+
+
+def _hints(scope: Scope, request: Request, staged: Staged, kept: Kept, capture: Capture) -> list[str]:
+    setup = staged.setup
+    if setup.backend.name == "none" or staged.notes:
+        return []
+    if kept.record.succeeded:
+        # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
+        cause = closed_local_port(setup, request.code) if setup.hosts else None
+        if not cause and capture.stderr.ending:
+            cause = blocked_path(scope, setup, clean(capture.stderr.ending))
+    else:
+        cause = likely_cause(
+            scope, setup, request.code, clean(capture.stdout.ending + b"\n" + capture.stderr.ending)
+        )
+    ignored = [f"note: {scope.config.ignored_note}"] if cause and scope.config.ignored else []
+    return [f"sandbox: {printable(cause)}", *ignored] if cause else []
 
 
 class _Background:
@@ -65,25 +89,37 @@ class Jobs:
         """The ended run, and the size of its output."""
         async with self._queue.place(scope.workspace.key, scope.settings.limits):
             staged, kept = await trio.to_thread.run_sync(self._begin, scope, request)
-            capture = Capture(kept.folder, scope.settings.limits.output_bytes, ())
+            capture = Capture(kept.folder, scope.settings.limits.output_bytes, staged.setup.secrets)
             record, started, outcome = kept.record, time.monotonic(), None
             try:
                 on_start(kept)
-                outcome = await self._runner.run(staged, capture.stdout, capture.stderr, record.timeout)
+                outcome = await self._runner.run(
+                    scope, staged, capture.stdout, capture.stderr, record.timeout
+                )
             finally:
                 record.seconds = time.monotonic() - started
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(self._end, scope, staged, kept, capture, outcome)
+                    await trio.to_thread.run_sync(self._end, scope, request, staged, kept, capture, outcome)
                 self._retention.note_run(capture.size, scope.settings.limits.run_bytes)
         return kept, capture.size
 
     def _begin(self, scope: Scope, request: Request) -> tuple[Staged, Kept]:
         timeout, notes = time_limit(scope, request)
-        staged = self._runner.stage(scope, request)
+        notes += [f"warning: {printable(warning)}" for warning in scope.config.policy.warnings[:3]]
+        try:
+            staged = self._runner.stage(scope, request)
+        except Refusal as refusal:
+            secrets = secret_values(scope.caller.env)
+            reason = mask(printable(str(refusal)), secrets)
+            journal.note(
+                scope.data, "refused", f"{request.language.name}: {_title(request, secrets)}", reason[:500]
+            )
+            ignored = f" Note, {scope.config.ignored_note}." if scope.config.ignored else ""
+            raise Refusal(reason + ignored) from None
         record = Record(
             number=0,
             language=request.language.name,
-            title=shorten(printable(" ".join((request.label or request.code[:400]).split())), 120),
+            title=_title(request, staged.setup.secrets),
             started=time.time(),
             background=request.background,
             timeout=timeout,
@@ -92,11 +128,17 @@ class Jobs:
         try:
             return staged, self._runs.begin(scope.data, record)
         except OSError:
-            remove_tree(staged.spec.scratch)
+            staged.abandon()
             raise
 
     def _end(
-        self, scope: Scope, staged: Staged, kept: Kept, capture: Capture, outcome: Outcome | None
+        self,
+        scope: Scope,
+        request: Request,
+        staged: Staged,
+        kept: Kept,
+        capture: Capture,
+        outcome: Outcome | None,
     ) -> None:
         record = kept.record
         try:
@@ -112,8 +154,12 @@ class Jobs:
                 record.state = "timed out" if outcome.timed_out else "exited"
                 if outcome.exceeded:
                     record.notes.append(f"stopped: the job went past limits.{outcome.exceeded}")
+                record.notes += _hints(scope, request, staged, kept, capture)
         finally:
+            record.notes = [mask(note, staged.setup.secrets) for note in record.notes]
             self._runs.end(kept)
+            detail = "; ".join([record.status, *record.notes])[:1000]
+            journal.note(scope.data, "ran", f"{record.language}: {record.title}", detail, record.id)
 
     async def host_background(self) -> None:
         async with trio.open_nursery() as self._nursery:

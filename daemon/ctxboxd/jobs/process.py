@@ -88,10 +88,13 @@ class Process:
         for stream in self._streams:
             stream.close()
 
+    def stop(self) -> None:
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_WR)
+
     async def _end(self) -> None:
         if not self._gone:
-            with suppress(OSError):
-                self._control.shutdown(socket.SHUT_WR)
+            self.stop()
             with trio.move_on_after(_CLEANUP_SECONDS):
                 await self._await_ending()
 

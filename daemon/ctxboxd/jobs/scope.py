@@ -9,7 +9,7 @@ from ctxbox.paths import Paths
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.errors import Refusal
-from ctxboxd.files import is_within
+from ctxboxd.files import expand_home, is_within
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
 
@@ -43,6 +43,20 @@ class Scope(Struct, frozen=True):
             )
         return Directory("workspace", os.path.relpath(real, root))
 
+    def start_directory(self, cwd: str | None) -> str | None:
+        """Where a script starts, if that is in the workspace."""
+        directory = self.directory(cwd)
+        in_workspace = directory.place == "workspace"
+        return (
+            os.path.normpath(os.path.join(self.workspace.root, directory.relative)) if in_workspace else None
+        )
+
+    def absolute_path(self, path: str, cwd: str | None = None) -> str:
+        if "\0" in path or not path:
+            raise Refusal("The path is empty or holds a NUL character.")
+        base = self.start_directory(cwd) or self.workspace.root
+        return os.path.normpath(os.path.join(base, expand_home(path, self.caller.home)))
+
 
 class Scopes:
     def __init__(self, paths: Paths, config: ConfigStore, on_new: Callable[[dict[str, str]], None]) -> None:
@@ -52,13 +66,17 @@ class Scopes:
         # The PATH of each workspace lately seen, newest last.
         self._recent: dict[str, str] = {}
 
+    def data_folder(self, caller: Caller) -> str:
+        """Blocks. Works even when the project's settings are broken."""
+        return f"{self.projects_dir}/{find_workspace(caller).key}"
+
     def resolve(self, caller: Caller, cwd: str | None = None) -> Scope:
         """Blocks."""
-        workspace = find_workspace(caller)
+        origin = workspace = find_workspace(caller)
         if cwd and "\0" not in cwd:
             workspace = worktree_holding(os.path.join(workspace.root, cwd), workspace, caller.home)
         if self._recent.get(workspace.root) != caller.search_path:
             self._recent = dict([*self._recent.items(), (workspace.root, caller.search_path)][-16:])
             self._on_new(self._recent)
-        config = self._config.for_workspace(workspace)
+        config = self._config.for_workspace(workspace, caller, origin.root)
         return Scope(caller, workspace, config, f"{self.projects_dir}/{workspace.key}")

@@ -5,17 +5,26 @@ import os
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ctxboxd.config.gate import ReadGate
 from ctxboxd.errors import Refusal
 from ctxboxd.files import link_chain, outermost
 from ctxboxd.jobs.backends import Backends
+from ctxboxd.jobs.gateway import local_ports
+from ctxboxd.jobs.granting import Granted, Granter, credential_paths
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.staging import OWN_CODE, Stage
+from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
 from ctxboxd.project.workspace import Directory, resolve_below
 from ctxboxd.runtimes.detect import Runtime, RuntimeCache, Search
 from ctxboxd.runtimes.environment import job_environment
 from ctxboxd.runtimes.languages import Language
+from ctxboxd.sandbox.matching import PathFinder
 from ctxboxd.sandbox.plan import Backend, Plan, Scratch
-from ctxboxd.sandbox.planner import Access, make_plan, tmp_entries
+from ctxboxd.sandbox.planner import Access, make_plan, tmp_entries, writable_roots
+
+_PROXY_VARIABLES = tuple(
+    case(f"{name}_proxy") for name in ("http", "https", "all", "no") for case in (str.lower, str.upper)
+)
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -38,6 +47,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     # An absolute path, or one relative to the run's scratch folder.
     cwd: str
+    # What its proxy lets it reach; without any, it has no proxy.
+    hosts: tuple[AllowedHost, ...]
+    secrets: tuple[str, ...]
 
     def cwd_in(self, scratch: Scratch) -> str:
         return self.cwd if self.cwd.startswith("/") else resolve_below(scratch.tmp, self.cwd, create=True)
@@ -48,6 +60,8 @@ class Setups:
         self._stage = stage
         self._backends = backends
         self._runtimes = runtimes
+        self._granter = Granter()
+        self._finder = PathFinder()
 
     def prepare(self, scope: Scope, request: Request) -> Setup:
         settings, caller, language = scope.settings, scope.caller, request.language
@@ -60,21 +74,23 @@ class Setups:
         for folder in own_writable:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         cwd = _working_directory(scope, scope.directory(request.cwd))
-        access = Access(write=settings.sandbox.write, network=settings.sandbox.network)
-        online = access.network != "deny" or "none" in (settings.sandbox.mode, settings.sandbox.backend)
-        env = job_environment(caller.env, settings.sandbox.env, caller.home, scope.tool_cache, online)
-
-        in_use = [scope.workspace.root, os.path.realpath(caller.home), *OWN_CODE]
-        in_use += [path for value in env.values() for path in value.split(":") if scope.data not in path]
-        plan = make_plan(
-            scope.workspace,
-            access,
+        writable = writable_roots(scope.workspace, settings.sandbox.write, caller.home)
+        backend = self._backends.choose(settings.sandbox, caller.search_path, [*writable, *own_writable])
+        granted = self._granter.grant(scope, [*writable, *own_writable], request.code)
+        is_open = granted.everything or settings.sandbox.network == "allow" or backend.name == "none"
+        hosts = () if is_open else allowed_hosts([*settings.sandbox.allow_hosts, *granted.hosts])
+        proxies = _PROXY_VARIABLES if is_open else ()
+        env = job_environment(
+            caller.env,
+            [*settings.sandbox.env, *proxies],
+            granted.env,
             caller.home,
-            private=self._stage.private,
-            own_writable=own_writable,
-            shared_tmp=tmp_entries(in_use),
+            scope.tool_cache,
+            is_open or bool(hosts),
         )
-        backend = self._backends.choose(settings.sandbox, caller.search_path, plan.writable)
+        plan = self._plan(scope, granted, hosts, is_open, own_writable, env)
+        if backend.name == "none":
+            _check_unconfined(plan, granted)
 
         if request.plain:
             language = replace(language, programs=language.programs[-1:])
@@ -90,7 +106,9 @@ class Setups:
 
         def probe(argv: list[str]) -> tuple[int, str, str]:
             # A version manager obeys files in the project, so it is as untrusted as a script.
-            sealed = _seeing(replace(plan, writable=(), read_only=(), network="deny"), link_chain(argv[0]))
+            sealed = _seeing(
+                replace(plan, writable=(), read_only=(), denies_edits=False), link_chain(argv[0])
+            )
             return self._stage.run(backend, sealed, argv, env, search_from)
 
         runtime = self._runtimes.find(search, probe)
@@ -100,7 +118,62 @@ class Setups:
         tools += [f"{venv}/bin" for venv in search.venvs()]
         env["PATH"] = ":".join([env["PATH"], *filter(os.path.isdir, tools)])
         plan = _seeing(plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], request.code)
-        return Setup(backend=backend, plan=plan, runtime=runtime, env=env, cwd=cwd)
+        return Setup(
+            backend=backend,
+            plan=plan,
+            runtime=runtime,
+            env=env,
+            cwd=cwd,
+            hosts=hosts,
+            secrets=granted.secrets,
+        )
+
+    def _plan(
+        self,
+        scope: Scope,
+        granted: Granted,
+        hosts: tuple[AllowedHost, ...],
+        is_open: bool,
+        own_writable: list[str],
+        env: dict[str, str],
+    ) -> Plan:
+        policy, home = scope.config.policy, scope.caller.home
+        edit_rules = policy.restricted_paths("Edit")
+        named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
+        access = Access(
+            write=scope.settings.sandbox.write,
+            network="allow" if is_open else "proxy" if hosts else "deny",
+            local_ports=local_ports(hosts),
+            hidden=(*granted.hidden, *self._finder.find(policy.restricted_paths("Read"))),
+            uneditable=tuple(self._finder.find(edit_rules)),
+            absent_uneditable=tuple(path for path in named if not os.path.lexists(path)),
+        )
+        in_use = [scope.workspace.root, os.path.realpath(home), *OWN_CODE]
+        in_use += [path for value in env.values() for path in value.split(":") if scope.data not in path]
+        private = self._stage.private
+        return make_plan(
+            scope.workspace,
+            access,
+            home,
+            private=private,
+            own_writable=own_writable,
+            shared_tmp=tmp_entries(in_use),
+        )
+
+    def read_gate(self, scope: Scope) -> ReadGate:
+        """Even in a project with a grant, the daemon never reads a credential file into a reply or an index."""
+        policy = scope.config.policy
+        denied = self._finder.find(policy.restricted_paths("Read"))
+        return ReadGate(policy, outermost([*credential_paths(scope), *denied, *self._stage.private]))
+
+
+def _check_unconfined(plan: Plan, granted: Granted) -> None:
+    denied = [item.path for item in plan.hidden if item.path not in granted.hidden]
+    if denied or plan.denies_edits:
+        raise Refusal(
+            f"Without a sandbox, the rule that covers {denied[0] if denied else 'files in the workspace'} can't be "
+            'enforced. Set sandbox.mode = "auto" to use bubblewrap (Seatbelt on macOS), or remove the rule.'
+        )
 
 
 def _seeing(plan: Plan, paths: list[str], code: str = "") -> Plan:

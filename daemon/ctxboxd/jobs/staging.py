@@ -59,7 +59,9 @@ class Stage:
         cwd: str,
         seconds: float = 20,
     ) -> tuple[int, str, str]:
-        plan = replace(plan, shared_tmp=tuple({*plan.shared_tmp, *tmp_entries([*argv, *OWN_CODE])}))
+        plan = replace(
+            plan, network="deny", shared_tmp=tuple({*plan.shared_tmp, *tmp_entries([*argv, *OWN_CODE])})
+        )
         with self.scratch() as scratch:
             command = Command(argv=argv, env={**env, "TMPDIR": scratch.tmp}, cwd=cwd, scratch=scratch)
             return trio.from_thread.run(self.launcher.capture, backend.render(plan, command), seconds)

@@ -7,13 +7,17 @@ import os
 import sys
 from collections.abc import Iterator
 
+_REWRITTEN = (".lock", "list", "latest")
+
 
 def _files(source: str, parts: str) -> Iterator[str]:
-    for part in parts.split(","):
+    for part in filter(None, parts.split(",")):
         if os.path.isfile(f"{source}/{part}"):
             yield part
         for folder, _, names in os.walk(f"{source}/{part}"):
-            yield from (f"{folder[len(source) + 1 :]}/{name}" for name in names)
+            yield from (
+                f"{folder[len(source) + 1 :]}/{name}" for name in names if not name.endswith(_REWRITTEN)
+            )
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from ctxboxd.runs.record import Segment
 _SEGMENTS_IN_CAP = 16
 _WORTH_SAVING = (b"fatal", b"panic")
 _MOST_SAVED = 20
+_ENDING_BYTES = 8192
 
 
 class StreamWriter:
@@ -26,6 +27,7 @@ class StreamWriter:
         self._saved = 0
         self.segments: list[Segment] = []
         self.size = 0
+        self.ending = b""
 
     async def write(self, data: bytes) -> None:
         async with self._capture.turn:
@@ -33,6 +35,7 @@ class StreamWriter:
 
     def store(self, data: bytes) -> None:
         """Blocks. A full disk costs the output, not the job."""
+        self.ending = (self.ending + data[-_ENDING_BYTES:])[-_ENDING_BYTES:]
         try:
             while data and not self._capture.failure:
                 if self._file is None or not self._room:

@@ -24,10 +24,15 @@ def listed_variables(env: dict[str, str], patterns: Iterable[str]) -> dict[str, 
 
 
 def job_environment(
-    caller_env: dict[str, str], extra: Iterable[str], home: str, cache: str, online: bool
+    caller_env: dict[str, str],
+    extra: Iterable[str],
+    granted: dict[str, str],
+    home: str,
+    cache: str,
+    online: bool,
 ) -> dict[str, str]:
     env = {name: value for name, value in caller_env.items() if name in _PASSED}
-    env |= listed_variables(caller_env, (*_PASSED_PATTERNS, *extra))
+    env |= listed_variables(caller_env, (*_PASSED_PATTERNS, *extra)) | granted
     env["HOME"] = home
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     if not env.keys() & {"LANG", "LC_ALL", "LC_CTYPE"}:
@@ -45,24 +50,16 @@ def job_environment(
         "YARN_CACHE_FOLDER": f"{cache}/yarn",
     }
     if online:
-        return env | _writable_module_caches(env, home, cache)
+        # Downloads need a cache that can be written; `seeding` lends it what the user already has.
+        return env | {
+            "GOPATH": f"{cache}/go",
+            "GOMODCACHE": f"{cache}/go/pkg/mod",
+            "CARGO_HOME": f"{cache}/cargo",
+        }
     # Go and Cargo read the user's caches in place; told that they are offline, they don't retry.
     return env | {
         "CARGO_NET_OFFLINE": "true",
         "npm_config_offline": "true",
         "GOPROXY": "off",
         "GOSUMDB": "off",
-    }
-
-
-def _writable_module_caches(env: dict[str, str], home: str, cache: str) -> dict[str, str]:
-    from urllib.parse import quote
-
-    modules = env.get("GOMODCACHE") or env.get("GOPATH", f"{home}/go").split(":")[0] + "/pkg/mod"
-    upstream = env.get("GOPROXY", "direct")
-    return {
-        "GOMODCACHE": f"{cache}/go/pkg/mod",
-        "GOPATH": f"{cache}/go",
-        "GOPROXY": f"file://{quote(modules)}/cache/download,{upstream}",
-        "CARGO_HOME": f"{cache}/cargo",
     }

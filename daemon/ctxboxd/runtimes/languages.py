@@ -40,8 +40,12 @@ LANGUAGES = (
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 
 
+def find_language(name: str) -> Language | None:
+    return _BY_NAME.get(name.strip().lower())
+
+
 def language_named(name: str) -> Language:
-    if language := _BY_NAME.get(name.strip().lower()):
+    if language := find_language(name):
         return language
     known = ", ".join(language.name for language in LANGUAGES)
     raise BadArguments(f"Unknown language {name[:40]!r}. Use one of: {known}.")

@@ -60,6 +60,8 @@ def _javascript(runtime: Runtime, script: Script) -> Launch:
         here = f"{script.cwd}/{os.path.basename(file)}"
         meta = {"url": f"file://{quote(here)}", "filename": here, "dirname": script.cwd, "main": True}
         code = f"Object.assign(import.meta,{json.dumps(meta)});{re.sub('^#!', '//', code)}"
+    if runtime.kind == "tsx":
+        code += "\nexport {};"  # Else a mention of `module` makes esbuild wrap it as CommonJS.
     flags = []
     if runtime.kind == "tsx":
         flags = ["--import", f"file://{quote(runtime.loader)}/dist/loader.mjs"]
@@ -70,6 +72,8 @@ def _javascript(runtime: Runtime, script: Script) -> Launch:
         flags = [f"--experimental-{'transform' if transforms else 'strip'}-types"]
         flags.append("--disable-warning=ExperimentalWarning")
     style = runtime.loader if runtime.kind == "ts-node" else "module" if typed or script.as_module else "any"
+    if runtime.kind == "tsx" and "import.meta" not in code:
+        style = "tsx"
     return Launch([runtime.program, *flags, f"{BOOT}/node.cjs", file, style], {file: code})
 
 

@@ -19,7 +19,7 @@ _ISOLATION = (
     *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
 )
 
-# launcher/entry.py in Perl, which starts in a sixth of the time.
+# The Landlock half of launcher/entry.py in Perl, which starts in a sixth of the time.
 _PERL_ENTRY = f"""
 $rights = shift;
 for (qw({" ".join(FRESH_MOUNTS)})) {{
@@ -53,16 +53,16 @@ class Bubblewrap:
         return [] if self.own_sockets else [rights.NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, command: Command) -> Spec:
-        entry: list[str] = []
-        env, ruleset = command.env, None
+        ruleset, device_rights = None, 0
         if self._abi:
             # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
             writable = [*plan.writable, command.scratch.tmp, command.scratch.own_tmp]
             restricted = rights.restricted_writes(self._abi)
             ruleset = (restricted, rights.scopes(self._abi), [(path, rights.WRITE) for path in writable])
-            entry, env = self._entry(env)
-            entry.append(str(rights.WRITE & restricted))
+            device_rights = rights.WRITE & restricted
+        ports = (command.proxy_port, *plan.local_ports) if command.proxy_port else ()
+        entry, env = self._entry(command.env, ports, device_rights)
 
         hidden_arguments = [*self._mounts(plan, command), "--chdir", command.cwd, "--unsetenv", "PATH"]
         for name, value in env.items():
@@ -77,13 +77,21 @@ class Bubblewrap:
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
         return Spec(argv, {"PATH": os.defpath}, "/", command.stdin, command.scratch.root, documents, ruleset)
 
-    def _entry(self, env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    def _entry(
+        self, env: dict[str, str], ports: tuple[int, ...], device_rights: int
+    ) -> tuple[list[str], dict[str, str]]:
+        if not ports and not device_rights:
+            return [], env
         # Nothing that a script could have written may load before Landlock applies.
         obeyed = ("PERL", "LD_", "LC_", "LANG", "GCONV_PATH", "LOCPATH", HELD)
         held = {HELD + name if name.startswith(obeyed) else name: env[name] for name in env}
-        return [self._perl, "-e", _PERL_ENTRY] if self._perl else isolated_python(
-            "ctxboxd.launcher.entry"
-        ), held
+        if self._perl and not ports:
+            return [self._perl, "-e", _PERL_ENTRY, str(device_rights)], held
+        return [
+            *isolated_python("ctxboxd.launcher.entry"),
+            ",".join(map(str, ports)),
+            str(device_rights),
+        ], held
 
     def _mounts(self, plan: Plan, command: Command) -> list[str]:
         scratch = command.scratch

@@ -5,11 +5,12 @@ import os
 import stat
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 
 from ctxboxd.files import is_within, parents, read_small, within_any, write_atomically
-from ctxboxd.sandbox.protected import GIT_CONTROLS, commands_in
+from ctxboxd.sandbox.protected import GIT_CONTROLS, commands_in, restrictions_in
 
 # Checkouts and packages that editors keep among their settings; they aren't settings.
 _NOT_SETTINGS = {"worktrees", "node_modules"}
@@ -64,6 +65,11 @@ def _would_run_more(path: str, old: Entry | None, new: Entry) -> bool:
     return bool(commands_in(path, new.content) - before)
 
 
+def _loses_a_rule(path: str, old: Entry | None, new: Entry | None) -> bool:
+    had, has = (restrictions_in(path, entry.content or b"") if entry else set() for entry in (old, new))
+    return bool(had - has)
+
+
 def settle(
     before: Snapshot, after: Snapshot, announced: Iterable[str], writable: tuple[str, ...], keep_in: str
 ) -> list[str]:
@@ -81,10 +87,15 @@ def settle(
         try:
             if old and old.content is not None:
                 note += f"; its earlier content is kept in {_keep(path, old.content, keep_in)}"
-            if new and _would_run_more(path, old, new):
-                root = next(root for root in writable if is_within(path, root))
-                aside = _move_aside(root, path, old)
-                notes.insert(0, f"{note}; the new one would run a command, so it was moved aside to {aside}")
+            runs = new is not None and _would_run_more(path, old, new)
+            if runs or _loses_a_rule(path, old, new):
+                aside = _move_aside(next(root for root in writable if is_within(path, root)), path, old)
+                why = "would run a command" if runs else "drops a deny"
+                notes.insert(
+                    0,
+                    f"{note}; "
+                    + (f"it {why}, so it was moved aside to {aside}" if new else "it was put back"),
+                )
                 continue
         except OSError as error:
             notes.insert(0, f"{note}; it could not be put right ({error.strerror}), so check it now")
@@ -110,11 +121,14 @@ def _move_aside(root: str, path: str, old: Entry | None) -> str:
     folder = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for step in folders:
+            with suppress(FileExistsError):
+                os.mkdir(step, dir_fd=folder)
             folder, left = os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder), folder
             os.close(left)
         if not (mode := os.fstat(folder).st_mode) & stat.S_IWUSR:
             os.fchmod(folder, stat.S_IMODE(mode) | stat.S_IWUSR)
-        os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
+        with suppress(FileNotFoundError):
+            os.rename(name, aside, src_dir_fd=folder, dst_dir_fd=folder)
         if old and old.content is not None and stat.S_ISLNK(old.mode):
             os.symlink(os.fsdecode(old.content), name, dir_fd=folder)
         elif old and old.content is not None:

@@ -63,6 +63,12 @@ class Landlock:
 
     @staticmethod
     def _check(plan: Plan, closed: set[str]) -> None:
+        if plan.network == "proxy":
+            raise Refusal(
+                f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}"
+            )
+        if plan.denies_edits:
+            raise Refusal(f"Landlock can't enforce an Edit deny inside a writable folder. {USE_BUBBLEWRAP}")
         for path in sorted(closed):
             if within_any(path, plan.writable):
                 raise Refusal(f"Landlock can't hide {path}, which is in a writable folder. {USE_BUBBLEWRAP}")

@@ -8,6 +8,9 @@ from msgspec import Struct
 from ctxboxd.files import parents, within_any
 from ctxboxd.launcher.spec import Spec
 
+# One message carries their listeners, two for each.
+MOST_LOCAL_PORTS = 100
+
 
 class Hidden(Struct, frozen=True, order=True):
     path: str
@@ -29,7 +32,11 @@ class Plan(Struct, frozen=True, kw_only=True):
     private: tuple[str, ...] = ()
     # The entries of the host's /tmp that stay in view where the job gets its own /tmp.
     shared_tmp: tuple[str, ...] = ()
-    network: Literal["deny", "allow"] = "deny"
+    network: Literal["deny", "allow", "proxy"] = "deny"
+    # With a proxy: the ports of this machine's loopback that the job reaches directly.
+    local_ports: tuple[int, ...] = ()
+    # Whether an Edit rule added to `read_only`. Those may not be merely compared afterwards.
+    denies_edits: bool = False
 
     def pinned(self) -> list[str]:
         """Folders whose renaming would carry a protected or hidden path out of its rule."""
@@ -64,6 +71,7 @@ class Command(Struct, frozen=True, kw_only=True):
     cwd: str
     scratch: Scratch
     stdin: str = os.devnull
+    proxy_port: int | None = None
 
 
 class Backend(Protocol):

@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
@@ -10,7 +12,7 @@ from msgspec import Struct
 from ctxboxd.errors import Refusal
 from ctxboxd.files import expand_home, is_within, outermost, within_any
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.sandbox.protected import protected_paths
 
 _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
@@ -20,7 +22,13 @@ class Access(Struct, frozen=True, kw_only=True):
     """What the settings allow a job, beyond its workspace."""
 
     write: tuple[str, ...] = ()
-    network: Literal["deny", "allow"] = "deny"
+    network: Literal["deny", "allow", "proxy"] = "deny"
+    local_ports: tuple[int, ...] = ()
+    # Real paths, as they exist now.
+    hidden: tuple[str, ...] = ()
+    uneditable: tuple[str, ...] = ()
+    # Named by an Edit rule, but not there: their appearance can only be reported.
+    absent_uneditable: tuple[str, ...] = ()
 
 
 def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> list[str]:
@@ -73,13 +81,33 @@ def make_plan(
             raise Refusal(
                 f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder."
             )
+    hidden = [path for path in outermost(access.hidden) if not within_any(path, private)]
+    for path in hidden:
+        if any(is_within(needed, path) for needed in (workspace.root, *private)):
+            raise Refusal(
+                f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it."
+            )
+    roots = [root for root in roots if not within_any(root, (*hidden, *access.uneditable))]
+    uneditable = [path for path in access.uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
     present = [path for path in protected if os.path.exists(path) and os.path.realpath(path) == path]
+    locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),
-        protected=protected,
-        read_only=tuple((path, os.stat(path).st_ino) for path in present),
+        protected=(*protected, *(path for path in access.absent_uneditable if within_any(path, roots))),
+        read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
+        hidden=tuple(
+            Hidden(path, stat.S_ISDIR(status.st_mode), status.st_ino) for path, status in _statuses(hidden)
+        ),
         private=private,
         shared_tmp=shared_tmp,
         network=access.network,
+        local_ports=access.local_ports,
+        denies_edits=bool(uneditable),
     )
+
+
+def _statuses(paths: list[str]) -> Iterator[tuple[str, os.stat_result]]:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            yield path, os.stat(path)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tomllib
 from collections.abc import Iterator
 
 from ctxboxd.files import expand_home, read_text_or_empty
@@ -95,6 +96,19 @@ def commands_in(path: str, content: bytes) -> set[str]:
     if name.endswith(_PROGRAM_SUFFIXES) or "." not in name[1:] or folder.endswith("/hooks"):
         return {text}
     return {text} if _COMMAND_TEXT.search(text) and not name.endswith((".md", ".mdc")) else set()
+
+
+def restrictions_in(path: str, content: bytes) -> set[str]:
+    """The denies in a file of rules. Losing one would widen the next run's sandbox."""
+    if not path.endswith((".ctxbox.toml", ".claude/settings.json", ".claude/settings.local.json")):
+        return set()
+    try:
+        text = content.decode("utf-8-sig")
+        settings = tomllib.loads(text) if path.endswith(".toml") else json.loads(text)
+        lists = (("policy", "deny"), ("sandbox", "hide"), ("permissions", "deny"), ("permissions", "ask"))
+        return {f"{key} {rule}" for table, key in lists for rule in settings.get(table, {}).get(key, ())}
+    except (ValueError, AttributeError, TypeError, RecursionError):
+        return set()
 
 
 def _command_values(value: object) -> Iterator[str]:

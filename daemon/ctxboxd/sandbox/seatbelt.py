@@ -84,6 +84,7 @@ def build_profile(plan: Plan, command: Command) -> tuple[str, dict[str, str]]:
     scratch = command.scratch
     own = [path for path in plan.writable if any(path.startswith(f"{top}/") for top in plan.private)]
     frozen = list(dict.fromkeys([*plan.protected, *(path for path, _ in plan.read_only)]))
+    reachable = (command.proxy_port, *plan.local_ports) if command.proxy_port else ()
     # The last rule that matches decides.
     profile = [
         _BASE,
@@ -96,6 +97,8 @@ def build_profile(plan: Plan, command: Command) -> tuple[str, dict[str, str]]:
         rule("deny file-write*", [path for path, _ in plan.read_only if path.endswith("/.git")]),
         rule("deny file-read* file-write*", [item.path for item in plan.hidden]),
         rule("deny file-write-unlink", sorted({*plan.pinned(), *plan.writable}), "literal"),
-        _OPEN_NETWORK + _TLS_AND_DNS if plan.network == "allow" else "",
+        _OPEN_NETWORK if plan.network == "allow" else "",
+        _TLS_AND_DNS if plan.network != "deny" else "",
+        *(f'(allow network-outbound (remote ip "localhost:{port:d}"))\n' for port in reachable),
     ]
     return "".join(profile), parameters

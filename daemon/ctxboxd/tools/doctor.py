@@ -15,6 +15,7 @@ from ctxboxd.errors import Refusal
 from ctxboxd.jobs.backends import PREFERENCE
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
+from ctxboxd.policy.decide import Policy
 from ctxboxd.project.workspace import find_workspace
 from ctxboxd.runtimes.languages import LANGUAGES
 from ctxboxd.tools.base import Call, Operation, Params, Reply, Services
@@ -38,10 +39,14 @@ def _scope(call: Call) -> tuple[Scope, Check]:
     except Refusal as refusal:
         workspace = find_workspace(call.caller)
         data = f"{services.scopes.projects_dir}/{workspace.key}"
-        return Scope(call.caller, workspace, Config(Settings()), data), Check("config", "fail", str(refusal))
-    if scope.config.ignored:
-        return scope, Check("config", "warn", scope.config.ignored_note)
-    return scope, Check("config", "ok", services.config.user_file)
+        defaults = Config(Settings(), Policy((), (workspace.root,), call.caller.home))
+        return Scope(call.caller, workspace, defaults, data), Check("config", "fail", str(refusal))
+    config = scope.config
+    problems = [*config.policy.warnings, *([config.ignored_note] if config.ignored else [])]
+    files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
+    summary = f"{services.config.user_file}\nrules: {len(config.policy.rules)}, from {files or 'nowhere'}"
+    summary += f"\ngrants: {', '.join(config.grants) or 'none'}"
+    return scope, Check("config", "warn" if problems else "ok", "\n".join([summary, *problems]))
 
 
 def _workspace(scope: Scope) -> Check:

@@ -1,6 +1,6 @@
 """Every operation, by name."""
 
-from ctxboxd.tools import batch, doctor, execute, jobs, plain, read
+from ctxboxd.tools import batch, doctor, execute, jobs, plain, read, rules
 
 OPERATIONS = {
     operation.name: operation
@@ -13,6 +13,8 @@ OPERATIONS = {
         plain.RUN_JAVASCRIPT,
         read.READ_BYTES,
         jobs.JOBS,
+        rules.CHECK,
+        rules.LOG,
         doctor.DOCTOR,
     )
 }

@@ -1,5 +1,5 @@
 // Runs a script on Node as if it were saved in the working directory.
-// Arguments: the script, then "any", "module", or the folder of ts-node.
+// Arguments: the script, then "any", "module", "tsx", or the folder of ts-node.
 "use strict";
 const fs = require("fs");
 const path = require("path");
@@ -75,7 +75,28 @@ function runAsModule(source) {
   import(data.script).then(() => process.off("beforeExit", unsettled));
 }
 
+// Outside a "type": "module" package, tsx loads the project's files as CommonJS, and a module
+// could not import their names.
+function compiledByTsx(source) {
+  for (let folder = process.cwd(), last; folder !== last; last = folder, folder = path.dirname(folder)) {
+    const manifest = path.join(folder, "package.json");
+    if (!fs.existsSync(manifest)) continue;
+    if (/"type"\s*:\s*"module"/.test(fs.readFileSync(manifest, "utf8"))) return null;
+    break;
+  }
+  const copy = path.join(process.env.TMPDIR, "ctxbox_script.ts");
+  let compiled = null;
+  try {
+    fs.writeFileSync(copy, source);
+    Module._extensions[".ts"](Object.assign(new Module(copy), { _compile: (code) => (compiled = code) }), copy);
+  } catch {
+    // Top-level await, or broken: either way it is for the module loader.
+  }
+  fs.rmSync(copy, { force: true });
+  return compiled;
+}
+
 const source = fs.readFileSync(file, "utf8");
-const commonJs = style === "any" ? asCommonJs(source) : null;
+const commonJs = style === "any" ? asCommonJs(source) : style === "tsx" ? compiledByTsx(source) : null;
 if (commonJs === null) runAsModule(source);
 else main._compile(commonJs, here);

@@ -1,0 +1,43 @@
+"""What the user has trusted and granted, for each project. Only a terminal command writes it."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable
+
+import msgspec
+
+from ctxboxd.errors import Refusal
+from ctxboxd.files import read_small, write_atomically
+
+FILE_NAME = "approvals.json"
+
+
+class Approval(msgspec.Struct, frozen=True):
+    # Fingerprints of the content that was shown and approved.
+    trusted: tuple[str, ...] = ()
+    grants: tuple[str, ...] = ()
+
+
+def fingerprint(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_approvals(folder: str) -> dict[str, Approval]:
+    path = f"{folder}/{FILE_NAME}"
+    try:
+        return msgspec.json.decode(read_small(path) or b"{}", type=dict[str, Approval])
+    except (msgspec.MsgspecError, OSError) as error:
+        raise Refusal(f"Can't read {path}: {error}. Remove it, then trust and grant again.") from None
+
+
+def update_approval(folder: str, project: str, change: Callable[[Approval], Approval]) -> None:
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        approvals = read_approvals(folder)
+        approvals[project] = change(approvals.get(project, Approval()))
+        write_atomically(f"{folder}/{FILE_NAME}", msgspec.json.format(msgspec.json.encode(approvals)) + b"\n")
+    finally:
+        os.close(lock)

@@ -1,0 +1,129 @@
+"""Claude Code's permission rules, from each of its settings files. It blocks."""
+
+import os
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ctxboxd.config.approvals import fingerprint
+from ctxboxd.config.layers import decode_settings_text
+from ctxboxd.errors import Refusal
+from ctxboxd.files import Stamp, read_small, stamp
+from ctxboxd.policy.rules import Source
+
+MANAGED_DIR = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
+PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
+
+
+class _Permissions(msgspec.Struct, frozen=True):
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
+class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
+    permissions: _Permissions = _Permissions()
+    allowed_tools: tuple[str, ...] = ()
+    disallowed_tools: tuple[str, ...] = ()
+    allow_managed_permission_rules_only: bool = False
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        return self.permissions.allow + self.allowed_tools
+
+    @property
+    def allow_fingerprint(self) -> str:
+        """Of the allow rules alone: the editor rewrites the rest of the file all the time."""
+        return fingerprint(msgspec.json.encode(sorted(self.allow)))
+
+
+class EditorRules(NamedTuple):
+    sources: list[Source]
+    # Files whose allow rules wait for `ctxbox trust`.
+    untrusted: list[str]
+
+
+def read_settings_file(path: str) -> bytes:
+    try:
+        return read_small(path) or b""
+    except OSError as error:
+        raise Refusal(f"Can't read {path}: {error.strerror}. Nothing runs until it can be read.") from None
+
+
+@lru_cache(128)
+def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
+    try:
+        return msgspec.json.decode(decode_settings_text(content).strip() or "{}", type=EditorSettings)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Refusal(
+            f"{file}: {error}. Its rules can't be read, so nothing runs until it is fixed."
+        ) from None
+
+
+def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool) -> list[Source]:
+    sources = [
+        Source(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
+        Source(file, "ask", settings.permissions.ask, anchor, True),
+        Source(file, "allow", settings.allow if with_allow else (), anchor, True),
+    ]
+    return [source for source in sources if source.texts]
+
+
+def _load(file: str) -> EditorSettings:
+    return parse_editor_settings(read_settings_file(file), file)
+
+
+@lru_cache(16)
+def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]:
+    """From the editor's state file, which can be megabytes long."""
+    try:
+        state: Any = msgspec.json.decode(read_small(file, 1 << 28) or b"{}")
+        return msgspec.convert(
+            state.get("projects", {}).get(project, {}).get("allowedTools", ()), tuple[str, ...]
+        )
+    except (msgspec.MsgspecError, OSError, AttributeError) as error:
+        raise Refusal(
+            f"{file}: can't read its allowedTools ({error}). Fix it, or set policy.inherit = false."
+        ) from None
+
+
+def editor_rules(
+    env: dict[str, str],
+    home: str,
+    checkouts: tuple[str, ...],
+    trusted: tuple[str, ...],
+    with_legacy: bool,
+    managed_dir: str = MANAGED_DIR,
+) -> EditorRules:
+    found = EditorRules([], [])
+    managed_only = False
+    if os.path.isdir(managed_dir):
+        drop_ins = f"{managed_dir}/managed-settings.d"
+        names = sorted(os.listdir(drop_ins)) if os.path.isdir(drop_ins) else []
+        for file in (
+            f"{managed_dir}/managed-settings.json",
+            *(f"{drop_ins}/{n}" for n in names if n.endswith(".json")),
+        ):
+            settings = _load(file)
+            managed_only |= settings.allow_managed_permission_rules_only
+            found.sources.extend(_sources(file, "", settings, with_allow=True))
+    if managed_only:
+        return found
+    user_dir = env.get("CLAUDE_CONFIG_DIR") or f"{home}/.claude"
+    user_file = f"{user_dir}/settings.json"
+    found.sources.extend(_sources(user_file, user_dir, _load(user_file), with_allow=True))
+    for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
+        if file != user_file:
+            settings = _load(file)
+            is_trusted = not settings.allow or settings.allow_fingerprint in trusted
+            found.sources.extend(_sources(file, "", settings, with_allow=is_trusted))
+            found.untrusted.extend([] if is_trusted else [file])
+    if with_legacy:
+        state = f"{env.get('CLAUDE_CONFIG_DIR') or home}/.claude.json"
+        allowed = tuple(
+            rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
+        )
+        found.sources.append(Source(state, "allow", allowed, "", True))
+    return found

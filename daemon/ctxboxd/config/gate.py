@@ -1,0 +1,46 @@
+"""Opens a file for a caller only if the rules let the caller read it. It blocks."""
+
+import fcntl
+import os
+import sys
+from typing import BinaryIO, NamedTuple
+
+from ctxboxd.errors import Refusal
+from ctxboxd.files import open_regular, within_any
+from ctxboxd.policy.decide import Decision, Policy
+
+
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.readlink(f"/proc/self/fd/{descriptor}").removesuffix(" (deleted)")
+
+
+class ReadGate(NamedTuple):
+    policy: Policy
+    # Real paths that no job may read: credentials, ctxbox's own data, and the targets of denied links.
+    closed: tuple[str, ...]
+
+    def decide(self, path: str, real: str) -> Decision:
+        decision = self.policy.on_path("Read", path, real)
+        if decision.effect == "allow" and within_any(real, (*self.closed, "/proc")):
+            return Decision(
+                "deny",
+                path,
+                reason="it is closed to scripts: a credential, a denied path or ctxbox's own data",
+            )
+        return decision
+
+    def open(self, path: str) -> BinaryIO:
+        self.decide(path, os.path.realpath(path)).enforce()
+        try:
+            file = open_regular(path)
+        except OSError as error:
+            raise Refusal(f"Can't read {path}: {error.strerror}. Check the path.") from None
+        try:
+            # A running script could have swapped a link in since the first check.
+            self.decide(path, _path_of(file.fileno())).enforce()
+        except Refusal:
+            file.close()
+            raise
+        return file

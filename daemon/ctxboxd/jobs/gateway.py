@@ -1,0 +1,67 @@
+"""Connects a job whose network is filtered to its proxy."""
+
+import array
+import socket
+
+import trio
+
+from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost, kind_of_name
+from ctxboxd.runtimes.launch import BOOT
+from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
+
+_USUAL_PORT = 43128
+
+
+def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
+    """This machine's allowed ports. Clients skip a proxy for these, so they appear on the job's own loopback."""
+    ports = {entry.port for entry in hosts if kind_of_name(entry.host) == "loopback" and entry.port}
+    return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MOST_LOCAL_PORTS]
+
+
+class Gateway:
+    """With a network namespace, the listeners are made inside it and sent here. Else one is made here."""
+
+    def __init__(self, hosts: tuple[AllowedHost, ...], in_namespace: bool) -> None:
+        self._hosts = hosts
+        self.far_end: socket.socket | None = None
+        if in_namespace:
+            self._near, self.far_end = socket.socketpair()
+            self.port = next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
+        else:
+            self._near = socket.create_server(("127.0.0.1", 0))
+            self.port = self._near.getsockname()[1]
+
+    def variables(self, env: dict[str, str]) -> dict[str, str]:
+        url = f"http://127.0.0.1:{self.port}"
+        local = [entry for entry in self._hosts if entry.host in LOOPBACK_NAMES]
+        direct = (
+            ",".join(LOOPBACK_NAMES) if all(entry.port in local_ports(self._hosts) for entry in local) else ""
+        )
+        settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
+        preload = BOOT.replace("\\", "\\\\").replace('"', '\\"')
+        return {
+            **settings,
+            **{name.upper(): value for name, value in settings.items()},
+            "CTXBOX_PROXY": url,
+            "NODE_USE_ENV_PROXY": "1",
+            "NODE_OPTIONS": f'--require "{preload}/proxy.cjs" {env.get("NODE_OPTIONS", "")}'.strip(),
+        }
+
+    async def listeners(self) -> list[socket.socket]:
+        """The proxy's, then those of the forwarded ports. None, if the sandbox failed to start."""
+        if self.far_end is None:
+            return [self._near]
+        self.far_end.close()
+        with trio.socket.from_stdlib_socket(self._near) as near:
+            _, attached, _, _ = await near.recvmsg(1, socket.CMSG_SPACE(4 * (2 * MOST_LOCAL_PORTS + 1)))
+        listeners = [
+            socket.socket(fileno=number) for _, _, data in attached for number in array.array("i", data)
+        ]
+        for listener in listeners:
+            listener.set_inheritable(False)
+        return listeners
+
+    def close(self) -> None:
+        self._near.close()
+        if self.far_end:
+            self.far_end.close()

@@ -1,0 +1,140 @@
+"""Says when the sandbox is the likely cause of a failure, and names the one setting that would permit it."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from ctxboxd.files import expand_home, is_within, within_any
+from ctxboxd.jobs.scope import Scope
+from ctxboxd.jobs.setup import Setup
+from ctxboxd.policy.grants import PRESETS, locate
+from ctxboxd.sandbox.rights import NO_OWN_SOCKETS
+
+_FILE_TROUBLE = re.compile(
+    r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy"
+)
+_NETWORK_TROUBLE = re.compile(
+    r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
+    r"|EAI_AGAIN|network is unreachable|ENETUNREACH|connection refused|ECONNREFUSED|fetch failed|dial (?:tcp|udp)"
+    r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
+)
+_SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
+_LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
+_PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
+_HOST = re.compile(
+    r"(?:https?://(?:[^/@\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
+)
+_LOCAL_PORT = re.compile(r"""(?<![\w.])(?:localhost|127\.0\.0\.1|\[::1\])(?::| port |['"], *)(\d{2,5})\b""")
+
+
+def _listening_ports() -> set[int]:
+    """Read from the kernel's table, so that nothing is connected to."""
+    ports = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        if os.path.exists(table):
+            with open(table) as rows:
+                ports |= {
+                    int(row[1].rpartition(":")[2], 16) for row in map(str.split, rows) if row[3] == "0A"
+                }
+    return ports
+
+
+def closed_local_port(setup: Setup, text: str) -> str | None:
+    if setup.plan.network == "allow" or not (named := set(map(int, _LOCAL_PORT.findall(text)))):
+        return None
+    for port in sorted(named & _listening_ports()):
+        if port not in setup.plan.local_ports and not any(
+            entry.covers("localhost", port) for entry in setup.hosts
+        ):
+            return (
+                f"this machine's port {port} is closed to scripts; {_allow_host(setup, f'localhost:{port}')}"
+            )
+    return None
+
+
+def _allow_host(setup: Setup, host: str | None) -> str:
+    if host and setup.backend.name != "landlock":
+        return f'the user can add "{host}" to sandbox.allowHosts'
+    return 'the user can set sandbox.network = "allow"'
+
+
+def _about_path(scope: Scope, setup: Setup, path: str) -> str | None:
+    plan, caller = setup.plan, scope.caller
+    if hidden := next((item.path for item in plan.hidden if is_within(path, item.path)), None):
+        if rule := scope.config.policy.on_path("Read", path).rule:
+            return f"{path} is hidden by {rule}"
+        opening = (
+            name
+            for name, preset in PRESETS.items()
+            if hidden in locate(preset.files, caller.env, caller.home)
+        )
+        name = next(opening, None)
+        return f"{hidden} is a credential; the user can " + (
+            f"run `ctxbox grant {name}`" if name else "define a grant for it"
+        )
+    if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
+        rule = scope.config.policy.on_path("Edit", path).rule
+        return f"{path} is read-only " + (
+            f"under {rule}" if rule else "because programs outside the sandbox obey it"
+        )
+    if within_any(path, [*plan.writable, *plan.private]) or not os.access(_nearest(path), os.W_OK):
+        return None
+    if is_within(path, scope.workspace.root) and not scope.workspace.writable:
+        return "the workspace is your home folder, which is read-only; start in a project folder"
+    if os.path.dirname(path) == "/tmp":
+        return f"{path} can't be written; use $TMPDIR"
+    return f'{path} is outside the workspace; the user can add "{_nearest(os.path.dirname(path))}" to sandbox.write'
+
+
+def _nearest(path: str) -> str:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def blocked_path(scope: Scope, setup: Setup, output: str) -> str | None:
+    """Blocks."""
+    base = setup.cwd if setup.cwd.startswith("/") else scope.tool_cache
+    for line in _denials(output):
+        for named in filter(None, (text for groups in _PATH.findall(line[:500]) for text in groups)):
+            path = os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
+            if cause := _about_path(scope, setup, path):
+                return cause
+    return None
+
+
+def _denials(output: str) -> list[str]:
+    return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
+
+
+def _causes(scope: Scope, setup: Setup, code: str, output: str) -> Iterator[str | None]:
+    yield blocked_path(scope, setup, output)
+    if setup.backend.name == "bubblewrap" and re.search(
+        r"(?im)^(?=.*(?:no such file|ENOENT)).*[ '\"]/tmp/[^/\s]+['\":]", output
+    ):
+        yield "each run has its own /tmp; keep files in the project to use them in a later run"
+    yield closed_local_port(setup, code + output)
+    for name in ("gh", "aws", "gcloud", "kubectl"):
+        if (
+            name not in scope.config.grants
+            and re.search(rf"\b{name} [\w-]", code)
+            and _LOGIN_TROUBLE.search(output)
+        ):
+            yield f"{name} has no credentials here; the user can run `ctxbox grant {name}`"
+    socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
+    if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
+        own = "" if setup.backend.own_sockets else f" {NO_OWN_SOCKETS}"
+        yield f"this machine's Unix sockets are closed to scripts.{own}"
+    if setup.plan.network == "deny" and (socket_denied or _NETWORK_TROUBLE.search(output)):
+        host = _HOST.search(output) or _HOST.search(code)
+        if (
+            setup.backend.name != "bubblewrap"
+            or (host and not _LOCAL_PORT.search(host[0]))
+            or "refused" not in output.lower()
+        ):
+            yield f"the network is off; {_allow_host(setup, host[1] if host else None)}"
+
+
+def likely_cause(scope: Scope, setup: Setup, code: str, output: str) -> str | None:
+    """Blocks."""
+    return next(filter(None, _causes(scope, setup, code, output.replace("\0", ""))), None)

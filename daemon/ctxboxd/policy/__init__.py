@@ -1,0 +1,1 @@
+"""Rules in, a decision out. Nothing here does I/O."""

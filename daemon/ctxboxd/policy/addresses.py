@@ -1,0 +1,87 @@
+"""Which hosts and addresses may be reached."""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from ctxboxd.policy.rules import domain_matches, normal_host
+
+Kind = Literal["public", "private", "loopback", "forbidden"]
+HOST_PATTERN = r"^(\*\.)?([^\s/:*@\[\]]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?$"
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
+# Cloud metadata services outside the link-local range: Alibaba, Azure, Oracle, and AWS and Google over IPv6.
+_METADATA = ("100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32", "fd00:ec2::/32", "fd20:ce::254/128")
+_METADATA_NAMES = ("metadata.google.internal", "metadata.goog", "metadata", "instance-data")
+_LOCAL_DOMAINS = (".localhost", ".test", ".local", ".internal")
+
+
+def literal_address(host: str) -> str | None:
+    """The address that `host` spells, in any of the forms that resolvers accept."""
+    host = normal_host(host)
+    try:
+        if re.fullmatch(r"(?:0x[0-9a-f]*|\d+)(?:\.(?:0x[0-9a-f]*|\d+)){0,3}", host):
+            *leading, last = (
+                int(part, 16 if "x" in part else 8 if part[0] == "0" else 10) for part in host.split(".")
+            )
+            return str(
+                ipaddress.IPv4Address(sum(part << 24 - 8 * at for at, part in enumerate(leading)) + last)
+            )
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return None
+
+
+def kind_of(address: str) -> Kind:
+    parsed = ipaddress.ip_address(address)
+    if isinstance(parsed, ipaddress.IPv6Address):
+        translated = parsed in ipaddress.ip_network("64:ff9b::/96")
+        inner = (
+            ipaddress.IPv4Address(int(parsed) & 0xFFFFFFFF)
+            if translated
+            else parsed.ipv4_mapped or parsed.sixtofour
+        )
+        parsed = inner or parsed
+    if (
+        parsed.is_link_local
+        or parsed.is_multicast
+        or any(parsed in ipaddress.ip_network(net) for net in _METADATA)
+    ):
+        return "forbidden"
+    if parsed.is_loopback or parsed.is_unspecified:
+        return "loopback"
+    return "public" if parsed.is_global else "private"
+
+
+def kind_of_name(host: str) -> Kind | None:
+    """What can be told without asking a resolver."""
+    host = normal_host(host)
+    if address := literal_address(host):
+        return kind_of(address)
+    if host in _METADATA_NAMES:
+        return "forbidden"
+    return "loopback" if host == "localhost" or host.endswith(".localhost") else None
+
+
+class AllowedHost(NamedTuple):
+    host: str
+    port: int | None
+
+    def covers(self, host: str, port: int) -> bool:
+        both_local = self.host in LOOPBACK_NAMES and normal_host(host) in LOOPBACK_NAMES
+        return self.port in (None, port) and (both_local or domain_matches(self.host, host))
+
+    def reaches(self, kind: Kind) -> bool:
+        """Whoever controls a name's DNS must not be able to point a job at this machine or its network."""
+        if kind in ("public", "forbidden"):
+            return kind == "public"
+        says_local = self.host.endswith(_LOCAL_DOMAINS) or kind_of_name(self.host) is not None
+        return says_local or ("*" not in self.host and (kind == "private" or self.port is not None))
+
+
+def allowed_hosts(entries: Iterable[str]) -> tuple[AllowedHost, ...]:
+    parts = (re.fullmatch(r"(.*?)(?::(\d+))?", entry) for entry in entries)
+    return tuple(
+        AllowedHost(normal_host(part[1]), int(part[2]) if part[2] else None) for part in parts if part
+    )

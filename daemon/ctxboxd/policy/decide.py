@@ -1,0 +1,239 @@
+"""The one decision in front of every operation: a deny wins, then an ask, then an allow."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from ctxboxd.errors import Refusal
+from ctxboxd.policy.dangers import Places, dangers, shown
+from ctxboxd.policy.paths import PathRule, path_rules
+from ctxboxd.policy.rules import CommandRules, Effect, Rule, Source, domain_matches, parse_rule
+from ctxboxd.policy.shell import Analysis, Command, analyse
+from ctxboxd.policy.words import UNKNOWN
+from ctxboxd.policy.wrappers import program_name
+
+BUILT_IN = "ctxbox's built-in rules"
+_GIT_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
+# They steer the script and do nothing else, so an allowlist needn't name them.
+_STEERING = frozenset(
+    (
+        ":",
+        "true",
+        "false",
+        "cd",
+        "pushd",
+        "popd",
+        "set",
+        "shift",
+        "exit",
+        "return",
+        "break",
+        "continue",
+        "wait",
+        "test",
+        "[",
+    )
+)
+_HARMLESS_VARIABLE = re.compile(
+    r"NO_COLOR|FORCE_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG|VERBOSE|TZ|TERM|COLUMNS|LINES|LANG|LC_\w+|(NODE|RAILS|RACK|MIX)_ENV"
+    r"|RUST_(LOG|BACKTRACE)|GOOS|GOARCH|CGO_ENABLED|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
+)
+# Usually in the environment already, so that merely assigning one changes what later commands do.
+_STEERS_PROGRAMS = re.compile(r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)")
+
+
+class Decision(NamedTuple):
+    effect: Effect
+    # What was judged: a command, a path, a host or a language.
+    subject: str = ""
+    rule: Rule | None = None
+    reason: str = ""
+
+    @property
+    def explanation(self) -> str:
+        subject = f"`{' '.join(self.subject.replace(UNKNOWN, '…').split())[:200]}`"
+        if self.rule is None:
+            return f"{subject}: {self.reason}" if self.subject else self.reason
+        verb = {"deny": "is denied by", "ask": "needs the user's approval under", "allow": "is allowed by"}
+        return f"{subject} {verb[self.effect]} {self.rule}"
+
+    def enforce(self) -> None:
+        if self.effect != "allow":
+            advice = " ctxbox can't ask, so use the editor's own tool." if self.effect == "ask" else ""
+            raise Refusal(f"Refused: {self.explanation}.{advice}")
+
+
+class Policy:
+    def __init__(self, sources: Iterable[Source], workspaces: tuple[str, ...], home: str) -> None:
+        """`workspaces` are the project's checkouts in play, the current one first."""
+        self._places = Places(home, workspaces[0])
+        self.rules: list[Rule] = []
+        self.paths: list[PathRule] = []
+        # Allow rules that can't be read. A broken deny refuses instead.
+        self.warnings: list[str] = []
+        for source in sources:
+            parsed = list(self._parse(source))
+            self.rules += parsed
+            about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
+            self.paths += path_rules(about_paths, source.anchor, workspaces, home)
+        self._commands = {
+            effect: CommandRules(self._named(effect, "Bash")) for effect in (*_RESTRICTING, "allow")
+        }
+        self._open = next(iter(self._named("allow", "*")), None)
+        self._whole = [rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None]
+
+    def _parse(self, source: Source) -> Iterator[Rule]:
+        for text in source.texts:
+            try:
+                if rule := parse_rule(text, source):
+                    yield rule
+            except ValueError as error:
+                problem = f"{source.file}: can't read the {source.effect} rule {text[:100]!r}: {error}"
+                if source.effect != "allow" or not source.is_editors:
+                    raise Refusal(f"{problem}. Nothing runs until it is fixed.") from None
+                self.warnings.append(problem)
+
+    def _named(self, effect: Effect, tool: str) -> list[Rule]:
+        return [rule for rule in self.rules if rule.effect == effect and rule.tool == tool]
+
+    def analyse(self, language: str, code: str, cwd: str | None) -> Analysis:
+        return analyse(language, code, cwd, self._places.home)
+
+    def on_script(self, language: str, code: str, cwd: str | None, background: bool = False) -> Decision:
+        analysis = self.analyse(language, code, cwd)
+        for reason, part in dangers(analysis, code, self._places):
+            return Decision("deny", part, reason=f"{reason} ({BUILT_IN})")
+        if analysis.too_deep:
+            return Decision("deny", reason="the script nests too deeply to be checked; split it up")
+        for effect in _RESTRICTING:
+            if rule := self._on_language(effect, language):
+                return Decision(effect, language, rule)
+            if decision := self.on_commands(effect, analysis, background):
+                return decision
+        if rule := self._open or self._on_language("allow", "shell" if language == "shell" else ""):
+            return Decision("allow", code if language == "shell" else language, rule)
+        rule = self._on_language("allow", language)
+        if language != "shell" and not rule:
+            return Decision(
+                "deny",
+                language,
+                reason=f"no rule allows it; the user can add Run({language}) to policy.allow",
+            )
+        if self._on_language("allow", "shell"):
+            return Decision("allow", language, rule)
+        return self._by_allowlist(analysis, Decision("allow", language, rule, "it runs no command"))
+
+    def _on_language(self, effect: Effect, language: str) -> Rule | None:
+        def covers(rule: Rule) -> bool:
+            if rule.tool == "Bash":
+                return language == "shell"
+            return rule.tool in ("Run", "*") and rule.argument in (None, language)
+
+        return next((rule for rule in self._whole if rule.effect == effect and covers(rule)), None)
+
+    def on_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
+        rules = self._commands[effect]
+        if background and (rule := rules.first_match("run_in_background:true")):
+            return Decision(effect, "background", rule)
+        for command in analysis.commands:
+            for spelling in _spellings(command):
+                if rule := rules.first_match(spelling):
+                    return Decision(effect, shown(command), rule)
+        matches = ((text, rules.first_match(text)) for text in analysis.pipelines)
+        return next((Decision(effect, text, rule) for text, rule in matches if rule), None)
+
+    def _by_allowlist(self, analysis: Analysis, allowed: Decision) -> Decision:
+        unresolvable = (
+            "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
+        )
+        for text in analysis.unresolved:
+            return Decision("deny", text, reason=unresolvable)
+        for name in filter(_STEERS_PROGRAMS.fullmatch, analysis.assigned):
+            return Decision(
+                "deny", f"{name}=", reason="it changes what later commands do, and no rule allows that"
+            )
+        for command in analysis.commands:
+            words = [word.text if word.exact else UNKNOWN for word in command.words]
+            risky = [
+                item
+                for item in command.assignments
+                if not _HARMLESS_VARIABLE.fullmatch(item.partition("=")[0])
+            ]
+            if not command.needs_allow or (words[0] in _STEERING and not risky):
+                continue
+            text = " ".join([*risky, *words])
+            known = text.partition(UNKNOWN)[0]
+            restricting = (
+                pattern for effect in _RESTRICTING for pattern in self._commands[effect].about(known)
+            )
+            if words[0] == UNKNOWN or (
+                UNKNOWN in text and any(item.could_begin_with(known) for item in restricting)
+            ):
+                return Decision("deny", shown(command), reason=unresolvable)
+            if (rule := self._commands["allow"].first_match(text)) is None:
+                return Decision(
+                    "deny",
+                    text.removesuffix(" :"),
+                    reason="no rule allows it; the user can add one to policy.allow",
+                )
+            allowed = Decision("allow", text, rule)
+        return allowed
+
+    def restricted_paths(self, tool: str) -> list[PathRule]:
+        return [item for item in self.paths if item.rule.tool == tool and item.rule.effect != "allow"]
+
+    def on_path(self, tool: str, *spellings: str) -> Decision:
+        """`spellings` are a path as given and with its links resolved: a deny on either wins."""
+        for effect in _RESTRICTING:
+            for item in self.paths:
+                if (
+                    item.rule.effect == effect
+                    and item.rule.tool in (tool, "Read")
+                    and any(map(item.covers, spellings))
+                ):
+                    return Decision(effect, spellings[0], item.rule)
+        allows = [
+            item for item in self.paths if item.rule.effect == "allow" and item.rule.tool == tool == "Read"
+        ]
+        if self._open or not allows or all(any(item.covers(path) for item in allows) for path in spellings):
+            return Decision("allow", spellings[0])
+        return Decision(
+            "deny", spellings[0], reason="policy.allow lists what may be read, and this is not in it"
+        )
+
+    def on_host(self, host: str) -> Decision:
+        for effect in (*_RESTRICTING, "allow"):
+            for rule in self._named(effect, "WebFetch"):
+                if domain_matches(rule.argument or "*", host):
+                    return Decision(effect, host, rule)
+        if self._open or not self._named("allow", "WebFetch"):
+            return Decision("allow", host)
+        return Decision(
+            "deny",
+            host,
+            reason=f"no rule allows it; the user can add WebFetch(domain:{host}) to policy.allow",
+        )
+
+
+def _spellings(command: Command) -> Iterator[str]:
+    """The command as written, without its folder, and without the options before a subcommand."""
+    words = [word.text for word in command.words]
+    if words[-1] == UNKNOWN and len(words) > 1:
+        yield " ".join(words[:-1])
+    yield " ".join(words)
+    program, rest = program_name(command.words[0]), words[1:]
+    if program != words[0]:
+        yield " ".join([program, *rest])
+    after_option = False
+    for index, word in enumerate(rest[:20]):
+        if word.startswith(("-", "+")):
+            after_option = "=" not in word
+            continue
+        # After an option, a word may be its value or the subcommand. For git, which it is is known.
+        is_gits_value = program == "git" and after_option and rest[index - 1] in _GIT_VALUED
+        if index and not is_gits_value:
+            yield " ".join([program, *rest[index:]])
+        if not after_option or (program == "git" and not is_gits_value):
+            break
+        after_option = False

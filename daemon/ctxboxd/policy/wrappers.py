@@ -1,0 +1,244 @@
+"""Programs whose job is to run another command, and how to find that command in their arguments."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from ctxboxd.policy.words import UNKNOWN, Word
+
+SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "ash", "mksh", "fish", "rbash"))
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
+# Which of the two an allowlist must cover: the command inside, the wrapper, or both.
+Needs = Literal["inner", "outer", "both"]
+
+
+class Inner(NamedTuple):
+    """A command as words, or a script in some language. Neither: a script that comes on stdin."""
+
+    needs: Needs
+    words: list[Word] | None = None
+    script: Word | None = None
+    language: str = "shell"
+
+
+class _Wrapper(NamedTuple):
+    needs: Needs
+    # The options that take a value, and the number of operands that come before the command.
+    valued: str = ""
+    operands: int = 0
+
+
+_WRAPPERS = {
+    **dict.fromkeys(("nohup", "builtin", "noglob", "command", "coproc", "busybox"), _Wrapper("inner")),
+    **dict.fromkeys(("setsid", "unbuffer", "chronic", "fakeroot", "valgrind", "eatmydata"), _Wrapper("both")),
+    "exec": _Wrapper("inner", "-a"),
+    "time": _Wrapper("inner", "-f -o --format --output"),
+    "nice": _Wrapper("inner", "-n --adjustment"),
+    "stdbuf": _Wrapper("inner", "-i -o -e --input --output --error"),
+    "timeout": _Wrapper("inner", "-s -k --signal --kill-after", 1),
+    "env": _Wrapper("inner", "-u -C -a --unset --chdir --argv0"),
+    "xargs": _Wrapper("inner", "-I -n -P -L -d -a -s -E -J --max-args --max-procs --delimiter --arg-file"),
+    "sudo": _Wrapper("both", "-u -g -h -p -C -D -R -T -U -r -t --user --group --chdir"),
+    "doas": _Wrapper("both", "-u -C"),
+    "runuser": _Wrapper("both", "-u -g"),
+    "ionice": _Wrapper("both", "-c -n --class --classdata"),
+    "flock": _Wrapper("both", "-w -E --timeout --wait --conflict-exit-code", 1),
+    "chrt": _Wrapper("both", "", 1),
+    "taskset": _Wrapper("both", "", 1),
+    "chroot": _Wrapper("both", "", 1),
+    "unshare": _Wrapper("both", "-R -w -S -G"),
+    "prlimit": _Wrapper("both"),
+    "setpriv": _Wrapper("both", "--reuid --regid"),
+    "strace": _Wrapper("both", "-o -e -p -s -u -E -P"),
+    "ltrace": _Wrapper("both", "-o -e -p -s"),
+    "caffeinate": _Wrapper("both", "-t -w"),
+    "xvfb-run": _Wrapper("both", "-s -n -e -f"),
+    "watch": _Wrapper("both", "-n --interval"),
+    "parallel": _Wrapper("both", "-j -P -n -N -a --jobs"),
+    **dict.fromkeys(("npx", "bunx", "pnpx", "uvx"), _Wrapper("outer", "-p --package --from --with")),
+}
+_SUBCOMMAND_WRAPPERS = {
+    **dict.fromkeys(("uv", "poetry", "pipenv", "pdm", "hatch", "pipx", "conda", "rye"), ("run",)),
+    **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("exec", "dlx", "x")),
+    **dict.fromkeys(("bundle", "pyenv", "rbenv", "asdf", "mise"), ("exec",)),
+}
+_RUNNER = _Wrapper("outer", "-p -n -w --package --with --python --project --directory --name --filter")
+# Options whose value is itself a shell script.
+_SCRIPT_OPTIONS = {
+    **dict.fromkeys(("flock", "su", "runuser", "script", "npx", "sg"), ("-c", "--command", "--call")),
+    "git": ("--exec", "-x", "foreach"),
+}
+_INTERPRETERS = (
+    (re.compile(r"python[\d.]*"), "python", re.compile(r"-[A-Za-z]*c")),
+    (re.compile(r"node|bun|tsx|deno"), "javascript", re.compile(r"-e|-p|--eval|--print|eval")),
+    (re.compile(r"ruby"), "ruby", re.compile(r"-[a-z]*e")),
+    (re.compile(r"perl"), "perl", re.compile(r"-[a-z]*[eE]")),
+    (re.compile(r"php"), "php", re.compile(r"-r")),
+    (re.compile(r"Rscript"), "r", re.compile(r"-e")),
+    (re.compile(r"elixir"), "elixir", re.compile(r"-e")),
+)
+
+
+def program_name(word: Word) -> str:
+    return word.text.rpartition("/")[2]
+
+
+def _joined(words: list[Word]) -> Word:
+    return Word(" ".join(word.text for word in words), all(word.exact for word in words))
+
+
+def _after_options(arguments: list[Word], wrapper: _Wrapper) -> list[Word]:
+    valued, operands, index = wrapper.valued.split(), wrapper.operands, 0
+    while index < len(arguments):
+        text = arguments[index].text
+        if text.startswith("-"):
+            is_cluster = re.fullmatch(r"-[A-Za-z0]+", text) and not any(
+                text.startswith(flag) for flag in valued
+            )
+            index += 2 if text in valued or (is_cluster and f"-{text[-1]}" in valued) else 1
+        elif operands:
+            operands, index = operands - 1, index + 1
+        else:
+            break
+    return arguments[index:]
+
+
+def _shell(arguments: list[Word]) -> Iterator[Inner]:
+    rest = _after_options(arguments, _Wrapper("inner", "-o -O --rcfile --init-file"))
+    while rest and rest[0].text.startswith("+"):
+        rest = _after_options(rest[1 + (rest[0].text in ("+o", "+O")) :], _Wrapper("inner", "-o -O"))
+    flags = [
+        word.text
+        for word in arguments[: len(arguments) - len(rest)]
+        if re.fullmatch(r"-[A-Za-z]+", word.text)
+    ]
+    if any("c" in flag for flag in flags):
+        yield Inner("inner", script=rest[0] if rest else Word(UNKNOWN, False))
+        if len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text):
+            yield from (
+                Inner("outer", rest[start:]) for start in (1, 2) if re.match(r'(exec )?"?\$', rest[0].text)
+            )
+    elif "--version" in (word.text for word in arguments) or any("n" in flag for flag in flags):
+        return
+    elif not rest or rest[0].text == "/dev/stdin" or any("s" in flag for flag in flags):
+        yield Inner("inner")
+
+
+def _find(arguments: list[Word]) -> Iterator[Inner]:
+    for index, word in enumerate(arguments):
+        if word.text in ("-exec", "-execdir", "-ok", "-okdir"):
+            rest = arguments[index + 1 :]
+            end = next((at for at, item in enumerate(rest) if item.text in (";", "+")), len(rest))
+            yield Inner(
+                "both", [item._replace(exact=item.exact and "{}" not in item.text) for item in rest[:end]]
+            )
+
+
+def _interpreter(program: str, arguments: list[Word]) -> Iterator[Inner]:
+    if program in ("awk", "gawk", "mawk"):
+        yield from (
+            Inner("outer", script=word, language="awk") for word in arguments if "system" in word.text
+        )
+    for name, language, flag in _INTERPRETERS:
+        if name.fullmatch(program):
+            pairs = pairwise(arguments)
+            yield from (
+                Inner("outer", script=code, language=language)
+                for word, code in pairs
+                if flag.fullmatch(word.text)
+            )
+            if all(word.text.startswith("-") for word in arguments[:1]) and not any(
+                flag.fullmatch(word.text) for word in arguments
+            ):
+                yield Inner("outer", language=language)
+
+
+def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Inner]:
+    texts = [word.text for word in arguments]
+    if program == "git" and not {"rebase", "submodule"} & set(texts):
+        return
+    for index, word in enumerate(arguments):
+        option, equals, value = word.text.partition("=")
+        if option in _SCRIPT_OPTIONS[program] or (program == "script" and re.fullmatch(r"-[a-z]+c", option)):
+            rest = _after_options(arguments[index + 1 :], _RUNNER)
+            script = (
+                word._replace(text=value) if equals else _joined(rest if option == "foreach" else rest[:1])
+            )
+            yield Inner("both", script=script)
+
+
+def unwrap(words: list[Word]) -> Iterator[Inner]:
+    program, arguments = program_name(words[0]), words[1:]
+    texts = [word.text for word in arguments]
+    if program in SHELLS:
+        yield from _shell(arguments)
+    elif program in ("source", ".") and texts == ["/dev/stdin"]:
+        yield Inner("inner")
+    elif program == "eval":
+        yield Inner("inner", script=_joined(arguments[texts[:1] == ["--"] :]))
+    elif program == "trap" and len(rest := _after_options(arguments, _RUNNER)) > 1:
+        yield Inner("inner", script=rest[0])
+    elif program == "alias":
+        yield from (
+            Inner("both", script=word._replace(text=word.text.partition("=")[2])) for word in arguments
+        )
+    elif program == "find":
+        yield from _find(arguments)
+    elif program == "command" and texts[:1] in (["-v"], ["-V"]):
+        return
+    elif (
+        program == "env"
+        and (
+            split := next(
+                (at for at, text in enumerate(texts) if text.startswith(("-S", "--split-string"))), -1
+            )
+        )
+        >= 0
+    ):
+        given = re.sub(r"^(-S|--split-string=?)", "", " ".join(texts[split:]))
+        yield Inner("both", script=_joined(arguments)._replace(text=given))
+    else:
+        yield from _interpreter(program, arguments)
+        yield from _scripts_in_options(program, arguments) if program in _SCRIPT_OPTIONS else ()
+        yield from _by_table(program, arguments)
+
+
+def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
+    texts = [word.text for word in arguments]
+    if program == "git":
+        if texts[:2] == ["bisect", "run"]:
+            yield Inner("both", arguments[2:])
+        aliases = (re.fullmatch(r"alias\.[\w-]+=(!?)(.*)", text, re.DOTALL) for text in texts)
+        yield from (
+            Inner("both", script=Word(alias[2] if alias[1] else f"git {alias[2]}"))
+            for alias in aliases
+            if alias
+        )
+    elif program in _SUBCOMMAND_WRAPPERS:
+        rest = _after_options(arguments, _RUNNER)
+        if rest and rest[0].text in _SUBCOMMAND_WRAPPERS[program]:
+            yield Inner("outer", _after_options(rest[1:], _RUNNER))
+    elif (wrapper := _WRAPPERS.get(program)) and (rest := _after_options(arguments, wrapper)):
+        if program in ("watch", "parallel"):
+            script = _joined(rest)
+            yield Inner(
+                "both", script=script._replace(text=script.text.removeprefix("::: ").replace(" ::: ", " "))
+            )
+        elif program == "xargs":
+            yield Inner("inner" if len(rest) == len(arguments) else "both", [*rest, Word(UNKNOWN, False)])
+        else:
+            yield Inner(wrapper.needs, rest)
+
+
+def rough_commands(text: str) -> Iterator[list[Word]]:
+    """For text that the grammar can't parse: whatever stands between separators may be a command."""
+    for piece in re.split(r"[\n;&|()`]", text):
+        piece = re.sub(r"^\s*\{(\S+,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
+        try:
+            words = shlex.split(piece[:2000], comments=True)
+        except ValueError:
+            words = piece.replace('"', " ").replace("'", " ").split()
+        if words:
+            yield [Word(word, False) for word in words]

@@ -1,0 +1,66 @@
+"""check and log: what the rules would decide, and what they did."""
+
+import time
+from typing import Annotated
+
+import trio
+from msgspec import Meta
+
+from ctxboxd.digest.text import printable
+from ctxboxd.runs import journal
+from ctxboxd.runtimes.languages import language_named
+from ctxboxd.tools.base import Call, Operation, Params, Reply
+
+
+class CheckParams(Params, kw_only=True):
+    command: Annotated[str, Meta(max_length=1 << 20)]
+    language: str = "shell"
+
+
+class CheckReply(Reply, kw_only=True):
+    decision: str
+    rule: str | None
+    file: str | None
+
+
+async def check(call: Call, params: CheckParams) -> Reply:
+    scope, language = await call.scope(), language_named(params.language).name
+    policy = scope.config.policy
+    decision = await trio.to_thread.run_sync(policy.on_script, language, params.command, scope.workspace.root)
+    notes = [*policy.warnings, *([scope.config.ignored_note] if scope.config.ignored else [])]
+    return CheckReply(
+        text=printable(
+            "\n".join([f"{decision.effect}: {decision.explanation}", *(f"note: {note}" for note in notes)])
+        ),
+        failed=decision.effect != "allow",
+        decision=decision.effect,
+        rule=decision.rule.text if decision.rule else None,
+        file=decision.rule.file if decision.rule else None,
+    )
+
+
+class LogParams(Params, kw_only=True):
+    limit: Annotated[int, Meta(ge=1)] = 50
+    refused: bool = False
+
+
+class LogReply(Reply, kw_only=True):
+    events: list[journal.Event]
+
+
+async def log(call: Call, params: LogParams) -> Reply:
+    project = await trio.to_thread.run_sync(call.services.scopes.data_folder, call.caller)
+    events = await trio.to_thread.run_sync(journal.events, project)
+    events = [event for event in events if event.kind == "refused" or not params.refused][-params.limit :]
+    lines = (
+        f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(event.time))}  {event.id or event.kind}  "
+        f"{event.subject}  →  {event.detail}"
+        for event in events
+    )
+    return LogReply(
+        text=printable("\n".join(lines)) or "Nothing has run or been refused here yet.", events=events
+    )
+
+
+CHECK = Operation("check", "Decide on a command without running it.", CheckParams, check)
+LOG = Operation("log", "What ran and what was refused in the project.", LogParams, log)
