@@ -13,7 +13,7 @@ from ctxbox.connection import RemoteError, call
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
-from ctxbox.terminal import complain, show
+from ctxbox.terminal import complain, progress_line, show
 
 # As env(1) and timeout(1) do, so that it stands apart from the codes that scripts commonly use.
 COULD_NOT_RUN = 125
@@ -80,6 +80,17 @@ def _call(options: Namespace) -> int:
     return 0
 
 
+def _index(options: Namespace) -> int:
+    what = (
+        {"content": _text_or_stdin("-")} if options.path == "-" else {"path": os.path.abspath(options.path)}
+    )
+    with progress_line() as on_progress:
+        result = call(
+            "ctx_index", what | _given(options, "source", "chunk_size", "include", "exclude"), on_progress
+        )
+    return show(result, options.json)
+
+
 def _check(options: Namespace) -> int:
     return show(
         call("check", {"command": _text_or_stdin(options.script), **_given(options, "language")}),
@@ -104,7 +115,9 @@ def _daemon(options: Namespace) -> int:
 def _forward(options: Namespace) -> int:
     """A command whose arguments are those of one method."""
     names = vars(options).keys() - {"command", "rpc_method", "json"}
-    return show(call(options.rpc_method, _given(options, *names)), options.json)
+    with progress_line() as on_progress:
+        result = call(options.rpc_method, _given(options, *names), on_progress)
+    return show(result, options.json)
 
 
 _HANDLERS = {
@@ -112,6 +125,7 @@ _HANDLERS = {
     "batch": _batch,
     "call": _call,
     "check": _check,
+    "index": _index,
     "grant": _hand_to("ctxboxd.consent"),
     "trust": _hand_to("ctxboxd.consent"),
     "daemon": _daemon,

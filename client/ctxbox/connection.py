@@ -7,7 +7,7 @@ import os
 
 from ctxbox import __version__
 from ctxbox.paths import Paths
-from ctxbox.startup import ClientError, dial_or_start
+from ctxbox.startup import ClientError, dial_or_start, last_log_line
 
 TYPE_CHECKING = False  # Importing typing would add a tenth to the start.
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def connect(paths: Paths, mcp: Json | None = None) -> Connection:
         except TimeoutError:
             raise ClientError("The daemon is not answering. Run `ctxbox daemon stop`.") from None
         connection.socket.close()
-    raise ClientError(f"The daemon keeps stopping. See {paths.log}.")
+    raise ClientError(f"The daemon keeps stopping: {last_log_line(paths)} (see {paths.log})")
 
 
 def call(method: str, params: Json, on_progress: Callable[[Json], None] | None = None) -> Any:

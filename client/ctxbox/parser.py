@@ -67,7 +67,36 @@ def build_parser() -> ArgumentParser:
     read.add_argument("--stream", choices=["stdout", "stderr"], help="only this stream")
     read.add_argument("--stop", action="store_true", help="end a background job first")
 
-    for replier in (run, batch, read):
+    index = command("index", "index a file, a folder or standard input", "docs --include '*.md'")
+    index.add_argument("path", help="a file or folder, or - for standard input")
+    index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
+    index.add_argument("--exclude", action="append", metavar="GLOB", help="not these files; repeatable")
+
+    fetch = command(
+        "fetch", "fetch a page and index it", "https://example.org --query pricing", "ctx_fetch_and_index"
+    )
+    fetch.add_argument("url")
+    fetch.add_argument("--query", dest="queries", action="append", help="search the page; repeatable")
+    fetch.add_argument("--force", action="store_true", help="ignore the cache")
+    fetch.add_argument("--ttl", type=int, metavar="MS", help="the oldest copy to use; default 24 hours")
+
+    for indexer in (index, fetch):
+        indexer.add_argument("--source", metavar="NAME", help="a name to find it by")
+        indexer.add_argument("--chunk-size", type=int, metavar="TOKENS", help="default 500")
+
+    search = command("search", "search what this project has indexed", "'retry policy' useEff", "ctx_search")
+    search.add_argument("queries", nargs="+", metavar="QUERY")
+    search.add_argument("--limit", type=int, metavar="N", help="hits for each query; default 5")
+    search.add_argument("--source", metavar="NAME", help="only this source, or a run such as run:17")
+
+    command("sources", "list this project's indexed sources", "", "sources")
+
+    purge = command("purge", "remove an indexed source or kept runs", "docs", "purge")
+    purge.add_argument("source", nargs="?", help="a source's name, or a run such as run:17")
+    purge.add_argument("--runs", action="store_true", help="all of this project's kept runs")
+    purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
+
+    for replier in (run, batch, read, search):
         replier.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
 
     jobs = command("jobs", "list this project's running jobs", "--all", "jobs")

@@ -68,7 +68,7 @@ def dial_or_start(paths: Paths, timeout: float) -> socket:
         if starting:
             ended, status = os.waitpid(starting, os.WNOHANG)
             if ended and status:
-                raise ClientError(f"The daemon failed to start: {_last_log_line(paths)} (see {paths.log})")
+                raise ClientError(f"The daemon failed to start: {last_log_line(paths)} (see {paths.log})")
             starting = 0 if ended else starting
         elif not lock_is_held(paths):
             starting = spawn_daemon(paths)
@@ -95,7 +95,7 @@ def lock_is_held(paths: Paths) -> bool:
     return False
 
 
-def _last_log_line(paths: Paths) -> str:
+def last_log_line(paths: Paths) -> str:
     with open(paths.log, "rb") as log:
         log.seek(max(0, os.path.getsize(paths.log) - 2000))
         lines = log.read().decode(errors="replace").strip().splitlines()

@@ -17,6 +17,7 @@ from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.scope import Scopes
 from ctxboxd.jobs.setup import Setups
 from ctxboxd.jobs.staging import Stage
+from ctxboxd.knowledge.library import Library
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
@@ -50,6 +51,7 @@ class Daemon:
             queue=queue,
             jobs=Jobs(Runner(self._stage, setups), queue, runs, self._retention, self._lifetime.working),
             runs=runs,
+            library=Library(),
             digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
             pattern_workers=WorkerPool(4),
         )
@@ -65,6 +67,7 @@ class Daemon:
             chores.start_soon(self._obey, signals)
             chores.start_soon(self._watcher.run)
             chores.start_soon(self._retention.run)
+            chores.start_soon(services.library.run)
             chores.start_soon(services.jobs.host_background)
             chores.start_soon(services.digest_workers.retire_idle)
             chores.start_soon(services.pattern_workers.retire_idle)

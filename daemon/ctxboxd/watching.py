@@ -19,8 +19,12 @@ class FolderWatcher:
     A notification can be late or lost, so nothing that protects the user may depend on one.
     """
 
-    def __init__(self, on_change: Callable[[set[str]], Awaitable[None]]) -> None:
+    def __init__(
+        self, on_change: Callable[[set[str]], Awaitable[None]], on_start: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_start` is called once a new set of folders is being watched."""
         self._on_change = on_change
+        self._on_start = on_start
         self._folders: frozenset[str] = frozenset()
         self._replaced = trio.Event()
         self.problem: str | None = None
@@ -46,17 +50,25 @@ class FolderWatcher:
         def follow() -> None:
             if not (present := [folder for folder in folders if os.path.isdir(folder)]):
                 return
-            self.problem = None
+            started = False
             for changes in watchfiles.watch(
                 *present,
                 watch_filter=None,
                 recursive=False,
                 debounce=300,
                 step=100,
+                rust_timeout=300,
+                yield_on_timeout=True,
                 stop_event=stop,
                 ignore_permission_denied=True,
             ):
-                trio.from_thread.run_sync(nursery.start_soon, self._on_change, {path for _, path in changes})
+                if not started:
+                    started, self.problem = True, None
+                    trio.from_thread.run_sync(self._on_start)
+                if changes:
+                    trio.from_thread.run_sync(
+                        nursery.start_soon, self._on_change, {path for _, path in changes}
+                    )
 
         while not stop.is_set():
             try:

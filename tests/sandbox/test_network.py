@@ -103,7 +103,7 @@ def test_gh_authenticates_only_with_its_grant(box):
     with http_server(lambda _: (200, {"Content-Type": "application/json"}, '{"login": "me"}')) as server:
         box.env["GH_HOST"] = "github.localhost"
         box.configure({"sandbox.allowHosts": [f"api.github.localhost:{server.port}"]})
-        script = f"no_proxy= NO_PROXY= gh api http://api.github.localhost:{server.port}/user --jq .login"
+        script = f"gh api http://api.github.localhost:{server.port}/user --jq .login"
         without = box.run("shell", f"cat ~/.config/gh/hosts.yml; {script}")
         assert without.returncode and token not in without.stdout and "ctxbox grant gh" in without.stdout
         box.configure({"grants": ["gh"]})

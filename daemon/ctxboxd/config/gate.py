@@ -6,7 +6,7 @@ import sys
 from typing import BinaryIO, NamedTuple
 
 from ctxboxd.errors import Refusal
-from ctxboxd.files import open_regular, within_any
+from ctxboxd.files import open_regular
 from ctxboxd.policy.decide import Decision, Policy
 
 
@@ -21,9 +21,12 @@ class ReadGate(NamedTuple):
     # Real paths that no job may read: credentials, ctxbox's own data, and the targets of denied links.
     closed: tuple[str, ...]
 
+    def closes(self, real: str) -> bool:
+        return f"{real}/".startswith((*(f"{path}/" for path in self.closed), "/proc/"))
+
     def decide(self, path: str, real: str) -> Decision:
         decision = self.policy.on_path("Read", path, real)
-        if decision.effect == "allow" and within_any(real, (*self.closed, "/proc")):
+        if decision.effect == "allow" and self.closes(real):
             return Decision(
                 "deny",
                 path,

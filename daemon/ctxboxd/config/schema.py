@@ -56,6 +56,9 @@ class Limits(Section, frozen=True):
     batch_commands: Positive = 100
     background_lifetime: Positive = 3_600_000
     output_bytes: Annotated[int, Meta(ge=4096)] = 256 * MIB
+    indexed_file_bytes: Positive = 100 * MIB
+    fetched_body_bytes: Positive = 20 * MIB
+    redirects: Count = 10
     run_days: Positive = 14
     run_bytes: Positive = 2048 * MIB
 

@@ -47,7 +47,7 @@ def explain(finding: Ranked, lines: dict[int, str], patterns: Patterns) -> list[
         if any(character.isalnum() for character in text):
             after.append(number)
 
-    before = []
+    before: list[int] = []
     for number, text in _walk(lines, finding.number, -1, _MOST_BEFORE):
         # However routine, the line just before an error often says what was being worked on.
         if text.strip() and (belongs(text) or (not before and finding.level and finding.count <= 3)):

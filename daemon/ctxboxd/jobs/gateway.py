@@ -5,7 +5,7 @@ import socket
 
 import trio
 
-from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost, kind_of_name
+from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost
 from ctxboxd.runtimes.launch import BOOT
 from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
 
@@ -14,7 +14,7 @@ _USUAL_PORT = 43128
 
 def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
     """This machine's allowed ports. Clients skip a proxy for these, so they appear on the job's own loopback."""
-    ports = {entry.port for entry in hosts if kind_of_name(entry.host) == "loopback" and entry.port}
+    ports = {entry.port for entry in hosts if entry.host in LOOPBACK_NAMES and entry.port}
     return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MOST_LOCAL_PORTS]
 
 
@@ -37,6 +37,8 @@ class Gateway:
         direct = (
             ",".join(LOOPBACK_NAMES) if all(entry.port in local_ports(self._hosts) for entry in local) else ""
         )
+        if any(entry.host.endswith(".localhost") for entry in self._hosts):
+            direct = direct.removeprefix("localhost,")  # Clients take it to cover its subdomains too.
         settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
         preload = BOOT.replace("\\", "\\\\").replace('"', '\\"')
         return {

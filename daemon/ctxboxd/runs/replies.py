@@ -7,8 +7,8 @@ from collections.abc import Callable
 from ctxboxd.digest import reading
 from ctxboxd.digest.batch import Item, compose_batch, query_section
 from ctxboxd.digest.reply import compose
-from ctxboxd.digest.stream import Stream
-from ctxboxd.digest.text import clean, head, shorten, size_of, tail
+from ctxboxd.digest.stream import Stream, stream_of
+from ctxboxd.digest.text import clean, counted, head, shorten, size_of, tail
 from ctxboxd.errors import Refusal
 from ctxboxd.runs.record import Kept
 
@@ -32,9 +32,8 @@ def batch_reply(runs: list[tuple[str, Kept | str]], queries: list[str], budget: 
 
 def search_reply(kept: Kept, queries: list[str], budget: int) -> str:
     report, out_of_time = kept.report(), _timer(PATTERN_SECONDS)
-    return "\n".join(
-        query_section([report], query, budget // len(queries) - 1, out_of_time) for query in queries
-    )
+    share = max(budget // len(queries) - 1, 100)
+    return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
 
 def read_streams(
@@ -60,6 +59,11 @@ def read_reply(kept: Kept, stream: str | None, selection: reading.Selection, bud
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]
     headline = "\n".join([report.headline, *(shorten(note, 300) for note in report.all_notes)])
     return read_streams(report.id, headline, streams, selection, budget)
+
+
+def read_text(name: str, text: str, selection: reading.Selection, budget: int) -> str:
+    stream = stream_of("text", text.encode())
+    return read_streams(name, f"{name} · {counted(stream.lines, 'line')}", [stream], selection, budget)
 
 
 def cut_streams(kept: Kept, limit: int) -> tuple[str, str]:

@@ -16,6 +16,7 @@ from ctxboxd.jobs.jobs import Jobs
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.scope import Scope, Scopes
 from ctxboxd.jobs.setup import Setups
+from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.store import RunStore
 from ctxboxd.workers.pool import WorkerPool
@@ -34,6 +35,7 @@ class Services:
     queue: JobQueue
     jobs: Jobs
     runs: RunStore
+    library: Library
     # Digests and patterns have a pool each, so that slow patterns can't hold up replies.
     digest_workers: WorkerPool
     pattern_workers: WorkerPool
@@ -44,6 +46,9 @@ class Progress:
     """An operation says here what it is doing; the connection reports that at its own pace."""
 
     message: str = "running"
+
+    def say(self, message: str) -> None:
+        self.message = message
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Reply(Struct, kw_only=True, rename="camel"):
     failed: bool = False
 
 
-_ALIASES = {"lang": "language", "search": "queries"}
+_ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
 _LISTS = ("queries", "include", "exclude")
 
 

@@ -1,17 +1,21 @@
 """ctx_read, and the exact bytes of a run for `ctxbox run --raw`."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import trio
 from msgspec import Meta
 
 from ctxboxd.digest.reading import Selection, parse_range
-from ctxboxd.errors import BadArguments
+from ctxboxd.errors import BadArguments, Refusal
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.runs.record import Kept, read_bytes
-from ctxboxd.runs.replies import read_reply
+from ctxboxd.runs.replies import read_reply, read_text
 from ctxboxd.runs.store import run_number
 from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply
+from ctxboxd.tools.knowledge import with_base
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase, Permission
 
 StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
@@ -46,13 +50,25 @@ async def read(call: Call, params: ReadParams) -> Reply:
     selection = Selection(str(params.lines or "") or None, params.grep, params.context, params.column)
     parse_range(selection.lines, 0)
     budget = scope.settings.budget(params.budget)
+    run = call.services.pattern_workers.run if params.grep else trio.to_thread.run_sync
+
+    async def read_source(base: "KnowledgeBase", allowed: "Permission") -> ReadReply:
+        await base.freshen(allowed.gate, 1)
+        content = await trio.to_thread.run_sync(base.reader.text_of, name, allowed.gate)
+        return ReadReply(text=await run(read_text, name, content, selection, budget), id=name)
+
+    if not name.startswith("run:"):
+        try:
+            return await with_base(call, scope, read_source)
+        except Refusal:
+            if run_number(name) is None:  # A bare number is a run's, unless a source has that name.
+                raise
     kept = await find_run(call, scope, name)
     if params.stop:
         await call.services.jobs.stop(kept)
         kept = await find_run(call, scope, name)
     if params.stop and not (params.lines or params.grep):
         selection = Selection("-20")
-    run = call.services.pattern_workers.run if params.grep else trio.to_thread.run_sync
     text = await run(read_reply, kept, params.stream, selection, budget)
     return ReadReply(
         text=text, id=kept.record.id, state=kept.record.state, run_exit_code=kept.record.exit_code

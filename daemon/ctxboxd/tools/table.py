@@ -1,6 +1,6 @@
 """Every operation, by name."""
 
-from ctxboxd.tools import batch, doctor, execute, jobs, plain, read, rules
+from ctxboxd.tools import batch, doctor, execute, fetch, index, jobs, plain, read, rules, search
 
 OPERATIONS = {
     operation.name: operation
@@ -9,10 +9,15 @@ OPERATIONS = {
         execute.EXECUTE_FILE,
         batch.BATCH_EXECUTE,
         read.READ,
+        index.INDEX,
+        search.SEARCH,
+        fetch.FETCH,
         plain.RUN_PYTHON,
         plain.RUN_JAVASCRIPT,
         read.READ_BYTES,
         jobs.JOBS,
+        index.SOURCES,
+        index.PURGE,
         rules.CHECK,
         rules.LOG,
         doctor.DOCTOR,

@@ -1,0 +1,1 @@
+"""The knowledge base: extract, chunk, store, search, fetch and watch."""

@@ -1,0 +1,74 @@
+"""Divides a text into chunks that, joined, are that text again. No I/O."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+from ctxboxd.knowledge import outline
+from ctxboxd.knowledge.extract import Text
+from ctxboxd.knowledge.outline import Cut
+
+CHARACTERS_PER_TOKEN = 4
+_BREAKS = ("\n\n", "\n", "。", ". ", ",", " ")
+_ONLY_A_TITLE = re.compile(
+    r"\s*(?:#+ [^\n]*|(?:[=*#-]+\n)?[^\n]*\n[=\-~^*#]+|[\[{]?\s*(?:\"[^\"]*\"\s*:\s*[\[{])?)\s*"
+)
+
+
+class Chunk(NamedTuple):
+    heading: str
+    first_line: int
+    last_line: int
+    text: str
+
+
+def _cuts(text: Text, size: int) -> list[Cut]:
+    if text.format == "json":
+        try:
+            return outline.json_paths(text.content, size)
+        except (ValueError, RecursionError):
+            return []
+    finders = {"markdown": outline.markdown, "rst": outline.restructured, "code": outline.source_code}
+    return list(finders[text.format](text.content)) if text.format in finders else []
+
+
+def _sections(content: str, cuts: list[Cut]) -> Iterator[tuple[int, int, str]]:
+    """A section with nothing but its title goes with the next one, if that is a part of it."""
+    start = 0
+    for cut, following in pairwise([Cut(0, ""), *cuts, Cut(len(content), "\0")]):
+        is_lead_in = following.offset - cut.offset < 400 and _ONLY_A_TITLE.fullmatch(
+            content, cut.offset, following.offset
+        )
+        if following.offset > start and not (
+            is_lead_in and following.heading.startswith(cut.heading) and following.heading != "\0"
+        ):
+            yield start, following.offset, cut.heading
+            start = following.offset
+
+
+def _break_before(content: str, start: int, limit: int, fences: list[tuple[int, int]]) -> int:
+    """The best place to end a chunk: never inside a code block that would fit in one."""
+    for mark in _BREAKS:
+        if (found := content.rfind(mark, start + (limit - start) // 3, limit)) >= 0:
+            limit, size = found + len(mark), limit - start
+            break
+    else:
+        size = limit - start
+    if fences and (index := bisect_right(fences, (limit, 0)) - 1) >= 0:
+        opening, closing = fences[index]
+        if limit < closing and closing - opening <= size:
+            return closing if closing - start <= size else opening
+    return limit
+
+
+def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
+    content, size, line = text.content, chunk_size * CHARACTERS_PER_TOKEN, 1
+    fences = outline.fenced_spans(content) if text.format == "markdown" else []
+    for start, end, heading in _sections(content, _cuts(text, size)):
+        while start < end:
+            stop = end if end - start <= size else _break_before(content, start, start + size, fences)
+            piece = content[start:stop]
+            yield Chunk(heading, line, line + piece.rstrip("\n").count("\n"), piece)
+            line, start = line + piece.count("\n"), stop

@@ -1,0 +1,60 @@
+"""The knowledge bases that the daemon has open. SQLite is loaded when the first one is."""
+
+import importlib
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import trio
+
+from ctxboxd.workers.pool import WorkerPool
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase
+
+_MOST_OPEN = 16
+
+
+class Library:
+    def __init__(self) -> None:
+        self._workers = WorkerPool(3, niceness=10, idle_seconds=60)
+        # Least recently used first.
+        self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
+        self._in_use: list[str] = []
+        self._nursery: trio.Nursery | None = None
+        self._loaded = False
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            self._nursery.start_soon(self._workers.retire_idle)
+            await trio.sleep(math.inf)
+
+    async def load(self) -> None:
+        if not self._loaded:
+            await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.base")
+            self._loaded = True
+
+    @contextmanager
+    def opened(self, folder: str) -> Iterator["KnowledgeBase"]:
+        """After `load`."""
+        from ctxboxd.knowledge.base import KnowledgeBase
+
+        assert self._nursery is not None
+        if folder not in self._open:
+            self._open[folder] = KnowledgeBase(folder, self._workers, lambda: None), trio.CancelScope()
+            self._nursery.start_soon(self._keep, *self._open[folder])
+        self._open[folder] = self._open.pop(folder)
+        self._in_use.append(folder)
+        try:
+            yield self._open[folder][0]
+        finally:
+            self._in_use.remove(folder)
+            for idle in [name for name in list(self._open)[:-_MOST_OPEN] if name not in self._in_use]:
+                self._open.pop(idle)[1].cancel()
+
+    @staticmethod
+    async def _keep(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
+        with scope:
+            await base.run()
+        await trio.to_thread.run_sync(base.reader.close)

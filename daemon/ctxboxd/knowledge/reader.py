@@ -1,0 +1,164 @@
+"""What the daemon asks of a store, over the connections that it keeps open. It blocks."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import apsw
+
+from ctxboxd.config.gate import ReadGate
+from ctxboxd.digest.text import counted, human_size
+from ctxboxd.errors import Refusal
+from ctxboxd.knowledge import store
+from ctxboxd.knowledge.hits import Answer, Found, Hit
+from ctxboxd.knowledge.scanning import file_stamp
+from ctxboxd.knowledge.search import Ranking, Scores, Searcher
+from ctxboxd.knowledge.store import Source
+
+_MOST_IDLE = 2
+# Given the connection, the query, its lexical ranking and the documents searched, the final scores.
+Rerank = Callable[[apsw.Connection, str, Ranking, list[int] | None], Scores]
+
+
+class Stored(NamedTuple):
+    stamp: str | None
+    digest: bytes | None
+    skipped: str | None
+
+
+class Totals(NamedTuple):
+    documents: int
+    chunks: int
+    size: int
+
+    def __str__(self) -> str:
+        return (
+            f"{counted(self.documents, 'document')}, {counted(self.chunks, 'chunk')}, {human_size(self.size)}"
+        )
+
+
+class Reader:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._idle: list[Searcher] = []
+        self._lock = threading.Lock()
+        self._inode: int | None = None
+
+    def close(self) -> None:
+        with self._lock:
+            self._close()
+
+    def _close(self) -> None:
+        for searcher in self._idle:
+            searcher.db.close(force=True)
+        self._idle, self._inode = [], None
+
+    def exists(self) -> bool:
+        return os.path.exists(self.path)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Searcher]:
+        """Creates the store if need be. All reads inside see one moment of it."""
+        with store.explained(self.path):
+            with self._lock:
+                if not self.exists() or os.stat(self.path).st_ino != self._inode:
+                    self._close()
+                    store.check_before_opening(self.path)
+                    os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
+                searcher = self._idle.pop() if self._idle else Searcher(store.connect(self.path, create=True))
+                inode = self._inode = os.stat(self.path).st_ino
+            try:
+                with searcher.db:
+                    yield searcher
+            finally:
+                with self._lock:
+                    if inode == self._inode and len(self._idle) < _MOST_IDLE:
+                        self._idle.append(searcher)
+                    else:
+                        searcher.db.close(force=True)
+
+    def sources(self, name: str | None = None) -> list[Source]:
+        with self.borrowed() as searcher:
+            return store.sources_in(searcher.db, name)
+
+    def documents(self, source: str) -> dict[str, Stored]:
+        with self.borrowed() as searcher:
+            rows = searcher.db.execute(
+                "SELECT name, stamp, digest, skipped FROM documents WHERE source = ?", (source,)
+            )
+            return {name: Stored(*rest) for name, *rest in rows}
+
+    def totals(self, source: str) -> Totals:
+        with self.borrowed() as searcher:
+            count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
+            query = f"SELECT count(*), total({count}), total(size) FROM documents WHERE source = ? AND skipped IS NULL"
+            return Totals(*map(int, searcher.db.execute(query, (source,)).get))
+
+    def text_of(self, name: str, gate: ReadGate) -> str:
+        with self.borrowed() as searcher:
+            db = searcher.db
+            query = (
+                "SELECT id, path FROM documents WHERE ?1 IN (name, path) AND skipped IS NULL ORDER BY id DESC"
+            )
+            for number, path in list(db.execute(query, (name,))):
+                if path:
+                    gate.decide(path, os.path.realpath(path)).enforce()
+                return "".join(
+                    row[0]
+                    for row in db.execute("SELECT text FROM chunks WHERE document = ? ORDER BY id", (number,))
+                )
+            inside = db.execute(
+                "SELECT name FROM documents WHERE source = ? AND skipped IS NULL LIMIT 1", (name,)
+            ).get
+        if inside:
+            raise Refusal(f"{name} is a folder. Give one of its files, such as {inside}.")
+        raise Refusal(
+            f"There is no run or indexed source {name[:200]!r}. `ctxbox sources` lists the sources."
+        )
+
+    def search(
+        self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank | None
+    ) -> tuple[list[Found], set[str]]:
+        """Also the sources whose files no longer match their hits."""
+        found, stale = [], set[str]()
+        with self.borrowed() as searcher:
+            db = searcher.db
+            documents = _documents_named(db, source) if source else None
+            for query in queries:
+                ranking = searcher.rank(query, documents, limit)
+                scores = rerank(db, query, ranking, documents) if rerank else ranking.scores
+                hits = list(zip(range(limit), _hits(db, scores, gate, stale), strict=False))
+                found.append(
+                    Found(Answer(query, [hit for _, hit in hits], ranking.corrections), ranking.terms)
+                )
+        return found, stale
+
+
+def _documents_named(db: apsw.Connection, name: str) -> list[int]:
+    for condition in ("?1 IN (source, name, path)", "instr(lower(name), lower(?1))"):
+        if found := [row[0] for row in db.execute(f"SELECT id FROM documents WHERE {condition}", (name,))]:
+            return found
+    known = ", ".join(row[0] for row in db.execute("SELECT name FROM sources LIMIT 8")) or "none"
+    raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
+
+
+def _hits(db: apsw.Connection, scores: Scores, gate: ReadGate, stale: set[str]) -> Iterator[Hit]:
+    """The disk and the rules are asked each time, so a deleted or denied file never waits for a watcher."""
+    query = """SELECT source, name, path, stamp, heading, first_line, last_line, text
+        FROM chunks JOIN documents ON documents.id = document WHERE chunks.id = ?"""
+    seen = set()
+    for chunk, score in scores.items():
+        for source, name, path, stamp, heading, first, last, text in list(db.execute(query, (chunk,))):
+            if path:
+                try:
+                    current = file_stamp(os.stat(path))
+                except OSError:
+                    current = None
+                stale.update([source] * (current != stamp))
+                if current is None or gate.decide(path, os.path.realpath(path)).effect != "allow":
+                    continue
+            if (path or name, first, text) not in seen:
+                seen.add((path or name, first, text))
+                yield Hit(name, heading, first, last, round(score, 4), text)

@@ -1,0 +1,125 @@
+"""Lists the files of a source on disk, honouring .gitignore and the rules. It blocks."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+
+from pathspec import GitIgnoreSpec
+
+from ctxboxd.config.gate import ReadGate
+from ctxboxd.files import is_within, parents, read_text_or_empty
+from ctxboxd.knowledge.store import Source
+from ctxboxd.knowledge.writer import File
+from ctxboxd.project.git import find_checkout
+
+_NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
+# (the folder that the patterns start from, the patterns), outermost first
+Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
+
+
+class Scan:
+    def __init__(self) -> None:
+        self.files: list[File] = []
+        self.folders: list[str] = []
+        # The reason for each path that was left out.
+        self.skipped: dict[str, str] = {}
+
+
+def file_stamp(status: os.stat_result) -> str:
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+@lru_cache(256)
+def _spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
+    usable = []
+    for line in lines:
+        with suppress(ValueError):  # git, too, passes over a pattern that it can't read.
+            GitIgnoreSpec.from_lines([line])
+            usable.append(line)
+    return GitIgnoreSpec.from_lines(usable)
+
+
+def _with_file(ignores: Ignores, folder: str, file: str = ".gitignore") -> Ignores:
+    text = read_text_or_empty(f"{folder}/{file}").removeprefix("\ufeff")
+    return (*ignores, (folder, _spec(tuple(text.splitlines())))) if text else ignores
+
+
+def _is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:
+    verdicts = (
+        spec.check_file(path[len(base) + 1 :] + "/" * is_folder).include for base, spec in reversed(ignores)
+    )
+    return bool(next((verdict for verdict in verdicts if verdict is not None), False))
+
+
+def _inherited(root: str) -> Ignores:
+    """A folder that git ignores was asked for by name, so the patterns above it don't count."""
+    if (checkout := find_checkout(root)) is None:
+        return ()
+    ignores = _with_file((), checkout, ".git/info/exclude")
+    for folder in reversed([folder for folder in parents(root) if is_within(folder, checkout)]):
+        ignores = _with_file(ignores, folder)
+    return () if root != checkout and _is_ignored(ignores, root, True) else ignores
+
+
+def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
+    found, root = Scan(), source.location
+    if source.kind == "file":
+        found.folders += {os.path.dirname(root), os.path.dirname(os.path.realpath(root))}
+        _consider(found, source.name, root, os.path.realpath(root), gate, most_bytes)
+        return found
+    include, exclude = _spec(source.include), _spec(source.exclude)
+    prefix, real_root = "" if source.name == "." else f"{source.name.rstrip('/')}/", os.path.realpath(root)
+    waiting = [(root, _inherited(root))]
+    for folder, inherited in waiting:
+        found.folders.append(folder)
+        entries = _entries(found, folder)
+        ignores = (
+            _with_file(inherited, folder)
+            if any(entry.name == ".gitignore" for entry in entries)
+            else inherited
+        )
+        for entry in entries:
+            relative, is_folder = entry.path[len(root.rstrip("/")) + 1 :], entry.is_dir(follow_symlinks=False)
+            real = os.path.realpath(entry.path) if entry.is_symlink() else f"{real_root}/{relative}"
+            if entry.name in _NEVER or _is_ignored(ignores, entry.path, is_folder):
+                found.skipped[entry.path] = "ignored"
+            elif exclude.match_file(relative + "/" * is_folder) or (
+                source.include and not is_folder and not include.match_file(relative)
+            ):
+                found.skipped[entry.path] = "excluded"
+            elif relative.encode(errors="replace").decode() != relative:
+                found.skipped[entry.path] = "a name that is not UTF-8"
+            elif entry.name == ".env" or (entry.name.startswith(".env.") and "example" not in entry.name):
+                found.skipped[entry.path] = "likely to hold secrets"
+            elif is_folder:
+                waiting.append((entry.path, ignores))
+            else:
+                _consider(found, prefix + relative, entry.path, real, gate, most_bytes)
+    return found
+
+
+def _entries(found: Scan, folder: str) -> Iterable[os.DirEntry[str]]:
+    try:
+        return sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError as error:
+        found.skipped[folder] = error.strerror or "unreadable"
+        return []
+
+
+def _consider(found: Scan, name: str, path: str, real: str, gate: ReadGate, most_bytes: int) -> None:
+    decision = gate.decide(path, real)
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        found.skipped[path] = error.strerror or "unreadable"
+        return
+    if decision.effect != "allow":
+        found.skipped[path] = f"denied by {decision.rule.text}" if decision.rule else "closed to scripts"
+    elif not stat.S_ISREG(status.st_mode):
+        found.skipped[path] = "a link to a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+    elif status.st_size > most_bytes:
+        found.skipped[path] = f"over limits.indexedFileBytes ({most_bytes:,})"
+    else:
+        found.files.append(File(name, path, file_stamp(status), status.st_size))

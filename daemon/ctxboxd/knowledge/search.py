@@ -1,0 +1,203 @@
+"""Ranks a store's chunks: BM25 over stems and over trigrams, fused by weighted reciprocal rank. It blocks."""
+
+import difflib
+import math
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import apsw
+import msgspec
+
+from ctxboxd.knowledge.query import Query, any_of, parse_query, phrase
+from ctxboxd.knowledge.words import IRREGULAR_FORMS, STOP_WORDS, one_edit_away, words_in
+
+# Heading, body and file name.
+_STEM_SCORE = "bm25(stems, 5.0, 1.0, 1.0)"
+_RRF_K = 20
+_NEIGHBOUR_WEIGHT, _FEEDBACK_WEIGHT = 0.25, 0.35
+_FEEDBACK_CHUNKS, _FEEDBACK_WORDS, _FEEDBACK_FROM = 4, 10, 5
+_PARTIAL_WEIGHT, _WHOLE_WORD_WEIGHT = 1.0, 0.2
+# Scoring costs microseconds a chunk, so past this many only chunks with a rarer term are scored.
+_MOST_SCORED = 5000
+_DEPTH = 100
+
+Scores = dict[int, float]
+
+
+class Ranking(NamedTuple):
+    # Chunk ids, best first, with scores that fall from 1.
+    scores: Scores
+    # What to look for in a hit's text.
+    terms: list[str]
+    corrections: dict[str, str]
+    # Whether the query is a name or a fragment of one, where only the letters count.
+    is_literal: bool
+
+
+class Searcher:
+    """One connection's searches. It remembers term frequencies until the store changes."""
+
+    def __init__(self, db: apsw.Connection) -> None:
+        self.db = db
+        self._version = -1
+        self._frequencies: dict[str, int] = {}
+        self._total = 0
+        self._within = ""
+        self._tokenizer = db.fts5_tokenizer("porter", ["unicode61", "remove_diacritics", "2"])
+        self._forms = {self._stem(form): group for group in IRREGULAR_FORMS for form in group}
+
+    def _stem(self, word: str) -> str:
+        return "".join(token[2] for token in self._tokenizer(word.encode(), apsw.FTS5_TOKENIZE_QUERY, None))
+
+    def rank(self, text: str, documents: list[int] | None, limit: int) -> Ranking:
+        if (version := self.db.pragma("data_version")) != self._version or len(self._frequencies) > 50_000:
+            self._version, self._frequencies = version, {}
+            self._total = self.db.execute("SELECT count(*) FROM chunks").get
+        listed = ",".join(map(str, documents or ()))
+        self._within = (
+            "" if documents is None else f"AND +rowid IN (SELECT id FROM chunks WHERE document IN ({listed}))"
+        )
+        query, depth = parse_query(text), max(_DEPTH, 3 * limit)
+
+        unknown = [
+            word for word in query.words if not self._frequency(phrase(word)) and not self._variants(word)
+        ]
+        partial = [word for word in unknown if len(word) >= 3 and self._is_fragment(word)]
+        corrections = {
+            word: fixed for word in unknown[:6] if word not in partial and (fixed := self._correct(word))
+        }
+        words = [corrections.get(word, word) for word in query.words]
+        words += [form for word in words for form in self._variants(word)]
+        by_stem = self._by_stem(query, words, [word for word in unknown if len(word) == 2], depth)
+
+        lists = [(1.0, by_stem)]
+        if partial:
+            weight = _PARTIAL_WEIGHT * min(1.0, 2 * len(partial) / len(query.words))
+            lists.append((weight, self._top("trigrams", any_of([*map(phrase, partial)]), depth)))
+        elif len(by_stem) < limit and (long := [word for word in query.words if len(word) >= 3]):
+            lists.append((_WHOLE_WORD_WEIGHT, self._top("trigrams", any_of([*map(phrase, long)]), depth)))
+        is_literal = bool(partial) or (len(text.split()) == 1 and bool(query.identifiers))
+        terms = [*words, *(self._stem(word) for word in words), *query.unspaced]
+        return Ranking(_fuse(lists), list(dict.fromkeys(filter(None, terms))), corrections, is_literal)
+
+    def _by_stem(self, query: Query, words: list[str], prefixes: list[str], depth: int) -> Scores:
+        distinct = {self._stem(word): phrase(word) for word in words}
+        phrases = [*distinct.values(), *(phrase(*parts) for parts in query.identifiers)]
+        phrases += [phrase(pair) + "*" * (len(pair) == 1) for pair in query.unspaced]
+        phrases += [f"{phrase(prefix)}*" for prefix in prefixes]
+        scores = self._pruned(phrases, depth)
+        if len(scores) > 1 and query.neighbours:
+            pairs = [
+                phrase(*pair)
+                for pair in query.neighbours
+                if min(self._frequency(phrase(word)) for word in pair) <= _MOST_SCORED
+            ]
+            scores = _blend(
+                scores, self._top("stems", any_of(pairs), depth) if pairs else {}, _NEIGHBOUR_WEIGHT
+            )
+        if len(query.words) >= _FEEDBACK_FROM and len(scores) > _FEEDBACK_CHUNKS:
+            related = self._pruned(self._feedback(scores), 3 * depth)
+            scores = _blend(
+                scores, related, _FEEDBACK_WEIGHT * max(scores.values()) / max(related.values(), default=1)
+            )
+        return scores
+
+    def _feedback(self, scores: Scores) -> list[str]:
+        """Words that the best hits share: a long question's other answers tend to use them too."""
+        weights: defaultdict[str, float] = defaultdict(float)
+        holders: Counter[str] = Counter()
+        for chunk in list(scores)[:_FEEDBACK_CHUNKS]:
+            text = self.db.execute("SELECT text FROM chunks WHERE id = ?", (chunk,)).get
+            counts = Counter(
+                word for word in words_in(text.lower()) if len(word) > 3 and word not in STOP_WORDS
+            )
+            holders.update(counts.keys())
+            for word, count in counts.items():
+                weights[word] += count / (counts.total() + 20)
+        shared = [word for word in sorted(weights, key=lambda word: -weights[word]) if holders[word] > 1][
+            : 2 * _FEEDBACK_WORDS
+        ]
+        telling = sorted(
+            shared,
+            key=lambda word: -weights[word] * math.log(self._total / (self._frequency(phrase(word)) or 1)),
+        )
+        return list({self._stem(word): phrase(word) for word in telling[:_FEEDBACK_WORDS]}.values())
+
+    def _pruned(self, phrases: list[str], depth: int) -> Scores:
+        present = sorted(filter(self._frequency, dict.fromkeys(phrases)), key=self._frequency)
+        rare, total = present[:1], sum(map(self._frequency, present[:1]))
+        for item in present[1:]:
+            if (total := total + self._frequency(item)) > _MOST_SCORED and self._total > _MOST_SCORED:
+                break
+            rare.append(item)
+        if not (common := present[len(rare) :]):
+            return self._top("stems", any_of(rare), depth) if rare else {}
+        scores = self._top("stems", f"{any_of(rare)} AND {any_of(common)}", depth)
+        if len(scores) < depth or len(rare) > 1:
+            scores = self._top("stems", any_of(rare), depth) | scores
+        return _blend(scores, {}, 0)
+
+    def _top(self, table: str, match: str, depth: int) -> Scores:
+        score = _STEM_SCORE if table == "stems" else f"bm25({table})"
+        # Of a word that is nearly everywhere, the newest chunks are scored.
+        matching = f"""SELECT rowid, -{score} AS score FROM {table}
+            WHERE {table} MATCH ? {self._within} ORDER BY rowid DESC LIMIT ?"""
+        rows = self.db.execute(
+            f"SELECT * FROM ({matching}) ORDER BY score DESC, 1 LIMIT ?", (match, 4 * _MOST_SCORED, depth)
+        )
+        return dict(rows)
+
+    def _frequency(self, item: str) -> int:
+        if item not in self._frequencies:
+            self._frequencies[item] = self.db.execute(
+                "SELECT count(*) FROM stems WHERE stems MATCH ?", (item,)
+            ).get
+        return self._frequencies[item]
+
+    def _variants(self, word: str) -> list[str]:
+        stem = self._stem(word)
+        return [
+            form
+            for form in self._forms.get(stem, ())
+            if self._stem(form) != stem and self._frequency(phrase(form))
+        ]
+
+    def _is_fragment(self, word: str) -> bool:
+        return bool(
+            self.db.execute("SELECT 1 FROM trigrams WHERE trigrams MATCH ? LIMIT 1", (phrase(word),)).get
+        )
+
+    def _correct(self, word: str) -> str | None:
+        if not 4 <= len(word) <= 30 or not word.isalpha():
+            return None
+        edits = msgspec.json.encode(list(one_edit_away(word))).decode()
+        near = [
+            row[0]
+            for row in self.db.execute(
+                "SELECT word FROM words WHERE word IN (SELECT value FROM json_each(?))", (edits,)
+            )
+        ]
+        if not near and len(word) >= 7:
+            alike = self.db.execute(
+                """SELECT word FROM words WHERE word >= ?1 AND word < ?1 || char(1114111)
+                AND abs(length(word) - ?2) <= 2 LIMIT 3000""",
+                (word[:2], len(word)),
+            )
+            near = difflib.get_close_matches(word, [row[0] for row in alike], n=1, cutoff=0.8)
+        present = [candidate for candidate in near if self._frequency(phrase(candidate))]
+        return max(present, key=lambda candidate: self._frequency(phrase(candidate)), default=None)
+
+
+def _blend(scores: Scores, bonus: Scores, weight: float) -> Scores:
+    blended = {chunk: score + weight * bonus.get(chunk, 0) for chunk, score in scores.items()}
+    return dict(sorted(blended.items(), key=lambda item: -item[1]))
+
+
+def _fuse(lists: list[tuple[float, Scores]]) -> Scores:
+    filled = [(weight, scores) for weight, scores in lists if scores]
+    fused: Scores = filled[0][1] if len(filled) == 1 else {}
+    for weight, scores in filled if len(filled) > 1 else ():
+        for rank, chunk in enumerate(scores):
+            fused[chunk] = fused.get(chunk, 0) + weight / (_RRF_K + rank)
+    best = max(fused.values(), default=1) or 1
+    return {chunk: score / best for chunk, score in _blend(fused, {}, 0).items()}

@@ -1,0 +1,74 @@
+"""Prepares text for the full-text tables, and queries to match it. No I/O."""
+
+import re
+import unicodedata
+from operator import add
+
+UNSPACED = re.compile(
+    r"[\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\u0e00-\u0e7f\U00020000-\U0002ffff]+"
+)
+_WORD = re.compile(r"[^\W_]+")
+_TO_SPACES = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
+_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+
+STOP_WORDS = frozenset(
+    """a about above after again all also am an and any anyone are as at be because been being between both but by
+    can could did do does doing done for from get had has have having he her here him his how i if in into is it
+    its just me might more most much must my no nor not of on once only or other our over same shall she should so
+    some such than that the their them then there these they this those through to too under until up upon very was
+    we were what when where whether which while who whom why will with would you your""".split()  # noqa: SIM905
+)
+# What the Porter stemmer doesn't join.
+_IRREGULAR = """run/ran begin/began/begun break/broke/broken bring/brought build/built buy/bought catch/caught
+    choose/chose/chosen come/came deal/dealt draw/drew/drawn drive/drove/driven eat/ate/eaten fall/fell/fallen feed/fed
+    feel/felt fight/fought find/found fly/flew/flown forget/forgot/forgotten freeze/froze/frozen give/gave/given
+    go/went/gone grow/grew/grown hang/hung hear/heard hide/hid/hidden hold/held keep/kept know/knew/known lead/led
+    lose/lost make/made mean/meant meet/met pay/paid ride/rode/ridden rise/rose/risen say/said see/saw/seen
+    seek/sought sell/sold send/sent shake/shook/shaken show/shown sing/sang/sung sink/sank/sunk sit/sat sleep/slept
+    speak/spoke/spoken spend/spent spin/spun stand/stood steal/stole/stolen stick/stuck strike/struck swim/swam/swum
+    take/took/taken teach/taught tell/told think/thought throw/threw/thrown understand/understood wake/woke/woken
+    wear/wore/worn win/won write/wrote/written bind/bound override/overrode/overridden overwrite/overwrote/overwritten
+    rewrite/rewrote/rewritten rebuild/rebuilt undo/undid/undone child/children man/men woman/women person/people
+    foot/feet tooth/teeth mouse/mice goose/geese index/indices matrix/matrices vertex/vertices vortex/vortices
+    analysis/analyses axis/axes criterion/criteria phenomenon/phenomena radius/radii leaf/leaves half/halves"""
+IRREGULAR_FORMS = tuple(tuple(group.split("/")) for group in _IRREGULAR.split())
+
+
+def _pairs(run: re.Match[str]) -> str:
+    """Each character begins one token, so a prefix search finds a word of one character too."""
+    return f" {' '.join(map(add, run[0], run[0][1:] + ' '))} "
+
+
+def segmented(text: str) -> str:
+    return text if text.isascii() else UNSPACED.sub(_pairs, unicodedata.normalize("NFKC", text))
+
+
+def words_in(text: str) -> list[str]:
+    return text.encode().translate(_TO_SPACES).decode().split() if text.isascii() else _WORD.findall(text)
+
+
+def humps(word: str) -> list[str]:
+    return _HUMP.split(word)
+
+
+def for_index(text: str) -> tuple[str, set[str]]:
+    """The text for the stem table, with camelCase also taken apart; and its distinct words of some length."""
+    text = segmented(text)
+    distinct = {word for word in set(words_in(text)) if 3 < len(word) <= 64}
+    parts = [
+        " ".join(humps(word))
+        for word in distinct
+        if not word[1:].islower() and not word.isupper() and word.isalpha()
+    ]
+    return " ".join([text, *parts]), set(" ".join(distinct).lower().split())
+
+
+def one_edit_away(word: str) -> set[str]:
+    letters = set("abcdefghijklmnopqrstuvwxyz" + word)
+    splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
+    edits = {start + rest[1:] for start, rest in splits} | {
+        start + rest[1:2] + rest[:1] + rest[2:] for start, rest in splits
+    }
+    return edits | {
+        start + letter + rest[skip:] for start, rest in splits for letter in letters for skip in (0, 1)
+    }

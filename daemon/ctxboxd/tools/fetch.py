@@ -1,0 +1,130 @@
+"""ctx_fetch_and_index."""
+
+import importlib
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import trio
+from msgspec import Meta
+from msgspec.structs import replace
+
+from ctxboxd.digest.text import counted, human_size, printable, shorten, size_of
+from ctxboxd.errors import Refusal
+from ctxboxd.jobs.scope import Scope
+from ctxboxd.runs import journal
+from ctxboxd.tools.base import Call, Operation, Params, Reply
+from ctxboxd.tools.knowledge import ChunkSize, Queries, SourceName, check_source_name, with_base
+from ctxboxd.tools.search import DEFAULT_LIMIT, SearchReply, search_base
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+    from ctxboxd.knowledge.store import Source
+
+
+class FetchParams(Params, kw_only=True):
+    url: Annotated[str, Meta(max_length=8000)]
+    queries: Annotated[Queries, Meta(description="Search the page in the same call")] = []
+    source: SourceName | None = None
+    chunk_size: ChunkSize = 500
+    force: Annotated[bool, Meta(description="Ignore the cache")] = False
+    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in milliseconds; default 24 h")] = (
+        86_400_000
+    )
+
+
+class FetchReply(SearchReply, kw_only=True):
+    source: str
+    url: str
+    cached: bool
+    chunks: int
+
+
+async def _obtain(
+    call: Call, scope: Scope, base: "KnowledgeBase", params: FetchParams
+) -> tuple["Source", str]:
+    """The page's source, and how it was come by."""
+    from ctxboxd.knowledge import fetch
+    from ctxboxd.knowledge.extract import Unreadable
+    from ctxboxd.knowledge.store import Source
+
+    url, limits = fetch.parse_url(params.url), scope.settings.limits
+    name = check_source_name(params.source or fetch.shown(url))
+    wanted = Source(name=name, kind="url", location=fetch.shown(url), chunk_size=params.chunk_size)
+    rules = fetch.Rules(
+        lambda host: scope.config.policy.on_host(host).enforce(),
+        scope.caller.env,
+        limits.fetched_body_bytes,
+        limits.redirects,
+    )
+    rules.check_host(url.host)
+    cached, validators = None, {}
+    for old in await trio.to_thread.run_sync(base.reader.sources, name):
+        if (old.kind, old.location, old.chunk_size) == (
+            "url",
+            wanted.location,
+            wanted.chunk_size,
+        ) and not params.force:
+            cached = old
+            rules.check_host(fetch.parse_url(old.final_url).host)
+            if 0 <= (age := time.time() - old.indexed) < params.ttl / 1000:
+                return old, f"cached {age / 60:.0f} min ago"
+            conditions = {"If-None-Match": old.etag, "If-Modified-Since": old.last_modified}
+            validators = {old.final_url: {header: value for header, value in conditions.items() if value}}
+    call.progress.say("downloading")
+    page = await fetch.fetch(url, rules, validators)
+    if page.body is None and cached:
+        await base.define(replace(cached, indexed=time.time()))
+        return cached, "cached, and unchanged"
+    call.progress.say("indexing")
+    source = replace(
+        wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified
+    )
+    try:
+        await base.put_text(source, page.body or b"", page.media_type, page.charset)
+    except Unreadable as why:
+        raise Refusal(
+            f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version."
+        ) from None
+    return source, "fetched"
+
+
+async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
+    scope = await call.scope()
+    await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.fetch")
+    subject = shorten(printable(params.url.rpartition("@")[2]), 300)
+
+    async def work(base: "KnowledgeBase", allowed: "Permission") -> FetchReply:
+        try:
+            source, how = await _obtain(call, scope, base, params)
+        except Refusal as refusal:
+            await trio.to_thread.run_sync(
+                journal.note, scope.data, "refused", subject, printable(str(refusal))
+            )
+            raise
+        await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
+        totals = await trio.to_thread.run_sync(base.reader.totals, source.name)
+        named = f' as "{source.name}"' if source.name != source.final_url else ""
+        budget = scope.settings.budget()
+        sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
+        text = shorten(f"{source.final_url} · {how} · indexed{named}: {sizes}", budget // 2)
+        reply = FetchReply(
+            text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks
+        )
+        if params.queries:
+            found = await search_base(
+                base, allowed, params.queries, source.name, DEFAULT_LIMIT, budget - size_of(text) - 1
+            )
+            reply.text, reply.results = f"{text}\n{found.text}", found.results
+        return reply
+
+    return await with_base(call, scope, work)
+
+
+FETCH = Operation(
+    "ctx_fetch_and_index",
+    "Fetch a web page or PDF and index it as Markdown, without reading it into the conversation. With queries, "
+    "the hits come back too.",
+    FetchParams,
+    fetch_and_index,
+    {"destructiveHint": False, "openWorldHint": True},
+)
