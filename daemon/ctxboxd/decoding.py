@@ -57,7 +57,7 @@ def is_binary(data: bytes) -> bool:
         return "\0" in data[:8192].decode(encoding, errors="replace")
     sample = data[:_SAMPLE].rstrip(b"\0") or data[:1]
     odd_bytes = len(sample.translate(None, _TEXT_BYTES))
-    return data.startswith(_BINARY_STARTS) or b"\0" in sample or odd_bytes > 1 + len(sample) // 50
+    return data.startswith(_BINARY_STARTS) or b"\0\0" in sample or odd_bytes > 1 + len(sample) // 50
 
 
 def decode(data: bytes, declared: str | None = None) -> str:

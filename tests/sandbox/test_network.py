@@ -99,17 +99,22 @@ def kept_text(box):
 def test_gh_authenticates_only_with_its_grant(box):
     box.which("gh")
     token = "gho_madeUp0123456789"
-    box.write(box.home / ".config/gh/hosts.yml", f"github.localhost:\n  oauth_token: {token}\n  user: me\n")
     with http_server(lambda _: (200, {"Content-Type": "application/json"}, '{"login": "me"}')) as server:
-        box.env["GH_HOST"] = "github.localhost"
-        box.configure({"sandbox.allowHosts": [f"api.github.localhost:{server.port}"]})
-        script = f"gh api http://api.github.localhost:{server.port}/user --jq .login"
+        host = box.env["GH_HOST"] = f"127.0.0.1:{server.port}"
+        box.write(box.home / ".config/gh/hosts.yml", f"{host}:\n  oauth_token: {token}\n  user: me\n")
+        box.configure({"sandbox.allowHosts": [host]})
+        script = f"gh api {server.url}/user --jq .login"
         without = box.run("shell", f"cat ~/.config/gh/hosts.yml; {script}")
         assert without.returncode and token not in without.stdout and "ctxbox grant gh" in without.stdout
         box.configure({"grants": ["gh"]})
         assert box.ok("shell", script) == "me"
         assert server.requests[-1].headers["Authorization"] == f"token {token}"
-    assert box.ok("shell", f'echo "$GH_TOKEN"; cat ~/.config/gh/hosts.yml # {token}').count("[masked]") == 2
+    assert (
+        box.ok("shell", f'echo "$GH_ENTERPRISE_TOKEN"; cat ~/.config/gh/hosts.yml # {token}').count(
+            "[masked]"
+        )
+        == 2
+    )
     assert token not in kept_text(box)
 
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -63,6 +63,7 @@ class KnowledgeBase:
         self._wake, self._fresh = trio.Event(), trio.Event()
         self._gate_seen: ReadGate | None = None
         self._refreshed_at = 0.0
+        self._long_jobs = 0
 
     async def put_text(
         self, source: Source, data: bytes, media_type: str = "", charset: str | None = None
@@ -97,11 +98,15 @@ class KnowledgeBase:
 
     async def _sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
         report("listing files")
-        earlier = await trio.to_thread.run_sync(self.reader.sources, source.name)
-        stored = await trio.to_thread.run_sync(self.reader.documents, source.name)
-        found = self._scans[source.name] = await trio.to_thread.run_sync(
-            scan, source, *allowed, abandon_on_cancel=True
+        earlier, stored, found = await trio.to_thread.run_sync(
+            lambda: (
+                self.reader.sources(source.name),
+                self.reader.documents(source.name),
+                scan(source, *allowed),
+            ),
+            abandon_on_cancel=True,
         )
+        self._scans[source.name] = found
         self._rewatch()
         same_cut = [old.chunk_size for old in earlier] == [source.chunk_size]
         changed = [
@@ -124,10 +129,14 @@ class KnowledgeBase:
 
         # The last batch goes with the removals and the mark of completion, so a small source is one transaction.
         *first, last = list(_batches(changed)) or [[]]
-        async with trio.open_nursery() as nursery:
-            shared = iter(first)
-            for _ in range(2):
-                nursery.start_soon(write, shared, replace(source, indexed=0), [])
+        if sum(file.size for file in last) > 2 * _BATCH_BYTES and len(stored) > 1:
+            first, last = [*first, last], []
+        if first:
+            with self._long_work():
+                async with trio.open_nursery() as nursery:
+                    shared = iter(first)
+                    for _ in range(2):
+                        nursery.start_soon(write, shared, replace(source, indexed=0), [])
         if changed or gone or earlier != [source] or not source.indexed:
             await write(iter([last]), replace(source, indexed=time.time()), gone)
             stored = await trio.to_thread.run_sync(self.reader.documents, source.name)
@@ -137,6 +146,16 @@ class KnowledgeBase:
             if (old := stored.get(file.name)) and (reason := old.skipped)
         }
         return Synced(fresh, len(gone), found.skipped | unreadable)
+
+    @contextmanager
+    def _long_work(self) -> Iterator[None]:
+        """Searches don't wait for this."""
+        self._long_jobs += 1
+        self._fresh.set()
+        try:
+            yield
+        finally:
+            self._long_jobs -= 1
 
     async def _changed(self, relist: bool) -> None:
         if relist:
@@ -175,9 +194,7 @@ class KnowledgeBase:
 
     async def _files_changed(self, paths: set[str]) -> None:
         for name, found in self._scans.items():
-            folders = set(found.folders)
-            matters = (path for path in paths if found.skipped.get(path) not in ("ignored", "excluded"))
-            if any(path in folders or os.path.dirname(path) in folders for path in matters):
+            if any(map(found.is_affected_by, paths)):
                 self.mark_stale({name})
 
     def _watching_anew(self) -> None:
@@ -196,9 +213,9 @@ class KnowledgeBase:
         if (self._gate_seen is not None and gate != self._gate_seen) or unwatched:
             self.mark_stale()
         self._gate_seen = gate
-        with trio.move_on_after(seconds):
+        with trio.move_on_after(0 if self._long_jobs else seconds):
             await self._fresh.wait()
-        return self._fresh.is_set()
+        return self._fresh.is_set() and not self._long_jobs
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
@@ -232,9 +249,7 @@ class KnowledgeBase:
             ]:
                 if not (everything or name in names):
                     continue
-                if (turn := self._turn(name)).locked():
-                    self._fresh.set()  # A caller is indexing it; searches don't wait for that.
-                async with turn:
+                async with self._turn(name):
                     for source in await trio.to_thread.run_sync(self.reader.sources, name):
                         synced = (
                             await self._sync(source, allowed, lambda _: None) if source.is_on_disk else None

@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+import unicodedata
 from typing import Literal, NamedTuple
 
 from ctxboxd.decoding import decode, is_binary
@@ -82,6 +83,7 @@ def extract(
     text = decode(data, charset).rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
+    text = unicodedata.normalize("NFC", text)
     kind = _format(name, media_type, text[:500])
     if kind == "html":
         text, kind = _from_html(text, url), "markdown"

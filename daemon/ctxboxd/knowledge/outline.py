@@ -26,6 +26,8 @@ _DEFINITION = re.compile(
     r"(?:def|defp|class|function|func|fn|impl|struct|enum|trait|interface|module|defmodule|type|sub) [^\n{:=]{1,100})",
     re.MULTILINE,
 )
+# Strings, which stay; then comments and Markdown fences, which people leave in JSON files.
+_JSON_ASIDES = re.compile(r'("(?:[^"\\]|\\.)*+")|(?://|```)[^\n]*|/\*.*?\*/', re.DOTALL)
 _SPACE = re.compile(r"[\s,:]*")
 _SMALLEST_DEFINITION = 200
 
@@ -118,6 +120,8 @@ class _Member(NamedTuple):
 
 def json_paths(text: str, size: int) -> list[Cut]:
     """Cuts in the text as written, so digits and line numbers stay. Raises ValueError if it isn't JSON."""
+    if "//" in text or "/*" in text or "```" in text:
+        text = _JSON_ASIDES.sub(lambda match: match[1] or " " * len(match[0]), text)
     decoder = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, strict=False)
     cuts: list[Cut] = []
 

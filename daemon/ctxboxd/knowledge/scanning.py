@@ -22,9 +22,17 @@ Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 class Scan:
     def __init__(self) -> None:
         self.files: list[File] = []
-        self.folders: list[str] = []
+        self.folders: set[str] = set()
+        # For a single file: its path, and where its links lead.
+        self.only: set[str] | None = None
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
+
+    def is_affected_by(self, path: str) -> bool:
+        if self.skipped.get(path) in ("ignored", "excluded") and not path.endswith("/.gitignore"):
+            return False
+        inside = os.path.dirname(path) in self.folders if self.only is None else path in self.only
+        return inside or path in self.folders
 
 
 def file_stamp(status: os.stat_result) -> str:
@@ -66,14 +74,15 @@ def _inherited(root: str) -> Ignores:
 def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
     found, root = Scan(), source.location
     if source.kind == "file":
-        found.folders += {os.path.dirname(root), os.path.dirname(os.path.realpath(root))}
+        found.only = {root, os.path.realpath(root)}
+        found.folders = set(map(os.path.dirname, found.only))
         _consider(found, source.name, root, os.path.realpath(root), gate, most_bytes)
         return found
     include, exclude = _spec(source.include), _spec(source.exclude)
     prefix, real_root = "" if source.name == "." else f"{source.name.rstrip('/')}/", os.path.realpath(root)
     waiting = [(root, _inherited(root))]
     for folder, inherited in waiting:
-        found.folders.append(folder)
+        found.folders.add(folder)
         entries = _entries(found, folder)
         ignores = (
             _with_file(inherited, folder)

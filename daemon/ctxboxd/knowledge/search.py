@@ -18,7 +18,7 @@ _NEIGHBOUR_WEIGHT, _FEEDBACK_WEIGHT = 0.25, 0.35
 _FEEDBACK_CHUNKS, _FEEDBACK_WORDS, _FEEDBACK_FROM = 4, 10, 5
 _PARTIAL_WEIGHT, _WHOLE_WORD_WEIGHT = 1.0, 0.2
 # Scoring costs microseconds a chunk, so past this many only chunks with a rarer term are scored.
-_MOST_SCORED = 5000
+_MOST_SCORED = 4000
 _DEPTH = 100
 
 Scores = dict[int, float]
@@ -47,7 +47,9 @@ class Searcher:
         self._forms = {self._stem(form): group for group in IRREGULAR_FORMS for form in group}
 
     def _stem(self, word: str) -> str:
-        return "".join(token[2] for token in self._tokenizer(word.encode(), apsw.FTS5_TOKENIZE_QUERY, None))
+        return "".join(
+            str(token[-1]) for token in self._tokenizer(word.encode(), apsw.FTS5_TOKENIZE_QUERY, None)
+        )
 
     def rank(self, text: str, documents: list[int] | None, limit: int) -> Ranking:
         if (version := self.db.pragma("data_version")) != self._version or len(self._frequencies) > 50_000:

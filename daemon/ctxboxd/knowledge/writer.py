@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import apsw
@@ -37,10 +38,15 @@ class _Document(NamedTuple):
     skipped: str | None = None
 
 
+@lru_cache(4)
+def _connection(path: str, _inode: int) -> apsw.Connection:
+    return store.connect(path)
+
+
 @contextmanager
 def _opened(path: str) -> Iterator[apsw.Connection]:
-    with store.explained(path), closing(store.connect(path)) as db:
-        yield db
+    with store.explained(path):
+        yield _connection(path, os.stat(path).st_ino)
 
 
 def _prepare(name: str, size: int, text: Text, chunk_size: int, file: File | None = None) -> _Document:
@@ -180,6 +186,6 @@ def purge(path: str, names: list[str]) -> None:
 
 def tidy(path: str) -> None:
     """Empties the write-ahead log, unless a search is using it."""
-    with _opened(path) as db, suppress(apsw.BusyError):
+    with store.explained(path), closing(store.connect(path)) as db, suppress(apsw.BusyError):
         db.set_busy_timeout(200)
         db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
