@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ctxbox import lifecycle
+from ctxbox.completion import completion_script
 from ctxbox.connection import RemoteError, call
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
@@ -107,6 +108,11 @@ def _hand_to(module: str) -> Callable[[Namespace], int]:
     return become
 
 
+def _completion(options: Namespace) -> int:
+    print(completion_script(build_parser(), options.shell))
+    return 0
+
+
 def _daemon(options: Namespace) -> int:
     action = {"start": lifecycle.start, "stop": lifecycle.stop, "status": lifecycle.status}[options.action]
     return show(action(Paths(os.environ)), options.json)
@@ -125,6 +131,8 @@ _HANDLERS = {
     "batch": _batch,
     "call": _call,
     "check": _check,
+    "completion": _completion,
+    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.installer")),
     "index": _index,
     "grant": _hand_to("ctxboxd.consent"),
     "trust": _hand_to("ctxboxd.consent"),

@@ -85,7 +85,11 @@ def caller() -> Json:
         raise ClientError("The current directory no longer exists. Change to one that does.") from None
     if not _is_utf8(cwd):
         raise ClientError(f"The directory name {cwd!a} is not UTF-8. Rename it.")
-    return {"cwd": cwd, "env": {name: value for name, value in os.environ.items() if _is_utf8(name + value)}}
+    return {
+        "cwd": cwd,
+        "parent": os.getppid(),
+        "env": {name: value for name, value in os.environ.items() if _is_utf8(name + value)},
+    }
 
 
 def _is_utf8(text: str) -> bool:

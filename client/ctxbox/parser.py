@@ -4,6 +4,7 @@ import os
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 
 from ctxbox import __version__
+from ctxbox.hook import HOSTS
 
 
 def _directory(text: str) -> str:
@@ -124,6 +125,32 @@ def build_parser() -> ArgumentParser:
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
     command("doctor", "check the installation, and name the fix for each problem", "", "doctor")
+
+    stats = command("stats", "show bytes produced against bytes returned", "--days 7", "stats")
+    stats.add_argument("--days", type=int, metavar="N", help="how many days of use; default 14")
+    stats.set_defaults(bars=os.isatty(1))
+
+    install = command("install", "register ctxbox's MCP server and hooks in an editor", "claude-code")
+    uninstall = command("uninstall", "remove ctxbox from an editor's settings", "claude-code")
+    for installer in (install, uninstall):
+        installer.add_argument("host", choices=HOSTS)
+        installer.add_argument(
+            "--project", action="store_true", help="in this project's settings, not the user's"
+        )
+    service = command("service", "let systemd or launchd start the daemon", "install")
+    service.add_argument("action", choices=["install", "uninstall"])
+    for installer in (install, uninstall, service):
+        installer.add_argument("--dry-run", action="store_true", help="show the changes and make none")
+
+    hook = command(
+        "hook", "answer an editor's hook event from standard input", "claude-code < event.json", reports=False
+    )
+    hook.add_argument("host", choices=HOSTS)
+
+    completion = command(
+        "completion", "print a shell's completion script", "bash >> ~/.bashrc", reports=False
+    )
+    completion.add_argument("shell", choices=["bash", "zsh", "fish"])
 
     daemon = command("daemon", "start, stop or inspect the daemon", "status")
     daemon.add_argument("action", choices=["start", "stop", "status"])

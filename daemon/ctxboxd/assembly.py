@@ -22,6 +22,7 @@ from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
 from ctxboxd.runs.store import RunStore
+from ctxboxd.runs.usage import Usage
 from ctxboxd.runtimes.detect import RuntimeCache
 from ctxboxd.tools.base import Services
 from ctxboxd.watching import FolderWatcher
@@ -52,6 +53,7 @@ class Daemon:
             jobs=Jobs(Runner(self._stage, setups), queue, runs, self._retention, self._lifetime.working),
             runs=runs,
             library=Library(),
+            usage=Usage(f"{paths.data}/usage.json"),
             digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
             pattern_workers=WorkerPool(4),
         )
@@ -67,6 +69,7 @@ class Daemon:
             chores.start_soon(self._obey, signals)
             chores.start_soon(self._watcher.run)
             chores.start_soon(self._retention.run)
+            chores.start_soon(services.usage.keep_saved)
             chores.start_soon(services.library.run)
             chores.start_soon(services.jobs.host_background)
             chores.start_soon(services.digest_workers.retire_idle)

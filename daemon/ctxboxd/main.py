@@ -11,6 +11,7 @@ from logging.handlers import RotatingFileHandler
 
 from ctxbox import __version__
 from ctxbox.paths import Paths
+from ctxboxd.rpc.activation import from_launchd, from_systemd
 from ctxboxd.rpc.listener import Claim
 
 
@@ -19,15 +20,17 @@ def main() -> None:
         prog="ctxboxd", description="Run the ctxbox daemon in the foreground. `ctxbox` starts it on demand."
     )
     parser.add_argument("--version", action="version", version=f"ctxboxd {__version__}")
-    parser.parse_args()
+    parser.add_argument("--launchd", action="store_true", help="take the socket from launchd")
+    options = parser.parse_args()
     paths = Paths(os.environ)
     claim = Claim(paths)
     try:
-        # A client's look at the lock holds it for an instant, so one try isn't enough.
-        if not claim.acquire(patience=0.2):
+        passed = from_launchd() if options.launchd else from_systemd()
+        # A client's look at the lock holds it for an instant, and a service may follow a draining daemon.
+        if not claim.acquire(patience=30 if passed else 0.2):
             print("ctxboxd: another daemon is running", file=sys.stderr)
             return
-        listener = claim.bind()
+        listener = passed or claim.bind()
         _set_up_process(paths)
     except OSError as error:
         sys.exit(f"ctxboxd: can't use {paths.data}: {error}. Make it writable, or set CTXBOX_HOME.")

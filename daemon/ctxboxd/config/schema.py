@@ -39,6 +39,10 @@ class PolicySettings(Section, frozen=True):
     inherit: bool = True
 
 
+class HookSettings(Section, frozen=True):
+    routing: Literal["advise", "enforce", "off"] = "advise"
+
+
 class OwnGrant(Section, frozen=True):
     env: tuple[Text, ...] = ()
     files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = ()
@@ -71,6 +75,7 @@ class Settings(Section, frozen=True):
     working_directory: Text = "workspace:/"
     sandbox: SandboxSettings = SandboxSettings()
     policy: PolicySettings = PolicySettings()
+    hooks: HookSettings = HookSettings()
     grants: tuple[Text, ...] = ()
     grant: dict[str, OwnGrant] = {}
     limits: Limits = Limits()

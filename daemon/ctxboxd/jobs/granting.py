@@ -55,7 +55,11 @@ def _gh(outside: _Outside) -> Found:
         if host in ("github.com", "github.localhost")
         else ("GH_ENTERPRISE_TOKEN",)
     )
-    token = "" if any(map(outside.env.get, names)) else outside.ask("gh", "auth", "token", "--hostname", host).strip()
+    token = (
+        ""
+        if any(map(outside.env.get, names))
+        else outside.ask("gh", "auth", "token", "--hostname", host).strip()
+    )
     return {names[0]: token} if token else {}, [host]
 
 

@@ -10,7 +10,9 @@ from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.errors import Refusal
 from ctxboxd.files import expand_home, is_within
+from ctxboxd.policy.decide import Policy
 from ctxboxd.project.caller import Caller
+from ctxboxd.project.editors import Whereabouts
 from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
 
 
@@ -63,6 +65,7 @@ class Scopes:
         self.projects_dir = f"{paths.data}/projects"
         self._config = config
         self._on_new = on_new
+        self.whereabouts = Whereabouts()
         # The PATH of each workspace lately seen, newest last.
         self._recent: dict[str, str] = {}
 
@@ -70,9 +73,20 @@ class Scopes:
         """Blocks. Works even when the project's settings are broken."""
         return f"{self.projects_dir}/{find_workspace(caller).key}"
 
+    def resolve_or_default(self, caller: Caller, cwd: str | None = None) -> tuple[Scope, str | None]:
+        """Blocks. For what runs nothing: with broken settings, the defaults and what is wrong."""
+        try:
+            return self.resolve(caller, cwd), None
+        except Refusal as refusal:
+            workspace = find_workspace(caller)
+            defaults = Config(Settings(), Policy((), (workspace.root,), caller.home))
+            return Scope(caller, workspace, defaults, self.data_folder(caller)), str(refusal)
+
     def resolve(self, caller: Caller, cwd: str | None = None) -> Scope:
         """Blocks."""
         origin = workspace = find_workspace(caller)
+        if reported := self.whereabouts.root_for(caller.parent, workspace.project):
+            workspace = worktree_holding(reported, workspace, caller.home)
         if cwd and "\0" not in cwd:
             workspace = worktree_holding(os.path.join(workspace.root, cwd), workspace, caller.home)
         if self._recent.get(workspace.root) != caller.search_path:

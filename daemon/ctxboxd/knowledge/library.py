@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -34,6 +35,15 @@ class Library:
         if not self._loaded:
             await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.base")
             self._loaded = True
+
+    @staticmethod
+    def source_names(folder: str) -> list[str]:
+        """Blocks. A store that can't be read has none."""
+        if not os.path.exists(f"{folder}/knowledge.db"):
+            return []
+        from ctxboxd.knowledge.store import read_names
+
+        return read_names(f"{folder}/knowledge.db")
 
     @contextmanager
     def opened(self, folder: str) -> Iterator["KnowledgeBase"]:

@@ -79,6 +79,15 @@ class Reader:
                     else:
                         searcher.db.close(force=True)
 
+    def health(self) -> str:
+        if not self.exists():
+            return "nothing is indexed in this project"
+        with self.borrowed() as searcher:
+            if (verdict := searcher.db.execute("PRAGMA quick_check(1)").get) != "ok":
+                raise store.Damaged(f"The index {self.path} is damaged ({verdict}).")
+            sources = counted(len(store.sources_in(searcher.db)), "source")
+        return f"{sources}, {human_size(os.path.getsize(self.path))}, integrity check passed"
+
     def sources(self, name: str | None = None) -> list[Source]:
         with self.borrowed() as searcher:
             return store.sources_in(searcher.db, name)

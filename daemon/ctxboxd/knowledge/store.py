@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Literal
 
 import apsw
@@ -136,6 +136,12 @@ def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
         msgspec.json.decode(row[0], type=Source)
         for row in db.execute(f"SELECT definition FROM sources {where}", values)
     ]
+
+
+def read_names(path: str) -> list[str]:
+    with suppress(apsw.Error), closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
+        return [row[0] for row in db.execute("SELECT name FROM sources ORDER BY rowid DESC LIMIT 50")]
+    return []
 
 
 def set_aside(path: str) -> str:

@@ -13,6 +13,8 @@ class Caller(Struct, kw_only=True):
     env: dict[str, str] = {}
     # The folders that an MCP client has open.
     roots: list[str] = []
+    # The pid of the process that started the client: it ties an editor's hooks to its MCP server.
+    parent: int = 0
 
     def __post_init__(self) -> None:
         if not self.cwd.startswith("/") or "\0" in self.cwd:

@@ -94,7 +94,7 @@ def nests_deeper(line: bytes, limit: int) -> bool:
     return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
 
 
-def _decode(line: bytes) -> Any:
+def decode_json(line: bytes) -> Any:
     try:
         return msgspec.json.decode(line)
     except msgspec.DecodeError:
@@ -118,7 +118,7 @@ def parse(line: bytes, depth_limit: int) -> Message | Fault | list[Message | Fau
         message = f"The request nests deeper than limits.jsonDepth ({depth_limit}). Flatten it."
         return Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(line))
     try:
-        value = _decode(line)
+        value = decode_json(line)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         return Fault(codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line.")
     if value == []:

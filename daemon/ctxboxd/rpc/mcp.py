@@ -143,7 +143,7 @@ class McpSession:
         try:
             arguments = operation.parse(asked.arguments or {})
             async with self._link.reporting(asked.meta) as progress:
-                reply = await operation.handler(
+                reply = await operation.invoke(
                     Call(self._services, self._rooted_caller(), progress), arguments
                 )
             text, failed = reply.text or "(no output)", reply.failed

@@ -6,13 +6,17 @@ import socket
 
 import trio
 
+from ctxbox.hook import GREETING
 from ctxbox.peer import peer_uid
 from ctxboxd.config.schema import Limits
 from ctxboxd.errors import Refusal
+from ctxboxd.rpc.activation import notify_ready
+from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.session import Session
 from ctxboxd.tools.base import Services
+from ctxboxd.tools.hooks import Hooks
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +30,7 @@ class Server:
         self._claim = claim
         self._sessions: set[Session] = set()
         self._limits = Limits()
+        self._hooks = Hooks()
 
     async def reload(self) -> None:
         """Take up changed settings where no call would: request limits, and editors' tool lists."""
@@ -41,6 +46,7 @@ class Server:
 
     async def serve(self, listener: socket.socket) -> None:
         await self.reload()
+        notify_ready()
         async with trio.open_nursery() as sessions:
             async with trio.open_nursery() as accepting:
                 accepting.start_soon(self._keep_listening, listener, sessions)
@@ -86,14 +92,28 @@ class Server:
 
     async def _converse(self, connection: trio.socket.SocketType) -> None:
         with connection:
-            session = Session(
-                trio.SocketStream(connection), self._services, self._lifetime, lambda: self._limits
-            )
-            self._sessions.add(session)
             try:
                 if peer_uid(connection) == os.getuid():  # type: ignore[arg-type]
-                    await session.serve()
+                    await self._speak(trio.SocketStream(connection))
+            except (trio.BrokenResourceError, Refusal):
+                pass  # Only a hook ends this way, and its client steps aside.
             except Exception:
                 log.exception("a connection failed")
-            finally:
-                self._sessions.discard(session)
+
+    async def _speak(self, stream: trio.SocketStream) -> None:
+        start = b""
+        while not start and not self._lifetime.over.is_set():
+            with trio.move_on_after(1):
+                if not (start := bytes(await stream.receive_some(1 << 18))):
+                    return
+        if start[:1] == GREETING[:1]:
+            with self._lifetime.working():
+                return await answer_hook(
+                    stream, start, self._services, self._hooks, self._limits.request_bytes
+                )
+        session = Session(stream, self._services, self._lifetime, lambda: self._limits)
+        self._sessions.add(session)
+        try:
+            await session.serve(start)
+        finally:
+            self._sessions.discard(session)

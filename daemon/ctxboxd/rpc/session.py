@@ -55,13 +55,14 @@ class Session:
     def _speak(self, methods: dict[str, Method]) -> None:
         self._methods = {name: for_jsonrpcserver(method) for name, method in methods.items()}
 
-    async def serve(self) -> None:
+    async def serve(self, start: bytes) -> None:
+        """`start` is what has been read already."""
         with self._link.alive:
             async with trio.open_nursery() as calls:
                 reading = trio.CancelScope()
                 calls.start_soon(self._interrupt_at_end, reading)
                 with reading:
-                    await self._read(calls)
+                    await self._read(calls, start)
                     await self._outlast_half_close(calls)
                     self._link.alive.cancel()
             if self._greeted:
@@ -73,10 +74,10 @@ class Session:
         for scope in (reading, *self._calls):
             scope.cancel()
 
-    async def _read(self, calls: trio.Nursery) -> None:
+    async def _read(self, calls: trio.Nursery, data: bytes) -> None:
         framer = Framer()
         with suppress(trio.BrokenResourceError):
-            while data := await self._stream.receive_some(1 << 18):
+            while data:
                 limits = self._limits()
                 for line in framer.feed(data, limits.request_bytes):
                     if isinstance(line, Fault):
@@ -87,6 +88,7 @@ class Session:
                         )
                     else:
                         await self._begin(calls, parse(line, limits.json_depth))
+                data = bytes(await self._stream.receive_some(1 << 18))
 
     async def _outlast_half_close(self, calls: trio.Nursery) -> None:
         """A client that closed only its sending side, as `nc` does, still gets its answers."""
@@ -160,7 +162,7 @@ class Session:
             )
         caller = typed(params.pop("caller"), Caller, "`caller`")
         async with self._link.reporting(typed(params.pop("_meta", {}), dict, "`_meta`")) as progress:
-            return await operation.handler(Call(self._services, caller, progress), operation.parse(params))
+            return await operation.invoke(Call(self._services, caller, progress), operation.parse(params))
 
     async def _hello(self, params: Json) -> Json:
         hello = typed(params, Hello, "daemon.hello request")

@@ -9,21 +9,20 @@ import msgspec
 
 from ctxboxd.files import read_small
 
+Kind = Literal["ran", "refused", "fetched", "edited"]
 _LARGEST = 2 << 20
 
 
 class Event(msgspec.Struct, omit_defaults=True):
     time: float
-    kind: Literal["ran", "refused", "fetched"]
+    kind: Kind
     # The start of the script, or the path or URL.
     subject: str
     detail: str
     id: str = ""
 
 
-def note(
-    project: str, kind: Literal["ran", "refused", "fetched"], subject: str, detail: str, run_id: str = ""
-) -> None:
+def note(project: str, kind: Kind, subject: str, detail: str, run_id: str = "") -> None:
     """A full disk must not turn a result into an error."""
     line = msgspec.json.encode(Event(round(time.time(), 3), kind, subject, detail, run_id)) + b"\n"
     path = f"{project}/log.jsonl"

@@ -18,7 +18,7 @@ from ctxboxd.errors import Refusal
 from ctxboxd.files import read_small, write_atomically
 
 FORMAT = 1
-State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted"]
+State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
 
@@ -43,10 +43,12 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
     @property
     def succeeded(self) -> bool:
-        return self.state == "exited" and self.exit_code == 0
+        return self.state == "captured" or (self.state == "exited" and self.exit_code == 0)
 
     @property
     def status(self) -> str:
+        if self.state == "captured":  # From an editor's own tool, which didn't say how it ended.
+            return "output of the editor's tool"
         if self.state == "interrupted":
             return "interrupted: the daemon stopped"
         signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from ctxbox.paths import Paths
 from ctxboxd.config.store import ConfigStore
+from ctxboxd.digest.text import size_of
 from ctxboxd.errors import BadArguments
 from ctxboxd.jobs.backends import Backends
 from ctxboxd.jobs.jobs import Jobs
@@ -19,6 +20,7 @@ from ctxboxd.jobs.setup import Setups
 from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.store import RunStore
+from ctxboxd.runs.usage import Usage
 from ctxboxd.workers.pool import WorkerPool
 
 Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
@@ -36,6 +38,7 @@ class Services:
     jobs: Jobs
     runs: RunStore
     library: Library
+    usage: Usage
     # Digests and patterns have a pool each, so that slow patterns can't hold up replies.
     digest_workers: WorkerPool
     pattern_workers: WorkerPool
@@ -46,6 +49,8 @@ class Progress:
     """An operation says here what it is doing; the connection reports that at its own pace."""
 
     message: str = "running"
+    # The bytes of output or content that the call has dealt with.
+    produced: int = 0
 
     def say(self, message: str) -> None:
         self.message = message
@@ -103,6 +108,12 @@ class Operation:
     hints: dict[str, bool] | None = None
     # Listed only while this language is enabled.
     language: str | None = None
+
+    async def invoke(self, call: Call, params: Params) -> Reply:
+        reply = await self.handler(call, params)
+        if self.hints is not None:
+            call.services.usage.count(self.name, call.progress.produced, size_of(reply.text))
+        return reply
 
     def parse(self, arguments: dict[str, Any]) -> Params:
         try:

@@ -2,29 +2,39 @@
 
 import os
 from collections.abc import Iterator
-from typing import Literal
+from itertools import product
+from typing import TYPE_CHECKING, Literal
 
 import trio
 from msgspec import Struct
 
 from ctxbox import __version__
-from ctxboxd.config.schema import Settings
-from ctxboxd.config.store import Config
+from ctxbox.hook import HOSTS
 from ctxboxd.digest.text import printable
 from ctxboxd.errors import Refusal
+from ctxboxd.files import read_text_or_empty
+from ctxboxd.hosts import install
+from ctxboxd.hosts.service import service_files
 from ctxboxd.jobs.backends import PREFERENCE
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
-from ctxboxd.policy.decide import Policy
-from ctxboxd.project.workspace import find_workspace
+from ctxboxd.project.caller import Caller
 from ctxboxd.runtimes.languages import LANGUAGES
 from ctxboxd.tools.base import Call, Operation, Params, Reply, Services
+from ctxboxd.tools.knowledge import with_base
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase
 
 
 class Check(Struct):
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str
+
+
+class DoctorParams(Params, kw_only=True):
+    runtimes: bool = True
 
 
 class DoctorReply(Reply, kw_only=True):
@@ -34,13 +44,9 @@ class DoctorReply(Reply, kw_only=True):
 
 def _scope(call: Call) -> tuple[Scope, Check]:
     services = call.services
-    try:
-        scope = services.scopes.resolve(call.caller)
-    except Refusal as refusal:
-        workspace = find_workspace(call.caller)
-        data = f"{services.scopes.projects_dir}/{workspace.key}"
-        defaults = Config(Settings(), Policy((), (workspace.root,), call.caller.home))
-        return Scope(call.caller, workspace, defaults, data), Check("config", "fail", str(refusal))
+    scope, problem = services.scopes.resolve_or_default(call.caller)
+    if problem:
+        return scope, Check("config", "fail", problem)
     config = scope.config
     problems = [*config.policy.warnings, *([config.ignored_note] if config.ignored else [])]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
@@ -86,12 +92,65 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
             yield Check(language.name, "warn", str(refusal))
 
 
-def _examine(call: Call) -> DoctorReply:
+def _editors(services: Services, scope: Scope) -> Iterator[Check]:
+    caller, installed = scope.caller, []
+    for host, project in product(HOSTS, (None, scope.workspace.root)):
+        name = host + " --project" * bool(project)
+        try:
+            state = install.state(host, project, caller.env, caller.home, services.paths.data)
+        except (Refusal, OSError) as error:
+            yield Check("editors", "warn", str(error))
+            continue
+        installed += [name] * (state == "installed")
+        if state == "outdated":
+            yield Check(
+                "editors", "warn", f"{host} is set up for another ctxbox; run `ctxbox install {name}`"
+            )
+    yield Check("editors", "ok", ", ".join(installed) or "none; to add one, run `ctxbox install HOST`")
+
+
+def _service(services: Services, caller: Caller) -> Check:
+    units = service_files(services.paths, caller.env, caller.home)
+    present = {path: read_text_or_empty(path) for path in units}
+    if not any(present.values()):
+        return Check("service", "ok", "started on demand; `ctxbox service install` is optional")
+    if present != units:
+        return Check("service", "warn", "the units are not this installation's; run `ctxbox service install`")
+    return Check("service", "ok", ", ".join(units))
+
+
+def _examine(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str | None]:
     services = call.services
     scope, config = _scope(call)
-    sandboxes, backend = _sandboxes(services, scope)
     daemon = Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.paths.socket}")
-    checks = [daemon, config, _workspace(scope), *sandboxes, *(_runtimes(services, scope) if backend else ())]
+    try:
+        sandboxes, backend = _sandboxes(services, scope)
+        runtimes = list(_runtimes(services, scope)) if backend and params.runtimes else []
+    except OSError as error:
+        problem = f"{error}. Free some space, make it writable, or set CTXBOX_HOME."
+        sandboxes, backend, runtimes = [Check("data", "fail", problem)], None, []
+    checks = [daemon, config, _workspace(scope), *sandboxes, *runtimes]
+    return scope, [*checks, *_editors(services, scope), _service(services, call.caller)], backend
+
+
+async def _store(call: Call, scope: Scope) -> list[Check]:
+    async def work(base: "KnowledgeBase", _allowed: object) -> Reply:
+        text = await trio.to_thread.run_sync(base.reader.health)
+        if base.watcher.problem:
+            text += f"\nwarning: files can't be watched ({base.watcher.problem}), so they are compared at each search"
+            text += "; on Linux, raise fs.inotify.max_user_watches"
+        return Reply(text=text)
+
+    try:
+        text = (await with_base(call, scope, work)).text
+    except (Refusal, OSError) as error:
+        return [Check("store", "fail", str(error))]
+    return [Check("store", "warn" if "warning" in text else "ok", text)]
+
+
+async def doctor(call: Call, params: DoctorParams) -> Reply:
+    scope, checks, backend = await trio.to_thread.run_sync(_examine, call, params)
+    checks += await _store(call, scope)
     for check in checks:
         check.detail = printable(check.detail)
     lines = (
@@ -101,8 +160,4 @@ def _examine(call: Call) -> DoctorReply:
     return DoctorReply(text="\n".join(lines), failed=failed, checks=checks, backend=backend)
 
 
-async def doctor(call: Call, _params: Params) -> Reply:
-    return await trio.to_thread.run_sync(_examine, call)
-
-
-DOCTOR = Operation("doctor", "Check the installation.", Params, doctor)
+DOCTOR = Operation("doctor", "Check the installation.", DoctorParams, doctor)

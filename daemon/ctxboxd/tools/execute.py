@@ -66,6 +66,7 @@ def digest_seconds(kept: Kept) -> float:
 
 
 async def sized_call(call: Call, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    call.progress.produced = size
     if size <= _LARGE_OUTPUT:
         return await trio.to_thread.run_sync(function, *arguments)
     call.progress.message = "reading the output"

@@ -103,6 +103,7 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
             raise
         await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
         totals = await trio.to_thread.run_sync(base.reader.totals, source.name)
+        call.progress.produced = totals.size if how == "fetched" else 0
         named = f' as "{source.name}"' if source.name != source.final_url else ""
         budget = scope.settings.budget()
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"

@@ -1,6 +1,6 @@
 """Every operation, by name."""
 
-from ctxboxd.tools import batch, doctor, execute, fetch, index, jobs, plain, read, rules, search
+from ctxboxd.tools import batch, doctor, execute, fetch, index, jobs, plain, read, rules, search, stats
 
 OPERATIONS = {
     operation.name: operation
@@ -20,6 +20,7 @@ OPERATIONS = {
         index.PURGE,
         rules.CHECK,
         rules.LOG,
+        stats.STATS,
         doctor.DOCTOR,
     )
 }

@@ -1,0 +1,1 @@
+"""Editors and service managers: their hook formats, and installing ctxbox into them."""

@@ -1,0 +1,59 @@
+"""What ctxbox has to say about an event, in each editor's format. No I/O.
+
+No format here can say "allow": that would skip the editor's own prompts.
+"""
+
+from typing import Any, NamedTuple
+
+from ctxboxd.hosts.events import Event, Json, unwrapped
+
+
+class Answer(NamedTuple):
+    deny: str = ""
+    # Text for the model to read.
+    context: str = ""
+    # What the model gets in place of a tool's output.
+    output: str = ""
+
+
+def takes_advice_before(host: str) -> bool:
+    """Elsewhere a hint can only follow the call."""
+    return host in ("claude-code", "vscode")
+
+
+def replaces_output(host: str, event: Event) -> bool:
+    return host != "vscode" and (host != "cursor" or event.tool == "mcp")
+
+
+def _in_shape_of(response: Any, text: str) -> Any:
+    blocks = [{"type": "text", "text": text}]
+    if not isinstance(response, dict):
+        return blocks if isinstance(response, list) else text
+    if "stdout" in response:
+        return {"interrupted": False, "isImage": False, **response, "stdout": text, "stderr": ""}
+    return {
+        **{key: value for key, value in response.items() if key != "structuredContent"},
+        "content": blocks,
+    }
+
+
+def render(host: str, event: Event, answer: Answer) -> Json:
+    if host == "opencode":
+        return {key: value for key, value in answer._asdict().items() if value}
+    if host == "cursor":
+        if answer.deny:
+            return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
+        replaced = {"updated_mcp_tool_output": _in_shape_of(unwrapped(event.response), answer.output)}
+        return (replaced if answer.output else {}) | (
+            {"additional_context": answer.context} if answer.context else {}
+        )
+    if host == "gemini" and (answer.deny or answer.output):
+        return {"decision": "deny", "reason": answer.deny or f"{answer.output}\n{answer.context}".strip()}
+    if host == "codex" and answer.output:
+        return {"decision": "block", "reason": f"{answer.output}\n{answer.context}".strip()}
+    specific: Json = {"additionalContext": answer.context} if answer.context else {}
+    if answer.deny:
+        specific = {"permissionDecision": "deny", "permissionDecisionReason": answer.deny}
+    elif answer.output:
+        specific["updatedToolOutput"] = _in_shape_of(event.response, answer.output)
+    return {"hookSpecificOutput": {"hookEventName": event.name, **specific}} if specific else {}

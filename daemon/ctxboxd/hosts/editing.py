@@ -1,0 +1,83 @@
+"""Adds a registration to the text of a settings file, and takes it out again. No I/O."""
+
+from collections.abc import Collection
+
+from ctxboxd.hosts import jsonc
+from ctxboxd.hosts.registrations import NAME, Registration, is_our_hook
+
+
+def containers(item: Registration) -> list[tuple[str, ...]]:
+    """The places that may have to be made for it, outermost first."""
+    hooks = [("hooks",), *(("hooks", event) for event in item.hooks)] if item.hooks else []
+    return [*((key,) for key in item.required or ()), *([(item.server[0],)] if item.server else []), *hooks]
+
+
+def with_ours(text: str, item: Registration) -> tuple[str, list[str]]:
+    """Also the containers that had to be made. Raises ValueError for a file that can't be understood."""
+    if item.script is not None:
+        return item.script, []
+    if item.file.endswith(".toml"):
+        return _toml(text, item, add=True), []
+    bare = without_ours(text, item, ()) if text.strip() else "{}\n"
+    made, edited = [], bare
+    for *outer, key in containers(item):
+        if jsonc.get(edited, [*outer, key]) is None:
+            edited = jsonc.add(edited, outer, key, (item.required or {}).get(key, [] if outer else {}))
+            made.append(".".join([*outer, key]))
+    if item.server:
+        edited = jsonc.add(edited, [item.server[0]], NAME, item.server[1])
+    for event, entry in (item.hooks or {}).items():
+        edited = jsonc.add(edited, ["hooks", event], None, entry)
+    return text if text.strip() and jsonc.get(text, []) == jsonc.get(edited, []) else edited, made
+
+
+def without_ours(text: str, item: Registration, made: Collection[str]) -> str:
+    if item.script is not None or not text.strip():
+        return "" if item.script is not None else text
+    if item.file.endswith(".toml"):
+        return _toml(text, item, add=False)
+    if item.server:
+        text = jsonc.remove(text, [item.server[0], NAME])
+    for event in item.hooks or ():
+        entries = jsonc.get(text, ["hooks", event])
+        for index, entry in reversed(list(enumerate(entries if isinstance(entries, list) else []))):
+            inner = entry.get("hooks") if isinstance(entry, dict) else None
+            ours = [
+                at
+                for at, handler in enumerate(inner if isinstance(inner, list) else [])
+                if is_our_hook(handler)
+            ]
+            if is_our_hook(entry) or (ours and len(ours) == len(inner or ())):
+                text = jsonc.remove(text, ["hooks", event, index])
+            else:
+                for at in reversed(ours):
+                    text = jsonc.remove(text, ["hooks", event, index, "hooks", at])
+    for path in reversed(containers(item)):
+        is_last_key = path[0] in (item.required or ()) and len(jsonc.get(text, [])) == 1
+        if ".".join(path) in made and (jsonc.get(text, path) in ({}, []) or is_last_key):
+            text = jsonc.remove(text, path)
+    return text
+
+
+def _toml(text: str, item: Registration, add: bool) -> str:
+    import tomlkit
+
+    assert item.server
+    section, entry = item.server
+    document = tomlkit.parse(text)
+    servers = document.get(section, {})
+    if not isinstance(servers, dict):
+        raise ValueError(f"`{section}` is not a table")
+    # Appended as text, so that taking it out gives the very same file back.
+    block = "\n" * bool(text) + tomlkit.dumps({section: {NAME: entry}})
+    if NAME not in servers:
+        edited = text + block if add else text
+    elif add and servers[NAME] == entry:
+        edited = text
+    elif not add and (text == block.lstrip() or text.endswith(block)):
+        edited = text[: -len(block)]
+    else:
+        del servers[NAME]
+        edited = tomlkit.dumps(document) + block * add
+    tomlkit.parse(edited)
+    return edited

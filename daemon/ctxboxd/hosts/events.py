@@ -1,0 +1,124 @@
+"""Every editor's hook payload as one kind of event. No I/O."""
+
+import json
+import re
+from typing import Any, Literal, NamedTuple
+
+Json = dict[str, Any]
+Moment = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
+Tool = Literal["shell", "read", "edit", "fetch", "mcp", "ours", "other"]
+
+_MOMENTS: dict[Moment, str] = {
+    "start": "sessionstart",
+    "prompt": "userpromptsubmit beforeagent",
+    "before": "pretooluse beforetool beforeshellexecution beforereadfile",
+    "after": "posttooluse aftertool afterfileedit",
+    "failed": "posttoolusefailure",
+    "compact": "precompact precompress",
+}
+_TOOLS: dict[Tool, str] = {
+    "shell": "bash shell run_shell_command run_in_terminal beforeshellexecution",
+    "read": "read read_file beforereadfile",
+    "edit": """edit write multiedit notebookedit write_file replace apply_patch patch strreplace delete create_file
+        editfiles replace_string_in_file multi_replace_string_in_file insert_edit_into_file afterfileedit""",
+    "fetch": "webfetch web_fetch fetch_webpage",
+}
+_OURS = re.compile(r"ctxbox|(?:^|[_:])(?:ctx_\w+|run_python|run_javascript)$")
+_PATCHED = re.compile(r"^\*\*\* (?:(?:Update|Add|Delete) File|Move to): (.+)$", re.MULTILINE)
+
+
+class Event(NamedTuple):
+    moment: Moment
+    # As the editor spells them.
+    name: str
+    tool_name: str
+    tool: Tool
+    session: str
+    cwd: str
+    is_subagent: bool
+    resumes: bool
+    command: str
+    paths: list[str]
+    urls: list[str]
+    # Whether a read asks for part of the file only.
+    is_partial: bool
+    response: Any
+
+
+def _text(source: Json, *keys: str) -> str:
+    found = next((value for key in keys if isinstance(value := source.get(key), str) and value), "")
+    return found.replace("\0", "")
+
+
+def _texts(value: Any) -> list[str]:
+    return (
+        [item.replace("\0", "") for item in value if isinstance(item, str)] if isinstance(value, list) else []
+    )
+
+
+def unwrapped(value: Any) -> Any:
+    """Some editors send a JSON value inside a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.startswith(("{", "[")) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def _tool(name: str) -> Tool:
+    lowered = name.lower()
+    other: Tool = (
+        "ours" if _OURS.search(lowered) else "mcp" if lowered.startswith(("mcp_", "mcp:")) else "other"
+    )
+    return next((tool for tool, names in _TOOLS.items() if lowered in names.split()), other)
+
+
+def parse_event(payload: Json) -> Event:
+    name = _text(payload, "hook_event_name", "hookEventName")
+    tool_name = _text(payload, "tool_name", "toolName") or name
+    given = unwrapped(payload.get("tool_input", payload.get("toolArgs", payload)))
+    given = given if isinstance(given, dict) else {"input": given}
+    tool = _tool(tool_name)
+    paths = [
+        _text(given, "file_path", "filePath", "absolute_path", "notebook_path", "path"),
+        *_texts(given.get("files")),
+    ]
+    if tool == "edit":
+        paths += _PATCHED.findall(_text(given, "command", "input", "patchText"))
+        changes = given.get("replacements")
+        paths += (
+            [_text(item, "filePath") for item in changes if isinstance(item, dict)]
+            if isinstance(changes, list)
+            else []
+        )
+    urls = [_text(given, "url"), *_texts(given.get("urls"))]
+    return Event(
+        moment=next((moment for moment, names in _MOMENTS.items() if name.lower() in names.split()), "other"),
+        name=name,
+        tool_name=tool_name,
+        tool=tool,
+        session=_text(payload, "session_id", "sessionId", "conversation_id")[:100],
+        cwd=_text(payload, "cwd") or next(iter(_texts(payload.get("workspace_roots"))), ""),
+        is_subagent=bool(payload.get("agent_id")),
+        resumes=payload.get("source") in ("resume", "compact"),
+        command=_text(given, "command"),
+        paths=list(filter(None, paths)),
+        urls=list(filter(None, urls)) or re.findall(r"https?://[^\s\"'<>]+", _text(given, "prompt")),
+        is_partial=any(given.get(key) for key in ("limit", "endLine", "end_line", "pages")),
+        response=payload.get("tool_response", payload.get("tool_output", payload.get("error"))),
+    )
+
+
+def output_of(event: Event) -> tuple[str, str] | None:
+    """A finished tool's stdout and stderr, if all that it returned is text."""
+    response = unwrapped(event.response) if event.name == "postToolUse" else event.response
+    if isinstance(response, dict):
+        if response.get("isImage"):
+            return None
+        if "stdout" in response:
+            return _text(response, "stdout"), _text(response, "stderr")
+        response = response.get("llmContent", response.get("content", response.get("output")))
+    if isinstance(response, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in response
+    ):
+        response = "\n".join(part["text"] for part in response)
+    return (response, "") if isinstance(response, str) else None

@@ -1,0 +1,109 @@
+"""Edits JSON with comments in place: whatever isn't added or removed stays byte for byte. No I/O."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_GAP = re.compile(r"(?:[\s\ufeff]|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+Path = Sequence[str | int]
+
+
+class _Node(NamedTuple):
+    # Where its key begins, or its value if it has no key.
+    lead: int
+    start: int
+    end: int
+    value: Any
+    children: list[tuple[str | int, "_Node"]]
+
+
+def _skip(text: str, position: int) -> int:
+    return match.end() if (match := _GAP.match(text, position)) else position
+
+
+def _parse(text: str, start: int, lead: int) -> _Node:
+    if (closing := {"{": "}", "[": "]"}.get(text[start : start + 1])) is None:
+        value, end = json.JSONDecoder().raw_decode(text, start)
+        return _Node(lead, start, end, value, [])
+    children: list[tuple[str | int, _Node]] = []
+    position = _skip(text, start + 1)
+    while not text.startswith(closing, position):
+        key: str | int = len(children)
+        at = position
+        if closing == "}":
+            key, at = json.JSONDecoder().raw_decode(text, position)
+            if not isinstance(key, str) or not text.startswith(":", at := _skip(text, at)):
+                raise json.JSONDecodeError("Expecting a key and a colon", text, at)
+            at = _skip(text, at + 1)
+        children.append((key, _parse(text, at, position)))
+        position = _skip(text, children[-1][1].end)
+        if not text.startswith((",", closing), position):
+            raise json.JSONDecodeError(f"Expecting ',' or '{closing}'", text, position)
+        position = _skip(text, position + text.startswith(",", position))
+    value = (
+        {key: node.value for key, node in children}
+        if closing == "}"
+        else [node.value for _, node in children]
+    )
+    return _Node(lead, start, position + 1, value, children)
+
+
+def _find(text: str, path: Path) -> _Node | None:
+    start = _skip(text, 0)
+    node: _Node | None = _parse(text, start, start)
+    if node and _skip(text, node.end) < len(text):
+        raise json.JSONDecodeError("Extra data", text, node.end)
+    for step in path:
+        node = dict(node.children).get(step) if node else None
+    return node
+
+
+def get(text: str, path: Path) -> Any:
+    """None if there is nothing at `path`. Raises ValueError if the text can't be parsed."""
+    node = _find(text, path)
+    return node.value if node else None
+
+
+def _margin(text: str, position: int) -> str:
+    line = text[text.rfind("\n", 0, position) + 1 : position]
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def add(text: str, path: Path, key: str | None, value: Any) -> str:
+    """Adds a member to the object at `path`, or without a key, an item to the array."""
+    node = _find(text, path)
+    if node is None or not isinstance(node.value, list if key is None else dict):
+        raise ValueError(
+            f"`{'.'.join(map(str, path)) or 'the top level'}` is not {'a list' if key is None else 'an object'}"
+        )
+    newline = "\r\n" if "\r\n" in text else "\n"
+    unit = match[1] if (match := re.search(r'\n([ \t]+)"', text)) else "  "
+    outer = newline + _margin(text, node.start)
+    member = ("" if key is None else f"{json.dumps(key)}: ") + json.dumps(
+        value, indent=unit, ensure_ascii=False
+    )
+    member = outer + unit + member.replace("\n", outer + unit)
+    if not node.children:
+        return text[: node.start + 1] + member + outer * (node.end - node.start == 2) + text[node.start + 1 :]
+    end = node.children[-1][1].end
+    return f"{text[:end]},{member}{text[end:]}"
+
+
+def remove(text: str, path: Path) -> str:
+    parent, node = _find(text, path[:-1]), _find(text, path)
+    if parent is None or node is None:
+        return text
+    siblings = [child for _, child in parent.children]
+    index, after = siblings.index(node), _skip(text, node.end)
+    before = text[: node.lead].rstrip()
+    if "//" in before.rpartition("\n")[2] and not before.endswith((",", "{", "[")):
+        before = text[: node.lead]
+    if text.startswith(",", after) and (index + 1 < len(siblings) or not index):
+        return before + text[node.end : after] + text[after + 1 :]
+    if index:
+        comma = _skip(text, siblings[index - 1].end)
+        return before[:comma] + before[comma + 1 :] + text[node.end :]
+    rest = text[node.end : parent.end - 1]
+    is_bare = len(before) == parent.start + 1 and rest.replace("\r", "") == "\n" + _margin(text, parent.start)
+    return before + ("" if is_bare else rest) + text[parent.end - 1 :]

@@ -1,0 +1,53 @@
+"""Counts the bytes that each tool dealt with and the bytes that it returned, by day."""
+
+import time
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from ctxboxd.files import read_small, write_atomically
+
+# Editors cut a tool's output at about this size, so no more than this can have been saved.
+HOST_LIMIT = 30_000
+_SAVE_SECONDS = 5
+_DAYS_KEPT = 400
+
+
+class Tally(msgspec.Struct):
+    calls: int = 0
+    produced: int = 0
+    # What an editor would have put in the context.
+    shown: int = 0
+    returned: int = 0
+
+    def add(self, other: "Tally") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+class Usage:
+    def __init__(self, path: str) -> None:
+        """Blocks."""
+        self._path = path
+        self._changed = trio.Event()
+        self.days: dict[str, dict[str, Tally]] = {}
+        with suppress(OSError, msgspec.MsgspecError):
+            self.days = msgspec.json.decode(read_small(path) or b"{}", type=dict[str, dict[str, Tally]])
+
+    def count(self, tool: str, produced: int, returned: int) -> None:
+        """A read or a search produces nothing new, so all that it returns counts against the saving."""
+        today = self.days.setdefault(time.strftime("%Y-%m-%d"), {})
+        today.setdefault(tool, Tally()).add(Tally(1, produced, min(produced, HOST_LIMIT), returned))
+        self._changed.set()
+
+    async def keep_saved(self) -> None:
+        while True:
+            await self._changed.wait()
+            try:
+                await trio.sleep(_SAVE_SECONDS)
+            finally:
+                self._changed = trio.Event()
+                content = msgspec.json.encode(dict(sorted(self.days.items())[-_DAYS_KEPT:]))
+                with trio.CancelScope(shield=True), suppress(OSError):
+                    await trio.to_thread.run_sync(write_atomically, self._path, content)

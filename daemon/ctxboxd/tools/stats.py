@@ -1,0 +1,66 @@
+"""stats: bytes produced against bytes returned."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from ctxboxd.digest.text import human_size
+from ctxboxd.runs.usage import HOST_LIMIT, Tally
+from ctxboxd.tools.base import Call, Operation, Params, Reply
+
+_BAR_WIDTH = 16
+
+
+class StatsParams(Params, kw_only=True):
+    days: Annotated[int, Meta(ge=1)] = 14
+    bars: bool = False
+
+
+class StatsReply(Reply, kw_only=True):
+    total: dict[str, int]
+    by_tool: dict[str, dict[str, int]]
+    by_day: dict[str, dict[str, int]]
+
+
+def _figures(tally: Tally) -> dict[str, Any]:
+    return asdict(tally) | {"saved": tally.shown - tally.returned}
+
+
+def _table(title: str, rows: dict[str, Tally], bars: bool) -> list[str]:
+    widest = max(abs(tally.shown - tally.returned) for tally in rows.values()) or 1
+    lines = [f"{title:<20}{'calls':>7}{'produced':>10}{'returned':>10}{'saved':>10}"]
+    for name, tally in rows.items():
+        saved = tally.shown - tally.returned
+        sizes = (
+            human_size(tally.produced),
+            human_size(tally.returned),
+            "-" * (saved < 0) + human_size(abs(saved)),
+        )
+        bar = ("█" if saved > 0 else "░") * round(_BAR_WIDTH * abs(saved) / widest) * bars
+        lines.append(f"{name:<20}{tally.calls:>7,}{''.join(f'{size:>10}' for size in sizes)}  {bar}".rstrip())
+    return [*lines, ""]
+
+
+async def stats(call: Call, params: StatsParams) -> Reply:
+    total, by_tool, by_day = Tally(), defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+    for day, tools in sorted(call.services.usage.days.items())[-params.days :]:
+        for tool, tally in tools.items():
+            for group in (total, by_tool[tool], by_day[day]):
+                group.add(tally)
+    method = f"Saved is what an editor would have shown (at most {HOST_LIMIT:,} bytes a call), less all that was returned."
+    tables = (
+        [*_table("tool", by_tool, params.bars), *_table("day", by_day | {"total": total}, params.bars)]
+        if by_day
+        else []
+    )
+    return StatsReply(
+        text="\n".join([*tables, method]) if tables else "No calls yet.",
+        total=_figures(total),
+        by_tool={name: _figures(tally) for name, tally in by_tool.items()},
+        by_day={name: _figures(tally) for name, tally in by_day.items()},
+    )
+
+
+STATS = Operation("stats", "Bytes produced against bytes returned, by tool and day.", StatsParams, stats)
