@@ -55,7 +55,7 @@ def _wide_encoding(data: bytes) -> str | None:
 def is_binary(data: bytes) -> bool:
     if encoding := _wide_encoding(data):
         return "\0" in data[:8192].decode(encoding, errors="replace")
-    sample = data[:_SAMPLE].rstrip(b"\0") or data[:1]
+    sample = data[:_SAMPLE].rstrip(b"\0") or data[:2]
     odd_bytes = len(sample.translate(None, _TEXT_BYTES))
     return data.startswith(_BINARY_STARTS) or b"\0\0" in sample or odd_bytes > 1 + len(sample) // 50
 

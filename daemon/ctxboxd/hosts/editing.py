@@ -53,8 +53,7 @@ def without_ours(text: str, item: Registration, made: Collection[str]) -> str:
                 for at in reversed(ours):
                     text = jsonc.remove(text, ["hooks", event, index, "hooks", at])
     for path in reversed(containers(item)):
-        is_last_key = path[0] in (item.required or ()) and len(jsonc.get(text, [])) == 1
-        if ".".join(path) in made and (jsonc.get(text, path) in ({}, []) or is_last_key):
+        if ".".join(path) in made and (jsonc.get(text, path) in ({}, []) or path[0] in (item.required or ())):
             text = jsonc.remove(text, path)
     return text
 

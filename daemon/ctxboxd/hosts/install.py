@@ -64,7 +64,11 @@ def changes(items: list[Registration], data: str, installing: bool) -> list[Chan
             else:
                 made = receipts.get(item.file, [])
                 after = without_ours(
-                    before or "", item, receipts.get(item.file, [".".join(path) for path in containers(item)])
+                    before or "",
+                    item,
+                    receipts.get(
+                        item.file, [".".join(path) for path in containers(item._replace(required=None))]
+                    ),
                 )
                 if before is None or item.script is not None or ("" in made and after.strip() in ("", "{}")):
                     after = None

@@ -62,12 +62,12 @@ class Judge:
         acts = [command for command in commands if program_name(command.words[0]) not in _ONLY_LOOKS]
         touched += [path for command in acts for path in operands(command)]
         names = (config_dir, config_dir.replace(self._home, "~", 1), "CTXBOX_HOME")
-        quoted = acts and any(
+        quoted = bool(acts) and any(
             f"{name}/{file}" in event.command for name in names for file in ("config.toml", "approvals.json")
         )
         quoted = quoted or (
             any("\0" in path for path in touched)
-            and re.search(r"CTXBOX_HOME\W*/(config|approvals)", event.command)
+            and bool(re.search(r"CTXBOX_HOME\W*/(config|approvals)", event.command))
         )
         if quoted or any(
             is_within(os.path.realpath(path), config_dir) for path in touched if "\0" not in path

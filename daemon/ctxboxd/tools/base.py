@@ -24,7 +24,7 @@ from ctxboxd.runs.usage import Usage
 from ctxboxd.workers.pool import WorkerPool
 
 Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
-Budget = Annotated[int, Meta(ge=1, description="Most bytes to reply with")]
+Budget = Annotated[int, Meta(ge=1, description="Reply size in bytes")]
 
 
 @dataclass(frozen=True)

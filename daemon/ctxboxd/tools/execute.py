@@ -20,13 +20,13 @@ Arguments = TypeVarTuple("Arguments")
 _LARGE_OUTPUT = 1 << 17
 _LEAST_DIGEST_SECONDS = 1.5
 
-Cwd = Annotated[str, Meta(description="Directory in the project or one of its worktrees")]
+Cwd = Annotated[str, Meta(description="In the project or a worktree")]
 
 
 class ExecuteParams(Params, kw_only=True):
     language: Annotated[str, Meta(description=", ".join(language.name for language in LANGUAGES))]
     code: str
-    intent: Annotated[str, Meta(description="Words to look for if the output is long")] = ""
+    intent: Annotated[str, Meta(description="What to look for in long output")] = ""
     timeout: Timeout | None = None
     cwd: Cwd | None = None
     budget: Budget | None = None
@@ -103,7 +103,7 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
     )
 
 
-_RUNS_CODE = {"destructiveHint": True, "openWorldHint": False}
+_RUNS_CODE = {"openWorldHint": False}
 EXECUTE = Operation(
     "ctx_execute",
     "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "

@@ -49,7 +49,9 @@ async def stats(call: Call, params: StatsParams) -> Reply:
         for tool, tally in tools.items():
             for group in (total, by_tool[tool], by_day[day]):
                 group.add(tally)
-    method = f"Saved is what an editor would have shown (at most {HOST_LIMIT:,} bytes a call), less all that was returned."
+    method = (
+        f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."
+    )
     tables = (
         [*_table("tool", by_tool, params.bars), *_table("day", by_day | {"total": total}, params.bars)]
         if by_day
