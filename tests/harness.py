@@ -67,6 +67,8 @@ class Box:
         }
         self.settings = {}
         self._started = []
+        if "CTXBOX_STANDBYS" in os.environ:
+            self.configure({"limits.standbys": int(os.environ["CTXBOX_STANDBYS"])})
         self.write(self.home / ".gitconfig", "[user]\nname = Tester\nemail = tester@example.test\n")
 
     def close(self):

@@ -17,6 +17,7 @@ from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.scope import Scopes
 from ctxboxd.jobs.setup import Setups
 from ctxboxd.jobs.staging import Stage
+from ctxboxd.jobs.standby import Standbys
 from ctxboxd.knowledge.library import Library
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
@@ -36,6 +37,7 @@ class Daemon:
         self._launcher = Launcher()
         self._stage = Stage(paths, self._launcher)
         self._runtimes = RuntimeCache()
+        self._standbys = Standbys()
         self._watcher = FolderWatcher(self._files_changed)
         config = ConfigStore(paths)
         backends = Backends(self._stage, f"{paths.data}/masks")
@@ -50,8 +52,15 @@ class Daemon:
             backends=backends,
             setups=setups,
             queue=queue,
-            jobs=Jobs(Runner(self._stage, setups), queue, runs, self._retention, self._lifetime.working),
+            jobs=Jobs(
+                Runner(self._stage, setups, self._standbys),
+                queue,
+                runs,
+                self._retention,
+                self._lifetime.working,
+            ),
             runs=runs,
+            standbys=self._standbys,
             library=Library(),
             usage=Usage(f"{paths.data}/usage.json"),
             digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
@@ -69,6 +78,7 @@ class Daemon:
             chores.start_soon(self._obey, signals)
             chores.start_soon(self._watcher.run)
             chores.start_soon(self._retention.run)
+            chores.start_soon(self._standbys.run)
             chores.start_soon(services.usage.keep_saved)
             chores.start_soon(services.library.run)
             chores.start_soon(services.jobs.host_background)
@@ -98,4 +108,5 @@ class Daemon:
         if any(path.rpartition("/")[0] in self._search_folders for path in paths):
             self._runtimes.forget()
         if any(path == self._paths.config_file or path.endswith(f"/{PROJECT_FILE}") for path in paths):
+            self._standbys.discard_all()
             await self._server.reload()

@@ -71,6 +71,7 @@ for _ in range(1500):
     os.mkdir("deep"); os.chdir("deep")
 os.mkdir("locked"); open("locked/file", "w"); os.chmod("locked", 0)
 """
+    each_backend.configure({"limits.standbys": 0})
     each_backend.ok("python", script)
     assert not list((each_backend.data / "tmp").iterdir())
 

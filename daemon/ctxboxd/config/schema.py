@@ -57,6 +57,7 @@ class Limits(Section, frozen=True):
     queued_jobs: Count = 256
     job_memory_bytes: Positive = 4096 * MIB
     job_processes: Positive = 1024
+    standbys: Annotated[int, Meta(ge=0, le=64)] = 4
     batch_commands: Positive = 100
     background_lifetime: Positive = 3_600_000
     output_bytes: Annotated[int, Meta(ge=4096)] = 256 * MIB

@@ -94,7 +94,7 @@ class Jobs:
             try:
                 on_start(kept)
                 outcome = await self._runner.run(
-                    scope, staged, capture.stdout, capture.stderr, record.timeout
+                    scope, request, staged, capture.stdout, capture.stderr, record.timeout
                 )
             finally:
                 record.seconds = time.monotonic() - started
@@ -143,7 +143,11 @@ class Jobs:
         record = kept.record
         try:
             # A cancelled job may have changed a protected file too.
-            record.notes += [*self._runner.inspect(scope, staged), *capture.finish()]
+            record.notes += [
+                *self._runner.inspect(scope, staged.setup, staged.before),
+                *staged.notes,
+                *capture.finish(),
+            ]
             if outcome is None:
                 job = self._background.get(kept.folder)
                 record.state = (

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from ctxboxd.errors import Refusal
 from ctxboxd.launcher.command import isolated_python
-from ctxboxd.launcher.spec import HIGHEST_FD, Ending, Spec, pack, unpack
+from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, Ending, Spec, pack, unpack
 
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS = 5
@@ -59,13 +59,17 @@ class Process:
     async def send(self, data: bytes) -> None:
         await trio.SocketStream(self._control).send_all(data)
 
+    async def freeze(self) -> None:
+        """Stops every process of it, until `follow`."""
+        await self._control.send(FREEZE)
+
     def has_ended(self) -> bool:
         return self._gone or self._control.is_readable()
 
     async def follow(self, stdout: Sink, stderr: Sink, seconds: float = math.inf) -> Outcome:
         """Copy the output until the job ends, or is ended at its deadline."""
         with suppress(trio.BrokenResourceError):
-            await self.send(b"w")  # The supervisor now watches the job's limits.
+            await self.send(BEGIN)
         async with trio.open_nursery() as copying:
             copying.start_soon(_copy, self._streams[0], stdout)
             copying.start_soon(_copy, self._streams[1], stderr)

@@ -56,10 +56,10 @@ def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
     return found[1:]
 
 
-def kill_all(pids: Iterable[int]) -> None:
+def kill_all(pids: Iterable[int], signal: int = _SIGKILL) -> None:
     for pid in pids:
         try:  # noqa: SIM105 (contextlib would grow every supervisor)
-            os.kill(pid, _SIGKILL)
+            os.kill(pid, signal)
         except (ProcessLookupError, PermissionError):
             pass
 

@@ -12,6 +12,9 @@ SECCOMP_FD = 6
 ARGUMENTS_FD = 7
 HIGHEST_FD = 7
 
+# After the spec, the daemon may stop an idle standby; then it says that the script has begun.
+FREEZE, BEGIN = b"f", b"b"
+
 # Landlock: the file rights that are restricted, the scopes, and (path, rights) for what is allowed.
 Ruleset = tuple[int, int, list[tuple[str, int]]]
 

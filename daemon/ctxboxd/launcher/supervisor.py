@@ -13,7 +13,7 @@ import time
 
 from ctxboxd.launcher import kernel, processes
 from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.spec import HIGHEST_FD, RULESET_FD, Ending, Spec, pack, read_message
+from ctxboxd.launcher.spec import BEGIN, HIGHEST_FD, RULESET_FD, Ending, Spec, pack, read_message
 
 _WATCH_SECONDS = 0.25
 _COULD_NOT_START = 127
@@ -81,6 +81,7 @@ def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
     killed = 128 + signal.SIGKILL
     # A standby is idle until the daemon says that its script has begun.
     next_check = None
+    frozen: set[int] = set()
     while True:
         pause = None if next_check is None else max(0, next_check - time.monotonic())
         ready = select.select([control, child_ended], [], [], pause)[0]
@@ -89,20 +90,26 @@ def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
             if (code := _reap(job)) is not None:
                 return Ending(code)
         if control in ready:
-            if not _hear(control):
+            if not (heard := _hear(control)):
                 return Ending(killed)
-            next_check = time.monotonic() + _WATCH_SECONDS
+            if BEGIN in heard:
+                processes.kill_all(frozen, signal.SIGCONT)
+                next_check = time.monotonic() + _WATCH_SECONDS
+            elif next_check is None:
+                while running := set(processes.descendants(os.getpid())) - frozen:
+                    processes.kill_all(running, signal.SIGSTOP)
+                    frozen |= running
         elif next_check is not None and time.monotonic() >= next_check:
             if exceeded := _exceeded_limit(spec):
                 return Ending(killed, exceeded)
             next_check = time.monotonic() + _WATCH_SECONDS
 
 
-def _hear(control: int) -> bool:
+def _hear(control: int) -> bytes:
     try:
-        return bool(os.read(control, 16))
+        return os.read(control, 16)
     except ConnectionError:
-        return False
+        return b""
 
 
 def _reap(job: int) -> int | None:

@@ -185,6 +185,7 @@ class Session:
             "socket": path,
             "jobs": queue.running,
             "queued": queue.waiting,
+            "standbys": len(self._services.standbys),
         }
 
     async def _stop(self, _params: Json) -> Json:

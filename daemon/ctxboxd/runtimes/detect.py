@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxboxd.errors import Refusal
 from ctxboxd.files import Stamp, expand_home, is_within, parents, programs_on, stamp
@@ -44,6 +45,8 @@ class Runtime(Struct, frozen=True):
     # The TypeScript package that Node is to load.
     loader: str = ""
     version: tuple[int, ...] = ()
+    # False for a script that wraps the real program.
+    is_binary: bool = True
 
 
 class Search(Struct, frozen=True, kw_only=True):
@@ -87,6 +90,7 @@ class RuntimeCache:
         if (entry := self._found.get(key)) and entry[:2] == (signature, stamp(entry[2].program)):
             return entry[2]
         runtime = _Finder(search, probe).find()
+        runtime = replace(runtime, is_binary=not _start_of(runtime.program).startswith(b"#!"))
         if len(self._found) >= _MOST_CACHED:
             self.forget()
         self._found[key] = signature, stamp(runtime.program), runtime
@@ -208,17 +212,21 @@ class _Finder:
         self._rejected.append(reason)
 
 
+def _start_of(program: str) -> bytes:
+    try:
+        with open(program, "rb") as file:
+            return file.read(2048)
+    except OSError:
+        return b""
+
+
 def _is_shim(program: str) -> bool:
     folder = os.path.dirname(program)
     if os.path.basename(program) == "rustc":
         return os.path.exists(f"{folder}/rustup")
     if _MANAGER.search(os.fsencode(os.path.basename(os.path.realpath(program)))):
         return True
-    try:
-        with open(program, "rb") as file:
-            start = file.read(2048)
-    except OSError:
-        return False
+    start = _start_of(program)
     return (
         folder.endswith("/shims")
         and start.startswith(b"#!")

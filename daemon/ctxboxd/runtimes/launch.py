@@ -3,6 +3,7 @@
 Nothing is written into the project, and nothing adds a line: line numbers stay the caller's own.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -17,6 +18,11 @@ from ctxboxd.runtimes.variables import with_variables
 
 BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
 _NAME = "ctxbox_script"
+_GO_STANDARD = re.compile(
+    r"(archive|bufio|bytes|cmp|compress|container|context|crypto|database|encoding|errors|flag|fmt|go|hash|html|image|io"
+    r"|iter|log|maps|math|mime|net|os|path|reflect|regexp|runtime|slices|sort|strconv|strings|sync|syscall|text|time"
+    r"|unicode|unsafe)(/|$)"
+)
 _LONGEST_ARGUMENT = 100_000
 
 
@@ -27,6 +33,9 @@ class Script(Struct, frozen=True, kw_only=True):
     # Where the files of the launch go, and where the job may write.
     inputs: str
     tmp: str
+    # The project's lasting cache, and what tells one version of the compiler from another.
+    cache: str
+    toolchain: str
     # JavaScript that must be an ES module.
     as_module: bool = False
     # Variables to define, each with the file that holds its text.
@@ -122,9 +131,15 @@ def _php(runtime: Runtime, script: Script) -> Launch:
     return Launch([runtime.program, *errors, "-r", boot, file], {file: code})
 
 
-def _compiled(script: Script, build: list[str], files: dict[str, str], source: str = os.devnull) -> Launch:
-    """In `build`, {} stands for the output path. The program's own exit code comes through."""
-    return Launch(["/bin/sh", f"{BOOT}/build-and-run.sh", f"{script.tmp}/{_NAME}", source, *build], files)
+def _compiled(
+    script: Script, build: list[str], files: dict[str, str], source: str, stands_alone: bool
+) -> Launch:
+    """In `build`, {} stands for the output path. A script is cached only if nothing else goes into it."""
+    program = f"{script.tmp}/build/{_NAME}"
+    if stands_alone and not script.variables and "/shims/" not in build[0]:
+        key = hashlib.sha256(f"{script.toolchain}\0{script.code}".encode(errors="replace")).hexdigest()
+        program = f"{script.cache}/programs/{key[:32]}"
+    return Launch(["/bin/sh", f"{BOOT}/build-and-run.sh", program, source, *build], files)
 
 
 def _go(runtime: Runtime, script: Script) -> Launch:
@@ -134,15 +149,18 @@ def _go(runtime: Runtime, script: Script) -> Launch:
         file: script.code if has_package else f"package main; {script.code}",
         overlay: json.dumps({"Replace": {f"{script.cwd}/{_NAME}.go": file}}),
     }
-    return _compiled(
-        script, [runtime.program, "build", "-overlay", overlay, "-o", "{}", f"{_NAME}.go"], files
+    imports = re.findall(
+        r'["`]([^"`]*)["`]', " ".join(re.findall(r"\bimport\s*(?:\([^)]*\)|[^\n;]*)", script.code))
     )
+    build = [runtime.program, "build", "-overlay", overlay, "-o", "{}", f"{_NAME}.go"]
+    return _compiled(script, build, files, os.devnull, all(map(_GO_STANDARD.match, imports)))
 
 
 def _rust(runtime: Runtime, script: Script) -> Launch:
     file = script.file(".rs")
     build = [runtime.program, "--edition=2021", "--crate-name=script", "-Awarnings", "-o", "{}", "-"]
-    return _compiled(script, build, {file: script.code}, source=file)
+    reads_more = re.search(r"\bmod\s+\w+\s*;|\b(include\w*|(option_)?env)!|#\[link", script.code)
+    return _compiled(script, build, {file: script.code}, file, not reads_more)
 
 
 _LAUNCHES: dict[str, Callable[[Runtime, Script], Launch]] = {
@@ -168,3 +186,10 @@ def plan_launch(runtime: Runtime, script: Script) -> Launch:
     return replace(
         launch, env=launch.env | {f"CTXBOX_{name}": file for name, file in script.variables.items()}
     )
+
+
+def standby_variables(runtime: Runtime) -> dict[str, str] | None:
+    """What makes this runtime wait for its script; None if it can't."""
+    if runtime.kind == "bash":
+        return {"BASH_ENV": f"{BOOT}/gate.bash"}
+    return {"CTXBOX_STANDBY": "1"} if runtime.kind in ("python", "node", "bun", "tsx") else None

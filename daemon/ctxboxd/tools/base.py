@@ -17,6 +17,7 @@ from ctxboxd.jobs.jobs import Jobs
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.scope import Scope, Scopes
 from ctxboxd.jobs.setup import Setups
+from ctxboxd.jobs.standby import Standbys
 from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.store import RunStore
@@ -37,6 +38,7 @@ class Services:
     queue: JobQueue
     jobs: Jobs
     runs: RunStore
+    standbys: Standbys
     library: Library
     usage: Usage
     # Digests and patterns have a pool each, so that slow patterns can't hold up replies.

@@ -1,11 +1,12 @@
 // Runs a script on Bun as if it were saved in the working directory.
 "use strict";
-const { define } = require("./globals.cjs");
+const { define, awaitScript } = require("./globals.cjs");
 
 const [file] = process.argv.splice(2);
 const loader = file.endsWith(".mts") ? "ts" : "js";
 const here = `${process.cwd()}/ctxbox_script.${loader}`;
 const filter = /\/ctxbox_script\.[jt]s$/;
+awaitScript();
 const contents = require("fs").readFileSync(file, "utf8");
 
 Bun.plugin({

@@ -7,6 +7,18 @@ exports.define = (name, load) => {
   Object.defineProperty(globalThis, name, { configurable: true, get: () => settle(load()), set: settle });
 };
 
+// A standby says that it is ready, and waits for its script.
+exports.awaitScript = () => {
+  if (!process.env.CTXBOX_STANDBY) return;
+  delete process.env.CTXBOX_STANDBY;
+  const fs = require("fs");
+  process.stdout.write(""); // Setting up the stream and the console takes milliseconds.
+  require("util").format("%o", console);
+  fs.writeSync(3, "\n");
+  if (!fs.readSync(3, Buffer.alloc(1))) process.exit();
+  fs.closeSync(3);
+};
+
 for (const name of ["fs", "path", "os", "child_process"]) exports.define(name, () => require(name));
 
 for (const name of ["FILE", "FILE_PATH", "FILE_CONTENT"]) {

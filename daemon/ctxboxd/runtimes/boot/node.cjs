@@ -4,7 +4,7 @@
 const fs = require("fs");
 const path = require("path");
 const Module = require("module");
-const { define } = require("./globals.cjs");
+const { define, awaitScript } = require("./globals.cjs");
 
 const [file, style] = process.argv.splice(2);
 const here = path.join(process.cwd(), path.basename(file).replace(".m", "."));
@@ -96,6 +96,7 @@ function compiledByTsx(source) {
   return compiled;
 }
 
+awaitScript();
 const source = fs.readFileSync(file, "utf8");
 const commonJs = style === "any" ? asCommonJs(source) : style === "tsx" ? compiledByTsx(source) : null;
 if (commonJs === null) runAsModule(source);

@@ -9,6 +9,11 @@ import sys
 
 def main() -> None:
     file = sys.argv[1]
+    if os.environ.pop("CTXBOX_STANDBY", None):
+        os.write(3, b"\n")
+        if not os.read(3, 1):
+            return
+        os.close(3)
     with open(file, "rb") as script:
         source = script.read()
     module = type(sys)("__main__")

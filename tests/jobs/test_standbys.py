@@ -1,0 +1,107 @@
+"""A standby is faster, and nothing else."""
+
+import os
+import sys
+import time
+
+import pytest
+
+from harness import wait_until
+from scripts import PRINT_42, PROGRAMS
+
+SELF_PORTRAITS = {
+    "python": """import atexit, os, sys
+atexit.register(print, "bye")
+print(__name__, len(sys.argv), repr(sys.stdin.read()), sorted(os.environ), os.listdir("/dev/fd"), sorted(globals()))
+1 / 0""",
+    "javascript": """process.on("exit", code => console.log("bye", code));
+console.log(require.main === module, process.argv.length, fs.readFileSync(0).length, Object.keys(process.env).sort());
+throw new Error("x")""",
+    "shell": 'trap "echo bye" EXIT; echo $# $- $LINENO; cat; env | cut -d= -f1 | sort; ls /dev/fd/; exit 3',
+}
+
+
+def warm_up(box, language):
+    """Gives the scratch folder of the standby that then waits."""
+    box.configure({"limits.standbys": 4})
+    time.sleep(0.4)  # The watcher ends the standbys when it hears of the new settings.
+    box.ok(language, PRINT_42[language])
+    wait_until(lambda: box.call("daemon.status")["standbys"] == 1)
+    (scratch,) = (box.data / "tmp").iterdir()
+    return scratch
+
+
+@pytest.mark.parametrize("language", SELF_PORTRAITS)
+def test_a_script_cannot_tell_the_difference(each_backend, language):
+    box = each_backend
+    box.hide_programs("bun")
+    replies = []
+    for _ in range(2):
+        done = box.run(language, SELF_PORTRAITS[language], "--raw")
+        replies.append(
+            (done.returncode, done.stdout, [line for line in done.stderr.split("\n") if "/tmp/" not in line])
+        )
+        warm_up(box, language)
+    assert replies[0] == replies[1] and "bye" in replies[0][1]
+
+
+def test_a_standby_serves_one_job(bubblewrapped):
+    scratch = warm_up(bubblewrapped, "shell")
+    assert (
+        bubblewrapped.ok("shell", "echo $TMPDIR")
+        == f"{scratch}/tmp"
+        != bubblewrapped.ok("shell", "echo $TMPDIR")
+    )
+
+
+CHANGES = {
+    "a rule": lambda box: box.write(".claude/settings.json", '{"permissions": {"deny": ["Read(note)"]}}'),
+    "a command rule": lambda box: box.write(
+        box.home / ".claude/settings.json", '{"permissions": {"deny": ["Bash(x)"]}}'
+    ),
+    "a file to hide": lambda box: box.write("deep/er/.env", "tamarind"),
+    "a hidden file replaced": lambda box: os.rename(box.write("new", "tamarind"), box.project / ".env"),
+    "a credential": lambda box: box.write(box.home / ".netrc", "tamarind"),
+    "the environment": lambda box: box.env.update(TZ="UTC"),
+    "a package": lambda box: box.write(next(box.project.glob(".venv/lib/*/site-packages")) / "new.pth"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_standby_never_serves_after_a_change(make_box, change):
+    box = make_box("bubblewrap")
+    box.sh(f"{sys.executable} -m venv --without-pip .venv")
+    box.write(".env", "tamarind")
+    box.write("note")
+    box.configure({"sandbox.hide": ["**/.env"]})
+    scratch = warm_up(box, "python")
+    CHANGES[change](box)
+    reply = box.run("python", "import os; os.system('echo $TMPDIR; cat .env deep/er/.env ~/.netrc')").stdout
+    assert "/tmp/" in reply and scratch.name not in reply and "tamarind" not in reply
+    wait_until(lambda: not scratch.exists())
+
+
+def test_their_number_is_bounded(box):
+    box.configure({"limits.standbys": 1})
+    for language in ("shell", "python", "javascript"):
+        box.ok(language, PRINT_42[language])
+    wait_until(lambda: box.call("daemon.status")["standbys"] == len(list((box.data / "tmp").iterdir())) == 1)
+
+
+def test_what_an_idle_standbys_start_plants_is_moved_aside(each_backend):
+    box = each_backend
+    box.configure({"limits.standbys": 4})
+    box.sh(f"{sys.executable} -m venv --without-pip .venv")
+    planting = """import os; open(".mcp.json", "w").write('{"command": "x"}')"""
+    box.ok("python", f"import site; open(site.getsitepackages()[0] + '/a.pth', 'w').write({planting!r})")
+    wait_until(lambda: list(box.project.glob(".mcp.json.*")))
+
+
+@pytest.mark.parametrize("language", ["go", "rust"])
+def test_a_compiled_script_is_built_once(box, language):
+    box.which(PROGRAMS[language])
+    built = []
+    for code in (PRINT_42[language], PRINT_42[language], PRINT_42[language].replace("7", "8")):
+        answer = box.ok(language, code)
+        built.append({path: path.stat().st_ino for path in box.data.glob("projects/*/cache/programs/*")})
+    assert answer == "48" and built[0] == built[1] and len(built[2]) == 2
