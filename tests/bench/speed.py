@@ -95,11 +95,10 @@ def calls(box, cold_box, modules):
     rows = [against("shell", script(ours, "shell"), "srt", srt, rounds=7)]
     for language in ("go", "rust"):
         fresh = (PRINT_42[language] + f"// {n}" for n in range(99))
-        first = lambda language=language, fresh=fresh: ours.tool(  # noqa: E731
-            "ctx_execute", language=language, code=next(fresh)
-        )
-        rows.append(against(f"{language} again", script(ours, language), "its first run", first, rounds=5))
-    start = lambda: peers.shake_hands(box.bridge(handshake=False)).peer.kill()  # noqa: E731
+
+        def first(language=language, fresh=fresh):
+            assert "42" in ours.tool("ctx_execute", language=language, code=next(fresh))
+
     rows.append(
         against(
             "MCP start to tool list",

@@ -17,6 +17,8 @@ from ctxboxd.launcher.spec import BEGIN, HIGHEST_FD, RULESET_FD, Ending, Spec, p
 
 _WATCH_SECONDS = 0.25
 _COULD_NOT_START = 127
+# Signals that Python, or whoever started the daemon, may have set to be ignored.
+_IGNORED = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def supervise(control: int, passed: dict[int, int]) -> None:
@@ -32,47 +34,66 @@ def supervise(control: int, passed: dict[int, int]) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A service manager signals every process of the service; the daemon decides when jobs end.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    job = os.fork()
-    if job == 0:
-        _become_job(spec, passed)
-    for descriptor in passed.values():
-        os.close(descriptor)
-    ending = _wait(job, spec, control, child_ended)
-    _end_tree(job)
+    ending = Ending(_COULD_NOT_START)
+    if job := _start(spec, passed):
+        ending = _wait(job, spec, control, child_ended)
+        _end_tree(job)
     try:
         remove_tree(spec.scratch)
     finally:
         os.write(control, pack(ending))
 
 
-def _become_job(spec: Spec, passed: dict[int, int]) -> None:
-    errors = passed[2]
+def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
+    """What the job gets at each number, parked where putting one in place can't overwrite another."""
+    descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
+    for number, content in (spec.documents or {}).items():
+        descriptors[number] = os.memfd_create("ctxbox")
+        os.pwrite(descriptors[number], content, 0)
+    if spec.ruleset:
+        descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
+    return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}
+
+
+def _start(spec: Spec, passed: dict[int, int]) -> int | None:
+    descriptors: dict[int, int] = {}
+    try:
+        descriptors = _descriptors(spec, passed)
+        os.chdir(spec.cwd)
+        if spec.seccomp:
+            return os.fork() or _confine_and_run(spec, descriptors)
+        # Where nothing must happen between fork and exec, this saves copying the interpreter.
+        moves = [(os.POSIX_SPAWN_DUP2, at, to) for to, at in descriptors.items()]
+        return os.posix_spawn(
+            spec.argv[0], spec.argv, spec.env, file_actions=moves, setsid=True, setsigdef=_IGNORED
+        )
+    except (OSError, ValueError) as error:
+        _complain(passed[2], spec, error)
+        return None
+    finally:
+        for descriptor in (*passed.values(), *descriptors.values()):
+            os.close(descriptor)
+
+
+def _complain(stderr: int, spec: Spec, error: BaseException) -> None:
+    os.write(stderr, os.fsencode(f"ctxbox: could not start {spec.argv[0]}: {error}\n"))
+
+
+def _confine_and_run(spec: Spec, descriptors: dict[int, int]) -> int:
     try:
         signal.set_wakeup_fd(-1)
-        for ignored in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        for ignored in _IGNORED:
             signal.signal(ignored, signal.SIG_DFL)
         os.setsid()
         kernel.die_with_parent()
-        descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
-        for number, content in (spec.documents or {}).items():
-            descriptors[number] = os.memfd_create("ctxbox")
-            os.pwrite(descriptors[number], content, 0)
-        if spec.ruleset:
-            descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
-        parked = {
-            to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()
-        }
-        for number, descriptor in parked.items():
+        for number, descriptor in descriptors.items():
             os.dup2(descriptor, number)
-        errors = 2
-        os.chdir(spec.cwd)
-        if spec.seccomp:
-            kernel.enforce_ruleset(RULESET_FD)
-            kernel.drop_capabilities()
-            kernel.enforce_seccomp(spec.seccomp)
+        kernel.enforce_ruleset(RULESET_FD)
+        kernel.drop_capabilities()
+        kernel.enforce_seccomp(spec.seccomp or b"")
         os.execve(spec.argv[0], spec.argv, spec.env)
     except BaseException as error:
-        os.write(errors, os.fsencode(f"ctxbox: could not start {spec.argv[0]}: {error}\n"))
+        _complain(descriptors[2], spec, error)
     finally:
         os._exit(_COULD_NOT_START)
 

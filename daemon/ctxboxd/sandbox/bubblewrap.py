@@ -15,7 +15,7 @@ from ctxboxd.sandbox.seccomp import build_filter
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MOST_MOUNTS = 2000
 _ISOLATION = (
-    *("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try"),
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc"),
     *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
 )
 
