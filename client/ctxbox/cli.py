@@ -89,6 +89,11 @@ def _index(options: Namespace) -> int:
         result = call(
             "ctx_index", what | _given(options, "source", "chunk_size", "include", "exclude"), on_progress
         )
+        if options.wait and (embedded := call("sources.wait", {}, on_progress))["text"]:
+            result |= {
+                "text": f"{result['text']}\n{embedded['text']}",
+                "failed": result["failed"] or embedded["failed"],
+            }
     return show(result, options.json)
 
 

@@ -73,6 +73,10 @@ def build_parser() -> ArgumentParser:
     index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
     index.add_argument("--exclude", action="append", metavar="GLOB", help="not these files; repeatable")
 
+    index.add_argument(
+        "--wait", action="store_true", help="with search.model set, return once all is embedded"
+    )
+
     fetch = command(
         "fetch", "fetch a page and index it", "https://example.org --query pricing", "ctx_fetch_and_index"
     )

@@ -61,7 +61,7 @@ class Daemon:
             ),
             runs=runs,
             standbys=self._standbys,
-            library=Library(),
+            library=Library(f"{paths.data}/models"),
             usage=Usage(f"{paths.data}/usage.json"),
             digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
             pattern_workers=WorkerPool(4),

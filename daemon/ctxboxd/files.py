@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -28,6 +28,21 @@ def outermost(paths: Iterable[str]) -> tuple[str, ...]:
     """The paths that are not inside another of them, sorted."""
     unique = set(paths)
     return tuple(sorted(path for path in unique if unique.isdisjoint(parents(path))))
+
+
+def all_but(paths: Iterable[str], spared: Sequence[str]) -> list[str]:
+    """Paths that cover the same as `paths`, less `spared`: a folder that holds one gives way to its entries."""
+    kept = []
+    for path in paths:
+        if within_any(path, spared):
+            continue
+        if any(is_within(inner, path) for inner in spared):
+            kept += all_but(
+                sorted(entry.path for entry in os.scandir(path) if not entry.is_symlink()), spared
+            )
+        else:
+            kept.append(path)
+    return kept
 
 
 def expand_home(path: str, home: str) -> str:

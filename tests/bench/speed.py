@@ -99,6 +99,11 @@ def calls(box, cold_box, modules):
         def first(language=language, fresh=fresh):
             assert "42" in ours.tool("ctx_execute", language=language, code=next(fresh))
 
+        rows.append(against(f"{language} again", script(ours, language), "its first run", first, rounds=5))
+
+    def start():
+        peers.shake_hands(box.bridge(handshake=False)).peer.kill()
+
     rows.append(
         against(
             "MCP start to tool list",

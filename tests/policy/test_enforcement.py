@@ -103,6 +103,17 @@ def test_credentials_and_hidden_paths_outside_the_workspace(confined):
     assert "closed" in box.refused("shell", "true", "--file", box.home / ".netrc")
 
 
+def test_a_deny_may_cover_ctxboxs_own_folders(each_backend):
+    box = each_backend
+    del box.env["CTXBOX_HOME"]
+    box.write(
+        box.home / ".config/ctxbox/config.toml",
+        f'sandbox.backend = "{box.backend}"\nsandbox.hide = ["~/.config", "~/.local"]',
+    )
+    box.write(box.home / ".local/share/other/key", "tamarind")
+    assert box.ok("shell", "cat ~/.local/share/other/key 2>/dev/null; touch $TMPDIR/a && echo ok") == "ok"
+
+
 def test_edit_denies(bubblewrapped):
     bubblewrapped.write("lib/a", "kept")
     bubblewrapped.configure({"policy.deny": ["Edit(lib/**)", "Edit(./later)"]})

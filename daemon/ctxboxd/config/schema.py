@@ -43,6 +43,10 @@ class HookSettings(Section, frozen=True):
     routing: Literal["advise", "enforce", "off"] = "advise"
 
 
+class SearchSettings(Section, frozen=True):
+    model: Text | None = None
+
+
 class OwnGrant(Section, frozen=True):
     env: tuple[Text, ...] = ()
     files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = ()
@@ -77,6 +81,7 @@ class Settings(Section, frozen=True):
     sandbox: SandboxSettings = SandboxSettings()
     policy: PolicySettings = PolicySettings()
     hooks: HookSettings = HookSettings()
+    search: SearchSettings = SearchSettings()
     grants: tuple[Text, ...] = ()
     grant: dict[str, OwnGrant] = {}
     limits: Limits = Limits()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from ctxboxd.files import read_text_or_empty, stamp, trusted_program, within_any
+from ctxboxd.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.policy.grants import ALL, CREDENTIAL_FILES, PRESETS, Preset, locate, secret_values
 from ctxboxd.runtimes.environment import listed_variables
@@ -145,8 +145,8 @@ class Granter:
             )
             granted.env.update(listed_variables(env, preset.env) | fetched)
             granted.hosts.extend([*preset.hosts, *sorted(set(hosts))])
-            opened += map(os.path.realpath, locate(preset.files, env, home))
-        granted.hidden.extend(_without(credential_paths(scope), opened))
+            opened += filter(os.path.exists, map(os.path.realpath, locate(preset.files, env, home)))
+        granted.hidden.extend(all_but(credential_paths(scope), opened))
         return granted
 
     def _outside(self, scope: Scope, writable: list[str], preset: Preset, code: str) -> _Outside:
@@ -222,16 +222,3 @@ def credential_paths(scope: Scope) -> list[str]:
         for path in real
         if not any(within_any(big, [path]) for big in (scope.caller.home, scope.workspace.root))
     ]
-
-
-def _without(hidden: list[str], opened: list[str]) -> list[str]:
-    """Opening one file in a hidden folder leaves the rest of that folder hidden."""
-    kept = []
-    for path in hidden:
-        if within_any(path, opened):
-            continue
-        if os.path.isdir(path) and any(within_any(inner, [path]) for inner in opened):
-            kept += _without([entry.path for entry in os.scandir(path)], opened)
-        else:
-            kept.append(path)
-    return kept

@@ -17,6 +17,7 @@ from ctxboxd.files import read_small, write_atomically
 from ctxboxd.knowledge import store, writer
 from ctxboxd.knowledge.reader import Reader
 from ctxboxd.knowledge.scanning import Scan, scan
+from ctxboxd.knowledge.semantic import Engines, Meaning
 from ctxboxd.knowledge.store import Damaged, Source
 from ctxboxd.knowledge.writer import File
 from ctxboxd.watching import FolderWatcher
@@ -45,7 +46,7 @@ class Synced(NamedTuple):
 
 
 class KnowledgeBase:
-    def __init__(self, folder: str, workers: WorkerPool, on_change: Callable[[], None]) -> None:
+    def __init__(self, folder: str, workers: WorkerPool, engines: Engines) -> None:
         self.path = f"{folder}/{store.FILE_NAME}"
         self.reader = Reader(self.path)
         # Blocks. Set on each call, so that background work follows the latest caller's rules.
@@ -53,7 +54,7 @@ class KnowledgeBase:
         self.notes: list[str] = []
         self.watcher = FolderWatcher(self._files_changed, self._watching_anew)
         self._workers = workers
-        self._on_change = on_change
+        self.meaning = Meaning(self.path, engines)
         # The sources on disk, kept apart from the store so that a damaged one can be rebuilt.
         self._list_file = f"{folder}/sources.json"
         self._turns: dict[str, trio.Lock] = {}
@@ -163,7 +164,7 @@ class KnowledgeBase:
             self._scans = {name: found for name, found in self._scans.items() if name in listed}
             self._rewatch()
         self._wake.set()
-        self._on_change()
+        self.meaning.wake()
 
     def _write_list(self) -> set[str]:
         on_disk = [replace(source, indexed=0) for source in self.reader.sources() if source.is_on_disk]
@@ -220,6 +221,7 @@ class KnowledgeBase:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.watcher.run)
+            nursery.start_soon(self.meaning.run)
             while True:
                 self._wake = trio.Event()
                 try:
@@ -255,7 +257,7 @@ class KnowledgeBase:
                             await self._sync(source, allowed, lambda _: None) if source.is_on_disk else None
                         )
                         if synced and (synced.changed or synced.removed):
-                            self._on_change()
+                            self.meaning.wake()
         self._fresh.set()
 
 

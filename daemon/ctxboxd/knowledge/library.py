@@ -18,7 +18,10 @@ _MOST_OPEN = 16
 
 
 class Library:
-    def __init__(self) -> None:
+    def __init__(self, models_dir: str) -> None:
+        self._models_dir = models_dir
+        self._embedding = WorkerPool(1, niceness=19)
+        self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
         self._workers = WorkerPool(3, niceness=10, idle_seconds=60)
         # Least recently used first.
         self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
@@ -28,7 +31,8 @@ class Library:
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
-            self._nursery.start_soon(self._workers.retire_idle)
+            for pool in (self._workers, self._embedding, self._querying):
+                self._nursery.start_soon(pool.retire_idle)
             await trio.sleep(math.inf)
 
     async def load(self) -> None:
@@ -49,10 +53,12 @@ class Library:
     def opened(self, folder: str) -> Iterator["KnowledgeBase"]:
         """After `load`."""
         from ctxboxd.knowledge.base import KnowledgeBase
+        from ctxboxd.knowledge.semantic import Engines
 
         assert self._nursery is not None
         if folder not in self._open:
-            self._open[folder] = KnowledgeBase(folder, self._workers, lambda: None), trio.CancelScope()
+            engines = Engines(self._embedding, self._querying, self._models_dir)
+            self._open[folder] = KnowledgeBase(folder, self._workers, engines), trio.CancelScope()
             self._nursery.start_soon(self._keep, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)

@@ -18,8 +18,8 @@ from ctxboxd.knowledge.search import Ranking, Scores, Searcher
 from ctxboxd.knowledge.store import Source
 
 _MOST_IDLE = 2
-# Given the connection, the query, its lexical ranking and the documents searched, the final scores.
-Rerank = Callable[[apsw.Connection, str, Ranking, list[int] | None], Scores]
+# Given the query, its lexical ranking and the documents searched, the final scores.
+Rerank = Callable[[str, Ranking, list[int] | None], Scores]
 
 
 class Stored(NamedTuple):
@@ -128,7 +128,7 @@ class Reader:
         )
 
     def search(
-        self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank | None
+        self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank
     ) -> tuple[list[Found], set[str]]:
         """Also the sources whose files no longer match their hits."""
         found, stale = [], set[str]()
@@ -137,7 +137,7 @@ class Reader:
             documents = _documents_named(db, source) if source else None
             for query in queries:
                 ranking = searcher.rank(query, documents, limit)
-                scores = rerank(db, query, ranking, documents) if rerank else ranking.scores
+                scores = rerank(query, ranking, documents)
                 hits = list(zip(range(limit), _hits(db, scores, gate, stale), strict=False))
                 found.append(
                     Found(Answer(query, [hit for _, hit in hits], ranking.corrections), ranking.terms)

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ctxboxd.errors import Refusal
-from ctxboxd.files import expand_home, is_within, outermost, within_any
+from ctxboxd.files import all_but, expand_home, is_within, outermost, within_any
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.sandbox.protected import protected_paths
@@ -81,12 +81,12 @@ def make_plan(
             raise Refusal(
                 f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder."
             )
-    hidden = [path for path in outermost(access.hidden) if not within_any(path, private)]
-    for path in hidden:
-        if any(is_within(needed, path) for needed in (workspace.root, *private)):
+    for path in access.hidden:
+        if is_within(workspace.root, path):
             raise Refusal(
                 f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it."
             )
+    hidden = all_but(outermost(access.hidden), private)
     roots = [root for root in roots if not within_any(root, (*hidden, *access.uneditable))]
     uneditable = [path for path in access.uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)

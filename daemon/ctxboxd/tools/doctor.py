@@ -139,7 +139,9 @@ async def _store(call: Call, scope: Scope) -> list[Check]:
         if base.watcher.problem:
             text += f"\nwarning: files can't be watched ({base.watcher.problem}), so they are compared at each search"
             text += "; on Linux, raise fs.inotify.max_user_watches"
-        return Reply(text=text)
+        with trio.move_on_after(3 if base.meaning.model else 0):
+            await base.meaning.done.wait()
+        return Reply(text="\n".join(filter(None, [text, await trio.to_thread.run_sync(base.meaning.status)])))
 
     try:
         text = (await with_base(call, scope, work)).text

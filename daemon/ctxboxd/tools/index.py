@@ -128,6 +128,7 @@ async def index(call: Call, params: IndexParams) -> Reply:
 
 class SourcesReply(Reply, kw_only=True):
     sources: list[dict[str, Any]]
+    embedding: str | None
 
 
 def _describe(base: "KnowledgeBase") -> SourcesReply:
@@ -150,13 +151,30 @@ def _describe(base: "KnowledgeBase") -> SourcesReply:
             else "incomplete"
         )
         lines.append(f"{source.name}  {source.kind}  {totals}  {when}")
+    lines += filter(None, [embedding := base.meaning.status()])
     return SourcesReply(
-        text=printable("\n".join(lines)) or "Nothing is indexed in this project.", sources=rows
+        embedding=embedding,
+        text=printable("\n".join(lines)) or "Nothing is indexed in this project.",
+        sources=rows,
     )
 
 
 async def sources(call: Call, _params: Params) -> Reply:
     return await with_base(call, await call.scope(), lambda base, _: trio.to_thread.run_sync(_describe, base))
+
+
+async def wait_for_embedding(call: Call, _params: Params) -> Reply:
+    async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
+        meaning = base.meaning
+        meaning.use(meaning.model, call.caller.env, retry=True)
+        while meaning.model and not meaning.done.is_set():
+            call.progress.say(await trio.to_thread.run_sync(meaning.status) or "")
+            with trio.move_on_after(1):
+                await meaning.done.wait()
+        status = await trio.to_thread.run_sync(meaning.status)
+        return Reply(text=printable(status or ""), failed=bool(meaning.problem))
+
+    return await with_base(call, await call.scope(), work)
 
 
 class PurgeParams(Params, kw_only=True):
@@ -201,4 +219,5 @@ INDEX = Operation(
     {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 )
 SOURCES = Operation("sources", "List the project's indexed sources.", Params, sources)
+WAIT = Operation("sources.wait", "Return when every chunk is embedded.", Params, wait_for_embedding)
 PURGE = Operation("purge", "Remove an indexed source, or kept runs.", PurgeParams, purge)

@@ -29,6 +29,12 @@ def check_source_name(name: str) -> str:
     return name
 
 
+def _model_of(scope: Scope) -> str | None:
+    """A folder becomes an absolute path; anything else is a name on Hugging Face."""
+    model = scope.settings.search.model
+    return scope.absolute_path(model, ".") if model and model.startswith(("/", "~", ".")) else model
+
+
 async def with_base(
     call: Call, scope: Scope, work: Callable[["KnowledgeBase", "Permission"], Awaitable[R]]
 ) -> R:
@@ -44,6 +50,7 @@ async def with_base(
     allowed = await trio.to_thread.run_sync(permission, scope)
     with services.library.opened(scope.data) as base:
         base.permission = permission
+        base.meaning.use(_model_of(scope), scope.caller.env)
         damage = None
         try:
             reply = await work(base, allowed)

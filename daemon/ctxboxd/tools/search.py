@@ -45,13 +45,13 @@ async def search_base(
         return SearchReply(text=nothing, results=[Answer(query, []) for query in queries])
     is_fresh = await base.freshen(allowed.gate, _PATIENCE_SECONDS)
     found, stale = await trio.to_thread.run_sync(
-        base.reader.search, queries, source, limit, allowed.gate, None
+        base.reader.search, queries, source, limit, allowed.gate, base.meaning.rerank
     )
     if stale:
         base.mark_stale(stale)
         if is_fresh := await base.freshen(allowed.gate, _PATIENCE_SECONDS if is_fresh else 0):
             found, _ = await trio.to_thread.run_sync(
-                base.reader.search, queries, source, limit, allowed.gate, None
+                base.reader.search, queries, source, limit, allowed.gate, base.meaning.rerank
             )
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note))

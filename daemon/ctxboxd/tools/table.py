@@ -17,6 +17,7 @@ OPERATIONS = {
         read.READ_BYTES,
         jobs.JOBS,
         index.SOURCES,
+        index.WAIT,
         index.PURGE,
         rules.CHECK,
         rules.LOG,

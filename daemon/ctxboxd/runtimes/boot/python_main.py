@@ -10,6 +10,11 @@ import sys
 def main() -> None:
     file = sys.argv[1]
     if os.environ.pop("CTXBOX_STANDBY", None):
+        import gc
+
+        # Done while idle, these take milliseconds off the script's start and its exit.
+        compile("0", file, "exec")
+        getattr(gc, "freeze", int)()
         os.write(3, b"\n")
         if not os.read(3, 1):
             return

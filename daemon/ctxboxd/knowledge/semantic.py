@@ -1,0 +1,202 @@
+"""Search by meaning, as the daemon sees it: background embedding, and fusing its scores with the lexical ones."""
+
+import hashlib
+import importlib.util
+import os
+import time
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import apsw
+import trio
+
+from ctxboxd.digest.text import human_size
+from ctxboxd.errors import Refusal
+from ctxboxd.files import stamp
+from ctxboxd.knowledge.query import parse_query
+from ctxboxd.knowledge.search import Ranking, Scores
+from ctxboxd.workers.pool import WorkerPool
+
+MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
+Similarities = dict[int, float]
+
+_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.6, 0.3
+# Something is always nearest. Below this, a chunk with none of the query's words is no hit.
+_LEAST_SIMILAR = 0.2
+_RETRY_SECONDS = 60
+_QUERY_SECONDS = 10
+_DOWNLOAD_VARIABLES = ("HF_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
+
+
+class Engines(NamedTuple):
+    """One worker embeds at the lowest priority, and another answers queries."""
+
+    embedding: WorkerPool
+    querying: WorkerPool
+    models_dir: str
+
+
+def open_vectors(store: str, vectors: str) -> apsw.Connection:
+    db = apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE)
+    db.set_busy_timeout(30_000)
+    db.pragma("journal_mode", "wal")
+    db.pragma("synchronous", "normal")
+    db.execute("CREATE TABLE IF NOT EXISTS vectors (digest INTEGER PRIMARY KEY, vector BLOB NOT NULL)")
+    db.execute("ATTACH ? AS store", (store,))
+    return db
+
+
+def obtain_model(name: str, cache: str, env: dict[str, str]) -> str:
+    """Runs in a worker. The model's folder; once downloaded, the network isn't used again."""
+    if not all(map(importlib.util.find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
+        raise Refusal('the extra is not installed; in the ctxbox checkout, run pip install ".[semantic]"')
+    if name.startswith("/"):
+        if missing := [file for file in MODEL_FILES if not os.path.isfile(f"{name}/{file}")]:
+            raise Refusal(f"{name} has no {missing[0]}; correct search.model")
+        return name
+    os.environ.update(env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"})
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        found = [try_to_load_from_cache(name, file, cache_dir=cache) for file in MODEL_FILES]
+        if not all(isinstance(path, str) for path in found):
+            found = [hf_hub_download(name, file, cache_dir=cache) for file in MODEL_FILES]
+    except Exception as error:  # The library has many kinds, and all mean the same here.
+        raise Refusal(
+            f"{name} can't be downloaded ({' '.join(str(error).split())[:200]}); check search.model"
+        ) from None
+    return os.path.dirname(str(found[0]))
+
+
+def in_worker(function: str, *arguments: Any) -> Any:
+    """Names the function, so that the daemon never imports numpy or the model's libraries."""
+    try:
+        return getattr(importlib.import_module("ctxboxd.knowledge.vectors"), function)(*arguments)
+    except (apsw.Error, ImportError) as error:
+        raise Refusal(f"{type(error).__name__}: {error}") from None
+
+
+def fuse(query: str, lexical: Scores, similar: Similarities) -> Scores:
+    similar = {
+        chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _LEAST_SIMILAR
+    }
+    if not similar:
+        return lexical
+    parsed = parse_query(query)
+    has_name = (
+        len(parsed.words) == 1
+        or any(mark in query for mark in ("_", "::", "()"))
+        or (any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split()))
+    )
+    weight = _WEIGHT_BESIDE_NAMES if has_name else _WEIGHT
+    best = max(similar.values())
+    floor = min(sorted(similar.values(), reverse=True)[:100][-1], best - 0.15)
+    scaled = {chunk: max(0.0, (value - floor) / (best - floor)) for chunk, value in similar.items()}
+    # A chunk too new to have a vector stands on its words alone.
+    fused = {
+        chunk: (1 - weight) * lexical.get(chunk, 0) + weight * scaled.get(chunk, lexical.get(chunk, 0))
+        for chunk in (*lexical, *scaled)
+    }
+    return dict(sorted(fused.items(), key=lambda item: -item[1]))
+
+
+def _size_below(folder: str) -> int:
+    with suppress(OSError):
+        return sum(
+            os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names
+        )
+    return 0
+
+
+class Meaning:
+    """One store's vectors for the model that its settings name."""
+
+    def __init__(self, store: str, engines: Engines) -> None:
+        self._store = store
+        self._engines = engines
+        self._env: dict[str, str] = {}
+        self.model: str | None = None
+        self.problem: str | None = None
+        # The model's folder and its vectors' file, once the model is here.
+        self._ready: tuple[str, str] | None = None
+        self._failed_at = 0.0
+        self._working = trio.CancelScope()
+        self._wake, self.done = trio.Event(), trio.Event()
+
+    def use(self, model: str | None, env: dict[str, str], retry: bool = False) -> None:
+        self._env = {
+            name: value for name, value in env.items() if name.upper().startswith(_DOWNLOAD_VARIABLES)
+        }
+        if model != self.model or (
+            self.problem and (retry or time.monotonic() - self._failed_at > _RETRY_SECONDS)
+        ):
+            self.model, self.problem, self._ready = model, None, None
+            self._working.cancel()
+            self.wake()
+
+    def wake(self) -> None:
+        self.done = trio.Event() if self.done.is_set() else self.done
+        self._wake.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake = trio.Event()
+            with trio.CancelScope() as self._working:
+                try:
+                    if self.model and not self.problem:
+                        await self._embed(self.model)
+                except (Refusal, OSError, RuntimeError) as error:
+                    self._fail(error)
+            if not self._wake.is_set():
+                self.done.set()
+
+    def _fail(self, error: Exception) -> None:
+        self.problem, self._ready, self._failed_at = str(error), None, time.monotonic()
+
+    async def _embed(self, model: str) -> None:
+        workers, ready = self._engines.embedding, self._ready
+        if ready is None:
+            folder = await workers.run(obtain_model, model, self._engines.models_dir, self._env)
+            version = await trio.to_thread.run_sync(stamp, f"{folder}/{MODEL_FILES[1]}")
+            name = hashlib.sha256(repr((folder, version and version[1:3])).encode()).hexdigest()[:12]
+            ready = folder, f"{os.path.dirname(self._store)}/vectors-{name}.db"
+        last: int | None = 0
+        while last is not None and await trio.Path(self._store).exists():
+            last = await workers.run(in_worker, "embed_next", self._store, ready[1], ready[0], last)
+            self._ready = ready
+
+    def rerank(self, query: str, ranking: Ranking, documents: list[int] | None) -> Scores:
+        """Blocks. If the model fails, the search is lexical."""
+        if (ready := self._ready) is None or ranking.is_literal:
+            return ranking.scores
+
+        async def ask() -> Any:
+            arguments = (self._store, ready[1], ready[0], query[:2000], list(ranking.scores), documents)
+            with trio.move_on_after(_QUERY_SECONDS):
+                return await self._engines.querying.run(in_worker, "similarities", *arguments)
+            return None
+
+        try:
+            return fuse(query, ranking.scores, trio.from_thread.run(ask) or {})
+        except (Refusal, OSError, RuntimeError) as error:
+            self._fail(error)
+            return ranking.scores
+
+    def status(self) -> str | None:
+        """Blocks."""
+        if self.model is None or self.problem:
+            return self.problem and f"warning: search is lexical, because {self.problem}"
+        if (ready := self._ready) is None:
+            if not os.path.exists(self._store):
+                return f"{self.model}: nothing to embed yet"
+            downloaded = _size_below(f"{self._engines.models_dir}/models--{self.model.replace('/', '--')}")
+            return f"{self.model}: getting the model" + f", {human_size(downloaded)} so far" * bool(
+                downloaded
+            )
+        with suppress(apsw.Error), closing(open_vectors(self._store, ready[1])) as db:
+            total, done = db.execute(
+                "SELECT count(*), total(digest IN (SELECT digest FROM vectors)) FROM chunks"
+            ).get
+            return f"{self.model}: {done:,.0f} of {total:,} chunks embedded"
+        return f"{self.model}: its vectors can't be read"
