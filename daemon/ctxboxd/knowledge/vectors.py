@@ -73,7 +73,8 @@ def embed_next(store: str, vectors: str, folder: str, after: int) -> int | None:
     """Embeds a few chunks past `after`. Gives the last one's id, or None when all are done."""
     model = _model(folder)
     with closing(open_vectors(store, vectors)) as db:
-        missing = "SELECT id, digest, heading, text FROM chunks WHERE id > ? AND digest NOT IN (SELECT digest FROM vectors)"
+        missing = """SELECT id, digest, heading, text FROM chunks
+            WHERE id > ? AND digest NOT IN (SELECT digest FROM vectors)"""
         rows = list(db.execute(f"{missing} ORDER BY id LIMIT {_BATCH}", (after,)))
         if not rows:
             db.execute("DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM chunks)")

@@ -168,7 +168,8 @@ async def wait_for_embedding(call: Call, _params: Params) -> Reply:
         meaning = base.meaning
         meaning.use(meaning.model, call.caller.env, retry=True)
         while meaning.model and not meaning.done.is_set():
-            call.progress.say(await trio.to_thread.run_sync(meaning.status) or "")
+            status = await trio.to_thread.run_sync(meaning.status)
+            call.progress.say(status or "")
             with trio.move_on_after(1):
                 await meaning.done.wait()
         status = await trio.to_thread.run_sync(meaning.status)
