@@ -20,7 +20,7 @@ from ctxboxd.workers.pool import WorkerPool
 MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 Similarities = dict[int, float]
 
-_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.6, 0.3
+_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.55, 0.3
 # Something is always nearest. Below this, a chunk with none of the query's words is no hit.
 _LEAST_SIMILAR = 0.2
 _RETRY_SECONDS = 60

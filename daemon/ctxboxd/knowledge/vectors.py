@@ -19,6 +19,7 @@ from ctxboxd.knowledge.semantic import MODEL_FILES, Similarities, open_vectors
 
 _MOST_TOKENS = 256
 _BATCH = 16
+_FEEDBACK_FROM, _FEEDBACK_CHUNKS, _AGREEMENT = 5, 3, 0.6
 _SHORTLIST, _NEAREST = 2000, 100
 # A vocabulary this small is one language's.
 _MONOLINGUAL_VOCABULARY = 60_000
@@ -154,7 +155,16 @@ def similarities(
         # Signs alone rule out most chunks, for a sixteenth of the memory traffic.
         differing = np.bitwise_count(signs ^ _signs(wanted[None])).sum(axis=1, dtype=np.uint16)[rows]
         rows = rows[np.argpartition(differing, _SHORTLIST)[:_SHORTLIST]]
-    nearest = rows[np.argsort(-(stored[rows].astype(np.float32) @ wanted))[:_NEAREST]]
+    shortlist = stored[rows].astype(np.float32)
+    nearest = rows[np.argsort(-(shortlist @ wanted))[:_NEAREST]]
     places = np.minimum(np.searchsorted(ids, also), len(ids) - 1)
-    chosen = np.union1d(nearest, places[ids[places] == also])
+    lexical = places[ids[places] == also]
+    if len(nearest) and len(query.split()) >= _FEEDBACK_FROM:
+        # A long question leans towards the best hits that its words and its meaning agree on.
+        leaders = stored[lexical[:_FEEDBACK_CHUNKS]].astype(np.float32)
+        agreed = leaders[leaders @ wanted >= _AGREEMENT * float(stored[nearest[0]].astype(np.float32) @ wanted)]
+        wanted = wanted + agreed.sum(axis=0) / _FEEDBACK_CHUNKS
+        wanted /= np.linalg.norm(wanted) or 1
+        nearest = rows[np.argsort(-(shortlist @ wanted))[:_NEAREST]]
+    chosen = np.union1d(nearest, lexical)
     return dict(zip(ids[chosen].tolist(), (stored[chosen].astype(np.float32) @ wanted).tolist(), strict=True))
