@@ -84,10 +84,9 @@ class Runner:
             staged = Staged(setup=setup, before=before, sandbox=standby, notes=standby.notes)
             try:
                 write_files(launch_for(scope, request, setup, standby.scratch))
+                return staged
             except OSError:
-                staged.abandon()
-                raise
-            return staged
+                staged.abandon()  # Something cleared its scratch folder while it waited.
         with self._stage.scratch() as scratch:
             given = Provided()
             if request.path:

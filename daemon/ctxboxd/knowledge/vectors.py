@@ -162,7 +162,9 @@ def similarities(
     if len(nearest) and len(query.split()) >= _FEEDBACK_FROM:
         # A long question leans towards the best hits that its words and its meaning agree on.
         leaders = stored[lexical[:_FEEDBACK_CHUNKS]].astype(np.float32)
-        agreed = leaders[leaders @ wanted >= _AGREEMENT * float(stored[nearest[0]].astype(np.float32) @ wanted)]
+        agreed = leaders[
+            leaders @ wanted >= _AGREEMENT * float(stored[nearest[0]].astype(np.float32) @ wanted)
+        ]
         wanted = wanted + agreed.sum(axis=0) / _FEEDBACK_CHUNKS
         wanted /= np.linalg.norm(wanted) or 1
         nearest = rows[np.argsort(-(shortlist @ wanted))[:_NEAREST]]
