@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from ctxbox.parser import build_parser
+from ctxbox.parser import build_parser, subcommands
 from ctxboxd.config.layers import _leaves
 from ctxboxd.config.schema import Settings
 from ctxboxd.runtimes.languages import find_language
@@ -17,7 +17,7 @@ def page(name):
 
 
 def test_every_command_has_an_example_and_its_flags_are_listed():
-    for name, command in build_parser()._subparsers._group_actions[0].choices.items():
+    for name, command in subcommands(build_parser()).items():
         row = next(
             line for line in page("command-line.md").splitlines() if re.search(rf"^\|[^|]*`{name}\b", line)
         )

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from ctxbox import lifecycle
 from ctxbox.completion import completion_script
 from ctxbox.connection import RemoteError, call
-from ctxbox.parser import build_parser
+from ctxbox.parser import build_parser, parse
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
 from ctxbox.terminal import complain, progress_line, show
@@ -146,7 +146,7 @@ _HANDLERS = {
 
 
 def run(arguments: list[str]) -> int:
-    options = build_parser().parse_args(arguments)
+    options = parse(arguments)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         code = _HANDLERS.get(options.command, _forward)(options)

@@ -1,6 +1,8 @@
 """Shell completion scripts, made from the argument parser."""
 
-from argparse import ArgumentParser, _SubParsersAction
+from argparse import ArgumentParser
+
+from ctxbox.parser import subcommands
 
 
 def _words(parser: ArgumentParser) -> list[str]:
@@ -8,7 +10,7 @@ def _words(parser: ArgumentParser) -> list[str]:
 
 
 def completion_script(parser: ArgumentParser, shell: str) -> str:
-    commands = next(action for action in parser._actions if isinstance(action, _SubParsersAction)).choices
+    commands = subcommands(parser)
     if shell == "fish":
         lines = [f"complete -c ctxbox -n __fish_use_subcommand -f -a '{' '.join(commands)}'"]
         lines += [

@@ -1,7 +1,7 @@
 """The commands, their flags and their help."""
 
 import os
-from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
 
 from ctxbox import __version__
 from ctxbox.hook import HOSTS
@@ -9,6 +9,18 @@ from ctxbox.hook import HOSTS
 
 def _directory(text: str) -> str:
     return text if text.startswith(("workspace:", "tmp:", "pluginData:")) else os.path.abspath(text)
+
+
+def subcommands(parser: ArgumentParser) -> dict[str, ArgumentParser]:
+    return next(action for action in parser._actions if isinstance(action, _SubParsersAction)).choices
+
+
+def parse(arguments: list[str]) -> Namespace:
+    """Flags may stand between a command's operands, which argparse allows only for a parser without subcommands."""
+    parser = build_parser()
+    if arguments and "--" not in arguments and (command := subcommands(parser).get(arguments[0])):
+        return command.parse_intermixed_args(arguments[1:], Namespace(command=arguments[0]))
+    return parser.parse_args(arguments)
 
 
 def build_parser() -> ArgumentParser:

@@ -19,6 +19,13 @@ print({name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_mo
     assert box.command(sys.executable, "-c", script).stdout == "{'ctxbox'}\n"
 
 
+def test_flags_may_stand_anywhere(box):
+    assert box.cli("run", "sh", "--timeout", "9000", "echo ok").stdout == "ok\n"
+    assert box.cli("run", "--timeout", "9000", "sh", "-", input="echo ok").stdout == "ok\n"
+    assert box.cli("batch", "true", "--timeout", "9000", "true").stdout.startswith("2 commands")
+    assert box.cli("search", "--", "--dry-run").returncode == 0
+
+
 def test_start_status_and_stop(box):
     assert box.cli("daemon", "status").returncode == 1
     pid = box.pid

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from bench import crashes
 from harness import wait_until
 
 
@@ -60,3 +61,7 @@ def test_a_client_that_stops_reading(box):
             wire.ask("run_python", {"caller": box.caller, "code": "print('x' * 120000)"}, number)
         assert box.ok("shell", "echo ok") == "ok"
         assert {wire.receive()["id"] for _ in range(12)} == set(range(12))
+
+
+def test_kills_at_random_moments(box):
+    assert crashes.survive(box, kills=5) > 0

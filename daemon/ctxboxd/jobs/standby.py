@@ -49,6 +49,11 @@ class Standby:
         self._gate.close()
 
 
+Make = Callable[[], Awaitable[Standby]]
+# Compares the protected files once a standby has been stopped or ended.
+Settle = Callable[[Standby], Awaitable[None]]
+
+
 class Standbys:
     def __init__(self) -> None:
         # Oldest first.
@@ -78,24 +83,12 @@ class Standbys:
         for slot in list(self._ready):
             self.take(slot, None)
 
-    def replenish(
-        self,
-        slot: Slot,
-        most: int,
-        make: Callable[[], Awaitable[Standby]],
-        settle: Callable[[Standby], Awaitable[None]],
-    ) -> None:
+    def replenish(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
         if self._nursery and most and slot not in self._ready and slot not in self._starting:
             self._starting.add(slot)
             self._nursery.start_soon(self._keep, slot, most, make, settle)
 
-    async def _keep(
-        self,
-        slot: Slot,
-        most: int,
-        make: Callable[[], Awaitable[Standby]],
-        settle: Callable[[Standby], Awaitable[None]],
-    ) -> None:
+    async def _keep(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
         try:
             standby = await make()
         except (Refusal, OSError) as error:
