@@ -33,9 +33,15 @@ def one_round(box, wire, number, url, marker, chance):
     pid = int((box.data / "daemon.lock").read_text())
     for kind, (name, arguments) in calls.items():
         wire.ask("tools/call", {"name": name, "arguments": arguments}, kind)
-    time.sleep(chance.uniform(0.02, 0.9))
+    # Once the ping is answered, all of them are with the daemon. Every fifth round also waits for a result.
+    wire.ask("ping", {}, "sent")
+    responses = [wire.receive()]
+    while "sent" not in (response["id"] for response in responses) or len(responses) <= (number % 5 == 4):
+        responses.append(wire.receive())
+    time.sleep(chance.uniform(0, 0.9))
     os.kill(pid, signal.SIGKILL)
-    responses = [wire.receive() for _ in calls]
+    responses = [response for response in responses if response["id"] != "sent"]
+    responses += [wire.receive() for _ in range(len(calls) - len(responses))]
     assert all("Interrupted" in response["error"]["message"] for response in responses if "error" in response)
     results = {response["id"]: response["result"] for response in responses if "result" in response}
     assert not any(result["isError"] for result in results.values()), results

@@ -25,6 +25,13 @@ DIALECTS = {
 LONG = "".join(f"step {n} done\n" for n in range(900)) + "FATAL link step died\n" + "cleaning up\n" * 900
 
 
+@pytest.fixture
+def box(box):
+    """A hook steps aside if it is kept waiting, so on a busy machine the daemon must be warm."""
+    box.call("doctor", {"runtimes": False})
+    return box
+
+
 def hook(box, name, host="claude-code", **fields):
     event = {"hook_event_name": name, "session_id": "s", "cwd": str(box.project), **fields}
     done = box.cli("hook", host, input=json.dumps(event))
@@ -40,7 +47,6 @@ def before(box, tool, **given):
 def test_each_host(box, host):
     pre, post, start, shell = DIALECTS[host]
     box.configure({"policy.deny": ["Bash(shipit *)"]})
-    box.cli("daemon", "start")
     denied = hook(box, pre, host, tool_name=shell, tool_input={"command": "true && shipit now"})
     verdict = (
         denied.get("hookSpecificOutput", {}).get("permissionDecision")
@@ -174,6 +180,7 @@ def test_the_hook_answers_with_its_input_open_and_steps_aside_for_a_stuck_daemon
     event = json.dumps(
         {"hook_event_name": "preToolUse", "tool_name": "Shell", "tool_input": {"command": "pwd"}}
     )
+    box.cli("daemon", "stop")
     for stuck in (False, False, True):
         if stuck:
             os.kill(pid := box.pid, signal.SIGSTOP)

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import time
 
 import pytest
 
@@ -21,12 +20,15 @@ throw new Error("x")""",
 }
 
 
+@pytest.fixture(autouse=True)
+def with_standbys(monkeypatch):
+    monkeypatch.delenv("CTXBOX_STANDBYS", raising=False)
+
+
 def warm_up(box, language):
     """Gives the scratch folder of the standby that then waits."""
-    box.configure({"limits.standbys": 4})
-    time.sleep(0.4)  # The watcher ends the standbys when it hears of the new settings.
     box.ok(language, PRINT_42[language])
-    wait_until(lambda: box.call("daemon.status")["standbys"] == 1)
+    wait_until(lambda: box.call("daemon.status")["standbys"] == len(list((box.data / "tmp").iterdir())) == 1)
     (scratch,) = (box.data / "tmp").iterdir()
     return scratch
 
@@ -90,7 +92,6 @@ def test_their_number_is_bounded(box):
 
 def test_what_an_idle_standbys_start_plants_is_moved_aside(each_backend):
     box = each_backend
-    box.configure({"limits.standbys": 4})
     box.sh(f"{sys.executable} -m venv --without-pip .venv")
     planting = """import os; open(".mcp.json", "w").write('{"command": "x"}')"""
     box.ok("python", f"import site; open(site.getsitepackages()[0] + '/a.pth', 'w').write({planting!r})")

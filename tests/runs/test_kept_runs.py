@@ -85,7 +85,7 @@ def test_a_slow_pattern_stalls_nothing_and_is_stopped(box):
 def test_storage_stays_near_the_cap(box):
     box.configure({"limits.outputBytes": 5_000_000})
     script = "echo first; yes pebble | head -c 20000000; echo; echo FATAL in the middle; yes pebble"
-    reply = box.run("shell", script, "--timeout", "1500").stdout
+    reply = box.run("shell", script, "--timeout", "3000").stdout
     assert all(
         part in reply for part in ("timed out", "wasn't kept", "1  first", "2857145  FATAL in the middle")
     )

@@ -104,7 +104,7 @@ def test_own_data_is_closed_and_no_capability_remains(confined):
     assert done.returncode == 1 and "sandbox.backend =" not in done.stdout
     if sys.platform == "linux":
         assert confined.ok("shell", "grep CapEff /proc/self/status").split()[1] == "0" * 16
-        assert confined.ok("shell", "ls /proc/$$/fd | sort -n | xargs") in ("0 1 2 255", "0 1 2 3 255")
+        assert confined.ok("shell", "ls /proc/self/fd").split() == ["0", "1", "2", "3"]  # 3 is ls's own.
 
 
 def test_extra_writable_paths(each_backend):
