@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 import trio
 
-from ctxboxd.digest.text import clean, printable, shorten
+from ctxboxd.digest.text import clean, printable
 from ctxboxd.errors import Refusal
 from ctxboxd.jobs.hints import blocked_path, closed_local_port, likely_cause
 from ctxboxd.jobs.process import Outcome
@@ -21,7 +21,7 @@ from ctxboxd.masking import mask
 from ctxboxd.policy.grants import secret_values
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.record import Kept, Record, title_of
 from ctxboxd.runs.store import RunStore
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def time_limit(scope: Scope, request: Request) -> tuple[int, list[str]]:
 
 
 def _title(request: Request, secrets: tuple[str, ...]) -> str:
-    return shorten(printable(" ".join(mask(request.label or request.code, secrets)[:400].split())), 120)
+    return title_of(request.label or request.code, secrets)
 
 
 def _hints(scope: Scope, request: Request, staged: Staged, kept: Kept, capture: Capture) -> list[str]:

@@ -88,7 +88,7 @@ class Setups:
             scope.tool_cache,
             is_open or bool(hosts),
         )
-        plan = self._plan(scope, granted, hosts, is_open, own_writable, env)
+        plan = self._plan(scope, granted, hosts, is_open, writable, own_writable, env)
         if backend.name == "none":
             _check_unconfined(plan, granted)
 
@@ -134,6 +134,7 @@ class Setups:
         granted: Granted,
         hosts: tuple[AllowedHost, ...],
         is_open: bool,
+        writable: list[str],
         own_writable: list[str],
         env: dict[str, str],
     ) -> Plan:
@@ -141,7 +142,7 @@ class Setups:
         edit_rules = policy.restricted_paths("Edit")
         named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
         access = Access(
-            write=scope.settings.sandbox.write,
+            roots=tuple(writable),
             network="allow" if is_open else "proxy" if hosts else "deny",
             local_ports=local_ports(hosts),
             hidden=(*granted.hidden, *self._finder.find(policy.restricted_paths("Read"))),

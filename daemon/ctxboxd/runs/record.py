@@ -14,8 +14,10 @@ import msgspec
 
 from ctxboxd.digest.reply import Report
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, to_blocks
+from ctxboxd.digest.text import printable, shorten
 from ctxboxd.errors import Refusal
 from ctxboxd.files import read_small, write_atomically
+from ctxboxd.masking import mask
 
 FORMAT = 1
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
@@ -57,6 +59,10 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
             "timed out": f"timed out at {self.timeout} ms, partial output",
         }
         return f"{words.get(self.state, self.state)} · {self.seconds:.1f} s"
+
+
+def title_of(text: str, secrets: tuple[str, ...]) -> str:
+    return shorten(printable(" ".join(mask(text, secrets)[:400].split())), 120)
 
 
 class Segment(NamedTuple):

@@ -19,9 +19,10 @@ _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
 
 
 class Access(Struct, frozen=True, kw_only=True):
-    """What the settings allow a job, beyond its workspace."""
+    """What the settings allow a job."""
 
-    write: tuple[str, ...] = ()
+    # From `writable_roots`.
+    roots: tuple[str, ...] = ()
     network: Literal["deny", "allow", "proxy"] = "deny"
     local_ports: tuple[int, ...] = ()
     # Real paths, as they exist now.
@@ -75,8 +76,7 @@ def make_plan(
     shared_tmp: tuple[str, ...],
 ) -> Plan:
     """`private` is ctxbox's own folders, and `own_writable` this project's share of them."""
-    roots = writable_roots(workspace, access.write, home)
-    for root in (workspace.root, *roots):
+    for root in (workspace.root, *access.roots):
         if within_any(root, private):
             raise Refusal(
                 f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder."
@@ -87,7 +87,7 @@ def make_plan(
                 f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it."
             )
     hidden = all_but(outermost(access.hidden), private)
-    roots = [root for root in roots if not within_any(root, (*hidden, *access.uneditable))]
+    roots = [root for root in access.roots if not within_any(root, (*hidden, *access.uneditable))]
     uneditable = [path for path in access.uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
     present = [path for path in protected if os.path.exists(path) and os.path.realpath(path) == path]

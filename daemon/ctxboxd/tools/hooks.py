@@ -18,7 +18,7 @@ from ctxboxd.masking import mask
 from ctxboxd.policy.grants import secret_values
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.record import Kept, Record, title_of
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.tools.base import Call
 from ctxboxd.tools.execute import sized_call
@@ -176,7 +176,7 @@ def _keep(call: Call, host: str, scope: Scope, event: Event, judge: Judge) -> Ke
     code = details.get(
         "exit_code", 1 if event.moment == "failed" or details.get("isError") or details.get("error") else None
     )
-    title = shorten(printable(" ".join(mask(event.command or event.tool_name, secrets).split())), 120)
+    title = title_of(event.command or event.tool_name, secrets)
     kept = call.services.runs.begin(
         scope.data, Record(number=0, language=host, title=title, started=time.time())
     )
