@@ -108,6 +108,22 @@ class Box:
         self._started.append(subprocess.Popen([program, *arguments], **pipes, **self._as_user(cwd, env)))
         return self._started[-1]
 
+    def serve(self, *wrapper, env=None):
+        """Starts the daemon in the foreground, through a program that changes its surroundings."""
+        argv = [*wrapper, sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd"]
+        daemon = self.start(*argv[1:], program=argv[0], env=env)
+        wait_until(lambda: self.cli("daemon", "status").returncode == 0)
+        return daemon
+
+    def found(self, query, **params):
+        """The sources of a search's hits."""
+        result = self.call("ctx_search", {"queries": query, **params})
+        return [hit["source"] for hit in result["results"][0]["hits"]]
+
+    @property
+    def log(self):
+        return (self.data / "daemon.log").read_text()
+
     def run(self, language, code, *flags, **options):
         return self.cli("run", language, "-", *flags, input=code, **options)
 

@@ -7,3 +7,10 @@ class Refusal(Exception):
 
 class BadArguments(Refusal):
     """The request's arguments don't fit the operation."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """What went wrong in a nursery, without the groups around it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
@@ -86,12 +87,20 @@ def read_text_or_empty(path: str) -> str:
         return ""
 
 
-def write_atomically(path: str, content: bytes, mode: int = 0o600) -> None:
-    """Readers, and a restart after a crash, see the old content or the new, never a part."""
+def damaged_name(path: str) -> str:
+    """Where a file that can't be read is set aside."""
+    return f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+
+
+def write_atomically(path: str, content: bytes, mode: int = 0o600, sync: bool = False) -> None:
+    """Readers, and a restart after a crash, see the old content or the new. With `sync`, after a power cut too."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(content)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError:
         with suppress(OSError):

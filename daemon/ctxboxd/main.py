@@ -51,10 +51,13 @@ def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
     import trio
 
     from ctxboxd.assembly import Daemon
+    from ctxboxd.launcher import cgroup
+
+    cgroups = cgroup.claim()
 
     async def run() -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            await Daemon(paths, claim).run(listener, signals)
+            await Daemon(paths, claim, cgroups).run(listener, signals)
 
     # Threads hand the interpreter back sooner, so a small call isn't held up by a large one.
     sys.setswitchinterval(0.001)

@@ -3,14 +3,36 @@
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
 import watchfiles
 
+from ctxboxd.chores import contained
+
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 30
+_RETRY_SECONDS, _RACE_SECONDS = 30, 0.5
+
+
+def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[str]]:
+    """Blocks. Yields the paths that changed, or none, a few times a second."""
+    # watchfiles' own ignore_permission_denied would also hide that the system is out of watches.
+    usable = [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)]
+    if not usable:
+        return
+    for changes in watchfiles.watch(
+        *usable,
+        watch_filter=None,
+        recursive=False,
+        debounce=300,
+        step=100,
+        rust_timeout=300,
+        yield_on_timeout=True,
+        stop_event=stop,
+        ignore_permission_denied=False,
+    ):
+        yield {path for _, path in changes}
 
 
 class FolderWatcher:
@@ -20,11 +42,11 @@ class FolderWatcher:
     """
 
     def __init__(
-        self, on_change: Callable[[set[str]], Awaitable[None]], on_start: Callable[[], None] = lambda: None
+        self, on_change: Callable[[set[str]], Awaitable[None]], on_state: Callable[[], None] = lambda: None
     ) -> None:
-        """`on_start` is called once a new set of folders is being watched."""
+        """`on_state` is called once a new set of folders is being watched, and when `problem` appears."""
         self._on_change = on_change
-        self._on_start = on_start
+        self._on_state = on_state
         self._folders: frozenset[str] = frozenset()
         self._replaced = trio.Event()
         self.problem: str | None = None
@@ -38,7 +60,7 @@ class FolderWatcher:
         async with trio.open_nursery() as nursery:
             while True:
                 self._replaced, stop = trio.Event(), threading.Event()
-                nursery.start_soon(self._keep_following, self._folders, stop, nursery)
+                nursery.start_soon(contained, self._keep_following, self._folders, stop, nursery)
                 try:
                     await self._replaced.wait()
                 finally:
@@ -48,36 +70,25 @@ class FolderWatcher:
         self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
     ) -> None:
         def follow() -> None:
-            if not (present := [folder for folder in folders if os.path.isdir(folder)]):
-                return
-            started = False
-            for changes in watchfiles.watch(
-                *present,
-                watch_filter=None,
-                recursive=False,
-                debounce=300,
-                step=100,
-                rust_timeout=300,
-                yield_on_timeout=True,
-                stop_event=stop,
-                ignore_permission_denied=True,
-            ):
-                if not started:
-                    started, self.problem = True, None
-                    trio.from_thread.run_sync(self._on_start)
-                if changes:
-                    trio.from_thread.run_sync(
-                        nursery.start_soon, self._on_change, {path for _, path in changes}
-                    )
+            for turn, paths in enumerate(_changes(folders, stop)):
+                if turn == 0:
+                    trio.from_thread.run_sync(self._set_problem, None)
+                if paths:
+                    trio.from_thread.run_sync(nursery.start_soon, contained, self._on_change, paths)
 
+        # Its own limiter: the thread is held for as long as the watch lasts.
+        limiter = trio.CapacityLimiter(1)
         while not stop.is_set():
             try:
-                # Its own limiter: this thread is held for as long as the watch lasts.
-                return await trio.to_thread.run_sync(
-                    follow, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
-                )
+                return await trio.to_thread.run_sync(follow, abandon_on_cancel=True, limiter=limiter)
+            except FileNotFoundError:
+                await trio.sleep(_RACE_SECONDS)  # A folder went between being listed and being watched.
             except (OSError, RuntimeError, ValueError) as error:
-                if self.problem is None:
+                if self.problem is None and not stop.is_set():
                     log.warning("can't watch files: %s", error)
-                self.problem = str(error)
+                    self._set_problem(str(error).partition(". ")[0][:100])
                 await trio.sleep(_RETRY_SECONDS)
+
+    def _set_problem(self, problem: str | None) -> None:
+        self.problem = problem
+        self._on_state()

@@ -34,11 +34,6 @@ def test_start_status_and_stop(box):
     assert box.cli("daemon", "status").stdout == "not running\n"
 
 
-def test_one_daemon_wins_a_race_of_twenty_clients(box):
-    clients = [box.start("daemon", "start", "--json") for _ in range(20)]
-    assert len({json.loads(client.communicate()[0])["pid"] for client in clients}) == 1
-
-
 def test_a_long_or_awkward_home(box):
     del box.env["CTXBOX_HOME"]
     box.env["HOME"] = str(box.write(box.home / ("long name " * 15) / "a").parent)

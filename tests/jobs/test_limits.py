@@ -1,34 +1,102 @@
-"""Just over each limit that a job can reach, the reply names it."""
+"""A job's memory and processes, and the queue."""
+
+import os
 
 import pytest
+import trio
+import trio.testing
 
+from ctxboxd.config.schema import Limits
+from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.launcher.cgroup import is_delegated
 from harness import wait_until
+
+SLEEPERS = "for ((n = 0; n < {}; n++)); do sleep {} & done; wait"
 
 
 @pytest.mark.parametrize(
     ("key", "value", "language", "script"),
     [
         ("jobMemoryBytes", 100_000_000, "python", "import time; held = b'x' * 120_000_000; time.sleep(20)"),
-        ("jobProcesses", 20, "shell", "for n in $(seq 21); do sleep 20 & done; wait"),
+        ("jobProcesses", 20, "shell", SLEEPERS.format(20, 20)),
     ],
 )
 def test_the_watchdog(each_backend, key, value, language, script):
     each_backend.configure({f"limits.{key}": value})
     done = each_backend.run(language, script)
-    assert done.returncode == 137 and f"limits.{key}" in done.stdout
-    assert each_backend.ok("shell", "sleep 0.4; echo within") == "within"
+    assert done.returncode == 137 and f"limits.{key} ({value:,})" in done.stdout
+    assert each_backend.ok("shell", SLEEPERS.format(19, 0.6) + "; echo within") == "within"
+
+
+def test_files_in_a_sandboxs_own_shared_memory_count(bubblewrapped):
+    bubblewrapped.configure({"limits.jobMemoryBytes": 50_000_000})
+    done = bubblewrapped.run("shell", "head -c 60000000 /dev/zero > /dev/shm/a; sleep 20")
+    assert done.returncode == 137 and "limits.jobMemoryBytes" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("others", "controllers", "expected"),
+    [("", "cpu memory pids", True), ("1\n", "cpu memory pids", False), ("", "pids", False)],
+)
+def test_only_a_cgroup_that_is_all_ours_counts_as_delegated(tmp_path, others, controllers, expected):
+    assert not is_delegated(str(tmp_path))
+    (tmp_path / "cgroup.procs").write_text(f"{others}{os.getpid()}\n")
+    (tmp_path / "cgroup.controllers").write_text(controllers)
+    (tmp_path / "cgroup.subtree_control").touch()
+    assert is_delegated(str(tmp_path)) == expected
+
+
+def start_waiting_job(box, name):
+    status = box.call("daemon.status")
+    job = box.start("run", "shell", f"until [ -e {name} ]; do sleep 0.05; done")
+    wait_until(
+        lambda: (now := box.call("daemon.status"))["jobs"] + now["queued"] > status["jobs"] + status["queued"]
+    )
+    return job
 
 
 def test_a_full_queue_refuses_and_a_busy_project_does_not_starve_another(box):
     box.configure({"limits.runningJobs": 2, "limits.queuedJobs": 2})
-    other = box.write(box.root / "other/a").parent
     for name in "abcd":
-        box.start("run", "shell", f"until [ -e {name} ]; do sleep 0.05; done")
-        wait_until(
-            lambda name=name: (s := box.call("daemon.status"))["jobs"] + s["queued"] == "abcd".index(name) + 1
-        )
+        start_waiting_job(box, name)
     assert "limits.queuedJobs" in box.refused("shell", "true")
-    newcomer = box.start("run", "shell", "echo served", cwd=other)
+    newcomer = box.start("run", "shell", "echo served", cwd=box.write(box.root / "other/a").parent)
     wait_until(lambda: box.call("daemon.status")["queued"] == 3)
     box.write("a")
     assert newcomer.communicate(timeout=20)[0] == b"served\n"
+
+
+def test_a_rule_added_while_a_job_waits_applies_to_it(box):
+    box.configure({"limits.runningJobs": 1})
+    start_waiting_job(box, "go")
+    waiting = box.start("run", "shell", "touch ran")
+    wait_until(lambda: box.call("daemon.status")["queued"] == 1)
+    box.configure({"policy.deny": ["Bash(touch *)"]})
+    box.write("go")
+    assert b"Bash(touch *)" in waiting.communicate()[1] and not (box.project / "ran").exists()
+
+
+async def admitted(projects, places, ends):
+    """The projects of the jobs that get a place, in order. Jobs arrive in order, and end at once or never."""
+    queue, order, arrived = JobQueue(), [], trio.Event()
+
+    async def job(project):
+        async with queue.place(project, Limits(running_jobs=places)):
+            order.append(project)
+            await (arrived if ends else trio.Event()).wait()
+
+    async with trio.open_nursery() as nursery:
+        for project in projects:
+            nursery.start_soon(job, project)
+            await trio.testing.wait_all_tasks_blocked()
+        arrived.set()
+        await trio.testing.wait_all_tasks_blocked()
+        nursery.cancel_scope.cancel()
+        return "".join(order)
+
+
+@pytest.mark.anyio
+async def test_projects_take_turns_and_spare_places_serve_those_crowded_out():
+    assert await admitted("aaaabbc", places=1, ends=True) == "abcabaa"
+    assert await admitted("a" * 40 + "bbcdefg", places=32, ends=False) == "a" * 32 + "bcde"
+    assert await admitted("abcd" * 9 + "e", places=32, ends=False) == "abcd" * 8

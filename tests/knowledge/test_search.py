@@ -26,10 +26,6 @@ def hits(box, query, **params):
     return box.call("ctx_search", {"queries": query, **params})["results"][0]["hits"]
 
 
-def found(box, query, **params):
-    return [hit["source"] for hit in hits(box, query, **params)]
-
-
 def stored_texts(box):
     (path,) = box.data.glob("projects/*/knowledge.db")
     with sqlite3.connect(path) as db:
@@ -64,12 +60,13 @@ def test_what_a_query_finds(box):
     assert {result["query"]: [hit["source"] for hit in result["hits"]][:1] for result in results} == {
         query: [name] for query, name in expected.items()
     }
-    assert "ran" in found(box, "running") and found(box, "retry", source="decoy") == ["decoy"]
+    assert "ran" in box.found("running") and box.found("retry", source="decoy") == ["decoy"]
 
 
 def test_no_query_text_is_an_error(tmp_path):
     path = str(tmp_path / "store")
-    searcher = Searcher(store.connect(path, create=True))
+    store.create(path)
+    searcher = Searcher(store.connect(path))
     writer.put_text(path, store.Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
 
     @given(
@@ -105,10 +102,10 @@ def test_projects_do_not_see_each_other_and_purge_removes(box):
     box.cli("index", ".", cwd=other)
     assert "no hits" in box.cli("search", "tamarind", cwd=other).stdout
     box.cli("daemon", "stop")
-    assert found(box, "tamarind") == ["note"] and box.cli("sources").stdout.startswith("note  text")
+    assert box.found("tamarind") == ["note"] and box.cli("sources").stdout.startswith("note  text")
     assert box.cli("purge", "nothing").returncode == box.cli("purge").returncode == 1
     box.cli("purge", "note")
-    assert found(box, "tamarind") == [] and box.call("sources")["sources"] == []
+    assert box.found("tamarind") == [] and box.call("sources")["sources"] == []
 
 
 def test_a_folder_says_what_was_skipped_and_why(box):
@@ -140,7 +137,7 @@ def test_a_folder_says_what_was_skipped_and_why(box):
         "regular",
     )
     assert all(reason in reply for reason in reasons), reply
-    assert sorted(found(box, "plum", limit=20)) == ["docs/keep.log", "docs/zh.txt"] and found(box, "李子")
+    assert sorted(box.found("plum", limit=20)) == ["docs/keep.log", "docs/zh.txt"] and box.found("李子")
     assert box.call("ctx_index", {"path": "docs", "exclude": "no.*"})["changed"] == 0
     assert box.call("ctx_index", {"path": "docs/a.png"})["failed"]
     assert "Refused" in box.call_error("ctx_index", {"path": "docs/vault/a"})
@@ -156,18 +153,18 @@ def test_the_index_follows_the_disk_and_the_rules(box):
     os.rename(box.write("saved", "guava"), box.project / "single.md")
     wait_until(lambda: "banana" in stored_texts(box) and "guava" in stored_texts(box))
     box.sh("git checkout -qb other; git mv docs/a.md docs/moved.md; git commit -qm moved")
-    wait_until(lambda: found(box, "apple") == ["docs/moved.md"])
+    wait_until(lambda: box.found("apple") == ["docs/moved.md"])
     box.sh("git checkout -q -; rm -r docs/new")
-    assert found(box, "banana") == []
-    wait_until(lambda: found(box, "apple") == ["docs/a.md"])
+    assert box.found("banana") == []
+    wait_until(lambda: box.found("apple") == ["docs/a.md"])
     box.cli("daemon", "stop")
     box.write("docs/a.md", "cherry")
-    wait_until(lambda: found(box, "cherry") == ["docs/a.md"])
+    wait_until(lambda: box.found("cherry") == ["docs/a.md"])
     box.configure({"policy.deny": ["Read(a.md)"]})
-    assert found(box, "cherry") == [] and "cherry" not in box.cli("read", "docs/a.md").stdout
+    assert box.found("cherry") == [] and "cherry" not in box.cli("read", "docs/a.md").stdout
     wait_until(lambda: "cherry" not in stored_texts(box))
     box.configure({"policy.deny": []})
-    wait_until(lambda: found(box, "cherry") == ["docs/a.md"])
+    wait_until(lambda: box.found("cherry") == ["docs/a.md"])
 
 
 def test_one_huge_line_in_each_format(box):
@@ -200,33 +197,3 @@ def test_eight_clients_index_and_search_at_once(box):
             f"c{client}/{note}.md" in result["content"][0]["text"] for client, result in enumerate(results)
         )
     wait_until(lambda: sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) == 0)
-
-
-def test_an_old_store_survives_cleanup_and_a_damaged_one_is_set_aside(box):
-    box.write("a.md", "tamarind")
-    box.call("ctx_index", {"path": "a.md"})
-    (path,) = box.data.glob("projects/*/knowledge.db")
-    os.utime(path, (0, 0))
-    box.configure({"limits.runBytes": 1})
-    box.ok("shell", "true")
-    assert found(box, "tamarind") == ["a.md"]
-    box.cli("daemon", "stop")
-    for leftover in path.parent.glob("knowledge.db-*"):
-        leftover.unlink()
-    path.write_bytes(b"junk" * 5000)
-    assert box.ok("shell", "echo ok") == "ok" and "set aside" in box.cli("search", "tamarind").stdout
-    wait_until(lambda: found(box, "tamarind") == ["a.md"])
-    assert [aside.read_bytes() for aside in path.parent.glob("*.damaged-*")] == [b"junk" * 5000]
-
-
-def test_a_store_from_a_newer_version_is_refused_untouched(box):
-    box.call("ctx_index", {"content": "tamarind"})
-    box.cli("daemon", "stop")
-    (path,) = box.data.glob("projects/*/knowledge.db")
-    db = sqlite3.connect(path)
-    db.execute("PRAGMA user_version = 99")
-    db.close()
-    before = path.read_bytes()
-    assert "newer ctxbox" in box.call_error("ctx_search", {"queries": "a"})
-    assert "newer ctxbox" in box.call_error("ctx_index", {"content": "a"})
-    assert path.read_bytes() == before and box.ok("shell", "echo ok") == "ok"

@@ -127,7 +127,7 @@ async def test_older_kernels_and_no_perl(make_box, anyio_backend, name, abi):
         else Bubblewrap(box.which("bwrap"), abi, machine, "", None)
     )
     victim = box.write(box.home / "victim", "whole")
-    launcher = Launcher()
+    launcher = Launcher(cgroups="")
     stage = Stage(Paths(box.env), launcher)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{box.home}/s")

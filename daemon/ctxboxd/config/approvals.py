@@ -38,6 +38,7 @@ def update_approval(folder: str, project: str, change: Callable[[Approval], Appr
         fcntl.flock(lock, fcntl.LOCK_EX)
         approvals = read_approvals(folder)
         approvals[project] = change(approvals.get(project, Approval()))
-        write_atomically(f"{folder}/{FILE_NAME}", msgspec.json.format(msgspec.json.encode(approvals)) + b"\n")
+        content = msgspec.json.format(msgspec.json.encode(approvals)) + b"\n"
+        write_atomically(f"{folder}/{FILE_NAME}", content, sync=True)
     finally:
         os.close(lock)

@@ -29,10 +29,12 @@ class Config(Struct, frozen=True):
     ignored: tuple[str, ...] = ()
 
     @property
-    def ignored_note(self) -> str:
-        return (
+    def trust_notes(self) -> list[str]:
+        if not self.ignored:
+            return []
+        return [
             f"not in force: {', '.join(self.ignored)}; the project's own settings count after `ctxbox trust`"
-        )
+        ]
 
 
 def _hiding_rule(path: str) -> str:

@@ -48,11 +48,3 @@ def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
             pending = pending[end:]
     if pending:
         yield Block(first_line, pending)
-
-
-def stream_of(name: str, data: bytes) -> Stream:
-    def blocks() -> Iterator[Block]:
-        return to_blocks(data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
-
-    ends_line = data.endswith(b"\n")
-    return Stream(name, blocks, len(data), data.count(b"\n") + (bool(data) and not ends_line), ends_line)

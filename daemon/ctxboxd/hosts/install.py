@@ -91,7 +91,7 @@ def apply(found: list[Change], data: str, installing: bool) -> None:
         elif change.after is not None and change.after != change.before:
             os.makedirs(os.path.dirname(target), exist_ok=True)
             mode = 0o600 if change.before is None else os.stat(target).st_mode & 0o777
-            write_atomically(target, change.after.encode(), mode)
+            write_atomically(target, change.after.encode(), mode, sync=True)
             os.chmod(target, mode)
     os.makedirs(data, mode=0o700, exist_ok=True)
     write_atomically(f"{data}/installed.json", msgspec.json.encode(receipts))

@@ -60,13 +60,14 @@ def spec_for(
         proxy_port=gateway.port if gateway else None,
     )
     spec = setup.backend.render(setup.plan, command)
-    return spec._replace(max_memory=limits.job_memory_bytes, max_processes=limits.job_processes)
+    most_processes = limits.job_processes + setup.backend.helpers
+    return spec._replace(max_memory=limits.job_memory_bytes, max_processes=most_processes)
 
 
 def can_stand_by(request: Request, setup: Setup) -> bool:
     """Not where the job needs something of its own from the start, nor through a wrapper that runs each time."""
     has_own = request.path or setup.hosts or not setup.cwd.startswith("/") or "BASH_ENV" in setup.env
-    is_usual = setup.backend.name != "none" and setup.runtime.is_binary
+    is_usual = setup.backend.confines and setup.runtime.is_binary
     return is_usual and not has_own and standby_variables(setup.runtime) is not None
 
 

@@ -18,6 +18,7 @@ _NETWORK_TROUBLE = re.compile(
     r"|EAI_AGAIN|network is unreachable|ENETUNREACH|connection refused|ECONNREFUSED|fetch failed|dial (?:tcp|udp)"
     r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
 )
+_MISSING_IN_TMP = re.compile(r"""(?im)^(?=.*(?:no such file|ENOENT)).*[ '"]/tmp/[^/\s]+['":]""")
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
 _LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
@@ -53,7 +54,7 @@ def closed_local_port(setup: Setup, text: str) -> str | None:
 
 
 def _allow_host(setup: Setup, host: str | None) -> str:
-    if host and setup.backend.name != "landlock":
+    if host and setup.backend.filters_hosts:
         return f'the user can add "{host}" to sandbox.allowHosts'
     return 'the user can set sandbox.network = "allow"'
 
@@ -69,14 +70,12 @@ def _about_path(scope: Scope, setup: Setup, path: str) -> str | None:
             if hidden in locate(preset.files, caller.env, caller.home)
         )
         name = next(opening, None)
-        return f"{hidden} is a credential; the user can " + (
-            f"run `ctxbox grant {name}`" if name else "define a grant for it"
-        )
+        remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
+        return f"{hidden} is a credential; the user can {remedy}"
     if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
         rule = scope.config.policy.on_path("Edit", path).rule
-        return f"{path} is read-only " + (
-            f"under {rule}" if rule else "because programs outside the sandbox obey it"
-        )
+        why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
+        return f"{path} is read-only {why}"
     if within_any(path, [*plan.writable, *plan.private]) or not os.access(_nearest(path), os.W_OK):
         return None
     if is_within(path, scope.workspace.root) and not scope.workspace.writable:
@@ -109,9 +108,7 @@ def _denials(output: str) -> list[str]:
 
 def _causes(scope: Scope, setup: Setup, code: str, output: str) -> Iterator[str | None]:
     yield blocked_path(scope, setup, output)
-    if setup.backend.name == "bubblewrap" and re.search(
-        r"(?im)^(?=.*(?:no such file|ENOENT)).*[ '\"]/tmp/[^/\s]+['\":]", output
-    ):
+    if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
     yield closed_local_port(setup, code + output)
     for name in ("gh", "aws", "gcloud", "kubectl"):
@@ -127,11 +124,9 @@ def _causes(scope: Scope, setup: Setup, code: str, output: str) -> Iterator[str 
         yield f"this machine's Unix sockets are closed to scripts.{own}"
     if setup.plan.network == "deny" and (socket_denied or _NETWORK_TROUBLE.search(output)):
         host = _HOST.search(output) or _HOST.search(code)
-        if (
-            setup.backend.name != "bubblewrap"
-            or (host and not _LOCAL_PORT.search(host[0]))
-            or "refused" not in output.lower()
-        ):
+        # On a loopback of its own, a refused connection means that the job's own server isn't up.
+        is_local = not host or _LOCAL_PORT.search(host[0])
+        if not (setup.backend.has_namespaces and is_local and "refused" in output.lower()):
             yield f"the network is off; {_allow_host(setup, host[1] if host else None)}"
 
 

@@ -1,13 +1,13 @@
-"""A script's whole course as a kept run: queue, sandbox, capture and record; in the background if asked."""
+"""A script's whole course as a kept run: queue, sandbox, capture and record."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import ExitStack
 
 import trio
 
+from ctxboxd.config.schema import Limits
 from ctxboxd.digest.text import clean, printable
 from ctxboxd.errors import Refusal
 from ctxboxd.jobs.hints import blocked_path, closed_local_port, likely_cause
@@ -15,16 +15,15 @@ from ctxboxd.jobs.process import Outcome
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.retention import Retention
 from ctxboxd.jobs.runner import Runner, Staged
-from ctxboxd.jobs.scope import Scope
+from ctxboxd.jobs.scope import Scope, Scopes
 from ctxboxd.jobs.setup import Request
+from ctxboxd.launcher.spec import KILLED, MEMORY
 from ctxboxd.masking import mask
 from ctxboxd.policy.grants import secret_values
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record, title_of
+from ctxboxd.runs.record import Kept, Record, State, title_of
 from ctxboxd.runs.store import RunStore
-
-log = logging.getLogger(__name__)
 
 
 def time_limit(scope: Scope, request: Request) -> tuple[int, list[str]]:
@@ -34,88 +33,96 @@ def time_limit(scope: Scope, request: Request) -> tuple[int, list[str]]:
     if request.background:
         usual = most = settings.limits.background_lifetime
         key = "limits.backgroundLifetime"
-    clamped = request.timeout is not None and request.timeout > most
-    return min(request.timeout or usual, most), [f"note: timeout clamped to {most} ms ({key})"] * clamped
+    if request.timeout is not None and request.timeout > most:
+        return most, [f"note: timeout clamped to {most} ms ({key})"]
+    return min(request.timeout or usual, most), []
 
 
 def _title(request: Request, secrets: tuple[str, ...]) -> str:
     return title_of(request.label or request.code, secrets)
 
 
-def _hints(scope: Scope, request: Request, staged: Staged, kept: Kept, capture: Capture) -> list[str]:
+def _limit_note(outcome: Outcome, limits: Limits) -> str:
+    most = limits.job_memory_bytes if outcome.exceeded == MEMORY else limits.job_processes
+    # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
+    label = "stopped" if outcome.exit_code == KILLED else "warning"
+    return f"{label}: the job went past limits.{outcome.exceeded} ({most:,}); use less, or raise it"
+
+
+def _hints(scope: Scope, request: Request, staged: Staged, record: Record, capture: Capture) -> list[str]:
     setup = staged.setup
-    if setup.backend.name == "none" or staged.notes:
+    if not setup.backend.confines or staged.notes:
         return []
-    if kept.record.succeeded:
+    if record.succeeded:
         # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
         cause = closed_local_port(setup, request.code) if setup.hosts else None
         if not cause and capture.stderr.ending:
             cause = blocked_path(scope, setup, clean(capture.stderr.ending))
     else:
-        cause = likely_cause(
-            scope, setup, request.code, clean(capture.stdout.ending + b"\n" + capture.stderr.ending)
-        )
-    ignored = [f"note: {scope.config.ignored_note}"] if cause and scope.config.ignored else []
-    return [f"sandbox: {printable(cause)}", *ignored] if cause else []
+        output = clean(capture.stdout.ending + b"\n" + capture.stderr.ending)
+        cause = likely_cause(scope, setup, request.code, output)
+    if not cause:
+        return []
+    return [f"sandbox: {printable(cause)}", *(f"note: {note}" for note in scope.config.trust_notes)]
 
 
-class _Background:
-    def __init__(self) -> None:
-        self.stop = trio.CancelScope()
-        self.ended = trio.Event()
+def _logged_refusal(scope: Scope, request: Request, refusal: Refusal) -> Refusal:
+    secrets = secret_values(scope.caller.env)
+    reason = mask(printable(str(refusal)), secrets)
+    journal.note(scope.data, "refused", f"{request.language.name}: {_title(request, secrets)}", reason[:500])
+    return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
 
 
 class Jobs:
     def __init__(
-        self,
-        runner: Runner,
-        queue: JobQueue,
-        runs: RunStore,
-        retention: Retention,
-        working: Callable[[], AbstractContextManager[None]],
+        self, runner: Runner, queue: JobQueue, scopes: Scopes, runs: RunStore, retention: Retention
     ) -> None:
-        """`working` keeps the daemon from leaving as if idle."""
         self._runner = runner
         self._queue = queue
+        self._scopes = scopes
         self._runs = runs
         self._retention = retention
-        self._working = working
-        self._background: dict[str, _Background] = {}
-        self._nursery: trio.Nursery | None = None
+        # Staging can wait on other programs, so it mustn't take the threads that every call needs.
+        self._staging = trio.CapacityLimiter(math.inf)
 
     async def run(
-        self, scope: Scope, request: Request, on_start: Callable[[Kept], None] = lambda _: None
+        self,
+        scope: Scope,
+        request: Request,
+        on_start: Callable[[Kept], None] = lambda _: None,
+        state_if_cancelled: Callable[[], State] = lambda: "cancelled",
     ) -> tuple[Kept, int]:
         """The ended run, and the size of its output."""
-        async with self._queue.place(scope.workspace.key, scope.settings.limits):
-            staged, kept = await trio.to_thread.run_sync(self._begin, scope, request)
-            capture = Capture(kept.folder, scope.settings.limits.output_bytes, staged.setup.secrets)
-            record, started, outcome = kept.record, time.monotonic(), None
+        async with self._queue.place(scope.workspace.key, scope.settings.limits) as has_waited:
+            if has_waited:
+                scope = await trio.to_thread.run_sync(self._scopes.with_current_rules, scope)
+            staged, kept, capture = await trio.to_thread.run_sync(
+                self._begin, scope, request, limiter=self._staging
+            )
+            record, started = kept.record, time.monotonic()
+            outcome: Outcome | State | None = None
             try:
                 on_start(kept)
                 outcome = await self._runner.run(
                     scope, request, staged, capture.stdout, capture.stderr, record.timeout
                 )
+            except Exception:
+                outcome = "interrupted"
+                raise
             finally:
-                record.seconds = time.monotonic() - started
+                record.seconds, outcome = time.monotonic() - started, outcome or state_if_cancelled()
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(self._end, scope, request, staged, kept, capture, outcome)
                 self._retention.note_run(capture.size, scope.settings.limits.run_bytes)
-        return kept, capture.size
+        return kept._replace(tails=capture.tails()), capture.size
 
-    def _begin(self, scope: Scope, request: Request) -> tuple[Staged, Kept]:
+    def _begin(self, scope: Scope, request: Request) -> tuple[Staged, Kept, Capture]:
         timeout, notes = time_limit(scope, request)
         notes += [f"warning: {printable(warning)}" for warning in scope.config.policy.warnings[:3]]
         try:
             staged = self._runner.stage(scope, request)
         except Refusal as refusal:
-            secrets = secret_values(scope.caller.env)
-            reason = mask(printable(str(refusal)), secrets)
-            journal.note(
-                scope.data, "refused", f"{request.language.name}: {_title(request, secrets)}", reason[:500]
-            )
-            ignored = f" Note, {scope.config.ignored_note}." if scope.config.ignored else ""
-            raise Refusal(reason + ignored) from None
+            raise _logged_refusal(scope, request, refusal) from None
         record = Record(
             number=0,
             language=request.language.name,
@@ -125,11 +132,13 @@ class Jobs:
             timeout=timeout,
             notes=notes,
         )
-        try:
-            return staged, self._runs.begin(scope.data, record)
-        except OSError:
-            staged.abandon()
-            raise
+        with ExitStack() as undo:
+            undo.callback(staged.abandon)
+            kept = self._runs.begin(scope.data, record)
+            undo.callback(self._runs.end, kept)
+            capture = Capture(kept.folder, scope.settings.limits.output_bytes, staged.setup.secrets)
+            undo.pop_all()
+        return staged, kept, capture
 
     def _end(
         self,
@@ -138,75 +147,25 @@ class Jobs:
         staged: Staged,
         kept: Kept,
         capture: Capture,
-        outcome: Outcome | None,
+        outcome: Outcome | State,
     ) -> None:
         record = kept.record
+        if isinstance(outcome, Outcome):
+            record.exit_code = outcome.exit_code
+            record.state = "timed out" if outcome.timed_out else "exited"
+        else:
+            record.state = outcome
         try:
+            output_notes = capture.finish()
             # A cancelled job may have changed a protected file too.
-            record.notes += [
-                *self._runner.inspect(scope, staged.setup, staged.before),
-                *staged.notes,
-                *capture.finish(),
-            ]
-            if outcome is None:
-                job = self._background.get(kept.folder)
-                record.state = (
-                    "cancelled" if not job else "stopped" if job.stop.cancel_called else "interrupted"
-                )
-            else:
-                record.exit_code = outcome.exit_code
-                record.state = "timed out" if outcome.timed_out else "exited"
-                if outcome.exceeded:
-                    record.notes.append(f"stopped: the job went past limits.{outcome.exceeded}")
-                record.notes += _hints(scope, request, staged, kept, capture)
+            record.notes += self._runner.inspect(scope, staged.setup, staged.before)
+            record.notes += [*staged.notes, *output_notes]
+            if isinstance(outcome, Outcome) and outcome.exceeded:
+                record.notes.append(_limit_note(outcome, scope.settings.limits))
+            elif isinstance(outcome, Outcome):
+                record.notes += _hints(scope, request, staged, record, capture)
         finally:
             record.notes = [mask(note, staged.setup.secrets) for note in record.notes]
-            self._runs.end(kept)
+            self._runs.end(kept, capture.is_deleted)
             detail = "; ".join([record.status, *record.notes])[:1000]
             journal.note(scope.data, "ran", f"{record.language}: {record.title}", detail, record.id)
-
-    async def host_background(self) -> None:
-        async with trio.open_nursery() as self._nursery:
-            await trio.sleep(math.inf)
-
-    async def start_in_background(self, scope: Scope, request: Request) -> Kept:
-        places = scope.settings.limits.running_jobs
-        # Some places stay free, so that servers left running can't block every call.
-        if len(self._background) >= places - places // 8:
-            raise Refusal(
-                f"{len(self._background)} background jobs are running, the most that limits.runningJobs allows. "
-                "Stop one: see `ctxbox jobs`."
-            )
-        assert self._nursery is not None
-        kept = await self._nursery.start(self._run_in_background, scope, request)
-        assert isinstance(kept, Kept)
-        return kept
-
-    async def _run_in_background(
-        self, scope: Scope, request: Request, task_status: trio.TaskStatus[Kept]
-    ) -> None:
-        job, folder = _Background(), None
-
-        def announce(kept: Kept) -> None:
-            nonlocal folder
-            folder = kept.folder
-            self._background[folder] = job
-            task_status.started(kept)
-
-        try:
-            with job.stop, self._working():
-                await self.run(scope, request, announce)
-        except Exception:
-            if folder is None:
-                raise
-            log.exception("a background job failed")
-        finally:
-            self._background.pop(folder or "", None)
-            job.ended.set()
-
-    async def stop(self, kept: Kept) -> None:
-        if job := self._background.get(kept.folder):
-            job.stop.cancel()
-            await job.ended.wait()
-        elif kept.record.state == "running":
-            raise Refusal(f"{kept.record.id} is not a background job. Cancel the call that started it.")

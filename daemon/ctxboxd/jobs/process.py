@@ -7,7 +7,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 import trio
@@ -61,7 +61,7 @@ class Process:
 
     async def freeze(self) -> None:
         """Stops every process of it, until `follow`."""
-        await self._control.send(FREEZE)
+        await self.send(FREEZE)
 
     def has_ended(self) -> bool:
         return self._gone or self._control.is_readable()
@@ -115,24 +115,25 @@ async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
 
 
 class Launcher:
-    def __init__(self) -> None:
+    def __init__(self, cgroups: str) -> None:
+        self._cgroups = cgroups
         self._link: trio.socket.SocketType | None = None
         self._process: trio.Process | None = None
         self._turn = trio.Lock()
 
     async def start(self, spec: Spec, extra: dict[int, int] | None = None) -> Process:
         """`extra` maps descriptor numbers in the job to ours. They stay the caller's to close."""
-        control, far_control = socket.socketpair()
-        (stdout, far_stdout), (stderr, far_stderr) = _pipe(), _pipe()
+        with ExitStack() as far_ends, ExitStack() as on_error:
+            control, far_control = socket.socketpair()
+            far_ends.enter_context(far_control)
+            on_error.enter_context(control)
+            stdout, far_stdout = _pipe(on_error, far_ends)
+            stderr, far_stderr = _pipe(on_error, far_ends)
+            await self._request(far_control.fileno(), {1: far_stdout, 2: far_stderr, **(extra or {})})
+            on_error.pop_all()
         process = Process(control, stdout, stderr)
         try:
-            try:
-                await self._request(far_control.fileno(), {1: far_stdout, 2: far_stderr, **(extra or {})})
-            finally:
-                far_control.close()
-                os.close(far_stdout)
-                os.close(far_stderr)
-            await process.send(pack(spec))
+            await process.send(pack(spec._replace(cgroups=self._cgroups)))
         except BaseException as error:
             await process.close()
             if isinstance(error, trio.BrokenResourceError):
@@ -178,9 +179,12 @@ class Launcher:
             await link.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
 
 
-def _pipe() -> tuple[int, int]:
-    ends = os.pipe()
+def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:
+    """Each end is closed by its stack."""
+    near, far = os.pipe()
+    reading.callback(os.close, near)
+    writing.callback(os.close, far)
     if sys.platform == "linux":
         with suppress(OSError):
-            fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-    return ends
+            fcntl.fcntl(near, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return near, far

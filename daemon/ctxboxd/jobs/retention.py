@@ -1,6 +1,7 @@
 """Decides when old runs are cleared away."""
 
 import logging
+import sys
 import time
 
 import trio
@@ -16,10 +17,42 @@ _HOUR, _DAY = 3600, 86_400
 _OVERHEAD = 12 << 10
 
 
+def _uptime() -> float:
+    """Unlike time.monotonic, it goes on while the machine sleeps."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.clock_gettime(time.CLOCK_MONOTONIC)
+
+
+class WaryClock:
+    """A clock that has just leapt may be wrong, so a leap of over a day is believed only a day later."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - _uptime()
+        self._doubted_since: float | None = None
+
+    def doubt(self) -> str | None:
+        """What to tell the user, while a leap is not yet believed."""
+        uptime = _uptime()
+        leap = time.time() - uptime - self._offset
+        if abs(leap) < _DAY or uptime - (self._doubted_since or uptime) > _DAY:
+            self._offset, self._doubted_since = self._offset + leap, None
+            return None
+        self._doubted_since = self._doubted_since or uptime
+        return (
+            f"the clock jumped {abs(leap) / _DAY:,.0f} days {'ahead' if leap > 0 else 'back'}; for a day, "
+            "kept runs age by the earlier of the two times. If the jump is a mistake, correct the clock"
+        )
+
+    def now(self) -> float:
+        return min(time.time(), _uptime() + self._offset)
+
+
 class Retention:
-    def __init__(self, runs: RunStore, config: ConfigStore) -> None:
+    def __init__(self, runs: RunStore, config: ConfigStore, clock: WaryClock) -> None:
         self._runs = runs
         self._config = config
+        self._clock = clock
         self._written = 0
         self._due = trio.Event()
 
@@ -29,18 +62,17 @@ class Retention:
             self._due.set()
 
     async def run(self) -> None:
-        offset = time.time() - time.monotonic()
         while True:
             self._written, self._due = 0, trio.Event()
-            # A clock that has just leapt may be wrong, so age counts again only in the next round.
-            previous, offset = offset, time.time() - time.monotonic()
+            if doubt := self._clock.doubt():
+                log.warning("%s", doubt)
             try:
-                await trio.to_thread.run_sync(self._prune, offset - previous < _DAY, abandon_on_cancel=True)
+                await trio.to_thread.run_sync(self._prune, self._clock.now(), abandon_on_cancel=True)
             except (OSError, Refusal) as error:
                 log.warning("can't clear old runs: %s", error)
             with trio.move_on_after(_HOUR):
                 await self._due.wait()
 
-    def _prune(self, by_age: bool) -> None:
+    def _prune(self, now: float) -> None:
         limits = self._config.for_user().limits
-        self._runs.prune(time.time() - limits.run_days * _DAY if by_age else 0, limits.run_bytes)
+        self._runs.prune(now - limits.run_days * _DAY, limits.run_bytes)

@@ -26,7 +26,8 @@ from ctxboxd.runtimes.seeding import seeding_commands
 from ctxboxd.sandbox import guard
 from ctxboxd.sandbox.plan import Hidden, Scratch
 from ctxboxd.sandbox.planner import protected_in
-from ctxboxd.sandbox.unconfined import WARNING, Unconfined
+from ctxboxd.sandbox.unconfined import WARNING
+from ctxboxd.workers.checker import Checker
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class Staged(Struct, kw_only=True):
 
 
 class Runner:
-    def __init__(self, stage: Stage, setups: Setups, standbys: Standbys) -> None:
+    def __init__(self, stage: Stage, setups: Setups, standbys: Standbys, checker: Checker) -> None:
+        self._checker = checker
         self._stage = stage
         self._setups = setups
         self._standbys = standbys
@@ -72,10 +74,8 @@ class Runner:
                 f"The script is {size:,} bytes, over limits.scriptBytes ({limits.script_bytes:,}). "
                 "Put its data in a file."
             )
-        start = scope.start_directory(request.cwd)
-        scope.config.policy.on_script(
-            request.language.name, request.code, start, request.background
-        ).enforce()
+        script = request.language.name, request.code, scope.start_directory(request.cwd), request.background
+        self._checker.run_from_thread(request.code, scope.config.policy.on_script, *script).enforce()
         setup = self._setups.prepare(scope, request)
         self._lend_caches(scope, request, setup)
         before = _snapshot(setup, setup.plan.protected)
@@ -94,7 +94,7 @@ class Runner:
                 given = provide_file(self._setups.read_gate(scope), path, request, scratch)
             launch = launch_for(scope, request, setup, scratch, given.variables)
             write_files(launch)
-            gateway = Gateway(setup.hosts, setup.backend.name == "bubblewrap") if setup.hosts else None
+            gateway = Gateway(setup.hosts, setup.backend.has_namespaces) if setup.hosts else None
             spec = spec_for(scope, setup, scratch, launch, given.env, gateway)
             return Staged(setup=setup, before=before, sandbox=spec, gateway=gateway)
 
@@ -132,7 +132,7 @@ class Runner:
                 if gateway:
                     companions.start_soon(_proxy, gateway, staged, scope.caller.env)
                 # Only a mount can come off its file; the other backends go by rule.
-                if setup.backend.name == "bubblewrap" and setup.plan.hidden:
+                if setup.backend.has_namespaces and setup.plan.hidden:
                     companions.start_soon(_watch_masks, process, staged)
                 outcome = await process.follow(stdout, stderr, milliseconds / 1000)
                 companions.cancel_scope.cancel()
@@ -175,7 +175,7 @@ class Runner:
     def inspect(scope: Scope, setup: Setup, before: guard.Snapshot) -> list[str]:
         """Blocks. After the run: what the caller must be told even if the script succeeded."""
         plan = setup.plan
-        if isinstance(setup.backend, Unconfined):
+        if not setup.backend.confines:
             return [WARNING]
         now_protected = protected_in(scope.workspace, plan.writable, scope.caller.home)
         after = _snapshot(setup, tuple({*plan.protected, *now_protected}))
@@ -221,7 +221,7 @@ async def _watch_masks(process: Process, staged: Staged) -> None:
 
 
 def _snapshot(setup: Setup, protected: tuple[str, ...]) -> guard.Snapshot:
-    if isinstance(setup.backend, Unconfined):
+    if not setup.backend.confines:
         return {}
     locked = {path for path, _ in setup.plan.read_only} if setup.backend.guards_workspace else set()
     return guard.take_snapshot((path for path in protected if path not in locked), setup.plan.writable)

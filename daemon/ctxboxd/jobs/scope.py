@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxbox.paths import Paths
 from ctxboxd.config.schema import Settings
@@ -14,6 +15,10 @@ from ctxboxd.policy.decide import Policy
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.editors import Whereabouts
 from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
+
+# A workspace's root, and the PATH of a caller there.
+Place = tuple[str, str]
+_MOST_PLACES = 64
 
 
 class Scope(Struct, frozen=True):
@@ -61,13 +66,13 @@ class Scope(Struct, frozen=True):
 
 
 class Scopes:
-    def __init__(self, paths: Paths, config: ConfigStore, on_new: Callable[[dict[str, str]], None]) -> None:
+    def __init__(self, paths: Paths, config: ConfigStore, on_new: Callable[[list[Place]], None]) -> None:
         self.projects_dir = f"{paths.data}/projects"
         self._config = config
         self._on_new = on_new
         self.whereabouts = Whereabouts()
-        # The PATH of each workspace lately seen, newest last.
-        self._recent: dict[str, str] = {}
+        # Newest last.
+        self._recent: list[Place] = []
 
     def data_folder(self, caller: Caller) -> str:
         """Blocks. Works even when the project's settings are broken."""
@@ -89,8 +94,13 @@ class Scopes:
             workspace = worktree_holding(reported, workspace, caller.home)
         if cwd and "\0" not in cwd:
             workspace = worktree_holding(os.path.join(workspace.root, cwd), workspace, caller.home)
-        if self._recent.get(workspace.root) != caller.search_path:
-            self._recent = dict([*self._recent.items(), (workspace.root, caller.search_path)][-16:])
+        if (place := (workspace.root, caller.search_path)) not in self._recent:
+            self._recent = [*self._recent, place][-_MOST_PLACES:]
             self._on_new(self._recent)
         config = self._config.for_workspace(workspace, caller, origin.root)
         return Scope(caller, workspace, config, f"{self.projects_dir}/{workspace.key}")
+
+    def with_current_rules(self, scope: Scope) -> Scope:
+        """Blocks. The same workspace, even if its editor has moved on meanwhile."""
+        origin = find_workspace(scope.caller).root
+        return replace(scope, config=self._config.for_workspace(scope.workspace, scope.caller, origin))

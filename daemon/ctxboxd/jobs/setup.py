@@ -77,7 +77,7 @@ class Setups:
         writable = writable_roots(scope.workspace, settings.sandbox.write, caller.home)
         backend = self._backends.choose(settings.sandbox, caller.search_path, [*writable, *own_writable])
         granted = self._granter.grant(scope, [*writable, *own_writable], request.code)
-        is_open = granted.everything or settings.sandbox.network == "allow" or backend.name == "none"
+        is_open = granted.everything or settings.sandbox.network == "allow" or not backend.confines
         hosts = () if is_open else allowed_hosts([*settings.sandbox.allow_hosts, *granted.hosts])
         proxies = _PROXY_VARIABLES if is_open else ()
         env = job_environment(
@@ -89,7 +89,7 @@ class Setups:
             is_open or bool(hosts),
         )
         plan = self._plan(scope, granted, hosts, is_open, writable, own_writable, env)
-        if backend.name == "none":
+        if not backend.confines:
             _check_unconfined(plan, granted)
 
         if request.plain:

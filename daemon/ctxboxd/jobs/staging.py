@@ -30,10 +30,12 @@ class Stage:
         )
 
     def clear_leftovers(self) -> None:
-        # The supervisors of a daemon that just died may be clearing their own.
         with suppress(OSError):
             make_private_dir(os.path.dirname(self._scratch_root))
-            remove_tree(self._scratch_root)
+            for name in os.listdir(self._scratch_root):
+                # The supervisors of a daemon that just died may be clearing their own.
+                with suppress(OSError):
+                    remove_tree(f"{self._scratch_root}/{name}")
 
     @contextmanager
     def scratch(self) -> Iterator[Scratch]:

@@ -1,7 +1,6 @@
 """Interpreters that already wait inside their sandbox. Each serves one job, and only in the world it was made for."""
 
 import logging
-import math
 import socket
 import threading
 from collections.abc import Awaitable, Callable
@@ -9,6 +8,7 @@ from contextlib import suppress
 
 import trio
 
+from ctxboxd.chores import contained
 from ctxboxd.errors import Refusal
 from ctxboxd.jobs.process import Process
 from ctxboxd.sandbox.plan import Scratch
@@ -68,7 +68,7 @@ class Standbys:
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
-            await trio.sleep(math.inf)
+            await trio.sleep_forever()
 
     def take(self, slot: Slot, world: object) -> Standby | None:
         """From any thread. One that doesn't fit is ended. Whoever gets one must close its process and gate."""
@@ -86,7 +86,7 @@ class Standbys:
     def replenish(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
         if self._nursery and most and slot not in self._ready and slot not in self._starting:
             self._starting.add(slot)
-            self._nursery.start_soon(self._keep, slot, most, make, settle)
+            self._nursery.start_soon(contained, self._keep, slot, most, make, settle)
 
     async def _keep(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
         try:
@@ -113,7 +113,7 @@ class Standbys:
                     await standby.process.freeze()
                     await settle(standby)
                     is_settled = True
-                    await trio.sleep(math.inf)
+                    await trio.sleep_forever()
         finally:
             with self._lock:
                 if self._ready.get(slot) is standby:

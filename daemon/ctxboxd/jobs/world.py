@@ -7,6 +7,7 @@ from functools import lru_cache
 from ctxboxd.files import Stamp, parents, stamp
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Setup
+from ctxboxd.sandbox.landlock import Landlock
 
 _READ_AT_START = {
     "node": ("node_modules", "package.json"),
@@ -43,15 +44,10 @@ def world_of(scope: Scope, setup: Setup, argv: list[str]) -> object:
     plan, runtime = setup.plan, setup.runtime
     watched = [runtime.program, *(f"{setup.cwd}/{name}" for name in _READ_AT_START.get(runtime.kind, ()))]
     watched += _python_packages(setup) if runtime.kind == "python" else []
-    if setup.backend.name == "landlock":
+    if isinstance(setup.backend, Landlock):
         # Its rules name each entry beside a closed path, so a new one would be unreadable.
-        watched += sorted(
-            {
-                folder
-                for path in (*plan.private, *(item.path for item in plan.hidden))
-                for folder in parents(path)
-            }
-        )
+        closed = (*plan.private, *(item.path for item in plan.hidden))
+        watched += sorted({folder for path in closed for folder in parents(path)})
     # A folder that was deleted and made again is another folder to a process that is already in it.
     places = map(_identity, (setup.cwd, *plan.writable, *plan.shared_tmp))
     return setup, scope.config.policy, scope.settings.limits, argv, [*places], [*map(stamp, watched)]

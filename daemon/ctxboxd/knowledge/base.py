@@ -3,19 +3,21 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import msgspec
 import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.errors import Refusal
+from ctxboxd.errors import Refusal, first_cause
 from ctxboxd.files import read_small, write_atomically
 from ctxboxd.knowledge import store, writer
-from ctxboxd.knowledge.reader import Reader
+from ctxboxd.knowledge.changes import changes_for
+from ctxboxd.knowledge.hits import Found
+from ctxboxd.knowledge.reader import MOST_SEARCHES, Reader
 from ctxboxd.knowledge.scanning import Scan, scan
 from ctxboxd.knowledge.semantic import Engines, Meaning
 from ctxboxd.knowledge.store import Damaged, Source
@@ -25,10 +27,12 @@ from ctxboxd.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES, _BATCH_FILES = 1 << 20, 400
 _BATCH_SECONDS = 600
 _TIDY_SECONDS = 1.0
-_UNWATCHED_SECONDS = 5
+_MOST_UNCOMPARED_SECONDS = 5
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 
 class Permission(NamedTuple):
@@ -51,8 +55,13 @@ class KnowledgeBase:
         self.reader = Reader(self.path)
         # Blocks. Set on each call, so that background work follows the latest caller's rules.
         self.permission: Callable[[], Permission] | None = None
-        self.notes: list[str] = []
-        self.watcher = FolderWatcher(self._files_changed, self._watching_anew)
+        # Warnings for the next reply, each once.
+        self.notes: dict[str, None] = {}
+        # How often the store has been set aside.
+        self.generation = 0
+        self._recovering = trio.Lock()
+        self._searching = trio.CapacityLimiter(MOST_SEARCHES)
+        self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
         self._workers = workers
         self.meaning = Meaning(self.path, engines)
         # The sources on disk, kept apart from the store so that a damaged one can be rebuilt.
@@ -61,28 +70,41 @@ class KnowledgeBase:
         self._scans: dict[str, Scan] = {}
         self._stale: set[str] = set()
         self._everything_stale = True
+        # Whether the last refresh failed, so that the next search must try again.
+        self._is_behind = False
         self._wake, self._fresh = trio.Event(), trio.Event()
         self._gate_seen: ReadGate | None = None
-        self._refreshed_at = 0.0
+        # Without a watcher, a search compares the files first, but not again before this time.
+        self._next_comparison = 0.0
         self._long_jobs = 0
+
+    async def search(
+        self, queries: list[str], source: str | None, limit: int, gate: ReadGate
+    ) -> tuple[list[Found], set[str]]:
+        return await trio.to_thread.run_sync(
+            self.reader.search, queries, source, limit, gate, self.meaning.rerank, limiter=self._searching
+        )
+
+    async def _write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T:
+        return await self._workers.run(function, self.path, *arguments, owner=self.path)
 
     async def put_text(
         self, source: Source, data: bytes, media_type: str = "", charset: str | None = None
     ) -> None:
         async with self._turn(source.name):
             replaced = await trio.to_thread.run_sync(self.reader.sources, source.name)
-            await self._workers.run(writer.put_text, self.path, source, data, media_type, charset)
+            await self._write(writer.put_text, source, data, media_type, charset)
         await self._changed(relist=any(old.is_on_disk for old in replaced))
 
     async def define(self, source: Source) -> None:
-        await self._workers.run(writer.define, self.path, source)
+        await self._write(writer.define, source)
 
     async def purge(self, names: list[str]) -> None:
         for name in names:
             async with self._turn(name):
                 self._stale.discard(name)
                 self._scans.pop(name, None)
-        await self._workers.run(writer.purge, self.path, names)
+        await self._write(writer.purge, names)
         await self._changed(relist=True)
 
     async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
@@ -109,44 +131,33 @@ class KnowledgeBase:
         )
         self._scans[source.name] = found
         self._rewatch()
-        same_cut = [old.chunk_size for old in earlier] == [source.chunk_size]
-        changed = [
-            file._replace(digest=old.digest if old else None)
-            for file in found.files
-            if not (old := stored.get(file.name)) or old.stamp != file.stamp or not same_cut
-        ]
-        gone = sorted(stored.keys() - {file.name for file in found.files})
+        changes = changes_for(found.files, stored, [old.chunk_size for old in earlier] == [source.chunk_size])
         done = fresh = 0
 
-        async def write(batches: Iterator[list[File]], as_of: Source, gone: list[str]) -> None:
+        async def write(batches: Iterable[list[File]], as_of: Source, gone: list[str]) -> None:
             nonlocal done, fresh
             for batch in batches:
-                report(f"indexed {done:,} of {len(changed):,} files")
+                report(f"indexed {done:,} of {changes.file_count:,} files")
                 with trio.move_on_after(_BATCH_SECONDS) as deadline:
-                    count = await self._workers.run(writer.put_files, self.path, as_of, batch, gone, *allowed)
+                    count = await self._write(writer.put_files, as_of, batch, gone, *allowed)
                 if deadline.cancelled_caught:
-                    raise Refusal(f"Reading {batch[0].path} or a file beside it took too long. Exclude it.")
+                    raise Refusal(
+                        f"Reading the files of {source.name} took too long. Exclude the large ones."
+                    )
                 done, fresh = done + len(batch), fresh + count
 
-        # The last batch goes with the removals and the mark of completion, so a small source is one transaction.
-        *first, last = list(_batches(changed)) or [[]]
-        if sum(file.size for file in last) > 2 * _BATCH_BYTES and len(stored) > 1:
-            first, last = [*first, last], []
-        if first:
+        if changes.batches:
             with self._long_work():
                 async with trio.open_nursery() as nursery:
-                    shared = iter(first)
+                    shared = iter(changes.batches)
                     for _ in range(2):
                         nursery.start_soon(write, shared, replace(source, indexed=0), [])
-        if changed or gone or earlier != [source] or not source.indexed:
-            await write(iter([last]), replace(source, indexed=time.time()), gone)
+        if changes.file_count or changes.gone or earlier != [source] or not source.indexed:
+            await write([changes.last], replace(source, indexed=time.time()), changes.gone)
             stored = await trio.to_thread.run_sync(self.reader.documents, source.name)
-        unreadable = {
-            file.path: reason
-            for file in found.files
-            if (old := stored.get(file.name)) and (reason := old.skipped)
-        }
-        return Synced(fresh, len(gone), found.skipped | unreadable)
+        reasons = {file.path: stored[file.name].skipped for file in found.files if file.name in stored}
+        unreadable = {path: reason for path, reason in reasons.items() if reason}
+        return Synced(fresh, len(changes.gone), found.skipped | unreadable)
 
     @contextmanager
     def _long_work(self) -> Iterator[None]:
@@ -173,8 +184,16 @@ class KnowledgeBase:
                 write_atomically(self._list_file, content)
         return {source.name for source in on_disk}
 
-    async def recover(self, damage: Damaged) -> None:
-        """Sets a damaged store aside, and starts a new one from the files on disk."""
+    async def recover(self, damage: Damaged, generation: int) -> None:
+        """Of several calls that met the same damage, one acts. `generation` is the store that they began with."""
+        with trio.CancelScope(shield=True):
+            async with self._recovering:
+                if generation == self.generation:
+                    await self._start_anew(damage)
+                    self.generation += 1
+
+    async def _start_anew(self, damage: Damaged) -> None:
+        """Sets the store aside, and makes a new one from the files on disk."""
         await trio.to_thread.run_sync(self.reader.close)
         aside = await trio.to_thread.run_sync(store.set_aside, self.path)
         await trio.to_thread.run_sync(self.reader.sources)
@@ -187,19 +206,28 @@ class KnowledgeBase:
             "Files and folders are indexed again; text and pages must be given again."
         )
         log.warning("%s", note)
-        self.notes.append(f"warning: {note}")
+        self.notes[f"warning: {note}"] = None
         self.mark_stale()
 
     def _rewatch(self) -> None:
-        self.watcher.watch(folder for found in self._scans.values() for folder in found.folders)
+        self._watcher.watch(folder for found in self._scans.values() for folder in found.folders)
 
     async def _files_changed(self, paths: set[str]) -> None:
         for name, found in self._scans.items():
             if any(map(found.is_affected_by, paths)):
                 self.mark_stale({name})
 
-    def _watching_anew(self) -> None:
+    def _watch_changed(self) -> None:
         self.mark_stale(set(self._scans))  # Something may have changed between the scan and the watch.
+        if self.watch_warning:
+            self.notes[self.watch_warning] = None
+
+    @property
+    def watch_warning(self) -> str | None:
+        return self._watcher.problem and (
+            f"warning: files can't be watched ({self._watcher.problem}), so searches compare them first. "
+            "On Linux, raise fs.inotify.max_user_watches and max_user_instances."
+        )
 
     def mark_stale(self, names: set[str] | None = None) -> None:
         self._everything_stale |= names is None
@@ -210,8 +238,9 @@ class KnowledgeBase:
 
     async def freshen(self, gate: ReadGate, seconds: float) -> bool:
         """Waits a little for known changes to be taken in. Whether they all were."""
-        unwatched = self.watcher.problem and time.monotonic() - self._refreshed_at > _UNWATCHED_SECONDS
-        if (self._gate_seen is not None and gate != self._gate_seen) or unwatched:
+        unwatched = self._watcher.problem and time.monotonic() > self._next_comparison
+        if (self._gate_seen is not None and gate != self._gate_seen) or unwatched or self._is_behind:
+            self._is_behind = False
             self.mark_stale()
         self._gate_seen = gate
         with trio.move_on_after(0 if self._long_jobs else seconds):
@@ -220,10 +249,10 @@ class KnowledgeBase:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self.watcher.run)
+            nursery.start_soon(self._watcher.run)
             nursery.start_soon(self.meaning.run)
             while True:
-                self._wake = trio.Event()
+                self._wake, generation = trio.Event(), self.generation
                 try:
                     await self._refresh()
                     with trio.move_on_after(_TIDY_SECONDS):
@@ -232,42 +261,39 @@ class KnowledgeBase:
                     if await trio.to_thread.run_sync(self.reader.exists):
                         await trio.to_thread.run_sync(writer.tidy, self.path)
                 except Exception as error:
-                    # The next call meets the same trouble, and reports it.
-                    log.warning("can't refresh %s: %r", self.path, error)
+                    await self._report(first_cause(error), generation)
                     self._fresh.set()
                 await self._wake.wait()
 
+    async def _report(self, error: BaseException, generation: int) -> None:
+        if isinstance(error, Damaged):
+            with suppress(Refusal, OSError):
+                return await self.recover(error, generation)
+        self._is_behind = True
+        log.warning("can't refresh %s: %r", self.path, error)
+        self.notes[f"warning: changed files could not be indexed, so hits may be out of date. {error}"] = None
+
     async def _refresh(self) -> None:
+        started = time.monotonic()
         while self._everything_stale or self._stale:
             names, everything = self._stale, self._everything_stale
-            self._stale, self._everything_stale, self._refreshed_at = set(), False, time.monotonic()
+            self._stale, self._everything_stale = set(), False
             if self.permission is None or not await trio.to_thread.run_sync(self.reader.exists):
                 break
             allowed = await trio.to_thread.run_sync(self.permission)
-            for name in [
-                source.name
-                for source in await trio.to_thread.run_sync(self.reader.sources)
-                if source.is_on_disk
-            ]:
-                if not (everything or name in names):
-                    continue
-                async with self._turn(name):
-                    for source in await trio.to_thread.run_sync(self.reader.sources, name):
-                        synced = (
-                            await self._sync(source, allowed, lambda _: None) if source.is_on_disk else None
-                        )
-                        if synced and (synced.changed or synced.removed):
-                            self.meaning.wake()
+            for source in await trio.to_thread.run_sync(self.reader.sources):
+                if source.is_on_disk and (everything or source.name in names):
+                    await self._refresh_source(source.name, allowed)
+            self._next_comparison = time.monotonic() + min(
+                time.monotonic() - started, _MOST_UNCOMPARED_SECONDS
+            )
         self._fresh.set()
 
-
-def _batches(files: list[File]) -> Iterator[list[File]]:
-    batch: list[File] = []
-    size = 0
-    for file in files:
-        batch.append(file)
-        if (size := size + file.size) >= _BATCH_BYTES or len(batch) >= _BATCH_FILES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    async def _refresh_source(self, name: str, allowed: Permission) -> None:
+        async with self._turn(name):
+            # It may have been purged or replaced while its turn came.
+            current = await trio.to_thread.run_sync(self.reader.sources, name)
+            if current and current[0].is_on_disk:
+                synced = await self._sync(current[0], allowed, lambda _: None)
+                if synced.changed or synced.removed:
+                    self.meaning.wake()

@@ -1,7 +1,6 @@
 """The knowledge bases that the daemon has open. SQLite is loaded when the first one is."""
 
 import importlib
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from ctxboxd.chores import contained, kept_going
 from ctxboxd.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Library:
         self._models_dir = models_dir
         self._embedding = WorkerPool(1, niceness=19)
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
-        self._workers = WorkerPool(3, niceness=10, idle_seconds=60)
+        self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
         # Least recently used first.
         self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
         self._in_use: list[str] = []
@@ -32,12 +32,13 @@ class Library:
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             for pool in (self._workers, self._embedding, self._querying):
-                self._nursery.start_soon(pool.retire_idle)
-            await trio.sleep(math.inf)
+                self._nursery.start_soon(kept_going, pool.retire_idle)
+            await trio.sleep_forever()
 
     async def load(self) -> None:
         if not self._loaded:
-            await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.base")
+            for module in ("base", "documents"):
+                await trio.to_thread.run_sync(importlib.import_module, f"ctxboxd.knowledge.{module}")
             self._loaded = True
 
     @staticmethod
@@ -59,7 +60,7 @@ class Library:
         if folder not in self._open:
             engines = Engines(self._embedding, self._querying, self._models_dir)
             self._open[folder] = KnowledgeBase(folder, self._workers, engines), trio.CancelScope()
-            self._nursery.start_soon(self._keep, *self._open[folder])
+            self._nursery.start_soon(contained, self._keep, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)
         try:
@@ -72,5 +73,5 @@ class Library:
     @staticmethod
     async def _keep(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
         with scope:
-            await base.run()
+            await kept_going(base.run)
         await trio.to_thread.run_sync(base.reader.close)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 import apsw
@@ -17,7 +18,8 @@ from ctxboxd.knowledge.scanning import file_stamp
 from ctxboxd.knowledge.search import Ranking, Scores, Searcher
 from ctxboxd.knowledge.store import Source
 
-_MOST_IDLE = 2
+# Of one project at once, and so the connections that are kept open.
+MOST_SEARCHES = 2
 # Given the query, its lexical ranking and the documents searched, the final scores.
 Rerank = Callable[[str, Ranking, list[int] | None], Scores]
 
@@ -62,28 +64,38 @@ class Reader:
     def borrowed(self) -> Iterator[Searcher]:
         """Creates the store if need be. All reads inside see one moment of it."""
         with store.explained(self.path):
-            with self._lock:
-                if not self.exists() or os.stat(self.path).st_ino != self._inode:
-                    self._close()
-                    store.check_before_opening(self.path)
-                    os.makedirs(os.path.dirname(self.path), mode=0o700, exist_ok=True)
-                searcher = self._idle.pop() if self._idle else Searcher(store.connect(self.path, create=True))
-                inode = self._inode = os.stat(self.path).st_ino
+            searcher, inode = self._take()
             try:
                 with searcher.db:
+                    store.check_format(searcher.db)
                     yield searcher
             finally:
                 with self._lock:
-                    if inode == self._inode and len(self._idle) < _MOST_IDLE:
+                    if (
+                        inode == self._inode
+                        and not searcher.db.readonly("main")
+                        and len(self._idle) < MOST_SEARCHES
+                    ):
                         self._idle.append(searcher)
                     else:
                         searcher.db.close(force=True)
+
+    def _take(self) -> tuple[Searcher, int]:
+        with self._lock:
+            if not self.exists():
+                self._close()
+                store.create(self.path)
+            if (inode := os.stat(self.path).st_ino) != self._inode:
+                self._close()
+                store.check_before_opening(self.path)
+                self._inode = inode
+            return self._idle.pop() if self._idle else Searcher(store.connect_to_read(self.path)), inode
 
     def health(self) -> str:
         if not self.exists():
             return "nothing is indexed in this project"
         with self.borrowed() as searcher:
-            if (verdict := searcher.db.execute("PRAGMA quick_check(1)").get) != "ok":
+            if (verdict := searcher.db.execute("PRAGMA integrity_check(1)").get) != "ok":
                 raise store.Damaged(f"The index {self.path} is damaged ({verdict}).")
             sources = counted(len(store.sources_in(searcher.db)), "source")
         return f"{sources}, {human_size(os.path.getsize(self.path))}, integrity check passed"
@@ -105,27 +117,10 @@ class Reader:
             query = f"SELECT count(*), total({count}), total(size) FROM documents WHERE source = ? AND skipped IS NULL"
             return Totals(*map(int, searcher.db.execute(query, (source,)).get))
 
-    def text_of(self, name: str, gate: ReadGate) -> str:
+    def size_of(self, document: str) -> int:
         with self.borrowed() as searcher:
-            db = searcher.db
-            query = (
-                "SELECT id, path FROM documents WHERE ?1 IN (name, path) AND skipped IS NULL ORDER BY id DESC"
-            )
-            for number, path in list(db.execute(query, (name,))):
-                if path:
-                    gate.decide(path, os.path.realpath(path)).enforce()
-                return "".join(
-                    row[0]
-                    for row in db.execute("SELECT text FROM chunks WHERE document = ? ORDER BY id", (number,))
-                )
-            inside = db.execute(
-                "SELECT name FROM documents WHERE source = ? AND skipped IS NULL LIMIT 1", (name,)
-            ).get
-        if inside:
-            raise Refusal(f"{name} is a folder. Give one of its files, such as {inside}.")
-        raise Refusal(
-            f"There is no run or indexed source {name[:200]!r}. `ctxbox sources` lists the sources."
-        )
+            query = "SELECT total(size) FROM documents WHERE ?1 IN (name, path)"
+            return int(searcher.db.execute(query, (document,)).get)
 
     def search(
         self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank
@@ -138,10 +133,8 @@ class Reader:
             for query in queries:
                 ranking = searcher.rank(query, documents, limit)
                 scores = rerank(query, ranking, documents)
-                hits = list(zip(range(limit), _hits(db, scores, gate, stale), strict=False))
-                found.append(
-                    Found(Answer(query, [hit for _, hit in hits], ranking.corrections), ranking.terms)
-                )
+                hits = list(islice(_hits(db, scores, gate, stale), limit))
+                found.append(Found(Answer(query, hits, ranking.corrections), ranking.terms))
         return found, stale
 
 
@@ -165,7 +158,8 @@ def _hits(db: apsw.Connection, scores: Scores, gate: ReadGate, stale: set[str]) 
                     current = file_stamp(os.stat(path))
                 except OSError:
                     current = None
-                stale.update([source] * (current != stamp))
+                if current != stamp:
+                    stale.add(source)
                 if current is None or gate.decide(path, os.path.realpath(path)).effect != "allow":
                     continue
             if (path or name, first, text) not in seen:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import sys
 import time
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from ctxboxd.errors import Refusal
 from ctxboxd.files import stamp
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.search import Ranking, Scores
+from ctxboxd.knowledge.store import set_aside, uri
 from ctxboxd.workers.pool import WorkerPool
 
 MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
@@ -37,13 +39,26 @@ class Engines(NamedTuple):
 
 
 def open_vectors(store: str, vectors: str) -> apsw.Connection:
-    db = apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE)
+    db = apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI)
     db.set_busy_timeout(30_000)
     db.pragma("journal_mode", "wal")
     db.pragma("synchronous", "normal")
     db.execute("CREATE TABLE IF NOT EXISTS vectors (digest INTEGER PRIMARY KEY, vector BLOB NOT NULL)")
-    db.execute("ATTACH ? AS store", (store,))
+    db.execute("ATTACH ? AS store", (uri(store, "mode=rw"),))
     return db
+
+
+def set_aside_if_damaged(vectors: str) -> None:
+    """Runs in a worker. The vectors are then made again."""
+    try:
+        with closing(apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE)) as db:
+            if db.execute("PRAGMA quick_check(1)").get == "ok":
+                return
+    except (apsw.CorruptError, apsw.NotADBError):
+        pass
+    except apsw.Error:
+        return
+    print(f"damaged vectors were set aside as {set_aside(vectors)}", file=sys.stderr)
 
 
 def obtain_model(name: str, cache: str, env: dict[str, str]) -> str:
@@ -76,19 +91,18 @@ def in_worker(function: str, *arguments: Any) -> Any:
         raise Refusal(f"{type(error).__name__}: {error}") from None
 
 
+def _holds_a_name(query: str) -> bool:
+    has_humps = any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split())
+    return has_humps or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
+
+
 def fuse(query: str, lexical: Scores, similar: Similarities) -> Scores:
     similar = {
         chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _LEAST_SIMILAR
     }
     if not similar:
         return lexical
-    parsed = parse_query(query)
-    has_name = (
-        len(parsed.words) == 1
-        or any(mark in query for mark in ("_", "::", "()"))
-        or (any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split()))
-    )
-    weight = _WEIGHT_BESIDE_NAMES if has_name else _WEIGHT
+    weight = _WEIGHT_BESIDE_NAMES if _holds_a_name(query) else _WEIGHT
     best = max(similar.values())
     floor = min(sorted(similar.values(), reverse=True)[:100][-1], best - 0.15)
     scaled = {chunk: max(0.0, (value - floor) / (best - floor)) for chunk, value in similar.items()}
@@ -161,6 +175,7 @@ class Meaning:
             version = await trio.to_thread.run_sync(stamp, f"{folder}/{MODEL_FILES[1]}")
             name = hashlib.sha256(repr((folder, version and version[1:3])).encode()).hexdigest()[:12]
             ready = folder, f"{os.path.dirname(self._store)}/vectors-{name}.db"
+            await workers.run(set_aside_if_damaged, ready[1])
         last: int | None = 0
         while last is not None and await trio.Path(self._store).exists():
             last = await workers.run(in_worker, "embed_next", self._store, ready[1], ready[0], last)
@@ -191,9 +206,8 @@ class Meaning:
             if not os.path.exists(self._store):
                 return f"{self.model}: nothing to embed yet"
             downloaded = _size_below(f"{self._engines.models_dir}/models--{self.model.replace('/', '--')}")
-            return f"{self.model}: getting the model" + f", {human_size(downloaded)} so far" * bool(
-                downloaded
-            )
+            so_far = f", {human_size(downloaded)} so far" if downloaded else ""
+            return f"{self.model}: getting the model{so_far}"
         with suppress(apsw.Error), closing(open_vectors(self._store, ready[1])) as db:
             total, done = db.execute(
                 "SELECT count(*), total(digest IN (SELECT digest FROM vectors)) FROM chunks"

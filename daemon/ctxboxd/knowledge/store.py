@@ -1,15 +1,16 @@
 """A project's SQLite store: its schema, and opening it. It blocks."""
 
 import os
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Literal
+from urllib.parse import quote
 
 import apsw
 import msgspec
 
 from ctxboxd.errors import Refusal
+from ctxboxd.files import damaged_name
 
 FORMAT = 1
 FILE_NAME = "knowledge.db"
@@ -37,6 +38,8 @@ INSERT INTO trigrams (trigrams, rank) VALUES ('hashsize', 8388608);
 CREATE TABLE words (word TEXT PRIMARY KEY) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT};
 """
+_TABLES = {"sources", "documents", "chunks", "stems", "trigrams", "words"}
+_UNUSABLE = (apsw.IOError, apsw.ReadOnlyError, apsw.CantOpenError, apsw.PermissionsError, apsw.BusyError)
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -66,62 +69,112 @@ class Damaged(Refusal):
 def explained(path: str) -> Iterator[None]:
     try:
         yield
-    except (apsw.CorruptError, apsw.NotADBError) as error:
-        raise Damaged(f"The index {path} is damaged ({error}).") from None
+    except (apsw.CorruptError, apsw.NotADBError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise Damaged(f"The index {path} is damaged ({str(error)[:100]}).") from None
     except apsw.FullError:
         raise Refusal(
             "The disk is full, so the index is as it was. Free some space, and try again."
         ) from None
-    except (
-        apsw.IOError,
-        apsw.ReadOnlyError,
-        apsw.CantOpenError,
-        apsw.PermissionsError,
-        apsw.BusyError,
-    ) as error:
+    except _UNUSABLE as error:
         raise Refusal(
-            f"The index {path} can't be used ({error}). Check that disk's space and permissions."
+            f"The index {path} can't be used ({error}). Free some disk space, or make its folder writable."
         ) from None
+    except (apsw.Error, TypeError, ValueError, AttributeError) as error:
+        # Damage can surface as almost anything, but a bug of ours must not cost a sound store.
+        if _is_sound(path):
+            raise
+        raise Damaged(f"The index {path} is damaged ({str(error)[:100]}).") from None
+
+
+def _is_sound(path: str) -> bool:
+    try:
+        with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
+            tables = {row[0] for row in db.execute("SELECT name FROM sqlite_schema")}
+            db.execute("SELECT count(definition) FROM sources").fetchall()
+            return tables >= _TABLES and db.execute("PRAGMA integrity_check(1)").get == "ok"
+    except _UNUSABLE:
+        return True
+    except (apsw.Error, UnicodeDecodeError):
+        return False
 
 
 def _check_format(version: int, path: str) -> None:
+    if version < 1:
+        raise Damaged(f"{path} is not a ctxbox index.")
     if version > FORMAT:
         raise Refusal(
             f"The index {path} has format {version}, from a newer ctxbox. It was left untouched; upgrade."
         )
 
 
+def check_format(db: apsw.Connection) -> None:
+    try:
+        _check_format(db.pragma("user_version"), db.filename)
+    except Refusal:
+        db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # Even closing it could write.
+        raise
+
+
 def check_before_opening(path: str) -> None:
     """SQLite may write as it opens. Call this only while no connection is open: closing a file drops its locks."""
-    with suppress(FileNotFoundError), open(path, "rb") as file:
+    with open(path, "rb") as file:
         header = file.read(100)
-        if header.startswith(b"SQLite format 3\0"):
-            _check_format(int.from_bytes(header[60:64], "big"), path)
+    if not header.startswith(b"SQLite format 3\0") or len(header) < 100:
+        raise Damaged(f"The index {path} is damaged (it has no SQLite header).")
+    _check_format(int.from_bytes(header[60:64], "big"), path)
 
 
-def connect(path: str, create: bool = False) -> apsw.Connection:
-    flags = apsw.SQLITE_OPEN_READWRITE | (apsw.SQLITE_OPEN_CREATE if create else 0)
-    db = apsw.Connection(path, flags)
-    db.set_busy_timeout(120_000)
-    version = db.pragma("user_version")
-    _check_format(version, path)
-    if version == 0:
-        if db.execute("SELECT count(*) FROM sqlite_schema").get:
-            raise Damaged(f"{path} is not a ctxbox index.")
-        os.chmod(path, 0o600)
+def create(path: str) -> None:
+    """The store appears whole, so a file without a format can only be a damaged one."""
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    draft = f"{path}.new"
+    for leftover in (draft, f"{draft}-journal", f"{path}-wal", f"{path}-shm"):
+        with suppress(FileNotFoundError):
+            os.unlink(leftover)
+    os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
+    with closing(apsw.Connection(draft)) as db:
         db.pragma("auto_vacuum", "incremental")
-        db.pragma("journal_mode", "wal")
-        with writing(db):
+        with db:
             db.execute(_SCHEMA)
-    db.pragma("synchronous", "normal")
-    db.pragma("journal_size_limit", 4 << 20)
+        db.pragma("journal_mode", "wal")
+    os.rename(draft, path)
+
+
+def connect(path: str) -> apsw.Connection:
+    db = apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)
+    try:
+        db.set_busy_timeout(120_000)
+        check_format(db)
+        db.pragma("synchronous", "normal")
+        db.pragma("journal_size_limit", 4 << 20)
+    except BaseException:
+        db.close(force=True)
+        raise
     return db
+
+
+def connect_to_read(path: str) -> apsw.Connection:
+    """On a full or read-only disk SQLite can't make its side files, but the store itself can still be read.
+
+    Such a connection is `readonly` and blind to later writes, so it must not be kept.
+    """
+    try:
+        return connect(path)
+    except (*_UNUSABLE, apsw.FullError):
+        if os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal"):
+            raise
+    return apsw.Connection(uri(path, "immutable=1"), apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
+
+
+def uri(path: str, option: str) -> str:
+    return f"file:{quote(os.fsencode(path))}?{option}"
 
 
 @contextmanager
 def writing(db: apsw.Connection) -> Iterator[None]:
     db.execute("BEGIN IMMEDIATE")
     try:
+        check_format(db)
         yield
         db.execute("COMMIT")
     except BaseException:
@@ -132,10 +185,8 @@ def writing(db: apsw.Connection) -> Iterator[None]:
 
 def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
     where, values = ("WHERE name = ?", (name,)) if name is not None else ("ORDER BY name", ())
-    return [
-        msgspec.json.decode(row[0], type=Source)
-        for row in db.execute(f"SELECT definition FROM sources {where}", values)
-    ]
+    rows = db.execute(f"SELECT definition FROM sources {where}", values)
+    return [msgspec.json.decode(definition, type=Source) for (definition,) in rows]
 
 
 def read_names(path: str) -> list[str]:
@@ -145,7 +196,8 @@ def read_names(path: str) -> list[str]:
 
 
 def set_aside(path: str) -> str:
-    aside = f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    """Renames a database with its side files, and gives its new name."""
+    aside = damaged_name(path)
     for suffix in ("-wal", "-shm", ""):
         with suppress(FileNotFoundError):
             os.rename(path + suffix, aside + suffix)

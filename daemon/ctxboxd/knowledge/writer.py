@@ -45,8 +45,12 @@ def _connection(path: str, _inode: int) -> apsw.Connection:
 
 @contextmanager
 def _opened(path: str) -> Iterator[apsw.Connection]:
-    with store.explained(path):
-        yield _connection(path, os.stat(path).st_ino)
+    try:
+        with store.explained(path):
+            yield _connection(path, os.stat(path).st_ino)
+    except Refusal:
+        _connection.cache_clear()  # One that was opened on a read-only disk would stay read-only.
+        raise
 
 
 def _prepare(name: str, size: int, text: Text, chunk_size: int, file: File | None = None) -> _Document:
@@ -64,22 +68,17 @@ def chunk_digest(chunk: Chunk) -> int:
 
 
 def _delete(db: apsw.Connection, source: str, names: list[str] | None = None) -> None:
-    select = "SELECT id FROM documents WHERE source = ?"
-    found = (
-        db.execute(select, (source,))
-        if names is None
-        else db.executemany(f"{select} AND name = ?", [(source, name) for name in names])
-    )
-    documents = found.fetchall() if names != [] else []
-    rows = (
-        db.executemany("SELECT id FROM chunks WHERE document = ? ORDER BY id", documents).fetchall()
-        if documents
-        else []
-    )
-    for table in ("stems", "trigrams", "chunks") if rows else ():
-        db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
-    if documents:
-        db.executemany("DELETE FROM documents WHERE id = ?", documents)
+    """The named documents of a source, or all of them."""
+    query, values = "SELECT id FROM documents WHERE source = ?", [source]
+    if names is not None:
+        query += " AND name IN (SELECT value FROM json_each(?))"
+        values.append(msgspec.json.encode(names).decode())
+    if rows := db.execute(
+        f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", values
+    ).fetchall():
+        for table in ("stems", "trigrams", "chunks"):
+            db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
+    db.execute(f"DELETE FROM documents WHERE id IN ({query})", values)
 
 
 def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> None:
@@ -91,30 +90,21 @@ def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> Non
             "INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
             (source, document.name, *origin, document.size, document.skipped),
         )
-        number, name = (
-            db.last_insert_rowid(),
-            segmented(os.path.splitext(document.name.rpartition("/")[2])[0]),
-        )
+        number = db.last_insert_rowid()
+        name = segmented(os.path.splitext(os.path.basename(document.name))[0])
         for chunk, body, words in document.rows:
-            values = (
-                number,
-                chunk_digest(chunk),
-                chunk.first_line,
-                chunk.last_line,
-                chunk.heading,
-                chunk.text,
+            db.execute(
+                "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+                (number, chunk_digest(chunk), chunk.first_line, chunk.last_line, chunk.heading, chunk.text),
             )
-            db.execute("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)", values)
             stems.append((db.last_insert_rowid(), segmented(chunk.heading), body, name))
             trigrams.append((db.last_insert_rowid(), words))
     if stems:
         db.executemany("INSERT INTO stems (rowid, heading, body, name) VALUES (?, ?, ?, ?)", stems)
         db.executemany("INSERT INTO trigrams (rowid, words) VALUES (?, ?)", trigrams)
     vocabulary = sorted({word for document in documents for word in document.words if word.isalpha()})
-    db.execute(
-        "INSERT OR IGNORE INTO words SELECT value FROM json_each(?)",
-        (msgspec.json.encode(vocabulary).decode(),),
-    )
+    listed = msgspec.json.encode(vocabulary).decode()
+    db.execute("INSERT OR IGNORE INTO words SELECT value FROM json_each(?)", (listed,))
 
 
 def _define(db: apsw.Connection, source: Source) -> None:

@@ -83,3 +83,12 @@ def adopt_orphans() -> None:
 def die_with_parent() -> None:
     if sys.platform == "linux":
         _call("prctl", _SET_PDEATHSIG, 9, 0, 0, 0)
+
+
+def yield_when_memory_is_short() -> None:
+    """Children inherit this, so the kernel kills a job before it kills the user's editor."""
+    try:
+        with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+            score.write(b"500")
+    except OSError:
+        pass  # Not Linux, or the score is higher already.

@@ -25,6 +25,7 @@ def main() -> None:
     kernel.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGCHLD, lambda *_: _reap(supervisors))
+    kernel.yield_when_memory_is_short()
     gc.freeze()
     while True:
         numbers, descriptors, _, _ = socket.recv_fds(daemon, REQUEST_SIZE, HIGHEST_FD + 1)

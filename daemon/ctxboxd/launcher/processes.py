@@ -70,12 +70,28 @@ def uses_more_memory(pids: list[int], limit: int) -> bool:
         return sum(table[pid][1] for pid in pids if pid in table) > limit
     pages = {pid: int((_read(f"/proc/{pid}/statm") or b"0 0").split()[1]) for pid in pids}
     resident = {pid: count * os.sysconf("SC_PAGE_SIZE") for pid, count in pages.items()}
-    if sum(resident.values()) <= limit:
+    in_files = _private_shm_size(pids[-1]) if pids else 0
+    if sum(resident.values()) + in_files <= limit:
         return False
     # Forked workers share pages, so confirm with the slower count that divides those among them.
-    return sum(_proportional_size(pid) or size for pid, size in resident.items()) > limit
+    rollups = {pid: _read(f"/proc/{pid}/smaps_rollup") for pid in pids}
+    total = sum(_field(rollups[pid], b"Pss") or size for pid, size in resident.items())
+    mapped = sum(_field(rollup, b"Pss_Shmem") for rollup in rollups.values())
+    return total + max(0, in_files - mapped) > limit
 
 
-def _proportional_size(pid: int) -> int:
-    _, found, rest = _read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")
+def _private_shm_size(pid: int) -> int:
+    """Files in a sandbox's own /dev/shm take memory that belongs to no process."""
+    folder = f"/proc/{pid}/root/dev/shm"
+    try:
+        if os.stat(folder).st_dev in (os.stat("/dev/shm").st_dev, os.stat("/").st_dev):
+            return 0
+        usage = os.statvfs(folder)
+    except OSError:
+        return 0
+    return (usage.f_blocks - usage.f_bfree) * usage.f_frsize
+
+
+def _field(rollup: bytes, name: bytes) -> int:
+    _, found, rest = rollup.partition(b"\n%s:" % name)
     return int(rest.split()[0]) * 1024 if found else 0

@@ -15,6 +15,10 @@ HIGHEST_FD = 7
 # After the spec, the daemon may stop an idle standby; then it says that the script has begun.
 FREEZE, BEGIN = b"f", b"b"
 
+# The keys under `limits` that a job can go past, and its exit code then.
+MEMORY, PROCESSES = "jobMemoryBytes", "jobProcesses"
+KILLED = 137
+
 # Landlock: the file rights that are restricted, the scopes, and (path, rights) for what is allowed.
 Ruleset = tuple[int, int, list[tuple[str, int]]]
 
@@ -32,6 +36,8 @@ class Spec(NamedTuple):
     seccomp: bytes | None = None
     max_memory: int = 0
     max_processes: int = 0
+    # The folder in which the job gets a cgroup of its own.
+    cgroups: str = ""
 
 
 class Ending(NamedTuple):

@@ -12,8 +12,20 @@ import sys
 import time
 
 from ctxboxd.launcher import kernel, processes
+from ctxboxd.launcher.cgroup import JobCgroup
 from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.spec import BEGIN, HIGHEST_FD, RULESET_FD, Ending, Spec, pack, read_message
+from ctxboxd.launcher.spec import (
+    BEGIN,
+    HIGHEST_FD,
+    KILLED,
+    MEMORY,
+    PROCESSES,
+    RULESET_FD,
+    Ending,
+    Spec,
+    pack,
+    read_message,
+)
 
 _WATCH_SECONDS = 0.25
 _COULD_NOT_START = 127
@@ -34,14 +46,26 @@ def supervise(control: int, passed: dict[int, int]) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A service manager signals every process of the service; the daemon decides when jobs end.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    ending = Ending(_COULD_NOT_START)
-    if job := _start(spec, passed):
-        ending = _wait(job, spec, control, child_ended)
+    ending, cgroup = Ending(_COULD_NOT_START), _make_cgroup(spec)
+    if job := _start(spec, passed, cgroup):
+        ending = _wait(job, spec, cgroup, control, child_ended)
         _end_tree(job)
     try:
         remove_tree(spec.scratch)
+        if cgroup:
+            cgroup.remove()
     finally:
         os.write(control, pack(ending))
+
+
+def _make_cgroup(spec: Spec) -> JobCgroup | None:
+    if not spec.cgroups or not spec.max_memory:
+        return None
+    try:
+        return JobCgroup(spec.cgroups, spec.max_memory, spec.max_processes)
+    except OSError as error:
+        print(f"supervisor: no cgroup, so the watchdog alone limits this job: {error}", file=sys.stderr)
+        return None
 
 
 def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
@@ -55,13 +79,13 @@ def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
     return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}
 
 
-def _start(spec: Spec, passed: dict[int, int]) -> int | None:
+def _start(spec: Spec, passed: dict[int, int], cgroup: JobCgroup | None) -> int | None:
     descriptors: dict[int, int] = {}
     try:
         descriptors = _descriptors(spec, passed)
         os.chdir(spec.cwd)
-        if spec.seccomp:
-            return os.fork() or _confine_and_run(spec, descriptors)
+        if spec.seccomp or cgroup:
+            return os.fork() or _confine_and_run(spec, descriptors, cgroup)
         # Where nothing must happen between fork and exec, this saves copying the interpreter.
         moves = [(os.POSIX_SPAWN_DUP2, at, to) for to, at in descriptors.items()]
         return os.posix_spawn(
@@ -79,18 +103,21 @@ def _complain(stderr: int, spec: Spec, error: BaseException) -> None:
     os.write(stderr, os.fsencode(f"ctxbox: could not start {spec.argv[0]}: {error}\n"))
 
 
-def _confine_and_run(spec: Spec, descriptors: dict[int, int]) -> int:
+def _confine_and_run(spec: Spec, descriptors: dict[int, int], cgroup: JobCgroup | None) -> int:
     try:
         signal.set_wakeup_fd(-1)
         for ignored in _IGNORED:
             signal.signal(ignored, signal.SIG_DFL)
         os.setsid()
         kernel.die_with_parent()
+        if cgroup:
+            cgroup.join()
         for number, descriptor in descriptors.items():
             os.dup2(descriptor, number)
-        kernel.enforce_ruleset(RULESET_FD)
-        kernel.drop_capabilities()
-        kernel.enforce_seccomp(spec.seccomp or b"")
+        if spec.seccomp:
+            kernel.enforce_ruleset(RULESET_FD)
+            kernel.drop_capabilities()
+            kernel.enforce_seccomp(spec.seccomp)
         os.execve(spec.argv[0], spec.argv, spec.env)
     except BaseException as error:
         _complain(descriptors[2], spec, error)
@@ -98,8 +125,7 @@ def _confine_and_run(spec: Spec, descriptors: dict[int, int]) -> int:
         os._exit(_COULD_NOT_START)
 
 
-def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
-    killed = 128 + signal.SIGKILL
+def _wait(job: int, spec: Spec, cgroup: JobCgroup | None, control: int, child_ended: int) -> Ending:
     # A standby is idle until the daemon says that its script has begun.
     next_check = None
     frozen: set[int] = set()
@@ -109,10 +135,10 @@ def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
         if child_ended in ready:
             os.read(child_ended, 4096)
             if (code := _reap(job)) is not None:
-                return Ending(code)
+                return Ending(code, cgroup.exceeded() if cgroup else "")
         if control in ready:
             if not (heard := _hear(control)):
-                return Ending(killed)
+                return Ending(KILLED)
             if BEGIN in heard:
                 processes.kill_all(frozen, signal.SIGCONT)
                 next_check = time.monotonic() + _WATCH_SECONDS
@@ -121,8 +147,9 @@ def _wait(job: int, spec: Spec, control: int, child_ended: int) -> Ending:
                     processes.kill_all(running, signal.SIGSTOP)
                     frozen |= running
         elif next_check is not None and time.monotonic() >= next_check:
-            if exceeded := _exceeded_limit(spec):
-                return Ending(killed, exceeded)
+            # The watchdog runs beside a cgroup too: a job has the rights to start a process outside it.
+            if exceeded := (cgroup and cgroup.exceeded()) or _exceeded_limit(spec):
+                return Ending(KILLED, exceeded)
             next_check = time.monotonic() + _WATCH_SECONDS
 
 
@@ -145,9 +172,9 @@ def _reap(job: int) -> int | None:
 def _exceeded_limit(spec: Spec) -> str:
     tree = processes.descendants(os.getpid())
     if spec.max_processes and len(tree) > spec.max_processes:
-        return "jobProcesses"
+        return PROCESSES
     if spec.max_memory and processes.uses_more_memory(tree, spec.max_memory):
-        return "jobMemoryBytes"
+        return MEMORY
     return ""
 
 

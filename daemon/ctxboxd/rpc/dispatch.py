@@ -14,7 +14,7 @@ from jsonrpcserver.response import to_serializable_one
 from jsonrpcserver.sentinels import NOCONTEXT
 
 from ctxboxd.digest.text import printable, shorten
-from ctxboxd.errors import BadArguments, Refusal
+from ctxboxd.errors import BadArguments, Refusal, first_cause
 from ctxboxd.rpc.framing import Fault, Message
 
 log = logging.getLogger(__name__)
@@ -29,15 +29,14 @@ _NEXT_STEP = {
     errno.ENOSPC: "Free some disk space; `ctxbox purge --runs` removes kept output.",
     errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
     errno.EROFS: "Make that folder writable, or set CTXBOX_HOME to one that is.",
-    errno.EACCES: "Check its permissions.",
+    errno.EACCES: "Check its permissions, and that its folder is writable.",
     errno.EMFILE: "Too many files are open; try again when other jobs have ended.",
 }
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """What to tell the caller. Anything but a refusal or an OS error is a bug, and is logged."""
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error)
     if isinstance(error, Refusal):
         text = str(error)
     elif isinstance(error, OSError):
@@ -47,6 +46,12 @@ def explain(error: Exception) -> str:
         log.error("unexpected failure", exc_info=error)
         text = f"ctxbox failed unexpectedly ({error!r}). The details are in daemon.log in its data folder."
     return shorten(printable(text), _LONGEST_ERROR)
+
+
+def _code_for(error: BaseException) -> int:
+    if isinstance(error, BadArguments):
+        return codes.ERROR_INVALID_PARAMS
+    return REFUSED if isinstance(error, Refusal | OSError) else codes.ERROR_INTERNAL_ERROR
 
 
 def typed(value: Any, kind: type[T], what: str) -> T:
@@ -65,9 +70,7 @@ def for_jsonrpcserver(method: Method) -> Callable[..., Awaitable[Any]]:
         except JsonRpcError:
             raise
         except Exception as error:
-            code = codes.ERROR_INVALID_PARAMS if isinstance(error, BadArguments) else REFUSED
-            is_bug = not isinstance(error, Refusal | OSError | ExceptionGroup)
-            raise JsonRpcError(codes.ERROR_INTERNAL_ERROR if is_bug else code, explain(error)) from None
+            raise JsonRpcError(_code_for(first_cause(error)), explain(error)) from None
 
     return adapted
 

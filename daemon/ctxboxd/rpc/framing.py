@@ -46,6 +46,9 @@ class Fault(Struct):
         return {"jsonrpc": "2.0", "id": self.id, "error": {"code": self.code, "message": self.message}}
 
 
+Parsed = Message | Fault | list[Message | Fault]
+
+
 class Framer:
     """Splits a stream into lines. Of a line over the limit, it keeps only enough to find the id."""
 
@@ -113,7 +116,7 @@ def _message(value: Any) -> Message | Fault:
         return Fault(codes.ERROR_INVALID_REQUEST, f"Invalid JSON-RPC 2.0 request: {error}", usable)
 
 
-def parse(line: bytes, depth_limit: int) -> Message | Fault | list[Message | Fault]:
+def parse(line: bytes, depth_limit: int) -> Parsed:
     if nests_deeper(line, depth_limit):
         message = f"The request nests deeper than limits.jsonDepth ({depth_limit}). Flatten it."
         return Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(line))

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import trio
 
 import ctxbox
-from ctxboxd.files import stamp
 
 # Under the client's patience, so that a call made meanwhile waits for the next daemon.
 DRAIN_SECONDS = 20
@@ -17,6 +16,11 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,9}", version)[:3]]
 
 
+def is_newer(client_version: str) -> bool:
+    """An older client never evicts a newer daemon, so two installations don't take turns."""
+    return _release(client_version) > _release(ctxbox.__version__)
+
+
 class Lifetime:
     def __init__(self) -> None:
         # From `leaving` on, no new call begins. At `over`, those still running are interrupted.
@@ -24,7 +28,6 @@ class Lifetime:
         self.over = trio.Event()
         self._work = 0
         self._leave_when_idle = False
-        self._installed = stamp(ctxbox.__file__)
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -49,8 +52,3 @@ class Lifetime:
         self._leave_when_idle = True
         if not self._work:
             self.stop()
-
-    def is_outdated(self, client_version: str) -> bool:
-        """Blocks. An older client never evicts a newer daemon, so two installs don't take turns."""
-        replaced = stamp(ctxbox.__file__) != self._installed
-        return replaced or _release(client_version) > _release(ctxbox.__version__)

@@ -1,5 +1,7 @@
 """The sending side of a connection."""
 
+import json
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -9,8 +11,17 @@ import trio
 
 from ctxboxd.tools.base import Progress
 
+log = logging.getLogger(__name__)
+
 _STALL_SECONDS = 60
 _PROGRESS_SECONDS = 0.5
+
+
+def _encoded(message: Any) -> bytes:
+    try:
+        return msgspec.json.encode(message)
+    except UnicodeEncodeError:  # A file's name that isn't UTF-8 must not cost the connection.
+        return json.dumps(msgspec.to_builtins(message), ensure_ascii=False).encode(errors="replace")
 
 
 class Link:
@@ -21,12 +32,17 @@ class Link:
         self.alive = trio.CancelScope()
 
     async def send(self, message: Any) -> None:
-        line = msgspec.json.encode(message) + b"\n"
+        line = _encoded(message) + b"\n"
         async with self._turn:
             try:
                 with trio.fail_after(_STALL_SECONDS):
                     await self._stream.send_all(line)
-            except (trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError):
+            except trio.TooSlowError:
+                log.warning(
+                    "a client read nothing for %d s, so its connection and calls were ended", _STALL_SECONDS
+                )
+                self.alive.cancel()
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
                 self.alive.cancel()
 
     async def notify(self, method: str, params: dict[str, Any] | None = None) -> None:

@@ -124,7 +124,7 @@ class McpSession:
     async def _offered(self) -> list[Operation]:
         try:
             settings = (await Call(self._services, self._rooted_caller()).scope()).settings
-        except Refusal:
+        except (Refusal, OSError):
             settings = Settings()  # A call will report what is wrong; an empty list would hide it.
         tools = (operation for operation in OPERATIONS.values() if operation.hints is not None)
         return [tool for tool in tools if tool.language is None or settings.language(tool.language).enabled]

@@ -8,8 +8,10 @@ import trio
 
 from ctxbox.hook import GREETING
 from ctxbox.peer import peer_uid
+from ctxboxd.chores import kept_going
 from ctxboxd.config.schema import Limits
 from ctxboxd.errors import Refusal
+from ctxboxd.files import Stamp, stamp
 from ctxboxd.rpc.activation import notify_ready
 from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
@@ -20,7 +22,7 @@ from ctxboxd.tools.hooks import Hooks
 
 log = logging.getLogger(__name__)
 
-_CLAIM_CHECK_SECONDS = 2
+_CHECK_SECONDS = 2
 
 
 class Server:
@@ -30,10 +32,12 @@ class Server:
         self._claim = claim
         self._sessions: set[Session] = set()
         self._limits = Limits()
+        self._config_stamp: Stamp = None
         self._hooks = Hooks()
 
     async def reload(self) -> None:
         """Take up changed settings where no call would: request limits, and editors' tool lists."""
+        _, self._config_stamp = await trio.to_thread.run_sync(self._look_at_disk)
         try:
             self._limits = (await trio.to_thread.run_sync(self._services.config.for_user)).limits
         except Refusal as refusal:
@@ -50,12 +54,26 @@ class Server:
         async with trio.open_nursery() as sessions:
             async with trio.open_nursery() as accepting:
                 accepting.start_soon(self._keep_listening, listener, sessions)
+                accepting.start_soon(kept_going, self._notice_changes)
                 await self._lifetime.leaving.wait()
                 accepting.cancel_scope.cancel()
             await trio.to_thread.run_sync(self._claim.unbind)
             with trio.move_on_after(DRAIN_SECONDS):
                 await self._lifetime.over.wait()
             self._lifetime.stop()
+
+    async def _notice_changes(self) -> None:
+        """An editor's connection lasts all day, so no new client may come to report an upgrade."""
+        while True:
+            await trio.sleep(_CHECK_SECONDS)
+            is_replaced, config_stamp = await trio.to_thread.run_sync(self._look_at_disk)
+            if is_replaced:
+                self._lifetime.retire()
+            if config_stamp != self._config_stamp:  # The watcher is quicker, when it works.
+                await self.reload()
+
+    def _look_at_disk(self) -> tuple[bool, Stamp]:
+        return self._services.installation.is_replaced(), stamp(self._services.paths.config_file)
 
     async def _keep_listening(self, listener: socket.socket, sessions: trio.Nursery) -> None:
         while True:
@@ -67,7 +85,7 @@ class Server:
     async def _replacement_socket(self) -> socket.socket:
         """Returns when someone has deleted the socket."""
         while True:
-            await trio.sleep(_CLAIM_CHECK_SECONDS)
+            await trio.sleep(_CHECK_SECONDS)
             try:
                 if not await trio.to_thread.run_sync(self._claim.holds_lock):
                     log.warning("the data folder was deleted; leaving when idle")

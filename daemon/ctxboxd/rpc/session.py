@@ -17,8 +17,8 @@ from ctxboxd.config.schema import Limits
 from ctxboxd.errors import BadArguments
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, for_jsonrpcserver, typed
-from ctxboxd.rpc.framing import Fault, Framer, Message, parse
-from ctxboxd.rpc.lifetime import Lifetime
+from ctxboxd.rpc.framing import Fault, Framer, Message, Parsed, parse
+from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.mcp import Attachment, McpSession
 from ctxboxd.tools.base import Call, Operation, Services
@@ -32,6 +32,14 @@ _FAREWELL_SECONDS = 8
 class Hello(msgspec.Struct):
     version: str
     mcp: Attachment | None = None
+
+
+async def _parsed(line: bytes | Fault, depth: int) -> Parsed:
+    if isinstance(line, Fault):
+        return line
+    if len(line) > _PARSE_IN_THREAD:
+        return await trio.to_thread.run_sync(parse, line, depth)
+    return parse(line, depth)
 
 
 class Session:
@@ -80,14 +88,7 @@ class Session:
             while data:
                 limits = self._limits()
                 for line in framer.feed(data, limits.request_bytes):
-                    if isinstance(line, Fault):
-                        await self._link.send(line.response())
-                    elif len(line) > _PARSE_IN_THREAD:
-                        await self._begin(
-                            calls, await trio.to_thread.run_sync(parse, line, limits.json_depth)
-                        )
-                    else:
-                        await self._begin(calls, parse(line, limits.json_depth))
+                    await self._begin(calls, await _parsed(line, limits.json_depth))
                 data = bytes(await self._stream.receive_some(1 << 18))
 
     async def _outlast_half_close(self, calls: trio.Nursery) -> None:
@@ -97,23 +98,22 @@ class Session:
                 await self._stream.socket.send(b"", getattr(socket, "MSG_NOSIGNAL", 0))
                 await trio.sleep(0.05)
 
-    async def _begin(self, calls: trio.Nursery, parsed: Message | Fault | list[Message | Fault]) -> None:
-        if isinstance(parsed, Fault):
-            return await self._link.send(parsed.response())
+    async def _begin(self, calls: trio.Nursery, parsed: Parsed) -> None:
         batch: list[Message | Fault] = parsed if isinstance(parsed, list) else [parsed]
         if isinstance(parsed, Message) and self._steer(parsed):
-            return None
+            return
         if self._lifetime.leaving.is_set() and self._greeted:
-            return None
-        if len(calls.child_tasks) + len(batch) > _MOST_CALLS:
+            return
+        # An answer that the client hasn't read yet counts as open, and so does each call of a batch.
+        if max(len(calls.child_tasks) - 1, len(self._calls)) + len(batch) > _MOST_CALLS:
             text = f"A connection can have {_MOST_CALLS} calls open. Wait for some answers."
-            given = parsed.id if isinstance(parsed, Message) and parsed.id is not msgspec.UNSET else None
-            return await self._link.send(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
+            given = None if isinstance(parsed, list) or parsed.id is msgspec.UNSET else parsed.id
+            await self._link.send(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
+            return
         # Registered before the task starts, so that a cancel in the very next line finds it.
         scopes = [trio.CancelScope() for _ in batch]
         self._calls |= {scope: item.id for scope, item in zip(scopes, batch, strict=True)}
         calls.start_soon(self._answer, batch, scopes, isinstance(parsed, list))
-        return None
 
     def _steer(self, message: Message) -> bool:
         """Handle a message that is about other calls. Whether it was one."""
@@ -167,7 +167,7 @@ class Session:
     async def _hello(self, params: Json) -> Json:
         hello = typed(params, Hello, "daemon.hello request")
         self._greeted = True
-        if await trio.to_thread.run_sync(self._lifetime.is_outdated, hello.version):
+        if is_newer(hello.version) or await trio.to_thread.run_sync(self._services.installation.is_replaced):
             self._lifetime.retire()
         if hello.mcp:
             self.mcp = McpSession(self._services, self._link, hello.mcp)

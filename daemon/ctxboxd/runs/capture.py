@@ -7,8 +7,9 @@ import trio
 
 from ctxboxd.digest.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
+from ctxboxd.files import stamp
 from ctxboxd.masking import StreamMask
-from ctxboxd.runs.record import Segment
+from ctxboxd.runs.record import Segment, Tail
 
 _SEGMENTS_IN_CAP = 16
 _WORTH_SAVING = (b"fatal", b"panic")
@@ -25,6 +26,7 @@ class StreamWriter:
         self._room = 0
         self._line = 1
         self._saved = 0
+        self._printed_lines = 0
         self.segments: list[Segment] = []
         self.size = 0
         self.ending = b""
@@ -36,6 +38,7 @@ class StreamWriter:
     def store(self, data: bytes) -> None:
         """Blocks. A full disk costs the output, not the job."""
         self.ending = (self.ending + data[-_ENDING_BYTES:])[-_ENDING_BYTES:]
+        self._printed_lines += data.count(b"\n")
         try:
             while data and not self._capture.failure:
                 if self._file is None or not self._room:
@@ -53,14 +56,21 @@ class StreamWriter:
         self.store(self._mask.flush())
         self._close()
 
+    def tail(self) -> Tail:
+        whole_lines = self.ending
+        if len(whole_lines) == _ENDING_BYTES:
+            whole_lines = whole_lines.partition(b"\n")[2] or whole_lines
+        return Tail(whole_lines, first_line=self._printed_lines - whole_lines.count(b"\n") + 1)
+
     def _close(self) -> None:
         if self._file is not None:
             os.close(self._file)
         self._file = None
 
     def _create(self, offset: int, line: int) -> tuple[Segment, int]:
-        path = f"{self._capture.folder}/{self._name}.{offset}.{line}"
-        return Segment(offset, line, path), os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        name, flags = f"{self._name}.{offset}.{line}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        file = os.open(name, flags, 0o600, dir_fd=self._capture.descriptor)
+        return Segment(offset, line, f"{self._capture.folder}/{name}"), file
 
     def _begin_segment(self) -> None:
         self._close()
@@ -88,7 +98,11 @@ class StreamWriter:
 
 class Capture:
     def __init__(self, folder: str, cap: int, secrets: Iterable[str]) -> None:
+        """Blocks. `finish` must follow."""
         self.folder = folder
+        # If the data folder is deleted meanwhile, the same path may come to be another run's.
+        self.descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self.is_deleted = False
         self.segment_bytes = max(1, cap // _SEGMENTS_IN_CAP)
         self.turn = trio.Lock()
         # Why output stopped being kept.
@@ -109,5 +123,18 @@ class Capture:
         """Blocks. Gives the notes that the reply must carry."""
         self.stdout.finish()
         self.stderr.finish()
-        lost = f"warning: output past {self.size:,} bytes was lost: {self.failure}. Free some disk space."
-        return [lost] if self.failure else []
+        found = stamp(self.folder)
+        self.is_deleted = found is None or found[0] != os.fstat(self.descriptor).st_ino
+        os.close(self.descriptor)
+        if self.is_deleted:
+            return [
+                "warning: this run's folder was deleted, so its output is not kept; only the end is shown"
+            ]
+        if self.failure:
+            lost = f"output past {self.size:,} bytes was not kept ({self.failure}), and only the end is shown"
+            return [f"warning: {lost}. Free some disk space."]
+        return []
+
+    def tails(self) -> tuple[Tail, Tail] | None:
+        """For the reply, if the disk doesn't have the end of the output."""
+        return (self.stdout.tail(), self.stderr.tail()) if self.is_deleted or self.failure else None

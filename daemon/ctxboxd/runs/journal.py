@@ -40,6 +40,6 @@ def events(project: str) -> list[Event]:
     found = []
     for name in ("log.jsonl.1", "log.jsonl"):
         for line in (read_small(f"{project}/{name}", 4 * _LARGEST) or b"").splitlines():
-            with suppress(msgspec.MsgspecError):
+            with suppress(msgspec.MsgspecError, UnicodeDecodeError):
                 found.append(msgspec.json.decode(line, type=Event))
     return found

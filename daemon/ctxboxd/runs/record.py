@@ -75,15 +75,27 @@ def save(folder: str, record: Record) -> None:
     write_atomically(f"{folder}/run.json", msgspec.json.encode(record))
 
 
+class _Versioned(msgspec.Struct):
+    format: int
+
+
 def load(folder: str) -> Record | None:
-    try:
-        content = read_small(f"{folder}/run.json")
-        record = msgspec.json.decode(content, type=Record) if content else None
-    except msgspec.MsgspecError:
+    if (content := read_small(f"{folder}/run.json")) is None:
         return None
-    if record and record.format > FORMAT:
-        raise Refusal(f"{record.id} was kept by a newer ctxbox. Upgrade to read it.")
-    return record
+    number = int(os.path.basename(folder))
+    try:
+        if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
+            raise Refusal(
+                f"run:{number} was kept by a newer ctxbox. It was left untouched; upgrade to read it."
+            )
+        return msgspec.json.decode(content, type=Record)
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        # A power cut can leave this, and the output beside it is still worth reading.
+        note = "warning: this run's record is damaged, so how it ended is unknown"
+        started = os.path.getmtime(folder)
+        return Record(
+            number=number, language="", title="", started=started, state="interrupted", notes=[note]
+        )
 
 
 def segments(folder: str, stream: str) -> list[Segment]:
@@ -141,11 +153,30 @@ def read_bytes(folder: str, stream: str, offset: int, most: int) -> tuple[int, b
     return offset, b""
 
 
+class Tail(NamedTuple):
+    """The end of a stream, held in memory."""
+
+    data: bytes
+    first_line: int
+
+    def as_stream(self, name: str) -> Stream:
+        ends_line = self.data.endswith(b"\n")
+        lines = self.first_line + self.data.count(b"\n") - (ends_line or not self.data)
+        return Stream(
+            name, partial(to_blocks, [self.data], self.first_line), len(self.data), lines, ends_line
+        )
+
+
 class Kept(NamedTuple):
     folder: str
     record: Record
+    # In place of output that could not be stored.
+    tails: tuple[Tail, Tail] | None = None
 
     def report(self) -> Report:
         record = self.record
-        streams = open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")
-        return Report(record.id, record.status, record.succeeded, *streams, record.notes)
+        if self.tails:
+            stdout, stderr = self.tails[0].as_stream("stdout"), self.tails[1].as_stream("stderr")
+        else:
+            stdout, stderr = open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")
+        return Report(record.id, record.status, record.succeeded, stdout, stderr, record.notes)

@@ -1,18 +1,15 @@
 """Replies made from kept runs. These functions block, and may run in a worker process."""
 
-import signal
 import time
 from collections.abc import Callable
 
-from ctxboxd.digest import reading
 from ctxboxd.digest.batch import Item, compose_batch, query_section
+from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.reply import compose
-from ctxboxd.digest.stream import Stream, stream_of
-from ctxboxd.digest.text import clean, counted, head, shorten, size_of, tail
-from ctxboxd.errors import Refusal
+from ctxboxd.digest.stream import Stream
+from ctxboxd.digest.text import clean, head, shorten, size_of, tail
 from ctxboxd.runs.record import Kept
-
-PATTERN_SECONDS = 10
+from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
 
 
 def _timer(seconds: float) -> Callable[[], bool]:
@@ -36,34 +33,11 @@ def search_reply(kept: Kept, queries: list[str], budget: int) -> str:
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
 
-def read_streams(
-    name: str, headline: str, streams: list[Stream], selection: reading.Selection, budget: int
-) -> str:
-    """With a pattern, this must run in a worker: the alarm needs a main thread."""
-
-    def give_up(*_: object) -> None:
-        raise Refusal(f"The pattern took over {PATTERN_SECONDS} s. Simplify it, or narrow `lines`.")
-
-    if not selection.grep:
-        return reading.read(name, headline, streams, selection, budget)
-    signal.signal(signal.SIGALRM, give_up)
-    signal.alarm(PATTERN_SECONDS)
-    try:
-        return reading.read(name, headline, streams, selection, budget)
-    finally:
-        signal.alarm(0)
-
-
-def read_reply(kept: Kept, stream: str | None, selection: reading.Selection, budget: int) -> str:
+def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int) -> str:
     report = kept.report()
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]
     headline = "\n".join([report.headline, *(shorten(note, 300) for note in report.all_notes)])
     return read_streams(report.id, headline, streams, selection, budget)
-
-
-def read_text(name: str, text: str, selection: reading.Selection, budget: int) -> str:
-    stream = stream_of("text", text.encode())
-    return read_streams(name, f"{name} · {counted(stream.lines, 'line')}", [stream], selection, budget)
 
 
 def cut_streams(kept: Kept, limit: int) -> tuple[str, str]:

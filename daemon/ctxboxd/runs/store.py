@@ -1,11 +1,13 @@
 """Numbers, finds and retires the kept runs of every project. Everything here blocks."""
 
+import glob
 import os
 import re
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,9 +25,35 @@ def run_number(text: str) -> int | None:
 
 def _numbers(runs: str) -> list[int]:
     try:
-        return sorted(int(name) for name in os.listdir(runs) if name.isdigit())
+        return sorted(int(name) for name in os.listdir(runs) if name.isdecimal())
     except (FileNotFoundError, NotADirectoryError):
         return []
+
+
+def _is_newer(folder: str) -> bool:
+    try:
+        load(folder)
+    except Refusal:
+        return True
+    return False
+
+
+class _OnDisk(NamedTuple):
+    ended: float
+    number: int
+    project: str
+    size: int
+
+
+def _on_disk(project: str) -> Iterator[_OnDisk]:
+    ended = 0.0
+    for number in _numbers(f"{project}/runs"):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            folder = os.stat(path := f"{project}/runs/{number}")
+            blocks = folder.st_blocks + sum(entry.stat().st_blocks for entry in os.scandir(path))
+            # A later run is never the older one, whatever the clock said.
+            ended = max(ended, folder.st_mtime)
+            yield _OnDisk(ended, number, project, blocks * 512)
 
 
 class RunStore:
@@ -41,25 +69,29 @@ class RunStore:
     def begin(self, project: str, record: Record) -> Kept:
         runs = f"{project}/runs"
         with self._lock:
-            if project not in self._last:
+            # After the data folder was deleted, a second daemon may have numbered runs here too.
+            if project not in self._last or os.path.exists(f"{runs}/{self._last[project] + 1}"):
                 retired = read_text_or_empty(f"{runs}/last")
-                self._last[project] = max([int(retired) if retired.isdigit() else 0, *_numbers(runs)])
+                self._last[project] = max([int(retired) if retired.isdecimal() else 0, *_numbers(runs)])
             record.number = self._last[project] = self._last[project] + 1
             kept = Kept(f"{runs}/{record.number}", record)
             self._live[kept.folder] = record, time.monotonic()
         try:
             os.makedirs(kept.folder, mode=0o700)
-            save(*kept)
+            save(kept.folder, record)
         except OSError:
             del self._live[kept.folder]
+            with suppress(OSError):
+                os.rmdir(kept.folder)
             raise
         return kept
 
-    def end(self, kept: Kept) -> None:
+    def end(self, kept: Kept, is_deleted: bool = False) -> None:
         try:
-            save(*kept)
+            if not is_deleted:
+                save(kept.folder, kept.record)
         except OSError as error:
-            kept.record.notes.append(f"warning: this run could not be kept: {error.strerror}")
+            kept.record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
         finally:
             del self._live[kept.folder]
 
@@ -71,8 +103,11 @@ class RunStore:
         )
 
     def newest_first(self, project: str) -> Iterator[Kept]:
-        folders = (f"{project}/runs/{number}" for number in reversed(_numbers(f"{project}/runs")))
-        return filter(None, map(self._open, folders))
+        """Of those that this version can read."""
+        for number in reversed(_numbers(f"{project}/runs")):
+            with suppress(Refusal):
+                if kept := self._open(f"{project}/runs/{number}"):
+                    yield kept
 
     def running(self, project: str) -> list[Kept]:
         folders = [folder for folder in list(self._live) if folder.startswith(f"{project}/")]
@@ -93,26 +128,20 @@ class RunStore:
             with suppress(OSError):  # On a full disk, making room matters more.
                 write_atomically(f"{runs}/last", b"%d" % max(present[-1], self._last.get(project, 0)))
         for number in present if numbers is None else sorted(set(numbers) & set(present)):
-            if f"{runs}/{number}" not in self._live:
+            if f"{runs}/{number}" not in self._live and not _is_newer(f"{runs}/{number}"):
                 remove_tree(f"{runs}/{number}")
                 removed += 1
         return removed
 
     def prune(self, oldest: float, most_bytes: int) -> None:
         """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
-        found = []
-        with suppress(FileNotFoundError):
-            for project in [entry.path for entry in os.scandir(self._projects_dir)]:
-                for number in _numbers(f"{project}/runs"):
-                    with suppress(FileNotFoundError):
-                        folder = os.stat(path := f"{project}/runs/{number}")
-                        blocks = folder.st_blocks + sum(entry.stat().st_blocks for entry in os.scandir(path))
-                        found.append((folder.st_mtime, number, project, blocks * 512))
+        projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
         doomed: dict[str, list[int]] = {}
         total = 0
-        for index, (changed, number, project, size) in enumerate(sorted(found, reverse=True)):
-            total += size
-            if changed < oldest or (total > most_bytes and index):
-                doomed.setdefault(project, []).append(number)
+        newest_first = sorted((run for project in projects for run in _on_disk(project)), reverse=True)
+        for index, run in enumerate(newest_first):
+            total += run.size
+            if run.ended < oldest or (total > most_bytes and index):
+                doomed.setdefault(run.project, []).append(run.number)
         for project, numbers in doomed.items():
             self.remove(project, numbers)

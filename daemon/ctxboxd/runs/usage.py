@@ -1,12 +1,16 @@
 """Counts the bytes that each tool dealt with and the bytes that it returned, by day."""
 
+import logging
+import os
 import time
 from contextlib import suppress
 
 import msgspec
 import trio
 
-from ctxboxd.files import read_small, write_atomically
+from ctxboxd.files import damaged_name, read_small, write_atomically
+
+log = logging.getLogger(__name__)
 
 # Editors cut a tool's output at about this size, so no more than this can have been saved.
 HOST_LIMIT = 30_000
@@ -32,8 +36,12 @@ class Usage:
         self._path = path
         self._changed = trio.Event()
         self.days: dict[str, dict[str, Tally]] = {}
-        with suppress(OSError, msgspec.MsgspecError):
-            self.days = msgspec.json.decode(read_small(path) or b"{}", type=dict[str, dict[str, Tally]])
+        with suppress(OSError):
+            try:
+                self.days = msgspec.json.decode(read_small(path) or b"{}", type=dict[str, dict[str, Tally]])
+            except (msgspec.MsgspecError, UnicodeDecodeError):
+                os.rename(path, aside := damaged_name(path))
+                log.warning("the usage counts could not be read, and were set aside as %s", aside)
 
     def count(self, tool: str, produced: int, returned: int) -> None:
         """A read or a search produces nothing new, so all that it returns counts against the saving."""

@@ -38,6 +38,10 @@ exit 127;
 
 class Bubblewrap:
     name = "bubblewrap"
+    confines = True
+    has_namespaces = True
+    filters_hosts = True
+    helpers = 2
     guards_workspace = True
 
     def __init__(self, program: str, abi: int, machine: str, masks: str, perl: str | None) -> None:

@@ -20,6 +20,10 @@ USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with
 
 class Landlock:
     name = "landlock"
+    confines = True
+    has_namespaces = False
+    filters_hosts = False
+    helpers = 0
     guards_workspace = False
 
     def __init__(self, abi: int, machine: str) -> None:
@@ -38,6 +42,7 @@ class Landlock:
         ]
         if self._abi < rights.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
+        gaps.append("bubblewrap closes these gaps; install it with your package manager.")
         return gaps if self.own_sockets else [*gaps, rights.NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, command: Command) -> Spec:

@@ -76,6 +76,14 @@ class Command(Struct, frozen=True, kw_only=True):
 
 class Backend(Protocol):
     name: str
+    # False only where the user has turned the sandbox off.
+    confines: bool
+    # Whether a job gets a /tmp and a loopback of its own, and paths are hidden by mounts.
+    has_namespaces: bool
+    # Whether `Plan.network` may be "proxy".
+    filters_hosts: bool
+    # The backend's own processes in each job, which don't count against its limit.
+    helpers: int
     # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
     guards_workspace: bool
     # Whether a job may make Unix sockets of its own.

@@ -53,6 +53,10 @@ _TLS_AND_DNS = """\
 
 class Seatbelt:
     name = "seatbelt"
+    confines = True
+    has_namespaces = False
+    filters_hosts = True
+    helpers = 0
     guards_workspace = True
     own_sockets = True
 

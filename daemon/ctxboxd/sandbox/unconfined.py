@@ -8,6 +8,10 @@ WARNING = 'warning: ran unconfined, without a sandbox (sandbox.mode = "none")'
 
 class Unconfined:
     name = "none"
+    confines = False
+    has_namespaces = False
+    filters_hosts = False
+    helpers = 0
     guards_workspace = False
     own_sockets = True
 

@@ -11,10 +11,13 @@ from msgspec import Meta, Struct
 from ctxbox.paths import Paths
 from ctxboxd.config.store import ConfigStore
 from ctxboxd.digest.text import size_of
-from ctxboxd.errors import BadArguments
+from ctxboxd.errors import BadArguments, Refusal, first_cause
+from ctxboxd.installation import Installation
 from ctxboxd.jobs.backends import Backends
+from ctxboxd.jobs.background import Background
 from ctxboxd.jobs.jobs import Jobs
 from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.retention import WaryClock
 from ctxboxd.jobs.scope import Scope, Scopes
 from ctxboxd.jobs.setup import Setups
 from ctxboxd.jobs.standby import Standbys
@@ -22,7 +25,8 @@ from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
-from ctxboxd.workers.pool import WorkerPool
+from ctxboxd.workers.checker import Checker
+from ctxboxd.workers.pool import WorkerDied, WorkerPool
 
 Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
 Budget = Annotated[int, Meta(ge=1, description="Reply size in bytes")]
@@ -37,6 +41,12 @@ class Services:
     setups: Setups
     queue: JobQueue
     jobs: Jobs
+    background: Background
+    checker: Checker
+    installation: Installation
+    clock: WaryClock
+    # Where jobs get their cgroups; "" where none is delegated.
+    cgroups: str
     runs: RunStore
     standbys: Standbys
     library: Library
@@ -78,6 +88,10 @@ class Reply(Struct, kw_only=True, rename="camel"):
     failed: bool = False
 
 
+_UPGRADED = (
+    "ctxbox was upgraded while jobs were running, and this call needs the new daemon. That starts when they "
+    "end: try again then, or stop them (see `ctxbox jobs`)."
+)
 _ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
 _LISTS = ("queries", "include", "exclude")
 
@@ -89,15 +103,14 @@ def _canonical(arguments: dict[str, Any]) -> dict[str, Any]:
             named[name] = [named[name]]
     if isinstance(commands := named.get("commands"), list | str):
         listed = [commands] if isinstance(commands, str) else commands
-        named["commands"] = [
-            _canonical(item)
-            if isinstance(item, dict)
-            else {"command": item}
-            if isinstance(item, str)
-            else item
-            for item in listed
-        ]
+        named["commands"] = [_canonical_command(item) for item in listed]
     return named
+
+
+def _canonical_command(item: Any) -> Any:
+    if isinstance(item, str):
+        return {"command": item}
+    return _canonical(item) if isinstance(item, dict) else item
 
 
 @dataclass(frozen=True)
@@ -112,7 +125,15 @@ class Operation:
     language: str | None = None
 
     async def invoke(self, call: Call, params: Params) -> Reply:
-        reply = await self.handler(call, params)
+        try:
+            reply = await self.handler(call, params)
+        except Exception as error:
+            # Workers and late imports load what is on disk, which after an upgrade may not fit this daemon.
+            cause = first_cause(error)
+            is_explained = isinstance(cause, Refusal | OSError) and not isinstance(cause, WorkerDied)
+            if is_explained or not await trio.to_thread.run_sync(call.services.installation.is_replaced):
+                raise
+            raise Refusal(_UPGRADED) from None
         if self.hints is not None:
             call.services.usage.count(self.name, call.progress.produced, size_of(reply.text))
         return reply

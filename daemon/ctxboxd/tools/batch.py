@@ -63,7 +63,7 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     async def work() -> None:
         nonlocal size
         for index, command in waiting:
-            call.progress.message = f"command {index + 1} of {total}"
+            call.progress.say(f"command {index + 1} of {total}")
             try:
                 request = Request(
                     language=language_named(command.language or "shell"),
@@ -86,7 +86,7 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
     seconds = min((digest_seconds(run) for _, run in runs if isinstance(run, Kept)), default=0)
     text = await sized_call(
-        call, size, batch_reply, runs, params.queries, scope.settings.budget(params.budget), seconds
+        call, scope, size, batch_reply, runs, params.queries, scope.settings.budget(params.budget), seconds
     )
     results = [
         CommandResult(label, error=run)

@@ -48,11 +48,21 @@ def _scope(call: Call) -> tuple[Scope, Check]:
     if problem:
         return scope, Check("config", "fail", problem)
     config = scope.config
-    problems = [*config.policy.warnings, *([config.ignored_note] if config.ignored else [])]
+    problems = [*config.policy.warnings, *config.trust_notes]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
     summary = f"{services.config.user_file}\nrules: {len(config.policy.rules)}, from {files or 'nowhere'}"
     summary += f"\ngrants: {', '.join(config.grants) or 'none'}"
     return scope, Check("config", "warn" if problems else "ok", "\n".join([summary, *problems]))
+
+
+def _daemon(services: Services) -> Iterator[Check]:
+    yield Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.paths.socket}")
+    if services.installation.is_replaced():
+        yield Check("upgrade", "warn", "ctxbox was upgraded; the new daemon starts when the running jobs end")
+    if doubt := services.clock.doubt():
+        yield Check("clock", "warn", doubt)
+    means = "a cgroup" if services.cgroups else "a watchdog"
+    yield Check("limits", "ok", f"each job's memory and processes are limited by {means}")
 
 
 def _workspace(scope: Scope) -> Check:
@@ -73,12 +83,8 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
-    if backend.name == "landlock":
-        gaps.append("bubblewrap closes these gaps; install it with your package manager.")
-    return [
-        *checks,
-        Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])),
-    ], backend.name
+    checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
+    return checks, backend.name
 
 
 def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
@@ -122,26 +128,24 @@ def _service(services: Services, caller: Caller) -> Check:
 def _examine(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str | None]:
     services = call.services
     scope, config = _scope(call)
-    daemon = Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.paths.socket}")
     try:
         sandboxes, backend = _sandboxes(services, scope)
         runtimes = list(_runtimes(services, scope)) if backend and params.runtimes else []
     except OSError as error:
         problem = f"{error}. Free some space, make it writable, or set CTXBOX_HOME."
         sandboxes, backend, runtimes = [Check("data", "fail", problem)], None, []
-    checks = [daemon, config, _workspace(scope), *sandboxes, *runtimes]
+    checks = [*_daemon(services), config, _workspace(scope), *sandboxes, *runtimes]
     return scope, [*checks, *_editors(services, scope), _service(services, call.caller)], backend
 
 
 async def _store(call: Call, scope: Scope) -> list[Check]:
     async def work(base: "KnowledgeBase", _allowed: object) -> Reply:
         text = await trio.to_thread.run_sync(base.reader.health)
-        if base.watcher.problem:
-            text += f"\nwarning: files can't be watched ({base.watcher.problem}), so they are compared at each search"
-            text += "; on Linux, raise fs.inotify.max_user_watches"
         with trio.move_on_after(3 if base.meaning.model else 0):
             await base.meaning.done.wait()
-        return Reply(text="\n".join(filter(None, [text, await trio.to_thread.run_sync(base.meaning.status)])))
+        base.notes.pop(base.watch_warning or "", None)
+        lines = [text, base.watch_warning, await trio.to_thread.run_sync(base.meaning.status)]
+        return Reply(text="\n".join(filter(None, lines)))
 
     try:
         text = (await with_base(call, scope, work)).text

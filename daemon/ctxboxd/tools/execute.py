@@ -7,8 +7,9 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.digest.text import shorten
+from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
-from ctxboxd.runs.record import Kept
+from ctxboxd.runs.record import Kept, Record
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runtimes.languages import LANGUAGES, language_named
 from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply, Timeout
@@ -65,12 +66,23 @@ def digest_seconds(kept: Kept) -> float:
     return max(_LEAST_DIGEST_SECONDS, kept.record.timeout / 1000 - kept.record.seconds)
 
 
-async def sized_call(call: Call, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    call.progress.produced = size
-    if size <= _LARGE_OUTPUT:
+async def sized_call(
+    call: Call, scope: Scope, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments
+) -> T:
+    """Makes the reply to `size` bytes of output."""
+    services, call.progress.produced = call.services, size
+    # After an upgrade a worker would run the new code, and a finished job must not lose its reply to that.
+    if size <= _LARGE_OUTPUT or await trio.to_thread.run_sync(services.installation.is_replaced):
         return await trio.to_thread.run_sync(function, *arguments)
-    call.progress.message = "reading the output"
-    return await call.services.digest_workers.run(function, *arguments)
+    call.progress.say("reading the output")
+    return await services.digest_workers.run(function, *arguments, owner=scope.data)
+
+
+def _started_text(record: Record) -> str:
+    minutes = record.timeout / 60_000
+    lifetime = f"{minutes:g} min" if minutes >= 2 else f"{record.timeout / 1000:g} s"
+    started = f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops"
+    return "\n".join([started, f'read: ctx_read(id="{record.id}") · stop: add stop=true', *record.notes])
 
 
 async def execute(call: Call, params: ExecuteParams) -> Reply:
@@ -85,22 +97,11 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
     scope = await call.scope(params.cwd)
     budget = scope.settings.budget(params.budget)
     if params.background:
-        kept = await call.services.jobs.start_in_background(scope, request)
-        record = kept.record
-        lifetime = (
-            f"{record.timeout / 60_000:g} min"
-            if record.timeout >= 120_000
-            else f"{record.timeout / 1000:g} s"
-        )
-        started = (
-            f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops\n"
-            f'read: ctx_read(id="{record.id}") · stop: add stop=true'
-        )
-        return reply_for(kept, shorten("\n".join([started, *record.notes]), budget))
+        kept = await call.services.background.start(scope, request)
+        return reply_for(kept, shorten(_started_text(kept.record), budget))
     kept, size = await call.services.jobs.run(scope, request)
-    return reply_for(
-        kept, await sized_call(call, size, run_reply, kept, params.intent, budget, digest_seconds(kept))
-    )
+    text = await sized_call(call, scope, size, run_reply, kept, params.intent, budget, digest_seconds(kept))
+    return reply_for(kept, text)
 
 
 _RUNS_CODE = {"openWorldHint": False}

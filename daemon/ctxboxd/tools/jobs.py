@@ -30,7 +30,7 @@ def describe_run(record: Record) -> str:
 async def jobs(call: Call, params: JobsParams) -> Reply:
     scope, runs = await call.scope(), call.services.runs
     if params.stop:
-        await call.services.jobs.stop(await find_run(call, scope, params.stop))
+        await call.services.background.stop(await find_run(call, scope, params.stop))
         listed = [await find_run(call, scope, params.stop)]
     elif params.all:
         listed = await trio.to_thread.run_sync(

@@ -7,7 +7,7 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.digest.text import printable, shorten, size_of
-from ctxboxd.errors import BadArguments
+from ctxboxd.errors import BadArguments, first_cause
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.tools.base import Call, Reply
 
@@ -51,15 +51,15 @@ async def with_base(
     with services.library.opened(scope.data) as base:
         base.permission = permission
         base.meaning.use(_model_of(scope), scope.caller.env)
-        damage = None
+        generation = base.generation
         try:
             reply = await work(base, allowed)
-        except* Damaged as group:
-            damage = group.exceptions[0]
-        if isinstance(damage, Damaged):
-            await base.recover(damage)
+        except (Damaged, ExceptionGroup) as error:
+            if not isinstance(damage := first_cause(error), Damaged):
+                raise
+            await base.recover(damage, generation)
             reply = await work(base, allowed)
-        if notes := "\n".join(base.notes):
-            base.notes = []
+        if notes := printable("\n".join(base.notes)):
+            base.notes.clear()
             reply.text = shorten(f"{notes}\n{reply.text}", max(scope.settings.budget(), size_of(reply.text)))
         return reply

@@ -43,7 +43,7 @@ async def _run(language: str, call: Call, params: PlainParams) -> Streams:
         kept, size = await call.services.jobs.run(scope, request)
     except Refusal as refusal:
         return Streams(-1, "", "", error=printable(str(refusal)))
-    stdout, stderr = await sized_call(call, size, cut_streams, kept, scope.settings.max_output_size)
+    stdout, stderr = await sized_call(call, scope, size, cut_streams, kept, scope.settings.max_output_size)
     record = kept.record
     timed_out = record.state == "timed out"
     return Streams(

@@ -9,7 +9,7 @@ from ctxboxd.digest.reading import Selection, parse_range
 from ctxboxd.errors import BadArguments, Refusal
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.runs.record import Kept, read_bytes
-from ctxboxd.runs.replies import read_reply, read_text
+from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply
 from ctxboxd.tools.knowledge import with_base
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
+_LARGE_DOCUMENT = 1 << 20
 
 
 class ReadParams(Params, kw_only=True):
@@ -45,34 +46,46 @@ async def find_run(call: Call, scope: Scope, run_id: str) -> Kept:
     return await trio.to_thread.run_sync(call.services.runs.find, scope.data, number)
 
 
+async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
+    async def work(base: "KnowledgeBase", allowed: "Permission") -> ReadReply:
+        from ctxboxd.knowledge.documents import no_such_source, read_document
+
+        if not await trio.to_thread.run_sync(base.reader.exists):
+            raise no_such_source(name)
+        await base.freshen(allowed.gate, 1)
+        arguments = base.path, name, allowed.gate, selection, budget
+        if await trio.to_thread.run_sync(base.reader.size_of, name) > _LARGE_DOCUMENT or selection.grep:
+            text = await call.services.pattern_workers.run(read_document, *arguments, owner=scope.data)
+        else:
+            text = await trio.to_thread.run_sync(read_document, *arguments)
+        return ReadReply(text=text, id=name)
+
+    return await with_base(call, scope, work)
+
+
 async def read(call: Call, params: ReadParams) -> Reply:
     scope, name = await call.scope(), str(params.id)
     selection = Selection(str(params.lines or "") or None, params.grep, params.context, params.column)
     parse_range(selection.lines, 0)
     budget = scope.settings.budget(params.budget)
-    run = call.services.pattern_workers.run if params.grep else trio.to_thread.run_sync
-
-    async def read_source(base: "KnowledgeBase", allowed: "Permission") -> ReadReply:
-        await base.freshen(allowed.gate, 1)
-        content = await trio.to_thread.run_sync(base.reader.text_of, name, allowed.gate)
-        return ReadReply(text=await run(read_text, name, content, selection, budget), id=name)
-
     if not name.startswith("run:"):
         try:
-            return await with_base(call, scope, read_source)
+            return await _read_source(call, scope, name, selection, budget)
         except Refusal:
             if run_number(name) is None:  # A bare number is a run's, unless a source has that name.
                 raise
     kept = await find_run(call, scope, name)
     if params.stop:
-        await call.services.jobs.stop(kept)
+        await call.services.background.stop(kept)
         kept = await find_run(call, scope, name)
-    if params.stop and not (params.lines or params.grep):
-        selection = Selection("-20")
-    text = await run(read_reply, kept, params.stream, selection, budget)
-    return ReadReply(
-        text=text, id=kept.record.id, state=kept.record.state, run_exit_code=kept.record.exit_code
-    )
+        selection = selection if params.lines or params.grep else Selection("-20")
+    arguments = kept, params.stream, selection, budget
+    if selection.grep:
+        text = await call.services.pattern_workers.run(read_reply, *arguments, owner=scope.data)
+    else:
+        text = await trio.to_thread.run_sync(read_reply, *arguments)
+    record = kept.record
+    return ReadReply(text=text, id=record.id, state=record.state, run_exit_code=record.exit_code)
 
 
 class BytesParams(Params, kw_only=True):

@@ -26,12 +26,12 @@ class CheckReply(Reply, kw_only=True):
 async def check(call: Call, params: CheckParams) -> Reply:
     scope, language = await call.scope(), language_named(params.language).name
     policy = scope.config.policy
-    decision = await trio.to_thread.run_sync(policy.on_script, language, params.command, scope.workspace.root)
-    notes = [*policy.warnings, *([scope.config.ignored_note] if scope.config.ignored else [])]
+    decision = await call.services.checker.run(
+        params.command, policy.on_script, language, params.command, scope.workspace.root
+    )
+    notes = (f"note: {note}" for note in (*policy.warnings, *scope.config.trust_notes))
     return CheckReply(
-        text=printable(
-            "\n".join([f"{decision.effect}: {decision.explanation}", *(f"note: {note}" for note in notes)])
-        ),
+        text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *notes])),
         failed=decision.effect != "allow",
         decision=decision.effect,
         rule=decision.rule.text if decision.rule else None,

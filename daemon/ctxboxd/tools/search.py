@@ -44,15 +44,11 @@ async def search_base(
         nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
         return SearchReply(text=nothing, results=[Answer(query, []) for query in queries])
     is_fresh = await base.freshen(allowed.gate, _PATIENCE_SECONDS)
-    found, stale = await trio.to_thread.run_sync(
-        base.reader.search, queries, source, limit, allowed.gate, base.meaning.rerank
-    )
+    found, stale = await base.search(queries, source, limit, allowed.gate)
     if stale:
         base.mark_stale(stale)
         if is_fresh := await base.freshen(allowed.gate, _PATIENCE_SECONDS if is_fresh else 0):
-            found, _ = await trio.to_thread.run_sync(
-                base.reader.search, queries, source, limit, allowed.gate, base.meaning.rerank
-            )
+            found, _ = await base.search(queries, source, limit, allowed.gate)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note))
     return SearchReply(text=text + note, results=[item.answer for item in found])
@@ -66,7 +62,9 @@ async def search(call: Call, params: SearchParams) -> Reply:
     if params.source and params.source.startswith("run:"):
         kept = await find_run(call, scope, params.source)
         return SearchReply(
-            text=await call.services.digest_workers.run(search_reply, kept, params.queries, budget)
+            text=await call.services.digest_workers.run(
+                search_reply, kept, params.queries, budget, owner=scope.data
+            )
         )
     return await with_base(
         call,

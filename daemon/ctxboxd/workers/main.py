@@ -8,6 +8,7 @@ import sys
 import traceback
 
 from ctxboxd.errors import Refusal
+from ctxboxd.launcher.kernel import yield_when_memory_is_short
 
 
 def _die_with_daemon(lifeline: int) -> None:
@@ -23,6 +24,7 @@ def main() -> None:
     _die_with_daemon(lifeline)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The daemon drains first, then ends us.
     os.nice(niceness)
+    yield_when_memory_is_short()
     answers = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)  # A library that prints must not corrupt the answers.
     while size := int.from_bytes(sys.stdin.buffer.read(8), "big"):

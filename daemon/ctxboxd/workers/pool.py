@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple, cast
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -13,6 +14,12 @@ from ctxboxd.errors import Refusal
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+
+_COMMAND = (sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd.workers.main")
+
+
+class WorkerDied(Refusal):
+    """It was killed, or could not start."""
 
 
 class _Worker:
@@ -41,23 +48,27 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20) -> None:
+    def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
+        """`share` is how many calls of one owner may hold or await a worker, so that others soon get one."""
         self._places = trio.CapacityLimiter(size)
+        self._share = share or size
+        self._shares: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
         self._niceness = niceness
         self._idle_seconds = idle_seconds
         self._idle: list[_Worker] = []
         self._used = trio.Event()
 
-    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments, owner: str = "") -> T:
         """`function` must be importable by name. Cancelling the call kills its worker."""
-        async with self._places:
+        share = self._shares.setdefault(owner, trio.CapacityLimiter(self._share))
+        async with share, self._places:
             worker = await self._take()
             try:
                 answer = await worker.ask(pickle.dumps((function, arguments)))
             except BaseException as error:
                 await worker.end()
                 if isinstance(error, trio.BrokenResourceError):
-                    raise Refusal(
+                    raise WorkerDied(
                         "A ctxbox worker died, perhaps for lack of memory. See daemon.log."
                     ) from None
                 raise
@@ -84,16 +95,7 @@ class WorkerPool:
                 return worker
             await worker.end()
         theirs, ours = os.pipe()
-        argv = [
-            sys.executable,
-            "-P",
-            "-X",
-            "utf8",
-            "-m",
-            "ctxboxd.workers.main",
-            str(theirs),
-            str(self._niceness),
-        ]
+        argv = [*_COMMAND, str(theirs), str(self._niceness)]
         try:
             pipe = subprocess.PIPE
             process = await trio.lowlevel.open_process(

@@ -1,0 +1,26 @@
+"""Background work that no call waits for. A bug in it is logged, and never takes the daemon down."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from typing import TypeVarTuple
+
+import trio
+
+log = logging.getLogger(__name__)
+
+Arguments = TypeVarTuple("Arguments")
+_RESTART_SECONDS = 5
+
+
+async def contained(chore: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+    try:
+        await chore(*arguments)
+    except Exception:
+        log.exception("background work failed")
+
+
+async def kept_going(chore: Callable[[], Awaitable[object]]) -> None:
+    """For a chore that should last as long as the daemon."""
+    while True:
+        await contained(chore)
+        await trio.sleep(_RESTART_SECONDS)

@@ -1,0 +1,60 @@
+"""Reads a document's text back out of its chunks, a block at a time. It blocks, and may run in a worker."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+
+import apsw
+
+from ctxboxd.config.gate import ReadGate
+from ctxboxd.digest.reading import Selection
+from ctxboxd.digest.stream import Block, Stream, to_blocks
+from ctxboxd.digest.text import counted
+from ctxboxd.errors import Refusal
+from ctxboxd.knowledge import store
+from ctxboxd.workers.patterns import read_streams
+
+_CHUNKS_A_BLOCK = 128
+
+
+def _stream(db: apsw.Connection, document: int) -> Stream:
+    ids = [row[0] for row in db.execute("SELECT id FROM chunks WHERE document = ? ORDER BY id", (document,))]
+
+    def pieces() -> Iterator[bytes]:
+        query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
+        for start in range(0, len(ids), _CHUNKS_A_BLOCK):
+            some = ids[start : start + _CHUNKS_A_BLOCK]
+            yield "".join(row[0] for row in db.execute(query, (some[0], some[-1], document))).encode()
+
+    def blocks() -> Iterator[Block]:
+        return to_blocks(pieces())
+
+    first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
+    size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
+    ends_line = text.endswith("\n")
+    return Stream("text", blocks, size, first_line + text.count("\n") - ends_line, ends_line)
+
+
+def _find(db: apsw.Connection, name: str, gate: ReadGate) -> int:
+    query = (
+        "SELECT id, path FROM documents WHERE ?1 IN (name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"
+    )
+    for document, path in list(db.execute(query, (name,))):
+        if path:
+            gate.decide(path, os.path.realpath(path)).enforce()
+        return int(document)
+    query = "SELECT name FROM documents WHERE source = ? AND skipped IS NULL LIMIT 1"
+    if inside := db.execute(query, (name,)).get:
+        raise Refusal(f"{name} is a folder. Give one of its files, such as {inside}.")
+    raise no_such_source(name)
+
+
+def no_such_source(name: str) -> Refusal:
+    return Refusal(f"There is no run or indexed source {name[:200]!r}. `ctxbox sources` lists the sources.")
+
+
+def read_document(path: str, name: str, gate: ReadGate, selection: Selection, budget: int) -> str:
+    with store.explained(path), closing(store.connect_to_read(path)) as db, db:
+        stream = _stream(db, _find(db, name, gate))
+        text = read_streams(name, f"{name} · {counted(stream.lines, 'line')}", [stream], selection, budget)
+    return text

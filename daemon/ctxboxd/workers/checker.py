@@ -1,0 +1,32 @@
+"""Where a script is analysed. The parser holds the interpreter and can't be stopped, so a long one gets a worker."""
+
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from ctxboxd.errors import Refusal
+from ctxboxd.workers.pool import WorkerPool
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_LONG_SCRIPT = 1 << 14
+_SECONDS = 30
+
+
+class Checker:
+    def __init__(self, workers: WorkerPool) -> None:
+        self._workers = workers
+
+    async def run(self, code: str, check: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if len(code) <= _LONG_SCRIPT:
+            return await trio.to_thread.run_sync(check, *arguments)
+        with trio.move_on_after(_SECONDS):
+            return await self._workers.run(check, *arguments)
+        raise Refusal(f"The script couldn't be checked against the rules in {_SECONDS} s. Split it up.")
+
+    def run_from_thread(self, code: str, check: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        if len(code) <= _LONG_SCRIPT:
+            return check(*arguments)
+        return trio.from_thread.run(lambda: self.run(code, check, *arguments))

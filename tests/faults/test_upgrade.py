@@ -1,0 +1,53 @@
+"""The package's files are replaced under a running daemon, as pip does it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import ctxbox
+import ctxboxd
+from harness import wait_until
+
+
+@pytest.fixture
+def site(box):
+    site = box.root / "site"
+    for package in (ctxbox, ctxboxd):
+        shutil.copytree(Path(package.__file__).parent, site / package.__name__)
+    box.env["PYTHONPATH"] = str(site)
+    return site
+
+
+def upgrade(site, renamed=()):
+    """Version 99 may have renamed functions that the old daemon asks its workers for."""
+    for path in site.rglob("*.py"):
+        text = path.read_text().replace(f'__version__ = "{ctxbox.__version__}"', '__version__ = "99.0.0"')
+        for name in renamed:
+            text = text.replace(name, f"{name}_99")
+        path.unlink()
+        path.write_text(text)
+
+
+@pytest.mark.parametrize("renamed", [(), ("run_reply", "put_text")], ids=["same insides", "other insides"])
+def test_an_upgrade_under_a_running_job(box, site, renamed):
+    editor, old = box.bridge(), box.pid
+    script = "touch begun; until [ -e go ]; do sleep 0.02; done; seq 100000; echo FATAL at the end; exit 3"
+    job = box.start("run", "shell", script)
+    wait_until((box.project / "begun").exists)
+    upgrade(site, renamed)
+    assert box.ok("shell", "echo meanwhile") == "meanwhile" and box.pid == old
+    assert "new daemon starts when" in box.call("doctor", {"runtimes": False})["text"]
+    assert ("was upgraded" if renamed else "1 document") in editor.tool("ctx_index", content="tamarind")
+    box.write("go")
+    assert b"FATAL at the end" in job.communicate()[0] and job.returncode == 3
+    wait_until(lambda: box.call("daemon.status")["version"] == "99.0.0")
+    assert "1 document" in editor.tool("ctx_index", content="tamarind")
+    assert "FATAL at the end" in editor.tool("ctx_read", id="run:1", lines="-1")
+
+
+def test_an_upgrade_is_noticed_with_only_an_editor_connected(box, site):
+    editor, old = box.bridge(), box.pid
+    upgrade(site)
+    wait_until(lambda: box.cli("daemon", "status").returncode == 1)
+    assert editor.tool("ctx_execute", language="sh", code="echo ok") == "ok\n" and box.pid != old
