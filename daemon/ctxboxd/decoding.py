@@ -2,7 +2,9 @@
 
 import codecs
 import re
+import tomllib
 from contextlib import suppress
+from typing import Any
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -12,12 +14,15 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _SAMPLE = 1 << 16
+_MANY_KEY_PARTS = re.compile(
+    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}"""
+)
 _BINARY_STARTS = (
     b"\x89PNG",
     b"\xff\xd8\xff",
     b"GIF87a",
     b"GIF89a",
-    b"PK\x03\x04",
+    b"PK\3\4",
     b"\x1f\x8b",
     b"\x7fELF",
     b"%PDF-",
@@ -65,6 +70,13 @@ def decode(data: bytes, declared: str | None = None) -> str:
     return data.decode(detect_encoding(data, declared), errors="replace").removeprefix("\ufeff")
 
 
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises ValueError. tomllib takes quadratic time and memory over a key of many parts."""
+    if _MANY_KEY_PARTS.search(text):
+        raise ValueError("a key has over 50 dotted parts")
+    return tomllib.loads(text)
+
+
 def detect_encoding(data: bytes, declared: str | None = None) -> str:
     if wide := _wide_encoding(data):
         return wide
@@ -98,7 +110,9 @@ def _guess(sample: bytes) -> str:
     from charset_normalizer import from_bytes
 
     match = from_bytes(sample).best()
-    return match.encoding if match and match.coherence > 0.1 else best if scores[best] else "cp1252"
+    if match and match.coherence > 0.1:
+        return match.encoding
+    return best if scores[best] else "cp1252"
 
 
 def _western_share(sample: bytes) -> float:

@@ -9,7 +9,7 @@ from ctxboxd.config.editor import editor_rules
 from ctxboxd.policy.addresses import allowed_hosts, kind_of_name
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import Source, domain_matches
-from ctxboxd.sandbox.proxy import Denied, Target, checked_addresses, target_of
+from ctxboxd.sandbox.requests import Denied, Target, checked_addresses, target_of
 
 
 @pytest.mark.parametrize(

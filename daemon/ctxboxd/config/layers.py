@@ -1,12 +1,12 @@
 """Parsing a config file, and laying a project's over the user's."""
 
-import tomllib
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
 from ctxboxd.config.schema import Settings
+from ctxboxd.decoding import parse_toml
 from ctxboxd.errors import Refusal
 
 Layer = dict[tuple[str, ...], Any]
@@ -28,7 +28,7 @@ def decode_settings_text(content: bytes) -> str:
 
 def parse_layer(content: bytes, file: str) -> Layer:
     try:
-        table = tomllib.loads(decode_settings_text(content))
+        table = parse_toml(decode_settings_text(content))
         msgspec.convert(table, Settings)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         detail = str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")

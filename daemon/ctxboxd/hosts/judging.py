@@ -10,27 +10,17 @@ from ctxboxd.hosts.events import Event
 from ctxboxd.policy.dangers import SELF_WIDENING, operands, widens_sandbox, written_by
 from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.policy.shell import Analysis
+from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 
 _LARGE_FILE = 64 << 10
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
-_ONLY_LOOKS = _PRINTS_FILES | {
-    "ls",
-    "stat",
-    "grep",
-    "rg",
-    "wc",
-    "file",
-    "diff",
-    "echo",
-    "cd",
-    "test",
-    "[",
-    "realpath",
-}
+_ONLY_LOOKS = _PRINTS_FILES | {"ls", "stat", "grep", "rg", "wc", "file", "diff", "echo", "cd", "test", "[", "realpath"}  # fmt: skip
+_LONGEST_PATH = 4096
 _LONG_LOG = re.compile(
     r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b"
 )
+_SETTINGS_BY_VARIABLE = re.compile(r"CTXBOX_HOME\W*/(config|approvals)")
 _LIMITED = re.compile(r" (?:-n|-\d|--tail|--since|--max-count|--lines)")
 _SAVES = re.compile(r" (?:-\w*[oOI]|--output|--head|--remote-name)")
 
@@ -61,17 +51,12 @@ class Judge:
         touched = [*self._written, *(self.paths if event.tool == "edit" else ())]
         acts = [command for command in commands if program_name(command.words[0]) not in _ONLY_LOOKS]
         touched += [path for command in acts for path in operands(command)]
-        names = (config_dir, config_dir.replace(self._home, "~", 1), "CTXBOX_HOME")
-        quoted = bool(acts) and any(
-            f"{name}/{file}" in event.command for name in names for file in ("config.toml", "approvals.json")
-        )
-        quoted = quoted or (
-            any("\0" in path for path in touched)
-            and bool(re.search(r"CTXBOX_HOME\W*/(config|approvals)", event.command))
-        )
-        if quoted or any(
-            is_within(os.path.realpath(path), config_dir) for path in touched if "\0" not in path
-        ):
+        folders = (config_dir, config_dir.replace(self._home, "~", 1), "CTXBOX_HOME")
+        files = (f"{folder}/{file}" for folder in folders for file in ("config.toml", "approvals.json"))
+        is_named = bool(acts) and any(file in event.command for file in files)
+        is_computed = not all(map(_is_known, touched)) and _SETTINGS_BY_VARIABLE.search(event.command)
+        is_touched = any(is_within(os.path.realpath(path), config_dir) for path in filter(_is_known, touched))
+        if is_named or is_computed or is_touched:
             return "Refused: only the user may change ctxbox's own settings. Tell them what you need."
         return None
 
@@ -83,7 +68,7 @@ class Judge:
         edits = self._written + (self.paths if event.tool == "edit" else [])
         for tool, paths in (("Read", reads), ("Edit", edits)) if policy.paths else ():
             decisions += [
-                policy.on_path(tool, path, os.path.realpath(path)) for path in paths if "\0" not in path
+                policy.on_path(tool, path, os.path.realpath(path)) for path in filter(_is_known, paths)
             ]
         for url in event.urls if event.tool == "fetch" else ():
             with suppress(ValueError):
@@ -104,9 +89,7 @@ class Judge:
         for command in self._script.commands:
             program = program_name(command.words[0])
             text = " ".join([program, *(word.text for word in command.words[1:])])
-            if (program == "curl" and not _SAVES.search(text)) or (
-                program == "wget" and re.search(r"O ?-( |$)", text)
-            ):
+            if _prints_a_download(program, text):
                 return download
             if program == "cat" and any(map(_is_large_text, operands(command))):
                 return large
@@ -118,10 +101,21 @@ class Judge:
         """The agent can only edit what it has seen whole. Nobody edits a log."""
         if self._event.tool == "mcp":
             return bool(re.search(r"(?i)(read|get|view|open)_?\w*file", self._event.tool_name))
-        files = [path for path in self._printed if "\0" in path or "*" in path or os.path.isfile(path)]
+        files = [path for path in self._printed if not _is_known(path) or "*" in path or os.path.isfile(path)]
         return any(not re.search(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/", path) for path in files)
+
+
+def _prints_a_download(program: str, command: str) -> bool:
+    if program == "wget":
+        return bool(re.search(r"O ?-( |$)", command))
+    return program == "curl" and not _SAVES.search(command)
+
+
+def _is_known(path: str) -> bool:
+    """Whether the script spells it out, and a file could have it."""
+    return UNKNOWN not in path and len(path) <= _LONGEST_PATH
 
 
 def _is_large_text(path: str) -> bool:
     is_media = path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf"))
-    return not is_media and "\0" not in path and os.path.isfile(path) and os.path.getsize(path) > _LARGE_FILE
+    return not is_media and _is_known(path) and os.path.isfile(path) and os.path.getsize(path) > _LARGE_FILE

@@ -27,7 +27,7 @@ _DEFINITION = re.compile(
     re.MULTILINE,
 )
 # Strings, which stay; then comments and Markdown fences, which people leave in JSON files.
-_JSON_ASIDES = re.compile(r'("(?:[^"\\]|\\.)*+")|(?://|```)[^\n]*|/\*.*?\*/', re.DOTALL)
+_JSON_ASIDES = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?://|```)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _SPACE = re.compile(r"[\s,:]*")
 _SMALLEST_DEFINITION = 200
 

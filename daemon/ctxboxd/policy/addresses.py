@@ -36,18 +36,11 @@ def literal_address(host: str) -> str | None:
 def kind_of(address: str) -> Kind:
     parsed = ipaddress.ip_address(address)
     if isinstance(parsed, ipaddress.IPv6Address):
-        translated = parsed in ipaddress.ip_network("64:ff9b::/96")
-        inner = (
-            ipaddress.IPv4Address(int(parsed) & 0xFFFFFFFF)
-            if translated
-            else parsed.ipv4_mapped or parsed.sixtofour
-        )
-        parsed = inner or parsed
-    if (
-        parsed.is_link_local
-        or parsed.is_multicast
-        or any(parsed in ipaddress.ip_network(net) for net in _METADATA)
-    ):
+        is_translated = parsed in ipaddress.ip_network("64:ff9b::/96")
+        translated = ipaddress.IPv4Address(int(parsed) & 0xFFFFFFFF) if is_translated else None
+        parsed = translated or parsed.ipv4_mapped or parsed.sixtofour or parsed
+    is_metadata = any(parsed in ipaddress.ip_network(network) for network in _METADATA)
+    if parsed.is_link_local or parsed.is_multicast or is_metadata:
         return "forbidden"
     if parsed.is_loopback or parsed.is_unspecified:
         return "loopback"

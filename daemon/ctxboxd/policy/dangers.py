@@ -12,27 +12,16 @@ from ctxboxd.policy.wrappers import program_name
 
 SELF_WIDENING = "only the user may grant or trust, from a terminal"
 _SYSTEM = (
-    "/etc",
-    "/usr",
-    "/bin",
-    "/sbin",
-    "/lib",
-    "/lib64",
-    "/boot",
-    "/sys",
-    "/proc",
-    "/dev",
-    "/System",
-    "/private/etc",
-)
+    "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", "/boot", "/sys", "/proc", "/dev", "/System", "/private/etc",
+)  # fmt: skip
 _HARMLESS = re.compile(
     r"/dev/(null|zero|full|u?random|tty|std(in|out|err)|(fd|shm|tcp|udp|pts)(/.*)?)|/proc/[^/]+/fd/.*"
 )
 _MAKES_FILE_SYSTEM = re.compile(r"mkfs(\..+)?|mke2fs|mkswap|mkdosfs|mkntfs|wipefs|newfs(_.+)?")
 _OPEN_TO_ALL = re.compile(r"0*[0-7]?777|(a|ugo)[+=]rwx|u[+=]rwx,g[+=]rwx,o[+=]rwx")
 _FORKS_FOREVER = re.compile(
-    r"^\s*(?:import os;?\s*)?while\s+(?:True|1):\s*os\.fork\(\)\s*$"
-    r"|^\s*fork\s+while\s+(?:fork|1|true)\b|^\s*loop\s*\{\s*fork\s*\}",
+    r"^[ \t]*+(?:(?:import os;?\s*+)?while\s+(?:True|1):\s*os\.fork\(\)\s*$"
+    r"|fork\s+while\s+(?:fork|1|true)\b|loop\s*\{\s*fork\s*\})",
     re.MULTILINE,
 )
 
@@ -56,25 +45,22 @@ def written_by(command: Command) -> list[str]:
     program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
     if program == "dd":
         return [normpath(join(command.cwd or UNKNOWN, text[3:])) for text in texts if text.startswith("of=")]
-    if program in ("tee", "truncate", "shred") or (
-        program == "sed" and any(text.startswith(("-i", "--in-place")) for text in texts)
-    ):
-        return operands(command)[program == "sed" :]
+    if program == "sed" and any(text.startswith(("-i", "--in-place")) for text in texts):
+        return operands(command)[1:]
+    if program in ("tee", "truncate", "shred"):
+        return operands(command)
     return operands(command)[-1:] if program in ("cp", "mv", "install", "ln") and "-t" not in texts else []
 
 
 def _is_system(path: str, places: Places) -> bool:
-    return (
-        within_any(path, _SYSTEM)
-        and not _HARMLESS.fullmatch(path)
-        and not within_any(path, [p for p in places if p != "/"])
-    )
+    is_users_own = within_any(path, [place for place in places if place != "/"])
+    return within_any(path, _SYSTEM) and not _HARMLESS.fullmatch(path) and not is_users_own
 
 
 def _removes_everything(command: Command, places: Places) -> bool:
     program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
     if program == "rm":
-        recursive = any(re.fullmatch(r"-[A-Za-z]*[rR][A-Za-z]*|--r[ecursive]*", text) for text in texts)
+        recursive = any(re.fullmatch(r"-(?=.*[rR])[A-Za-z]+|--r[ecursive]*", text) for text in texts)
     else:
         unfiltered = {text for text in texts if text.startswith("-")} <= {"-delete", "-depth", "-xdev"}
         recursive = program == "find" and "-delete" in texts and unfiltered
@@ -100,11 +86,10 @@ def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str
     yield from ((overwrites, f"> {path}") for path in analysis.written if _is_system(path, places))
     for command in analysis.commands:
         program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
+        first_operand = next((text for text in texts if not text.startswith("-")), "")
         if program in ("rm", "find") and _removes_everything(command, places):
             yield "it would remove /, your home folder or the whole workspace", shown(command)
-        elif program == "chmod" and _OPEN_TO_ALL.fullmatch(
-            next((text for text in texts if text[:1] != "-"), "")
-        ):
+        elif program == "chmod" and _OPEN_TO_ALL.fullmatch(first_operand):
             yield "it would let every user change the files; use 755 or u+x", shown(command)
         elif _MAKES_FILE_SYSTEM.fullmatch(program) and not set(texts) <= {"--help", "--version", "-V"}:
             yield "it would make a file system", shown(command)

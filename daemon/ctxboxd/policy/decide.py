@@ -17,23 +17,14 @@ _GIT_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-
 _RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
 # They steer the script and do nothing else, so an allowlist needn't name them.
 _STEERING = frozenset(
-    (
-        ":",
-        "true",
-        "false",
-        "cd",
-        "pushd",
-        "popd",
-        "set",
-        "shift",
-        "exit",
-        "return",
-        "break",
-        "continue",
-        "wait",
-        "test",
-        "[",
-    )
+    ": true false cd pushd popd set shift exit return break continue wait test [".split()  # noqa: SIM905
+)
+_TOO_TANGLED = (
+    "the script can't be checked: it nests too deeply, has very many syntax errors, or has a huge line in an "
+    "unquoted heredoc; split it up"
+)
+_UNRESOLVABLE = (
+    "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
 )
 _HARMLESS_VARIABLE = re.compile(
     r"NO_COLOR|FORCE_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG|VERBOSE|TZ|TERM|COLUMNS|LINES|LANG|LC_\w+|(NODE|RAILS|RACK|MIX)_ENV"
@@ -62,6 +53,14 @@ class Decision(NamedTuple):
         if self.effect != "allow":
             advice = " ctxbox can't ask, so use the editor's own tool." if self.effect == "ask" else ""
             raise Refusal(f"Refused: {self.explanation}.{advice}")
+
+
+def _denied(subject: str, reason: str) -> Decision:
+    return Decision("deny", subject, reason=reason)
+
+
+def _not_allowed(subject: str, rule: str) -> Decision:
+    return _denied(subject, f"no rule allows it; the user can add {rule} to policy.allow")
 
 
 class Policy:
@@ -103,9 +102,9 @@ class Policy:
     def on_script(self, language: str, code: str, cwd: str | None, background: bool = False) -> Decision:
         analysis = self.analyse(language, code, cwd)
         for reason, part in dangers(analysis, code, self._places):
-            return Decision("deny", part, reason=f"{reason} ({BUILT_IN})")
-        if analysis.too_deep:
-            return Decision("deny", reason="the script nests too deeply to be checked; split it up")
+            return _denied(part, f"{reason} ({BUILT_IN})")
+        if analysis.too_tangled:
+            return _denied("", _TOO_TANGLED)
         for effect in _RESTRICTING:
             if rule := self._on_language(effect, language):
                 return Decision(effect, language, rule)
@@ -115,11 +114,7 @@ class Policy:
             return Decision("allow", code if language == "shell" else language, rule)
         rule = self._on_language("allow", language)
         if language != "shell" and not rule:
-            return Decision(
-                "deny",
-                language,
-                reason=f"no rule allows it; the user can add Run({language}) to policy.allow",
-            )
+            return _not_allowed(language, f"Run({language})")
         if self._on_language("allow", "shell"):
             return Decision("allow", language, rule)
         return self._by_allowlist(analysis, Decision("allow", language, rule, "it runs no command"))
@@ -144,15 +139,10 @@ class Policy:
         return next((Decision(effect, text, rule) for text, rule in matches if rule), None)
 
     def _by_allowlist(self, analysis: Analysis, allowed: Decision) -> Decision:
-        unresolvable = (
-            "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
-        )
         for text in analysis.unresolved:
-            return Decision("deny", text, reason=unresolvable)
+            return _denied(text, _UNRESOLVABLE)
         for name in filter(_STEERS_PROGRAMS.fullmatch, analysis.assigned):
-            return Decision(
-                "deny", f"{name}=", reason="it changes what later commands do, and no rule allows that"
-            )
+            return _denied(f"{name}=", "it changes what later commands do, and no rule allows that")
         for command in analysis.commands:
             words = [word.text if word.exact else UNKNOWN for word in command.words]
             risky = [
@@ -163,44 +153,35 @@ class Policy:
             if not command.needs_allow or (words[0] in _STEERING and not risky):
                 continue
             text = " ".join([*risky, *words])
-            known = text.partition(UNKNOWN)[0]
-            restricting = (
-                pattern for effect in _RESTRICTING for pattern in self._commands[effect].about(known)
-            )
-            if words[0] == UNKNOWN or (
-                UNKNOWN in text and any(item.could_begin_with(known) for item in restricting)
-            ):
-                return Decision("deny", shown(command), reason=unresolvable)
+            if words[0] == UNKNOWN or self._could_be_restricted(text):
+                return _denied(shown(command), _UNRESOLVABLE)
             if (rule := self._commands["allow"].first_match(text)) is None:
-                return Decision(
-                    "deny",
-                    text.removesuffix(" :"),
-                    reason="no rule allows it; the user can add one to policy.allow",
-                )
+                return _not_allowed(text.removesuffix(" :"), "one")
             allowed = Decision("allow", text, rule)
         return allowed
+
+    def _could_be_restricted(self, command: str) -> bool:
+        """Whether the part of a command that isn't known yet could make it match a deny or an ask."""
+        known, unknown, _ = command.partition(UNKNOWN)
+        patterns = (pattern for effect in _RESTRICTING for pattern in self._commands[effect].about(known))
+        return bool(unknown) and any(pattern.could_begin_with(known) for pattern in patterns)
 
     def restricted_paths(self, tool: str) -> list[PathRule]:
         return [item for item in self.paths if item.rule.tool == tool and item.rule.effect != "allow"]
 
+    def _path_rules(self, effect: Effect, *tools: str) -> list[PathRule]:
+        return [item for item in self.paths if item.rule.effect == effect and item.rule.tool in tools]
+
     def on_path(self, tool: str, *spellings: str) -> Decision:
         """`spellings` are a path as given and with its links resolved: a deny on either wins."""
         for effect in _RESTRICTING:
-            for item in self.paths:
-                if (
-                    item.rule.effect == effect
-                    and item.rule.tool in (tool, "Read")
-                    and any(map(item.covers, spellings))
-                ):
+            for item in self._path_rules(effect, tool, "Read"):
+                if any(map(item.covers, spellings)):
                     return Decision(effect, spellings[0], item.rule)
-        allows = [
-            item for item in self.paths if item.rule.effect == "allow" and item.rule.tool == tool == "Read"
-        ]
-        if self._open or not allows or all(any(item.covers(path) for item in allows) for path in spellings):
+        allows = self._path_rules("allow", "Read") if tool == "Read" and not self._open else []
+        if not allows or all(any(item.covers(path) for item in allows) for path in spellings):
             return Decision("allow", spellings[0])
-        return Decision(
-            "deny", spellings[0], reason="policy.allow lists what may be read, and this is not in it"
-        )
+        return _denied(spellings[0], "policy.allow lists what may be read, and this is not in it")
 
     def on_host(self, host: str) -> Decision:
         for effect in (*_RESTRICTING, "allow"):
@@ -209,11 +190,7 @@ class Policy:
                     return Decision(effect, host, rule)
         if self._open or not self._named("allow", "WebFetch"):
             return Decision("allow", host)
-        return Decision(
-            "deny",
-            host,
-            reason=f"no rule allows it; the user can add WebFetch(domain:{host}) to policy.allow",
-        )
+        return _not_allowed(host, f"WebFetch(domain:{host})")
 
 
 def _spellings(command: Command) -> Iterator[str]:

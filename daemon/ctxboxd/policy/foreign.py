@@ -7,11 +7,12 @@ from functools import lru_cache
 
 from ctxboxd.policy.words import unescape_c
 
-_UNKNOWN = "${ctxbox_unknown}"
-_DOUBLE, _SINGLE, _BACKTICK = r'"(?:[^"\\]|\\.)*+"', r"'(?:[^'\\]|\\.)*+'", r"`(?:[^`\\]|\\.)*+`"
-_ONE_LINE = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
+UNKNOWN_VARIABLE = "${ctxbox_unknown}"
+# No opening mark is looked for inside what an earlier, unclosed one has scanned: that would be quadratic.
+_DOUBLE, _SINGLE, _BACKTICK = (rf"(?<!\\){quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "\"'`")
+_ONE_LINE = "|".join(rf"(?<!\\){quote}(?:[^{quote}\\\n]|\\.)*+{quote}" for quote in "'\"")
 _TRIPLE = r"""\"\"\".*?\"\"\"|'''.*?'''"""
-_HASH, _SLASHES = r"(?<!\$)#[^\n]*", r"//[^\n]*|/\*.*?\*/"
+_HASH, _SLASHES = r"(?<!\$)#[^\n]*", r"//[^\n]*|/\*(?:(?!/\*).)*?\*/"
 _BARE = r"(?<![\w.$>:])(?<!def )(?<!sub )(?<!function )"
 
 # For each language: its comments, its strings, and the calls that start a process.
@@ -48,14 +49,24 @@ _SYNTAX = {
         r"(?:\bSystem\.(?:cmd|shell)|:os\.cmd)\s*\(?",
     ),
     "go": (_SLASHES, f"{_ONE_LINE}|`[^`]*`", r"\bexec\.Command(?:\s*\(|Context\s*\([\w.]+(?:\(\))?,)"),
-    "rust": (_SLASHES, rf'r#".*?"#|r?{_DOUBLE}|\'\\?"\'', r"\bCommand::new\s*\("),
+    "rust": (_SLASHES, rf'r#"(?:(?!r#").)*?"#|r?{_DOUBLE}|\'\\?"\'', r"\bCommand::new\s*\("),
     "awk": (_HASH, _DOUBLE, r"\bsystem\s*\("),
 }
 _SYNTAX["typescript"] = _SYNTAX["javascript"]
-_QUOTED_COMMAND = rf"{_BACKTICK}|(?:%x|\bqx\s*)(?:\([^)]*\)|\{{[^}}]*\}}|\[[^\]]*\]|/[^/]*/)"
+_QUOTE_OPERATOR = r"(?:%x|\bqx\s*+)"
+_QUOTED_COMMAND = "|".join(
+    [
+        _BACKTICK,
+        *(
+            rf"{_QUOTE_OPERATOR}\{start}(?:(?!{_QUOTE_OPERATOR}\{start})[^\{end}])*+\{end}"
+            for start, end in ("()", "{}", "[]", "//")
+        ),
+    ]
+)
 _INTERPOLATION = {
-    "python": r"\{[^{}]*\}", "javascript": r"\$\{[^}]*\}", "typescript": r"\$\{[^}]*\}", "ruby": r"#\{[^}]*\}",
-    "elixir": r"#\{[^}]*\}", "perl": r"(?<!\\)[$@]\{?\w+\}?", "php": r"(?<!\\)\{?\$\w+\}?",
+    "python": r"\{[^{}]*\}", "javascript": r"\$\{[^}]{0,500}\}", "typescript": r"\$\{[^}]{0,500}\}",
+    "ruby": r"#\{[^}]{0,500}\}", "elixir": r"#\{[^}]{0,500}\}",
+    "perl": r"(?<!\\)[$@]\{?\w+\}?", "php": r"(?<!\\)\{?\$\w+\}?",
 }  # fmt: skip
 _BETWEEN_ARGUMENTS = re.compile(
     r"(?:\s|[,\[&]|\bc\(|\bshlex\.split\(|\b(?:args|command|cmd)\s*[=:]|\]?\)\s*\.args?\()*+"
@@ -82,7 +93,7 @@ def _literal(language: str, token: str) -> str:
     body = token[start.end() : len(token) - len(quote) - prefix.count("#")]
     interpolates = {"python": "f" in prefix, "javascript": quote == "`", "typescript": quote == "`"}
     if language in _INTERPOLATION and interpolates.get(language, quote != "'"):
-        body = re.sub(_INTERPOLATION[language], _UNKNOWN, body)
+        body = re.sub(_INTERPOLATION[language], UNKNOWN_VARIABLE, body)
     return body if "r" in prefix else unescape_c(body)
 
 
@@ -104,18 +115,20 @@ def _arguments(language: str, code: str, position: int, takes_a_script: bool) ->
         if not arguments or not (_END_OF_ARGUMENTS.match(rest) or rest.startswith(".split(")):
             is_glued = arguments and not between[0].strip()
             if is_glued or not (arguments and takes_a_script):
-                arguments.append((arguments.pop() if is_glued else "") + _UNKNOWN)
+                arguments.append((arguments.pop() if is_glued else "") + UNKNOWN_VARIABLE)
         break
     if len(arguments) == 1 or takes_a_script:
         return arguments[0]
     if language == "r":
         return " ".join(arguments)
-    return " ".join(_UNKNOWN if argument == _UNKNOWN else shlex.quote(argument) for argument in arguments)
+    return " ".join(
+        UNKNOWN_VARIABLE if argument == UNKNOWN_VARIABLE else shlex.quote(argument) for argument in arguments
+    )
 
 
 def commands_in(language: str, code: str) -> Iterator[str]:
     aliases = re.findall(
-        r"import subprocess as (\w+)|(\w+) (?:= require\(|from )['\"](?:node:)?child_process", code
+        r"import subprocess as (\w+)|\b(\w++) (?:= require\(|from )['\"](?:node:)?child_process", code
     )
     imported = re.findall(
         r"\b(?:run|call|system|popen)\b", " ".join(re.findall(r"from (?:subprocess|os) import (.*)", code))
@@ -131,4 +144,4 @@ def commands_in(language: str, code: str) -> Iterator[str]:
             )
         elif quoted := match["quoted"]:
             body = re.sub(r"^(?:%x|qx\s*)?.", "", quoted)[:-1]
-            yield re.sub(_INTERPOLATION[language], _UNKNOWN, body)
+            yield re.sub(_INTERPOLATION[language], UNKNOWN_VARIABLE, body)

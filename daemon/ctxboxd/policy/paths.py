@@ -85,22 +85,21 @@ def _glob(text: str, restricts: bool, workspace: str, anchor: str, home: str) ->
     while segments and segments[-1] in (("**", "*") if restricts else ("**",)):
         segments.pop()
     literal = next((index for index, segment in enumerate(segments) if _WILD.search(segment)), len(segments))
-    start = normpath(
-        "/".join([base.rstrip("/"), *(re.sub(r"\\(.)", r"\1", name) for name in segments[:literal])]) or "/"
-    )
-    return Glob(start, tuple(segments[literal:]))
+    names = (re.sub(r"\\(.)", r"\1", name) for name in segments[:literal])
+    return Glob(normpath("/".join([base.rstrip("/"), *names]) or "/"), tuple(segments[literal:]))
 
 
 def path_rules(rules: Iterable[Rule], anchor: str, workspaces: Iterable[str], home: str) -> list[PathRule]:
     """The rules of one list, in order. Relative ones hold in each checkout of the project."""
     rules, compiled = list(rules), []
+    negated = [(index, rule) for index, rule in enumerate(rules) if (rule.argument or "").startswith("!")]
     for workspace in workspaces:
         for index, rule in enumerate(rules):
             text = rule.argument or ("./**" if rule.effect != "allow" else "//**")
             if text.startswith("!"):
                 continue
-            later = (other.argument or "" for other in rules[index + 1 :] if other.tool == rule.tool)
-            undone = [other[1:] for other in later if other.startswith("!") and _is_relative(text)]
+            later = (other for at, other in negated if at > index and other.tool == rule.tool)
+            undone = [(other.argument or "")[1:] for other in later] if _is_relative(text) else []
             restricts = rule.effect != "allow"
             exceptions = tuple(_glob(other, restricts, workspace, anchor, home) for other in undone)
             compiled.append(PathRule(rule, _glob(text, restricts, workspace, anchor, home), exceptions))

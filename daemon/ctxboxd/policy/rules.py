@@ -7,6 +7,7 @@ from ctxboxd.runtimes.languages import find_language
 
 Effect = Literal["deny", "ask", "allow"]
 TOOLS = ("Bash", "Read", "Edit", "WebFetch", "Run")
+_LONGEST_PATTERN = 1024
 _RULE = re.compile(r"([\w*-]+)(?:\((.*)\))?", re.DOTALL)
 
 
@@ -47,6 +48,8 @@ def parse_rule(text: str, source: Source) -> Rule | None:
         raise ValueError(f"write {meant}" if meant else f"the tools are {', '.join(TOOLS)}")
     if argument in ("", "*") and (tool not in ("Read", "Edit") or not argument):
         argument = None
+    if argument and tool != "Bash" and len(argument) > _LONGEST_PATTERN:
+        raise ValueError(f"it is over {_LONGEST_PATTERN:,} characters long")
     if argument and tool == "WebFetch":
         if not re.fullmatch(r"domain:\s*[^\s/]+", argument):
             raise ValueError("write WebFetch(domain:example.org)")
@@ -58,8 +61,23 @@ def parse_rule(text: str, source: Source) -> Rule | None:
     return Rule(source.effect, tool, argument, text.strip(), source.file)
 
 
+def _matches_pieces(pieces: list[str], text: str) -> bool:
+    """Whether `text` is the pieces, with anything between them. It takes linear time, whatever they are."""
+    first, *middle = pieces
+    if not middle:
+        return text == first
+    last, position = middle.pop(), len(first)
+    if not text.startswith(first):
+        return False
+    for piece in middle:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return text.endswith(last) and len(text) - len(last) >= position
+
+
 class CommandPattern:
-    """`*` spans anything, spaces too. Matching takes linear time, whatever the rule."""
+    """`*` spans anything, spaces too."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
@@ -72,18 +90,7 @@ class CommandPattern:
         self.program = first if space or len(self._pieces) == 1 else None
 
     def matches(self, command: str) -> bool:
-        first, *middle = self._pieces
-        if not middle or command == self._bare:
-            return command in (first, self._bare)
-        last = middle.pop()
-        if not command.startswith(first):
-            return False
-        position = len(first)
-        for piece in middle:
-            if (position := command.find(piece, position)) < 0:
-                return False
-            position += len(piece)
-        return command.endswith(last) and len(command) - len(last) >= position
+        return command == self._bare or _matches_pieces(self._pieces, command)
 
     def could_begin_with(self, start: str) -> bool:
         return self._pieces[0].startswith(start) or (
@@ -117,5 +124,9 @@ def domain_matches(pattern: str, host: str) -> bool:
     pattern, host = normal_host(pattern), normal_host(host)
     if pattern == "*":
         return True
-    start, rest = (r"(?:[^.]+\.)+", pattern[2:]) if pattern.startswith("*.") else ("", pattern)
-    return bool(re.fullmatch(start + "[^.]*".join(map(re.escape, rest.split("*"))), host))
+    wanted, labels = pattern.removeprefix("*.").split("."), host.split(".")
+    subdomains = labels[: -len(wanted)]
+    if len(labels) < len(wanted) or bool(subdomains) != pattern.startswith("*.") or not all(subdomains):
+        return False
+    pairs = zip(wanted, labels[-len(wanted) :], strict=True)
+    return all(_matches_pieces(label_pattern.split("*"), label) for label_pattern, label in pairs)

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tree_sitter import Node
@@ -10,11 +10,16 @@ from tree_sitter import Node
 # Stands for text that only the running script knows.
 UNKNOWN = "\0"
 _SPLIT = "\1"
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
+_BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _SUBSTITUTION = re.compile(r"\\.|`((?:[^`\\]|\\.)*)`|(\$\((?!\())", re.DOTALL)
 _NAMING = re.compile(
     r"(?:\$\(|`)\s*(?:echo|printf|which|command -v|type -[pP]) +(['\"]?)([\w ./=-]+)\1\s*[)`]"
 )
+
+
+# Gives a variable's value, or else the second argument.
+Lookup = Callable[[str, str], str]
+_LITERALS = ("word", "number", "variable_name", "$", "==", "=~", "test_operator")
 
 
 class Word(NamedTuple):
@@ -50,24 +55,20 @@ def substitutions_in(text: str) -> Iterator[str | int]:
             yield match.start()
 
 
-def _value(node: Node, variables: dict[str, str], quoted: bool) -> Word:
+def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
     kind, text = node.type, text_of(node)
-    if (
-        kind in ("word", "number", "variable_name", "$", "==", "=~", "test_operator")
-        and not node.named_child_count
-    ):
-        return Word(
-            re.sub(r"\\(.)", lambda match: match[1].strip("\n"), text, flags=re.DOTALL), "`" not in text
-        )
+    if kind in _LITERALS and not node.named_child_count:
+        unescaped = re.sub(r"\\(.)", lambda match: match[1].strip("\n"), text, flags=re.DOTALL)
+        return Word(unescaped, exact="`" not in text)
     if kind == "raw_string":
         return Word(text[1:-1])
     if kind == "ansi_c_string":
         return Word(unescape_c(text[2:-1]))
     if kind == "string":
-        return _double_quoted(node, variables)
+        return _double_quoted(node, variable)
     if kind in ("concatenation", "command_name", "translated_string"):
         parts = [
-            _value(child, variables, quoted)
+            _value(child, variable, quoted)
             for child in node.children
             if (kind, child.type) != ("translated_string", "$")
         ]
@@ -75,15 +76,15 @@ def _value(node: Node, variables: dict[str, str], quoted: bool) -> Word:
     guess = UNKNOWN
     if named := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?[-=?]([\w ./-]*))?\}", text.strip()):
         name = named[1] or named[2]
-        guess = " " if name == "IFS" else variables.get(name, named[3] or UNKNOWN)
+        guess = " " if name == "IFS" else variable(name, named[3] or UNKNOWN)
     elif naming := _NAMING.fullmatch(text.strip()):
         guess = naming[2]
     elif text.strip() in ("$(pwd)", "`pwd`"):
-        guess = variables.get("PWD", UNKNOWN)
+        guess = variable("PWD", UNKNOWN)
     return Word(guess if quoted else guess.replace(" ", _SPLIT), exact=False)
 
 
-def _double_quoted(node: Node, variables: dict[str, str]) -> Word:
+def _double_quoted(node: Node, variable: Lookup) -> Word:
     raw, pieces, done, exact = node.text or b"", [], 1, True
 
     def literal(end: int) -> str:
@@ -96,42 +97,39 @@ def _double_quoted(node: Node, variables: dict[str, str]) -> Word:
             inner = child.text or b""
             pieces += [
                 literal(child.end_byte - node.start_byte - len(inner.lstrip())),
-                _value(child, variables, True).text,
+                _value(child, variable, True).text,
             ]
             done, exact = child.end_byte - node.start_byte, False
     return Word("".join([*pieces, literal(-1)]), exact)
 
 
-def assigned_value(node: Node | None, variables: dict[str, str]) -> str:
-    return _value(node, variables, quoted=True).text if node else ""
+def assigned_value(node: Node | None, variable: Lookup) -> str:
+    return _value(node, variable, quoted=True).text if node else ""
 
 
-def words_of(nodes: list[Node], source: bytes, variables: dict[str, str]) -> list[Word]:
+def words_of(nodes: list[Node], source: bytes, variable: Lookup) -> list[Word]:
     words: list[Word] = []
     previous = None
     for node in nodes:
-        word, raw = _value(node, variables, quoted=False), text_of(node)
+        word, raw = _value(node, variable, quoted=False), text_of(node)
         if raw == "~" or raw.startswith("~/"):
-            word = word._replace(text=variables.get("HOME", UNKNOWN) + word.text[1:])
+            word = word._replace(text=variable("HOME", UNKNOWN) + word.text[1:])
         # The grammar splits a word at a line continuation, where the shell joins it.
         if words and previous and not source[previous.end_byte : node.start_byte].replace(b"\\\n", b""):
             earlier = words.pop()
             word = Word(earlier.text + word.text, earlier.exact and word.exact)
         previous = node
-        if (
-            node.type != "string"
-            and "'" not in raw
-            and '"' not in raw
-            and (braces := _BRACES.search(word.text))
-        ):
-            start, end = word.text[: braces.start()], word.text[braces.end() :]
-            words += [
-                Word(start + choice + end, False)
-                for choice in braces[1].split(",")[:50]
-                if start + choice + end
-            ]
-        elif _SPLIT in word.text or (not word.text and not word.exact):
-            words += [Word(part, False) for part in word.text.split(_SPLIT) if part]
-        else:
-            words.append(word)
+        words += _expanded(word, is_quoted=node.type == "string" or "'" in raw or '"' in raw)
     return words
+
+
+def _expanded(word: Word, is_quoted: bool) -> list[Word]:
+    """After brace expansion, or the splitting of an unquoted variable."""
+    if not is_quoted and (braces := _BRACES.search(word.text)):
+        start, end = word.text[: braces.start()], word.text[braces.end() :]
+        texts = [start + choice + end for choice in braces[1].split(",")[:50]]
+    elif _SPLIT in word.text or (not word.text and not word.exact):
+        texts = word.text.split(_SPLIT)
+    else:
+        return [word]
+    return [Word(text, False) for text in texts if text]

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from ctxboxd.policy.words import UNKNOWN, Word
@@ -70,6 +70,7 @@ _SCRIPT_OPTIONS = {
     **dict.fromkeys(("flock", "su", "runuser", "script", "npx", "sg"), ("-c", "--command", "--call")),
     "git": ("--exec", "-x", "foreach"),
 }
+_SPLIT_OPTION = re.compile(r"^(-S|--split-string=?)")
 _INTERPRETERS = (
     (re.compile(r"python[\d.]*"), "python", re.compile(r"-[A-Za-z]*c")),
     (re.compile(r"node|bun|tsx|deno"), "javascript", re.compile(r"-e|-p|--eval|--print|eval")),
@@ -129,10 +130,10 @@ def _shell(arguments: list[Word]) -> Iterator[Inner]:
 def _find(arguments: list[Word]) -> Iterator[Inner]:
     for index, word in enumerate(arguments):
         if word.text in ("-exec", "-execdir", "-ok", "-okdir"):
-            rest = arguments[index + 1 :]
-            end = next((at for at, item in enumerate(rest) if item.text in (";", "+")), len(rest))
+            rest = (arguments[at] for at in range(index + 1, len(arguments)))
+            command = takewhile(lambda item: item.text not in (";", "+"), rest)
             yield Inner(
-                "both", [item._replace(exact=item.exact and "{}" not in item.text) for item in rest[:end]]
+                "both", [item._replace(exact=item.exact and "{}" not in item.text) for item in command]
             )
 
 
@@ -142,17 +143,14 @@ def _interpreter(program: str, arguments: list[Word]) -> Iterator[Inner]:
             Inner("outer", script=word, language="awk") for word in arguments if "system" in word.text
         )
     for name, language, flag in _INTERPRETERS:
-        if name.fullmatch(program):
-            pairs = pairwise(arguments)
-            yield from (
-                Inner("outer", script=code, language=language)
-                for word, code in pairs
-                if flag.fullmatch(word.text)
-            )
-            if all(word.text.startswith("-") for word in arguments[:1]) and not any(
-                flag.fullmatch(word.text) for word in arguments
-            ):
-                yield Inner("outer", language=language)
+        if not name.fullmatch(program):
+            continue
+        for word, code in pairwise(arguments):
+            if flag.fullmatch(word.text):
+                yield Inner("outer", script=code, language=language)
+        names_a_file = bool(arguments) and not arguments[0].text.startswith("-")
+        if not names_a_file and not any(flag.fullmatch(word.text) for word in arguments):
+            yield Inner("outer", language=language)
 
 
 def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Inner]:
@@ -188,16 +186,8 @@ def unwrap(words: list[Word]) -> Iterator[Inner]:
         yield from _find(arguments)
     elif program == "command" and texts[:1] in (["-v"], ["-V"]):
         return
-    elif (
-        program == "env"
-        and (
-            split := next(
-                (at for at, text in enumerate(texts) if text.startswith(("-S", "--split-string"))), -1
-            )
-        )
-        >= 0
-    ):
-        given = re.sub(r"^(-S|--split-string=?)", "", " ".join(texts[split:]))
+    elif program == "env" and (splits := [at for at, text in enumerate(texts) if _SPLIT_OPTION.match(text)]):
+        given = " ".join([_SPLIT_OPTION.sub("", texts[splits[0]]), *texts[splits[0] + 1 :]])
         yield Inner("both", script=_joined(arguments)._replace(text=given))
     else:
         yield from _interpreter(program, arguments)
@@ -235,7 +225,7 @@ def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
 def rough_commands(text: str) -> Iterator[list[Word]]:
     """For text that the grammar can't parse: whatever stands between separators may be a command."""
     for piece in re.split(r"[\n;&|()`]", text):
-        piece = re.sub(r"^\s*\{(\S+,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
+        piece = re.sub(r"^\s*\{([^\s,]++,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
         try:
             words = shlex.split(piece[:2000], comments=True)
         except ValueError:

@@ -144,14 +144,13 @@ def _compiled(
 
 def _go(runtime: Runtime, script: Script) -> Launch:
     file, overlay = script.file(".go"), script.file(".overlay.json")
-    has_package = re.search(r"^\s*package\s+\w", script.code, re.MULTILINE)
+    has_package = re.search(r"^[ \t]*+package\s+\w", script.code, re.MULTILINE)
     files = {
         file: script.code if has_package else f"package main; {script.code}",
         overlay: json.dumps({"Replace": {f"{script.cwd}/{_NAME}.go": file}}),
     }
-    imports = re.findall(
-        r'["`]([^"`]*)["`]', " ".join(re.findall(r"\bimport\s*(?:\([^)]*\)|[^\n;]*)", script.code))
-    )
+    declarations = re.findall(r"\bimport\s*(?:\([^)]*\)?|[^\n;]*)", script.code)
+    imports = re.findall(r'["`]([^"`]*)["`]', " ".join(declarations))
     build = [runtime.program, "build", "-overlay", overlay, "-o", "{}", f"{_NAME}.go"]
     return _compiled(script, build, files, os.devnull, all(map(_GO_STANDARD.match, imports)))
 

@@ -33,7 +33,7 @@ def with_variables(language: str, code: str, variables: dict[str, str]) -> str:
         constants = (f'const {name}: &str = include_str!("{file}");' for name, file in variables.items())
         return "\n".join([code, *constants])
     if language == "go":
-        package = re.search(r"^\s*package\s+\w+", code, re.MULTILINE)
+        package = re.search(r"^[ \t]*+package\s+\w+", code, re.MULTILINE)
         start = package.end() if package else 0
         reader = (
             "func ctxboxRead(p string) string { b, e := ctxboxOS.ReadFile(p); "

@@ -3,9 +3,9 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Iterator
 
+from ctxboxd.decoding import parse_toml
 from ctxboxd.files import expand_home, read_text_or_empty
 from ctxboxd.project.git import GitLayout, config_entries, configured_worktree
 
@@ -104,7 +104,7 @@ def restrictions_in(path: str, content: bytes) -> set[str]:
         return set()
     try:
         text = content.decode("utf-8-sig")
-        settings = tomllib.loads(text) if path.endswith(".toml") else json.loads(text)
+        settings = parse_toml(text) if path.endswith(".toml") else json.loads(text)
         lists = (("policy", "deny"), ("sandbox", "hide"), ("permissions", "deny"), ("permissions", "ask"))
         return {f"{key} {rule}" for table, key in lists for rule in settings.get(table, {}).get(key, ())}
     except (ValueError, AttributeError, TypeError, RecursionError):

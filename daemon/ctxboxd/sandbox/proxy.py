@@ -2,83 +2,20 @@
 
 import base64
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, unquote
 
 import h11
 import trio
 
-from ctxboxd.network import Resolver, proxy_for, resolve
-from ctxboxd.policy.addresses import AllowedHost, kind_of, kind_of_name
+from ctxboxd.network import proxy_for, resolve
+from ctxboxd.policy.addresses import AllowedHost
+from ctxboxd.sandbox.requests import PIECE_BYTES, Denied, Target, checked_addresses, feed, target_of
 
 _HEAD_SECONDS = _DIAL_SECONDS = 30
 _MOST_CONNECTIONS = 256
 _HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
-
-
-class Denied(Exception):
-    def __init__(self, status: int, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-
-
-class Target(NamedTuple):
-    host: str
-    port: int
-    # None for a tunnel.
-    path: str | None
-
-    @property
-    def authority(self) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return host if self.path is not None and self.port == 80 else f"{host}:{self.port}"
-
-
-def target_of(request: h11.Request) -> Target:
-    text = request.target.decode("ascii")
-    if text.startswith("/"):
-        text = f"http://{dict(request.headers).get(b'host', b'').decode('ascii', 'replace')}{text}"
-    try:
-        url = urlsplit(f"//{text}" if request.method == b"CONNECT" else text)
-        port = url.port or (80 if url.scheme == "http" else 0)
-    except ValueError:
-        raise Denied(400, "the request's address can't be read") from None
-    host = url.hostname or ""
-    if (
-        not port
-        or url.scheme not in ("", "http")
-        or not host.isascii()
-        or not host.strip(".:-_").translate(dict.fromkeys(b".:-_")).isalnum()
-    ):
-        raise Denied(400, "give an http:// address, or CONNECT host:port")
-    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-    return Target(host, port, None if request.method == b"CONNECT" else path)
-
-
-async def checked_addresses(
-    target: Target, allowed: Iterable[AllowedHost], resolver: Resolver, through_upstream: bool
-) -> list[str]:
-    """The addresses to dial: those that were checked, so that no second lookup can swap them."""
-    entries = [entry for entry in allowed if entry.covers(target.host, target.port)]
-    named = f"{target.host}:{target.port}"
-    if kind_of_name(target.host) == "forbidden":
-        raise Denied(403, f"{named} is a link-local or metadata address, which is never allowed")
-    if not entries:
-        entry = target.host if target.port in (80, 443) else named
-        raise Denied(403, f'{named} is not allowed; the user can add "{entry}" to sandbox.allowHosts')
-    if through_upstream:
-        return []
-    try:
-        addresses = await resolver(target.host, target.port)
-    except OSError as error:
-        raise Denied(502, f"{target.host} can't be resolved: {error}") from None
-    for address in addresses:
-        if not any(entry.reaches(kind := kind_of(address)) for entry in entries):
-            advice = "" if kind == "forbidden" else f'; if that is meant, add "{named}" to sandbox.allowHosts'
-            raise Denied(403, f"{target.host} resolves to {address}, which is not a public address{advice}")
-    return addresses
 
 
 class Proxy:
@@ -133,37 +70,42 @@ class Proxy:
             )
             addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
             server = await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port))
-        except (Denied, h11.RemoteProtocolError) as denied:
-            status = denied.status if isinstance(denied, Denied) else 400
-            if status == 403 and len(self.refusals) < 20:
-                self.refusals[str(denied)] = None
-            body = f"ctxbox: {denied}\n".encode()
-            head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-            return await client.send_all(head % (status, len(body)) + body)
-        async with server:
-            if target.path is not None:
-                return await _pass_request(request, target, upstream, parser, client, server)
-            if upstream:
-                authority = target.authority.encode()
-                lines = [
-                    b"CONNECT %s HTTP/1.1" % authority,
-                    b"Host: " + authority,
-                    *map(b": ".join, _login(upstream)),
-                ]
-                await server.send_all(b"\r\n".join([*lines, b"", b""]))
-                if not await _upstream_tunnelled(server, client):
-                    return None
-            else:
-                await client.send_all(b"HTTP/1.1 200 Connected\r\n\r\n")
-            await server.send_all(parser.trailing_data[0])
-            return await _join(client, server)
+        except Denied as denied:
+            await self._refuse(client, denied)
+        except h11.RemoteProtocolError as error:
+            await self._refuse(client, Denied(400, str(error)[:200]))
+        else:
+            async with server:
+                if target.path is not None:
+                    await _pass_request(request, target, upstream, parser, client, server)
+                elif await _open_tunnel(target, upstream, client, server):
+                    await server.send_all(parser.trailing_data[0])
+                    await _join(client, server)
+
+    async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
+        if denied.status == 403 and len(self.refusals) < 20:
+            self.refusals[str(denied)] = None
+        body = f"ctxbox: {denied}\n".encode()
+        head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+        await client.send_all(head % (denied.status, len(body)) + body)
 
 
-async def _upstream_tunnelled(server: trio.SocketStream, client: trio.SocketStream) -> bool:
-    """After a refusal, the job must not be left talking to the upstream proxy itself."""
-    answer = b""
-    while b"\r\n\r\n" not in answer and len(answer) < 1 << 16 and (more := await server.receive_some()):
-        answer += more
+async def _open_tunnel(
+    target: Target, upstream: SplitResult | None, client: trio.SocketStream, server: trio.SocketStream
+) -> bool:
+    """Whether it opened. After a refusal, the job must not be left talking to the upstream proxy itself."""
+    answer = b"HTTP/1.1 200 Connected\r\n\r\n"
+    if upstream:
+        authority = target.authority.encode()
+        lines = [
+            b"CONNECT %s HTTP/1.1" % authority,
+            b"Host: " + authority,
+            *map(b": ".join, _login(upstream)),
+        ]
+        await server.send_all(b"\r\n".join([*lines, b"", b""]))
+        answer = b""
+        while b"\r\n\r\n" not in answer and len(answer) < 1 << 16 and (more := await server.receive_some()):
+            answer += more
     await client.send_all(answer)
     return answer[9:10] == b"2"
 
@@ -187,7 +129,7 @@ async def _pass_request(
     headers = [
         (name, value) for name, value in request.headers.raw_items() if name.lower() not in _HOP_BY_HOP
     ]
-    if b"transfer-encoding" in dict(request.headers):
+    if is_chunked := b"transfer-encoding" in dict(request.headers):
         headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
     headers = [(b"Host", target.authority.encode()), *headers, (b"Connection", b"close"), *_login(upstream)]
     path = f"http://{target.authority}{target.path}" if upstream else target.path or "/"
@@ -195,8 +137,9 @@ async def _pass_request(
     await server.send_all(sender.send(h11.Request(method=request.method, target=path, headers=headers)))
 
     async def send_body() -> None:
+        most = PIECE_BYTES if is_chunked else 1 << 16  # Chunks may end in more headers.
         with suppress(trio.BrokenResourceError, h11.ProtocolError):
-            while isinstance(event := await _next_event(parser, client), h11.Data):
+            while isinstance(event := await _next_event(parser, client, most), h11.Data):
                 await server.send_all(sender.send(event))
             await server.send_all(sender.send(h11.EndOfMessage()))
 
@@ -206,9 +149,9 @@ async def _pass_request(
         nursery.cancel_scope.cancel()
 
 
-async def _next_event(parser: h11.Connection, stream: trio.SocketStream) -> object:
+async def _next_event(parser: h11.Connection, stream: trio.SocketStream, most: int = PIECE_BYTES) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
-        parser.receive_data(await stream.receive_some())
+        feed(parser, await stream.receive_some(most))
     return event
 
 

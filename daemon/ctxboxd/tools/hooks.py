@@ -72,7 +72,9 @@ class Hooks:
         scope, problem = scopes.resolve_or_default(caller, caller.cwd)
         if not event.is_subagent:
             scopes.whereabouts.report(call.caller.parent, scope.workspace)
-        judge = Judge(event, scope.config.policy, caller.cwd, caller.home)
+        judge = call.services.checker.run_from_thread(
+            event.command, Judge, event._replace(response=None), scope.config.policy, caller.cwd, caller.home
+        )
         if event.moment == "before":
             denial = judge.denial()
             if reason := judge.widening(call.services.paths.config_dir) or (

@@ -1,0 +1,270 @@
+"""For each parser: the pieces that its input is made of, and what must hold for any input."""
+
+import json
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import h11
+import msgspec
+
+from ctxbox.connection import LineBuffer
+from ctxbox.hook import GREETING, HOSTS
+from ctxboxd.config.layers import combine, parse_layer
+from ctxboxd.digest.batch import Item, compose_batch
+from ctxboxd.digest.reading import Selection, read
+from ctxboxd.digest.reply import Report, compose
+from ctxboxd.digest.text import printable
+from ctxboxd.errors import Refusal
+from ctxboxd.hosts.answers import Answer, render
+from ctxboxd.hosts.events import output_of, parse_event
+from ctxboxd.hosts.judging import Judge
+from ctxboxd.knowledge.chunking import chunks
+from ctxboxd.knowledge.extract import extract
+from ctxboxd.knowledge.hits import Answer as Hits
+from ctxboxd.knowledge.hits import Found, Hit
+from ctxboxd.knowledge.hits import render as render_hits
+from ctxboxd.knowledge.query import parse_query
+from ctxboxd.knowledge.words import for_index
+from ctxboxd.policy.addresses import allowed_hosts
+from ctxboxd.policy.decide import Policy
+from ctxboxd.policy.rules import Source
+from ctxboxd.project.git import config_entries
+from ctxboxd.project.workspace import parse_directory
+from ctxboxd.rpc import hook_link
+from ctxboxd.rpc.framing import Fault, Framer, parse
+from ctxboxd.rpc.mcp import root_paths
+from ctxboxd.runtimes.detect import Runtime
+from ctxboxd.runtimes.languages import LANGUAGES
+from ctxboxd.runtimes.launch import Script, plan_launch
+from ctxboxd.runtimes.seeding import seeding_commands
+from ctxboxd.sandbox.planner import tmp_entries
+from ctxboxd.sandbox.protected import commands_in, restrictions_in
+from ctxboxd.sandbox.requests import PIECE_BYTES, Denied, checked_addresses, feed, target_of
+from streams import stream_of
+
+HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
+
+
+class Target(NamedTuple):
+    check: object
+    pieces: list[bytes]
+
+    def made_up(self, chance, most=25):
+        return b"".join(chance.choices(self.pieces, k=chance.randint(0, most)))
+
+
+TARGETS = {}
+ALWAYS = [*" \n\t\r\0\\\"'a1.-/", "語", "🦉", "é", "²", "\x1b", "9" * 30]
+JSON = """{ } [ ] : , "a" "a": null true 1e999 -0 \\ud83d \\u0000 \\u00e9 \\" \\\\ ¦"""
+
+
+def target(pieces):
+    """Pieces stand between spaces; ¦ is a space inside one, and ⏎ a line end."""
+
+    def register(check):
+        own = (piece.replace("¦", " ").replace("⏎", "\n") for piece in pieces.split())
+        TARGETS[check.__name__] = Target(check, [b"\xff", *(piece.encode() for piece in (*own, *ALWAYS))])
+        return check
+
+    return register
+
+
+def text_of(data):
+    return data.decode(errors="replace")
+
+
+def policy(deny=(), allow=("*",)):
+    return Policy(
+        [Source("file", "deny", tuple(deny)), Source("file", "allow", tuple(allow))], (PROJECT,), HOME
+    )
+
+
+DENYING = policy(["Bash(shipit *)", "Bash(curl * | sh)", "Read(.env)", "WebFetch(domain:*.b.test)"])
+LISTING = policy(["Bash(git tag *)"], ["Bash(git *)", "Bash(echo *)", "Run(python)"])
+
+
+@target(JSON + ' {"jsonrpc":"2.0", "id": "method":"a" "params": "result": "error": "id":1.5')
+def framing(data):
+    whole, daemon, client = Framer().feed(data, 1024), Framer(), LineBuffer()
+    pieces = [data[start : start + 7] for start in range(0, len(data), 7)]
+    assert [line for piece in pieces for line in daemon.feed(piece, 1024)] == whole
+    assert [line for piece in pieces for line in client.feed(piece)] == data.split(b"\n")[:-1]
+    for line in (data, b'{"jsonrpc":"2.0","method":"a","id":%s}' % data):
+        parsed = parse(line, 100)
+        for item in parsed if isinstance(parsed, list) else [parsed]:
+            msgspec.json.encode(item.response() if isinstance(item, Fault) else item)
+
+
+@target("* ** ? [ ] [! ^ ( ) : :* ! ~ ~/ // ./ .. domain: *. python xn-- z-a && || *a **/")
+def rules(data):
+    text = text_of(data)
+    for rule in (
+        text,
+        *(f"{tool}({text})" for tool in ("Bash", "Read", "Edit", "Run")),
+        f"WebFetch(domain:{text})",
+    ):
+        for lists in ({"deny": [rule]}, {"allow": [rule]}):
+            with suppress(Refusal):
+                made = policy(**lists)
+                made.on_path("Read", f"{PROJECT}/{'a/' * 20}{'a' * 40}").explanation  # noqa: B018
+                made.on_host("a" * 40 + ".a" * 10).explanation  # noqa: B018
+                made.on_script("shell", "a " * 20, None).explanation  # noqa: B018
+
+
+@target(
+    """; ;; & && | || ( ) { } $( ` ${ $(( )) [[ ]] < > >& << <<- <<< <( E⏎ <<E⏎ <<'E'⏎ # ! = += , * ~ $ $x "$x" $' \\⏎
+    x= x='$x$x'; if¦ then¦ fi for¦x¦in¦ ;do¦ ;done while¦ case¦a¦in¦ esac f() function¦ eval¦ sh¦ -c¦ env¦ -S¦ xargs¦
+    find¦ -exec¦ cd¦ cat¦ echo¦ export¦ alias¦ trap¦ git¦ rebase¦ -x¦ rm¦-r¦ python¦ source¦ shipit¦ fork curl¦ chmod¦"""
+)
+def shell(data):
+    code = text_of(data)
+    assert DENYING.on_script("shell", f"shipit a\n{code}", PROJECT).effect == "deny"
+    printable(LISTING.on_script("shell", code, PROJECT).explanation)
+
+
+@target(
+    """( ) [ ] { } , + ; ` ${ #{ # // /* */ \"\"\" f" r#" %x( qx{ $ system( os.system( subprocess.run( execSync( cmd=
+    exec.Command( Command::new( ).arg( System.cmd( import¦ from¦os¦import¦ package¦ mod¦ <?php fork while¦True: npm¦
+    dirname /tmp/ =¦require( "ls" import.meta FILE var¦"""
+)
+def scripts(data):
+    """Everything that reads a script's text before it runs."""
+    code = text_of(data)
+    tmp_entries([], [code])
+    seeding_commands("shell", code, {}, {"HOME": HOME, "npm_config_cache": HOME})
+    for language in LANGUAGES:
+        if language.name != "shell":
+            printable(DENYING.on_script(language.name, code, PROJECT).explanation)
+        places = dict.fromkeys(("cwd", "inputs", "tmp", "cache", "toolchain"), PROJECT)
+        script = Script(language=language.name, code=code, variables={"FILE": "/a"}, **places)
+        assert plan_launch(Runtime(language.programs[-1], "/bin/a"), script).argv
+
+
+@target(".. ../ // ~ : % %2e %2f %00 %ff [ ] ? # @ workspace: tmp: pluginData: file: file:// localhost C:")
+def directories(data):
+    with suppress(Refusal):
+        directory = parse_directory(text_of(data))
+        assert ".." not in directory.relative.split("/") and not directory.relative.startswith("/")
+        assert directory.place in ("workspace", "tmp", "pluginData") and "\0" not in directory.relative
+    for path in root_paths({"roots": [{"uri": text_of(data)}, {"uri": f"file://{text_of(data)}"}]}):
+        assert path.startswith("/") and "\0" not in path and path.encode()
+
+
+@target(
+    JSON
+    + """ "hook_event_name":"PreToolUse", "tool_name":"Bash", "tool_name":"Edit", "tool_name":"WebFetch", "tool_input":
+    "command": "files": "url": "replacements": "tool_response": "stdout": "content": "text": "cwd": cat¦ curl¦ > ~ $x
+    http:// ***¦Add¦File:¦ CTXBOX_HOME git¦log¦ docker¦ -o .env"""
+)
+def hooks(data):
+    header = b"claude-code\x001\0/\0A=1"
+    start = GREETING + len(header).to_bytes(4, "big") + header
+    hook_link.split(GREETING + data)
+    payloads = [whole[2] for body in (data, b"{%s}" % data) if (whole := hook_link.split(start + body))]
+    given = dict.fromkeys(("command", "file_path", "prompt"), text_of(data))
+    for tool in ("Bash", "Read", "apply_patch", "WebFetch"):
+        payloads.append({"tool_name": tool, "tool_input": given, "tool_response": text_of(data)})
+    for event in (parse_event(payload) for payload in payloads if isinstance(payload, dict)):
+        judge = Judge(event, DENYING, PROJECT, HOME)
+        judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.reads_to_edit()
+        assert all(
+            text.encode() is not None for text in (*event.paths, *event.urls, *(output_of(event) or ()))
+        )
+        for host in HOSTS:
+            json.dumps(render(host, event, Answer(context="c", output="o")))
+
+
+@target(
+    """GET¦ CONNECT¦ http:// https:// : :80 :443 :0 @ [ ] :: # ? % _ 0x a.test b.test .c.test 127.0.0.1 2130706433
+    localhost ¦HTTP/1.1 Host:¦ \r⏎ xn-- fe80 ffff"""
+)
+def proxy(data):
+    async def resolver(_host, _port):
+        return ["127.0.0.1"]
+
+    def destination(request):
+        parser = h11.Connection(h11.SERVER)
+        for start in range(0, len(request), PIECE_BYTES):
+            feed(parser, request[start : start + PIECE_BYTES])
+            if isinstance(event := parser.next_event(), h11.Request):
+                wanted = target_of(event)
+                assert re.fullmatch(r"[\w.:-]+", wanted.host) and 0 < wanted.port < 65536
+                with suppress(StopIteration):
+                    checked_addresses(wanted, allowed_hosts(["a.test:80", "*.c.test"]), resolver, False).send(
+                        None
+                    )
+                return wanted.host.rstrip("."), wanted.port
+        raise Denied(400, "unfinished")
+
+    for form in (
+        b"%s",
+        b"GET %s HTTP/1.1\r\nHost: b",
+        b"CONNECT %s HTTP/1.1\r\nHost: a",
+        b"GET / HTTP/1.1\r\nHost: %s",
+    ):
+        with suppress(Denied, h11.RemoteProtocolError):
+            host, port = destination(form % data + b"\r\n\r\n")
+            assert (host, port) == ("a.test", 80) or host.endswith(".c.test")
+
+
+@target(
+    JSON
+    + """ ⏎⏎ FATAL¦ error: Error warning ¦¦at¦f¦(a.js:1) ¦¦File¦" ok PASSED diff¦--git¦ commit¦0123abc ===¦ \x1b[31m \x1b]
+    \x08 :: 0x deadbeef = ` 0¦errors status=500 A … needle"""
+)
+def digest(data):
+    stdout, stderr = stream_of("stdout", data), stream_of("stderr", data[::-1][:50])
+    report, intent = (
+        Report("run:1", "exit 1 · 0.1 s", False, stdout, stderr, []),
+        text_of(data[:12]) + " needle",
+    )
+    for budget in (256, 2000):
+        failure = compose(report, intent, budget, lambda: False)
+        assert failure.startswith("exit 1")
+        for text in (
+            failure,
+            compose_batch([Item(intent, report), Item("", "refused")], [intent], budget, lambda: False),
+            read("run:1", "exit 1", [stdout, stderr], Selection("2-", column=len(data) % 3), budget),
+            read("run:1", "exit 1", [stdout, stderr], Selection(grep="a|1"), budget),
+        ):
+            assert len(text.encode()) <= budget and printable(text) == text
+
+
+@target(
+    JSON
+    + """ ⏎⏎ #¦ ###¦ # ```⏎ ~~~ ---⏎ ===⏎ +++⏎ title: > *¦ ]( {# ..¦function::¦ def¦ class¦ export¦ @ // /* */ ( \\u
+    aB _ <html> <div> </div> <table> <td> <a¦href=" <script> <title> <meta¦charset= &amp; < \ufeff \x1a \x1b$"""
+)
+def chunking(data):
+    for name in ("a.md", "a.rst", "a.json", "a.py", "a.html", "a.log"):
+        with suppress(Refusal):
+            text = extract(data, name)
+            found, line = list(chunks(text, 16)), 1
+            assert "".join(chunk.text for chunk in found) == text.content
+            for chunk in found:
+                assert 0 < len(chunk.text) <= 64 and chunk.first_line == line and "\0" not in chunk.text
+                assert chunk.heading.encode() is not None and for_index(chunk.text)[0].encode() is not None
+                line += chunk.text.count("\n")
+
+
+@target('" * ^ ( ) : :: _ + AND NEAR aB ⏎⏎ ٣ ﬁ İ ค 한 needle')
+def queries(data):
+    text = text_of(data)
+    query = parse_query(text)
+    hits = Hits(text, [Hit("a", text[:500], 1, 2, 1.0, text[:32_000])])
+    assert len(render_hits([Found(hits, [*query.words, *query.unspaced])], 400).encode()) <= 400
+
+
+@target(
+    JSON
+    + """ = [[ ]] # ; [core] [remote¦" hooksPath sandbox policy limits grant deny hide standbys enabled python grants
+    sandbox.allowHosts= "command": permissions \"\"\""""
+)
+def settings(data):
+    config_entries(text_of(data))
+    for name in (".git/config", ".claude/settings.json", ".ctxbox.toml"):
+        commands_in(f"{PROJECT}/{name}", data), restrictions_in(f"{PROJECT}/{name}", data)
+    with suppress(Refusal):
+        layer = parse_layer(data, "file")
+        combine(layer, layer, trusted=True), combine({}, layer, trusted=False)
