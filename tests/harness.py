@@ -242,6 +242,9 @@ class Wire:
         self.ask(method, params or {})
         return self.receive()
 
+    def ask_tool(self, name, arguments, request_id):
+        self.ask("tools/call", {"name": name, "arguments": arguments}, request_id)
+
     def tool(self, name, **arguments):
         result = self.request("tools/call", {"name": name, "arguments": arguments})["result"]
         return result["content"][0]["text"]

@@ -1,10 +1,13 @@
 """Reading text as people save it. No I/O."""
 
 import codecs
+import json
 import re
 import tomllib
 from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -68,6 +71,17 @@ def is_binary(data: bytes) -> bool:
 def decode(data: bytes, declared: str | None = None) -> str:
     """`declared` is what a header or tag claims. A byte-order mark outranks it."""
     return data.decode(detect_encoding(data, declared), errors="replace").removeprefix("\ufeff")
+
+
+def decode_json(data: bytes) -> Any:
+    """The strings in it are always valid Unicode."""
+    try:
+        return msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        if not re.search(rb"\\u[dD][89a-fA-F]", data):
+            raise
+        # JavaScript hosts send half a surrogate pair when a model's text was cut.
+        return msgspec.json.decode(json.dumps(json.loads(data), ensure_ascii=False).encode(errors="replace"))
 
 
 def parse_toml(text: str) -> dict[str, Any]:

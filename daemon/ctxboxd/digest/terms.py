@@ -5,7 +5,7 @@ import re
 _FILLER = frozenset(
     """a about all an and any are as at be been by can did do does find for from get had has have how i if in is it
     its line lines list me my of on or output show tell that the their there these this to was were what when where
-    which who why will with""".split()  # noqa: SIM905
+    which who why will with""".split()
 )
 _WORD = re.compile(r"\w+(?:[./:@-]\w+)*")
 _UNSPACED = re.compile(r"[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]{3,}")

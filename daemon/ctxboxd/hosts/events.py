@@ -1,8 +1,11 @@
 """Every editor's hook payload as one kind of event. No I/O."""
 
-import json
 import re
 from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from ctxboxd.decoding import decode_json
 
 Json = dict[str, Any]
 Moment = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
@@ -59,8 +62,10 @@ def _texts(value: Any) -> list[str]:
 def unwrapped(value: Any) -> Any:
     """Some editors send a JSON value inside a string."""
     try:
-        return json.loads(value) if isinstance(value, str) and value.startswith(("{", "[")) else value
-    except (ValueError, RecursionError):
+        return (
+            decode_json(value.encode()) if isinstance(value, str) and value.startswith(("{", "[")) else value
+        )
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return value
 
 

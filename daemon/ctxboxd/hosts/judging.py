@@ -15,7 +15,7 @@ from ctxboxd.policy.wrappers import program_name
 
 _LARGE_FILE = 64 << 10
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
-_ONLY_LOOKS = _PRINTS_FILES | {"ls", "stat", "grep", "rg", "wc", "file", "diff", "echo", "cd", "test", "[", "realpath"}  # fmt: skip
+_ONLY_LOOKS = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
 _LONGEST_PATH = 4096
 _LONG_LOG = re.compile(
     r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b"

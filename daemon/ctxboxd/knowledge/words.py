@@ -16,7 +16,7 @@ STOP_WORDS = frozenset(
     can could did do does doing done for from get had has have having he her here him his how i if in into is it
     its just me might more most much must my no nor not of on once only or other our over same shall she should so
     some such than that the their them then there these they this those through to too under until up upon very was
-    we were what when where whether which while who whom why will with would you your""".split()  # noqa: SIM905
+    we were what when where whether which while who whom why will with would you your""".split()
 )
 # What the Porter stemmer doesn't join.
 _IRREGULAR = """run/ran begin/began/begun break/broke/broken bring/brought build/built buy/bought catch/caught

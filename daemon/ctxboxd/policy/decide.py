@@ -16,9 +16,7 @@ BUILT_IN = "ctxbox's built-in rules"
 _GIT_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
 # They steer the script and do nothing else, so an allowlist needn't name them.
-_STEERING = frozenset(
-    ": true false cd pushd popd set shift exit return break continue wait test [".split()  # noqa: SIM905
-)
+_STEERING = frozenset(": true false cd pushd popd set shift exit return break continue wait test [".split())
 _TOO_TANGLED = (
     "the script can't be checked: it nests too deeply, has very many syntax errors, or has a huge line in an "
     "unquoted heredoc; split it up"

@@ -1,6 +1,5 @@
 """Bytes in, JSON-RPC messages out. No I/O."""
 
-import json
 import re
 from itertools import accumulate
 from typing import Any, Literal
@@ -9,8 +8,12 @@ import msgspec
 from jsonrpcserver import codes
 from msgspec import UNSET, Struct, UnsetType
 
+from ctxboxd.decoding import decode_json
+
 Id = int | float | str | None
 
+# A longer line would hold up the event loop.
+PARSE_IN_THREAD = 1 << 18
 _EDGE = 512
 _ID = rb'"id"\s*:\s*(-?\d{1,18}|"[^"\\]{0,200}")'
 _LEADING_ID = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*"[^"\\]*"\s*,)*\s*' + _ID)
@@ -95,16 +98,6 @@ def nests_deeper(line: bytes, limit: int) -> bool:
     skeleton = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_BRACKETS)
     brackets = _STRING.sub(b"", skeleton).replace(b'"', b"")
     return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
-
-
-def decode_json(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line)
-    except msgspec.DecodeError:
-        if not re.search(rb"\\u[dD][89a-fA-F]", line):
-            raise
-        # JavaScript hosts send half a surrogate pair when a model's text was cut.
-        return msgspec.json.decode(json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace"))
 
 
 def _message(value: Any) -> Message | Fault:

@@ -7,21 +7,28 @@ import msgspec
 import trio
 
 from ctxbox.hook import GREETING, HOSTS
+from ctxboxd.decoding import decode_json
 from ctxboxd.hosts.answers import render
 from ctxboxd.hosts.events import parse_event
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.framing import decode_json
+from ctxboxd.rpc.framing import PARSE_IN_THREAD
 from ctxboxd.tools.base import Call, Services
 from ctxboxd.tools.hooks import Hooks
+
+Received = tuple[str, Caller, Any]
 
 _PATIENCE_SECONDS = 10
 _HEADER_START = len(GREETING) + 4
 
 
-def split(data: bytes) -> tuple[str, Caller, Any] | None:
+def _may_be_whole(data: bytes | bytearray) -> bool:
+    return data[-16:].rstrip().endswith(b"}")
+
+
+def split(data: bytes) -> Received | None:
     """The host, the caller and the payload, once all of it has come."""
     end = _HEADER_START + int.from_bytes(data[len(GREETING) : _HEADER_START], "big")
-    if len(data) <= end or not data[-16:].rstrip().endswith(b"}"):
+    if len(data) <= end or not _may_be_whole(data):
         return None
     try:
         payload = decode_json(data[end:].decode("utf-8-sig", errors="replace").encode())
@@ -32,15 +39,25 @@ def split(data: bytes) -> tuple[str, Caller, Any] | None:
         return None
 
 
+async def _receive(stream: trio.SocketStream, start: bytes, most_bytes: int) -> Received | None:
+    data = bytearray(start)
+    while len(data) <= most_bytes:
+        if _may_be_whole(data):
+            is_large = len(data) > PARSE_IN_THREAD
+            if whole := await trio.to_thread.run_sync(split, bytes(data)) if is_large else split(bytes(data)):
+                return whole
+        if not (more := await stream.receive_some(1 << 20)):
+            break
+        data += more
+    return None
+
+
 async def answer_hook(
     stream: trio.SocketStream, start: bytes, services: Services, hooks: Hooks, most_bytes: int
 ) -> None:
-    data = bytearray(start)
     with trio.move_on_after(_PATIENCE_SECONDS):
-        while (whole := split(bytes(data)) if data[-16:].rstrip().endswith(b"}") else None) is None:
-            if len(data) > most_bytes or not (more := await stream.receive_some(1 << 20)):
-                return
-            data += more
+        if (whole := await _receive(stream, start, most_bytes)) is None:
+            return
         host, caller, payload = whole
         if host in HOSTS and isinstance(payload, dict):
             # Cursor also runs the hooks that were set up for Claude Code.

@@ -17,7 +17,7 @@ from ctxboxd.config.schema import Limits
 from ctxboxd.errors import BadArguments
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, for_jsonrpcserver, typed
-from ctxboxd.rpc.framing import Fault, Framer, Message, Parsed, parse
+from ctxboxd.rpc.framing import PARSE_IN_THREAD, Fault, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.mcp import Attachment, McpSession
@@ -25,7 +25,6 @@ from ctxboxd.tools.base import Call, Operation, Services
 from ctxboxd.tools.table import OPERATIONS
 
 _MOST_CALLS = 1024
-_PARSE_IN_THREAD = 1 << 18
 _FAREWELL_SECONDS = 8
 
 
@@ -37,7 +36,7 @@ class Hello(msgspec.Struct):
 async def _parsed(line: bytes | Fault, depth: int) -> Parsed:
     if isinstance(line, Fault):
         return line
-    if len(line) > _PARSE_IN_THREAD:
+    if len(line) > PARSE_IN_THREAD:
         return await trio.to_thread.run_sync(parse, line, depth)
     return parse(line, depth)
 

@@ -66,7 +66,7 @@ async def _obtain(
         ) and not params.force:
             cached = old
             rules.check_host(fetch.parse_url(old.final_url).host)
-            if 0 <= (age := time.time() - old.indexed) < params.ttl / 1000:
+            if 0 <= (age := time.time() - old.indexed) * 1000 < params.ttl:
                 return old, f"cached {age / 60:.0f} min ago"
             conditions = {"If-None-Match": old.etag, "If-Modified-Since": old.last_modified}
             validators = {old.final_url: {header: value for header, value in conditions.items() if value}}

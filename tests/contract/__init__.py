@@ -1,0 +1,1 @@
+"""What later versions owe to this one: its public contract, and what it stored."""

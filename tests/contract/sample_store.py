@@ -1,0 +1,103 @@
+"""Writes a small store with everything that ctxbox keeps. Run it once for each new format; never rewrite an old one.
+
+python -m contract.sample_store
+"""
+
+import os
+import pty
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import ctxbox
+from bench.common import throwaway_box
+from ctxboxd.knowledge.store import FORMAT
+from harness import CTXBOX, http_server, wait_until
+
+SAMPLES = Path(__file__).parent
+# In a sample, this stands for the folder that holds `home`, `data` and `project`.
+ROOT = "/sample-root"
+PAGE = "<html><body><h1>Guide</h1><p>Lanterns are lit at dusk.</p></body></html>"
+
+
+def move_paths(folder, moves):
+    for path in (path for path in folder.rglob("*") if path.is_file() and ".db-" not in path.name):
+        for old, new in moves.items():
+            if path.suffix == ".db":
+                with closing(sqlite3.connect(path, isolation_level=None)) as db:
+                    db.execute("UPDATE sources SET definition = replace(definition, ?, ?)", (old, new))
+                    db.execute("UPDATE documents SET path = replace(path, ?, ?)", (old, new))
+            else:
+                path.write_bytes(path.read_bytes().replace(old.encode(), new.encode()))
+
+
+def confirm(box, *arguments):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"y\n")
+    subprocess.run(
+        [CTXBOX, *arguments],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env=box.env,
+        cwd=box.project,
+        check=True,
+    )
+
+
+def fill(box):
+    box.configure(
+        {"limits.outputBytes": 4096, "policy.deny": ["Bash(shipit *)"], "grant.own.env": ["OWN_TOKEN"]}
+    )
+    box.write(".ctxbox.toml", 'sandbox.env = ["FLAVOUR"]\n')
+    confirm(box, "trust")
+    confirm(box, "grant", "own")
+    box.cli("install", "gemini")
+    box.ok("shell", "echo 'plain 語'; echo lasting > note", "--cwd", "pluginData:/")
+    box.run("shell", r"printf 'out\377\n'; echo 'licence expired' >&2; exit 7")
+    box.run("shell", "echo begun; sleep 60", "--timeout", "500")
+    box.ok("shell", "seq 5000; echo FATAL midway; seq 5000")
+    box.ok("shell", "echo waiting; sleep 60", "--background")
+    wait_until(lambda: "waiting" in box.cli("read", "run:5").stdout)
+    os.kill(box.pid, signal.SIGKILL)
+    box.ok("shell", "true")
+    box.cli("purge", "run:6")
+    box.refused("shell", "shipit now")
+    box.write("docs/retries.md", "# Retries\n\nThe client ran again after a timeout; see maxRetryCount.\n")
+    box.write("docs/skipped.log", "excluded")
+    box.write("limits.json", '{"quota": {"marmalade": 3}}')
+    box.call("ctx_index", {"path": "docs", "exclude": "*.log"})
+    box.call("ctx_index", {"path": "limits.json", "source": "limits"})
+    box.call(
+        "ctx_index",
+        {"content": "# Notes\n\nTamarind useEffect running.\n\n# 茶\n\n北京的茶馆\n", "source": "notes"},
+    )
+    with http_server(lambda _: (200, {"Content-Type": "text/html", "ETag": '"v1"'}, PAGE)) as proxy:
+        box.call("ctx_fetch_and_index", {"url": "http://docs.test/guide"}, env={"HTTP_PROXY": proxy.url})
+    edit = '{"hook_event_name":"PostToolUse","session_id":"s","tool_name":"Edit","tool_input":{"file_path":"limits.json"}}'
+    box.cli("hook", "claude-code", input=edit)
+    box.cli("daemon", "stop")
+
+
+def main():
+    sample = SAMPLES / f"format-{FORMAT}"
+    transient = shutil.ignore_patterns("daemon.*", "run", "tmp", "masks", "cache", ".gitconfig")
+    sample.mkdir()
+    with throwaway_box() as box:
+        fill(box)
+        for name in ("home", "data", "project"):
+            shutil.copytree(box.root / name, sample / name, ignore=transient)
+    installed = {str(Path(ctxbox.__file__).parent.parent): "/installed/lib", sys.prefix: "/installed"}
+    move_paths(sample, {str(box.root): ROOT, **installed})
+    (project,) = sample.glob("data/projects/*")
+    project = project.rename(project.with_name("project"))
+    with closing(sqlite3.connect(project / "knowledge.db")) as db:
+        db.execute("VACUUM")  # Drops what is left of the old paths.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The public contract as data. After adding to it, record that; a break is refused.
+
+python -m contract.snapshot
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+
+from bench.common import throwaway_box
+from ctxbox.parser import build_parser, subcommands
+from ctxboxd.config.schema import Settings
+from ctxboxd.policy.grants import PRESETS
+from ctxboxd.rpc.mcp import HANDSHAKE_VERSIONS, STATELESS_VERSIONS
+from ctxboxd.runtimes.languages import LANGUAGES
+from ctxboxd.tools.table import OPERATIONS
+from harness import http_server
+
+FILE = Path(__file__).with_name("contract.json")
+# Keys that restrict what is accepted, each with the test that a new value is no stricter than the old.
+RESTRICTIONS = {
+    **dict.fromkeys(("minimum", "minLength", "minItems"), lambda old, new: new <= old),
+    **dict.fromkeys(("maximum", "maxLength", "maxItems"), lambda old, new: new >= old),
+    "required": lambda old, new: set(new) <= set(old),
+    "enum": lambda old, new: set(new) >= set(old),
+    "pattern": lambda old, new: new == old,
+}
+
+
+def plain_schema(schema, definitions):
+    """Without references or prose, which may change freely."""
+    if "$ref" in schema:
+        return plain_schema(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    if "anyOf" in schema:
+        options = [
+            plain_schema(option, definitions) for option in schema["anyOf"] if option.get("type") != "null"
+        ]
+        types = [kind for option in options for kind in option.get("type", ())]
+        return options[0] | ({"type": types} if types else {})
+    plain = {key: schema[key] for key in (*RESTRICTIONS, "default") if schema.get(key) is not None}
+    plain |= {"type": [schema["type"]]} if "type" in schema else {}
+    for key in ("items", "additionalProperties"):
+        plain |= {key: plain_schema(schema[key], definitions)} if schema.get(key) else {}
+    properties = {
+        name: plain_schema(item, definitions) for name, item in schema.get("properties", {}).items()
+    }
+    return plain | ({"properties": properties} if properties else {})
+
+
+def schema_of(kind):
+    schema = json.loads(json.dumps(msgspec.json.schema(kind)))
+    return plain_schema(schema, schema["$defs"])
+
+
+def command_line(parser):
+    flags, operands, required = {}, {}, []
+    for action in parser._actions:
+        facts = {"takes": "nothing" if action.nargs == 0 else "a number" if action.type is int else "text"}
+        facts |= {"enum": list(action.choices)} if action.choices else {}
+        facts |= {"repeats": True} if action.nargs in ("*", "+") or "Append" in type(action).__name__ else {}
+        flags |= {flag: facts for flag in action.option_strings if flag not in ("-h", "--help")}
+        operands |= {} if action.option_strings else {str(len(operands) + 1): facts}
+        if action.required and action.nargs != "*":
+            required.append(action.option_strings[0] if action.option_strings else str(len(operands)))
+    return {"flags": flags, "operands": operands, "required": required}
+
+
+def shape_of(value):
+    if isinstance(value, dict):
+        return {key: shape_of(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return {"each": shape_of(value[0])} if value else {}
+    return {str: "string", bool: "boolean", int: "number", float: "number"}.get(type(value), {})
+
+
+def real_results(box):
+    """The calls use the accepted aliases too."""
+    box.which("node")
+    box.write("a.md", "tamarind")
+    with http_server(lambda _: "quince") as server, box.wire() as wire:
+        calls = {
+            "ctx_execute": {"lang": "sh", "code": "echo a"},
+            "ctx_execute_file": {"language": "sh", "code": "true", "path": "a.md"},
+            "ctx_batch_execute": {"commands": "true", "query": "a"},
+            "ctx_read": {"id": "run:1"},
+            "ctx_index": {"path": "a.md", "include": "*.md"},
+            "ctx_search": {"search": "tamarind"},
+            "ctx_fetch_and_index": {"url": server.url, "queries": "quince"},
+            "run_python": {"code": "1"},
+            "run_javascript": {"code": "1"},
+            "runs.bytes": {"id": "run:1"},
+            "jobs": {"all": True},
+            "check": {"command": "ls"},
+            "doctor": {"runtimes": False},
+            "daemon.hello": {"version": "0.1.0"},
+        }
+        names = [name for name in OPERATIONS if name != "purge"]
+        results = {}
+        for name in (*names, "purge", "daemon.hello", "daemon.status", "daemon.stop"):
+            params = {"all": True} if name == "purge" else calls.get(name, {})
+            results[name] = wire.request(name, {"caller": box.caller, **params})["result"]
+    for table in ("byDay", "byTool"):
+        results["stats"][table] = list(results["stats"][table].values())
+    return results
+
+
+def current(box):
+    tools = box.bridge().request("tools/list")["result"]["tools"]
+    methods = {name: {"result": shape_of(result)} for name, result in real_results(box).items()}
+    for name, operation in OPERATIONS.items():
+        methods[name]["params"] = schema_of(operation.params)
+    return {
+        "commands": {name: command_line(parser) for name, parser in subcommands(build_parser()).items()},
+        "methods": methods,
+        "tools": {tool["name"]: plain_schema(tool["inputSchema"], {}) for tool in tools},
+        "config": schema_of(Settings),
+        "languages": {language.name: list(language.aliases) for language in LANGUAGES},
+        "grants": list(PRESETS),
+        "mcpVersions": [*HANDSHAKE_VERSIONS, *STATELESS_VERSIONS],
+    }
+
+
+def breaks(old, new, path=()):
+    """What a program written against `old` could trip over in `new`."""
+    where = " ".join(path)
+    if isinstance(old, dict) and isinstance(new, dict):
+        restrictions = {} if path[-1:] == ("properties",) or "result" in path else RESTRICTIONS
+        for key in restrictions.keys() & new.keys():
+            if not (restrictions[key](old[key], new[key]) if key in old else new[key] == []):
+                yield f"{where}: {key} is stricter"
+        for key in old.keys() - restrictions.keys():
+            yield from breaks(old[key], new[key], (*path, key)) if key in new else [f"{where}: {key} is gone"]
+    elif isinstance(old, list) and isinstance(new, list) and path[-1] != "default":
+        yield from (f"{where}: {item} is gone" for item in old if item not in new)
+    elif old not in (new, {}):
+        yield f"{where}: {old} became {new}"
+
+
+def recorded():
+    return json.loads(FILE.read_text())
+
+
+if __name__ == "__main__":
+    with throwaway_box() as subject:
+        contract = current(subject)
+    if broken := list(breaks(recorded(), contract)) if FILE.exists() else []:
+        sys.exit("\n".join(broken))
+    FILE.write_text(json.dumps(contract, indent=1, sort_keys=True) + "\n")

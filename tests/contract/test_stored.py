@@ -1,0 +1,76 @@
+"""What each released format stored opens, whole, in this version."""
+
+import hashlib
+import json
+import shutil
+
+import pytest
+
+from contract.sample_store import ROOT, SAMPLES, move_paths
+from ctxboxd.knowledge import store
+from ctxboxd.runs import record
+from harness import http_server
+
+
+def test_the_current_format_has_a_sample():
+    assert (SAMPLES / f"format-{max(store.FORMAT, record.FORMAT)}").is_dir()
+
+
+@pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))
+def box(box, request):
+    shutil.copytree(SAMPLES / request.param, box.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    move_paths(box.root, {ROOT: str(box.root)})
+    # How a project's folder is named is part of the format.
+    key = hashlib.sha256(bytes(box.project)).hexdigest()[:16]
+    (box.data / "projects/project").rename(box.data / f"projects/project-{key}")
+    for folder in box.data.glob("projects/*/runs/*"):
+        folder.touch()
+    return box
+
+
+def test_runs_and_their_records(box):
+    jobs = box.call("jobs", {"all": True})["jobs"]
+    assert [(job["id"], job["state"], job["exitCode"]) for job in reversed(jobs)] == [
+        ("run:1", "exited", 0),
+        ("run:2", "exited", 7),
+        ("run:3", "timed out", 124),
+        ("run:4", "exited", 0),
+        ("run:5", "interrupted", None),
+    ]
+    assert "1  plain 語" in box.cli("read", "run:1").stdout and "waiting" in box.cli("read", "run:5").stdout
+    assert box.call("runs.bytes", {"id": "run:2"})["data"] == "b3V0/wo="
+    assert "licence expired" in box.cli("read", "run:2", "--stream", "stderr").stdout
+    assert "5001  FATAL midway" in box.cli("read", "run:4", "--grep", "FATAL").stdout
+    assert "10001  5000" in box.cli("read", "run:4", "--lines=-1").stdout
+    assert "shipit" in box.cli("log", "--refused").stdout
+    assert box.call("stats")["byTool"]["ctx_index"]["calls"] == 3
+    reply = box.call("ctx_execute", {"language": "sh", "code": "cat note", "cwd": "pluginData:/"})
+    assert (reply["id"], reply["text"]) == ("run:7", "lasting\n")
+    resumed = json.dumps({"hook_event_name": "SessionStart", "session_id": "s", "source": "resume"})
+    assert "latest first: limits.json" in box.cli("hook", "claude-code", input=resumed).stdout
+
+
+def test_the_index(box):
+    page = "http://docs.test/guide"
+    kinds = {source["name"]: source["kind"] for source in box.call("sources")["sources"]}
+    assert kinds == {"docs": "folder", "limits": "file", "notes": "text", page: "url"}
+    # Text and pages can't be rebuilt from the disk, so each kind of match is tried on them.
+    for query in ("tamarind", "tamarnid", "useEff", "茶馆"):
+        assert box.found(query) == ["notes"]
+    assert sorted(box.found("runs")) == ["docs/retries.md", "notes"] and box.found("lantern") == [page]
+    assert box.found("marmalade") == ["limits"] and box.found("excluded") == []
+    assert "7  北京的茶馆" in box.cli("read", "notes").stdout
+    with http_server(lambda _: (304, {}, "")) as proxy:
+        fetched = box.call("ctx_fetch_and_index", {"url": page, "ttl": 0}, env={"HTTP_PROXY": proxy.url})
+    assert fetched["cached"] and proxy.requests[0].headers["If-None-Match"] == '"v1"'
+    box.call("ctx_index", {"content": "quince", "source": "notes"})
+    assert box.found("quince") == ["notes"] and box.found("tamarind") == []
+    assert "integrity check passed" in box.call("doctor", {"runtimes": False})["text"]
+    assert not list(box.data.rglob("*damaged*"))
+
+
+def test_settings_approvals_and_install_receipts(box):
+    assert "Bash(shipit *)" in box.refused("shell", "shipit now")
+    assert box.ok("shell", "echo $FLAVOUR $OWN_TOKEN", env={"FLAVOUR": "mint", "OWN_TOKEN": "a"}) == "mint a"
+    box.cli("uninstall", "gemini")
+    assert not (box.home / ".gemini").exists()

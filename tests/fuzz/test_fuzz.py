@@ -1,0 +1,77 @@
+"""A short, seeded round of each fuzzer, and the inputs that longer rounds have found."""
+
+import random
+
+import pytest
+
+from ctxboxd.config.layers import parse_layer
+from ctxboxd.errors import Refusal
+from fuzz import live
+from fuzz.targets import DENYING, PROJECT, TARGETS, policy
+from harness import http_server
+
+MEGABYTE = 1_000_000
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_made_up_input(name):
+    chance = random.Random(name)
+    for _ in range(400):
+        TARGETS[name].check(TARGETS[name].made_up(chance))
+
+
+def test_odd_calls_and_events_never_crash_the_daemon(box):
+    assert live.crashes(box, 900, seed=1) == []
+
+
+# At this size a quadratic step would take hours, so these need no clock: the suite would never end.
+@pytest.mark.parametrize(
+    ("name", "start", "repeated", "end"),
+    [
+        ("scripts", b"", b"ab", b""),
+        ("scripts", b"", b"\n", b"fork"),
+        ("scripts", b'"', b'\\"', b""),
+        ("scripts", b"", b'r#"%x(qx{/*', b""),
+        ("chunking", b"", b'\\"/* ', b""),
+        ("proxy", b"", b" ", b"\0"),
+        ("hooks", b"", b"/a", b""),
+        ("settings", b"", b"a.", b"a=1"),
+    ],
+)
+def test_input_that_invites_quadratic_work(name, start, repeated, end):
+    TARGETS[name].check(start + repeated * (MEGABYTE // 4 // len(repeated)) + end)
+
+
+def test_a_script_that_would_take_too_long_to_judge_is_refused():
+    doubling = "".join(f"x{level}='{f'eval $x{level + 1}; ' * 100}'\n" for level in range(9)) + "eval $x0"
+    for code in ("|" * 50_000, doubling, f"x={'a' * 4000}; echo {'$x' * 100_000}"):
+        decision = DENYING.on_script("shell", code, PROJECT)
+        assert decision.effect == "deny" and "can't be checked" in decision.explanation
+
+
+def test_patterns_in_a_projects_own_files_are_bounded():
+    assert policy([f"WebFetch(domain:{'*a' * 30}b)"]).on_host("a" * 60).effect == "allow"
+    with pytest.raises(Refusal, match="characters long"):
+        policy([f"Read({'[' * 5000})"])
+    with pytest.raises(Refusal, match="dotted parts"):
+        parse_layer(b"a." * 100 + b"a = 1", "file")
+
+
+def test_a_long_script_is_judged_like_a_short_one(box):
+    box.configure({"policy.deny": ["Bash(shipit *)"]})
+    padding = "true\n" * 5000
+    assert box.ok("shell", f"{padding}echo ok") == "ok"
+    assert "Bash(shipit *)" in box.refused("shell", f"{padding}shipit now")
+    assert box.call("check", {"command": f"{padding}shipit now"})["decision"] == "deny"
+
+
+def test_the_proxy_refuses_a_header_of_blanks(bubblewrapped):
+    with http_server(lambda _: "hello") as server:
+        bubblewrapped.configure({"sandbox.allowHosts": [f"localhost:{server.port}"]})
+        script = f"""
+import os, socket
+link = socket.create_connection(("127.0.0.1", int(os.environ["http_proxy"].rpartition(":")[2])))
+link.sendall(b"GET http://localhost:{server.port}/ HTTP/1.1\\r\\nHost: a\\r\\nA:" + b" " * 5000 + b"\\r\\n\\r\\n")
+print(link.recv(200))
+"""
+        assert "too many blanks" in bubblewrapped.ok("python", script) and not server.requests
