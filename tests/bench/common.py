@@ -2,6 +2,7 @@ import os
 import statistics
 import time
 from contextlib import contextmanager
+from itertools import chain
 
 from harness import Box
 
@@ -36,6 +37,10 @@ def status_mb(pid, field):
         return 0
 
 
+def is_alive(pid):
+    return status_mb(pid, "VmRSS") > 0
+
+
 def cpu_seconds(pid):
     try:
         with open(f"/proc/{pid}/stat") as stat:
@@ -45,8 +50,7 @@ def cpu_seconds(pid):
 
 
 def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print(
-            "| " + " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row) + " |"
-        )
+    for row in chain([header, ["---"] * len(header)], rows):
+        cells = (f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(flush=True)

@@ -3,6 +3,7 @@
 python -m bench.load [CALLS]
 """
 
+import math
 import os
 import random
 import re
@@ -10,51 +11,101 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from bench.common import print_table, status_mb, throwaway_box, timed
+from ctxboxd.launcher.processes import descendants
+from harness import http_server
 
-STAGES = 5
-
-
-def work(wire, project, client, calls, stage):
-    chance = random.Random(f"{client}-{stage}")
-    for number in range(calls):
-        token, kind = f"c{client}s{stage}n{number}x", chance.random()
-        if kind < 0.1:
-            assert (
-                wire.tool("ctx_execute", language="sh", code=f"echo {token}; cat name")
-                == f"{token}\n{project}"
-            )
-        elif kind < 0.13:
-            reply = wire.tool("ctx_execute", language="sh", code=f"seq 3000; echo FATAL {token}; exit 1")
-            assert token in wire.tool("ctx_read", id=re.search(r"run:\d+", reply)[0], lines="3001"), reply
-        elif kind < 0.2:
-            wire.tool("ctx_index", content=f"{token} note", source=f"client{client}")
-            assert f"{token} note" in (reply := wire.tool("ctx_read", id=f"client{client}")), reply
-        else:
-            assert (reply := wire.tool("ctx_search", queries="project")).count(f"project {project}") == 1, (
-                reply
-            )
+CLIENTS, PROJECTS = 32, 8
 
 
-def main(calls):
-    with throwaway_box() as box:
-        clients = []
-        for number in range(32):
-            folder = box.write(box.root / f"p{number % 8}/name", f"p{number % 8}").parent
-            clients.append((box.bridge(cwd=folder), folder.name, number))
-            clients[-1][0].tool("ctx_index", content=f"project {folder.name}", source="about")
-        pid, rows = box.pid, []
-        for stage in range(STAGES):
-            with ThreadPoolExecutor(len(clients)) as pool:
-                share = calls // STAGES // len(clients)
-                took, _ = timed(list, pool.map(lambda client, at=(share, stage): work(*client, *at), clients))
+class Client:
+    """Each action is given a token that no other has, and checks its replies."""
+
+    def __init__(self, box, number, url):
+        self.project, self.name, self.url = f"p{number % PROJECTS}", f"client{number}", url
+        self.folder = box.write(box.root / self.project / "name", self.project).parent
+        self.wire, self.chance, self.calls = box.bridge(cwd=self.folder), random.Random(number), 0
+        self.wire.tool("ctx_index", content=f"project {self.project}", source="about")
+
+    def tool(self, name, **arguments):
+        self.calls += 1
+        return self.wire.tool(name, **arguments)
+
+    def shell(self, token):
+        assert (
+            self.tool("ctx_execute", language="sh", code=f"echo {token}; cat name")
+            == f"{token}\n{self.project}"
+        )
+
+    def python(self, token):
+        assert f'"stdout":"{token}\\n"' in self.tool("run_python", code=f"print({token!r})")
+
+    def failure(self, token):
+        lines = self.chance.choice([3000, 3000, 40_000])
+        reply = self.tool("ctx_execute", language="sh", code=f"seq {lines}; echo FATAL {token}; exit 1")
+        assert reply.startswith("exit 1") and token in reply, reply
+        assert token in self.tool("ctx_read", id=re.search(r"run:\d+", reply)[0], grep="FATAL")
+
+    def batch(self, token):
+        reply = self.tool("ctx_batch_execute", commands=[f"echo {token}a", f"echo {token}b"], concurrency=2)
+        assert re.findall(r"client\w+", reply) == [f"{token}a", f"{token}b"], reply
+
+    def refusal(self, token):
+        assert f"`shipit {token}` is denied" in self.tool(
+            "ctx_execute", language="sh", code=f"shipit {token}"
+        )
+
+    def note(self, token):
+        self.tool("ctx_index", content=f"{token} note", source=self.name)
+        assert f"1  {token} note" in (reply := self.tool("ctx_read", id=self.name)), reply
+
+    def file(self, token):
+        (self.folder / f"{self.name}.md").write_text(f"{token} file")
+        self.tool("ctx_index", path=f"{self.name}.md")
+        assert f"{token} file" in (reply := self.tool("ctx_search", queries=token)), reply
+
+    def page(self, token):
+        reply = self.tool(
+            "ctx_fetch_and_index", url=f"{self.url}/{token}", source=f"{self.name}-page", queries=token
+        )
+        assert f"{token} page" in reply, reply
+
+    def search(self, token):
+        reply = self.tool("ctx_search", queries=["project", f"absent{token}"])
+        assert re.findall(r"project (p\d)", reply) == [self.project] and f"absent{token}" in reply, reply
+
+    def work(self, until):
+        actions = [
+            self.shell,
+            self.python,
+            self.failure,
+            self.batch,
+            self.refusal,
+            self.note,
+            self.file,
+            self.page,
+        ]
+        while self.calls < until:
+            (action,) = self.chance.choices([*actions, self.search], [10, 3, 3, 1, 3, 7, 2, 2, 69])
+            action(f"{self.name}n{self.calls}x")
+
+
+def endure(box, calls, stages):
+    """A row of figures for each stage."""
+    box.configure({"policy.deny": ["Bash(shipit *)"]})
+    with http_server(lambda request: f"{request.path} page") as server, ThreadPoolExecutor(CLIENTS) as pool:
+        clients = [Client(box, number, server.url) for number in range(CLIENTS)]
+        pid = box.pid
+        for stage in range(1, stages + 1):
+            each = math.ceil(calls * stage / stages / CLIENTS)
+            took, _ = timed(list, pool.map(Client.work, clients, [each] * CLIENTS))
             counts = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("fd", "task"))
+            memory = status_mb(pid, "VmRSS"), sum(status_mb(child, "Pss") for child in descendants(pid))
             wal = sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) / 1e6
-            rows.append(
-                [(stage + 1) * share * len(clients), took / 1000, status_mb(pid, "VmRSS"), *counts, wal]
-            )
-        print_table(["calls", "s", "daemon MB", "descriptors", "threads", "WAL MB"], rows)
-        print((box.data / "daemon.log").read_text())
+            yield [f"{sum(client.calls for client in clients):,}", took / 1000, *memory, *counts, wal]
+    assert box.pid == pid and box.log == "", box.log
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 50_000)
+    with throwaway_box() as subject:
+        header = ["Calls", "Seconds", "Daemon, MB", "Helpers, MB", "Descriptors", "Threads", "WAL, MB"]
+        print_table(header, endure(subject, int(sys.argv[1]) if sys.argv[1:] else 50_000, stages=10))
