@@ -22,6 +22,7 @@ from ctxboxd.jobs.setup import Setups
 from ctxboxd.jobs.staging import Stage
 from ctxboxd.jobs.standby import Standbys
 from ctxboxd.knowledge.library import Library
+from ctxboxd.memory import keep_trimmed
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
@@ -85,6 +86,7 @@ class Daemon:
         async with trio.open_nursery() as chores:
             chores.start_soon(self._obey, signals)
             for chore in (
+                keep_trimmed,
                 self._watcher.run,
                 self._retention.run,
                 self._standbys.run,

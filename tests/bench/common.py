@@ -1,9 +1,13 @@
 import os
+import signal
 import statistics
+import threading
 import time
 from contextlib import contextmanager
 from itertools import chain
+from types import SimpleNamespace
 
+from ctxboxd.launcher.processes import descendants
 from harness import Box
 
 
@@ -14,6 +18,30 @@ def throwaway_box():
         yield box
     finally:
         box.close()
+
+
+@contextmanager
+def capped(box, megabytes, seconds):
+    """Measures the daemon and all below it, and kills it past either cap, which fails the call in flight."""
+    used, done, lock = SimpleNamespace(peak=0, seconds=0), threading.Event(), box.data / "daemon.lock"
+    box.cli("daemon", "start")
+    started = time.monotonic()
+
+    def watch():
+        while not used.peak or not done.wait(0.1):
+            pid = int(lock.read_text())
+            used.peak = max(used.peak, sum(status_mb(process, "Pss") for process in (pid, *descendants(pid))))
+            if used.peak > megabytes or time.monotonic() - started > seconds:
+                return os.kill(pid, signal.SIGKILL)
+
+    (monitor := threading.Thread(target=watch)).start()
+    try:
+        yield used
+    finally:
+        used.seconds = time.monotonic() - started
+        done.set()
+        monitor.join()
+        assert used.peak <= megabytes and used.seconds <= seconds, used
 
 
 def timed(action, *arguments, **options):

@@ -7,10 +7,12 @@ import math
 import os
 import random
 import re
+import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
-from bench.common import print_table, status_mb, throwaway_box, timed
+from bench.common import print_table, status_mb, throwaway_box
 from ctxboxd.launcher.processes import descendants
 from harness import http_server
 
@@ -89,23 +91,47 @@ class Client:
             action(f"{self.name}n{self.calls}x")
 
 
+def sample(box, pid):
+    counts = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("fd", "task"))
+    helpers = sum(status_mb(child, "Pss") for child in descendants(pid))
+    wal = sum(path.stat().st_size for path in box.data.glob("projects/*/knowledge.db-wal")) / 1e6
+    return status_mb(pid, "VmRSS"), helpers, *counts, wal
+
+
 def endure(box, calls, stages):
-    """A row of figures for each stage."""
+    """A row for each stage: the medians of a sample each second, and the largest the logs were."""
     box.configure({"policy.deny": ["Bash(shipit *)"]})
     with http_server(lambda request: f"{request.path} page") as server, ThreadPoolExecutor(CLIENTS) as pool:
         clients = [Client(box, number, server.url) for number in range(CLIENTS)]
         pid = box.pid
         for stage in range(1, stages + 1):
             each = math.ceil(calls * stage / stages / CLIENTS)
-            took, _ = timed(list, pool.map(Client.work, clients, [each] * CLIENTS))
-            counts = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("fd", "task"))
-            memory = status_mb(pid, "VmRSS"), sum(status_mb(child, "Pss") for child in descendants(pid))
-            wal = sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) / 1e6
-            yield [f"{sum(client.calls for client in clients):,}", took / 1000, *memory, *counts, wal]
+            started, samples = time.monotonic(), [sample(box, pid)]
+            working = [pool.submit(client.work, each) for client in clients]
+            while wait(working, timeout=1).not_done:
+                samples.append(sample(box, pid))
+            for future in working:
+                future.result()
+            medians = [statistics.median_low(figures) for figures in zip(*samples, strict=True)]
+            made = sum(client.calls for client in clients)
+            yield [
+                f"{made:,}",
+                time.monotonic() - started,
+                *medians[:-1],
+                max(figures[-1] for figures in samples),
+            ]
     assert box.pid == pid and box.log == "", box.log
 
 
 if __name__ == "__main__":
     with throwaway_box() as subject:
-        header = ["Calls", "Seconds", "Daemon, MB", "Helpers, MB", "Descriptors", "Threads", "WAL, MB"]
+        header = [
+            "Calls",
+            "Seconds",
+            "Daemon, MB",
+            "Helpers and jobs, MB",
+            "Descriptors",
+            "Threads",
+            "WAL, MB",
+        ]
         print_table(header, endure(subject, int(sys.argv[1]) if sys.argv[1:] else 50_000, stages=10))

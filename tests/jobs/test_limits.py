@@ -1,11 +1,13 @@
 """A job's memory and processes, and the queue."""
 
 import os
+import sys
 
 import pytest
 import trio
 import trio.testing
 
+from bench import limits
 from ctxboxd.config.schema import Limits
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.launcher.cgroup import is_delegated
@@ -100,3 +102,22 @@ async def test_projects_take_turns_and_spare_places_serve_those_crowded_out():
     assert await admitted("aaaabbc", places=1, ends=True) == "abcabaa"
     assert await admitted("a" * 40 + "bbcdefg", places=32, ends=False) == "a" * 32 + "bcde"
     assert await admitted("abcd" * 9 + "e", places=32, ends=False) == "abcd" * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the monitor reads /proc")
+@pytest.mark.parametrize(
+    ("trial", "excesses"),
+    [
+        *((trial, (0, 1)) for trial in (limits.json_depth, limits.redirects, limits.background_lifetime)),
+        *((trial, (1,)) for trial in (limits.request_bytes, limits.script_bytes, limits.fetched_body_bytes)),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_default_limits_to_the_byte(trial, excesses):
+    assert all(limits.attempt(trial, excess) for excess in excesses)
+
+
+def test_every_limit_has_a_trial():
+    untried = set(Limits.__struct_fields__) - {trial.__name__ for trial in limits.TRIALS}
+    # queued_jobs fills the running places first, and tests/jobs/test_standbys.py has the other.
+    assert untried == {"running_jobs", "standbys"}

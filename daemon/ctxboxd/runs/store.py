@@ -99,7 +99,8 @@ class RunStore:
         if kept := self._open(f"{project}/runs/{number}"):
             return kept
         raise Refusal(
-            f"This project has no run:{number}; it may have expired. `ctxbox jobs --all` lists its runs."
+            f"This project has no run:{number}; it may have expired (limits.runDays, limits.runBytes). "
+            "`ctxbox jobs --all` lists its runs."
         )
 
     def newest_first(self, project: str) -> Iterator[Kept]:

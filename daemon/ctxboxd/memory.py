@@ -1,0 +1,16 @@
+"""Hands freed memory back to the system."""
+
+import ctypes
+
+import trio
+
+_TRIM_SECONDS = 5
+
+
+async def keep_trimmed() -> None:
+    """glibc keeps the holes that many threads' buffers leave, so a busy daemon would seem to leak."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await trio.sleep(_TRIM_SECONDS)
+        await trio.to_thread.run_sync(trim, 0)
+    await trio.sleep_forever()
