@@ -82,26 +82,22 @@ def _call(options: Namespace) -> int:
 
 
 def _index(options: Namespace) -> int:
-    what = (
-        {"content": _text_or_stdin("-")} if options.path == "-" else {"path": os.path.abspath(options.path)}
-    )
+    params = _given(options, "source", "chunk_size", "include", "exclude")
+    if options.path == "-":
+        params["content"] = _text_or_stdin("-")
+    else:
+        params["path"] = os.path.abspath(options.path)
     with progress_line() as on_progress:
-        result = call(
-            "ctx_index", what | _given(options, "source", "chunk_size", "include", "exclude"), on_progress
-        )
+        result = call("ctx_index", params, on_progress)
         if options.wait and (embedded := call("sources.wait", {}, on_progress))["text"]:
-            result |= {
-                "text": f"{result['text']}\n{embedded['text']}",
-                "failed": result["failed"] or embedded["failed"],
-            }
+            result["text"] += f"\n{embedded['text']}"
+            result["failed"] |= embedded["failed"]
     return show(result, options.json)
 
 
 def _check(options: Namespace) -> int:
-    return show(
-        call("check", {"command": _text_or_stdin(options.script), **_given(options, "language")}),
-        options.json,
-    )
+    params = {"command": _text_or_stdin(options.script), **_given(options, "language")}
+    return show(call("check", params), options.json)
 
 
 def _hand_to(module: str) -> Callable[[Namespace], int]:

@@ -32,10 +32,20 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ctxbox {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, summary: str, example: str, method: str = "", reports: bool = True
+    for add_group in (_add_running, _add_knowledge, _add_rules, _add_upkeep):
+        add_group(_Commands(commands))
+    return parser
+
+
+class _Commands:
+    def __init__(self, commands: "_SubParsersAction[ArgumentParser]") -> None:
+        self._commands = commands
+
+    def __call__(
+        self, name: str, summary: str, example: str, method: str = "", reports: bool = True
     ) -> ArgumentParser:
-        added = commands.add_parser(
+        """Adds a command. With a `method`, its arguments go to that method as they are."""
+        added = self._commands.add_parser(
             name,
             help=summary,
             description=summary,
@@ -47,6 +57,12 @@ def build_parser() -> ArgumentParser:
             added.add_argument("--json", action="store_true", help="print the structured result")
         return added
 
+
+def _add_budget(parser: ArgumentParser) -> None:
+    parser.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
+
+
+def _add_running(command: _Commands) -> None:
     run = command("run", "run a script in the sandbox; exits with its code", "python 'print(6 * 7)'")
     run.add_argument("language", help="such as shell, python or javascript")
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
@@ -79,7 +95,15 @@ def build_parser() -> ArgumentParser:
     read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
     read.add_argument("--stream", choices=["stdout", "stderr"], help="only this stream")
     read.add_argument("--stop", action="store_true", help="end a background job first")
+    for replier in (run, batch, read):
+        _add_budget(replier)
 
+    jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
+    jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
+    jobs.add_argument("--stop", metavar="ID", help="end this background job")
+
+
+def _add_knowledge(command: _Commands) -> None:
     index = command("index", "index a file, a folder or standard input", "docs --include '*.md'")
     index.add_argument("path", help="a file or folder, or - for standard input")
     index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
@@ -106,6 +130,7 @@ def build_parser() -> ArgumentParser:
     search.add_argument("--limit", type=int, metavar="N", help="hits for each query; default 5")
     search.add_argument("--source", metavar="NAME", help="only this source, or a run such as run:17")
 
+    _add_budget(search)
     command("sources", "list this project's indexed sources", "", "sources")
 
     purge = command("purge", "remove an indexed source or kept runs", "docs", "purge")
@@ -113,13 +138,8 @@ def build_parser() -> ArgumentParser:
     purge.add_argument("--runs", action="store_true", help="all of this project's kept runs")
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
 
-    for replier in (run, batch, read, search):
-        replier.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
 
-    jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
-    jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
-    jobs.add_argument("--stop", metavar="ID", help="end this background job")
-
+def _add_rules(command: _Commands) -> None:
     check = command(
         "check", "show what the rules decide for a command, and why", "'git push origin main'", "check"
     )
@@ -140,6 +160,8 @@ def build_parser() -> ArgumentParser:
     for consent in (grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
+
+def _add_upkeep(command: _Commands) -> None:
     command("doctor", "check the installation, and name the fix for each problem", "", "doctor")
 
     stats = command("stats", "show bytes produced against bytes returned", "--days 7", "stats")
@@ -176,4 +198,3 @@ def build_parser() -> ArgumentParser:
     call = command("call", "call a JSON-RPC method and print its result", "daemon.status")
     call.add_argument("method")
     call.add_argument("params", nargs="?", default="{}", help="a JSON object, or - for standard input")
-    return parser

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
-from ctxboxd.config.approvals import fingerprint, update_approval
+from ctxboxd.config.approvals import Approval, fingerprint, update_approval
 from ctxboxd.config.editor import PROJECT_SETTINGS, parse_editor_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
+from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
 from ctxboxd.digest.text import printable
 from ctxboxd.errors import Refusal
-from ctxboxd.policy.grants import ALL, PRESETS, Preset
+from ctxboxd.policy.grants import ALL
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace, find_workspace
 
@@ -32,43 +33,42 @@ def _confirm(description: str, question: str) -> None:
         raise Refusal("Nothing was changed.")
 
 
+def _set_grant(store: ConfigStore, workspace: Workspace, name: str, granted: bool) -> None:
+    def change(old: Approval) -> Approval:
+        others = tuple(other for other in old.grants if other != name)
+        return replace(old, grants=(*others, name) if granted else others)
+
+    update_approval(store.config_dir, workspace.project, change)
+
+
+def _what_it_opens(name: str, settings: Settings) -> str:
+    if name == ALL:
+        return "  your whole environment, every credential file, and the whole network"
+    preset = settings.presets[name]
+    is_discovered = not preset.hosts and name not in settings.grant
+    hosts = ("those that your own settings name",) if is_discovered else preset.hosts
+    parts = {"variables": preset.env, "files": preset.files, "hosts": hosts}
+    return "\n".join(f"  {title}: {', '.join(items) or 'none'}" for title, items in parts.items())
+
+
 def _grant(store: ConfigStore, caller: Caller, workspace: Workspace, name: str | None, revoke: bool) -> str:
     if name and revoke:
-        update_approval(
-            store.config_dir,
-            workspace.project,
-            lambda old: replace(old, grants=tuple(g for g in old.grants if g != name)),
-        )
+        _set_grant(store, workspace, name, granted=False)
     config = store.for_workspace(workspace, caller, workspace.root)
-    known = PRESETS | {
-        key: Preset(own.env, own.files, own.hosts) for key, own in config.settings.grant.items()
-    }
+    known = config.settings.presets
     if name is None:
         return "\n".join(f"{key:<10}{'granted' if key in config.grants else '-'}" for key in (*known, ALL))
+    if revoke and name in config.grants:
+        return f"{name} is still granted by `grants` in a config file."
     if revoke:
-        return (
-            f"{name} is still granted by `grants` in a config file."
-            if name in config.grants
-            else f"Revoked {name}."
-        )
+        return f"Revoked {name}."
     if name != ALL and name not in known:
         raise Refusal(
             f"There is no grant {name!r}. Choose from {', '.join(known)} and all, or define [grant.{name}]."
         )
-    opens = "  your whole environment, every credential file, and the whole network"
-    if name != ALL:
-        preset = known[name]
-        hosts = preset.hosts or (
-            () if name in config.settings.grant else ("those that your own settings name",)
-        )
-        parts = {"variables": preset.env, "files": preset.files, "hosts": hosts}
-        opens = "\n".join(f"  {title}: {', '.join(items) or 'none'}" for title, items in parts.items())
+    opens = _what_it_opens(name, config.settings)
     _confirm(f"Every script that an agent runs in {workspace.project} will get:\n{opens}", f"Grant {name}?")
-    update_approval(
-        store.config_dir,
-        workspace.project,
-        lambda old: replace(old, grants=tuple(dict.fromkeys((*old.grants, name)))),
-    )
+    _set_grant(store, workspace, name, granted=True)
     return f"Granted {name}. To undo: ctxbox grant {name} --revoke"
 
 
@@ -80,12 +80,10 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
     file = f"{workspace.root}/{PROJECT_FILE}"
     if content := read_settings_file(file):
         parse_layer(content, file)
-        shown[fingerprint(content)] = (
-            f"{file}:\n" + decode_settings_text(content).replace("\r\n", "\n").strip()
-        )
-    for file in dict.fromkeys(
-        f"{folder}/{name}" for folder in (workspace.root, workspace.project) for name in PROJECT_SETTINGS
-    ):
+        text = decode_settings_text(content).replace("\r\n", "\n").strip()
+        shown[fingerprint(content)] = f"{file}:\n{text}"
+    checkouts = dict.fromkeys((workspace.root, workspace.project))
+    for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
         if (settings := parse_editor_settings(read_settings_file(file), file)).allow:
             shown[settings.allow_fingerprint] = "\n  ".join([f"{file} allows:", *settings.allow])
     if not shown:

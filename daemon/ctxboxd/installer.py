@@ -5,6 +5,8 @@ import json
 import os
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ctxbox import lifecycle
 from ctxbox.connection import call
@@ -23,67 +25,68 @@ _NEXT_STEPS = {
 }
 
 
-def _editor(options: Namespace, caller: Caller, paths: Paths) -> tuple[list[str], list[str]]:
-    installing = options.command == "install"
+_DRY_RUN = "Dry run: nothing was changed."
+
+
+class Outcome(NamedTuple):
+    files: list[str]
+    lines: list[str]
+
+
+def _diff(change: install.Change) -> Iterator[str]:
+    old, new = (change.before or "").splitlines(), (change.after or "").splitlines()
+    return difflib.unified_diff(old, new, change.file, change.file, n=0, lineterm="")
+
+
+def _sandbox_warnings() -> list[str]:
+    try:
+        checks = call("doctor", {"runtimes": False})["checks"]
+    except ClientError as error:
+        return [f"warning: {error}"]
+    return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
+
+
+def _editor(options: Namespace, caller: Caller, paths: Paths) -> Outcome:
+    host, installing = options.host, options.command == "install"
     project = find_workspace(caller).root if options.project else None
-    found = install.changes(
-        install.planned(options.host, project, caller.env, caller.home), paths.data, installing
-    )
+    found = install.changes(install.planned(host, project, caller.env, caller.home), paths.data, installing)
     changed = [change for change in found if change.before != change.after]
     files = [change.file for change in changed]
     if options.dry_run:
-        sides = (
-            (change.file, (change.before or "").splitlines(), (change.after or "").splitlines())
-            for change in changed
-        )
-        diffs = (difflib.unified_diff(old, new, file, file, n=0, lineterm="") for file, old, new in sides)
-        return files, [*(line for diff in diffs for line in diff), "Dry run: nothing was changed."]
+        return Outcome(files, [*(line for change in changed for line in _diff(change)), _DRY_RUN])
     install.apply(found, paths.data, installing)
     lines = [f"{'removed' if change.after is None else 'wrote'} {change.file}" for change in changed]
-    if not installing:
-        return files, lines or [f"ctxbox was not installed in {options.host}."]
-    try:
-        checks = call("doctor", {"runtimes": False})["checks"]
+    if installing:
         lines += [
-            check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"
+            *_sandbox_warnings(),
+            f"ctxbox is installed in {host}. {_NEXT_STEPS.get(host, 'Restart it.')}",
         ]
-    except ClientError as error:
-        lines.append(f"warning: {error}")
-    return files, [
-        *lines,
-        f"ctxbox is installed in {options.host}. {_NEXT_STEPS.get(options.host, 'Restart it.')}",
-    ]
+    return Outcome(files, lines or [f"ctxbox was not installed in {host}."])
 
 
-def _service(options: Namespace, caller: Caller, paths: Paths) -> tuple[list[str], list[str]]:
+def _service(options: Namespace, caller: Caller, paths: Paths) -> Outcome:
     units = service.service_files(paths, caller.env, caller.home)
     if options.dry_run:
-        return list(units), [
-            *(f"# {path}\n{content}" for path, content in units.items()),
-            "Dry run: nothing was changed.",
-        ]
+        return Outcome(list(units), [*(f"# {path}\n{content}" for path, content in units.items()), _DRY_RUN])
     if options.action == "uninstall":
         problem, lines = service.uninstall_service(units), [f"removed {path}" for path in units]
+    elif lifecycle.status(paths).get("jobs"):
+        raise Refusal(
+            "The daemon has jobs running, and must stop to hand over its socket. Try again when they end."
+        )
     else:
-        if lifecycle.status(paths).get("jobs"):
-            raise Refusal(
-                "The daemon has jobs running, and must stop to hand over its socket. Try again when they end."
-            )
         lifecycle.stop(paths)
         problem, lines = service.install_service(units, paths), [f"wrote {path}" for path in units]
-    return list(units), [
-        *lines,
-        *([f"warning: {problem}. ctxbox still starts on demand."] if problem else []),
-    ]
+    if problem:
+        lines.append(f"warning: {problem}. ctxbox still starts on demand.")
+    return Outcome(list(units), lines)
 
 
 def main() -> None:
     options = build_parser().parse_args()
-    caller = Caller(cwd=os.getcwd(), env=dict(os.environ))
+    act = _service if options.command == "service" else _editor
     try:
-        files, lines = (_service if options.command == "service" else _editor)(
-            options, caller, Paths(os.environ)
-        )
+        files, lines = act(options, Caller(cwd=os.getcwd(), env=dict(os.environ)), Paths(os.environ))
     except (Refusal, ClientError, OSError) as error:
         sys.exit(f"ctxbox: {printable(str(error))}")
     text = printable("\n".join(lines))

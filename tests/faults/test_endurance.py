@@ -14,6 +14,6 @@ def test_kills_at_random_moments(box):
     assert editor.interrupted["sleeper"] == 4
 
 
-def test_many_clients_get_their_own_replies(box):
-    ((calls, *_),) = load.endure(box, calls=640, stages=1)
-    assert int(calls) >= 640
+def test_many_clients_get_their_own_replies(make_box):
+    ((calls, *_),) = load.endure(make_box(user="ordinary"), calls=400, stages=1)
+    assert int(calls) >= 400

@@ -165,7 +165,8 @@ def test_a_client_that_stops_reading(box):
         assert {wire.receive()["id"] for _ in range(12)} == set(range(12))
 
 
-def test_twenty_clients_start_at_once(box):
+def test_twenty_clients_start_at_once(make_box):
+    box = make_box(user="ordinary")
     clients = [box.start("run", "shell", f"echo {number}") for number in range(20)]
     assert [client.communicate() for client in clients] == [(b"%d\n" % number, b"") for number in range(20)]
     assert len(box.call("jobs", {"all": True})["jobs"]) == 20

@@ -89,6 +89,17 @@ def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]
         ) from None
 
 
+def _managed_files(folder: str) -> list[str]:
+    if not os.path.isdir(folder):
+        return []
+    drop_ins = f"{folder}/managed-settings.d"
+    names = sorted(os.listdir(drop_ins)) if os.path.isdir(drop_ins) else []
+    return [
+        f"{folder}/managed-settings.json",
+        *(f"{drop_ins}/{name}" for name in names if name.endswith(".json")),
+    ]
+
+
 def editor_rules(
     env: dict[str, str],
     home: str,
@@ -99,16 +110,10 @@ def editor_rules(
 ) -> EditorRules:
     found = EditorRules([], [])
     managed_only = False
-    if os.path.isdir(managed_dir):
-        drop_ins = f"{managed_dir}/managed-settings.d"
-        names = sorted(os.listdir(drop_ins)) if os.path.isdir(drop_ins) else []
-        for file in (
-            f"{managed_dir}/managed-settings.json",
-            *(f"{drop_ins}/{n}" for n in names if n.endswith(".json")),
-        ):
-            settings = _load(file)
-            managed_only |= settings.allow_managed_permission_rules_only
-            found.sources.extend(_sources(file, "", settings, with_allow=True))
+    for file in _managed_files(managed_dir):
+        settings = _load(file)
+        managed_only |= settings.allow_managed_permission_rules_only
+        found.sources.extend(_sources(file, "", settings, with_allow=True))
     if managed_only:
         return found
     user_dir = env.get("CLAUDE_CONFIG_DIR") or f"{home}/.claude"
@@ -119,7 +124,8 @@ def editor_rules(
             settings = _load(file)
             is_trusted = not settings.allow or settings.allow_fingerprint in trusted
             found.sources.extend(_sources(file, "", settings, with_allow=is_trusted))
-            found.untrusted.extend([] if is_trusted else [file])
+            if not is_trusted:
+                found.untrusted.append(file)
     if with_legacy:
         state = f"{env.get('CLAUDE_CONFIG_DIR') or home}/.claude.json"
         allowed = tuple(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from ctxboxd.policy.addresses import HOST_PATTERN
+from ctxboxd.policy.grants import PRESETS, Preset
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -97,6 +98,11 @@ class Settings(Section, frozen=True):
     elixir: LanguageSettings = LanguageSettings()
     go: LanguageSettings = LanguageSettings()
     rust: LanguageSettings = LanguageSettings()
+
+    @property
+    def presets(self) -> dict[str, Preset]:
+        """The built-in grants and the user's own, which may replace them."""
+        return PRESETS | {name: Preset(own.env, own.files, own.hosts) for name, own in self.grant.items()}
 
     def budget(self, asked: int | None = None) -> int:
         """The size of a reply, in bytes."""

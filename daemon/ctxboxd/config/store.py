@@ -39,17 +39,16 @@ class Config(Struct, frozen=True):
 
 def _hiding_rule(path: str) -> str:
     """In `sandbox.hide`, a path means what it means to a shell, not what it means in a rule."""
-    return (
-        f"Read(/{path})"
-        if path.startswith("/")
-        else f"Read({path if path.startswith(('~', './')) else f'./{path}'})"
-    )
+    if path.startswith("/"):
+        return f"Read(/{path})"
+    return f"Read({path})" if path.startswith(("~", "./")) else f"Read(./{path})"
 
 
 def _restrictions(file: str, layer: Layer) -> list[Source]:
     hidden = tuple(map(_hiding_rule, layer.get(("sandbox", "hide"), ())))
     denied = tuple(layer.get(("policy", "deny"), ()))
-    return [Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)]
+    sources = Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)
+    return [source for source in sources if source.texts]
 
 
 class ConfigStore:
@@ -69,27 +68,16 @@ class ConfigStore:
         """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
         approval = read_approvals(self.config_dir).get(workspace.project, Approval())
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
-        contents = {
-            file: read_settings_file(file) for file in (f"{folder}/{PROJECT_FILE}" for folder in checkouts)
-        }
-        user, file = read_settings_file(self.user_file), f"{workspace.root}/{PROJECT_FILE}"
-        trusted = bool(contents[file]) and fingerprint(contents[file]) in approval.trusted
-        settings, ignored = self._combine(user, contents[file], file, trusted)
-
-        layers = {
-            name: self._parse(content, name) for name, content in {self.user_file: user, **contents}.items()
-        }
-        sources = [
-            source for name, layer in layers.items() for source in _restrictions(name, layer) if source.texts
-        ]
-        setters = [
-            name
-            for name in (*([file] if trusted else []), self.user_file)
-            if ("policy", "allow") in layers[name]
-        ]
-        sources.append(
-            Source(next(iter(setters), "the default policy.allow"), "allow", settings.policy.allow)
-        )
+        project_files = [f"{checkout}/{PROJECT_FILE}" for checkout in checkouts]
+        contents = {file: read_settings_file(file) for file in (self.user_file, *project_files)}
+        own_file, own = project_files[0], contents[project_files[0]]
+        trusted = bool(own) and fingerprint(own) in approval.trusted
+        settings, ignored = self._combine(contents[self.user_file], own, own_file, trusted)
+        layers = {file: self._parse(content, file) for file, content in contents.items()}
+        sources = [source for file, layer in layers.items() for source in _restrictions(file, layer)]
+        may_allow = (own_file, self.user_file) if trusted else (self.user_file,)
+        setters = (file for file in may_allow if ("policy", "allow") in layers[file])
+        sources.append(Source(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
         home = os.path.realpath(caller.home)
         if settings.policy.inherit:
             is_allowlist = "*" not in settings.policy.allow
@@ -99,7 +87,7 @@ class ConfigStore:
 
         grants = tuple(dict.fromkeys((*settings.grants, *approval.grants)))
         for name in grants:
-            if name != ALL and name not in PRESETS and name not in settings.grant:
+            if name != ALL and name not in settings.presets:
                 raise Refusal(
                     f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
                     f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."

@@ -47,9 +47,8 @@ def matching_lines(
     def held(hit: Hit) -> int:
         return len({match.lastindex for match in wanted.finditer(hit.line.text)})
 
-    return sorted(
-        hits, key=lambda hit: (-held(hit), -round(hit.line.relevance, 1), hit.line.count > 10)
-    ), complete
+    hits.sort(key=lambda hit: (-held(hit), -round(hit.line.relevance, 1), hit.line.count > 10))
+    return hits, complete
 
 
 def query_section(reports: list[Report], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
@@ -83,15 +82,12 @@ def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
         for index, item in enumerate(items):
             label = shorten(printable(" ".join(item.label.split())), label_size)
             if isinstance(item.outcome, str):
-                status = (
-                    f"not run: {shorten(item.outcome, 40 if terse else max(100, budget // len(items) // 2))}"
-                )
+                reason_size = 40 if terse else max(100, budget // len(items) // 2)
+                status = f"not run: {shorten(item.outcome, reason_size)}"
+            elif terse:
+                status = f"{item.outcome.status.partition(' · ')[0]} · {item.outcome.id}"
             else:
-                status = (
-                    f"{item.outcome.status.split(' · ')[0]} · {item.outcome.id}"
-                    if terse
-                    else item.outcome.headline
-                )
+                status = item.outcome.headline
             lines[index] = f"## {index + 1}. {label + ' · ' if label else ''}{status}"
         if sum(size_of(line) + 1 for line in lines.values()) <= budget:
             return lines

@@ -95,22 +95,27 @@ class _Wish(NamedTuple):
     finding: Ranked | None = None
 
 
+class _Finding(NamedTuple):
+    # How many lines of its pattern come before it.
+    repeat: int
+    view: _View
+    line: Ranked
+
+
 def _wishes(views: list[_View]) -> Iterator[_Wish]:
     """Every line worth showing, the most wanted first."""
-    matches = [(repeat, view, line) for view in views for repeat, line in view.matches]
-    matches.sort(key=lambda item: (item[0] > 0, -item[2].relevance))
-    severe = [(repeat, view, line) for view in views for repeat, line in view.severe]
-    severe.sort(key=lambda item: (item[0] > 0, -item[2].urgency))
+    matches = [_Finding(repeat, view, line) for view in views for repeat, line in view.matches]
+    matches.sort(key=lambda item: (item.repeat > 0, -item.line.relevance))
+    severe = [_Finding(repeat, view, line) for view in views for repeat, line in view.severe]
+    severe.sort(key=lambda item: (item.repeat > 0, -item.line.urgency))
     worst = max((line.urgency for _, _, line in severe), default=0)
     bar = max(min(worst, ERROR + 0.5) - 1, TROUBLE - 0.7)
-    errors = [item for item in severe if item[2].urgency >= bar]
+    errors = [item for item in severe if item.line.urgency >= bar]
 
-    def lines(items: list[tuple[int, _View, Ranked]], share: float) -> Iterator[_Wish]:
+    def lines(items: list[_Finding], share: float) -> Iterator[_Wish]:
         return (_Wish(view, line.number, share, line) for _, view, line in items)
 
-    def context(
-        items: list[tuple[int, _View, Ranked]], share: float, most: int | None = None
-    ) -> Iterator[_Wish]:
+    def context(items: list[_Finding], share: float, most: int | None = None) -> Iterator[_Wish]:
         for _, view, line in items:
             yield from (
                 _Wish(view, number, share) for number in explain(line, view.lines, view.patterns)[:most]
@@ -130,12 +135,13 @@ def _wishes(views: list[_View]) -> Iterator[_Wish]:
     yield from context([*errors[:6], *matches[:5]], _DETAILS)
     yield from closing(3, None, _DETAILS)
     for item in [*matches[4:], *errors[6:]]:
-        yield from lines([item], _DETAILS if item[0] else 0.8)
+        yield from lines([item], _DETAILS if item.repeat else 0.8)
         yield from context([item], _DETAILS, most=2)
 
     # A line that interrupts a routine is news even if it sounds calm.
     oddities = sorted(
-        ((0, view, line) for view in views for line in view.oddities), key=lambda item: item[2].count
+        (_Finding(0, view, line) for view in views for line in view.oddities),
+        key=lambda item: item.line.count,
     )
     yield from lines(oddities[:6], 0.8)
     filler = _EXTRAS if matches or worst >= TROUBLE else _NOTHING_FOUND
@@ -145,11 +151,10 @@ def _wishes(views: list[_View]) -> Iterator[_Wish]:
     rest = [
         (view, line) for view in views for line in view.ranked if line.count <= 12 or filler == _NOTHING_FOUND
     ]
-    yield from lines([item for item in severe if not item[0] and item[2].urgency < bar][:6], filler)
+    yield from lines([item for item in severe if not item.repeat and item.line.urgency < bar][:6], filler)
     repeats: Counter[str] = Counter()
-    for view, line in sorted(
-        rest, key=lambda item: (min(item[1].count.bit_length(), 4), item[0].stream.size)
-    )[:3000]:
+    rest.sort(key=lambda pair: (min(pair[1].count.bit_length(), 4), pair[0].stream.size))
+    for view, line in rest[:3000]:
         repeats[line.pattern] += 1
         is_prose = not line.pattern.strip("… ")
         if line.count <= 12 or repeats[line.pattern] <= (40 if is_prose else 2):

@@ -33,9 +33,8 @@ class Layout:
                 pending = []
             if number in shown:
                 lines.append(numbered(number, shown[number]))
-                pending += (
-                    [f"; {repeats[number]:,} more like line {number} in all"] if number in repeats else []
-                )
+            if number in repeats:
+                pending.append(f"; {repeats[number]:,} more like line {number} in all")
             previous = number
         return lines + ([f"  {MASK}{''.join(pending)[1:]}"] if pending else [])
 

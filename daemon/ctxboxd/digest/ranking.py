@@ -77,9 +77,8 @@ def rank(samples: list[Sample], patterns: Patterns, wanted: re.Pattern[str]) -> 
 def oddities(ranked: list[Ranked], consecutive: bool) -> list[Ranked]:
     """Rare lines that have routine ones on both sides, the most surprising first; one of each pattern."""
     if not consecutive:
-        return sorted((line for line in ranked if line.count <= _RARE), key=lambda line: line.count)[
-            :_MOST_ODD
-        ]
+        rare = [line for line in ranked if line.count <= _RARE]
+        return sorted(rare, key=lambda line: line.count)[:_MOST_ODD]
     counts = [line.count for line in ranked]
     surprises: dict[str, tuple[float, Ranked]] = {}
     for index, line in enumerate(ranked):
@@ -88,9 +87,8 @@ def oddities(ranked: list[Ranked], consecutive: bool) -> list[Ranked]:
             around = sum(math.log(count) for side in sides for count in side) / 6
             surprise = around - math.log(line.count) + (line.level > 0)
             if min(max(side, default=0) for side in sides) > 4 * _RARE:
-                surprises.setdefault(
-                    line.pattern + line.text * (line.pattern.strip(f"{MASK} ") == ""), (surprise, line)
-                )
+                is_all_masked = not line.pattern.strip(f"{MASK} ")
+                surprises.setdefault(line.text if is_all_masked else line.pattern, (surprise, line))
     return [line for _, line in sorted(surprises.values(), key=lambda pair: -pair[0])][:_MOST_ODD]
 
 

@@ -23,6 +23,12 @@ class Selection(NamedTuple):
     column: int = 0
 
 
+def read_call(**arguments: str | int) -> str:
+    """A call of ctx_read, as an agent would write it. Empty arguments are left out."""
+    given = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items() if value)
+    return f"ctx_read({', '.join(given)})"
+
+
 def parse_range(text: str | None, total: int) -> tuple[int, int]:
     match = re.fullmatch(r"\s*(\d{1,15})?\s*([-–:]|\.\.)?\s*(\d{1,15})?\s*", text or "1-")
     if not match or not (match[1] or match[3]) or (match[3] and not match[2]):
@@ -158,12 +164,9 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
             _by_lines(stream, first, min(last, stream.lines), selection.column, page)
         footer = []
         if page.resume:
-            chosen = {"stream": stream.name} if stream.name in ("stdout", "stderr") else {}
-            given = (
-                f"{key}={json.dumps(value, ensure_ascii=False)}"
-                for key, value in {"id": name, **chosen, **page.resume}.items()
-            )
-            footer = [f"more: ctx_read({', '.join(given)})" + (" with the same grep" if pattern else "")]
+            which = stream.name if stream.name in ("stdout", "stderr") else ""
+            more = f"more: {read_call(id=name, stream=which, **page.resume)}"
+            footer = [f"{more} with the same grep" if pattern else more]
         sections[stream.name] = shorten("\n".join([*title, *page.lines, *footer]), share - 1)
         room -= size_of(sections[stream.name]) + 1
     return "\n".join([*parts, *(sections[stream.name] for stream in reached)])

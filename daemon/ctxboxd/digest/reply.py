@@ -1,10 +1,10 @@
 """The reply to a finished run."""
 
-import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ctxboxd.digest.digest import digest
+from ctxboxd.digest.reading import read_call
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean, counted, human_size, printable, shorten, size_of
@@ -35,9 +35,7 @@ class Report(NamedTuple):
 
 
 def read_hint(run_id: str, stream: str = "stdout", lines: str = "") -> str:
-    arguments = {"id": run_id, "stream": "" if stream == "stdout" else stream, "lines": lines}
-    given = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items() if value)
-    return f"ctx_read({', '.join(given)})"
+    return read_call(id=run_id, stream="" if stream == "stdout" else stream, lines=lines)
 
 
 def small_text(stream: Stream) -> str | None:
@@ -85,9 +83,8 @@ def compose(
     if (whole := whole_reply(report, budget, with_status)) is not None:
         return whole
     notes = shorten("\n".join(report.all_notes), budget // 2)
-    longest_hint = (
-        f"more: {read_hint(report.id, 'stderr', f'{report.stdout.lines + report.stderr.lines}0-' * 2)}"
-    )
+    most_lines = report.stdout.lines + report.stderr.lines
+    longest_hint = f"more: {read_hint(report.id, 'stderr', f'{most_lines}0-{most_lines}0-')}"
     room = budget - size_of(_join(report.headline, notes, longest_hint)) - 1
     body = digest([report.stdout, report.stderr], intent, room, out_of_time)
     if body.focus:

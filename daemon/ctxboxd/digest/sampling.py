@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -52,7 +53,7 @@ def excerpt(line: str, wanted: re.Pattern[str], size: int = LONG_LINE) -> str:
 def _spots(line: str, wanted: re.Pattern[str]) -> list[int]:
     """Telling places in a long line, best first: the rarest wanted term, then the severest word."""
     by_term: dict[int | None, list[int]] = {}
-    for match, _ in zip(wanted.finditer(line), range(50_000), strict=False):
+    for match in islice(wanted.finditer(line), 50_000):
         by_term.setdefault(match.lastindex, []).append(match.start())
     spots = [found[0] for found in sorted(by_term.values(), key=len)]
     lowered, severe = line.lower(), []
@@ -168,7 +169,7 @@ class _Reducer:
                 for span in lines_holding(lowered, first)
                 if all(t in lowered[span[0] : span[1]] for t in others)
             )
-            spans += [span for span, _ in zip(together, range(5), strict=False)]
+            spans += islice(together, 5)
         self._keep(block, spans)
 
     def samples(self) -> list[Sample]:

@@ -31,22 +31,24 @@ def _in_shape_of(response: Any, text: str) -> Any:
         return blocks if isinstance(response, list) else text
     if "stdout" in response:
         return {"interrupted": False, "isImage": False, **response, "stdout": text, "stderr": ""}
-    return {
-        **{key: value for key, value in response.items() if key != "structuredContent"},
-        "content": blocks,
-    }
+    kept = {key: value for key, value in response.items() if key != "structuredContent"}
+    return kept | {"content": blocks}
+
+
+def _for_cursor(event: Event, answer: Answer) -> Json:
+    if answer.deny:
+        return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
+    reply: Json = {"additional_context": answer.context} if answer.context else {}
+    if answer.output:
+        reply["updated_mcp_tool_output"] = _in_shape_of(unwrapped(event.response), answer.output)
+    return reply
 
 
 def render(host: str, event: Event, answer: Answer) -> Json:
     if host == "opencode":
         return {key: value for key, value in answer._asdict().items() if value}
     if host == "cursor":
-        if answer.deny:
-            return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
-        replaced = {"updated_mcp_tool_output": _in_shape_of(unwrapped(event.response), answer.output)}
-        return (replaced if answer.output else {}) | (
-            {"additional_context": answer.context} if answer.context else {}
-        )
+        return _for_cursor(event, answer)
     if host == "gemini" and (answer.deny or answer.output):
         return {"decision": "deny", "reason": answer.deny or f"{answer.output}\n{answer.context}".strip()}
     if host == "codex" and answer.output:

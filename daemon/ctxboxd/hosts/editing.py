@@ -1,6 +1,6 @@
 """Adds a registration to the text of a settings file, and takes it out again. No I/O."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ctxboxd.hosts import jsonc
 from ctxboxd.hosts.registrations import NAME, Registration, is_our_hook
@@ -31,6 +31,17 @@ def with_ours(text: str, item: Registration) -> tuple[str, list[str]]:
     return text if text.strip() and jsonc.get(text, []) == jsonc.get(edited, []) else edited, made
 
 
+def _our_hooks(entries: object) -> Iterator[jsonc.Path]:
+    """Where they are in an event's list. A group that also holds the user's own hooks stays."""
+    for index, entry in enumerate(entries if isinstance(entries, list) else []):
+        group = entry.get("hooks") if isinstance(entry, dict) else None
+        handlers = group if isinstance(group, list) else []
+        if is_our_hook(entry) or (handlers and all(map(is_our_hook, handlers))):
+            yield [index]
+        else:
+            yield from ((index, "hooks", at) for at, handler in enumerate(handlers) if is_our_hook(handler))
+
+
 def without_ours(text: str, item: Registration, made: Collection[str]) -> str:
     if item.script is not None or not text.strip():
         return "" if item.script is not None else text
@@ -39,19 +50,8 @@ def without_ours(text: str, item: Registration, made: Collection[str]) -> str:
     if item.server:
         text = jsonc.remove(text, [item.server[0], NAME])
     for event in item.hooks or ():
-        entries = jsonc.get(text, ["hooks", event])
-        for index, entry in reversed(list(enumerate(entries if isinstance(entries, list) else []))):
-            inner = entry.get("hooks") if isinstance(entry, dict) else None
-            ours = [
-                at
-                for at, handler in enumerate(inner if isinstance(inner, list) else [])
-                if is_our_hook(handler)
-            ]
-            if is_our_hook(entry) or (ours and len(ours) == len(inner or ())):
-                text = jsonc.remove(text, ["hooks", event, index])
-            else:
-                for at in reversed(ours):
-                    text = jsonc.remove(text, ["hooks", event, index, "hooks", at])
+        for path in reversed(list(_our_hooks(jsonc.get(text, ["hooks", event])))):
+            text = jsonc.remove(text, ["hooks", event, *path])
     for path in reversed(containers(item)):
         if ".".join(path) in made and (jsonc.get(text, path) in ({}, []) or path[0] in (item.required or ())):
             text = jsonc.remove(text, path)
@@ -68,7 +68,7 @@ def _toml(text: str, item: Registration, add: bool) -> str:
     if not isinstance(servers, dict):
         raise ValueError(f"`{section}` is not a table")
     # Appended as text, so that taking it out gives the very same file back.
-    block = "\n" * bool(text) + tomlkit.dumps({section: {NAME: entry}})
+    block = ("\n" if text else "") + tomlkit.dumps({section: {NAME: entry}})
     if NAME not in servers:
         edited = text + block if add else text
     elif add and servers[NAME] == entry:
@@ -77,6 +77,6 @@ def _toml(text: str, item: Registration, add: bool) -> str:
         edited = text[: -len(block)]
     else:
         del servers[NAME]
-        edited = tomlkit.dumps(document) + block * add
+        edited = tomlkit.dumps(document) + (block if add else "")
     tomlkit.parse(edited)
     return edited

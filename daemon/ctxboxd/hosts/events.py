@@ -53,10 +53,12 @@ def _text(source: Json, *keys: str) -> str:
     return found.replace("\0", "")
 
 
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
 def _texts(value: Any) -> list[str]:
-    return (
-        [item.replace("\0", "") for item in value if isinstance(item, str)] if isinstance(value, list) else []
-    )
+    return [item.replace("\0", "") for item in _items(value) if isinstance(item, str)]
 
 
 def unwrapped(value: Any) -> Any:
@@ -71,10 +73,22 @@ def unwrapped(value: Any) -> Any:
 
 def _tool(name: str) -> Tool:
     lowered = name.lower()
-    other: Tool = (
-        "ours" if _OURS.search(lowered) else "mcp" if lowered.startswith(("mcp_", "mcp:")) else "other"
-    )
-    return next((tool for tool, names in _TOOLS.items() if lowered in names.split()), other)
+    if known := next((tool for tool, names in _TOOLS.items() if lowered in names.split()), None):
+        return known
+    if _OURS.search(lowered):
+        return "ours"
+    return "mcp" if lowered.startswith(("mcp_", "mcp:")) else "other"
+
+
+def _paths(tool: Tool, given: Json) -> list[str]:
+    paths = [_text(given, "file_path", "filePath", "absolute_path", "notebook_path", "path")]
+    paths += _texts(given.get("files"))
+    if tool == "edit":
+        paths += _PATCHED.findall(_text(given, "command", "input", "patchText"))
+        paths += [
+            _text(item, "filePath") for item in _items(given.get("replacements")) if isinstance(item, dict)
+        ]
+    return list(filter(None, paths))
 
 
 def parse_event(payload: Json) -> Event:
@@ -83,18 +97,6 @@ def parse_event(payload: Json) -> Event:
     given = unwrapped(payload.get("tool_input", payload.get("toolArgs", payload)))
     given = given if isinstance(given, dict) else {"input": given}
     tool = _tool(tool_name)
-    paths = [
-        _text(given, "file_path", "filePath", "absolute_path", "notebook_path", "path"),
-        *_texts(given.get("files")),
-    ]
-    if tool == "edit":
-        paths += _PATCHED.findall(_text(given, "command", "input", "patchText"))
-        changes = given.get("replacements")
-        paths += (
-            [_text(item, "filePath") for item in changes if isinstance(item, dict)]
-            if isinstance(changes, list)
-            else []
-        )
     urls = [_text(given, "url"), *_texts(given.get("urls"))]
     return Event(
         moment=next((moment for moment, names in _MOMENTS.items() if name.lower() in names.split()), "other"),
@@ -106,7 +108,7 @@ def parse_event(payload: Json) -> Event:
         is_subagent=bool(payload.get("agent_id")),
         resumes=payload.get("source") in ("resume", "compact"),
         command=_text(given, "command"),
-        paths=list(filter(None, paths)),
+        paths=_paths(tool, given),
         urls=list(filter(None, urls)) or re.findall(r"https?://[^\s\"'<>]+", _text(given, "prompt")),
         is_partial=any(given.get(key) for key in ("limit", "endLine", "end_line", "pages")),
         response=payload.get("tool_response", payload.get("tool_output", payload.get("error"))),
@@ -127,3 +129,12 @@ def output_of(event: Event) -> tuple[str, str] | None:
     ):
         response = "\n".join(part["text"] for part in response)
     return (response, "") if isinstance(response, str) else None
+
+
+def exit_code_of(event: Event) -> int | None:
+    """None where the editor doesn't say how its tool ended."""
+    response = unwrapped(event.response)
+    details = response if isinstance(response, dict) else {}
+    if type(code := details.get("exit_code")) is int:
+        return code
+    return 1 if event.moment == "failed" or details.get("isError") or details.get("error") else None

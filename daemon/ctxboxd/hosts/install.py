@@ -11,7 +11,7 @@ import ctxbox
 from ctxboxd.errors import Refusal
 from ctxboxd.files import parents, read_small, write_atomically
 from ctxboxd.hosts.editing import containers, with_ours, without_ours
-from ctxboxd.hosts.registrations import Registration, registrations
+from ctxboxd.hosts.registrations import Registration, Target, registrations
 
 
 class Change(NamedTuple):
@@ -31,14 +31,11 @@ def _commands() -> tuple[list[str], list[str]]:
 
 def planned(host: str, project: str | None, env: dict[str, str], home: str) -> list[Registration]:
     with open(os.path.join(os.path.dirname(__file__), "opencode_plugin.js")) as plugin:
-        items = registrations(host, project, env, home, *_commands(), plugin.read())
+        items = registrations(Target(host, project, env, home, *_commands(), plugin.read()))
     # opencode also reads its settings from a .jsonc file.
-    return [
-        item._replace(file=f"{item.file}c")
-        if host == "opencode" and os.path.exists(f"{item.file}c")
-        else item
-        for item in items
-    ]
+    if host == "opencode" and os.path.exists(commented := f"{items[0].file}c"):
+        items[0] = items[0]._replace(file=commented)
+    return items
 
 
 def _receipts(data: str) -> dict[str, list[str]]:
@@ -47,36 +44,33 @@ def _receipts(data: str) -> dict[str, list[str]]:
     return {}
 
 
+def _installing(item: Registration, before: str | None, receipt: list[str] | None) -> Change:
+    after, made = with_ours(before or "", item)
+    if before is None:
+        made += ["", *(folder for folder in parents(item.file) if not os.path.exists(folder))]
+    return Change(item.file, before, after, list(dict.fromkeys([*(receipt or ()), *made])))
+
+
+def _uninstalling(item: Registration, before: str | None, receipt: list[str] | None) -> Change:
+    # Without a receipt, any container that is left empty is taken to be ours.
+    presumed = [".".join(path) for path in containers(item._replace(required=None))]
+    after = without_ours(before or "", item, presumed if receipt is None else receipt)
+    is_ours_alone = item.script is not None or ("" in (receipt or ()) and after.strip() in ("", "{}"))
+    return Change(item.file, before, None if before is None or is_ours_alone else after, receipt or [])
+
+
 def changes(items: list[Registration], data: str, installing: bool) -> list[Change]:
     """Works out every file first, so that one that can't be read leaves them all untouched."""
     receipts, found = _receipts(data), []
+    change = _installing if installing else _uninstalling
     for item in items:
         try:
             content = read_small(item.file, 1 << 28)
-            before = None if content is None else content.decode()
-            after: str | None
-            if installing:
-                after, made = with_ours(before or "", item)
-                made += [""] * (before is None) + [
-                    folder for folder in parents(item.file) if not os.path.exists(folder)
-                ]
-                made = list(dict.fromkeys([*receipts.get(item.file, ()), *made]))
-            else:
-                made = receipts.get(item.file, [])
-                after = without_ours(
-                    before or "",
-                    item,
-                    receipts.get(
-                        item.file, [".".join(path) for path in containers(item._replace(required=None))]
-                    ),
-                )
-                if before is None or item.script is not None or ("" in made and after.strip() in ("", "{}")):
-                    after = None
+            found.append(change(item, None if content is None else content.decode(), receipts.get(item.file)))
         except (ValueError, RecursionError) as error:
             raise Refusal(
                 f"Can't understand {item.file}: {error}. No file was changed; fix it and try again."
             ) from None
-        found.append(Change(item.file, before, after, made))
     return found
 
 

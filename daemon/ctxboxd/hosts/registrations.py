@@ -31,84 +31,128 @@ def is_our_hook(entry: Any) -> bool:
     return isinstance(command, str) and bool(re.search(r"ctxbox\S* hook [\w-]+$", command))
 
 
-def registrations(
-    host: str,
-    project: str | None,
-    env: dict[str, str],
-    home: str,
-    program: list[str],
-    hook: list[str],
-    plugin: str,
-) -> list[Registration]:
-    """`program` runs ctxbox, and `hook` does so with the quickest start."""
-    # Editors pass on only some variables, and a daemon in another folder would have other rules.
-    located = {name: env[name] for name in LOCATING_VARIABLES if env.get(name)}
-    server: Json = {
-        "command": program[0],
-        "args": [*program[1:], "mcp"],
-        **({"env": located} if located else {}),
-    }
-    settings = ["env", *(f"{name}={value}" for name, value in located.items())] if located else []
-    command = shlex.join([*settings, *hook, "hook", host])
-    handler = {"type": "command", "command": command, "timeout": _HOOK_SECONDS}
-    config = env.get("XDG_CONFIG_HOME") or f"{home}/.config"
+class Target(NamedTuple):
+    """Whose settings to change, and how they reach ctxbox."""
 
-    def nested(events: str, matcher: str = "", entry: Json = handler) -> Json:
-        return {
-            event: {**({"matcher": matcher} if matcher else {}), "hooks": [entry]} for event in events.split()
-        }
+    host: str
+    project: str | None
+    env: dict[str, str]
+    home: str
+    # The first runs ctxbox, and the second does so with the quickest start.
+    program: list[str]
+    quick_program: list[str]
+    opencode_plugin: str
 
-    if host == "claude-code":
-        moved = env.get("CLAUDE_CONFIG_DIR")
-        hooks = (
-            nested("PreToolUse PostToolUse", _CLAUDE_TOOLS)
-            | nested("PostToolUseFailure", "Bash")
-            | nested("SessionStart")
-        )
-        folder = f"{project}/.claude" if project else moved or f"{home}/.claude"
-        servers = f"{project}/.mcp.json" if project else f"{moved or home}/.claude.json"
-        return [
-            Registration(servers, ("mcpServers", {"type": "stdio", **server})),
-            Registration(f"{folder}/settings.json", hooks=hooks),
-        ]
-    if host == "gemini":
-        hooks = nested(
-            "BeforeTool AfterTool SessionStart BeforeAgent PreCompress",
-            entry=handler | {"timeout": _HOOK_SECONDS * 1000},
-        )
-        return [Registration(f"{project or home}/.gemini/settings.json", ("mcpServers", server), hooks)]
-    if host == "cursor":
-        hooks = {
-            event: {"command": command}
-            for event in ("preToolUse", "postToolUse", "sessionStart", "preCompact")
-        }
-        return [
-            Registration(f"{project or home}/.cursor/mcp.json", ("mcpServers", server)),
-            Registration(f"{project or home}/.cursor/hooks.json", hooks=hooks, required={"version": 1}),
-        ]
-    if host == "vscode":
-        user = f"{home}/Library/Application Support" if sys.platform == "darwin" else config
-        hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), handler)
-        return [
-            Registration(
-                f"{project}/.vscode/mcp.json" if project else f"{user}/Code/User/mcp.json",
-                ("servers", {"type": "stdio", **server}),
-            ),
-            Registration(
-                f"{project}/.github/hooks/{NAME}.json" if project else f"{home}/.copilot/hooks/{NAME}.json",
-                hooks=hooks,
-            ),
-        ]
-    if host == "codex":
-        folder = f"{project}/.codex" if project else env.get("CODEX_HOME") or f"{home}/.codex"
-        return [
-            Registration(f"{folder}/config.toml", ("mcp_servers", {"tool_timeout_sec": 330, **server})),
-            Registration(f"{folder}/hooks.json", hooks=nested("PreToolUse PostToolUse SessionStart")),
-        ]
-    local = {"type": "local", "command": [*program, "mcp"], **({"environment": located} if located else {})}
-    script = plugin.replace('["ctxbox"]', json.dumps([*settings, *hook]))
-    folder = f"{project}/.opencode" if project else f"{config}/opencode"
+    @property
+    def located(self) -> dict[str, str]:
+        """Editors pass on only some variables, and a daemon in another folder would have other rules."""
+        return {name: self.env[name] for name in LOCATING_VARIABLES if self.env.get(name)}
+
+    @property
+    def server(self) -> Json:
+        server: Json = {"command": self.program[0], "args": [*self.program[1:], "mcp"]}
+        return server | {"env": self.located} if self.located else server
+
+    @property
+    def hook_program(self) -> list[str]:
+        settings = [f"{name}={value}" for name, value in self.located.items()]
+        return ["env", *settings, *self.quick_program] if settings else self.quick_program
+
+    @property
+    def handler(self) -> Json:
+        command = shlex.join([*self.hook_program, "hook", self.host])
+        return {"type": "command", "command": command, "timeout": _HOOK_SECONDS}
+
+    @property
+    def config_home(self) -> str:
+        return self.env.get("XDG_CONFIG_HOME") or f"{self.home}/.config"
+
+
+def _grouped(handler: Json, events: str, matcher: str = "") -> Json:
+    group = {"matcher": matcher, "hooks": [handler]} if matcher else {"hooks": [handler]}
+    return dict.fromkeys(events.split(), group)
+
+
+def _claude_code(target: Target) -> list[Registration]:
+    hooks = _grouped(target.handler, "PreToolUse PostToolUse", _CLAUDE_TOOLS)
+    hooks |= _grouped(target.handler, "PostToolUseFailure", "Bash") | _grouped(target.handler, "SessionStart")
+    if target.project:
+        servers, folder = f"{target.project}/.mcp.json", f"{target.project}/.claude"
+    else:
+        moved = target.env.get("CLAUDE_CONFIG_DIR")
+        servers, folder = f"{moved or target.home}/.claude.json", moved or f"{target.home}/.claude"
     return [
-        Registration(f"{project or folder}/opencode.json", ("mcp", local)),
+        Registration(servers, ("mcpServers", {"type": "stdio", **target.server})),
+        Registration(f"{folder}/settings.json", hooks=hooks),
+    ]
+
+
+def _gemini(target: Target) -> list[Registration]:
+    handler = target.handler | {"timeout": _HOOK_SECONDS * 1000}
+    hooks = _grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
+    file = f"{target.project or target.home}/.gemini/settings.json"
+    return [Registration(file, ("mcpServers", target.server), hooks)]
+
+
+def _cursor(target: Target) -> list[Registration]:
+    folder, events = (
+        f"{target.project or target.home}/.cursor",
+        "preToolUse postToolUse sessionStart preCompact",
+    )
+    hooks = {event: {"command": target.handler["command"]} for event in events.split()}
+    return [
+        Registration(f"{folder}/mcp.json", ("mcpServers", target.server)),
+        Registration(f"{folder}/hooks.json", hooks=hooks, required={"version": 1}),
+    ]
+
+
+def _vscode(target: Target) -> list[Registration]:
+    if target.project:
+        settings, copilot = f"{target.project}/.vscode", f"{target.project}/.github"
+    else:
+        apps = (
+            f"{target.home}/Library/Application Support" if sys.platform == "darwin" else target.config_home
+        )
+        settings, copilot = f"{apps}/Code/User", f"{target.home}/.copilot"
+    hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), target.handler)
+    return [
+        Registration(f"{settings}/mcp.json", ("servers", {"type": "stdio", **target.server})),
+        Registration(f"{copilot}/hooks/{NAME}.json", hooks=hooks),
+    ]
+
+
+def _codex(target: Target) -> list[Registration]:
+    users = target.env.get("CODEX_HOME") or f"{target.home}/.codex"
+    folder = f"{target.project}/.codex" if target.project else users
+    return [
+        Registration(f"{folder}/config.toml", ("mcp_servers", {"tool_timeout_sec": 330, **target.server})),
+        Registration(
+            f"{folder}/hooks.json", hooks=_grouped(target.handler, "PreToolUse PostToolUse SessionStart")
+        ),
+    ]
+
+
+def _opencode(target: Target) -> list[Registration]:
+    server: Json = {"type": "local", "command": [*target.program, "mcp"]}
+    if target.located:
+        server["environment"] = target.located
+    script = target.opencode_plugin.replace('["ctxbox"]', json.dumps(target.hook_program))
+    folder = f"{target.project}/.opencode" if target.project else f"{target.config_home}/opencode"
+    return [
+        Registration(f"{target.project or folder}/opencode.json", ("mcp", server)),
         Registration(f"{folder}/plugins/{NAME}.js", script=script),
     ]
+
+
+_BY_HOST = {
+    "claude-code": _claude_code,
+    "gemini": _gemini,
+    "cursor": _cursor,
+    "vscode": _vscode,
+    "codex": _codex,
+    "opencode": _opencode,
+}
+
+
+def registrations(target: Target) -> list[Registration]:
+    return _BY_HOST[target.host](target)

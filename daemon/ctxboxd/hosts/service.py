@@ -61,10 +61,8 @@ def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str
 def _manage(units: dict[str, str], installing: bool) -> str | None:
     """What went wrong, if anything did."""
     if sys.platform == "darwin":
-        commands = [
-            ["launchctl", verb, f"gui/{os.getuid()}", *units]
-            for verb in ("bootout", "bootstrap")[: 1 + installing]
-        ]
+        verbs = ("bootout", "bootstrap") if installing else ("bootout",)
+        commands = [["launchctl", verb, f"gui/{os.getuid()}", *units] for verb in verbs]
     elif installing:
         commands = [
             ["systemctl", "--user", "daemon-reload"],

@@ -78,11 +78,8 @@ class Backends:
         key = (name, program, stamp(program) if program else None)
         with self._one_at_a_time:
             tried_at, trial = self._trials.get(key, (0.0, None))
-            if (
-                afresh
-                or trial is None
-                or (not trial.backend and time.monotonic() - tried_at > _RETRY_SECONDS)
-            ):
+            is_due = time.monotonic() - tried_at > _RETRY_SECONDS
+            if afresh or trial is None or (not trial.backend and is_due):
                 trial = self._try(name, program)
                 self._trials[key] = time.monotonic(), trial
             return trial

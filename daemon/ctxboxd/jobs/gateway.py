@@ -34,9 +34,8 @@ class Gateway:
     def variables(self, env: dict[str, str]) -> dict[str, str]:
         url = f"http://127.0.0.1:{self.port}"
         local = [entry for entry in self._hosts if entry.host in LOOPBACK_NAMES]
-        direct = (
-            ",".join(LOOPBACK_NAMES) if all(entry.port in local_ports(self._hosts) for entry in local) else ""
-        )
+        are_forwarded = all(entry.port in local_ports(self._hosts) for entry in local)
+        direct = ",".join(LOOPBACK_NAMES) if are_forwarded else ""
         if any(entry.host.endswith(".localhost") for entry in self._hosts):
             direct = direct.removeprefix("localhost,")  # Clients take it to cover its subdomains too.
         settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}

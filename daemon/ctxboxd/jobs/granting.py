@@ -1,16 +1,13 @@
 """What a project's grants give a job. It blocks: it may ask the user's own programs."""
 
-import glob
-import json
 import os
-import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NamedTuple
 
 from ctxboxd.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
+from ctxboxd.jobs.logins import DISCOVERIES, Outside
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.policy.grants import ALL, CREDENTIAL_FILES, PRESETS, Preset, locate, secret_values
 from ctxboxd.runtimes.environment import listed_variables
@@ -18,7 +15,6 @@ from ctxboxd.runtimes.environment import listed_variables
 # An answer lives in memory only, and for less time than a refreshed token does.
 _REMEMBER_SECONDS = 120
 _ASK_SECONDS = 20
-_URL_HOST = r"https?://(?:[^/@\s]*@)?([\w.-]+(?::\d+)?)"
 
 
 class Granted(NamedTuple):
@@ -33,98 +29,22 @@ class Granted(NamedTuple):
         return secret_values(self.env)
 
 
-class _Outside(NamedTuple):
-    """The user's side of the sandbox."""
-
-    env: dict[str, str]
-    home: str
-    # Gives a program's output, or "" if it is missing or fails.
-    ask: Callable[..., str]
-    # The text of the preset's files, but for those that a script could have written.
-    settings: Callable[..., str]
-    code: str
-
-
-Found = tuple[dict[str, str], list[str]]
+def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
+    """Nothing that a script could have written may be run or obeyed outside the sandbox."""
+    cleaned = {}
+    for name, value in env.items():
+        items = value.split(":")
+        kept = [
+            item for item in items if is_safe(item) or not (item.startswith("/") or name.endswith("PATH"))
+        ]
+        if name and "=" not in name and (joined := ":".join(kept)):
+            cleaned[name] = joined
+    return cleaned
 
 
-def _gh(outside: _Outside) -> Found:
-    host = outside.env.get("GH_HOST", "github.com")
-    names = (
-        ("GH_TOKEN", "GITHUB_TOKEN")
-        if host in ("github.com", "github.localhost")
-        else ("GH_ENTERPRISE_TOKEN",)
-    )
-    token = (
-        ""
-        if any(map(outside.env.get, names))
-        else outside.ask("gh", "auth", "token", "--hostname", host).strip()
-    )
-    return {names[0]: token} if token else {}, [host]
-
-
-def _aws(outside: _Outside) -> Found:
-    names = {
-        "AccessKeyId": "AWS_ACCESS_KEY_ID",
-        "SecretAccessKey": "AWS_SECRET_ACCESS_KEY",
-        "SessionToken": "AWS_SESSION_TOKEN",
-    }
-    if "AWS_ACCESS_KEY_ID" not in outside.env:
-        with suppress(ValueError, AttributeError):
-            answer = json.loads(outside.ask("aws", "configure", "export-credentials"))
-            return {name: str(answer[key]) for key, name in names.items() if answer.get(key)}, []
-    return {}, []
-
-
-def _gcloud(outside: _Outside) -> Found:
-    token = outside.ask("gcloud", "auth", "print-access-token").strip()
-    return {"CLOUDSDK_AUTH_ACCESS_TOKEN": token} if token else {}, []
-
-
-def _kubectl(outside: _Outside) -> Found:
-    return {}, re.findall(
-        rf"""server"?:\s*['"]?{_URL_HOST}""", outside.settings("~/.kube/config", "$KUBECONFIG")
-    )
-
-
-def _git(outside: _Outside) -> Found:
-    return {}, re.findall(_URL_HOST, outside.settings("~/.git-credentials", "~/.config/git/credentials"))
-
-
-def _npm(outside: _Outside) -> Found:
-    scoped = re.findall(
-        r"(?m)^[^#;\n]*registry\s*=.*", outside.settings("~/.npmrc", "$NPM_CONFIG_USERCONFIG")
-    )
-    return {}, re.findall(_URL_HOST, "\n".join([outside.ask("npm", "config", "get", "registry"), *scoped]))
-
-
-def _pip(outside: _Outside) -> Found:
-    """An index may serve its files from another host, which only its own pages name."""
-    if not re.search(r"\b(pip3?|uvx?|poetry|pdm|pipx|tox|twine)\b", outside.code):
-        return {}, []
-    pages = outside.ask(
-        "pip3", "index", "versions", "pip", "-vv", "--no-input", "--disable-pip-version-check"
-    )
-    return {}, re.findall(rf"(?m)^\s*(?:Found link|Fetched page|Getting page) {_URL_HOST}", pages)
-
-
-def _cargo(outside: _Outside) -> Found:
-    folder = outside.env.get("CARGO_HOME", f"{outside.home}/.cargo")
-    indexes = glob.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
-    used = [os.path.basename(os.path.dirname(index)).rpartition("-")[0] for index in indexes]
-    return {}, [*used, *re.findall(_URL_HOST, outside.settings(f"{folder}/config.toml", *indexes))]
-
-
-_DISCOVERIES = {
-    "gh": _gh,
-    "aws": _aws,
-    "gcloud": _gcloud,
-    "kubectl": _kubectl,
-    "git": _git,
-    "npm": _npm,
-    "pip": _pip,
-    "cargo": _cargo,
-}
+def _with_their_files(paths: list[str]) -> list[str]:
+    entries = (entry for path in paths if os.path.isdir(path) for entry in os.scandir(path))
+    return [*paths, *(entry.path for entry in entries if entry.is_file())]
 
 
 class Granter:
@@ -135,21 +55,24 @@ class Granter:
         env, home, own = scope.caller.env, scope.caller.home, scope.settings.grant
         if ALL in scope.config.grants:
             # Only the logins that live in a keyring, which no job can reach, need fetching.
-            found = _gh(self._outside(scope, writable, PRESETS["gh"], code))[0] if "gh" in code else {}
+            found = (
+                DISCOVERIES["gh"](self._outside(scope, writable, PRESETS["gh"], code))[0]
+                if "gh" in code
+                else {}
+            )
             return Granted(listed_variables(env, ["*"]) | found, [], [], everything=True)
         granted, opened = Granted({}, [], []), list[str]()
         for name in scope.config.grants:
-            preset = Preset(own[name].env, own[name].files, own[name].hosts) if name in own else PRESETS[name]
-            fetched, hosts = (
-                ({}, []) if name in own else _DISCOVERIES[name](self._outside(scope, writable, preset, code))
-            )
+            preset = scope.settings.presets[name]
+            outside = self._outside(scope, writable, preset, code)
+            fetched, hosts = ({}, []) if name in own else DISCOVERIES[name](outside)
             granted.env.update(listed_variables(env, preset.env) | fetched)
             granted.hosts.extend([*preset.hosts, *sorted(set(hosts))])
             opened += filter(os.path.exists, map(os.path.realpath, locate(preset.files, env, home)))
         granted.hidden.extend(all_but(credential_paths(scope), opened))
         return granted
 
-    def _outside(self, scope: Scope, writable: list[str], preset: Preset, code: str) -> _Outside:
+    def _outside(self, scope: Scope, writable: list[str], preset: Preset, code: str) -> Outside:
         caller = scope.caller
 
         def is_safe(path: str) -> bool:
@@ -163,29 +86,14 @@ class Granter:
         def ask(name: str, *arguments: str) -> str:
             if (program := trusted_program(caller.search_path, name, writable)) is None:
                 return ""
-            # Nothing that a script could have written may be run or obeyed out here.
-            lists = {key: value.split(":") for key, value in caller.env.items() if key and "=" not in key}
-            env = {
-                key: ":".join(
-                    item for item in items if is_safe(item) or not (item[:1] == "/" or key.endswith("PATH"))
-                )
-                for key, items in lists.items()
-            }
-            env = {key: value for key, value in env.items() if value}
-            files = locate(preset.files, caller.env, caller.home)
-            files += [
-                entry.path
-                for folder in files
-                if os.path.isdir(folder)
-                for entry in os.scandir(folder)
-                if entry.is_file()
-            ]
+            env = _without_unsafe_paths(caller.env, is_safe)
             relevant = listed_variables(env, [*preset.env, "HOME"])
+            versions = map(stamp, _with_their_files(locate(preset.files, caller.env, caller.home)))
             return self._remembered(
-                (program, arguments, repr(relevant), *map(stamp, files)), [program, *arguments], env
+                (program, arguments, repr(relevant), *versions), [program, *arguments], env
             )
 
-        return _Outside(caller.env, caller.home, ask, settings, code)
+        return Outside(caller.env, caller.home, ask, settings, code)
 
     def _remembered(self, key: object, argv: list[str], env: dict[str, str]) -> str:
         now = time.monotonic()

@@ -186,7 +186,7 @@ class Runner:
 
 
 def _slot(scope: Scope, request: Request) -> Slot:
-    return scope.workspace.root, request.language.name + " plain" * request.plain
+    return scope.workspace.root, request.language.name, request.plain
 
 
 async def _proxy(gateway: Gateway, staged: Staged, caller_env: dict[str, str]) -> None:

@@ -94,39 +94,35 @@ class Setups:
 
         if request.plain:
             language = replace(language, programs=language.programs[-1:])
-        search_from = cwd if cwd.startswith("/") else scope.workspace.root
         search = Search(
             language=language,
             configured=chosen.interpreter,
             root=scope.workspace.root,
-            cwd=search_from,
+            cwd=cwd if cwd.startswith("/") else scope.workspace.root,
             env=env,
             use_venv=not request.plain,
         )
-
-        def probe(argv: list[str]) -> tuple[int, str, str]:
-            # A version manager obeys files in the project, so it is as untrusted as a script.
-            sealed = _seeing(
-                replace(plan, writable=(), read_only=(), denies_edits=False), link_chain(argv[0])
-            )
-            return self._stage.run(backend, sealed, argv, env, search_from)
-
-        runtime = self._runtimes.find(search, probe)
-        env = env | runtime.env
-        # Last on PATH, the project's own tools supply what is missing and shadow nothing.
-        tools = [f"{folder}/node_modules/.bin" for folder in search.folders_up()]
-        tools += [f"{venv}/bin" for venv in search.venvs()]
-        env["PATH"] = ":".join([env["PATH"], *filter(os.path.isdir, tools)])
+        runtime = self._find_runtime(search, backend, plan)
         plan = _seeing(plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], request.code)
         return Setup(
             backend=backend,
             plan=plan,
             runtime=runtime,
-            env=env,
+            env=_with_project_tools(env | runtime.env, search),
             cwd=cwd,
             hosts=hosts,
             secrets=granted.secrets,
         )
+
+    def _find_runtime(self, search: Search, backend: Backend, plan: Plan) -> Runtime:
+        def probe(argv: list[str]) -> tuple[int, str, str]:
+            # A version manager obeys files in the project, so it is as untrusted as a script.
+            sealed = replace(plan, writable=(), read_only=(), denies_edits=False)
+            return self._stage.run(
+                backend, _seeing(sealed, link_chain(argv[0])), argv, search.env, search.cwd
+            )
+
+        return self._runtimes.find(search, probe)
 
     def _plan(
         self,
@@ -166,6 +162,13 @@ class Setups:
         policy = scope.config.policy
         denied = self._finder.find(policy.restricted_paths("Read"))
         return ReadGate(policy, outermost([*credential_paths(scope), *denied, *self._stage.private]))
+
+
+def _with_project_tools(env: dict[str, str], search: Search) -> dict[str, str]:
+    """Last on PATH, they supply what is missing and shadow nothing."""
+    tools = [f"{folder}/node_modules/.bin" for folder in search.folders_up()]
+    tools += [f"{venv}/bin" for venv in search.venvs()]
+    return env | {"PATH": ":".join([env["PATH"], *filter(os.path.isdir, tools)])}
 
 
 def _check_unconfined(plan: Plan, granted: Granted) -> None:

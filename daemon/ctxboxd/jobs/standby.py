@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 300
 _START_SECONDS = 10
-# A project and a language.
-Slot = tuple[str, str]
+# A workspace, a language, and `Request.plain`.
+Slot = tuple[str, str, bool]
 
 
 class Standby:

@@ -184,19 +184,21 @@ class KnowledgeBase:
                 write_atomically(self._list_file, content)
         return {source.name for source in on_disk}
 
-    async def recover(self, damage: Damaged, generation: int) -> None:
-        """Of several calls that met the same damage, one acts. `generation` is the store that they began with."""
+    async def recover(self, error: BaseException, generation: int) -> bool:
+        """Whether work that began at `generation` and failed has a new store to try again on.
+
+        Of several calls that meet the same damage, one acts, and the rest may fail in any way meanwhile.
+        """
         with trio.CancelScope(shield=True):
             async with self._recovering:
-                if generation == self.generation:
-                    await self._start_anew(damage)
+                if isinstance(error, Damaged) and generation == self.generation:
+                    await self._start_anew(error)
                     self.generation += 1
+        return generation != self.generation
 
     async def _start_anew(self, damage: Damaged) -> None:
         """Sets the store aside, and makes a new one from the files on disk."""
-        await trio.to_thread.run_sync(self.reader.close)
-        aside = await trio.to_thread.run_sync(store.set_aside, self.path)
-        await trio.to_thread.run_sync(self.reader.sources)
+        aside = await trio.to_thread.run_sync(self.reader.set_aside)
         with suppress(msgspec.MsgspecError):
             listed = await trio.to_thread.run_sync(read_small, self._list_file)
             for source in msgspec.json.decode(listed or b"[]", type=list[Source]):
@@ -266,9 +268,9 @@ class KnowledgeBase:
                 await self._wake.wait()
 
     async def _report(self, error: BaseException, generation: int) -> None:
-        if isinstance(error, Damaged):
-            with suppress(Refusal, OSError):
-                return await self.recover(error, generation)
+        with suppress(Refusal, OSError):
+            if await self.recover(error, generation):
+                return
         self._is_behind = True
         log.warning("can't refresh %s: %r", self.path, error)
         self.notes[f"warning: changed files could not be indexed, so hits may be out of date. {error}"] = None

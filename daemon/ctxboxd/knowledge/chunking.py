@@ -36,14 +36,12 @@ def _cuts(text: Text, size: int) -> list[Cut]:
 
 def _sections(content: str, cuts: list[Cut]) -> Iterator[tuple[int, int, str]]:
     """A section with nothing but its title goes with the next one, if that is a part of it."""
-    start = 0
-    for cut, following in pairwise([Cut(0, ""), *cuts, Cut(len(content), "\0")]):
-        is_lead_in = following.offset - cut.offset < 400 and _ONLY_A_TITLE.fullmatch(
-            content, cut.offset, following.offset
-        )
-        if following.offset > start and not (
-            is_lead_in and following.heading.startswith(cut.heading) and following.heading != "\0"
-        ):
+    start, last = 0, Cut(len(content), "")
+    for cut, following in pairwise([Cut(0, ""), *cuts, last]):
+        is_short = following.offset - cut.offset < 400
+        leads_in = following is not last and following.heading.startswith(cut.heading)
+        joins_next = is_short and leads_in and _ONLY_A_TITLE.fullmatch(content, cut.offset, following.offset)
+        if following.offset > start and not joins_next:
             yield start, following.offset, cut.heading
             start = following.offset
 

@@ -21,31 +21,9 @@ _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(("csv", "tsv", "log", "jsonl", "ndjson"), "text"),
     **dict.fromkeys(_CODE.split(), "code"),
 }
-_NOT_CONTENT = [
-    *(
-        "nav",
-        "footer",
-        "script",
-        "style",
-        "template",
-        "noscript",
-        "svg",
-        "button",
-        "select",
-        "[aria-hidden=true]",
-    ),
-    *(f"[role={role}]" for role in ("navigation", "banner", "contentinfo", "search")),
-    *(
-        ".sidebar",
-        "#sidebar",
-        ".sphinxsidebar",
-        ".navbar",
-        ".breadcrumbs",
-        ".headerlink",
-        ".mobile-nav",
-        ".footer",
-    ),
-]
+_NOT_CONTENT = """nav footer script style template noscript svg button select [aria-hidden=true] [role=navigation]
+    [role=banner] [role=contentinfo] [role=search] .sidebar #sidebar .sphinxsidebar .navbar .breadcrumbs .headerlink
+    .mobile-nav .footer""".split()
 _CHARSET = re.compile(rb"""(?i)<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?([\w-]+)""")
 _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 _LEAST_PAGE_TEXT = 80

@@ -1,6 +1,7 @@
 """Search hits, and how they share a reply. No I/O."""
 
 import re
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import msgspec
@@ -40,9 +41,7 @@ def passage(text: str, pattern: re.Pattern[str], size: int) -> str:
     if size_of(text) <= size:
         return text
     width = max(1, (size - 6) * len(text) // size_of(text))
-    marks = [
-        (match.start(), match.lastindex) for match, _ in zip(pattern.finditer(text), range(200), strict=False)
-    ]
+    marks = [(match.start(), match.lastindex) for match in islice(pattern.finditer(text), 200)]
 
     def worth(mark: tuple[int, int | None]) -> float:
         terms = [term for at, term in marks if mark[0] <= at < mark[0] + width * 2 // 3]
@@ -53,7 +52,7 @@ def passage(text: str, pattern: re.Pattern[str], size: int) -> str:
     if start:
         start = (text.find("\n", start, first) + 1) or (text.find(" ", start, first) + 1) or start
     shown = head(text[start:], size - 6)
-    return "…" * bool(start) + shown + "…" * (start + len(shown) < len(text))
+    return f"{'…' if start else ''}{shown}{'…' if start + len(shown) < len(text) else ''}"
 
 
 def _label(hit: Hit, heading_size: int) -> str:
@@ -69,32 +68,39 @@ def _title(answer: Answer) -> str:
     )
 
 
+class _Placed(NamedTuple):
+    query: int
+    hit: Hit
+    label: str
+
+
+def _fitting(placed: list[_Placed], room: int) -> int:
+    """How many of the hits fit, each with its label and the narrowest snippet."""
+    costs = accumulate(size_of(item.label) + 2 + _NARROWEST for item in placed)
+    return sum(cost <= room for cost in costs)
+
+
 def render(found: list[Found], budget: int) -> str:
     """Snippets shrink before hits are dropped, and the last hits of each query go first."""
-    answers = [item.answer for item in found]
-    total = sum(len(answer.hits) for answer in answers)
-    room = budget - sum(size_of(_title(answer)) + 1 for answer in answers) - len(_FOOTER) - 45
-    heading_size = 200 if room > 300 * total else 60
-    order = sorted((rank, index) for index, answer in enumerate(answers) for rank in range(len(answer.hits)))
-    kept: list[tuple[int, int]] = []
-    for rank, index in order:
-        if (cost := size_of(_label(answers[index].hits[rank], heading_size)) + 2) + _NARROWEST * (
-            len(kept) + 1
-        ) > room:
-            break
-        kept.append((rank, index))
-        room -= cost
+    titles = [_title(item.answer) for item in found]
+    room = budget - sum(size_of(title) + 1 for title in titles) - len(_FOOTER) - 45
+    ranks = sorted((rank, query) for query, item in enumerate(found) for rank in range(len(item.answer.hits)))
+    heading_size = 200 if room > 300 * len(ranks) else 60
+    hits = ((query, found[query].answer.hits[rank]) for rank, query in ranks)
+    placed = [_Placed(query, hit, _label(hit, heading_size)) for query, hit in hits]
+    count = _fitting(placed, room)
+    shown, dropped = placed[:count], placed[count:]
     patterns = [pattern_of(sorted(item.terms, key=len)[:60]) for item in found]
-    left = len(kept)
-    for rank, index in sorted(order, key=lambda place: len(answers[place[1]].hits[place[0]].snippet)):
-        hit, is_kept = answers[index].hits[rank], (rank, index) in kept
-        hit.snippet = passage(
-            hit.snippet, patterns[index], min(_WIDEST, room // left) if is_kept else _NARROWEST
-        )
-        room, left = room - size_of(hit.snippet) * is_kept, left - is_kept
+    room -= sum(size_of(item.label) + 2 for item in shown)
+    # The short ones go first, and leave what they don't need to the rest.
+    for done, (query, hit, _) in enumerate(sorted(shown, key=lambda item: len(item.hit.snippet))):
+        hit.snippet = passage(hit.snippet, patterns[query], min(_WIDEST, room // (count - done)))
+        room -= size_of(hit.snippet)
+    for query, hit, _ in dropped:
+        hit.snippet = passage(hit.snippet, patterns[query], _NARROWEST)
     lines = []
-    for index, answer in enumerate(answers):
-        shown = (hit for rank, hit in enumerate(answer.hits) if (rank, index) in kept)
-        lines += [_title(answer), *(f"{_label(hit, heading_size)}\n{hit.snippet}" for hit in shown)]
-    lines += [f"… {total - len(kept)} more hits didn't fit the budget"] * (total > len(kept))
-    return shorten("\n".join([*lines, *([_FOOTER] if kept else [])]), budget)
+    for query, title in enumerate(titles):
+        lines += [title, *(f"{item.label}\n{item.hit.snippet}" for item in shown if item.query == query)]
+    if dropped:
+        lines.append(f"… {len(dropped)} more hits didn't fit the budget")
+    return shorten("\n".join([*lines, _FOOTER] if shown else lines), budget)

@@ -95,7 +95,8 @@ def restructured(text: str) -> Iterator[Cut]:
         if name.strip(match[1] + " ") and len(name.strip()) <= len(match[0]) + 2:
             above, overline = _line_above(text, start)
             style = (match[1], start > 0 and overline == match[0])
-            styles += [style] * (style not in styles)
+            if style not in styles:
+                styles.append(style)
             yield Cut(
                 above if style[1] else start,
                 trail.enter(styles.index(style), re.sub(r":\w+:|[`!]", "", name)),

@@ -30,9 +30,9 @@ def parse_query(text: str) -> Query:
     named = {
         word.lower() for compound in compounds if re.search(r"[._:]", compound) for word in words_in(compound)
     }
-    words = [word for word in spelled if word not in STOP_WORDS or word in named] or (
-        [] if unspaced else spelled
-    )
+    words = [word for word in spelled if word not in STOP_WORDS or word in named]
+    if not words and not unspaced:
+        words = spelled
     parts = (
         tuple(part.lower() for word in words_in(compound) for part in humps(word)) for compound in compounds
     )

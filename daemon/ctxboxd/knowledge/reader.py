@@ -52,6 +52,13 @@ class Reader:
         with self._lock:
             self._close()
 
+    def set_aside(self) -> str:
+        with self._lock:
+            self._close()
+            aside = store.set_aside(self.path)
+            store.create(self.path)
+        return aside
+
     def _close(self) -> None:
         for searcher in self._idle:
             searcher.db.close(force=True)

@@ -54,11 +54,15 @@ def _with_file(ignores: Ignores, folder: str, file: str = ".gitignore") -> Ignor
     return (*ignores, (folder, _spec(tuple(text.splitlines())))) if text else ignores
 
 
+def _as_git_writes(path: str, is_folder: bool) -> str:
+    return f"{path}/" if is_folder else path
+
+
 def _is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:
-    verdicts = (
-        spec.check_file(path[len(base) + 1 :] + "/" * is_folder).include for base, spec in reversed(ignores)
-    )
-    return bool(next((verdict for verdict in verdicts if verdict is not None), False))
+    for base, spec in reversed(ignores):
+        if (verdict := spec.check_file(_as_git_writes(path[len(base) + 1 :], is_folder)).include) is not None:
+            return verdict
+    return False
 
 
 def _inherited(root: str) -> Ignores:
@@ -78,35 +82,37 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
         found.folders = set(map(os.path.dirname, found.only))
         _consider(found, source.name, root, os.path.realpath(root), gate, most_bytes)
         return found
-    include, exclude = _spec(source.include), _spec(source.exclude)
     prefix, real_root = "" if source.name == "." else f"{source.name.rstrip('/')}/", os.path.realpath(root)
     waiting = [(root, _inherited(root))]
     for folder, inherited in waiting:
         found.folders.add(folder)
         entries = _entries(found, folder)
-        ignores = (
-            _with_file(inherited, folder)
-            if any(entry.name == ".gitignore" for entry in entries)
-            else inherited
-        )
+        has_own = any(entry.name == ".gitignore" for entry in entries)
+        ignores = _with_file(inherited, folder) if has_own else inherited
         for entry in entries:
             relative, is_folder = entry.path[len(root.rstrip("/")) + 1 :], entry.is_dir(follow_symlinks=False)
             real = os.path.realpath(entry.path) if entry.is_symlink() else f"{real_root}/{relative}"
             if entry.name in _NEVER or _is_ignored(ignores, entry.path, is_folder):
                 found.skipped[entry.path] = "ignored"
-            elif exclude.match_file(relative + "/" * is_folder) or (
-                source.include and not is_folder and not include.match_file(relative)
-            ):
-                found.skipped[entry.path] = "excluded"
-            elif relative.encode(errors="replace").decode() != relative:
-                found.skipped[entry.path] = "a name that is not UTF-8"
-            elif entry.name == ".env" or (entry.name.startswith(".env.") and "example" not in entry.name):
-                found.skipped[entry.path] = "likely to hold secrets"
+            elif reason := _why_left_out(source, relative, is_folder):
+                found.skipped[entry.path] = reason
             elif is_folder:
                 waiting.append((entry.path, ignores))
             else:
                 _consider(found, prefix + relative, entry.path, real, gate, most_bytes)
     return found
+
+
+def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
+    name = os.path.basename(relative)
+    is_included = is_folder or not source.include or _spec(source.include).match_file(relative)
+    if not is_included or _spec(source.exclude).match_file(_as_git_writes(relative, is_folder)):
+        return "excluded"
+    if relative.encode(errors="replace").decode() != relative:
+        return "a name that is not UTF-8"
+    if name == ".env" or (name.startswith(".env.") and "example" not in name):
+        return "likely to hold secrets"
+    return None
 
 
 def _entries(found: Scan, folder: str) -> Iterable[os.DirEntry[str]]:

@@ -85,7 +85,7 @@ class Searcher:
     def _by_stem(self, query: Query, words: list[str], prefixes: list[str], depth: int) -> Scores:
         distinct = {self._stem(word): phrase(word) for word in words}
         phrases = [*distinct.values(), *(phrase(*parts) for parts in query.identifiers)]
-        phrases += [phrase(pair) + "*" * (len(pair) == 1) for pair in query.unspaced]
+        phrases += [phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*" for pair in query.unspaced]
         phrases += [f"{phrase(prefix)}*" for prefix in prefixes]
         scores = self._pruned(phrases, depth)
         if len(scores) > 1 and query.neighbours:
@@ -116,9 +116,8 @@ class Searcher:
             holders.update(counts.keys())
             for word, count in counts.items():
                 weights[word] += count / (counts.total() + 20)
-        shared = [word for word in sorted(weights, key=lambda word: -weights[word]) if holders[word] > 1][
-            : 2 * _FEEDBACK_WORDS
-        ]
+        shared = [word for word in weights if holders[word] > 1]
+        shared = sorted(shared, key=lambda word: -weights[word])[: 2 * _FEEDBACK_WORDS]
         telling = sorted(
             shared,
             key=lambda word: -weights[word] * math.log(self._total / (self._frequency(phrase(word)) or 1)),

@@ -66,9 +66,8 @@ def for_index(text: str) -> tuple[str, set[str]]:
 def one_edit_away(word: str) -> set[str]:
     letters = set("abcdefghijklmnopqrstuvwxyz" + word)
     splits = [(word[:at], word[at:]) for at in range(len(word) + 1)]
-    edits = {start + rest[1:] for start, rest in splits} | {
-        start + rest[1:2] + rest[:1] + rest[2:] for start, rest in splits
-    }
-    return edits | {
-        start + letter + rest[skip:] for start, rest in splits for letter in letters for skip in (0, 1)
-    }
+    deleted = {start + rest[1:] for start, rest in splits}
+    swapped = {start + rest[1:2] + rest[:1] + rest[2:] for start, rest in splits}
+    inserted = {start + letter + rest for start, rest in splits for letter in letters}
+    replaced = {start + letter + rest[1:] for start, rest in splits for letter in letters}
+    return deleted | swapped | inserted | replaced

@@ -59,12 +59,8 @@ def root_paths(answer: Any) -> list[str]:
             path = unquote(uri.path)
         except (TypeError, KeyError, ValueError, AttributeError):
             continue
-        if (
-            uri.scheme == "file"
-            and uri.netloc in ("", "localhost")
-            and path.startswith("/")
-            and "\0" not in path
-        ):
+        is_local = uri.scheme == "file" and uri.netloc in ("", "localhost")
+        if is_local and path.startswith("/") and "\0" not in path:
             paths.append(path)
     return paths
 
@@ -181,10 +177,7 @@ def _in_either_era(handler: Callable[[Json], Awaitable[Json]], caching: Json) ->
         if version not in STATELESS_VERSIONS:
             versions = {"supported": STATELESS_VERSIONS, "requested": version}
             raise JsonRpcError(_UNSUPPORTED_VERSION, "Unsupported protocol version", versions)
-        return {
-            "resultType": "complete",
-            **caching,
-            "_meta": {f"{_META}serverInfo": _SERVER},
-        } | await handler(params)
+        envelope = {"resultType": "complete", **caching, "_meta": {f"{_META}serverInfo": _SERVER}}
+        return envelope | await handler(params)
 
     return method

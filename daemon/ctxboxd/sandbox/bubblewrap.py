@@ -1,6 +1,7 @@
 """The bubblewrap backend: namespaces and mounts, with seccomp and Landlock inside them."""
 
 import os
+from contextlib import suppress
 
 from ctxboxd.errors import Refusal
 from ctxboxd.files import within_any
@@ -129,8 +130,8 @@ class Bubblewrap:
 def make_masks(folder: str) -> None:
     """Opening a hidden path must fail: an empty file would pass for the real content."""
     os.makedirs(f"{folder}/folder", mode=0, exist_ok=True)
-    if not os.path.exists(f"{folder}/file"):
-        os.close(os.open(f"{folder}/file", os.O_CREAT | os.O_WRONLY, 0))
+    with suppress(FileExistsError):
+        os.close(os.open(f"{folder}/file", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))
 
 
 def diagnose(complaint: str, program: str) -> str:

@@ -83,7 +83,8 @@ def settle(
         old, new = before.get(path), after.get(path)
         if old == new:
             continue
-        note = f"protected file {path} {'appeared' if not old else 'changed' if new else 'was removed'} during the run"
+        what = "appeared" if not old else "changed" if new else "was removed"
+        note = f"protected file {path} {what} during the run"
         try:
             if old and old.content is not None:
                 note += f"; its earlier content is kept in {_keep(path, old.content, keep_in)}"
@@ -91,11 +92,8 @@ def settle(
             if runs or _loses_a_rule(path, old, new):
                 aside = _move_aside(next(root for root in writable if is_within(path, root)), path, old)
                 why = "would run a command" if runs else "drops a deny"
-                notes.insert(
-                    0,
-                    f"{note}; "
-                    + (f"it {why}, so it was moved aside to {aside}" if new else "it was put back"),
-                )
+                action = f"it {why}, so it was moved aside to {aside}" if new else "it was put back"
+                notes.insert(0, f"{note}; {action}")
                 continue
         except OSError as error:
             notes.insert(0, f"{note}; it could not be put right ({error.strerror}), so check it now")

@@ -75,7 +75,7 @@ def _list(
         entries = list(os.scandir(folder))
     except PermissionError:
         # What can be entered but not listed could hold anything.
-        return [folder] * os.access(folder, os.X_OK), []
+        return [folder] if os.access(folder, os.X_OK) else [], []
     except OSError:
         return [], []
     for entry in entries:

@@ -12,12 +12,13 @@ from ctxbox import __version__
 from ctxbox.hook import HOSTS
 from ctxboxd.digest.text import printable
 from ctxboxd.errors import Refusal
-from ctxboxd.files import read_text_or_empty
+from ctxboxd.files import is_within, read_text_or_empty
 from ctxboxd.hosts import install
 from ctxboxd.hosts.service import service_files
 from ctxboxd.jobs.backends import PREFERENCE
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
+from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.project.caller import Caller
 from ctxboxd.runtimes.languages import LANGUAGES
 from ctxboxd.tools.base import Call, Operation, Params, Reply, Services
@@ -66,6 +67,9 @@ def _daemon(services: Services) -> Iterator[Check]:
 
 
 def _workspace(scope: Scope) -> Check:
+    if scope.workspace.writable and is_within(PACKAGE_PARENT, scope.workspace.root):
+        advice = "so a script run here could change ctxbox itself; for daily use, install it elsewhere"
+        return Check("workspace", "warn", f"{scope.workspace.root} holds this installation, {advice}")
     if scope.workspace.writable:
         return Check("workspace", "ok", scope.workspace.root)
     return Check("workspace", "warn", f"{scope.workspace.root} holds your home folder, so it is read-only")
@@ -91,9 +95,8 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
     for language in LANGUAGES:
         try:
             runtime = services.setups.prepare(scope, Request(language=language, code="")).runtime
-            yield Check(
-                language.name, "ok", runtime.program + (f" with {runtime.kind}" if runtime.loader else "")
-            )
+            detail = f"{runtime.program} with {runtime.kind}" if runtime.loader else runtime.program
+            yield Check(language.name, "ok", detail)
         except Refusal as refusal:
             yield Check(language.name, "warn", str(refusal))
 
@@ -101,14 +104,15 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
 def _editors(services: Services, scope: Scope) -> Iterator[Check]:
     caller, installed = scope.caller, []
     for host, project in product(HOSTS, (None, scope.workspace.root)):
-        name = host + " --project" * bool(project)
+        name = f"{host} --project" if project else host
         try:
             state = install.state(host, project, caller.env, caller.home, services.paths.data)
         except (Refusal, OSError) as error:
             yield Check("editors", "warn", str(error))
             continue
-        installed += [name] * (state == "installed")
-        if state == "outdated":
+        if state == "installed":
+            installed.append(name)
+        elif state == "outdated":
             yield Check(
                 "editors", "warn", f"{host} is set up for another ctxbox; run `ctxbox install {name}`"
             )

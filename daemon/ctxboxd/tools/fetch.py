@@ -21,15 +21,16 @@ if TYPE_CHECKING:
     from ctxboxd.knowledge.store import Source
 
 
+_DAY = 86_400_000
+
+
 class FetchParams(Params, kw_only=True):
     url: Annotated[str, Meta(max_length=8000)]
     queries: Annotated[Queries, Meta(description="Search the page in the same call")] = []
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
     force: Annotated[bool, Meta(description="Ignore the cache")] = False
-    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in milliseconds; default 24 h")] = (
-        86_400_000
-    )
+    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in milliseconds; default 24 h")] = _DAY
 
 
 class FetchReply(SearchReply, kw_only=True):
@@ -59,11 +60,8 @@ async def _obtain(
     rules.check_host(url.host)
     cached, validators = None, {}
     for old in await trio.to_thread.run_sync(base.reader.sources, name):
-        if (old.kind, old.location, old.chunk_size) == (
-            "url",
-            wanted.location,
-            wanted.chunk_size,
-        ) and not params.force:
+        is_same_page = (old.kind, old.location, old.chunk_size) == ("url", wanted.location, wanted.chunk_size)
+        if is_same_page and not params.force:
             cached = old
             rules.check_host(fetch.parse_url(old.final_url).host)
             if 0 <= (age := time.time() - old.indexed) * 1000 < params.ttl:

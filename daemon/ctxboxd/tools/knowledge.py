@@ -41,7 +41,6 @@ async def with_base(
     services = call.services
     await services.library.load()
     from ctxboxd.knowledge.base import Permission
-    from ctxboxd.knowledge.store import Damaged
 
     def permission(now: Scope | None = None) -> Permission:
         now = now or services.scopes.resolve(call.caller)
@@ -54,10 +53,9 @@ async def with_base(
         generation = base.generation
         try:
             reply = await work(base, allowed)
-        except (Damaged, ExceptionGroup) as error:
-            if not isinstance(damage := first_cause(error), Damaged):
+        except Exception as error:
+            if not await base.recover(first_cause(error), generation):
                 raise
-            await base.recover(damage, generation)
             reply = await work(base, allowed)
         if notes := printable("\n".join(base.notes)):
             base.notes.clear()

@@ -11,6 +11,7 @@ from ctxboxd.runs.usage import HOST_LIMIT, Tally
 from ctxboxd.tools.base import Call, Operation, Params, Reply
 
 _BAR_WIDTH = 16
+_METHOD = f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."
 
 
 class StatsParams(Params, kw_only=True):
@@ -33,12 +34,9 @@ def _table(title: str, rows: dict[str, Tally], bars: bool) -> list[str]:
     lines = [f"{title:<20}{'calls':>7}{'produced':>10}{'returned':>10}{'saved':>10}"]
     for name, tally in rows.items():
         saved = tally.shown - tally.returned
-        sizes = (
-            human_size(tally.produced),
-            human_size(tally.returned),
-            "-" * (saved < 0) + human_size(abs(saved)),
-        )
-        bar = ("█" if saved > 0 else "░") * round(_BAR_WIDTH * abs(saved) / widest) * bars
+        sign, block = ("-", "░") if saved < 0 else ("", "█")
+        sizes = human_size(tally.produced), human_size(tally.returned), sign + human_size(abs(saved))
+        bar = block * round(_BAR_WIDTH * abs(saved) / widest) if bars else ""
         lines.append(f"{name:<20}{tally.calls:>7,}{''.join(f'{size:>10}' for size in sizes)}  {bar}".rstrip())
     return [*lines, ""]
 
@@ -49,16 +47,15 @@ async def stats(call: Call, params: StatsParams) -> Reply:
         for tool, tally in tools.items():
             for group in (total, by_tool[tool], by_day[day]):
                 group.add(tally)
-    method = (
-        f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."
-    )
-    tables = (
-        [*_table("tool", by_tool, params.bars), *_table("day", by_day | {"total": total}, params.bars)]
-        if by_day
-        else []
-    )
+    text = "No calls yet."
+    if by_day:
+        tables = [
+            *_table("tool", by_tool, params.bars),
+            *_table("day", by_day | {"total": total}, params.bars),
+        ]
+        text = "\n".join([*tables, _METHOD])
     return StatsReply(
-        text="\n".join([*tables, method]) if tables else "No calls yet.",
+        text=text,
         total=_figures(total),
         by_tool={name: _figures(tally) for name, tally in by_tool.items()},
         by_day={name: _figures(tally) for name, tally in by_day.items()},

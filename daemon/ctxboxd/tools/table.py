@@ -1,6 +1,19 @@
 """Every operation, by name."""
 
-from ctxboxd.tools import batch, doctor, execute, fetch, index, jobs, plain, read, rules, search, stats
+from ctxboxd.tools import (
+    batch,
+    doctor,
+    execute,
+    fetch,
+    index,
+    jobs,
+    plain,
+    read,
+    rules,
+    search,
+    sources,
+    stats,
+)
 
 OPERATIONS = {
     operation.name: operation
@@ -16,9 +29,9 @@ OPERATIONS = {
         plain.RUN_JAVASCRIPT,
         read.READ_BYTES,
         jobs.JOBS,
-        index.SOURCES,
-        index.WAIT,
-        index.PURGE,
+        sources.SOURCES,
+        sources.WAIT,
+        sources.PURGE,
         rules.CHECK,
         rules.LOG,
         stats.STATS,

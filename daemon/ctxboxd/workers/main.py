@@ -1,6 +1,7 @@
 """A worker: calls the functions that the daemon sends, one at a time."""
 
 import fcntl
+import gc
 import os
 import pickle
 import signal
@@ -24,6 +25,7 @@ def main() -> None:
     _die_with_daemon(lifeline)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The daemon drains first, then ends us.
     os.nice(niceness)
+    gc.set_threshold(50_000)  # The work makes many objects and few cycles.
     yield_when_memory_is_short()
     answers = open(os.dup(1), "wb")  # noqa: SIM115
     os.dup2(2, 1)  # A library that prints must not corrupt the answers.

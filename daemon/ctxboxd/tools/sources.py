@@ -1,0 +1,101 @@
+"""sources, sources.wait and purge: what a project has indexed, and removing it."""
+
+import time
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Struct
+
+from ctxboxd.digest.text import counted, printable
+from ctxboxd.errors import BadArguments, Refusal
+from ctxboxd.runs.store import run_number
+from ctxboxd.tools.base import Call, Operation, Params, Reply
+from ctxboxd.tools.knowledge import with_base
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+
+
+class Listed(Struct):
+    name: str
+    kind: str
+    location: str
+    documents: int
+    chunks: int
+    bytes: int
+    # None while it is incomplete.
+    indexed: float | None
+
+
+class SourcesReply(Reply, kw_only=True):
+    sources: list[Listed]
+    embedding: str | None
+
+
+def _describe(base: "KnowledgeBase") -> SourcesReply:
+    listed, lines = [], []
+    for source in base.reader.sources() if base.reader.exists() else ():
+        totals, location = base.reader.totals(source.name), source.final_url or source.location
+        listed.append(Listed(source.name, source.kind, location, *totals, source.indexed or None))
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(source.indexed))
+        lines.append(f"{source.name}  {source.kind}  {totals}  {when if source.indexed else 'incomplete'}")
+    if embedding := base.meaning.status():
+        lines.append(embedding)
+    text = printable("\n".join(lines)) or "Nothing is indexed in this project."
+    return SourcesReply(text=text, sources=listed, embedding=embedding)
+
+
+async def sources(call: Call, _params: Params) -> Reply:
+    return await with_base(call, await call.scope(), lambda base, _: trio.to_thread.run_sync(_describe, base))
+
+
+async def wait_for_embedding(call: Call, _params: Params) -> Reply:
+    async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
+        meaning = base.meaning
+        meaning.use(meaning.model, call.caller.env, retry=True)
+        while meaning.model and not meaning.done.is_set():
+            status = await trio.to_thread.run_sync(meaning.status)
+            call.progress.say(status or "")
+            with trio.move_on_after(1):
+                await meaning.done.wait()
+        status = await trio.to_thread.run_sync(meaning.status)
+        return Reply(text=printable(status or ""), failed=bool(meaning.problem))
+
+    return await with_base(call, await call.scope(), work)
+
+
+class PurgeParams(Params, kw_only=True):
+    source: str | None = None
+    runs: bool = False
+    all: bool = False
+
+
+async def purge(call: Call, params: PurgeParams) -> Reply:
+    if not (params.source or params.runs or params.all):
+        raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, or --all.")
+    scope, name, removed = await call.scope(), params.source or "", []
+    if params.runs or params.all or name.startswith("run:"):
+        numbers = [run_number(name) or 0] if name.startswith("run:") else None
+        count = await trio.to_thread.run_sync(call.services.runs.remove, scope.data, numbers)
+        removed.append(counted(count, "run"))
+
+    async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
+        listed = await trio.to_thread.run_sync(base.reader.sources)
+        names = [
+            source.name
+            for source in listed
+            if params.all or name.rstrip("/") in (source.name.rstrip("/"), source.location)
+        ]
+        if not names and not params.all:
+            raise Refusal(f"There is no source {name[:200]!r}. `ctxbox sources` lists them.")
+        await base.purge(names)
+        return Reply(text=f"removed {' and '.join([counted(len(names), 'source'), *removed])}")
+
+    if params.all or (name and not name.startswith("run:")):
+        return await with_base(call, scope, work)
+    return Reply(text=f"removed {removed[0]}")
+
+
+SOURCES = Operation("sources", "List the project's indexed sources.", Params, sources)
+WAIT = Operation("sources.wait", "Return when every chunk is embedded.", Params, wait_for_embedding)
+PURGE = Operation("purge", "Remove an indexed source, or kept runs.", PurgeParams, purge)
