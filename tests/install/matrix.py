@@ -89,6 +89,7 @@ def main():
             for way in options.only or ways:
                 with closing(new_user(python, built)) as box:
                     backend = follow_the_readme(box) if way == "readme" else install(box, way)
+                    assert backend == ("landlock" if way == "readme" else "bubblewrap"), backend
                     version, user = box.sh("python3 --version; id -un").splitlines()
                     print(f"{version}, as {user}, {way}: works, with {backend}", flush=True)
 

@@ -13,6 +13,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # These numbers are the same on every architecture.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
+_CLOSE_ON_EXEC = 1
 # Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
 _FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15
 
@@ -73,6 +74,13 @@ def enforce_seccomp(program: bytes) -> None:
 def drop_capabilities() -> None:
     """With no_new_privs set, even root can't win them back through exec."""
     _call("capset", struct.pack("=Ii", 0x20080522, 0), bytes(24))
+
+
+def memory_file(content: bytes) -> int:
+    """Portable builds of Python, such as conda's, lack os.memfd_create."""
+    descriptor = _call("memfd_create", b"ctxbox", _CLOSE_ON_EXEC)
+    os.pwrite(descriptor, content, 0)
+    return descriptor
 
 
 def adopt_orphans() -> None:

@@ -72,8 +72,7 @@ def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
     """What the job gets at each number, parked where putting one in place can't overwrite another."""
     descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
     for number, content in (spec.documents or {}).items():
-        descriptors[number] = os.memfd_create("ctxbox")
-        os.pwrite(descriptors[number], content, 0)
+        descriptors[number] = kernel.memory_file(content)
     if spec.ruleset:
         descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
     return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}
@@ -84,19 +83,25 @@ def _start(spec: Spec, passed: dict[int, int], cgroup: JobCgroup | None) -> int 
     try:
         descriptors = _descriptors(spec, passed)
         os.chdir(spec.cwd)
-        if spec.seccomp or cgroup:
-            return os.fork() or _confine_and_run(spec, descriptors, cgroup)
-        # Where nothing must happen between fork and exec, this saves copying the interpreter.
-        moves = [(os.POSIX_SPAWN_DUP2, at, to) for to, at in descriptors.items()]
-        return os.posix_spawn(
-            spec.argv[0], spec.argv, spec.env, file_actions=moves, setsid=True, setsigdef=_IGNORED
-        )
+        job = None if spec.seccomp or cgroup else _spawn(spec, descriptors)
+        return job or os.fork() or _confine_and_run(spec, descriptors, cgroup)
     except (OSError, ValueError) as error:
         _complain(passed[2], spec, error)
         return None
     finally:
         for descriptor in (*passed.values(), *descriptors.values()):
             os.close(descriptor)
+
+
+def _spawn(spec: Spec, descriptors: dict[int, int]) -> int | None:
+    """Where nothing must happen between fork and exec, this saves copying the interpreter."""
+    moves = [(os.POSIX_SPAWN_DUP2, at, to) for to, at in descriptors.items()]
+    try:
+        return os.posix_spawn(
+            spec.argv[0], spec.argv, spec.env, file_actions=moves, setsid=True, setsigdef=_IGNORED
+        )
+    except NotImplementedError:
+        return None  # Portable builds of Python, such as conda's, lack `setsid` here.
 
 
 def _complain(stderr: int, spec: Spec, error: BaseException) -> None:
