@@ -68,13 +68,15 @@ def small_disk(box):
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_full_disk(small_disk, restarts):
     box = small_disk
+    box.configure({"limits.standbys": 0})  # One that leaves would free a little space.
     box.call("ctx_index", {"content": "tamarind", "source": "note"})
+    wait_until(lambda: not any(path.stat().st_size for path in box.data.glob("projects/*/*-wal")))
     done = box.run("shell", "seq 2000000; echo link step died; exit 3")
     assert done.returncode == 3 and "link step died" in done.stdout and "No space left" in done.stdout
     if restarts:
-        wait_until(lambda: not any(path.stat().st_size for path in box.data.glob("projects/*/*-wal")))
         box.cli("daemon", "stop")
-        box.command("sh", "-c", f"rm {box.data}/projects/*/*-shm; cat /dev/zero > {box.data}/ballast")
+        box.sh(f"rm -f {box.data}/projects/*/*-shm")
+    box.command("sh", "-c", f"cat /dev/zero > {box.data}/ballast")
     assert "space" in box.refused("shell", "echo more")
     assert "space" in box.call_error("ctx_index", {"content": "more words " * 50_000})
     assert box.found("tamarind") == ["note"] and "1000" in box.cli("read", "run:1", "--lines", "1000").stdout

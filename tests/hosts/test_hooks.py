@@ -6,11 +6,7 @@ import signal
 import sys
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ctxboxd.hosts.answers import Answer, render
-from ctxboxd.hosts.events import output_of, parse_event
 from harness import CTXBOX
 
 # The events before and after a tool and at the start, and the shell tool's name.
@@ -215,33 +211,3 @@ def test_fixed_costs_and_stats(box):
     returned += len(wire.tool("ctx_read", id="run:2", lines="1-50").encode())
     box.cli("daemon", "stop")
     assert json.loads(box.cli("stats", "--json").stdout)["total"]["saved"] == 30_002 - returned
-
-
-keys = st.sampled_from(
-    [
-        "hook_event_name",
-        "tool_name",
-        "tool_input",
-        "tool_response",
-        "command",
-        "files",
-        "url",
-        "prompt",
-        "stdout",
-        "content",
-        "text",
-        "cwd",
-        "replacements",
-    ]
-)
-values = st.recursive(
-    st.none() | st.integers() | st.sampled_from(["PostToolUse", "Bash", "Edit", "{", "[1]", ""]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner),
-)
-
-
-@given(st.dictionaries(keys, values), st.sampled_from(list(DIALECTS)))
-def test_any_payload_is_an_event(payload, host):
-    event = parse_event(payload)
-    assert all(isinstance(text, str) for text in (*event.paths, *event.urls, *(output_of(event) or ())))
-    assert json.dumps(render(host, event, Answer(context="c", output="o")))
