@@ -4,9 +4,10 @@ import re
 
 import msgspec
 
+from contract.snapshot import recorded
 from ctxbox.parser import build_parser, subcommands
-from ctxboxd.config.layers import _leaves
-from ctxboxd.config.schema import Settings
+from ctxboxd.config.layers import USER_ONLY, _leaves
+from ctxboxd.config.schema import Limits, Settings
 from ctxboxd.runtimes.languages import find_language
 from ctxboxd.tools.table import OPERATIONS
 from harness import REPOSITORY
@@ -48,3 +49,28 @@ def test_the_tests_that_the_security_page_names_exist():
     sources = "".join(path.read_text() for path in (REPOSITORY / "tests").rglob("test_*.py"))
     named = re.findall(r"`(test_\w+)`", page("security.md"))
     assert named and [name for name in named if f"def {name}(" not in sources] == []
+
+
+def test_every_result_field_is_listed():
+    for name, method in recorded()["methods"].items():
+        row = next(line for line in page("protocol.md").splitlines() if re.search(rf"^\|[^|]*`{name}`", line))
+        assert [
+            field for field in method["result"].keys() - {"text", "failed"} if f"`{field}`" not in row
+        ] == []
+
+
+def test_the_listed_defaults_of_limits_are_the_real_ones():
+    units = {"": 1, "MiB": 1 << 20, "GiB": 1 << 30}
+    rows = re.findall(r"(?m)^\| `limits\.(\w+)`( \*)? \| (\d+) ?(\w*) \|", page("configuration.md"))
+    assert {key: int(number) * units[unit] for key, _, number, unit in rows} == msgspec.to_builtins(Limits())
+    assert {("limits", key) for key, star, _, _ in rows if star} == USER_ONLY
+
+
+def test_links_and_named_commands_lead_somewhere():
+    for path in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", path.read_text()):
+            headings = re.findall(r"(?m)^#+ (.*)", (path.parent / file if file else path).read_text())
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (path.name, file, anchor)
+        for package, module in re.findall(r"python -m (\w+)\.(\w+)", path.read_text()):
+            assert (REPOSITORY / f"tests/{package}/{module}.py").exists()

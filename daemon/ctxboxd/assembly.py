@@ -49,8 +49,7 @@ class Daemon:
         setups = Setups(self._stage, backends, self._runtimes)
         scopes = Scopes(paths, config, self._watch_from_thread)
         queue, runs = JobQueue(), RunStore(scopes.projects_dir)
-        clock, pattern_workers = WaryClock(), WorkerPool(4, share=3)
-        checker = Checker(pattern_workers)
+        clock, checker = WaryClock(), Checker()
         self._retention = Retention(runs, config, clock)
         jobs = Jobs(
             Runner(self._stage, setups, self._standbys, checker), queue, scopes, runs, self._retention
@@ -73,7 +72,7 @@ class Daemon:
             library=Library(f"{paths.data}/models"),
             usage=Usage(f"{paths.data}/usage.json"),
             digest_workers=WorkerPool(min(os.cpu_count() or 1, 4)),
-            pattern_workers=pattern_workers,
+            pattern_workers=WorkerPool(4, share=3),
         )
         self._server = Server(self._services, self._lifetime, claim)
         self._search_folders: set[str] = set()
@@ -95,6 +94,7 @@ class Daemon:
                 services.background.run,
                 services.digest_workers.retire_idle,
                 services.pattern_workers.retire_idle,
+                services.checker.retire_idle,
             ):
                 chores.start_soon(kept_going, chore)
             await self._server.serve(listener)

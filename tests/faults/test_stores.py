@@ -9,6 +9,8 @@ from contextlib import closing
 
 import pytest
 
+from ctxboxd.runs.record import Record
+from ctxboxd.runs.store import RunStore
 from harness import wait_until
 
 
@@ -106,3 +108,23 @@ def test_a_run_made_while_the_clock_was_behind_is_kept(box):
         os.utime(folder, (time.time() - 400 * 86400,) * 2)
     wait_until(lambda: box.pid and not list(box.data.glob("projects/other-*/runs/1")))
     assert "later" in box.cli("read", "run:2").stdout
+
+
+def test_a_run_from_the_future_neither_keeps_old_runs_nor_evicts_new_ones(tmp_path):
+    runs, day = RunStore(str(tmp_path)), 86400
+    for project, ages in {"a": (-365, 30, 30, 30), "b": (0, 0), "c": (-365, -365)}.items():
+        for age in ages:
+            kept = runs.begin(f"{tmp_path}/{project}", Record(number=0, language="", title="", started=0))
+            runs.end(kept)
+            os.utime(kept.folder, (time.time() - age * day,) * 2)
+    runs.prune(time.time() - 14 * day, most_bytes=1 << 30)
+    assert [len(list(runs.newest_first(f"{tmp_path}/{project}"))) for project in "abc"] == [0, 2, 2]
+
+
+def test_a_rebuild_that_fails_is_tried_again(box):
+    path = indexed_and_stopped(box)
+    DAMAGE["junk"](path)
+    (obstacle := path.with_name("knowledge.db.new")).mkdir()
+    assert "knowledge.db.new" in box.call_error("ctx_search", {"queries": "tamarind"}) and path.exists()
+    obstacle.rmdir()
+    wait_until(lambda: box.found("tamarind") == ["a.md"])

@@ -9,7 +9,11 @@ import subprocess
 import sys
 
 import pytest
+import trio
+import trio.testing
 
+from ctxboxd.chores import kept_going
+from ctxboxd.rpc.link import Link
 from harness import unavailable, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")
@@ -104,6 +108,7 @@ def test_a_read_only_data_folder(make_box):
     box.sh(f"chmod -R u+w {box.data} || true")
     assert box.ok("shell", "echo ok") == "ok"
     wait_until(lambda: box.found("medlar") == ["a.md"])
+    assert "warning" not in box.cli("search", "medlar").stdout
 
 
 def test_no_daemon_can_start_in_a_read_only_data_folder(make_box):
@@ -165,6 +170,35 @@ def test_a_client_that_stops_reading(box):
             wire.ask("run_python", {"caller": box.caller, "code": "print('x' * 120000)"}, number)
         assert box.ok("shell", "echo ok") == "ok"
         assert {wire.receive()["id"] for _ in range(12)} == set(range(12))
+
+
+def test_a_client_that_never_reads_again_is_dropped(caplog):
+    async def stall():
+        ours, theirs = trio.socket.socketpair()
+        with ours, theirs:
+            link = Link(trio.SocketStream(ours))
+            await link.send("x" * 5_000_000)
+            return link.alive.cancel_called
+
+    assert trio.run(stall, clock=trio.testing.MockClock(autojump_threshold=0.1))
+    assert "a client read nothing for 60 s" in caplog.text
+
+
+def test_a_bug_in_background_work_is_logged_and_the_work_resumes(caplog):
+    attempts = []
+
+    async def chore():
+        attempts.append(trio.current_time())
+        if len(attempts) == 1:
+            raise ZeroDivisionError
+        await trio.sleep_forever()
+
+    async def daemon():
+        with trio.move_on_after(60):
+            await kept_going(chore)
+
+    trio.run(daemon, clock=trio.testing.MockClock(autojump_threshold=0))
+    assert len(attempts) == 2 and "ZeroDivisionError" in caplog.text
 
 
 def test_twenty_clients_start_at_once(make_box):

@@ -6,6 +6,8 @@ import pytest
 
 from ctxboxd.config.layers import parse_layer
 from ctxboxd.errors import Refusal
+from ctxboxd.hosts.events import parse_event
+from ctxboxd.hosts.judging import Judge
 from fuzz import live
 from fuzz.targets import DENYING, PROJECT, TARGETS, policy
 from harness import http_server
@@ -47,6 +49,29 @@ def test_a_script_that_would_take_too_long_to_judge_is_refused():
     for code in ("|" * 50_000, doubling, f"x={'a' * 4000}; echo {'$x' * 100_000}"):
         decision = DENYING.on_script("shell", code, PROJECT)
         assert decision.effect == "deny" and "can't be checked" in decision.explanation
+
+
+def test_a_hook_still_sees_the_plain_commands_of_a_tangled_script():
+    command = "|" * 50_000 + "\nshipit now; if A=1 ctxbox trust; then :; fi"
+    judge = Judge(
+        parse_event({"tool_name": "Bash", "tool_input": {"command": command}}), DENYING, PROJECT, "/"
+    )
+    assert judge.denial().subject == "shipit now" and "only the user" in judge.widening("/nowhere/config")
+
+
+@pytest.mark.parametrize(
+    ("language", "code", "effect"),
+    [
+        ("javascript", "/* don't touch src/*.js */ execSync('shipit a')", "deny"),
+        ("javascript", "/[/*]/.test(a); execSync('shipit a')", "deny"),
+        ("javascript", "/* old:\nexecSync('shipit a')\nfor src/*.js */ 1", "allow"),
+        ("shell", "{,shipit,a}", "deny"),
+        ("shell", "cat > a <<E\n" + "x $(date\n) y\n" * 300 + "E", "allow"),
+        ("shell", "cat > a <<E\nx $(date\nshipit a) y\nE", "deny"),
+    ],
+)
+def test_bounding_the_work_changes_no_decision(language, code, effect):
+    assert DENYING.on_script(language, code, PROJECT).effect == effect
 
 
 def test_patterns_in_a_projects_own_files_are_bounded():

@@ -75,6 +75,7 @@ def follow_the_readme(box):
     assert box.sh(first, cwd=clone).endswith("\n42\n")
     said = box.sh(second, cwd=clone)
     assert "ctxbox is installed in claude-code" in said and "bubblewrap closes these gaps" in said, said
+    assert "holds this installation" in said
     return check_the_main_job(box, clone / ".venv/bin/ctxbox")
 
 

@@ -20,7 +20,7 @@ NOTES = {
 
 
 def best(box, query):
-    return [hit["source"] for hit in box.call("ctx_search", {"queries": query})["results"][0]["hits"]][:1]
+    return box.found(query)[:1]
 
 
 def index_notes(box):
@@ -74,6 +74,11 @@ def test_meaning_helps_and_names_and_other_languages_do_not_suffer(online):
     box.configure({"search.model": "~/model"})
     assert "6 of 6" in index_notes(box).stdout and best(box, "vehicle wheels") == ["car"]
     assert len(list(box.data.glob("projects/*/vectors-*.db"))) == 2
+
+    box.cli("daemon", "stop")
+    for path in box.data.glob("projects/*/vectors-*"):
+        path.write_bytes(b"junk" * 5000)
+    assert "6 of 6" in index_notes(box).stdout and list(box.data.glob("projects/*/vectors-*.damaged-*"))
 
     box.cli("daemon", "stop")
     box.write(box.home / "model/onnx/model_quantized.onnx", "junk")

@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
-import msgspec
 import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.errors import Refusal, first_cause
-from ctxboxd.files import read_small, write_atomically
 from ctxboxd.knowledge import store, writer
 from ctxboxd.knowledge.changes import changes_for
 from ctxboxd.knowledge.hits import Found
@@ -64,14 +62,12 @@ class KnowledgeBase:
         self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
         self._workers = workers
         self.meaning = Meaning(self.path, engines)
-        # The sources on disk, kept apart from the store so that a damaged one can be rebuilt.
-        self._list_file = f"{folder}/sources.json"
         self._turns: dict[str, trio.Lock] = {}
         self._scans: dict[str, Scan] = {}
         self._stale: set[str] = set()
         self._everything_stale = True
-        # Whether the last refresh failed, so that the next search must try again.
-        self._is_behind = False
+        # The warning about the last refresh, if that failed. The next search then tries again.
+        self._behind: str | None = None
         self._wake, self._fresh = trio.Event(), trio.Event()
         self._gate_seen: ReadGate | None = None
         # Without a watcher, a search compares the files first, but not again before this time.
@@ -178,10 +174,8 @@ class KnowledgeBase:
         self.meaning.wake()
 
     def _write_list(self) -> set[str]:
-        on_disk = [replace(source, indexed=0) for source in self.reader.sources() if source.is_on_disk]
-        with suppress(OSError):
-            if read_small(self._list_file) != (content := msgspec.json.encode(on_disk)):
-                write_atomically(self._list_file, content)
+        on_disk = [source for source in self.reader.sources() if source.is_on_disk]
+        store.write_list(self.path, on_disk)
         return {source.name for source in on_disk}
 
     async def recover(self, error: BaseException, generation: int) -> bool:
@@ -198,11 +192,7 @@ class KnowledgeBase:
 
     async def _start_anew(self, damage: Damaged) -> None:
         """Sets the store aside, and makes a new one from the files on disk."""
-        aside = await trio.to_thread.run_sync(self.reader.set_aside)
-        with suppress(msgspec.MsgspecError):
-            listed = await trio.to_thread.run_sync(read_small, self._list_file)
-            for source in msgspec.json.decode(listed or b"[]", type=list[Source]):
-                await self.define(source)
+        aside = await trio.to_thread.run_sync(self.reader.start_anew)
         note = (
             f"{damage} It was set aside as {os.path.basename(aside)}. "
             "Files and folders are indexed again; text and pages must be given again."
@@ -241,8 +231,7 @@ class KnowledgeBase:
     async def freshen(self, gate: ReadGate, seconds: float) -> bool:
         """Waits a little for known changes to be taken in. Whether they all were."""
         unwatched = self._watcher.problem and time.monotonic() > self._next_comparison
-        if (self._gate_seen is not None and gate != self._gate_seen) or unwatched or self._is_behind:
-            self._is_behind = False
+        if (self._gate_seen is not None and gate != self._gate_seen) or unwatched or self._behind:
             self.mark_stale()
         self._gate_seen = gate
         with trio.move_on_after(0 if self._long_jobs else seconds):
@@ -271,9 +260,14 @@ class KnowledgeBase:
         with suppress(Refusal, OSError):
             if await self.recover(error, generation):
                 return
-        self._is_behind = True
-        log.warning("can't refresh %s: %r", self.path, error)
-        self.notes[f"warning: changed files could not be indexed, so hits may be out of date. {error}"] = None
+        warning = f"warning: changed files could not be indexed, so hits may be out of date. {error}"
+        if warning != self._behind:
+            log.warning("can't refresh %s: %r", self.path, error)
+        self._behind = warning
+
+    def take_notes(self) -> list[str]:
+        notes, self.notes = list(self.notes), {}
+        return [*notes, self._behind] if self._behind else notes
 
     async def _refresh(self) -> None:
         started = time.monotonic()
@@ -281,11 +275,13 @@ class KnowledgeBase:
             names, everything = self._stale, self._everything_stale
             self._stale, self._everything_stale = set(), False
             if self.permission is None or not await trio.to_thread.run_sync(self.reader.exists):
+                self._behind = None
                 break
             allowed = await trio.to_thread.run_sync(self.permission)
             for source in await trio.to_thread.run_sync(self.reader.sources):
                 if source.is_on_disk and (everything or source.name in names):
                     await self._refresh_source(source.name, allowed)
+            self._behind = None
             self._next_comparison = time.monotonic() + min(
                 time.monotonic() - started, _MOST_UNCOMPARED_SECONDS
             )

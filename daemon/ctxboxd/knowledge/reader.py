@@ -52,12 +52,10 @@ class Reader:
         with self._lock:
             self._close()
 
-    def set_aside(self) -> str:
-        with self._lock:
+    def start_anew(self) -> str:
+        with self._lock, store.explained(self.path):
             self._close()
-            aside = store.set_aside(self.path)
-            store.create(self.path)
-        return aside
+            return store.start_anew(self.path)
 
     def _close(self) -> None:
         for searcher in self._idle:

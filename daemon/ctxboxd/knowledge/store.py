@@ -8,9 +8,10 @@ from urllib.parse import quote
 
 import apsw
 import msgspec
+from msgspec.structs import replace
 
 from ctxboxd.errors import Refusal
-from ctxboxd.files import damaged_name
+from ctxboxd.files import damaged_name, read_small, write_atomically
 
 FORMAT = 1
 FILE_NAME = "knowledge.db"
@@ -124,20 +125,60 @@ def check_before_opening(path: str) -> None:
     _check_format(int.from_bytes(header[60:64], "big"), path)
 
 
-def create(path: str) -> None:
-    """The store appears whole, so a file without a format can only be a damaged one."""
+def _draft(path: str) -> str:
+    """A new store beside `path`, with the sources that are on disk defined and still to be indexed."""
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     draft = f"{path}.new"
-    for leftover in (draft, f"{draft}-journal", f"{path}-wal", f"{path}-shm"):
-        with suppress(FileNotFoundError):
-            os.unlink(leftover)
+    _remove(draft, f"{draft}-journal")
     os.close(os.open(draft, os.O_CREAT | os.O_WRONLY, 0o600))
     with closing(apsw.Connection(draft)) as db:
         db.pragma("auto_vacuum", "incremental")
         with db:
             db.execute(_SCHEMA)
+            for source in _listed(path):
+                define(db, source)
         db.pragma("journal_mode", "wal")
+    return draft
+
+
+def _remove(*paths: str) -> None:
+    for path in paths:
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def create(path: str) -> None:
+    """The store appears whole, so a file without a format can only be a damaged one."""
+    draft = _draft(path)
+    _remove(f"{path}-wal", f"{path}-shm")
     os.rename(draft, path)
+
+
+def start_anew(path: str) -> str:
+    """Where the old store went. It stays in place unless the new one is ready."""
+    draft = _draft(path)
+    aside = set_aside(path)
+    os.rename(draft, path)
+    return aside
+
+
+def _list_file(path: str) -> str:
+    return f"{os.path.dirname(path)}/sources.json"
+
+
+def _listed(path: str) -> list[Source]:
+    try:
+        return msgspec.json.decode(read_small(_list_file(path)) or b"[]", type=list[Source])
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+
+
+def write_list(path: str, on_disk: list[Source]) -> None:
+    """Kept apart from the store, so that a damaged one can be rebuilt."""
+    unfinished = [replace(source, indexed=0) for source in on_disk]
+    with suppress(OSError):
+        if _listed(path) != unfinished:
+            write_atomically(_list_file(path), msgspec.json.encode(unfinished))
 
 
 def connect(path: str) -> apsw.Connection:
@@ -181,6 +222,10 @@ def writing(db: apsw.Connection) -> Iterator[None]:
         if db.in_transaction:
             db.execute("ROLLBACK")
         raise
+
+
+def define(db: apsw.Connection, source: Source) -> None:
+    db.execute("REPLACE INTO sources VALUES (?, ?)", (source.name, msgspec.json.encode(source).decode()))
 
 
 def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:

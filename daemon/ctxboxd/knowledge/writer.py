@@ -107,10 +107,6 @@ def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> Non
     db.execute("INSERT OR IGNORE INTO words SELECT value FROM json_each(?)", (listed,))
 
 
-def _define(db: apsw.Connection, source: Source) -> None:
-    db.execute("REPLACE INTO sources VALUES (?, ?)", (source.name, msgspec.json.encode(source).decode()))
-
-
 def put_text(
     path: str, source: Source, data: bytes, media_type: str = "", charset: str | None = None
 ) -> None:
@@ -120,7 +116,7 @@ def put_text(
     document = _prepare(source.name, len(data), text, source.chunk_size)
     with _opened(path) as db, store.writing(db):
         _delete(db, source.name)
-        _define(db, source)
+        store.define(db, source)
         _insert(db, source.name, [document])
 
 
@@ -148,7 +144,7 @@ def put_files(
     documents = [item for item in read if isinstance(item, _Document)]
     with _opened(path) as db, store.writing(db):
         _delete(db, source.name, [*gone, *(document.name for document in documents)])
-        _define(db, source)
+        store.define(db, source)
         _insert(db, source.name, documents)
         for file in (item for item in read if isinstance(item, File)):
             values = (file.stamp, file.path, source.name, file.name)
@@ -158,7 +154,7 @@ def put_files(
 
 def define(path: str, source: Source) -> None:
     with _opened(path) as db, store.writing(db):
-        _define(db, source)
+        store.define(db, source)
 
 
 def purge(path: str, names: list[str]) -> None:

@@ -12,7 +12,8 @@ UNKNOWN_VARIABLE = "${ctxbox_unknown}"
 _DOUBLE, _SINGLE, _BACKTICK = (rf"(?<!\\){quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "\"'`")
 _ONE_LINE = "|".join(rf"(?<!\\){quote}(?:[^{quote}\\\n]|\\.)*+{quote}" for quote in "'\"")
 _TRIPLE = r"""\"\"\".*?\"\"\"|'''.*?'''"""
-_HASH, _SLASHES = r"(?<!\$)#[^\n]*", r"//[^\n]*|/\*(?:(?!/\*).)*?\*/"
+_BLOCK = r"/\*.*?(?:\*/|(?P<unclosed>\Z))"
+_HASH, _SLASHES = r"(?<!\$)#[^\n]*", rf"//[^\n]*|{_BLOCK}"
 _BARE = r"(?<![\w.$>:])(?<!def )(?<!sub )(?<!function )"
 
 # For each language: its comments, its strings, and the calls that start a process.
@@ -86,6 +87,15 @@ def _scanner(language: str, aliases: str, imported: str) -> re.Pattern[str]:
     return re.compile(f"(?P<call>{call})|(?P<quoted>{quoted})|{string}|{comment}", re.DOTALL)
 
 
+def _tokens(scanner: re.Pattern[str], code: str) -> Iterator[re.Match[str]]:
+    for match in scanner.finditer(code):
+        if match.lastgroup == "unclosed":  # So it is no comment, and nor is any /* after it.
+            rest = re.compile(scanner.pattern.replace(_BLOCK, "(?!)"), re.DOTALL)
+            yield from rest.finditer(code, match.start())
+        else:
+            yield match
+
+
 def _literal(language: str, token: str) -> str:
     start = re.match(r"""([^'"`]*)(\"\"\"|'''|.)""", token)
     assert start
@@ -136,7 +146,7 @@ def commands_in(language: str, code: str) -> Iterator[str]:
     scanner = _scanner(
         language, "|".join(sorted({a or b for a, b in aliases[:3]})), "|".join(sorted(set(imported)))
     )
-    for match in scanner.finditer(code):
+    for match in _tokens(scanner, code):
         if call := match["call"]:
             takes_a_script = language == "php" and "proc_open" not in call
             yield _arguments(

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import dropwhile, takewhile
 from os.path import join, normpath
 from typing import NamedTuple
 
@@ -59,7 +60,24 @@ def analyse(language: str, code: str, cwd: str | None, home: str) -> Analysis:
         walker.script(Word(code), language)
     except (RecursionError, TooTangled):
         walker.found.too_tangled = True
+        # A hook can't refuse for that alone, so it still needs what can be seen at a glance.
+        glanced = (list(dropwhile(_precedes_command, words)) for words in rough_commands(code))
+        walker.found.commands += [Command(words, [], None, True) for words in glanced if words]
     return walker.found
+
+
+def _precedes_command(word: Word) -> bool:
+    return word.text in _KEYWORDS or bool(ASSIGNMENT.match(word.text))
+
+
+def _up_to_its_close(substitution: str) -> str:
+    """Whole lines, until as many parentheses have closed as opened."""
+    size = depth = 0
+    for line in substitution.split("\n"):
+        size, depth = size + len(line) + 1, depth + line.count("(") - line.count(")")
+        if depth <= 0:
+            break
+    return substitution[: size - 1]
 
 
 class _Walker:
@@ -158,10 +176,7 @@ class _Walker:
             if isinstance(found, str):
                 self.script(Word(found))
             else:
-                rest = text[found : found + 4000]
-                line = rest.partition("\n")[0]
-                closes_on_its_line = line.count("(") <= line.count(")")
-                self.script(Word(line if closes_on_its_line else rest), first_substitution=True)
+                self.script(Word(_up_to_its_close(text[found : found + 4000])), first_substitution=True)
 
     def _words(self, nodes: list[Node]) -> list[Word]:
         return words_of(nodes, self._source, self._variables.get)
@@ -226,9 +241,7 @@ class _Walker:
 
     def _command(self, words: list[Word], assignments: list[str], node: Node | None) -> None:
         self._effort.spend(5 + len(words))
-        start = 0
-        while start < len(words) and (words[start].text in _KEYWORDS or ASSIGNMENT.match(words[start].text)):
-            start += 1
+        start = len(list(takewhile(_precedes_command, words)))
         assignments = [*assignments, *(word.text for word in words[:start] if "=" in word.text)]
         if not (words := words[start:]):
             return

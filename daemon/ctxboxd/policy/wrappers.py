@@ -225,7 +225,7 @@ def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
 def rough_commands(text: str) -> Iterator[list[Word]]:
     """For text that the grammar can't parse: whatever stands between separators may be a command."""
     for piece in re.split(r"[\n;&|()`]", text):
-        piece = re.sub(r"^\s*\{([^\s,]++,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
+        piece = re.sub(r"^\s*\{([^\s,]*+,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
         try:
             words = shlex.split(piece[:2000], comments=True)
         except ValueError:

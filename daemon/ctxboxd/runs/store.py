@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import accumulate
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from ctxboxd.files import read_text_or_empty, write_atomically
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.runs.record import Kept, Record, load, save
 
+_CLOCK_SLACK = 600
 _RUN_ID = re.compile(r"(?:run:)?(\d{1,15})")
 
 
@@ -35,6 +37,8 @@ def _is_newer(folder: str) -> bool:
         load(folder)
     except Refusal:
         return True
+    except OSError:
+        pass
     return False
 
 
@@ -45,15 +49,17 @@ class _OnDisk(NamedTuple):
     size: int
 
 
-def _on_disk(project: str) -> Iterator[_OnDisk]:
-    ended = 0.0
-    for number in _numbers(f"{project}/runs"):
-        with suppress(FileNotFoundError, NotADirectoryError):
+def _on_disk(project: str) -> list[_OnDisk]:
+    """Whatever the clock said, no run is from the future, or older than the one before it."""
+    runs, following = [], time.time()
+    future = following + _CLOCK_SLACK
+    for number in reversed(_numbers(f"{project}/runs")):
+        with suppress(OSError):
             folder = os.stat(path := f"{project}/runs/{number}")
             blocks = folder.st_blocks + sum(entry.stat().st_blocks for entry in os.scandir(path))
-            # A later run is never the older one, whatever the clock said.
-            ended = max(ended, folder.st_mtime)
-            yield _OnDisk(ended, number, project, blocks * 512)
+            following = following if folder.st_mtime > future else folder.st_mtime
+            runs.append(_OnDisk(following, number, project, blocks * 512))
+    return list(accumulate(reversed(runs), lambda last, run: run._replace(ended=max(last.ended, run.ended))))
 
 
 class RunStore:

@@ -57,7 +57,6 @@ async def with_base(
             if not await base.recover(first_cause(error), generation):
                 raise
             reply = await work(base, allowed)
-        if notes := printable("\n".join(base.notes)):
-            base.notes.clear()
+        if notes := printable("\n".join(base.take_notes())):
             reply.text = shorten(f"{notes}\n{reply.text}", max(scope.settings.budget(), size_of(reply.text)))
         return reply

@@ -16,15 +16,21 @@ _SECONDS = 30
 
 
 class Checker:
-    def __init__(self, workers: WorkerPool) -> None:
-        self._workers = workers
+    def __init__(self) -> None:
+        # A hook that is kept waiting steps aside, so each kind of check leaves a worker for the others.
+        self._workers = WorkerPool(4, niceness=0, share=2)
+
+    async def retire_idle(self) -> None:
+        await self._workers.retire_idle()
 
     async def run(self, code: str, check: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         if len(code) <= _LONG_SCRIPT:
             return await trio.to_thread.run_sync(check, *arguments)
         with trio.move_on_after(_SECONDS):
-            return await self._workers.run(check, *arguments)
-        raise Refusal(f"The script couldn't be checked against the rules in {_SECONDS} s. Split it up.")
+            return await self._workers.run(check, *arguments, owner=check.__name__)
+        raise Refusal(
+            f"The script couldn't be checked against the rules in {_SECONDS} s. Split it up, or try again."
+        )
 
     def run_from_thread(self, code: str, check: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         if len(code) <= _LONG_SCRIPT:
