@@ -26,7 +26,7 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
     assert live.crashes(box, 900, seed=1) == []
 
 
-# At this size a quadratic step would take hours, so these need no clock: the suite would never end.
+# At this size a quadratic step takes minutes or hours, which shows without a clock.
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "end"),
     [
@@ -35,6 +35,7 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
         ("scripts", b'"', b'\\"', b""),
         ("scripts", b"", b'r#"%x(qx{/*', b""),
         ("chunking", b"", b'\\"/* ', b""),
+        ("shell", b"", b"\\ab{", b"$x,"),
         ("proxy", b"", b" ", b"\0"),
         ("hooks", b"", b"/a", b""),
         ("settings", b"", b"a.", b"a=1"),

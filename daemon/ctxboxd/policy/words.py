@@ -109,18 +109,25 @@ def assigned_value(node: Node | None, variable: Lookup) -> str:
 
 def words_of(nodes: list[Node], source: bytes, variable: Lookup) -> list[Word]:
     words: list[Word] = []
-    previous = None
-    for node in nodes:
-        word, raw = _value(node, variable, quoted=False), text_of(node)
-        if raw == "~" or raw.startswith("~/"):
-            word = word._replace(text=variable("HOME", UNKNOWN) + word.text[1:])
-        # The grammar splits a word at a line continuation, where the shell joins it.
-        if words and previous and not source[previous.end_byte : node.start_byte].replace(b"\\\n", b""):
-            earlier = words.pop()
-            word = Word(earlier.text + word.text, earlier.exact and word.exact)
-        previous = node
-        words += _expanded(word, is_quoted=node.type == "string" or "'" in raw or '"' in raw)
+    for touching in _touching(nodes, source):
+        parts = [_value(node, variable, quoted=False) for node in touching]
+        text, first = "".join(part.text for part in parts), text_of(touching[0])
+        if first == "~" or first.startswith("~/"):
+            text = variable("HOME", UNKNOWN) + text[1:]
+        is_quoted = all(node.type == "string" or re.search("['\"]", text_of(node)) for node in touching)
+        words += _expanded(Word(text, all(part.exact for part in parts)), is_quoted)
     return words
+
+
+def _touching(nodes: list[Node], source: bytes) -> list[list[Node]]:
+    """The grammar splits some words that the shell doesn't, as at a line continuation."""
+    groups: list[list[Node]] = []
+    for node in nodes:
+        if groups and not source[groups[-1][-1].end_byte : node.start_byte].replace(b"\\\n", b""):
+            groups[-1].append(node)
+        else:
+            groups.append([node])
+    return groups
 
 
 def _expanded(word: Word, is_quoted: bool) -> list[Word]:
