@@ -8,13 +8,14 @@ import signal
 import sys
 import time
 import traceback
+from itertools import pairwise
 
 from fuzz.targets import TARGETS
 
-SMALL, LARGE = 4000, 40_000
-# Ten times the input may take this many times as long, unless it is quick anyway.
-MOST_RATIO, QUICK_SECONDS = 30, 0.3
-PATIENCE_SECONDS = 5
+# A shape is reported only if its cost outgrows its size at both steps. The shell's parser does so at the
+# first, until its time allowance, which is linear, cuts it short.
+SIZES = (4000, 40_000, 200_000)
+MOST_EXCESS, QUICK_SECONDS, PATIENCE_SECONDS = 3, 0.3, 30
 
 
 class TooSlow(BaseException):
@@ -49,9 +50,10 @@ def shapes(target, chance):
 
 def problem_with(target, shape):
     try:
-        for _ in range(2):  # Once may be noise.
-            small, large = cost(target, shape, SMALL), cost(target, shape, LARGE)
-            if large < QUICK_SECONDS or large < MOST_RATIO * small:
+        costs = [cost(target, shape, SIZES[0])]
+        for smaller, size in pairwise(SIZES):
+            costs.append(cost(target, shape, size))
+            if costs[-1] < max(QUICK_SECONDS, costs[-2] * MOST_EXCESS * size / smaller):
                 return None
     except (TooSlow, Exception) as error:
         ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "ctxboxd" in frame.filename]
@@ -60,7 +62,7 @@ def problem_with(target, shape):
             if ours
             else repr(error)
         )
-    return f"{small:.2f} s, then {large:.2f} s"
+    return ", then ".join(f"{seconds:.2f} s" for seconds in costs)
 
 
 def main(seconds="60", *names):
