@@ -59,6 +59,11 @@ def stamp(path: str) -> Stamp:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
+def inode_of(path: str) -> int | None:
+    """Tells a file or folder from another that has taken its name."""
+    return found[0] if (found := stamp(path)) else None
+
+
 def open_regular(path: str, flags: int = 0) -> BinaryIO:
     """Open a file for reading. A FIFO or device that a script put there is an error, not a hang."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)

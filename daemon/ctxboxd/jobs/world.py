@@ -4,7 +4,7 @@ import glob
 import os
 from functools import lru_cache
 
-from ctxboxd.files import Stamp, parents, stamp
+from ctxboxd.files import Stamp, inode_of, parents, stamp
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Setup
 from ctxboxd.sandbox.landlock import Landlock
@@ -15,10 +15,6 @@ _READ_AT_START = {
     # Bun also lists the directory.
     "bun": ("node_modules", "package.json", "tsconfig.json", "bunfig.toml", "."),
 }
-
-
-def _identity(path: str) -> int | None:
-    return found[0] if (found := stamp(path)) else None
 
 
 @lru_cache(64)
@@ -49,5 +45,5 @@ def world_of(scope: Scope, setup: Setup, argv: list[str]) -> object:
         closed = (*plan.private, *(item.path for item in plan.hidden))
         watched += sorted({folder for path in closed for folder in parents(path)})
     # A folder that was deleted and made again is another folder to a process that is already in it.
-    places = map(_identity, (setup.cwd, *plan.writable, *plan.shared_tmp))
+    places = map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))
     return setup, scope.config.policy, scope.settings.limits, argv, [*places], [*map(stamp, watched)]

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from ctxbox.paths import Paths, make_private_dir
+from ctxboxd.files import inode_of
 
 
 class Claim:
@@ -45,25 +46,18 @@ class Claim:
         listener.bind(path)
         os.chmod(path, 0o600)
         listener.listen(1024)
-        self._bound = _inode(path)
+        self._bound = inode_of(path)
         return listener
 
     def holds_lock(self) -> bool:
         """False once the data folder has been deleted: another daemon may then start."""
-        return _inode(self._paths.lock) == os.fstat(self._lock).st_ino
+        return inode_of(self._paths.lock) == os.fstat(self._lock).st_ino
 
     def lost_socket(self) -> bool:
-        return self._bound is not None and _inode(self._paths.socket) != self._bound
+        return self._bound is not None and inode_of(self._paths.socket) != self._bound
 
     def unbind(self) -> None:
         if self._bound is not None and self.holds_lock() and not self.lost_socket():
             with suppress(OSError):
                 os.unlink(self._paths.socket)
         self._bound = None
-
-
-def _inode(path: str) -> int | None:
-    try:
-        return os.stat(path).st_ino
-    except OSError:
-        return None

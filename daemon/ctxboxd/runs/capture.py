@@ -7,7 +7,7 @@ import trio
 
 from ctxboxd.digest.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
-from ctxboxd.files import stamp
+from ctxboxd.files import inode_of
 from ctxboxd.masking import StreamMask
 from ctxboxd.runs.record import Segment, Tail
 
@@ -123,8 +123,7 @@ class Capture:
         """Blocks. Gives the notes that the reply must carry."""
         self.stdout.finish()
         self.stderr.finish()
-        found = stamp(self.folder)
-        self.is_deleted = found is None or found[0] != os.fstat(self.descriptor).st_ino
+        self.is_deleted = inode_of(self.folder) != os.fstat(self.descriptor).st_ino
         os.close(self.descriptor)
         if self.is_deleted:
             return [
