@@ -77,7 +77,7 @@ def _call(options: Namespace) -> int:
     params = _json_argument(options.params)
     if not isinstance(params, dict):
         raise ClientError("""The parameters must be a JSON object, such as '{"language": "sh"}'.""")
-    print(json.dumps(call(options.method, params), ensure_ascii=False))
+    print(json.dumps(call(options.method, params, reader="tool"), ensure_ascii=False))
     return 0
 
 

@@ -117,8 +117,11 @@ def connect(paths: Paths, mcp: Json | None = None) -> Connection:
     raise ClientError(f"The daemon keeps stopping: {last_log_line(paths)} (see {paths.log})")
 
 
-def call(method: str, params: Json, on_progress: Callable[[Json], None] | None = None) -> Any:
-    params = {"caller": caller(), **params}
+def call(
+    method: str, params: Json, on_progress: Callable[[Json], None] | None = None, reader: str = "command"
+) -> Any:
+    """With `reader` as "tool", the reply suggests calls of tools in place of commands."""
+    params = {"caller": {**caller(), "reader": reader}, **params}
     if on_progress:
         params["_meta"] = {"progressToken": 1}
     while True:

@@ -94,6 +94,7 @@ def _add_running(command: _Commands) -> None:
     read.add_argument("--context", type=int, metavar="N", help="lines around each match")
     read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
     read.add_argument("--stream", choices=["stdout", "stderr"], help="only this stream")
+    read.add_argument("--encoding", metavar="NAME", help="of output that isn't UTF-8, such as gbk")
     read.add_argument("--stop", action="store_true", help="end a background job first")
     for replier in (run, batch, read):
         _add_budget(replier)

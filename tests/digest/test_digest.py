@@ -9,8 +9,8 @@ from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.severity import ERROR, FATAL, assess
+from ctxboxd.digest.stream import stream_of
 from ctxboxd.digest.text import clean
-from streams import stream_of
 
 
 def never():

@@ -14,6 +14,7 @@ from ctxboxd.config.layers import combine, parse_layer
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import Report, compose
+from ctxboxd.digest.stream import stream_of
 from ctxboxd.digest.text import printable
 from ctxboxd.errors import Refusal
 from ctxboxd.hosts.answers import Answer, render
@@ -41,7 +42,6 @@ from ctxboxd.runtimes.seeding import seeding_commands
 from ctxboxd.sandbox.planner import tmp_entries
 from ctxboxd.sandbox.protected import commands_in, restrictions_in
 from ctxboxd.sandbox.requests import PIECE_BYTES, Denied, checked_addresses, feed, target_of
-from streams import stream_of
 
 HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
 

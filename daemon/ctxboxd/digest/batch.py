@@ -1,13 +1,16 @@
 """One reply for several runs, and the lines in them that match queries."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ctxboxd.digest.layout import numbered
-from ctxboxd.digest.ranking import Patterns, Ranked, rank
+from ctxboxd.digest.excerpts import excerpt
+from ctxboxd.digest.hints import read_name
+from ctxboxd.digest.log.patterns import Patterns
+from ctxboxd.digest.log.sampling import Sample, sample
+from ctxboxd.digest.quoting import numbered
 from ctxboxd.digest.reply import Report, compose, whole_reply
-from ctxboxd.digest.sampling import excerpt, sample
-from ctxboxd.digest.terms import mark, pattern_of, terms_of
+from ctxboxd.digest.terms import mark, pattern_of, relevance, terms_of
 from ctxboxd.digest.text import counted, printable, shorten, size_of
 
 _LEAST_DIGEST = 260
@@ -27,7 +30,10 @@ class Item(NamedTuple):
 class Hit(NamedTuple):
     report: Report
     stream: str
-    line: Ranked
+    line: Sample
+    relevance: float
+    # Whether many of the matching lines are like this one.
+    is_routine: bool
 
 
 def matching_lines(
@@ -42,12 +48,17 @@ def matching_lines(
             sampled = sample(stream, terms, wanted, out_of_time)
             complete &= not sampled.unread
             holding = [item for item in sampled.samples if wanted.search(item.text)]
-            hits += [Hit(report, stream.name, line) for line in rank(holding, Patterns(holding), wanted)]
+            texts, weights = [item.text for item in holding], [item.weight for item in holding]
+            patterns, repeats = Patterns(list(zip(texts, weights, strict=True))), Counter[str]()
+            for item in holding:
+                repeats[patterns.of(item.text)] += item.weight
+            for item, score in zip(holding, relevance(texts, wanted, weights), strict=True):
+                hits.append(Hit(report, stream.name, item, score, repeats[patterns.of(item.text)] > 10))
 
     def held(hit: Hit) -> int:
         return len({match.lastindex for match in wanted.finditer(hit.line.text)})
 
-    hits.sort(key=lambda hit: (-held(hit), -round(hit.line.relevance, 1), hit.line.count > 10))
+    hits.sort(key=lambda hit: (-held(hit), -round(hit.relevance, 1), hit.is_routine))
     return hits, complete
 
 
@@ -57,7 +68,7 @@ def query_section(reports: list[Report], query: str, budget: int, out_of_time: C
     partial = "" if complete else " (partial: no time was left to read it all)"
     asked = shorten(printable(" ".join(query.split())), 60)
     title = f'## query "{asked}"{"" if hits else ": no matching line"}{partial}'
-    room, width = budget - size_of(title) - 50, max(80, min(300, budget // 3))
+    room, width = budget - size_of(title) - 55, max(80, min(300, budget // 3))
     chosen: dict[str, dict[int, str]] = {}
     for hit in hits[:_MOST_HITS]:
         place = hit.report.id + (" stderr:" if hit.stream == "stderr" else ":")
@@ -71,7 +82,7 @@ def query_section(reports: list[Report], query: str, budget: int, out_of_time: C
     for place, found in chosen.items():
         lines += [place, *(found[number] for number in sorted(found))]
     if len(hits) > sum(map(len, chosen.values())):
-        lines.append("  … more lines match: use ctx_read with grep")
+        lines.append(f"  … more lines match: use {read_name(reports[0].reader)} with grep")
     return shorten("\n".join(lines), budget)
 
 
@@ -105,8 +116,8 @@ def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_tim
     statuses = _status_lines(items, (budget - len(summary)) * (2 if queries else 3) // 4)
     if len(statuses) < len(items):
         summary += f"; {len(items) - len(statuses)} not listed (see `ctxbox jobs --all`)"
-    if any(report.stdout.size or report.stderr.size for report in reports.values()):
-        summary += "; ctx_read opens each run"
+    if printed := [report for report in reports.values() if report.stdout.size or report.stderr.size]:
+        summary += f"; {read_name(printed[0].reader)} opens each run"
     room = budget - size_of(summary) - sum(size_of(line) + 1 for line in statuses.values())
 
     sections = []

@@ -1,13 +1,13 @@
 """Reading kept text by lines or by pattern, a budget at a time."""
 
-import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ctxboxd.digest.layout import numbered
-from ctxboxd.digest.sampling import excerpt
+from ctxboxd.digest.excerpts import excerpt
+from ctxboxd.digest.hints import Reader, read_call
+from ctxboxd.digest.quoting import numbered
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean, counted, head, shorten, size_of
 from ctxboxd.errors import BadArguments
@@ -21,12 +21,9 @@ class Selection(NamedTuple):
     context: int = 2
     # Where to begin in the first line, in characters: for a line longer than a reply.
     column: int = 0
-
-
-def read_call(**arguments: str | int) -> str:
-    """A call of ctx_read, as an agent would write it. Empty arguments are left out."""
-    given = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in arguments.items() if value)
-    return f"ctx_read({', '.join(given)})"
+    # How the text was decoded, and who asks. The call that reads on depends on both.
+    encoding: str = ""
+    reader: Reader = "tool"
 
 
 def parse_range(text: str | None, total: int) -> tuple[int, int]:
@@ -154,7 +151,7 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
     # The smaller goes first, so that the larger can use what it leaves.
     for index, stream in enumerate(sorted(reached, key=lambda stream: stream.size)):
         share = room // (len(reached) - index)
-        page = _Page(share - _FOOTER_BYTES - size_of(name))
+        page = _Page(share - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
         first, last = ranges[stream.name]
         title = [f"{stream.name}:"] if len(streams) > 1 or stream.name == "stderr" else []
         if pattern:
@@ -165,7 +162,8 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
         footer = []
         if page.resume:
             which = stream.name if stream.name in ("stdout", "stderr") else ""
-            more = f"more: {read_call(id=name, stream=which, **page.resume)}"
+            call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
+            more = f"more: {call}"
             footer = [f"{more} with the same grep" if pattern else more]
         sections[stream.name] = shorten("\n".join([*title, *page.lines, *footer]), share - 1)
         room -= size_of(sections[stream.name]) + 1

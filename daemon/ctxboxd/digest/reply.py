@@ -3,14 +3,20 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.digest import digest
-from ctxboxd.digest.reading import read_call
+from ctxboxd.digest.hints import Reader, read_call
+from ctxboxd.digest.log.digest import FindEarlier, rerun_line
+from ctxboxd.digest.question import Question, Room
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
+from ctxboxd.digest.terms import terms_of
 from ctxboxd.digest.text import clean, counted, human_size, printable, shorten, size_of
 
 # Colours and redraws can make output many times longer than what it shows.
 _WORTH_CLEANING = 1 << 18
+# A failure's reply goes past this size, or past this share of a larger budget, only for strong evidence.
+_USUAL_BYTES, _USUAL_SHARE = 4450, 0.54
 
 
 class Report(NamedTuple):
@@ -21,6 +27,10 @@ class Report(NamedTuple):
     stdout: Stream
     stderr: Stream
     notes: list[str]
+    reader: Reader = "tool"
+    script: str = ""
+    # Finds the last run of the same script.
+    find_earlier: FindEarlier = lambda: None
 
     @property
     def headline(self) -> str:
@@ -33,9 +43,8 @@ class Report(NamedTuple):
         cut = f"partial: {human_size(lost)} from the middle wasn't kept (limits.outputBytes)"
         return [*([cut] if lost else []), *map(printable, self.notes)]
 
-
-def read_hint(run_id: str, stream: str = "stdout", lines: str = "") -> str:
-    return read_call(id=run_id, stream="" if stream == "stdout" else stream, lines=lines)
+    def read_hint(self, stream: str = "stdout", lines: str = "") -> str:
+        return read_call(self.reader, self.id, stream="" if stream == "stdout" else stream, lines=lines)
 
 
 def small_text(stream: Stream) -> str | None:
@@ -59,7 +68,7 @@ def _stderr_line(report: Report) -> str:
         return f"stderr: {lines[0]}"
     worst = max(reversed(lines), key=lambda line: assess(line[:300])[0], default="")
     such_as = f', such as "{shorten(worst, 160)}"' if worst else ""
-    return f"stderr: {counted(stderr.lines, 'line')}{such_as} · {read_hint(report.id, 'stderr')}"
+    return f"stderr: {counted(stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
 
 
 def whole_reply(report: Report, budget: int, with_status: bool = False) -> str | None:
@@ -80,16 +89,41 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
 def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
+    question = Question(terms_of(intent), report.succeeded, report.script, out_of_time)
     if (whole := whole_reply(report, budget, with_status)) is not None:
-        return whole
+        if report.succeeded:
+            return whole
+        headline, _, rest = whole.partition("\n")
+        since = rerun_line(
+            [report.stdout, report.stderr], question, report.find_earlier, budget - size_of(whole) - 1
+        )
+        return _join(headline, since, rest) if since else whole
     notes = shorten("\n".join(report.all_notes), budget // 2)
-    most_lines = report.stdout.lines + report.stderr.lines
-    longest_hint = f"more: {read_hint(report.id, 'stderr', f'{most_lines}0-{most_lines}0-')}"
-    room = budget - size_of(_join(report.headline, notes, longest_hint)) - 1
-    body = digest([report.stdout, report.stderr], intent, room, out_of_time)
-    if body.focus:
-        stream, line = body.focus
-        hint = read_hint(report.id, stream, f"{max(1, line - 5)}-{line + 25}")
-    else:
-        hint = read_hint(report.id, "stdout" if report.stdout.size else "stderr")
-    return shorten(_join(report.headline, body.text, notes, f"more: {hint}"), budget)
+    most_lines = max(report.stdout.lines, report.stderr.lines) + 25
+    longest_hint = f"more: {report.read_hint('stderr', f'{most_lines}-{most_lines}')}"
+    room = budget - size_of(_join(report.headline, notes, longest_hint))
+    unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
+    body = digest(
+        report.stdout,
+        report.stderr,
+        question,
+        Room(max(room - unusual, room // 2), room),
+        report.find_earlier,
+    )
+    hint = f"more: {report.read_hint(body.stream, body.read_on)}"
+    return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
+
+
+def with_encoding_notes(report: Report) -> Report:
+    """A reply shows bytes that aren't UTF-8 as U+FFFD, so it must say how to read them."""
+    notes = []
+    for stream in (report.stdout, report.stderr):
+        if encoding := foreign_encoding(stream):
+            which = "" if stream.name == "stdout" else stream.name
+            call = read_call(report.reader, report.id, stream=which, encoding=encoding)
+            notes.append(f"note: {stream.name} isn't UTF-8. If it is {encoding}, read it with {call}")
+        elif encoding is not None:
+            notes.append(
+                f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text"
+            )
+    return report._replace(notes=[*notes, *report.notes])

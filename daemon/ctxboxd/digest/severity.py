@@ -39,7 +39,7 @@ _LEVELS = (
     (WARNING, _words("warn(?:ings?)?|deprecated")),
 )
 _MARKED_ERROR = re.compile(
-    r"\b[A-Z]\w*(?:Error|Exception|Sanitizer)(?::| \[|$)|^E {2,}\S|^\W{0,8}[✗✘✖×✕❌●] |\*\*\* "
+    r"\b[A-Z]\w*(?:Error|Exception|Sanitizer)(?:[:)]| \[|$)|^E {2,}\S|^\W{0,8}[✗✘✖×✕❌●] |\*\*\* "
     r'|(?:" |(?:status|code)"?[=:] ?|[A-Z]{3} /\S* )5\d\d\b|(?i:exit(?:ed)?(?: with)? (?:code|status))[ :=]+[1-9]'
     r"|错误|失败|异常|エラー|失敗|오류|실패|致命"
 )
@@ -47,6 +47,7 @@ _PASSING = re.compile(
     r"^\W{0,12}(?:ok|PASS|RUN|OK|Subtest)\b|[✓✔√]|\b(?:PASSED|XFAIL|SKIPPED)\b|\.\.\. ?(?:ok|skipped|ignored)\b|\sok$"
 )
 _FAILING = re.compile(r"\b(?:FAIL|FAILED|FATAL)\b|\b[1-9]\d* (?:failed|failing|errors?)\b")
+_VERDICT = re.compile(r"\bFAIL(?:ED|URE)?\b")
 _NONE_OF_THEM = re.compile(
     r"(?i)\b(?:0|no|without) (?:\w+ )?(?:errors?|fail\w*|warnings?|vulnerabilities|critical)\b"
     r'|(?:errors?|err|fail\w*|warnings?|exception|fatal)"?\s*[=: ]\s*(?:0\b|null|nil|<nil>|none|false|""|\[\])'
@@ -77,8 +78,10 @@ def assess(line: str) -> tuple[float, int]:
             weighed = base + _emphasis(text, match)
             if weighed > level:
                 level, position = weighed, match.start()
-    # What a line is labelled outranks what it goes on to mention.
+    # What a line is labelled outranks what it goes on to mention, short of a verdict.
     label = _LEVELS[-1][1].search(text, 0, position) or _CHATTY.search(text, 0, position)
+    if label and _VERDICT.search(text):
+        return level, position
     return (max(min(level - 1, ERROR - 0.5), min(level, WARNING)) if label else level), position
 
 

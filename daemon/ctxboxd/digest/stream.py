@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ctxboxd.digest.text import clean
 
 BLOCK_BYTES = 1 << 20
+# Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.
+_MOST_HELD_BYTES, _MOST_HELD_LINES = 16 << 20, 500_000
 
 
 class Block(NamedTuple):
@@ -31,6 +33,21 @@ class Stream(NamedTuple):
     ends_line: bool
     lost_bytes: int = 0
 
+    def opening(self, size: int) -> bytes:
+        return next(self.blocks(), Block(1, b"")).data[:size]
+
+    def all_lines(self) -> list[str] | None:
+        """Every line as a terminal would show it, or None if there are too many or some weren't kept."""
+        if self.lost_bytes or self.size > _MOST_HELD_BYTES or self.lines > _MOST_HELD_LINES:
+            return None
+        lines: list[str] = []
+        for block in self.blocks():
+            first, *others = clean(block.data).split("\n")
+            if block.first_line == len(lines):  # The next piece of a huge line.
+                first = lines.pop() + first
+            lines += [first, *others]
+        return lines if len(lines) == self.lines else None
+
 
 def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
     """Regroup consecutive bytes at line ends."""
@@ -48,3 +65,15 @@ def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
             pending = pending[end:]
     if pending:
         yield Block(first_line, pending)
+
+
+def stream_of(name: str, data: bytes, first_line: int = 1) -> Stream:
+    """A stream that is held in memory."""
+
+    def blocks() -> Iterator[Block]:
+        pieces = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))
+        return to_blocks(pieces, first_line)
+
+    ends_line = data.endswith(b"\n")
+    lines = first_line + data.count(b"\n") - (ends_line or not data)
+    return Stream(name, blocks, len(data), lines, ends_line)

@@ -4,6 +4,8 @@ import re
 
 # Colours and cursor moves; then titles, links and other strings; then the short escapes.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+# Progress displays also go back to the start of the line by moving the cursor, or by erasing the line.
+_RETURN = re.compile(r"\x1b\[(?:[01]?G|\d{2,4}D|2K(?=[^\r\n\x1b]))")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _OVERSTRIKE = re.compile(r"[^\x08\n]\x08")
 
@@ -13,7 +15,7 @@ def clean(data: bytes) -> str:
     text = data.decode(errors="replace")
     if not _CONTROL.search(text):
         return text
-    text = _OVERSTRIKE.sub("", _ESCAPE.sub("", text))
+    text = _OVERSTRIKE.sub("", _ESCAPE.sub("", _RETURN.sub("\r", text)))
     if "\r" in text:
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
     return _CONTROL.sub("", text.replace("\0", "␀"))

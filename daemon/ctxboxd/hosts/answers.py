@@ -5,6 +5,7 @@ No format here can say "allow": that would skip the editor's own prompts.
 
 from typing import Any, NamedTuple
 
+from ctxboxd.digest.text import size_of
 from ctxboxd.hosts.events import Event, Json, unwrapped
 
 
@@ -23,6 +24,17 @@ def takes_advice_before(host: str) -> bool:
 
 def replaces_output(host: str, event: Event) -> bool:
     return host != "vscode" and (host != "cursor" or event.tool == "mcp")
+
+
+def would_show_whole(host: str, event: Event, text: str) -> bool:
+    """Whether the editor, with its default settings, passes this much of a tool's output to the model."""
+    if host == "opencode":
+        return size_of(text) <= 50 * 1024 and text.count("\n") < 2000
+    if host == "claude-code":
+        # It cuts a longer result before the hook sees it, and then names the file that has the rest.
+        was_cut = isinstance(event.response, dict) and "persistedOutputPath" in event.response
+        return not was_cut and len(text) <= (30_000 if event.tool == "shell" else 50_000)
+    return len(text) <= 40_000
 
 
 def _in_shape_of(response: Any, text: str) -> Any:

@@ -22,7 +22,7 @@ from ctxboxd.masking import mask
 from ctxboxd.policy.grants import secret_values
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record, State, title_of
+from ctxboxd.runs.record import SCRIPT_START, Kept, Record, State, script_key, title_of
 from ctxboxd.runs.store import RunStore
 
 
@@ -114,7 +114,7 @@ class Jobs:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(self._end, scope, request, staged, kept, capture, outcome)
                 self._retention.note_run(capture.size, scope.settings.limits.run_bytes)
-        return kept._replace(tails=capture.tails()), capture.size
+        return kept._replace(tails=capture.tails(), script=request.code[:SCRIPT_START]), capture.size
 
     def _begin(self, scope: Scope, request: Request) -> tuple[Staged, Kept, Capture]:
         timeout, notes = time_limit(scope, request)
@@ -131,6 +131,13 @@ class Jobs:
             background=request.background,
             timeout=timeout,
             notes=notes,
+            script_key=script_key(
+                request.language.name,
+                request.code,
+                scope.workspace.root,
+                scope.start_directory(request.cwd),
+                request.path,
+            ),
         )
         with ExitStack() as undo:
             undo.callback(staged.abandon)

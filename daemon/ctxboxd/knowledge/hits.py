@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 import msgspec
 
+from ctxboxd.digest.hints import Reader
 from ctxboxd.digest.terms import pattern_of
 from ctxboxd.digest.text import clean, head, printable, shorten, size_of
 
 _WIDEST, _NARROWEST = 1000, 60
-_FOOTER = "ctx_read(id, lines) opens a hit"
+_FOOTERS = {
+    "tool": "ctx_read(id, lines) opens a hit",
+    "command": "ctxbox read SOURCE --lines RANGE opens a hit",
+}
 
 
 class Hit(msgspec.Struct, rename="camel"):
@@ -80,10 +84,10 @@ def _fitting(placed: list[_Placed], room: int) -> int:
     return sum(cost <= room for cost in costs)
 
 
-def render(found: list[Found], budget: int) -> str:
+def render(found: list[Found], budget: int, reader: Reader) -> str:
     """Snippets shrink before hits are dropped, and the last hits of each query go first."""
     titles = [_title(item.answer) for item in found]
-    room = budget - sum(size_of(title) + 1 for title in titles) - len(_FOOTER) - 45
+    room = budget - sum(size_of(title) + 1 for title in titles) - len(_FOOTERS[reader]) - 45
     ranks = sorted((rank, query) for query, item in enumerate(found) for rank in range(len(item.answer.hits)))
     heading_size = 200 if room > 300 * len(ranks) else 60
     hits = ((query, found[query].answer.hits[rank]) for rank, query in ranks)
@@ -103,4 +107,4 @@ def render(found: list[Found], budget: int) -> str:
         lines += [title, *(f"{item.label}\n{item.hit.snippet}" for item in shown if item.query == query)]
     if dropped:
         lines.append(f"… {len(dropped)} more hits didn't fit the budget")
-    return shorten("\n".join([*lines, _FOOTER] if shown else lines), budget)
+    return shorten("\n".join([*lines, _FOOTERS[reader]] if shown else lines), budget)

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+from typing import Literal
 
 from msgspec import Struct
 
@@ -15,6 +16,8 @@ class Caller(Struct, kw_only=True):
     roots: list[str] = []
     # The pid of the process that started the client: it ties an editor's hooks to its MCP server.
     parent: int = 0
+    # Whether replies should suggest calls of tools, or commands to type.
+    reader: Literal["tool", "command"] = "tool"
 
     def __post_init__(self) -> None:
         if not self.cwd.startswith("/") or "\0" in self.cwd:

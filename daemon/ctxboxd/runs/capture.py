@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import trio
 
-from ctxboxd.digest.sampling import lines_holding
+from ctxboxd.digest.log.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
 from ctxboxd.files import inode_of
 from ctxboxd.masking import StreamMask

@@ -4,6 +4,7 @@ A segment is named STREAM.OFFSET.LINE, after its first byte's place in the strea
 a run that was cut short reads as well as any other. Everything here blocks.
 """
 
+import hashlib
 import os
 import re
 from collections.abc import Iterator
@@ -12,14 +13,14 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ctxboxd.digest.reply import Report
-from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, to_blocks
+from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
 from ctxboxd.digest.text import printable, shorten
 from ctxboxd.errors import Refusal
 from ctxboxd.files import read_small, write_atomically
 from ctxboxd.masking import mask
 
 FORMAT = 1
+SCRIPT_START = 4000
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
@@ -38,6 +39,8 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
     seconds: float = 0.0
     timeout: int = 0
     notes: list[str] = []
+    # Equal for runs of the same script in the same place. Empty for a run that has no such key.
+    script_key: str = ""
 
     @property
     def id(self) -> str:
@@ -63,6 +66,11 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
 def title_of(text: str, secrets: tuple[str, ...]) -> str:
     return shorten(printable(" ".join(mask(text, secrets)[:400].split())), 120)
+
+
+def script_key(*parts: str | None) -> str:
+    """`parts` are the script, and all that says where it ran."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 class Segment(NamedTuple):
@@ -159,24 +167,17 @@ class Tail(NamedTuple):
     data: bytes
     first_line: int
 
-    def as_stream(self, name: str) -> Stream:
-        ends_line = self.data.endswith(b"\n")
-        lines = self.first_line + self.data.count(b"\n") - (ends_line or not self.data)
-        return Stream(
-            name, partial(to_blocks, [self.data], self.first_line), len(self.data), lines, ends_line
-        )
-
 
 class Kept(NamedTuple):
     folder: str
     record: Record
     # In place of output that could not be stored.
     tails: tuple[Tail, Tail] | None = None
+    # The start of the script, for the reply that follows the run. It is never stored.
+    script: str = ""
 
-    def report(self) -> Report:
-        record = self.record
+    def streams(self) -> list[Stream]:
+        """stdout and stderr, as they were printed."""
         if self.tails:
-            stdout, stderr = self.tails[0].as_stream("stdout"), self.tails[1].as_stream("stderr")
-        else:
-            stdout, stderr = open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")
-        return Report(record.id, record.status, record.succeeded, stdout, stderr, record.notes)
+            return [stream_of("stdout", *self.tails[0]), stream_of("stderr", *self.tails[1])]
+        return [open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")]

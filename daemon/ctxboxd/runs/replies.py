@@ -4,11 +4,15 @@ import time
 from collections.abc import Callable
 
 from ctxboxd.digest.batch import Item, compose_batch, query_section
+from ctxboxd.digest.conversion import decoded, with_rows_as_lines
+from ctxboxd.digest.hints import Reader
+from ctxboxd.digest.log.digest import EarlierRun
 from ctxboxd.digest.reading import Selection
-from ctxboxd.digest.reply import compose
+from ctxboxd.digest.reply import Report, compose, with_encoding_notes
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean, head, shorten, size_of, tail
 from ctxboxd.runs.record import Kept
+from ctxboxd.runs.store import last_run_of_same_script
 from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
 
 
@@ -18,23 +22,63 @@ def _timer(seconds: float) -> Callable[[], bool]:
     return lambda: time.thread_time() > deadline
 
 
-def run_reply(kept: Kept, intent: str, budget: int, seconds: float) -> str:
-    return compose(kept.report(), intent, budget, _timer(seconds))
+def _readable(kept: Kept) -> list[Stream]:
+    return [with_rows_as_lines(stream) for stream in kept.streams()]
 
 
-def batch_reply(runs: list[tuple[str, Kept | str]], queries: list[str], budget: int, seconds: float) -> str:
-    items = [Item(label, run if isinstance(run, str) else run.report()) for label, run in runs]
+def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
+    record = kept.record
+
+    def find_earlier() -> EarlierRun | None:
+        # What a run didn't reach before it was stopped would seem to be mended.
+        earlier = last_run_of_same_script(kept) if record.state in ("exited", "captured") else None
+        return earlier and EarlierRun(earlier.record.id, _readable(earlier))
+
+    stdout, stderr = streams
+    return Report(
+        record.id,
+        record.status,
+        record.succeeded,
+        stdout,
+        stderr,
+        record.notes,
+        reader,
+        kept.script,
+        find_earlier,
+    )
+
+
+def _report_as_printed(kept: Kept, reader: Reader) -> Report:
+    return with_encoding_notes(_report(kept, reader, _readable(kept)))
+
+
+def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> str:
+    return compose(_report_as_printed(kept, reader), intent, budget, _timer(seconds))
+
+
+def batch_reply(
+    runs: list[tuple[str, Kept | str]], reader: Reader, queries: list[str], budget: int, seconds: float
+) -> str:
+    items = [
+        Item(label, run if isinstance(run, str) else _report_as_printed(run, reader)) for label, run in runs
+    ]
     return compose_batch(items, queries, budget, _timer(seconds))
 
 
-def search_reply(kept: Kept, queries: list[str], budget: int) -> str:
-    report, out_of_time = kept.report(), _timer(PATTERN_SECONDS)
+def search_reply(kept: Kept, reader: Reader, queries: list[str], budget: int) -> str:
+    report, out_of_time = _report(kept, reader, _readable(kept)), _timer(PATTERN_SECONDS)
     share = max(budget // len(queries) - 1, 100)
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
 
 def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int) -> str:
-    report = kept.report()
+    if encoding := selection.encoding:
+        streams = [
+            decoded(item, encoding) if stream in (None, item.name) else item for item in kept.streams()
+        ]
+        report = _report(kept, selection.reader, [with_rows_as_lines(item) for item in streams])
+    else:
+        report = _report_as_printed(kept, selection.reader)
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]
     headline = "\n".join([report.headline, *(shorten(note, 300) for note in report.all_notes)])
     return read_streams(report.id, headline, streams, selection, budget)
@@ -42,8 +86,8 @@ def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int
 
 def cut_streams(kept: Kept, limit: int) -> tuple[str, str]:
     """Each stream within `limit`, and a notice: its start and its end, since failures come last."""
-    report = kept.report()
-    return _cut(report.stdout, report.id, limit), _cut(report.stderr, report.id, limit)
+    stdout, stderr = _readable(kept)
+    return _cut(stdout, kept.record.id, limit), _cut(stderr, kept.record.id, limit)
 
 
 def _cut(stream: Stream, run_id: str, limit: int) -> str:

@@ -17,7 +17,7 @@ from ctxboxd.files import read_text_or_empty, write_atomically
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.runs.record import Kept, Record, load, save
 
-_CLOCK_SLACK = 600
+_CLOCK_SLACK, _MOST_LOOKED_BACK = 600, 300
 _RUN_ID = re.compile(r"(?:run:)?(\d{1,15})")
 
 
@@ -40,6 +40,18 @@ def _is_newer(folder: str) -> bool:
     except OSError:
         pass
     return False
+
+
+def last_run_of_same_script(kept: Kept) -> Kept | None:
+    """Among the few hundred runs before it, and only one that ran to its end."""
+    runs, record = os.path.dirname(kept.folder), kept.record
+    earlier = [number for number in _numbers(runs) if number < record.number] if record.script_key else []
+    for number in reversed(earlier[-_MOST_LOOKED_BACK:]):
+        with suppress(Refusal, OSError):
+            other = load(f"{runs}/{number}")
+            if other and other.script_key == record.script_key and other.state in ("exited", "captured"):
+                return Kept(f"{runs}/{number}", other)
+    return None
 
 
 class _OnDisk(NamedTuple):

@@ -86,7 +86,15 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
     seconds = min((digest_seconds(run) for _, run in runs if isinstance(run, Kept)), default=0)
     text = await sized_call(
-        call, scope, size, batch_reply, runs, params.queries, scope.settings.budget(params.budget), seconds
+        call,
+        scope,
+        size,
+        batch_reply,
+        runs,
+        call.caller.reader,
+        params.queries,
+        scope.settings.budget(params.budget),
+        seconds,
     )
     results = [
         CommandResult(label, error=run)

@@ -6,6 +6,7 @@ from typing import Annotated, TypeVar, TypeVarTuple
 import trio
 from msgspec import Meta
 
+from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.text import shorten
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
@@ -78,11 +79,12 @@ async def sized_call(
     return await services.digest_workers.run(function, *arguments, owner=scope.data)
 
 
-def _started_text(record: Record) -> str:
+def _started_text(record: Record, reader: Reader) -> str:
     minutes = record.timeout / 60_000
     lifetime = f"{minutes:g} min" if minutes >= 2 else f"{record.timeout / 1000:g} s"
     started = f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops"
-    return "\n".join([started, f'read: ctx_read(id="{record.id}") · stop: add stop=true', *record.notes])
+    stop = "stop=true" if reader == "tool" else "--stop"
+    return "\n".join([started, f"read: {read_call(reader, record.id)} · stop: add {stop}", *record.notes])
 
 
 async def execute(call: Call, params: ExecuteParams) -> Reply:
@@ -98,9 +100,11 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
     budget = scope.settings.budget(params.budget)
     if params.background:
         kept = await call.services.background.start(scope, request)
-        return reply_for(kept, shorten(_started_text(kept.record), budget))
+        return reply_for(kept, shorten(_started_text(kept.record, call.caller.reader), budget))
     kept, size = await call.services.jobs.run(scope, request)
-    text = await sized_call(call, scope, size, run_reply, kept, params.intent, budget, digest_seconds(kept))
+    text = await sized_call(
+        call, scope, size, run_reply, kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
+    )
     return reply_for(kept, text)
 
 
@@ -108,7 +112,7 @@ _RUNS_CODE = {"openWorldHint": False}
 EXECUTE = Operation(
     "ctx_execute",
     "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
-    "may print a lot: short output comes back whole, long output as its errors, rare lines and summary, and all of "
+    "may print a lot: short output comes back whole, long output as its failures by cause, summary or outline, and all of "
     "it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR (gone after "
     "the run); there is no network unless the user has allowed it.",
     ExecuteParams,

@@ -111,7 +111,13 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         )
         if params.queries:
             found = await search_base(
-                base, allowed, params.queries, source.name, DEFAULT_LIMIT, budget - size_of(text) - 1
+                base,
+                allowed,
+                params.queries,
+                source.name,
+                DEFAULT_LIMIT,
+                budget - size_of(text) - 1,
+                call.caller.reader,
             )
             reply.text, reply.results = f"{text}\n{found.text}", found.results
         return reply

@@ -27,6 +27,12 @@ def describe_run(record: Record) -> str:
     return f"{record.id}  {record.status}{left}  {record.language}: {record.title}"
 
 
+def _as_result(record: Record) -> dict[str, Any]:
+    fields = msgspec.to_builtins(record)
+    del fields["scriptKey"]
+    return {"id": record.id, **fields}
+
+
 async def jobs(call: Call, params: JobsParams) -> Reply:
     scope, runs = await call.scope(), call.services.runs
     if params.stop:
@@ -40,7 +46,7 @@ async def jobs(call: Call, params: JobsParams) -> Reply:
         listed = await trio.to_thread.run_sync(runs.running, scope.data)
     records = [kept.record for kept in listed]
     text = "\n".join(map(describe_run, records)) or ("No runs yet." if params.all else "No jobs are running.")
-    return JobsReply(text=text, jobs=[{"id": record.id, **msgspec.to_builtins(record)} for record in records])
+    return JobsReply(text=text, jobs=[_as_result(record) for record in records])
 
 
 JOBS = Operation("jobs", "List the project's running jobs, or stop one.", JobsParams, jobs)

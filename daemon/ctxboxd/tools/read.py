@@ -29,6 +29,7 @@ class ReadParams(Params, kw_only=True):
     context: Annotated[int, Meta(ge=0, le=100, description="Lines around each match")] = 2
     column: Annotated[int, Meta(ge=0, description="Start this far into a very long line")] = 0
     stream: StreamName | None = None
+    encoding: Annotated[str, Meta(max_length=40, description="Of a run's output that isn't UTF-8")] = ""
     stop: Annotated[bool, Meta(description="End a background job")] = False
     budget: Budget | None = None
 
@@ -65,10 +66,19 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
 
 async def read(call: Call, params: ReadParams) -> Reply:
     scope, name = await call.scope(), str(params.id)
-    selection = Selection(str(params.lines or "") or None, params.grep, params.context, params.column)
+    selection = Selection(
+        str(params.lines or "") or None,
+        params.grep,
+        params.context,
+        params.column,
+        params.encoding,
+        call.caller.reader,
+    )
     parse_range(selection.lines, 0)
     budget = scope.settings.budget(params.budget)
-    if not name.startswith("run:"):
+    if params.encoding and run_number(name) is None:
+        raise BadArguments("`encoding` is for a run's output. A source was decoded when it was indexed.")
+    if not name.startswith("run:") and not params.encoding:
         try:
             return await _read_source(call, scope, name, selection, budget)
         except Refusal:
@@ -78,7 +88,7 @@ async def read(call: Call, params: ReadParams) -> Reply:
     if params.stop:
         await call.services.background.stop(kept)
         kept = await find_run(call, scope, name)
-        selection = selection if params.lines or params.grep else Selection("-20")
+        selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
     arguments = kept, params.stream, selection, budget
     if selection.grep:
         text = await call.services.pattern_workers.run(read_reply, *arguments, owner=scope.data)

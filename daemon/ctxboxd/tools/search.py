@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import trio
 from msgspec import Meta
 
+from ctxboxd.digest.hints import Reader
 from ctxboxd.digest.text import size_of
 from ctxboxd.errors import BadArguments
 from ctxboxd.knowledge.hits import Answer, render
@@ -39,6 +40,7 @@ async def search_base(
     source: str | None,
     limit: int,
     budget: int,
+    reader: Reader,
 ) -> SearchReply:
     if not await trio.to_thread.run_sync(base.reader.exists):
         nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
@@ -50,7 +52,7 @@ async def search_base(
         if is_fresh := await base.freshen(allowed.gate, _PATIENCE_SECONDS if is_fresh else 0):
             found, _ = await base.search(queries, source, limit, allowed.gate)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
-    text = await trio.to_thread.run_sync(render, found, budget - size_of(note))
+    text = await trio.to_thread.run_sync(render, found, budget - size_of(note), reader)
     return SearchReply(text=text + note, results=[item.answer for item in found])
 
 
@@ -63,13 +65,15 @@ async def search(call: Call, params: SearchParams) -> Reply:
         kept = await find_run(call, scope, params.source)
         return SearchReply(
             text=await call.services.digest_workers.run(
-                search_reply, kept, params.queries, budget, owner=scope.data
+                search_reply, kept, call.caller.reader, params.queries, budget, owner=scope.data
             )
         )
     return await with_base(
         call,
         scope,
-        lambda base, allowed: search_base(base, allowed, params.queries, params.source, params.limit, budget),
+        lambda base, allowed: search_base(
+            base, allowed, params.queries, params.source, params.limit, budget, call.caller.reader
+        ),
     )
 
 

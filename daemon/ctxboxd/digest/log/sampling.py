@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ctxboxd.digest.severity import STRONG_CLUES, assess
+from ctxboxd.digest.excerpts import LONG_LINE, excerpt
+from ctxboxd.digest.severity import STRONG_CLUES
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
 from ctxboxd.digest.text import clean, head, tail
 
 # Up to here every line is ranked. Past it, lines that differ only in their numbers count as one.
 _EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = BLOCK_BYTES - 1, 20_000
 _MOST_SHAPES, _MOST_SEVERE, _MOST_PER_TERM = 10_000, 6000, 400
+_OPENING_BYTES = 1 << 18
 _NUMBERS = b"0123456789abcdef"
 _ALPHANUMERIC = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isalnum()) + b"_-+/="
 _SERVER_ERRORS = (b'" 5', b" 500 ", b"s=5", b'":5', b'": 5')
 _FIRST_CLUES = STRONG_CLUES[:2]
-LONG_LINE = 600
 
 
 class Sample(Struct, gc=False):
@@ -32,36 +33,10 @@ class Sample(Struct, gc=False):
 class Sampled(NamedTuple):
     samples: list[Sample]
     exhaustive: bool
+    # Consecutive lines from the start, to learn the log's habits from.
+    opening: list[str]
     # The lines that time didn't allow reading.
     unread: tuple[int, int] | None = None
-
-
-def excerpt(line: str, wanted: re.Pattern[str], size: int = LONG_LINE) -> str:
-    """A long line's start, its end, and the parts that sound severe or match, with … between."""
-    if len(line) <= size:
-        return line
-    spots = _spots(line, wanted)[: max(1, size // 200)]
-    reach = size // (2 * len(spots) + 2) if spots else size // 2
-    spans = [(0, reach), *((max(0, spot - reach * 2 // 3), spot + reach * 4 // 3) for spot in sorted(spots))]
-    pieces, done = [], 0
-    for start, end in [*spans, (len(line) - reach, len(line))]:
-        pieces.append(("…" if start > done else "") + line[max(start, done) : end])
-        done = max(done, end)
-    return "".join(pieces)
-
-
-def _spots(line: str, wanted: re.Pattern[str]) -> list[int]:
-    """Telling places in a long line, best first: the rarest wanted term, then the severest word."""
-    by_term: dict[int | None, list[int]] = {}
-    for match in islice(wanted.finditer(line), 50_000):
-        by_term.setdefault(match.lastindex, []).append(match.start())
-    spots = [found[0] for found in sorted(by_term.values(), key=len)]
-    lowered, severe = line.lower(), []
-    for clue in STRONG_CLUES:
-        for spot in (lowered.find(clue.decode()), lowered.rfind(clue.decode())):
-            if spot >= 0 and (level := assess(line[max(0, spot - 40) : spot + 60])[0]):
-                severe.append((-level, spot))
-    return list(dict.fromkeys([*spots, *(spot for _, spot in sorted(severe))]))
 
 
 def _text(raw: bytes, wanted: re.Pattern[str]) -> str:
@@ -73,11 +48,13 @@ def sample(
 ) -> Sampled:
     if stream.size - stream.lost_bytes <= _EXHAUSTIVE_BYTES and stream.lines <= _EXHAUSTIVE_LINES:
         lines = (line for block in stream.blocks() for line in block.numbered())
-        return Sampled([Sample(number, excerpt(text, wanted)) for number, text in lines], exhaustive=True)
+        samples = [Sample(number, excerpt(text, wanted)) for number, text in lines]
+        return Sampled(samples, exhaustive=True, opening=[item.text for item in samples])
     reducer = _Reducer(terms, wanted)
     skipped: tuple[int, int] | None = None
-    previous = None
+    previous, opening = None, list[str]()
     for block in stream.blocks():
+        opening = opening or clean(block.data[:_OPENING_BYTES]).split("\n")
         if previous and out_of_time() and len(previous.data) > LONG_LINE:
             skipped = (skipped[0] if skipped else previous.first_line, block.first_line - 1)
         elif previous:
@@ -85,7 +62,7 @@ def sample(
         previous = block
     if previous:
         reducer.add(previous)
-    return Sampled(reducer.samples(), exhaustive=False, unread=skipped)
+    return Sampled(reducer.samples(), exhaustive=False, opening=opening, unread=skipped)
 
 
 def lines_holding(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tuple[int, int]]:

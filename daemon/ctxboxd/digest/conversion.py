@@ -1,0 +1,117 @@
+"""Output that isn't UTF-8 text with LF line ends, as if it were."""
+
+import codecs
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby, islice
+
+from ctxboxd.decoding import detect_encoding, is_binary
+from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, to_blocks
+from ctxboxd.digest.text import printable
+from ctxboxd.errors import BadArguments
+
+Conversion = Callable[[Iterable[bytes]], Iterator[bytes]]
+
+_BARE_RETURN = re.compile(rb"\r[^\r\n]")
+_PROGRESS = re.compile(rb"\x1b|\x08|\d ?%[ |\]]|\xe2\x96|\xe2[\xa0-\xa3]")
+_FIRST_WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
+_FEWEST_ROWS, _ROWS_JUDGED, _PIECES_CHECKED = 3, 200, 32
+
+
+def _pieces(stream: Stream) -> Iterator[tuple[int, bytes]]:
+    """The kept bytes in order, each piece with the first line of the unbroken stretch that it is in."""
+    stretch = last_line = 0
+    for block in stream.blocks():
+        if last_line and block.first_line > last_line:
+            yield stretch, b"\n"
+        if not last_line or block.first_line > last_line + 1:
+            stretch = block.first_line
+        yield stretch, block.data
+        last_line = block.last_line
+    if last_line and stream.ends_line:
+        yield stretch, b"\n"
+
+
+def _converted(stream: Stream, convert: Conversion) -> Stream:
+    def blocks() -> Iterator[Block]:
+        next_line = 1
+        for first_line, pieces in groupby(_pieces(stream), key=lambda piece: piece[0]):
+            for block in to_blocks(convert(data for _, data in pieces), max(first_line, next_line)):
+                yield block
+                next_line = block.last_line + 1
+
+    return stream._replace(blocks=blocks, lines=max((block.last_line for block in blocks()), default=0))
+
+
+def are_rows(line: bytes) -> bool:
+    """Whether the CRs in a line end rows, as in a file from a Mac spreadsheet, and don't redraw a display."""
+    rows = [row for row in line.split(b"\r", _ROWS_JUDGED)[:_ROWS_JUDGED] if row.strip()]
+    if len(rows) < _FEWEST_ROWS or line.startswith(b"\r") or any(map(_PROGRESS.search, rows[1:_FEWEST_ROWS])):
+        return False
+    for delimiter in (rb",(?! )", rb";(?! )", rb"\t"):
+        columns, count = Counter(len(re.findall(delimiter, row)) for row in rows).most_common(1)[0]
+        # A counter's thousands have commas too, but spaces as well.
+        is_counter = all(re.search(rb"\d,\d{3}\b", row) and b" " in row for row in rows[-2:]) and columns < 3
+        if columns and count > 0.6 * len(rows) and not is_counter:
+            return True
+    # The frames of a display start alike, and lines of text don't.
+    starts = Counter(match[0] if (match := _FIRST_WORD.search(row)) else b"" for row in rows)
+    return len(rows) > 2 * _FEWEST_ROWS and starts.most_common(1)[0][1] < len(rows) / 3
+
+
+def _break_rows(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    for piece in pieces:
+        lines = piece.split(b"\n")
+        yield b"\n".join(
+            line.rstrip(b"\r").replace(b"\r", b"\n") if are_rows(line) else line for line in lines
+        )
+
+
+def with_rows_as_lines(stream: Stream) -> Stream:
+    """A terminal shows only the last of the rows that end in CR, but a reader wants them all."""
+    opening = stream.opening(BLOCK_BYTES) if stream.size else b""
+    if _BARE_RETURN.search(opening) and any(
+        are_rows(line) for line in opening.split(b"\n") if b"\r" in line[:-1]
+    ):
+        return _converted(stream, _break_rows)
+    return stream
+
+
+def decoded(stream: Stream, encoding: str) -> Stream:
+    def convert(pieces: Iterable[bytes]) -> Iterator[bytes]:
+        return (text.encode(errors="replace") for text in codecs.iterdecode(pieces, encoding, "replace"))
+
+    try:
+        b"a".decode(encoding, "replace")  # This refuses the codecs that aren't for text, such as zlib.
+        return _converted(stream, convert)
+    except (LookupError, ValueError) as error:
+        raise BadArguments(
+            f"Can't read {stream.name} as {printable(encoding[:40])!r} ({printable(str(error)[:80])}). "
+            "Give an encoding such as gbk, shift_jis, cp1252, utf-16-le or utf-16-be."
+        ) from None
+
+
+def foreign_encoding(stream: Stream) -> str | None:
+    """The likeliest encoding of text that isn't UTF-8, or "" if it isn't text. None if all is well."""
+    # A character that the end of the output cut in two, as `head -c` does, is no sign of another encoding.
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for _, piece in islice(_pieces(stream), _PIECES_CHECKED):
+        try:
+            decoder.decode(piece)
+        except UnicodeDecodeError:
+            sample = b"\n".join(line for line in piece.split(b"\n") if not _is_utf8(line))
+            break
+        if b"\0" in piece[:2]:  # UTF-16 passes as UTF-8 while it has only ASCII characters.
+            sample = piece
+            break
+    else:
+        return None
+    if is_binary(piece):
+        return ""
+    encoding = detect_encoding(piece if b"\0" in piece else sample)
+    return None if encoding.startswith("utf-8") else encoding
+
+
+def _is_utf8(data: bytes) -> bool:
+    return data.decode(errors="ignore").encode() == data

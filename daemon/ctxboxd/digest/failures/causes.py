@@ -1,0 +1,71 @@
+"""Groups failures by cause, and causes by kind."""
+
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.terms import most_relevant
+
+# A linter's name for its rule, before or after the message.
+_RULE = re.compile(
+    r"^(?:(?:error|warning):? ?\[?)?([A-Z]{1,6}\d{2,5})\b|^([a-z]+(?:-[a-z]+)+):"
+    r"|[\[(]([\w=+@/-]*[a-z][\w=+@/-]*)[\])]$"
+)
+_VALUE = re.compile(
+    r"""(?<!\w)(?:'[^']*'|"[^"]*"|`[^`']*[`']|‘[^’]*’)|[\[{(<].*|\S*\d\S*|\b(?i:true|false|none|null)\b"""
+)
+
+
+class Cause(NamedTuple):
+    """Failures that have the same message, values included. The first is their example."""
+
+    failures: list[Failure]
+    # Causes of one kind differ only in their values.
+    kind: str
+    is_new: bool
+
+    @property
+    def example(self) -> Failure:
+        return self.failures[0]
+
+
+def _kind_of(failure: Failure) -> str:
+    first = failure.message[0][:400] if failure.message else ""
+    if failure.form.noun == "finding" and (rule := _RULE.search(first)):
+        return rule[rule.lastindex or 0]
+    return " ".join(_VALUE.sub("", first).split()[:12])
+
+
+def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Pattern[str]) -> list[Cause]:
+    """The most wanted first: new, then asked for, errors before warnings, and each kind before any repeats."""
+    new_ones = set(map(id, new))
+    groups: dict[object, list[Failure]] = {}
+    for failure in sorted(failures, key=lambda failure: id(failure) not in new_ones):
+        # Failures that say nothing have only their place to go by.
+        groups.setdefault((failure.is_warning, failure.message or failure.place), []).append(failure)
+    causes = [Cause(group, _kind_of(group[0]), id(group[0]) in new_ones) for group in groups.values()]
+    causes.sort(key=lambda cause: (not cause.is_new, -len(cause.failures) * bool(cause.example.name)))
+    kinds: Counter[str] = Counter()
+    places: Counter[tuple[str, str]] = Counter()
+    texts = [
+        " ".join([*cause.example.message, *(item.name or item.place for item in cause.failures)])
+        for cause in causes
+    ]
+    asked, ranks = set(most_relevant(texts, wanted)), []
+    for index, cause in enumerate(causes):
+        # Tests that fail at one place share a fault, whereas every finding has a place of its own.
+        spot = cause.kind, cause.example.place if cause.example.name else ""
+        ranks.append(
+            (
+                not cause.is_new,
+                index not in asked,
+                cause.example.is_warning,
+                places[spot],
+                kinds[cause.kind],
+                index,
+            )
+        )
+        kinds[cause.kind] += 1
+        places[spot] += 1
+    return [causes[rank[-1]] for rank in sorted(ranks)]

@@ -1,0 +1,70 @@
+"""Names many failures in few bytes."""
+
+import re
+from collections import Counter
+
+from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.quoting import listed
+from ctxboxd.digest.text import shorten, size_of
+
+_PARAMETERS = re.compile(r"(?<=\w)\[.*\]$")
+_LAST_PART = re.compile(r"(?:::| [>›] |/|\.)(?:(?!::| [>›] )[^/.])*$|(?<=\D)\d+$")
+
+
+def name_of(failure: Failure) -> str:
+    return shorten(failure.name or failure.place, 160)
+
+
+def _with_counts(names: list[str], stand_ins: list[str]) -> list[str]:
+    """Several names with one stand-in become that stand-in and their count."""
+    counts = Counter(stand_ins)
+    first = dict(zip(reversed(stand_ins), reversed(names), strict=True))
+    return [first[name] if count == 1 else f"{name} ×{count:,}" for name, count in counts.items()]
+
+
+def names_of(failures: list[Failure], room: int, known_place: str | None = None) -> str:
+    """Each name in full if they all fit; else by test without its parameters, or by suite or file.
+
+    With `known_place`, a test that failed somewhere else comes first, and says where.
+    """
+    if known_place is not None:
+        failures = sorted(failures, key=lambda failure: failure.place == known_place)
+    names = [name_of(failure) for failure in failures]
+    placed = [
+        f"{name} ({failure.place})"
+        if failure.name and known_place is not None and failure.place not in ("", known_place)
+        else name
+        for name, failure in zip(names, failures, strict=True)
+    ]
+    if failures and not failures[0].name:
+        return _by_file(names, room)
+    tests = [_PARAMETERS.sub("[…]", name) for name in names]
+    suites = [_LAST_PART.sub("…", _PARAMETERS.sub("", name)) for name in names]
+    for wording in (_with_counts(placed, placed), _with_counts(placed, tests), _with_counts(names, tests)):
+        if size_of(text := ", ".join(wording)) <= room:
+            return text
+    by_suite = ", ".join(_with_counts(names, suites))
+    if size_of(by_suite) > room:
+        return (
+            listed(_with_counts(names, tests), room)
+            if len(set(tests)) == len(tests)
+            else listed(placed, room)
+        )
+    some = listed(placed, room - size_of(by_suite) - 9)
+    return f"{some}; in all: {by_suite}" if some else by_suite
+
+
+def _by_file(places: list[str], room: int) -> str:
+    lines: dict[str, list[str]] = {}
+    for place in places:
+        match = re.match(r"(.*?)[:(]\[?(\d+)", place)
+        lines.setdefault(match[1] if match else place, []).append(match[2] if match else "")
+    exact = ", ".join(f"{file}:{','.join(dict.fromkeys(numbers))}" for file, numbers in lines.items())
+    if size_of(exact) <= room:
+        return exact
+    counts = [
+        f"{file}:{numbers[0]}" if len(numbers) == 1 else f"{file} ×{len(numbers)}"
+        for file, numbers in lines.items()
+    ]
+    text = listed(counts, room - 6)
+    return f"{text} files" if text.endswith(" more") else text

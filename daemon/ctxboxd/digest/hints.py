@@ -1,0 +1,26 @@
+"""Tells a caller how to read more, in the form that this caller can use."""
+
+import json
+import shlex
+from typing import Literal
+
+# An agent calls tools. A person, or an agent in a shell, types commands.
+Reader = Literal["tool", "command"]
+
+
+def read_name(reader: Reader) -> str:
+    return "ctx_read" if reader == "tool" else "ctxbox read"
+
+
+def read_call(reader: Reader, id: str, **arguments: str | int) -> str:
+    """A call of ctx_read, or the same as a command. Empty arguments are left out."""
+    given = {name: value for name, value in arguments.items() if value}
+    if reader == "tool":
+        pairs = (
+            f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in {"id": id, **given}.items()
+        )
+        return f"ctx_read({', '.join(pairs)})"
+    flags = [f"--{name} {shlex.quote(str(value))}" for name, value in given.items()]
+    # A source whose name starts with a dash would be taken for a flag.
+    words = [*flags, "--", shlex.quote(id)] if id.startswith("-") else [shlex.quote(id), *flags]
+    return " ".join(["ctxbox read", *words])

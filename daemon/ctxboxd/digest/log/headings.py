@@ -1,0 +1,59 @@
+"""Adds the headings without which a chosen line would seem to belong to something else."""
+
+import re
+
+from ctxboxd.digest.log.lines import Log
+
+_TITLE = re.compile(
+    r"diff --git |commit [0-9a-f]{7}|==> .+ <==$|([=_*#⎯-])\1{2,} ?\S*\w.* \1{3,}$|=== (?:RUN|CONT|NAME) "
+)
+# A title this near is worth showing even where no other could be mistaken for it.
+_NEAR = 12
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+class Headings:
+    """Lines go by their indexes in `log.lines`."""
+
+    def __init__(self, log: Log, known: dict[int, int]) -> None:
+        """`known` has, by line number, the heading of each line that is part of a failure."""
+        index_of = {line.number: index for index, line in enumerate(log.lines)}
+        # For each line: the title above it, and the line that it is a detail of.
+        self._titles: list[int | None] = []
+        self._parents: list[int | None] = []
+        self._is_failure = [line.number in known for line in log.lines]
+        self._depths = [_indent(line.text) for line in log.lines]
+        title = outermost = None
+        for index, line in enumerate(log.lines):
+            if index and not _is_continuous(log, log.lines[index - 1].number, line.number):
+                title = outermost = None
+            title = index if _TITLE.match(line.text) else title
+            outermost = outermost if self._depths[index] else index
+            self._titles.append(title)
+            self._parents.append(index_of.get(known[line.number]) if line.number in known else outermost)
+
+    def completed(self, chosen: list[int]) -> list[int]:
+        shown: list[int] = []
+        last_title = None
+        for index in chosen:
+            title, parent = self._titles[index], self._parents[index]
+            needed = {index}
+            if (
+                title is not None
+                and title != last_title
+                and (last_title is not None or index - title <= _NEAR)
+            ):
+                needed.add(title)
+                last_title = title
+            # After a gap, an indented line reads as a detail of whatever was shown last.
+            if parent is not None and (self._is_failure[index] or (shown and index > shown[-1] + 1)):
+                needed.add(parent)
+            shown += sorted(at for at in needed if not shown or at > shown[-1])
+        return shown
+
+
+def _is_continuous(log: Log, above: int, below: int) -> bool:
+    return below - above < 100 and log.blanks.issuperset(range(above + 1, below))

@@ -1,0 +1,71 @@
+"""Scores lines with the decision trees in weights.json, which scripts/fit_ranker.py writes."""
+
+import math
+from array import array
+from functools import cache
+from importlib.resources import files
+from sys import byteorder
+
+import msgspec
+
+from ctxboxd.digest.log.features import Columns
+
+
+class Split(msgspec.Struct, array_like=True):
+    """A leaf is a whole number: what it adds to a line's score."""
+
+    # An index into the weights' `features`.
+    feature: int
+    at_most: int
+    then: "Split | int"
+    otherwise: "Split | int"
+
+
+class Weights(msgspec.Struct):
+    features: list[str]
+    # The scores of two lines differ by this much if one is e times as likely to be the reason.
+    unit: int
+    trees: list[Split | int]
+
+
+@cache
+def shipped_weights() -> Weights:
+    return msgspec.json.decode(files(__package__).joinpath("weights.json").read_bytes(), type=Weights)
+
+
+def scores(columns: Columns, weights: Weights) -> list[float]:
+    """For each line, the logarithm of how likely it is to say why a run failed, up to a constant.
+
+    Walking each tree for each line would take Python most of a second. So a set of lines is one large
+    integer, with a 16-bit lane for each line, and a tree takes a few dozen operations for all of them.
+    The fitting script keeps every leaf at 0 or more, and their largest sum within a lane.
+    """
+    count = len(next(iter(columns.values())))
+
+    @cache
+    def lines_with(feature: int, at_most: int) -> int:
+        lanes = bytearray(2 * count)
+        lanes[byteorder == "big" :: 2] = columns[weights.features[feature]].translate(
+            b"\1" * (at_most + 1) + bytes(255 - at_most)
+        )
+        return int.from_bytes(lanes, byteorder)
+
+    def total(node: Split | int, lines: int) -> int:
+        if isinstance(node, int):
+            return lines * node
+        if not lines:
+            return 0
+        below = lines & lines_with(node.feature, node.at_most)
+        return total(node.then, below) + total(node.otherwise, lines ^ below)
+
+    every_line = lines_with(0, 255)
+    sums = sum(total(tree, every_line) for tree in weights.trees)
+    return [score / weights.unit for score in array("H", sums.to_bytes(2 * count, byteorder))]
+
+
+def shares(logarithms: list[float]) -> list[float]:
+    """Scores as each line's share of the reason. They add up to 1."""
+    highest = max(logarithms, default=0)
+    odds = [math.exp(score - highest) for score in logarithms]
+    whole = sum(odds)
+    return [value / whole for value in odds]

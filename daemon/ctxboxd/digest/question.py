@@ -1,0 +1,44 @@
+"""What a digest is asked for, and what it gives."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ctxboxd.digest.terms import pattern_of
+
+_LEAST_USUAL = 600
+
+
+class Question(NamedTuple):
+    """All that a digest knows besides the output."""
+
+    # The words of the caller's intent.
+    terms: list[str]
+    succeeded: bool
+    # The script, for the text that it searched for.
+    script: str
+    out_of_time: Callable[[], bool]
+
+    @property
+    def wanted(self) -> re.Pattern[str]:
+        return pattern_of(self.terms)
+
+
+class Room(NamedTuple):
+    """Bytes for a digest: what it may always take, and what it may take where the evidence needs more."""
+
+    usual: int
+    most: int
+
+    def less(self, size: int) -> "Room":
+        return Room(max(self.usual - size, min(self.most - size, _LEAST_USUAL)), self.most - size)
+
+    def capped(self, size: int) -> "Room":
+        return Room(min(self.usual, size), min(self.most, size))
+
+
+class Digest(NamedTuple):
+    lines: list[str]
+    # What is best read next: a stream, and a range of lines as ctx_read takes it.
+    stream: str = "stdout"
+    read_on: str = ""

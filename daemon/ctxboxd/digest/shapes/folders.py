@@ -1,0 +1,76 @@
+"""Many paths in few bytes, folder by folder."""
+
+import heapq
+from typing import NamedTuple
+
+from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
+from ctxboxd.digest.text import counted, size_of
+
+
+class Entry(NamedTuple):
+    path: str
+    # What to say after its name, such as a count.
+    note: str = ""
+
+
+Groups = dict[str, list[Entry]]
+
+
+def _line(folder: str, entries: list[Entry], room: int) -> str:
+    names = [f"{entry.path[len(folder) :]} {entry.note}".rstrip() for entry in entries[: max(room, 0)]]
+    title = f"{folder or './'} ({len(entries):,})"
+    some = listed([*names, *[""] * (len(entries) - len(names))], room - 2)
+    return f"{title}: {some}" if some else title
+
+
+def _split(folder: str, entries: list[Entry]) -> Groups:
+    """What is directly in the folder, and what is below each of its subfolders."""
+    parts: Groups = {}
+    for entry in entries:
+        end = entry.path.find("/", len(folder), len(entry.path) - 1) + 1
+        parts.setdefault(entry.path[:end] if end else folder, []).append(entry)
+    return parts
+
+
+def _titles_size(groups: Groups) -> int:
+    return sum(size_of(folder) + len(f"{len(entries):,}") + 6 for folder, entries in groups.items())
+
+
+def _opened(entries: list[Entry], room: int) -> Groups:
+    """Opens the fullest folders first, while the titles of all still fit."""
+    groups, waiting = {"": entries}, [(0, "")]
+    spent = _titles_size(groups)
+    while waiting:
+        _, folder = heapq.heappop(waiting)
+        parts = _split(folder, groups[folder])
+        growth = _titles_size(parts) - _titles_size({folder: groups[folder]})
+        if spent + growth <= room or len(parts) == 1 or len(groups) == 1 < len(parts.keys() - {folder}):
+            del groups[folder]
+            groups |= parts
+            spent += growth
+            for part in parts.keys() - {folder}:
+                heapq.heappush(waiting, (-len(parts[part]), part))
+    return groups
+
+
+def by_folder(entries: list[Entry], room: int) -> list[str]:
+    """Every name if they fit. Else each folder with its count, and some names from each."""
+    direct: Groups = {}
+    for entry in entries:
+        direct.setdefault(entry.path[: entry.path.rfind("/", 0, -1) + 1], []).append(entry)
+    if _titles_size(direct) + 3 * len(entries) <= room:
+        whole = [_line(folder, inside, 1 << 30) for folder, inside in direct.items()]
+        if size_of_lines(whole) <= room:
+            return whole
+    groups = _opened(entries, room // 2)
+    spare, lines = room - _titles_size(groups), {}
+    # The small folders go first, and leave what they don't need to the large ones.
+    for done, folder in enumerate(sorted(groups, key=lambda folder: len(groups[folder]))):
+        lines[folder] = _line(folder, groups[folder], spare // (len(groups) - done))
+        spare -= size_of(lines[folder]) - size_of(_line(folder, groups[folder], 0))
+    if size_of_lines(lines.values()) <= room:
+        return [lines[folder] for folder in sorted(groups)]
+    fullest = sorted(groups, key=lambda folder: -len(groups[folder]))
+    shown = first_that_fit((lines[folder] for folder in fullest), room - 50)
+    rest = fullest[len(shown) :]
+    return [*shown, f"  … {counted(len(rest), 'more folder')}, with {sum(len(groups[at]) for at in rest):,}"]

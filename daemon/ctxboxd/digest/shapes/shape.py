@@ -1,0 +1,29 @@
+"""What every shape offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from ctxboxd.digest.question import Digest, Question, Room
+
+
+class Shape(ABC):
+    """One kind of output, parsed. Lines go by their indexes, so a line's number is its index plus one."""
+
+    # Whether its reader needs the exact text, to edit it or to review it.
+    is_read_verbatim: ClassVar[bool] = False
+    # The lines that don't belong to the shape, such as an error among file names. They are digested as a log.
+    strays: Sequence[int] = ()
+
+    @classmethod
+    def suits(cls, opening: list[str]) -> bool:
+        """Whether output that begins so is worth reading whole."""
+        return cls.parse(opening) is not None
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, lines: list[str]) -> Self | None:
+        """None if the lines have another shape."""
+
+    @abstractmethod
+    def digest(self, question: Question, room: Room) -> Digest: ...
