@@ -7,15 +7,20 @@ from ctxboxd.digest.severity import STRONG_CLUES, assess
 from ctxboxd.digest.text import shorten
 
 LONG_LINE = 600
+_OPENING = 100
 
 
 def excerpt(line: str, wanted: re.Pattern[str], size: int = LONG_LINE) -> str:
     """A long line's start, its end, and the parts that sound severe or match, with … between."""
     if len(line) <= size:
         return line
-    spots = _spots(line, wanted)[: max(1, size // 200)]
-    reach = size // (2 * len(spots) + 2) if spots else size // 2
-    spans = [(0, reach), *((max(0, spot - reach * 2 // 3), spot + reach * 4 // 3) for spot in sorted(spots))]
+    # A line mostly says what it is about first.
+    opening = min(size * 3 // 5, max(_OPENING, size // 3))
+    spots = [spot for spot in _spots(line, wanted) if spot > opening - 20][: max(1, size // 200)]
+    if not spots:
+        opening = size * 3 // 5
+    reach = (size - opening) // (2 * len(spots) + 1)
+    spans = [(0, opening), *((spot - reach * 2 // 3, spot + reach * 4 // 3) for spot in sorted(spots))]
     pieces, done = [], 0
     for start, end in [*spans, (len(line) - reach, len(line))]:
         pieces.append(("…" if start > done else "") + line[max(start, done) : end])

@@ -44,7 +44,7 @@ _MARKED_ERROR = re.compile(
     r"|错误|失败|异常|エラー|失敗|오류|실패|致命"
 )
 _PASSING = re.compile(
-    r"^\W{0,12}(?:ok|PASS|RUN|OK|Subtest)\b|[✓✔√]|\b(?:PASSED|XFAIL|SKIPPED)\b|\.\.\. ?(?:ok|skipped|ignored)\b|\sok$"
+    r"^\W{0,12}(?:ok|PASS|RUN|OK|SKIP|Subtest)\b|[✓✔√]|\b(?:PASSED|XFAIL|SKIPPED)\b|\.\.\. ?(?:ok|skipped|ignored)\b|\sok$"
 )
 _FAILING = re.compile(r"\b(?:FAIL|FAILED|FATAL)\b|\b[1-9]\d* (?:failed|failing|errors?)\b")
 _VERDICT = re.compile(r"\bFAIL(?:ED|URE)?\b")
@@ -63,9 +63,13 @@ CLUES = re.compile(
 STRONG_CLUES = (b"fatal", b"panic", b"error", b"fail", b"exception", b"crit", b"kill", b"fault", b"corrupt")
 
 
+def reports_a_pass(line: str) -> bool:
+    return bool(_PASSING.search(line)) and not _FAILING.search(line)
+
+
 def assess(line: str) -> tuple[float, int]:
     """The line's level, from 0 to a little over FATAL, and where the telling word is."""
-    if not CLUES.search(line.lower()) or (_PASSING.search(line) and not _FAILING.search(line)):
+    if not CLUES.search(line.lower()) or reports_a_pass(line):
         return 0.0, 0
     text = _NONE_OF_THEM.sub(lambda match: " " * len(match[0]), line)
     level, position = 0.0, 0

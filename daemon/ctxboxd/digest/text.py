@@ -52,3 +52,7 @@ def human_size(size: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def indent_of(line: str) -> int:
+    return len(line) - len(line.lstrip())

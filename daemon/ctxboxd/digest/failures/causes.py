@@ -4,17 +4,19 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.terms import most_relevant
 
 # A linter's name for its rule, before or after the message.
 _RULE = re.compile(
     r"^(?:(?:error|warning):? ?\[?)?([A-Z]{1,6}\d{2,5})\b|^([a-z]+(?:-[a-z]+)+):"
+    r"| ((?:no|prefer)-[a-z-]+|[@\w-]+/[\w-]+)$"
     r"|[\[(]([\w=+@/-]*[a-z][\w=+@/-]*)[\])]$"
 )
 _VALUE = re.compile(
     r"""(?<!\w)(?:'[^']*'|"[^"]*"|`[^`']*[`']|‘[^’]*’)|[\[{(<].*|\S*\d\S*|\b(?i:true|false|none|null)\b"""
 )
+_BROKEN = re.compile(r"(?i)undefined|not defined|syntax|cannot|unresolved|incompatible")
 
 
 class Cause(NamedTuple):
@@ -37,6 +39,11 @@ def _kind_of(failure: Failure) -> str:
     return " ".join(_VALUE.sub("", first).split()[:12])
 
 
+def _is_of_style(failure: Failure) -> bool:
+    """Among a linter's rules, one that speaks of something broken matters more than the others."""
+    return not failure.name and not _BROKEN.search(failure.message[0])
+
+
 def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Pattern[str]) -> list[Cause]:
     """The most wanted first: new, then asked for, errors before warnings, and each kind before any repeats."""
     new_ones = set(map(id, new))
@@ -45,7 +52,7 @@ def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Patte
         # Failures that say nothing have only their place to go by.
         groups.setdefault((failure.is_warning, failure.message or failure.place), []).append(failure)
     causes = [Cause(group, _kind_of(group[0]), id(group[0]) in new_ones) for group in groups.values()]
-    causes.sort(key=lambda cause: (not cause.is_new, -len(cause.failures) * bool(cause.example.name)))
+    causes.sort(key=lambda cause: (not cause.is_new, _is_of_style(cause.example), -len(cause.failures)))
     kinds: Counter[str] = Counter()
     places: Counter[tuple[str, str]] = Counter()
     texts = [

@@ -1,80 +1,85 @@
 """One failure as a reply shows it: whole, by its essential lines, or in a single line."""
 
-import os
 import re
+from collections.abc import Sequence
+from itertools import pairwise
 
 from ctxboxd.digest.excerpts import LONG_LINE, excerpt, fitted
-from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.statement import is_noise, states_values
 from ctxboxd.digest.text import shorten, size_of
 
-_ESSENTIAL_LINES, _WHOLE_LINES = 14, 45
+_ESSENTIAL_LINES, _WHOLE_LINES, _NEAREST_LINES = 14, 45, 10
+_SLIGHT_GAP, _NARROWEST_PIECE = 70, 50
 _NOTHING = re.compile("(?!)")
 
 
-def _first_difference(text: str, others: list[str]) -> re.Pattern[str]:
-    """Matches where a long value departs from the value that it was compared with."""
-    for other in others:
-        mine, theirs = text.partition(":")[2].strip(), other.partition(":")[2].strip()
-        if 40 < (shared := len(os.path.commonprefix([mine, theirs]))) < len(mine):
+def _first_difference(texts: Sequence[str], at: int) -> re.Pattern[str]:
+    """Matches where a long value departs from the one above or below it, with which it was compared."""
+    mine = texts[at].partition(":")[2].strip()
+    for other in (*texts[max(at - 1, 0) : at], *texts[at + 1 : at + 2]):
+        pairs = zip(mine, other.partition(":")[2].strip(), strict=False)
+        if (shared := next((index for index, (a, b) in enumerate(pairs) if a != b), 0)) > 40:
             return re.compile(f"({re.escape(mine[shared - 20 : shared + 5])})")
     return _NOTHING
 
 
-def _most_telling(texts: list[str], most: int) -> list[int]:
-    """The first lines, and then those with values rather than those that only surround them."""
-    by_worth = sorted(
-        range(len(texts)), key=lambda at: (at > 2 and not states_values(texts[at].removeprefix("E ")), at)
+def _by_worth(texts: Sequence[str]) -> list[int]:
+    """The first lines, and then those with values before those that only surround them."""
+    return sorted(
+        range(len(texts)), key=lambda at: at > 1 and not states_values(texts[at].removeprefix("E "))
     )
-    return sorted(by_worth[:most])
 
 
 def _texts(failure: Failure, indexes: list[int], width: int) -> dict[int, str]:
-    lines, shown = failure.lines, {}
-    for at in indexes:
-        near = lines[max(at - 1, 0) : at] + lines[at + 1 : at + 2]
-        is_long = len(lines[at]) > width
-        shown[at + 1] = fitted(lines[at], _first_difference(lines[at], near) if is_long else _NOTHING, width)
-    # A blank line costs less than saying that it was left out.
-    return shown | {
-        at + 1: "" for at in indexes[:-1] for at in [at + 1] if at + 2 in shown and not lines[at].strip()
+    lines, bridged = failure.lines, indexes[:1]
+    for above, at in pairwise(indexes):
+        # A short line or two cost no more than saying that they were left out.
+        is_slight = at - above <= 3 and sum(map(len, lines[above + 1 : at])) <= _SLIGHT_GAP
+        bridged += range(above + 1 if is_slight and not failure.form.stands_under_file else at, at + 1)
+    return {
+        at + 1: fitted(lines[at], _first_difference(lines, at) if len(lines[at]) > width else _NOTHING, width)
+        for at in bridged
     }
 
 
 def _essential_indexes(failure: Failure, most: int) -> list[int]:
-    stated = _most_telling([failure.lines[at] for at in failure.stated], most)
+    stated = _by_worth([failure.lines[at] for at in failure.stated])[:most]
     return sorted({*failure.headings, *(failure.stated[at] for at in stated), *failure.trail})
 
 
-def essential_lines(failure: Failure, width: int = LONG_LINE // 2) -> dict[int, str]:
+def essential_lines(failure: Failure) -> dict[int, str]:
     """By line number: the heading, the message with its values, and where it happened."""
-    return _texts(failure, _essential_indexes(failure, _ESSENTIAL_LINES), width)
+    return _texts(failure, _essential_indexes(failure, _ESSENTIAL_LINES), LONG_LINE // 2)
 
 
 def whole_lines(failure: Failure) -> dict[int, str]:
-    """By line number. Of a very long failure, the essential lines and those nearest to the message."""
-    chosen = _essential_indexes(failure, _WHOLE_LINES)
-    centre = (failure.stated or failure.headings)[0]
-    others = [at for at in failure.details if at not in chosen and not is_noise(failure.lines[at][:400])]
-    spare = _WHOLE_LINES - len(chosen)
-    if len(others) > spare:
-        opening = others[:3]
-        others = [*opening, *sorted(others[3:], key=lambda at: abs(at - centre))][: max(0, min(spare, 12))]
+    """By line number. Of a very long failure, the essential lines, its first, and those nearest the message."""
+    chosen, centre = _essential_indexes(failure, _WHOLE_LINES), (failure.stated or failure.headings)[0]
+    texts = [failure.lines[at][:400] for at in failure.details]
+    described = zip(failure.details, texts, [*texts[1:], ""], strict=False)
+    others = [at for at, text, following in described if at not in chosen and not is_noise(text, following)]
+    if len(others) + len(chosen) > _WHOLE_LINES:
+        others = [*others[:2], *sorted(others[2:], key=lambda at: abs(at - centre))[:_NEAREST_LINES]]
     return _texts(failure, sorted({*chosen, *others}), LONG_LINE)
 
 
 def gist(failure: Failure, size: int) -> str:
     """The message on one line of at most `size` bytes."""
-    message = list(failure.message)
+    message = failure.message
     if size_of(whole := " ⏎ ".join(message)) <= size:
         return whole
-    chosen = _most_telling(message, max(1, size // 45))
-    pieces, room = {}, size - 6 * len(chosen)
-    # The short lines go first, and leave what they don't need to the long ones.
-    for done, at in enumerate(sorted(chosen, key=lambda at: len(message[at]))):
-        difference = _first_difference(message[at], message[max(at - 1, 0) : at] + message[at + 1 : at + 2])
-        pieces[at] = excerpt(message[at], difference, max(room // (len(chosen) - done), 20))
-        room -= size_of(pieces[at])
-    joints = ("" if not at else " ⏎ " if at - 1 in pieces else " … " for at in chosen)
-    text = "".join(joint + pieces[at] for joint, at in zip(joints, chosen, strict=True))
+    pieces, room = dict[int, str](), size - 4
+    order = _by_worth(message)
+    for done, at in enumerate(order):
+        # A line leaves room for the values that follow it, since a comparison has two sides.
+        values = [message[other] for other in order[done + 1 : done + 3] if states_values(message[other])]
+        width = room - min(sum(size_of(text) + 5 for text in values), room * len(values) // (len(values) + 1))
+        if pieces and width < min(len(message[at]), _NARROWEST_PIECE):
+            break
+        pieces[at] = excerpt(message[at], _first_difference(message, at), max(width - 8, _NARROWEST_PIECE))
+        room -= size_of(pieces[at]) + 5
+    text = "".join(
+        ("" if not at else " ⏎ " if at - 1 in pieces else " … ") + pieces[at] for at in sorted(pieces)
+    )
     return shorten(text + " …" * (len(message) - 1 not in pieces), size)

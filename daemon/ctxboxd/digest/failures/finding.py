@@ -1,244 +1,143 @@
-"""Finds each failed test and each finding in the lines of a stream."""
+"""Finds each failed test and each finding in a run's output."""
 
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from msgspec import Struct
+from ctxboxd.digest.failures.failure import Failure, Heading, failure_of
+from ctxboxd.digest.failures.forms import FORMS, LONGEST_HEADING, Form, may_be_heading
+from ctxboxd.digest.failures.statement import states_values
+from ctxboxd.digest.severity import TROUBLE, assess
+from ctxboxd.digest.text import indent_of
 
-from ctxboxd.digest.failures.forms import ANY_HEADING, FORMS, Form
-from ctxboxd.digest.failures.statement import statement_of, states_values, without_places
-from ctxboxd.digest.severity import assess
-
-_LONGEST_HEADING, _MOST_DETAILS = 2000, 3000
-# These differ between two failures that have one cause.
-_INCIDENTAL = re.compile(
-    r"\b0x[0-9a-fA-F]{6,}|\(\d+(?:\.\d+)? ?m?s\)|^thread .* (?=panicked)|/tmp/[^\s'\"]+|^E(?= )"
-    r"|\b\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d\.\d+|^[\s:]+"
-)
-_WARNING = re.compile(r"(?i)⚠|warn|info|style|\w*Warning:")
+_MOST_DETAILS, _MOST_UNSURE_DETAILS = 3000, 60
 _CRASH = re.compile(r"panic: |fatal error: ")
-
-
-class Failure(Struct, gc=False):
-    """A failed test or a finding. Lists have indexes into `lines`, which has all of its stream."""
-
-    stream: str
-    lines: list[str]
-    form: Form
-    # A finding has no name.
-    name: str
-    place: str
-    is_warning: bool
-    # What went wrong, without what is incidental. Failures with the same message have the same cause.
-    message: tuple[str, ...]
-    headings: list[int]
-    details: list[int]
-    # The details that the message comes from, and those that say where.
-    stated: list[int]
-    trail: list[int]
-
-    @property
-    def indexes(self) -> list[int]:
-        return [*self.headings, *self.details]
+_ANY_VERDICT = re.compile(r"\s*--- (?:PASS|FAIL|SKIP)|=== PAUSE|\[ +(?:OK|FAILED|SKIPPED) +\]")
+_BLAMES_ITS_PARTS = re.compile(r"\d+ subtests? failed")
 
 
 class Found(NamedTuple):
     failures: list[Failure]
-    # False if time ran out, or the stream was too large to look through.
+    # A runner may name a failure as it happens, in full, and again in its summary. These are the repeats.
+    restated: list[Failure]
+    # False if time ran out, or a stream was too large to look through.
     complete: bool
 
 
-class _Heading(NamedTuple):
-    form: Form
-    # One line, or up to three where the form has a second line.
-    indexes: list[int]
-    fields: dict[str, str]
-
-
-def find_failures(stream: str, lines: list[str], out_of_time: Callable[[], bool]) -> Found:
-    finder, failures = _Finder(stream, lines), []
-    for failure in finder.failures():
+def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]) -> Found:
+    every, complete = [], True
+    for failure in (each for name, lines in streams.items() for each in _Finder(name, lines).failures()):
         if out_of_time():
-            return Found(_without_restatements(failures), complete=False)
-        failures.append(failure)
-    return Found(_without_restatements(failures), complete=True)
-
-
-def _without_restatements(failures: list[Failure]) -> list[Failure]:
-    """A runner may name a failure as it happens, in full, and again in its summary."""
-    if any(failure.form.certainty != "summary" and failure.name for failure in failures):
-        failures = [failure for failure in failures if failure.form.certainty != "summary"]
-    # A test that fails only because its parts did is no failure of its own.
-    parents = {failure.name[:cut] for failure in failures for cut in _slashes(failure.name)}
+            complete = False
+            break
+        every.append(failure)
+    is_told_in_full = any(failure.name and not failure.form.is_summary for failure in every)
+    parents = {item.name[: slash.start()] for item in every for slash in re.finditer("/", item.name[:300])}
     distinct: dict[object, Failure] = {}
-    for failure in failures:
-        if (failure.message or failure.name not in parents) and "subtest failed" not in _singular(failure):
-            distinct.setdefault((failure.name, failure.place, failure.message), failure)
-    return list(distinct.values())
+    restated = []
+    for failure in every:
+        key = failure.name, failure.place, failure.message
+        # A test that fails only because its parts did is no failure of its own.
+        is_parent = _BLAMES_ITS_PARTS.search(" ".join(failure.message[:2])) or (
+            failure.name in parents and not failure.message
+        )
+        if key in distinct or is_parent or (failure.form.is_summary and is_told_in_full):
+            restated.append(failure)
+        else:
+            distinct[key] = failure
+    return Found(list(distinct.values()), restated, complete)
 
 
-def _slashes(name: str) -> Iterator[int]:
-    return (match.start() for match in re.finditer("/", name[:300]))
-
-
-def _singular(failure: Failure) -> str:
-    return " ".join(failure.message[:2]).replace("subtests", "subtest")
-
-
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip())
+def _is_credible(failure: Failure) -> bool:
+    """A numbered item or a name between rules may also head a test that passed or was skipped."""
+    if failure.place or not failure.form.needs_evidence:
+        return True
+    return any(states_values(text) or assess(text[:300])[0] > TROUBLE for text in failure.message[:3])
 
 
 class _Finder:
+    """Goes through one stream, from heading to heading."""
+
     def __init__(self, stream: str, lines: list[str]) -> None:
         self._stream = stream
         self._lines = lines
-        self._announced: dict[Form, dict[str, list[int]]] = {}
+        # For each form with an opener, the lines that were printed under each test's name.
+        self._printed: dict[Form, dict[str, list[int]]] = {}
 
     def failures(self) -> Iterator[Failure]:
-        resume, waiting = 0, list[_Heading]()
-        candidates = [
-            at for at, text in enumerate(self._lines) if ANY_HEADING.match(text, 0, _LONGEST_HEADING)
-        ]
-        for at in candidates:
-            if at < resume or not (heading := self._heading(at, FORMS)):
+        resume, unindented, waiting = 0, 0, list[Heading]()
+        for at, text in enumerate(self._lines):
+            unindented = at if text[:1].strip() else unindented
+            if at < resume or not may_be_heading(text) or not (heading := self._heading(at, FORMS)):
                 continue
-            details = self._details_after(heading)
+            if heading.form.stands_under_file:
+                heading.indexes.insert(0, unindented)
+                heading.fields["place"] = f"{self._lines[unindented].strip()}:{heading.fields['place']}"
             if heading.form.shares_details and self._heading(at + 1, (heading.form,)):
                 waiting.append(heading)
                 continue
-            shown = details or self._details_before(heading)
-            made = [self._failure(each, shown) for each in [*waiting, heading]]
+            below = self._details_below(heading)
+            details = below or self._details_above(heading)
+            made = [failure_of(self._stream, self._lines, each, details) for each in [*waiting, heading]]
             waiting = []
-            if made[-1].form.certainty == "certain" or made[-1].place or self._has_evidence(made[-1]):
-                resume = max([*heading.indexes, *details]) + 1
-                yield from (failure for failure in made if not self._is_only_a_title(failure))
+            if _is_credible(made[-1]):
+                resume = max([*heading.indexes, *below]) + 1
+                yield from made
 
-    def _heading(self, at: int, forms: tuple[Form, ...]) -> _Heading | None:
+    def _heading(self, at: int, forms: tuple[Form, ...]) -> Heading | None:
         for form in forms if at < len(self._lines) else ():
-            if not (match := form.heading.match(self._lines[at], 0, _LONGEST_HEADING)):
+            if not (match := form.heading.match(self._lines[at], 0, LONGEST_HEADING)):
                 continue
             if not form.second_line:
-                return _Heading(form, [at], match.groupdict(""))
+                return Heading(form, [at], match.groupdict(""))
             # A test's description may stand between its name and the rule.
-            for below in range(
-                at + 1, min(at + (3 if "name" in match.re.groupindex else 2), len(self._lines))
-            ):
-                if second := form.second_line.match(self._lines[below], 0, _LONGEST_HEADING):
-                    return _Heading(form, [*range(at, below + 1)], match.groupdict("") | second.groupdict(""))
+            reach = 2 if "name" in form.heading.groupindex else 1
+            for below, text in enumerate(self._lines[at + 1 : at + 1 + reach], at + 1):
+                if second := form.second_line.match(text, 0, LONGEST_HEADING):
+                    return Heading(form, [*range(at, below + 1)], match.groupdict("") | second.groupdict(""))
         return None
 
-    def _details_after(self, heading: _Heading) -> list[int]:
+    def _details_below(self, heading: Heading) -> list[int]:
         form, lines, start = heading.form, self._lines, heading.indexes[-1] + 1
-        depth, end = _indent(lines[heading.indexes[0]]), start
-        # The details of a numbered item are either all indented below it, or not at all.
+        depth = indent_of(lines[start - 1])
         following = next((text for text in lines[start : start + 3] if text.strip()), "")
-        by_indent = not form.end or (
-            form.certainty == "possible" and form.noun == "failure" and _indent(following) > depth
-        )
+        if form.opener and _ANY_VERDICT.match(following):
+            return []
+        # A crash is printed at the margin, below the verdict of the test that it ended.
         is_crash = bool(form.opener and _CRASH.match(following))
-        most = _MOST_DETAILS if form.certainty == "certain" and not is_crash else 60
-        if form.opener and not is_crash:
-            most = 0 if following.lstrip().startswith("--- ") else most
-        while end < min(len(lines), start + most):
-            text = lines[end]
-            if (form.end and form.end.match(text)) or (
-                form.heading.match(text, 0, _LONGEST_HEADING) and self._heading(end, (form,))
-            ):
+        ends_with_indent = not is_crash and (
+            not form.end or (form.may_indent and indent_of(following) > depth)
+        )
+        end, most = start, _MOST_DETAILS if form.is_certain and not is_crash else _MOST_UNSURE_DETAILS
+        for text in lines[start : start + most]:
+            if (form.end and form.end.match(text)) or self._heading(end, (form,)):
                 break
-            if by_indent and not is_crash and text.strip() and _indent(text) <= depth:
+            if ends_with_indent and text.strip() and indent_of(text) <= depth:
                 break
             end += 1
         while end > start and not lines[end - 1].strip():
             end -= 1
         return [*range(start, end)]
 
-    def _details_before(self, heading: _Heading) -> list[int]:
+    def _details_above(self, heading: Heading) -> list[int]:
         """What was printed while this test was the one last announced."""
         if not (opener := heading.form.opener):
             return []
-        if heading.form not in self._announced:
-            printed = self._announced[heading.form] = {}
-            current = None
-            for at, text in enumerate(self._lines):
-                if match := opener.match(text):
-                    current = printed.setdefault(match["name"], [])
-                elif (
-                    text.lstrip().startswith(("--- ", "=== ", "[  "))
-                    and _indent(text) % 4 == 0
-                    and _VERDICT.match(text)
-                ):
-                    current = None
-                elif current is not None:
-                    current.append(at)
-        before = self._announced[heading.form].get(heading.fields["name"], [])
-        taken = [at for at in before if at < heading.indexes[0]]
-        del before[: len(taken)]  # Another package may have a test of the same name.
-        return taken[-_MOST_DETAILS:]
+        if heading.form not in self._printed:
+            self._printed[heading.form] = self._printed_by_test(opener)
+        printed = self._printed[heading.form].get(heading.fields["name"], [])
+        above = [at for at in printed if at < heading.indexes[0]]
+        del printed[: len(above)]  # Another package may have a test of the same name.
+        return above[-_MOST_DETAILS:]
 
-    def _failure(self, heading: _Heading, details: list[int]) -> Failure:
-        form, fields, lines = heading.form, heading.fields, self._lines
-        name, place, headings = fields.get("name", "").strip(), fields.get("place", ""), heading.indexes
-        if form.noun == "finding":
-            if place[0].isdigit() and place.replace(":", "").isdigit():
-                above = self._file_above(headings[0])
-                place, headings = f"{lines[above].strip()}:{place}", [above, *headings]
-            message = " ".join(fields["message"].split())
-            is_warning = bool(_WARNING.match(fields.get("level") or message))
-            return Failure(
-                self._stream,
-                lines,
-                form,
-                "",
-                place,
-                is_warning,
-                (message,),
-                headings,
-                details,
-                [],
-                details[:4],
-            )
-        statement = statement_of([lines[at] for at in details])
-        stated, trail = ([details[at] for at in chosen] for chosen in (statement.message, statement.trail))
-        said = [fields.get("message", ""), *(lines[at] for at in stated)]
-        plain = (" ".join(_INCIDENTAL.sub("", without_places(text[:2000])).split()) for text in said)
-        message_lines = tuple(text for text in plain if text.strip(": ") not in ("", "panicked at"))
-        return Failure(
-            self._stream,
-            lines,
-            form,
-            name,
-            place or statement.place,
-            False,
-            message_lines,
-            headings,
-            details,
-            stated,
-            trail,
-        )
-
-    def _file_above(self, at: int) -> int:
-        if not self._last_file[0] < at <= self._last_file[1] + 1:
-            above = next((up for up in range(at, max(at - 200, -1), -1) if self._lines[up][:1].strip()), at)
-        else:
-            above = self._last_file[0]
-        self._last_file = above, at
-        return above
-
-    _last_file = (0, -2)
-
-    @staticmethod
-    def _has_evidence(failure: Failure) -> bool:
-        if failure.form.certainty == "summary":
-            return bool(failure.message) or failure.form.end is None
-        return any(states_values(text) or assess(text[:300])[0] > 2 for text in failure.message[:3])
-
-    def _is_only_a_title(self, failure: Failure) -> bool:
-        """A name between rules also heads the output of a test that passed."""
-        if self._lines[failure.headings[0]].startswith(("_", "---- ")):
-            return not failure.place and not self._has_evidence(failure)
-        return False
-
-
-_VERDICT = re.compile(r"\s*--- (?:PASS|FAIL|SKIP)|=== PAUSE|\[ +(?:OK|FAILED|SKIPPED) +\]")
+    def _printed_by_test(self, opener: re.Pattern[str]) -> dict[str, list[int]]:
+        printed: dict[str, list[int]] = {}
+        current = None
+        for at, text in enumerate(self._lines):
+            if match := opener.match(text):
+                current = printed.setdefault(match["name"], [])
+            elif _ANY_VERDICT.match(text):
+                current = None
+            elif current is not None:
+                current.append(at)
+        return printed

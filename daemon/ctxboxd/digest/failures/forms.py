@@ -1,88 +1,148 @@
-"""The ways in which test runners and linters head a failure. Many tools share each form."""
+"""The ways in which test runners, compilers and linters head a failure. Many tools share each form."""
 
 import re
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from re import compile as pattern
+from typing import Literal
+
+LONGEST_HEADING = 1000
 
 
-class Form(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Form:
     # It may have the groups `name`, `place`, `level` and `message`.
     heading: re.Pattern[str]
     noun: Literal["failure", "finding"] = "failure"
     # The line at which the details stop. Without it, they stop where the indent returns to the heading's.
     end: re.Pattern[str] | None = None
-    # A line near the heading that must be there too, and that may give the `name` or the `place`.
+    # Whether details that begin indented stop with their indent, although the form has an `end`.
+    may_indent: bool = False
+    # A line just below the heading that must be there too. It may give the `name` or the `place`.
     second_line: re.Pattern[str] | None = None
     # Where the details come before the heading, the line that announced the test by its `name`.
     opener: re.Pattern[str] | None = None
-    # Other text can look like a "possible" form, and a "summary" repeats what other forms say in full.
-    certainty: Literal["certain", "possible", "summary"] = "certain"
     # Whether headings that follow each other share the details after the last.
     shares_details: bool = False
-
-
-def _form(heading: str, end: str = "", second_line: str = "", opener: str = "", **others: object) -> Form:
-    patterns = {"end": end, "second_line": second_line, "opener": opener}
-    compiled = {name: re.compile(text) for name, text in patterns.items() if text}
-    return Form(re.compile(heading))._replace(**compiled, **others)  # type: ignore[arg-type]
+    stands_under_file: bool = False
+    # Whether the heading also stands above tests that didn't fail, so that the details must tell.
+    needs_evidence: bool = False
+    # Whether it means a failed run wherever it occurs. A build that works prints findings too.
+    is_certain: bool = True
+    # Whether runners use it to list what they say in full elsewhere.
+    is_summary: bool = False
 
 
 _PATH = r"(?:[A-Za-z]:)?(?:[^\s:()]{0,200}\.[A-Za-z]\w{0,9}|[\w./-]{0,200}[a-z]file)"
+_PLACE = rf"(?P<place>{_PATH}(?::\d+(?::\d+)?|:\[\d+,\d+\]|\(\d+,\d+\)))"
 _LEVEL = r"(?i:(?:fatal )?error|warning|warn|info|style)"
-_TIME = r"(?: [\[(]?[<\d. ]+m?s[\])]?)?"
 _CLOSING_COUNTS = (
-    r"(?:FAILURES!|ERRORS!|Tests: \d|--$|There w\w+ \d|Finished in |\d+ (?:runs|tests|specs?), )"
+    r"FAILURES!|ERRORS!|Tests: \d|--$|There w\w+ \d|Finished in |\d+ (?:runs|tests|specs?|pass|failed)"
 )
-# A finding's details are indented, or stand beside a gutter, or are notes on it.
-_AFTER_FINDING = rf"(?![ \t]|\d+ +\||\[\w+\]\s\s|{_PATH}:[\d:]+ note: )"
 
+# The comment above each form shows a heading.
 FORMS = (
     # ____ test_total ____
-    _form(r"_+ (?!_ )(?P<name>\S.*) _+$", end=r"={3,}( |$)|!{3,} |-+ (?:coverage|generated)"),
+    Form(
+        pattern(r"_+ (?!_ )(?P<name>\S.*) _+$"),
+        end=pattern(r"={3,}( |$)|!{3,} |-+ (?:coverage|generated)"),
+        needs_evidence=True,
+    ),
     # ---- tests::total stdout ----
-    _form(r"---- (?P<name>.+) stdout ----$", end=r"(?:failures|successes):$"),
+    Form(
+        pattern(r"---- (?P<name>.+) stdout ----$"),
+        end=pattern(r"(?:failures|successes):$"),
+        needs_evidence=True,
+    ),
     # --- FAIL: TestTotal (0.00s)
-    _form(r"\s*--- FAIL: (?P<name>\S+)", opener=r"=== (?:RUN|CONT|NAME) +(?P<name>\S+)"),
+    Form(pattern(r"\s*--- FAIL: (?P<name>\S+)"), opener=pattern(r"=== (?:RUN|CONT|NAME) +(?P<name>\S+)")),
     # [  FAILED  ] Cart.Total (0 ms)
-    _form(r"\[  FAILED  \] (?P<name>[^\s,]+).* \(\d+ ms\)$", opener=r"\[ RUN +\] (?P<name>\S+)"),
+    Form(
+        pattern(r"\[  FAILED  \] (?P<name>[^\s,]++).* \(\d+ ms\)$"),
+        opener=pattern(r"\[ RUN +\] (?P<name>\S+)"),
+    ),
     # FAIL: test_total (tests.Cart), above a rule
-    _form(r"(?:FAIL|ERROR): (?P<name>\S.*)", end=r"={20,}$|Ran \d+ test", second_line=r"-{20,}$"),
+    Form(
+        pattern(r"(?:FAIL|ERROR): (?P<name>\S.*)"),
+        end=pattern(r"={20,}$|Ran \d+ test"),
+        second_line=pattern(r"-{20,}$"),
+    ),
     #  FAIL  cart.test.ts > total
-    _form(r" +FAIL  +(?P<name>\S.* [>\[] .*)", end=r"⎯", shares_details=True),
+    Form(pattern(r" +FAIL  +(?P<name>\S.* [>\[] .*)"), end=pattern(r"⎯"), shares_details=True),
     #   ● cart › total
-    _form(r" +● (?!Console$)(?P<name>\S.*)"),
+    Form(pattern(r" +● (?!Console$)(?P<name>\S.*)"), needs_evidence=True),
     # not ok 7 - total
-    _form(r"\s*not ok \d+ (?:- )?(?!.*# (?i:todo|skip))(?P<name>.*)", end=r"\s*(?:ok |\.\.\.$|# Subtest|1\.\.)|[^\s#]"),
+    Form(
+        pattern(r"\s*not ok \d+ (?:- )?(?!.*# (?i:todo|skip))(?P<name>.*)"),
+        end=pattern(r"\s*(?:ok |\.\.\.$|# Subtest|1\.\.)|[^\s#]"),
+    ),
     # total(CartTest)  Time elapsed: 0 s  <<< FAILURE!
-    _form(r"(?:\[ERROR\] )?(?P<name>[\w.$]+\S*) +(?:-- )?Time elapsed: .*<<< (?:FAILURE|ERROR)!", end=r"$|\["),
+    Form(
+        pattern(r"(?:\[ERROR\] )?(?P<name>[\w$]\S*+) +(?:-- )?Time elapsed: .*<<< (?:FAILURE|ERROR)!"),
+        end=pattern(r"$|\["),
+    ),
     # CartTest > total FAILED
-    _form(r"(?P<name>\w\S* > .+) FAILED$"),
+    Form(pattern(r"(?P<name>\w\S*+ > .+) FAILED$")),
     #   Failed Cart.Total [3 ms]
-    _form(r" +Failed (?P<name>\S.*) \[[<\d. ]+m?s\]$", end=r"$|\s+(?:Passed|Skipped) "),
+    Form(pattern(r" +Failed (?P<name>\S.*) \[[<\d. ]+m?s\]$"), end=pattern(r"$|\s+(?:Passed|Skipped) ")),
     # Failure:, above the test's name
-    _form(r"\s*(?:\d+\) )?(?:Failure|Error):$", end=r"$", second_line=r"(?P<name>[\w:]+#\S.*?)(?: \[(?P<place>.+)\])?:$"),
+    Form(
+        pattern(r"\s*(?:\d+\) )?(?:Failure|Error):$"),
+        end=pattern(r"$"),
+        second_line=pattern(r"(?P<name>[\w:]+#\S.*?)(?: \[(?P<place>.+)\])?:$"),
+    ),
     # 1) cart total
-    _form(r"\s*\d{1,4}\) (?P<name>\S.*)", end=rf"\s*(?:{_CLOSING_COUNTS}|[✓✔]|\d+ (?:passing|failed))", certainty="possible"),
+    Form(
+        pattern(r"\s*\d{1,4}\) (?P<name>\S.*)"),
+        end=pattern(rf"\s*(?:{_CLOSING_COUNTS}|[✓✔])"),
+        may_indent=True,
+        needs_evidence=True,
+        is_certain=False,
+    ),
     # ✖ total (3ms)
-    _form(rf"\s*[✖✗✘✕×] (?!\d+ problem|failing tests)(?P<name>\S.*?){_TIME}$", end=r"\s*[✓✔▶ℹ]|\S", certainty="summary"),
+    Form(
+        pattern(r"\s*[✖✗✘✕×] (?!\d+ problem|failing tests)(?P<name>\S.*?)(?: \(?[\d.]+ ?m?s\)?)?$"),
+        needs_evidence=True,
+        is_certain=False,
+        is_summary=True,
+    ),
     # FAILED tests/test_cart.py::test_total - assert 1 == 2
-    _form(r"(?:FAILED|ERROR) (?P<name>\S+::.*?)(?: - (?P<message>.*))?$", certainty="summary"),
+    Form(
+        pattern(r"(?:FAILED|ERROR) (?P<name>\S+::.*?)(?: - (?P<message>.*))?$"),
+        is_certain=False,
+        is_summary=True,
+    ),
     # cart.c:3:9: error: message
-    _form(
-        rf"(?:\[(?P<level>{_LEVEL})\] )?(?P<place>{_PATH}(?::\d+(?::\d+)?|:\[\d+,\d+\]|\(\d+,\d+\)))"
-        r"(?::| -)? (?!note: |in \S+$|\W*(?:required|instantiated) )(?P<message>\S.*)",
-        end=_AFTER_FINDING, noun="finding", certainty="possible",
+    Form(
+        pattern(
+            rf"(?:\[(?P<level>{_LEVEL})\] )?{_PLACE}(?::| -)? "
+            r"(?!note: |in \S+$|\W*(?:required|instantiated) )(?P<message>\S.*)"
+        ),
+        "finding",
+        # The details are indented, or stand beside a gutter, or are notes.
+        end=pattern(rf"(?![ \t]|\d+ +\||\[\w+\]\s\s|{_PATH}:[\d:]+ note: )"),
+        is_certain=False,
     ),
     #   3:9  error  message, below the file's name
-    _form(
-        rf"\s+(?P<place>\d+:\d+) +(?P<level>{_LEVEL}|✖|⚠) +(?P<message>\S.*)",
-        end=r"^", noun="finding", certainty="possible",
+    Form(
+        pattern(rf"\s+(?P<place>\d+:\d+) +(?P<level>{_LEVEL}|✖|⚠) +(?P<message>\S.*)"),
+        "finding",
+        end=pattern(r"^"),
+        stands_under_file=True,
+        is_certain=False,
     ),
     # error[E0382]: message, above an arrow to the place
-    _form(
-        r"(?P<message>(?:error|warning|[A-Z]+\d+|[a-z-]+(?=:))\b.+)",
-        end=r"$", second_line=r"\s*(?:-->|┌─) (?P<place>\S+:\d+\S*)$", noun="finding", certainty="possible",
+    Form(
+        pattern(r"(?P<message>(?:error|warning|[A-Z]+\d+|[a-z]+-[a-z-]+(?=:))\b.+)"),
+        "finding",
+        end=pattern(r"$"),
+        second_line=pattern(r"\s*(?:-->|┌─) (?P<place>\S+:\d+\S*)$"),
+        is_certain=False,
     ),
-)  # fmt: skip
+)
 
 # Most lines are no heading, and one pattern tells that sooner than all of them.
-ANY_HEADING = re.compile("|".join(re.sub(r"\?P<\w+>", "?:", form.heading.pattern) for form in FORMS))
+_ANY_HEADING = pattern("|".join(re.sub(r"\?P<\w+>", "?:", form.heading.pattern) for form in FORMS))
+
+
+def may_be_heading(text: str) -> bool:
+    return bool(_ANY_HEADING.match(text, 0, LONGEST_HEADING))

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.quoting import listed
 from ctxboxd.digest.text import shorten, size_of
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import names_of
 from ctxboxd.digest.text import shorten
 

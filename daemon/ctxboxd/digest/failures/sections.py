@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from ctxboxd.digest.failures.causes import Cause
 from ctxboxd.digest.failures.examples import essential_lines, gist, whole_lines
-from ctxboxd.digest.failures.finding import Failure
+from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import name_of, names_of
 from ctxboxd.digest.question import Room
 from ctxboxd.digest.quoting import listed, quoted, size_of_lines
@@ -14,7 +14,7 @@ from ctxboxd.digest.text import counted, shorten, size_of
 Wording = Callable[[Cause], list[str]]
 # The single line that a cause gets is as long as the first of these that lets every cause have one.
 _GIST_SIZES = (600, 320, 200)
-_MOST_SHOWN = 150
+_MOST_SHOWN, _FEW_ERRORS = 150, 10
 _LEAST_NAMES, _USUAL_NAMES = 60, 500
 
 
@@ -34,16 +34,25 @@ def _quoting(choose: Callable[[Failure], dict[int, str]]) -> Wording:
     return wording
 
 
-def _in_one_line(size: int) -> Wording:
+def _in_one_line(size: int, folder: str = "") -> Wording:
     def wording(cause: Cause) -> list[str]:
         example = cause.example
-        who = " at ".join(filter(None, [example.name and name_of(example), shorten(example.place, 160)]))
+        who = " at ".join(
+            filter(
+                None, [example.name and name_of(example), shorten(example.place.removeprefix(folder), 160)]
+            )
+        )
         return [f"{_title(cause)}: {who}: {gist(example, size)}".removesuffix(": ")]
 
     return wording
 
 
+_ESSENTIAL, _WHOLE = _quoting(essential_lines), _quoting(whole_lines)
+
+
 class _Sections:
+    """What is shown of each cause so far, and what that has cost."""
+
     def __init__(self, causes: list[Cause]) -> None:
         self.causes = causes
         # By the cause's index: its example, and the line that names its other failures.
@@ -107,38 +116,62 @@ def tally(causes: list[Cause]) -> str:
     )
 
 
-def sections(causes: list[Cause], rooms: Room) -> list[str]:
+def sections(causes: list[Cause], room: Room) -> list[str]:
     """`causes` come most wanted first. Only what tells one cause from another may go past the usual size."""
-    usual, room = rooms
     shown = _Sections(causes)
-    candidates = range(min(len(causes), _MOST_SHOWN))
-    firsts = sorted({causes[index].kind: index for index in reversed(candidates)}.values())
-    essential, whole = _quoting(essential_lines), _quoting(whole_lines)
+    shown.show([0], _ESSENTIAL, room.most * 3 // 4)
+    waiting = [index for index in range(len(causes)) if index not in shown.examples]
+    for size in _GIST_SIZES if len(causes) <= _MOST_SHOWN else ():
+        wording = _in_one_line(size)
+        if shown.spent + size_of_lines(wording(causes[index])[0] for index in waiting) <= room.most:
+            shown.show(waiting, wording, room.most)
+            return _with_every_cause(shown, waiting, room)
+    # A few errors among many warnings need no more than the usual size.
+    has_few_errors = sum(not cause.example.is_warning for cause in causes) <= _FEW_ERRORS < len(causes) // 2
+    size = max(room.usual, min(room.most, shown.spent * 2)) if has_few_errors else room.most
+    return _with_some_causes(shown, waiting[:_MOST_SHOWN], size)
 
-    shown.show([0], essential, room * 3 // 4)
-    shown.show([0], whole, room // 4)
-    waiting = [index for index in candidates if index not in shown.examples]
-    needs = {size: size_of_lines(_in_one_line(size)(causes[at])[0] for at in waiting) for size in _GIST_SIZES}
-    size = next((size for size, need in needs.items() if shown.spent + need <= room - 80), None)
-    if size is None or len(causes) > _MOST_SHOWN:
-        # Not every cause can have a line, so keep room to name the rest, and for an example of a few kinds.
-        size, kept = _GIST_SIZES[-1], min(size_of_lines(_left_out_line(causes, room // 5)), room // 5)
-        room -= max(kept, 60)
-        shown.show([index for index in firsts[1:4] if causes[index].example.name], essential, room // 3)
-        shown.show(
-            [index for index in waiting if index not in shown.examples], _in_one_line(size), room * 9 // 10
-        )
-        shown.name_others(_USUAL_NAMES, room)
-        return [*shown.lines(), *_left_out_line(shown.left_out, room + max(kept, 60) - shown.spent)]
 
-    shown.show(waiting, _in_one_line(size), room)
-    shown.name_others(_USUAL_NAMES // 3, room)
+def _first_of_each_kind(causes: list[Cause], indexes: list[int]) -> list[int]:
+    firsts = {causes[index].kind: index for index in reversed([0, *indexes])}
+    return sorted(set(firsts.values()) - {0})
+
+
+def _with_every_cause(shown: _Sections, in_one_line: list[int], room: Room) -> list[str]:
+    """Each cause has a line already. What room is left makes fuller examples of them."""
+    causes, firsts = shown.causes, _first_of_each_kind(shown.causes, in_one_line)
     # A finding's one line has all that it says, so its code is a luxury.
-    limit = room if causes[0].example.name else usual
-    shown.show([index for index in firsts if index in waiting], essential, limit)
-    shown.name_others(_USUAL_NAMES * 2, room)
-    shown.show([index for index in waiting if index not in firsts], essential, limit)
-    shown.show(
-        [index for index in candidates if len(shown.examples.get(index, [])) > 1], whole, min(usual, room)
-    )
+    limit = room.most if causes[0].example.name else room.usual
+    shown.name_others(_USUAL_NAMES // 3, room.most)
+    shown.show(firsts, _ESSENTIAL, limit)
+    shown.show([0], _WHOLE, min(room.most, shown.spent + room.most // 3))
+    shown.name_others(_USUAL_NAMES * 2, room.most)
+    shown.show([index for index in in_one_line if index not in firsts], _ESSENTIAL, limit)
+    shown.show([index for index in firsts if len(shown.examples[index]) > 1], _WHOLE, room.usual)
     return shown.lines()
+
+
+def _with_some_causes(shown: _Sections, waiting: list[int], room: int) -> list[str]:
+    """Not every cause can have a line, so room is kept to count and name the rest."""
+    causes, folder = shown.causes, _shared_folder(shown.causes)
+    opening = [f"(the files below are in {folder})"] if folder else []
+    room -= size_of_lines(opening)
+    limit = room - max(size_of_lines(_left_out_line(causes, room // 5)), 60)
+    errors = [index for index in waiting if not causes[index].example.is_warning]
+    if len(errors) <= _FEW_ERRORS:
+        shown.show(errors, _ESSENTIAL, limit * 2 // 3)
+    elif causes[0].example.name:
+        shown.show(_first_of_each_kind(causes, waiting)[:2], _ESSENTIAL, limit // 3)
+    waiting = [index for index in waiting if index not in shown.examples]
+    shown.show(waiting, _in_one_line(_GIST_SIZES[-1], folder), limit * 9 // 10)
+    shown.name_others(_USUAL_NAMES, limit)
+    return [*opening, *shown.lines(), *_left_out_line(shown.left_out, room - shown.spent)]
+
+
+def _shared_folder(causes: list[Cause]) -> str:
+    """The folder that every place is in, if its name is long enough to be worth saying only once."""
+    places = [cause.example.place for cause in causes]
+    folder = min(places)[: min(places).rfind("/") + 1]
+    while not max(places).startswith(folder):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder if 20 <= len(folder) <= 200 else ""

@@ -16,14 +16,15 @@ _FRAME = re.compile(
     r'\s*(?:at \S|❯ |from \S+:\d|File "|# \S+:\d|#\d+ +\S|\d+: +[\w<]\S*(?:$| as )|location: |stack: )'
     r"|\s*(?:\(.+\) )?[^\s:]+:\d+(?::\d+)?(?::in .*|: in \S+|: \S+/\d|: \(test\)| \+0x\w+|:)?\s*$"
 )
-_CODE = re.compile(r"\s*>?\s*\d* ?[|│]|[\s|]*[~^]+\s*$|\s*>? *\d+:\d+ ")
-_MARKED_CODE = re.compile(r"\s*>\s")
+_CODE = re.compile(r"\s*Failure/Error:|\s*>?\s*\d* ?[|│]|[\s|]*[~^]+\s*$|\s*>? *\d+:\d+ ")
+_MARKED_CODE = re.compile(r"\s*(?:>\s|Failure/Error:)")
+_POINTER = re.compile(r"[\s|]*~*\^[~^]*\s*$")
 _MARKED_STATEMENT = re.compile(r"E(?: |$)")
 _ASIDE = re.compile(
     r"\s*(?:-+ Captured |stack backtrace:|goroutine \d+ |stacktrace:|Stack(?: [Tt]race)?:|stack: \|)"
 )
 _NOISE = re.compile(
-    r"[\W_]*$|\s*(?:note: (?:run with|Some details)|duration_ms|failureType|type: 'test'|Traceback )"
+    r"[\W_]*$|\s*(?:note: (?:run with|Some details)|duration_ms|failureType|type: 'test'|Traceback |stack backtrace:)"
 )
 _VALUES = re.compile(r"(?i)\W*(?:expect|receiv|actual|got|want|left|right|assert)|\s*[-+]")
 _STATEMENT_LINES, _FRAMES = 60, 4
@@ -47,9 +48,10 @@ def without_places(text: str) -> str:
     return _PLACE.sub("", text)
 
 
-def is_noise(text: str) -> bool:
-    """Whether a whole example loses nothing without this line."""
-    return bool(_NOISE.match(text) or (_FRAME.match(text) and _LIBRARY.search(text)))
+def is_noise(text: str, following: str) -> bool:
+    """Whether a whole example loses nothing without this line. A frame's file may be on the following one."""
+    where = text + following * following.lstrip().startswith(("at /", "/"))
+    return bool(_NOISE.match(text) or (_FRAME.match(text) and _LIBRARY.search(where)))
 
 
 def states_values(text: str) -> bool:
@@ -79,7 +81,7 @@ def statement_of(details: list[str]) -> Statement:
     if traceback is not None and not marked:
         trail += [at + 1 for at in trail if at + 1 < end and details[at + 1].startswith("    ")]
     code = [at for at in range(end) if _MARKED_CODE.match(details[at])]
-    code += [at - 1 for at in range(1, end) if details[at].strip(" |\t").startswith("^") and not marked][:1]
+    code += [at - 1 for at in range(1, end) if _POINTER.match(details[at]) and not marked][:1]
     trail += [*code[:1], *code[-1:]]
     return Statement(message[:_STATEMENT_LINES], sorted(set(trail)), place_in(details[own[0]]) if own else "")
 
@@ -89,11 +91,15 @@ def _plain_message(details: list[str]) -> list[int]:
     worded = [
         at
         for at, text in enumerate(details[:400])
-        if not (_NOISE.match(text) or _FRAME.match(text) or _CODE.match(text))
+        if not (_NOISE.match(text) or _FRAME.match(text) or _CODE.match(text) or _is_pointed_at(details, at))
     ]
     telling = (at for at in worded if _is_telling(details[at][:300]))
     first = next(telling, 0)
     return [at for at in worded if at >= first]
+
+
+def _is_pointed_at(details: list[str], at: int) -> bool:
+    return at + 1 < len(details) and bool(_POINTER.match(details[at + 1])) and not states_values(details[at])
 
 
 def _is_telling(text: str) -> bool:

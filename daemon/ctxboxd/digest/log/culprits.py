@@ -3,40 +3,36 @@
 import re
 from collections.abc import Callable
 
-from ctxboxd.digest.failures.finding import Failure, Found, find_failures
-from ctxboxd.digest.failures.forms import ANY_HEADING
+from ctxboxd.digest.failures.failure import Failure
+from ctxboxd.digest.failures.finding import Found, find_failures
+from ctxboxd.digest.failures.forms import may_be_heading
 from ctxboxd.digest.log.lines import Line, Log
 from ctxboxd.digest.log.prefixes import find_prefix
 from ctxboxd.digest.log.ranking import RankedLog
 from ctxboxd.digest.stream import Stream
 
 # Text that only may be failures counts as such if it has this share of the reason, or of its stream.
-_SHARE_OF_REASON, _SHARE_OF_LINES = 0.3, 0.5
+_SHARE_OF_REASON, _SHARE_OF_LINES = 0.35, 0.6
 _MARKS = re.compile(
     r"^\W*(?:FAILED|FAIL|ERROR|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
 )
 
 
 def failures_in(streams: list[Stream], out_of_time: Callable[[], bool]) -> Found:
-    failures, complete = [], True
+    unprefixed = {}
     for stream in streams:
-        if (lines := stream.all_lines()) is None:
-            complete = False
-            continue
-        prefix = find_prefix(lines)
-        lines = [line[match.end() :] if (match := prefix.match(line)) else line for line in lines]
-        found = find_failures(stream.name, lines, out_of_time)
-        failures += found.failures
-        complete &= found.complete
-    # One stream may only list what the other says in full.
-    if any(failure.name and failure.form.certainty != "summary" for failure in failures):
-        failures = [failure for failure in failures if failure.form.certainty != "summary"]
-    return Found(failures, complete)
+        if (lines := stream.all_lines()) is not None:
+            prefix = find_prefix(lines)
+            unprefixed[stream.name] = [
+                line[match.end() :] if (match := prefix.match(line)) else line for line in lines
+            ]
+    found = find_failures(unprefixed, out_of_time)
+    return found._replace(complete=found.complete and len(unprefixed) == len(streams))
 
 
 def may_have_failures(log: Log) -> bool:
     """Tells from the samples, without reading all of a long log again."""
-    return any(ANY_HEADING.match(line.text) for line in log.samples)
+    return any(may_be_heading(line.text) for line in log.samples)
 
 
 def numbers_of(failures: list[Failure], stream: str) -> set[int]:
@@ -53,9 +49,9 @@ def share_of_reason(failures: list[Failure], ranked: list[RankedLog]) -> float:
     return share
 
 
-def _share_of_lines(failures: list[Failure]) -> float:
+def _fill_their_stream(failures: list[Failure]) -> bool:
     stream, lines = failures[0].stream, failures[0].lines
-    return len(numbers_of(failures, stream)) / sum(bool(line) for line in lines)
+    return len(numbers_of(failures, stream)) >= _SHARE_OF_LINES * sum(bool(line) for line in lines)
 
 
 def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
@@ -63,15 +59,16 @@ def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
     by_form: dict[object, list[Failure]] = {}
     for failure in failures:
         by_form.setdefault((failure.stream, failure.form), []).append(failure)
-    chosen = []
+    chosen: list[Failure] = []
     for alike in by_form.values():
-        if (
-            alike[0].form.certainty == "certain"
-            or _share_of_lines(alike) >= _SHARE_OF_LINES
-            or share_of_reason(alike, ranked) >= _SHARE_OF_REASON
-        ):
+        form, errors = alike[0].form, [failure for failure in alike if not failure.is_warning]
+        if form.is_certain or (form.is_summary and alike[0].place) or _fill_their_stream(alike):
             chosen += alike
-    return chosen
+        elif share_of_reason(errors or alike, ranked) >= _SHARE_OF_REASON:
+            chosen += errors or alike
+    # Beside failed tests, a compiler's warnings are no part of the story.
+    has_tests = any(failure.name for failure in chosen)
+    return [failure for failure in chosen if not (has_tests and failure.is_warning)]
 
 
 def repeats_of(failures: list[Failure], stream: str) -> Callable[[Line], bool]:

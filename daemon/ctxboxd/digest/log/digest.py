@@ -1,12 +1,12 @@
 """The digest of a log: its failures by cause where there are many, and the lines that are worth most."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ctxboxd.digest.failures.causes import group_by_cause
+from ctxboxd.digest.failures.causes import Cause, group_by_cause
 from ctxboxd.digest.failures.examples import essential_lines, whole_lines
-from ctxboxd.digest.failures.finding import Failure, Found
+from ctxboxd.digest.failures.failure import Failure
+from ctxboxd.digest.failures.finding import Found
 from ctxboxd.digest.failures.rerun import Comparison, compare
 from ctxboxd.digest.failures.sections import sections, tally
 from ctxboxd.digest.log.culprits import culprits, failures_in, may_have_failures, repeats_of, share_of_reason
@@ -18,10 +18,11 @@ from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.stream import Stream
 
 # What a byte must be worth to be spent at all, and to be spent beyond the usual size.
-_ANY_BYTE, _EXTRA_BYTE = 2e-6, 2e-5
+_ANY_BYTE, _EXTRA_BYTE = 4e-6, 2.6e-5
+_USUAL_BUDGET = 8000
 _SHORT, _SHORT_WITH_ERRORS = 1100, 2400
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
-_FEW_FAILURES, _FEW_FAILURES_BYTES = 8, 2500
+_FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
 _LEAST_BESIDE_CAUSES, _COMPARISON_BYTES = 700, 600
 
 
@@ -53,30 +54,28 @@ def rerun_line(streams: list[Stream], question: Question, find_earlier: FindEarl
 
 
 def digest_log(streams: list[Stream], question: Question, room: Room, find_earlier: FindEarlier) -> Digest:
-    ranked = rank(
-        [read_log(stream, question.terms, question.out_of_time) for stream in streams if stream.size]
-    )
+    streams = [stream for stream in streams if stream.size]
+    ranked = rank([read_log(stream, question.terms, question.out_of_time) for stream in streams])
     found = failures_in(
         [each.log.stream for each in ranked if may_have_failures(each.log)], question.out_of_time
     )
     failures = culprits(found.failures, ranked)
     # A pipe or a later command can hide a failure behind exit 0.
-    if question.succeeded and all(failure.is_warning for failure in failures):
-        room, has_failed = _room_for_success(ranked, room), False
-    else:
-        has_failed = True
-    _weigh(ranked, found, has_failed)
+    has_failed = not question.succeeded or any(not failure.is_warning for failure in failures)
+    if not has_failed:
+        room = _room_for_success(ranked, room)
+    for each in ranked:
+        _weigh(each, found, has_failed)
 
     is_comparable = found.complete and bool(failures or question.succeeded)
     comparison = compare_with(find_earlier(), failures, question) if is_comparable else None
     opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4), has_failed)] if comparison else []
     room = room.less(size_of_lines(opening))
-    names_streams = sum(bool(stream.size) for stream in streams) > 1
-    if _are_many(failures):
-        new = comparison.new if comparison else []
-        body = _by_cause(ranked, failures, new, found.complete, question.wanted, room, names_streams)
+    if _are_many(failures, bool(comparison and comparison.new)):
+        causes = group_by_cause(failures, comparison.new if comparison else [], question.wanted)
+        body = _by_cause(ranked, causes, found, question, room)
     else:
-        body = _in_place(ranked, failures, question.wanted, room, names_streams)
+        body = _in_place(ranked, failures, question, room)
     return body._replace(lines=opening + body.lines)
 
 
@@ -87,74 +86,67 @@ def _room_for_success(ranked: list[RankedLog], room: Room) -> Room:
     return room.capped(_SHORT_WITH_ERRORS if has_errors else _SHORT)
 
 
-def _weigh(ranked: list[RankedLog], found: Found, has_failed: bool) -> None:
-    for each in ranked:
-        if not has_failed:
-            # The model knows only failures, and would find one here too.
-            each.drop(lambda _: True)
-        each.raise_to(each.floors.of_a_failure() if has_failed else each.floors.of_a_success())
-        for failure in found.failures:
-            if failure.stream == each.log.stream.name:
-                each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
+def _weigh(each: RankedLog, found: Found, has_failed: bool) -> None:
+    if not has_failed:
+        # The model knows only failures, and would find one here too.
+        each.drop(lambda _: True)
+    each.raise_to(each.floors.of_a_failure() if has_failed else each.floors.of_a_success())
+    for failure in [*found.restated, *found.failures]:
+        if failure.stream == each.log.stream.name:
+            each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
 
 
-def _are_many(failures: list[Failure]) -> bool:
-    if len(failures) > _FEW_FAILURES:
+def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
+    """Whether they are better shown by cause than where they stand."""
+    if len(failures) < 2:
+        return False
+    if some_are_new or len(failures) > (_FEW_FAILURES if failures[0].name else _FEW_FINDINGS):
         return True
-    size = sum(size_of_lines(whole_lines(failure).values()) for failure in failures)
-    return len(failures) > 1 and size > _FEW_FAILURES_BYTES
+    return sum(size_of_lines(whole_lines(failure).values()) for failure in failures) > _FEW_FAILURES_BYTES
 
 
-def _in_place(
-    ranked: list[RankedLog], failures: list[Failure], wanted: re.Pattern[str], room: Room, names_streams: bool
-) -> Digest:
+def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Question, room: Room) -> Digest:
+    errors = [failure for failure in failures if not failure.is_warning]
     for each in ranked:
-        for failure in failures:
-            if failure.stream == each.log.stream.name and not failure.is_warning:
+        for failure in errors:
+            if failure.stream == each.log.stream.name:
                 each.raise_to(each.floors.of_lines(whole_lines(failure), NOTABLE / 4))
                 each.raise_to(each.floors.of_lines(essential_lines(failure), ESSENTIAL / 2))
         each.raise_to(each.floors.of_any_run())
-    selector = Selector(ranked, wanted, room.most, names_streams)
-    lines = selector.lines(room.most, _EXTRA_BYTE * min(1, 8000 / max(room.most, 1)))
-    if size_of_lines(lines) < room.usual:
+    selector = Selector(ranked, question.wanted, room.most)
+    lines = selector.lines(room.most, _EXTRA_BYTE * min(1, _USUAL_BUDGET / max(room.most, 1)))
+    # Once the failed tests are known, other lines must be worth more to be shown beside them.
+    is_explained = any(failure.form.is_certain and failure.message for failure in errors)
+    if size_of_lines(lines) < room.usual and not is_explained:
         lines = selector.lines(room.usual, _ANY_BYTE)
-    best = max(
-        (
-            (worth, each.log.stream.name, line)
-            for each in ranked
-            for line, worth in zip(each.log.lines, each.worths, strict=True)
-            if line.level or line.relevance
-        ),
-        key=lambda item: item[0],
-        default=None,
-    )
-    if best and best[0]:
-        return Digest(lines, best[1], _around(best[2].number))
-    return Digest(lines, ranked[0].log.stream.name if ranked else "stdout")
+    if errors:
+        return Digest(lines, errors[0].stream, _around(errors[0].headings[0] + 1))
+    telling = [
+        (worth, each.log.stream.name, line.number)
+        for each in ranked
+        for line, worth in zip(each.log.lines, each.worths, strict=True)
+        if worth and (line.level or line.relevance)
+    ]
+    if not telling:
+        return Digest(lines, ranked[0].log.stream.name if ranked else "stdout")
+    _, stream, number = max(telling)
+    return Digest(lines, stream, _around(number))
 
 
 def _by_cause(
-    ranked: list[RankedLog],
-    failures: list[Failure],
-    new: list[Failure],
-    is_complete: bool,
-    wanted: re.Pattern[str],
-    room: Room,
-    names_streams: bool,
+    ranked: list[RankedLog], causes: list[Cause], found: Found, question: Question, room: Room
 ) -> Digest:
-    causes = group_by_cause(failures, new, wanted)
-    elsewhere = 1 - share_of_reason(failures, ranked)
+    grouped = [*(failure for cause in causes for failure in cause.failures), *found.restated]
     for each in ranked:
-        each.drop(repeats_of(failures, each.log.stream.name))
+        each.drop(repeats_of(grouped, each.log.stream.name))
         each.raise_to(each.floors.of_any_run())
-    share = max(min(_LEAST_BESIDE_CAUSES, room.most // 3), int(room.usual * elsewhere * 0.7))
-    others = ["--- other lines", *Selector(ranked, wanted, share, names_streams).lines(share, _EXTRA_BYTE)]
-    title = tally(causes) + ("" if is_complete else "; partial: not all of the output was looked through")
-    left = room.less(size_of_lines([title, *others]))
-    if causes[0].example.is_warning:
-        left = left.capped(left.usual)
-    lines = [title, *sections(causes, left), *others]
-    example = causes[0].example
+    # The other lines get room as far as the model believes that the reason is among them.
+    deserved = int(room.usual * (1 - share_of_reason(grouped, ranked)))
+    share = min(max(_LEAST_BESIDE_CAUSES, deserved), room.most // 2)
+    others = ["--- other lines", *Selector(ranked, question.wanted, share).lines(share, _EXTRA_BYTE)]
+    title = tally(causes) + ("" if found.complete else "; partial: not all of the output was looked through")
+    example, left = causes[0].example, room.less(size_of_lines([title, *others]))
+    lines = [title, *sections(causes, left.capped(left.usual) if example.is_warning else left), *others]
     return Digest(first_that_fit(lines, room.most), example.stream, _around(example.headings[0] + 1))
 
 

@@ -59,6 +59,11 @@ def _sums(flags: bytes, reach: int) -> tuple[bytes, bytes]:
     return windows[: len(flags)], windows[reach + 1 :]
 
 
+def _highest_before(column: bytes) -> bytes:
+    highest: Iterator[int] = accumulate(column[:-1], max, initial=0)
+    return bytes(highest)
+
+
 def _nearby_most(column: bytes) -> bytes:
     """The highest value among the six lines before each line."""
     return bytes(map(max, column, *(bytes(back) + column for back in range(1, 7))))
@@ -107,8 +112,8 @@ def _place(own: Columns) -> Columns:
     for name in ("severe", "bad_exit", "failure_count", "location"):
         columns[f"{name}_before"] = _scaled(accumulate(own[name][:-1], initial=0))
         columns[f"{name}_after"] = _scaled(accumulate(own[name][:0:-1], initial=0))[::-1]
-    columns["worst_before"] = bytes(accumulate(own["level"][:-1], max, initial=0))
-    columns["worst_after"] = bytes(accumulate(own["level"][:0:-1], max, initial=0))[::-1]
+    columns["worst_before"] = _highest_before(own["level"])
+    columns["worst_after"] = _highest_before(own["level"][::-1])[::-1]
     return columns
 
 

@@ -3,16 +3,13 @@
 import re
 
 from ctxboxd.digest.log.lines import Log
+from ctxboxd.digest.text import indent_of
 
 _TITLE = re.compile(
     r"diff --git |commit [0-9a-f]{7}|==> .+ <==$|([=_*#⎯-])\1{2,} ?\S*\w.* \1{3,}$|=== (?:RUN|CONT|NAME) "
 )
 # A title this near is worth showing even where no other could be mistaken for it.
 _NEAR = 12
-
-
-def _indent(text: str) -> int:
-    return len(text) - len(text.lstrip())
 
 
 class Headings:
@@ -25,7 +22,7 @@ class Headings:
         self._titles: list[int | None] = []
         self._parents: list[int | None] = []
         self._is_failure = [line.number in known for line in log.lines]
-        self._depths = [_indent(line.text) for line in log.lines]
+        self._depths = [indent_of(line.text) for line in log.lines]
         title = outermost = None
         for index, line in enumerate(log.lines):
             if index and not _is_continuous(log, log.lines[index - 1].number, line.number):

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ctxboxd.digest.log.patterns import Patterns, has_words
 from ctxboxd.digest.log.prefixes import find_prefix
 from ctxboxd.digest.log.sampling import Sample, fetch, sample
-from ctxboxd.digest.severity import WARNING, assess
+from ctxboxd.digest.severity import WARNING, assess, reports_a_pass
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import RELEVANT_SHARE, pattern_of, relevance
 
@@ -135,7 +135,7 @@ def _interruptions(samples: list[Line], exhaustive: bool) -> list[Line]:
     """Rare lines that have routine ones on both sides, the most surprising first; one of each pattern."""
     surprises: dict[str, tuple[float, Line]] = {}
     for index, line in enumerate(samples):
-        if line.repeats > RARE:
+        if line.repeats > RARE or reports_a_pass(line.text):
             continue
         before, after = samples[max(0, index - 3) : index], samples[index + 1 : index + 4]
         sides = [[other.repeats for other in side] for side in (before, after)]

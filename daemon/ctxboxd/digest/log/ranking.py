@@ -11,9 +11,11 @@ from ctxboxd.digest.log.headings import Headings
 from ctxboxd.digest.log.lines import Line, Log
 from ctxboxd.digest.log.worth import NOTABLE, Floors, spread
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
+from ctxboxd.digest.severity import TROUBLE
 from ctxboxd.digest.text import size_of
 
-_ORDINARY_LINE = 150
+_ORDINARY_LINE, _SEVERE_LINE = 160, 260
+_LENGTH_COUNTS = 0.5
 _REFITS = 6
 # In a longer digest, timestamps and job names would take the room of lines.
 _PREFIXES_UP_TO = 3000
@@ -53,24 +55,28 @@ def rank(logs: list[Log]) -> list[RankedLog]:
 
 
 class Selector:
-    def __init__(
-        self, ranked: list[RankedLog], wanted: re.Pattern[str], room: int, names_streams: bool
-    ) -> None:
+    """Turns the worths of lines into the text of a digest, at any size."""
+
+    def __init__(self, ranked: list[RankedLog], wanted: re.Pattern[str], room: int) -> None:
         self._ranked = ranked
-        self._names_streams = names_streams
         self._headings = [Headings(each.log, each.failure_headings) for each in ranked]
         self._texts: list[str] = []
         self._candidates: list[Candidate] = []
         for each in ranked:
             previous = -9
             for line, worth in zip(each.log.lines, each.worths, strict=True):
-                width = max(60, min(LONG_LINE if worth > 1.5 * NOTABLE else _ORDINARY_LINE, room // 3))
+                usual = _SEVERE_LINE if line.level >= TROUBLE or line.relevance else _ORDINARY_LINE
+                width = max(60, min(LONG_LINE if worth > 1.5 * NOTABLE else usual, room // 3))
                 self._texts.append(text := fitted(line.text, wanted, width))
                 follows = layout.only_blanks_between(each.log, previous, line.number)
-                numbers = (len(str(line.number)) + 3) * (line.number - previous if follows else 1)
-                # A long line says somewhat more than a short one.
-                size = size_of(text) + numbers
-                self._candidates.append(Candidate(worth * (size / 80) ** 0.2, size, follows))
+                size = size_of(text) + (len(str(line.number)) + 3) * (
+                    line.number - previous if follows else 1
+                )
+                # A long line says somewhat more than a short one, and loses nothing by being shown more fully.
+                plain = min(size, _ORDINARY_LINE)
+                self._candidates.append(
+                    Candidate(worth * (plain / 80) ** _LENGTH_COUNTS * size / plain, size, follows)
+                )
                 previous = line.number
 
     def lines(self, room: int, lowest_price: float) -> list[str]:
@@ -90,7 +96,7 @@ class Selector:
         for each, headings in zip(self._ranked, self._headings, strict=True):
             log, end = each.log, start + len(each.worths)
             own = headings.completed([index - start for index in chosen if start <= index < end])
-            if self._names_streams or log.stream.name == "stderr":
+            if len(self._ranked) > 1 or log.stream.name == "stderr":
                 lines.append(f"{log.stream.name}:")
             if log.unread:
                 lines.append(f"  … partial: no time was left to read lines {log.unread[0]}-{log.unread[1]}")

@@ -1,20 +1,26 @@
 """What each line of a log is worth to the reader. All that says why a run failed is worth 1 together."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ctxboxd.digest.log.features import Columns
 from ctxboxd.digest.log.lines import RARE, Line, Log, varied
-from ctxboxd.digest.severity import ERROR, FATAL, WARNING
+from ctxboxd.digest.severity import ERROR, FATAL, WARNING, reports_a_pass
 
 # The least that these lines are worth, whatever the model says.
 ASKED, ESSENTIAL, NOTABLE, CONTEXT = 2.0, 0.1, 0.02, 0.006
+_NEGLIGIBLE, _FEW = 1e-5, 5
 _CLOSING_LINES, _DETAIL_LINES, _SMALL_STREAM = 6, 8, 500
-_SHARED_WITH_NEIGHBOURS, _REPEATED = 0.4, 0.1
+_SHARED_WITH_NEIGHBOURS, _REPEATED, _PASSED = 0.5, 0.1, 0.05
+_BARE_RULE = re.compile(r"[\W\d_]{20,}")
 
 
 def spread(log: Log, shares: list[float]) -> list[float]:
-    """The model's shares, evened out so that blocks come whole. A text is worth little the second time."""
+    """The model's shares, evened out so that blocks come whole.
+
+    A text is worth little the second time, and so is a rule or a test that passed.
+    """
     padded = [0.0, 0.0, *shares, 0.0, 0.0]
     around = zip(padded, padded[1:], padded[3:], padded[4:], strict=False)
     worths = [
@@ -26,6 +32,8 @@ def spread(log: Log, shares: list[float]) -> list[float]:
         text = log.lines[index].text.strip()
         worths[index] *= _REPEATED ** min(seen[text], 9)
         seen[text] += len(text) > 3
+        if worths[index] > _NEGLIGIBLE and (reports_a_pass(text) or _BARE_RULE.fullmatch(text)):
+            worths[index] *= _PASSED
     return worths
 
 
@@ -47,15 +55,15 @@ class Floors:
 
     def of_any_run(self) -> Iterator[tuple[int, float]]:
         for rank, line in enumerate(self._log.relevant):
-            yield from self._with_context(line, ASKED / (1 + rank) ** 2, reach=_DETAIL_LINES * (rank < 3))
+            yield from self._with_context(line, ASKED / (1 + rank) ** 2, *((_DETAIL_LINES // 2, _DETAIL_LINES) if rank < 3 else (0, 0)))
         if self._log.lines:
             yield len(self._log.lines) - 1, ESSENTIAL
         # A few lines on stderr beside a long stdout are usually the point.
         if self._log.stream.size <= _SMALL_STREAM:
             yield from ((index, NOTABLE) for index in range(len(self._log.lines)))
         fatal = [line for line in self._log.lines if line.level >= FATAL + 0.5 and line.repeats <= RARE]
-        for line in varied(fatal, 1)[:2]:
-            yield self._index_of[line.number], ESSENTIAL * 2
+        for line in fatal if len(fatal := varied(fatal, 1)) <= _FEW else ():
+            yield self._index_of[line.number], ESSENTIAL
 
     def of_lines(self, numbers: Iterable[int], worth: float) -> Iterator[tuple[int, float]]:
         return ((self._index_of[number], worth) for number in numbers if number in self._index_of)
@@ -63,6 +71,11 @@ class Floors:
     def of_a_failure(self) -> Iterator[tuple[int, float]]:
         for trait in ("bad_exit", "failure_count"):
             yield from ((at, NOTABLE / 2) for at in _last(self._columns[trait], 2))
+        # Where only a few lines pronounce a failure, the reader wants each, whatever the model prefers.
+        flagged = zip(self._log.lines, self._columns["verdict"], strict=True)
+        verdicts = [line for line, flag in flagged if flag and line.level > ERROR]
+        for line in verdicts if len(verdicts) <= _FEW else ():
+            yield from self._with_context(line, 2 * NOTABLE, above=_DETAIL_LINES, below=_DETAIL_LINES // 2)
         if self._is_mostly_routine():
             yield from self._interruptions(3)
 
@@ -75,7 +88,7 @@ class Floors:
         severe = sorted((line for line in lines if line.level >= WARNING), key=lambda line: -line.urgency)
         for rank, line in enumerate(varied([line for line in severe if self._is_news(line)], 1)[:8]):
             worth = (ESSENTIAL if is_alarm(line) else NOTABLE) / (1 + rank / 3)
-            yield from self._with_context(line, worth, reach=_DETAIL_LINES if is_alarm(line) else 2)
+            yield from self._with_context(line, worth, *((_DETAIL_LINES // 2, _DETAIL_LINES) if is_alarm(line) else (1, 2)))
         if self._is_mostly_routine():
             yield from self._interruptions(4)
             yield 0, CONTEXT
@@ -90,21 +103,22 @@ class Floors:
 
     def _interruptions(self, most: int) -> Iterator[tuple[int, float]]:
         for rank, line in enumerate(self._log.interruptions[:most]):
-            yield from self._with_context(line, NOTABLE / (1 + rank / 2), reach=0)
+            yield from self._with_context(line, NOTABLE / (1 + rank / 2), above=0, below=0)
 
-    def _with_context(self, line: Line, worth: float, reach: int) -> Iterator[tuple[int, float]]:
+    def _with_context(self, line: Line, worth: float, above: int, below: int) -> Iterator[tuple[int, float]]:
         """The line, what led to it, and the details after it, up to where the routine resumes."""
         if (centre := self._index_of.get(line.number)) is None:
             return
         yield centre, worth
         lines, depths = self._log.lines, self._columns["indent"]
-        for step, most in ((-1, reach // 2), (1, reach)):
+        for step, most in ((-1, above), (1, below)):
             for distance in range(1, most + 1):
                 at = centre + step * distance
                 if not 0 <= at < len(lines) or abs(lines[at].number - line.number) > 2 * distance + 1:
                     break
                 is_routine = lines[at].repeats > max(6, 3 * line.repeats) and depths[at] <= depths[centre]
                 # However routine, the line just before an error often says what was being worked on.
+                is_routine |= reports_a_pass(lines[at].text)
                 if is_routine and not (at == centre - 1 and is_alarm(line)):
                     break
                 yield at, min(worth, ESSENTIAL) / (2 + distance)

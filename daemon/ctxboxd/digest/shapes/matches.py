@@ -30,7 +30,7 @@ _WIDTHS = (400, 200, 130)
 
 
 class _Hit(NamedTuple):
-    index: int
+    at: int
     path: str
     line: str
     text: str
@@ -98,10 +98,10 @@ class Matches(Shape):
         lines = [title, *index, *(["--- some of the hits"] if index and shown else [])]
         for path, hits in files.items():
             lines += [headings[path]] if path in headings else []
-            lines += [shown[hit.index] for hit in hits if hit.index in shown]
-        unshown = next((hit for hits in files.values() for hit in hits if hit.index not in shown), None)
+            lines += [shown[hit.at] for hit in hits if hit.at in shown]
+        unshown = next((hit for hits in files.values() for hit in hits if hit.at not in shown), None)
         lines += [f"  … {counted(total - len(shown), 'more line')}"] if unshown else []
-        return Digest(first_that_fit(lines, room.most), read_on=f"{unshown.index + 1}-" if unshown else "")
+        return Digest(first_that_fit(lines, room.most), read_on=f"{unshown.at + 1}-" if unshown else "")
 
     def _choose(self, question: Question, room: int, with_paths: bool) -> dict[int, str]:
         """By index: those that the intent asks for, and then one from each file in turn."""
@@ -123,7 +123,7 @@ class Matches(Shape):
             line = f"  {place}: {text}" if place else f"  {text}"
             if (room := room - size_of(line) - 1) < 0:
                 break
-            shown[hit.index] = line
+            shown[hit.at] = line
         return shown
 
 

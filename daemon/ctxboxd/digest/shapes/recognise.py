@@ -31,5 +31,5 @@ def recognise(stream: Stream, explains_failure: bool) -> Shape | None:
         return None
     # A test's failure may quote a diff or a table, and is still a failure.
     foreign = lines if isinstance(shape, Document) else [lines[at] for at in shape.strays]
-    failures = find_failures(stream.name, foreign, lambda: False).failures
-    return None if any(item.form.certainty == "certain" and item.place for item in failures) else shape
+    failures = find_failures({stream.name: foreign}, lambda: False).failures
+    return None if any(item.form.is_certain and item.place for item in failures) else shape

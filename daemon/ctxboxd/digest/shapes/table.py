@@ -24,7 +24,7 @@ _TITLE_LINES, _FEWEST_ROWS, _WIDEST = 4, 8, 400
 
 
 class _Row(NamedTuple):
-    index: int
+    at: int
     cells: list[str]
 
 
@@ -59,7 +59,7 @@ def _aligned(lines: list[str]) -> Iterator[_Row]:
 
 def _is_header(cells: list[str]) -> bool:
     named = [cell for cell in cells if _COLUMN_NAME.match(cell) and len(cell.split()) < 6]
-    return len(set(named)) >= max(2, 0.8 * len(cells))
+    return len(set(named)) >= max(2, 0.7 * len(cells))
 
 
 def _value(cell: str) -> Hashable:
@@ -94,13 +94,13 @@ class Table(Shape):
             )
         except csv.Error:
             return None
-        first, *others = (_Row(row.index + start, row.cells) for row in (first, *others))
-        others = [row for row in others if not _RULE.match(lines[row.index])]
+        first, *others = (_Row(row.at + start, row.cells) for row in (first, *others))
+        others = [row for row in others if not _RULE.match(lines[row.at])]
         rows = [row for row in others if len(row.cells) == len(first.cells)]
         if len(rows) < max(_FEWEST_ROWS, 0.95 * len(others)):
             return None
         strays = [at for at in range(start) if not _RULE.match(lines[at])]
-        strays += [row.index for row in others if len(row.cells) != len(first.cells)]
+        strays += [row.at for row in others if len(row.cells) != len(first.cells)]
         if _is_header(first.cells) and not _is_like_its_rows(first, rows, delimiter):
             return cls(lines, first, rows, strays)
         is_bare = delimiter in ",;\t" and len(first.cells) > 2 and not start and _is_data(lines, delimiter)
@@ -125,14 +125,14 @@ class Table(Shape):
         lines = [f"table: {counted(total, 'row')}, {counted(len(names), 'column')}"]
         lines += [
             *fields.profile(columns, total, room.most // 3),
-            *([quote(self._header.index)] if self._header else []),
+            *([quote(self._header.at)] if self._header else []),
         ]
         asked = (
             most_relevant([" ".join(row.cells) for row in rows], question.wanted) if question.terms else []
         )
         groups = [fields.Oddity("the intent matches", asked)] * bool(asked) + fields.oddities(columns, total)
         lines += fields.groups_of_rows(
-            groups, lambda row: quote(rows[row].index), "row", (room.most - size_of_lines(lines)) * 2 // 3
+            groups, lambda row: quote(rows[row].at), "row", (room.most - size_of_lines(lines)) * 2 // 3
         )
         # Rows that nearly fit are worth all the room. Of very many, a sample is enough.
         is_modest = sum(map(len, self._lines)) < 4 * room.most
@@ -141,14 +141,14 @@ class Table(Shape):
             - size_of_lines(lines)
             - 60
         )
-        last = first_that_fit([quote(row.index) for row in rows[-2:]], left // 2)
+        last = first_that_fit([quote(row.at) for row in rows[-2:]], left // 2)
         first = first_that_fit(
-            (quote(row.index) for row in rows[: total - len(last)]), left - size_of_lines(last)
+            (quote(row.at) for row in rows[: total - len(last)]), left - size_of_lines(last)
         )
         between = [f"  … {counted(count, 'row')}"] if (count := total - len(first) - len(last)) else []
         lines += ["--- the first and last rows", *first, *between, *last]
         return Digest(
-            first_that_fit(lines, room.most), read_on=f"{rows[len(first)].index + 1}-" if between else ""
+            first_that_fit(lines, room.most), read_on=f"{rows[len(first)].at + 1}-" if between else ""
         )
 
 
