@@ -14,3 +14,7 @@ def first_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
+
+
+class TooHeavy(Exception):
+    """Work that began in one of the daemon's threads has turned out to need a worker."""

@@ -8,6 +8,8 @@ from ctxboxd.digest.quoting import size_of_lines
 from ctxboxd.digest.shapes.recognise import recognise
 from ctxboxd.digest.stream import Block, Stream
 
+_ENDING_LINES = 10
+
 
 def _only(stream: Stream, indexes: Sequence[int]) -> Stream:
     """Some of a stream's lines, with their own numbers."""
@@ -30,10 +32,13 @@ def digest(
     )
     if shape is None:
         return digest_log([stdout, stderr], question, room, find_earlier)
-    rest, beside = [_only(stdout, shape.strays), stderr], []
+    strays = set(shape.strays)
+    if shape.is_a_guess and not question.succeeded:
+        strays.update(range(max(stdout.lines - _ENDING_LINES, 0), stdout.lines))
+    rest, beside = [_only(stdout, sorted(strays)), stderr], []
     if any(stream.size for stream in rest):
         # Why a run failed matters more than what it printed before.
-        share = room.most // 4 if question.succeeded else room.most * 2 // 3
+        share = room.most // 4 if question.succeeded else room.most // 2
         log = digest_log(rest, question, room.capped(share), lambda: None).lines
         beside = ["--- other lines", *log] if rest[0].size else log
     shaped = shape.digest(question, room.less(size_of_lines(beside)))

@@ -1,5 +1,6 @@
 """The reply to a finished run."""
 
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,11 +8,14 @@ from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.digest import digest
 from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.log.digest import FindEarlier, rerun_line
-from ctxboxd.digest.question import Question, Room
+from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import terms_of
 from ctxboxd.digest.text import clean, counted, human_size, printable, shorten, size_of
+from ctxboxd.errors import TooHeavy
+
+log = logging.getLogger(__name__)
 
 # Colours and redraws can make output many times longer than what it shows.
 _WORTH_CLEANING = 1 << 18
@@ -86,6 +90,19 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
     return text if size_of(text) <= budget else None
 
 
+def _digest_or_apology(report: Report, question: Question, room: Room) -> Digest:
+    """The job has run, so a bug in reading its output must not cost the caller its status and its id."""
+    try:
+        return digest(report.stdout, report.stderr, question, room, report.find_earlier)
+    except TooHeavy:
+        raise
+    except Exception as error:
+        log.exception("could not digest %s", report.id)
+        return Digest(
+            [f"warning: ctxbox failed to digest this output ({type(error).__name__}); all of it is kept"]
+        )
+
+
 def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
@@ -103,13 +120,7 @@ def compose(
     longest_hint = f"more: {report.read_hint('stderr', f'{most_lines}-{most_lines}')}"
     room = budget - size_of(_join(report.headline, notes, longest_hint))
     unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
-    body = digest(
-        report.stdout,
-        report.stderr,
-        question,
-        Room(max(room - unusual, room // 2), room),
-        report.find_earlier,
-    )
+    body = _digest_or_apology(report, question, Room(max(room - unusual, room // 2), room))
     hint = f"more: {report.read_hint(body.stream, body.read_on)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 

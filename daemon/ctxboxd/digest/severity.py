@@ -44,7 +44,8 @@ _MARKED_ERROR = re.compile(
     r"|错误|失败|异常|エラー|失敗|오류|실패|致命"
 )
 _PASSING = re.compile(
-    r"^\W{0,12}(?:ok|PASS|RUN|OK|SKIP|Subtest)\b|[✓✔√]|\b(?:PASSED|XFAIL|SKIPPED)\b|\.\.\. ?(?:ok|skipped|ignored)\b|\sok$"
+    r"^\W{0,12}(?:ok|PASS|RUN|OK|SKIP|Subtest)\b|[✓✔√]|\b(?:PASSED|XFAIL|SKIPPED)\b"
+    r"|\.\.\. ?(?:ok|skipped|ignored)\b|\sok$"
 )
 _FAILING = re.compile(r"\b(?:FAIL|FAILED|FATAL)\b|\b[1-9]\d* (?:failed|failing|errors?)\b")
 _VERDICT = re.compile(r"\bFAIL(?:ED|URE)?\b")

@@ -1,6 +1,7 @@
 """Making a program's bytes safe to show, and measuring and cutting text by its UTF-8 size."""
 
 import re
+from collections.abc import Iterable
 
 # Colours and cursor moves; then titles, links and other strings; then the short escapes.
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
@@ -56,3 +57,12 @@ def counted(number: int, noun: str) -> str:
 
 def indent_of(line: str) -> int:
     return len(line) - len(line.lstrip())
+
+
+def shared_folder(paths: Iterable[str]) -> str:
+    """The deepest folder that all the paths are in, with its slash."""
+    ordered = sorted(paths) or [""]
+    folder = ordered[0][: ordered[0].rfind("/", 0, -1) + 1]
+    while not ordered[-1].startswith(folder):
+        folder = folder[: folder.rfind("/", 0, -1) + 1]
+    return folder

@@ -1,7 +1,9 @@
 """Replies made from kept runs. These functions block, and may run in a worker process."""
 
+import math
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from ctxboxd.digest.batch import Item, compose_batch, query_section
 from ctxboxd.digest.conversion import decoded, with_rows_as_lines
@@ -11,9 +13,13 @@ from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.reply import Report, compose, with_encoding_notes
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean, head, shorten, size_of, tail
+from ctxboxd.errors import TooHeavy
 from ctxboxd.runs.record import Kept
 from ctxboxd.runs.store import last_run_of_same_script
 from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
+
+# How large an earlier run may be before comparing with it needs a worker. In a worker there is no limit.
+MOST_TO_READ: ContextVar[float] = ContextVar("most_to_read", default=math.inf)
 
 
 def _timer(seconds: float) -> Callable[[], bool]:
@@ -32,7 +38,11 @@ def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
     def find_earlier() -> EarlierRun | None:
         # What a run didn't reach before it was stopped would seem to be mended.
         earlier = last_run_of_same_script(kept) if record.state in ("exited", "captured") else None
-        return earlier and EarlierRun(earlier.record.id, _readable(earlier))
+        if earlier is None:
+            return None
+        if sum(stream.size for stream in earlier.streams()) > MOST_TO_READ.get():
+            raise TooHeavy
+        return EarlierRun(earlier.record.id, _readable(earlier))
 
     stdout, stderr = streams
     return Report(

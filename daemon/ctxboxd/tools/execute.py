@@ -1,6 +1,7 @@
 """ctx_execute and ctx_execute_file."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, TypeVar, TypeVarTuple
 
 import trio
@@ -8,10 +9,11 @@ from msgspec import Meta
 
 from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.text import shorten
+from ctxboxd.errors import TooHeavy
 from ctxboxd.jobs.scope import Scope
 from ctxboxd.jobs.setup import Request
 from ctxboxd.runs.record import Kept, Record
-from ctxboxd.runs.replies import run_reply
+from ctxboxd.runs.replies import MOST_TO_READ, run_reply
 from ctxboxd.runtimes.languages import LANGUAGES, language_named
 from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply, Timeout
 
@@ -72,8 +74,16 @@ async def sized_call(
 ) -> T:
     """Makes the reply to `size` bytes of output."""
     services, call.progress.produced = call.services, size
+
+    def within_limit() -> T:
+        MOST_TO_READ.set(_LARGE_OUTPUT)
+        return function(*arguments)
+
+    if size <= _LARGE_OUTPUT:
+        with suppress(TooHeavy):
+            return await trio.to_thread.run_sync(within_limit)
     # After an upgrade a worker would run the new code, and a finished job must not lose its reply to that.
-    if size <= _LARGE_OUTPUT or await trio.to_thread.run_sync(services.installation.is_replaced):
+    if await trio.to_thread.run_sync(services.installation.is_replaced):
         return await trio.to_thread.run_sync(function, *arguments)
     call.progress.say("reading the output")
     return await services.digest_workers.run(function, *arguments, owner=scope.data)
@@ -112,9 +122,9 @@ _RUNS_CODE = {"openWorldHint": False}
 EXECUTE = Operation(
     "ctx_execute",
     "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
-    "may print a lot: short output comes back whole, long output as its failures by cause, summary or outline, and all of "
-    "it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR (gone after "
-    "the run); there is no network unless the user has allowed it.",
+    "may print a lot: short output comes back whole, long output as its failures by cause or an outline, and "
+    "all of it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR "
+    "(gone after the run); there is no network unless the user has allowed it.",
     ExecuteParams,
     execute,
     _RUNS_CODE,

@@ -9,12 +9,13 @@ from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import name_of, names_of
 from ctxboxd.digest.question import Room
 from ctxboxd.digest.quoting import listed, quoted, size_of_lines
-from ctxboxd.digest.text import counted, shorten, size_of
+from ctxboxd.digest.text import counted, shared_folder, shorten, size_of
 
 Wording = Callable[[Cause], list[str]]
 # The single line that a cause gets is as long as the first of these that lets every cause have one.
 _GIST_SIZES = (600, 320, 200)
 _MOST_SHOWN, _FEW_ERRORS = 150, 10
+_WORTH_SAYING_ONCE = range(20, 200)
 _LEAST_NAMES, _USUAL_NAMES = 60, 500
 
 
@@ -153,7 +154,9 @@ def _with_every_cause(shown: _Sections, in_one_line: list[int], room: Room) -> l
 
 def _with_some_causes(shown: _Sections, waiting: list[int], room: int) -> list[str]:
     """Not every cause can have a line, so room is kept to count and name the rest."""
-    causes, folder = shown.causes, _shared_folder(shown.causes)
+    causes = shown.causes
+    folder = shared_folder(cause.example.place for cause in causes)
+    folder *= len(folder) in _WORTH_SAYING_ONCE
     opening = [f"(the files below are in {folder})"] if folder else []
     room -= size_of_lines(opening)
     limit = room - max(size_of_lines(_left_out_line(causes, room // 5)), 60)
@@ -166,12 +169,3 @@ def _with_some_causes(shown: _Sections, waiting: list[int], room: int) -> list[s
     shown.show(waiting, _in_one_line(_GIST_SIZES[-1], folder), limit * 9 // 10)
     shown.name_others(_USUAL_NAMES, limit)
     return [*opening, *shown.lines(), *_left_out_line(shown.left_out, room - shown.spent)]
-
-
-def _shared_folder(causes: list[Cause]) -> str:
-    """The folder that every place is in, if its name is long enough to be worth saying only once."""
-    places = [cause.example.place for cause in causes]
-    folder = min(places)[: min(places).rfind("/") + 1]
-    while not max(places).startswith(folder):
-        folder = folder[: folder.rfind("/", 0, -1) + 1]
-    return folder if 20 <= len(folder) <= 200 else ""

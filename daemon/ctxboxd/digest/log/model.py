@@ -3,7 +3,7 @@
 import math
 from array import array
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from sys import byteorder
 
 import msgspec
@@ -28,9 +28,13 @@ class Weights(msgspec.Struct):
     trees: list[Split | int]
 
 
+# An upgrade replaces the file while the daemon runs, so it is read with the code that it belongs to.
+_SHIPPED = Path(__file__).with_name("weights.json").read_bytes()
+
+
 @cache
 def shipped_weights() -> Weights:
-    return msgspec.json.decode(files(__package__).joinpath("weights.json").read_bytes(), type=Weights)
+    return msgspec.json.decode(_SHIPPED, type=Weights)
 
 
 def scores(columns: Columns, weights: Weights) -> list[float]:

@@ -55,7 +55,9 @@ class Floors:
 
     def of_any_run(self) -> Iterator[tuple[int, float]]:
         for rank, line in enumerate(self._log.relevant):
-            yield from self._with_context(line, ASKED / (1 + rank) ** 2, *((_DETAIL_LINES // 2, _DETAIL_LINES) if rank < 3 else (0, 0)))
+            yield from self._with_context(
+                line, ASKED / (1 + rank) ** 2, *((_DETAIL_LINES // 2, _DETAIL_LINES) if rank < 3 else (0, 0))
+            )
         if self._log.lines:
             yield len(self._log.lines) - 1, ESSENTIAL
         # A few lines on stderr beside a long stdout are usually the point.
@@ -88,7 +90,9 @@ class Floors:
         severe = sorted((line for line in lines if line.level >= WARNING), key=lambda line: -line.urgency)
         for rank, line in enumerate(varied([line for line in severe if self._is_news(line)], 1)[:8]):
             worth = (ESSENTIAL if is_alarm(line) else NOTABLE) / (1 + rank / 3)
-            yield from self._with_context(line, worth, *((_DETAIL_LINES // 2, _DETAIL_LINES) if is_alarm(line) else (1, 2)))
+            yield from self._with_context(
+                line, worth, *((_DETAIL_LINES // 2, _DETAIL_LINES) if is_alarm(line) else (1, 2))
+            )
         if self._is_mostly_routine():
             yield from self._interruptions(4)
             yield 0, CONTEXT

@@ -83,6 +83,8 @@ class Diff(Shape):
         if files:
             which = files[0].path if len(files) == 1 and width > 80 else counted(len(files), "file")
             parts.append(f"{which} {_counts(files)}")
+        elif commit.stat:
+            parts.append(commit.stat)
         return " · ".join([*parts, f"line {commit.start + 1}"])
 
     def _commits(self, question: Question, room: int) -> list[str]:

@@ -2,64 +2,73 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
+from itertools import product
 from typing import Self
 
 from ctxboxd.digest.excerpts import fitted
 from ctxboxd.digest.log.prefixes import TIMESTAMP
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, numbered, quoted, size_of_lines
+from ctxboxd.digest.shapes.outline import headings_of
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.digest.text import shorten
 
-_LINE_NUMBER = re.compile(r" *\d+\t")
+_LINE_NUMBER = re.compile(r"^ *\d+\t")
 _LOG_LINE = re.compile(
-    rf".{{0,40}}?{TIMESTAMP}|\W{{0,3}}(?:INFO|DEBUG|WARN(?:ING)?|ERROR|TRACE|PASS|FAIL|RUN|ok)\b(?! ?[=(,])"
-    r"|\[(?i:info|debug|warn|error)\]|\s*(?:warning|error)(?:\[\w+\])?: |\s*[✓✔√✗✖] |\[ *\d+(?:%|/\d+)\]|--- (?:PASS|FAIL)"
-    r"|\S+:\d+(?::\d+)?: |\s*(?:-- )?[A-Z][a-z]+ing (?:\S+ ){0,2}\S*[\d/_.-]\w|(?:Get|Hit):\d"
-    r"|.*(?:\.\.\. ?(?:ok|yes|no|done|skipped)?| PASSED.*|\d%\]|\d ?[kKM]i?B(?:/s)?\)?|\d ?ms\)?)$"
+    rf".{{0,40}}?{TIMESTAMP}|\W{{0,4}}(?:INFO|DEBUG|WARN(?:ING)?|ERROR|TRACE|PASS|FAIL|RUN|ok)\b(?! ?[=(,])"
+    r"|\[(?i:info|debug|warn|error)\]|\s*(?:warning|error)(?:\[\w+\])?: |\s*[✓✔√✗✖] |--- (?:PASS|FAIL)"
+    r"|\[ *\d+(?:%|/\d+| of \d+)\]|\S+:\d+(?::\d+)?:(?: |$)|(?:Get|Hit):\d|\s+at \S.*:\d+"
+    r"|\s*(?:-+ )?[A-Z][a-z]+(?:ing|ed) (?:\S+ ){0,2}\S*[\d/_.-]\w"
+    r"|.*(?:\.\.\. ?(?:ok|yes|no|done|skipped)?| PASS(?:ED.*)?|\d%\]|\d ?[kKM]i?B(?:/s)?\)?|\d ?ms\)?)$"
+)
+# No source or prose has these at the margin.
+_ALARM = re.compile(
+    r"(?:\S+: )?(?:ERROR|FATAL|FAIL(?:ED)?|[Ee]rror:|fatal:|panic:|\*\*\*) |Traceback \(most|\w+Error: "
+)
+# Versions, hashes, the machine's own paths and echoed commands are common in logs, and rare in what people write.
+_MACHINE_WORDS = re.compile(
+    r"\d\.\d+\.\d|(?:^|[ =(:'\"])/(?:home|usr|tmp|var|opt|Users|root)/|\b[0-9a-f]{12}|^[$+] \w"
+    r"|\b(?i:install|download|build|compil)(?:ed|ing)\b"
 )
 _CODE_LINE = re.compile(
-    r".*[{};:,(\[]\s*$|\s*(?:[})\]]|#|//|/?\*|</?\w|@\w|(?:def|class|import|from|return|if|end|let|const|var|fn|func)\b)"
-    r"|\s*[\w.\"'-]+ ?[:+]?= ?\S|\s*[\w.]+\(.*\)$|\s*(?:- )?[\w.\"'-]+: \S|\s*- \S"
+    r".*[{};,(\[]\s*$|\s*(?:[})\]]|#[ !a-z#]|//|/?\*|</?\w|@\w|- \S|[\w.]+\(.*\)$|[\w.\"'$\[\]-]+ [:+]?= \S)"
+    r"|\s*(?:def|class|import|from|return|if|else|for|end|let|const|var|fn|func)\b"
+    r"|\s+(?:[\w.\"'-]+:(?: |$)|-[\w-]+[ ,=])"
 )
-_MARKDOWN_HEADING = re.compile(r"(#{1,4}) \S")
-_UNDERLINE = re.compile(r"([=~^-])\1{2,}$")
-_DEFINITION = re.compile(
-    r"(\s*)(?:(?:export|default|pub(?:\(\w+\))?|async|public|private|protected|static|abstract|final|unsafe) )*"
-    r"(?:(?:def|defp|defmodule|class|fn|func|function|impl|trait|struct|enum|interface|module|type|sub)[ <]\W{0,2}\w"
-    r"|(?<=public )[\w<>\[\], ]+\(|(?<=private )[\w<>\[\], ]+\(|(?<=export )(?:const|let) \w|(?:describe|test|it)\([\"'`])"
-    r"|(\s{0,4})(?!if|for|while|switch|catch|else|return)(?:\w+ )?\w+\([^;]*\)(?:: [^;]+)? \{$"
-    r"|()(?:\[\[?[\w.\"' -]+\]\]?$|[\w.-]+:$|==> .+ <==$|[A-Z][A-Z ]{3,}$|\w[\w *]+[ *]\w+\([^;]*$|[A-Z_]{3,} = )"
-)
+_SMALL_WORD = re.compile(r"\b(?:the|an?|of|is|are|that|and|you|to|be|it|or|with|for) ")
 _MOST_JUDGED, _PASSAGES, _AROUND = 2000, 8, 3
 
 
 def _is_document(lines: list[str]) -> bool:
-    texts = [line[:300] for line in lines if line.strip()]
-    if sum(bool(_LINE_NUMBER.match(text)) for text in texts) > 0.9 * len(texts):
-        texts = [text for text in (text.partition("\t")[2] for text in texts) if text.strip()]
+    texts = [text for line in lines if (text := _LINE_NUMBER.sub("", line[:300])).strip()]
     if len(texts) < 3 or sum(map(len, lines)) > 1500 * len(texts):
         return False
-    if sum(bool(_LOG_LINE.match(text)) for text in texts) > 0.15 * len(texts):
+
+    def share(test: Callable[[str], object]) -> float:
+        return sum(bool(test(text)) for text in texts) / len(texts)
+
+    code, prose = share(_CODE_LINE.match), share(lambda text: len(_SMALL_WORD.findall(text)) > 1)
+    if share(_LOG_LINE.match) > 0.05 or share(_MACHINE_WORDS.search) > max(0.04, 0.55 * min(code + prose, 1)):
         return False
-    is_code = sum(bool(_CODE_LINE.match(text)) for text in texts) > 0.4 * len(texts)
     # A log says the same thing again and again, with other numbers and names.
-    starts = Counter(re.sub(r"\d+", "", text.split()[0]) for text in texts)
-    commonest = [count for _, count in starts.most_common(3)]
-    if is_code:
-        return commonest[0] < 0.9 * len(texts)
-    return (
-        sum(commonest) < 0.6 * len(texts)
-        and len({re.sub(r"\d+", "", text) for text in texts}) > len(texts) / 3
-    )
+    numberless = [re.sub(r"\d+", "#", text) for text in texts]
+    starts = [
+        count / len(texts) for _, count in Counter(text.split()[0] for text in numberless).most_common(3)
+    ]
+    if code > 0.4:
+        return starts[0] < 0.9
+    return sum(starts) < 0.6 and len(set(numberless)) > len(texts) / 3
 
 
 class Document(Shape):
     is_read_verbatim = True
+    is_a_guess = True
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines
+        self.strays = [at for at, line in enumerate(lines) if _ALARM.match(line)]
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -67,26 +76,8 @@ class Document(Shape):
         step = len(lines) // _MOST_JUDGED + 1
         return cls(lines) if _is_document(lines[::step]) else None
 
-    def _headings(self) -> dict[int, int]:
-        """The depth of each definition or title, by its index."""
-        lines = [line[match.end() :] if (match := _LINE_NUMBER.match(line)) else line for line in self._lines]
-        definitions, titles, is_fenced = {}, {}, False
-        for at, line in enumerate(lines):
-            is_fenced ^= line.startswith("```")
-            if is_fenced:
-                continue
-            if (title := _MARKDOWN_HEADING.match(line)) and not (at and lines[at - 1].strip()):
-                titles[at] = len(title[1])
-            elif _UNDERLINE.match(line) and at and lines[at - 1][:1].isalnum():
-                titles[at - 1] = "=-~^".index(line[0]) + 1
-            elif match := _DEFINITION.match(line[:300]):
-                definitions[at] = len(match[match.lastindex or 0].expandtabs(4))
-        # In source, `#` starts a comment, and in prose, a definition is only an example.
-        is_prose = any(depth > 1 for depth in titles.values()) and len(titles) * 2 > len(definitions)
-        return titles if is_prose or not definitions else definitions
-
     def digest(self, question: Question, room: Room) -> Digest:
-        headings = self._headings()
+        headings = headings_of([_LINE_NUMBER.sub("", line, count=1) for line in self._lines])
         passages = self._passages(question, headings, room.most // 2)
         left = room.most - size_of_lines(passages)
         start = self._start(left * 3 // 4)
@@ -121,9 +112,9 @@ class Document(Shape):
         rest = {at: depth for at, depth in headings.items() if at >= start}
         title = f"--- lines {start + 1}-{total} are not shown" + "; their outline:" * bool(rest)
         lines: list[str] = []
-        for deepest in sorted(set(rest.values()), reverse=True):
+        for deepest, width in product(sorted(set(rest.values()), reverse=True), (90, 45)):
             kept = [at for at, depth in rest.items() if depth <= deepest]
-            lines = [numbered(at + 1, shorten(self._lines[at].rstrip(), 90)) for at in kept[:room]]
+            lines = [numbered(at + 1, shorten(self._lines[at].rstrip(), width)) for at in kept[:room]]
             if size_of_lines([title, *lines]) <= room:
                 return [title, *lines]
         if not lines:

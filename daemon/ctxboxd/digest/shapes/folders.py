@@ -4,7 +4,7 @@ import heapq
 from typing import NamedTuple
 
 from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
-from ctxboxd.digest.text import counted, size_of
+from ctxboxd.digest.text import counted, shared_folder, size_of
 
 
 class Entry(NamedTuple):
@@ -24,11 +24,14 @@ def _line(folder: str, entries: list[Entry], room: int) -> str:
 
 
 def _split(folder: str, entries: list[Entry]) -> Groups:
-    """What is directly in the folder, and what is below each of its subfolders."""
-    parts: Groups = {}
+    """What is below each subfolder, and the rest. A subfolder with an entry or two isn't worth a line."""
+    below: Groups = {}
     for entry in entries:
         end = entry.path.find("/", len(folder), len(entry.path) - 1) + 1
-        parts.setdefault(entry.path[:end] if end else folder, []).append(entry)
+        below.setdefault(entry.path[:end] if end else folder, []).append(entry)
+    parts: Groups = {}
+    for name, inside in below.items():
+        parts.setdefault(name if len(inside) > 2 else folder, []).extend(inside)
     return parts
 
 
@@ -44,7 +47,7 @@ def _opened(entries: list[Entry], room: int) -> Groups:
         _, folder = heapq.heappop(waiting)
         parts = _split(folder, groups[folder])
         growth = _titles_size(parts) - _titles_size({folder: groups[folder]})
-        if spent + growth <= room or len(parts) == 1 or len(groups) == 1 < len(parts.keys() - {folder}):
+        if spent + growth <= room or len(parts) == 1 or len(groups) == 1:
             del groups[folder]
             groups |= parts
             spent += growth
@@ -62,7 +65,10 @@ def by_folder(entries: list[Entry], room: int) -> list[str]:
         whole = [_line(folder, inside, 1 << 30) for folder, inside in direct.items()]
         if size_of_lines(whole) <= room:
             return whole
-    groups = _opened(entries, room // 2)
+    if 8 < len(root := shared_folder(entry.path for entry in entries)) < room // 4:
+        inside = [entry._replace(path=entry.path[len(root) :]) for entry in entries]
+        return [title := f"in {root}:", *by_folder(inside, room - size_of_lines([title]))]
+    groups = _opened(entries, room * 2 // 5)
     spare, lines = room - _titles_size(groups), {}
     # The small folders go first, and leave what they don't need to the large ones.
     for done, folder in enumerate(sorted(groups, key=lambda folder: len(groups[folder]))):

@@ -30,7 +30,7 @@ _CUTS = (
     _Cut(40, 2, 1),
 )
 _KEYS_PER_ITEM = 20
-_NAMING = re.compile(r"(?i)(?:^|\.)(?:id|name|title|key|number|path|file(?:name)?|version|stat(?:e|us))$")
+_NAMING = re.compile(r"(?i)id|(?:full_?|file_?)?name|title|key|number|path|version|stat(?:e|us)|message")
 
 
 def _scalar(value: Any, characters: int) -> str:
@@ -72,22 +72,40 @@ def brief(value: Any, size: int) -> str:
     for cut in _CUTS:
         if (text := _within(_pieces(value, cut), size)) is not None:
             return text
-    if not isinstance(value, dict):
-        return shorten("".join(_pieces(value, _CUTS[-1])), size)
-    # Names, numbers and states are short, so the short fields say most.
-    fields = [
-        (name_of(path)[2:], leaf)
-        for path, leaf in islice(leaves(value, 2), 200)
-        if not isinstance(leaf, dict | list)
+    return (
+        _short_fields(value, size) if isinstance(value, dict) else shorten("".join(_pieces(value, cut)), size)
+    )
+
+
+def brief_record(record: Any, size: int) -> str:
+    """As `brief`, but a record keeps its short fields at any depth, since they say which one it is."""
+    if not isinstance(record, dict):
+        return brief(record, size)
+    nested = (_within(_pieces(record, cut), size) for cut in _CUTS if cut.depth > 2)
+    return next(filter(None, nested), None) or _short_fields(record, size)
+
+
+def _short_fields(record: dict[str, Any], size: int) -> str:
+    found = [
+        (path, leaf) for path, leaf in islice(leaves(record, 3), 300) if not isinstance(leaf, dict | list)
     ]
-    texts = [f"{_scalar(name, 40)}:{_scalar(leaf, 60)}" for name, leaf in fields]
-    room, kept = size - 5, set()
-    for at in sorted(
-        range(len(texts)),
-        key=lambda at: (not _NAMING.search(fields[at][0]), len(texts[at]) > 50, "." in fields[at][0]),
-    ):
+    texts = [f"{_scalar('.'.join(map(str, path)), 50)}:{_scalar(leaf, 70)}" for path, leaf in found]
+
+    def rank(at: int) -> tuple[bool, ...]:
+        path, leaf = found[at]
+        is_in_array = any(isinstance(step, int) for step in path)
+        return (
+            is_in_array,
+            not _NAMING.fullmatch(str(path[-1])),
+            leaf in (None, ""),
+            len(texts[at]) > 50,
+            len(path) > 1,
+        )
+
+    room, kept = size - 5, []
+    for at in sorted(range(len(texts)), key=rank):
         if size_of(texts[at]) < room:
-            kept.add(at)
+            kept.append(at)
             room -= size_of(texts[at]) + 1
     return shorten(f"{{{','.join([*(texts[at] for at in sorted(kept)), '…'])}}}", size)
 

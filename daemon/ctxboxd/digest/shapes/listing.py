@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from typing import Self
 
 from ctxboxd.digest.question import Digest, Question, Room
@@ -17,7 +16,8 @@ _NAME = r"[^\s:=|\"{};<>](?:[^\t:=|\"{};<> ]| (?! |\.{2})){0,400}"
 _ROWS = tuple(
     re.compile(row)
     for row in (
-        r"[-dlbcps][-rwxsStT]{9}\S? .{1,80}? (?P<note>\d[\d.,]*[KMGTB]?) +(?:\w{3} +\d+|\d+ \w{3}|[\d-]{10}) +[\d:.]+ (?P<name>.+)",
+        r"[-dlbcps][-rwxsStT]{9}\S? .{1,80}? (?P<note>\d[\d.,]*[KMGTB]?) +"
+        r"(?:\w{3} +\d+|\d+ \w{3}|[\d-]{10}) +[\d:.]+ (?P<name>.+)",
         rf" *(?P<note>\d[\d.,]*[KMGTB]?)(?:\t| (?=\S+$))(?P<name>{_NAME})$",
         rf"(?P<note>[ MADRCU?!][ MADRCU?!] |[MADT]\t)(?P<name>{_NAME})$",
         rf"(?P<note>)(?P<name>{_NAME})$",
@@ -26,7 +26,7 @@ _ROWS = tuple(
 _BRANCH = re.compile(r"((?:[│| ][ \xa0]{3})*)[├└|`][─-]{2} (.+)")
 _FOLDER = re.compile(r"(\.|[^\s:]*/[^:]*|[\w.-]+):$")
 _FILLER = re.compile(r"$|total [\d.,]+\w?$|\d+ director(?:y|ies), \d+ files?$")
-_LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,9}(?:$| ->)")
+_LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,9}$")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGT]?)B?$")
 
 
@@ -35,7 +35,13 @@ def _size(note: str) -> float:
     return float(match[1]) * 1024 ** " KMGT".index(match[2] or " ") if match else 0
 
 
+def _entry(path: str, note: str) -> Entry:
+    name, arrow, target = path.partition(" -> ")
+    return Entry(name, f"-> {target}" if arrow else note)
+
+
 def _read_rows(lines: list[str]) -> dict[int, Entry]:
+    # Any row also passes for a bare path, so the first form that fits about as many lines as the best wins.
     row = max(_ROWS, key=lambda row: (sum(bool(row.match(line)) for line in lines[:200]) + 9) // 20)
     entries, folder = {}, ""
     for at, line in enumerate(lines):
@@ -43,7 +49,7 @@ def _read_rows(lines: list[str]) -> dict[int, Entry]:
             folder, entries[at] = heading[1].rstrip("/") + "/", Entry("")
         elif match := row.match(line):
             name = match["name"] + "/" * (row is _ROWS[0] and line[0] == "d")
-            entries[at] = Entry("" if name in ("./", "../") else folder + name, match["note"].strip())
+            entries[at] = _entry("" if name in ("./", "../") else folder + name, match["note"].strip())
     return entries
 
 
@@ -52,7 +58,7 @@ def _read_tree(lines: list[str]) -> dict[int, Entry]:
     for at, line in enumerate(lines):
         if match := _BRANCH.match(line):
             above[len(match[1]) // 4 :] = [match[2].rstrip("/")]
-            entries[at] = Entry("/".join(above))
+            entries[at] = _entry("/".join(above), "")
     return entries
 
 
@@ -65,8 +71,7 @@ class Listing(Shape):
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
         is_tree = len(lines) > 1 and bool(_BRANCH.match(lines[1]))
-        read: Callable[[list[str]], dict[int, Entry]] = _read_tree if is_tree else _read_rows
-        rows = read(lines)
+        rows = _read_tree(lines) if is_tree else _read_rows(lines)
         strays = [at for at, line in enumerate(lines) if at not in rows and not _FILLER.match(line)]
         entries = {at: entry for at, entry in rows.items() if entry.path and not _FILLER.match(lines[at])}
         paths = [entry.path for entry in entries.values()]
@@ -92,7 +97,7 @@ class Listing(Shape):
         # A folder that has entries of its own is their heading, unless it has something to say itself.
         leaves = [entry for entry in entries if entry.path.rstrip("/") not in folders]
         kinds = Counter(
-            match[0] for entry in leaves if (match := re.search(r"(?<=[^/])\.\w{1,9}$", entry.path))
+            match[0] for entry in leaves if (match := re.search(r"(?<=[^/])\.[A-Za-z]\w{0,8}$", entry.path))
         )
         by_kind = listed([f"{count:,} {kind}" for kind, count in kinds.most_common()], 150)
         lines = [f"listing: {len(entries):,} paths" + (f"; {by_kind}" if by_kind else "")]

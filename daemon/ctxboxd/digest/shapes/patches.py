@@ -27,6 +27,8 @@ class Commit(Struct):
     subject_at: int = 0
     # Its author and date.
     origin: str = ""
+    # What --stat says of it, where its diff isn't printed.
+    stat: str = ""
 
 
 class File(Struct):
@@ -102,6 +104,12 @@ class Patches:
                 r" *<.*>|^\w{3},? (?=\w+ \w+ \d)| \d\d:\d\d(?::\d\d)?| [+-]\d{4}$", "", value.strip()
             )
             commit.origin = f"{commit.origin}, {plain}".removeprefix(", ")
+        elif re.match(r" \d+ files? changed", line):
+            commit.stat = re.sub(
+                r" changed|, (\d+) \w+\(([+-])\)",
+                lambda part: f" {part[2]}{part[1]}" if part[1] else "",
+                line[1:100],
+            )
         elif not commit.subject and (label in ("Subject", "summary") or line.startswith("    ")):
             commit.subject, commit.subject_at = (line if line[0] == " " else value).strip(), at
 

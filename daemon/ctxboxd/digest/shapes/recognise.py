@@ -20,16 +20,13 @@ def recognise(stream: Stream, explains_failure: bool) -> Shape | None:
     """None for a log. `explains_failure` is true if the run failed and only this stream can say why."""
     opening = clean(stream.opening(_OPENING_BYTES)).split("\n")
     opening = (opening[:-1] or opening if stream.size > _OPENING_BYTES else opening)[:_OPENING_LINES]
-    # Any text passes for a document, a failed build's too.
-    suitable = [
-        kind for kind in SHAPES if not (explains_failure and kind is Document) and kind.suits(opening)
-    ]
+    suitable = [kind for kind in SHAPES if not (explains_failure and kind.is_a_guess) and kind.suits(opening)]
     if not suitable or (lines := stream.all_lines()) is None:
         return None
     shape = next(filter(None, (kind.parse(lines) for kind in suitable)), None)
     if shape is None:
         return None
     # A test's failure may quote a diff or a table, and is still a failure.
-    foreign = lines if isinstance(shape, Document) else [lines[at] for at in shape.strays]
+    foreign = lines if shape.is_a_guess else [lines[at] for at in shape.strays]
     failures = find_failures({stream.name: foreign}, lambda: False).failures
     return None if any(item.form.is_certain and item.place for item in failures) else shape

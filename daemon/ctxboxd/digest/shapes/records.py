@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self
 from ctxboxd.digest.excerpts import around_match
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
-from ctxboxd.digest.shapes import fields
-from ctxboxd.digest.shapes.json_values import Path, brief, flattened, leaves, name_of, type_of
+from ctxboxd.digest.shapes.fields import Columns, profile
+from ctxboxd.digest.shapes.json_values import Path, brief, brief_record, flattened, leaves, name_of, type_of
+from ctxboxd.digest.shapes.rows import first_and_last, outliers, render
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.digest.text import counted, printable, shorten, size_of
@@ -30,10 +31,11 @@ class _Collection(NamedTuple):
     records: list[Any]
     is_series: bool = False
 
-    def label(self, row: int) -> str:
-        return (
+    def show(self, row: int, size: int) -> str:
+        label = (
             f"line {self.labels[row]}:" if self.is_series else f"{name_of((*self.path, self.labels[row]))} ="
         )
+        return f"{label} {brief_record(self.records[row], max(size - size_of(label) - 2, 30))}"
 
 
 def _collections(value: Any, path: Path = ()) -> Iterator[_Collection]:
@@ -47,18 +49,21 @@ def _collections(value: Any, path: Path = ()) -> Iterator[_Collection]:
 
 
 def _is_keyed_records(values: list[Any]) -> bool:
+    """Whether an object is a map of like things, whose keys are data and not the names of fields."""
     if len(values) < 8 or not all(isinstance(value, dict) for value in values):
         return len(values) > 200
     return sum(not values[1].keys().isdisjoint(value) for value in values) * 2 > len(values)
 
 
 def _weight(value: Any) -> int:
+    """Roughly how much text the value is."""
     return sum(
         1 + len(leaf) // 20 if isinstance(leaf, str) else 1 for _, leaf in islice(leaves(value, 8), 20_000)
     )
 
 
 def _without(value: Any, path: Path) -> Any:
+    """A copy with an ellipsis in place of what is at `path`."""
     if not path:
         return ...
     copy = value.copy()
@@ -108,7 +113,11 @@ class Records(Shape):
             kind = f"JSON: {len(found.records):,} values like {type_of(found.records)}"
         lines = [shorten(kind, max(room.most // 10, min(room.most, 80)))]
         if not found:
-            lines += self._asked_parts(question, room.most // 2)
+            asked = (
+                f"{name_of(path)} = {_around_match(leaf, question)}"
+                for path, leaf in _asked_parts(self._root, question)
+            )
+            lines += first_that_fit(asked, room.most // 2)
             lines.append(f"$ = {brief(self._root, room.most - size_of_lines(lines) - 5)}")
         else:
             if found.path and size_of(rest := brief(_without(self._root, found.path), room.most // 5)) > 40:
@@ -116,83 +125,66 @@ class Records(Shape):
             lines += _describe(found, question, room.less(size_of_lines(lines)))
         return Digest(first_that_fit(map(printable, lines), room.most))
 
-    def _asked_parts(self, question: Question, room: int) -> list[str]:
-        parts = list(islice(leaves(self._root, _DEEPEST), _MOST_LEAVES)) if question.terms else []
-        asked = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], question.wanted)
-        texts = (
-            f"{name_of(path)} = {around_match(brief(leaf, 4000), question.wanted, 300)}"
-            for path, leaf in (parts[at] for at in asked[:40])
-        )
-        return first_that_fit(texts, room)
+
+def _columns(records: list[Any]) -> Columns:
+    """An array counts as a record whose fields are its positions, and a scalar as one with a single field."""
+    columns: Columns = {}
+    for row, record in enumerate(records):
+        if isinstance(record, list):
+            record = {f"[{at}]": item for at, item in enumerate(record[:20])}
+        for name, value in flattened(record if isinstance(record, dict) else {"value": record}):
+            columns.setdefault(name, {})[row] = value
+    return columns
 
 
 def _describe(found: _Collection, question: Question, room: Room) -> list[str]:
-    total = len(found.records)
-
-    def show(row: int, size: int = min(_USUAL_RECORD, room.most // 3)) -> str:
-        return (
-            f"{found.label(row)} {brief(found.records[row], max(size - size_of(found.label(row)) - 2, 30))}"
-        )
-
+    total, size = len(found.records), min(_USUAL_RECORD, room.most // 3)
     asked = _asked_records(found, question, room.most // 2)
     room = room.less(size_of_lines(asked))
     if total * _NARROWEST_RECORD <= room.most:
-        return [
-            *asked,
-            *["--- every record"] * bool(asked),
-            *(show(row, (room.most - 20) // total) for row in range(total)),
-        ]
-
-    columns: fields.Columns = {}
-    for row, record in enumerate(found.records):
-        named = dict(enumerate(record[:20])) if isinstance(record, list) else record
-        named = {str(key): item for key, item in named.items()} if isinstance(record, list) else named
-        for name, value in flattened(named) if isinstance(named, dict) else [("value", record)]:
-            columns.setdefault(name, {})[row] = value
-    lines = [f"--- the fields of {counted(total, 'record')}", *fields.profile(columns, total, room.most // 3)]
-    lines += fields.groups_of_rows(
-        fields.oddities(columns, total), show, "record", (room.most - size_of_lines(lines)) * 3 // 4
-    )
+        every = [found.show(row, (room.most - 20) // total) for row in range(total)]
+        return [*asked, "--- every record", *every] if asked else every
+    columns = _columns(found.records)
+    lines = [f"--- the fields of {counted(total, 'record')}", *profile(columns, total, room.most // 3)]
+    left = room.less(size_of_lines(lines))
+    lines += render(outliers(columns, total), lambda row: found.show(row, size), "record", left.most * 3 // 4)
     # Of a few hundred records, a reader may want to see each. Of thousands, a sample is enough.
-    is_modest = total * _NARROWEST_RECORD < 4 * room.most
-    left = (
-        (room.most if is_modest else max(room.usual // 2, min(room.most, size_of_lines(lines) + 1100)))
-        - size_of_lines(lines)
-        - 60
-    )
-    last = first_that_fit([show(total - 1)], left // 2)
-    size = _NARROWEST_RECORD + 30 if is_modest else _USUAL_RECORD
-    first = first_that_fit((show(row, size) for row in range(total - len(last))), left - size_of_lines(last))
-    between = [f"  … {counted(count, 'record')}"] if (count := total - len(first) - len(last)) else []
-    return [*asked, *lines, "--- the first and last records", *first, *between, *last]
+    left = room.less(size_of_lines(lines))
+    if total * _NARROWEST_RECORD < 4 * room.most:
+        ends, _ = first_and_last(
+            total, lambda row: found.show(row, _NARROWEST_RECORD + 30), "record", left.most
+        )
+    else:
+        ends, _ = first_and_last(total, lambda row: found.show(row, size), "record", min(left.most, 3 * size))
+    return [*asked, *lines, *ends]
 
 
 def _asked_records(found: _Collection, question: Question, room: int) -> list[str]:
     """The records that answer the intent, each with the parts of it that match and were cut."""
     if not question.terms:
         return []
-    texts = [
-        f"{label} {record}" if isinstance(label, str) else str(record)
-        for label, record in zip(found.labels, found.records, strict=True)
-    ]
-    rows, lines = most_relevant(texts, question.wanted), []
-    # A record that is named after the term comes before one that mentions it somewhere.
-    briefs = {row: f"{found.label(row)} {brief(found.records[row], _USUAL_RECORD)}" for row in rows[:200]}
-    order = [*(rows[at] for at in most_relevant(list(briefs.values()), question.wanted)), *briefs]
-    for row in list(dict.fromkeys(order))[:30]:
-        parts = list(islice(leaves(found.records[row], _DEEPEST), 5000))
-        asked = (
-            parts[at]
-            for at in most_relevant([f"{path[-1:]} {leaf}" for path, leaf in parts], question.wanted)[:3]
-        )
-        cut = [(path, leaf) for path, leaf in asked if brief(leaf, 4000) not in briefs[row]]
-        lines += [
-            briefs[row],
-            *(
-                f"  {name_of(path)[1:]} = {around_match(str(leaf), question.wanted, 200)!r}"
-                for path, leaf in cut
-            ),
-        ]
-    return (
-        first_that_fit([f"--- {counted(len(rows), 'record')} for the intent", *lines], room) if rows else []
+    named = zip(found.labels, found.records, strict=True)
+    rows = most_relevant(
+        [f"{label} {record}" if isinstance(label, str) else str(record) for label, record in named],
+        question.wanted,
     )
+    briefs = {row: found.show(row, _USUAL_RECORD) for row in rows[:200]}
+    # A record that is named after the term comes before one that mentions it somewhere.
+    order = [*(rows[at] for at in most_relevant(list(briefs.values()), question.wanted)), *briefs]
+    lines = [f"--- {counted(len(rows), 'record')} for the intent"] if rows else []
+    for row in list(dict.fromkeys(order))[:30]:
+        lines.append(briefs[row])
+        for path, leaf in _asked_parts(found.records[row], question)[:2]:
+            if brief(leaf, 4000) not in briefs[row]:
+                lines.append(f"  {name_of(path)[1:]} = {_around_match(leaf, question)}")
+    return first_that_fit(lines, room)
+
+
+def _asked_parts(value: Any, question: Question) -> list[tuple[Path, Any]]:
+    parts = list(islice(leaves(value, _DEEPEST), _MOST_LEAVES)) if question.terms else []
+    asked = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], question.wanted)
+    return [parts[at] for at in asked[:40]]
+
+
+def _around_match(leaf: Any, question: Question) -> str:
+    return brief(around_match(leaf, question.wanted, 240) if isinstance(leaf, str) else leaf, 1000)

@@ -12,6 +12,8 @@ class Shape(ABC):
 
     # Whether its reader needs the exact text, to edit it or to review it.
     is_read_verbatim: ClassVar[bool] = False
+    # Whether output of other kinds can pass for it, such as a build's log that never repeats itself.
+    is_a_guess: ClassVar[bool] = False
     # The lines that don't belong to the shape, such as an error among file names. They are digested as a log.
     strays: Sequence[int] = ()
 
