@@ -41,5 +41,6 @@ def digest(
         share = room.most // 4 if question.succeeded else room.most // 2
         log = digest_log(rest, question, room.capped(share), lambda: None).lines
         beside = ["--- other lines", *log] if rest[0].size else log
-    shaped = shape.digest(question, room.less(size_of_lines(beside)))
+    left = room.less(size_of_lines(beside))
+    shaped = shape.digest(question, left.capped(left.usual) if beside and not question.succeeded else left)
     return shaped._replace(lines=shaped.lines + beside)

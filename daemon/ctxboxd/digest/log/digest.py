@@ -18,7 +18,7 @@ from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.stream import Stream
 
 # What a byte must be worth to be spent at all, and to be spent beyond the usual size.
-_ANY_BYTE, _EXTRA_BYTE = 4e-6, 2.6e-5
+_ANY_BYTE, _EXTRA_BYTE = 6e-6, 2.3e-5
 _USUAL_BUDGET = 8000
 _SHORT, _SHORT_WITH_ERRORS = 1100, 2400
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
@@ -62,12 +62,13 @@ def digest_log(streams: list[Stream], question: Question, room: Room, find_earli
     failures = culprits(found.failures, ranked)
     # A pipe or a later command can hide a failure behind exit 0.
     has_failed = not question.succeeded or any(not failure.is_warning for failure in failures)
+    has_failed |= any(each.floors.ends_in_failure() for each in ranked)
     if not has_failed:
         room = _room_for_success(ranked, room)
     for each in ranked:
         _weigh(each, found, has_failed)
 
-    is_comparable = found.complete and bool(failures or question.succeeded)
+    is_comparable = found.complete and bool(failures or not has_failed)
     comparison = compare_with(find_earlier(), failures, question) if is_comparable else None
     opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4), has_failed)] if comparison else []
     room = room.less(size_of_lines(opening))

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Iterator
 
 from ctxboxd.digest.log.features import Columns
 from ctxboxd.digest.log.lines import RARE, Line, Log, varied
-from ctxboxd.digest.severity import ERROR, FATAL, WARNING, reports_a_pass
+from ctxboxd.digest.severity import ERROR, FATAL, TROUBLE, WARNING, reports_a_pass
 
 # The least that these lines are worth, whatever the model says.
 ASKED, ESSENTIAL, NOTABLE, CONTEXT = 2.0, 0.1, 0.02, 0.006
 _NEGLIGIBLE, _FEW = 1e-5, 5
 _CLOSING_LINES, _DETAIL_LINES, _SMALL_STREAM = 6, 8, 500
-_SHARED_WITH_NEIGHBOURS, _REPEATED, _PASSED = 0.5, 0.1, 0.05
+_SHARED_WITH_NEIGHBOURS, _REPEATED, _PASSED, _ROUTINE = 0.5, 0.1, 0.05, 0.5
 _BARE_RULE = re.compile(r"[\W\d_]{20,}")
 
 
 def spread(log: Log, shares: list[float]) -> list[float]:
     """The model's shares, evened out so that blocks come whole.
 
-    A text is worth little the second time, and so is a rule or a test that passed.
+    A text is worth little the second time, and so is a rule, a test that passed, or the log's routine.
     """
     padded = [0.0, 0.0, *shares, 0.0, 0.0]
     around = zip(padded, padded[1:], padded[3:], padded[4:], strict=False)
@@ -34,6 +34,8 @@ def spread(log: Log, shares: list[float]) -> list[float]:
         seen[text] += len(text) > 3
         if worths[index] > _NEGLIGIBLE and (reports_a_pass(text) or _BARE_RULE.fullmatch(text)):
             worths[index] *= _PASSED
+        elif log.lines[index].repeats > 5 * RARE and not log.lines[index].level:
+            worths[index] *= _ROUTINE
     return worths
 
 
@@ -66,6 +68,13 @@ class Floors:
         fatal = [line for line in self._log.lines if line.level >= FATAL + 0.5 and line.repeats <= RARE]
         for line in fatal if len(fatal := varied(fatal, 1)) <= _FEW else ():
             yield self._index_of[line.number], ESSENTIAL
+
+    def ends_in_failure(self) -> bool:
+        """Whether the closing lines count errors or failures."""
+        closing = zip(
+            self._log.lines[-_CLOSING_LINES:], self._columns["failure_count"][-_CLOSING_LINES:], strict=True
+        )
+        return any(is_count and line.level >= TROUBLE and line.repeats <= RARE for line, is_count in closing)
 
     def of_lines(self, numbers: Iterable[int], worth: float) -> Iterator[tuple[int, float]]:
         return ((self._index_of[number], worth) for number in numbers if number in self._index_of)
