@@ -16,7 +16,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,11 +94,21 @@ def squeezed(text: str) -> str:
     return re.sub(r"\s+|\x1b?\[[0-9;]*[mK]", "", text)
 
 
+@cache
+def keys_of(reason: str) -> list[str]:
+    keys = [key[:60] for key in map(squeezed, reason.splitlines()) if len(re.findall(r"\w", key)) >= 4]
+    return list(dict.fromkeys(keys))[:400]
+
+
+@lru_cache(maxsize=100_000)
+def keys_in(line: str, reason: str) -> set[str]:
+    text = squeezed(line)
+    return {key for key in keys_of(reason) if key in text}
+
+
 def reason_indexes(lines: list[str], reason: str) -> set[int]:
     """The stretches of the log that hold most of the reason's lines. A label gives text, not a place."""
-    keys = [key[:60] for key in map(squeezed, reason.splitlines()) if len(re.findall(r"\w", key)) >= 4]
-    keys, length = list(dict.fromkeys(keys))[:400], reason.count("\n") + 4
-    held = [{key for key in keys if key in text} for text in map(squeezed, lines)]
+    held, length = [keys_in(line, reason) for line in lines], reason.count("\n") + 4
     if length > 150:
         counts = Counter(key for found in held for key in found)
         return {at for at, found in enumerate(held) if any(counts[key] < 3 for key in found)}

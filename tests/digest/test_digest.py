@@ -7,30 +7,9 @@ from hypothesis import strategies as st
 
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
-from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.severity import ERROR, FATAL, assess
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.digest.text import clean
-
-
-def never():
-    return False
-
-
-def report(stdout, stderr=b"", succeeded=False):
-    stdout = stdout.encode() if isinstance(stdout, str) else stdout
-    return Report(
-        "run:1", "exit 1 · 0.1 s", succeeded, stream_of("stdout", stdout), stream_of("stderr", stderr), []
-    )
-
-
-def reply(stdout, intent="", budget=8192, **options):
-    return compose(report(stdout, **options), intent, budget, never)
-
-
-def lines(template, count):
-    return "".join(template.format(n=n) + "\n" for n in range(count))
-
+from digest.outputs import assert_quotes_are_true, lines, never, reply, report
 
 fragments = st.sampled_from(
     [b"\n", b"\r", b"\x1b[31m", b"FATAL x\n", b"  at f (a.js:1)\n", "🦉語".encode(), b"[", b"7  a\n"]
@@ -39,16 +18,6 @@ outputs = st.lists(
     st.tuples(fragments | st.binary(max_size=20), st.sampled_from([1, 1, 3, 400])), max_size=20
 ).map(lambda runs: b"".join(piece * times for piece, times in runs))
 budgets = st.sampled_from([256, 300, 1000, 8192])
-
-
-def assert_quotes_are_true(text, stdout, stderr):
-    source = stdout
-    for line in text.split("\n")[1:]:
-        if line.startswith(("stdout:", "stderr:")):
-            source = stdout if line.startswith("stdout") else stderr
-        elif quoted := re.fullmatch(r"(\d+)  (.*)", line, re.DOTALL):
-            actual = clean(source.split(b"\n")[int(quoted[1]) - 1])
-            assert all(piece in actual for piece in quoted[2].split("…")), line
 
 
 @given(outputs, outputs, st.text(max_size=12), budgets, st.booleans())

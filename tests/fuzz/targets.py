@@ -211,7 +211,7 @@ def proxy(data):
 @target(
     JSON
     + """ ⏎⏎ FATAL¦ error: Error warning ¦¦at¦f¦(a.js:1) ¦¦File¦" ok PASSED diff¦--git¦ commit¦0123abc ===¦ \x1b[31m \x1b]
-    \x08 :: 0x deadbeef = ` 0¦errors status=500 A … needle"""
+    \x08 :: 0x deadbeef = ` 0¦errors status=500 A … needle @@¦-1¦+1¦@@ +++¦ ---¦ a.py:1: FAIL:¦ _¦ ●¦ 1)¦ E¦¦ -->¦ a,b,c a/b {"a":1} 12:00:00¦ ├──¦"""
 )
 def digest(data):
     stdout, stderr = stream_of("stdout", data), stream_of("stderr", data[::-1][:50])
@@ -221,9 +221,14 @@ def digest(data):
     )
     for budget in (256, 2000):
         failure = compose(report, intent, budget, lambda: False)
-        assert failure.startswith("exit 1")
+        assert failure.startswith("exit 1") and "failed to digest" not in failure
+        success = compose(
+            report._replace(succeeded=True, script=f"grep {intent}"), intent, budget, lambda: False
+        )
+        assert "failed to digest" not in success
         for text in (
             failure,
+            success,
             compose_batch([Item(intent, report), Item("", "refused")], [intent], budget, lambda: False),
             read("run:1", "exit 1", [stdout, stderr], Selection("2-", column=len(data) % 3), budget),
             read("run:1", "exit 1", [stdout, stderr], Selection(grep="a|1"), budget),

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from digest.test_shapes import SAMPLES
 from harness import CTXBOX
 
 # The events before and after a tool and at the start, and the shell tool's name.
@@ -211,3 +212,18 @@ def test_fixed_costs_and_stats(box):
     returned += len(wire.tool("ctx_read", id="run:2", lines="1-50").encode())
     box.cli("daemon", "stop")
     assert json.loads(box.cli("stats", "--json").stdout)["total"]["saved"] == 30_002 - returned
+
+
+def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
+    def is_replaced(stdout, host="claude-code", **extra):
+        event, tool = ("AfterTool", "run_shell_command") if host == "gemini" else ("PostToolUse", "Bash")
+        response = {"llmContent": stdout} if host == "gemini" else {"stdout": stdout, "stderr": "", **extra}
+        return bool(
+            hook(box, event, host, tool_name=tool, tool_input={"command": "tool"}, tool_response=response)
+        )
+
+    for shape in ("Diff", "Matches", "Document"):
+        text = SAMPLES[shape](300)
+        assert not is_replaced(text[:29_000]) and not is_replaced(text[:39_000], "gemini")
+        assert is_replaced(text[:31_000]) and is_replaced(text[:29_000], persistedOutputPath="/elsewhere")
+    assert is_replaced(SAMPLES["Listing"](100))

@@ -48,7 +48,7 @@ def test_the_end_of_a_failed_build_survives(box):
     done = box.run("python", "for c in 'abcd': print(c * 60000)\nprint('link step died'); exit(2)")
     assert done.returncode == 2 and len(done.stdout.encode()) <= 8193
     assert all(
-        part in done.stdout for part in ("exit 2", "240 KB", "5  link step died", 'ctx_read(id="run:1"')
+        part in done.stdout for part in ("exit 2", "240 KB", "5  link step died", "more: ctxbox read run:1")
     )
 
 

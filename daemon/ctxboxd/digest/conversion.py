@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 
 from ctxboxd.decoding import detect_encoding, is_binary
-from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, to_blocks
+from ctxboxd.digest.stream import Block, Stream, to_blocks
 from ctxboxd.digest.text import printable
 from ctxboxd.errors import BadArguments
 
@@ -61,19 +61,25 @@ def are_rows(line: bytes) -> bool:
 
 
 def _break_rows(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    # A file of such rows is one huge line, which comes in several pieces.
+    in_rows = ends_row = False
     for piece in pieces:
-        lines = piece.split(b"\n")
-        yield b"\n".join(
-            line.rstrip(b"\r").replace(b"\r", b"\n") if are_rows(line) else line for line in lines
-        )
+        parts = []
+        for index, line in enumerate(piece.split(b"\n")):
+            if index:
+                parts.append(b"" if ends_row else b"\n")
+                in_rows = ends_row = False
+            if line:
+                in_rows = in_rows or (b"\r" in line and are_rows(line))
+                ends_row = in_rows and line.endswith(b"\r")
+                parts.append(line.replace(b"\r", b"\n") if in_rows else line)
+        yield b"".join(parts)
 
 
 def with_rows_as_lines(stream: Stream) -> Stream:
     """A terminal shows only the last of the rows that end in CR, but a reader wants them all."""
-    opening = stream.opening(BLOCK_BYTES) if stream.size else b""
-    if _BARE_RETURN.search(opening) and any(
-        are_rows(line) for line in opening.split(b"\n") if b"\r" in line[:-1]
-    ):
+    opening = (block.data for block in islice(stream.blocks(), 2) if _BARE_RETURN.search(block.data))
+    if any(are_rows(line) for data in opening for line in data.split(b"\n") if b"\r" in line[:-1]):
         return _converted(stream, _break_rows)
     return stream
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from ctxboxd.digest.excerpts import LONG_LINE
 from ctxboxd.digest.log.digest import FindEarlier, digest_log
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import size_of_lines
 from ctxboxd.digest.shapes.recognise import recognise
 from ctxboxd.digest.stream import Block, Stream
+from ctxboxd.digest.terms import searched_for
 
 _ENDING_LINES = 10
 
@@ -31,6 +33,9 @@ def digest(
         recognise(stdout, explains_failure=not question.succeeded and not stderr.size) if is_main else None
     )
     if shape is None:
+        if stdout.size > LONG_LINE * stdout.lines and not question.terms:
+            # Hits in a minified file have nothing to know them by, but the script says what to cut around.
+            question = question._replace(terms=searched_for(question.script))
         return digest_log([stdout, stderr], question, room, find_earlier)
     strays = set(shape.strays)
     if shape.is_a_guess and not question.succeeded:

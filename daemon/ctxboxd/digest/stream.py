@@ -7,7 +7,7 @@ from ctxboxd.digest.text import clean
 
 BLOCK_BYTES = 1 << 20
 # Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.
-_MOST_HELD_BYTES, _MOST_HELD_LINES = 16 << 20, 500_000
+_MOST_HELD_BYTES, _MOST_HELD_LINES = 16 << 20, 1_000_000
 
 
 class Block(NamedTuple):

@@ -78,8 +78,8 @@ def most_relevant(texts: Sequence[str], wanted: re.Pattern[str]) -> list[int]:
     return sorted((at for at, score in enumerate(scores) if score > bar), key=lambda at: -scores[at])
 
 
-def searched_for(script: str, terms: list[str]) -> re.Pattern[str]:
-    """The literal parts of what the script's searches look for, and the intent's terms.
+def searched_for(script: str) -> list[str]:
+    """The literal parts of what the script's searches look for, as terms.
 
     The script's own pattern is never run, since it could take any time.
     """
@@ -94,4 +94,4 @@ def searched_for(script: str, terms: list[str]) -> re.Pattern[str]:
     longest = sorted(
         {text.strip().lower() for text in literals if len(text.strip()) > 1}, key=len, reverse=True
     )
-    return pattern_of([*longest[:_MOST_TERMS], *terms])
+    return longest[:_MOST_TERMS]

@@ -84,7 +84,7 @@ def _fitting(placed: list[_Placed], room: int) -> int:
     return sum(cost <= room for cost in costs)
 
 
-def render(found: list[Found], budget: int, reader: Reader) -> str:
+def render(found: list[Found], budget: int, reader: Reader = "tool") -> str:
     """Snippets shrink before hits are dropped, and the last hits of each query go first."""
     titles = [_title(item.answer) for item in found]
     room = budget - sum(size_of(title) + 1 for title in titles) - len(_FOOTERS[reader]) - 45

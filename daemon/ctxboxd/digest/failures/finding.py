@@ -10,7 +10,7 @@ from ctxboxd.digest.failures.statement import states_values
 from ctxboxd.digest.severity import TROUBLE, assess
 from ctxboxd.digest.text import indent_of
 
-_MOST_DETAILS, _MOST_UNSURE_DETAILS = 3000, 60
+_MOST_FAILURES, _MOST_DETAILS, _MOST_UNSURE_DETAILS = 20_000, 3000, 60
 _CRASH = re.compile(r"panic: |fatal error: ")
 _ANY_VERDICT = re.compile(r"\s*--- (?:PASS|FAIL|SKIP)|=== PAUSE|\[ +(?:OK|FAILED|SKIPPED) +\]")
 _BLAMES_ITS_PARTS = re.compile(r"\d+ subtests? failed")
@@ -20,14 +20,14 @@ class Found(NamedTuple):
     failures: list[Failure]
     # A runner may name a failure as it happens, in full, and again in its summary. These are the repeats.
     restated: list[Failure]
-    # False if time ran out, or a stream was too large to look through.
+    # False if time ran out, or there was too much to look through.
     complete: bool
 
 
 def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]) -> Found:
-    every, complete = [], True
+    every, complete = list[Failure](), True
     for failure in (each for name, lines in streams.items() for each in _Finder(name, lines).failures()):
-        if out_of_time():
+        if len(every) == _MOST_FAILURES or out_of_time():
             complete = False
             break
         every.append(failure)

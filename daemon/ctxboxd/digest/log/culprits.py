@@ -51,7 +51,9 @@ def share_of_reason(failures: list[Failure], ranked: list[RankedLog]) -> float:
 
 def _fill_their_stream(failures: list[Failure]) -> bool:
     stream, lines = failures[0].stream, failures[0].lines
-    return len(numbers_of(failures, stream)) >= _SHARE_OF_LINES * sum(bool(line) for line in lines)
+    # The search for failures may have stopped early, and what follows then says nothing against them.
+    searched = lines[: failures[-1].indexes[-1] + 1] if len(failures) > 1000 else lines
+    return len(numbers_of(failures, stream)) >= _SHARE_OF_LINES * sum(map(bool, searched))
 
 
 def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:

@@ -60,8 +60,11 @@ class Floors:
             yield from self._with_context(
                 line, ASKED / (1 + rank) ** 2, *((_DETAIL_LINES // 2, _DETAIL_LINES) if rank < 3 else (0, 0))
             )
-        if self._log.lines:
-            yield len(self._log.lines) - 1, ESSENTIAL
+        ending = range(len(self._log.lines) - 1, -1, -1)
+        yield (
+            next((at for at in ending[:3] if not _BARE_RULE.fullmatch(self._log.lines[at].text)), ending[0]),
+            ESSENTIAL,
+        )
         # A few lines on stderr beside a long stdout are usually the point.
         if self._log.stream.size <= _SMALL_STREAM:
             yield from ((index, NOTABLE) for index in range(len(self._log.lines)))
@@ -80,8 +83,11 @@ class Floors:
         return ((self._index_of[number], worth) for number in numbers if number in self._index_of)
 
     def of_a_failure(self) -> Iterator[tuple[int, float]]:
-        for trait in ("bad_exit", "failure_count"):
-            yield from ((at, NOTABLE / 2) for at in _last(self._columns[trait], 2))
+        exits, counts = (_flagged(self._columns[trait]) for trait in ("bad_exit", "failure_count"))
+        yield from ((index, NOTABLE / 2) for index in counts[-2:])
+        # What a command printed last before it failed is often why.
+        for index in exits if len(exits) <= _FEW else exits[-2:]:
+            yield from self._with_context(self._log.lines[index], NOTABLE / 2, above=3, below=0)
         # Where only a few lines pronounce a failure, the reader wants each, whatever the model prefers.
         flagged = zip(self._log.lines, self._columns["verdict"], strict=True)
         verdicts = [line for line, flag in flagged if flag and line.level > ERROR]
@@ -137,5 +143,5 @@ class Floors:
                 yield at, min(worth, ESSENTIAL) / (2 + distance)
 
 
-def _last(flags: bytes, most: int) -> list[int]:
-    return [index for index, flag in enumerate(flags) if flag][-most:]
+def _flagged(flags: bytes) -> list[int]:
+    return [index for index, flag in enumerate(flags) if flag]

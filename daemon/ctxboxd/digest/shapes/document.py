@@ -52,6 +52,8 @@ def _is_document(lines: list[str]) -> bool:
     code, prose = share(_CODE_LINE.match), share(lambda text: len(_SMALL_WORD.findall(text)) > 1)
     if share(_LOG_LINE.match) > 0.05 or share(_MACHINE_WORDS.search) > max(0.04, 0.55 * min(code + prose, 1)):
         return False
+    if code + prose < 0.3 and share(_ALARM.match):
+        return False
     # A log says the same thing again and again, with other numbers and names.
     numberless = [re.sub(r"\d+", "#", text) for text in texts]
     starts = [
@@ -68,7 +70,11 @@ class Document(Shape):
 
     def __init__(self, lines: list[str]) -> None:
         self._lines = lines
-        self.strays = [at for at, line in enumerate(lines) if _ALARM.match(line)]
+        alarms = (at for at, line in enumerate(lines) if _ALARM.match(line))
+        self.strays = sorted({near for at in alarms for near in self._around(at)})
+
+    def _around(self, at: int) -> range:
+        return range(max(at - _AROUND, 0), min(at + _AROUND + 1, len(self._lines)))
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -94,7 +100,7 @@ class Document(Shape):
         shown: dict[int, str] = {}
         for found in most_relevant(self._lines, question.wanted)[:_PASSAGES]:
             indexes, depth = (
-                [*range(max(found - _AROUND, 0), min(found + _AROUND + 1, len(self._lines)))],
+                [*self._around(found)],
                 999,
             )
             for at in reversed([at for at in headings if at <= found]):

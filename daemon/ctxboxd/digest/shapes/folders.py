@@ -67,7 +67,8 @@ def by_folder(entries: list[Entry], room: int) -> list[str]:
             return whole
     if 8 < len(root := shared_folder(entry.path for entry in entries)) < room // 4:
         inside = [entry._replace(path=entry.path[len(root) :]) for entry in entries]
-        return [title := f"in {root}:", *by_folder(inside, room - size_of_lines([title]))]
+        title = f"in {root}:"
+        return [title, *by_folder(inside, room - size_of_lines([title]))]
     groups = _opened(entries, room * 2 // 5)
     spare, lines = room - _titles_size(groups), {}
     # The small folders go first, and leave what they don't need to the large ones.

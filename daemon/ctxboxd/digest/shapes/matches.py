@@ -9,7 +9,7 @@ from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.shapes.folders import Entry, by_folder
 from ctxboxd.digest.shapes.shape import Shape
-from ctxboxd.digest.terms import most_relevant, searched_for
+from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
 from ctxboxd.digest.text import counted, size_of
 
 _PATH = (
@@ -114,7 +114,7 @@ class Matches(Shape):
         order = list(
             dict.fromkeys([*asked[:room], *(hit for hit, _ in zip(in_turn, range(room // 4), strict=False))])
         )
-        sought = searched_for(question.script, question.terms)
+        sought = pattern_of([*searched_for(question.script), *question.terms])
         width = next((width for width in _WIDTHS if len(every) * width <= room), _WIDTHS[-1])
         shown = {}
         for hit in order:

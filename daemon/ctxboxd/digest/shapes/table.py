@@ -22,6 +22,7 @@ _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,29})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3
 _RULE = re.compile(r"[\s|+=:,;─┼┌┐└┘├┤┬┴-]*$|\(\d+ rows?\)$")
 _COLUMN_NAME = re.compile(r"[%#]?[^\W\d][^=;{}\"]{0,60}$")
 _LOG_WORDS = re.compile(r"\d\d:\d\d|: |\.\.\.|[/(]\w+\.\w")
+_MOST_CELLS = 600_000
 _TITLE_LINES, _FEWEST_ROWS, _TRIAL_ROWS, _MOST_COLUMNS, _WIDEST = 4, 8, 200, 200, 400
 
 
@@ -105,8 +106,11 @@ class Table(Shape):
             delimiters = [mark for mark in "\t,;|│" if mark in line] + [" "] * ("  " in line.strip())
             for delimiter in delimiters if not _RULE.match(line) else ():
                 # A few lines tell whether the rest is worth parsing.
-                if cls._parse(lines[: start + _TRIAL_ROWS], start, delimiter):
-                    return cls._parse(lines, start, delimiter)
+                if trial := cls._parse(lines[: start + _TRIAL_ROWS], start, delimiter):
+                    most = _MOST_CELLS // (len(trial._rows[0].cells) + 1)
+                    if table := cls._parse(lines[:most], start, delimiter):
+                        table.strays = [*table.strays, *range(most, len(lines))[-_FEWEST_ROWS:]]
+                    return table
         return None
 
     @classmethod
@@ -145,6 +149,8 @@ class Table(Shape):
             )
 
         lines = [f"table: {counted(total, 'row')}, {counted(len(rows[0].cells), 'column')}"]
+        if self.strays and self.strays[-1] >= len(self._lines):
+            lines[0] += f"; partial: these figures cover only lines 1-{len(self._lines)}"
         lines += profile(columns, total, room.most // 3)
         lines += [quote(self._header)] if self._header else []
         asked = most_relevant([" ".join(row.cells) for row in rows if question.terms], question.wanted)
