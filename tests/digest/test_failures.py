@@ -94,6 +94,10 @@ FORMS = {
     "tap": "not ok LINE - NAME\n  ---\n  duration_ms: 0.LINE\n  location: 'a.js:LINE:1'\n  error: 'VALUE !== 1'\n  ...",
     "elapsed": "[ERROR] NAME -- Time elapsed: 0.LINE s <<< FAILURE!\nAssertionFailedError: expected: <1> but was: <VALUE>\n\tat T.NAME(T.java:LINE)\n",
     "numbered": "  LINE) NAME\n     AssertionError: expected VALUE to equal 1\n      at Context.<anonymous> (a.js:LINE:3)\n",
+    "nested": "  LINE) cart\n       NAME:\n\n      AssertionError: not equal:\n\nVALUE !== 1\n\n      at f (a.js:LINE:3)\n",
+    "symbol": "src/NAME.java:LINE: error: cannot find symbol\nint a = vVALUE;\n        ^\n  symbol:   variable VALUE\n  location: class NAME",
+    "label": "error[E0308]: mismatched types\n --> src/NAME.rs:LINE:5\n  |\nLINE | f(a)\n  |   ^ expected `u8`, found `VALUE`\n",
+    "host": "--- FAIL: NAME (0.00s)\n    a_test.go:LINE: cannot reach db.example.com:VALUE",
     "flush": "LINE) NAME\nFailed asserting that VALUE is 1.\n\n/src/T.php:LINE\n",
     "finding": "src/NAME.py:LINE:1: error: expected 1 argument, not VALUE  [call-arg]",
     "arrow": "error[E0308]: expected 1, found VALUE\n --> src/NAME.rs:LINE:5\n  |\nLINE | f(LINE)\n",
@@ -152,3 +156,30 @@ def test_a_run_that_ends_early_is_not_said_to_have_mended_the_rest():
     assert "since" not in reply("bash: pytest: command not found\n", find_earlier=lambda: earlier)
     passing = lines("check_{n} PASSED", 900) + "900 passed\n"
     assert "since run:7: 30 gone, 0 new; " in reply(passing, succeeded=True, find_earlier=lambda: earlier)
+
+
+@pytest.mark.parametrize("flags", ["-q", "-rA", "--tb=line", "--tb=short", "--tb=no"])
+def test_the_count_is_the_runner_s_own_in_each_of_its_styles(box, flags):
+    tests = [
+        "import pytest\ndef test_passes(): print('ERROR: expected retry at client.py:12')",
+        "def test_bare(): pytest.fail('quota mismatch', pytrace=False)",
+        "@pytest.mark.xfail(strict=True)\ndef test_unexpected(): pass",
+        "def test_unset(no_such_fixture): pass\n",
+    ]
+    box.write("test_a.py", "\n".join(tests) + lines("def test_number_{n}(): assert {n} % 2 == 7", 150))
+    assert re.search(r"(?m)^153 failures\b", run(box, f"pytest -p no:cacheprovider {flags}"))
+
+
+def test_a_rerun_tells_files_apart_and_doubts_what_was_not_reached():
+    def since(before, after):
+        earlier = EarlierRun("run:7", [stream_of("stdout", before.encode())])
+        return reply(after, find_earlier=lambda: earlier).split("\n")[1]
+
+    kept, moved = failures("rules", {1: 5}), failures("rules", {2: 5})
+    assert "1 gone, 1 new; " in since(
+        kept + moved.replace("a.py", "test_a.py"), kept + moved.replace("a.py", "test_b.py")
+    )
+    both, one = failures("dashes", {1: 5, 2: 5}), failures("dashes", {1: 5})
+    assert "may have stopped" in since(both, one + "FAIL\tb [build failed]\n") and "may" not in since(
+        both, one
+    )

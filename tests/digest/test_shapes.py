@@ -237,3 +237,46 @@ def test_a_listing_gives_every_folder_with_its_count(box, command):
             box.write(f"{folder}/a_file_with_number_{n}.py", "a")
     text = box.ok("shell", command)
     assert all(part in text for part in ("533 .py", "api/ (30)", "vendor/ (500)", "zeta/ (3): a_file_with"))
+
+
+def test_hits_are_told_from_context_whatever_their_files_are_called():
+    paths = ["Makefile", "Makefile-old", "lib-1.2-3-x/a.c", "2024-01-05-post.md", "my notes.txt"]
+    text = ok("".join(lines(path + ":{n}1:2024-01-02 10:00:00 needle", 60) for path in paths))
+    assert "300 matching lines in 5 files\n" in text
+    text = ok(lines("a.py-{n}0-see b.py:12:here\na.py:{n}1:needle\n--", 300))
+    assert "300 matching lines in 1 file; the lines around" in text
+    counts = ok(lines("src/some/folder/part{n}.py:0", 500) + "src/hot.py:7\n")
+    assert "matching" not in counts and "largest: src/hot.py 7\n" in counts
+
+
+@pytest.mark.parametrize(
+    "command", ["git diff HEAD", "git diff HEAD --no-prefix", "git diff HEAD --word-diff"]
+)
+def test_a_diff_names_odd_paths_and_counts_changed_words(box, command):
+    names = ["my docs/a b/x y.txt", "src/é.txt"]
+    for name in [*names, "old.txt"]:
+        box.write(name, lines("    line {n} of " + name, 200))
+    box.git_repository()
+    box.sh("git mv old.txt 'new name.txt'; sed -i 's/line/row/' src/* 'my docs/a b/'*")
+    text = box.ok("shell", command)
+    assert (
+        all(f"\n{name} +200 -200" in text for name in names) and "\nnew name.txt +0 -0 from old.txt" in text
+    )
+
+
+@pytest.mark.parametrize(
+    ("opening", "delimiter"),
+    [
+        ("item,2021,price\n", ","),
+        ("Sales,,\n,,\nitem,qty,price\n", ","),
+        ('\ufeff"Id, no",qty,price\n', ","),
+        ("item\tqty\tprice\n", "\t"),
+    ],
+)
+def test_a_table_as_spreadsheets_save_it(opening, delimiter):
+    odd = {100: '"Big pipe', 300: '5" nail'}
+    rows = (
+        delimiter.join([odd.get(n, f"item{n}"), "2", "N/A" if n % 20 == 1 else str(n)]) for n in range(900)
+    )
+    text = ok((opening + "\n".join(rows)).replace("\n", "\r\n"))
+    assert "table: 900 rows, 3 columns" in text and "price: 0 to 899, median 450, N/A ×45" in text

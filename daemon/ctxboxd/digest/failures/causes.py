@@ -44,6 +44,18 @@ def _is_of_style(failure: Failure) -> bool:
     return not failure.name and not _BROKEN.search(failure.message[0])
 
 
+class _Rank(NamedTuple):
+    """The lowest comes first."""
+
+    is_known: bool
+    is_unasked: bool
+    is_warning: bool
+    # How many causes came before it with its kind and place, and with its kind.
+    alike_here: int
+    alike: int
+    position: int
+
+
 def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Pattern[str]) -> list[Cause]:
     """The most wanted first: new, then asked for, errors before warnings, and each kind before any repeats."""
     new_ones = set(map(id, new))
@@ -53,26 +65,19 @@ def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Patte
         groups.setdefault((failure.is_warning, failure.message or failure.place), []).append(failure)
     causes = [Cause(group, _kind_of(group[0]), id(group[0]) in new_ones) for group in groups.values()]
     causes.sort(key=lambda cause: (not cause.is_new, _is_of_style(cause.example), -len(cause.failures)))
-    kinds: Counter[str] = Counter()
-    places: Counter[tuple[str, str]] = Counter()
-    texts = [
-        " ".join([*cause.example.message, *(item.name or item.place for item in cause.failures)])
-        for cause in causes
-    ]
-    asked, ranks = set(most_relevant(texts, wanted)), []
-    for index, cause in enumerate(causes):
+    asked = set(most_relevant([_words_of(cause) for cause in causes], wanted))
+    seen, ranks = Counter[object](), []
+    for at, cause in enumerate(causes):
         # Tests that fail at one place share a fault, whereas every finding has a place of its own.
         spot = cause.kind, cause.example.place if cause.example.name else ""
         ranks.append(
-            (
-                not cause.is_new,
-                index not in asked,
-                cause.example.is_warning,
-                places[spot],
-                kinds[cause.kind],
-                index,
+            _Rank(
+                not cause.is_new, at not in asked, cause.example.is_warning, seen[spot], seen[cause.kind], at
             )
         )
-        kinds[cause.kind] += 1
-        places[spot] += 1
-    return [causes[rank[-1]] for rank in sorted(ranks)]
+        seen.update([spot, cause.kind])
+    return [causes[rank.position] for rank in sorted(ranks)]
+
+
+def _words_of(cause: Cause) -> str:
+    return " ".join([*cause.example.message, *(item.name or item.place for item in cause.failures)])

@@ -5,7 +5,7 @@ import re
 from msgspec import Struct
 
 from ctxboxd.digest.failures.forms import Form
-from ctxboxd.digest.failures.statement import statement_of, without_places
+from ctxboxd.digest.failures.statement import finding_values, statement_of, without_places
 
 # These differ between two failures that have one cause.
 _INCIDENTAL = re.compile(
@@ -40,6 +40,12 @@ class Failure(Struct, gc=False, kw_only=True):
         return [*self.headings, *self.details]
 
 
+def short_name(name: str) -> str:
+    """A test's own name. Runners give it with more or less of its file and class."""
+    test, bracket, parameters = name.strip().partition("[")
+    return re.split(r"::| [>›] |\.(?=\w+$)| at \w+ of ", test)[-1] + bracket + parameters
+
+
 class Heading(Struct):
     form: Form
     # Its lines: with a file's name above it or a second line below it, there are several.
@@ -52,15 +58,17 @@ def failure_of(stream: str, lines: list[str], heading: Heading, details: list[in
     fields = heading.fields
     if heading.form.noun == "finding":
         message = " ".join(fields["message"].split())
+        stated = [at for at in details if finding_values(lines[at])]
         return Failure(
             stream=stream,
             lines=lines,
             form=heading.form,
             place=fields["place"],
             is_warning=bool(_WARNING.match(fields.get("level") or message)),
-            message=(message,),
+            message=(message, *(finding_values(lines[at]) for at in stated)),
             headings=heading.indexes,
             details=details,
+            stated=stated,
             trail=details[:_CODE_LINES],
         )
     statement = statement_of([lines[at] for at in details])

@@ -4,15 +4,20 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ctxboxd.digest.failures.failure import Failure, Heading, failure_of
+from ctxboxd.digest.failures.failure import Failure, Heading, failure_of, short_name
 from ctxboxd.digest.failures.forms import FORMS, LONGEST_HEADING, Form, may_be_heading
-from ctxboxd.digest.failures.statement import states_values
+from ctxboxd.digest.failures.statement import is_frame, is_pointer, states_values
 from ctxboxd.digest.severity import TROUBLE, assess
 from ctxboxd.digest.text import indent_of
 
 _MOST_FAILURES, _MOST_DETAILS, _MOST_UNSURE_DETAILS = 20_000, 3000, 60
+_DEEPEST_SUITE, _MARGIN_LINES = 8, 15
 _CRASH = re.compile(r"panic: |fatal error: ")
 _ANY_VERDICT = re.compile(r"\s*--- (?:PASS|FAIL|SKIP)|=== PAUSE|\[ +(?:OK|FAILED|SKIPPED) +\]")
+# The titles above the tests that failed, above those that didn't, and above anything else.
+_SECTION = re.compile(
+    r"(?:=+ )?(?:(FAILURES|ERRORS|failures)|(PASSES|XFAILURES|XPASSES|successes))(?: =+|:)$|={3,} \w.* =+$"
+)
 _BLAMES_ITS_PARTS = re.compile(r"\d+ subtests? failed")
 
 
@@ -31,7 +36,10 @@ def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]
             complete = False
             break
         every.append(failure)
-    is_told_in_full = any(failure.name and not failure.form.is_summary for failure in every)
+    told_in_full = {short_name(item.name) for item in every if item.name and not item.form.is_summary}
+    # Names in a summary can differ from those above, so only a longer summary is taken to have others.
+    listed = {item.name for item in every if item.form.is_summary}
+    has_others = len(listed) > sum(bool(item.name) and not item.form.is_summary for item in every)
     parents = {item.name[: slash.start()] for item in every for slash in re.finditer("/", item.name[:300])}
     distinct: dict[object, Failure] = {}
     restated = []
@@ -41,15 +49,18 @@ def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]
         is_parent = _BLAMES_ITS_PARTS.search(" ".join(failure.message[:2])) or (
             failure.name in parents and not failure.message
         )
-        if key in distinct or is_parent or (failure.form.is_summary and is_told_in_full):
+        is_repeat = failure.form.is_summary and (not has_others or short_name(failure.name) in told_in_full)
+        if key in distinct or is_parent or is_repeat:
             restated.append(failure)
         else:
             distinct[key] = failure
     return Found(list(distinct.values()), restated, complete)
 
 
-def _is_credible(failure: Failure) -> bool:
+def _is_credible(failure: Failure, section: re.Match[str] | None) -> bool:
     """A numbered item or a name between rules may also head a test that passed or was skipped."""
+    if failure.form.needs_evidence and failure.form.is_certain and section and section.lastindex:
+        return bool(section[1])
     if failure.place or not failure.form.needs_evidence:
         return True
     return any(states_values(text) or assess(text[:300])[0] > TROUBLE for text in failure.message[:3])
@@ -66,13 +77,17 @@ class _Finder:
 
     def failures(self) -> Iterator[Failure]:
         resume, unindented, waiting = 0, 0, list[Heading]()
+        section = None
         for at, text in enumerate(self._lines):
+            section = _SECTION.match(text) or section
             unindented = at if text[:1].strip() else unindented
             if at < resume or not may_be_heading(text) or not (heading := self._heading(at, FORMS)):
                 continue
             if heading.form.stands_under_file:
                 heading.indexes.insert(0, unindented)
                 heading.fields["place"] = f"{self._lines[unindented].strip()}:{heading.fields['place']}"
+            if heading.form.has_nested_name:
+                self._add_nested_name(heading)
             if heading.form.shares_details and self._heading(at + 1, (heading.form,)):
                 waiting.append(heading)
                 continue
@@ -80,7 +95,7 @@ class _Finder:
             details = below or self._details_above(heading)
             made = [failure_of(self._stream, self._lines, each, details) for each in [*waiting, heading]]
             waiting = []
-            if _is_credible(made[-1]):
+            if _is_credible(made[-1], section):
                 resume = max([*heading.indexes, *below]) + 1
                 yield from made
 
@@ -97,9 +112,29 @@ class _Finder:
                     return Heading(form, [*range(at, below + 1)], match.groupdict("") | second.groupdict(""))
         return None
 
+    def _add_nested_name(self, heading: Heading) -> None:
+        at = heading.indexes[0]
+        column, parts = self._lines[at].index(heading.fields["name"]), [heading.fields["name"]]
+        for below, text in enumerate(self._lines[at + 1 : at + _DEEPEST_SUITE], at + 1):
+            if indent_of(text) <= column or is_frame(text):
+                return
+            parts.append(text.strip())
+            if text.endswith(":"):
+                heading.indexes, heading.fields["name"] = [*range(at, below + 1)], " > ".join(parts)[:-1]
+                return
+
+    def _goes_on(self, form: Form, at: int) -> bool:
+        """A message of several lines may return to the margin, before the frames that belong to it."""
+        for below in range(at, min(at + _MARGIN_LINES, len(self._lines))) if form.may_indent else ():
+            if self._heading(below, (form,)):
+                break
+            if self._lines[below].startswith(" ") and is_frame(self._lines[below]):
+                return True
+        return False
+
     def _details_below(self, heading: Heading) -> list[int]:
         form, lines, start = heading.form, self._lines, heading.indexes[-1] + 1
-        depth = indent_of(lines[start - 1])
+        depth = indent_of(lines[heading.indexes[form.stands_under_file]])
         following = next((text for text in lines[start : start + 3] if text.strip()), "")
         if form.opener and _ANY_VERDICT.match(following):
             return []
@@ -110,9 +145,16 @@ class _Finder:
         )
         end, most = start, _MOST_DETAILS if form.is_certain and not is_crash else _MOST_UNSURE_DETAILS
         for text in lines[start : start + most]:
-            if (form.end and form.end.match(text)) or self._heading(end, (form,)):
+            # The code that a pointer marks is quoted as it stands in its file, even at the margin.
+            is_code = any(map(is_pointer, lines[end + 1 : end + 2]))
+            if (form.end and form.end.match(text) and not is_code) or self._heading(end, (form,)):
                 break
-            if ends_with_indent and text.strip() and indent_of(text) <= depth:
+            if (
+                ends_with_indent
+                and text.strip()
+                and indent_of(text) <= depth
+                and not self._goes_on(form, end)
+            ):
                 break
             end += 1
         while end > start and not lines[end - 1].strip():

@@ -23,6 +23,8 @@ class Form:
     opener: re.Pattern[str] | None = None
     # Whether headings that follow each other share the details after the last.
     shares_details: bool = False
+    # Whether a name can go on in further indented lines, the last of which ends in a colon.
+    has_nested_name: bool = False
     stands_under_file: bool = False
     # Whether the heading also stands above tests that didn't fail, so that the details must tell.
     needs_evidence: bool = False
@@ -33,7 +35,9 @@ class Form:
 
 
 _PATH = r"(?:[A-Za-z]:)?(?:[^\s:()]{0,200}\.[A-Za-z]\w{0,9}|[\w./-]{0,200}[a-z]file)"
-_PLACE = rf"(?P<place>{_PATH}(?::\d+(?::\d+)?|:\[\d+,\d+\]|\(\d+,\d+\)))"
+# A path may have spaces only where what follows leaves no doubt that it is one.
+_SPACED_PATH = r"[\w./][\w ./-]{1,200}\.\w{1,4}(?=:\d+:\d+: (?:error|warning))"
+_PLACE = rf"(?P<place>(?:{_PATH}|{_SPACED_PATH})(?::\d+(?::\d+)?|:\[\d+,\d+\]|\(\d+,\d+\)))"
 _LEVEL = r"(?i:(?:fatal )?error|warning|warn|info|style)"
 _CLOSING_COUNTS = (
     r"FAILURES!|ERRORS!|Tests: \d|--$|There w\w+ \d|Finished in |\d+ (?:runs|tests|specs?|pass|failed)"
@@ -95,6 +99,7 @@ FORMS = (
         pattern(r"\s*\d{1,4}\) (?P<name>\S.*)"),
         end=pattern(rf"\s*(?:{_CLOSING_COUNTS}|[✓✔])"),
         may_indent=True,
+        has_nested_name=True,
         needs_evidence=True,
         is_certain=False,
     ),
@@ -106,11 +111,7 @@ FORMS = (
         is_summary=True,
     ),
     # FAILED tests/test_cart.py::test_total - assert 1 == 2
-    Form(
-        pattern(r"(?:FAILED|ERROR) (?P<name>\S+::.*?)(?: - (?P<message>.*))?$"),
-        is_certain=False,
-        is_summary=True,
-    ),
+    Form(pattern(r"(?:FAILED|ERROR) (?P<name>\S+::.*?)(?: - (?P<message>.*))?$"), is_summary=True),
     # cart.c:3:9: error: message
     Form(
         pattern(

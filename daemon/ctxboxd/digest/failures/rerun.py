@@ -2,13 +2,22 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import names_of
+from ctxboxd.digest.failures.statement import place_in
 from ctxboxd.digest.text import shorten
 
+# What a failure is known by from one run to the next.
+Identity = Callable[[Failure], object]
+
 _LINE_IN_FILE = re.compile(r"[:(]\[?\d.*")
+_TEST_FILE = re.compile(r"(?<!conf)(?:test|spec)[^/]*$")
+_STOPPED_EARLY = re.compile(
+    r"\[(?:build|setup) failed\]|^panic: |Interrupted: |stopping after \d|could not compile|suite failed to run"
+)
 
 
 class Comparison(NamedTuple):
@@ -17,13 +26,14 @@ class Comparison(NamedTuple):
     new: list[Failure]
     # The tests that failed both times, but now say something else.
     changed: list[Failure]
-    remaining: int
+    # Whether those that are gone may only not have been reached.
+    is_doubtful: bool
 
-    def line(self, room: int, still_fails: bool) -> str:
+    def line(self, room: int) -> str:
         text = f"since {self.earlier_id}: {len(self.gone):,} gone, {len(self.new):,} new"
         if self.changed:
             text += f", {len(self.changed):,} with another message"
-        if self.gone and not self.remaining and still_fails:
+        if self.is_doubtful:
             text += " (the run may have stopped before it reached those)"
         for label, failures in (("new", self.new), ("gone", self.gone)):
             if names := names_of(failures, room // 3):
@@ -31,25 +41,44 @@ class Comparison(NamedTuple):
         return shorten(text, room)
 
 
-def _identity(failure: Failure) -> object:
-    """An edit moves the findings below it, so a finding goes by its file and message, not by its line."""
-    return failure.name or (_LINE_IN_FILE.sub("", failure.place), failure.message)
+def _test_file(failure: Failure) -> str:
+    """Two files can have tests of one name, and not every runner's heading says which file it means."""
+    places = (place_in(failure.lines[at]).rpartition(":")[0] for at in failure.trail)
+    return next((file for file in places if _TEST_FILE.search(file)), "")
 
 
-def _without(failures: list[Failure], others: list[Failure]) -> list[Failure]:
+def _identities(earlier: list[Failure], current: list[Failure]) -> Identity:
+    fileless = {failure.name for failure in [*earlier, *current] if failure.name and not _test_file(failure)}
+
+    def identity(failure: Failure) -> object:
+        if not failure.name:
+            # An edit moves the findings below it, so a finding goes by its file and message.
+            return _LINE_IN_FILE.sub("", failure.place), failure.message
+        return failure.name, "" if failure.name in fileless else _test_file(failure)
+
+    return identity
+
+
+def _without(failures: list[Failure], others: list[Failure], identity: Identity) -> list[Failure]:
     """Of several with one identity, those at a place that `others` lacks are the ones that differ."""
-    unmatched = Counter(map(_identity, others))
-    places = {(_identity(failure), failure.place) for failure in others}
+    unmatched = Counter(map(identity, others))
+    places = {(identity(failure), failure.place) for failure in others}
     left = set()
-    for failure in sorted(failures, key=lambda failure: (_identity(failure), failure.place) not in places):
-        unmatched[_identity(failure)] -= 1
-        if unmatched[_identity(failure)] < 0:
+    for failure in sorted(failures, key=lambda failure: (identity(failure), failure.place) not in places):
+        unmatched[identity(failure)] -= 1
+        if unmatched[identity(failure)] < 0:
             left.add(id(failure))
     return [failure for failure in failures if id(failure) in left]
 
 
-def compare(earlier_id: str, earlier: list[Failure], current: list[Failure]) -> Comparison:
-    new = _without(current, earlier)
+def compare(
+    earlier_id: str, earlier: list[Failure], current: list[Failure], printed: Iterable[str]
+) -> Comparison:
+    """`printed` has the current run's lines."""
+    identity = _identities(earlier, current)
+    gone, new = _without(earlier, current, identity), _without(current, earlier, identity)
     said = {(failure.name, failure.message) for failure in [*earlier, *new]}
     changed = [failure for failure in current if failure.name and (failure.name, failure.message) not in said]
-    return Comparison(earlier_id, _without(earlier, current), new, changed, len(current) - len(new))
+    is_all_new = 0 < len(new) == len(current)
+    is_doubtful = bool(gone and current) and (is_all_new or any(map(_STOPPED_EARLY.search, printed)))
+    return Comparison(earlier_id, gone, new, changed, is_doubtful)

@@ -156,7 +156,7 @@ def _with_some_causes(shown: _Sections, waiting: list[int], room: int) -> list[s
     """Not every cause can have a line, so room is kept to count and name the rest."""
     causes = shown.causes
     folder = shared_folder(cause.example.place for cause in causes)
-    folder *= len(folder) in _WORTH_SAYING_ONCE
+    folder = folder if len(folder) in _WORTH_SAYING_ONCE else ""
     opening = [f"(the files below are in {folder})"] if folder else []
     room -= size_of_lines(opening)
     limit = room - max(size_of_lines(_left_out_line(causes, room // 5)), 60)

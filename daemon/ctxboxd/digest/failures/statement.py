@@ -5,20 +5,26 @@ from typing import NamedTuple
 
 from ctxboxd.digest.severity import assess
 
+# A host with its port looks like a file with its line, except for how it ends.
 _PLACE = re.compile(
-    r'(?<![\w./@~+-])([\w./@~+-]+\.[A-Za-z]\w{0,9})(?::|", line | line |:line )(\d+)(?::\d+)?'
+    r"(?<![\w./@~+-])(?!//[^/])([\w./@~+-]+\.(?!(?:com|org|net|io|dev|app|local|test|lan|host|cloud):)[A-Za-z]\w{0,6})"
+    r'(?::|", line | line |:line )(\d+)(?::\d+)?'
 )
 _LIBRARY = re.compile(
     r"node_modules|node:|(?:site|dist)-packages|/usr/|/rustc/|/gems/|/lib/python|/pkg/mod/|/src/(?:runtime|testing)/"
     r"|\.cargo/registry|\bat (?:java|jdk|sun|org\.junit|org\.opentest4j)\."
 )
 _FRAME = re.compile(
-    r'\s*(?:at \S|❯ |from \S+:\d|File "|# \S+:\d|#\d+ +\S|\d+: +[\w<]\S*(?:$| as )|location: |stack: )'
-    r"|\s*(?:\(.+\) )?[^\s:]+:\d+(?::\d+)?(?::in .*|: in \S+|: \S+/\d|: \(test\)| \+0x\w+|:)?\s*$"
+    r'\s*+(?:at \S|❯ |from \S+:\d|File "|# \S+:\d|#\d+ +\S|\d+: +[\w<]\S*(?:$| as )|location: |stack: )'
+    r"|\s*+(?:\(.+\) )?[^\s:]++:\d+(?::\d+)?(?::in .*|: in \S+|: \S+/\d|: \(test\)| \+0x\w+|:)?\s*$"
 )
-_CODE = re.compile(r"\s*Failure/Error:|\s*>?\s*\d* ?[|│]|[\s|]*[~^]+\s*$|\s*>? *\d+:\d+ ")
-_MARKED_CODE = re.compile(r"\s*(?:>\s|Failure/Error:)")
-_POINTER = re.compile(r"[\s|]*~*\^[~^]*\s*$")
+_CODE = re.compile(r"\s*+(?:Failure/Error:|>?\s*+(?:\d* ?[|│]|\d+:\d+ ))|[\s|]*+[~^]+\s*$")
+_MARKED_CODE = re.compile(r"\s*+(?:>\s|Failure/Error:)")
+_POINTER = re.compile(r"[\s|]*+~*+\^[~^]*+\s*$")
+# What a compiler writes beside its pointer, or below the code, to say which values it means.
+_FINDING_VALUES = re.compile(
+    r"[\s|]*+[~^]++ (\w.* .*)|(?:\[\w+\])?\s++((?:symbol|required|found|Type|Argument)\b.*)"
+)
 _MARKED_STATEMENT = re.compile(r"E(?: |$)")
 _ASIDE = re.compile(
     r"\s*(?:-+ Captured |stack backtrace:|goroutine \d+ |stacktrace:|Stack(?: [Tt]race)?:|stack: \|)"
@@ -27,7 +33,7 @@ _NOISE = re.compile(
     r"[\W_]*$|\s*(?:note: (?:run with|Some details)|duration_ms|failureType|type: 'test'|Traceback |stack backtrace:)"
 )
 _VALUES = re.compile(r"(?i)\W*(?:expect|receiv|actual|got|want|left|right|assert)|\s*[-+]")
-_STATEMENT_LINES, _FRAMES = 60, 4
+_STATEMENT_LINES, _FRAMES, _TELLING_CHARACTERS = 60, 4, 400
 
 
 class Statement(NamedTuple):
@@ -41,7 +47,7 @@ class Statement(NamedTuple):
 
 
 def place_in(text: str) -> str:
-    return f"{match[1]}:{match[2]}" if (match := _PLACE.search(text[:400])) else ""
+    return f"{match[1]}:{match[2]}" if (match := _PLACE.search(text[:_TELLING_CHARACTERS])) else ""
 
 
 def without_places(text: str) -> str:
@@ -58,7 +64,20 @@ def states_values(text: str) -> bool:
     return bool(_VALUES.match(text))
 
 
-def statement_of(details: list[str]) -> Statement:
+def is_pointer(text: str) -> bool:
+    return bool(_POINTER.match(text))
+
+
+def is_frame(text: str) -> bool:
+    return bool(_FRAME.match(text, 0, _TELLING_CHARACTERS))
+
+
+def finding_values(text: str) -> str:
+    return match[1] or match[2] if (match := _FINDING_VALUES.match(text, 0, _TELLING_CHARACTERS)) else ""
+
+
+def statement_of(whole_details: list[str]) -> Statement:
+    details = [text[:_TELLING_CHARACTERS] for text in whole_details]
     end = next((at for at, text in enumerate(details) if _ASIDE.match(text)), len(details))
     marked = [at for at in range(end) if _MARKED_STATEMENT.match(details[at])]
     traceback = next((at for at in range(end) if details[at].startswith("Traceback (most")), None)
@@ -72,9 +91,8 @@ def statement_of(details: list[str]) -> Statement:
         frames = [at for at in range(traceback, end) if details[at].startswith('  File "')][::-1]
     else:
         message = _plain_message(details[:end])
-        frames = [at for at in range(message[0] if message else 0, len(details)) if place_in(details[at])][
-            :60
-        ]
+        start = message[0] if message else 0
+        frames = [at for at in range(start, min(len(details), start + 200)) if place_in(details[at])]
         frames = frames or [at for at, text in enumerate(details[:20]) if place_in(text)]
     own = [at for at in frames if not _LIBRARY.search(details[at])] or frames[:1]
     trail = [*own[: _FRAMES - 1], *own[-1:]]
@@ -93,7 +111,7 @@ def _plain_message(details: list[str]) -> list[int]:
         for at, text in enumerate(details[:400])
         if not (_NOISE.match(text) or _FRAME.match(text) or _CODE.match(text) or _is_pointed_at(details, at))
     ]
-    telling = (at for at in worded if _is_telling(details[at][:300]))
+    telling = (at for at in worded if _is_telling(details[at]))
     first = next(telling, 0)
     return [at for at in worded if at >= first]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from ctxboxd.digest.failures.failure import Failure
+from ctxboxd.digest.failures.failure import Failure, short_name
 from ctxboxd.digest.failures.finding import Found, find_failures
 from ctxboxd.digest.failures.forms import may_be_heading
 from ctxboxd.digest.log.lines import Line, Log
@@ -76,11 +76,5 @@ def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
 def repeats_of(failures: list[Failure], stream: str) -> Callable[[Line], bool]:
     """A test of whether a line is part of one of these failures, or only names one."""
     numbers = numbers_of(failures, stream)
-    names = {_last_part(failure.name) for failure in failures if failure.name}
-    return lambda line: line.number in numbers or _last_part(_MARKS.sub("", line.text[:400])) in names
-
-
-def _last_part(name: str) -> str:
-    """Runners name a test with more or less of its file and class."""
-    test, bracket, parameters = name.strip().partition("[")
-    return re.split(r"::| [>›] |\.(?=\w+$)| at \w+ of ", test)[-1] + bracket + parameters
+    names = {short_name(failure.name) for failure in failures if failure.name}
+    return lambda line: line.number in numbers or short_name(_MARKS.sub("", line.text[:400])) in names

@@ -35,22 +35,25 @@ FindEarlier = Callable[[], EarlierRun | None]
 
 
 def compare_with(
-    earlier: EarlierRun | None, failures: list[Failure], question: Question
+    earlier: EarlierRun | None, streams: list[Stream], failures: list[Failure], question: Question
 ) -> Comparison | None:
     """Only where both runs were read whole, since a failure that wasn't read would seem to be gone."""
     if not earlier or not (before := failures_in(earlier.streams, question.out_of_time)).complete:
         return None
     forms = {failure.form for failure in failures}
     known = [item for item in before.failures if item.form in forms or not item.is_warning]
-    return compare(earlier.id, known, failures) if known or failures else None
+    printed = (line for stream in streams for line in stream.all_lines() or ())
+    return compare(earlier.id, known, failures, printed) if known or failures else None
 
 
 def rerun_line(streams: list[Stream], question: Question, find_earlier: FindEarlier, room: int) -> str:
     """For a failure that is shown whole: how it compares with the last run, or nothing."""
     found = failures_in(streams, question.out_of_time)
     failures = [failure for failure in found.failures if not failure.is_warning]
-    comparison = compare_with(find_earlier(), failures, question) if failures and found.complete else None
-    return comparison.line(min(room, _COMPARISON_BYTES), still_fails=True) if comparison and room > 60 else ""
+    comparison = (
+        compare_with(find_earlier(), streams, failures, question) if failures and found.complete else None
+    )
+    return comparison.line(min(room, _COMPARISON_BYTES)) if comparison and room > 60 else ""
 
 
 def digest_log(streams: list[Stream], question: Question, room: Room, find_earlier: FindEarlier) -> Digest:
@@ -69,8 +72,8 @@ def digest_log(streams: list[Stream], question: Question, room: Room, find_earli
         _weigh(each, found, has_failed)
 
     is_comparable = found.complete and bool(failures or not has_failed)
-    comparison = compare_with(find_earlier(), failures, question) if is_comparable else None
-    opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4), has_failed)] if comparison else []
+    comparison = compare_with(find_earlier(), streams, failures, question) if is_comparable else None
+    opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4))] if comparison else []
     room = room.less(size_of_lines(opening))
     if _are_many(failures, bool(comparison and comparison.new)):
         causes = group_by_cause(failures, comparison.new if comparison else [], question.wanted)

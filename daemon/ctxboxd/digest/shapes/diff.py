@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Self
+from typing import NamedTuple, Self
 
 from ctxboxd.digest.excerpts import fitted
 from ctxboxd.digest.question import Digest, Question, Room
@@ -16,6 +16,16 @@ from ctxboxd.digest.text import counted, shorten
 _TOKEN = re.compile(r"\w+|[^\w\s]+")
 _GENERATED = re.compile(r"(?:\.lock|-lock\.\w+|\.min\.\w+|\.map|\.snap|\.sum)$")
 _WIDEST, _MOST_COMPARED, _GAP_BYTES = 300, 2000, 18
+
+
+class _Rank(NamedTuple):
+    """Of a hunk. The lowest comes first."""
+
+    is_minor: bool
+    earlier_in_file: int
+    earlier_in_commit: int
+    screens: int
+    position: int
 
 
 def _counts(files: list[File]) -> str:
@@ -122,11 +132,10 @@ class Diff(Shape):
             edit = frozenset(words["+"] ^ words["-"])
             commit = hunk.file.commit and hunk.file.commit.id
             is_minor = seen[edit] > 0 or bool(_GENERATED.search(hunk.file.path))
-            ranks.append(
-                (is_minor, seen[hunk.file.start], seen[commit] if commit else 0, len(hunk.span) // 25, index)
-            )
+            in_commit = seen[commit] if commit else 0
+            ranks.append(_Rank(is_minor, seen[hunk.file.start], in_commit, len(hunk.span) // 25, index))
             seen.update([edit, hunk.file.start, commit])
-        order = [*asked, *(rank[-1] for rank in sorted(ranks)), *range(_MOST_COMPARED, len(hunks))]
+        order = [*asked, *(rank.position for rank in sorted(ranks)), *range(_MOST_COMPARED, len(hunks))]
         return [hunks[index] for index in dict.fromkeys(order)], bool(asked)
 
     def _choose(

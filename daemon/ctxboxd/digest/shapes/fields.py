@@ -26,9 +26,7 @@ def numbers_in(column: Column) -> dict[int, int | Decimal]:
 
 
 def shown(value: Hashable) -> str:
-    if value is None or isinstance(value, bool):
-        return {None: "null", True: "true", False: "false"}[value]
-    return shorten(" ".join(str(value).split()), 70) or '""'
+    return "null" if value is None else shorten(" ".join(str(value).split()), 70) or '""'
 
 
 def main_fields(columns: Columns, total: int) -> Columns:
@@ -46,8 +44,13 @@ def _values(column: Column) -> str:
         return f"always {shown(next(iter(counts)))}"
     if len(counts) <= FEW_VALUES and has_repeats:
         return listed(common, 300)
-    if numbers := sorted(numbers_in(column).values()):
-        return f"{shown(numbers[0])} to {shown(numbers[-1])}, median {shown(numbers[len(numbers) // 2])}"
+    if by_row := numbers_in(column):
+        numbers, others = (
+            sorted(by_row.values()),
+            Counter(column[row] for row in column.keys() - by_row.keys()),
+        )
+        span = f"{shown(numbers[0])} to {shown(numbers[-1])}, median {shown(numbers[len(numbers) // 2])}"
+        return ", ".join([span, *(f"{shown(value)} ×{count:,}" for value, count in others.most_common(3))])
     if all(isinstance(value, str) and _DATE.match(value) for value in counts):
         return f"{shown(min(map(str, counts)))} to {shown(max(map(str, counts)))}"
     if has_repeats:

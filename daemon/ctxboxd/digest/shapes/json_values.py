@@ -124,6 +124,9 @@ def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> Itera
     for key, value in record.items():
         if isinstance(value, list):
             yield f"{prefix}{key}.length", len(value)
+        elif isinstance(value, bool):
+            # Python would count true together with 1.
+            yield prefix + key, json.dumps(value)
         elif not isinstance(value, dict):
             yield prefix + key, value
         elif depth > 1 and len(value) <= 2 * _MOST_KEYS:

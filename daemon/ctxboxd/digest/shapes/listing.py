@@ -12,20 +12,21 @@ from ctxboxd.digest.terms import most_relevant
 from ctxboxd.digest.text import shorten
 
 _NAME = r"[^\s:=|\"{};<>](?:[^\t:=|\"{};<> ]| (?! |\.{2})){0,400}"
-# Each has the groups `note` and `name`: ls -l; du and wc; git's status; a bare path.
+# Each has the groups `note` and `name`: ls -l; du and wc; grep -c; git's status; a bare path.
 _ROWS = tuple(
     re.compile(row)
     for row in (
         r"[-dlbcps][-rwxsStT]{9}\S? .{1,80}? (?P<note>\d[\d.,]*[KMGTB]?) +"
         r"(?:\w{3} +\d+|\d+ \w{3}|[\d-]{10}) +[\d:.]+ (?P<name>.+)",
         rf" *(?P<note>\d[\d.,]*[KMGTB]?)(?:\t| (?=\S+$))(?P<name>{_NAME})$",
+        rf"(?P<name>{_NAME}):(?P<note>\d+)$",
         rf"(?P<note>[ MADRCU?!][ MADRCU?!] |[MADT]\t)(?P<name>{_NAME})$",
         rf"(?P<note>)(?P<name>{_NAME})$",
     )
 )
-_BRANCH = re.compile(r"((?:[│| ][ \xa0]{3})*)[├└|`][─-]{2} (.+)")
+_BRANCH = re.compile(r"((?:[│| ][ \xa0]{3})*)[├└|`][─-]{2} (?:\[ *([^\]]{1,60})\]  )?(.+)")
 _FOLDER = re.compile(r"(\.|[^\s:]*/[^:]*|[\w.-]+):$")
-_FILLER = re.compile(r"$|total [\d.,]+\w?$|\d+ director(?:y|ies), \d+ files?$")
+_FILLER = re.compile(r"$|total [\d.,]+\w?$|\d+ director(?:y|ies), \d+ files?$| *\d+ total$")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,9}$")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGT]?)B?$")
 
@@ -42,7 +43,8 @@ def _entry(path: str, note: str) -> Entry:
 
 def _read_rows(lines: list[str]) -> dict[int, Entry]:
     # Any row also passes for a bare path, so the first form that fits about as many lines as the best wins.
-    row = max(_ROWS, key=lambda row: (sum(bool(row.match(line)) for line in lines[:200]) + 9) // 20)
+    fitting = [sum(bool(row.match(line)) for line in lines[:200]) for row in _ROWS]
+    row = next(row for row, count in zip(_ROWS, fitting, strict=True) if count >= 0.9 * max(fitting))
     entries, folder = {}, ""
     for at, line in enumerate(lines):
         if (heading := _FOLDER.match(line)) and not (at and lines[at - 1]):
@@ -54,11 +56,15 @@ def _read_rows(lines: list[str]) -> dict[int, Entry]:
 
 
 def _read_tree(lines: list[str]) -> dict[int, Entry]:
-    entries, above = {0: Entry("")}, list[str]()
-    for at, line in enumerate(lines):
+    entries, above = {}, [""]
+    for at, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True)):
         if match := _BRANCH.match(line):
-            above[len(match[1]) // 4 :] = [match[2].rstrip("/")]
-            entries[at] = _entry("/".join(above), "")
+            note, name = match[2] or "", match[3].rstrip("/")
+            # With -f, each name is a whole path already.
+            above[len(match[1]) // 4 + 1 :] = [name.partition(" -> ")[0].rpartition("/")[2]]
+            entries[at] = _entry("/".join([*above[:-1], name if " -> " in name else above[-1]]), note)
+        elif _BRANCH.match(following):
+            above, entries[at] = [re.sub(r"^\[.*?\]  ", "", line).rstrip("/")], Entry("")
     return entries
 
 

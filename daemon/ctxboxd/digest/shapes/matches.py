@@ -1,7 +1,7 @@
 """Search matches: every file with its count, then hits from each."""
 
 import re
-from itertools import chain, pairwise, zip_longest
+from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.excerpts import around_match
@@ -12,17 +12,20 @@ from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
 from ctxboxd.digest.text import counted, size_of
 
-_PATH = (
-    r"(?=[^:]*[A-Za-z\x80-\U0010ffff])(?!\d{4}[-/]\d\d|.{0,40}\d\d:\d\d:\d\d\b(?!:))[^\s:\[(][^:\t]{0,300}"
-)
+# A log's time of day also has a number between two colons.
+_NO_CLOCK = r"(?!(?<=[\sT\[]\d\d):\d\d:\d\d|(?<=/\d{4}):\d\d:\d\d:\d\d)"
+_PATH = r"(?=[^:]{0,300}[^\W\d])[^\s:\[(][^:\t]{0,300}+"
 _BARE_PATH = r"[^\s:\[(=\"']{0,300}(?:/[^\s:]{1,100}|\.[A-Za-z]\w{0,9})"
-# With the file and the line, with the line under the file's name, and with the file alone.
-_STYLES = (
-    re.compile(rf"(?P<path>{_PATH}):(?P<line>\d{{1,9}}):(?:\d+:)?"),
-    re.compile(r"(?P<path>)(?!\d\d:\d\d[: ])(?P<line>\d{1,9}):(?:\d+:)?"),
-    re.compile(rf"(?P<path>{_BARE_PATH}):(?P<line>)(?!:|\d+[:\s])"),
-)
-_CONTEXT = re.compile(r"(?:[^:]{1,300}?-)?\d{1,9}-|--$|$")
+_LINE = r"(?P<line>\d{1,9}):(?:\d+:(?!\d\d\b))?"
+_WITH_FILE_AND_LINE = re.compile(rf"(?P<path>{_PATH}){_NO_CLOCK}:{_LINE}")
+_UNDER_FILE = re.compile(rf"(?P<path>)(?!\d\d:\d\d[: ]){_LINE}")
+_WITH_FILE = re.compile(rf"(?P<path>{_BARE_PATH}):(?P<line>)(?!:|\d+(?::|\s|$))")
+# In each style, what follows the path in a line of context.
+_STYLES = {
+    _WITH_FILE_AND_LINE: re.compile(r"(?=-\d+-)"),
+    _UNDER_FILE: re.compile(r"^(?=\d+-)"),
+    _WITH_FILE: re.compile(r"(?=-[^:]*$)"),
+}
 _BINARY = re.compile(r"Binary file (.+) matches$")
 # A compiler or a linter puts one space after the place. A search puts the file's own text there.
 _MESSAGE = re.compile(r" [^\s*]")
@@ -34,6 +37,17 @@ class _Hit(NamedTuple):
     path: str
     line: str
     text: str
+
+
+def _are_hits(files: dict[str, list[_Hit]], strays: int) -> bool:
+    hits = [hit for found in files.values() for hit in found]
+    are_messages = sum(bool(_MESSAGE.match(hit.text)) for hit in hits) * 2 > len(hits)
+    # A search goes through each file from top to bottom.
+    steps = [
+        int(b.line) - int(a.line) for found in files.values() for a, b in pairwise(found) if a.line and b.line
+    ]
+    is_in_order = sum(step < 0 for step in steps) * 4 <= len(steps)
+    return strays * 5 < len(hits) and is_in_order and not are_messages
 
 
 class Matches(Shape):
@@ -50,35 +64,26 @@ class Matches(Shape):
 
     @classmethod
     def _parse(cls, lines: list[str], style: re.Pattern[str]) -> Self | None:
+        matches = [style.match(line) for line in lines]
+        paths = {match["path"] for match in matches if match}
         files: dict[str, list[_Hit]] = {}
-        strays, heading, last, context = [], "", "", 0
-        for at, line in enumerate(lines):
-            is_context = bool(last) and line.startswith(f"{last}-")
-            if not is_context and (match := style.match(line)) and not _is_context(match):
-                last = match["path"] or heading
-                files.setdefault(last, []).append(_Hit(at, last, match["line"], line[match.end() :]))
-            elif is_context or _CONTEXT.match(line):
-                context += bool(line)
+        strays, heading, has_context = [], "", False
+        for at, (line, match) in enumerate(zip(lines, matches, strict=True)):
+            # A line of context can go on to look like a hit, but it starts with the path of a real one.
+            if any(line[: end.start()] in paths for end in _STYLES[style].finditer(line, 0, 320)):
+                has_context = True
+            elif match:
+                path = match["path"] or heading
+                files.setdefault(path, []).append(_Hit(at, path, match["line"], line[match.end() :]))
             elif binary := _BINARY.match(line):
                 files.setdefault(binary[1], []).append(_Hit(at, binary[1], "", "(a binary file)"))
-            elif style is _STYLES[1] and (not at or not lines[at - 1]):
+            elif style is _UNDER_FILE and line and (not at or not lines[at - 1]):
                 heading = line
-            else:
+            elif line not in ("", "--"):
                 strays.append(at)
                 if len(strays) > 20 + len(lines) // 10:
                     return None
-        hits = [hit for found in files.values() for hit in found]
-        steps = [
-            (a.line, b.line) for found in files.values() for a, b in pairwise(found) if a.line and b.line
-        ]
-        if (
-            len(strays) * 5 >= len(hits)
-            or context > 60 * len(hits)
-            or sum(bool(_MESSAGE.match(hit.text)) for hit in hits) * 2 > len(hits)
-            or sum(int(above) > int(below) for above, below in steps) * 4 > len(steps)
-        ):
-            return None
-        return cls(files, strays, context > 0)
+        return cls(files, strays, has_context) if _are_hits(files, len(strays)) else None
 
     def digest(self, question: Question, room: Room) -> Digest:
         files = self._files
@@ -108,12 +113,9 @@ class Matches(Shape):
         every = list(chain.from_iterable(self._files.values()))
         texts = [f"{hit.path} {hit.text[:2000]}" for hit in every] if question.terms else []
         asked = [every[at] for at in most_relevant(texts, question.wanted)]
-        in_turn = filter(
-            None, chain.from_iterable(zip_longest(*(hits[: room // 4] for hits in self._files.values())))
-        )
-        order = list(
-            dict.fromkeys([*asked[:room], *(hit for hit, _ in zip(in_turn, range(room // 4), strict=False))])
-        )
+        most = max(room // 4, 0)
+        in_turn = filter(None, chain.from_iterable(zip_longest(*self._files.values())))
+        order = dict.fromkeys([*asked[:most], *islice(in_turn, most)])
         sought = pattern_of([*searched_for(question.script), *question.terms])
         width = next((width for width in _WIDTHS if len(every) * width <= room), _WIDTHS[-1])
         shown = {}
@@ -125,8 +127,3 @@ class Matches(Shape):
                 break
             shown[hit.at] = line
         return shown
-
-
-def _is_context(match: re.Match[str]) -> bool:
-    """A line of context, `path-12-text`, can go on to look like a hit."""
-    return bool(re.search(r"\.\w{1,9}-\d+-", match["path"]))

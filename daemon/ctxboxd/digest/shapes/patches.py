@@ -4,17 +4,22 @@ import re
 
 from msgspec import Struct
 
+from ctxboxd.digest.text import printable
+
 _COMMIT = re.compile(r"(?:commit |From (?=[0-9a-f]{40} )|changeset: +\d+:)([0-9a-f]{7,64})\b")
 _ONE_LINE_COMMIT = re.compile(r"(?=[a-f]*\d)(?=\d*[a-f]|\d{7} )([0-9a-f]{7,40}) (\S.*)")
 _COMMIT_DETAIL = re.compile(
     r"$|[ \t]|[A-Z][\w-]*:(?: |$)|[a-z]+: {2}|[A-Z]\d*\t|[\d-]+\t[\d-]+\t|---$|[\w./@+-]+$"
 )
+# Where a path may have spaces, only its being there twice says where it starts.
 _FILE = re.compile(
-    r"diff (?:--git (?:\"?\w/)?.*? \"?\w/(.+?)\"?|--(?:cc|combined) (.+)|-.* (\S+))$|Index: (.+)"
+    r'diff (?:--git "?(?:\w/)?(.+)"? "?(?:\w/)?\1"?$|--git .* "?(?:\w/)?(\S.*?)"?$|--(?:cc|combined) (.+)|-.* (\S+)$)'
+    r"|Index: (.+)"
 )
+_WORD_CHANGE = re.compile(r"\[-.*?-\]|\{\+.*?\+\}")
 _FILE_DETAIL = re.compile(
     r"(new|deleted) file mode |(?:rename|copy) from (.+)|(Binary) files |GIT (binary) |index |(?:old|new) (mode) "
-    r"|(?:dis)?similarity |(?:rename|copy) to |={10,}$"
+    r"|(?:dis)?similarity |={10,}$"
 )
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@|(@@@) ")
 _STAT = re.compile(r"$| \S.* \| +(?:\d|Bin)| \d+ files? changed|\\ |-- $|\d+\.\d+\.\d+\S*$")
@@ -46,6 +51,12 @@ class Hunk(Struct):
     span: range
 
 
+def _unquoted(path: str) -> str:
+    """git writes the bytes of other alphabets in octal."""
+    raw = re.sub(rb"\\([0-3][0-7]{2})", lambda byte: bytes([int(byte[1], 8)]), path.strip('"').encode())
+    return printable(raw.decode(errors="replace"))
+
+
 class Patches:
     """Places are indexes into the lines."""
 
@@ -65,7 +76,7 @@ class Patches:
 
     def _read(self, at: int) -> int:
         """Takes in what begins at this line, and gives the line after it."""
-        line = self._lines[at][:2000]
+        line = self._lines[at][:600]
         if self._file and (hunk := _HUNK.match(line)):
             return self._read_hunk(self._file, at, hunk)
         if commit := _COMMIT.match(line) or (not self._in_mail and _ONE_LINE_COMMIT.match(line)):
@@ -74,12 +85,17 @@ class Patches:
             self.commits.append(self._commit)
             self._in_mail, self._in_binary = line.startswith("From "), False
         elif file := _FILE.match(line):
-            self._begin_file(at, file[file.lastindex or 0])
+            self._begin_file(at, _unquoted(file[file.lastindex or 0]))
         elif line.startswith("--- ") and "".join(self._lines[at + 1 : at + 2]).startswith("+++ "):
+            old, new = (_unquoted(text[4:].partition("\t")[0]) for text in self._lines[at : at + 2])
+            path = old.removeprefix("a/") if new == "/dev/null" else new.removeprefix("b/")
             if not self._file or (self.hunks and self.hunks[-1].file is self._file):
-                old, new = (text[4:].partition("\t")[0] for text in self._lines[at : at + 2])
-                self._begin_file(at, old.removeprefix("a/") if new == "/dev/null" else new.removeprefix("b/"))
+                self._begin_file(at, path)
+            elif not self._lines[self._file.start].startswith("diff --git"):
+                self._file.path = path
             return at + 2
+        elif self._file and line.startswith(("rename to ", "copy to ")):
+            self._file.path = _unquoted(line.partition(" to ")[2])
         elif self._file and (detail := _FILE_DETAIL.match(line)):
             self._in_binary = bool(detail[4])
             if detail.lastindex:
@@ -117,15 +133,30 @@ class Patches:
         """Goes by the header's counts, since a removed line can look like the start of another file."""
         is_merge = bool(header[3])
         old, new = (len(self._lines) if is_merge else int(count or 1) for count in header.group(1, 2))
-        end = start + 1
+        end, added, removed = start + 1, 0, 0
         while end < len(self._lines) and (old > 0 or new > 0):
             marks = self._lines[end][: 1 + is_merge]
             if (marks.strip(" +-") and marks[0] != "\\") or (is_merge and not marks):
                 break
-            file.added += "+" in marks
-            file.removed += "-" in marks
-            old -= marks in ("", " ", "-")
-            new -= marks in ("", " ", "+")
+            added, removed = added + ("+" in marks), removed + ("-" in marks)
+            old, new = old - (marks in ("", " ", "-")), new - (marks in ("", " ", "+"))
             end += 1
+        if not is_merge and (old or new or not added + removed):
+            end, added, removed = self._as_word_diff(start) or (end, added, removed)
+        file.added, file.removed = file.added + added, file.removed + removed
         self.hunks.append(Hunk(file, range(start, end)))
         return end
+
+    def _as_word_diff(self, start: int) -> tuple[int, int, int] | None:
+        """The hunk's end and its counts, if it marks its changes inside the lines."""
+        end = start + 1
+        while end < len(self._lines) and not self._lines[end].startswith(("@@ ", "diff --", "commit ")):
+            end += 1
+        marks = [
+            {mark[0] for mark in _WORD_CHANGE.findall(line[:600])} for line in self._lines[start + 1 : end]
+        ]
+        return (
+            (end, sum("{" in line for line in marks), sum("[" in line for line in marks))
+            if any(marks)
+            else None
+        )

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import cache
 from typing import NamedTuple, Self
@@ -20,9 +21,9 @@ from ctxboxd.digest.text import counted
 
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,29})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?")
 _RULE = re.compile(r"[\s|+=:,;─┼┌┐└┘├┤┬┴-]*$|\(\d+ rows?\)$")
-_COLUMN_NAME = re.compile(r"[%#]?[^\W\d][^=;{}\"]{0,60}$")
-_LOG_WORDS = re.compile(r"\d\d:\d\d|: |\.\.\.|[/(]\w+\.\w")
-_MOST_CELLS = 600_000
+_COLUMN_NAME = re.compile(r"[%#]?[^\W\d][^=;{}\"]{0,60}$|(?:19|20)\d\d(?:-\d\d){0,2}$")
+_LOG_WORDS = re.compile(r"\d\d:\d\d|: |\.\.\.|^\S*/\S*/")
+_MOST_CELLS, _LONGEST_ROW = 600_000, 30
 _TITLE_LINES, _FEWEST_ROWS, _TRIAL_ROWS, _MOST_COLUMNS, _WIDEST = 4, 8, 200, 200, 400
 
 
@@ -32,14 +33,18 @@ class _Row(NamedTuple):
 
 
 def _delimited(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
-    """A quoted cell may go on over several lines."""
-    is_drawn = delimiter in "|│"
-    reader = csv.reader(lines[start:], delimiter=delimiter, quotechar=None if is_drawn else '"')
-    at = start
-    for cells in reader:
+    """A quoted cell may go on over a few lines. A quote that isn't closed by then is only a character."""
+    is_drawn, at = delimiter in "|│", start
+    while at < len(lines):
+        line, length = lines[at].removeprefix("\ufeff"), 1
+        cells = line.split(delimiter)
+        if '"' in line and not is_drawn:
+            reader = csv.reader([line, *lines[at + 1 : at + _LONGEST_ROW]], delimiter=delimiter, strict=True)
+            with suppress(csv.Error):
+                cells, length = next(reader), reader.line_num
         is_boxed = is_drawn and len(cells) > 2 and not cells[0].strip() and not cells[-1].strip()
-        yield _Row(at, [cell.strip().lstrip("\ufeff") for cell in (cells[1:-1] if is_boxed else cells)])
-        at = start + reader.line_num
+        yield _Row(at, [cell.strip() for cell in (cells[1:-1] if is_boxed else cells)])
+        at += length
 
 
 def _aligned(lines: list[str], start: int) -> Iterator[_Row]:
@@ -99,6 +104,8 @@ class Table(Shape):
         self._header = header
         self._rows = rows
         self.strays = strays
+        # Whether the output goes on after `lines`.
+        self._is_partial = False
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -108,28 +115,26 @@ class Table(Shape):
                 # A few lines tell whether the rest is worth parsing.
                 if trial := cls._parse(lines[: start + _TRIAL_ROWS], start, delimiter):
                     most = _MOST_CELLS // (len(trial._rows[0].cells) + 1)
-                    if table := cls._parse(lines[:most], start, delimiter):
+                    if (table := cls._parse(lines[:most], start, delimiter)) and len(lines) > most:
+                        table._is_partial = True
                         table.strays = [*table.strays, *range(most, len(lines))[-_FEWEST_ROWS:]]
                     return table
         return None
 
     @classmethod
     def _parse(cls, lines: list[str], start: int, delimiter: str) -> Self | None:
-        try:
-            first, *others = (
-                _aligned(lines, start) if delimiter == " " else _delimited(lines, start, delimiter)
-            )
-        except csv.Error:
-            return None
-        others = [row for row in others if not _RULE.match(lines[row.at])]
-        rows = [row for row in others if len(row.cells) == len(first.cells)]
+        parsed = list(_aligned(lines, start) if delimiter == " " else _delimited(lines, start, delimiter))
+        others = [row for row in parsed[1:] if not _RULE.match(lines[row.at])]
+        rows = [row for row in others if len(row.cells) == len(parsed[0].cells)]
         if len(rows) < max(_FEWEST_ROWS, 0.95 * len(others)):
             return None
+        first = parsed[0]
         strays = [at for at in range(start) if not _RULE.match(lines[at])]
         strays += [row.at for row in others if len(row.cells) != len(first.cells)]
         if _is_header(first.cells, rows, delimiter):
             return cls(lines, first, rows, strays)
-        is_bare = len(first.cells) > 2 and not start and _is_data(lines, delimiter)
+        # A spreadsheet's title fills one cell of its row.
+        is_bare = sum(map(bool, first.cells)) > 2 and not start and _is_data(lines, delimiter)
         return cls(lines, None, [first, *rows], strays) if is_bare else None
 
     def _columns(self) -> Columns:
@@ -149,7 +154,7 @@ class Table(Shape):
             )
 
         lines = [f"table: {counted(total, 'row')}, {counted(len(rows[0].cells), 'column')}"]
-        if self.strays and self.strays[-1] >= len(self._lines):
+        if self._is_partial:
             lines[0] += f"; partial: these figures cover only lines 1-{len(self._lines)}"
         lines += profile(columns, total, room.most // 3)
         lines += [quote(self._header)] if self._header else []
