@@ -5,6 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from ctxboxd.digest.failures.failure import Failure
+from ctxboxd.digest.failures.statement import states_values
+from ctxboxd.digest.severity import assess
 from ctxboxd.digest.terms import most_relevant
 
 # A linter's name for its rule, before or after the message.
@@ -33,10 +35,12 @@ class Cause(NamedTuple):
 
 
 def _kind_of(failure: Failure) -> str:
-    first = failure.message[0][:400] if failure.message else ""
-    if failure.form.noun == "finding" and (rule := _RULE.search(first)):
+    lines = [text[:400] for text in failure.message] or [""]
+    if failure.form.noun == "finding" and (rule := _RULE.search(lines[0])):
         return rule[rule.lastindex or 0]
-    return " ".join(_VALUE.sub("", first).split()[:12])
+    # A test may log its input before it says what is wrong.
+    complaint = next((text for text in lines if states_values(text) or assess(text)[0]), lines[0])
+    return " ".join(_VALUE.sub("", complaint).split()[:12])
 
 
 def _is_of_style(failure: Failure) -> bool:

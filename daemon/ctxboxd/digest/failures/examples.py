@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from ctxboxd.digest.excerpts import LONG_LINE, excerpt, fitted
 from ctxboxd.digest.failures.failure import Failure
-from ctxboxd.digest.failures.statement import is_noise, states_values
+from ctxboxd.digest.failures.statement import is_noise, is_telling, states_values
 from ctxboxd.digest.text import shorten, size_of
 
 _ESSENTIAL_LINES, _WHOLE_LINES, _NEAREST_LINES = 14, 45, 10
@@ -25,9 +25,9 @@ def _first_difference(texts: Sequence[str], at: int) -> re.Pattern[str]:
 
 
 def _by_worth(texts: Sequence[str]) -> list[int]:
-    """The first lines, and then those with values before those that only surround them."""
+    """The first lines, and then those with values or complaints before those that only surround them."""
     return sorted(
-        range(len(texts)), key=lambda at: at > 1 and not states_values(texts[at].removeprefix("E "))
+        range(len(texts)), key=lambda at: at > 1 and not is_telling(texts[at].removeprefix("E ")[:400])
     )
 
 

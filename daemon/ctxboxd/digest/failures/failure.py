@@ -71,6 +71,7 @@ def failure_of(stream: str, lines: list[str], heading: Heading, details: list[in
             stated=stated,
             trail=details[:_CODE_LINES],
         )
+    name = fields["name"].strip() or "(unnamed)"
     statement = statement_of([lines[at] for at in details])
     stated = [details[at] for at in statement.message]
     said = map(_without_incidentals, [fields.get("message", ""), *(lines[at] for at in stated)])
@@ -78,9 +79,11 @@ def failure_of(stream: str, lines: list[str], heading: Heading, details: list[in
         stream=stream,
         lines=lines,
         form=heading.form,
-        name=fields["name"].strip() or "(unnamed)",
+        name=name,
         place=fields.get("place") or statement.place,
-        message=tuple(dict.fromkeys(filter(None, said))),
+        message=tuple(
+            text for text in dict.fromkeys(said) if text not in ("", "Error Trace:", f"Test: {name}")
+        ),
         headings=heading.indexes,
         details=details,
         stated=stated,

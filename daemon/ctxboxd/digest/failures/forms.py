@@ -115,7 +115,7 @@ FORMS = (
     # cart.c:3:9: error: message
     Form(
         pattern(
-            rf"(?:\[(?P<level>{_LEVEL})\] )?{_PLACE}(?::| -)? "
+            rf"(?:#*\[(?P<level>{_LEVEL})\] ?)?{_PLACE}(?::| -)? "
             r"(?!note: |in \S+$|\W*(?:required|instantiated) )(?P<message>\S.*)"
         ),
         "finding",

@@ -32,7 +32,7 @@ _ASIDE = re.compile(
 _NOISE = re.compile(
     r"[\W_]*$|\s*(?:note: (?:run with|Some details)|duration_ms|failureType|type: 'test'|Traceback |stack backtrace:)"
 )
-_VALUES = re.compile(r"(?i)\W*(?:expect|receiv|actual|got|want|left|right|assert)|\s*[-+]")
+_VALUES = re.compile(r"(?i)\W*(?:expect|receiv|actual|got|want|left|right|assert)|\s*[-+→]")
 _STATEMENT_LINES, _FRAMES, _TELLING_CHARACTERS = 60, 4, 400
 
 
@@ -111,7 +111,7 @@ def _plain_message(details: list[str]) -> list[int]:
         for at, text in enumerate(details[:400])
         if not (_NOISE.match(text) or _FRAME.match(text) or _CODE.match(text) or _is_pointed_at(details, at))
     ]
-    telling = (at for at in worded if _is_telling(details[at]))
+    telling = (at for at in worded if is_telling(details[at]))
     first = next(telling, 0)
     return [at for at in worded if at >= first]
 
@@ -120,5 +120,5 @@ def _is_pointed_at(details: list[str], at: int) -> bool:
     return at + 1 < len(details) and bool(_POINTER.match(details[at + 1])) and not states_values(details[at])
 
 
-def _is_telling(text: str) -> bool:
+def is_telling(text: str) -> bool:
     return bool(states_values(text) or _PLACE.search(text) or assess(text)[0])

@@ -13,6 +13,7 @@ from ctxboxd.digest.stream import Stream
 
 # Text that only may be failures counts as such if it has this share of the reason, or of its stream.
 _SHARE_OF_REASON, _SHARE_OF_LINES = 0.35, 0.6
+_FEW = 8
 _MARKS = re.compile(
     r"^\W*(?:FAILED|FAIL|ERROR|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
 )
@@ -64,7 +65,11 @@ def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
     chosen: list[Failure] = []
     for alike in by_form.values():
         form, errors = alike[0].form, [failure for failure in alike if not failure.is_warning]
-        if form.is_certain or (form.is_summary and alike[0].place) or _fill_their_stream(alike):
+        if (
+            form.is_certain
+            or (form.is_summary and (alike[0].place or len(alike) > _FEW))
+            or _fill_their_stream(alike)
+        ):
             chosen += alike
         elif share_of_reason(errors or alike, ranked) >= _SHARE_OF_REASON:
             chosen += errors or alike

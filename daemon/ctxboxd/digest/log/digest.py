@@ -9,7 +9,14 @@ from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.finding import Found
 from ctxboxd.digest.failures.rerun import Comparison, compare
 from ctxboxd.digest.failures.sections import sections, tally
-from ctxboxd.digest.log.culprits import culprits, failures_in, may_have_failures, repeats_of, share_of_reason
+from ctxboxd.digest.log.culprits import (
+    culprits,
+    failures_in,
+    may_have_failures,
+    numbers_of,
+    repeats_of,
+    share_of_reason,
+)
 from ctxboxd.digest.log.lines import read_log
 from ctxboxd.digest.log.ranking import RankedLog, Selector, rank
 from ctxboxd.digest.log.worth import ESSENTIAL, NOTABLE, is_alarm
@@ -23,7 +30,7 @@ _USUAL_BUDGET = 8000
 _SHORT, _SHORT_WITH_ERRORS = 1100, 2400
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
 _FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
-_LEAST_BESIDE_CAUSES, _COMPARISON_BYTES = 700, 600
+_LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
 
 
 class EarlierRun(NamedTuple):
@@ -91,10 +98,12 @@ def _room_for_success(ranked: list[RankedLog], room: Room) -> Room:
 
 
 def _weigh(each: RankedLog, found: Found, has_failed: bool) -> None:
-    if not has_failed:
+    if has_failed:
+        each.raise_to(each.floors.of_a_failure(each.shares.index(max(each.shares))))
+    else:
         # The model knows only failures, and would find one here too.
         each.drop(lambda _: True)
-    each.raise_to(each.floors.of_a_failure() if has_failed else each.floors.of_a_success())
+        each.raise_to(each.floors.of_a_success())
     for failure in [*found.restated, *found.failures]:
         if failure.stream == each.log.stream.name:
             each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
@@ -121,8 +130,8 @@ def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Questi
     lines = selector.lines(room.most, _EXTRA_BYTE * min(1, _USUAL_BUDGET / max(room.most, 1)))
     # Once the failed tests are known, other lines must be worth more to be shown beside them.
     is_explained = any(failure.form.is_certain and failure.message for failure in errors)
-    if size_of_lines(lines) < room.usual and not is_explained:
-        lines = selector.lines(room.usual, _ANY_BYTE)
+    if size_of_lines(lines) < room.usual:
+        lines = selector.lines(room.usual, 2 * _ANY_BYTE if is_explained else _ANY_BYTE)
     if errors:
         return Digest(lines, errors[0].stream, _around(errors[0].headings[0] + 1))
     telling = [
@@ -141,12 +150,17 @@ def _by_cause(
     ranked: list[RankedLog], causes: list[Cause], found: Found, question: Question, room: Room
 ) -> Digest:
     grouped = [*(failure for cause in causes for failure in cause.failures), *found.restated]
+    # A runner's closing list has each test as it must be named to run it again, which is worth a few lines.
+    listed = [item for item in found.restated if item.form.is_summary and not item.details]
+    listed = listed if len(listed) <= _FEW_LISTED else []
     for each in ranked:
         each.drop(repeats_of(grouped, each.log.stream.name))
+        each.raise_to(each.floors.of_lines(numbers_of(listed, each.log.stream.name), NOTABLE))
         each.raise_to(each.floors.of_any_run())
     # The other lines get room as far as the model believes that the reason is among them.
     deserved = int(room.usual * (1 - share_of_reason(grouped, ranked)))
-    share = min(max(_LEAST_BESIDE_CAUSES, deserved), room.most // 2)
+    least = _LEAST_BESIDE_CAUSES + size_of_lines(item.lines[item.headings[0]][:200] for item in listed)
+    share = min(max(least, deserved), room.most // 2)
     others = ["--- other lines", *Selector(ranked, question.wanted, share).lines(share, _EXTRA_BYTE)]
     title = tally(causes) + ("" if found.complete else "; partial: not all of the output was looked through")
     example, left = causes[0].example, room.less(size_of_lines([title, *others]))

@@ -5,7 +5,7 @@ import re
 from ctxboxd.digest.log.prefixes import TIMESTAMP
 
 # A line's own time and level hide its indent and its first word.
-_LABEL = re.compile(rf"(?:{TIMESTAMP})?(?:\[\w{{4,7}}\] ?)?")
+_LABEL = re.compile(rf"(?:{TIMESTAMP})?(?:#*\[\w{{4,7}}\] ?)?")
 _NONZERO_NUMBER = re.compile(r"[1-9]\d*")
 _WORD = re.compile(r"[a-z]+")
 _TELLING_CHARACTERS = 200
@@ -15,7 +15,7 @@ _BY_START = {
     "ruler": r"\s*([-=_*#~─━⎯+])\1{3}",
     "pointer": r"[\s|]*[~^]+\s*$|[\s|]+\^",
     "code": r"\s*>?\s*\d* ?\|",
-    "command": r"(?:\$|\++|>) \S",
+    "command": r"(?:\$|\++|>|Run|RUN) \S",
     "item": r"\s*(?:\d+\)|\d+\. |[●✗✘✖×✕❌] )",
     "change": r"\s*[-+] ?\S|@@ ",
     "activity": r"\W*[A-Z][a-z]+ing\b|\W*(?:Get|Hit|Ign):",

@@ -82,7 +82,10 @@ class Floors:
     def of_lines(self, numbers: Iterable[int], worth: float) -> Iterator[tuple[int, float]]:
         return ((self._index_of[number], worth) for number in numbers if number in self._index_of)
 
-    def of_a_failure(self) -> Iterator[tuple[int, float]]:
+    def of_a_failure(self, likeliest: int) -> Iterator[tuple[int, float]]:
+        """`likeliest` is the line that the model takes for the reason."""
+        commands = _flagged(self._columns["command"][:likeliest])
+        yield from ((index, NOTABLE / 2) for index in commands[-1:])
         exits, counts = (_flagged(self._columns[trait]) for trait in ("bad_exit", "failure_count"))
         yield from ((index, NOTABLE / 2) for index in counts[-2:])
         # What a command printed last before it failed is often why.
