@@ -32,6 +32,7 @@ def test_a_redrawn_line_shows_its_last_frame(back, frame):
     [
         ["id,city", "1,Oslo", '2,"Paris, Texas"', "3,Rome"],
         ["id;share", "1;10%", "2;20%"],
+        ['{"id": 1}', '{"id": 2}', '{"id": 3}'],
         ["1\t2", "3\t4", "5\t6"],
         "Old files|from a Mac|end each|line with|a return|and no|line feed|at all".split("|"),
     ],

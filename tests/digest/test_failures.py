@@ -183,3 +183,13 @@ def test_a_rerun_tells_files_apart_and_doubts_what_was_not_reached():
     assert "may have stopped" in since(both, one + "FAIL\tb [build failed]\n") and "may" not in since(
         both, one
     )
+
+
+def test_the_runner_s_own_crash_is_shown_beside_hundreds_of_failures():
+    crash = (
+        "TypeError: the worker is gone\n"
+        + lines("    at step{n} (node_modules/runner.js:{n}:1)", 15)
+        + "Node.js v20\n"
+    )
+    text = reply(failures("bullet", dict.fromkeys(range(300), 5)) + crash)
+    assert "300 failures: 1 cause" in text and "TypeError: the worker is gone" in text

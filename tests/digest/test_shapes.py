@@ -55,7 +55,9 @@ def ok(stdout, intent="", **options):
 
 
 def test_each_shape_has_a_sample_that_is_recognised():
-    assert [shape_of(make(50)) for make in SAMPLES.values()] == [kind.__name__ for kind in SHAPES]
+    assert {name: shape_of(make(50)) for name, make in SAMPLES.items()} == {
+        kind.__name__: kind.__name__ for kind in SHAPES
+    }
 
 
 @pytest.mark.parametrize(
@@ -280,3 +282,9 @@ def test_a_table_as_spreadsheets_save_it(opening, delimiter):
     )
     text = ok((opening + "\n".join(rows)).replace("\n", "\r\n"))
     assert "table: 900 rows, 3 columns" in text and "price: 0 to 899, median 450, N/A ×45" in text
+
+
+def test_slashes_in_dates_and_decimal_commas():
+    text = ok("day;price\n" + lines("01/02/2026;{n},5", 900))
+    assert "table: 900 rows" in text and "price: 0.5 to 899.5" in text
+    assert "table: 900 rows" in ok("id,day\n" + lines("{n},01/02/2026", 900))

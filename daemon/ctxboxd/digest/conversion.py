@@ -55,6 +55,8 @@ def are_rows(line: bytes) -> bool:
         is_counter = all(re.search(rb"\d,\d{3}\b", row) and b" " in row for row in rows[-2:]) and columns < 3
         if columns and count > 0.6 * len(rows) and not is_counter:
             return True
+    if sum(row.lstrip().startswith((b"{", b"}", b'"')) for row in rows) > 0.6 * len(rows):
+        return True
     # The frames of a display start alike, and lines of text don't.
     starts = Counter(match[0] if (match := _FIRST_WORD.search(row)) else b"" for row in rows)
     return len(rows) > 2 * _FEWEST_ROWS and starts.most_common(1)[0][1] < len(rows) / 3

@@ -3,6 +3,8 @@
 import re
 
 FATAL, ERROR, TROUBLE, WARNING = 4.0, 3.0, 2.0, 1.0
+# What a word adds to its level by standing as a label, as in `error:`.
+LABELLED = 0.5
 
 
 def _words(alternatives: str) -> re.Pattern[str]:
@@ -77,7 +79,7 @@ def assess(line: str) -> tuple[float, int]:
     if marked := _MARKED_ERROR.search(text):
         level, position = ERROR + 0.3, marked.start()
     for base, pattern in _LEVELS:
-        if base + 0.5 <= level:
+        if base + LABELLED <= level:
             break
         for match in pattern.finditer(text):
             weighed = base + _emphasis(text, match)
@@ -94,5 +96,5 @@ def _emphasis(text: str, match: re.Match[str]) -> float:
     """A label (ERROR, error:, "level":"error") means more than the same word in a sentence."""
     before, after = text[max(0, match.start() - 8) : match.start()], text[match.end() : match.end() + 2]
     if match[0].isupper() or after[:1] in (":", "[", "]") or after == "  " or "vel" in before:
-        return 0.5
+        return LABELLED
     return 0.0 if match[0][0].isupper() or not before.strip() or before.endswith(": ") else -0.6

@@ -17,9 +17,9 @@ from ctxboxd.digest.log.culprits import (
     repeats_of,
     share_of_reason,
 )
+from ctxboxd.digest.log.floors import ESSENTIAL, NOTABLE, is_alarm
 from ctxboxd.digest.log.lines import read_log
 from ctxboxd.digest.log.ranking import RankedLog, Selector, rank
-from ctxboxd.digest.log.worth import ESSENTIAL, NOTABLE, is_alarm
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.stream import Stream
@@ -99,7 +99,7 @@ def _room_for_success(ranked: list[RankedLog], room: Room) -> Room:
 
 def _weigh(each: RankedLog, found: Found, has_failed: bool) -> None:
     if has_failed:
-        each.raise_to(each.floors.of_a_failure(each.shares.index(max(each.shares))))
+        each.raise_to(each.floors.of_a_failure(each.log.lines[each.shares.index(max(each.shares))]))
     else:
         # The model knows only failures, and would find one here too.
         each.drop(lambda _: True)
@@ -154,7 +154,9 @@ def _by_cause(
     listed = [item for item in found.restated if item.form.is_summary and not item.details]
     listed = listed if len(listed) <= _FEW_LISTED else []
     for each in ranked:
-        each.drop(repeats_of(grouped, each.log.stream.name))
+        is_grouped = repeats_of(grouped, each.log.stream.name)
+        each.raise_to(each.floors.of_errors_beside(is_grouped))
+        each.drop(is_grouped)
         each.raise_to(each.floors.of_lines(numbers_of(listed, each.log.stream.name), NOTABLE))
         each.raise_to(each.floors.of_any_run())
     # The other lines get room as far as the model believes that the reason is among them.

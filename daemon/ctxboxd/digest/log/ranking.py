@@ -7,9 +7,10 @@ from ctxboxd.digest.excerpts import LONG_LINE, fitted
 from ctxboxd.digest.log import layout, model
 from ctxboxd.digest.log.blocks import Candidate, fill, size_of_blocks
 from ctxboxd.digest.log.features import features_of
+from ctxboxd.digest.log.floors import NOTABLE, Floors
 from ctxboxd.digest.log.headings import Headings
 from ctxboxd.digest.log.lines import Line, Log
-from ctxboxd.digest.log.worth import NOTABLE, Floors, spread
+from ctxboxd.digest.log.worth import spread
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import TROUBLE
 from ctxboxd.digest.text import size_of

@@ -12,7 +12,7 @@ from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean
 
 # The first that fits wins, so the least particular comes last.
-SHAPES: tuple[type[Shape], ...] = (Records, Diff, Matches, Listing, Table, Document)
+SHAPES: tuple[type[Shape], ...] = (Records, Diff, Matches, Table, Listing, Document)
 _OPENING_BYTES, _OPENING_LINES = 1 << 16, 400
 
 

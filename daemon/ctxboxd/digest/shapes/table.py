@@ -20,6 +20,7 @@ from ctxboxd.digest.terms import most_relevant
 from ctxboxd.digest.text import counted
 
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,29})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?")
+_DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d\d?|\d{4,})")
 _RULE = re.compile(r"[\s|+=:,;─┼┌┐└┘├┤┬┴-]*$|\(\d+ rows?\)$")
 _COLUMN_NAME = re.compile(r"[%#]?[^\W\d][^=;{}\"]{0,60}$|(?:19|20)\d\d(?:-\d\d){0,2}$")
 _LOG_WORDS = re.compile(r"\d\d:\d\d|: |\.\.\.|^\S*/\S*/")
@@ -95,7 +96,9 @@ def _is_data(lines: list[str], delimiter: str) -> bool:
 
 
 def _value(cell: str) -> Hashable:
-    return Decimal(cell) if _NUMBER.fullmatch(cell) else cell
+    """`1,234` stays text, since its comma could mean either."""
+    number = cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
+    return Decimal(number) if _NUMBER.fullmatch(number) else cell
 
 
 class Table(Shape):
