@@ -47,9 +47,15 @@ def _json_argument(argument: str | None) -> Any:
 def _run(options: Namespace) -> int:
     params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
     method = "ctx_execute_file" if options.path else "ctx_execute"
-    result = call(method, {"code": _text_or_stdin(options.code), **params})
+    # Raw output is exact, so it needs no note on how to read it.
+    reader = "tool" if options.raw else "command"
+    result = call(method, {"code": _text_or_stdin(options.code), **params}, reader=reader)
     if not options.raw or options.json:
-        return show(result, options.json)
+        code = show(result, options.json)
+        for note in result["notes"] if not options.json and not result["failed"] else ():
+            if note not in result["text"]:
+                complain(note)
+        return code
     _print_whole(result["id"], "stdout", sys.stdout.buffer)
     _print_whole(result["id"], "stderr", sys.stderr.buffer)
     for note in [*(["timed out"] if result["timedOut"] else []), *result["notes"]]:

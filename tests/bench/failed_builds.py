@@ -65,9 +65,7 @@ def answers(command, builds):
             keys = keys_of(build["reason"])
             for kind, output in outputs_of(build):
                 box.write("log", output)
-                # A script of its own, since a rerun would be compared with the build before.
-                script = f"cat log; exit 1 # {hash(output)}"
-                reply = box.command(command, "run", "shell", script).stdout
+                reply = box.command(command, "run", "shell", "cat log; exit 1").stdout
                 assert reply.startswith("exit 1") and "failed to digest" not in reply, reply
                 size = len(reply.encode())
                 tail = clean(output.encode()).encode()[-size:].decode(errors="ignore")

@@ -56,8 +56,10 @@ def test_rows_that_end_in_cr_are_numbered_alike_in_the_reply_and_the_read(box):
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-be"])
 def test_output_in_another_encoding_says_how_to_read_it(box, encoding):
     box.write("out", ("report\n" + CHINESE * 3).encode(encoding))
-    note = box.ok("shell", "cat out").splitlines()[-1]
-    assert "isn't UTF-8" in note
+    done = box.run("shell", "cat out")
+    note = done.stderr
+    assert "isn't UTF-8" in note and "UTF-8" not in done.stdout
+    assert 'ctx_read(id="run:2", encoding=' in box.bridge().tool("ctx_execute", language="sh", code="cat out")
     assert f"\n4  {CHINESE}" in box.cli(*shlex.split(note.partition(" with ctxbox ")[2])).stdout
     found = box.call("ctx_read", {"id": "run:1", "encoding": encoding, "grep": "路径", "budget": 300})["text"]
     assert "3 matching lines" in found and "isn't UTF-8" not in found

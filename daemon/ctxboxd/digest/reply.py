@@ -125,7 +125,7 @@ def compose(
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 
 
-def with_encoding_notes(report: Report) -> Report:
+def encoding_notes(report: Report) -> list[str]:
     """A reply shows bytes that aren't UTF-8 as U+FFFD, so it must say how to read them."""
     notes = []
     for stream in (report.stdout, report.stderr):
@@ -137,4 +137,4 @@ def with_encoding_notes(report: Report) -> Report:
             notes.append(
                 f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text"
             )
-    return report._replace(notes=[*notes, *report.notes])
+    return notes

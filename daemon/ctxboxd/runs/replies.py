@@ -10,7 +10,7 @@ from ctxboxd.digest.conversion import decoded, with_rows_as_lines
 from ctxboxd.digest.hints import Reader
 from ctxboxd.digest.log.digest import EarlierRun
 from ctxboxd.digest.reading import Selection
-from ctxboxd.digest.reply import Report, compose, with_encoding_notes
+from ctxboxd.digest.reply import Report, compose, encoding_notes
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.text import clean, head, shorten, size_of, tail
 from ctxboxd.errors import TooHeavy
@@ -58,12 +58,20 @@ def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
     )
 
 
+def _with_encoding_notes(report: Report) -> Report:
+    return report._replace(notes=[*encoding_notes(report), *report.notes])
+
+
 def _report_as_printed(kept: Kept, reader: Reader) -> Report:
-    return with_encoding_notes(_report(kept, reader, _readable(kept)))
+    return _with_encoding_notes(_report(kept, reader, _readable(kept)))
 
 
-def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> str:
-    return compose(_report_as_printed(kept, reader), intent, budget, _timer(seconds))
+def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> tuple[str, list[str]]:
+    """The text, and the notes that it leaves for a command's standard error, so as not to spoil a pipe."""
+    report = _report(kept, reader, _readable(kept))
+    if reader == "command" and report.succeeded:
+        return compose(report, intent, budget, _timer(seconds)), encoding_notes(report)
+    return compose(_with_encoding_notes(report), intent, budget, _timer(seconds)), []
 
 
 def batch_reply(

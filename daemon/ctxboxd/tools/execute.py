@@ -1,6 +1,6 @@
 """ctx_execute and ctx_execute_file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Annotated, TypeVar, TypeVarTuple
 
@@ -50,7 +50,7 @@ class RunReply(Reply, kw_only=True):
     notes: list[str]
 
 
-def reply_for(kept: Kept, text: str) -> RunReply:
+def reply_for(kept: Kept, text: str, asides: Sequence[str] = ()) -> RunReply:
     record = kept.record
     return RunReply(
         text=text,
@@ -60,7 +60,7 @@ def reply_for(kept: Kept, text: str) -> RunReply:
         exit_code=record.exit_code,
         timed_out=record.state == "timed out",
         seconds=round(record.seconds, 3),
-        notes=record.notes,
+        notes=[*asides, *record.notes],
     )
 
 
@@ -112,10 +112,10 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
         kept = await call.services.background.start(scope, request)
         return reply_for(kept, shorten(_started_text(kept.record, call.caller.reader), budget))
     kept, size = await call.services.jobs.run(scope, request)
-    text = await sized_call(
+    text, asides = await sized_call(
         call, scope, size, run_reply, kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
     )
-    return reply_for(kept, text)
+    return reply_for(kept, text, asides)
 
 
 _RUNS_CODE = {"openWorldHint": False}

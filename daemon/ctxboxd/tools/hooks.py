@@ -48,9 +48,8 @@ class Hooks:
             return answer
         size, also = sum(map(size_of, output)), f"\nwithout that tool: ctxbox read {kept.record.id}"
         budget = scope.settings.budget() - len(also)
-        text = (
-            await sized_call(call, scope, size, run_reply, kept, "tool", "", budget, _DIGEST_SECONDS) + also
-        )
+        digest, _ = await sized_call(call, scope, size, run_reply, kept, "tool", "", budget, _DIGEST_SECONDS)
+        text = digest + also
         call.services.usage.count("hook", size, size_of(text))
         return answer._replace(output=text)
 

@@ -26,6 +26,8 @@ class Comparison(NamedTuple):
     new: list[Failure]
     # The tests that failed both times, but now say something else.
     changed: list[Failure]
+    # How many failed both times.
+    remaining: int
     # Whether those that are gone may only not have been reached.
     is_doubtful: bool
 
@@ -35,7 +37,10 @@ class Comparison(NamedTuple):
             text += f", {len(self.changed):,} with another message"
         if self.is_doubtful:
             text += " (the run may have stopped before it reached those)"
-        for label, failures in (("new", self.new), ("gone", self.gone)):
+        # If all are new, the reply names them below, and the earlier run has little to do with this one.
+        for label, failures in (
+            (("new", self.new), ("gone", self.gone)) if self.remaining or not self.new else ()
+        ):
             if names := names_of(failures, room // 3):
                 text += f"; {label}: {names}"
         return shorten(text, room)
@@ -79,6 +84,6 @@ def compare(
     gone, new = _without(earlier, current, identity), _without(current, earlier, identity)
     said = {(failure.name, failure.message) for failure in [*earlier, *new]}
     changed = [failure for failure in current if failure.name and (failure.name, failure.message) not in said]
-    is_all_new = 0 < len(new) == len(current)
-    is_doubtful = bool(gone and current) and (is_all_new or any(map(_STOPPED_EARLY.search, printed)))
-    return Comparison(earlier_id, gone, new, changed, is_doubtful)
+    remaining = len(current) - len(new)
+    is_doubtful = bool(gone and current) and (not remaining or any(map(_STOPPED_EARLY.search, printed)))
+    return Comparison(earlier_id, gone, new, changed, remaining, is_doubtful)

@@ -82,8 +82,9 @@ def digest_log(streams: list[Stream], question: Question, room: Room, find_earli
     comparison = compare_with(find_earlier(), streams, failures, question) if is_comparable else None
     opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4))] if comparison else []
     room = room.less(size_of_lines(opening))
-    if _are_many(failures, bool(comparison and comparison.new)):
-        causes = group_by_cause(failures, comparison.new if comparison else [], question.wanted)
+    new = comparison.new if comparison and comparison.remaining else []
+    if _are_many(failures, bool(new)):
+        causes = group_by_cause(failures, new, question.wanted)
         body = _by_cause(ranked, causes, found, question, room)
     else:
         body = _in_place(ranked, failures, question, room)
