@@ -25,9 +25,10 @@ _ROWS = tuple(
     )
 )
 _BRANCH = re.compile(r"((?:[│| ][ \xa0]{3})*)[├└|`][─-]{2} (?:\[ *([^\]]{1,60})\]  )?(.+)")
-_FOLDER = re.compile(r"(\.|[^\s:]*/[^:]*|[\w.-]+):$")
+_FOLDER = re.compile(r"(\.|[^\s:/]*+/[^:]*+|[\w.-]+):$")
 _FILLER = re.compile(r"$|total [\d.,]+\w?$|\d+ director(?:y|ies), \d+ files?$| *\d+ total$")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,9}$")
+_LONGEST_ROW = 1000
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGT]?)B?$")
 
 
@@ -76,6 +77,8 @@ class Listing(Shape):
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
+        # No path is this long, and patterns would be slow on such a line.
+        lines = [line if len(line) < _LONGEST_ROW else "(a long line):" for line in lines]
         is_tree = len(lines) > 1 and bool(_BRANCH.match(lines[1]))
         rows = _read_tree(lines) if is_tree else _read_rows(lines)
         strays = [at for at, line in enumerate(lines) if at not in rows and not _FILLER.match(line)]
