@@ -114,3 +114,7 @@ def test_the_command_line_suggests_commands_and_tools_suggest_tools(box):
         "--",
         "-a $(b)'s",
     ]
+
+
+def test_a_move_to_the_left_keeps_what_stands_before_it():
+    assert clean(b"Copying: 10%\x1b[3D55%\b\b\b100%\x1b[4D\nb\bbo\bold") == "Copying: 100%\nbold"

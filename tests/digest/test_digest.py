@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
+from ctxboxd.digest.reply import compose
 from ctxboxd.digest.severity import ERROR, FATAL, assess
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, never, reply, report
@@ -113,3 +114,9 @@ def test_a_huge_line_gives_its_ends_and_matches():
         "start " + "word " * 600_000 + "marmalade jar " + "word " * 600_000 + "finish", intent="marmalade"
     )
     assert "marmalade jar" in text and "start" in text and "finish" in text
+
+
+def test_a_bug_in_the_digest_still_gives_the_status_and_the_way_to_the_output(monkeypatch):
+    monkeypatch.setattr("ctxboxd.digest.reply.digest", lambda *_: 1 / 0)
+    text = compose(report(lines("line {n}", 5000)), "", 8192, never)
+    assert text.startswith("exit 1") and "ZeroDivisionError" in text and 'ctx_read(id="run:1")' in text

@@ -55,6 +55,7 @@ def are_rows(line: bytes) -> bool:
         is_counter = all(re.search(rb"\d,\d{3}\b", row) and b" " in row for row in rows[-2:]) and columns < 3
         if columns and count > 0.6 * len(rows) and not is_counter:
             return True
+    # Nor does any display draw JSON.
     if sum(row.lstrip().startswith((b"{", b"}", b'"')) for row in rows) > 0.6 * len(rows):
         return True
     # The frames of a display start alike, and lines of text don't.
@@ -104,7 +105,8 @@ def foreign_encoding(stream: Stream) -> str | None:
     """The likeliest encoding of text that isn't UTF-8, or "" if it isn't text. None if all is well."""
     # A character that the end of the output cut in two, as `head -c` does, is no sign of another encoding.
     decoder = codecs.getincrementaldecoder("utf-8")()
-    for _, piece in islice(_pieces(stream), _PIECES_CHECKED):
+    # Where the middle wasn't kept, a later piece may begin or end inside a character.
+    for _, piece in islice(_pieces(stream), 1 if stream.lost_bytes else _PIECES_CHECKED):
         try:
             decoder.decode(piece)
         except UnicodeDecodeError:

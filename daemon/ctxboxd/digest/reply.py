@@ -8,7 +8,7 @@ from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.digest import digest
 from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.log.digest import FindEarlier, rerun_line
-from ctxboxd.digest.question import Digest, Question, Room
+from ctxboxd.digest.question import Question, Room
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import terms_of
@@ -90,37 +90,52 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
     return text if size_of(text) <= budget else None
 
 
-def _digest_or_apology(report: Report, question: Question, room: Room) -> Digest:
-    """The job has run, so a bug in reading its output must not cost the caller its status and its id."""
-    try:
-        return digest(report.stdout, report.stderr, question, room, report.find_earlier)
-    except TooHeavy:
-        raise
-    except Exception as error:
-        log.exception("could not digest %s", report.id)
-        return Digest(
-            [f"warning: ctxbox failed to digest this output ({type(error).__name__}); all of it is kept"]
-        )
-
-
 def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
     question = Question(terms_of(intent), report.succeeded, report.script, out_of_time)
-    if (whole := whole_reply(report, budget, with_status)) is not None:
-        if report.succeeded:
-            return whole
-        headline, _, rest = whole.partition("\n")
-        since = rerun_line(
-            [report.stdout, report.stderr], question, report.find_earlier, budget - size_of(whole) - 1
+    whole = whole_reply(report, budget, with_status)
+    try:
+        return (
+            _digested(report, question, budget)
+            if whole is None
+            else _compared(whole, report, question, budget)
         )
-        return _join(headline, since, rest) if since else whole
+    except TooHeavy:
+        raise
+    except Exception as error:
+        # The job has run, so a bug in reading its output must not cost the caller its status and its id.
+        log.exception("could not digest %s", report.id)
+        warning = (
+            f"warning: ctxbox failed to digest this output ({type(error).__name__}); see {report.read_hint()}"
+        )
+        return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
+
+
+def _compared(whole: str, report: Report, question: Question, budget: int) -> str:
+    """A failure that is shown whole also says how it differs from the last run, if there is room."""
+    if report.succeeded:
+        return whole
+    since = rerun_line(
+        [report.stdout, report.stderr], question, report.find_earlier, budget - size_of(whole) - 1
+    )
+    headline, _, rest = whole.partition("\n")
+    return _join(headline, since, rest) if since else whole
+
+
+def _digested(report: Report, question: Question, budget: int) -> str:
     notes = shorten("\n".join(report.all_notes), budget // 2)
     most_lines = max(report.stdout.lines, report.stderr.lines) + 25
     longest_hint = f"more: {report.read_hint('stderr', f'{most_lines}-{most_lines}')}"
-    room = budget - size_of(_join(report.headline, notes, longest_hint))
+    most = budget - size_of(_join(report.headline, notes, longest_hint))
     unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
-    body = _digest_or_apology(report, question, Room(max(room - unusual, room // 2), room))
+    body = digest(
+        report.stdout,
+        report.stderr,
+        question,
+        Room(max(most - unusual, most // 2), most),
+        report.find_earlier,
+    )
     hint = f"more: {report.read_hint(body.stream, body.read_on)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 
-# Colours and cursor moves; then titles, links and other strings; then the short escapes.
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+# Colours and cursor moves but the one to the left; then titles, links and other strings; then the short escapes.
+_ESCAPE = re.compile(
+    r"\x1b(?!\[\d{0,5}D)(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
+)
 # Progress displays also go back to the start of the line by moving the cursor, or by erasing the line.
-_RETURN = re.compile(r"\x1b\[(?:[01]?G|\d{2,4}D|2K(?=[^\r\n\x1b]))")
+_RETURN = re.compile(r"\x1b\[(?:[01]?G|2K(?=[^\r\n\x1b]))")
+_LEFT = re.compile(r"\x08|\x1b\[(\d{0,5})D")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_OVERSTRIKE = re.compile(r"[^\x08\n]\x08")
 
 
 def clean(data: bytes) -> str:
@@ -16,10 +18,23 @@ def clean(data: bytes) -> str:
     text = data.decode(errors="replace")
     if not _CONTROL.search(text):
         return text
-    text = _OVERSTRIKE.sub("", _ESCAPE.sub("", _RETURN.sub("\r", text)))
+    text = _ESCAPE.sub("", _RETURN.sub("\r", text))
     if "\r" in text:
         text = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
+    if _LEFT.search(text):
+        text = "\n".join(_overwritten(line) if _LEFT.search(line) else line for line in text.split("\n"))
     return _CONTROL.sub("", text.replace("\0", "␀"))
+
+
+def _overwritten(line: str) -> str:
+    """Text that follows a move to the left replaces all that the cursor went back over."""
+    first, *rest = _LEFT.split(line)
+    shown, back = list(first), 0
+    for count, text in zip(rest[::2], rest[1::2], strict=True):
+        back += int(count or 1)
+        if text:
+            shown[max(len(shown) - back, 0) :], back = text, 0
+    return "".join(shown)
 
 
 def printable(text: str) -> str:

@@ -38,11 +38,8 @@ def _quoting(choose: Callable[[Failure], dict[int, str]]) -> Wording:
 def _in_one_line(size: int, folder: str = "") -> Wording:
     def wording(cause: Cause) -> list[str]:
         example = cause.example
-        who = " at ".join(
-            filter(
-                None, [example.name and name_of(example), shorten(example.place.removeprefix(folder), 160)]
-            )
-        )
+        place = shorten(example.place.removeprefix(folder), 160)
+        who = " at ".join(filter(None, [example.name and name_of(example), place]))
         return [f"{_title(cause)}: {who}: {gist(example, size)}".removesuffix(": ")]
 
     return wording

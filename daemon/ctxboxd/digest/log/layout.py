@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 
-from ctxboxd.digest.log.lines import Line, Log
+from ctxboxd.digest.log.lines import RARE, Line, Log
 from ctxboxd.digest.log.patterns import MASK, has_words
 from ctxboxd.digest.log.prefixes import job_of
 from ctxboxd.digest.quoting import gap, numbered
+from ctxboxd.digest.severity import FATAL
 from ctxboxd.digest.text import shorten
 
 _FOLD_FROM, _MOST_FOLDS, _MOST_COUNTS = 10, 3, 4
@@ -21,7 +22,8 @@ def only_blanks_between(log: Log, above: int, below: int) -> bool:
 def render(log: Log, shown: list[tuple[Line, str]], with_prefixes: bool) -> list[str]:
     """`shown` has each line in order, with the text to show for it.
 
-    Without `with_prefixes`, a line keeps its prefix only where another job's lines begin.
+    Without `with_prefixes`, a line keeps its prefix only if it is fatal or was asked for, or where another
+    job's lines begin.
     """
     counts, folds = _unshown_repeats([line for line, _ in shown]), set[str]()
     lines, pending = list[str](), list[str]()
@@ -32,7 +34,8 @@ def render(log: Log, shown: list[tuple[Line, str]], with_prefixes: bool) -> list
         elif line.number > previous + 1:
             lines.append(_gap(log, previous + 1, line.number - 1, folds) + "".join(pending))
             pending = []
-        keeps_prefix = with_prefixes or not line.prefix or job != job_of(line.prefix)
+        is_key = line.repeats <= RARE and (line.level >= FATAL or line.relevance > 0)
+        keeps_prefix = with_prefixes or is_key or not line.prefix or job != job_of(line.prefix)
         lines.append(numbered(line.number, (line.prefix if keeps_prefix else MASK) + text))
         if line.number in counts:
             pending.append(f"; {counts[line.number]:,} more like line {line.number} in all")

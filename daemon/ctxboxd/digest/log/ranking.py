@@ -1,5 +1,6 @@
 """Chooses and prints the lines of one or two logs that are worth their bytes."""
 
+import math
 import re
 from collections.abc import Callable, Iterable
 
@@ -15,8 +16,7 @@ from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import TROUBLE
 from ctxboxd.digest.text import size_of
 
-_ORDINARY_LINE, _SEVERE_LINE = 160, 260
-_LENGTH_COUNTS = 0.5
+_TYPICAL_LINE, _ORDINARY_LINE, _SEVERE_LINE = 80, 160, 260
 _REFITS = 6
 # In a longer digest, timestamps and job names would take the room of lines.
 _PREFIXES_UP_TO = 3000
@@ -55,6 +55,15 @@ def rank(logs: list[Log]) -> list[RankedLog]:
     return ranked
 
 
+def _candidate(log: Log, above: Line | None, line: Line, text: str, worth: float) -> Candidate:
+    follows = above is not None and layout.only_blanks_between(log, above.number, line.number)
+    numbered_lines = line.number - above.number if above and follows else 1
+    size = size_of(text) + (len(str(line.number)) + 3) * numbered_lines
+    # A long line says somewhat more than a short one, and loses nothing by being shown more fully.
+    plain = min(size, _ORDINARY_LINE)
+    return Candidate(worth * math.sqrt(plain / _TYPICAL_LINE) * size / plain, size, follows)
+
+
 class Selector:
     """Turns the worths of lines into the text of a digest, at any size."""
 
@@ -64,21 +73,13 @@ class Selector:
         self._texts: list[str] = []
         self._candidates: list[Candidate] = []
         for each in ranked:
-            previous = -9
+            above = None
             for line, worth in zip(each.log.lines, each.worths, strict=True):
                 usual = _SEVERE_LINE if line.level >= TROUBLE or line.relevance else _ORDINARY_LINE
                 width = max(60, min(LONG_LINE if worth > 1.5 * NOTABLE else usual, room // 3))
-                self._texts.append(text := fitted(line.text, wanted, width))
-                follows = layout.only_blanks_between(each.log, previous, line.number)
-                size = size_of(text) + (len(str(line.number)) + 3) * (
-                    line.number - previous if follows else 1
-                )
-                # A long line says somewhat more than a short one, and loses nothing by being shown more fully.
-                plain = min(size, _ORDINARY_LINE)
-                self._candidates.append(
-                    Candidate(worth * (plain / 80) ** _LENGTH_COUNTS * size / plain, size, follows)
-                )
-                previous = line.number
+                self._texts.append(fitted(line.text, wanted, width))
+                self._candidates.append(_candidate(each.log, above, line, self._texts[-1], worth))
+                above = line
 
     def lines(self, room: int, lowest_price: float) -> list[str]:
         """The best lines that fit in `room`. A byte that is worth less than `lowest_price` stays unspent."""
