@@ -193,3 +193,9 @@ def test_the_runner_s_own_crash_is_shown_beside_hundreds_of_failures():
     )
     text = reply(failures("bullet", dict.fromkeys(range(300), 5)) + crash)
     assert "300 failures: 1 cause" in text and "TypeError: the worker is gone" in text
+
+
+def test_tests_of_one_name_count_twice_and_a_second_listing_does_not():
+    printed = failures("bullet", dict.fromkeys(range(80), 5))
+    assert "\n160 failures" in reply(printed * 2)
+    assert "\n80 failures" in reply(f"{printed}Summary of all failing tests\n{printed}")

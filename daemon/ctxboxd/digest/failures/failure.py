@@ -27,6 +27,8 @@ class Failure(Struct, gc=False, kw_only=True):
     name: str = ""
     place: str
     is_warning: bool = False
+    # Some runners print each failure in full again at the end.
+    is_in_second_listing: bool = False
     # What went wrong, without what is incidental. Failures with the same message have the same cause.
     message: tuple[str, ...]
     headings: list[int]

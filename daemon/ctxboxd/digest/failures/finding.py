@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ctxboxd.digest.failures.failure import Failure, Heading, failure_of, short_name
 from ctxboxd.digest.failures.forms import FORMS, LONGEST_HEADING, Form, may_be_heading
 from ctxboxd.digest.failures.statement import is_frame, is_pointer, states_values
@@ -19,6 +21,7 @@ _SECTION = re.compile(
     r"(?:=+ )?(?:(FAILURES|ERRORS|failures)|(PASSES|XFAILURES|XPASSES|successes))(?: =+|:)$|={3,} \w.* =+$"
 )
 _BLAMES_ITS_PARTS = re.compile(r"\d+ subtests? failed")
+_SECOND_LISTING = ("Summary of all failing tests", "✖ failing tests:")
 
 
 class Found(NamedTuple):
@@ -36,25 +39,29 @@ def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]
             complete = False
             break
         every.append(failure)
-    told_in_full = {short_name(item.name) for item in every if item.name and not item.form.is_summary}
+    return Found(*_told_apart(every), complete)
+
+
+def _told_apart(every: list[Failure]) -> tuple[list[Failure], list[Failure]]:
+    """The failures, and what only says one of them again."""
+    in_full = [item for item in every if item.name and not item.form.is_summary]
+    told_in_full = {short_name(item.name) for item in in_full}
     # Names in a summary can differ from those above, so only a longer summary is taken to have others.
-    listed = {item.name for item in every if item.form.is_summary}
-    has_others = len(listed) > sum(bool(item.name) and not item.form.is_summary for item in every)
+    has_others = len({item.name for item in every if item.form.is_summary}) > len(in_full)
     parents = {item.name[: slash.start()] for item in every for slash in re.finditer("/", item.name[:300])}
-    distinct: dict[object, Failure] = {}
-    restated = []
-    for failure in every:
-        key = failure.name, failure.place, failure.message
+    failures, restated, seen = list[Failure](), list[Failure](), set[object]()
+    for item in every:
+        key = item.name, item.place, item.message
+        # Two tests may have one name, but a finding can't be at one place twice.
+        is_copy = key in seen and (item.is_in_second_listing or not item.name)
+        is_listed = item.form.is_summary and (not has_others or short_name(item.name) in told_in_full)
         # A test that fails only because its parts did is no failure of its own.
-        is_parent = _BLAMES_ITS_PARTS.search(" ".join(failure.message[:2])) or (
-            failure.name in parents and not failure.message
+        is_parent = _BLAMES_ITS_PARTS.search(" ".join(item.message[:2])) or (
+            item.name in parents and not item.message
         )
-        is_repeat = failure.form.is_summary and (not has_others or short_name(failure.name) in told_in_full)
-        if key in distinct or is_parent or is_repeat:
-            restated.append(failure)
-        else:
-            distinct[key] = failure
-    return Found(list(distinct.values()), restated, complete)
+        (restated if is_copy or is_listed or is_parent else failures).append(item)
+        seen.add(key)
+    return failures, restated
 
 
 def _is_credible(failure: Failure, section: re.Match[str] | None) -> bool:
@@ -77,9 +84,10 @@ class _Finder:
 
     def failures(self) -> Iterator[Failure]:
         resume, unindented, waiting = 0, 0, list[Heading]()
-        section = None
+        section, in_second_listing = None, False
         for at, text in enumerate(self._lines):
             section = _SECTION.match(text) or section
+            in_second_listing |= text in _SECOND_LISTING
             unindented = at if text[:1].strip() else unindented
             if at < resume or not may_be_heading(text) or not (heading := self._heading(at, FORMS)):
                 continue
@@ -97,7 +105,7 @@ class _Finder:
             waiting = []
             if _is_credible(made[-1], section):
                 resume = max([*heading.indexes, *below]) + 1
-                yield from made
+                yield from (replace(failure, is_in_second_listing=in_second_listing) for failure in made)
 
     def _heading(self, at: int, forms: tuple[Form, ...]) -> Heading | None:
         for form in forms if at < len(self._lines) else ():

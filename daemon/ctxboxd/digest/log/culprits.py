@@ -15,7 +15,7 @@ from ctxboxd.digest.stream import Stream
 _SHARE_OF_REASON, _SHARE_OF_LINES = 0.35, 0.6
 _FEW = 8
 _MARKS = re.compile(
-    r"^\W*(?:FAILED|FAIL|ERROR|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
+    r"^\W*(?:FAILED|FAIL|ERROR|RUN|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
 )
 
 
