@@ -288,3 +288,8 @@ def test_slashes_in_dates_and_decimal_commas():
     text = ok("day;price\n" + lines("01/02/2026;{n},5", 900))
     assert "table: 900 rows" in text and "price: 0.5 to 899.5" in text
     assert "table: 900 rows" in ok("id,day\n" + lines("{n},01/02/2026", 900))
+
+
+def test_a_diff_that_fits_beside_other_output_has_no_gaps():
+    text = ok(diff(2) + "x" * 9000 + "\n")
+    assert [number for _, number, _ in quotes(text)][:38] == list(range(1, 39))

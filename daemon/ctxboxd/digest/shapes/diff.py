@@ -165,6 +165,11 @@ class Diff(Shape):
                 )
                 if (size := size_of_lines(quoted(new)) + 2 * _GAP_BYTES) <= room:
                     shown, room = shown | new, room - size
+        # With room to spare, a file's header is whole too, so that no gap breaks its patch.
+        for hunk in self._patches.hunks if len(whole) == len(order) else ():
+            header = unshown(hunk, range(hunk.file.start, hunk.span.start))
+            if (size := size_of_lines(quoted(header))) <= room:
+                shown, room = shown | header, room - size
         # A hunk too long for any reply, such as a new file, still shows how it begins.
         if room > 1500 and (
             hunk_left := next((hunk for hunk in order if hunk.span.start + 1 not in shown), None)
