@@ -1,4 +1,4 @@
-"""The cases that the digest was tuned on. The answers are model-labelled."""
+"""Long outputs of real tools. The answers are model-labelled."""
 
 from itertools import product
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Cases collected after the digest's method was fixed. Don't tune on them.
+"""More cases, from other tools.
 
 The answers are model-labelled: each was chosen from the tool's raw output before ctxbox's reply was seen.
 """

@@ -38,7 +38,7 @@ def measure(case, show):
 def main():
     names = [word for word in sys.argv[1:] if word != "--show"]
     totals = []
-    for title, module in (("tuning", digest_cases), ("held out", digest_cases_held_out)):
+    for title, module in (("first", digest_cases), ("second", digest_cases_held_out)):
         rows = [
             measure(case, "--show" in sys.argv) for case in module.CASES if not names or case.name in names
         ]

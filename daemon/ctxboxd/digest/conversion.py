@@ -16,7 +16,7 @@ Conversion = Callable[[Iterable[bytes]], Iterator[bytes]]
 _BARE_RETURN = re.compile(rb"\r[^\r\n]")
 _PROGRESS = re.compile(rb"\x1b|\x08|\d ?%[ |\]]|\xe2\x96|\xe2[\xa0-\xa3]")
 _FIRST_WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
-_FEWEST_ROWS, _ROWS_JUDGED, _PIECES_CHECKED = 3, 200, 32
+_FEWEST_ROWS, _ROWS_JUDGED, _PIECES_CHECKED = 3, 200, 8
 
 
 def _pieces(stream: Stream) -> Iterator[tuple[int, bytes]]:

@@ -16,7 +16,7 @@ _ENDING_LINES = 10
 def _only(stream: Stream, indexes: Sequence[int]) -> Stream:
     """Some of a stream's lines, with their own numbers."""
     lines = (stream.all_lines() or []) if indexes else []
-    kept = [Block(at + 1, lines[at].encode()) for at in indexes]
+    kept = [Block(at + 1, lines[at].encode(), at + 1) for at in indexes]
 
     def blocks() -> Iterator[Block]:
         return iter(kept)

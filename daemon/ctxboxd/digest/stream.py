@@ -15,10 +15,7 @@ class Block(NamedTuple):
 
     first_line: int
     data: bytes
-
-    @property
-    def last_line(self) -> int:
-        return self.first_line + self.data.count(b"\n")
+    last_line: int
 
     def numbered(self) -> Iterator[tuple[int, str]]:
         return enumerate(clean(self.data).split("\n"), self.first_line)
@@ -34,7 +31,7 @@ class Stream(NamedTuple):
     lost_bytes: int = 0
 
     def opening(self, size: int) -> bytes:
-        return next(self.blocks(), Block(1, b"")).data[:size]
+        return next(self.blocks(), Block(1, b"", 1)).data[:size]
 
     def all_lines(self) -> list[str] | None:
         """Every line as a terminal would show it, or None if there are too many or some weren't kept."""
@@ -55,16 +52,17 @@ def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
     for piece in pieces:
         pending += piece
         if (end := pending.rfind(b"\n")) >= 0:
-            yield Block(first_line, pending[:end])
-            first_line += pending.count(b"\n")
+            following = first_line + pending.count(b"\n")
+            yield Block(first_line, pending[:end], following - 1)
+            first_line = following
             pending = pending[end + 1 :]
         elif len(pending) >= BLOCK_BYTES:
             # At a space if there is one near, so that no word is split.
             end = pending.rfind(b" ", len(pending) - 200) + 1 or len(pending)
-            yield Block(first_line, pending[:end])
+            yield Block(first_line, pending[:end], first_line)
             pending = pending[end:]
     if pending:
-        yield Block(first_line, pending)
+        yield Block(first_line, pending, first_line)
 
 
 def stream_of(name: str, data: bytes, first_line: int = 1) -> Stream:
