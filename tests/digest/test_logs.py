@@ -143,3 +143,9 @@ def test_a_line_is_never_shown_under_another_section_s_title():
         assert not text.startswith("error") or text == f"error: {title} is out of date"
         errors += text.startswith("error")
     assert errors == 4
+
+
+def test_a_failure_is_not_padded_with_the_log_s_routine():
+    routine = lines("step {n} done", 4000)
+    text = reply(f"{routine}FATAL ledger is off\n{routine}")
+    assert "FATAL ledger is off" in text and len(text) < 1000

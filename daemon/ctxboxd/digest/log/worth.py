@@ -9,7 +9,7 @@ from ctxboxd.digest.severity import reports_a_pass
 _SHARED_WITH_NEIGHBOURS = 0.5
 # What is left of a line's worth if its text was shown already, if it says nothing, and if it is routine.
 _REPEATED, _EMPTY, _ROUTINE = 0.1, 0.05, 0.5
-_NEGLIGIBLE = 1e-5
+_NEGLIGIBLE, _FLOOD = 1e-5, 500
 _BARE_RULE = re.compile(r"[\W\d_]{20,}")
 
 
@@ -33,6 +33,9 @@ def spread(log: Log, shares: list[float]) -> list[float]:
         seen[text] += len(text) > 3
         if worths[index] > _NEGLIGIBLE and (reports_a_pass(text) or is_bare_rule(text)):
             worths[index] *= _EMPTY
+        elif not line.level and line.repeats > max(_FLOOD, log.stream.lines * 0.8):
+            # Where nearly every line is the same, a few of them say as much as a page.
+            worths[index] *= _EMPTY / 5
         elif line.repeats > 5 * RARE and not line.level:
             worths[index] *= _ROUTINE
     return worths
