@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from ctxboxd.digest.log.features import features_of
 from ctxboxd.digest.log.lines import read_log
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 Floats = NDArray[np.float64]
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.decoding import decode, is_binary
-from ctxboxd.masking import MASK, StreamMask
+from ctxboxd.support.decoding import decode, is_binary
+from ctxboxd.support.masking import MASK, StreamMask
 
 SAMPLES = {
     "café": ["latin-1", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"],

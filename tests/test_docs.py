@@ -8,7 +8,7 @@ from contract.snapshot import recorded
 from ctxbox.parser import build_parser, subcommands
 from ctxboxd.config.layers import USER_ONLY, _leaves
 from ctxboxd.config.schema import Limits, Settings
-from ctxboxd.runtimes.languages import find_language
+from ctxboxd.languages.table import find_language
 from ctxboxd.tools.table import OPERATIONS
 from harness import REPOSITORY
 

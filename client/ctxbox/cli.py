@@ -139,10 +139,10 @@ _HANDLERS = {
     "call": _call,
     "check": _check,
     "completion": _completion,
-    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.installer")),
+    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.commands.install")),
     "index": _index,
-    "grant": _hand_to("ctxboxd.consent"),
-    "trust": _hand_to("ctxboxd.consent"),
+    "grant": _hand_to("ctxboxd.commands.consent"),
+    "trust": _hand_to("ctxboxd.commands.consent"),
     "daemon": _daemon,
 }
 

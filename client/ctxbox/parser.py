@@ -4,7 +4,7 @@ import os
 from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
 
 from ctxbox import __version__
-from ctxbox.hook import HOSTS
+from ctxbox.hook import NO_OPINION
 
 
 def _directory(text: str) -> str:
@@ -154,9 +154,7 @@ def _add_rules(command: _Commands) -> None:
     grant = command(
         "grant", "give this project's scripts one tool's credentials and hosts", "gh", reports=False
     )
-    grant.add_argument(
-        "name", nargs="?", help="gh, aws, gcloud, kubectl, git, npm, pip, cargo, your own, or all"
-    )
+    grant.add_argument("name", nargs="?", help="a preset, your own, or all; without it, they are listed")
     trust = command("trust", "let this project's own settings count, as they are now", "", reports=False)
     for consent in (grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")
@@ -172,7 +170,7 @@ def _add_upkeep(command: _Commands) -> None:
     install = command("install", "register ctxbox's MCP server and hooks in an editor", "claude-code")
     uninstall = command("uninstall", "remove ctxbox from an editor's settings", "claude-code")
     for installer in (install, uninstall):
-        installer.add_argument("host", choices=HOSTS)
+        installer.add_argument("editor", choices=NO_OPINION)
         installer.add_argument(
             "--project", action="store_true", help="in this project's settings, not the user's"
         )
@@ -184,7 +182,7 @@ def _add_upkeep(command: _Commands) -> None:
     hook = command(
         "hook", "answer an editor's hook event from standard input", "claude-code < event.json", reports=False
     )
-    hook.add_argument("host", choices=HOSTS)
+    hook.add_argument("editor", choices=NO_OPINION)
 
     completion = command(
         "completion", "print a shell's completion script", "bash >> ~/.bashrc", reports=False

@@ -13,6 +13,8 @@ LOCATING_VARIABLES = ("CTXBOX_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
 
 
 class Paths:
+    """The folders and files of one user's ctxbox."""
+
     def __init__(self, env: "dict[str, str] | os._Environ[str]") -> None:
         home = env.get("HOME") or os.path.expanduser("~")
         if env.get("CTXBOX_HOME"):
@@ -25,6 +27,7 @@ class Paths:
         self.config_dir = os.path.realpath(config)
         self.data = os.path.realpath(data)
         self.config_file = f"{self.config_dir}/config.toml"
+        self.projects = f"{self.data}/projects"
         self.log = f"{self.data}/daemon.log"
         self.lock = f"{self.data}/daemon.lock"
 
@@ -45,6 +48,12 @@ class Paths:
         path = f"{self.data}/tmp"
         fits = len(path) <= _LONGEST_SCRATCH_ROOT and _SHELL_SAFE.issuperset(path)
         return path if fits else f"{self.short_dir}/tmp"
+
+    @property
+    def private_folders(self) -> tuple[str, ...]:
+        """ctxbox's own folders, which no job may read."""
+        short = [self.short_dir] if self.short_dir in self.socket + self.scratch_root else []
+        return tuple(sorted({self.config_dir, self.data, *short}))
 
 
 def make_private_dir(path: str) -> None:

@@ -10,7 +10,7 @@ from base64 import b64decode
 
 from bench import digest_cases, digest_cases_held_out
 from bench.common import print_table, throwaway_box
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 
 def measure(case, show):

@@ -18,7 +18,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench.common import print_table, throwaway_box
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 from harness import REPOSITORY
 
 FOLDS, LONGEST_REASON = 5, 2048

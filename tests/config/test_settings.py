@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.config.layers import combine, parse_layer
-from ctxboxd.errors import Refusal
 from ctxboxd.project.workspace import parse_directory
+from ctxboxd.support.errors import Refusal
 
 
 def test_an_untrusted_project_can_only_tighten():

@@ -12,9 +12,9 @@ import msgspec
 from bench.common import throwaway_box
 from ctxbox.parser import build_parser, subcommands
 from ctxboxd.config.schema import Settings
-from ctxboxd.policy.grants import PRESETS
+from ctxboxd.grants.table import PRESETS
+from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.rpc.mcp import HANDSHAKE_VERSIONS, STATELESS_VERSIONS
-from ctxboxd.runtimes.languages import LANGUAGES
 from ctxboxd.tools.table import OPERATIONS
 from harness import http_server
 

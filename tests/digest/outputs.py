@@ -4,7 +4,7 @@ import re
 
 from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 
 def never():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ctxboxd.digest.conversion import decoded, foreign_encoding, with_rows_as_lines
 from ctxboxd.digest.hints import read_call
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 CHINESE = "编译失败：找不到指定的文件，请检查路径是否正确。\n"
 

@@ -9,6 +9,7 @@ from contextlib import closing
 
 import pytest
 
+from ctxboxd.config.schema import Limits
 from ctxboxd.runs.record import Record
 from ctxboxd.runs.store import RunStore
 from harness import wait_until
@@ -114,8 +115,8 @@ def test_a_run_from_the_future_neither_keeps_old_runs_nor_evicts_new_ones(tmp_pa
     runs, day = RunStore(str(tmp_path)), 86400
     for project, ages in {"a": (-365, 30, 30, 30), "b": (0, 0), "c": (-365, -365)}.items():
         for age in ages:
-            kept = runs.begin(f"{tmp_path}/{project}", Record(number=0, language="", title="", started=0))
-            runs.end(kept)
+            record = Record(number=0, language="", title="", started=0)
+            kept = runs.end(runs.begin(f"{tmp_path}/{project}", record, Limits()), "")
             os.utime(kept.folder, (time.time() - age * day,) * 2)
     runs.prune(time.time() - 14 * day, most_bytes=1 << 30)
     assert [len(list(runs.newest_first(f"{tmp_path}/{project}"))) for project in "abc"] == [0, 2, 2]

@@ -12,8 +12,8 @@ import pytest
 import trio
 import trio.testing
 
-from ctxboxd.chores import kept_going
 from ctxboxd.rpc.link import Link
+from ctxboxd.support.chores import kept_going
 from harness import unavailable, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")

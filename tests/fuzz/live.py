@@ -10,7 +10,8 @@ import sys
 from contextlib import suppress
 
 from bench.common import throwaway_box
-from ctxbox.hook import GREETING, HOSTS
+from ctxbox.hook import GREETING
+from ctxboxd.editors.table import EDITORS
 from ctxboxd.tools.table import OPERATIONS
 
 TEXTS = [
@@ -66,7 +67,7 @@ def send_odd_event(box, socket_path, chance):
         chance, event, ["cwd", "session_id", "source", "tool_input", "tool_response", "other"]
     )
     header = "\0".join(
-        [chance.choice(HOSTS), "1", str(box.project), *map("=".join, box.env.items())]
+        [chance.choice(list(EDITORS)), "1", str(box.project), *map("=".join, box.env.items())]
     ).encode()
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(socket_path)

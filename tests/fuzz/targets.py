@@ -9,17 +9,17 @@ import h11
 import msgspec
 
 from ctxbox.connection import LineBuffer
-from ctxbox.hook import GREETING, HOSTS
+from ctxbox.hook import GREETING
+from ctxboxd.changes.contents import commands_in, restrictions_in
 from ctxboxd.config.layers import combine, parse_layer
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.digest.text import printable
-from ctxboxd.errors import Refusal
-from ctxboxd.hosts.answers import Answer, render
-from ctxboxd.hosts.events import output_of, parse_event
-from ctxboxd.hosts.judging import Judge
+from ctxboxd.editors.events import Answer
+from ctxboxd.editors.table import EDITORS
+from ctxboxd.hooks.judging import Judge
+from ctxboxd.hooks.payloads import output_of, parse_event
 from ctxboxd.knowledge.chunking import chunks
 from ctxboxd.knowledge.extract import extract
 from ctxboxd.knowledge.hits import Answer as Hits
@@ -27,6 +27,10 @@ from ctxboxd.knowledge.hits import Found, Hit
 from ctxboxd.knowledge.hits import render as render_hits
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.words import for_index
+from ctxboxd.languages.environment import lending_commands
+from ctxboxd.languages.language import Script
+from ctxboxd.languages.search import Runtime
+from ctxboxd.languages.table import LANGUAGES, SHELL
 from ctxboxd.policy.addresses import allowed_hosts
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import Source
@@ -35,13 +39,10 @@ from ctxboxd.project.workspace import parse_directory
 from ctxboxd.rpc import hook_link
 from ctxboxd.rpc.framing import Fault, Framer, parse
 from ctxboxd.rpc.mcp import root_paths
-from ctxboxd.runtimes.detect import Runtime
-from ctxboxd.runtimes.languages import LANGUAGES
-from ctxboxd.runtimes.launch import Script, plan_launch
-from ctxboxd.runtimes.seeding import seeding_commands
+from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, checked_addresses, feed, target_of
 from ctxboxd.sandbox.planner import tmp_entries
-from ctxboxd.sandbox.protected import commands_in, restrictions_in
-from ctxboxd.sandbox.requests import PIECE_BYTES, Denied, checked_addresses, feed, target_of
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import printable
 
 HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
 
@@ -132,13 +133,14 @@ def scripts(data):
     """Everything that reads a script's text before it runs."""
     code = text_of(data)
     tmp_entries([], [code])
-    seeding_commands("shell", code, {}, {"HOME": HOME, "npm_config_cache": HOME})
+    lending_commands(SHELL, code, {}, {"HOME": HOME, "npm_config_cache": HOME})
     for language in LANGUAGES:
         if language.name != "shell":
             printable(DENYING.on_script(language.name, code, PROJECT).explanation)
-        places = dict.fromkeys(("cwd", "inputs", "tmp", "cache", "toolchain"), PROJECT)
-        script = Script(language=language.name, code=code, variables={"FILE": "/a"}, **places)
-        assert plan_launch(Runtime(language.programs[-1], "/bin/a"), script).argv
+        places = dict.fromkeys(("cwd", "inputs", "tmp", "cache"), PROJECT)
+        runtime = Runtime(language.programs[-1], "/bin/a")
+        script = Script(code=code, runtime=runtime, env={}, variables={"FILE": "/a"}, **places)
+        assert language.plan_launch(script).argv
 
 
 @target(".. ../ // ~ : % %2e %2f %00 %ff [ ] ? # @ workspace: tmp: pluginData: file: file:// localhost C:")
@@ -171,8 +173,8 @@ def hooks(data):
         assert all(
             text.encode() is not None for text in (*event.paths, *event.urls, *(output_of(event) or ()))
         )
-        for host in HOSTS:
-            json.dumps(render(host, event, Answer(context="c", output="o")))
+        for editor in EDITORS.values():
+            json.dumps(editor.render(editor.adapted(event), Answer(context="c", output="o")))
 
 
 @target(

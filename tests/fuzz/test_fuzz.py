@@ -5,9 +5,9 @@ import random
 import pytest
 
 from ctxboxd.config.layers import parse_layer
-from ctxboxd.errors import Refusal
-from ctxboxd.hosts.events import parse_event
-from ctxboxd.hosts.judging import Judge
+from ctxboxd.hooks.judging import Judge
+from ctxboxd.hooks.payloads import parse_event
+from ctxboxd.support.errors import Refusal
 from fuzz import live
 from fuzz.targets import DENYING, PROJECT, TARGETS, policy
 from harness import http_server

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxbox.hook import HOSTS
 from ctxbox.paths import Paths
-from ctxboxd.hosts import jsonc
-from ctxboxd.hosts.install import planned
-from ctxboxd.hosts.service import launch_agent
+from ctxboxd.commands.service import launch_agent
+from ctxboxd.editors import jsonc
+from ctxboxd.editors.installer import planned
+from ctxboxd.editors.table import EDITORS
 from harness import CTXBOX, wait_until
 
 THEIRS = '\ufeff// mine\r\n{\r\n\t"theme": "dark", /* why */\r\n\t"mcpServers": {},\r\n\t"hooks": {"PreToolUse": [{"command": "a"}]}, // end\r\n}\r\n'
@@ -26,7 +26,7 @@ def tree(box):
     }
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", EDITORS)
 def test_install_can_be_repeated_and_undone(box, host):
     for scope, existing in (([], False), (["--project"], False), ([], True)):
         for item in planned(host, None, box.env, str(box.home)) if existing else ():

@@ -2,8 +2,8 @@ import gzip
 
 import pytest
 
-from ctxboxd.errors import Refusal
 from ctxboxd.knowledge.fetch import checked_route
+from ctxboxd.support.errors import Refusal
 from harness import http_server
 
 HTML = {"Content-Type": "text/html"}

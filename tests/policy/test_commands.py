@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.errors import Refusal
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import Source
+from ctxboxd.support.errors import Refusal
 
 
 def policy(deny=(), allow=("*",), ask=()):

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.config.editor import editor_rules
+from ctxboxd.config.inherited import editor_rules
 from ctxboxd.policy.addresses import allowed_hosts, kind_of_name
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import Source, domain_matches
-from ctxboxd.sandbox.requests import Denied, Target, checked_addresses, target_of
+from ctxboxd.sandbox.network.requests import Denied, Target, checked_addresses, target_of
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ import trio
 
 from ctxbox.paths import Paths
 from ctxboxd.jobs.process import Launcher
-from ctxboxd.jobs.staging import Stage
 from ctxboxd.launcher.kernel import landlock_abi
-from ctxboxd.sandbox.bubblewrap import Bubblewrap
-from ctxboxd.sandbox.landlock import Landlock
+from ctxboxd.sandbox.backends.bubblewrap import Bubblewrap
+from ctxboxd.sandbox.backends.landlock import Landlock
 from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.scratch import ScratchFolders
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these backends are Linux's")
 
@@ -128,14 +128,14 @@ async def test_older_kernels_and_no_perl(make_box, anyio_backend, name, abi):
     )
     victim = box.write(box.home / "victim", "whole")
     launcher = Launcher(cgroups="")
-    stage = Stage(Paths(box.env), launcher)
+    scratch = ScratchFolders(Paths(box.env), launcher.capture)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{box.home}/s")
         listener.listen()
         argv = [sys.executable, "-c", OLDER_KERNEL, str(victim), listener.getsockname()]
         try:
             _, printed, complaint = await trio.to_thread.run_sync(
-                stage.run, backend, Plan(), argv, {"PERL5LIB": "x"}, "/"
+                scratch.run_in_new, backend, Plan(), argv, {"PERL5LIB": "x"}, "/"
             )
         finally:
             launcher.close()

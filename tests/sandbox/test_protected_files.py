@@ -2,7 +2,7 @@
 
 import pytest
 
-from ctxboxd.sandbox.protected import commands_in
+from ctxboxd.changes.contents import commands_in
 
 
 def test_bubblewrap_locks_hooks_config_and_editor_settings(bubblewrapped):

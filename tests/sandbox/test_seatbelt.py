@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from ctxboxd.sandbox.plan import Command, Hidden, Plan, Scratch
-from ctxboxd.sandbox.seatbelt import Seatbelt, build_profile
+from ctxboxd.sandbox.backends.seatbelt import Seatbelt, build_profile
+from ctxboxd.sandbox.plan import Hidden, Invocation, Plan, Scratch
 
 ROOT = '/Users/a/my ") (allow default) ; 项目'
 PLAN = Plan(
@@ -13,7 +13,7 @@ PLAN = Plan(
     hidden=(Hidden("/Users/a/.ssh", True),),
     private=("/data",),
 )
-COMMAND = Command(argv=["/bin/sh", "-x"], env={"A": "1"}, cwd=ROOT, scratch=Scratch("/data/tmp/1"))
+COMMAND = Invocation(argv=["/bin/sh", "-x"], env={"A": "1"}, cwd=ROOT, scratch=Scratch("/data/tmp/1"))
 
 
 def last_rule(path, operation, plan=PLAN):

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import read_small, write_atomically
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import read_small, write_atomically
 
 FILE_NAME = "approvals.json"
 

@@ -5,9 +5,9 @@ import os
 import sys
 from typing import BinaryIO, NamedTuple
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import open_regular
 from ctxboxd.policy.decide import Decision, Policy
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import open_regular
 
 
 def _path_of(descriptor: int) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from ctxboxd.config.schema import Settings
-from ctxboxd.decoding import parse_toml
-from ctxboxd.errors import Refusal
+from ctxboxd.support.decoding import parse_toml
+from ctxboxd.support.errors import Refusal
 
 Layer = dict[tuple[str, ...], Any]
 

@@ -1,11 +1,15 @@
 """Every config key, with its type and default. docs/configuration.md says what each one does."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, defstruct
 
+from ctxboxd.grants.grant import Grant
+from ctxboxd.grants.table import PRESETS
+from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.policy.addresses import HOST_PATTERN
-from ctxboxd.policy.grants import PRESETS, Preset
+from ctxboxd.sandbox.backends.table import BACKENDS
+from ctxboxd.sandbox.backends.unconfined import Unconfined
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -24,14 +28,28 @@ class LanguageSettings(Section, frozen=True):
     interpreter: Text | None = None
 
 
+if TYPE_CHECKING:
+    BackendName = str
+    LanguageSections = Section
+else:
+    # These follow from the tables, which a type checker can't read.
+    BackendName = Literal["auto", *BACKENDS]
+    _SECTIONS = [(language.name, LanguageSettings, LanguageSettings()) for language in LANGUAGES]
+    LanguageSections = defstruct("LanguageSections", _SECTIONS, bases=(Section,))
+
+
 class SandboxSettings(Section, frozen=True):
     mode: Literal["auto", "none"] = "auto"
-    backend: Literal["auto", "bubblewrap", "landlock", "seatbelt", "none"] = "auto"
+    backend: BackendName = "auto"
     network: Literal["deny", "allow"] = "deny"
     env: tuple[Text, ...] = ()
     write: tuple[Text, ...] = ()
     hide: tuple[Text, ...] = ()
     allow_hosts: tuple[Host, ...] = ()
+
+    @property
+    def wanted_backend(self) -> str:
+        return Unconfined.name if self.mode == "none" else self.backend
 
 
 class PolicySettings(Section, frozen=True):
@@ -73,7 +91,9 @@ class Limits(Section, frozen=True):
     run_bytes: Positive = 2048 * MIB
 
 
-class Settings(Section, frozen=True):
+class Settings(LanguageSections, frozen=True):
+    """A whole config file, or several laid over each other."""
+
     default_timeout: Positive = 60_000
     max_timeout: Positive = 300_000
     max_output_size: Annotated[int, Meta(ge=1)] = 131_072
@@ -87,22 +107,12 @@ class Settings(Section, frozen=True):
     grant: dict[str, OwnGrant] = {}
     limits: Limits = Limits()
 
-    javascript: LanguageSettings = LanguageSettings()
-    typescript: LanguageSettings = LanguageSettings()
-    python: LanguageSettings = LanguageSettings()
-    shell: LanguageSettings = LanguageSettings()
-    ruby: LanguageSettings = LanguageSettings()
-    php: LanguageSettings = LanguageSettings()
-    perl: LanguageSettings = LanguageSettings()
-    r: LanguageSettings = LanguageSettings()
-    elixir: LanguageSettings = LanguageSettings()
-    go: LanguageSettings = LanguageSettings()
-    rust: LanguageSettings = LanguageSettings()
-
     @property
-    def presets(self) -> dict[str, Preset]:
-        """The built-in grants and the user's own, which may replace them."""
-        return PRESETS | {name: Preset(own.env, own.files, own.hosts) for name, own in self.grant.items()}
+    def known_grants(self) -> dict[str, Grant]:
+        """The presets and the user's own, which may replace them."""
+        return PRESETS | {
+            name: Grant(name, own.env, own.files, own.hosts) for name, own in self.grant.items()
+        }
 
     def budget(self, asked: int | None = None) -> int:
         """The size of a reply, in bytes."""

@@ -8,15 +8,15 @@ from msgspec import Struct
 
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals
-from ctxboxd.config.editor import editor_rules, read_settings_file
+from ctxboxd.config.inherited import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer
 from ctxboxd.config.schema import Settings
-from ctxboxd.errors import Refusal
+from ctxboxd.grants.table import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.grants import ALL, PRESETS
 from ctxboxd.policy.rules import Source
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
+from ctxboxd.support.errors import Refusal
 
 PROJECT_FILE = ".ctxbox.toml"
 
@@ -87,7 +87,7 @@ class ConfigStore:
 
         grants = tuple(dict.fromkeys((*settings.grants, *approval.grants)))
         for name in grants:
-            if name != ALL and name not in settings.presets:
+            if name != ALL and name not in settings.known_grants:
                 raise Refusal(
                     f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
                     f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."

@@ -11,7 +11,7 @@ from ctxboxd.digest.log.sampling import Sample, sample
 from ctxboxd.digest.quoting import numbered
 from ctxboxd.digest.reply import Report, compose, whole_reply
 from ctxboxd.digest.terms import mark, pattern_of, relevance, terms_of
-from ctxboxd.digest.text import counted, printable, shorten, size_of
+from ctxboxd.support.text import counted, printable, shorten, size_of
 
 _LEAST_DIGEST = 260
 _MOST_HITS = 20

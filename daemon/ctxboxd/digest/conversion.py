@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby, islice
 
-from ctxboxd.decoding import detect_encoding, is_binary
 from ctxboxd.digest.stream import Block, Stream, to_blocks
-from ctxboxd.digest.text import printable
-from ctxboxd.errors import BadArguments
+from ctxboxd.support.decoding import detect_encoding, is_binary
+from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.text import printable
 
 Conversion = Callable[[Iterable[bytes]], Iterator[bytes]]
 

@@ -4,7 +4,7 @@ import re
 from itertools import islice
 
 from ctxboxd.digest.severity import STRONG_CLUES, assess
-from ctxboxd.digest.text import shorten
+from ctxboxd.support.text import shorten
 
 LONG_LINE = 600
 _OPENING = 100

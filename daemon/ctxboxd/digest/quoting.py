@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ctxboxd.digest.text import counted, size_of
+from ctxboxd.support.text import counted, size_of
 
 
 def numbered(number: int, text: str) -> str:

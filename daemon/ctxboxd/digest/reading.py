@@ -9,8 +9,8 @@ from ctxboxd.digest.excerpts import excerpt
 from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.quoting import numbered
 from ctxboxd.digest.stream import Stream
-from ctxboxd.digest.text import clean, counted, head, shorten, size_of
-from ctxboxd.errors import BadArguments
+from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.text import clean, counted, head, shorten, size_of
 
 _FOOTER_BYTES = 120
 

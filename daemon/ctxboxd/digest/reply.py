@@ -12,8 +12,8 @@ from ctxboxd.digest.question import Question, Room
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import terms_of
-from ctxboxd.digest.text import clean, counted, human_size, printable, shorten, size_of
-from ctxboxd.errors import TooHeavy
+from ctxboxd.support.errors import TooHeavy
+from ctxboxd.support.text import clean, counted, human_size, printable, shorten, size_of
 
 log = logging.getLogger(__name__)
 

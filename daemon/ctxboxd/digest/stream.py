@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 BLOCK_BYTES = 1 << 20
 # Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.

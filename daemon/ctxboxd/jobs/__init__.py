@@ -1,1 +1,1 @@
-"""One task owns a run: spawn, capture, deadline and clean-up."""
+"""A script's run, from the request to the clean-up. Begin with `job`."""

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 
-from ctxboxd.files import expand_home, is_within, within_any
-from ctxboxd.jobs.scope import Scope
-from ctxboxd.jobs.setup import Setup
-from ctxboxd.policy.grants import PRESETS, locate
-from ctxboxd.sandbox.rights import NO_OWN_SOCKETS
+from ctxboxd.grants.table import PRESETS
+from ctxboxd.jobs.prepare import Setup
+from ctxboxd.sandbox.backends.rights import NO_OWN_SOCKETS
+from ctxboxd.support.files import expand_home, is_within, within_any
+from ctxboxd.support.text import clean, printable
+from ctxboxd.support.variables import locate
 
 _FILE_TROUBLE = re.compile(
     r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy"
@@ -40,7 +41,7 @@ def _listening_ports() -> set[int]:
     return ports
 
 
-def closed_local_port(setup: Setup, text: str) -> str | None:
+def _closed_local_port(setup: Setup, text: str) -> str | None:
     if setup.plan.network == "allow" or not (named := set(map(int, _LOCAL_PORT.findall(text)))):
         return None
     for port in sorted(named & _listening_ports()):
@@ -59,17 +60,15 @@ def _allow_host(setup: Setup, host: str | None) -> str:
     return 'the user can set sandbox.network = "allow"'
 
 
-def _about_path(scope: Scope, setup: Setup, path: str) -> str | None:
-    plan, caller = setup.plan, scope.caller
+def _about_path(setup: Setup, path: str) -> str | None:
+    plan, scope = setup.plan, setup.request.scope
     if hidden := next((item.path for item in plan.hidden if is_within(path, item.path)), None):
         if rule := scope.config.policy.on_path("Read", path).rule:
             return f"{path} is hidden by {rule}"
-        opening = (
-            name
-            for name, preset in PRESETS.items()
-            if hidden in locate(preset.files, caller.env, caller.home)
+        env, home = scope.caller.env, scope.caller.home
+        name = next(
+            (name for name, grant in PRESETS.items() if hidden in locate(grant.files, env, home)), None
         )
-        name = next(opening, None)
         remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
         return f"{hidden} is a credential; the user can {remedy}"
     if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
@@ -91,13 +90,13 @@ def _nearest(path: str) -> str:
     return path
 
 
-def blocked_path(scope: Scope, setup: Setup, output: str) -> str | None:
-    """Blocks."""
+def _blocked_path(setup: Setup, output: str) -> str | None:
+    scope = setup.request.scope
     base = setup.cwd if setup.cwd.startswith("/") else scope.tool_cache
     for line in _denials(output):
         for named in filter(None, (text for groups in _PATH.findall(line[:500]) for text in groups)):
             path = os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
-            if cause := _about_path(scope, setup, path):
+            if cause := _about_path(setup, path):
                 return cause
     return None
 
@@ -106,17 +105,14 @@ def _denials(output: str) -> list[str]:
     return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
 
 
-def _causes(scope: Scope, setup: Setup, code: str, output: str) -> Iterator[str | None]:
-    yield blocked_path(scope, setup, output)
+def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
+    yield _blocked_path(setup, output)
     if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
-    yield closed_local_port(setup, code + output)
-    for name in ("gh", "aws", "gcloud", "kubectl"):
-        if (
-            name not in scope.config.grants
-            and re.search(rf"\b{name} [\w-]", code)
-            and _LOGIN_TROUBLE.search(output)
-        ):
+    yield _closed_local_port(setup, code + output)
+    for name, grant in PRESETS.items():
+        is_missed = grant.is_required and name not in setup.request.scope.config.grants
+        if is_missed and re.search(rf"\b{name} [\w-]", code) and _LOGIN_TROUBLE.search(output):
             yield f"{name} has no credentials here; the user can run `ctxbox grant {name}`"
     socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
@@ -130,6 +126,14 @@ def _causes(scope: Scope, setup: Setup, code: str, output: str) -> Iterator[str 
             yield f"the network is off; {_allow_host(setup, host[1] if host else None)}"
 
 
-def likely_cause(scope: Scope, setup: Setup, code: str, output: str) -> str | None:
-    """Blocks."""
-    return next(filter(None, _causes(scope, setup, code, output.replace("\0", ""))), None)
+def hints(setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes) -> list[str]:
+    """The notes for a run's reply. This looks at the disk, so call it from a thread."""
+    code, config = setup.request.code, setup.request.scope.config
+    if succeeded:
+        # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
+        cause = (setup.hosts and _closed_local_port(setup, code)) or _blocked_path(setup, clean(stderr_end))
+    else:
+        cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end))), None)
+    return (
+        [f"sandbox: {printable(cause)}", *(f"note: {note}" for note in config.trust_notes)] if cause else []
+    )

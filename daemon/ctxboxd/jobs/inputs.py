@@ -1,35 +1,28 @@
-"""The file that ctx_execute_file hands to its script. It blocks."""
+"""The file that ctx_execute_file hands to its script. Call this from a thread."""
 
 import os
 import re
 import shutil
 
-from msgspec import Struct
-
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.decoding import decode
-from ctxboxd.errors import Refusal
-from ctxboxd.jobs.setup import Request
-from ctxboxd.runtimes.variables import named_in
+from ctxboxd.jobs.prepare import Request
 from ctxboxd.sandbox.plan import Scratch
+from ctxboxd.support.decoding import decode
+from ctxboxd.support.errors import Refusal
 
 _LARGEST_VARIABLE = 100_000
 _LARGEST_DECODED = 100 << 20
 
 
-class Provided(Struct, frozen=True):
-    env: dict[str, str] = {}
-    # Each variable that the script names, with the file that holds its text.
-    variables: dict[str, str] = {}
-
-
-def provide_file(gate: ReadGate, path: str, request: Request, scratch: Scratch) -> Provided:
+def provide_file(gate: ReadGate, request: Request, scratch: Scratch) -> tuple[dict[str, str], dict[str, str]]:
+    """Gives the job's added environment, and each variable that the script names with the file that holds its text."""
+    path = request.scope.absolute_path(request.path or "", request.cwd)
     extension = re.search(r"(\.[A-Za-z0-9_+-]{1,12}){0,2}$", os.path.basename(path))
     copy = f"{scratch.inputs}/input{extension[0] if extension else ''}"
     with gate.open(path) as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as target:
         shutil.copyfileobj(source, target, 1 << 20)
     values = {"FILE": copy, "FILE_PATH": path}
-    if named_in(request.language.name, request.code, "FILE_CONTENT"):
+    if request.language.mentions(request.code, "FILE_CONTENT"):
         if os.path.getsize(copy) > _LARGEST_DECODED:
             raise Refusal(
                 f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead."
@@ -38,7 +31,7 @@ def provide_file(gate: ReadGate, path: str, request: Request, scratch: Scratch) 
             values["FILE_CONTENT"] = decode(file.read())
     variables = {}
     for name, value in values.items():
-        if named_in(request.language.name, request.code, name):
+        if request.language.mentions(request.code, name):
             variables[name] = f"{scratch.inputs}/{name}.txt"
             with open(variables[name], "wb") as held:
                 held.write(value.encode(errors="replace"))
@@ -47,4 +40,4 @@ def provide_file(gate: ReadGate, path: str, request: Request, scratch: Scratch) 
         for name, value in values.items()
         if len(value) * 4 < _LARGEST_VARIABLE and "\0" not in value
     }
-    return Provided(fits, variables)
+    return fits, variables

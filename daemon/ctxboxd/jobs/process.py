@@ -13,9 +13,10 @@ from typing import Protocol
 import trio
 from msgspec import Struct
 
-from ctxboxd.errors import Refusal
 from ctxboxd.launcher.command import isolated_python
 from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, Ending, Spec, pack, unpack
+from ctxboxd.sandbox.scratch import Captured
+from ctxboxd.support.errors import Refusal
 
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS = 5
@@ -28,12 +29,10 @@ class Sink(Protocol):
 class MemorySink:
     """Keeps the start of a stream."""
 
-    def __init__(self, limit: int = 1 << 18) -> None:
-        self._limit = limit
-        self.data = b""
+    data = b""
 
     async def write(self, data: bytes) -> None:
-        self.data += data[: self._limit - len(self.data)]
+        self.data += data[: _PIPE_BYTES - len(self.data)]
 
     @property
     def text(self) -> str:
@@ -48,7 +47,7 @@ class Outcome(Struct, frozen=True):
 
 
 class Process:
-    """A started job. Whoever holds one must call `close`, which ends its whole tree."""
+    """A started sandbox. Whoever holds one must call `close`, which ends its whole tree."""
 
     def __init__(self, control: socket.socket, stdout: int, stderr: int) -> None:
         self._control = trio.socket.from_stdlib_socket(control)
@@ -88,6 +87,7 @@ class Process:
     async def close(self) -> None:
         with trio.CancelScope(shield=True):
             await self._end()
+        self._gone = True
         self._control.close()
         for stream in self._streams:
             stream.close()
@@ -115,8 +115,11 @@ async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
 
 
 class Launcher:
+    """The daemon's handle on the launcher process, which is started again if it dies."""
+
     def __init__(self, cgroups: str) -> None:
-        self._cgroups = cgroups
+        # The folder in which jobs get their cgroups, or "" where none is delegated.
+        self.cgroups = cgroups
         self._link: trio.socket.SocketType | None = None
         self._process: trio.Process | None = None
         self._turn = trio.Lock()
@@ -133,7 +136,7 @@ class Launcher:
             on_error.pop_all()
         process = Process(control, stdout, stderr)
         try:
-            await process.send(pack(spec._replace(cgroups=self._cgroups)))
+            await process.send(pack(spec._replace(cgroups=self.cgroups)))
         except BaseException as error:
             await process.close()
             if isinstance(error, trio.BrokenResourceError):
@@ -143,8 +146,8 @@ class Launcher:
             raise
         return process
 
-    async def capture(self, spec: Spec, seconds: float = 20) -> tuple[int, str, str]:
-        """Run one of ctxbox's own short commands; its exit code, stdout and stderr."""
+    async def capture(self, spec: Spec, seconds: float) -> Captured:
+        """Runs one of ctxbox's own short commands to its end."""
         stdout, stderr = MemorySink(), MemorySink()
         process = await self.start(spec)
         try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import trio
 
 from ctxboxd.config.schema import Limits
-from ctxboxd.errors import Refusal
+from ctxboxd.support.errors import Refusal
 
 
 class _Ticket(NamedTuple):
@@ -22,6 +22,8 @@ def spare_places(places: int) -> int:
 
 
 class JobQueue:
+    """The jobs that hold a place or wait for one. Projects are told apart by their keys."""
+
     def __init__(self) -> None:
         self._running: Counter[str] = Counter()
         self._waiting: list[_Ticket] = []
@@ -39,7 +41,7 @@ class JobQueue:
 
     @asynccontextmanager
     async def place(self, project: str, limits: Limits) -> AsyncIterator[bool]:
-        """Gives whether the job had to wait."""
+        """Holds a place, and gives whether the job had to wait for it."""
         self._places = limits.running_jobs
         ticket = _Ticket(project, trio.Event())
         self._waiting.append(ticket)

@@ -1,65 +1,97 @@
-"""Interpreters that already wait inside their sandbox. Each serves one job, and only in the world it was made for."""
+"""Interpreters that already wait inside their sandbox, so that a job needn't wait for one to start."""
 
 import logging
 import socket
 import threading
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import trio
+from msgspec.structs import asdict, replace
 
-from ctxboxd.chores import contained
-from ctxboxd.errors import Refusal
-from ctxboxd.jobs.process import Process
+from ctxboxd.changes.guard import Guard
+from ctxboxd.jobs.prepare import Request, Setup
+from ctxboxd.jobs.process import Launcher, Process
+from ctxboxd.launcher.spec import GATE_FD, Spec
 from ctxboxd.sandbox.plan import Scratch
+from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.support.chores import contained
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import inode_of, stamp
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 300
-_START_SECONDS = 10
-# A workspace, a language, and `Request.plain`.
+_IDLE_SECONDS, _START_SECONDS = 300, 10
+_BURST_SECONDS, _REPLY_SECONDS = 0.05, 0.004
+# A workspace, a language, and `Request.is_plain`. Each has at most one standby.
 Slot = tuple[str, str, bool]
 
 
+def _slot(request: Request) -> Slot:
+    return request.scope.workspace.root, request.language.name, request.is_plain
+
+
+def _waiting_variables(setup: Setup) -> dict[str, str]:
+    """There are none if the job needs something of its own from the start, or a wrapper must run each time."""
+    needs_own_start = setup.request.path or setup.hosts or not setup.cwd.startswith("/")
+    if needs_own_start or not setup.backend.confines or not setup.runtime.is_binary:
+        return {}
+    return setup.request.language.standby_variables(setup.runtime, setup.env)
+
+
+def _start_conditions(setup: Setup) -> list[object]:
+    """All that goes into starting an interpreter. A job gets a standby only if none of it has changed."""
+    plan, scope = setup.plan, setup.request.scope
+    read = setup.request.language.read_at_start(setup.runtime, setup.env, setup.cwd)
+    stamps = [*map(stamp, (setup.runtime.program, *read, *setup.backend.listed_folders(plan)))]
+    # A folder that was deleted and made again is another folder to a process that is already in it.
+    inodes = [*map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))]
+    all_but_the_request = asdict(setup) | {"request": None}
+    argv = setup.launch_in(Scratch("/scratch")).argv
+    return [all_but_the_request, scope.config.policy, scope.settings.limits, argv, stamps, inodes]
+
+
+@dataclass
 class Standby:
-    def __init__(self, process: Process, gate: socket.socket, scratch: Scratch, world: object) -> None:
-        self.process = process
-        self.scratch = scratch
-        # Everything that went into it. A job gets it only if the same would go into a new one.
-        self.world = world
-        self.is_taken = False
-        # What its own start did to protected files, for the reply of the job that follows.
-        self.notes: list[str] = []
-        self._gate = gate
-        self.waiting = trio.CancelScope()
+    """One waiting interpreter. It serves one job, which must then close it."""
+
+    process: Process
+    # The interpreter says here that it is ready, and reads its script when it hears back.
+    gate: socket.socket
+    scratch: Scratch
+    conditions: list[object]
+    is_taken: bool = False
+    # What its own start did to protected files, for the reply of the job that follows.
+    notes: list[str] = field(default_factory=list)
+    waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
 
     async def is_ready(self) -> bool:
         with trio.move_on_after(_START_SECONDS), suppress(OSError):
-            await trio.lowlevel.wait_readable(self._gate)
-            return bool(self._gate.recv(1))
+            await trio.lowlevel.wait_readable(self.gate)
+            return bool(self.gate.recv(1))
         return False
 
-    def release(self) -> None:
-        """Lets it read the script."""
+    async def release(self) -> Process:
         with suppress(OSError):
-            self._gate.send(b"\n")
+            self.gate.send(b"\n")
+        return self.process
 
-    def close_gate(self) -> None:
-        trio.lowlevel.notify_closing(self._gate)
-        self._gate.close()
-
-
-Make = Callable[[], Awaitable[Standby]]
-# Compares the protected files once a standby has been stopped or ended.
-Settle = Callable[[Standby], Awaitable[None]]
+    async def close(self) -> None:
+        await self.process.close()
+        trio.lowlevel.notify_closing(self.gate)
+        self.gate.close()
 
 
 class Standbys:
-    def __init__(self) -> None:
+    """Starts a standby after each job that could have used one, and keeps it until a job takes it."""
+
+    def __init__(self, launcher: Launcher, scratch: ScratchFolders) -> None:
+        self._launcher, self._scratch = launcher, scratch
         # Oldest first.
         self._ready: dict[Slot, Standby] = {}
         self._starting: set[Slot] = set()
         self._lock = threading.Lock()
+        self._last_job_ended = 0.0
         self._nursery: trio.Nursery | None = None
         self._token = trio.lowlevel.current_trio_token()
 
@@ -70,37 +102,69 @@ class Standbys:
         async with trio.open_nursery() as self._nursery:
             await trio.sleep_forever()
 
-    def take(self, slot: Slot, world: object) -> Standby | None:
-        """From any thread. One that doesn't fit is ended. Whoever gets one must close its process and gate."""
-        with self._lock:
-            if (standby := self._ready.pop(slot, None)) is None:
-                return None
-            standby.is_taken = standby.world == world and not standby.process.has_ended()
-        self._token.run_sync_soon(standby.waiting.cancel)
-        return standby if standby.is_taken else None
+    def take(self, setup: Setup) -> Standby | None:
+        """Call this from a thread. A standby that no longer fits is ended."""
+        return (
+            self._remove(_slot(setup.request), _start_conditions(setup))
+            if _waiting_variables(setup)
+            else None
+        )
 
     def discard_all(self) -> None:
         for slot in list(self._ready):
-            self.take(slot, None)
+            self._remove(slot)
 
-    def replenish(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
-        if self._nursery and most and slot not in self._ready and slot not in self._starting:
+    def job_started(self, setup: Setup) -> None:
+        """In a burst the next call is on its way. Otherwise a new start would only slow this one."""
+        if trio.current_time() - self._last_job_ended < _BURST_SECONDS:
+            self._replenish(setup, delay=0)
+
+    def job_ended(self, setup: Setup) -> None:
+        self._last_job_ended = trio.current_time()
+        self._replenish(setup, delay=_REPLY_SECONDS)
+
+    def _remove(self, slot: Slot, conditions: list[object] | None = None) -> Standby | None:
+        with self._lock:
+            if (standby := self._ready.pop(slot, None)) is None:
+                return None
+            standby.is_taken = standby.conditions == conditions and not standby.process.has_ended()
+        self._token.run_sync_soon(standby.waiting.cancel)
+        return standby if standby.is_taken else None
+
+    def _replenish(self, setup: Setup, delay: float) -> None:
+        slot = _slot(setup.request)
+        is_wanted = setup.request.scope.settings.limits.standbys and _waiting_variables(setup)
+        if self._nursery and is_wanted and slot not in self._ready and slot not in self._starting:
             self._starting.add(slot)
-            self._nursery.start_soon(contained, self._keep, slot, most, make, settle)
+            blank = replace(setup, request=replace(setup.request, code=""))
+            self._nursery.start_soon(contained, self._keep, slot, blank, delay)
 
-    async def _keep(self, slot: Slot, most: int, make: Make, settle: Settle) -> None:
+    async def _start(self, setup: Setup) -> tuple[Standby, Guard]:
+        def prepare() -> tuple[Scratch, Spec, list[object], Guard]:
+            with self._scratch.new() as scratch:
+                spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup))
+                return scratch, spec, _start_conditions(setup), setup.guard()
+
+        scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
+        gate, far_gate = socket.socketpair()
+        with far_gate, trio.CancelScope(shield=True):
+            process = await self._launcher.start(spec, {GATE_FD: far_gate.fileno()})
+        return Standby(process, gate, scratch, conditions), guard
+
+    async def _keep(self, slot: Slot, setup: Setup, delay: float) -> None:
         try:
-            standby = await make()
+            await trio.sleep(delay)
+            standby, guard = await self._start(setup)
         except (Refusal, OSError) as error:
-            log.warning("no standby for %s: %s", slot[1], error)
+            log.warning("no standby for %s: %s", setup.request.language.name, error)
             return
         finally:
             self._starting.discard(slot)
         with self._lock:
             self._ready[slot] = standby
-            surplus = list(self._ready)[:-most]
+            surplus = list(self._ready)[: -setup.request.scope.settings.limits.standbys]
         for oldest in surplus:
-            self.take(oldest, None)
+            self._remove(oldest)
         is_settled = False
         try:
             with (
@@ -111,7 +175,8 @@ class Standbys:
                 if await standby.is_ready() and not standby.is_taken:
                     # An interpreter's start can run the project's code, which must not go on unwatched.
                     await standby.process.freeze()
-                    await settle(standby)
+                    with suppress(OSError):
+                        standby.notes += await trio.to_thread.run_sync(guard.settle)
                     is_settled = True
                     await trio.sleep_forever()
         finally:
@@ -119,8 +184,7 @@ class Standbys:
                 if self._ready.get(slot) is standby:
                     del self._ready[slot]
             if not standby.is_taken:
-                await standby.process.close()
-                standby.close_gate()
+                await standby.close()
                 if not is_settled:
-                    with trio.CancelScope(shield=True):
-                        await settle(standby)
+                    with trio.CancelScope(shield=True), suppress(OSError):
+                        await trio.to_thread.run_sync(guard.settle)

@@ -5,28 +5,31 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.errors import Refusal, first_cause
 from ctxboxd.knowledge import store, writer
 from ctxboxd.knowledge.changes import changes_for
 from ctxboxd.knowledge.hits import Found
 from ctxboxd.knowledge.reader import MOST_SEARCHES, Reader
 from ctxboxd.knowledge.scanning import Scan, scan
-from ctxboxd.knowledge.semantic import Engines, Meaning
+from ctxboxd.knowledge.semantic import ModelWorkers, SemanticSearch
 from ctxboxd.knowledge.store import Damaged, Source
 from ctxboxd.knowledge.writer import File
-from ctxboxd.watching import FolderWatcher
+from ctxboxd.support.errors import Refusal, first_cause
+from ctxboxd.support.watching import FolderWatcher
 from ctxboxd.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
 _BATCH_SECONDS = 600
 _TIDY_SECONDS = 1.0
+# How long a call waits for changes that are known but not yet indexed.
+_PATIENCE_SECONDS = 1.0
 _MOST_UNCOMPARED_SECONDS = 5
 
 T = TypeVar("T")
@@ -34,10 +37,12 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class Permission(NamedTuple):
-    """What the rules allow at this moment."""
+    """What one caller's rules allow at this moment."""
 
     gate: ReadGate
     most_bytes: int
+    # Reads that caller's rules again, for work that goes on after the call. Call it from a thread.
+    renewed: Callable[[], "Permission"]
 
 
 class Synced(NamedTuple):
@@ -48,11 +53,15 @@ class Synced(NamedTuple):
 
 
 class KnowledgeBase:
-    def __init__(self, folder: str, workers: WorkerPool, engines: Engines) -> None:
+    """One project's index. Calls search and add to it, and `run` takes in the files that change."""
+
+    def __init__(
+        self, folder: str, workers: WorkerPool, model_workers: ModelWorkers, allowed: Permission
+    ) -> None:
         self.path = f"{folder}/{store.FILE_NAME}"
         self.reader = Reader(self.path)
-        # Blocks. Set on each call, so that background work follows the latest caller's rules.
-        self.permission: Callable[[], Permission] | None = None
+        # Background work follows the rules of the latest caller.
+        self._allowed = allowed
         # Warnings for the next reply, each once.
         self.notes: dict[str, None] = {}
         # How often the store has been set aside.
@@ -61,7 +70,7 @@ class KnowledgeBase:
         self._searching = trio.CapacityLimiter(MOST_SEARCHES)
         self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
         self._workers = workers
-        self.meaning = Meaning(self.path, engines)
+        self.semantic = SemanticSearch(self.path, model_workers)
         self._turns: dict[str, trio.Lock] = {}
         self._scans: dict[str, Scan] = {}
         self._stale: set[str] = set()
@@ -69,17 +78,22 @@ class KnowledgeBase:
         # The warning about the last refresh, if that failed. The next search then tries again.
         self._behind: str | None = None
         self._wake, self._fresh = trio.Event(), trio.Event()
-        self._gate_seen: ReadGate | None = None
         # Without a watcher, a search compares the files first, but not again before this time.
         self._next_comparison = 0.0
         self._long_jobs = 0
 
     async def search(
-        self, queries: list[str], source: str | None, limit: int, gate: ReadGate
-    ) -> tuple[list[Found], set[str]]:
-        return await trio.to_thread.run_sync(
-            self.reader.search, queries, source, limit, gate, self.meaning.rerank, limiter=self._searching
-        )
+        self, queries: list[str], source: str | None, limit: int, allowed: Permission
+    ) -> tuple[list[Found], bool]:
+        """Gives the hits, and whether all known changes had been taken in."""
+        look = partial(self.reader.search, queries, source, limit, allowed.gate, self.semantic.rerank)
+        is_fresh = await self.freshen(allowed)
+        found, stale = await trio.to_thread.run_sync(look, limiter=self._searching)
+        if stale:
+            self._mark_stale(stale)
+            if is_fresh := await self.freshen(allowed, _PATIENCE_SECONDS if is_fresh else 0):
+                found, _ = await trio.to_thread.run_sync(look, limiter=self._searching)
+        return found, is_fresh
 
     async def _write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T:
         return await self._workers.run(function, self.path, *arguments, owner=self.path)
@@ -104,6 +118,7 @@ class KnowledgeBase:
         await self._changed(relist=True)
 
     async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
+        self._follow(allowed)
         async with self._turn(source.name):
             try:
                 return await self._sync(source, allowed, report)
@@ -121,7 +136,7 @@ class KnowledgeBase:
             lambda: (
                 self.reader.sources(source.name),
                 self.reader.documents(source.name),
-                scan(source, *allowed),
+                scan(source, allowed.gate, allowed.most_bytes),
             ),
             abandon_on_cancel=True,
         )
@@ -135,7 +150,9 @@ class KnowledgeBase:
             for batch in batches:
                 report(f"indexed {done:,} of {changes.file_count:,} files")
                 with trio.move_on_after(_BATCH_SECONDS) as deadline:
-                    count = await self._write(writer.put_files, as_of, batch, gone, *allowed)
+                    count = await self._write(
+                        writer.put_files, as_of, batch, gone, allowed.gate, allowed.most_bytes
+                    )
                 if deadline.cancelled_caught:
                     raise Refusal(
                         f"Reading the files of {source.name} took too long. Exclude the large ones."
@@ -157,7 +174,7 @@ class KnowledgeBase:
 
     @contextmanager
     def _long_work(self) -> Iterator[None]:
-        """Searches don't wait for this."""
+        """Marks work so long that searches don't wait for it."""
         self._long_jobs += 1
         self._fresh.set()
         try:
@@ -171,7 +188,7 @@ class KnowledgeBase:
             self._scans = {name: found for name, found in self._scans.items() if name in listed}
             self._rewatch()
         self._wake.set()
-        self.meaning.wake()
+        self.semantic.wake()
 
     def _write_list(self) -> set[str]:
         on_disk = [source for source in self.reader.sources() if source.is_on_disk]
@@ -179,7 +196,7 @@ class KnowledgeBase:
         return {source.name for source in on_disk}
 
     async def recover(self, error: BaseException, generation: int) -> bool:
-        """Whether work that began at `generation` and failed has a new store to try again on.
+        """Says whether work that began at `generation` and failed has a new store to try again on.
 
         Of several calls that meet the same damage, one acts, and the rest may fail in any way meanwhile.
         """
@@ -199,7 +216,7 @@ class KnowledgeBase:
         )
         log.warning("%s", note)
         self.notes[f"warning: {note}"] = None
-        self.mark_stale()
+        self._mark_stale()
 
     def _rewatch(self) -> None:
         self._watcher.watch(folder for found in self._scans.values() for folder in found.folders)
@@ -207,10 +224,10 @@ class KnowledgeBase:
     async def _files_changed(self, paths: set[str]) -> None:
         for name, found in self._scans.items():
             if any(map(found.is_affected_by, paths)):
-                self.mark_stale({name})
+                self._mark_stale({name})
 
     def _watch_changed(self) -> None:
-        self.mark_stale(set(self._scans))  # Something may have changed between the scan and the watch.
+        self._mark_stale(set(self._scans))  # Something may have changed between the scan and the watch.
         if self.watch_warning:
             self.notes[self.watch_warning] = None
 
@@ -221,19 +238,23 @@ class KnowledgeBase:
             "On Linux, raise fs.inotify.max_user_watches and max_user_instances."
         )
 
-    def mark_stale(self, names: set[str] | None = None) -> None:
+    def _mark_stale(self, names: set[str] | None = None) -> None:
         self._everything_stale |= names is None
         self._stale |= names or set()
         if self._fresh.is_set():
             self._fresh = trio.Event()
         self._wake.set()
 
-    async def freshen(self, gate: ReadGate, seconds: float) -> bool:
-        """Waits a little for known changes to be taken in. Whether they all were."""
-        unwatched = self._watcher.problem and time.monotonic() > self._next_comparison
-        if (self._gate_seen is not None and gate != self._gate_seen) or unwatched or self._behind:
-            self.mark_stale()
-        self._gate_seen = gate
+    def _follow(self, allowed: Permission) -> None:
+        if allowed.gate != self._allowed.gate:
+            self._mark_stale()
+        self._allowed = allowed
+
+    async def freshen(self, allowed: Permission, seconds: float = _PATIENCE_SECONDS) -> bool:
+        """Waits a little for known changes to be taken in, and says whether they all were."""
+        self._follow(allowed)
+        if self._behind or (self._watcher.problem and time.monotonic() > self._next_comparison):
+            self._mark_stale()
         with trio.move_on_after(0 if self._long_jobs else seconds):
             await self._fresh.wait()
         return self._fresh.is_set() and not self._long_jobs
@@ -241,7 +262,7 @@ class KnowledgeBase:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watcher.run)
-            nursery.start_soon(self.meaning.run)
+            nursery.start_soon(self.semantic.run)
             while True:
                 self._wake, generation = trio.Event(), self.generation
                 try:
@@ -274,10 +295,10 @@ class KnowledgeBase:
         while self._everything_stale or self._stale:
             names, everything = self._stale, self._everything_stale
             self._stale, self._everything_stale = set(), False
-            if self.permission is None or not await trio.to_thread.run_sync(self.reader.exists):
+            if not await trio.to_thread.run_sync(self.reader.exists):
                 self._behind = None
                 break
-            allowed = await trio.to_thread.run_sync(self.permission)
+            allowed = await trio.to_thread.run_sync(self._allowed.renewed)
             for source in await trio.to_thread.run_sync(self.reader.sources):
                 if source.is_on_disk and (everything or source.name in names):
                     await self._refresh_source(source.name, allowed)
@@ -294,4 +315,4 @@ class KnowledgeBase:
             if current and current[0].is_on_disk:
                 synced = await self._sync(current[0], allowed, lambda _: None)
                 if synced.changed or synced.removed:
-                    self.meaning.wake()
+                    self.semantic.wake()

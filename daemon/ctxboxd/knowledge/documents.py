@@ -9,9 +9,9 @@ import apsw
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.stream import Block, Stream, to_blocks
-from ctxboxd.digest.text import counted
-from ctxboxd.errors import Refusal
 from ctxboxd.knowledge import store
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import counted
 from ctxboxd.workers.patterns import read_streams
 
 _CHUNKS_A_BLOCK = 128

@@ -6,8 +6,8 @@ import re
 import unicodedata
 from typing import Literal, NamedTuple
 
-from ctxboxd.decoding import decode, is_binary
-from ctxboxd.errors import Refusal
+from ctxboxd.support.decoding import decode, is_binary
+from ctxboxd.support.errors import Refusal
 
 Format = Literal["markdown", "rst", "json", "code", "text", "html"]
 

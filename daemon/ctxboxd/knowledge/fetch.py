@@ -11,9 +11,9 @@ import httpx
 import trio
 
 from ctxbox import __version__
-from ctxboxd.errors import BadArguments, Refusal
-from ctxboxd.network import Resolver, proxy_for, resolve
 from ctxboxd.policy.addresses import Kind, kind_of, kind_of_name
+from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.support.network import Resolver, proxy_for, resolve
 
 _SECONDS = 60
 _HEADERS = {

@@ -8,7 +8,7 @@ import msgspec
 
 from ctxboxd.digest.hints import Reader
 from ctxboxd.digest.terms import pattern_of
-from ctxboxd.digest.text import clean, head, printable, shorten, size_of
+from ctxboxd.support.text import clean, head, printable, shorten, size_of
 
 _WIDEST, _NARROWEST = 1000, 60
 _FOOTERS = {

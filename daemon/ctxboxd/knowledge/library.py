@@ -2,24 +2,30 @@
 
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
-from ctxboxd.chores import contained, kept_going
+from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.support.chores import contained, kept_going
+from ctxboxd.support.errors import first_cause
 from ctxboxd.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase
+    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+
+T = TypeVar("T")
 
 _MOST_OPEN = 16
 
 
 class Library:
-    def __init__(self, models_dir: str) -> None:
-        self._models_dir = models_dir
+    """Opens a project's knowledge base for each call, and keeps the recent ones open."""
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
         self._embedding = WorkerPool(1, niceness=19)
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
         self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
@@ -27,7 +33,6 @@ class Library:
         self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
         self._in_use: list[str] = []
         self._nursery: trio.Nursery | None = None
-        self._loaded = False
 
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
@@ -35,15 +40,38 @@ class Library:
                 self._nursery.start_soon(kept_going, pool.retire_idle)
             await trio.sleep_forever()
 
-    async def load(self) -> None:
-        if not self._loaded:
-            for module in ("base", "documents"):
-                await trio.to_thread.run_sync(importlib.import_module, f"ctxboxd.knowledge.{module}")
-            self._loaded = True
+    async def use(
+        self, scope: Scope, work: Callable[["KnowledgeBase", "Permission"], Awaitable[T]]
+    ) -> tuple[T, list[str]]:
+        """Gives what `work` returns, and the base's warnings. A damaged store is replaced, and `work` done again."""
+        allowed = await trio.to_thread.run_sync(self._permission, scope)
+        with self._opened(scope.data, allowed) as base:
+            model = scope.settings.search.model
+            # A folder becomes an absolute path; anything else is a name on Hugging Face.
+            is_folder = model and model.startswith(("/", "~", "."))
+            base.semantic.use(
+                scope.absolute_path(model, ".") if model and is_folder else model, scope.caller.env
+            )
+            generation = base.generation
+            try:
+                result = await work(base, allowed)
+            except Exception as error:
+                if not await base.recover(first_cause(error), generation):
+                    raise
+                result = await work(base, allowed)
+            return result, base.take_notes()
+
+    def _permission(self, scope: Scope) -> "Permission":
+        """It runs in a thread, so this is also where the slow imports are made."""
+        importlib.import_module("ctxboxd.knowledge.documents")
+        from ctxboxd.knowledge.base import Permission
+
+        gate, most_bytes = self._scopes.read_gate(scope), scope.settings.limits.indexed_file_bytes
+        return Permission(gate, most_bytes, lambda: self._permission(self._scopes.resolve(scope.caller)))
 
     @staticmethod
     def source_names(folder: str) -> list[str]:
-        """Blocks. A store that can't be read has none."""
+        """Call this from a thread. A store that can't be read has none."""
         if not os.path.exists(f"{folder}/knowledge.db"):
             return []
         from ctxboxd.knowledge.store import read_names
@@ -51,15 +79,17 @@ class Library:
         return read_names(f"{folder}/knowledge.db")
 
     @contextmanager
-    def opened(self, folder: str) -> Iterator["KnowledgeBase"]:
-        """After `load`."""
+    def _opened(self, folder: str, allowed: "Permission") -> Iterator["KnowledgeBase"]:
         from ctxboxd.knowledge.base import KnowledgeBase
-        from ctxboxd.knowledge.semantic import Engines
+        from ctxboxd.knowledge.semantic import ModelWorkers
 
         assert self._nursery is not None
         if folder not in self._open:
-            engines = Engines(self._embedding, self._querying, self._models_dir)
-            self._open[folder] = KnowledgeBase(folder, self._workers, engines), trio.CancelScope()
+            model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
+            self._open[folder] = (
+                KnowledgeBase(folder, self._workers, model_workers, allowed),
+                trio.CancelScope(),
+            )
             self._nursery.start_soon(contained, self._keep, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)

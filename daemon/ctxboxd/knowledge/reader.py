@@ -10,13 +10,13 @@ from typing import NamedTuple
 import apsw
 
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.digest.text import counted, human_size
-from ctxboxd.errors import Refusal
 from ctxboxd.knowledge import store
 from ctxboxd.knowledge.hits import Answer, Found, Hit
 from ctxboxd.knowledge.scanning import file_stamp
 from ctxboxd.knowledge.search import Ranking, Scores, Searcher
 from ctxboxd.knowledge.store import Source
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import counted, human_size
 
 # Of one project at once, and so the connections that are kept open.
 MOST_SEARCHES = 2

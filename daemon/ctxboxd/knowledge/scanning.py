@@ -9,10 +9,10 @@ from functools import lru_cache
 from pathspec import GitIgnoreSpec
 
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.files import is_within, parents, read_text_or_empty
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.writer import File
 from ctxboxd.project.git import find_checkout
+from ctxboxd.support.files import is_within, parents, read_text_or_empty
 
 _NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
 # (the folder that the patterns start from, the patterns), outermost first

@@ -1,9 +1,8 @@
 """Search by meaning, as the daemon sees it: background embedding, and fusing its scores with the lexical ones."""
 
 import hashlib
-import importlib.util
+import importlib
 import os
-import sys
 import time
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -11,16 +10,13 @@ from typing import Any, NamedTuple
 import apsw
 import trio
 
-from ctxboxd.digest.text import human_size
-from ctxboxd.errors import Refusal
-from ctxboxd.files import stamp
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.search import Ranking, Scores
-from ctxboxd.knowledge.store import set_aside, uri
+from ctxboxd.knowledge.vector_files import MODEL_FILES, obtain_model, open_vectors, set_aside_if_damaged
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import stamp
+from ctxboxd.support.text import human_size
 from ctxboxd.workers.pool import WorkerPool
-
-MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
-Similarities = dict[int, float]
 
 _WEIGHT, _WEIGHT_BESIDE_NAMES = 0.55, 0.3
 # Something is always nearest. Below this, a chunk with none of the query's words is no hit.
@@ -30,57 +26,12 @@ _QUERY_SECONDS = 10
 _DOWNLOAD_VARIABLES = ("HF_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 
 
-class Engines(NamedTuple):
+class ModelWorkers(NamedTuple):
     """One worker embeds at the lowest priority, and another answers queries."""
 
     embedding: WorkerPool
     querying: WorkerPool
     models_dir: str
-
-
-def open_vectors(store: str, vectors: str) -> apsw.Connection:
-    db = apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI)
-    db.set_busy_timeout(30_000)
-    db.pragma("journal_mode", "wal")
-    db.pragma("synchronous", "normal")
-    db.execute("CREATE TABLE IF NOT EXISTS vectors (digest INTEGER PRIMARY KEY, vector BLOB NOT NULL)")
-    db.execute("ATTACH ? AS store", (uri(store, "mode=rw"),))
-    return db
-
-
-def set_aside_if_damaged(vectors: str) -> None:
-    """Runs in a worker. The vectors are then made again."""
-    try:
-        with closing(apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE)) as db:
-            if db.execute("PRAGMA quick_check(1)").get == "ok":
-                return
-    except (apsw.CorruptError, apsw.NotADBError):
-        pass
-    except apsw.Error:
-        return
-    print(f"damaged vectors were set aside as {set_aside(vectors)}", file=sys.stderr)
-
-
-def obtain_model(name: str, cache: str, env: dict[str, str]) -> str:
-    """Runs in a worker. The model's folder; once downloaded, the network isn't used again."""
-    if not all(map(importlib.util.find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
-        raise Refusal('the extra is not installed; in the ctxbox checkout, run pip install ".[semantic]"')
-    if name.startswith("/"):
-        if missing := [file for file in MODEL_FILES if not os.path.isfile(f"{name}/{file}")]:
-            raise Refusal(f"{name} has no {missing[0]}; correct search.model")
-        return name
-    os.environ.update(env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"})
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        found = [try_to_load_from_cache(name, file, cache_dir=cache) for file in MODEL_FILES]
-        if not all(isinstance(path, str) for path in found):
-            found = [hf_hub_download(name, file, cache_dir=cache) for file in MODEL_FILES]
-    except Exception as error:  # The library has many kinds, and all mean the same here.
-        raise Refusal(
-            f"{name} can't be downloaded ({' '.join(str(error).split())[:200]}); check search.model"
-        ) from None
-    return os.path.dirname(str(found[0]))
 
 
 def in_worker(function: str, *arguments: Any) -> Any:
@@ -96,7 +47,7 @@ def _holds_a_name(query: str) -> bool:
     return has_humps or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
 
 
-def fuse(query: str, lexical: Scores, similar: Similarities) -> Scores:
+def fuse(query: str, lexical: Scores, similar: Scores) -> Scores:
     similar = {
         chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _LEAST_SIMILAR
     }
@@ -122,12 +73,12 @@ def _size_below(folder: str) -> int:
     return 0
 
 
-class Meaning:
-    """One store's vectors for the model that its settings name."""
+class SemanticSearch:
+    """Keeps one store's chunks embedded by the model that the settings name, and ranks hits with them."""
 
-    def __init__(self, store: str, engines: Engines) -> None:
+    def __init__(self, store: str, model_workers: ModelWorkers) -> None:
         self._store = store
-        self._engines = engines
+        self._workers = model_workers
         self._env: dict[str, str] = {}
         self.model: str | None = None
         self.problem: str | None = None
@@ -169,9 +120,9 @@ class Meaning:
         self.problem, self._ready, self._failed_at = str(error), None, time.monotonic()
 
     async def _embed(self, model: str) -> None:
-        workers, ready = self._engines.embedding, self._ready
+        workers, ready = self._workers.embedding, self._ready
         if ready is None:
-            folder = await workers.run(obtain_model, model, self._engines.models_dir, self._env)
+            folder = await workers.run(obtain_model, model, self._workers.models_dir, self._env)
             version = await trio.to_thread.run_sync(stamp, f"{folder}/{MODEL_FILES[1]}")
             name = hashlib.sha256(repr((folder, version and version[1:3])).encode()).hexdigest()[:12]
             ready = folder, f"{os.path.dirname(self._store)}/vectors-{name}.db"
@@ -182,14 +133,14 @@ class Meaning:
             self._ready = ready
 
     def rerank(self, query: str, ranking: Ranking, documents: list[int] | None) -> Scores:
-        """Blocks. If the model fails, the search is lexical."""
+        """Call this from a thread. If the model fails, the search is lexical."""
         if (ready := self._ready) is None or ranking.is_literal:
             return ranking.scores
 
         async def ask() -> Any:
             arguments = (self._store, ready[1], ready[0], query[:2000], list(ranking.scores), documents)
             with trio.move_on_after(_QUERY_SECONDS):
-                return await self._engines.querying.run(in_worker, "similarities", *arguments)
+                return await self._workers.querying.run(in_worker, "similarities", *arguments)
             return None
 
         try:
@@ -199,13 +150,13 @@ class Meaning:
             return ranking.scores
 
     def status(self) -> str | None:
-        """Blocks."""
+        """How far embedding has come. Call this from a thread."""
         if self.model is None or self.problem:
             return self.problem and f"warning: search is lexical, because {self.problem}"
         if (ready := self._ready) is None:
             if not os.path.exists(self._store):
                 return f"{self.model}: nothing to embed yet"
-            downloaded = _size_below(f"{self._engines.models_dir}/models--{self.model.replace('/', '--')}")
+            downloaded = _size_below(f"{self._workers.models_dir}/models--{self.model.replace('/', '--')}")
             so_far = f", {human_size(downloaded)} so far" if downloaded else ""
             return f"{self.model}: getting the model{so_far}"
         with suppress(apsw.Error), closing(open_vectors(self._store, ready[1])) as db:

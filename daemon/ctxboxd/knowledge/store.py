@@ -10,8 +10,8 @@ import apsw
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import damaged_name, read_small, write_atomically
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
 FORMAT = 1
 FILE_NAME = "knowledge.db"

@@ -14,8 +14,8 @@ import onnxruntime
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ctxboxd.errors import Refusal
-from ctxboxd.knowledge.semantic import MODEL_FILES, Similarities, open_vectors
+from ctxboxd.knowledge.vector_files import MODEL_FILES, open_vectors
+from ctxboxd.support.errors import Refusal
 
 _MOST_TOKENS = 256
 _BATCH = 16
@@ -140,7 +140,7 @@ def _matrix(store: str, vectors: str, _inodes: tuple[int, int]) -> _Matrix:
 
 def similarities(
     store: str, vectors: str, folder: str, query: str, also: list[int], documents: list[int] | None
-) -> Similarities | None:
+) -> dict[int, float] | None:
     """The nearest chunks and those in `also`. None if the model can't judge this query, or vectors are missing."""
     model = _model(folder)
     if not model.understands(query):

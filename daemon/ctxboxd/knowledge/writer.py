@@ -11,12 +11,12 @@ import apsw
 import msgspec
 
 from ctxboxd.config.gate import ReadGate
-from ctxboxd.errors import Refusal
 from ctxboxd.knowledge import store
 from ctxboxd.knowledge.chunking import Chunk, chunks
 from ctxboxd.knowledge.extract import Text, Unreadable, extract
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.words import for_index, segmented
+from ctxboxd.support.errors import Refusal
 
 
 class File(NamedTuple):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from os.path import join, normpath
 from typing import NamedTuple
 
-from ctxboxd.files import is_within, within_any
 from ctxboxd.policy.shell import Analysis, Command
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
+from ctxboxd.support.files import is_within, within_any
 
 SELF_WIDENING = "only the user may grant or trust, from a terminal"
 _SYSTEM = (
@@ -74,7 +74,8 @@ def widens_sandbox(command: Command) -> bool:
         texts = texts[texts.index("-m") + 1 :]
     subcommand = next((text for text in texts[1:] if not text.startswith("-")), "")
     asks_help = "--help" in texts or "-h" in texts
-    return texts[0] in ("ctxbox", "ctxboxd.consent") and subcommand in ("grant", "trust") and not asks_help
+    is_ours = texts[0] == "ctxbox" or texts[0].startswith("ctxboxd.")
+    return is_ours and subcommand in ("grant", "trust") and not asks_help
 
 
 def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str, str]]:

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ctxboxd.errors import Refusal
+from ctxboxd.languages.language import Language
+from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.policy.dangers import Places, dangers, shown
 from ctxboxd.policy.paths import PathRule, path_rules
 from ctxboxd.policy.rules import CommandRules, Effect, Rule, Source, domain_matches, parse_rule
 from ctxboxd.policy.shell import Analysis, Command, analyse
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
+from ctxboxd.support.errors import Refusal
 
 BUILT_IN = "ctxbox's built-in rules"
 _GIT_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
@@ -62,6 +64,8 @@ def _not_allowed(subject: str, rule: str) -> Decision:
 
 
 class Policy:
+    """The rules in force for a workspace. It judges scripts, paths and hosts, and does no I/O."""
+
     def __init__(self, sources: Iterable[Source], workspaces: tuple[str, ...], home: str) -> None:
         """`workspaces` are the project's checkouts in play, the current one first."""
         self._places = Places(home, workspaces[0])
@@ -94,34 +98,38 @@ class Policy:
     def _named(self, effect: Effect, tool: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.effect == effect and rule.tool == tool]
 
-    def analyse(self, language: str, code: str, cwd: str | None) -> Analysis:
-        return analyse(language, code, cwd, self._places.home)
+    def analyse(self, language: Language, code: str, cwd: str | None) -> Analysis:
+        return analyse(language.syntax, code, cwd, self._places.home)
 
-    def on_script(self, language: str, code: str, cwd: str | None, background: bool = False) -> Decision:
-        analysis = self.analyse(language, code, cwd)
+    def on_script(self, name: str, code: str, cwd: str | None, background: bool = False) -> Decision:
+        """`name` is that of the script's language."""
+        language = language_named(name)
+        analysis, is_shell = self.analyse(language, code, cwd), language.syntax is None
         for reason, part in dangers(analysis, code, self._places):
             return _denied(part, f"{reason} ({BUILT_IN})")
         if analysis.too_tangled:
             return _denied("", _TOO_TANGLED)
         for effect in _RESTRICTING:
             if rule := self._on_language(effect, language):
-                return Decision(effect, language, rule)
+                return Decision(effect, name, rule)
             if decision := self.on_commands(effect, analysis, background):
                 return decision
-        if rule := self._open or self._on_language("allow", "shell" if language == "shell" else ""):
-            return Decision("allow", code if language == "shell" else language, rule)
+        if rule := self._open or self._on_language("allow", language if is_shell else None):
+            return Decision("allow", code if is_shell else name, rule)
         rule = self._on_language("allow", language)
-        if language != "shell" and not rule:
-            return _not_allowed(language, f"Run({language})")
-        if self._on_language("allow", "shell"):
-            return Decision("allow", language, rule)
-        return self._by_allowlist(analysis, Decision("allow", language, rule, "it runs no command"))
+        if not is_shell and not rule:
+            return _not_allowed(name, f"Run({name})")
+        if self._on_language("allow", SHELL):
+            return Decision("allow", name, rule)
+        return self._by_allowlist(analysis, Decision("allow", name, rule, "it runs no command"))
 
-    def _on_language(self, effect: Effect, language: str) -> Rule | None:
+    def _on_language(self, effect: Effect, language: Language | None) -> Rule | None:
+        """The rule that covers a whole language or, for None, all of them."""
+
         def covers(rule: Rule) -> bool:
             if rule.tool == "Bash":
-                return language == "shell"
-            return rule.tool in ("Run", "*") and rule.argument in (None, language)
+                return language is SHELL
+            return rule.tool in ("Run", "*") and rule.argument in (None, language and language.name)
 
         return next((rule for rule in self._whole if rule.effect == effect and covers(rule)), None)
 

@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from ctxboxd.runtimes.languages import find_language
+from ctxboxd.languages.table import find_language
 
 Effect = Literal["deny", "ask", "allow"]
 TOOLS = ("Bash", "Read", "Edit", "WebFetch", "Run")

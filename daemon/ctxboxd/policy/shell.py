@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
+from ctxboxd.languages.syntax import Syntax
 from ctxboxd.policy import foreign
 from ctxboxd.policy.effort import Effort, TooTangled, Variables
 from ctxboxd.policy.plumbing import REDIRECTS, Plumbing, heredoc_body
@@ -53,11 +54,11 @@ class Analysis:
     too_tangled: bool = False
 
 
-def analyse(language: str, code: str, cwd: str | None, home: str) -> Analysis:
+def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str) -> Analysis:
     effort = Effort(len(code))
     walker = _Walker(effort, Variables(effort, HOME=home, PWD=cwd or UNKNOWN))
     try:
-        walker.script(Word(code), language)
+        walker.script(Word(code), syntax)
     except (RecursionError, TooTangled):
         walker.found.too_tangled = True
         # A hook can't refuse for that alone, so it still needs what can be seen at a glance.
@@ -81,6 +82,8 @@ def _up_to_its_close(substitution: str) -> str:
 
 
 class _Walker:
+    """Goes through a shell script in order, following its variables and its directory."""
+
     def __init__(self, effort: Effort, variables: Variables) -> None:
         self.found = Analysis()
         self._effort = effort
@@ -96,18 +99,18 @@ class _Walker:
     def _cwd(self) -> str | None:
         return None if UNKNOWN in (directory := self._variables.get("PWD")) else directory
 
-    def script(self, text: Word, language: str = "shell", first_substitution: bool = False) -> None:
+    def script(self, text: Word, syntax: Syntax | None = None, first_substitution: bool = False) -> None:
         if not text.exact and self._needs_allow:
             self.found.unresolved.append(text.text)
         if self._nesting >= _MOST_NESTED:
             raise TooTangled
         outer_source, outer_directory = self._source, self._variables.get("PWD")
         self._nesting += 1
-        if language == "shell":
+        if syntax is None:
             self._shell(text.text, first_substitution)
         else:
             self._effort.spend(len(text.text))
-            for command in foreign.commands_in(language, text.text):
+            for command in foreign.commands_in(syntax, text.text):
                 self.script(Word(command))
         self._nesting -= 1
         self._source = outer_source
@@ -269,7 +272,7 @@ class _Walker:
             return
         if assignments:
             self.found.commands.append(Command([Word(":")], assignments, self._cwd, self._needs_allow))
-        self.script(inner.script or self._plumbing.input_of(node), inner.language)
+        self.script(inner.script or self._plumbing.input_of(node), inner.syntax)
 
     def _change_directory(self, words: list[Word]) -> None:
         targets = [word.text for word in words[1:] if word.text == "-" or not word.text.startswith("-")]

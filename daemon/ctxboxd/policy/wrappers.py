@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
+from ctxboxd.languages.syntax import DOUBLE, Syntax
+from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.policy.words import UNKNOWN, Word
 
 SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "ash", "mksh", "fish", "rbash"))
@@ -20,7 +22,8 @@ class Inner(NamedTuple):
     needs: Needs
     words: list[Word] | None = None
     script: Word | None = None
-    language: str = "shell"
+    # Of the script's language; None for the shell.
+    syntax: Syntax | None = None
 
 
 class _Wrapper(NamedTuple):
@@ -71,15 +74,12 @@ _SCRIPT_OPTIONS = {
     "git": ("--exec", "-x", "foreach"),
 }
 _SPLIT_OPTION = re.compile(r"^(-S|--split-string=?)")
-_INTERPRETERS = (
-    (re.compile(r"python[\d.]*"), "python", re.compile(r"-[A-Za-z]*c")),
-    (re.compile(r"node|bun|tsx|deno"), "javascript", re.compile(r"-e|-p|--eval|--print|eval")),
-    (re.compile(r"ruby"), "ruby", re.compile(r"-[a-z]*e")),
-    (re.compile(r"perl"), "perl", re.compile(r"-[a-z]*[eE]")),
-    (re.compile(r"php"), "php", re.compile(r"-r")),
-    (re.compile(r"Rscript"), "r", re.compile(r"-e")),
-    (re.compile(r"elixir"), "elixir", re.compile(r"-e")),
-)
+_AWK = Syntax(r"\bsystem\s*\(", string=DOUBLE)
+_INTERPRETERS = [
+    (re.compile(syntax.interpreter), re.compile(syntax.code_flag), syntax)
+    for syntax in dict.fromkeys(language.syntax for language in LANGUAGES)
+    if syntax
+]
 
 
 def program_name(word: Word) -> str:
@@ -139,18 +139,16 @@ def _find(arguments: list[Word]) -> Iterator[Inner]:
 
 def _interpreter(program: str, arguments: list[Word]) -> Iterator[Inner]:
     if program in ("awk", "gawk", "mawk"):
-        yield from (
-            Inner("outer", script=word, language="awk") for word in arguments if "system" in word.text
-        )
-    for name, language, flag in _INTERPRETERS:
+        yield from (Inner("outer", script=word, syntax=_AWK) for word in arguments if "system" in word.text)
+    for name, flag, syntax in _INTERPRETERS:
         if not name.fullmatch(program):
             continue
         for word, code in pairwise(arguments):
             if flag.fullmatch(word.text):
-                yield Inner("outer", script=code, language=language)
+                yield Inner("outer", script=code, syntax=syntax)
         names_a_file = bool(arguments) and not arguments[0].text.startswith("-")
         if not names_a_file and not any(flag.fullmatch(word.text) for word in arguments):
-            yield Inner("outer", language=language)
+            yield Inner("outer", syntax=syntax)
 
 
 def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Inner]:

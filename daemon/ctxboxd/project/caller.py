@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ctxboxd.editors.table import EDITORS
+
 
 class Caller(Struct, kw_only=True):
     """Every request brings its own directory and environment; the daemon's never reach a job."""
@@ -33,3 +35,11 @@ class Caller(Struct, kw_only=True):
     @property
     def search_path(self) -> str:
         return self.env.get("PATH", os.defpath)
+
+    @property
+    def named_project(self) -> str | None:
+        """The project's folder, where the editor names it in a variable."""
+        named = (
+            self.env.get(editor.project_variable) for editor in EDITORS.values() if editor.project_variable
+        )
+        return next(filter(None, named), None)

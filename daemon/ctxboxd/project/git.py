@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct
 
-from ctxboxd.files import parents, read_text_or_empty
+from ctxboxd.support.files import parents, read_text_or_empty
 
 _SECTION = re.compile(r'\s*\[\s*([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\s*\]')
 _VALUE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\\.|[^"#;\\])*')

@@ -6,18 +6,24 @@ import re
 
 from msgspec import Struct
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import is_within
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.git import GitLayout, find_checkout, read_layout
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import is_within
 
 
 class Workspace(Struct, frozen=True):
+    """The folder that a call works in: one checkout of a project."""
+
     root: str
     # The main checkout. A repository's worktrees are one project, and share its runs and index.
     project: str
     git: GitLayout | None
     writable: bool
+
+    @property
+    def writable_folders(self) -> list[str]:
+        return [self.root] if self.writable else []
 
     @property
     def key(self) -> str:
@@ -43,7 +49,7 @@ def workspace_at(folder: str, home: str) -> Workspace:
 
 
 def find_workspace(caller: Caller) -> Workspace:
-    if named := caller.env.get("CLAUDE_PROJECT_DIR") or next(iter(caller.roots), None):
+    if named := caller.named_project or next(iter(caller.roots), None):
         return workspace_at(os.path.join(caller.cwd, named), caller.home)
     checkout = find_checkout(os.path.realpath(caller.cwd))
     usable = checkout and not is_within(os.path.realpath(caller.home), checkout)

@@ -13,9 +13,9 @@ from jsonrpcserver.request import Request
 from jsonrpcserver.response import to_serializable_one
 from jsonrpcserver.sentinels import NOCONTEXT
 
-from ctxboxd.digest.text import printable, shorten
-from ctxboxd.errors import BadArguments, Refusal, first_cause
 from ctxboxd.rpc.framing import Fault, Message
+from ctxboxd.support.errors import BadArguments, Refusal, first_cause
+from ctxboxd.support.text import printable, shorten
 
 log = logging.getLogger(__name__)
 

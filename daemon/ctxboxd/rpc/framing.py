@@ -8,7 +8,7 @@ import msgspec
 from jsonrpcserver import codes
 from msgspec import UNSET, Struct, UnsetType
 
-from ctxboxd.decoding import decode_json
+from ctxboxd.support.decoding import decode_json
 
 Id = int | float | str | None
 

@@ -6,14 +6,13 @@ from typing import Any
 import msgspec
 import trio
 
-from ctxbox.hook import GREETING, HOSTS
-from ctxboxd.decoding import decode_json
-from ctxboxd.hosts.answers import render
-from ctxboxd.hosts.events import parse_event
+from ctxbox.hook import GREETING
+from ctxboxd.editors.table import EDITORS
+from ctxboxd.hooks.answering import Hooks
+from ctxboxd.hooks.payloads import parse_event
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.framing import PARSE_IN_THREAD
-from ctxboxd.tools.base import Call, Services
-from ctxboxd.tools.hooks import Hooks
+from ctxboxd.support.decoding import decode_json
 
 Received = tuple[str, Caller, Any]
 
@@ -26,15 +25,15 @@ def _may_be_whole(data: bytes | bytearray) -> bool:
 
 
 def split(data: bytes) -> Received | None:
-    """The host, the caller and the payload, once all of it has come."""
+    """The editor's name, the caller and the payload, once all of it has come."""
     end = _HEADER_START + int.from_bytes(data[len(GREETING) : _HEADER_START], "big")
     if len(data) <= end or not _may_be_whole(data):
         return None
     try:
         payload = decode_json(data[end:].decode("utf-8-sig", errors="replace").encode())
-        host, parent, cwd, *variables = data[_HEADER_START:end].decode(errors="replace").split("\0")
-        env = {name: value for name, _, value in (variable.partition("=") for variable in variables)}
-        return host, Caller(cwd=cwd, env=env, parent=int(parent)), payload
+        name, parent, cwd, *variables = data[_HEADER_START:end].decode(errors="replace").split("\0")
+        env = {key: value for key, _, value in (variable.partition("=") for variable in variables)}
+        return name, Caller(cwd=cwd, env=env, parent=int(parent)), payload
     except (ValueError, msgspec.MsgspecError, RecursionError):
         return None
 
@@ -52,16 +51,13 @@ async def _receive(stream: trio.SocketStream, start: bytes, most_bytes: int) -> 
     return None
 
 
-async def answer_hook(
-    stream: trio.SocketStream, start: bytes, services: Services, hooks: Hooks, most_bytes: int
-) -> None:
+async def answer_hook(stream: trio.SocketStream, start: bytes, hooks: Hooks, most_bytes: int) -> None:
     with trio.move_on_after(_PATIENCE_SECONDS):
         if (whole := await _receive(stream, start, most_bytes)) is None:
             return
-        host, caller, payload = whole
-        if host in HOSTS and isinstance(payload, dict):
-            # Cursor also runs the hooks that were set up for Claude Code.
-            host = "cursor" if "cursor_version" in payload else host
-            event = parse_event(payload)
-            answer = render(host, event, await hooks.answer(Call(services, caller), host, event))
+        name, caller, payload = whole
+        if name in EDITORS and isinstance(payload, dict):
+            editor = next((editor for editor in EDITORS.values() if editor.sent(payload)), EDITORS[name])
+            event = editor.adapted(parse_event(payload))
+            answer = editor.render(event, await hooks.answer(editor, caller, event))
             await stream.send_all((json.dumps(answer) if answer else "").encode() + b"\n")

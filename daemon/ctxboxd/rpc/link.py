@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import trio
 
-from ctxboxd.tools.base import Progress
+from ctxboxd.tools.operation import Progress
 
 log = logging.getLogger(__name__)
 

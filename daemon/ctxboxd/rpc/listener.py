@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from ctxbox.paths import Paths, make_private_dir
-from ctxboxd.files import inode_of
+from ctxboxd.support.files import inode_of
 
 
 class Claim:

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxboxd.config.schema import Settings
-from ctxboxd.errors import BadArguments, Refusal
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import Json, Method, explain, typed
 from ctxboxd.rpc.framing import Message
 from ctxboxd.rpc.link import Link
-from ctxboxd.tools.base import Call, Operation, Services
-from ctxboxd.tools.schemas import describe_tool
+from ctxboxd.rpc.schemas import describe_tool
+from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.tools.operation import Call, Operation, Services
 from ctxboxd.tools.table import OPERATIONS
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -152,7 +152,7 @@ class McpSession:
 
     async def _learn_roots(self, asked: ToolCall) -> Json | None:
         """In 2026-07-28 a server can't send requests, so the question is returned as the result."""
-        if self._caller.env.get("CLAUDE_PROJECT_DIR"):
+        if self._caller.named_project:
             return None
         capabilities = asked.meta.get(f"{_META}clientCapabilities")
         if _ROOTS_ID in asked.input_responses:

@@ -8,17 +8,18 @@ import trio
 
 from ctxbox.hook import GREETING
 from ctxbox.peer import peer_uid
-from ctxboxd.chores import kept_going
 from ctxboxd.config.schema import Limits
-from ctxboxd.errors import Refusal
-from ctxboxd.files import Stamp, stamp
+from ctxboxd.hooks.answering import Hooks
 from ctxboxd.rpc.activation import notify_ready
 from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.session import Session
-from ctxboxd.tools.base import Services
-from ctxboxd.tools.hooks import Hooks
+from ctxboxd.support.chores import kept_going
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import Stamp, stamp
+from ctxboxd.support.installation import was_upgraded
+from ctxboxd.tools.operation import Services
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ _CHECK_SECONDS = 2
 
 
 class Server:
+    """Listens on the socket, and hands each connection to a session or to the hooks."""
+
     def __init__(self, services: Services, lifetime: Lifetime, claim: Claim) -> None:
         self._services = services
         self._lifetime = lifetime
@@ -33,13 +36,13 @@ class Server:
         self._sessions: set[Session] = set()
         self._limits = Limits()
         self._config_stamp: Stamp = None
-        self._hooks = Hooks()
+        self._hooks = Hooks(services)
 
     async def reload(self) -> None:
         """Take up changed settings where no call would: request limits, and editors' tool lists."""
         _, self._config_stamp = await trio.to_thread.run_sync(self._look_at_disk)
         try:
-            self._limits = (await trio.to_thread.run_sync(self._services.config.for_user)).limits
+            self._limits = (await trio.to_thread.run_sync(self._services.scopes.config.for_user)).limits
         except Refusal as refusal:
             log.warning("%s", refusal)
         async with trio.open_nursery() as nursery:
@@ -73,7 +76,7 @@ class Server:
                 await self.reload()
 
     def _look_at_disk(self) -> tuple[bool, Stamp]:
-        return self._services.installation.is_replaced(), stamp(self._services.paths.config_file)
+        return was_upgraded(), stamp(self._services.scopes.paths.config_file)
 
     async def _keep_listening(self, listener: socket.socket, sessions: trio.Nursery) -> None:
         while True:
@@ -126,9 +129,7 @@ class Server:
                     return
         if start[:1] == GREETING[:1]:
             with self._lifetime.working():
-                return await answer_hook(
-                    stream, start, self._services, self._hooks, self._limits.request_bytes
-                )
+                return await answer_hook(stream, start, self._hooks, self._limits.request_bytes)
         session = Session(stream, self._services, self._lifetime, lambda: self._limits)
         self._sessions.add(session)
         try:

@@ -14,14 +14,15 @@ from jsonrpcserver import codes
 from ctxbox import __version__
 from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
-from ctxboxd.errors import BadArguments
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, for_jsonrpcserver, typed
 from ctxboxd.rpc.framing import PARSE_IN_THREAD, Fault, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.mcp import Attachment, McpSession
-from ctxboxd.tools.base import Call, Operation, Services
+from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.installation import was_upgraded
+from ctxboxd.tools.operation import Call, Operation, Services
 from ctxboxd.tools.table import OPERATIONS
 
 _MOST_CALLS = 1024
@@ -42,6 +43,8 @@ async def _parsed(line: bytes | Fault, depth: int) -> Parsed:
 
 
 class Session:
+    """One client's connection. It speaks plain JSON-RPC, or MCP once a bridge has said hello."""
+
     def __init__(
         self, stream: trio.SocketStream, services: Services, lifetime: Lifetime, limits: Callable[[], Limits]
     ) -> None:
@@ -99,7 +102,7 @@ class Session:
 
     async def _begin(self, calls: trio.Nursery, parsed: Parsed) -> None:
         batch: list[Message | Fault] = parsed if isinstance(parsed, list) else [parsed]
-        if isinstance(parsed, Message) and self._steer(parsed):
+        if isinstance(parsed, Message) and self._handle_control(parsed):
             return
         if self._lifetime.leaving.is_set() and self._greeted:
             return
@@ -114,8 +117,8 @@ class Session:
         self._calls |= {scope: item.id for scope, item in zip(scopes, batch, strict=True)}
         calls.start_soon(self._answer, batch, scopes, isinstance(parsed, list))
 
-    def _steer(self, message: Message) -> bool:
-        """Handle a message that is about other calls. Whether it was one."""
+    def _handle_control(self, message: Message) -> bool:
+        """Handles a message that is about other calls, and says whether this was one."""
         if message.method is None and self.mcp:
             self.mcp.take_answer(message)
         elif message.method == "notifications/cancelled" and isinstance(message.params, dict):
@@ -166,7 +169,7 @@ class Session:
     async def _hello(self, params: Json) -> Json:
         hello = typed(params, Hello, "daemon.hello request")
         self._greeted = True
-        if is_newer(hello.version) or await trio.to_thread.run_sync(self._services.installation.is_replaced):
+        if is_newer(hello.version) or await trio.to_thread.run_sync(was_upgraded):
             self._lifetime.retire()
         if hello.mcp:
             self.mcp = McpSession(self._services, self._link, hello.mcp)
@@ -174,7 +177,7 @@ class Session:
         return {"version": __version__, "leaving": self._lifetime.leaving.is_set()}
 
     async def _status(self, _params: Json) -> Json:
-        queue, path = self._services.queue, self._services.paths.socket
+        queue, path = self._services.jobs.queue, self._services.scopes.paths.socket
         return {
             "text": f"running: ctxbox {__version__}, pid {os.getpid()}, {queue.running} jobs, socket {path}",
             "failed": False,
@@ -184,7 +187,7 @@ class Session:
             "socket": path,
             "jobs": queue.running,
             "queued": queue.waiting,
-            "standbys": len(self._services.standbys),
+            "standbys": len(self._services.jobs.standbys),
         }
 
     async def _stop(self, _params: Json) -> Json:

@@ -1,15 +1,16 @@
-"""Writes a job's output to disk as it comes, within the cap."""
+"""Writes a run's output to disk as it comes, within the cap."""
 
 import os
 from collections.abc import Iterable
 
 import trio
 
+from ctxboxd.config.schema import Limits
 from ctxboxd.digest.log.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
-from ctxboxd.files import inode_of
-from ctxboxd.masking import StreamMask
-from ctxboxd.runs.record import Segment, Tail
+from ctxboxd.runs.record import Kept, Segment, Tail
+from ctxboxd.support.files import inode_of
+from ctxboxd.support.masking import StreamMask
 
 _SEGMENTS_IN_CAP = 16
 _WORTH_SAVING = (b"fatal", b"panic")
@@ -18,6 +19,8 @@ _ENDING_BYTES = 8192
 
 
 class StreamWriter:
+    """Writes one stream as a row of segments, with secrets masked."""
+
     def __init__(self, capture: "Capture", name: str, secrets: Iterable[str]) -> None:
         self._capture = capture
         self._name = name
@@ -33,10 +36,13 @@ class StreamWriter:
 
     async def write(self, data: bytes) -> None:
         async with self._capture.turn:
-            await trio.to_thread.run_sync(lambda: self.store(self._mask.feed(data)))
+            await trio.to_thread.run_sync(self.write_now, data)
 
-    def store(self, data: bytes) -> None:
-        """Blocks. A full disk costs the output, not the job."""
+    def write_now(self, data: bytes) -> None:
+        self._store(self._mask.feed(data))
+
+    def _store(self, data: bytes) -> None:
+        """A full disk costs the output, not the job."""
         self.ending = (self.ending + data[-_ENDING_BYTES:])[-_ENDING_BYTES:]
         self._printed_lines += data.count(b"\n")
         try:
@@ -53,7 +59,7 @@ class StreamWriter:
             self._capture.failure = error.strerror or str(error)
 
     def finish(self) -> None:
-        self.store(self._mask.flush())
+        self._store(self._mask.flush())
         self._close()
 
     def tail(self) -> Tail:
@@ -70,7 +76,7 @@ class StreamWriter:
     def _create(self, offset: int, line: int) -> tuple[Segment, int]:
         name, flags = f"{self._name}.{offset}.{line}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         file = os.open(name, flags, 0o600, dir_fd=self._capture.descriptor)
-        return Segment(offset, line, f"{self._capture.folder}/{name}"), file
+        return Segment(offset, line, f"{self._capture.kept.folder}/{name}"), file
 
     def _begin_segment(self) -> None:
         self._close()
@@ -97,13 +103,14 @@ class StreamWriter:
 
 
 class Capture:
-    def __init__(self, folder: str, cap: int, secrets: Iterable[str]) -> None:
-        """Blocks. `finish` must follow."""
-        self.folder = folder
+    """A run that is being kept, between `RunStore.begin` and `RunStore.end`."""
+
+    def __init__(self, kept: Kept, limits: Limits, secrets: tuple[str, ...]) -> None:
+        self.kept, self.limits, self.secrets = kept, limits, secrets
         # If the data folder is deleted meanwhile, the same path may come to be another run's.
-        self.descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self.descriptor = os.open(kept.folder, os.O_RDONLY | os.O_DIRECTORY)
         self.is_deleted = False
-        self.segment_bytes = max(1, cap // _SEGMENTS_IN_CAP)
+        self.segment_bytes = max(1, limits.output_bytes // _SEGMENTS_IN_CAP)
         self.turn = trio.Lock()
         # Why output stopped being kept.
         self.failure = ""
@@ -120,10 +127,10 @@ class Capture:
             max(writers, key=lambda writer: len(writer.segments)).drop_middle()
 
     def finish(self) -> list[str]:
-        """Blocks. Gives the notes that the reply must carry."""
+        """Gives the notes that the reply must carry."""
         self.stdout.finish()
         self.stderr.finish()
-        self.is_deleted = inode_of(self.folder) != os.fstat(self.descriptor).st_ino
+        self.is_deleted = inode_of(self.kept.folder) != os.fstat(self.descriptor).st_ino
         os.close(self.descriptor)
         if self.is_deleted:
             return [
@@ -135,5 +142,5 @@ class Capture:
         return []
 
     def tails(self) -> tuple[Tail, Tail] | None:
-        """For the reply, if the disk doesn't have the end of the output."""
+        """The ends of the streams, if the disk doesn't have them."""
         return (self.stdout.tail(), self.stderr.tail()) if self.is_deleted or self.failure else None

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from ctxboxd.files import read_small
+from ctxboxd.support.files import read_small
 
 Kind = Literal["ran", "refused", "fetched", "edited"]
 _LARGEST = 2 << 20

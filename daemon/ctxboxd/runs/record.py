@@ -1,7 +1,7 @@
 """One kept run as it lies on disk: a folder with `run.json` and the segments of its two streams.
 
 A segment is named STREAM.OFFSET.LINE, after its first byte's place in the stream, so the output of
-a run that was cut short reads as well as any other. Everything here blocks.
+a run that was cut short reads as well as any other. Call these from a thread.
 """
 
 import hashlib
@@ -14,19 +14,20 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
-from ctxboxd.digest.text import printable, shorten
-from ctxboxd.errors import Refusal
-from ctxboxd.files import read_small, write_atomically
-from ctxboxd.masking import mask
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import read_small, write_atomically
+from ctxboxd.support.masking import mask
+from ctxboxd.support.text import printable, shorten
 
 FORMAT = 1
-SCRIPT_START = 4000
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
 
 
 class Record(msgspec.Struct, kw_only=True, rename="camel"):
+    """What ran and how it ended: the content of run.json."""
+
     format: int = FORMAT
     number: int
     language: str
@@ -62,6 +63,11 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
             "timed out": f"timed out at {self.timeout} ms, partial output",
         }
         return f"{words.get(self.state, self.state)} · {self.seconds:.1f} s"
+
+    @property
+    def summary(self) -> str:
+        left = f", {self.timeout / 1000 - self.seconds:.0f} s left" if self.state == "running" else ""
+        return f"{self.id}  {self.status}{left}  {self.language}: {self.title}"
 
 
 def title_of(text: str, secrets: tuple[str, ...]) -> str:
@@ -169,12 +175,15 @@ class Tail(NamedTuple):
 
 
 class Kept(NamedTuple):
+    """A run whose output can be read."""
+
     folder: str
     record: Record
-    # In place of output that could not be stored.
+    # Only a run that has just ended has these: the ends of any output that could not be stored, the start
+    # of its script, and the size of its output.
     tails: tuple[Tail, Tail] | None = None
-    # The start of the script, for the reply that follows the run. It is never stored.
     script: str = ""
+    size: int = 0
 
     def streams(self) -> list[Stream]:
         """stdout and stderr, as they were printed."""

@@ -1,4 +1,4 @@
-"""Replies made from kept runs. These functions block, and may run in a worker process."""
+"""Replies made from kept runs. These functions run in a thread or a worker process."""
 
 import math
 import time
@@ -12,10 +12,10 @@ from ctxboxd.digest.log.digest import EarlierRun
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.reply import Report, compose, encoding_notes
 from ctxboxd.digest.stream import Stream
-from ctxboxd.digest.text import clean, head, shorten, size_of, tail
-from ctxboxd.errors import TooHeavy
 from ctxboxd.runs.record import Kept
 from ctxboxd.runs.store import last_run_of_same_script
+from ctxboxd.support.errors import TooHeavy
+from ctxboxd.support.text import clean, head, shorten, size_of, tail
 from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
 
 # How large an earlier run may be before comparing with it needs a worker. In a worker there is no limit.

@@ -1,4 +1,4 @@
-"""Numbers, finds and retires the kept runs of every project. Everything here blocks."""
+"""Numbers, finds and retires the kept runs of every project. Call these from a thread."""
 
 import glob
 import os
@@ -12,12 +12,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import read_text_or_empty, write_atomically
+from ctxboxd.config.schema import Limits
 from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Kept, Record, load, save
+from ctxboxd.support.clock import WaryClock
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import read_text_or_empty, write_atomically
+from ctxboxd.support.masking import mask
 
-_CLOCK_SLACK, _MOST_LOOKED_BACK = 600, 300
+_CLOCK_SLACK, _MOST_LOOKED_BACK, _SCRIPT_START = 600, 300, 4000
+# What a run's folder and files take on disk, however little it printed.
+_OVERHEAD = 12 << 10
 _RUN_ID = re.compile(r"(?:run:)?(\d{1,15})")
 
 
@@ -43,7 +49,7 @@ def _is_newer(folder: str) -> bool:
 
 
 def last_run_of_same_script(kept: Kept) -> Kept | None:
-    """Among the few hundred runs before it, and only one that ran to its end."""
+    """It looks among the few hundred runs before, and only for one that ran to its end."""
     runs, record = os.path.dirname(kept.folder), kept.record
     earlier = [number for number in _numbers(runs) if number < record.number] if record.script_key else []
     for number in reversed(earlier[-_MOST_LOOKED_BACK:]):
@@ -57,79 +63,91 @@ def last_run_of_same_script(kept: Kept) -> Kept | None:
 class _OnDisk(NamedTuple):
     ended: float
     number: int
-    project: str
+    data: str
     size: int
 
 
-def _on_disk(project: str) -> list[_OnDisk]:
+def _on_disk(data: str) -> list[_OnDisk]:
     """Whatever the clock said, no run is from the future, or older than the one before it."""
     runs, following = [], time.time()
     future = following + _CLOCK_SLACK
-    for number in reversed(_numbers(f"{project}/runs")):
+    for number in reversed(_numbers(f"{data}/runs")):
         with suppress(OSError):
-            folder = os.stat(path := f"{project}/runs/{number}")
+            folder = os.stat(path := f"{data}/runs/{number}")
             blocks = folder.st_blocks + sum(entry.stat().st_blocks for entry in os.scandir(path))
             following = following if folder.st_mtime > future else folder.st_mtime
-            runs.append(_OnDisk(following, number, project, blocks * 512))
+            runs.append(_OnDisk(following, number, data, blocks * 512))
     return list(accumulate(reversed(runs), lambda last, run: run._replace(ended=max(last.ended, run.ended))))
 
 
 class RunStore:
-    """A project is named by its data folder."""
+    """The kept runs of all projects. In its methods, `data` is one project's folder among ctxbox's data."""
 
     def __init__(self, projects_dir: str) -> None:
         self._projects_dir = projects_dir
         self._last: dict[str, int] = {}
         self._lock = threading.Lock()
+        self.clock = WaryClock()
+        # Set when enough has been written since the last pruning to make another worthwhile.
+        self.has_grown = threading.Event()
+        self._written = 0
         # The runs of this daemon that haven't ended, by folder.
         self._live: dict[str, tuple[Record, float]] = {}
 
-    def begin(self, project: str, record: Record) -> Kept:
-        runs = f"{project}/runs"
+    def begin(self, data: str, record: Record, limits: Limits, secrets: tuple[str, ...] = ()) -> Capture:
+        """Numbers a run and opens it for output. `end` must follow."""
+        runs = f"{data}/runs"
         with self._lock:
             # After the data folder was deleted, a second daemon may have numbered runs here too.
-            if project not in self._last or os.path.exists(f"{runs}/{self._last[project] + 1}"):
+            if data not in self._last or os.path.exists(f"{runs}/{self._last[data] + 1}"):
                 retired = read_text_or_empty(f"{runs}/last")
-                self._last[project] = max([int(retired) if retired.isdecimal() else 0, *_numbers(runs)])
-            record.number = self._last[project] = self._last[project] + 1
+                self._last[data] = max([int(retired) if retired.isdecimal() else 0, *_numbers(runs)])
+            record.number = self._last[data] = self._last[data] + 1
             kept = Kept(f"{runs}/{record.number}", record)
             self._live[kept.folder] = record, time.monotonic()
         try:
             os.makedirs(kept.folder, mode=0o700)
             save(kept.folder, record)
+            return Capture(kept, limits, secrets)
         except OSError:
             del self._live[kept.folder]
             with suppress(OSError):
-                os.rmdir(kept.folder)
+                remove_tree(kept.folder)
             raise
-        return kept
 
-    def end(self, kept: Kept, is_deleted: bool = False) -> None:
+    def end(self, capture: Capture, script: str) -> Kept:
+        """Stores how the run ended, as its record now says, and gives what a reply needs."""
+        folder, record = capture.kept.folder, capture.kept.record
         try:
-            if not is_deleted:
-                save(kept.folder, kept.record)
+            record.notes = [mask(note, capture.secrets) for note in (*record.notes, *capture.finish())]
+            if not capture.is_deleted:
+                save(folder, record)
         except OSError as error:
-            kept.record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
+            record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
         finally:
-            del self._live[kept.folder]
+            del self._live[folder]
+        self._written += capture.size + _OVERHEAD
+        if self._written > capture.limits.run_bytes // 16:
+            self.has_grown.set()
+        return Kept(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)
 
-    def find(self, project: str, number: int) -> Kept:
-        if kept := self._open(f"{project}/runs/{number}"):
+    def find(self, data: str, number: int) -> Kept:
+        if kept := self._open(f"{data}/runs/{number}"):
             return kept
         raise Refusal(
             f"This project has no run:{number}; it may have expired (limits.runDays, limits.runBytes). "
             "`ctxbox jobs --all` lists its runs."
         )
 
-    def newest_first(self, project: str) -> Iterator[Kept]:
-        """Of those that this version can read."""
-        for number in reversed(_numbers(f"{project}/runs")):
+    def newest_first(self, data: str) -> Iterator[Kept]:
+        """Runs that a newer version kept are left out."""
+        for number in reversed(_numbers(f"{data}/runs")):
             with suppress(Refusal):
-                if kept := self._open(f"{project}/runs/{number}"):
+                if kept := self._open(f"{data}/runs/{number}"):
                     yield kept
 
-    def running(self, project: str) -> list[Kept]:
-        folders = [folder for folder in list(self._live) if folder.startswith(f"{project}/")]
+    def running(self, data: str) -> list[Kept]:
+        folders = [folder for folder in list(self._live) if folder.startswith(f"{data}/")]
         return [kept for kept in map(self._open, folders) if kept and kept.record.state == "running"]
 
     def _open(self, folder: str) -> Kept | None:
@@ -140,12 +158,12 @@ class RunStore:
             record.state = "interrupted"
         return Kept(folder, record) if record else None
 
-    def remove(self, project: str, numbers: list[int] | None = None) -> int:
+    def remove(self, data: str, numbers: list[int] | None = None) -> int:
         """Removes the given runs, or all that have ended. Their numbers are never used again."""
-        runs, removed = f"{project}/runs", 0
+        runs, removed = f"{data}/runs", 0
         if present := _numbers(runs):
             with suppress(OSError):  # On a full disk, making room matters more.
-                write_atomically(f"{runs}/last", b"%d" % max(present[-1], self._last.get(project, 0)))
+                write_atomically(f"{runs}/last", b"%d" % max(present[-1], self._last.get(data, 0)))
         for number in present if numbers is None else sorted(set(numbers) & set(present)):
             if f"{runs}/{number}" not in self._live and not _is_newer(f"{runs}/{number}"):
                 remove_tree(f"{runs}/{number}")
@@ -156,11 +174,11 @@ class RunStore:
         """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
         projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
         doomed: dict[str, list[int]] = {}
-        total = 0
-        newest_first = sorted((run for project in projects for run in _on_disk(project)), reverse=True)
+        total = self._written = 0
+        newest_first = sorted((run for data in projects for run in _on_disk(data)), reverse=True)
         for index, run in enumerate(newest_first):
             total += run.size
             if run.ended < oldest or (total > most_bytes and index):
-                doomed.setdefault(run.project, []).append(run.number)
-        for project, numbers in doomed.items():
-            self.remove(project, numbers)
+                doomed.setdefault(run.data, []).append(run.number)
+        for data, numbers in doomed.items():
+            self.remove(data, numbers)

@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 import trio
 
-from ctxboxd.files import damaged_name, read_small, write_atomically
+from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -1,12 +1,12 @@
-"""The sandbox as data, and what every backend offers."""
+"""The sandbox as data."""
 
 import os
-from typing import Literal, Protocol
+from typing import Literal
 
 from msgspec import Struct
 
-from ctxboxd.files import parents, within_any
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.support.files import parents, within_any
 
 # One message carries their listeners, two for each.
 MOST_LOCAL_PORTS = 100
@@ -20,7 +20,7 @@ class Hidden(Struct, frozen=True, order=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """All paths are real and absolute. What no field names is readable and not writable."""
+    """What a job may do. All paths are real and absolute. What no field names is readable and not writable."""
 
     writable: tuple[str, ...] = ()
     # Inside `writable`, but obeyed by programs outside the sandbox. Some of them don't exist.
@@ -35,12 +35,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     network: Literal["deny", "allow", "proxy"] = "deny"
     # With a proxy: the ports of this machine's loopback that the job reaches directly.
     local_ports: tuple[int, ...] = ()
-    # Whether an Edit rule added to `read_only`. Those may not be merely compared afterwards.
+    # Whether an Edit rule added to `read_only`. Comparing such a path after the run is not enough.
     denies_edits: bool = False
+
+    def closed(self) -> set[str]:
+        return {*(item.path for item in self.hidden), *self.private}
 
     def pinned(self) -> list[str]:
         """Folders whose renaming would carry a protected or hidden path out of its rule."""
-        guarded = [*(path for path, _ in self.read_only), *(item.path for item in self.hidden), *self.private]
+        guarded = [*(path for path, _ in self.read_only), *self.closed()]
         above = {folder for path in guarded for folder in parents(path)}
         return sorted(folder for folder in above if within_any(folder, self.writable))
 
@@ -65,7 +68,9 @@ class Scratch(Struct, frozen=True):
         return f"{self.root}/slash-tmp"
 
 
-class Command(Struct, frozen=True, kw_only=True):
+class Invocation(Struct, frozen=True):
+    """The program to start inside a sandbox."""
+
     argv: list[str]
     env: dict[str, str]
     cwd: str
@@ -73,24 +78,6 @@ class Command(Struct, frozen=True, kw_only=True):
     stdin: str = os.devnull
     proxy_port: int | None = None
 
-
-class Backend(Protocol):
-    name: str
-    # False only where the user has turned the sandbox off.
-    confines: bool
-    # Whether a job gets a /tmp and a loopback of its own, and paths are hidden by mounts.
-    has_namespaces: bool
-    # Whether `Plan.network` may be "proxy".
-    filters_hosts: bool
-    # The backend's own processes in each job, which don't count against its limit.
-    helpers: int
-    # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
-    guards_workspace: bool
-    # Whether a job may make Unix sockets of its own.
-    own_sockets: bool
-
-    def render(self, plan: Plan, command: Command) -> Spec:
-        """Raises Refusal for a plan that this backend can't enforce."""
-
-    def gaps(self) -> list[str]:
-        """What this backend can't give on this machine."""
+    def as_spec(self) -> Spec:
+        """Starts it just as it is. A backend adds its confinement to this."""
+        return Spec(self.argv, self.env, self.cwd, self.stdin, self.scratch.root)

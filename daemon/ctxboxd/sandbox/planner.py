@@ -5,35 +5,20 @@ import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Literal
 
-from msgspec import Struct
+from msgspec.structs import replace
 
-from ctxboxd.errors import Refusal
-from ctxboxd.files import all_but, expand_home, is_within, outermost, within_any
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.sandbox.plan import Hidden, Plan
-from ctxboxd.sandbox.protected import protected_paths
+from ctxboxd.sandbox.protected import protected_in
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import all_but, expand_home, is_within, outermost, within_any
 
 _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
 
 
-class Access(Struct, frozen=True, kw_only=True):
-    """What the settings allow a job."""
-
-    # From `writable_roots`.
-    roots: tuple[str, ...] = ()
-    network: Literal["deny", "allow", "proxy"] = "deny"
-    local_ports: tuple[int, ...] = ()
-    # Real paths, as they exist now.
-    hidden: tuple[str, ...] = ()
-    uneditable: tuple[str, ...] = ()
-    # Named by an Edit rule, but not there: their appearance can only be reported.
-    absent_uneditable: tuple[str, ...] = ()
-
-
 def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> list[str]:
-    roots = [workspace.root] if workspace.writable else []
+    roots = workspace.writable_folders
     if workspace.writable and workspace.git and not is_within(workspace.git.common_dir, workspace.root):
         roots.append(workspace.git.common_dir)
     named = [os.path.normpath(os.path.join(workspace.root, expand_home(path, home))) for path in write]
@@ -59,50 +44,51 @@ def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, .
     return tuple(sorted(entry for entry in present if not os.path.islink(entry)))
 
 
-def protected_in(workspace: Workspace, writable: Iterable[str], home: str) -> tuple[str, ...]:
-    paths = protected_paths(workspace.root, workspace.git, home) if workspace.writable else []
-    paths += [os.path.realpath(path) for path in paths if os.path.lexists(path)]
-    writable = tuple(writable)
-    return outermost(path for path in paths if within_any(path, writable) and path not in writable)
+def showing(plan: Plan, paths: Iterable[str], texts: Iterable[str] = ()) -> Plan:
+    """The plan, with those entries of the host's /tmp in view too."""
+    return replace(plan, shared_tmp=tuple(sorted({*plan.shared_tmp, *tmp_entries(paths, texts)})))
 
 
 def make_plan(
     workspace: Workspace,
-    access: Access,
     home: str,
     *,
+    roots: list[str],
+    hidden: list[str],
+    uneditable: list[str],
+    absent_uneditable: list[str],
     private: tuple[str, ...],
     own_writable: list[str],
-    shared_tmp: tuple[str, ...],
 ) -> Plan:
-    """`private` is ctxbox's own folders, and `own_writable` this project's share of them."""
-    for root in (workspace.root, *access.roots):
+    """The files' part of a plan. `roots` come from `writable_roots`, and the other paths are real.
+
+    An Edit rule names `absent_uneditable`, but they aren't there, so their appearance can only be reported.
+    `private` is ctxbox's own folders, and `own_writable` this project's share of them.
+    """
+    for root in (workspace.root, *roots):
         if within_any(root, private):
             raise Refusal(
                 f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder."
             )
-    for path in access.hidden:
+    for path in hidden:
         if is_within(workspace.root, path):
             raise Refusal(
                 f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it."
             )
-    hidden = all_but(outermost(access.hidden), private)
-    roots = [root for root in access.roots if not within_any(root, (*hidden, *access.uneditable))]
-    uneditable = [path for path in access.uneditable if within_any(path, roots)]
+    hidden = all_but(outermost(hidden), private)
+    roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
+    uneditable = [path for path in uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
     present = [path for path in protected if os.path.exists(path) and os.path.realpath(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),
-        protected=(*protected, *(path for path in access.absent_uneditable if within_any(path, roots))),
+        protected=(*protected, *(path for path in absent_uneditable if within_any(path, roots))),
         read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
         hidden=tuple(
             Hidden(path, stat.S_ISDIR(status.st_mode), status.st_ino) for path, status in _statuses(hidden)
         ),
         private=private,
-        shared_tmp=shared_tmp,
-        network=access.network,
-        local_ports=access.local_ports,
         denies_edits=bool(uneditable),
     )
 

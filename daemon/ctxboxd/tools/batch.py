@@ -5,17 +5,18 @@ from typing import Annotated
 import trio
 from msgspec import Meta, Struct
 
-from ctxboxd.digest.text import printable
-from ctxboxd.errors import Refusal
-from ctxboxd.jobs.setup import Request
+from ctxboxd.jobs.job import Job
+from ctxboxd.jobs.prepare import Request
+from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.runs.record import Kept
 from ctxboxd.runs.replies import batch_reply
-from ctxboxd.runtimes.languages import language_named
-from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply
-from ctxboxd.tools.execute import Cwd, digest_seconds, sized_call
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import printable
+from ctxboxd.tools.execute import Cwd, digest_seconds
+from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
 
 
-class Command(Struct, forbid_unknown_fields=True):
+class BatchItem(Struct, forbid_unknown_fields=True):
     command: Annotated[str, Meta(description="A shell command; or give language and code")] | None = None
     language: str | None = None
     code: str | None = None
@@ -27,7 +28,7 @@ class Command(Struct, forbid_unknown_fields=True):
 
 
 class BatchParams(Params, kw_only=True):
-    commands: Annotated[list[Command], Meta(min_length=1)]
+    commands: Annotated[list[BatchItem], Meta(min_length=1)]
     queries: Annotated[
         list[str], Meta(max_length=50, description="Show the output lines that match these")
     ] = []
@@ -58,23 +59,20 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
             f"{total} commands are more than limits.batchCommands ({limits.batch_commands}). Split them."
         )
     outcomes: dict[int, Kept | str] = {}
-    waiting, size = enumerate(params.commands), 0
+    waiting = enumerate(params.commands)
 
     async def work() -> None:
-        nonlocal size
         for index, command in waiting:
             call.progress.say(f"command {index + 1} of {total}")
             try:
-                request = Request(
-                    language=language_named(command.language or "shell"),
-                    code=command.command or command.code or "",
-                    cwd=params.cwd,
-                    timeout=params.timeout,
-                    label=command.label,
+                language, code = (
+                    language_named(command.language or SHELL.name),
+                    command.command or command.code or "",
                 )
                 # Rules may have changed while the earlier commands ran.
-                outcomes[index], printed = await call.services.jobs.run(await call.scope(params.cwd), request)
-                size += printed
+                current = await call.scope(params.cwd)
+                request = Request(current, language, code, params.cwd, params.timeout, label=command.label)
+                outcomes[index] = await Job(request, call.services.jobs).run()
             except (Refusal, OSError) as refusal:
                 outcomes[index] = printable(str(refusal))
 
@@ -84,17 +82,10 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
 
     # A script is never echoed, so without a label a command goes by its number.
     runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
-    seconds = min((digest_seconds(run) for _, run in runs if isinstance(run, Kept)), default=0)
-    text = await sized_call(
-        call,
-        scope,
-        size,
-        batch_reply,
-        runs,
-        call.caller.reader,
-        params.queries,
-        scope.settings.budget(params.budget),
-        seconds,
+    kept, budget = [run for _, run in runs if isinstance(run, Kept)], scope.settings.budget(params.budget)
+    seconds, size = min(map(digest_seconds, kept), default=0), sum(run.size for run in kept)
+    text = await call.digest(
+        scope, size, batch_reply, runs, call.caller.reader, params.queries, budget, seconds
     )
     results = [
         CommandResult(label, error=run)

@@ -9,20 +9,20 @@ import trio
 from msgspec import Struct
 
 from ctxbox import __version__
-from ctxbox.hook import HOSTS
-from ctxboxd.digest.text import printable
-from ctxboxd.errors import Refusal
-from ctxboxd.files import is_within, read_text_or_empty
-from ctxboxd.hosts import install
-from ctxboxd.hosts.service import service_files
-from ctxboxd.jobs.backends import PREFERENCE
-from ctxboxd.jobs.scope import Scope
-from ctxboxd.jobs.setup import Request
+from ctxboxd.commands.service import service_files
+from ctxboxd.config.scope import Scope
+from ctxboxd.editors import installer
+from ctxboxd.editors.table import EDITORS
+from ctxboxd.jobs.prepare import Request
+from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.project.caller import Caller
-from ctxboxd.runtimes.languages import LANGUAGES
-from ctxboxd.tools.base import Call, Operation, Params, Reply, Services
-from ctxboxd.tools.knowledge import with_base
+from ctxboxd.sandbox.backends.table import NATIVE
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import is_within, read_text_or_empty
+from ctxboxd.support.installation import was_upgraded
+from ctxboxd.support.text import printable
+from ctxboxd.tools.operation import Call, Operation, Params, Reply, Services
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase
@@ -51,18 +51,20 @@ def _scope(call: Call) -> tuple[Scope, Check]:
     config = scope.config
     problems = [*config.policy.warnings, *config.trust_notes]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
-    summary = f"{services.config.user_file}\nrules: {len(config.policy.rules)}, from {files or 'nowhere'}"
+    summary = (
+        f"{services.scopes.paths.config_file}\nrules: {len(config.policy.rules)}, from {files or 'nowhere'}"
+    )
     summary += f"\ngrants: {', '.join(config.grants) or 'none'}"
     return scope, Check("config", "warn" if problems else "ok", "\n".join([summary, *problems]))
 
 
 def _daemon(services: Services) -> Iterator[Check]:
-    yield Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.paths.socket}")
-    if services.installation.is_replaced():
+    yield Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.scopes.paths.socket}")
+    if was_upgraded():
         yield Check("upgrade", "warn", "ctxbox was upgraded; the new daemon starts when the running jobs end")
-    if doubt := services.clock.doubt():
+    if doubt := services.runs.clock.doubt():
         yield Check("clock", "warn", doubt)
-    means = "a cgroup" if services.cgroups else "a watchdog"
+    means = "a cgroup" if services.jobs.launcher.cgroups else "a watchdog"
     yield Check("limits", "ok", f"each job's memory and processes are limited by {means}")
 
 
@@ -76,14 +78,18 @@ def _workspace(scope: Scope) -> Check:
 
 
 def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | None]:
-    where = scope.caller.search_path, [scope.workspace.root] if scope.workspace.writable else []
-    trials = [services.backends.trial(name, *where, afresh=True) for name in PREFERENCE]
-    checks = [
-        Check(trial.name, "ok" if trial.backend else "warn", trial.problem or "trial run passed")
-        for trial in trials
-    ]
+    preparer, checks = services.jobs.preparer, []
+    for name in NATIVE:
+        outcome = preparer.backends.trial(
+            name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True
+        )
+        checks.append(
+            Check(name, "warn", outcome)
+            if isinstance(outcome, str)
+            else Check(name, "ok", "trial run passed")
+        )
     try:
-        backend = services.backends.choose(scope.settings.sandbox, *where)
+        backend = preparer.backend_for(scope)
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
@@ -94,7 +100,7 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
 def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
     for language in LANGUAGES:
         try:
-            runtime = services.setups.prepare(scope, Request(language=language, code="")).runtime
+            runtime = services.jobs.preparer.prepare(Request(scope, language, "")).runtime
             detail = f"{runtime.program} with {runtime.kind}" if runtime.loader else runtime.program
             yield Check(language.name, "ok", detail)
         except Refusal as refusal:
@@ -103,10 +109,12 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
 
 def _editors(services: Services, scope: Scope) -> Iterator[Check]:
     caller, installed = scope.caller, []
-    for host, project in product(HOSTS, (None, scope.workspace.root)):
-        name = f"{host} --project" if project else host
+    for editor, project in product(EDITORS, (None, scope.workspace.root)):
+        name = f"{editor} --project" if project else editor
         try:
-            state = install.state(host, project, caller.env, caller.home, services.paths.data)
+            state = installer.state(
+                installer.planned(editor, project, caller.env, caller.home), services.scopes.paths.data
+            )
         except (Refusal, OSError) as error:
             yield Check("editors", "warn", str(error))
             continue
@@ -114,13 +122,13 @@ def _editors(services: Services, scope: Scope) -> Iterator[Check]:
             installed.append(name)
         elif state == "outdated":
             yield Check(
-                "editors", "warn", f"{host} is set up for another ctxbox; run `ctxbox install {name}`"
+                "editors", "warn", f"{editor} is set up for another ctxbox; run `ctxbox install {name}`"
             )
-    yield Check("editors", "ok", ", ".join(installed) or "none; to add one, run `ctxbox install HOST`")
+    yield Check("editors", "ok", ", ".join(installed) or "none; to add one, run `ctxbox install EDITOR`")
 
 
 def _service(services: Services, caller: Caller) -> Check:
-    units = service_files(services.paths, caller.env, caller.home)
+    units = service_files(services.scopes.paths, caller.env, caller.home)
     present = {path: read_text_or_empty(path) for path in units}
     if not any(present.values()):
         return Check("service", "ok", "started on demand; `ctxbox service install` is optional")
@@ -145,14 +153,14 @@ def _examine(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str 
 async def _store(call: Call, scope: Scope) -> list[Check]:
     async def work(base: "KnowledgeBase", _allowed: object) -> Reply:
         text = await trio.to_thread.run_sync(base.reader.health)
-        with trio.move_on_after(3 if base.meaning.model else 0):
-            await base.meaning.done.wait()
+        with trio.move_on_after(3 if base.semantic.model else 0):
+            await base.semantic.done.wait()
         base.notes.pop(base.watch_warning or "", None)
-        lines = [text, base.watch_warning, await trio.to_thread.run_sync(base.meaning.status)]
+        lines = [text, base.watch_warning, await trio.to_thread.run_sync(base.semantic.status)]
         return Reply(text="\n".join(filter(None, lines)))
 
     try:
-        text = (await with_base(call, scope, work)).text
+        text = (await call.with_index(scope, work)).text
     except (Refusal, OSError) as error:
         return [Check("store", "fail", str(error))]
     return [Check("store", "warn" if "warning" in text else "ok", text)]

@@ -1,27 +1,19 @@
 """ctx_execute and ctx_execute_file."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import Annotated, TypeVar, TypeVarTuple
+from collections.abc import Sequence
+from typing import Annotated
 
-import trio
 from msgspec import Meta
 
 from ctxboxd.digest.hints import Reader, read_call
-from ctxboxd.digest.text import shorten
-from ctxboxd.errors import TooHeavy
-from ctxboxd.jobs.scope import Scope
-from ctxboxd.jobs.setup import Request
+from ctxboxd.jobs.job import Job
+from ctxboxd.jobs.prepare import Request
+from ctxboxd.languages.table import LANGUAGES, language_named
 from ctxboxd.runs.record import Kept, Record
-from ctxboxd.runs.replies import MOST_TO_READ, run_reply
-from ctxboxd.runtimes.languages import LANGUAGES, language_named
-from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply, Timeout
+from ctxboxd.runs.replies import run_reply
+from ctxboxd.support.text import shorten
+from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply, Timeout
 
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-
-# Past this, making the reply would hold the daemon's interpreter for too long.
-_LARGE_OUTPUT = 1 << 17
 _LEAST_DIGEST_SECONDS = 1.5
 
 Cwd = Annotated[str, Meta(description="In the project or a worktree")]
@@ -69,26 +61,6 @@ def digest_seconds(kept: Kept) -> float:
     return max(_LEAST_DIGEST_SECONDS, kept.record.timeout / 1000 - kept.record.seconds)
 
 
-async def sized_call(
-    call: Call, scope: Scope, size: int, function: Callable[[*Arguments], T], *arguments: *Arguments
-) -> T:
-    """Makes the reply to `size` bytes of output."""
-    services, call.progress.produced = call.services, size
-
-    def within_limit() -> T:
-        MOST_TO_READ.set(_LARGE_OUTPUT)
-        return function(*arguments)
-
-    if size <= _LARGE_OUTPUT:
-        with suppress(TooHeavy):
-            return await trio.to_thread.run_sync(within_limit)
-    # After an upgrade a worker would run the new code, and a finished job must not lose its reply to that.
-    if await trio.to_thread.run_sync(services.installation.is_replaced):
-        return await trio.to_thread.run_sync(function, *arguments)
-    call.progress.say("reading the output")
-    return await services.digest_workers.run(function, *arguments, owner=scope.data)
-
-
 def _started_text(record: Record, reader: Reader) -> str:
     minutes = record.timeout / 60_000
     lifetime = f"{minutes:g} min" if minutes >= 2 else f"{record.timeout / 1000:g} s"
@@ -98,24 +70,22 @@ def _started_text(record: Record, reader: Reader) -> str:
 
 
 async def execute(call: Call, params: ExecuteParams) -> Reply:
-    request = Request(
-        language=language_named(params.language),
-        code=params.code,
-        cwd=params.cwd,
-        timeout=params.timeout,
-        background=params.background,
-        path=params.path if isinstance(params, ExecuteFileParams) else None,
+    language, scope, reader = (
+        language_named(params.language),
+        await call.scope(params.cwd),
+        call.caller.reader,
     )
-    scope = await call.scope(params.cwd)
-    budget = scope.settings.budget(params.budget)
+    path = params.path if isinstance(params, ExecuteFileParams) else None
+    request = Request(scope, language, params.code, params.cwd, params.timeout, params.background, path=path)
+    job, budget = Job(request, call.services.jobs), scope.settings.budget(params.budget)
     if params.background:
-        kept = await call.services.background.start(scope, request)
-        return reply_for(kept, shorten(_started_text(kept.record, call.caller.reader), budget))
-    kept, size = await call.services.jobs.run(scope, request)
-    text, asides = await sized_call(
-        call, scope, size, run_reply, kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
+        kept = await call.services.background.start(job)
+        return reply_for(kept, shorten(_started_text(kept.record, reader), budget))
+    kept = await job.run()
+    made = await call.digest(
+        scope, kept.size, run_reply, kept, reader, params.intent, budget, digest_seconds(kept)
     )
-    return reply_for(kept, text, asides)
+    return reply_for(kept, *made)
 
 
 _RUNS_CODE = {"openWorldHint": False}

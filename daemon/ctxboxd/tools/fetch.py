@@ -8,13 +8,13 @@ import trio
 from msgspec import Meta
 from msgspec.structs import replace
 
-from ctxboxd.digest.text import counted, human_size, printable, shorten, size_of
-from ctxboxd.errors import Refusal
-from ctxboxd.jobs.scope import Scope
+from ctxboxd.config.scope import Scope
 from ctxboxd.runs import journal
-from ctxboxd.tools.base import Call, Operation, Params, Reply
-from ctxboxd.tools.knowledge import ChunkSize, Queries, SourceName, check_source_name, with_base
-from ctxboxd.tools.search import DEFAULT_LIMIT, SearchReply, search_base
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import counted, human_size, printable, shorten, size_of
+from ctxboxd.tools.index import ChunkSize, SourceName, check_source_name
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
+from ctxboxd.tools.search import DEFAULT_LIMIT, Queries, SearchReply, search_base
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission
@@ -110,19 +110,12 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
             text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks
         )
         if params.queries:
-            found = await search_base(
-                base,
-                allowed,
-                params.queries,
-                source.name,
-                DEFAULT_LIMIT,
-                budget - size_of(text) - 1,
-                call.caller.reader,
-            )
+            wanted, room = (params.queries, source.name, DEFAULT_LIMIT), budget - size_of(text) - 1
+            found = await search_base(base, allowed, *wanted, room, call.caller.reader)
             reply.text, reply.results = f"{text}\n{found.text}", found.results
         return reply
 
-    return await with_base(call, scope, work)
+    return await call.with_index(scope, work)
 
 
 FETCH = Operation(

@@ -9,19 +9,20 @@ from typing import TYPE_CHECKING, Annotated
 import trio
 from msgspec import Meta
 
-from ctxboxd.digest.text import printable, shorten
-from ctxboxd.errors import BadArguments, Refusal
-from ctxboxd.files import is_within
-from ctxboxd.jobs.scope import Scope
+from ctxboxd.config.scope import Scope
 from ctxboxd.runs import journal
-from ctxboxd.tools.base import Call, Operation, Params, Reply
-from ctxboxd.tools.knowledge import ChunkSize, SourceName, check_source_name, with_base
+from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.support.files import is_within
+from ctxboxd.support.text import printable, shorten
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission, Synced
     from ctxboxd.knowledge.reader import Totals
     from ctxboxd.knowledge.store import Source
 
+ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="In tokens; default 500")]
+SourceName = Annotated[str, Meta(min_length=1, max_length=2000, description="A name to find it by")]
 Globs = Annotated[list[str], Meta(description="Globs, as in .gitignore")]
 
 
@@ -42,6 +43,14 @@ class IndexReply(Reply, kw_only=True):
     changed: int
     # How many files were left out, for each reason.
     skipped: dict[str, int]
+
+
+def check_source_name(name: str) -> str:
+    if name.startswith("run:") or printable(name) != name or "\n" in name:
+        raise BadArguments(
+            f"The source name {name[:60]!r} begins with `run:` or holds a control character. Choose another."
+        )
+    return name
 
 
 def _source_at(scope: Scope, params: IndexParams, allowed: "Permission") -> "Source":
@@ -130,7 +139,7 @@ async def index(call: Call, params: IndexParams) -> Reply:
             await base.purge([source.name])
         return await trio.to_thread.run_sync(_reply, source, totals, synced, scope.settings.budget())
 
-    return await with_base(call, scope, work)
+    return await call.with_index(scope, work)
 
 
 INDEX = Operation(

@@ -7,8 +7,7 @@ import msgspec
 import trio
 
 from ctxboxd.runs.record import Record
-from ctxboxd.tools.base import Call, Operation, Params, Reply
-from ctxboxd.tools.read import find_run
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
 
 _MOST_LISTED = 200
 
@@ -22,11 +21,6 @@ class JobsReply(Reply, kw_only=True):
     jobs: list[dict[str, Any]]
 
 
-def describe_run(record: Record) -> str:
-    left = f", {record.timeout / 1000 - record.seconds:.0f} s left" if record.state == "running" else ""
-    return f"{record.id}  {record.status}{left}  {record.language}: {record.title}"
-
-
 def _as_result(record: Record) -> dict[str, Any]:
     fields = msgspec.to_builtins(record)
     del fields["scriptKey"]
@@ -36,8 +30,8 @@ def _as_result(record: Record) -> dict[str, Any]:
 async def jobs(call: Call, params: JobsParams) -> Reply:
     scope, runs = await call.scope(), call.services.runs
     if params.stop:
-        await call.services.background.stop(await find_run(call, scope, params.stop))
-        listed = [await find_run(call, scope, params.stop)]
+        await call.services.background.stop(await call.find_run(scope, params.stop))
+        listed = [await call.find_run(scope, params.stop)]
     elif params.all:
         listed = await trio.to_thread.run_sync(
             lambda: list(islice(runs.newest_first(scope.data), _MOST_LISTED))
@@ -45,7 +39,9 @@ async def jobs(call: Call, params: JobsParams) -> Reply:
     else:
         listed = await trio.to_thread.run_sync(runs.running, scope.data)
     records = [kept.record for kept in listed]
-    text = "\n".join(map(describe_run, records)) or ("No runs yet." if params.all else "No jobs are running.")
+    text = "\n".join(record.summary for record in records) or (
+        "No runs yet." if params.all else "No jobs are running."
+    )
     return JobsReply(text=text, jobs=[_as_result(record) for record in records])
 
 

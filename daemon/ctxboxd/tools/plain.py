@@ -4,13 +4,13 @@ from functools import partial
 
 import msgspec
 
-from ctxboxd.digest.text import printable
-from ctxboxd.errors import Refusal
-from ctxboxd.jobs.setup import Request
+from ctxboxd.jobs.job import Job
+from ctxboxd.jobs.prepare import Request
+from ctxboxd.languages.table import language_named
 from ctxboxd.runs.replies import cut_streams
-from ctxboxd.runtimes.languages import language_named
-from ctxboxd.tools.base import Call, Operation, Params, Reply, Timeout
-from ctxboxd.tools.execute import sized_call
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import printable
+from ctxboxd.tools.operation import Call, Operation, Params, Reply, Timeout
 
 
 class PlainParams(Params, kw_only=True):
@@ -37,13 +37,13 @@ class PlainReply(Reply, kw_only=True):
 
 
 async def _run(language: str, call: Call, params: PlainParams) -> Streams:
-    request = Request(language=language_named(language), code=params.code, timeout=params.timeout, plain=True)
     try:
         scope = await call.scope()
-        kept, size = await call.services.jobs.run(scope, request)
+        request = Request(scope, language_named(language), params.code, timeout=params.timeout, is_plain=True)
+        kept = await Job(request, call.services.jobs).run()
     except Refusal as refusal:
         return Streams(-1, "", "", error=printable(str(refusal)))
-    stdout, stderr = await sized_call(call, scope, size, cut_streams, kept, scope.settings.max_output_size)
+    stdout, stderr = await call.digest(scope, kept.size, cut_streams, kept, scope.settings.max_output_size)
     record = kept.record
     timed_out = record.state == "timed out"
     return Streams(

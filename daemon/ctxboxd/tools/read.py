@@ -5,14 +5,13 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import trio
 from msgspec import Meta
 
+from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import Selection, parse_range
-from ctxboxd.errors import BadArguments, Refusal
-from ctxboxd.jobs.scope import Scope
-from ctxboxd.runs.record import Kept, read_bytes
+from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
-from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply
-from ctxboxd.tools.knowledge import with_base
+from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission
@@ -41,38 +40,28 @@ class ReadReply(Reply, kw_only=True):
     run_exit_code: int | None = None
 
 
-async def find_run(call: Call, scope: Scope, run_id: str) -> Kept:
-    if (number := run_number(run_id)) is None:
-        raise BadArguments(f"{run_id[:60]!r} is not a run's id, which looks like run:17.")
-    return await trio.to_thread.run_sync(call.services.runs.find, scope.data, number)
-
-
 async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
     async def work(base: "KnowledgeBase", allowed: "Permission") -> ReadReply:
         from ctxboxd.knowledge.documents import no_such_source, read_document
 
         if not await trio.to_thread.run_sync(base.reader.exists):
             raise no_such_source(name)
-        await base.freshen(allowed.gate, 1)
+        await base.freshen(allowed)
+        is_heavy = (
+            bool(selection.grep) or await trio.to_thread.run_sync(base.reader.size_of, name) > _LARGE_DOCUMENT
+        )
         arguments = base.path, name, allowed.gate, selection, budget
-        if await trio.to_thread.run_sync(base.reader.size_of, name) > _LARGE_DOCUMENT or selection.grep:
-            text = await call.services.pattern_workers.run(read_document, *arguments, owner=scope.data)
-        else:
-            text = await trio.to_thread.run_sync(read_document, *arguments)
+        text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
 
-    return await with_base(call, scope, work)
+    return await call.with_index(scope, work)
 
 
 async def read(call: Call, params: ReadParams) -> Reply:
     scope, name = await call.scope(), str(params.id)
+    lines = str(params.lines or "") or None
     selection = Selection(
-        str(params.lines or "") or None,
-        params.grep,
-        params.context,
-        params.column,
-        params.encoding,
-        call.caller.reader,
+        lines, params.grep, params.context, params.column, params.encoding, call.caller.reader
     )
     parse_range(selection.lines, 0)
     budget = scope.settings.budget(params.budget)
@@ -84,16 +73,13 @@ async def read(call: Call, params: ReadParams) -> Reply:
         except Refusal:
             if run_number(name) is None:  # A bare number is a run's, unless a source has that name.
                 raise
-    kept = await find_run(call, scope, name)
+    kept = await call.find_run(scope, name)
     if params.stop:
         await call.services.background.stop(kept)
-        kept = await find_run(call, scope, name)
+        kept = await call.find_run(scope, name)
         selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
     arguments = kept, params.stream, selection, budget
-    if selection.grep:
-        text = await call.services.pattern_workers.run(read_reply, *arguments, owner=scope.data)
-    else:
-        text = await trio.to_thread.run_sync(read_reply, *arguments)
+    text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
     record = kept.record
     return ReadReply(text=text, id=record.id, state=record.state, run_exit_code=record.exit_code)
 
@@ -110,7 +96,7 @@ class BytesReply(Reply, kw_only=True):
 
 
 async def read_exact_bytes(call: Call, params: BytesParams) -> Reply:
-    kept = await find_run(call, await call.scope(), params.id)
+    kept = await call.find_run(await call.scope(), params.id)
     offset, data = await trio.to_thread.run_sync(
         read_bytes, kept.folder, params.stream, params.offset, _PIECE_BYTES
     )

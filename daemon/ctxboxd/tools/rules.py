@@ -6,15 +6,15 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from ctxboxd.digest.text import printable
+from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.runs import journal
-from ctxboxd.runtimes.languages import language_named
-from ctxboxd.tools.base import Call, Operation, Params, Reply
+from ctxboxd.support.text import printable
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
 
 
 class CheckParams(Params, kw_only=True):
     command: Annotated[str, Meta(max_length=1 << 20)]
-    language: str = "shell"
+    language: str = SHELL.name
 
 
 class CheckReply(Reply, kw_only=True):
@@ -26,7 +26,7 @@ class CheckReply(Reply, kw_only=True):
 async def check(call: Call, params: CheckParams) -> Reply:
     scope, language = await call.scope(), language_named(params.language).name
     policy = scope.config.policy
-    decision = await call.services.checker.run(
+    decision = await call.services.jobs.checker.run(
         params.command, policy.on_script, language, params.command, scope.workspace.root
     )
     notes = (f"note: {note}" for note in (*policy.warnings, *scope.config.trust_notes))

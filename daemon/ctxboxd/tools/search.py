@@ -6,20 +6,17 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.digest.hints import Reader
-from ctxboxd.digest.text import size_of
-from ctxboxd.errors import BadArguments
 from ctxboxd.knowledge.hits import Answer, render
 from ctxboxd.runs.replies import search_reply
-from ctxboxd.tools.base import Budget, Call, Operation, Params, Reply
-from ctxboxd.tools.knowledge import Queries, with_base
-from ctxboxd.tools.read import find_run
+from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.text import size_of
+from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission
 
-# How long a search waits for changes that are known but not yet indexed.
-_PATIENCE_SECONDS = 1.0
 DEFAULT_LIMIT = 5
+Queries = Annotated[list[str], Meta(max_length=100)]
 
 
 class SearchParams(Params, kw_only=True):
@@ -45,12 +42,7 @@ async def search_base(
     if not await trio.to_thread.run_sync(base.reader.exists):
         nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
         return SearchReply(text=nothing, results=[Answer(query, []) for query in queries])
-    is_fresh = await base.freshen(allowed.gate, _PATIENCE_SECONDS)
-    found, stale = await base.search(queries, source, limit, allowed.gate)
-    if stale:
-        base.mark_stale(stale)
-        if is_fresh := await base.freshen(allowed.gate, _PATIENCE_SECONDS if is_fresh else 0):
-            found, _ = await base.search(queries, source, limit, allowed.gate)
+    found, is_fresh = await base.search(queries, source, limit, allowed)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note), reader)
     return SearchReply(text=text + note, results=[item.answer for item in found])
@@ -60,20 +52,16 @@ async def search(call: Call, params: SearchParams) -> Reply:
     if not params.queries:
         raise BadArguments("`queries` is empty. Give at least one.")
     scope = await call.scope()
-    budget = scope.settings.budget(params.budget)
+    budget, reader = scope.settings.budget(params.budget), call.caller.reader
     if params.source and params.source.startswith("run:"):
-        kept = await find_run(call, scope, params.source)
+        kept = await call.find_run(scope, params.source)
+        arguments = kept, reader, params.queries, budget
         return SearchReply(
-            text=await call.services.digest_workers.run(
-                search_reply, kept, call.caller.reader, params.queries, budget, owner=scope.data
-            )
+            text=await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
         )
-    return await with_base(
-        call,
-        scope,
-        lambda base, allowed: search_base(
-            base, allowed, params.queries, params.source, params.limit, budget, call.caller.reader
-        ),
+    wanted = params.queries, params.source, params.limit
+    return await call.with_index(
+        scope, lambda base, allowed: search_base(base, allowed, *wanted, budget, reader)
     )
 
 

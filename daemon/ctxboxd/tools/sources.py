@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec import Struct
 
-from ctxboxd.digest.text import counted, printable
-from ctxboxd.errors import BadArguments, Refusal
 from ctxboxd.runs.store import run_number
-from ctxboxd.tools.base import Call, Operation, Params, Reply
-from ctxboxd.tools.knowledge import with_base
+from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.support.text import counted, printable
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
 
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission
@@ -39,29 +38,29 @@ def _describe(base: "KnowledgeBase") -> SourcesReply:
         listed.append(Listed(source.name, source.kind, location, *totals, source.indexed or None))
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(source.indexed))
         lines.append(f"{source.name}  {source.kind}  {totals}  {when if source.indexed else 'incomplete'}")
-    if embedding := base.meaning.status():
+    if embedding := base.semantic.status():
         lines.append(embedding)
     text = printable("\n".join(lines)) or "Nothing is indexed in this project."
     return SourcesReply(text=text, sources=listed, embedding=embedding)
 
 
 async def sources(call: Call, _params: Params) -> Reply:
-    return await with_base(call, await call.scope(), lambda base, _: trio.to_thread.run_sync(_describe, base))
+    return await call.with_index(await call.scope(), lambda base, _: trio.to_thread.run_sync(_describe, base))
 
 
 async def wait_for_embedding(call: Call, _params: Params) -> Reply:
     async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
-        meaning = base.meaning
-        meaning.use(meaning.model, call.caller.env, retry=True)
-        while meaning.model and not meaning.done.is_set():
-            status = await trio.to_thread.run_sync(meaning.status)
+        semantic = base.semantic
+        semantic.use(semantic.model, call.caller.env, retry=True)
+        while semantic.model and not semantic.done.is_set():
+            status = await trio.to_thread.run_sync(semantic.status)
             call.progress.say(status or "")
             with trio.move_on_after(1):
-                await meaning.done.wait()
-        status = await trio.to_thread.run_sync(meaning.status)
-        return Reply(text=printable(status or ""), failed=bool(meaning.problem))
+                await semantic.done.wait()
+        status = await trio.to_thread.run_sync(semantic.status)
+        return Reply(text=printable(status or ""), failed=bool(semantic.problem))
 
-    return await with_base(call, await call.scope(), work)
+    return await call.with_index(await call.scope(), work)
 
 
 class PurgeParams(Params, kw_only=True):
@@ -92,7 +91,7 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         return Reply(text=f"removed {' and '.join([counted(len(names), 'source'), *removed])}")
 
     if params.all or (name and not name.startswith("run:")):
-        return await with_base(call, scope, work)
+        return await call.with_index(scope, work)
     return Reply(text=f"removed {removed[0]}")
 
 

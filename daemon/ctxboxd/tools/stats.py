@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import asdict
 
-from ctxboxd.digest.text import human_size
 from ctxboxd.runs.usage import HOST_LIMIT, Tally
-from ctxboxd.tools.base import Call, Operation, Params, Reply
+from ctxboxd.support.text import human_size
+from ctxboxd.tools.operation import Call, Operation, Params, Reply
 
 _BAR_WIDTH = 16
 _METHOD = f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."

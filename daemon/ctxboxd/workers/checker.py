@@ -5,7 +5,7 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from ctxboxd.errors import Refusal
+from ctxboxd.support.errors import Refusal
 from ctxboxd.workers.pool import WorkerPool
 
 T = TypeVar("T")
@@ -16,18 +16,17 @@ _SECONDS = 30
 
 
 class Checker:
+    """Runs a check of a script in a thread or, if the script is long, in a worker with a deadline."""
+
     def __init__(self) -> None:
         # A hook that is kept waiting steps aside, so each kind of check leaves a worker for the others.
-        self._workers = WorkerPool(4, niceness=0, share=2)
-
-    async def retire_idle(self) -> None:
-        await self._workers.retire_idle()
+        self.workers = WorkerPool(4, niceness=0, share=2)
 
     async def run(self, code: str, check: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         if len(code) <= _LONG_SCRIPT:
             return await trio.to_thread.run_sync(check, *arguments)
         with trio.move_on_after(_SECONDS):
-            return await self._workers.run(check, *arguments, owner=check.__name__)
+            return await self.workers.run(check, *arguments, owner=check.__name__)
         raise Refusal(
             f"The script couldn't be checked against the rules in {_SECONDS} s. Split it up, or try again."
         )

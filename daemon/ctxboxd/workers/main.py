@@ -8,8 +8,8 @@ import signal
 import sys
 import traceback
 
-from ctxboxd.errors import Refusal
 from ctxboxd.launcher.kernel import yield_when_memory_is_short
+from ctxboxd.support.errors import Refusal
 
 
 def _die_with_daemon(lifeline: int) -> None:

@@ -4,7 +4,7 @@ import signal
 
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.stream import Stream
-from ctxboxd.errors import Refusal
+from ctxboxd.support.errors import Refusal
 
 PATTERN_SECONDS = 10
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import trio
 
-from ctxboxd.errors import Refusal
+from ctxboxd.support.errors import Refusal
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")

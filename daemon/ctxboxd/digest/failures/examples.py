@@ -7,7 +7,7 @@ from itertools import pairwise
 from ctxboxd.digest.excerpts import LONG_LINE, excerpt, fitted
 from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.statement import is_noise, is_telling, states_values
-from ctxboxd.digest.text import shorten, size_of
+from ctxboxd.support.text import shorten, size_of
 
 _ESSENTIAL_LINES, _WHOLE_LINES, _NEAREST_LINES = 14, 45, 10
 _SLIGHT_GAP, _NARROWEST_PIECE = 70, 50

@@ -10,7 +10,7 @@ from ctxboxd.digest.failures.failure import Failure, Heading, failure_of, short_
 from ctxboxd.digest.failures.forms import FORMS, LONGEST_HEADING, Form, may_be_heading
 from ctxboxd.digest.failures.statement import is_frame, is_pointer, states_values
 from ctxboxd.digest.severity import TROUBLE, assess
-from ctxboxd.digest.text import indent_of
+from ctxboxd.support.text import indent_of
 
 _MOST_FAILURES, _MOST_DETAILS, _MOST_UNSURE_DETAILS = 20_000, 3000, 60
 _DEEPEST_SUITE, _MARGIN_LINES = 8, 15

@@ -5,7 +5,7 @@ from collections import Counter
 
 from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.quoting import listed
-from ctxboxd.digest.text import shorten, size_of
+from ctxboxd.support.text import shorten, size_of
 
 _PARAMETERS = re.compile(r"(?<=\w)\[.*\]$")
 _SEPARATOR = re.compile(r"(::| [>›] |[/._]|(?<=[a-z])(?=\d+$))")

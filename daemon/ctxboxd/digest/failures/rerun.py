@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import names_of
 from ctxboxd.digest.failures.statement import place_in
-from ctxboxd.digest.text import shorten
+from ctxboxd.support.text import shorten
 
 # What a failure is known by from one run to the next.
 Identity = Callable[[Failure], object]

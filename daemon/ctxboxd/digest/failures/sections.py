@@ -9,7 +9,7 @@ from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import name_of, names_of
 from ctxboxd.digest.question import Room
 from ctxboxd.digest.quoting import listed, quoted, size_of_lines
-from ctxboxd.digest.text import counted, shared_folder, shorten, size_of
+from ctxboxd.support.text import counted, shared_folder, shorten, size_of
 
 Wording = Callable[[Cause], list[str]]
 # The single line that a cause gets is as long as the first of these that lets every cause have one.

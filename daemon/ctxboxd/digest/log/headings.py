@@ -3,7 +3,7 @@
 import re
 
 from ctxboxd.digest.log.lines import Log
-from ctxboxd.digest.text import indent_of
+from ctxboxd.support.text import indent_of
 
 _TITLE = re.compile(
     r"diff --git |commit [0-9a-f]{7}|==> .+ <==$|([=_*#⎯-])\1{2,} ?\S*\w.* \1{3,}$|=== (?:RUN|CONT|NAME) "

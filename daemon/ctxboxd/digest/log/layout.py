@@ -8,7 +8,7 @@ from ctxboxd.digest.log.patterns import MASK, has_words
 from ctxboxd.digest.log.prefixes import job_of
 from ctxboxd.digest.quoting import gap, numbered
 from ctxboxd.digest.severity import FATAL
-from ctxboxd.digest.text import shorten
+from ctxboxd.support.text import shorten
 
 _FOLD_FROM, _MOST_FOLDS, _MOST_COUNTS = 10, 3, 4
 # Up to this many blank lines cost less than saying that they were left out.

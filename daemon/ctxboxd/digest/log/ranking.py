@@ -14,7 +14,7 @@ from ctxboxd.digest.log.lines import Line, Log
 from ctxboxd.digest.log.worth import spread
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import TROUBLE
-from ctxboxd.digest.text import size_of
+from ctxboxd.support.text import size_of
 
 _TYPICAL_LINE, _ORDINARY_LINE, _SEVERE_LINE = 80, 160, 260
 _REFITS = 6

@@ -11,7 +11,7 @@ from msgspec import Struct
 from ctxboxd.digest.excerpts import LONG_LINE, excerpt
 from ctxboxd.digest.severity import STRONG_CLUES
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
-from ctxboxd.digest.text import clean, head, tail
+from ctxboxd.support.text import clean, head, tail
 
 # Up to here every line is ranked. Past it, lines that differ only in their numbers count as one.
 _EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = BLOCK_BYTES - 1, 20_000

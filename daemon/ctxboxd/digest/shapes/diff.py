@@ -11,7 +11,7 @@ from ctxboxd.digest.shapes.folders import Entry, by_folder
 from ctxboxd.digest.shapes.patches import Commit, File, Hunk, Patches
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
-from ctxboxd.digest.text import counted, shorten
+from ctxboxd.support.text import counted, shorten
 
 _TOKEN = re.compile(r"\w+|[^\w\s]+")
 _GENERATED = re.compile(r"(?:\.lock|-lock\.\w+|\.min\.\w+|\.map|\.snap|\.sum)$")

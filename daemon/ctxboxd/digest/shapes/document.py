@@ -13,7 +13,7 @@ from ctxboxd.digest.quoting import first_that_fit, numbered, quoted, size_of_lin
 from ctxboxd.digest.shapes.outline import headings_of
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
-from ctxboxd.digest.text import shorten
+from ctxboxd.support.text import shorten
 
 _LINE_NUMBER = re.compile(r"^ *\d+\t")
 _LOG_LINE = re.compile(

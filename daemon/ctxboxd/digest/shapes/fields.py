@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from decimal import Decimal
 
 from ctxboxd.digest.quoting import first_that_fit, listed
-from ctxboxd.digest.text import counted, shorten
+from ctxboxd.support.text import counted, shorten
 
 # A field's value in each row that has it, by the row's index.
 Column = dict[int, Hashable]

@@ -4,7 +4,7 @@ import heapq
 from typing import NamedTuple
 
 from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
-from ctxboxd.digest.text import counted, shared_folder, size_of
+from ctxboxd.support.text import counted, shared_folder, size_of
 
 
 class Entry(NamedTuple):

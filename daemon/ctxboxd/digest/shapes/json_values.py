@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ctxboxd.digest.text import printable, shorten, size_of
+from ctxboxd.support.text import printable, shorten, size_of
 
 Path = tuple[str | int, ...]
 _SAMPLE_ITEMS, _MOST_KEYS, _DEEPEST = 2000, 24, 6

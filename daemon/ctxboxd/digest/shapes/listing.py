@@ -9,7 +9,7 @@ from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
 from ctxboxd.digest.shapes.folders import Entry, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
-from ctxboxd.digest.text import shorten
+from ctxboxd.support.text import shorten
 
 _NAME = r"[^\s:=|\"{};<>](?:[^\t:=|\"{};<> ]| (?! |\.{2})){0,400}"
 # Each has the groups `note` and `name`: ls -l; du and wc; grep -c; git's status; a bare path.

@@ -10,7 +10,7 @@ from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.shapes.folders import Entry, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
-from ctxboxd.digest.text import counted, size_of
+from ctxboxd.support.text import counted, size_of
 
 # A log's time of day also has a number between two colons.
 _NO_CLOCK = r"(?!(?<=[\sT\[]\d\d):\d\d:\d\d|(?<=/\d{4}):\d\d:\d\d:\d\d)"

@@ -2,7 +2,7 @@
 
 import re
 
-from ctxboxd.digest.text import indent_of
+from ctxboxd.support.text import indent_of
 
 _MARKDOWN_TITLE = re.compile(r"(#{1,5}|={1,5}) \S")
 _UNDERLINE = re.compile(r"([=~^-])\1{2,}$")

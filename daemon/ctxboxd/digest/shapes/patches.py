@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct
 
-from ctxboxd.digest.text import printable
+from ctxboxd.support.text import printable
 
 _COMMIT = re.compile(r"(?:commit |From (?=[0-9a-f]{40} )|changeset: +\d+:)([0-9a-f]{7,64})\b")
 _ONE_LINE_COMMIT = re.compile(r"(?=[a-f]*\d)(?=\d*[a-f]|\d{7} )([0-9a-f]{7,40}) (\S.*)")

@@ -9,7 +9,7 @@ from ctxboxd.digest.shapes.records import Records
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.shapes.table import Table
 from ctxboxd.digest.stream import Stream
-from ctxboxd.digest.text import clean
+from ctxboxd.support.text import clean
 
 # The first that fits wins, so the least particular comes last.
 SHAPES: tuple[type[Shape], ...] = (Records, Diff, Matches, Table, Listing, Document)

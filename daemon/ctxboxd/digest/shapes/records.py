@@ -15,7 +15,7 @@ from ctxboxd.digest.shapes.json_values import Path, brief, brief_record, flatten
 from ctxboxd.digest.shapes.rows import first_and_last, outliers, render
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
-from ctxboxd.digest.text import counted, printable, shorten, size_of
+from ctxboxd.support.text import counted, printable, shorten, size_of
 
 _DECODER = json.JSONDecoder(parse_float=Decimal, parse_constant=str)
 _START = re.compile(r'\ufeff?(?=\{\s*(?:"|$)|\[\s*(?:["{\[]|$|-?\d[\d.]*\s*,|true|false|null))')

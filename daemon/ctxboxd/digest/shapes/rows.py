@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import ERROR, assess
 from ctxboxd.digest.shapes.fields import FEW_VALUES, Column, Columns, main_fields, numbers_in, shown
-from ctxboxd.digest.text import counted, shorten
+from ctxboxd.support.text import counted, shorten
 
 _FEWEST_ROWS, _MOST_GROUPS, _MOST_ROWS_SHOWN = 30, 16, 30
 # A value is unusual if at most this share of the rows have it.

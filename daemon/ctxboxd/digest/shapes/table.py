@@ -17,7 +17,7 @@ from ctxboxd.digest.shapes.fields import Columns, profile
 from ctxboxd.digest.shapes.rows import Group, first_and_last, outliers, render
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
-from ctxboxd.digest.text import counted
+from ctxboxd.support.text import counted
 
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,29})(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?")
 _DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d\d?|\d{4,})")

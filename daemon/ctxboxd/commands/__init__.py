@@ -1,0 +1,1 @@
+"""The commands that run as the user's own process, without the daemon."""

@@ -1,0 +1,93 @@
+"""The systemd units and the LaunchAgent, with this installation's paths filled in. It blocks."""
+
+import os
+import plistlib
+import shutil
+import subprocess
+import sys
+from importlib.resources import files
+
+from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import write_atomically
+
+_COMMAND = ("-P", "-X", "utf8", "-m", "ctxboxd")
+
+
+def _template(name: str) -> str:
+    return files("ctxbox_units").joinpath(name).read_text()
+
+
+def _quoted(word: str) -> str:
+    return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
+
+
+def systemd_units(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
+    if not all(text.isprintable() for text in (python, socket, *env.values())):
+        raise Refusal(
+            "A path holds a control character, which a unit file can't. Move ctxbox or CTXBOX_HOME."
+        )
+    values = {
+        "COMMAND": " ".join([_quoted(python), *_COMMAND]),
+        "ENVIRONMENT": " ".join(_quoted(f"{name}={value}") for name, value in env.items()),
+        "SOCKET": socket.replace("%", "%%"),
+    }
+
+    def filled(name: str) -> str:
+        pieces = _template(f"systemd/{name}").partition("\n")[2].split("@")
+        return "".join(values[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+
+    return {name: filled(name) for name in ("ctxbox.socket", "ctxbox.service")}
+
+
+def launch_agent(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
+    agent = plistlib.loads(_template("launchd/ctxbox.plist").encode())
+    agent |= {"ProgramArguments": [python, *_COMMAND, "--launchd"], "EnvironmentVariables": env}
+    agent["Sockets"]["Listener"]["SockPathName"] = socket
+    return {"ctxbox.plist": plistlib.dumps(agent).decode()}
+
+
+def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str]:
+    located = {"HOME": home} | {name: env[name] for name in LOCATING_VARIABLES if env.get(name)}
+    located |= {"CTXBOX_HOME": paths.data} if "CTXBOX_HOME" in located else {}
+    if sys.platform == "darwin":
+        folder, units = f"{home}/Library/LaunchAgents", launch_agent(sys.executable, paths.socket, located)
+    else:
+        folder = f"{env.get('XDG_CONFIG_HOME') or f'{home}/.config'}/systemd/user"
+        units = systemd_units(sys.executable, paths.socket, located)
+    return {f"{folder}/{name}": content for name, content in units.items()}
+
+
+def _manage(units: dict[str, str], installing: bool) -> str | None:
+    """What went wrong, if anything did."""
+    if sys.platform == "darwin":
+        verbs = ("bootout", "bootstrap") if installing else ("bootout",)
+        commands = [["launchctl", verb, f"gui/{os.getuid()}", *units] for verb in verbs]
+    elif installing:
+        commands = [
+            ["systemctl", "--user", "daemon-reload"],
+            ["systemctl", "--user", "enable", "--now", "ctxbox.socket"],
+        ]
+    else:
+        commands = [["systemctl", "--user", "disable", "--now", "ctxbox.socket", "ctxbox.service"]]
+    if not shutil.which(commands[0][0]):
+        return f"{commands[0][0]} is not on PATH"
+    last = [subprocess.run(command, capture_output=True, text=True) for command in commands][-1]
+    return f"`{' '.join(commands[-1])}` failed: {last.stderr.strip()}" if last.returncode else None
+
+
+def install_service(units: dict[str, str], paths: Paths) -> str | None:
+    make_private_dir(paths.data)
+    make_private_dir(os.path.dirname(paths.socket))
+    for path, content in units.items():
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        write_atomically(path, content.encode(), 0o644)
+    return _manage(units, installing=True)
+
+
+def uninstall_service(units: dict[str, str]) -> str | None:
+    present = [path for path in units if os.path.exists(path)]
+    problem = _manage(units, installing=False) if present else None
+    for path in present:
+        os.unlink(path)
+    return problem

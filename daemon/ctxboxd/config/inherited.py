@@ -1,0 +1,130 @@
+"""Claude Code's permission rules, which `policy.inherit` takes from each of its settings files."""
+
+import os
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ctxboxd.config.approvals import fingerprint
+from ctxboxd.config.layers import decode_settings_text
+from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
+from ctxboxd.policy.rules import Source
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import Stamp, read_small, stamp
+
+
+class _Permissions(msgspec.Struct, frozen=True):
+    allow: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
+class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
+    permissions: _Permissions = _Permissions()
+    allowed_tools: tuple[str, ...] = ()
+    disallowed_tools: tuple[str, ...] = ()
+    allow_managed_permission_rules_only: bool = False
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        return self.permissions.allow + self.allowed_tools
+
+    @property
+    def allow_fingerprint(self) -> str:
+        """Of the allow rules alone: the editor rewrites the rest of the file all the time."""
+        return fingerprint(msgspec.json.encode(sorted(self.allow)))
+
+
+class EditorRules(NamedTuple):
+    sources: list[Source]
+    # Files whose allow rules wait for `ctxbox trust`.
+    untrusted: list[str]
+
+
+def read_settings_file(path: str) -> bytes:
+    try:
+        return read_small(path) or b""
+    except OSError as error:
+        raise Refusal(f"Can't read {path}: {error.strerror}. Nothing runs until it can be read.") from None
+
+
+@lru_cache(128)
+def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
+    try:
+        return msgspec.json.decode(decode_settings_text(content).strip() or "{}", type=EditorSettings)
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise Refusal(
+            f"{file}: {error}. Its rules can't be read, so nothing runs until it is fixed."
+        ) from None
+
+
+def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool) -> list[Source]:
+    sources = [
+        Source(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
+        Source(file, "ask", settings.permissions.ask, anchor, True),
+        Source(file, "allow", settings.allow if with_allow else (), anchor, True),
+    ]
+    return [source for source in sources if source.texts]
+
+
+def _load(file: str) -> EditorSettings:
+    return parse_editor_settings(read_settings_file(file), file)
+
+
+@lru_cache(16)
+def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]:
+    """From the editor's state file, which can be megabytes long."""
+    try:
+        state: Any = msgspec.json.decode(read_small(file, 1 << 28) or b"{}")
+        return msgspec.convert(
+            state.get("projects", {}).get(project, {}).get("allowedTools", ()), tuple[str, ...]
+        )
+    except (msgspec.MsgspecError, OSError, AttributeError) as error:
+        raise Refusal(
+            f"{file}: can't read its allowedTools ({error}). Fix it, or set policy.inherit = false."
+        ) from None
+
+
+def _managed_files(folder: str) -> list[str]:
+    if not os.path.isdir(folder):
+        return []
+    drop_ins = f"{folder}/managed-settings.d"
+    names = sorted(os.listdir(drop_ins)) if os.path.isdir(drop_ins) else []
+    return [
+        f"{folder}/managed-settings.json",
+        *(f"{drop_ins}/{name}" for name in names if name.endswith(".json")),
+    ]
+
+
+def editor_rules(
+    env: dict[str, str],
+    home: str,
+    checkouts: tuple[str, ...],
+    trusted: tuple[str, ...],
+    with_legacy: bool,
+    managed_dir: str = MANAGED_DIR,
+) -> EditorRules:
+    found = EditorRules([], [])
+    managed_only = False
+    for file in _managed_files(managed_dir):
+        settings = _load(file)
+        managed_only |= settings.allow_managed_permission_rules_only
+        found.sources.extend(_sources(file, "", settings, with_allow=True))
+    if managed_only:
+        return found
+    user_file, state = user_files(env, home)
+    found.sources.extend(_sources(user_file, os.path.dirname(user_file), _load(user_file), with_allow=True))
+    for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
+        if file != user_file:
+            settings = _load(file)
+            is_trusted = not settings.allow or settings.allow_fingerprint in trusted
+            found.sources.extend(_sources(file, "", settings, with_allow=is_trusted))
+            if not is_trusted:
+                found.untrusted.append(file)
+    if with_legacy:
+        allowed = tuple(
+            rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
+        )
+        found.sources.append(Source(state, "allow", allowed, "", True))
+    return found

@@ -1,0 +1,44 @@
+"""Cursor."""
+
+from ctxboxd.editors.editor import Editor
+from ctxboxd.editors.events import Answer, Event, Json, in_shape_of, unwrapped
+from ctxboxd.editors.registration import Registration, Site
+
+
+class Cursor(Editor):
+    protected = (".cursor",)
+    moments = {"before": "beforeshellexecution beforereadfile", "after": "afterfileedit"}
+    tools = {
+        "shell": "shell beforeshellexecution",
+        "read": "beforereadfile",
+        "edit": "strreplace delete afterfileedit",
+    }
+
+    def registrations(self, site: Site) -> list[Registration]:
+        folder, handler = f"{site.project or site.home}/.cursor", {"command": site.handler["command"]}
+        hooks = dict.fromkeys(("preToolUse", "postToolUse", "sessionStart", "preCompact"), handler)
+        return [
+            Registration(f"{folder}/mcp.json", ("mcpServers", site.server)),
+            Registration(f"{folder}/hooks.json", hooks=hooks, required={"version": 1}),
+        ]
+
+    def sent(self, payload: Json) -> bool:
+        """Cursor also runs the hooks that were set up for Claude Code."""
+        return "cursor_version" in payload
+
+    def adapted(self, event: Event) -> Event:
+        return event._replace(response=unwrapped(event.response)) if event.moment == "after" else event
+
+    def replaces_output(self, event: Event) -> bool:
+        return event.tool == "mcp"
+
+    def render(self, event: Event, answer: Answer) -> Json:
+        if answer.deny:
+            return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
+        reply: Json = {"additional_context": answer.context} if answer.context else {}
+        if answer.output:
+            reply["updated_mcp_tool_output"] = in_shape_of(event.response, answer.output)
+        return reply
+
+
+EDITOR = Cursor()

@@ -1,0 +1,39 @@
+"""Gemini CLI."""
+
+from ctxboxd.editors.editor import Editor
+from ctxboxd.editors.events import Answer, Event, Json
+from ctxboxd.editors.registration import HOOK_SECONDS, Registration, Site, grouped
+
+
+class Gemini(Editor):
+    protected, credentials = (".gemini",), ("~/.gemini/oauth_creds.json",)
+    moments = {
+        "prompt": "beforeagent",
+        "before": "beforetool",
+        "after": "aftertool",
+        "compact": "precompress",
+    }
+    tools = {
+        "shell": "run_shell_command",
+        "read": "read_file",
+        "edit": "write_file replace",
+        "fetch": "web_fetch",
+    }
+
+    def registrations(self, site: Site) -> list[Registration]:
+        handler = site.handler | {"timeout": HOOK_SECONDS * 1000}
+        hooks = grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
+        return [
+            Registration(
+                f"{site.project or site.home}/.gemini/settings.json", ("mcpServers", site.server), hooks
+            )
+        ]
+
+    def render(self, event: Event, answer: Answer) -> Json:
+        """After a call, the reason for a denial is what the model gets in place of the output."""
+        if answer.deny or answer.output:
+            return {"decision": "deny", "reason": answer.deny or f"{answer.output}\n{answer.context}".strip()}
+        return super().render(event, answer)
+
+
+EDITOR = Gemini()

@@ -1,0 +1,34 @@
+"""VS Code, with Copilot."""
+
+import sys
+
+from ctxboxd.editors.editor import Editor
+from ctxboxd.editors.events import Event
+from ctxboxd.editors.registration import NAME, Registration, Site
+
+
+class VsCode(Editor):
+    protected, credentials = (".vscode", ".github/hooks"), ("~/.config/github-copilot",)
+    tools = {
+        "shell": "run_in_terminal",
+        "edit": "create_file editfiles replace_string_in_file multi_replace_string_in_file insert_edit_into_file",
+        "fetch": "fetch_webpage",
+    }
+    takes_advice_before = True
+
+    def registrations(self, site: Site) -> list[Registration]:
+        apps = f"{site.home}/Library/Application Support" if sys.platform == "darwin" else site.config_home
+        settings, copilot = f"{apps}/Code/User", f"{site.home}/.copilot"
+        if site.project:
+            settings, copilot = f"{site.project}/.vscode", f"{site.project}/.github"
+        hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), site.handler)
+        return [
+            Registration(f"{settings}/mcp.json", ("servers", {"type": "stdio", **site.server})),
+            Registration(f"{copilot}/hooks/{NAME}.json", hooks=hooks),
+        ]
+
+    def replaces_output(self, event: Event) -> bool:
+        return False
+
+
+EDITOR = VsCode()

@@ -1,0 +1,18 @@
+"""Google Cloud."""
+
+from ctxboxd.grants.grant import Grant, UserTools
+
+
+def _login(user: UserTools) -> dict[str, str]:
+    token = user.ask("gcloud", "auth", "print-access-token").strip()
+    return {"CLOUDSDK_AUTH_ACCESS_TOKEN": token} if token else {}
+
+
+GRANT = Grant(
+    "gcloud",
+    env=("CLOUDSDK_*", "GOOGLE_*", "GCLOUD_*"),
+    files=("~/.config/gcloud", "$CLOUDSDK_CONFIG", "$GOOGLE_APPLICATION_CREDENTIALS"),
+    hosts=("*.googleapis.com", "accounts.google.com"),
+    login=_login,
+    is_required=True,
+)

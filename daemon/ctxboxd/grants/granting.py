@@ -1,0 +1,113 @@
+"""What a project's grants give a job. It may run the user's own programs, so call it from a thread."""
+
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ctxboxd.grants.grant import Grant, UserTools
+from ctxboxd.grants.table import PRESETS
+from ctxboxd.project.caller import Caller
+from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
+from ctxboxd.support.variables import listed_variables, locate
+
+# An answer lives in memory only, and for less time than a refreshed token does.
+_REMEMBER_SECONDS = 120
+_ASK_SECONDS = 20
+
+
+class Granted(NamedTuple):
+    env: dict[str, str]
+    hosts: list[str]
+    # The credential files that stay hidden.
+    hidden: list[str]
+
+
+def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
+    """Nothing that a script could have written may be run or obeyed outside the sandbox."""
+    cleaned = {}
+    for name, value in env.items():
+        items = value.split(":")
+        kept = [
+            item for item in items if is_safe(item) or not (item.startswith("/") or name.endswith("PATH"))
+        ]
+        if name and "=" not in name and (joined := ":".join(kept)):
+            cleaned[name] = joined
+    return cleaned
+
+
+def _with_their_files(paths: list[str]) -> list[str]:
+    entries = (entry for path in paths if os.path.isdir(path) for entry in os.scandir(path))
+    return [*paths, *(entry.path for entry in entries if entry.is_file())]
+
+
+class Granter:
+    """Works out what grants give, and remembers for a while what the user's tools answered."""
+
+    def __init__(self) -> None:
+        self._answers: dict[object, tuple[float, str]] = {}
+
+    def everything(self, caller: Caller, writable: list[str], code: str) -> Granted:
+        env = listed_variables(caller.env, ["*"])
+        for grant in PRESETS.values():
+            if grant.login and grant.uses_keyring and grant.name in code:
+                env |= grant.login(self._user_tools(grant, caller, writable, code))
+        return Granted(env, [], [])
+
+    def only(
+        self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str], code: str
+    ) -> Granted:
+        env, hosts, opened = dict[str, str](), list[str](), list[str]()
+        for grant in grants:
+            user = self._user_tools(grant, caller, writable, code)
+            env |= listed_variables(caller.env, grant.env) | (grant.login(user) if grant.login else {})
+            hosts += [*grant.hosts, *sorted(set(grant.named_hosts(user) if grant.named_hosts else ()))]
+            opened += filter(
+                os.path.exists, map(os.path.realpath, locate(grant.files, caller.env, caller.home))
+            )
+        return Granted(env, hosts, all_but(credentials, opened))
+
+    def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], code: str) -> UserTools:
+        def is_safe(path: str) -> bool:
+            return path.startswith("/") and not within_any(os.path.realpath(path), writable)
+
+        def read(*entries: str) -> str:
+            return "\n".join(
+                map(read_text_or_empty, filter(is_safe, locate(entries, caller.env, caller.home)))
+            )
+
+        def ask(name: str, *arguments: str) -> str:
+            if (program := trusted_program(caller.search_path, name, writable)) is None:
+                return ""
+            env = _without_unsafe_paths(caller.env, is_safe)
+            relevant = listed_variables(env, [*grant.env, "HOME"])
+            versions = map(stamp, _with_their_files(locate(grant.files, caller.env, caller.home)))
+            return self._remembered(
+                (program, arguments, repr(relevant), *versions), [program, *arguments], env
+            )
+
+        return UserTools(caller.env, caller.home, ask, read, code)
+
+    def _remembered(self, key: object, argv: list[str], env: dict[str, str]) -> str:
+        now = time.monotonic()
+        self._answers = {
+            known: answer for known, answer in self._answers.items() if now - answer[0] < _REMEMBER_SECONDS
+        }
+        if answer := self._answers.get(key):
+            return answer[1]
+        try:
+            done = subprocess.run(
+                argv,
+                env=env,
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_ASK_SECONDS,
+                start_new_session=True,
+            )
+            printed = done.stdout.decode(errors="replace").replace("\0", "") if done.returncode == 0 else ""
+        except (OSError, subprocess.TimeoutExpired):
+            printed = ""
+        self._answers = self._answers | {key: (now, printed)}
+        return printed

@@ -1,0 +1,1 @@
+"""Answers editors' hook events: judges their own tools' calls, briefs a session, and digests long output."""

@@ -1,1 +1,0 @@
-"""Editors and service managers: their hook formats, and installing ctxbox into them."""

@@ -1,0 +1,268 @@
+"""One script's run, from the request to the clean-up."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
+from typing import TypeVar
+
+import trio
+from msgspec.structs import replace
+
+from ctxboxd.changes.guard import Guard
+from ctxboxd.config.schema import Limits
+from ctxboxd.config.scope import Scopes
+from ctxboxd.jobs.hints import hints
+from ctxboxd.jobs.inputs import provide_file
+from ctxboxd.jobs.prepare import Preparer, Request, Setup
+from ctxboxd.jobs.process import Launcher, Outcome, Process
+from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.standby import Standbys
+from ctxboxd.languages.language import Launch
+from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.launcher.spec import KILLED, MEMORY, PROXY_FD
+from ctxboxd.runs import journal
+from ctxboxd.runs.capture import Capture
+from ctxboxd.runs.record import Kept, Record, script_key, title_of
+from ctxboxd.runs.store import RunStore
+from ctxboxd.sandbox.network.gateway import Gateway
+from ctxboxd.sandbox.plan import Plan, Scratch
+from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import inode_of
+from ctxboxd.support.masking import mask, secret_values
+from ctxboxd.support.text import printable
+from ctxboxd.workers.checker import Checker
+
+T = TypeVar("T")
+# Lets a script begin in the sandbox that was made ready for it.
+Start = Callable[[], Awaitable[Process]]
+
+_MASK_CHECK_SECONDS = 0.1
+
+
+class JobResources:
+    """What all jobs share."""
+
+    def __init__(self, scopes: Scopes, runs: RunStore, cgroups: str) -> None:
+        self.scopes, self.runs = scopes, runs
+        self.queue, self.checker, self.launcher = JobQueue(), Checker(), Launcher(cgroups)
+        self.scratch = ScratchFolders(scopes.paths, self.launcher.capture)
+        self.preparer = Preparer(scopes, self.scratch)
+        self.standbys = Standbys(self.launcher, self.scratch)
+        # Preparing can wait on other programs, so it mustn't take the threads that every call needs.
+        self.threads = trio.CapacityLimiter(math.inf)
+
+
+class Job:
+    """One run of a script. It owns all that the run acquires, and gives it back however the run ends."""
+
+    def __init__(self, request: Request, shared: JobResources) -> None:
+        self.request = request
+        self._shared = shared
+        # Everything acquired goes on this stack, and is released in reverse order.
+        self._clean_up = AsyncExitStack()
+        self._gateway: Gateway | None = None
+        self._process: Process | None = None
+        self._outcome: Outcome | None = None
+        # What happened around the script, for the reply.
+        self._notes: list[str] = []
+        self._stopping, self._ended = trio.CancelScope(), trio.Event()
+        # Its run, once that has a number.
+        self.kept: Kept | None = None
+
+    async def run(self, on_start: Callable[[Kept], None] = lambda _: None) -> Kept:
+        async with self._clean_up as clean_up:
+            clean_up.callback(self._ended.set)
+            await self._wait_for_a_place()
+            setup, guard, start = await self._in_thread(self._prepare)
+            capture = await self._in_thread(partial(self._begin_keeping, setup))
+            clean_up.push_async_exit(partial(self._finish, setup, guard, capture, time.monotonic()))
+            self.kept = capture.kept
+            on_start(self.kept)
+            with self._stopping:
+                self._process = await start()
+                clean_up.push_async_callback(self._process.close)
+                self._outcome = await self._follow(setup, self._process, capture)
+        return self.kept
+
+    async def stop(self) -> None:
+        self._stopping.cancel()
+        await self._ended.wait()
+
+    async def _wait_for_a_place(self) -> None:
+        scope, shared = self.request.scope, self._shared
+        place = shared.queue.place(scope.workspace.key, scope.settings.limits)
+        if await self._clean_up.enter_async_context(place):
+            # The rules may have changed while the job waited.
+            scope = await trio.to_thread.run_sync(shared.scopes.with_current_rules, scope)
+            self.request = replace(self.request, scope=scope)
+
+    async def _in_thread(self, step: Callable[[], T]) -> T:
+        return await trio.to_thread.run_sync(step, limiter=self._shared.threads)
+
+    def _prepare(self) -> tuple[Setup, Guard, Start]:
+        try:
+            self._check_script()
+            setup = self._shared.preparer.prepare(self.request)
+            self._shared.preparer.lend_caches(setup)
+            return setup, setup.guard(), self._from_standby(setup) or self._from_new_sandbox(setup)
+        except Refusal as refusal:
+            raise self._logged(refusal) from None
+
+    def _check_script(self) -> None:
+        request, scope = self.request, self.request.scope
+        if (size := len(request.code.encode())) > (most := scope.settings.limits.script_bytes):
+            raise Refusal(
+                f"The script is {size:,} bytes, over limits.scriptBytes ({most:,}). Put its data in a file."
+            )
+        script = request.language.name, request.code, scope.start_directory(request.cwd), request.background
+        self._shared.checker.run_from_thread(request.code, scope.config.policy.on_script, *script).enforce()
+
+    def _from_standby(self, setup: Setup) -> Start | None:
+        if standby := self._shared.standbys.take(setup):
+            self._clean_up.push_async_callback(standby.close)
+            with suppress(OSError):  # Something may have cleared its scratch folder while it waited.
+                _write_files(setup.launch_in(standby.scratch))
+                self._notes = standby.notes
+                return standby.release
+        return None
+
+    def _from_new_sandbox(self, setup: Setup) -> Start:
+        request, shared = self.request, self._shared
+        with shared.scratch.new() as scratch:
+            self._clean_up.push_async_callback(self._remove_if_unused, scratch)
+            env, variables = (
+                provide_file(shared.scopes.read_gate(request.scope), request, scratch)
+                if request.path
+                else ({}, {})
+            )
+            _write_files(launch := setup.launch_in(scratch, variables))
+            if setup.hosts:
+                self._gateway = self._clean_up.enter_context(
+                    closing(Gateway(setup.hosts, setup.backend.has_namespaces))
+                )
+            spec = setup.spec(scratch, launch, env, self._gateway)
+        far_end = self._gateway and self._gateway.far_end
+        return partial(shared.launcher.start, spec, {PROXY_FD: far_end.fileno()} if far_end else {})
+
+    async def _remove_if_unused(self, scratch: Scratch) -> None:
+        """Once the job has started, its supervisor removes the folder."""
+        if self._process is None:
+            with trio.CancelScope(shield=True), suppress(OSError):
+                await trio.to_thread.run_sync(remove_tree, scratch.root)
+
+    def _begin_keeping(self, setup: Setup) -> Capture:
+        request, scope = self.request, self.request.scope
+        timeout, notes = _time_limit(request)
+        place = scope.workspace.root, scope.start_directory(request.cwd), request.path
+        record = Record(
+            number=0,
+            language=request.language.name,
+            title=title_of(request.label or request.code, setup.secrets),
+            started=time.time(),
+            background=request.background,
+            timeout=timeout,
+            notes=[
+                *notes,
+                *(f"warning: {printable(warning)}" for warning in scope.config.policy.warnings[:3]),
+            ],
+            script_key=script_key(request.language.name, request.code, *place),
+        )
+        return self._shared.runs.begin(scope.data, record, scope.settings.limits, setup.secrets)
+
+    async def _follow(self, setup: Setup, process: Process, capture: Capture) -> Outcome:
+        self._shared.standbys.job_started(setup)
+        async with trio.open_nursery() as companions:
+            if self._gateway:
+                companions.start_soon(self._gateway.serve, self.request.scope.caller.env)
+            # Only a mount can come off its file; the other backends go by rule.
+            if setup.backend.has_namespaces and setup.plan.hidden:
+                companions.start_soon(self._stop_if_uncovered, setup.plan, process)
+            outcome = await process.follow(capture.stdout, capture.stderr, capture.kept.record.timeout / 1000)
+            companions.cancel_scope.cancel()
+        self._shared.standbys.job_ended(setup)
+        return outcome
+
+    async def _stop_if_uncovered(self, plan: Plan, process: Process) -> None:
+        """A file that is replaced by rename, as editors save, takes its mask with it."""
+        replaced = None
+        while not replaced:
+            await trio.sleep(_MASK_CHECK_SECONDS)
+            found = (item.path for item in plan.hidden if inode_of(item.path) not in (item.inode, None))
+            replaced = await trio.to_thread.run_sync(next, found, None)
+        self._notes.append(
+            f"stopped: the hidden file {printable(replaced)} was replaced, which uncovered it; run it again"
+        )
+        process.stop()
+
+    async def _finish(
+        self, setup: Setup, guard: Guard, capture: Capture, started: float, *exception: object
+    ) -> None:
+        record, outcome = capture.kept.record, self._outcome
+        record.seconds = time.monotonic() - started
+        if outcome:
+            record.exit_code, record.state = outcome.exit_code, "timed out" if outcome.timed_out else "exited"
+        elif self._stopping.cancel_called:
+            record.state = "stopped"
+        else:
+            has_failed = isinstance(exception[1], Exception)
+            record.state = "interrupted" if has_failed or self.request.background else "cancelled"
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._end_keeping, setup, guard, capture)
+
+    def _end_keeping(self, setup: Setup, guard: Guard, capture: Capture) -> None:
+        outcome, scope = self._outcome, self.request.scope
+        record, refusals = capture.kept.record, list(self._gateway.refusals) if self._gateway else []
+        notes = [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals[:3])]
+        try:
+            # A cancelled job may have changed a protected file too.
+            record.notes += [
+                *(f"warning: {text}" for text in setup.backend.warnings),
+                *guard.settle(),
+                *notes,
+            ]
+            if outcome and outcome.exceeded:
+                record.notes.append(_limit_note(outcome, scope.settings.limits))
+            elif outcome and setup.backend.confines and not notes:
+                record.notes += hints(setup, record.succeeded, capture.stdout.ending, capture.stderr.ending)
+        finally:
+            self.kept = self._shared.runs.end(capture, self.request.code)
+            detail = "; ".join([record.status, *record.notes])[:1000]
+            journal.note(scope.data, "ran", f"{record.language}: {record.title}", detail, record.id)
+
+    def _logged(self, refusal: Refusal) -> Refusal:
+        request, scope = self.request, self.request.scope
+        secrets = secret_values(scope.caller.env)
+        reason, title = (
+            mask(printable(str(refusal)), secrets),
+            title_of(request.label or request.code, secrets),
+        )
+        journal.note(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
+        return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
+
+
+def _write_files(launch: Launch) -> None:
+    for path, content in launch.files.items():
+        with open(path, "wb") as file:
+            file.write(content.encode())
+
+
+def _time_limit(request: Request) -> tuple[int, list[str]]:
+    """The limit in milliseconds, and a note if it is less than was asked."""
+    settings = request.scope.settings
+    usual, most, key = settings.default_timeout, settings.max_timeout, "maxTimeout"
+    if request.background:
+        usual = most = settings.limits.background_lifetime
+        key = "limits.backgroundLifetime"
+    if request.timeout is not None and request.timeout > most:
+        return most, [f"note: timeout clamped to {most} ms ({key})"]
+    return min(request.timeout or usual, most), []
+
+
+def _limit_note(outcome: Outcome, limits: Limits) -> str:
+    most = limits.job_memory_bytes if outcome.exceeded == MEMORY else limits.job_processes
+    # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
+    label = "stopped" if outcome.exit_code == KILLED else "warning"
+    return f"{label}: the job went past limits.{outcome.exceeded} ({most:,}); use less, or raise it"

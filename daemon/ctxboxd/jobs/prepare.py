@@ -1,0 +1,218 @@
+"""From a request to its setup: backend, plan, runtime and environment. Call these from a thread."""
+
+import logging
+import os
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ctxboxd.changes.guard import Guard
+from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.grants.granting import Granted, Granter
+from ctxboxd.grants.table import ALL
+from ctxboxd.languages.detect import RuntimeCache
+from ctxboxd.languages.environment import job_environment, lending_commands
+from ctxboxd.languages.language import Language, Launch, Script
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.table import LANGUAGES
+from ctxboxd.launcher.spec import Spec
+from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
+from ctxboxd.project.workspace import resolve_below
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.choice import Backends
+from ctxboxd.sandbox.network.gateway import Gateway, local_ports
+from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
+from ctxboxd.sandbox.planner import make_plan, showing, writable_roots
+from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import link_chain
+from ctxboxd.support.masking import secret_values
+
+log = logging.getLogger(__name__)
+
+_PROXY_VARIABLES = (
+    "http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY".split()
+)
+
+
+class Request(Struct, frozen=True):
+    """What a caller wants run, and where."""
+
+    scope: Scope
+    language: Language
+    code: str
+    cwd: str | None = None
+    timeout: int | None = None
+    background: bool = False
+    label: str | None = None
+    # run_python and run_javascript: python3 or node from PATH, and JavaScript as an ES module.
+    is_plain: bool = False
+    # The file that ctx_execute_file hands to the script.
+    path: str | None = None
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    """Everything that goes into a request's sandbox. Nothing has been started for it."""
+
+    request: Request
+    backend: Backend
+    plan: Plan
+    runtime: Runtime
+    env: dict[str, str]
+    # An absolute path, or one relative to the run's scratch folder.
+    cwd: str
+    # What its proxy lets it reach; without any, it has no proxy.
+    hosts: tuple[AllowedHost, ...]
+    secrets: tuple[str, ...]
+
+    def guard(self) -> Guard:
+        scope = self.request.scope
+        return Guard(scope.workspace, scope.caller.home, self.plan, self.backend, f"{scope.data}/earlier")
+
+    def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
+        script = Script(
+            code=self.request.code.removeprefix("\ufeff"),
+            runtime=self.runtime,
+            env=self.env,
+            cwd=self._cwd_in(scratch),
+            inputs=scratch.inputs,
+            tmp=scratch.tmp,
+            cache=self.request.scope.tool_cache,
+            is_plain=self.request.is_plain,
+            variables=variables or {},
+        )
+        return self.request.language.plan_launch(script)
+
+    def spec(
+        self, scratch: Scratch, launch: Launch, added: dict[str, str], gateway: Gateway | None = None
+    ) -> Spec:
+        cwd, limits = self._cwd_in(scratch), self.request.scope.settings.limits
+        env = self.env | launch.env | added | {"TMPDIR": scratch.tmp, "PWD": cwd}
+        if gateway:
+            env |= gateway.variables()
+            for language in LANGUAGES:
+                env |= language.proxy_variables(env)
+        port = gateway.port if gateway else None
+        spec = self.backend.render(self.plan, Invocation(launch.argv, env, cwd, scratch, launch.stdin, port))
+        most_processes = limits.job_processes + self.backend.helpers
+        return spec._replace(max_memory=limits.job_memory_bytes, max_processes=most_processes)
+
+    def _cwd_in(self, scratch: Scratch) -> str:
+        return self.cwd if self.cwd.startswith("/") else resolve_below(scratch.tmp, self.cwd, create=True)
+
+
+class Preparer:
+    """Works out setups, with what earlier ones have taught it about this machine."""
+
+    def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
+        self.backends = Backends(scratch, scopes.paths.data)
+        self.runtimes = RuntimeCache()
+        self._scopes, self._scratch, self._granter = scopes, scratch, Granter()
+
+    def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
+        writable = [*writable, *scope.workspace.writable_folders]
+        return self.backends.choose(scope.settings.sandbox.wanted_backend, scope.caller.search_path, writable)
+
+    def prepare(self, request: Request) -> Setup:
+        scope, language = request.scope, request.language
+        sandbox, caller, chosen = scope.settings.sandbox, scope.caller, scope.settings.language(language.name)
+        if not chosen.enabled:
+            raise Refusal(
+                f"{language.name} is disabled ({language.name}.enabled = false). Use another language."
+            )
+        for folder in scope.own_writable:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        cwd = _working_directory(request)
+        roots = writable_roots(scope.workspace, sandbox.write, caller.home)
+        backend = self.backend_for(scope, [*roots, *scope.own_writable])
+        granted = self._granted(request, [*roots, *scope.own_writable])
+
+        is_open = ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines
+        hosts = () if is_open else allowed_hosts([*sandbox.allow_hosts, *granted.hosts])
+        passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
+        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or bool(hosts))
+        plan = self._plan(scope, roots, granted.hidden, env)
+        plan = replace(
+            plan, network="allow" if is_open else "proxy" if hosts else "deny", local_ports=local_ports(hosts)
+        )
+        if not backend.confines:
+            _check_unconfined(plan, granted)
+
+        def ask(argv: list[str]) -> Captured:
+            # A version manager obeys files in the project, so it is as untrusted as a script.
+            sealed = replace(
+                showing(plan, link_chain(argv[0])), writable=(), read_only=(), denies_edits=False
+            )
+            return self._scratch.run_in_new(backend, sealed, argv, env, search.cwd)
+
+        root = scope.workspace.root
+        search = Search(root, cwd if cwd.startswith("/") else root, env, language.pins, request.is_plain, ask)
+        runtime = self.runtimes.find(language, chosen.interpreter, search)
+        # Last on PATH, the project's own tools supply what is missing and shadow nothing.
+        tools = filter(os.path.isdir, (folder for each in LANGUAGES for folder in each.project_tools(search)))
+        return Setup(
+            request=request,
+            backend=backend,
+            plan=showing(
+                plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code]
+            ),
+            runtime=runtime,
+            env=env | runtime.env | {"PATH": ":".join([runtime.env.get("PATH", env["PATH"]), *tools])},
+            cwd=cwd,
+            hosts=hosts,
+            secrets=secret_values(granted.env),
+        )
+
+    def lend_caches(self, setup: Setup) -> None:
+        request, scope = setup.request, setup.request.scope
+        for argv in lending_commands(request.language, request.code, scope.caller.env, setup.env):
+            code, _, complaint = self._scratch.run_in_new(
+                setup.backend, setup.plan, argv, {}, "/", seconds=60
+            )
+            if code:
+                log.warning(
+                    "could not lend a package cache to %s: %s", scope.workspace.root, complaint[-300:]
+                )
+
+    def _granted(self, request: Request, writable: list[str]) -> Granted:
+        scope = request.scope
+        if ALL in scope.config.grants:
+            return self._granter.everything(scope.caller, writable, request.code)
+        grants = [scope.settings.known_grants[name] for name in scope.config.grants]
+        return self._granter.only(grants, scope.credential_paths(), scope.caller, writable, request.code)
+
+    def _plan(self, scope: Scope, roots: list[str], credentials: list[str], env: dict[str, str]) -> Plan:
+        policy, home, find = scope.config.policy, scope.caller.home, self._scopes.finder.find
+        edit_rules = policy.restricted_paths("Edit")
+        named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
+        plan = make_plan(
+            scope.workspace,
+            home,
+            roots=roots,
+            hidden=[*credentials, *find(policy.restricted_paths("Read"))],
+            uneditable=find(edit_rules),
+            absent_uneditable=[path for path in named if not os.path.lexists(path)],
+            private=self._scopes.paths.private_folders,
+            own_writable=scope.own_writable,
+        )
+        in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
+        return showing(plan, [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables])
+
+
+def _check_unconfined(plan: Plan, granted: Granted) -> None:
+    denied = [item.path for item in plan.hidden if item.path not in granted.hidden]
+    if denied or plan.denies_edits:
+        raise Refusal(
+            f"Without a sandbox, the rule that covers {denied[0] if denied else 'files in the workspace'} can't be "
+            'enforced. Set sandbox.mode = "auto" to use bubblewrap (Seatbelt on macOS), or remove the rule.'
+        )
+
+
+def _working_directory(request: Request) -> str:
+    directory = request.scope.directory(request.cwd)
+    if directory.place == "workspace":
+        return resolve_below(request.scope.workspace.root, directory.relative)
+    if directory.place == "pluginData":
+        return resolve_below(request.scope.plugin_data, directory.relative, create=True)
+    return directory.relative

@@ -1,0 +1,1 @@
+"""One module for each language, listed in `table`, and what they share."""

@@ -1,0 +1,28 @@
+"""Elixir. A capitalised name can't be a variable there, so it gets file_path and file_content."""
+
+import re
+
+from ctxboxd.languages.language import Language
+from ctxboxd.languages.syntax import DOUBLE, SINGLE, TRIPLE, Syntax
+
+
+class Elixir(Language):
+    name, aliases, suffix = "elixir", ("exs",), ".exs"
+    programs, package = ("elixir",), "Elixir (elixir)"
+    passed_variables = "MIX_HOME ERL_LIBS"
+    definition = '{name} = File.read!("{file}"); _ = {name}; '
+    syntax = Syntax(
+        call=r"(?:\bSystem\.(?:cmd|shell)|:os\.cmd)\s*\(?",
+        string=f"{TRIPLE}|(?:~[cs])?(?:{DOUBLE}|{SINGLE})",
+        interpolation=r"#\{[^}]{0,500}\}",
+        interpreter="elixir",
+    )
+
+    def mentions(self, code: str, variable: str) -> bool:
+        return super().mentions(code.upper(), variable)
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        code = re.sub(r"""(?<!["'\w$])FILE_(?:PATH|CONTENT)\b""", lambda name: name[0].lower(), code)
+        return super().with_variables(
+            code, {name.lower(): variables[name] for name in variables if name != "FILE"}
+        )

@@ -1,0 +1,67 @@
+"""Go. A script is built as a file of the working directory, so it can import the module's packages."""
+
+import json
+import re
+
+from ctxboxd.languages.compiling import OUTPUT, compiled
+from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Loan, Script
+from ctxboxd.languages.syntax import ONE_LINE, SLASHES, Syntax
+from ctxboxd.support.files import stamp
+
+_PACKAGE = re.compile(r"^[ \t]*+package\s+\w+", re.MULTILINE)
+_STANDARD = re.compile(
+    r"(archive|bufio|bytes|cmp|compress|container|context|crypto|database|encoding|errors|flag|fmt|go|hash|html|image|io"
+    r"|iter|log|maps|math|mime|net|os|path|reflect|regexp|runtime|slices|sort|strconv|strings|sync|syscall|text|time"
+    r"|unicode|unsafe)(/|$)"
+)
+_READER = """func ctxboxRead(path string) string {
+    content, err := ctxboxOS.ReadFile(path); if err != nil { panic(err) }; return string(content) }"""
+
+
+class Go(Language):
+    name, aliases, suffix = "go", ("golang",), ".go"
+    programs, package = ("go",), "Go (golang-go)"
+    passed_variables = "GOROOT GOPATH GOMODCACHE GOTOOLCHAIN"
+    own_definition = r"(?:var|const)\s+{name}\b"
+    syntax = Syntax(r"\bexec\.Command(?:\s*\(|Context\s*\([\w.]+(?:\(\))?,)", SLASHES, f"{ONE_LINE}|`[^`]*`")
+
+    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
+        """Downloads need a cache that can be written. Offline, Go reads the user's, and mustn't retry."""
+        online = {"GOPATH": f"{cache}/go", "GOMODCACHE": f"{cache}/go/pkg/mod"}
+        return {"GOCACHE": f"{cache}/go-build"} | (
+            online if is_online else {"GOPROXY": "off", "GOSUMDB": "off"}
+        )
+
+    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
+        if "GOMODCACHE" not in env or not (is_own or re.search(r"\b(go|make)\b", code)):
+            return []
+        usual = caller_env.get("GOPATH", f"{env['HOME']}/go").split(":")[0] + "/pkg/mod"
+        return [Loan(caller_env.get("GOMODCACHE") or usual, env["GOMODCACHE"], "cache/download", "")]
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        start = package.end() if (package := _PACKAGE.search(code)) else 0
+        imported = f'{code[:start]}{"; " * bool(start)}import ctxboxOS "os";{code[start:]}'
+        definitions = (f'var {name} = ctxboxRead("{file}")' for name, file in variables.items())
+        return "\n".join([imported, _READER, *definitions])
+
+    def launch(self, script: Script) -> Launch:
+        file, overlay, name = (
+            script.file(self.suffix),
+            script.file(".overlay.json"),
+            SCRIPT_NAME + self.suffix,
+        )
+        files = {
+            file: script.code if _PACKAGE.search(script.code) else f"package main; {script.code}",
+            overlay: json.dumps({"Replace": {f"{script.cwd}/{name}": file}}),
+        }
+        declarations = re.findall(r"\bimport\s*(?:\([^)]*\)?|[^\n;]*)", script.code)
+        imports = re.findall(r'["`]([^"`]*)["`]', " ".join(declarations))
+        stands_alone = not script.variables and all(map(_STANDARD.match, imports))
+        # go.mod chooses the language version, and may choose the toolchain.
+        depends_on = [stamp(f"{script.cwd}/go.mod"), script.env.get("GOTOOLCHAIN")] if stands_alone else None
+        return compiled(
+            script,
+            files,
+            [script.runtime.program, "build", "-overlay", overlay, "-o", OUTPUT, name],
+            depends_on,
+        )

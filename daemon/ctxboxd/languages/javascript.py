@@ -1,0 +1,107 @@
+"""JavaScript, on Bun or Node."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from ctxboxd.languages.language import BOOT, Language, Launch, Loan, Script
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
+
+NODE_QUESTION = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
+_NPM_FETCHES = re.compile(r"\bnpx\b|\bnpm\b.{0,60}\b(i|install|ci|add|update|exec|pack|view|cache)\b")
+_READ_AT_START = {
+    "node": ("node_modules", "package.json"),
+    "tsx": ("node_modules", "package.json", "tsconfig.json"),
+    # Bun also lists the directory.
+    "bun": ("node_modules", "package.json", "tsconfig.json", "bunfig.toml", "."),
+}
+
+
+def _imported_calls(code: str) -> Iterator[str]:
+    aliases = re.findall(r"\b(\w++) (?:= require\(|from )['\"](?:node:)?child_process", code)
+    return (rf"\b{alias}\.(?:exec|spawn)\s*\(" for alias in aliases[:3])
+
+
+class OnNodeOrBun(Language):
+    """What JavaScript and TypeScript share."""
+
+    pins = (".node-version", ".nvmrc")
+    syntax = Syntax(
+        call=r"(?:\b(?:execSync|execFileSync|spawnSync|execFile|execAsync|execa(?:Sync|Command)?)"
+        rf"|(?:\b(?:child_process|childProcess|cp|Bun)\.|{BARE})(?:exec|spawn)"
+        r"""|\brequire\(['"](?:node:)?child_process['"]\)\.(?:exec|spawn))\s*\(|(?<![\w'"])\$(?=`)""",
+        comment=SLASHES,
+        string=f"{ONE_LINE}|{BACKTICK}",
+        interpolation=r"\$\{[^}]{0,500}\}",
+        interpolating="`",
+        interpreter="node|bun|tsx|deno",
+        code_flag="-e|-p|--eval|--print|eval",
+        imported_calls=_imported_calls,
+    )
+
+    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+        return search.identify(kind, program, NODE_QUESTION) if kind == "node" else Runtime(kind, program)
+
+    def selected_by(self, search: Search) -> list[str]:
+        nodenv = search.in_home("NODENV_ROOT", ".nodenv", "version")
+        volta = search.in_home("VOLTA_HOME", ".volta", "tools/user/platform.json")
+        return [nodenv, volta, *search.upwards("node_modules/.bin")]
+
+    def launch(self, script: Script) -> Launch:
+        file, code, program = script.file(self.suffix), script.code, script.runtime.program
+        if script.runtime.kind == "bun":
+            # Bun would otherwise download what a script imports, and read .env into its variables.
+            return Launch(
+                [program, "--no-install", "--env-file=/dev/null", f"{BOOT}/bun.cjs", file], {file: code}
+            )
+        if "import.meta" in code:
+            here = f"{script.cwd}/{os.path.basename(file)}"
+            meta = {"url": f"file://{quote(here)}", "filename": here, "dirname": script.cwd, "main": True}
+            code = f"Object.assign(import.meta,{json.dumps(meta)});{re.sub('^#!', '//', code)}"
+        return self.launch_on_node(script, file, code)
+
+    def launch_on_node(self, script: Script, file: str, code: str) -> Launch:
+        style = "module" if script.is_plain else "any"
+        return Launch([script.runtime.program, f"{BOOT}/node.cjs", file, style], {file: code})
+
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
+        return {"CTXBOX_STANDBY": "1"} if runtime.kind in _READ_AT_START else {}
+
+    def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
+        return [f"{cwd}/{name}" for name in _READ_AT_START[runtime.kind]]
+
+
+class JavaScript(OnNodeOrBun):
+    name, aliases, suffix = "javascript", ("js", "node"), ".mjs"
+    programs, package = ("bun", "node"), "Node.js (nodejs) or Bun"
+    passed_variables = (
+        "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
+    )
+
+    def project_tools(self, search: Search) -> list[str]:
+        return search.upwards("node_modules/.bin")
+
+    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
+        caches = {"npm_config_cache": "npm", "BUN_INSTALL_CACHE_DIR": "bun", "YARN_CACHE_FOLDER": "yarn"}
+        moved = {name: f"{cache}/{folder}" for name, folder in caches.items()}
+        return (
+            moved
+            | {"npm_config_update_notifier": "false"}
+            | ({} if is_online else {"npm_config_offline": "true"})
+        )
+
+    def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
+        boot = BOOT.replace("\\", "\\\\").replace('"', '\\"')
+        options = f'--require "{boot}/proxy.cjs" {env.get("NODE_OPTIONS", "")}'
+        return {"NODE_USE_ENV_PROXY": "1", "NODE_OPTIONS": options.strip()}
+
+    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
+        if "np" not in code or not _NPM_FETCHES.search(code):
+            return []
+        users = (
+            caller_env.get("npm_config_cache") or caller_env.get("NPM_CONFIG_CACHE") or f"{env['HOME']}/.npm"
+        )
+        return [Loan(f"{users}/_cacache", f"{env['npm_config_cache']}/_cacache", "content-v2", "index-v5")]

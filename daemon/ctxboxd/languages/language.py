@@ -1,0 +1,141 @@
+"""What ctxbox asks of a language, with the answers that suit most."""
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple, final
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.syntax import Syntax
+from ctxboxd.support.files import programs_on
+
+BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
+SCRIPT_NAME = "ctxbox_script"
+
+
+class Script(Struct, frozen=True, kw_only=True):
+    """A caller's code, and where it is about to run."""
+
+    code: str
+    runtime: Runtime
+    env: dict[str, str]
+    cwd: str
+    # The job can read `inputs` and write `tmp`. It can write `cache` too, which outlasts it.
+    inputs: str
+    tmp: str
+    cache: str
+    # True for run_python and run_javascript.
+    is_plain: bool = False
+    # Which of FILE, FILE_PATH and FILE_CONTENT to define, each with the file that holds its text.
+    variables: dict[str, str] = {}
+
+    def file(self, suffix: str) -> str:
+        return f"{self.inputs}/{SCRIPT_NAME}{suffix}"
+
+
+class Launch(Struct, frozen=True):
+    """The command that runs a script, and the files to write first."""
+
+    argv: list[str]
+    files: dict[str, str]
+    stdin: str = os.devnull
+    env: dict[str, str] = {}
+
+
+class Loan(NamedTuple):
+    """Parts of the user's package cache to link or copy into the project's own."""
+
+    source: str
+    target: str
+    linked: str
+    copied: str
+
+
+class Language:
+    """How one language's program is found and handed a script.
+
+    A script behaves as if it were saved in its working directory, but nothing is written there. Nothing
+    adds a line above the code, so line numbers stay the caller's own.
+    """
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    # The first that is found wins. If none is, the user is told to install `package`.
+    programs: tuple[str, ...]
+    package: str
+    suffix: str
+    # How a script starts other programs. None for the shell, which the rules parse in full.
+    syntax: Syntax | None
+    # Files in a project that tell a version manager which version to use.
+    pins: tuple[str, ...] = ()
+    # The caller's variables that every job gets, so that a shell script can use this language too.
+    passed_variables = ""
+    # Code that defines the variable {name} from {file}, a path that is safe unquoted. It is empty where boot
+    # code does that. It is left out for a script that matches `own_definition`.
+    definition = ""
+    own_definition = "(?!)"
+
+    def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
+        """The programs to try, each with the name that it was found under."""
+        names = self.programs[-1:] if search.is_plain else self.programs
+        return ((name, found) for name in names for found in programs_on(search.env["PATH"], name))
+
+    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+        """None passes on to the next candidate."""
+        return Runtime(kind, program)
+
+    def selected_by(self, search: Search) -> list[str]:
+        """Paths that decide which program is found, apart from PATH and the pins."""
+        return []
+
+    def project_tools(self, search: Search) -> list[str]:
+        """The project's own folders of commands, which go last on every job's PATH."""
+        return []
+
+    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
+        """What every job's `env` needs for this language's tools to work in the sandbox."""
+        return {}
+
+    def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
+        """What the runtime needs to use a job's proxy, beyond the usual variables."""
+        return {}
+
+    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
+        """The caches that a script may need. `is_own` says that it is written in this language."""
+        return []
+
+    def mentions(self, code: str, variable: str) -> bool:
+        return bool(re.search(rf"\b{variable}\b", code))
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        return (
+            "".join(self.definition.format(name=name, file=file) for name, file in variables.items()) + code
+        )
+
+    def launch(self, script: Script) -> Launch:
+        file = script.file(self.suffix)
+        return Launch([script.runtime.program, file], {file: script.code})
+
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
+        """The variables that make the runtime wait for its script. Empty if it can't wait."""
+        return {}
+
+    def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
+        """The paths that the runtime reads as it starts. A standby is discarded when one changes."""
+        return []
+
+    @final
+    def plan_launch(self, script: Script) -> Launch:
+        if not script.variables:
+            return self.launch(script)
+        variables = {
+            name: file
+            for name, file in script.variables.items()
+            if not re.search(self.own_definition.format(name=name), script.code)
+        }
+        code = self.with_variables(script.code, variables)
+        launch = self.launch(replace(script, code=code, variables=variables))
+        return replace(launch, env=launch.env | {f"CTXBOX_{name}": file for name, file in variables.items()})

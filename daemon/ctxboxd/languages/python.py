@@ -1,0 +1,96 @@
+"""Python, from the project's virtual environment if it has one."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from ctxboxd.languages.language import BOOT, Language, Launch, Script
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
+from ctxboxd.support.files import Stamp, stamp
+
+_QUESTION = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
+
+
+def _imported_calls(code: str) -> Iterator[str]:
+    for alias in re.findall(r"import subprocess as (\w+)", code)[:3]:
+        yield rf"\b{alias}\.(?:run|call)\s*\("
+    imported = " ".join(re.findall(r"from (?:subprocess|os) import (.*)", code))
+    yield from (rf"{BARE}{name}\s*\(" for name in re.findall(r"\b(?:run|call|system|popen)\b", imported))
+
+
+class Python(Language):
+    name, aliases, suffix = "python", ("py", "python3"), ".py"
+    programs, package, pins = ("python", "python3"), "Python 3 (python3)", (".python-version",)
+    passed_variables = "PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV PYENV_ROOT PYENV_VERSION"
+    syntax = Syntax(
+        call=r"(?:\bos\.(?:system|popen|exec[lv]p?e?)|\bpty\.spawn|\bcreate_subprocess_(?:shell|exec)|\bPopen"
+        r"|\b(?:check_output|check_call|getoutput|getstatusoutput)|\bsubprocess\.(?:run|call)|(?<=\))\.system)\s*\(",
+        string=rf"[rbfuRBFU]{{0,2}}(?:{TRIPLE}|{ONE_LINE})",
+        interpolation=r"\{[^{}]*\}",
+        interpolating="f",
+        between_arguments=r"\bshlex\.split\(",
+        script_call=r"os\.popen",
+        interpreter=r"python[\d.]*",
+        code_flag=r"-[A-Za-z]*c",
+        imported_calls=_imported_calls,
+    )
+
+    def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
+        for venv in () if search.is_plain else (*_venvs(search), search.env.get("VIRTUAL_ENV")):
+            if venv and os.access(f"{venv}/bin/python", os.X_OK):
+                yield "venv", f"{venv}/bin/python"
+        yield from super().candidates(search)
+
+    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+        if kind == "venv":
+            folder = os.path.dirname(program)
+            path = f"{folder}:{search.env['PATH']}"
+            return Runtime("python", program, {"VIRTUAL_ENV": os.path.dirname(folder), "PATH": path})
+        real_name = os.path.basename(os.path.realpath(program))
+        may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
+        return search.identify("python", program, ["-c", _QUESTION], at_least=(3,), always=may_be_2)
+
+    def selected_by(self, search: Search) -> list[str]:
+        return [search.in_home("PYENV_ROOT", ".pyenv", "version"), *search.upwards(".venv/bin", "venv/bin")]
+
+    def project_tools(self, search: Search) -> list[str]:
+        return [f"{venv}/bin" for venv in _venvs(search)]
+
+    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
+        # Output that is still in a buffer would be lost at a timeout.
+        unbuffered = env.get("PYTHONUNBUFFERED", "1")
+        return {
+            "PYTHONUNBUFFERED": unbuffered,
+            "PIP_CACHE_DIR": f"{cache}/pip",
+            "UV_CACHE_DIR": f"{cache}/uv",
+        }
+
+    def launch(self, script: Script) -> Launch:
+        file = script.file(self.suffix)
+        return Launch([script.runtime.program, f"{BOOT}/python_main.py", file], {file: script.code})
+
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
+        return {"CTXBOX_STANDBY": "1"}
+
+    def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
+        users = env.get("PYTHONUSERBASE") or f"{env['HOME']}/.local"
+        prefixes = (os.path.dirname(os.path.dirname(runtime.program)), users, "/usr/local")
+        installed = _package_folders(prefixes, tuple(stamp(f"{prefix}/lib") for prefix in prefixes))
+        return [
+            *installed,
+            *(os.path.join(cwd, path) for path in env.get("PYTHONPATH", "").split(":") if path),
+        ]
+
+
+def _venvs(search: Search) -> list[str]:
+    return [folder for folder in search.upwards(".venv", "venv") if os.path.exists(f"{folder}/pyvenv.cfg")]
+
+
+@lru_cache(64)
+def _package_folders(prefixes: tuple[str, ...], _versions: tuple[Stamp, ...]) -> list[str]:
+    return [
+        path for prefix in prefixes for path in glob.glob(f"{glob.escape(prefix)}/lib/python3*/*-packages")
+    ]

@@ -1,0 +1,68 @@
+"""Rust, with rustc alone. The source comes on stdin, so `mod` looks in the working directory."""
+
+import os
+import re
+
+from ctxboxd.languages.compiling import OUTPUT, compiled
+from ctxboxd.languages.language import Language, Launch, Loan, Script
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.syntax import DOUBLE, SLASHES, Syntax
+
+_READS_MORE = re.compile(r"\bmod\s+\w+\s*;|\b(include\w*|(option_)?env)!|#\[link")
+
+
+class Rust(Language):
+    name, aliases, suffix = "rust", ("rs",), ".rs"
+    programs, package, pins = ("rustc",), "Rust (rustc, or rustup)", ("rust-toolchain", "rust-toolchain.toml")
+    passed_variables = "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN"
+    definition = '\nconst {name}: &str = include_str!("{file}");'
+    own_definition = r"(?:let|const|static)\s+(?:mut\s+)?{name}\b"
+    syntax = Syntax(
+        call=r"\bCommand::new\s*\(",
+        comment=SLASHES,
+        string=rf'r#"(?:(?!r#").)*?"#|r?{DOUBLE}|\'\\?"\'',
+        between_arguments=r"\]?\)\s*\.args?\(",
+    )
+
+    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+        """Goes past rustup's proxy to the compiler that it picks."""
+        if not os.path.exists(f"{os.path.dirname(program)}/rustup"):
+            return Runtime(kind, program)
+        code, sysroot, complaint = search.ask([program, "--print", "sysroot"])
+        if code:
+            search.reject(program, complaint)
+            return None
+        real = f"{sysroot.strip()}/bin/rustc"
+        return Runtime(kind, real if os.access(real, os.X_OK) else program)
+
+    def selected_by(self, search: Search) -> list[str]:
+        return [search.in_home("RUSTUP_HOME", ".rustup", "settings.toml")]
+
+    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
+        """Downloads need a cache that can be written. Offline, Cargo reads the user's, and mustn't retry."""
+        return {"CARGO_HOME": f"{cache}/cargo"} if is_online else {"CARGO_NET_OFFLINE": "true"}
+
+    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
+        users = caller_env.get("CARGO_HOME", f"{env['HOME']}/.cargo")
+        linked = "bin,config.toml,credentials.toml,registry/cache"
+        return (
+            [Loan(users, env.get("CARGO_HOME", users), linked, "registry/index")] if "cargo" in code else []
+        )
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        return code + super().with_variables("", variables)
+
+    def launch(self, script: Script) -> Launch:
+        file = script.file(self.suffix)
+        build = [
+            script.runtime.program,
+            "--edition=2021",
+            "--crate-name=script",
+            "-Awarnings",
+            "-o",
+            OUTPUT,
+            "-",
+        ]
+        return compiled(
+            script, {file: script.code}, build, None if _READS_MORE.search(script.code) else [], stdin=file
+        )

@@ -1,0 +1,116 @@
+"""Looking for a language's program as the caller's own shell would, through version managers too."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import is_within, parents
+
+_MANAGER = re.compile(rb"pyenv|rbenv|nodenv|asdf|mise|volta|rustup")
+_INCIDENTAL_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "LC_CTYPE"}
+
+
+class Runtime(Struct, frozen=True):
+    """The program that will run a script."""
+
+    # The usual name of the program, such as "node", for a language that has several.
+    kind: str
+    program: str
+    # What a version manager or a virtual environment adds.
+    env: dict[str, str] = {}
+    # A package that the program loads to run the script.
+    loader: str = ""
+    version: tuple[int, ...] = ()
+    # False for a script that wraps the real program.
+    is_binary: bool = True
+
+
+class Search(Struct):
+    """Where to look for a runtime, and why the candidates so far were passed over."""
+
+    root: str
+    cwd: str
+    env: dict[str, str]
+    pins: tuple[str, ...]
+    # run_python and run_javascript take the usual program from PATH, whatever the project has.
+    is_plain: bool
+    # Runs a command in the sandbox, and gives its exit code, stdout and stderr.
+    ask: Callable[[list[str]], tuple[int, str, str]]
+    rejected: list[str] = []
+
+    def upwards(self, *names: str) -> list[str]:
+        """Those names in the working directory, and in each folder above it up to the workspace."""
+        folders = [folder for folder in (self.cwd, *parents(self.cwd)) if is_within(folder, self.root)]
+        return [f"{folder}/{name}" for folder in folders or [self.root] for name in names]
+
+    def anywhere_above(self, *names: str) -> list[str]:
+        return [f"{folder}/{name}" for folder in (self.cwd, *parents(self.cwd)) for name in names]
+
+    def in_home(self, variable: str, usual_folder: str, file: str) -> str:
+        """A file in a tool's folder, which is in HOME unless `variable` moves it."""
+        folder = self.env.get(variable, f"{self.env['HOME']}/{usual_folder}")
+        return f"{folder}/{file}"
+
+    def identify(
+        self,
+        kind: str,
+        program: str,
+        question: list[str],
+        at_least: tuple[int, ...] = (),
+        always: bool = False,
+    ) -> Runtime | None:
+        """Asks a version manager's shim for the real program, so that later runs can skip the shim.
+
+        The arguments in `question` print [executable, version, environment] as JSON. With `always`, a
+        program that is no shim is asked too, to learn its version.
+        """
+        is_shim = _is_shim(program)
+        if not is_shim and not always:
+            return Runtime(kind, program)
+        code, answer, complaint = self.ask([program, *question])
+        if code:
+            self.reject(program, complaint)
+            return None
+        *chatter, last = answer.strip().split("\n")
+        try:
+            real, version_text, env = json.loads(last)
+            version = tuple(map(int, re.findall(r"\d+", version_text)[:2]))
+        except (ValueError, TypeError):
+            return Runtime(kind, program)
+        if version < at_least:
+            self.rejected.append(f"{program} is version {'.'.join(map(str, version))}, which is too old")
+            return None
+        # A shim that does more than pick a version has to run every time.
+        if not is_shim or chatter or complaint or not os.access(real, os.X_OK):
+            return Runtime(kind, program, version=version)
+        changed = (
+            env.keys() - _INCIDENTAL_VARIABLES - {name for name in env if self.env.get(name) == env[name]}
+        )
+        return Runtime(kind, real, {name: env[name] for name in sorted(changed)}, version=version)
+
+    def reject(self, program: str, complaint: str) -> None:
+        reason = f"{program} failed: {' '.join(complaint.split())[:300]}"
+        pins = list(filter(os.path.exists, self.anywhere_above(*self.pins)))
+        if pins and "not installed" in complaint:
+            # Running some other version would give a believable, wrong answer.
+            raise Refusal(f"{reason}. Install the version that {pins[0]} asks for.")
+        self.rejected.append(reason)
+
+
+def start_of(program: str) -> bytes:
+    with suppress(OSError), open(program, "rb") as file:
+        return file.read(2048)
+    return b""
+
+
+def _is_shim(program: str) -> bool:
+    if _MANAGER.search(os.fsencode(os.path.basename(os.path.realpath(program)))):
+        return True
+    folder, start = os.path.dirname(program), start_of(program)
+    is_script_in_shims = folder.endswith("/shims") and start.startswith(b"#!")
+    return is_script_in_shims and bool(_MANAGER.search(start + os.fsencode(folder)))

@@ -1,0 +1,35 @@
+"""Shell scripts, on bash or else sh."""
+
+import re
+
+from msgspec.structs import replace
+
+from ctxboxd.languages.language import BOOT, SCRIPT_NAME, Language, Launch, Script
+from ctxboxd.languages.search import Runtime
+
+_ASKS_WHERE_IT_IS = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")
+_LONGEST_ARGUMENT = 100_000
+
+
+class Shell(Language):
+    name, aliases, suffix = "shell", ("bash", "sh"), ".sh"
+    programs, package = ("bash", "sh"), "bash"
+    syntax = None
+    definition = "{name}=$(cat {file}; echo .); {name}=${{{name}%.}}; "
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        """FILE and FILE_PATH are short enough to be in the environment already."""
+        file = variables.get("FILE_CONTENT")
+        return super().with_variables(code, {"FILE_CONTENT": file} if file else {})
+
+    def launch(self, script: Script) -> Launch:
+        code = script.code
+        if code.count("\r\n") == code.count("\n"):
+            code = code.replace("\r\n", "\n")
+        if _ASKS_WHERE_IT_IS.search(code) and len(code.encode()) < _LONGEST_ARGUMENT and "\0" not in code:
+            here = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}"
+            return Launch([script.runtime.program, "-c", "--", code, here], {}, env={"BASH_SOURCE": here})
+        return super().launch(replace(script, code=code))
+
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
+        return {"BASH_ENV": f"{BOOT}/gate.bash"} if runtime.kind == "bash" and "BASH_ENV" not in env else {}

@@ -1,0 +1,32 @@
+"""Every language. Settings, schemas, `doctor` and a job's environment all follow from this table."""
+
+from ctxboxd.languages import elixir, go, javascript, perl, php, python, r, ruby, rust, shell, typescript
+from ctxboxd.languages.language import Language
+from ctxboxd.support.errors import BadArguments
+
+SHELL = shell.Shell()
+LANGUAGES = (
+    javascript.JavaScript(),
+    typescript.TypeScript(),
+    python.Python(),
+    SHELL,
+    ruby.Ruby(),
+    php.Php(),
+    perl.Perl(),
+    r.R(),
+    elixir.Elixir(),
+    go.Go(),
+    rust.Rust(),
+)
+_BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
+
+
+def find_language(name: str) -> Language | None:
+    return _BY_NAME.get(name.strip().lower())
+
+
+def language_named(name: str) -> Language:
+    if language := find_language(name):
+        return language
+    known = ", ".join(language.name for language in LANGUAGES)
+    raise BadArguments(f"Unknown language {name[:40]!r}. Use one of: {known}.")

@@ -1,1 +1,0 @@
-"""The languages: which program runs each, and how a script is handed to it."""

@@ -1,0 +1,55 @@
+"""What ctxbox asks of a sandbox backend, with the answers that suit most."""
+
+from collections.abc import Iterable
+
+from ctxboxd.launcher.spec import Spec
+from ctxboxd.sandbox.plan import Invocation, Plan
+
+
+class Backend:
+    """Turns a plan into a launch that one mechanism of the OS confines."""
+
+    name: str
+    # The value of sys.platform where `sandbox.backend = "auto"` tries it.
+    platform = ""
+    # False only where the user has turned the sandbox off.
+    confines = True
+    # Whether a job gets a /tmp and a loopback of its own, and paths are hidden by mounts.
+    has_namespaces = False
+    # Whether `Plan.network` may be "proxy".
+    filters_hosts = False
+    # The backend's own processes in each job, which don't count against its limit.
+    helpers = 0
+    # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
+    guards_workspace = False
+    # Whether a job may make Unix sockets of its own.
+    own_sockets = True
+    # What every reply must say, and what an editor's session is told at its start.
+    warnings: tuple[str, ...] = ()
+    briefing = ""
+
+    @classmethod
+    def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
+        """The caller's copy of the program that the backend needs, if it needs one."""
+        return None
+
+    @classmethod
+    def for_this_machine(cls, program: str | None, data: str) -> "Backend":
+        """`data` is ctxbox's data folder. Raises Refusal, saying what the machine lacks."""
+        return cls()
+
+    def diagnose(self, complaint: str) -> str:
+        """The likely cause of a failed trial run, and its fix."""
+        return ""
+
+    def gaps(self) -> list[str]:
+        """What this backend can't give on this machine."""
+        raise NotImplementedError
+
+    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+        """Raises Refusal for a plan that this backend can't enforce."""
+        raise NotImplementedError
+
+    def listed_folders(self, plan: Plan) -> list[str]:
+        """The folders whose entries `render` names one by one. A standby is discarded when one changes."""
+        return []

@@ -1,0 +1,169 @@
+"""The bubblewrap backend: namespaces and mounts, with seccomp and Landlock inside them."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+
+from ctxboxd.launcher import kernel
+from ctxboxd.launcher.command import isolated_python
+from ctxboxd.launcher.entry import FRESH_MOUNTS, HELD
+from ctxboxd.launcher.spec import ARGUMENTS_FD, RULESET_FD, SECCOMP_FD, Spec
+from ctxboxd.sandbox.backends import rights
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.seccomp import build_filter
+from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import trusted_program, within_any
+
+# bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
+_MOST_MOUNTS = 2000
+_SYSTEM_PERL = "/usr/bin/perl"
+_ISOLATION = (
+    *("--unshare-user", "--unshare-pid", "--unshare-ipc"),
+    *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
+)
+
+# The Landlock half of launcher/entry.py in Perl, which starts in a sixth of the time.
+_PERL_ENTRY = f"""
+$rights = shift;
+for (qw({" ".join(FRESH_MOUNTS)})) {{
+    sysopen($mount, $_, 0) or die "ctxbox: $_: $!\\n";
+    $rule = pack("Ql", $rights, fileno $mount);
+    syscall({kernel.ADD_RULE}, {RULESET_FD}, 1, $rule, 0) == 0 or die "ctxbox: Landlock: $!\\n";
+}}
+syscall({kernel.RESTRICT_SELF}, {RULESET_FD}, 0) == 0 or die "ctxbox: Landlock: $!\\n";
+open($ruleset, "<&={RULESET_FD}") and close $ruleset or die "ctxbox: $!\\n";
+for (grep /^{HELD}/, keys %ENV) {{ $ENV{{substr $_, {len(HELD)}}} = delete $ENV{{$_}} }}
+exec {{$ARGV[0]}} @ARGV;
+print STDERR "ctxbox: could not start $ARGV[0]: $!\\n";
+exit 127;
+"""
+
+
+class Bubblewrap(Backend):
+    name, platform, helpers = "bubblewrap", "linux", 2
+    has_namespaces = filters_hosts = guards_workspace = True
+
+    def __init__(self, program: str, abi: int, machine: str, masks: str, perl: str | None) -> None:
+        """`masks` is the folder for the empty file and folder that are mounted over hidden paths."""
+        self._program = program
+        self._abi = abi if abi >= rights.OLDEST_USABLE else 0
+        self._machine = machine
+        self._masks = masks
+        self._perl = perl
+        self.own_sockets = abi >= rights.HAS_SOCKET_PATHS
+
+    @classmethod
+    def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
+        return trusted_program(search_path, "bwrap", writable)
+
+    @classmethod
+    def for_this_machine(cls, program: str | None, data: str) -> Backend:
+        if program is None:
+            raise Refusal("bwrap is not on PATH (outside the workspace); install the bubblewrap package")
+        perl = _SYSTEM_PERL if os.access(_SYSTEM_PERL, os.X_OK) else None
+        return cls(program, kernel.landlock_abi(), os.uname().machine, f"{data}/masks", perl)
+
+    def diagnose(self, complaint: str) -> str:
+        if "proc" in complaint and "mount" in complaint:
+            return (
+                "a fresh /proc can't be mounted, as is usual inside a container. Start the container with "
+                "--security-opt systempaths=unconfined. ctxbox won't run bubblewrap without it, because the "
+                "host's /proc would show jobs your other processes"
+            )
+        if any(sign in complaint for sign in ("RTM_NEW", "loopback", "uid map", "uid_map")):
+            return (
+                "AppArmor is probably restricting user namespaces, as on Ubuntu 24.04. Allow them for this one "
+                "program: as an administrator, write `abi <abi/4.0>, profile bwrap "
+                f"{os.path.realpath(self._program)} flags=(unconfined) {{ userns, }}` to /etc/apparmor.d/bwrap, "
+                "and run `sudo apparmor_parser -r /etc/apparmor.d/bwrap`"
+            )
+        if "namespace" in complaint:
+            return (
+                "user namespaces are off or filtered. In a container, run with --security-opt "
+                "seccomp=unconfined; elsewhere check `sysctl user.max_user_namespaces`"
+            )
+        return "reinstall or update bubblewrap"
+
+    def gaps(self) -> list[str]:
+        return [] if self.own_sockets else [rights.NO_OWN_SOCKETS]
+
+    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+        ruleset, device_rights = None, 0
+        if self._abi:
+            # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
+            # read-only mount leaves open, and holds if a folder is swapped while being mounted.
+            writable = [*plan.writable, invocation.scratch.tmp, invocation.scratch.own_tmp]
+            restricted = rights.restricted_writes(self._abi)
+            ruleset = (restricted, rights.scopes(self._abi), [(path, rights.WRITE) for path in writable])
+            device_rights = rights.WRITE & restricted
+        ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
+        entry, env = self._entry(invocation.env, ports, device_rights)
+
+        hidden_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
+        for name, value in env.items():
+            hidden_arguments += ["--setenv", name, value]
+        documents = {
+            ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in hidden_arguments),
+            SECCOMP_FD: build_filter(self._machine, ip_sockets=True, unix_sockets=self.own_sockets, ipc=True),
+        }
+        argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
+        argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+        argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
+        # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
+        return Spec(
+            argv, {"PATH": os.defpath}, "/", invocation.stdin, invocation.scratch.root, documents, ruleset
+        )
+
+    def _entry(
+        self, env: dict[str, str], ports: tuple[int, ...], device_rights: int
+    ) -> tuple[list[str], dict[str, str]]:
+        if not ports and not device_rights:
+            return [], env
+        # Nothing that a script could have written may load before Landlock applies.
+        obeyed = ("PERL", "LD_", "LC_", "LANG", "GCONV_PATH", "LOCPATH", HELD)
+        held = {HELD + name if name.startswith(obeyed) else name: env[name] for name in env}
+        if self._perl and not ports:
+            return [self._perl, "-e", _PERL_ENTRY, str(device_rights)], held
+        return [
+            *isolated_python("ctxboxd.launcher.entry"),
+            ",".join(map(str, ports)),
+            str(device_rights),
+        ], held
+
+    def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
+        scratch = invocation.scratch
+        # Keyed by destination. For the same one, a later entry wins, so the strictest come last.
+        mounts = {"/tmp": ["--bind", scratch.own_tmp]}
+        mounts |= {path: ["--ro-bind-try", path] for path in plan.shared_tmp}
+        mounts |= {path: ["--bind", path] for path in (*plan.writable, *plan.pinned(), scratch.tmp)}
+        in_view = [*plan.shared_tmp, *plan.writable]
+
+        def shows(path: str) -> bool:
+            return not within_any(path, ["/tmp", "/dev"]) or within_any(path, in_view)
+
+        private = [path for path in plan.private if shows(path)]
+        mounts |= {path: ["--tmpfs"] for path in private}
+        mounts |= {
+            path: ["--ro-bind", path] for path in (*(path for path, _ in plan.read_only), scratch.inputs)
+        }
+        if plan.hidden:
+            _make_masks(self._masks)
+        for item in plan.hidden:
+            if shows(item.path):
+                mounts[item.path] = ["--ro-bind", f"{self._masks}/{'folder' if item.is_dir else 'file'}"]
+        if len(mounts) > _MOST_MOUNTS:
+            raise Refusal(
+                f"The rules protect {len(mounts):,} separate paths, and bubblewrap can take {_MOST_MOUNTS:,}. "
+                "Deny their folder instead, as in Read(./scans/**)."
+            )
+        # A mount covers what was below it, so parents go first.
+        arguments = [word for path in sorted(mounts) for word in (*mounts[path], path)]
+        return arguments + [word for path in private for word in ("--remount-ro", path)]
+
+
+def _make_masks(folder: str) -> None:
+    """Opening a hidden path must fail: an empty file would pass for the real content."""
+    os.makedirs(f"{folder}/folder", mode=0, exist_ok=True)
+    with suppress(FileExistsError):
+        os.close(os.open(f"{folder}/file", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))

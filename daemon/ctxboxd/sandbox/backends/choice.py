@@ -1,0 +1,104 @@
+"""Choosing a sandbox backend by really trying it. Call these from a thread."""
+
+import math
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterable
+
+from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.table import BACKENDS, NATIVE
+from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import Stamp, stamp
+
+_RETRY_SECONDS = 60
+
+# Prints what it got past. A sandbox that works prints only that it wrote its own folder.
+_TRIAL = """
+import os, sys, _socket
+outside, path, port = sys.argv[1:]
+attempts = {
+    "ok": lambda: open(os.environ["TMPDIR"] + "/a", "w"),
+    "writes": lambda: open(outside, "w"),
+    "host sockets": lambda: _socket.socket(_socket.AF_UNIX).connect(path),
+    "the network": lambda: _socket.socket().connect(("127.0.0.1", int(port))),
+}
+for name, attempt in attempts.items():
+    try:
+        attempt()
+        print(name)
+    except OSError:
+        pass
+"""
+
+
+class Backends:
+    """The backends that have been tried on this machine. One that failed is tried again after a minute."""
+
+    def __init__(self, scratch: ScratchFolders, data: str) -> None:
+        self._scratch = scratch
+        self._data = data
+        self._trials: dict[tuple[str, str | None, Stamp], tuple[float, Backend | str]] = {}
+        self._one_at_a_time = threading.Lock()
+
+    def choose(self, wanted: str, search_path: str, writable: Iterable[str]) -> Backend:
+        """`wanted` is a backend's name, or "auto"."""
+        problems = []
+        for name in NATIVE if wanted == "auto" else [wanted]:
+            if isinstance(outcome := self.trial(name, search_path, writable), Backend):
+                return outcome
+            problems.append(f"{name}: {outcome}.")
+        raise Refusal(
+            "Nothing was run, because no sandbox works here. " + " ".join(problems) + " To run scripts "
+            'unconfined instead, set sandbox.mode = "none" in your config.toml.'
+        )
+
+    def trial(
+        self, name: str, search_path: str, writable: Iterable[str], afresh: bool = False
+    ) -> Backend | str:
+        """The backend if it works, or else what is wrong."""
+        program = BACKENDS[name].find_program(search_path, writable)
+        key = (name, program, stamp(program) if program else None)
+        with self._one_at_a_time:
+            tried_at, outcome = self._trials.get(key, (-math.inf, ""))
+            if afresh or (isinstance(outcome, str) and time.monotonic() - tried_at > _RETRY_SECONDS):
+                outcome = self._try(BACKENDS[name], program)
+                self._trials[key] = time.monotonic(), outcome
+            return outcome
+
+    def _try(self, kind: type[Backend], program: str | None) -> Backend | str:
+        if not kind.confines:
+            return kind()
+        if kind.name not in NATIVE:
+            return f'it does not exist on this system; set sandbox.backend = "{NATIVE[0]}" or "auto"'
+        try:
+            backend = kind.for_this_machine(program, self._data)
+            code, passed, complaint = self._attempt_escapes(backend)
+        except Refusal as refusal:
+            return str(refusal).rstrip(".")
+        if code == 0 and passed == ["ok"]:
+            return backend
+        if leaks := [leak for leak in passed if leak in ("writes", "host sockets", "the network")]:
+            return f"a trial run showed that it doesn't stop {' or '.join(leaks)}"
+        problem = f"a trial run failed ({' '.join(complaint.split())[:300] or f'exit {code}, no message'})"
+        return "; ".join(filter(None, [problem, backend.diagnose(complaint)]))
+
+    def _attempt_escapes(self, backend: Backend) -> tuple[int, list[str], str]:
+        with (
+            self._scratch.new() as host,
+            socket.socket(socket.AF_UNIX) as local,
+            socket.socket() as loopback,
+        ):
+            local.bind(f"{host.tmp}/s")
+            loopback.bind(("127.0.0.1", 0))
+            local.listen()
+            loopback.listen()
+            targets = [f"{host.tmp}/a", local.getsockname(), str(loopback.getsockname()[1])]
+            argv = [sys.executable, "-I", "-S", "-c", _TRIAL, *targets]
+            code, passed, complaint = self._scratch.run_in_new(backend, Plan(), argv, {}, "/")
+            remove_tree(host.root)
+        return code, passed.splitlines(), complaint

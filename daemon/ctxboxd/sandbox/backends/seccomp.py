@@ -1,0 +1,93 @@
+"""The system-call filter of both Linux backends, assembled as classic BPF."""
+
+import errno
+import struct
+from functools import cache
+
+from ctxboxd.support.errors import Refusal
+
+# The audit id of each architecture, and its column in the table below.
+_ARCHITECTURES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
+_NUMBERS: dict[str, tuple[int, int | None]] = {
+    "socket": (41, 198), "socketpair": (53, 199), "ioctl": (16, 29),
+    "open": (2, None), "openat": (257, 56), "openat2": (437, 437), "truncate": (76, 45),
+    "mount": (165, 40), "umount2": (166, 39), "pivot_root": (155, 41), "setns": (308, 268),
+    "open_tree": (428, 428), "move_mount": (429, 429), "fsopen": (430, 430), "fsmount": (432, 432),
+    "fspick": (433, 433), "mount_setattr": (442, 442), "open_tree_attr": (467, 467),
+    "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
+    "io_uring_setup": (425, 425), "bpf": (321, 280), "open_by_handle_at": (304, 265),
+    "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195),
+    "semget": (64, 190), "semop": (65, 193), "semtimedop": (220, 192), "semctl": (66, 191),
+    "msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188), "msgctl": (71, 187),
+    "mq_open": (240, 180), "mq_unlink": (241, 181),
+}  # fmt: skip
+
+# From a mount namespace of its own, a job could rename the folders that ours pins in place.
+_MOUNTING = (
+    "mount", "umount2", "pivot_root", "setns", "open_tree", "open_tree_attr",
+    "move_mount", "fsopen", "fsmount", "fspick", "mount_setattr",
+)  # fmt: skip
+_KERNEL_KEYRING = ("add_key", "request_key", "keyctl")
+_SHARED_IPC = tuple(name for name in _NUMBERS if name.startswith(("shm", "sem", "msg", "mq_")))
+
+_UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_STREAM, _SEQPACKET = 1, 5
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_ACCESS_MODE_AND_TRUNC, _READ_ONLY_TRUNC = 0o1003, 0o1000
+_X32_CALLS = 0x40000000
+
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_ALLOW, _KILL, _FAIL = 0x7FFF0000, 0x80000000, 0x00050000
+
+Instruction = tuple[int, int, int, int]
+
+
+def _return(verdict: int) -> list[Instruction]:
+    return [(_RETURN, 0, 0, verdict)]
+
+
+def _when(value: int, body: list[Instruction]) -> list[Instruction]:
+    """`body` must end in a return."""
+    return [(_IF_EQUAL, 0, len(body), value), *body]
+
+
+def _by_argument(
+    index: int, values: list[int], then: int, otherwise: int, mask: int = 0xFFFFFFFF
+) -> list[Instruction]:
+    tests = [step for value in values for step in _when(value, _return(then))]
+    return [(_LOAD, 0, 0, 16 + 8 * index), (_AND, 0, 0, mask), *tests, *_return(otherwise)]
+
+
+@cache
+def build_filter(
+    machine: str, *, ip_sockets: bool, unix_sockets: bool, ipc: bool, guard_truncation: bool = False
+) -> bytes:
+    if machine not in _ARCHITECTURES:
+        raise Refusal(f"ctxbox has no system-call filter for {machine}; it supports x86_64 and aarch64.")
+    audit_id, column = _ARCHITECTURES[machine]
+    denied, forbidden = _FAIL | errno.EACCES, _FAIL | errno.EPERM
+    # Netlink reaches only the kernel, and programs use it to list network interfaces.
+    families = [_NETLINK, *([_INET, _INET6] if ip_sockets else []), *([_UNIX] if unix_sockets else [])]
+    rules = {
+        "socket": _by_argument(0, families, _ALLOW, denied),
+        "ioctl": _by_argument(1, [_TIOCSTI, _TIOCLINUX], forbidden, _ALLOW),
+        # io_uring makes sockets without a system call that this filter could see.
+        "io_uring_setup": _return(_FAIL | errno.ENOSYS),
+    }
+    for name in (*_MOUNTING, *_KERNEL_KEYRING, "bpf", "open_by_handle_at", *(() if ipc else _SHARED_IPC)):
+        rules[name] = _return(forbidden)
+    if not unix_sockets:
+        # One end of a datagram pair can be aimed at any socket on the host.
+        rules["socketpair"] = _by_argument(1, [_STREAM, _SEQPACKET], _ALLOW, denied, mask=0xF)
+    if guard_truncation:
+        for name, flags in (("open", 1), ("openat", 2)):
+            truncating = [_READ_ONLY_TRUNC, _ACCESS_MODE_AND_TRUNC]
+            rules[name] = _by_argument(flags, truncating, denied, _ALLOW, mask=_ACCESS_MODE_AND_TRUNC)
+        rules |= {"truncate": _return(denied), "openat2": _return(_FAIL | errno.ENOSYS)}
+
+    program = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, audit_id), *_return(_KILL)]
+    program += [(_LOAD, 0, 0, 0), (_IF_AT_LEAST, 0, 1, _X32_CALLS), *_return(_FAIL | errno.ENOSYS)]
+    for name, body in rules.items():
+        if (number := _NUMBERS[name][column]) is not None:
+            program += _when(number, body)
+    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *_return(_ALLOW)])

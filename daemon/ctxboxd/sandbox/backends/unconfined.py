@@ -1,0 +1,17 @@
+"""No sandbox at all. Only the user can ask for this, and every reply says so."""
+
+from ctxboxd.launcher.spec import Spec
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.plan import Invocation, Plan
+
+
+class Unconfined(Backend):
+    name, confines = "none", False
+    warnings = ('ran unconfined, without a sandbox (sandbox.mode = "none")',)
+    briefing = "Warning: the sandbox is off, so scripts run unconfined."
+
+    def gaps(self) -> list[str]:
+        return ["Scripts run with all of your rights."]
+
+    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+        return invocation.as_spec()

@@ -1,0 +1,187 @@
+"""One run's way out to the hosts it is allowed: an HTTP and CONNECT proxy, and forwarded loopback ports."""
+
+import base64
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from urllib.parse import SplitResult, unquote
+
+import h11
+import trio
+
+from ctxboxd.policy.addresses import AllowedHost
+from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, Target, checked_addresses, feed, target_of
+from ctxboxd.support.network import proxy_for, resolve
+
+_HEAD_SECONDS = _DIAL_SECONDS = 30
+_MOST_CONNECTIONS = 256
+_HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
+
+
+class Proxy:
+    """Checks each of one job's requests, and relays those that are allowed."""
+
+    def __init__(
+        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], refusals: dict[str, None]
+    ) -> None:
+        self._allowed = allowed
+        self._caller_env = caller_env
+        self._places = trio.Semaphore(_MOST_CONNECTIONS)
+        self._refusals = refusals
+
+    async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._accept, proxy, self._relay, nursery)
+            for listener in forwarded:
+                nursery.start_soon(self._accept, listener, self._forward, nursery)
+
+    async def _accept(
+        self,
+        listener: socket.socket,
+        handle: Callable[[trio.SocketStream], Awaitable[None]],
+        nursery: trio.Nursery,
+    ) -> None:
+        async def converse(client: trio.socket.SocketType) -> None:
+            with client, suppress(OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError):
+                await handle(trio.SocketStream(client))
+            self._places.release()
+
+        with trio.socket.from_stdlib_socket(listener) as accepting:
+            while True:
+                await self._places.acquire()
+                try:
+                    nursery.start_soon(converse, (await accepting.accept())[0])
+                except OSError:
+                    self._places.release()
+                    await trio.sleep(0.1)
+
+    async def _forward(self, client: trio.SocketStream) -> None:
+        with suppress(Denied):
+            async with await _dial(["127.0.0.1", "::1"], client.socket.getsockname()[1]) as server:
+                await _join(client, server)
+
+    async def _relay(self, client: trio.SocketStream) -> None:
+        parser = h11.Connection(h11.SERVER)
+        try:
+            with trio.fail_after(_HEAD_SECONDS):
+                request = await _next_event(parser, client)
+            if not isinstance(request, h11.Request):
+                return
+            target = target_of(request)
+            upstream = proxy_for(
+                "http" if target.path else "https", target.host, target.port, self._caller_env
+            )
+            addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
+            server = await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port))
+        except Denied as denied:
+            await self._refuse(client, denied)
+        except h11.RemoteProtocolError as error:
+            await self._refuse(client, Denied(400, str(error)[:200]))
+        else:
+            async with server:
+                if target.path is not None:
+                    await _pass_request(request, target, upstream, parser, client, server)
+                elif await _open_tunnel(target, upstream, client, server):
+                    await server.send_all(parser.trailing_data[0])
+                    await _join(client, server)
+
+    async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
+        if denied.status == 403 and len(self._refusals) < 20:
+            self._refusals[str(denied)] = None
+        body = f"ctxbox: {denied}\n".encode()
+        head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
+        await client.send_all(head % (denied.status, len(body)) + body)
+
+
+async def _open_tunnel(
+    target: Target, upstream: SplitResult | None, client: trio.SocketStream, server: trio.SocketStream
+) -> bool:
+    """Whether it opened. After a refusal, the job must not be left talking to the upstream proxy itself."""
+    answer = b"HTTP/1.1 200 Connected\r\n\r\n"
+    if upstream:
+        authority = target.authority.encode()
+        lines = [
+            b"CONNECT %s HTTP/1.1" % authority,
+            b"Host: " + authority,
+            *map(b": ".join, _login(upstream)),
+        ]
+        await server.send_all(b"\r\n".join([*lines, b"", b""]))
+        answer = b""
+        while b"\r\n\r\n" not in answer and len(answer) < 1 << 16 and (more := await server.receive_some()):
+            answer += more
+    await client.send_all(answer)
+    return answer[9:10] == b"2"
+
+
+def _login(upstream: SplitResult | None) -> list[tuple[bytes, bytes]]:
+    if not upstream or not upstream.username:
+        return []
+    secret = f"{unquote(upstream.username)}:{unquote(upstream.password or '')}".encode()
+    return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(secret))]
+
+
+async def _pass_request(
+    request: h11.Request,
+    target: Target,
+    upstream: SplitResult | None,
+    parser: h11.Connection,
+    client: trio.SocketStream,
+    server: trio.SocketStream,
+) -> None:
+    """One request a connection: a second could name another host, and would go unchecked."""
+    headers = [
+        (name, value) for name, value in request.headers.raw_items() if name.lower() not in _HOP_BY_HOP
+    ]
+    if is_chunked := b"transfer-encoding" in dict(request.headers):
+        headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
+    headers = [(b"Host", target.authority.encode()), *headers, (b"Connection", b"close"), *_login(upstream)]
+    path = f"http://{target.authority}{target.path}" if upstream else target.path or "/"
+    sender = h11.Connection(h11.CLIENT)
+    await server.send_all(sender.send(h11.Request(method=request.method, target=path, headers=headers)))
+
+    async def send_body() -> None:
+        most = PIECE_BYTES if is_chunked else 1 << 16  # Chunks may end in more headers.
+        with suppress(trio.BrokenResourceError, h11.ProtocolError):
+            while isinstance(event := await _next_event(parser, client, most), h11.Data):
+                await server.send_all(sender.send(event))
+            await server.send_all(sender.send(h11.EndOfMessage()))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send_body)
+        await _copy(server, client)
+        nursery.cancel_scope.cancel()
+
+
+async def _next_event(parser: h11.Connection, stream: trio.SocketStream, most: int = PIECE_BYTES) -> object:
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        feed(parser, await stream.receive_some(most))
+    return event
+
+
+async def _dial_upstream(upstream: SplitResult) -> trio.SocketStream:
+    if upstream.scheme != "http":
+        raise Denied(
+            502, f"your proxy uses {upstream.scheme}://, and sandbox.allowHosts can only go through http://"
+        )
+    return await _dial([upstream.hostname or ""], upstream.port or 80)
+
+
+async def _dial(addresses: list[str], port: int) -> trio.SocketStream:
+    for address in addresses:
+        with trio.move_on_after(_DIAL_SECONDS / len(addresses)), suppress(OSError):
+            return await trio.open_tcp_stream(address, port)
+    raise Denied(502, f"nothing answered at {', '.join(addresses)} on port {port}")
+
+
+async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
+    with suppress(trio.BrokenResourceError):
+        async for data in source:
+            await sink.send_all(data)
+    with suppress(trio.BrokenResourceError):
+        await sink.send_eof()
+
+
+async def _join(client: trio.SocketStream, server: trio.SocketStream) -> None:
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_copy, client, server)
+        await _copy(server, client)

@@ -1,0 +1,69 @@
+"""Each sandbox's scratch folder, and ctxbox's own short commands in a sandbox. Call these from a thread."""
+
+import os
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+from msgspec.structs import replace
+
+from ctxbox.paths import Paths, make_private_dir
+from ctxboxd.launcher.command import PACKAGE_PARENT
+from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.launcher.spec import Spec
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
+from ctxboxd.sandbox.planner import showing
+
+# What every sandbox must be able to read, to run ctxbox's own boot code.
+OWN_CODE = (PACKAGE_PARENT, sys.executable, os.path.realpath(sys.executable))
+# A command's exit code, stdout and stderr.
+Captured = tuple[int, str, str]
+
+
+class ScratchFolders:
+    """Makes the folder that one sandbox has to itself."""
+
+    def __init__(self, paths: Paths, capture: Callable[[Spec, float], Awaitable[Captured]]) -> None:
+        """`capture` starts a sandbox and waits up to so many seconds for its end."""
+        self._root, self._private = paths.scratch_root, paths.private_folders
+        self._capture = capture
+
+    def clear_leftovers(self) -> None:
+        with suppress(OSError):
+            make_private_dir(os.path.dirname(self._root))
+            for name in os.listdir(self._root):
+                # The supervisors of a daemon that just died may be clearing their own.
+                with suppress(OSError):
+                    remove_tree(f"{self._root}/{name}")
+
+    @contextmanager
+    def new(self) -> Iterator[Scratch]:
+        """The folder is removed here on an error. Otherwise it is the caller's, until a supervisor takes it over."""
+        for folder in self._private:
+            make_private_dir(folder)
+        scratch = Scratch(f"{self._root}/{os.urandom(4).hex()}")
+        os.makedirs(scratch.root, mode=0o700)
+        try:
+            for folder in (scratch.inputs, scratch.tmp, scratch.own_tmp):
+                os.mkdir(folder)
+            yield scratch
+        except BaseException:
+            remove_tree(scratch.root)
+            raise
+
+    def run_in_new(
+        self,
+        backend: Backend,
+        plan: Plan,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        seconds: float = 20,
+    ) -> Captured:
+        """Runs one of ctxbox's own commands, with no network."""
+        plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
+        with self.new() as scratch:
+            invocation = Invocation(argv=argv, env={**env, "TMPDIR": scratch.tmp}, cwd=cwd, scratch=scratch)
+            return trio.from_thread.run(self._capture, backend.render(plan, invocation), seconds)

@@ -1,0 +1,20 @@
+"""Failures that are meant for the caller. Each message names the cause and the next step."""
+
+
+class Refusal(Exception):
+    """The request was understood and will not be carried out."""
+
+
+class BadArguments(Refusal):
+    """The request's arguments don't fit the operation."""
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """What went wrong in a nursery, without the groups around it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+class TooHeavy(Exception):
+    """A reply that began in one of the daemon's threads has turned out to need a worker."""

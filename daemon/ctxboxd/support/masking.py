@@ -1,0 +1,79 @@
+"""Finds the values of secrets, and replaces them in text and in streams. No I/O."""
+
+import json
+import re
+from collections.abc import Iterable
+
+MASK = "[masked]"
+_SECRET_NAME = re.compile(
+    r"(?i)token|secret|passw|passphrase|credential|cookie|(?:^|_|api)(?:key|auth|pass|pat|dsn)(?:_|$)"
+)
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_SHORTEST_SECRET = 6
+
+
+def secret_values(env: dict[str, str]) -> tuple[str, ...]:
+    """The values of the variables that look like secrets, and the passwords in URLs."""
+    named = (
+        value
+        for name, value in env.items()
+        if _SECRET_NAME.search(name) and not re.fullmatch(r"(/[\w.@ -]+){2,}", value)
+    )
+    in_urls = (password for value in env.values() for password in _URL_PASSWORD.findall(value))
+    return tuple(sorted({value for value in (*named, *in_urls) if len(value) >= _SHORTEST_SECRET}))
+
+
+def _spellings(secrets: Iterable[str]) -> list[str]:
+    """Longest first, so that a secret inside another doesn't leave the rest of that one showing."""
+    spellings = {
+        spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1]) if spelling
+    }
+    return sorted(spellings, key=len, reverse=True)
+
+
+def mask(text: str, secrets: Iterable[str]) -> str:
+    for secret in _spellings(secrets):
+        text = text.replace(secret, MASK)
+    return text
+
+
+class StreamMask:
+    """Holds back an ending that could be the start of a secret."""
+
+    def __init__(self, secrets: Iterable[str]) -> None:
+        self._secrets = [secret.encode() for secret in _spellings(secrets)]
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        if not self._secrets:
+            return data
+        data = self._held + data
+        cut = min(_start_of_prefix(data, secret) for secret in self._secrets)
+        while (earlier := min(_start_if_spanning(data, secret, cut) for secret in self._secrets)) < cut:
+            cut = earlier
+        self._held = data[cut:]
+        return self._replace(data[:cut])
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self._replace(held)
+
+    def _replace(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, MASK.encode())
+        return data
+
+
+def _start_of_prefix(data: bytes, secret: bytes) -> int:
+    start = max(0, len(data) - len(secret) + 1)
+    while (start := data.find(secret[:1], start)) >= 0:
+        if secret.startswith(data[start:]):
+            return start
+        start += 1
+    return len(data)
+
+
+def _start_if_spanning(data: bytes, secret: bytes, cut: int) -> int:
+    found = data.find(secret, max(0, cut - len(secret) + 1), cut + len(secret) - 1)
+    # Output that repeats a secret without end must still be let through.
+    return found if 0 <= found < cut and len(data) - found < 1 << 16 else cut

@@ -1,0 +1,94 @@
+"""File change notifications for a set of folders that changes over time."""
+
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+
+import trio
+import watchfiles
+
+from ctxboxd.support.chores import contained
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS, _RACE_SECONDS = 30, 0.5
+
+
+def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[str]]:
+    """Blocks. Yields the paths that changed, or none, a few times a second."""
+    # watchfiles' own ignore_permission_denied would also hide that the system is out of watches.
+    usable = [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)]
+    if not usable:
+        return
+    for changes in watchfiles.watch(
+        *usable,
+        watch_filter=None,
+        recursive=False,
+        debounce=300,
+        step=100,
+        rust_timeout=300,
+        yield_on_timeout=True,
+        stop_event=stop,
+        ignore_permission_denied=False,
+    ):
+        yield {path for _, path in changes}
+
+
+class FolderWatcher:
+    """Calls `on_change` with the paths that changed directly inside the watched folders.
+
+    A notification can be late or lost, so nothing that protects the user may depend on one.
+    """
+
+    def __init__(
+        self, on_change: Callable[[set[str]], Awaitable[None]], on_state: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_state` is called once a new set of folders is being watched, and when `problem` appears."""
+        self._on_change = on_change
+        self._on_state = on_state
+        self._folders: frozenset[str] = frozenset()
+        self._replaced = trio.Event()
+        self.problem: str | None = None
+
+    def watch(self, folders: Iterable[str]) -> None:
+        if (wanted := frozenset(folders)) != self._folders:
+            self._folders = wanted
+            self._replaced.set()
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as nursery:
+            while True:
+                self._replaced, stop = trio.Event(), threading.Event()
+                nursery.start_soon(contained, self._keep_following, self._folders, stop, nursery)
+                try:
+                    await self._replaced.wait()
+                finally:
+                    stop.set()
+
+    async def _keep_following(
+        self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
+    ) -> None:
+        def follow() -> None:
+            for turn, paths in enumerate(_changes(folders, stop)):
+                if turn == 0:
+                    trio.from_thread.run_sync(self._set_problem, None)
+                if paths:
+                    trio.from_thread.run_sync(nursery.start_soon, contained, self._on_change, paths)
+
+        # Its own limiter: the thread is held for as long as the watch lasts.
+        limiter = trio.CapacityLimiter(1)
+        while not stop.is_set():
+            try:
+                return await trio.to_thread.run_sync(follow, abandon_on_cancel=True, limiter=limiter)
+            except FileNotFoundError:
+                await trio.sleep(_RACE_SECONDS)  # A folder went between being listed and being watched.
+            except (OSError, RuntimeError, ValueError) as error:
+                if self.problem is None and not stop.is_set():
+                    log.warning("can't watch files: %s", error)
+                    self._set_problem(str(error).partition(". ")[0][:100])
+                await trio.sleep(_RETRY_SECONDS)
+
+    def _set_problem(self, problem: str | None) -> None:
+        self.problem = problem
+        self._on_state()

@@ -1,0 +1,163 @@
+"""What an operation is given, and what it returns."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, TypeVarTuple
+
+import msgspec
+import trio
+from msgspec import Meta, Struct
+
+from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.jobs.background import Background
+from ctxboxd.jobs.job import JobResources
+from ctxboxd.knowledge.library import Library
+from ctxboxd.project.caller import Caller
+from ctxboxd.runs.record import Kept
+from ctxboxd.runs.reply_workers import ReplyWorkers
+from ctxboxd.runs.store import RunStore, run_number
+from ctxboxd.runs.usage import Usage
+from ctxboxd.support.errors import BadArguments, Refusal, first_cause
+from ctxboxd.support.installation import was_upgraded
+from ctxboxd.support.text import printable, shorten, size_of
+from ctxboxd.workers.pool import WorkerDied
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+
+Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
+Budget = Annotated[int, Meta(ge=1, description="Reply size in bytes")]
+
+
+class Services(NamedTuple):
+    """The daemon's long-lived parts, one for each subject."""
+
+    scopes: Scopes
+    jobs: JobResources
+    background: Background
+    runs: RunStore
+    replies: ReplyWorkers
+    library: Library
+    usage: Usage
+
+
+@dataclass
+class Progress:
+    """An operation says here what it is doing; the connection reports that at its own pace."""
+
+    message: str = "running"
+    # The bytes of output or content that the call has dealt with.
+    produced: int = 0
+
+    def say(self, message: str) -> None:
+        self.message = message
+
+
+class Params(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Reply(Struct, kw_only=True, rename="camel"):
+    # What an agent or a person is shown. The other fields of a result are for programs.
+    text: str
+    failed: bool = False
+
+
+R = TypeVar("R", bound=Reply)
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+@dataclass(frozen=True)
+class Call:
+    """One request, as an operation sees it."""
+
+    services: Services
+    caller: Caller
+    progress: Progress = field(default_factory=Progress)
+
+    async def scope(self, cwd: str | None = None) -> Scope:
+        return await trio.to_thread.run_sync(self.services.scopes.resolve, self.caller, cwd)
+
+    async def find_run(self, scope: Scope, run_id: str) -> Kept:
+        if (number := run_number(run_id)) is None:
+            raise BadArguments(f"{run_id[:60]!r} is not a run's id, which looks like run:17.")
+        return await trio.to_thread.run_sync(self.services.runs.find, scope.data, number)
+
+    async def digest(
+        self, scope: Scope, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments
+    ) -> T:
+        self.progress.produced, self.progress.message = size, "reading the output"
+        return await self.services.replies.digest(scope.data, size, make, *arguments)
+
+    async def with_index(
+        self, scope: Scope, work: Callable[["KnowledgeBase", "Permission"], Awaitable[R]]
+    ) -> R:
+        """Does `work` on the project's index, and puts the index's warnings above its reply."""
+        reply, warnings = await self.services.library.use(scope, work)
+        if warnings:
+            text = printable("\n".join(warnings))
+            reply.text = shorten(f"{text}\n{reply.text}", max(scope.settings.budget(), size_of(reply.text)))
+        return reply
+
+
+_UPGRADED = (
+    "ctxbox was upgraded while jobs were running, and this call needs the new daemon. That starts when they "
+    "end: try again then, or stop them (see `ctxbox jobs`)."
+)
+_ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
+_LISTS = ("queries", "include", "exclude")
+
+
+def _canonical(arguments: dict[str, Any]) -> dict[str, Any]:
+    named = {_ALIASES.get(name, name): value for name, value in arguments.items() if value is not None}
+    for name in _LISTS:
+        if isinstance(named.get(name), str):
+            named[name] = [named[name]]
+    if isinstance(commands := named.get("commands"), list | str):
+        listed = [commands] if isinstance(commands, str) else commands
+        named["commands"] = [_canonical_command(item) for item in listed]
+    return named
+
+
+def _canonical_command(item: Any) -> Any:
+    if isinstance(item, str):
+        return {"command": item}
+    return _canonical(item) if isinstance(item, dict) else item
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One JSON-RPC method, which may be an MCP tool too."""
+
+    name: str
+    description: str
+    params: type[Params]
+    handler: Callable[[Call, Any], Awaitable[Reply]]
+    # MCP annotations. None for an operation that only JSON-RPC offers.
+    hints: dict[str, bool] | None = None
+    # Listed only while this language is enabled.
+    language: str | None = None
+
+    async def invoke(self, call: Call, params: Params) -> Reply:
+        try:
+            reply = await self.handler(call, params)
+        except Exception as error:
+            # Workers and late imports load what is on disk, which after an upgrade may not fit this daemon.
+            cause = first_cause(error)
+            is_explained = isinstance(cause, Refusal | OSError) and not isinstance(cause, WorkerDied)
+            if is_explained or not await trio.to_thread.run_sync(was_upgraded):
+                raise
+            raise Refusal(_UPGRADED) from None
+        if self.hints is not None:
+            call.services.usage.count(self.name, call.progress.produced, size_of(reply.text))
+        return reply
+
+    def parse(self, arguments: dict[str, Any]) -> Params:
+        try:
+            return msgspec.convert(_canonical(arguments), self.params, strict=False)
+        except (msgspec.ValidationError, OverflowError) as error:
+            fields = msgspec.structs.fields(self.params)
+            takes = ", ".join(item.name + ("" if item.required else "?") for item in fields) or "no arguments"
+            problem = str(error).replace("$.", "")[:300]
+            raise BadArguments(f"Bad arguments for {self.name}: {problem}. It takes {takes}.") from None
