@@ -10,6 +10,7 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, expand_home, programs_on, stamp
 
 _SHARED_PINS = (".tool-versions", "mise.toml", ".mise.toml")
+_MISE_PIN = ("MISE_CONFIG_DIR", ".config/mise", "config.toml")
 _MOST_CACHED = 256
 
 
@@ -21,10 +22,12 @@ class RuntimeCache:
 
     def find(self, language: Language, configured: str | None, search: Search) -> Runtime:
         """A miss is never cached, so a runtime works as soon as it is installed."""
+        home = search.env["HOME"]
         key = repr((language.name, configured, search.root, search.cwd, search.env, search.is_plain))
         watched = [*search.env["PATH"].split(":"), *search.anywhere_above(*language.pins, *_SHARED_PINS)]
-        watched += [f"{search.env['HOME']}/.tool-versions", *language.selected_by(search)]
-        watched.append(search.in_home("MISE_CONFIG_DIR", ".config/mise", "config.toml"))
+        watched += [f"{home}/.tool-versions", *search.upwards(*language.project_folders)]
+        for variable, usual, file in (_MISE_PIN, *language.user_pins):
+            watched.append(f"{search.env.get(variable, f'{home}/{usual}')}/{file}")
         stamps = [stamp(path) for path in watched]
         if (entry := self._found.get(key)) and entry[:2] == (stamps, stamp(entry[2].program)):
             return entry[2]
@@ -40,10 +43,8 @@ class RuntimeCache:
 
 
 def _first_usable(language: Language, configured: str | None, search: Search) -> Runtime:
-    programs, candidates = (
-        language.programs[-1:] if search.is_plain else language.programs,
-        language.candidates(search),
-    )
+    programs = language.programs[-1:] if search.is_plain else language.programs
+    candidates = language.candidates(search)
     if configured:
         named = expand_home(configured, search.env["HOME"])
         folder, name = os.path.split(os.path.join(search.root, named))

@@ -25,8 +25,13 @@ def job_environment(
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     if not env.keys() & {"LANG", "LC_ALL", "LC_CTYPE"}:
         env["LANG"] = "C.UTF-8"
+    # Output that is still in a buffer would be lost at a timeout.
+    env.setdefault("PYTHONUNBUFFERED", "1")
     for language in LANGUAGES:
-        env |= language.tool_variables(env, cache, is_online)
+        added = language.tool_variables | (
+            language.online_variables if is_online else language.offline_variables
+        )
+        env |= {name: value.format(cache=cache) for name, value in added.items()}
     return env
 
 

@@ -22,15 +22,12 @@ class Go(Language):
     name, aliases, suffix = "go", ("golang",), ".go"
     programs, package = ("go",), "Go (golang-go)"
     passed_variables = "GOROOT GOPATH GOMODCACHE GOTOOLCHAIN"
+    tool_variables = {"GOCACHE": "{cache}/go-build"}
+    # Downloads need a cache that can be written. Offline, Go reads the user's, and mustn't retry.
+    online_variables = {"GOPATH": "{cache}/go", "GOMODCACHE": "{cache}/go/pkg/mod"}
+    offline_variables = {"GOPROXY": "off", "GOSUMDB": "off"}
     own_definition = r"(?:var|const)\s+{name}\b"
     syntax = Syntax(r"\bexec\.Command(?:\s*\(|Context\s*\([\w.]+(?:\(\))?,)", SLASHES, f"{ONE_LINE}|`[^`]*`")
-
-    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
-        """Downloads need a cache that can be written. Offline, Go reads the user's, and mustn't retry."""
-        online = {"GOPATH": f"{cache}/go", "GOMODCACHE": f"{cache}/go/pkg/mod"}
-        return {"GOCACHE": f"{cache}/go-build"} | (
-            online if is_online else {"GOPROXY": "off", "GOSUMDB": "off"}
-        )
 
     def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
         if "GOMODCACHE" not in env or not (is_own or re.search(r"\b(go|make)\b", code)):
@@ -58,10 +55,6 @@ class Go(Language):
         imports = re.findall(r'["`]([^"`]*)["`]', " ".join(declarations))
         stands_alone = not script.variables and all(map(_STANDARD.match, imports))
         # go.mod chooses the language version, and may choose the toolchain.
-        depends_on = [stamp(f"{script.cwd}/go.mod"), script.env.get("GOTOOLCHAIN")] if stands_alone else None
-        return compiled(
-            script,
-            files,
-            [script.runtime.program, "build", "-overlay", overlay, "-o", OUTPUT, name],
-            depends_on,
-        )
+        toolchain = stamp(f"{script.cwd}/go.mod"), script.env.get("GOTOOLCHAIN")
+        build = [script.runtime.program, "build", "-overlay", overlay, "-o", OUTPUT, name]
+        return compiled(script, files, build, toolchain if stands_alone else None)

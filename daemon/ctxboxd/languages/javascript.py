@@ -28,7 +28,8 @@ def _imported_calls(code: str) -> Iterator[str]:
 class OnNodeOrBun(Language):
     """What JavaScript and TypeScript share."""
 
-    pins = (".node-version", ".nvmrc")
+    pins, project_folders = (".node-version", ".nvmrc"), ("node_modules/.bin",)
+    user_pins = (("NODENV_ROOT", ".nodenv", "version"), ("VOLTA_HOME", ".volta", "tools/user/platform.json"))
     syntax = Syntax(
         call=r"(?:\b(?:execSync|execFileSync|spawnSync|execFile|execAsync|execa(?:Sync|Command)?)"
         rf"|(?:\b(?:child_process|childProcess|cp|Bun)\.|{BARE})(?:exec|spawn)"
@@ -44,11 +45,6 @@ class OnNodeOrBun(Language):
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
         return search.identify(kind, program, NODE_QUESTION) if kind == "node" else Runtime(kind, program)
-
-    def selected_by(self, search: Search) -> list[str]:
-        nodenv = search.in_home("NODENV_ROOT", ".nodenv", "version")
-        volta = search.in_home("VOLTA_HOME", ".volta", "tools/user/platform.json")
-        return [nodenv, volta, *search.upwards("node_modules/.bin")]
 
     def launch(self, script: Script) -> Launch:
         file, code, program = script.file(self.suffix), script.code, script.runtime.program
@@ -80,18 +76,16 @@ class JavaScript(OnNodeOrBun):
     passed_variables = (
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )
+    tool_variables = {
+        "npm_config_cache": "{cache}/npm",
+        "npm_config_update_notifier": "false",
+        "BUN_INSTALL_CACHE_DIR": "{cache}/bun",
+        "YARN_CACHE_FOLDER": "{cache}/yarn",
+    }
+    offline_variables = {"npm_config_offline": "true"}
 
     def project_tools(self, search: Search) -> list[str]:
         return search.upwards("node_modules/.bin")
-
-    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
-        caches = {"npm_config_cache": "npm", "BUN_INSTALL_CACHE_DIR": "bun", "YARN_CACHE_FOLDER": "yarn"}
-        moved = {name: f"{cache}/{folder}" for name, folder in caches.items()}
-        return (
-            moved
-            | {"npm_config_update_notifier": "false"}
-            | ({} if is_online else {"npm_config_offline": "true"})
-        )
 
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
         boot = BOOT.replace("\\", "\\\\").replace('"', '\\"')

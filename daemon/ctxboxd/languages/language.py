@@ -67,12 +67,23 @@ class Language:
     programs: tuple[str, ...]
     package: str
     suffix: str
+    # What goes between the program and the script. After a last "-", the script comes on stdin.
+    arguments: tuple[str, ...] = ()
     # How a script starts other programs. None for the shell, which the rules parse in full.
     syntax: Syntax | None
     # Files in a project that tell a version manager which version to use.
     pins: tuple[str, ...] = ()
+    # Its choice for the whole user: a variable that moves its folder, the usual folder in HOME, and the file.
+    user_pins: tuple[tuple[str, str, str], ...] = ()
+    # Folders in a project that may hold the program.
+    project_folders: tuple[str, ...] = ()
     # The caller's variables that every job gets, so that a shell script can use this language too.
     passed_variables = ""
+    # What every job gets so that this language's tools work in a sandbox: always, with a network, and without.
+    # {cache} is the project's own cache folder.
+    tool_variables: dict[str, str] = {}
+    online_variables: dict[str, str] = {}
+    offline_variables: dict[str, str] = {}
     # Code that defines the variable {name} from {file}, a path that is safe unquoted. It is empty where boot
     # code does that. It is left out for a script that matches `own_definition`.
     definition = ""
@@ -87,17 +98,9 @@ class Language:
         """None passes on to the next candidate."""
         return Runtime(kind, program)
 
-    def selected_by(self, search: Search) -> list[str]:
-        """Paths that decide which program is found, apart from PATH and the pins."""
-        return []
-
     def project_tools(self, search: Search) -> list[str]:
         """The project's own folders of commands, which go last on every job's PATH."""
         return []
-
-    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
-        """What every job's `env` needs for this language's tools to work in the sandbox."""
-        return {}
 
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
         """What the runtime needs to use a job's proxy, beyond the usual variables."""
@@ -117,7 +120,8 @@ class Language:
 
     def launch(self, script: Script) -> Launch:
         file = script.file(self.suffix)
-        return Launch([script.runtime.program, file], {file: script.code})
+        argv, files = [script.runtime.program, *self.arguments], {file: script.code}
+        return Launch(argv, files, stdin=file) if argv[-1] == "-" else Launch([*argv, file], files)
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         """The variables that make the runtime wait for its script. Empty if it can't wait."""

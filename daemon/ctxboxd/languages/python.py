@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ctxboxd.languages.language import BOOT, Language, Launch, Script
+from ctxboxd.languages.language import BOOT, Language
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
 from ctxboxd.support.files import Stamp, stamp
@@ -24,6 +24,9 @@ def _imported_calls(code: str) -> Iterator[str]:
 class Python(Language):
     name, aliases, suffix = "python", ("py", "python3"), ".py"
     programs, package, pins = ("python", "python3"), "Python 3 (python3)", (".python-version",)
+    user_pins, project_folders = (("PYENV_ROOT", ".pyenv", "version"),), (".venv/bin", "venv/bin")
+    arguments = (f"{BOOT}/python_main.py",)
+    tool_variables = {"PIP_CACHE_DIR": "{cache}/pip", "UV_CACHE_DIR": "{cache}/uv"}
     passed_variables = "PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV PYENV_ROOT PYENV_VERSION"
     syntax = Syntax(
         call=r"(?:\bos\.(?:system|popen|exec[lv]p?e?)|\bpty\.spawn|\bcreate_subprocess_(?:shell|exec)|\bPopen"
@@ -53,24 +56,8 @@ class Python(Language):
         may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
         return search.identify("python", program, ["-c", _QUESTION], at_least=(3,), always=may_be_2)
 
-    def selected_by(self, search: Search) -> list[str]:
-        return [search.in_home("PYENV_ROOT", ".pyenv", "version"), *search.upwards(".venv/bin", "venv/bin")]
-
     def project_tools(self, search: Search) -> list[str]:
         return [f"{venv}/bin" for venv in _venvs(search)]
-
-    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
-        # Output that is still in a buffer would be lost at a timeout.
-        unbuffered = env.get("PYTHONUNBUFFERED", "1")
-        return {
-            "PYTHONUNBUFFERED": unbuffered,
-            "PIP_CACHE_DIR": f"{cache}/pip",
-            "UV_CACHE_DIR": f"{cache}/uv",
-        }
-
-    def launch(self, script: Script) -> Launch:
-        file = script.file(self.suffix)
-        return Launch([script.runtime.program, f"{BOOT}/python_main.py", file], {file: script.code})
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         return {"CTXBOX_STANDBY": "1"}

@@ -15,6 +15,9 @@ class Rust(Language):
     name, aliases, suffix = "rust", ("rs",), ".rs"
     programs, package, pins = ("rustc",), "Rust (rustc, or rustup)", ("rust-toolchain", "rust-toolchain.toml")
     passed_variables = "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN"
+    user_pins = (("RUSTUP_HOME", ".rustup", "settings.toml"),)
+    # Downloads need a cache that can be written. Offline, Cargo reads the user's, and mustn't retry.
+    online_variables, offline_variables = {"CARGO_HOME": "{cache}/cargo"}, {"CARGO_NET_OFFLINE": "true"}
     definition = '\nconst {name}: &str = include_str!("{file}");'
     own_definition = r"(?:let|const|static)\s+(?:mut\s+)?{name}\b"
     syntax = Syntax(
@@ -35,13 +38,6 @@ class Rust(Language):
         real = f"{sysroot.strip()}/bin/rustc"
         return Runtime(kind, real if os.access(real, os.X_OK) else program)
 
-    def selected_by(self, search: Search) -> list[str]:
-        return [search.in_home("RUSTUP_HOME", ".rustup", "settings.toml")]
-
-    def tool_variables(self, env: dict[str, str], cache: str, is_online: bool) -> dict[str, str]:
-        """Downloads need a cache that can be written. Offline, Cargo reads the user's, and mustn't retry."""
-        return {"CARGO_HOME": f"{cache}/cargo"} if is_online else {"CARGO_NET_OFFLINE": "true"}
-
     def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
         users = caller_env.get("CARGO_HOME", f"{env['HOME']}/.cargo")
         linked = "bin,config.toml,credentials.toml,registry/cache"
@@ -53,16 +49,7 @@ class Rust(Language):
         return code + super().with_variables("", variables)
 
     def launch(self, script: Script) -> Launch:
-        file = script.file(self.suffix)
-        build = [
-            script.runtime.program,
-            "--edition=2021",
-            "--crate-name=script",
-            "-Awarnings",
-            "-o",
-            OUTPUT,
-            "-",
-        ]
-        return compiled(
-            script, {file: script.code}, build, None if _READS_MORE.search(script.code) else [], stdin=file
-        )
+        file, flags = script.file(self.suffix), ["--edition=2021", "--crate-name=script", "-Awarnings"]
+        build = [script.runtime.program, *flags, "-o", OUTPUT, "-"]
+        depends_on = None if _READS_MORE.search(script.code) else ()
+        return compiled(script, {file: script.code}, build, depends_on, stdin=file)

@@ -51,11 +51,6 @@ class Search(Struct):
     def anywhere_above(self, *names: str) -> list[str]:
         return [f"{folder}/{name}" for folder in (self.cwd, *parents(self.cwd)) for name in names]
 
-    def in_home(self, variable: str, usual_folder: str, file: str) -> str:
-        """A file in a tool's folder, which is in HOME unless `variable` moves it."""
-        folder = self.env.get(variable, f"{self.env['HOME']}/{usual_folder}")
-        return f"{folder}/{file}"
-
     def identify(
         self,
         kind: str,

@@ -13,7 +13,7 @@ from ctxboxd.runs.replies import batch_reply
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 from ctxboxd.tools.execute import Cwd, digest_seconds
-from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Budget, Call, Params, Reply, operation
 
 
 class BatchItem(Struct, forbid_unknown_fields=True):
@@ -51,6 +51,12 @@ class BatchReply(Reply, kw_only=True):
     commands: list[CommandResult]
 
 
+@operation(
+    "ctx_batch_execute",
+    "Run several sandboxed commands in one call. Each gets its own status and kept run, and a failure doesn't "
+    "stop the rest.",
+    {"openWorldHint": False},
+)
 async def batch_execute(call: Call, params: BatchParams) -> Reply:
     scope = await call.scope(params.cwd)
     total, limits = len(params.commands), scope.settings.limits
@@ -94,13 +100,3 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
         for label, run in runs
     ]
     return BatchReply(text=text, failed=any(result.exit_code != 0 for result in results), commands=results)
-
-
-BATCH_EXECUTE = Operation(
-    "ctx_batch_execute",
-    "Run several sandboxed commands in one call. Each gets its own status and kept run, and a failure doesn't "
-    "stop the rest.",
-    BatchParams,
-    batch_execute,
-    {"openWorldHint": False},
-)

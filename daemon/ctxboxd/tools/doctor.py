@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from itertools import product
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import trio
 from msgspec import Struct
@@ -22,10 +22,7 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.support.text import printable
-from ctxboxd.tools.operation import Call, Operation, Params, Reply, Services
-
-if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase
+from ctxboxd.tools.operation import Call, Index, Params, Reply, Services, operation
 
 
 class Check(Struct):
@@ -51,10 +48,8 @@ def _scope(call: Call) -> tuple[Scope, Check]:
     config = scope.config
     problems = [*config.policy.warnings, *config.trust_notes]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
-    summary = (
-        f"{services.scopes.paths.config_file}\nrules: {len(config.policy.rules)}, from {files or 'nowhere'}"
-    )
-    summary += f"\ngrants: {', '.join(config.grants) or 'none'}"
+    rules = f"rules: {len(config.policy.rules)}, from {files or 'nowhere'}"
+    summary = f"{services.scopes.paths.config_file}\n{rules}\ngrants: {', '.join(config.grants) or 'none'}"
     return scope, Check("config", "warn" if problems else "ok", "\n".join([summary, *problems]))
 
 
@@ -79,15 +74,12 @@ def _workspace(scope: Scope) -> Check:
 
 def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | None]:
     preparer, checks = services.jobs.preparer, []
+    where = scope.caller.search_path, scope.workspace.writable_folders
     for name in NATIVE:
-        outcome = preparer.backends.trial(
-            name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True
+        problem = (
+            outcome if isinstance(outcome := preparer.backends.trial(name, *where, afresh=True), str) else ""
         )
-        checks.append(
-            Check(name, "warn", outcome)
-            if isinstance(outcome, str)
-            else Check(name, "ok", "trial run passed")
-        )
+        checks.append(Check(name, "warn" if problem else "ok", problem or "trial run passed"))
     try:
         backend = preparer.backend_for(scope)
     except Refusal as refusal:
@@ -108,22 +100,19 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
 
 
 def _editors(services: Services, scope: Scope) -> Iterator[Check]:
-    caller, installed = scope.caller, []
+    caller, data, installed = scope.caller, services.scopes.paths.data, []
     for editor, project in product(EDITORS, (None, scope.workspace.root)):
         name = f"{editor} --project" if project else editor
         try:
-            state = installer.state(
-                installer.planned(editor, project, caller.env, caller.home), services.scopes.paths.data
-            )
+            state = installer.state(installer.planned(editor, project, caller.env, caller.home), data)
         except (Refusal, OSError) as error:
             yield Check("editors", "warn", str(error))
             continue
         if state == "installed":
             installed.append(name)
         elif state == "outdated":
-            yield Check(
-                "editors", "warn", f"{editor} is set up for another ctxbox; run `ctxbox install {name}`"
-            )
+            fix = f"run `ctxbox install {name}`"
+            yield Check("editors", "warn", f"{editor} is set up for another ctxbox; {fix}")
     yield Check("editors", "ok", ", ".join(installed) or "none; to add one, run `ctxbox install EDITOR`")
 
 
@@ -151,12 +140,12 @@ def _examine(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str 
 
 
 async def _store(call: Call, scope: Scope) -> list[Check]:
-    async def work(base: "KnowledgeBase", _allowed: object) -> Reply:
-        text = await trio.to_thread.run_sync(base.reader.health)
-        with trio.move_on_after(3 if base.semantic.model else 0):
-            await base.semantic.done.wait()
-        base.notes.pop(base.watch_warning or "", None)
-        lines = [text, base.watch_warning, await trio.to_thread.run_sync(base.semantic.status)]
+    async def work(index: Index) -> Reply:
+        text = await trio.to_thread.run_sync(index.base.reader.health)
+        with trio.move_on_after(3 if index.base.semantic.model else 0):
+            await index.base.semantic.done.wait()
+        index.base.notes.pop(index.base.watch_warning or "", None)
+        lines = [text, index.base.watch_warning, await trio.to_thread.run_sync(index.base.semantic.status)]
         return Reply(text="\n".join(filter(None, lines)))
 
     try:
@@ -166,6 +155,7 @@ async def _store(call: Call, scope: Scope) -> list[Check]:
     return [Check("store", "warn" if "warning" in text else "ok", text)]
 
 
+@operation("doctor", "Check the installation.")
 async def doctor(call: Call, params: DoctorParams) -> Reply:
     scope, checks, backend = await trio.to_thread.run_sync(_examine, call, params)
     checks += await _store(call, scope)
@@ -176,6 +166,3 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     )
     failed = any(check.status == "fail" for check in checks)
     return DoctorReply(text="\n".join(lines), failed=failed, checks=checks, backend=backend)
-
-
-DOCTOR = Operation("doctor", "Check the installation.", DoctorParams, doctor)

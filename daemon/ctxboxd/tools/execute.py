@@ -12,7 +12,7 @@ from ctxboxd.languages.table import LANGUAGES, language_named
 from ctxboxd.runs.record import Kept, Record
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.support.text import shorten
-from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply, Timeout
+from ctxboxd.tools.operation import Budget, Call, Params, Reply, Timeout, operation
 
 _LEAST_DIGEST_SECONDS = 1.5
 
@@ -69,6 +69,14 @@ def _started_text(record: Record, reader: Reader) -> str:
     return "\n".join([started, f"read: {read_call(reader, record.id)} · stop: add {stop}", *record.notes])
 
 
+@operation(
+    "ctx_execute",
+    "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
+    "may print a lot: short output comes back whole, long output as its failures by cause or an outline, and "
+    "all of it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR "
+    "(gone after the run); there is no network unless the user has allowed it.",
+    {"openWorldHint": False},
+)
 async def execute(call: Call, params: ExecuteParams) -> Reply:
     language, scope, reader = (
         language_named(params.language),
@@ -88,22 +96,11 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
     return reply_for(kept, *made)
 
 
-_RUNS_CODE = {"openWorldHint": False}
-EXECUTE = Operation(
-    "ctx_execute",
-    "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
-    "may print a lot: short output comes back whole, long output as its failures by cause or an outline, and "
-    "all of it is kept for ctx_read. Print only what you need. The script can write the project and $TMPDIR "
-    "(gone after the run); there is no network unless the user has allowed it.",
-    ExecuteParams,
-    execute,
-    _RUNS_CODE,
-)
-EXECUTE_FILE = Operation(
+@operation(
     "ctx_execute_file",
     "Run a script on a file without reading the file into the conversation. The script gets the variables FILE "
     "(a read-only copy's path), FILE_PATH and FILE_CONTENT (decoded text). Otherwise as ctx_execute.",
-    ExecuteFileParams,
-    execute,
-    _RUNS_CODE,
+    execute.hints,
 )
+async def execute_file(call: Call, params: ExecuteFileParams) -> Reply:
+    return await execute.handler(call, params)

@@ -13,11 +13,10 @@ from ctxboxd.runs import journal
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted, human_size, printable, shorten, size_of
 from ctxboxd.tools.index import ChunkSize, SourceName, check_source_name
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
-from ctxboxd.tools.search import DEFAULT_LIMIT, Queries, SearchReply, search_base
+from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
+from ctxboxd.tools.search import Queries, SearchParams, SearchReply, search_index
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
     from ctxboxd.knowledge.store import Source
 
 
@@ -40,10 +39,8 @@ class FetchReply(SearchReply, kw_only=True):
     chunks: int
 
 
-async def _obtain(
-    call: Call, scope: Scope, base: "KnowledgeBase", params: FetchParams
-) -> tuple["Source", str]:
-    """The page's source, and how it was come by."""
+async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -> tuple["Source", str]:
+    """Gives the page's source, and whether that was fetched or cached."""
     from ctxboxd.knowledge import fetch
     from ctxboxd.knowledge.extract import Unreadable
     from ctxboxd.knowledge.store import Source
@@ -59,7 +56,7 @@ async def _obtain(
     )
     rules.check_host(url.host)
     cached, validators = None, {}
-    for old in await trio.to_thread.run_sync(base.reader.sources, name):
+    for old in await trio.to_thread.run_sync(index.base.reader.sources, name):
         is_same_page = (old.kind, old.location, old.chunk_size) == ("url", wanted.location, wanted.chunk_size)
         if is_same_page and not params.force:
             cached = old
@@ -71,14 +68,14 @@ async def _obtain(
     call.progress.say("downloading")
     page = await fetch.fetch(url, rules, validators)
     if page.body is None and cached:
-        await base.define(replace(cached, indexed=time.time()))
+        await index.base.define(replace(cached, indexed=time.time()))
         return cached, "cached, and unchanged"
     call.progress.say("indexing")
     source = replace(
         wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified
     )
     try:
-        await base.put_text(source, page.body or b"", page.media_type, page.charset)
+        await index.base.put_text(source, page.body or b"", page.media_type, page.charset)
     except Unreadable as why:
         raise Refusal(
             f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version."
@@ -86,21 +83,27 @@ async def _obtain(
     return source, "fetched"
 
 
+@operation(
+    "ctx_fetch_and_index",
+    "Fetch a web page or PDF and index it as Markdown, without reading it into the conversation. With queries, "
+    "the hits come back too.",
+    {"destructiveHint": False, "openWorldHint": True},
+)
 async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
     scope = await call.scope()
     await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.fetch")
     subject = shorten(printable(params.url.rpartition("@")[2]), 300)
 
-    async def work(base: "KnowledgeBase", allowed: "Permission") -> FetchReply:
+    async def work(index: Index) -> FetchReply:
         try:
-            source, how = await _obtain(call, scope, base, params)
+            source, how = await _obtain(call, scope, index, params)
         except Refusal as refusal:
             await trio.to_thread.run_sync(
                 journal.note, scope.data, "refused", subject, printable(str(refusal))
             )
             raise
         await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
-        totals = await trio.to_thread.run_sync(base.reader.totals, source.name)
+        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name)
         call.progress.produced = totals.size if how == "fetched" else 0
         named = f' as "{source.name}"' if source.name != source.final_url else ""
         budget = scope.settings.budget()
@@ -110,19 +113,9 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
             text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks
         )
         if params.queries:
-            wanted, room = (params.queries, source.name, DEFAULT_LIMIT), budget - size_of(text) - 1
-            found = await search_base(base, allowed, *wanted, room, call.caller.reader)
+            wanted = SearchParams(queries=params.queries, source=source.name)
+            found = await search_index(index, wanted, budget - size_of(text) - 1, call.caller.reader)
             reply.text, reply.results = f"{text}\n{found.text}", found.results
         return reply
 
     return await call.with_index(scope, work)
-
-
-FETCH = Operation(
-    "ctx_fetch_and_index",
-    "Fetch a web page or PDF and index it as Markdown, without reading it into the conversation. With queries, "
-    "the hits come back too.",
-    FetchParams,
-    fetch_and_index,
-    {"destructiveHint": False, "openWorldHint": True},
-)

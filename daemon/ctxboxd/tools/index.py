@@ -14,10 +14,10 @@ from ctxboxd.runs import journal
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable, shorten
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission, Synced
+    from ctxboxd.knowledge.base import Synced
     from ctxboxd.knowledge.reader import Totals
     from ctxboxd.knowledge.store import Source
 
@@ -53,14 +53,14 @@ def check_source_name(name: str) -> str:
     return name
 
 
-def _source_at(scope: Scope, params: IndexParams, allowed: "Permission") -> "Source":
+def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
     from ctxboxd.knowledge.store import Source
 
     path, root = scope.absolute_path(params.path or ""), scope.workspace.root
     real = os.path.realpath(path)
-    decision = allowed.gate.decide(path, real)
+    decision = index.allowed.gate.decide(path, real)
     # An allowlist names files, not the folders that hold them.
-    is_unlisted_folder = not decision.rule and os.path.isdir(path) and not allowed.gate.closes(real)
+    is_unlisted_folder = not decision.rule and os.path.isdir(path) and not index.allowed.gate.closes(real)
     if decision.effect != "allow" and not is_unlisted_folder:
         journal.note(scope.data, "refused", f"index {printable(path)}", printable(decision.explanation))
         decision.enforce()
@@ -77,7 +77,7 @@ def _source_at(scope: Scope, params: IndexParams, allowed: "Permission") -> "Sou
     )
 
 
-async def _put_content(base: "KnowledgeBase", content: str, params: IndexParams) -> tuple["Source", "Synced"]:
+async def _put_content(index: Index, content: str, params: IndexParams) -> tuple["Source", "Synced"]:
     from ctxboxd.knowledge.base import Synced
     from ctxboxd.knowledge.extract import Unreadable
     from ctxboxd.knowledge.store import Source
@@ -88,7 +88,7 @@ async def _put_content(base: "KnowledgeBase", content: str, params: IndexParams)
         name=check_source_name(name), kind="text", chunk_size=params.chunk_size, indexed=time.time()
     )
     try:
-        await base.put_text(source, data)
+        await index.base.put_text(source, data)
     except Unreadable as why:
         raise Refusal(f"Nothing was indexed: the content is {why}.") from None
     return source, Synced(changed=1, removed=0, skipped={})
@@ -123,30 +123,26 @@ def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) ->
     )
 
 
-async def index(call: Call, params: IndexParams) -> Reply:
+@operation(
+    "ctx_index",
+    "Index a file, a folder or text for ctx_search, without reading it into the conversation: Markdown, "
+    "reStructuredText, code, JSON, HTML, PDF. Files stay fresh as they change. Returns statistics only.",
+    {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
+)
+async def index_source(call: Call, params: IndexParams) -> Reply:
     if (params.path is None) == (params.content is None):
         raise BadArguments("ctx_index takes either `path` or `content`.")
     scope = await call.scope()
 
-    async def work(base: "KnowledgeBase", allowed: "Permission") -> IndexReply:
+    async def work(index: Index) -> IndexReply:
         if params.content is None:
-            source = await trio.to_thread.run_sync(_source_at, scope, params, allowed)
-            synced = await base.sync(source, allowed, call.progress.say)
+            source = await trio.to_thread.run_sync(_source_at, scope, params, index)
+            synced = await index.base.sync(source, index.allowed, call.progress.say)
         else:
-            source, synced = await _put_content(base, params.content, params)
-        totals = await trio.to_thread.run_sync(base.reader.totals, source.name)
+            source, synced = await _put_content(index, params.content, params)
+        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name)
         if source.kind == "file" and not totals.documents:
-            await base.purge([source.name])
+            await index.base.purge([source.name])
         return await trio.to_thread.run_sync(_reply, source, totals, synced, scope.settings.budget())
 
     return await call.with_index(scope, work)
-
-
-INDEX = Operation(
-    "ctx_index",
-    "Index a file, a folder or text for ctx_search, without reading it into the conversation: Markdown, "
-    "reStructuredText, code, JSON, HTML, PDF. Files stay fresh as they change. Returns statistics only.",
-    IndexParams,
-    index,
-    {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
-)

@@ -7,7 +7,7 @@ import msgspec
 import trio
 
 from ctxboxd.runs.record import Record
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Call, Params, Reply, operation
 
 _MOST_LISTED = 200
 
@@ -27,6 +27,7 @@ def _as_result(record: Record) -> dict[str, Any]:
     return {"id": record.id, **fields}
 
 
+@operation("jobs", "List the project's running jobs, or stop one.")
 async def jobs(call: Call, params: JobsParams) -> Reply:
     scope, runs = await call.scope(), call.services.runs
     if params.stop:
@@ -43,6 +44,3 @@ async def jobs(call: Call, params: JobsParams) -> Reply:
         "No runs yet." if params.all else "No jobs are running."
     )
     return JobsReply(text=text, jobs=[_as_result(record) for record in records])
-
-
-JOBS = Operation("jobs", "List the project's running jobs, or stop one.", JobsParams, jobs)

@@ -63,6 +63,13 @@ class Reply(Struct, kw_only=True, rename="camel"):
     failed: bool = False
 
 
+class Index(NamedTuple):
+    """A project's knowledge base, and what the caller may read into it or from it."""
+
+    base: "KnowledgeBase"
+    allowed: "Permission"
+
+
 R = TypeVar("R", bound=Reply)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -90,17 +97,16 @@ class Call:
         self.progress.produced, self.progress.message = size, "reading the output"
         return await self.services.replies.digest(scope.data, size, make, *arguments)
 
-    async def with_index(
-        self, scope: Scope, work: Callable[["KnowledgeBase", "Permission"], Awaitable[R]]
-    ) -> R:
+    async def with_index(self, scope: Scope, work: Callable[[Index], Awaitable[R]]) -> R:
         """Does `work` on the project's index, and puts the index's warnings above its reply."""
-        reply, warnings = await self.services.library.use(scope, work)
+        reply, warnings = await self.services.library.use(scope, lambda *parts: work(Index(*parts)))
         if warnings:
             text = printable("\n".join(warnings))
             reply.text = shorten(f"{text}\n{reply.text}", max(scope.settings.budget(), size_of(reply.text)))
         return reply
 
 
+Handler = Callable[[Call, Any], Awaitable[Reply]]
 _UPGRADED = (
     "ctxbox was upgraded while jobs were running, and this call needs the new daemon. That starts when they "
     "end: try again then, or stop them (see `ctxbox jobs`)."
@@ -133,7 +139,7 @@ class Operation:
     name: str
     description: str
     params: type[Params]
-    handler: Callable[[Call, Any], Awaitable[Reply]]
+    handler: Handler
     # MCP annotations. None for an operation that only JSON-RPC offers.
     hints: dict[str, bool] | None = None
     # Listed only while this language is enabled.
@@ -161,3 +167,10 @@ class Operation:
             takes = ", ".join(item.name + ("" if item.required else "?") for item in fields) or "no arguments"
             problem = str(error).replace("$.", "")[:300]
             raise BadArguments(f"Bad arguments for {self.name}: {problem}. It takes {takes}.") from None
+
+
+def operation(
+    name: str, description: str, hints: dict[str, bool] | None = None
+) -> Callable[[Handler], Operation]:
+    """Makes an operation of a function. Its arguments are those of the function's `params`."""
+    return lambda handler: Operation(name, description, handler.__annotations__["params"], handler, hints)

@@ -3,6 +3,7 @@
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
@@ -18,48 +19,36 @@ class PlainParams(Params, kw_only=True):
     timeout: Timeout | None = None
 
 
-class Streams(msgspec.Struct, rename="camel", omit_defaults=True):
+class PlainReply(Reply, kw_only=True):
     exit_code: int
-    stdout: str
-    stderr: str
+    stdout: str = ""
+    stderr: str = ""
     timed_out: bool = False
     error: str | None = None
     notes: list[str] = []
 
 
-class PlainReply(Reply, kw_only=True):
-    exit_code: int
-    stdout: str
-    stderr: str
-    timed_out: bool
-    error: str | None
-    notes: list[str]
-
-
-async def _run(language: str, call: Call, params: PlainParams) -> Streams:
+async def _run(language: str, call: Call, params: PlainParams) -> Reply:
     try:
         scope = await call.scope()
         request = Request(scope, language_named(language), params.code, timeout=params.timeout, is_plain=True)
         kept = await Job(request, call.services.jobs).run()
     except Refusal as refusal:
-        return Streams(-1, "", "", error=printable(str(refusal)))
-    stdout, stderr = await call.digest(scope, kept.size, cut_streams, kept, scope.settings.max_output_size)
-    record = kept.record
-    timed_out = record.state == "timed out"
-    return Streams(
-        record.exit_code or 0, stdout, stderr, timed_out, record.status if timed_out else None, record.notes
-    )
-
-
-async def run_plain(language: str, call: Call, params: PlainParams) -> Reply:
-    streams = await _run(language, call, params)
-    text = msgspec.json.encode(streams).decode()
-    return PlainReply(text=text, failed=streams.exit_code != 0, **msgspec.structs.asdict(streams))
+        reply = PlainReply(text="", exit_code=-1, error=printable(str(refusal)))
+    else:
+        record, most = kept.record, scope.settings.max_output_size
+        reply = PlainReply(text="", exit_code=record.exit_code or 0, notes=record.notes)
+        reply.stdout, reply.stderr = await call.digest(scope, kept.size, cut_streams, kept, most)
+        if record.state == "timed out":
+            reply.timed_out, reply.error = True, record.status
+    always = ("exitCode", "stdout", "stderr")
+    shown = {name: value for name, value in msgspec.to_builtins(reply).items() if value or name in always}
+    return replace(reply, text=msgspec.json.encode(shown).decode(), failed=reply.exit_code != 0)
 
 
 def _operation(language: str, what: str) -> Operation:
     description = f"Run {what} in the sandbox. Returns JSON: exitCode, stdout, stderr."
-    handler = partial(run_plain, language)
+    handler = partial(_run, language)
     return Operation(f"run_{language}", description, PlainParams, handler, {"openWorldHint": False}, language)
 
 

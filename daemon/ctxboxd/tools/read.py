@@ -1,6 +1,6 @@
 """ctx_read, and the exact bytes of a run for `ctxbox run --raw`."""
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import trio
 from msgspec import Meta
@@ -11,10 +11,7 @@ from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.support.errors import BadArguments, Refusal
-from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
-
-if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+from ctxboxd.tools.operation import Budget, Call, Index, Params, Reply, operation
 
 StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
@@ -41,22 +38,28 @@ class ReadReply(Reply, kw_only=True):
 
 
 async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
-    async def work(base: "KnowledgeBase", allowed: "Permission") -> ReadReply:
+    async def work(index: Index) -> ReadReply:
         from ctxboxd.knowledge.documents import no_such_source, read_document
 
-        if not await trio.to_thread.run_sync(base.reader.exists):
+        if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise no_such_source(name)
-        await base.freshen(allowed)
+        await index.base.freshen(index.allowed)
         is_heavy = (
-            bool(selection.grep) or await trio.to_thread.run_sync(base.reader.size_of, name) > _LARGE_DOCUMENT
+            bool(selection.grep)
+            or await trio.to_thread.run_sync(index.base.reader.size_of, name) > _LARGE_DOCUMENT
         )
-        arguments = base.path, name, allowed.gate, selection, budget
+        arguments = index.base.path, name, index.allowed.gate, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
 
     return await call.with_index(scope, work)
 
 
+@operation(
+    "ctx_read",
+    "Read kept output or an indexed source, by lines or by pattern. Works while a background job runs.",
+    {"destructiveHint": False, "openWorldHint": False},
+)
 async def read(call: Call, params: ReadParams) -> Reply:
     scope, name = await call.scope(), str(params.id)
     lines = str(params.lines or "") or None
@@ -95,21 +98,10 @@ class BytesReply(Reply, kw_only=True):
     data: bytes
 
 
+@operation("runs.bytes", "The next kept bytes of a stream, in base64.")
 async def read_exact_bytes(call: Call, params: BytesParams) -> Reply:
     kept = await call.find_run(await call.scope(), params.id)
     offset, data = await trio.to_thread.run_sync(
         read_bytes, kept.folder, params.stream, params.offset, _PIECE_BYTES
     )
     return BytesReply(text="", offset=offset, data=data)
-
-
-READ = Operation(
-    "ctx_read",
-    "Read kept output or an indexed source, by lines or by pattern. Works while a background job runs.",
-    ReadParams,
-    read,
-    {"destructiveHint": False, "openWorldHint": False},
-)
-READ_BYTES = Operation(
-    "runs.bytes", "The next kept bytes of a stream, in base64.", BytesParams, read_exact_bytes
-)

@@ -9,7 +9,7 @@ from msgspec import Meta
 from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.runs import journal
 from ctxboxd.support.text import printable
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Call, Params, Reply, operation
 
 
 class CheckParams(Params, kw_only=True):
@@ -23,6 +23,7 @@ class CheckReply(Reply, kw_only=True):
     file: str | None
 
 
+@operation("check", "Decide on a command without running it.")
 async def check(call: Call, params: CheckParams) -> Reply:
     scope, language = await call.scope(), language_named(params.language).name
     policy = scope.config.policy
@@ -48,6 +49,7 @@ class LogReply(Reply, kw_only=True):
     events: list[journal.Event]
 
 
+@operation("log", "What ran and what was refused in the project.")
 async def log(call: Call, params: LogParams) -> Reply:
     project = await trio.to_thread.run_sync(call.services.scopes.data_folder, call.caller)
     events = await trio.to_thread.run_sync(journal.events, project)
@@ -60,7 +62,3 @@ async def log(call: Call, params: LogParams) -> Reply:
     return LogReply(
         text=printable("\n".join(lines)) or "Nothing has run or been refused here yet.", events=events
     )
-
-
-CHECK = Operation("check", "Decide on a command without running it.", CheckParams, check)
-LOG = Operation("log", "What ran and what was refused in the project.", LogParams, log)

@@ -1,6 +1,6 @@
 """ctx_search."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import trio
 from msgspec import Meta
@@ -10,18 +10,14 @@ from ctxboxd.knowledge.hits import Answer, render
 from ctxboxd.runs.replies import search_reply
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import size_of
-from ctxboxd.tools.operation import Budget, Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Budget, Call, Index, Params, Reply, operation
 
-if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
-
-DEFAULT_LIMIT = 5
 Queries = Annotated[list[str], Meta(max_length=100)]
 
 
 class SearchParams(Params, kw_only=True):
     queries: Queries
-    limit: Annotated[int, Meta(ge=1, le=200, description="Hits for each query; default 5")] = DEFAULT_LIMIT
+    limit: Annotated[int, Meta(ge=1, le=200, description="Hits for each query; default 5")] = 5
     source: Annotated[str, Meta(description='Only this source, or a kept run such as "run:17"')] | None = None
     budget: Budget | None = None
 
@@ -30,24 +26,22 @@ class SearchReply(Reply, kw_only=True):
     results: list[Answer] = []
 
 
-async def search_base(
-    base: "KnowledgeBase",
-    allowed: "Permission",
-    queries: list[str],
-    source: str | None,
-    limit: int,
-    budget: int,
-    reader: Reader,
-) -> SearchReply:
-    if not await trio.to_thread.run_sync(base.reader.exists):
+async def search_index(index: Index, params: SearchParams, budget: int, reader: Reader) -> SearchReply:
+    if not await trio.to_thread.run_sync(index.base.reader.exists):
         nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
-        return SearchReply(text=nothing, results=[Answer(query, []) for query in queries])
-    found, is_fresh = await base.search(queries, source, limit, allowed)
+        return SearchReply(text=nothing, results=[Answer(query, []) for query in params.queries])
+    found, is_fresh = await index.base.search(params.queries, params.source, params.limit, index.allowed)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note), reader)
     return SearchReply(text=text + note, results=[item.answer for item in found])
 
 
+@operation(
+    "ctx_search",
+    "Search what this project has indexed. Partial identifiers, typos and CJK work. Each hit gives its source, "
+    "heading, lines and the passage. Put all your questions in one call.",
+    {"readOnlyHint": True, "openWorldHint": False},
+)
 async def search(call: Call, params: SearchParams) -> Reply:
     if not params.queries:
         raise BadArguments("`queries` is empty. Give at least one.")
@@ -59,17 +53,4 @@ async def search(call: Call, params: SearchParams) -> Reply:
         return SearchReply(
             text=await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
         )
-    wanted = params.queries, params.source, params.limit
-    return await call.with_index(
-        scope, lambda base, allowed: search_base(base, allowed, *wanted, budget, reader)
-    )
-
-
-SEARCH = Operation(
-    "ctx_search",
-    "Search what this project has indexed. Partial identifiers, typos and CJK work. Each hit gives its source, "
-    "heading, lines and the passage. Put all your questions in one call.",
-    SearchParams,
-    search,
-    {"readOnlyHint": True, "openWorldHint": False},
-)
+    return await call.with_index(scope, lambda index: search_index(index, params, budget, reader))

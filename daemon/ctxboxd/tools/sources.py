@@ -1,7 +1,6 @@
 """sources, sources.wait and purge: what a project has indexed, and removing it."""
 
 import time
-from typing import TYPE_CHECKING
 
 import trio
 from msgspec import Struct
@@ -9,10 +8,7 @@ from msgspec import Struct
 from ctxboxd.runs.store import run_number
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
-
-if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 
 
 class Listed(Struct):
@@ -31,26 +27,28 @@ class SourcesReply(Reply, kw_only=True):
     embedding: str | None
 
 
-def _describe(base: "KnowledgeBase") -> SourcesReply:
+def _describe(index: Index) -> SourcesReply:
     listed, lines = [], []
-    for source in base.reader.sources() if base.reader.exists() else ():
-        totals, location = base.reader.totals(source.name), source.final_url or source.location
+    for source in index.base.reader.sources() if index.base.reader.exists() else ():
+        totals, location = index.base.reader.totals(source.name), source.final_url or source.location
         listed.append(Listed(source.name, source.kind, location, *totals, source.indexed or None))
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(source.indexed))
         lines.append(f"{source.name}  {source.kind}  {totals}  {when if source.indexed else 'incomplete'}")
-    if embedding := base.semantic.status():
+    if embedding := index.base.semantic.status():
         lines.append(embedding)
     text = printable("\n".join(lines)) or "Nothing is indexed in this project."
     return SourcesReply(text=text, sources=listed, embedding=embedding)
 
 
-async def sources(call: Call, _params: Params) -> Reply:
-    return await call.with_index(await call.scope(), lambda base, _: trio.to_thread.run_sync(_describe, base))
+@operation("sources", "List the project's indexed sources.")
+async def sources(call: Call, params: Params) -> Reply:
+    return await call.with_index(await call.scope(), lambda index: trio.to_thread.run_sync(_describe, index))
 
 
-async def wait_for_embedding(call: Call, _params: Params) -> Reply:
-    async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
-        semantic = base.semantic
+@operation("sources.wait", "Return when every chunk is embedded.")
+async def wait_for_embedding(call: Call, params: Params) -> Reply:
+    async def work(index: Index) -> Reply:
+        semantic = index.base.semantic
         semantic.use(semantic.model, call.caller.env, retry=True)
         while semantic.model and not semantic.done.is_set():
             status = await trio.to_thread.run_sync(semantic.status)
@@ -69,6 +67,7 @@ class PurgeParams(Params, kw_only=True):
     all: bool = False
 
 
+@operation("purge", "Remove an indexed source, or kept runs.")
 async def purge(call: Call, params: PurgeParams) -> Reply:
     if not (params.source or params.runs or params.all):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, or --all.")
@@ -78,8 +77,8 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         count = await trio.to_thread.run_sync(call.services.runs.remove, scope.data, numbers)
         removed.append(counted(count, "run"))
 
-    async def work(base: "KnowledgeBase", _allowed: "Permission") -> Reply:
-        listed = await trio.to_thread.run_sync(base.reader.sources)
+    async def work(index: Index) -> Reply:
+        listed = await trio.to_thread.run_sync(index.base.reader.sources)
         names = [
             source.name
             for source in listed
@@ -87,14 +86,9 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         ]
         if not names and not params.all:
             raise Refusal(f"There is no source {name[:200]!r}. `ctxbox sources` lists them.")
-        await base.purge(names)
+        await index.base.purge(names)
         return Reply(text=f"removed {' and '.join([counted(len(names), 'source'), *removed])}")
 
     if params.all or (name and not name.startswith("run:")):
         return await call.with_index(scope, work)
     return Reply(text=f"removed {removed[0]}")
-
-
-SOURCES = Operation("sources", "List the project's indexed sources.", Params, sources)
-WAIT = Operation("sources.wait", "Return when every chunk is embedded.", Params, wait_for_embedding)
-PURGE = Operation("purge", "Remove an indexed source, or kept runs.", PurgeParams, purge)

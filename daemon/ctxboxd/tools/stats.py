@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from ctxboxd.runs.usage import HOST_LIMIT, Tally
 from ctxboxd.support.text import human_size
-from ctxboxd.tools.operation import Call, Operation, Params, Reply
+from ctxboxd.tools.operation import Call, Params, Reply, operation
 
 _BAR_WIDTH = 16
 _METHOD = f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."
@@ -41,6 +41,7 @@ def _table(title: str, rows: dict[str, Tally], bars: bool) -> list[str]:
     return [*lines, ""]
 
 
+@operation("stats", "Bytes produced against bytes returned, by tool and day.")
 async def stats(call: Call, params: StatsParams) -> Reply:
     total, by_tool, by_day = Tally(), defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
     for day, tools in sorted(call.services.usage.days.items())[-params.days :]:
@@ -60,6 +61,3 @@ async def stats(call: Call, params: StatsParams) -> Reply:
         by_tool={name: _figures(tally) for name, tally in by_tool.items()},
         by_day={name: _figures(tally) for name, tally in by_day.items()},
     )
-
-
-STATS = Operation("stats", "Bytes produced against bytes returned, by tool and day.", StatsParams, stats)

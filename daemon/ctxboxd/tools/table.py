@@ -1,4 +1,4 @@
-"""Every operation, by name."""
+"""Every operation, by name, in the order in which MCP lists the tools."""
 
 from ctxboxd.tools import (
     batch,
@@ -14,27 +14,9 @@ from ctxboxd.tools import (
     sources,
     stats,
 )
+from ctxboxd.tools.operation import Operation
 
+_MODULES = (execute, batch, read, index, search, fetch, plain, jobs, sources, rules, stats, doctor)
 OPERATIONS = {
-    operation.name: operation
-    for operation in (
-        execute.EXECUTE,
-        execute.EXECUTE_FILE,
-        batch.BATCH_EXECUTE,
-        read.READ,
-        index.INDEX,
-        search.SEARCH,
-        fetch.FETCH,
-        plain.RUN_PYTHON,
-        plain.RUN_JAVASCRIPT,
-        read.READ_BYTES,
-        jobs.JOBS,
-        sources.SOURCES,
-        sources.WAIT,
-        sources.PURGE,
-        rules.CHECK,
-        rules.LOG,
-        stats.STATS,
-        doctor.DOCTOR,
-    )
+    item.name: item for module in _MODULES for item in vars(module).values() if isinstance(item, Operation)
 }
