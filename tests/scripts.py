@@ -1,8 +1,9 @@
-"""The same small programs in each of the 11 languages."""
+"""The same small programs in each language."""
 
 PROGRAMS = {
     "javascript": "node", "typescript": "tsx", "python": "python3", "shell": "bash", "ruby": "ruby", "php": "php",
     "perl": "perl", "r": "Rscript", "elixir": "elixir", "go": "go", "rust": "rustc",
+    "java": "java",
 }  # fmt: skip
 
 PRINT_42 = {
@@ -17,6 +18,7 @@ PRINT_42 = {
     "elixir": "IO.puts(6 * 7)",
     "go": 'package main\nimport "fmt"\nfunc main() { fmt.Println(6 * 7) }',
     "rust": 'fn main() { println!("{}", 6 * 7); }',
+    "java": "class A { public static void main(String[] a) { System.out.println(6 * 7); } }",
 }
 
 _PRINT_FILE = {
@@ -31,6 +33,7 @@ _PRINT_FILE = {
     "elixir": 'IO.puts(File.read!("PATH"))',
     "go": 'import "os"\nfunc main() { b, e := os.ReadFile("PATH"); if e != nil { panic(e) }; os.Stdout.Write(b) }',
     "rust": 'fn main() { print!("{}", std::fs::read_to_string("PATH").unwrap()); }',
+    "java": 'class A { public static void main(String[] a) throws Exception { System.out.print(java.nio.file.Files.readString(java.nio.file.Path.of("PATH"))); } }',
 }
 
 

@@ -90,12 +90,14 @@ HANDED_TO_A_SHELL = {
     "elixir": ['System.cmd("git", ["tag"])', ':os.cmd(~c"shipit a")'],
     "go": ['exec.Command("sh", "-c", "shipit a").Run()'],
     "rust": ['Command::new("git").arg("tag").status();', 'Command::new("sh").args(["-c", "shipit a"]).output();'],
+    "java": ['new ProcessBuilder("git", "tag").start();', 'new ProcessBuilder(List.of("sh", "-c", "shipit a"))', 'Runtime.getRuntime().exec(new String[] {"shipit", "a"});', 'new ProcessBuilder().command("shipit", x)'],
 }  # fmt: skip
 ONLY_MENTIONED = {
     "python": ["# os.system('shipit a')", """print("os.system('shipit a')")""", "app.run('shipit a')"],
     "javascript": ["/x/.exec('shipit a')", "// execSync('shipit a')", "console.log(`shipit a`)"],
     "ruby": ["puts '`shipit a`'"],
     "go": ["fmt.Println(`shipit a`)"],
+    "java": ['// new ProcessBuilder("shipit", "a")', 'System.out.println("shipit a");'],
 }
 
 

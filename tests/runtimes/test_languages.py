@@ -113,6 +113,7 @@ NEIGHBOURS = {
     "php": ("near.php", "<?php const N = 42;", "<?php\ndeclare(strict_types=1);\nrequire __DIR__ . '/near.php'; echo N;"),
     "perl": ("Near.pm", "sub n { 42 } 1;", "use Near; print n();"),
     "rust": ("near.rs", "pub const N: u8 = 42;", 'mod near; fn main() { print!("{}", near::N) }'),
+    "java": ('Near.java', 'class Near { static int n() { return 42; } }', 'class A { public static void main(String[] a) { System.out.println(Near.n()); } }'),
 }  # fmt: skip
 FAILS_ON_LINE_3 = {
     "python": ("\n\nraise SystemError('x')", 'line 3, in <module>'),
@@ -123,6 +124,7 @@ FAILS_ON_LINE_3 = {
     "rust": ("fn main() {\n\nnothing() }", ":3:"),
     "go": ("func main() {\n\nnothing() }", ".go:3:"),
     "elixir": ("\n\nraise \"x\"", ".exs:3"),
+    "java": ('public class A {\npublic static void main(String[] a) {\nthrow new Error(); } }', 'A.java:3'),
 }  # fmt: skip
 
 
@@ -145,3 +147,14 @@ def test_go_keeps_its_exit_code_and_sees_the_module(box):
     assert (
         box.run("go", 'import ("os"; "demo/internal/near")\nfunc main() { os.Exit(near.N) }').returncode == 7
     )
+
+
+def test_java_finds_its_main_class_and_sees_a_changed_neighbour(box):
+    box.which("java")
+    code = """// public class Decoy { void main() {} }
+public record Pair(int a) {}
+class Helper { static Class<?> kind = Pair.class; }
+public class Report { public static void main(String[] a) { System.out.print("語 " + new Pair(Near.N)); } }"""
+    for number in (1, 2):
+        box.write("Near.java", f"class Near {{ static int N = {number}; }}")
+        assert box.ok("java", code) == f"語 Pair[a={number}]"

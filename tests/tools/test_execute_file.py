@@ -15,6 +15,7 @@ COPY = {
     "elixir": "IO.write(FILE_CONTENT <> file_path)",
     "go": 'package main\nimport "fmt"\nfunc main() { fmt.Print(FILE_CONTENT + FILE_PATH) }',
     "rust": 'fn main() { print!("{}{}", FILE_CONTENT, FILE_PATH); }',
+    "java": "package a.b;\npublic class Copy { public static void main(String[] a) { System.out.print(FILE_CONTENT + FILE_PATH); } }",
 }
 
 

@@ -1,6 +1,19 @@
 """Every language. Settings, schemas, `doctor` and a job's environment all follow from this table."""
 
-from ctxboxd.languages import elixir, go, javascript, perl, php, python, r, ruby, rust, shell, typescript
+from ctxboxd.languages import (
+    elixir,
+    go,
+    java,
+    javascript,
+    perl,
+    php,
+    python,
+    r,
+    ruby,
+    rust,
+    shell,
+    typescript,
+)
 from ctxboxd.languages.language import Language
 from ctxboxd.support.errors import BadArguments
 
@@ -17,6 +30,7 @@ LANGUAGES = (
     elixir.Elixir(),
     go.Go(),
     rust.Rust(),
+    java.Java(),
 )
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 

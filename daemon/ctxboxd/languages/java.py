@@ -1,0 +1,126 @@
+"""Java: one source file, as `java File.java` takes it, but compiled once."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from ctxboxd.languages.compiling import OUTPUT, compiled
+from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Script
+from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
+from ctxboxd.support.files import read_text_or_empty
+
+_SYNTAX = Syntax(
+    call=r"(?:\bnew\s+ProcessBuilder|\.command|\.exec)\s*\((?!\s*\))",
+    comment=SLASHES,
+    string=f"{TRIPLE}|{ONE_LINE}",
+    between_arguments=r"\bList\.of\(|\bArrays\.asList\(|\bnew\s+String\s*\[\]\s*\{|\}",
+)
+_NOT_CODE = re.compile(f"{_SYNTAX.string}|{SLASHES}", re.DOTALL)
+_LANDMARKS = re.compile(
+    r"[{}]|\b(?P<public>public)\b|(?<![.\w])(?:class|interface|enum|record)\s+(?P<type>[\w$]+)|\bvoid\s+(?P<main>main)\s*\("
+)
+_PACKAGE = re.compile(r"\bpackage\s+([\w.]+)\s*;")
+_INPUT_CLASS = """package ctxbox;
+public class CtxboxInput {
+    static String read(String name) {
+        try {
+            return java.nio.file.Files.readString(java.nio.file.Path.of(System.getenv("CTXBOX_" + name)));
+        } catch (java.io.IOException error) {
+            throw new java.io.UncheckedIOException(error);
+        }
+    }
+"""
+
+
+class _Outline(NamedTuple):
+    main_class: str
+    # Each public top-level type, with the place of its `public`.
+    public: dict[str, int]
+
+
+def _without_text(code: str) -> str:
+    """The code with its comments and strings blanked, so that all else keeps its place."""
+    return _NOT_CODE.sub(lambda text: " " * len(text[0]), code)
+
+
+def _outline(bare: str) -> _Outline:
+    depth, current, modifier, main, public = 0, SCRIPT_NAME, None, "", dict[str, int]()
+    for mark in _LANDMARKS.finditer(bare):
+        if mark["main"] and depth == 0:
+            return _Outline(SCRIPT_NAME, {})  # From Java 25, a file needs no class, and is named as one.
+        if mark["main"] and depth == 1:
+            main = main or current
+        elif mark["public"] and depth == 0:
+            modifier = mark.start()
+        elif mark["type"] and depth == 0:
+            current = mark["type"]
+            public |= {} if modifier is None else {current: modifier}
+            modifier = None
+        depth += (mark[0] == "{") - (mark[0] == "}")
+    return _Outline(main or current, public)
+
+
+def _uses_project(bare: str, cwd: str) -> bool:
+    """Whether the code names a class or a package that the compiler could find in the working directory."""
+    with suppress(OSError):
+        entries, words = set(os.listdir(cwd)), set(re.findall(r"[\w$]+", bare))
+        packages = set(re.findall(r"(?<![\w.])(\w++)\s*+[.;]", bare))
+        return bool(
+            entries & {*packages, *(word + suffix for word in words for suffix in (".java", ".class"))}
+        )
+    return True
+
+
+def _class_path(script: Script) -> Iterator[str]:
+    """Only the javac command expands `lib/*`, and a Java runtime may have the compiler without that command."""
+    for entry in script.env.get("CLASSPATH", ".").split(":"):
+        is_wildcard = os.path.basename(entry) == "*"
+        yield from (
+            glob.glob(f"{glob.escape(entry[:-1])}*.jar", root_dir=script.cwd) if is_wildcard else [entry]
+        )
+
+
+class Java(Language):
+    name, suffix, syntax = "java", ".java", _SYNTAX
+    programs, package, pins = ("java",), "a JDK, 11 or later (default-jdk-headless)", (".java-version",)
+    passed_variables = "CLASSPATH"
+
+    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+        release = read_text_or_empty(os.path.normpath(f"{os.path.realpath(program)}/../../release"))
+        if release and "jdk.compiler" not in release:
+            search.rejected.append(f"{program} has no compiler")
+            return None
+        return Runtime(kind, program)
+
+    def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        start = package.end() if (package := _PACKAGE.search(_without_text(code))) else 0
+        return f"{code[:start]}import static ctxbox.CtxboxInput.*; {re.sub('^#!', '//', code[start:])}"
+
+    def launch(self, script: Script) -> Launch:
+        code = re.sub("^#!", "//", script.code)
+        bare = _without_text(code)
+        main_class, public = _outline(bare)
+        # The compiler wants a public type in a file of its name, so only one can stay public.
+        for start in list(public.values())[1:]:
+            code = f"{code[:start]}{' ' * len('public')}{code[start + len('public') :]}"
+        files = {f"{script.inputs}/{next(iter(public), SCRIPT_NAME)[:200]}{self.suffix}": code}
+        if script.variables:
+            fields = (f'public static final String {name} = read("{name}");' for name in script.variables)
+            files[f"{script.inputs}/CtxboxInput.java"] = _INPUT_CLASS + "".join(fields) + "}"
+        if package := _PACKAGE.search(bare):
+            main_class = f"{package[1]}.{main_class}"
+
+        # The JVM's own files would go to /tmp, which not every backend lets a job write.
+        java = [script.runtime.program, "-XX:-UsePerfData", f"-Djava.io.tmpdir={script.tmp}"]
+        java += [f"-D{stream}.encoding=UTF-8" for stream in ("file", "stdout", "stderr")]
+        class_path = ":".join(_class_path(script))
+        build = [*java, "-XX:TieredStopAtLevel=1", "-m", "jdk.compiler/com.sun.tools.javac.Main"]
+        build += ["-encoding", "UTF-8", "-proc:none", "-nowarn", "-cp", class_path, "-d", OUTPUT, *files]
+        depends_on = None if "CLASSPATH" in script.env or _uses_project(bare, script.cwd) else ()
+        return compiled(
+            script, files, build, depends_on, [*java, "-cp", f"{OUTPUT}:{class_path}", main_class]
+        )
