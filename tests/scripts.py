@@ -4,6 +4,7 @@ PROGRAMS = {
     "javascript": "node", "typescript": "tsx", "python": "python3", "shell": "bash", "ruby": "ruby", "php": "php",
     "perl": "perl", "r": "Rscript", "elixir": "elixir", "go": "go", "rust": "rustc",
     "java": "java",
+    "c": "cc",
 }  # fmt: skip
 
 PRINT_42 = {
@@ -19,6 +20,7 @@ PRINT_42 = {
     "go": 'package main\nimport "fmt"\nfunc main() { fmt.Println(6 * 7) }',
     "rust": 'fn main() { println!("{}", 6 * 7); }',
     "java": "class A { public static void main(String[] a) { System.out.println(6 * 7); } }",
+    "c": '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 7); }',
 }
 
 _PRINT_FILE = {
@@ -34,6 +36,7 @@ _PRINT_FILE = {
     "go": 'import "os"\nfunc main() { b, e := os.ReadFile("PATH"); if e != nil { panic(e) }; os.Stdout.Write(b) }',
     "rust": 'fn main() { print!("{}", std::fs::read_to_string("PATH").unwrap()); }',
     "java": 'class A { public static void main(String[] a) throws Exception { System.out.print(java.nio.file.Files.readString(java.nio.file.Path.of("PATH"))); } }',
+    "c": '#include <stdio.h>\nint main(void) { char line[99]; FILE *f = fopen("PATH", "r"); if (!f) { perror("open"); return 1; } fputs(fgets(line, 99, f), stdout); }',
 }
 
 

@@ -91,6 +91,7 @@ HANDED_TO_A_SHELL = {
     "go": ['exec.Command("sh", "-c", "shipit a").Run()'],
     "rust": ['Command::new("git").arg("tag").status();', 'Command::new("sh").args(["-c", "shipit a"]).output();'],
     "java": ['new ProcessBuilder("git", "tag").start();', 'new ProcessBuilder(List.of("sh", "-c", "shipit a"))', 'Runtime.getRuntime().exec(new String[] {"shipit", "a"});', 'new ProcessBuilder().command("shipit", x)'],
+    "c": ['system("shipit a");', 'popen("git " "tag", "r")', 'execlp("git", "git", "tag", NULL);'],
 }  # fmt: skip
 ONLY_MENTIONED = {
     "python": ["# os.system('shipit a')", """print("os.system('shipit a')")""", "app.run('shipit a')"],
@@ -98,6 +99,7 @@ ONLY_MENTIONED = {
     "ruby": ["puts '`shipit a`'"],
     "go": ["fmt.Println(`shipit a`)"],
     "java": ['// new ProcessBuilder("shipit", "a")', 'System.out.println("shipit a");'],
+    "c": ['/* system("shipit a"); */', 'puts("system(\\"shipit a\\")");'],
 }
 
 

@@ -114,6 +114,7 @@ NEIGHBOURS = {
     "perl": ("Near.pm", "sub n { 42 } 1;", "use Near; print n();"),
     "rust": ("near.rs", "pub const N: u8 = 42;", 'mod near; fn main() { print!("{}", near::N) }'),
     "java": ('Near.java', 'class Near { static int n() { return 42; } }', 'class A { public static void main(String[] a) { System.out.println(Near.n()); } }'),
+    "c": ('near.h', '#define N 42', '#include <stdio.h>\n#include "near.h"\nint main(void) { printf("%d", N); }'),
 }  # fmt: skip
 FAILS_ON_LINE_3 = {
     "python": ("\n\nraise SystemError('x')", 'line 3, in <module>'),
@@ -125,6 +126,7 @@ FAILS_ON_LINE_3 = {
     "go": ("func main() {\n\nnothing() }", ".go:3:"),
     "elixir": ("\n\nraise \"x\"", ".exs:3"),
     "java": ('public class A {\npublic static void main(String[] a) {\nthrow new Error(); } }', 'A.java:3'),
+    "c": ('int main(void) {\n\nreturn nothing; }', '.c:3:'),
 }  # fmt: skip
 
 
@@ -158,3 +160,13 @@ public class Report { public static void main(String[] a) { System.out.print("èª
     for number in (1, 2):
         box.write("Near.java", f"class Near {{ static int N = {number}; }}")
         assert box.ok("java", code) == f"èªž Pair[a={number}]"
+
+
+def test_c_sees_a_changed_header_and_keeps_its_output_at_a_crash(box):
+    box.which("cc")
+    code = '#define _GNU_SOURCE\n#include <stdio.h>\n#include <stdlib.h>\n#include "n.h"\n'
+    code += 'int main(void) { char *text; asprintf(&text, "is %d", N); puts(text); abort(); }'
+    for number in (1, 2):
+        box.write("n.h", f"#define N {number}")
+        done = box.run("c", code)
+        assert done.returncode == 134 and f"is {number}\n" in done.stdout and "warning" not in done.stdout

@@ -16,6 +16,7 @@ COPY = {
     "go": 'package main\nimport "fmt"\nfunc main() { fmt.Print(FILE_CONTENT + FILE_PATH) }',
     "rust": 'fn main() { print!("{}{}", FILE_CONTENT, FILE_PATH); }',
     "java": "package a.b;\npublic class Copy { public static void main(String[] a) { System.out.print(FILE_CONTENT + FILE_PATH); } }",
+    "c": '#include <stdio.h>\nint main(void) { FILE *out = stdout; fprintf(out, "%s%s", FILE_CONTENT, FILE_PATH); }',
 }
 
 

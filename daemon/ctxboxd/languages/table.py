@@ -1,6 +1,7 @@
 """Every language. Settings, schemas, `doctor` and a job's environment all follow from this table."""
 
 from ctxboxd.languages import (
+    c,
     elixir,
     go,
     java,
@@ -31,6 +32,7 @@ LANGUAGES = (
     go.Go(),
     rust.Rust(),
     java.Java(),
+    c.C(),
 )
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 
