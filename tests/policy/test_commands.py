@@ -92,6 +92,7 @@ HANDED_TO_A_SHELL = {
     "rust": ['Command::new("git").arg("tag").status();', 'Command::new("sh").args(["-c", "shipit a"]).output();'],
     "java": ['new ProcessBuilder("git", "tag").start();', 'new ProcessBuilder(List.of("sh", "-c", "shipit a"))', 'Runtime.getRuntime().exec(new String[] {"shipit", "a"});', 'new ProcessBuilder().command("shipit", x)'],
     "c": ['system("shipit a");', 'popen("git " "tag", "r")', 'execlp("git", "git", "tag", NULL);'],
+    "cpp": ['std::system("shipit a");', '::system(R"(shipit "a")");'],
 }  # fmt: skip
 ONLY_MENTIONED = {
     "python": ["# os.system('shipit a')", """print("os.system('shipit a')")""", "app.run('shipit a')"],
@@ -100,6 +101,7 @@ ONLY_MENTIONED = {
     "go": ["fmt.Println(`shipit a`)"],
     "java": ['// new ProcessBuilder("shipit", "a")', 'System.out.println("shipit a");'],
     "c": ['/* system("shipit a"); */', 'puts("system(\\"shipit a\\")");'],
+    "cpp": ['engine->system("shipit a");'],
 }
 
 

@@ -115,6 +115,7 @@ NEIGHBOURS = {
     "rust": ("near.rs", "pub const N: u8 = 42;", 'mod near; fn main() { print!("{}", near::N) }'),
     "java": ('Near.java', 'class Near { static int n() { return 42; } }', 'class A { public static void main(String[] a) { System.out.println(Near.n()); } }'),
     "c": ('near.h', '#define N 42', '#include <stdio.h>\n#include "near.h"\nint main(void) { printf("%d", N); }'),
+    "cpp": ('near.hpp', 'consteval int n() { return 42; }', '#include <cstdio>\n#include "near.hpp"\nint main() { std::printf("%d", n()); }'),
 }  # fmt: skip
 FAILS_ON_LINE_3 = {
     "python": ("\n\nraise SystemError('x')", 'line 3, in <module>'),
@@ -127,6 +128,7 @@ FAILS_ON_LINE_3 = {
     "elixir": ("\n\nraise \"x\"", ".exs:3"),
     "java": ('public class A {\npublic static void main(String[] a) {\nthrow new Error(); } }', 'A.java:3'),
     "c": ('int main(void) {\n\nreturn nothing; }', '.c:3:'),
+    "cpp": ('int main() {\n\nreturn nothing; }', '.cpp:3:'),
 }  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 from ctxboxd.languages import (
     c,
+    cpp,
     elixir,
     go,
     java,
@@ -33,6 +34,7 @@ LANGUAGES = (
     rust.Rust(),
     java.Java(),
     c.C(),
+    cpp.Cpp(),
 )
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 
