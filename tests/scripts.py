@@ -6,6 +6,7 @@ PROGRAMS = {
     "java": "java",
     "c": "cc",
     "cpp": "c++",
+    "csharp": "dotnet",
 }  # fmt: skip
 
 PRINT_42 = {
@@ -23,6 +24,7 @@ PRINT_42 = {
     "java": "class A { public static void main(String[] a) { System.out.println(6 * 7); } }",
     "c": '#include <stdio.h>\nint main(void) { printf("%d\\n", 6 * 7); }',
     "cpp": '#include <cstdio>\nint main() { std::printf("%d\\n", 6 * 7); }',
+    "csharp": "Console.WriteLine(6 * 7);",
 }
 
 _PRINT_FILE = {
@@ -40,6 +42,7 @@ _PRINT_FILE = {
     "java": 'class A { public static void main(String[] a) throws Exception { System.out.print(java.nio.file.Files.readString(java.nio.file.Path.of("PATH"))); } }',
     "c": '#include <stdio.h>\nint main(void) { char line[99]; FILE *f = fopen("PATH", "r"); if (!f) { perror("open"); return 1; } fputs(fgets(line, 99, f), stdout); }',
     "cpp": '#include <cstdio>\nint main() { char line[99]; auto f = std::fopen("PATH", "r"); if (!f) { std::perror("open"); return 1; } std::fputs(std::fgets(line, 99, f), stdout); }',
+    "csharp": 'Console.Write(File.ReadAllText("PATH"));',
 }
 
 

@@ -98,7 +98,7 @@ def test_what_an_idle_standbys_start_plants_is_moved_aside(each_backend):
     wait_until(lambda: list(box.project.glob(".mcp.json.*")))
 
 
-@pytest.mark.parametrize("language", ["go", "rust", "java", "c", "cpp"])
+@pytest.mark.parametrize("language", ["go", "rust", "java", "c", "cpp", "csharp"])
 def test_a_compiled_script_is_built_once(box, language):
     box.which(PROGRAMS[language])
     built = []

@@ -93,6 +93,7 @@ HANDED_TO_A_SHELL = {
     "java": ['new ProcessBuilder("git", "tag").start();', 'new ProcessBuilder(List.of("sh", "-c", "shipit a"))', 'Runtime.getRuntime().exec(new String[] {"shipit", "a"});', 'new ProcessBuilder().command("shipit", x)'],
     "c": ['system("shipit a");', 'popen("git " "tag", "r")', 'execlp("git", "git", "tag", NULL);'],
     "cpp": ['std::system("shipit a");', '::system(R"(shipit "a")");'],
+    "csharp": ['Process.Start("git", "tag v1");', 'Process.Start(new ProcessStartInfo("sh", "-c \\"shipit a\\"") { UseShellExecute = false });', 'new ProcessStartInfo { FileName = "git", Arguments = $"tag {x}" }', 'p.StartInfo.FileName = "git"; p.StartInfo.Arguments = "tag";'],
 }  # fmt: skip
 ONLY_MENTIONED = {
     "python": ["# os.system('shipit a')", """print("os.system('shipit a')")""", "app.run('shipit a')"],
@@ -102,6 +103,7 @@ ONLY_MENTIONED = {
     "java": ['// new ProcessBuilder("shipit", "a")', 'System.out.println("shipit a");'],
     "c": ['/* system("shipit a"); */', 'puts("system(\\"shipit a\\")");'],
     "cpp": ['engine->system("shipit a");'],
+    "csharp": ['Console.Write(@"Process.Start(""shipit"", ""a"")");'],
 }
 
 

@@ -129,6 +129,7 @@ FAILS_ON_LINE_3 = {
     "java": ('public class A {\npublic static void main(String[] a) {\nthrow new Error(); } }', 'A.java:3'),
     "c": ('int main(void) {\n\nreturn nothing; }', '.c:3:'),
     "cpp": ('int main() {\n\nreturn nothing; }', '.cpp:3:'),
+    "csharp": ('await Task.Yield();\n\nthrow new Exception();', '.cs:line 3'),
 }  # fmt: skip
 
 

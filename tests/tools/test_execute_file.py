@@ -18,6 +18,7 @@ COPY = {
     "java": "package a.b;\npublic class Copy { public static void main(String[] a) { System.out.print(FILE_CONTENT + FILE_PATH); } }",
     "c": '#include <stdio.h>\nint main(void) { FILE *out = stdout; fprintf(out, "%s%s", FILE_CONTENT, FILE_PATH); }',
     "cpp": "#include <cstdio>\n#include <string>\nint main() { std::fputs((std::string(FILE_CONTENT) + FILE_PATH).c_str(), stdout); }",
+    "csharp": "class Copy { static void Main() { Console.Write(FILE_CONTENT + FILE_PATH); } }",
 }
 
 

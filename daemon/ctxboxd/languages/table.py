@@ -3,6 +3,7 @@
 from ctxboxd.languages import (
     c,
     cpp,
+    csharp,
     elixir,
     go,
     java,
@@ -35,6 +36,7 @@ LANGUAGES = (
     java.Java(),
     c.C(),
     cpp.Cpp(),
+    csharp.CSharp(),
 )
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 
