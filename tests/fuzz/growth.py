@@ -48,10 +48,12 @@ def shapes(target, chance):
         yield target.made_up(chance, 3), first, target.made_up(chance, 3), second
 
 
-def problem_with(target, shape):
+def problem_with(target, shape, sizes=SIZES):
+    """Compares processor time within this process, so a slow or busy machine changes nothing."""
+    signal.signal(signal.SIGVTALRM, give_up)
     try:
-        costs = [cost(target, shape, SIZES[0])]
-        for smaller, size in pairwise(SIZES):
+        costs = [cost(target, shape, sizes[0])]
+        for smaller, size in pairwise(sizes):
             costs.append(cost(target, shape, size))
             if costs[-1] < max(QUICK_SECONDS, costs[-2] * MOST_EXCESS * size / smaller):
                 return None
@@ -66,7 +68,6 @@ def problem_with(target, shape):
 
 
 def main(seconds="60", *names):
-    signal.signal(signal.SIGVTALRM, give_up)
     problems = 0
     for name in names or TARGETS:
         deadline = time.monotonic() + float(seconds)

@@ -127,7 +127,7 @@ def shell(data):
 @target(
     """( ) [ ] { } , + ; ` ${ #{ # // /* */ \"\"\" f" r#" %x( qx{ $ system( os.system( subprocess.run( execSync( cmd=
     exec.Command( Command::new( ).arg( System.cmd( import¦ from¦os¦import¦ package¦ mod¦ <?php fork while¦True: npm¦
-    dirname /tmp/ =¦require( "ls" import.meta FILE var¦"""
+    dirname /tmp/ =¦require( "ls" import.meta FILE var¦ R"( @" #include¦ class¦ public¦ void¦main( .exec( Process.Start("""
 )
 def scripts(data):
     """Everything that reads a script's text before it runs."""

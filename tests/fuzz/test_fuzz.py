@@ -8,11 +8,9 @@ from ctxboxd.config.layers import parse_layer
 from ctxboxd.hooks.judging import Judge
 from ctxboxd.hooks.payloads import parse_event
 from ctxboxd.support.errors import Refusal
-from fuzz import live
-from fuzz.targets import DENYING, PROJECT, TARGETS, policy
+from fuzz import growth, live
+from fuzz.targets import DENYING, PROJECT, TARGETS, Target, policy
 from harness import http_server
-
-MEGABYTE = 1_000_000
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -26,7 +24,6 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
     assert live.crashes(box, 900, seed=1) == []
 
 
-# At this size a quadratic step takes minutes or hours, which shows without a clock.
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "end"),
     [
@@ -34,6 +31,7 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
         ("scripts", b"", b"\n", b"fork"),
         ("scripts", b'"', b'\\"', b""),
         ("scripts", b"", b'r#"%x(qx{/*', b""),
+        ("scripts", b"", b'R"(@"#include char *', b""),
         ("chunking", b"", b'\\"/* ', b""),
         ("shell", b"", b"\\ab{", b"$x,"),
         ("proxy", b"", b" ", b"\0"),
@@ -42,7 +40,12 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
     ],
 )
 def test_input_that_invites_quadratic_work(name, start, repeated, end):
-    TARGETS[name].check(start + repeated * (MEGABYTE // 4 // len(repeated)) + end)
+    assert growth.problem_with(TARGETS[name], (start, repeated, end, b""), sizes=(25_000, 250_000)) is None
+
+
+def test_the_bound_on_growth_catches_quadratic_work():
+    quadratic = Target(lambda data: [data.count(b"a") for _ in data[::20]], [])
+    assert growth.problem_with(quadratic, (b"", b"a", b"", b""), sizes=(25_000, 250_000))
 
 
 def test_a_script_that_would_take_too_long_to_judge_is_refused():

@@ -49,8 +49,9 @@ def test_each_host(box, host):
         denied.get("hookSpecificOutput", {}).get("permissionDecision")
         or denied.get("decision")
         or denied.get("permission")
+        or (denied.get("deny") and "deny")
     )
-    assert "Bash(shipit *)" in json.dumps(denied) and (verdict == "deny" or host == "opencode")
+    assert "Bash(shipit *)" in json.dumps(denied) and verdict == "deny"
     assert hook(box, pre, host, tool_name=shell, tool_input={"command": "pwd"}) == {}
     assert "ctx_execute" in (opening := json.dumps(hook(box, start, host))) and len(opening) < 1000
 
@@ -227,3 +228,16 @@ def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
         assert not is_replaced(text[:29_000]) and not is_replaced(text[:39_000], "gemini")
         assert is_replaced(text[:31_000]) and is_replaced(text[:29_000], persistedOutputPath="/elsewhere")
     assert is_replaced(SAMPLES["Listing"](100))
+
+
+def test_opencodes_plugin_throws_on_a_deny(box):
+    """A throw is how a plugin stops one of opencode's tools."""
+    box.configure({"policy.deny": ["Bash(shipit *)"]})
+    box.cli("install", "opencode", "--project")
+    box.write("plugin.mjs", (box.project / ".opencode/plugins/ctxbox.js").read_text())
+    script = """const hooks = await (await import("./plugin.mjs")).Ctxbox({ directory: process.cwd() });
+for (const command of ["pwd", "shipit now"])
+  await hooks["tool.execute.before"]({ tool: "bash", sessionID: "s" }, { args: { command } })
+    .then(() => console.log("ran"), (error) => console.log(error.message));"""
+    ran, stopped = box.command(box.which("node"), "--input-type=module", "-e", script).stdout.splitlines()
+    assert ran == "ran" and "is denied by Bash(shipit *)" in stopped

@@ -10,13 +10,13 @@ from scripts import PRINT_42, PROGRAMS
 
 SELF_PORTRAITS = {
     "python": """import atexit, os, sys
-atexit.register(print, "bye")
+atexit.register(print, "bye"), print(os.environ["TMPDIR"], file=sys.stderr)
 print(__name__, len(sys.argv), repr(sys.stdin.read()), sorted(os.environ), os.listdir("/dev/fd"), sorted(globals()))
 1 / 0""",
-    "javascript": """process.on("exit", code => console.log("bye", code));
+    "javascript": """process.on("exit", code => console.log("bye", code)); console.error(process.env.TMPDIR);
 console.log(require.main === module, process.argv.length, fs.readFileSync(0).length, Object.keys(process.env).sort());
 throw new Error("x")""",
-    "shell": 'trap "echo bye" EXIT; echo $# $- $LINENO; cat; env | cut -d= -f1 | sort; ls /dev/fd/; exit 3',
+    "shell": 'trap "echo bye" EXIT; echo $TMPDIR >&2; echo $# $- $LINENO; cat; env | cut -d= -f1 | sort; ls /dev/fd/; exit 3',
 }
 
 
@@ -37,14 +37,19 @@ def warm_up(box, language):
 def test_a_script_cannot_tell_the_difference(each_backend, language):
     box = each_backend
     box.hide_programs("bun")
-    replies = []
-    for _ in range(2):
+
+    def portrait():
         done = box.run(language, SELF_PORTRAITS[language], "--raw")
-        replies.append(
-            (done.returncode, done.stdout, [line for line in done.stderr.split("\n") if "/tmp/" not in line])
-        )
-        warm_up(box, language)
-    assert replies[0] == replies[1] and "bye" in replies[0][1]
+        scratch, *errors = done.stderr.split("\n")
+        return scratch, (done.returncode, done.stdout, [line for line in errors if "/tmp/" not in line])
+
+    def from_a_standby():
+        """Under Landlock, another test's new folder in /tmp rightly discards one."""
+        standby, (scratch, reply) = warm_up(box, language), portrait()
+        return scratch == f"{standby}/tmp" and reply
+
+    _, cold = portrait()
+    assert wait_until(from_a_standby, 60) == cold and "bye" in cold[1]
 
 
 def test_a_standby_serves_one_job(bubblewrapped):

@@ -30,6 +30,8 @@ class ExecuteParams(Params, kw_only=True):
 
 
 class ExecuteFileParams(ExecuteParams, kw_only=True):
+    # The tool list is short of room, so the languages are named only once.
+    language: str
     path: Annotated[str, Meta(min_length=1)]
 
 
