@@ -1,14 +1,15 @@
 """One reply for several runs, and the lines in them that match queries."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ctxboxd.digest.excerpts import excerpt
 from ctxboxd.digest.hints import read_name
 from ctxboxd.digest.log.patterns import Patterns
 from ctxboxd.digest.log.sampling import Sample, sample
-from ctxboxd.digest.quoting import numbered
+from ctxboxd.digest.quoting import numbered, size_of_lines
 from ctxboxd.digest.reply import Report, compose, whole_reply
 from ctxboxd.digest.terms import mark, pattern_of, relevance, terms_of
 from ctxboxd.support.text import counted, printable, shorten, size_of
@@ -18,8 +19,10 @@ _MOST_HITS = 20
 
 
 class Item(NamedTuple):
+    """One command of a batch."""
+
     label: str
-    # Why a command never ran, in place of its report.
+    # A command that never ran has the reason in place of its report.
     outcome: Report | str
 
     @property
@@ -27,57 +30,45 @@ class Item(NamedTuple):
         return isinstance(self.outcome, str) or not self.outcome.succeeded
 
 
-class Hit(NamedTuple):
-    report: Report
-    stream: str
-    line: Sample
-    relevance: float
-    # Whether many of the matching lines are like this one.
-    is_routine: bool
+class _MatchingLine(NamedTuple):
+    # The lowest rank is shown first.
+    rank: tuple[int, float, bool]
+    # The heading that names its run and its stream.
+    place: str
+    sample: Sample
 
 
-def matching_lines(
-    reports: list[Report], query: str, out_of_time: Callable[[], bool]
-) -> tuple[list[Hit], bool]:
-    """The lines that hold most of the query, best first, and whether every line was read."""
-    terms = terms_of(query)
-    wanted = pattern_of(terms)
-    hits, complete = [], True
-    for report in reports:
-        for stream in (report.stdout, report.stderr):
-            sampled = sample(stream, terms, wanted, out_of_time)
-            complete &= not sampled.unread
-            holding = [item for item in sampled.samples if wanted.search(item.text)]
-            texts, weights = [item.text for item in holding], [item.weight for item in holding]
-            patterns, repeats = Patterns(list(zip(texts, weights, strict=True))), Counter[str]()
-            for item in holding:
-                repeats[patterns.of(item.text)] += item.weight
-            for item, score in zip(holding, relevance(texts, wanted, weights), strict=True):
-                hits.append(Hit(report, stream.name, item, score, repeats[patterns.of(item.text)] > 10))
-
-    def held(hit: Hit) -> int:
-        return len({match.lastindex for match in wanted.finditer(hit.line.text)})
-
-    hits.sort(key=lambda hit: (-held(hit), -round(hit.relevance, 1), hit.is_routine))
-    return hits, complete
+def _matching_lines(samples: list[Sample], place: str, wanted: re.Pattern[str]) -> Iterator[_MatchingLine]:
+    """Ranks lines by how many terms they hold, then by how rare those are. Routine lines lose a tie."""
+    holding = [item for item in samples if wanted.search(item.text)]
+    patterns, repeats = Patterns([(item.text, item.weight) for item in holding]), Counter[str]()
+    for item in holding:
+        repeats[patterns.of(item.text)] += item.weight
+    scores = relevance([item.text for item in holding], wanted, [item.weight for item in holding])
+    for item, score in zip(holding, scores, strict=True):
+        held = len({match.lastindex for match in wanted.finditer(item.text)})
+        yield _MatchingLine((-held, -round(score, 1), repeats[patterns.of(item.text)] > 10), place, item)
 
 
 def query_section(reports: list[Report], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
-    hits, complete = matching_lines(reports, query, out_of_time)
-    wanted = pattern_of(terms_of(query))
-    partial = "" if complete else " (partial: no time was left to read it all)"
+    """The lines of these runs that hold most of the query, under a title."""
+    terms = terms_of(query)
+    wanted, hits, partial = pattern_of(terms), list[_MatchingLine](), ""
+    for report in reports:
+        for stream, label in ((report.stdout, ":"), (report.stderr, " stderr:")):
+            sampled = sample(stream, terms, out_of_time)
+            hits += _matching_lines(sampled.samples, report.id + label, wanted)
+            if sampled.unread:
+                partial = " (partial: no time was left to read it all)"
     asked = shorten(printable(" ".join(query.split())), 60)
     title = f'## query "{asked}"{"" if hits else ": no matching line"}{partial}'
     room, width = budget - size_of(title) - 55, max(80, min(300, budget // 3))
     chosen: dict[str, dict[int, str]] = {}
-    for hit in hits[:_MOST_HITS]:
-        place = hit.report.id + (" stderr:" if hit.stream == "stderr" else ":")
-        line = numbered(
-            hit.line.number, shorten(mark(excerpt(hit.line.text, wanted, width), wanted), width * 2)
-        )
+    for _, place, item in sorted(hits, key=lambda hit: hit.rank)[:_MOST_HITS]:
+        line = numbered(item.number, shorten(mark(excerpt(item.text, wanted, width), wanted), width * 2))
         if (room := room - size_of(line) - 1 - (0 if place in chosen else len(place) + 1)) < 0:
             break
-        chosen.setdefault(place, {})[hit.line.number] = line
+        chosen.setdefault(place, {})[item.number] = line
     lines = [title]
     for place, found in chosen.items():
         lines += [place, *(found[number] for number in sorted(found))]
@@ -100,7 +91,7 @@ def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
             else:
                 status = item.outcome.headline
             lines[index] = f"## {index + 1}. {label + ' · ' if label else ''}{status}"
-        if sum(size_of(line) + 1 for line in lines.values()) <= budget:
+        if size_of_lines(lines.values()) <= budget:
             return lines
     kept, room = {}, budget - 50
     for index in sorted(lines, key=lambda index: not items[index].failed):
@@ -118,14 +109,13 @@ def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_tim
         summary += f"; {len(items) - len(statuses)} not listed (see `ctxbox jobs --all`)"
     if printed := [report for report in reports.values() if report.stdout.size or report.stderr.size]:
         summary += f"; {read_name(printed[0].reader)} opens each run"
-    room = budget - size_of(summary) - sum(size_of(line) + 1 for line in statuses.values())
+    room = budget - size_of(summary) - size_of_lines(statuses.values())
 
     sections = []
     allowance = room * 3 // 5
     for index, query in enumerate(queries):
-        sections.append(
-            query_section([*reports.values()], query, allowance // (len(queries) - index), out_of_time)
-        )
+        share = allowance // (len(queries) - index)
+        sections.append(query_section([*reports.values()], query, share, out_of_time))
         allowance -= size_of(sections[-1]) + 1
         room -= size_of(sections[-1]) + 1
 

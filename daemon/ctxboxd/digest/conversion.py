@@ -1,17 +1,16 @@
-"""Output that isn't UTF-8 text with LF line ends, as if it were."""
+"""Converts output in other encodings, or with CR line ends, to UTF-8 text with LF line ends."""
 
 import codecs
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby, islice
 
 from ctxboxd.digest.stream import Block, Stream, to_blocks
 from ctxboxd.support.decoding import detect_encoding, is_binary
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import printable
-
-Conversion = Callable[[Iterable[bytes]], Iterator[bytes]]
 
 _BARE_RETURN = re.compile(rb"\r[^\r\n]")
 _PROGRESS = re.compile(rb"\x1b|\x08|\d ?%[ |\]]|\xe2\x96|\xe2[\xa0-\xa3]")
@@ -33,7 +32,7 @@ def _pieces(stream: Stream) -> Iterator[tuple[int, bytes]]:
         yield stretch, b"\n"
 
 
-def _converted(stream: Stream, convert: Conversion) -> Stream:
+def _converted(stream: Stream, convert: Callable[[Iterable[bytes]], Iterator[bytes]]) -> Stream:
     def blocks() -> Iterator[Block]:
         next_line = 1
         for first_line, pieces in groupby(_pieces(stream), key=lambda piece: piece[0]):
@@ -41,10 +40,10 @@ def _converted(stream: Stream, convert: Conversion) -> Stream:
                 yield block
                 next_line = block.last_line + 1
 
-    return stream._replace(blocks=blocks, lines=max((block.last_line for block in blocks()), default=0))
+    return replace(stream, blocks=blocks, lines=max((block.last_line for block in blocks()), default=0))
 
 
-def are_rows(line: bytes) -> bool:
+def _are_rows(line: bytes) -> bool:
     """Whether the CRs in a line end rows, as in a file from a Mac spreadsheet, and don't redraw a display."""
     rows = [row for row in line.split(b"\r", _ROWS_JUDGED)[:_ROWS_JUDGED] if row.strip()]
     if len(rows) < _FEWEST_ROWS or line.startswith(b"\r") or any(map(_PROGRESS.search, rows[1:_FEWEST_ROWS])):
@@ -55,7 +54,7 @@ def are_rows(line: bytes) -> bool:
         is_counter = all(re.search(rb"\d,\d{3}\b", row) and b" " in row for row in rows[-2:]) and columns < 3
         if columns and count > 0.6 * len(rows) and not is_counter:
             return True
-    # Nor does any display draw JSON.
+    # No progress display draws JSON.
     if sum(row.lstrip().startswith((b"{", b"}", b'"')) for row in rows) > 0.6 * len(rows):
         return True
     # The frames of a display start alike, and lines of text don't.
@@ -73,16 +72,16 @@ def _break_rows(pieces: Iterable[bytes]) -> Iterator[bytes]:
                 parts.append(b"" if ends_row else b"\n")
                 in_rows = ends_row = False
             if line:
-                in_rows = in_rows or (b"\r" in line and are_rows(line))
+                in_rows = in_rows or (b"\r" in line and _are_rows(line))
                 ends_row = in_rows and line.endswith(b"\r")
                 parts.append(line.replace(b"\r", b"\n") if in_rows else line)
         yield b"".join(parts)
 
 
 def with_rows_as_lines(stream: Stream) -> Stream:
-    """A terminal shows only the last of the rows that end in CR, but a reader wants them all."""
+    """Makes a line of each row that ends in CR. A terminal would show only the last of them."""
     opening = (block.data for block in islice(stream.blocks(), 2) if _BARE_RETURN.search(block.data))
-    if any(are_rows(line) for data in opening for line in data.split(b"\n") if b"\r" in line[:-1]):
+    if any(_are_rows(line) for data in opening for line in data.split(b"\n") if b"\r" in line[:-1]):
         return _converted(stream, _break_rows)
     return stream
 

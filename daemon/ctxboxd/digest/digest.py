@@ -1,6 +1,7 @@
 """The digest of a run's output: stdout by its shape where it has one, and all else as a log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
 from ctxboxd.digest.excerpts import LONG_LINE
 from ctxboxd.digest.log.digest import FindEarlier, digest_log
@@ -17,24 +18,19 @@ def _only(stream: Stream, indexes: Sequence[int]) -> Stream:
     """Some of a stream's lines, with their own numbers."""
     lines = (stream.all_lines() or []) if indexes else []
     kept = [Block(at + 1, lines[at].encode(), at + 1) for at in indexes]
-
-    def blocks() -> Iterator[Block]:
-        return iter(kept)
-
-    return stream._replace(blocks=blocks, size=sum(len(block.data) + 1 for block in kept))
+    return replace(stream, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
 
 
 def digest(
     stdout: Stream, stderr: Stream, question: Question, room: Room, find_earlier: FindEarlier
 ) -> Digest:
-    # If stdout is the smaller part, it is the log's to show.
+    # A stdout that is small beside stderr is digested with it as a log.
     is_main = stdout.size > min(stderr.size, room.most) // 2
-    shape = (
-        recognise(stdout, explains_failure=not question.succeeded and not stderr.size) if is_main else None
-    )
+    explains_failure = not question.succeeded and not stderr.size
+    shape = recognise(stdout, explains_failure) if is_main else None
     if shape is None:
         if stdout.size > LONG_LINE * stdout.lines and not question.terms:
-            # Hits in a minified file have nothing to know them by, but the script says what to cut around.
+            # Very long lines, as from a minified file, are cut around what the script searched for.
             question = question._replace(terms=searched_for(question.script))
         return digest_log([stdout, stderr], question, room, find_earlier)
     strays = set(shape.strays)

@@ -47,7 +47,7 @@ def _spots(line: str, wanted: re.Pattern[str]) -> list[int]:
 
 
 def fitted(line: str, wanted: re.Pattern[str], width: int) -> str:
-    """An excerpt of about `width` characters, with a cap on its bytes for scripts that need several a letter."""
+    """An excerpt of about `width` characters, with a cap on its bytes, since a character can take several."""
     return shorten(excerpt(line.rstrip(), wanted, width), width + width // 2)
 
 
@@ -56,6 +56,5 @@ def around_match(line: str, sought: re.Pattern[str], width: int) -> str:
     if len(line) <= width or not (spots := _matches(line, sought)):
         return fitted(line, sought, width)
     start = max(0, min(spots[0] - width // 3, len(line) - width))
-    return shorten("…" * bool(start) + line[start : start + width], 2 * width) + "…" * (
-        start + width < len(line)
-    )
+    part = shorten("…" * bool(start) + line[start : start + width], 2 * width)
+    return part + "…" * (start + width < len(line))

@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import Literal
 
-# An agent calls tools. A person, or an agent in a shell, types commands.
+# Who reads a reply: an agent that calls tools, or a person or an agent that types commands in a shell.
 Reader = Literal["tool", "command"]
 
 

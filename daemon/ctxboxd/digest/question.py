@@ -25,7 +25,7 @@ class Question(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Bytes for a digest: what it may always take, and what it may take where the evidence needs more."""
+    """The bytes that a digest may always take, and those that it may take where the evidence needs more."""
 
     usual: int
     most: int
@@ -38,6 +38,8 @@ class Room(NamedTuple):
 
 
 class Digest(NamedTuple):
+    """The lines that stand in for an output, and where to read more of it."""
+
     lines: list[str]
     # What is best read next: a stream, and a range of lines as ctx_read takes it.
     stream: str = "stdout"

@@ -9,8 +9,12 @@ def numbered(number: int, text: str) -> str:
     return f"{number}  {text}"
 
 
-def gap(lines: int) -> str:
-    return f"  … {counted(lines, 'line')}"
+def gap(count: int, noun: str = "line") -> str:
+    return f"  … {counted(count, noun)}"
+
+
+def gap_if_any(count: int, noun: str = "line") -> list[str]:
+    return [gap(count, noun)] if count else []
 
 
 def size_of_lines(lines: Iterable[str]) -> int:
@@ -28,23 +32,19 @@ def quoted(shown: dict[int, str]) -> list[str]:
     return lines
 
 
-def first_that_fit(lines: Iterable[str], room: int) -> list[str]:
+def first_that_fit(texts: Iterable[str], room: int, separator: str = "\n") -> list[str]:
+    """The texts from the start that fit in `room` bytes, each with a separator after it."""
     fitting = []
-    for line in lines:
-        if (room := room - size_of(line) - 1) < 0:
+    for text in texts:
+        if (room := room - size_of(text) - len(separator)) < 0:
             break
-        fitting.append(line)
+        fitting.append(text)
     return fitting
 
 
-def listed(names: Sequence[str], room: int, separator: str = ", ") -> str:
+def listed(names: Sequence[str], room: int) -> str:
     """As many of the names as fit, and a count of the others. With no room for one, it is empty."""
-    if len(names) < room and size_of(whole := separator.join(names)) <= room:
+    if len(names) < room and size_of(whole := ", ".join(names)) <= room:
         return whole
-    room -= len(f" and {len(names):,} more")
-    fitting = []
-    for name in names:
-        if (room := room - size_of(name) - len(separator)) < 0:
-            break
-        fitting.append(name)
-    return f"{separator.join(fitting)} and {len(names) - len(fitting):,} more" if fitting else ""
+    fitting = first_that_fit(names, room - len(f" and {len(names):,} more"), ", ")
+    return f"{', '.join(fitting)} and {len(names) - len(fitting):,} more" if fitting else ""

@@ -1,4 +1,4 @@
-"""Reading kept text by lines or by pattern, a budget at a time."""
+"""Reads kept text by lines or by pattern, a budget at a time."""
 
 import re
 from collections import deque
@@ -16,6 +16,8 @@ _FOOTER_BYTES = 120
 
 
 class Selection(NamedTuple):
+    """Which part of a text a caller asks to read."""
+
     lines: str | None = None
     grep: str | None = None
     context: int = 2
@@ -40,8 +42,8 @@ def parse_range(text: str | None, total: int) -> tuple[int, int]:
     return max(first, 1), last
 
 
-def compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
-    """Case matters only if the pattern has a capital. Also a note, if it had to be taken literally."""
+def _compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
+    """The pattern, and a note if it had to be taken literally. Case matters only if it has a capital."""
     flags = re.MULTILINE | (0 if re.search(r"(?<!\\)[A-Z]", grep) else re.IGNORECASE)
     try:
         return re.compile(grep, flags), ""
@@ -50,7 +52,7 @@ def compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
 
 
 def _lines(stream: Stream, first: int, last: int) -> Iterator[tuple[int, str]]:
-    """A line too long for one block comes as several with the same number."""
+    """The lines in a range. One that is too long for a block comes as several with the same number."""
     for block in stream.blocks():
         if block.first_line > last:
             return
@@ -61,6 +63,8 @@ def _lines(stream: Stream, first: int, last: int) -> Iterator[tuple[int, str]]:
 
 
 class _Page:
+    """The lines of a reply so far, and the bytes that are left for more."""
+
     def __init__(self, room: int) -> None:
         self.lines: list[str] = []
         self.room = room
@@ -122,11 +126,8 @@ def _by_pattern(
             if first <= number <= last and pattern.search(line):
                 matches += 1
                 if page.resume is None:
-                    before = [
-                        item
-                        for item in recent
-                        if item[0] > shown and size_of(item[1]) * context < page.room // 2
-                    ]
+                    unshown = (item for item in recent if item[0] > shown)
+                    before = [item for item in unshown if size_of(item[1]) * context < page.room // 2]
                     if not all(show(*item) for item in [*before, (number, line)]):
                         page.resume = {"lines": f"{number}-{last}"}
                     show_until = number + context
@@ -137,11 +138,11 @@ def _by_pattern(
 
 
 def read(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
-    """`name` is the id to read on with. Each stream has its own line numbers."""
+    """The selected lines of each stream. `name` is the id to read on with."""
     streams = [stream for stream in streams if stream.size]
-    pattern, caveat = compile_pattern(selection.grep) if selection.grep else (None, "")
+    pattern, caveat = _compile_pattern(selection.grep) if selection.grep else (None, "")
     headline = shorten(headline, budget // 3)
-    parts, room = [headline], budget - size_of(headline) - 1
+    room = budget - size_of(headline) - 1
     ranges = {stream.name: parse_range(selection.lines, stream.lines) for stream in streams}
     reached = [stream for stream in streams if ranges[stream.name][0] <= stream.lines]
     if not reached:
@@ -163,8 +164,7 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
         if page.resume:
             which = stream.name if stream.name in ("stdout", "stderr") else ""
             call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
-            more = f"more: {call}"
-            footer = [f"{more} with the same grep" if pattern else more]
+            footer = [f"more: {call} with the same grep" if pattern else f"more: {call}"]
         sections[stream.name] = shorten("\n".join([*title, *page.lines, *footer]), share - 1)
         room -= size_of(sections[stream.name]) + 1
-    return "\n".join([*parts, *(sections[stream.name] for stream in reached)])
+    return "\n".join([headline, *(sections[stream.name] for stream in reached)])

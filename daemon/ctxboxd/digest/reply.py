@@ -24,8 +24,10 @@ _USUAL_BYTES, _USUAL_SHARE = 4450, 0.54
 
 
 class Report(NamedTuple):
+    """A finished run, with all that its reply is made from."""
+
     id: str
-    # Such as "exit 1 · 2.0 s".
+    # An example is "exit 1 · 2.0 s".
     status: str
     succeeded: bool
     stdout: Stream
@@ -47,11 +49,11 @@ class Report(NamedTuple):
         cut = f"partial: {human_size(lost)} from the middle wasn't kept (limits.outputBytes)"
         return [*([cut] if lost else []), *map(printable, self.notes)]
 
-    def read_hint(self, stream: str = "stdout", lines: str = "") -> str:
-        return read_call(self.reader, self.id, stream="" if stream == "stdout" else stream, lines=lines)
+    def read_hint(self, stream: str = "stdout", **arguments: str) -> str:
+        return read_call(self.reader, self.id, stream="" if stream == "stdout" else stream, **arguments)
 
 
-def small_text(stream: Stream) -> str | None:
+def _small_text(stream: Stream) -> str | None:
     """The stream as printed, if it is small enough to consider showing whole."""
     if stream.size > _WORTH_CLEANING or stream.lost_bytes:
         return None
@@ -67,7 +69,7 @@ def _stderr_line(report: Report) -> str:
     stderr = report.stderr
     if not stderr.size:
         return ""
-    lines = [line.strip() for line in (small_text(stderr) or "").split("\n") if line.strip()][-500:]
+    lines = [line.strip() for line in (_small_text(stderr) or "").split("\n") if line.strip()][-500:]
     if len(lines) == 1 and size_of(lines[0]) <= 200:
         return f"stderr: {lines[0]}"
     worst = max(reversed(lines), key=lambda line: assess(line[:300])[0], default="")
@@ -77,7 +79,7 @@ def _stderr_line(report: Report) -> str:
 
 def whole_reply(report: Report, budget: int, with_status: bool = False) -> str | None:
     """The reply that leaves nothing out, if that fits."""
-    stdout, stderr = small_text(report.stdout), small_text(report.stderr)
+    stdout, stderr = _small_text(report.stdout), _small_text(report.stderr)
     if stdout is None or stderr is None:
         return None
     if report.succeeded and not with_status:
@@ -93,14 +95,13 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
 def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
+    """The reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
     question = Question(terms_of(intent), report.succeeded, report.script, out_of_time)
     whole = whole_reply(report, budget, with_status)
     try:
-        return (
-            _digested(report, question, budget)
-            if whole is None
-            else _compared(whole, report, question, budget)
-        )
+        if whole is None:
+            return _digested(report, question, budget)
+        return whole if report.succeeded else _compared(whole, report, question, budget)
     except TooHeavy:
         raise
     except Exception as error:
@@ -114,11 +115,8 @@ def compose(
 
 def _compared(whole: str, report: Report, question: Question, budget: int) -> str:
     """A failure that is shown whole also says how it differs from the last run, if there is room."""
-    if report.succeeded:
-        return whole
-    since = rerun_line(
-        [report.stdout, report.stderr], question, report.find_earlier, budget - size_of(whole) - 1
-    )
+    room = budget - size_of(whole) - 1
+    since = rerun_line([report.stdout, report.stderr], question, report.find_earlier, room)
     headline, _, rest = whole.partition("\n")
     return _join(headline, since, rest) if since else whole
 
@@ -126,17 +124,12 @@ def _compared(whole: str, report: Report, question: Question, budget: int) -> st
 def _digested(report: Report, question: Question, budget: int) -> str:
     notes = shorten("\n".join(report.all_notes), budget // 2)
     most_lines = max(report.stdout.lines, report.stderr.lines) + 25
-    longest_hint = f"more: {report.read_hint('stderr', f'{most_lines}-{most_lines}')}"
+    longest_hint = f"more: {report.read_hint('stderr', lines=f'{most_lines}-{most_lines}')}"
     most = budget - size_of(_join(report.headline, notes, longest_hint))
     unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
-    body = digest(
-        report.stdout,
-        report.stderr,
-        question,
-        Room(max(most - unusual, most // 2), most),
-        report.find_earlier,
-    )
-    hint = f"more: {report.read_hint(body.stream, body.read_on)}"
+    room = Room(max(most - unusual, most // 2), most)
+    body = digest(report.stdout, report.stderr, question, room, report.find_earlier)
+    hint = f"more: {report.read_hint(body.stream, lines=body.read_on)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 
 
@@ -145,8 +138,7 @@ def encoding_notes(report: Report) -> list[str]:
     notes = []
     for stream in (report.stdout, report.stderr):
         if encoding := foreign_encoding(stream):
-            which = "" if stream.name == "stdout" else stream.name
-            call = read_call(report.reader, report.id, stream=which, encoding=encoding)
+            call = report.read_hint(stream.name, encoding=encoding)
             notes.append(f"note: {stream.name} isn't UTF-8. If it is {encoding}, read it with {call}")
         elif encoding is not None:
             notes.append(

@@ -1,6 +1,8 @@
 """A stream of output as the digest sees it: numbered blocks that can be read more than once."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from ctxboxd.support.text import clean
@@ -21,20 +23,24 @@ class Block(NamedTuple):
         return enumerate(clean(self.data).split("\n"), self.first_line)
 
 
-class Stream(NamedTuple):
+@dataclass(frozen=True)
+class Stream:
+    """A run's stdout or stderr, or any other text, which `blocks` reads from the start at each call."""
+
     name: str
     blocks: Callable[[], Iterator[Block]]
-    # Of everything that was printed, kept or not.
+    # These describe everything that was printed, whether it was kept or not.
     size: int
     lines: int
     ends_line: bool
     lost_bytes: int = 0
 
-    def opening(self, size: int) -> bytes:
-        return next(self.blocks(), Block(1, b"", 1)).data[:size]
-
     def all_lines(self) -> list[str] | None:
         """Every line as a terminal would show it, or None if there are too many or some weren't kept."""
+        return self._decoded
+
+    @cached_property
+    def _decoded(self) -> list[str] | None:
         if self.lost_bytes or self.size > _MOST_HELD_BYTES or self.lines > _MOST_HELD_LINES:
             return None
         lines: list[str] = []

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 
 _FILLER = frozenset(
     """a about all an and any are as at be been by can did do does find for from get had has have how i if in is it
@@ -24,7 +25,7 @@ RELEVANT_SHARE = 0.4
 
 
 def terms_of(query: str) -> list[str]:
-    """Lower-case, and cut to their stems so that `failing` finds `FAILED`."""
+    """The query's words in lower case, cut to their stems so that `failing` finds `FAILED`."""
     words = _WORD.findall(query[:500].lower())
     terms = []
     for word in [word for word in words if word not in _FILLER] or words:
@@ -36,7 +37,7 @@ def terms_of(query: str) -> list[str]:
 
 
 def pattern_of(terms: list[str]) -> re.Pattern[str]:
-    """Short words and numbers must stand alone: `id` is not in `invalid`, nor 42 in 1420."""
+    """Matches any term. Short words and numbers must stand alone: `id` is not in `invalid`, nor 42 in 1420."""
 
     def alone(term: str) -> str:
         if term.isdigit():
@@ -86,12 +87,10 @@ def searched_for(script: str) -> list[str]:
     literals: list[str] = []
     for search in _SEARCH.finditer(script[:4000]):
         words = ["".join(parts) for parts in _SHELL_WORD.findall(search[1])]
-        pairs = list(zip(["", *words], words, strict=False))
+        pairs = list(pairwise(["", *words]))
         patterns = [word for before, word in pairs if before in ("-e", "--regexp")]
         operands = [word for before, word in pairs if word[:1] != "-" and not _TAKES_A_VALUE.match(before)]
         for pattern in patterns or operands[:1]:
             literals += _LITERAL.findall(_NOT_LITERAL.sub("\n", pattern))
-    longest = sorted(
-        {text.strip().lower() for text in literals if len(text.strip()) > 1}, key=len, reverse=True
-    )
-    return longest[:_MOST_TERMS]
+    terms = {text.strip().lower() for text in literals if len(text.strip()) > 1}
+    return sorted(terms, key=len, reverse=True)[:_MOST_TERMS]

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from ctxboxd.digest.batch import Item, compose_batch, query_section
 from ctxboxd.digest.conversion import decoded, with_rows_as_lines
-from ctxboxd.digest.hints import Reader
+from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.log.digest import EarlierRun
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.reply import Report, compose, encoding_notes
@@ -118,6 +118,8 @@ def _cut(stream: Stream, run_id: str, limit: int) -> str:
     newline = "\n" * stream.ends_line
     if size_of(start + newline) <= limit and not stream.lost_bytes and stream.size <= 4 * limit:
         return start + newline
-    notice = f'\n[cut: {stream.size:,} bytes, over maxOutputSize; all of it is in ctx_read(id="{run_id}")]\n'
+    notice = (
+        f"\n[cut: {stream.size:,} bytes, over maxOutputSize; all of it is in {read_call('tool', run_id)}]\n"
+    )
     room = max(limit - size_of(notice), 0)
     return head(start, room * 3 // 4) + notice + tail(end + newline, room // 4)

@@ -48,20 +48,8 @@ def _is_of_style(failure: Failure) -> bool:
     return not failure.name and not _BROKEN.search(failure.message[0])
 
 
-class _Rank(NamedTuple):
-    """The lowest comes first."""
-
-    is_known: bool
-    is_unasked: bool
-    is_warning: bool
-    # How many causes came before it with its kind and place, and with its kind.
-    alike_here: int
-    alike: int
-    position: int
-
-
 def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Pattern[str]) -> list[Cause]:
-    """The most wanted first: new, then asked for, errors before warnings, and each kind before any repeats."""
+    """New causes come first, then those asked for. Errors precede warnings, and each kind precedes repeats."""
     new_ones = set(map(id, new))
     groups: dict[object, list[Failure]] = {}
     for failure in sorted(failures, key=lambda failure: id(failure) not in new_ones):
@@ -70,17 +58,13 @@ def group_by_cause(failures: list[Failure], new: list[Failure], wanted: re.Patte
     causes = [Cause(group, _kind_of(group[0]), id(group[0]) in new_ones) for group in groups.values()]
     causes.sort(key=lambda cause: (not cause.is_new, _is_of_style(cause.example), -len(cause.failures)))
     asked = set(most_relevant([_words_of(cause) for cause in causes], wanted))
-    seen, ranks = Counter[object](), []
+    seen, ranks = Counter[object](), {}
     for at, cause in enumerate(causes):
         # Tests that fail at one place share a fault, whereas every finding has a place of its own.
         spot = cause.kind, cause.example.place if cause.example.name else ""
-        ranks.append(
-            _Rank(
-                not cause.is_new, at not in asked, cause.example.is_warning, seen[spot], seen[cause.kind], at
-            )
-        )
+        ranks[at] = not cause.is_new, at not in asked, cause.example.is_warning, seen[spot], seen[cause.kind]
         seen.update([spot, cause.kind])
-    return [causes[rank.position] for rank in sorted(ranks)]
+    return [causes[at] for at in sorted(ranks, key=ranks.__getitem__)]
 
 
 def _words_of(cause: Cause) -> str:

@@ -25,7 +25,7 @@ def _first_difference(texts: Sequence[str], at: int) -> re.Pattern[str]:
 
 
 def _by_worth(texts: Sequence[str]) -> list[int]:
-    """The first lines, and then those with values or complaints before those that only surround them."""
+    """Orders indexes so that the first two lines, and those with values or complaints, come first."""
     return sorted(
         range(len(texts)), key=lambda at: at > 1 and not is_telling(texts[at].removeprefix("E ")[:400])
     )
@@ -49,12 +49,12 @@ def _essential_indexes(failure: Failure, most: int) -> list[int]:
 
 
 def essential_lines(failure: Failure) -> dict[int, str]:
-    """By line number: the heading, the message with its values, and where it happened."""
+    """The heading, the message with its values, and where it happened, by line number."""
     return _texts(failure, _essential_indexes(failure, _ESSENTIAL_LINES), LONG_LINE // 2)
 
 
 def whole_lines(failure: Failure) -> dict[int, str]:
-    """By line number. Of a very long failure, the essential lines, its first, and those nearest the message."""
+    """The lines by number. A very long failure keeps its essential and first lines, and those by the message."""
     chosen, centre = _essential_indexes(failure, _WHOLE_LINES), (failure.stated or failure.headings)[0]
     texts = [failure.lines[at][:400] for at in failure.details]
     described = zip(failure.details, texts, [*texts[1:], ""], strict=False)

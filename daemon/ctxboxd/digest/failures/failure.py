@@ -17,25 +17,25 @@ _WARNING = re.compile(r"(?i)⚠|warn|info|style|\w*Warning:")
 _CODE_LINES = 4
 
 
-class Failure(Struct, gc=False, kw_only=True):
-    """The lists have indexes into `lines`, which has all of the failure's stream."""
+class Failure(Struct, gc=False):
+    """One failed test or finding. Its lists of numbers are indexes into `lines`, which is its whole stream."""
 
     stream: str
     lines: list[str]
     form: Form
+    headings: list[int]
+    details: list[int]
+    place: str
     # A finding has no name.
     name: str = ""
-    place: str
     is_warning: bool = False
     # Some runners print each failure in full again at the end.
     is_in_second_listing: bool = False
     # What went wrong, without what is incidental. Failures with the same message have the same cause.
-    message: tuple[str, ...]
-    headings: list[int]
-    details: list[int]
+    message: tuple[str, ...] = ()
     # The details that the message comes from, and those that say where it happened.
     stated: list[int] = []
-    trail: list[int]
+    trail: list[int] = []
 
     @property
     def indexes(self) -> list[int]:
@@ -49,8 +49,10 @@ def short_name(name: str) -> str:
 
 
 class Heading(Struct):
+    """The lines that announce a failure, in one of the known forms."""
+
     form: Form
-    # Its lines: with a file's name above it or a second line below it, there are several.
+    # It has several lines if a file's name stands above it, or a second line below it.
     indexes: list[int]
     # What the form's groups matched.
     fields: dict[str, str]
@@ -58,39 +60,23 @@ class Heading(Struct):
 
 def failure_of(stream: str, lines: list[str], heading: Heading, details: list[int]) -> Failure:
     fields = heading.fields
+    failure = Failure(stream, lines, heading.form, heading.indexes, details, fields.get("place", ""))
     if heading.form.noun == "finding":
         message = " ".join(fields["message"].split())
-        stated = [at for at in details if finding_values(lines[at])]
-        return Failure(
-            stream=stream,
-            lines=lines,
-            form=heading.form,
-            place=fields["place"],
-            is_warning=bool(_WARNING.match(fields.get("level") or message)),
-            message=(message, *(finding_values(lines[at]) for at in stated)),
-            headings=heading.indexes,
-            details=details,
-            stated=stated,
-            trail=details[:_CODE_LINES],
-        )
-    name = fields["name"].strip() or "(unnamed)"
-    statement = statement_of([lines[at] for at in details])
-    stated = [details[at] for at in statement.message]
-    said = map(_without_incidentals, [fields.get("message", ""), *(lines[at] for at in stated)])
-    return Failure(
-        stream=stream,
-        lines=lines,
-        form=heading.form,
-        name=name,
-        place=fields.get("place") or statement.place,
-        message=tuple(
-            text for text in dict.fromkeys(said) if text not in ("", "Error Trace:", f"Test: {name}")
-        ),
-        headings=heading.indexes,
-        details=details,
-        stated=stated,
-        trail=[details[at] for at in statement.trail],
-    )
+        failure.is_warning = bool(_WARNING.match(fields.get("level") or message))
+        failure.stated = [at for at in details if finding_values(lines[at])]
+        failure.message = (message, *(finding_values(lines[at]) for at in failure.stated))
+        failure.trail = details[:_CODE_LINES]
+    else:
+        statement = statement_of([lines[at] for at in details])
+        failure.name = fields["name"].strip() or "(unnamed)"
+        failure.place = failure.place or statement.place
+        failure.stated = [details[at] for at in statement.message]
+        said = map(_without_incidentals, [fields.get("message", ""), *(lines[at] for at in failure.stated)])
+        filler = ("", "Error Trace:", f"Test: {failure.name}")
+        failure.message = tuple(text for text in dict.fromkeys(said) if text not in filler)
+        failure.trail = [details[at] for at in statement.trail]
+    return failure
 
 
 def _without_incidentals(text: str) -> str:

@@ -24,7 +24,9 @@ _BLAMES_ITS_PARTS = re.compile(r"\d+ subtests? failed")
 _SECOND_LISTING = ("Summary of all failing tests", "✖ failing tests:")
 
 
-class Found(NamedTuple):
+class FailureScan(NamedTuple):
+    """The failures that a search of a run's output found."""
+
     failures: list[Failure]
     # A runner may name a failure as it happens, in full, and again in its summary. These are the repeats.
     restated: list[Failure]
@@ -32,18 +34,18 @@ class Found(NamedTuple):
     complete: bool
 
 
-def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]) -> Found:
+def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]) -> FailureScan:
     every, complete = list[Failure](), True
     for failure in (each for name, lines in streams.items() for each in _Finder(name, lines).failures()):
         if len(every) == _MOST_FAILURES or out_of_time():
             complete = False
             break
         every.append(failure)
-    return Found(*_told_apart(every), complete)
+    return FailureScan(*_told_apart(every), complete)
 
 
 def _told_apart(every: list[Failure]) -> tuple[list[Failure], list[Failure]]:
-    """The failures, and what only says one of them again."""
+    """Splits what was found into the failures themselves and the repeats of them."""
     in_full = [item for item in every if item.name and not item.form.is_summary]
     told_in_full = {short_name(item.name) for item in in_full}
     # Names in a summary can differ from those above, so only a longer summary is taken to have others.
@@ -65,7 +67,7 @@ def _told_apart(every: list[Failure]) -> tuple[list[Failure], list[Failure]]:
 
 
 def _is_credible(failure: Failure, section: re.Match[str] | None) -> bool:
-    """A numbered item or a name between rules may also head a test that passed or was skipped."""
+    """Whether the test did fail. Some forms also head tests that passed or were skipped."""
     if failure.form.needs_evidence and failure.form.is_certain and section and section.lastindex:
         return bool(section[1])
     if failure.place or not failure.form.needs_evidence:
@@ -132,7 +134,7 @@ class _Finder:
                 return
 
     def _goes_on(self, form: Form, at: int) -> bool:
-        """A message of several lines may return to the margin, before the frames that belong to it."""
+        """Whether a message that returns to the margin here has frames below it that still belong to it."""
         for below in range(at, min(at + _MARGIN_LINES, len(self._lines))) if form.may_indent else ():
             if self._heading(below, (form,)):
                 break
@@ -148,21 +150,16 @@ class _Finder:
             return []
         # A crash is printed at the margin, below the verdict of the test that it ended.
         is_crash = bool(form.opener and _CRASH.match(following))
-        ends_with_indent = not is_crash and (
-            not form.end or (form.may_indent and indent_of(following) > depth)
-        )
+        is_indented = not form.end or (form.may_indent and indent_of(following) > depth)
+        ends_with_indent = is_indented and not is_crash
         end, most = start, _MOST_DETAILS if form.is_certain and not is_crash else _MOST_UNSURE_DETAILS
         for text in lines[start : start + most]:
             # The code that a pointer marks is quoted as it stands in its file, even at the margin.
             is_code = any(map(is_pointer, lines[end + 1 : end + 2]))
             if (form.end and form.end.match(text) and not is_code) or self._heading(end, (form,)):
                 break
-            if (
-                ends_with_indent
-                and text.strip()
-                and indent_of(text) <= depth
-                and not self._goes_on(form, end)
-            ):
+            is_outdented = ends_with_indent and text.strip() and indent_of(text) <= depth
+            if is_outdented and not self._goes_on(form, end):
                 break
             end += 1
         while end > start and not lines[end - 1].strip():

@@ -10,6 +10,8 @@ LONGEST_HEADING = 1000
 
 @dataclass(frozen=True, eq=False)
 class Form:
+    """One way to head a failure, with the rules for finding its details."""
+
     # It may have the groups `name`, `place`, `level` and `message`.
     heading: re.Pattern[str]
     noun: Literal["failure", "finding"] = "failure"
@@ -141,7 +143,7 @@ FORMS = (
     ),
 )
 
-# Most lines are no heading, and one pattern tells that sooner than all of them.
+# Most lines aren't headings, and one pattern tells that sooner than all of them.
 _ANY_HEADING = pattern("|".join(re.sub(r"\?P<\w+>", "?:", form.heading.pattern) for form in FORMS))
 
 

@@ -21,6 +21,8 @@ _STOPPED_EARLY = re.compile(
 
 
 class Comparison(NamedTuple):
+    """How a run's failures differ from those of the same script's last run."""
+
     earlier_id: str
     gone: list[Failure]
     new: list[Failure]
@@ -38,16 +40,15 @@ class Comparison(NamedTuple):
         if self.is_doubtful:
             text += " (the run may have stopped before it reached those)"
         # If all are new, the reply names them below, and the earlier run has little to do with this one.
-        for label, failures in (
-            (("new", self.new), ("gone", self.gone)) if self.remaining or not self.new else ()
-        ):
-            if names := names_of(failures, room // 3):
-                text += f"; {label}: {names}"
+        if self.remaining or not self.new:
+            for label, failures in (("new", self.new), ("gone", self.gone)):
+                if names := names_of(failures, room // 3):
+                    text += f"; {label}: {names}"
         return shorten(text, room)
 
 
 def _test_file(failure: Failure) -> str:
-    """Two files can have tests of one name, and not every runner's heading says which file it means."""
+    """The test file among the frames. Two files can have tests of one name, and not all headings say which."""
     places = (place_in(failure.lines[at]).rpartition(":")[0] for at in failure.trail)
     return next((file for file in places if _TEST_FILE.search(file)), "")
 
@@ -65,7 +66,7 @@ def _identities(earlier: list[Failure], current: list[Failure]) -> Identity:
 
 
 def _without(failures: list[Failure], others: list[Failure], identity: Identity) -> list[Failure]:
-    """Of several with one identity, those at a place that `others` lacks are the ones that differ."""
+    """The failures that `others` lacks. Of several with one identity, those at a new place are taken."""
     unmatched = Counter(map(identity, others))
     places = {(identity(failure), failure.place) for failure in others}
     left = set()

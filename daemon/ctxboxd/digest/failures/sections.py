@@ -59,12 +59,12 @@ class _Sections:
         self.spent = 0
 
     def show(self, indexes: Iterable[int], wording: Wording, limit: int) -> None:
-        """Words each of these causes so, if the total stays within `limit`."""
+        """Gives each of these causes this wording, if the total stays within `limit`."""
         for index in indexes:
             self._put(self.examples, index, wording(self.causes[index]), limit)
 
     def name_others(self, each: int, limit: int) -> None:
-        """The failures besides each example, in up to `each` bytes for a cause."""
+        """Names the failures besides each example, in up to `each` bytes for a cause."""
         waiting = [index for index in self.examples if len(self.causes[index].failures) > 1]
         for done, index in enumerate(sorted(waiting, key=lambda index: len(self.causes[index].failures))):
             example, *others = self.causes[index].failures
@@ -78,19 +78,13 @@ class _Sections:
             where[index] = lines
             self.spent += growth
 
-    @property
-    def left_out(self) -> list[Cause]:
-        return [cause for index, cause in enumerate(self.causes) if index not in self.examples]
-
     def lines(self) -> list[str]:
-        """Causes of one kind stand together."""
-        order: dict[tuple[bool, str], int] = {}
-        for cause in self.causes:
-            order.setdefault((cause.is_new, cause.kind), len(order))
-        shown = sorted(
-            self.examples, key=lambda at: (order[self.causes[at].is_new, self.causes[at].kind], at)
-        )
-        return [line for index in shown for line in (*self.examples[index], *self._others.get(index, []))]
+        """All that is shown, with the causes of one kind together."""
+        by_kind: dict[tuple[bool, str], list[str]] = {}
+        for index, cause in enumerate(self.causes):
+            lines = by_kind.setdefault((cause.is_new, cause.kind), [])
+            lines += [*self.examples.get(index, []), *self._others.get(index, [])]
+        return [line for lines in by_kind.values() for line in lines]
 
 
 def _left_out_line(causes: list[Cause], room: int) -> list[str]:
@@ -109,9 +103,8 @@ def _left_out_line(causes: list[Cause], room: int) -> list[str]:
 
 def tally(causes: list[Cause]) -> str:
     nouns = Counter(_noun(cause) for cause in causes for _ in cause.failures)
-    return (
-        f"{', '.join(counted(count, noun) for noun, count in nouns.items())}: {counted(len(causes), 'cause')}"
-    )
+    counts = ", ".join(counted(count, noun) for noun, count in nouns.items())
+    return f"{counts}: {counted(len(causes), 'cause')}"
 
 
 def sections(causes: list[Cause], room: Room) -> list[str]:
@@ -138,7 +131,7 @@ def _first_of_each_kind(causes: list[Cause], indexes: list[int]) -> list[int]:
 def _with_every_cause(shown: _Sections, in_one_line: list[int], room: Room) -> list[str]:
     """Each cause has a line already. What room is left makes fuller examples of them."""
     causes, firsts = shown.causes, _first_of_each_kind(shown.causes, in_one_line)
-    # A finding's one line has all that it says, so its code is a luxury.
+    # A finding's one line has all that it says, so its code is shown only within the usual size.
     limit = room.most if causes[0].example.name else room.usual
     shown.name_others(_USUAL_NAMES // 3, room.most)
     shown.show(firsts, _ESSENTIAL, limit)
@@ -165,4 +158,5 @@ def _with_some_causes(shown: _Sections, waiting: list[int], room: int) -> list[s
     waiting = [index for index in waiting if index not in shown.examples]
     shown.show(waiting, _in_one_line(_GIST_SIZES[-1], folder), limit * 9 // 10)
     shown.name_others(_USUAL_NAMES, limit)
-    return [*opening, *shown.lines(), *_left_out_line(shown.left_out, room - shown.spent)]
+    left_out = [cause for index, cause in enumerate(causes) if index not in shown.examples]
+    return [*opening, *shown.lines(), *_left_out_line(left_out, room - shown.spent)]

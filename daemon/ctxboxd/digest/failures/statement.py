@@ -37,7 +37,7 @@ _STATEMENT_LINES, _FRAMES, _TELLING_CHARACTERS = 60, 4, 400
 
 
 class Statement(NamedTuple):
-    """Each list has indexes into the failure's details."""
+    """The lines that explain a failed test, as indexes into its details."""
 
     # What went wrong, with its values.
     message: list[int]
@@ -105,14 +105,13 @@ def statement_of(whole_details: list[str]) -> Statement:
 
 
 def _plain_message(details: list[str]) -> list[int]:
-    """What the test printed before it failed is no part of the cause."""
+    """The worded lines from the first telling one, since what the test printed earlier isn't the cause."""
     worded = [
         at
         for at, text in enumerate(details[:400])
         if not (_NOISE.match(text) or _FRAME.match(text) or _CODE.match(text) or _is_pointed_at(details, at))
     ]
-    telling = (at for at in worded if is_telling(details[at]))
-    first = next(telling, 0)
+    first = next((at for at in worded if is_telling(details[at])), 0)
     return [at for at in worded if at >= first]
 
 

@@ -1,23 +1,26 @@
-"""Fills a number of bytes with the blocks of lines that are worth most."""
+"""Fills a number of bytes with the stretches of lines that are worth most."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 # What it takes to say that lines were left out.
-GAP_BYTES = 16
+_GAP_BYTES = 16
 # A reader pays more for a break than its bytes, so a gap is charged as if it were this long.
 _GAP_PENALTY = 40
 _HIGHEST_PRICE, _BISECTIONS = 1000.0, 12
 
 
 class Candidate(NamedTuple):
+    """A line that could be shown, with its worth and its size in bytes."""
+
     worth: float
     size: int
     # Whether it can stand right below the candidate before it, with no gap to mark.
     follows: bool
 
 
-def worth_their_bytes(candidates: list[Candidate], price: float) -> list[int]:
+def _worth_their_bytes(candidates: list[Candidate], price: float) -> list[int]:
     """The indexes that leave the most worth after `price` is paid for each byte and each gap."""
     gap = price * _GAP_PENALTY
     # The best totals so far, if the last candidate is left out and if it is shown.
@@ -37,31 +40,31 @@ def worth_their_bytes(candidates: list[Candidate], price: float) -> list[int]:
 
 
 def size_of_blocks(candidates: list[Candidate], chosen: list[int]) -> int:
-    pairs = zip([-2, *chosen], chosen, strict=False)
+    pairs = pairwise([-2, *chosen])
     gaps = sum(index > previous + 1 or not candidates[index].follows for previous, index in pairs)
-    return sum(candidates[index].size for index in chosen) + gaps * GAP_BYTES
+    return sum(candidates[index].size for index in chosen) + gaps * _GAP_BYTES
 
 
 def fill(candidates: list[Candidate], room: int, lowest_price: float) -> list[int]:
     """The best indexes that fit in `room`. A byte that is worth less than `lowest_price` stays unspent."""
-    wanted = worth_their_bytes(candidates, lowest_price)
+    wanted = _worth_their_bytes(candidates, lowest_price)
     if size_of_blocks(candidates, wanted) <= room:
         return wanted
     # A higher price only ever drops candidates, so the search can leave out those that are dropped already.
     pool = [
         candidates[index]._replace(follows=candidates[index].follows and previous == index - 1)
-        for previous, index in zip([-2, *wanted], wanted, strict=False)
+        for previous, index in pairwise([-2, *wanted])
     ]
     low, high = lowest_price, _HIGHEST_PRICE
     fitting, too_many = list[int](), list(range(len(pool)))
     for _ in range(_BISECTIONS):
         price = math.sqrt(low * high)
-        chosen = worth_their_bytes(pool, price)
+        chosen = _worth_their_bytes(pool, price)
         if size_of_blocks(pool, chosen) <= room:
             high, fitting = price, chosen
         else:
             low, too_many = price, chosen
-    # The next block doesn't fit whole. Its start still says more than nothing.
+    # The next stretch doesn't fit whole. Its start still says more than nothing.
     for index in sorted(set(too_many) - set(fitting)):
         if size_of_blocks(pool, longer := sorted([*fitting, index])) > room:
             break

@@ -4,14 +4,14 @@ import re
 from collections.abc import Callable
 
 from ctxboxd.digest.failures.failure import Failure, short_name
-from ctxboxd.digest.failures.finding import Found, find_failures
+from ctxboxd.digest.failures.finding import FailureScan, find_failures
 from ctxboxd.digest.failures.forms import may_be_heading
 from ctxboxd.digest.log.lines import Line, Log
 from ctxboxd.digest.log.prefixes import find_prefix
-from ctxboxd.digest.log.ranking import RankedLog
+from ctxboxd.digest.log.worth import RankedLog
 from ctxboxd.digest.stream import Stream
 
-# Text that only may be failures counts as such if it has this share of the reason, or of its stream.
+# Failures of an uncertain form count if they hold this share of the reason, or of their stream's lines.
 _SHARE_OF_REASON, _SHARE_OF_LINES = 0.35, 0.6
 _FEW = 8
 _MARKS = re.compile(
@@ -19,14 +19,12 @@ _MARKS = re.compile(
 )
 
 
-def failures_in(streams: list[Stream], out_of_time: Callable[[], bool]) -> Found:
+def failures_in(streams: list[Stream], out_of_time: Callable[[], bool]) -> FailureScan:
     unprefixed = {}
     for stream in streams:
         if (lines := stream.all_lines()) is not None:
             prefix = find_prefix(lines)
-            unprefixed[stream.name] = [
-                line[match.end() :] if (match := prefix.match(line)) else line for line in lines
-            ]
+            unprefixed[stream.name] = [prefix.sub("", line, count=1) for line in lines]
     found = find_failures(unprefixed, out_of_time)
     return found._replace(complete=found.complete and len(unprefixed) == len(streams))
 
@@ -43,10 +41,8 @@ def numbers_of(failures: list[Failure], stream: str) -> set[int]:
 def share_of_reason(failures: list[Failure], ranked: list[RankedLog]) -> float:
     share = 0.0
     for each in ranked:
-        numbers = numbers_of(failures, each.log.stream.name)
-        share += sum(
-            worth for line, worth in zip(each.log.lines, each.shares, strict=True) if line.number in numbers
-        )
+        numbers = numbers_of(failures, each.name)
+        share += sum(each.shares[index] for number, index in each.index_of.items() if number in numbers)
     return share
 
 
@@ -57,23 +53,20 @@ def _fill_their_stream(failures: list[Failure]) -> bool:
     return len(numbers_of(failures, stream)) >= _SHARE_OF_LINES * sum(map(bool, searched))
 
 
-def culprits(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
-    """A build also prints warnings that harm nothing, and the errors that its tests provoke on purpose."""
+def among(failures: list[Failure], ranked: list[RankedLog]) -> list[Failure]:
+    """Leaves out the warnings that harm nothing, and the errors that a build's tests provoke on purpose."""
     by_form: dict[object, list[Failure]] = {}
     for failure in failures:
         by_form.setdefault((failure.stream, failure.form), []).append(failure)
     chosen: list[Failure] = []
     for alike in by_form.values():
         form, errors = alike[0].form, [failure for failure in alike if not failure.is_warning]
-        if (
-            form.is_certain
-            or (form.is_summary and (alike[0].place or len(alike) > _FEW))
-            or _fill_their_stream(alike)
-        ):
+        is_telling_summary = form.is_summary and (alike[0].place or len(alike) > _FEW)
+        if form.is_certain or is_telling_summary or _fill_their_stream(alike):
             chosen += alike
         elif share_of_reason(errors or alike, ranked) >= _SHARE_OF_REASON:
             chosen += errors or alike
-    # Beside failed tests, a compiler's warnings are no part of the story.
+    # Beside failed tests, a compiler's warnings don't explain the failure.
     has_tests = any(failure.name for failure in chosen)
     return [failure for failure in chosen if not (has_tests and failure.is_warning)]
 

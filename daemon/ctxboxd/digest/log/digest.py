@@ -6,20 +6,14 @@ from typing import NamedTuple
 from ctxboxd.digest.failures.causes import Cause, group_by_cause
 from ctxboxd.digest.failures.examples import essential_lines, whole_lines
 from ctxboxd.digest.failures.failure import Failure
-from ctxboxd.digest.failures.finding import Found
+from ctxboxd.digest.failures.finding import FailureScan
 from ctxboxd.digest.failures.rerun import Comparison, compare
 from ctxboxd.digest.failures.sections import sections, tally
-from ctxboxd.digest.log.culprits import (
-    culprits,
-    failures_in,
-    may_have_failures,
-    numbers_of,
-    repeats_of,
-    share_of_reason,
-)
-from ctxboxd.digest.log.floors import ESSENTIAL, NOTABLE, is_alarm
+from ctxboxd.digest.log import culprits, floors
+from ctxboxd.digest.log.floors import ESSENTIAL, NOTABLE
 from ctxboxd.digest.log.lines import read_log
-from ctxboxd.digest.log.ranking import RankedLog, Selector, rank
+from ctxboxd.digest.log.selection import Selector
+from ctxboxd.digest.log.worth import RankedLog, rank
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.stream import Stream
@@ -34,6 +28,8 @@ _LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
 
 
 class EarlierRun(NamedTuple):
+    """The last run of the same script."""
+
     id: str
     streams: list[Stream]
 
@@ -41,11 +37,11 @@ class EarlierRun(NamedTuple):
 FindEarlier = Callable[[], EarlierRun | None]
 
 
-def compare_with(
+def _compare_with(
     earlier: EarlierRun | None, streams: list[Stream], failures: list[Failure], question: Question
 ) -> Comparison | None:
-    """Only where both runs were read whole, since a failure that wasn't read would seem to be gone."""
-    if not earlier or not (before := failures_in(earlier.streams, question.out_of_time)).complete:
+    """Compares only runs that were read whole, since a failure that wasn't read would seem to be gone."""
+    if not earlier or not (before := culprits.failures_in(earlier.streams, question.out_of_time)).complete:
         return None
     forms = {failure.form for failure in failures}
     known = [item for item in before.failures if item.form in forms or not item.is_warning]
@@ -54,32 +50,31 @@ def compare_with(
 
 
 def rerun_line(streams: list[Stream], question: Question, find_earlier: FindEarlier, room: int) -> str:
-    """For a failure that is shown whole: how it compares with the last run, or nothing."""
-    found = failures_in(streams, question.out_of_time)
+    """Says how a failure that is shown whole compares with the last run. It is empty if that isn't known."""
+    found = culprits.failures_in(streams, question.out_of_time)
     failures = [failure for failure in found.failures if not failure.is_warning]
-    comparison = (
-        compare_with(find_earlier(), streams, failures, question) if failures and found.complete else None
-    )
+    if not failures or not found.complete:
+        return ""
+    comparison = _compare_with(find_earlier(), streams, failures, question)
     return comparison.line(min(room, _COMPARISON_BYTES)) if comparison and room > 60 else ""
 
 
 def digest_log(streams: list[Stream], question: Question, room: Room, find_earlier: FindEarlier) -> Digest:
     streams = [stream for stream in streams if stream.size]
     ranked = rank([read_log(stream, question.terms, question.out_of_time) for stream in streams])
-    found = failures_in(
-        [each.log.stream for each in ranked if may_have_failures(each.log)], question.out_of_time
-    )
-    failures = culprits(found.failures, ranked)
+    suspect = [each.log.stream for each in ranked if culprits.may_have_failures(each.log)]
+    found = culprits.failures_in(suspect, question.out_of_time)
+    failures = culprits.among(found.failures, ranked)
     # A pipe or a later command can hide a failure behind exit 0.
     has_failed = not question.succeeded or any(not failure.is_warning for failure in failures)
-    has_failed |= any(each.floors.ends_in_failure() for each in ranked)
+    has_failed |= any(map(floors.ends_in_failure, ranked))
     if not has_failed:
         room = _room_for_success(ranked, room)
     for each in ranked:
         _weigh(each, found, has_failed)
 
     is_comparable = found.complete and bool(failures or not has_failed)
-    comparison = compare_with(find_earlier(), streams, failures, question) if is_comparable else None
+    comparison = _compare_with(find_earlier(), streams, failures, question) if is_comparable else None
     opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4))] if comparison else []
     room = room.less(size_of_lines(opening))
     new = comparison.new if comparison and comparison.remaining else []
@@ -94,19 +89,19 @@ def digest_log(streams: list[Stream], question: Question, room: Room, find_earli
 def _room_for_success(ranked: list[RankedLog], room: Room) -> Room:
     if any(each.log.relevant for each in ranked):
         return room.capped(room.usual)
-    has_errors = any(is_alarm(line) for each in ranked for line in each.log.lines)
+    has_errors = any(floors.is_alarm(line) for each in ranked for line in each.log.lines)
     return room.capped(_SHORT_WITH_ERRORS if has_errors else _SHORT)
 
 
-def _weigh(each: RankedLog, found: Found, has_failed: bool) -> None:
+def _weigh(each: RankedLog, found: FailureScan, has_failed: bool) -> None:
     if has_failed:
-        each.raise_to(each.floors.of_a_failure(each.log.lines[each.shares.index(max(each.shares))]))
+        floors.raise_for_failure(each)
     else:
         # The model knows only failures, and would find one here too.
         each.drop(lambda _: True)
-        each.raise_to(each.floors.of_a_success())
+        floors.raise_for_success(each)
     for failure in [*found.restated, *found.failures]:
-        if failure.stream == each.log.stream.name:
+        if failure.stream == each.name:
             each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
 
 
@@ -123,10 +118,10 @@ def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Questi
     errors = [failure for failure in failures if not failure.is_warning]
     for each in ranked:
         for failure in errors:
-            if failure.stream == each.log.stream.name:
-                each.raise_to(each.floors.of_lines(whole_lines(failure), NOTABLE / 4))
-                each.raise_to(each.floors.of_lines(essential_lines(failure), ESSENTIAL / 2))
-        each.raise_to(each.floors.of_any_run())
+            if failure.stream == each.name:
+                each.raise_to(NOTABLE / 4, whole_lines(failure))
+                each.raise_to(ESSENTIAL / 2, essential_lines(failure))
+        floors.raise_for_any_run(each)
     selector = Selector(ranked, question.wanted, room.most)
     lines = selector.lines(room.most, _EXTRA_BYTE * min(1, _USUAL_BUDGET / max(room.most, 1)))
     # Once the failed tests are known, other lines must be worth more to be shown beside them.
@@ -136,32 +131,32 @@ def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Questi
     if errors:
         return Digest(lines, errors[0].stream, _around(errors[0].headings[0] + 1))
     telling = [
-        (worth, each.log.stream.name, line.number)
+        (worth, each.name, line.number)
         for each in ranked
         for line, worth in zip(each.log.lines, each.worths, strict=True)
         if worth and (line.level or line.relevance)
     ]
     if not telling:
-        return Digest(lines, ranked[0].log.stream.name if ranked else "stdout")
+        return Digest(lines, ranked[0].name if ranked else "stdout")
     _, stream, number = max(telling)
     return Digest(lines, stream, _around(number))
 
 
 def _by_cause(
-    ranked: list[RankedLog], causes: list[Cause], found: Found, question: Question, room: Room
+    ranked: list[RankedLog], causes: list[Cause], found: FailureScan, question: Question, room: Room
 ) -> Digest:
     grouped = [*(failure for cause in causes for failure in cause.failures), *found.restated]
     # A runner's closing list has each test as it must be named to run it again, which is worth a few lines.
     listed = [item for item in found.restated if item.form.is_summary and not item.details]
     listed = listed if len(listed) <= _FEW_LISTED else []
     for each in ranked:
-        is_grouped = repeats_of(grouped, each.log.stream.name)
-        each.raise_to(each.floors.of_errors_beside(is_grouped))
+        is_grouped = culprits.repeats_of(grouped, each.name)
+        floors.raise_other_errors(each, is_grouped)
         each.drop(is_grouped)
-        each.raise_to(each.floors.of_lines(numbers_of(listed, each.log.stream.name), NOTABLE))
-        each.raise_to(each.floors.of_any_run())
+        each.raise_to(NOTABLE, culprits.numbers_of(listed, each.name))
+        floors.raise_for_any_run(each)
     # The other lines get room as far as the model believes that the reason is among them.
-    deserved = int(room.usual * (1 - share_of_reason(grouped, ranked)))
+    deserved = int(room.usual * (1 - culprits.share_of_reason(grouped, ranked)))
     least = _LEAST_BESIDE_CAUSES + size_of_lines(item.lines[item.headings[0]][:200] for item in listed)
     share = min(max(least, deserved), room.most // 2)
     others = ["--- other lines", *Selector(ranked, question.wanted, share).lines(share, _EXTRA_BYTE)]

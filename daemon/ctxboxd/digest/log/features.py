@@ -16,7 +16,7 @@ from ctxboxd.digest.log.lines import RARE, Line, Log
 from ctxboxd.digest.log.traits import TRAITS, essence, traits_of
 from ctxboxd.digest.severity import ERROR, TROUBLE
 
-Columns = dict[str, bytes]
+Features = dict[str, bytes]
 
 _LANDMARKS = (
     "severe rare_severe trouble location frame expectation failure failure_count success_count bad_exit good_exit "
@@ -78,7 +78,7 @@ def _measures(text: str) -> bytes:
     return bytes(measures) + traits_of(text)
 
 
-def _own(log: Log) -> Columns:
+def _own(log: Log) -> Features:
     lines = log.lines
     essences = [essence(line.text) for line in lines]
     rows = b"".join(map(cache(_measures), essences))
@@ -103,7 +103,7 @@ def _own(log: Log) -> Columns:
     }
 
 
-def _place(own: Columns) -> Columns:
+def _place(own: Features) -> Features:
     count = len(own["level"])
     columns = {"from_end": _scaled(range(count - 1, -1, -1))}
     for name in _LANDMARKS:
@@ -117,7 +117,7 @@ def _place(own: Columns) -> Columns:
     return columns
 
 
-def _surroundings(own: Columns) -> Columns:
+def _surroundings(own: Features) -> Features:
     columns = {}
     for name in _NEIGHBOURS:
         columns[f"previous_{name}"], columns[f"next_{name}"] = b"\0" + own[name][:-1], own[name][1:] + b"\0"
@@ -128,13 +128,12 @@ def _surroundings(own: Columns) -> Columns:
     )
     for name in _DENSITIES:
         for reach in (3, 12):
-            columns[f"{name}_in_{reach}_before"], columns[f"{name}_in_{reach}_after"] = _sums(
-                own[name], reach
-            )
+            before, after = _sums(own[name], reach)
+            columns[f"{name}_in_{reach}_before"], columns[f"{name}_in_{reach}_after"] = before, after
     return columns
 
 
-def _structure(own: Columns) -> Columns:
+def _structure(own: Features) -> Features:
     """A detail inherits from the less indented lines above it, and from its paragraph."""
     inherited, parents = bytearray(), list[tuple[int, int]]()
     for indent, level in zip(own["indent"], own["level"], strict=True):
@@ -152,7 +151,7 @@ def _structure(own: Columns) -> Columns:
     }
 
 
-def _echoes(lines: Sequence[Line], own: Columns) -> Columns:
+def _echoes(lines: Sequence[Line], own: Features) -> Features:
     """How many of a line's rare names come again in an error or at the end, as a failed test's do in a summary."""
     names = [frozenset(_NAME.findall(line.text[:300])) for line in lines]
     everywhere = Counter(name for held in names for name in held)
@@ -168,8 +167,8 @@ def _echoes(lines: Sequence[Line], own: Columns) -> Columns:
     return columns
 
 
-def features_of(log: Log) -> Columns:
-    """The log must have a line."""
+def features_of(log: Log) -> Features:
+    """Measures every line of the log, which must have at least one."""
     columns = _own(log)
     columns |= _place(columns)
     return columns | _surroundings(columns) | _structure(columns) | _echoes(log.lines, columns)

@@ -11,16 +11,10 @@ from ctxboxd.digest.severity import FATAL
 from ctxboxd.support.text import shorten
 
 _FOLD_FROM, _MOST_FOLDS, _MOST_COUNTS = 10, 3, 4
-# Up to this many blank lines cost less than saying that they were left out.
-_MOST_BLANKS = 2
-
-
-def only_blanks_between(log: Log, above: int, below: int) -> bool:
-    return 0 < below - above <= _MOST_BLANKS + 1 and log.blanks.issuperset(range(above + 1, below))
 
 
 def render(log: Log, shown: list[tuple[Line, str]], with_prefixes: bool) -> list[str]:
-    """`shown` has each line in order, with the text to show for it.
+    """Prints `shown`, which has each line in order with the text to show for it.
 
     Without `with_prefixes`, a line keeps its prefix only if it is fatal or was asked for, or where another
     job's lines begin.
@@ -29,7 +23,7 @@ def render(log: Log, shown: list[tuple[Line, str]], with_prefixes: bool) -> list
     lines, pending = list[str](), list[str]()
     previous, job = 0, None
     for line, text in shown:
-        if previous and only_blanks_between(log, previous, line.number):
+        if previous and log.only_blanks_between(previous, line.number):
             lines += [numbered(number, "") for number in range(previous + 1, line.number)]
         elif line.number > previous + 1:
             lines.append(_gap(log, previous + 1, line.number - 1, folds) + "".join(pending))
@@ -50,7 +44,7 @@ def _unshown_repeats(shown: list[Line]) -> dict[int, int]:
     kinds: dict[tuple[str, float], list[Line]] = {}
     for line in shown:
         if line.level and has_words(line.pattern):
-            kinds.setdefault((line.pattern, line.level), []).append(line)
+            kinds.setdefault(line.kind, []).append(line)
     left = Counter({alike[0].number: alike[0].repeats - len(alike) for alike in kinds.values()})
     return {number: count for number, count in left.most_common(_MOST_COUNTS) if count >= 3}
 

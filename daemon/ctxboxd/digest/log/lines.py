@@ -16,18 +16,24 @@ from ctxboxd.digest.severity import WARNING, assess, reports_a_pass
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import RELEVANT_SHARE, pattern_of, relevance
 
+# A line is rare if its kind occurs at most this often.
 RARE = 4
 _MOST_SCORED, _ENDING_LINES, _OPENING_LINES = 3000, 1000, 20
 _MOST_SEVERE, _MOST_RELEVANT, _MOST_INTERRUPTIONS = 60, 40, 12
 _LINES_BEFORE, _LINES_AFTER = 20, 35
+# Up to this many blank lines cost less than saying that they were left out.
+_MOST_BLANKS = 2
 
 
 class Line(Struct, gc=False):
+    """One line of a log, with what is known of it from the whole stream."""
+
     number: int
     # The timestamp or job name that every line has, and the text that follows it.
     prefix: str
     text: str
     pattern: str
+    # How bad it sounds, on the scale of severity.py.
     level: float
     # How many lines of the stream have this pattern and level.
     repeats: int = 1
@@ -35,8 +41,12 @@ class Line(Struct, gc=False):
     relevance: float = 0.0
 
     @property
+    def kind(self) -> tuple[str, float]:
+        return self.pattern, self.level
+
+    @property
     def urgency(self) -> float:
-        """An error that is printed a thousand times is the log's routine."""
+        """The level, lowered for repeats: an error that is printed a thousand times is the log's routine."""
         return self.level - min(0.13 * math.log2(self.repeats), 1.2)
 
 
@@ -44,7 +54,6 @@ class Log(NamedTuple):
     """One stream, as far as a digest needs it. No list here has blank lines."""
 
     stream: Stream
-    prefix: re.Pattern[str]
     # The lines to score: all of a short log; of a long one, its ends and what surrounds each notable line.
     lines: list[Line]
     blanks: frozenset[int]
@@ -57,12 +66,14 @@ class Log(NamedTuple):
     # The first and last of the lines that time didn't allow reading.
     unread: tuple[int, int] | None
 
+    def only_blanks_between(self, above: int, below: int, most: int = _MOST_BLANKS) -> bool:
+        return 0 < below - above <= most + 1 and self.blanks.issuperset(range(above + 1, below))
+
 
 def read_log(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) -> Log:
     wanted = pattern_of(terms)
-    sampled = sample(stream, terms, wanted, out_of_time)
-    prefix = find_prefix(sampled.opening)
-    describe = _Describer(sampled.samples, prefix)
+    sampled = sample(stream, terms, out_of_time)
+    describe = _Describer(sampled.samples, find_prefix(sampled.opening))
     kept = [item for item in sampled.samples if describe.split(item.text)[1].strip()]
     samples = [describe(item.number, item.text) for item in kept]
     scores = relevance([item.text for item in kept], wanted, [item.weight for item in kept])
@@ -82,12 +93,13 @@ def read_log(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) 
             texts = fetch(stream, ranges, wanted)
     # A huge line is sampled in pieces, and the piece that was found must be the one that is shown.
     found = {line.number: line for line in reversed([*relevant, *interruptions])}
-    lines = [_with_piece(describe(at, texts[at]), found.get(at)) for at in sorted(texts)]
+    lines = [describe(at, texts[at]) for at in sorted(texts)]
+    for line in lines:
+        if (piece := found.get(line.number)) and piece.text != line.text:
+            line.text, line.level = f"{line.text[:80]}…{piece.text}…{line.text[-80:]}", piece.level
     blanks = frozenset(line.number for line in lines if not line.text.strip())
     lines = [line for line in lines if line.number not in blanks]
-    return Log(
-        stream, prefix, lines, blanks, samples, sampled.exhaustive, relevant, interruptions, sampled.unread
-    )
+    return Log(stream, lines, blanks, samples, sampled.exhaustive, relevant, interruptions, sampled.unread)
 
 
 class _Describer:
@@ -112,21 +124,14 @@ class _Describer:
         return Line(number, prefix, text, *kind, self._repeats[kind] or 1)
 
 
-def _with_piece(line: Line, piece: Line | None) -> Line:
-    if piece and piece.text != line.text:
-        line.text, line.level = f"{line.text[:80]}…{piece.text}…{line.text[-80:]}", piece.level
-    return line
-
-
 def varied(lines: list[Line], most_alike: int) -> list[Line]:
-    """The first line of each pattern, then up to `most_alike` of each in all. No text comes twice."""
+    """The first line of each kind, then up to `most_alike` of each in all. No text comes twice."""
     seen: Counter[tuple[str, float]] = Counter()
     firsts, others, texts = list[Line](), list[Line](), set[str]()
     for line in lines:
-        kind = (line.pattern, line.level)
-        if line.text not in texts and seen[kind] < most_alike:
-            (others if seen[kind] else firsts).append(line)
-            seen[kind] += 1
+        if line.text not in texts and seen[line.kind] < most_alike:
+            (others if seen[line.kind] else firsts).append(line)
+            seen[line.kind] += 1
             texts.add(line.text)
     return firsts + others
 

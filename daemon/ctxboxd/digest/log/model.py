@@ -8,11 +8,11 @@ from sys import byteorder
 
 import msgspec
 
-from ctxboxd.digest.log.features import Columns
+from ctxboxd.digest.log.features import Features
 
 
 class Split(msgspec.Struct, array_like=True):
-    """A leaf is a whole number: what it adds to a line's score."""
+    """A branch of a decision tree. A leaf is a whole number, which it adds to a line's score."""
 
     # An index into the weights' `features`.
     feature: int
@@ -22,6 +22,8 @@ class Split(msgspec.Struct, array_like=True):
 
 
 class Weights(msgspec.Struct):
+    """The fitted model, as weights.json holds it."""
+
     features: list[str]
     # The scores of two lines differ by this much if one is e times as likely to be the reason.
     unit: int
@@ -37,7 +39,7 @@ def shipped_weights() -> Weights:
     return msgspec.json.decode(_SHIPPED, type=Weights)
 
 
-def scores(columns: Columns, weights: Weights) -> list[float]:
+def scores(columns: Features, weights: Weights) -> list[float]:
     """For each line, the logarithm of how likely it is to say why a run failed, up to a constant.
 
     Walking each tree for each line would take Python most of a second. So a set of lines is one large
@@ -68,7 +70,7 @@ def scores(columns: Columns, weights: Weights) -> list[float]:
 
 
 def shares(logarithms: list[float]) -> list[float]:
-    """Scores as each line's share of the reason. They add up to 1."""
+    """Turns scores into each line's share of the reason. The shares add up to 1."""
     highest = max(logarithms, default=0)
     odds = [math.exp(score - highest) for score in logarithms]
     whole = sum(odds)

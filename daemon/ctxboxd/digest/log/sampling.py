@@ -11,11 +11,12 @@ from msgspec import Struct
 from ctxboxd.digest.excerpts import LONG_LINE, excerpt
 from ctxboxd.digest.severity import STRONG_CLUES
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
+from ctxboxd.digest.terms import pattern_of
 from ctxboxd.support.text import clean, head, tail
 
 # Up to here every line is ranked. Past it, lines that differ only in their numbers count as one.
 _EXHAUSTIVE_BYTES, _EXHAUSTIVE_LINES = BLOCK_BYTES - 1, 20_000
-_MOST_SHAPES, _MOST_SEVERE, _MOST_PER_TERM = 10_000, 6000, 400
+_MOST_SKELETONS, _MOST_SEVERE, _MOST_PER_TERM = 10_000, 6000, 400
 _OPENING_BYTES = 1 << 18
 _NUMBERS = b"0123456789abcdef"
 _ALPHANUMERIC = bytes(byte for byte in range(256) if byte > 127 or chr(byte).isalnum()) + b"_-+/="
@@ -24,6 +25,8 @@ _FIRST_CLUES = STRONG_CLUES[:2]
 
 
 class Sample(Struct, gc=False):
+    """A line that stands for itself, or for all the lines like it."""
+
     number: int
     text: str
     # How many lines this one stands for.
@@ -31,6 +34,8 @@ class Sample(Struct, gc=False):
 
 
 class Sampled(NamedTuple):
+    """What one pass over a stream kept of it."""
+
     samples: list[Sample]
     exhaustive: bool
     # Consecutive lines from the start, to learn the log's habits from.
@@ -39,13 +44,8 @@ class Sampled(NamedTuple):
     unread: tuple[int, int] | None = None
 
 
-def _text(raw: bytes, wanted: re.Pattern[str]) -> str:
-    return excerpt(clean(raw), wanted)
-
-
-def sample(
-    stream: Stream, terms: list[str], wanted: re.Pattern[str], out_of_time: Callable[[], bool]
-) -> Sampled:
+def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) -> Sampled:
+    wanted = pattern_of(terms)
     if stream.size - stream.lost_bytes <= _EXHAUSTIVE_BYTES and stream.lines <= _EXHAUSTIVE_LINES:
         lines = (line for block in stream.blocks() for line in block.numbered())
         samples = [Sample(number, excerpt(text, wanted)) for number, text in lines]
@@ -73,13 +73,16 @@ def lines_holding(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tup
 
 
 class _Reducer:
-    """Works on whole blocks with bytes methods; Python sees only the lines that are new."""
+    """Keeps one line for each skeleton, which is a line without its numbers or without its words.
+
+    It works on whole blocks with bytes methods, so Python sees only the lines that are new.
+    """
 
     def __init__(self, terms: list[str], wanted: re.Pattern[str]) -> None:
         self._wanted = wanted
         self._room = dict.fromkeys((term.encode() for term in terms), _MOST_PER_TERM)
-        self._shapes: dict[int, Sample] = {}
-        self._outlines: dict[int, Sample] = {}
+        self._numberless: dict[int, Sample] = {}
+        self._wordless: dict[int, Sample] = {}
         self._found: dict[tuple[int, str], Sample] = {}
         self._severe: Counter[bytes] = Counter()
 
@@ -87,33 +90,32 @@ class _Reducer:
         marked = block.data
         for status in _SERVER_ERRORS:
             marked = marked.replace(status, status.replace(b"5", b"?"))
-        if len(self._shapes) < _MOST_SHAPES:
-            self._count(block, marked.translate(None, _NUMBERS), self._shapes)
-        if len(self._shapes) >= _MOST_SHAPES:
+        if len(self._numberless) < _MOST_SKELETONS:
+            self._count(block, marked.translate(None, _NUMBERS), self._numberless)
+        if len(self._numberless) >= _MOST_SKELETONS:
             # Too varied to tell lines apart by their words: go by punctuation, and by severe words.
-            self._count(block, marked.translate(None, _ALPHANUMERIC), self._outlines)
+            self._count(block, marked.translate(None, _ALPHANUMERIC), self._wordless)
             self._search_severe(block)
         if self._room:
             self._search_terms(block)
 
-    def _count(self, block: Block, shaped: bytes, known: dict[int, Sample]) -> None:
-        shapes, lines, index = shaped.split(b"\n"), None, 0
-        for shape, count in Counter(shapes).items():
-            if seen := known.get(hash(shape)):
+    def _count(self, block: Block, stripped: bytes, known: dict[int, Sample]) -> None:
+        skeletons, lines, index = stripped.split(b"\n"), None, 0
+        for skeleton, count in Counter(skeletons).items():
+            if seen := known.get(hash(skeleton)):
                 seen.weight += count
-            elif len(known) < _MOST_SHAPES:
+            elif len(known) < _MOST_SKELETONS:
                 lines = lines or block.data.split(b"\n")
-                index = shapes.index(shape, index)
-                known[hash(shape)] = Sample(
-                    block.first_line + index, _text(lines[index], self._wanted), count
-                )
+                index = skeletons.index(skeleton, index)
+                text = excerpt(clean(lines[index]), self._wanted)
+                known[hash(skeleton)] = Sample(block.first_line + index, text, count)
 
     def _keep(self, block: Block, spans: list[tuple[int, int]]) -> None:
         number, counted = block.first_line, 0
         for start, end in sorted(set(spans)):
             number += block.data.count(b"\n", counted, start)
             counted = start
-            text = _text(block.data[start:end], self._wanted)
+            text = excerpt(clean(block.data[start:end]), self._wanted)
             self._found[number, text] = Sample(number, text)
 
     def _search_severe(self, block: Block) -> None:
@@ -141,21 +143,17 @@ class _Reducer:
         if len(self._room) > 1 and not rare:
             # Each term is common by itself, so only lines that have them all are news.
             first, *others = self._room
+            holding = lines_holding(lowered, first)
             together = (
-                span
-                for span in lines_holding(lowered, first)
-                if all(t in lowered[span[0] : span[1]] for t in others)
+                (start, end) for start, end in holding if all(t in lowered[start:end] for t in others)
             )
             spans += islice(together, 5)
         self._keep(block, spans)
 
     def samples(self) -> list[Sample]:
-        shaped = {
-            (item.number, item.text): item
-            for known in (self._outlines, self._shapes)
-            for item in known.values()
-        }
-        return sorted((self._found | shaped).values(), key=lambda item: item.number)
+        counted = [*self._wordless.values(), *self._numberless.values()]
+        by_place = {(item.number, item.text): item for item in counted}
+        return sorted((self._found | by_place).values(), key=lambda item: item.number)
 
 
 def fetch(stream: Stream, ranges: list[tuple[int, int]], wanted: re.Pattern[str]) -> dict[int, str]:
@@ -169,9 +167,8 @@ def fetch(stream: Stream, ranges: list[tuple[int, int]], wanted: re.Pattern[str]
         raw = block.data.split(b"\n") if overlaps else []
         for number in {number for low, high in overlaps for number in range(low, high + 1)}:
             if number not in lines:
-                lines[number] = _text(raw[number - first], wanted)
+                lines[number] = excerpt(clean(raw[number - first]), wanted)
             else:  # A later piece of a huge line.
-                lines[number] = (
-                    f"{head(lines[number], LONG_LINE // 2)}…{tail(clean(raw[0][-LONG_LINE:]), LONG_LINE // 2)}"
-                )
+                ending = tail(clean(raw[0][-LONG_LINE:]), LONG_LINE // 2)
+                lines[number] = f"{head(lines[number], LONG_LINE // 2)}…{ending}"
     return lines

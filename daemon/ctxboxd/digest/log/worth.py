@@ -1,9 +1,13 @@
-"""What each line of a log is worth to the reader. All that says why a run failed is worth 1 together."""
+"""Gives each line of a log its worth. The lines that say why a run failed are worth 1 in total."""
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import compress, islice
 
-from ctxboxd.digest.log.lines import RARE, Log
+from ctxboxd.digest.log import model
+from ctxboxd.digest.log.features import Features, features_of
+from ctxboxd.digest.log.lines import RARE, Line, Log
 from ctxboxd.digest.severity import reports_a_pass
 
 _SHARED_WITH_NEIGHBOURS = 0.5
@@ -13,12 +17,48 @@ _NEGLIGIBLE, _FLOOD = 1e-5, 500
 _BARE_RULE = re.compile(r"[\W\d_]{20,}")
 
 
+class RankedLog:
+    """A log with a worth for each of its lines."""
+
+    def __init__(self, log: Log, features: Features, shares: list[float]) -> None:
+        self.log = log
+        self.name = log.stream.name
+        self.features = features
+        self.index_of = {line.number: index for index, line in enumerate(log.lines)}
+        # Each line's share of the reason for a failure, and what it is worth in this reply.
+        self.shares = shares
+        self.worths = _spread(log, shares)
+        # By line number, the heading of each line that is part of a failure.
+        self.failure_headings: dict[int, int] = {}
+
+    def having(self, trait: str) -> list[Line]:
+        return list(compress(self.log.lines, self.features[trait]))
+
+    def raise_to(self, floor: float, numbers: Iterable[int]) -> None:
+        """Makes the lines with these numbers worth at least `floor`."""
+        for number in numbers:
+            if (index := self.index_of.get(number)) is not None:
+                self.worths[index] = max(self.worths[index], floor)
+
+    def drop(self, is_unwanted: Callable[[Line], bool]) -> None:
+        pairs = zip(self.log.lines, self.worths, strict=True)
+        self.worths = [0.0 if is_unwanted(line) else worth for line, worth in pairs]
+
+
+def rank(logs: list[Log]) -> list[RankedLog]:
+    """Scores a run's logs together, since the reason for its failure may be in either."""
+    described = [(log, features_of(log)) for log in logs if log.lines]
+    scores = [score for _, features in described for score in model.scores(features, model.shipped_weights())]
+    shares = iter(model.shares(scores))
+    return [RankedLog(log, features, list(islice(shares, len(log.lines)))) for log, features in described]
+
+
 def is_bare_rule(text: str) -> bool:
     return bool(_BARE_RULE.fullmatch(text))
 
 
-def spread(log: Log, shares: list[float]) -> list[float]:
-    """The model's shares, evened out so that blocks come whole, and lowered for lines that add little."""
+def _spread(log: Log, shares: list[float]) -> list[float]:
+    """Evens out the model's shares so that neighbours are shown together, and lowers lines that add little."""
     padded = [0.0, 0.0, *shares, 0.0, 0.0]
     around = zip(padded, padded[1:], padded[3:], padded[4:], strict=False)
     worths = [

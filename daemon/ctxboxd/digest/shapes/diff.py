@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from typing import NamedTuple, Self
+from typing import Self
 
 from ctxboxd.digest.excerpts import fitted
 from ctxboxd.digest.question import Digest, Question, Room
-from ctxboxd.digest.quoting import first_that_fit, gap, numbered, quoted, size_of_lines
-from ctxboxd.digest.shapes.folders import Entry, by_folder
-from ctxboxd.digest.shapes.patches import Commit, File, Hunk, Patches
+from ctxboxd.digest.quoting import first_that_fit, gap, gap_if_any, numbered, quoted, size_of_lines
+from ctxboxd.digest.shapes.folders import NotedPath, by_folder
+from ctxboxd.digest.shapes.patches import Commit, FileDiff, Hunk, Patches
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, shorten
@@ -18,25 +18,17 @@ _GENERATED = re.compile(r"(?:\.lock|-lock\.\w+|\.min\.\w+|\.map|\.snap|\.sum)$")
 _WIDEST, _MOST_COMPARED, _GAP_BYTES = 300, 2000, 18
 
 
-class _Rank(NamedTuple):
-    """Of a hunk. The lowest comes first."""
-
-    is_minor: bool
-    earlier_in_file: int
-    earlier_in_commit: int
-    screens: int
-    position: int
-
-
-def _counts(files: list[File]) -> str:
+def _counts(files: list[FileDiff]) -> str:
     return f"+{sum(file.added for file in files):,} -{sum(file.removed for file in files):,}"
 
 
 class Diff(Shape):
+    """A unified diff, or a series of commits with or without their diffs."""
+
     is_read_verbatim = True
 
-    def __init__(self, lines: list[str], patches: Patches) -> None:
-        self._lines = lines
+    def __init__(self, patches: Patches) -> None:
+        self._lines = patches.lines
         self._patches = patches
         self.strays = patches.strays
 
@@ -50,7 +42,7 @@ class Diff(Shape):
         patches = Patches(lines)
         has_bodies = any(commit.origin for commit in patches.commits)
         if (patches.hunks or len(patches.files) > 1 or has_bodies) and len(patches.strays) * 3 < len(lines):
-            return cls(lines, patches)
+            return cls(patches)
         return None
 
     def digest(self, question: Question, room: Room) -> Digest:
@@ -67,11 +59,10 @@ class Diff(Shape):
         lines = [title, *index]
         if shown:
             lines += [f"--- {len(whole):,} of {counted(len(order), 'hunk')} whole", *quoted(shown)]
-            lines += [gap(rest)] if (rest := len(self._lines) - max(shown)) else []
+            lines += gap_if_any(len(self._lines) - max(shown))
         unshown = next((hunk for hunk in patches.hunks if hunk.span.start not in whole), None)
-        return Digest(
-            first_that_fit(lines, room.most), read_on=f"{unshown.file.start + 1}-" if unshown else ""
-        )
+        read_on = f"{unshown.file.start + 1}-" if unshown else ""
+        return Digest(first_that_fit(lines, room.most), read_on=read_on)
 
     def _files(self, room: int) -> list[str]:
         """A line for each file, which says where it begins, or else the files by folder."""
@@ -83,11 +74,11 @@ class Diff(Shape):
         ]
         if size_of_lines(roomy) <= room // 2:
             return about + roomy
-        entries = [Entry(file.path, note) for file, note in zip(files, notes, strict=True)]
+        entries = [NotedPath(file.path, note) for file, note in zip(files, notes, strict=True)]
         return about + by_folder(entries, room - size_of_lines(about))
 
     @staticmethod
-    def _commit_line(commit: Commit, files: list[File], width: int) -> str:
+    def _commit_line(commit: Commit, files: list[FileDiff], width: int) -> str:
         parts = [f"{commit.id} {shorten(commit.subject, width)}"]
         parts += [shorten(commit.origin, 60)] if commit.origin and width > 80 else []
         if files:
@@ -98,7 +89,7 @@ class Diff(Shape):
         return " · ".join([*parts, f"line {commit.start + 1}"])
 
     def _commits(self, question: Question, room: int) -> list[str]:
-        commits, files = self._patches.commits, dict[int, list[File]]()
+        commits, files = self._patches.commits, dict[int, list[FileDiff]]()
         for file in self._patches.files:
             files.setdefault(file.commit.start if file.commit else -1, []).append(file)
         for width, share in ((120, 2 if files else 1), (72, 1), (44, 1)):
@@ -112,19 +103,20 @@ class Diff(Shape):
         order = list(dict.fromkeys([*most_relevant(texts, question.wanted), *range(len(commits))]))
         lines = [self._commit_line(commits[at], files.get(commits[at].start, []), 72) for at in order[:room]]
         lines = first_that_fit(lines, room - 30)
-        return [*lines, f"  … {counted(len(commits) - len(lines), 'more commit')}"]
+        return [*lines, gap(len(commits) - len(lines), "more commit")]
 
     def _changed(self, hunk: Hunk) -> list[str]:
         return [line for line in self._lines[hunk.span.start : hunk.span.stop] if line.startswith(("+", "-"))]
 
     def _hunks_by_worth(self, wanted: re.Pattern[str]) -> tuple[list[Hunk], bool]:
-        """First those that the intent asks for, and whether there are any.
+        """Returns the hunks in the order to show them, and whether the intent asks for any.
 
-        Then one from each commit and file in turn. A hunk that repeats another's edit comes last.
+        Those that it asks for come first, then one from each file and commit in turn, shorter ones first.
+        Hunks of generated files, and those that repeat another's edit, come last.
         """
         hunks = self._patches.hunks
         texts = ["\n".join([hunk.file.path, *self._changed(hunk)]) for hunk in hunks] if wanted.groups else []
-        asked, seen, ranks = most_relevant(texts, wanted), Counter[object](), []
+        asked, seen, ranks = most_relevant(texts, wanted), Counter[object](), {}
         for index, hunk in enumerate(hunks[:_MOST_COMPARED]):
             words: dict[str, set[str]] = {"+": set(), "-": set()}
             for line in self._changed(hunk)[:200]:
@@ -133,9 +125,9 @@ class Diff(Shape):
             commit = hunk.file.commit and hunk.file.commit.id
             is_minor = seen[edit] > 0 or bool(_GENERATED.search(hunk.file.path))
             in_commit = seen[commit] if commit else 0
-            ranks.append(_Rank(is_minor, seen[hunk.file.start], in_commit, len(hunk.span) // 25, index))
+            ranks[index] = is_minor, seen[hunk.file.start], in_commit, len(hunk.span) // 25
             seen.update([edit, hunk.file.start, commit])
-        order = [*asked, *(rank.position for rank in sorted(ranks)), *range(_MOST_COMPARED, len(hunks))]
+        order = [*asked, *sorted(ranks, key=ranks.__getitem__), *range(_MOST_COMPARED, len(hunks))]
         return [hunks[index] for index in dict.fromkeys(order)], bool(asked)
 
     def _choose(
@@ -160,9 +152,8 @@ class Diff(Shape):
                 shown, room = shown | new, room - size
                 whole.add(hunk.span.start)
             elif not position and (found := [at for at in hunk.span if wanted.search(self._lines[at])]):
-                new = unshown(
-                    hunk, range(max(found[0] - 4, hunk.span.start), min(found[0] + 8, hunk.span.stop))
-                )
+                around = range(max(found[0] - 4, hunk.span.start), min(found[0] + 8, hunk.span.stop))
+                new = unshown(hunk, around)
                 if (size := size_of_lines(quoted(new)) + 2 * _GAP_BYTES) <= room:
                     shown, room = shown | new, room - size
         # With room to spare, a file's header is whole too, so that no gap breaks its patch.
@@ -171,9 +162,8 @@ class Diff(Shape):
             if (size := size_of_lines(quoted(header))) <= room:
                 shown, room = shown | header, room - size
         # A hunk too long for any reply, such as a new file, still shows how it begins.
-        if room > 1500 and (
-            hunk_left := next((hunk for hunk in order if hunk.span.start + 1 not in shown), None)
-        ):
+        hunk_left = next((hunk for hunk in order if hunk.span.start + 1 not in shown), None)
+        if hunk_left and room > 1500:
             start = unshown(hunk_left, hunk_left.span[:room])
             fitting = first_that_fit((numbered(*item) for item in start.items()), room - 5 * _GAP_BYTES)
             shown |= dict(list(start.items())[: len(fitting)])

@@ -65,6 +65,8 @@ def _is_document(lines: list[str]) -> bool:
 
 
 class Document(Shape):
+    """Text that a person wrote, such as source code or prose."""
+
     is_read_verbatim = True
     is_a_guess = True
 
@@ -99,10 +101,7 @@ class Document(Shape):
         """What the intent asks for, each under the headings that it belongs to."""
         shown: dict[int, str] = {}
         for found in most_relevant(self._lines, question.wanted)[:_PASSAGES]:
-            indexes, depth = (
-                [*self._around(found)],
-                999,
-            )
+            indexes, depth = [*self._around(found)], 999
             for at in reversed([at for at in headings if at <= found]):
                 if headings[at] < depth:
                     indexes, depth = [at, *indexes], headings[at]
@@ -111,7 +110,7 @@ class Document(Shape):
         return ["--- for the intent", *quoted(shown)] if shown else []
 
     def _outline(self, headings: dict[int, int], start: int, room: int) -> list[str]:
-        """The deepest headings go first when room is short, so each that stays is under its own parent."""
+        """The headings from `start` on. The deepest are dropped first, so each that stays has its parent."""
         total = len(self._lines)
         if start >= total:
             return []

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Hashable
 from decimal import Decimal
 
-from ctxboxd.digest.quoting import first_that_fit, listed
-from ctxboxd.support.text import counted, shorten
+from ctxboxd.digest.quoting import first_that_fit, gap_if_any, listed
+from ctxboxd.support.text import shorten
 
 # A field's value in each row that has it, by the row's index.
 Column = dict[int, Hashable]
@@ -18,7 +18,7 @@ _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def numbers_in(column: Column) -> dict[int, int | Decimal]:
-    """Empty unless nearly all of the values are numbers."""
+    """The column's numbers by row, or none unless nearly all of its values are numbers."""
     numbers = {
         row: value for row, value in column.items() if type(value) is int or isinstance(value, Decimal)
     }
@@ -30,7 +30,7 @@ def shown(value: Hashable) -> str:
 
 
 def main_fields(columns: Columns, total: int) -> Columns:
-    """Where many fields are in few rows, their names are data, as in a map of versions, and they are left out."""
+    """Leaves out rare fields if there are many, since their names are then data, as in a map of versions."""
     dense = [name for name, column in columns.items() if len(column) >= _SPARSE_SHARE * total]
     names = list(columns) if len(columns) - len(dense) <= _FEW_SPARSE_FIELDS else dense
     return {name: columns[name] for name in names[:_MOST_FIELDS]}
@@ -45,10 +45,8 @@ def _values(column: Column) -> str:
     if len(counts) <= FEW_VALUES and has_repeats:
         return listed(common, 300)
     if by_row := numbers_in(column):
-        numbers, others = (
-            sorted(by_row.values()),
-            Counter(column[row] for row in column.keys() - by_row.keys()),
-        )
+        numbers = sorted(by_row.values())
+        others = Counter(column[row] for row in column.keys() - by_row.keys())
         span = f"{shown(numbers[0])} to {shown(numbers[-1])}, median {shown(numbers[len(numbers) // 2])}"
         return ", ".join([span, *(f"{shown(value)} ×{count:,}" for value, count in others.most_common(3))])
     if all(isinstance(value, str) and _DATE.match(value) for value in counts):
@@ -65,4 +63,4 @@ def profile(columns: Columns, total: int, room: int) -> list[str]:
         for name, column in main_fields(columns, total).items()
     )
     lines = first_that_fit(described, room - 25)
-    return lines + ([f"  … {counted(rest, 'more field')}"] if (rest := len(columns) - len(lines)) else [])
+    return lines + gap_if_any(len(columns) - len(lines), "more field")

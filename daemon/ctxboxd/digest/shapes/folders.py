@@ -1,4 +1,4 @@
-"""Many paths in few bytes, folder by folder."""
+"""Lists many paths in few bytes, folder by folder."""
 
 import heapq
 from typing import NamedTuple
@@ -7,39 +7,40 @@ from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
 from ctxboxd.support.text import counted, shared_folder, size_of
 
 
-class Entry(NamedTuple):
+class NotedPath(NamedTuple):
+    """A path, and what to say after its name, such as a count."""
+
     path: str
-    # What to say after its name, such as a count.
     note: str = ""
 
 
-Groups = dict[str, list[Entry]]
+_ByFolder = dict[str, list[NotedPath]]
 
 
-def _line(folder: str, entries: list[Entry], room: int) -> str:
+def _line(folder: str, entries: list[NotedPath], room: int) -> str:
     names = [f"{entry.path[len(folder) :]} {entry.note}".rstrip() for entry in entries[: max(room, 0)]]
     title = f"{folder or './'} ({len(entries):,})"
     some = listed([*names, *[""] * (len(entries) - len(names))], room - 2)
     return f"{title}: {some}" if some else title
 
 
-def _split(folder: str, entries: list[Entry]) -> Groups:
+def _split(folder: str, entries: list[NotedPath]) -> _ByFolder:
     """What is below each subfolder, and the rest. A subfolder with an entry or two isn't worth a line."""
-    below: Groups = {}
+    below: _ByFolder = {}
     for entry in entries:
         end = entry.path.find("/", len(folder), len(entry.path) - 1) + 1
         below.setdefault(entry.path[:end] if end else folder, []).append(entry)
-    parts: Groups = {}
+    parts: _ByFolder = {}
     for name, inside in below.items():
         parts.setdefault(name if len(inside) > 2 else folder, []).extend(inside)
     return parts
 
 
-def _titles_size(groups: Groups) -> int:
+def _titles_size(groups: _ByFolder) -> int:
     return sum(size_of(folder) + len(f"{len(entries):,}") + 6 for folder, entries in groups.items())
 
 
-def _opened(entries: list[Entry], room: int) -> Groups:
+def _opened(entries: list[NotedPath], room: int) -> _ByFolder:
     """Opens the fullest folders first, while the titles of all still fit."""
     groups, waiting = {"": entries}, [(0, "")]
     spent = _titles_size(groups)
@@ -56,9 +57,9 @@ def _opened(entries: list[Entry], room: int) -> Groups:
     return groups
 
 
-def by_folder(entries: list[Entry], room: int) -> list[str]:
-    """Every name if they fit. Else each folder with its count, and some names from each."""
-    direct: Groups = {}
+def by_folder(entries: list[NotedPath], room: int) -> list[str]:
+    """Lists every name if they fit, and otherwise each folder with its count and some of its names."""
+    direct: _ByFolder = {}
     for entry in entries:
         direct.setdefault(entry.path[: entry.path.rfind("/", 0, -1) + 1], []).append(entry)
     if _titles_size(direct) + 3 * len(entries) <= room:

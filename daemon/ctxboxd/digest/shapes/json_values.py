@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 
 from ctxboxd.support.text import printable, shorten, size_of
 
-Path = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 _SAMPLE_ITEMS, _MOST_KEYS, _DEEPEST = 2000, 24, 6
 
 
 class _Cut(NamedTuple):
+    """How much of a value is kept: characters of a string, items of an array, and levels of nesting."""
+
     characters: int
     items: int
     depth: int
 
 
-# From generous to tight. An object keeps more of its keys than an array keeps items.
+# These go from generous to tight. An object keeps more of its keys than an array keeps items.
 _CUTS = (
     _Cut(2000, 100, 12),
     _Cut(400, 30, 6),
@@ -51,9 +53,8 @@ def _pieces(value: Any, cut: _Cut, depth: int = 0) -> Iterator[str]:
         is_object = isinstance(value, dict)
         most = cut.items * (_KEYS_PER_ITEM if is_object else 1)
         for index, item in zip(range(most), value, strict=False):
-            yield ("," if index else "{" if is_object else "[") + (
-                f"{_scalar(item, 100)}:" if is_object else ""
-            )
+            yield "," if index else "{" if is_object else "["
+            yield f"{_scalar(item, 100)}:" if is_object else ""
             yield from _pieces(value[item] if is_object else item, cut, depth + 1)
         yield (f",…{len(value) - most:,} more" if len(value) > most else "") + ("}" if is_object else "]")
 
@@ -72,9 +73,9 @@ def brief(value: Any, size: int) -> str:
     for cut in _CUTS:
         if (text := _within(_pieces(value, cut), size)) is not None:
             return text
-    return (
-        _short_fields(value, size) if isinstance(value, dict) else shorten("".join(_pieces(value, cut)), size)
-    )
+    if isinstance(value, dict):
+        return _short_fields(value, size)
+    return shorten("".join(_pieces(value, cut)), size)
 
 
 def brief_record(record: Any, size: int) -> str:
@@ -94,13 +95,8 @@ def _short_fields(record: dict[str, Any], size: int) -> str:
     def rank(at: int) -> tuple[bool, ...]:
         path, leaf = found[at]
         is_in_array = any(isinstance(step, int) for step in path)
-        return (
-            is_in_array,
-            not _NAMING.fullmatch(str(path[-1])),
-            leaf in (None, ""),
-            len(texts[at]) > 50,
-            len(path) > 1,
-        )
+        is_naming = _NAMING.fullmatch(str(path[-1]))
+        return is_in_array, not is_naming, leaf in (None, ""), len(texts[at]) > 50, len(path) > 1
 
     room, kept = size - 5, []
     for at in sorted(range(len(texts)), key=rank):
@@ -110,7 +106,7 @@ def _short_fields(record: dict[str, Any], size: int) -> str:
     return shorten(f"{{{','.join([*(texts[at] for at in sorted(kept)), '…'])}}}", size)
 
 
-def leaves(value: Any, depth: int, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any, depth: int, path: JsonPath = ()) -> Iterator[tuple[JsonPath, Any]]:
     """Each scalar with its path, and each container that is empty or deeper than `depth`."""
     if isinstance(value, dict | list) and value and depth:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -133,7 +129,7 @@ def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> Itera
             yield from flattened(value, f"{prefix}{key}.", depth - 1)
 
 
-def name_of(path: Path) -> str:
+def name_of(path: JsonPath) -> str:
     steps = (
         f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{_scalar(step, 120)}]"
         for step in path

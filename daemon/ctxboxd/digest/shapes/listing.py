@@ -6,7 +6,7 @@ from typing import Self
 
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
-from ctxboxd.digest.shapes.folders import Entry, by_folder
+from ctxboxd.digest.shapes.folders import NotedPath, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import shorten
@@ -37,26 +37,26 @@ def _size(note: str) -> float:
     return float(match[1]) * 1024 ** " KMGT".index(match[2] or " ") if match else 0
 
 
-def _entry(path: str, note: str) -> Entry:
+def _entry(path: str, note: str) -> NotedPath:
     name, arrow, target = path.partition(" -> ")
-    return Entry(name, f"-> {target}" if arrow else note)
+    return NotedPath(name, f"-> {target}" if arrow else note)
 
 
-def _read_rows(lines: list[str]) -> dict[int, Entry]:
+def _read_rows(lines: list[str]) -> dict[int, NotedPath]:
     # Any row also passes for a bare path, so the first form that fits about as many lines as the best wins.
     fitting = [sum(bool(row.match(line)) for line in lines[:200]) for row in _ROWS]
     row = next(row for row, count in zip(_ROWS, fitting, strict=True) if count >= 0.9 * max(fitting))
     entries, folder = {}, ""
     for at, line in enumerate(lines):
         if (heading := _FOLDER.match(line)) and not (at and lines[at - 1]):
-            folder, entries[at] = heading[1].rstrip("/") + "/", Entry("")
+            folder, entries[at] = heading[1].rstrip("/") + "/", NotedPath("")
         elif match := row.match(line):
             name = match["name"] + "/" * (row is _ROWS[0] and line[0] == "d")
             entries[at] = _entry("" if name in ("./", "../") else folder + name, match["note"].strip())
     return entries
 
 
-def _read_tree(lines: list[str]) -> dict[int, Entry]:
+def _read_tree(lines: list[str]) -> dict[int, NotedPath]:
     entries, above = {}, [""]
     for at, (line, following) in enumerate(zip(lines, [*lines[1:], ""], strict=True)):
         if match := _BRANCH.match(line):
@@ -65,13 +65,14 @@ def _read_tree(lines: list[str]) -> dict[int, Entry]:
             above[len(match[1]) // 4 + 1 :] = [name.partition(" -> ")[0].rpartition("/")[2]]
             entries[at] = _entry("/".join([*above[:-1], name if " -> " in name else above[-1]]), note)
         elif _BRANCH.match(following):
-            above, entries[at] = [re.sub(r"^\[.*?\]  ", "", line).rstrip("/")], Entry("")
+            above, entries[at] = [re.sub(r"^\[.*?\]  ", "", line).rstrip("/")], NotedPath("")
     return entries
 
 
 class Listing(Shape):
-    def __init__(self, lines: list[str], entries: dict[int, Entry], strays: list[int]) -> None:
-        self._lines = lines
+    """Paths, as ls, find, du, tree or git status prints them."""
+
+    def __init__(self, entries: list[NotedPath], strays: list[int]) -> None:
         self._entries = entries
         self.strays = strays
 
@@ -84,24 +85,22 @@ class Listing(Shape):
         strays = [at for at, line in enumerate(lines) if at not in rows and not _FILLER.match(line)]
         entries = {at: entry for at, entry in rows.items() if entry.path and not _FILLER.match(lines[at])}
         paths = [entry.path for entry in entries.values()]
-        is_long = any(_ROWS[0].match(line) for line in lines[:5])
         if len(strays) * 5 >= len(paths) or len(set(paths)) < 0.9 * len(paths):
             return None
-        if not is_long and sum(bool(_LOOKS_LIKE_A_PATH.search(path)) for path in paths) < 0.6 * len(paths):
+        # Rows of `ls -l` are a listing whatever their names look like.
+        if any(_ROWS[0].match(line) for line in lines[:5]):
+            return cls(list(entries.values()), strays)
+        if sum(bool(_LOOKS_LIKE_A_PATH.search(path)) for path in paths) < 0.6 * len(paths):
             return None
         # Words before a path are a log's, and a sentence among paths is a message.
-        worded = [at for at, entry in entries.items() if not is_long and " " in entry.path.partition("/")[0]]
-        if len(worded) * 3 > len(paths) or (
-            not is_long and sum(" " in path for path in paths) > 0.7 * len(paths)
-        ):
+        worded = [at for at, entry in entries.items() if " " in entry.path.partition("/")[0]]
+        if len(worded) * 3 > len(paths) or sum(" " in path for path in paths) > 0.7 * len(paths):
             return None
         sentences = {at for at in worded if not _LOOKS_LIKE_A_PATH.search(entries[at].path)}
-        return cls(
-            lines, {at: entries[at] for at in entries if at not in sentences}, sorted({*strays, *sentences})
-        )
+        return cls([entries[at] for at in entries if at not in sentences], sorted({*strays, *sentences}))
 
     def digest(self, question: Question, room: Room) -> Digest:
-        entries = [entry._replace(path=entry.path.removeprefix("./")) for entry in self._entries.values()]
+        entries = [entry._replace(path=entry.path.removeprefix("./")) for entry in self._entries]
         folders = {entry.path.rpartition("/")[0] for entry in entries if "/" in entry.path.rstrip("/")}
         # A folder that has entries of its own is their heading, unless it has something to say itself.
         leaves = [entry for entry in entries if entry.path.rstrip("/") not in folders]
@@ -110,14 +109,12 @@ class Listing(Shape):
         )
         by_kind = listed([f"{count:,} {kind}" for kind, count in kinds.most_common()], 150)
         lines = [f"listing: {len(entries):,} paths" + (f"; {by_kind}" if by_kind else "")]
-        if largest := sorted(
-            (entry for entry in entries if _size(entry.note)), key=lambda entry: -_size(entry.note)
-        ):
+        if sized := [entry for entry in entries if _size(entry.note)]:
+            largest = sorted(sized, key=lambda entry: -_size(entry.note))
             lines.append(f"largest: {', '.join(f'{entry.path} {entry.note}' for entry in largest[:8])}")
         lines = [shorten(line, room.most // 4) for line in lines]
         if asked := most_relevant([entry.path for entry in entries], question.wanted):
             found = (f"  {entries[at].path} {entries[at].note}".rstrip() for at in asked)
             lines += [f"--- {len(asked):,} for the intent", *first_that_fit(found, room.most // 2), "--- all"]
-        return Digest(
-            first_that_fit([*lines, *by_folder(leaves, room.most - size_of_lines(lines))], room.most)
-        )
+        lines += by_folder(leaves, room.most - size_of_lines(lines))
+        return Digest(first_that_fit(lines, room.most))

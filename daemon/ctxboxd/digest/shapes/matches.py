@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 from ctxboxd.digest.excerpts import around_match
 from ctxboxd.digest.question import Digest, Question, Room
-from ctxboxd.digest.quoting import first_that_fit, size_of_lines
-from ctxboxd.digest.shapes.folders import Entry, by_folder
+from ctxboxd.digest.quoting import first_that_fit, gap_if_any, size_of_lines
+from ctxboxd.digest.shapes.folders import NotedPath, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
 from ctxboxd.support.text import counted, size_of
@@ -51,6 +51,8 @@ def _are_hits(files: dict[str, list[_Hit]], strays: int) -> bool:
 
 
 class Matches(Shape):
+    """The lines that a search such as grep found, by file."""
+
     is_read_verbatim = True
 
     def __init__(self, files: dict[str, list[_Hit]], strays: list[int], has_context: bool) -> None:
@@ -95,9 +97,8 @@ class Matches(Shape):
         if size_of_lines(headings.values()) <= left * 2 // 3:
             index, left = [], left - size_of_lines(headings.values())
         else:
-            index = by_folder(
-                [Entry(path, f"({len(hits):,})") for path, hits in files.items()], left * 4 // 5
-            )
+            counts = [NotedPath(path, f"({len(hits):,})") for path, hits in files.items()]
+            index = by_folder(counts, left * 4 // 5)
             headings, left = {}, left - size_of_lines(index) - 20
         shown = self._choose(question, left, with_paths=bool(index))
         lines = [title, *index, *(["--- some of the hits"] if index and shown else [])]
@@ -105,11 +106,11 @@ class Matches(Shape):
             lines += [headings[path]] if path in headings else []
             lines += [shown[hit.at] for hit in hits if hit.at in shown]
         unshown = next((hit for hits in files.values() for hit in hits if hit.at not in shown), None)
-        lines += [f"  … {counted(total - len(shown), 'more line')}"] if unshown else []
+        lines += gap_if_any(total - len(shown), "more line")
         return Digest(first_that_fit(lines, room.most), read_on=f"{unshown.at + 1}-" if unshown else "")
 
     def _choose(self, question: Question, room: int, with_paths: bool) -> dict[int, str]:
-        """By index: those that the intent asks for, and then one from each file in turn."""
+        """The lines to show, by index: the hits that the intent asks for, then one from each file in turn."""
         every = list(chain.from_iterable(self._files.values()))
         texts = [f"{hit.path} {hit.text[:2000]}" for hit in every] if question.terms else []
         asked = [every[at] for at in most_relevant(texts, question.wanted)]

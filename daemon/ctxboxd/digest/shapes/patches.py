@@ -36,18 +36,20 @@ class Commit(Struct):
     stat: str = ""
 
 
-class File(Struct):
+class FileDiff(Struct):
+    """One file's part of a diff."""
+
     start: int
     path: str
     commit: Commit | None
-    # Such as "new" or "renamed from a.py".
+    # Examples are "new" and "from a.py".
     remark: str = ""
     added: int = 0
     removed: int = 0
 
 
 class Hunk(Struct):
-    file: File
+    file: FileDiff
     span: range
 
 
@@ -58,17 +60,17 @@ def _unquoted(path: str) -> str:
 
 
 class Patches:
-    """Places are indexes into the lines."""
+    """The commits, files and hunks in some lines. Every `start` and `span` is in indexes into `lines`."""
 
     def __init__(self, lines: list[str]) -> None:
-        self._lines = lines
+        self.lines = lines
         self.commits: list[Commit] = []
-        self.files: list[File] = []
+        self.files: list[FileDiff] = []
         self.hunks: list[Hunk] = []
         self.strays: list[int] = []
         # What the next line may be a part of.
         self._commit: Commit | None = None
-        self._file: File | None = None
+        self._file: FileDiff | None = None
         self._in_mail = self._in_binary = False
         at = 0
         while at < len(lines):
@@ -76,7 +78,7 @@ class Patches:
 
     def _read(self, at: int) -> int:
         """Takes in what begins at this line, and gives the line after it."""
-        line = self._lines[at][:600]
+        line = self.lines[at][:600]
         if self._file and (hunk := _HUNK.match(line)):
             return self._read_hunk(self._file, at, hunk)
         if commit := _COMMIT.match(line) or (not self._in_mail and _ONE_LINE_COMMIT.match(line)):
@@ -86,12 +88,12 @@ class Patches:
             self._in_mail, self._in_binary = line.startswith("From "), False
         elif file := _FILE.match(line):
             self._begin_file(at, _unquoted(file[file.lastindex or 0]))
-        elif line.startswith("--- ") and "".join(self._lines[at + 1 : at + 2]).startswith("+++ "):
-            old, new = (_unquoted(text[4:].partition("\t")[0]) for text in self._lines[at : at + 2])
+        elif line.startswith("--- ") and "".join(self.lines[at + 1 : at + 2]).startswith("+++ "):
+            old, new = (_unquoted(text[4:].partition("\t")[0]) for text in self.lines[at : at + 2])
             path = old.removeprefix("a/") if new == "/dev/null" else new.removeprefix("b/")
             if not self._file or (self.hunks and self.hunks[-1].file is self._file):
                 self._begin_file(at, path)
-            elif not self._lines[self._file.start].startswith("diff --git"):
+            elif not self.lines[self._file.start].startswith("diff --git"):
                 self._file.path = path
             return at + 2
         elif self._file and line.startswith(("rename to ", "copy to ")):
@@ -109,7 +111,7 @@ class Patches:
         return at + 1
 
     def _begin_file(self, at: int, path: str) -> None:
-        self._file, self._in_binary = File(at, path, self._commit), False
+        self._file, self._in_binary = FileDiff(at, path, self._commit), False
         self.files.append(self._file)
 
     @staticmethod
@@ -129,13 +131,13 @@ class Patches:
         elif not commit.subject and (label in ("Subject", "summary") or line.startswith("    ")):
             commit.subject, commit.subject_at = (line if line[0] == " " else value).strip(), at
 
-    def _read_hunk(self, file: File, start: int, header: re.Match[str]) -> int:
+    def _read_hunk(self, file: FileDiff, start: int, header: re.Match[str]) -> int:
         """Goes by the header's counts, since a removed line can look like the start of another file."""
         is_merge = bool(header[3])
-        old, new = (len(self._lines) if is_merge else int(count or 1) for count in header.group(1, 2))
+        old, new = (len(self.lines) if is_merge else int(count or 1) for count in header.group(1, 2))
         end, added, removed = start + 1, 0, 0
-        while end < len(self._lines) and (old > 0 or new > 0):
-            marks = self._lines[end][: 1 + is_merge]
+        while end < len(self.lines) and (old > 0 or new > 0):
+            marks = self.lines[end][: 1 + is_merge]
             if (marks.strip(" +-") and marks[0] != "\\") or (is_merge and not marks):
                 break
             added, removed = added + ("+" in marks), removed + ("-" in marks)
@@ -150,13 +152,10 @@ class Patches:
     def _as_word_diff(self, start: int) -> tuple[int, int, int] | None:
         """The hunk's end and its counts, if it marks its changes inside the lines."""
         end = start + 1
-        while end < len(self._lines) and not self._lines[end].startswith(("@@ ", "diff --", "commit ")):
+        while end < len(self.lines) and not self.lines[end].startswith(("@@ ", "diff --", "commit ")):
             end += 1
         marks = [
-            {mark[0] for mark in _WORD_CHANGE.findall(line[:600])} for line in self._lines[start + 1 : end]
+            {mark[0] for mark in _WORD_CHANGE.findall(line[:600])} for line in self.lines[start + 1 : end]
         ]
-        return (
-            (end, sum("{" in line for line in marks), sum("[" in line for line in marks))
-            if any(marks)
-            else None
-        )
+        added, removed = sum("{" in line for line in marks), sum("[" in line for line in marks)
+        return (end, added, removed) if added or removed else None

@@ -17,8 +17,8 @@ _OPENING_BYTES, _OPENING_LINES = 1 << 16, 400
 
 
 def recognise(stream: Stream, explains_failure: bool) -> Shape | None:
-    """None for a log. `explains_failure` is true if the run failed and only this stream can say why."""
-    opening = clean(stream.opening(_OPENING_BYTES)).split("\n")
+    """The shape, or None for a log. `explains_failure` says that the run failed and only this can say why."""
+    opening = clean(next((block.data[:_OPENING_BYTES] for block in stream.blocks()), b"")).split("\n")
     opening = (opening[:-1] or opening if stream.size > _OPENING_BYTES else opening)[:_OPENING_LINES]
     suitable = [kind for kind in SHAPES if not (explains_failure and kind.is_a_guess) and kind.suits(opening)]
     if not suitable or (lines := stream.all_lines()) is None:

@@ -11,7 +11,15 @@ from ctxboxd.digest.excerpts import around_match
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.shapes.fields import Columns, profile
-from ctxboxd.digest.shapes.json_values import Path, brief, brief_record, flattened, leaves, name_of, type_of
+from ctxboxd.digest.shapes.json_values import (
+    JsonPath,
+    brief,
+    brief_record,
+    flattened,
+    leaves,
+    name_of,
+    type_of,
+)
 from ctxboxd.digest.shapes.rows import first_and_last, outliers, render
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
@@ -26,19 +34,18 @@ _NARROWEST_RECORD, _USUAL_RECORD, _MOST_LEAVES = 110, 420, 300_000
 class _Collection(NamedTuple):
     """The records of a document, and what each is called: its path, or its line in a series of values."""
 
-    path: Path
+    path: JsonPath
     labels: list[str | int]
     records: list[Any]
     is_series: bool = False
 
     def show(self, row: int, size: int) -> str:
-        label = (
-            f"line {self.labels[row]}:" if self.is_series else f"{name_of((*self.path, self.labels[row]))} ="
-        )
+        key = self.labels[row]
+        label = f"line {key}:" if self.is_series else f"{name_of((*self.path, key))} ="
         return f"{label} {brief_record(self.records[row], max(size - size_of(label) - 2, 30))}"
 
 
-def _collections(value: Any, path: Path = ()) -> Iterator[_Collection]:
+def _collections(value: Any, path: JsonPath = ()) -> Iterator[_Collection]:
     if isinstance(value, list) and len(value) > 1:
         yield _Collection(path, list(range(len(value))), value)
     elif isinstance(value, dict) and _is_keyed_records(list(value.values())):
@@ -62,7 +69,7 @@ def _weight(value: Any) -> int:
     )
 
 
-def _without(value: Any, path: Path) -> Any:
+def _without(value: Any, path: JsonPath) -> Any:
     """A copy with an ellipsis in place of what is at `path`."""
     if not path:
         return ...
@@ -72,6 +79,8 @@ def _without(value: Any, path: Path) -> Any:
 
 
 class Records(Shape):
+    """One JSON document, or a series of JSON values."""
+
     def __init__(self, values: dict[int, Any], strays: list[int]) -> None:
         """`values` has each top-level value by the number of its first line."""
         self.strays = strays
@@ -150,12 +159,9 @@ def _describe(found: _Collection, question: Question, room: Room) -> list[str]:
     lines += render(outliers(columns, total), lambda row: found.show(row, size), "record", left.most * 3 // 4)
     # Of a few hundred records, a reader may want to see each. Of thousands, a sample is enough.
     left = room.less(size_of_lines(lines))
-    if total * _NARROWEST_RECORD < 4 * room.most:
-        ends, _ = first_and_last(
-            total, lambda row: found.show(row, _NARROWEST_RECORD + 30), "record", left.most
-        )
-    else:
-        ends, _ = first_and_last(total, lambda row: found.show(row, size), "record", min(left.most, 3 * size))
+    is_few = total * _NARROWEST_RECORD < 4 * room.most
+    width, share = (_NARROWEST_RECORD + 30, left.most) if is_few else (size, min(left.most, 3 * size))
+    ends, _ = first_and_last(total, lambda row: found.show(row, width), "record", share)
     return [*asked, *lines, *ends]
 
 
@@ -164,10 +170,8 @@ def _asked_records(found: _Collection, question: Question, room: int) -> list[st
     if not question.terms:
         return []
     named = zip(found.labels, found.records, strict=True)
-    rows = most_relevant(
-        [f"{label} {record}" if isinstance(label, str) else str(record) for label, record in named],
-        question.wanted,
-    )
+    texts = [f"{label} {record}" if isinstance(label, str) else str(record) for label, record in named]
+    rows = most_relevant(texts, question.wanted)
     briefs = {row: found.show(row, _USUAL_RECORD) for row in rows[:200]}
     # A record that is named after the term comes before one that mentions it somewhere.
     order = [*(rows[at] for at in most_relevant(list(briefs.values()), question.wanted)), *briefs]
@@ -180,7 +184,7 @@ def _asked_records(found: _Collection, question: Question, room: int) -> list[st
     return first_that_fit(lines, room)
 
 
-def _asked_parts(value: Any, question: Question) -> list[tuple[Path, Any]]:
+def _asked_parts(value: Any, question: Question) -> list[tuple[JsonPath, Any]]:
     parts = list(islice(leaves(value, _DEEPEST), _MOST_LEAVES)) if question.terms else []
     asked = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], question.wanted)
     return [parts[at] for at in asked[:40]]

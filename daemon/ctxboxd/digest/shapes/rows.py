@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from decimal import Decimal
 from typing import NamedTuple
 
-from ctxboxd.digest.quoting import first_that_fit, size_of_lines
+from ctxboxd.digest.quoting import first_that_fit, gap_if_any, size_of_lines
 from ctxboxd.digest.severity import ERROR, assess
 from ctxboxd.digest.shapes.fields import FEW_VALUES, Column, Columns, main_fields, numbers_in, shown
 from ctxboxd.support.text import counted, shorten
@@ -25,11 +25,8 @@ class Group(NamedTuple):
 
 
 def _is_severe(value: Hashable) -> bool:
-    return (
-        isinstance(value, str)
-        and bool(_MAY_BE_SEVERE.search(value, 0, 200))
-        and assess(value[:200])[0] >= ERROR
-    )
+    text = value[:200] if isinstance(value, str) else ""
+    return bool(_MAY_BE_SEVERE.search(text)) and assess(text)[0] >= ERROR
 
 
 def _rows_with(column: Column, values: set[Hashable]) -> list[int]:
@@ -44,17 +41,13 @@ def _far_out(name: str, numbers: dict[int, int | Decimal]) -> Iterator[Group]:
     below = [row for row, value in numbers.items() if value < low - reach or value < 0 <= low]
     for rows, word, is_above in ((below, "low", False), (above, "high", True)):
         if rows and len(rows) <= max(1, _RARE_SHARE * len(ordered)):
-            yield Group(
-                f"{name} is unusually {word}", sorted(rows, key=numbers.__getitem__, reverse=is_above)
-            )
+            rows.sort(key=numbers.__getitem__, reverse=is_above)
+            yield Group(f"{name} is unusually {word}", rows)
 
 
 def _odd_values(name: str, column: Column) -> Iterator[Group]:
-    most, counts, numbers = (
-        max(1, int(_RARE_SHARE * len(column))),
-        Counter(column.values()),
-        numbers_in(column),
-    )
+    most = max(1, int(_RARE_SHARE * len(column)))
+    counts, numbers = Counter(column.values()), numbers_in(column)
     rare = {value for value, count in counts.items() if count <= most}
     severe = set(filter(_is_severe, counts))
     usual_rows = sum(count for _, count in counts.most_common(FEW_VALUES) if count > most)
@@ -69,9 +62,8 @@ def _odd_values(name: str, column: Column) -> Iterator[Group]:
         if 0 < sum(counts[value] for value in severe) <= most:
             yield Group(f"{name} reports an error", _rows_with(column, severe))
     if len(odd) > FEW_VALUES:
-        yield Group(
-            f"{name} has a rare value", sorted(_rows_with(column, odd), key=lambda row: counts[column[row]])
-        )
+        rarest_first = sorted(_rows_with(column, odd), key=lambda row: counts[column[row]])
+        yield Group(f"{name} has a rare value", rarest_first)
     else:
         yield from (Group(f"{name} is {shown(value)}", _rows_with(column, {value})) for value in odd)
 
@@ -87,7 +79,7 @@ def _groups_by(name: str, column: Column, total: int) -> Iterator[Group]:
 
 
 def outliers(columns: Columns, total: int) -> list[Group]:
-    """The likeliest trouble first. Reasons that hold for the same rows are joined."""
+    """The rows that stand out, with the likeliest trouble first. Reasons that hold for the same rows are joined."""
     by_rows: dict[frozenset[int], list[Group]] = {}
     for name, column in main_fields(columns, total).items() if total >= _FEWEST_ROWS else ():
         for group in _groups_by(shorten(name, 60), column, total):
@@ -124,8 +116,8 @@ def render(groups: list[Group], show: Callable[[int], str], noun: str, room: int
 
 
 def first_and_last(total: int, show: Callable[[int], str], noun: str, room: int) -> tuple[list[str], int]:
-    """As many of the first rows as fit, and the last. Also the index of the first row that is left out."""
+    """Returns the lines for the first rows that fit and the last, and the index of the first row left out."""
     last = first_that_fit([show(total - 1)], room // 2)
     first = first_that_fit(map(show, range(total - len(last))), room - size_of_lines(last) - 60)
-    between = [f"  … {counted(count, noun)}"] if (count := total - len(first) - len(last)) else []
+    between = gap_if_any(total - len(first) - len(last), noun)
     return [f"--- the first and last {noun}s", *first, *between, *last], len(first)

@@ -1,7 +1,6 @@
 """What every shape offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import ClassVar, Self
 
 from ctxboxd.digest.question import Digest, Question, Room
@@ -15,7 +14,7 @@ class Shape(ABC):
     # Whether output of other kinds can pass for it, such as a build's log that never repeats itself.
     is_a_guess: ClassVar[bool] = False
     # The lines that don't belong to the shape, such as an error among file names. They are digested as a log.
-    strays: Sequence[int] = ()
+    strays: list[int]
 
     @classmethod
     def suits(cls, opening: list[str]) -> bool:
@@ -25,7 +24,7 @@ class Shape(ABC):
     @classmethod
     @abstractmethod
     def parse(cls, lines: list[str]) -> Self | None:
-        """None if the lines have another shape."""
+        """Returns None if the lines have another shape."""
 
     @abstractmethod
     def digest(self, question: Question, room: Room) -> Digest: ...

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cache
 from typing import NamedTuple, Self
@@ -49,7 +50,7 @@ def _delimited(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
 
 
 def _aligned(lines: list[str], start: int) -> Iterator[_Row]:
-    """Columns that begin under their names may hold spaces. Of others, only the last may."""
+    """Splits rows where the names begin if they line up so, and otherwise at spaces."""
     starts = [match.start() for match in re.finditer(r"(?<=  )\S", lines[start].rstrip())]
     starts = starts[lines[start].startswith("  ") :]
 
@@ -74,11 +75,8 @@ def _is_header(names: list[str], rows: list[_Row], delimiter: str) -> bool:
     again = Counter(
         at for row in rows[:100] for at, cell in enumerate(row.cells) if cell and cell == names[at]
     )
-    if (
-        len(named) < max(2, 0.6 * len(names))
-        or any(map(_LOG_WORDS.search, names))
-        or max([0, *again.values()]) > 2
-    ):
+    is_repeated = max(again.values(), default=0) > 2
+    if len(named) < max(2, 0.6 * len(names)) or any(map(_LOG_WORDS.search, names)) or is_repeated:
         return False
     # Any line splits at its spaces, so there the names must look like names, or stand above numbers.
     has_numbers = any(_NUMBER.fullmatch(cell) for cell in rows[0].cells)
@@ -96,19 +94,21 @@ def _is_data(lines: list[str], delimiter: str) -> bool:
 
 
 def _value(cell: str) -> Hashable:
-    """`1,234` stays text, since its comma could mean either."""
+    """The cell as a number if it is one. `1,234` stays text, since its comma could mean either."""
     number = cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell
     return Decimal(number) if _NUMBER.fullmatch(number) else cell
 
 
+@dataclass
 class Table(Shape):
-    def __init__(self, lines: list[str], header: _Row | None, rows: list[_Row], strays: list[int]) -> None:
-        self._lines = lines
-        self._header = header
-        self._rows = rows
-        self.strays = strays
-        # Whether the output goes on after `lines`.
-        self._is_partial = False
+    """Rows with the same columns, which are delimited or aligned."""
+
+    lines: list[str]
+    header: _Row | None
+    rows: list[_Row]
+    strays: list[int]
+    # Whether the output goes on after `lines`.
+    is_partial: bool = False
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -117,10 +117,10 @@ class Table(Shape):
             for delimiter in delimiters if not _RULE.match(line) else ():
                 # A few lines tell whether the rest is worth parsing.
                 if trial := cls._parse(lines[: start + _TRIAL_ROWS], start, delimiter):
-                    most = _MOST_CELLS // (len(trial._rows[0].cells) + 1)
+                    most = _MOST_CELLS // (len(trial.rows[0].cells) + 1)
                     if (table := cls._parse(lines[:most], start, delimiter)) and len(lines) > most:
-                        table._is_partial = True
-                        table.strays = [*table.strays, *range(most, len(lines))[-_FEWEST_ROWS:]]
+                        table.is_partial = True
+                        table.strays += range(most, len(lines))[-_FEWEST_ROWS:]
                     return table
         return None
 
@@ -141,37 +141,32 @@ class Table(Shape):
         return cls(lines, None, [first, *rows], strays) if is_bare else None
 
     def _columns(self) -> Columns:
-        names = self._header.cells if self._header else [""] * len(self._rows[0].cells)
+        names = self.header.cells if self.header else [""] * len(self.rows[0].cells)
         value, columns = cache(_value), {}
         for at, name in enumerate(names[:_MOST_COLUMNS]):
             label = name if name and names.count(name) == 1 else f"{name or 'column'} {at + 1}"
-            columns[label] = {row: value(each.cells[at]) for row, each in enumerate(self._rows)}
+            columns[label] = {row: value(each.cells[at]) for row, each in enumerate(self.rows)}
         return columns
 
     def digest(self, question: Question, room: Room) -> Digest:
-        rows, total, columns = self._rows, len(self._rows), self._columns()
+        rows, total, columns = self.rows, len(self.rows), self._columns()
+        width = min(_WIDEST, room.most // 4)
 
         def quote(row: _Row) -> str:
-            return numbered(
-                row.at + 1, fitted(self._lines[row.at], question.wanted, min(_WIDEST, room.most // 4))
-            )
+            return numbered(row.at + 1, fitted(self.lines[row.at], question.wanted, width))
 
         lines = [f"table: {counted(total, 'row')}, {counted(len(rows[0].cells), 'column')}"]
-        if self._is_partial:
-            lines[0] += f"; partial: these figures cover only lines 1-{len(self._lines)}"
+        if self.is_partial:
+            lines[0] += f"; partial: these figures cover only lines 1-{len(self.lines)}"
         lines += profile(columns, total, room.most // 3)
-        lines += [quote(self._header)] if self._header else []
+        lines += [quote(self.header)] if self.header else []
         asked = most_relevant([" ".join(row.cells) for row in rows if question.terms], question.wanted)
         groups = ([Group("the intent matches", asked)] if asked else []) + outliers(columns, total)
-        lines += render(
-            groups, lambda at: quote(rows[at]), "row", (room.most - size_of_lines(lines)) * 2 // 3
-        )
+        share = (room.most - size_of_lines(lines)) * 2 // 3
+        lines += render(groups, lambda at: quote(rows[at]), "row", share)
         # Rows that nearly fit are worth all the room. Of very many, a sample is enough.
         left = room.less(size_of_lines(lines))
-        nearly_fits = sum(map(len, self._lines)) < 3 * room.most
-        ends, unshown = first_and_last(
-            total, lambda at: quote(rows[at]), "row", left.most if nearly_fits else left.usual
-        )
-        return Digest(
-            first_that_fit([*lines, *ends], room.most), read_on=f"{rows[min(unshown, total - 1)].at + 1}-"
-        )
+        share = left.most if sum(map(len, self.lines)) < 3 * room.most else left.usual
+        ends, unshown = first_and_last(total, lambda at: quote(rows[at]), "row", share)
+        read_on = f"{rows[min(unshown, total - 1)].at + 1}-"
+        return Digest(first_that_fit([*lines, *ends], room.most), read_on=read_on)

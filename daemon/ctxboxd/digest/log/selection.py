@@ -2,16 +2,14 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
 
 from ctxboxd.digest.excerpts import LONG_LINE, fitted
-from ctxboxd.digest.log import layout, model
+from ctxboxd.digest.log import layout
 from ctxboxd.digest.log.blocks import Candidate, fill, size_of_blocks
-from ctxboxd.digest.log.features import features_of
-from ctxboxd.digest.log.floors import NOTABLE, Floors
+from ctxboxd.digest.log.floors import NOTABLE
 from ctxboxd.digest.log.headings import Headings
 from ctxboxd.digest.log.lines import Line, Log
-from ctxboxd.digest.log.worth import spread
+from ctxboxd.digest.log.worth import RankedLog
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import TROUBLE
 from ctxboxd.support.text import size_of
@@ -22,41 +20,8 @@ _REFITS = 6
 _PREFIXES_UP_TO = 3000
 
 
-class RankedLog:
-    """A log with a worth for each of its lines."""
-
-    def __init__(self, log: Log) -> None:
-        self.log = log
-        columns = features_of(log)
-        self.scores = model.scores(columns, model.shipped_weights())
-        self.floors = Floors(log, columns)
-        # Each line's share of the reason for a failure, and what it is worth in this reply.
-        self.shares: list[float] = []
-        self.worths: list[float] = []
-        # By line number, the heading of each line that is part of a failure.
-        self.failure_headings: dict[int, int] = {}
-
-    def raise_to(self, floors: Iterable[tuple[int, float]]) -> None:
-        for index, floor in floors:
-            self.worths[index] = max(self.worths[index], floor)
-
-    def drop(self, is_unwanted: Callable[[Line], bool]) -> None:
-        pairs = zip(self.log.lines, self.worths, strict=True)
-        self.worths = [0.0 if is_unwanted(line) else worth for line, worth in pairs]
-
-
-def rank(logs: list[Log]) -> list[RankedLog]:
-    """The streams share one reason between them."""
-    ranked = [RankedLog(log) for log in logs if log.lines]
-    shares = model.shares([score for each in ranked for score in each.scores])
-    for each in ranked:
-        each.shares, shares = shares[: len(each.scores)], shares[len(each.scores) :]
-        each.worths = spread(each.log, each.shares)
-    return ranked
-
-
 def _candidate(log: Log, above: Line | None, line: Line, text: str, worth: float) -> Candidate:
-    follows = above is not None and layout.only_blanks_between(log, above.number, line.number)
+    follows = above is not None and log.only_blanks_between(above.number, line.number)
     numbered_lines = line.number - above.number if above and follows else 1
     size = size_of(text) + (len(str(line.number)) + 3) * numbered_lines
     # A long line says somewhat more than a short one, and loses nothing by being shown more fully.
@@ -69,7 +34,7 @@ class Selector:
 
     def __init__(self, ranked: list[RankedLog], wanted: re.Pattern[str], room: int) -> None:
         self._ranked = ranked
-        self._headings = [Headings(each.log, each.failure_headings) for each in ranked]
+        self._headings = [Headings(each) for each in ranked]
         self._texts: list[str] = []
         self._candidates: list[Candidate] = []
         for each in ranked:
@@ -98,12 +63,11 @@ class Selector:
         for each, headings in zip(self._ranked, self._headings, strict=True):
             log, end = each.log, start + len(each.worths)
             own = headings.completed([index - start for index in chosen if start <= index < end])
-            if len(self._ranked) > 1 or log.stream.name == "stderr":
-                lines.append(f"{log.stream.name}:")
+            if len(self._ranked) > 1 or each.name == "stderr":
+                lines.append(f"{each.name}:")
             if log.unread:
                 lines.append(f"  … partial: no time was left to read lines {log.unread[0]}-{log.unread[1]}")
-            lines += layout.render(
-                log, [(log.lines[at], self._texts[start + at]) for at in own], with_prefixes
-            )
+            shown = [(log.lines[at], self._texts[start + at]) for at in own]
+            lines += layout.render(log, shown, with_prefixes)
             start = end
         return lines
