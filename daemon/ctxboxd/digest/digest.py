@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ctxboxd.digest.excerpts import LONG_LINE
-from ctxboxd.digest.log.digest import FindEarlier, digest_log
+from ctxboxd.digest.log.digest import digest_log
 from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import size_of_lines
 from ctxboxd.digest.shapes.recognise import recognise
@@ -21,9 +21,7 @@ def _only(stream: Stream, indexes: Sequence[int]) -> Stream:
     return replace(stream, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
 
 
-def digest(
-    stdout: Stream, stderr: Stream, question: Question, room: Room, find_earlier: FindEarlier
-) -> Digest:
+def digest(stdout: Stream, stderr: Stream, question: Question, room: Room) -> Digest:
     # A stdout that is small beside stderr is digested with it as a log.
     is_main = stdout.size > min(stderr.size, room.most) // 2
     explains_failure = not question.succeeded and not stderr.size
@@ -32,7 +30,7 @@ def digest(
         if stdout.size > LONG_LINE * stdout.lines and not question.terms:
             # Very long lines, as from a minified file, are cut around what the script searched for.
             question = question._replace(terms=searched_for(question.script))
-        return digest_log([stdout, stderr], question, room, find_earlier)
+        return digest_log([stdout, stderr], question, room)
     strays = set(shape.strays)
     if shape.is_a_guess and not question.succeeded:
         strays.update(range(max(stdout.lines - _ENDING_LINES, 0), stdout.lines))
@@ -40,7 +38,7 @@ def digest(
     if any(stream.size for stream in rest):
         # Why a run failed matters more than what it printed before.
         share = room.most // 4 if question.succeeded else room.most // 2
-        log = digest_log(rest, question, room.capped(share), lambda: None).lines
+        log = digest_log(rest, question._replace(find_earlier=lambda: None), room.capped(share)).lines
         beside = ["--- other lines", *log] if rest[0].size else log
     left = room.less(size_of_lines(beside))
     shaped = shape.digest(question, left.capped(left.usual) if beside and not question.succeeded else left)

@@ -4,9 +4,17 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import pattern_of
 
 _LEAST_USUAL = 600
+
+
+class EarlierRun(NamedTuple):
+    """The last run of the same script."""
+
+    id: str
+    streams: list[Stream]
 
 
 class Question(NamedTuple):
@@ -18,6 +26,7 @@ class Question(NamedTuple):
     # The script, for the text that it searched for.
     script: str
     out_of_time: Callable[[], bool]
+    find_earlier: Callable[[], EarlierRun | None]
 
     @property
     def wanted(self) -> re.Pattern[str]:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.digest import digest
 from ctxboxd.digest.hints import Reader, read_call
-from ctxboxd.digest.log.digest import FindEarlier, rerun_line
-from ctxboxd.digest.question import Question, Room
+from ctxboxd.digest.log.digest import rerun_line
+from ctxboxd.digest.question import EarlierRun, Question, Room
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import terms_of
@@ -35,8 +35,7 @@ class Report(NamedTuple):
     notes: list[str]
     reader: Reader = "tool"
     script: str = ""
-    # Finds the last run of the same script.
-    find_earlier: FindEarlier = lambda: None
+    find_earlier: Callable[[], EarlierRun | None] = lambda: None
 
     @property
     def headline(self) -> str:
@@ -96,7 +95,7 @@ def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
     """The reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
-    question = Question(terms_of(intent), report.succeeded, report.script, out_of_time)
+    question = Question(terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier)
     whole = whole_reply(report, budget, with_status)
     try:
         if whole is None:
@@ -107,16 +106,14 @@ def compose(
     except Exception as error:
         # The job has run, so a bug in reading its output must not cost the caller its status and its id.
         log.exception("could not digest %s", report.id)
-        warning = (
-            f"warning: ctxbox failed to digest this output ({type(error).__name__}); see {report.read_hint()}"
-        )
+        name = type(error).__name__
+        warning = f"warning: ctxbox failed to digest this output ({name}); see {report.read_hint()}"
         return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
 
 
 def _compared(whole: str, report: Report, question: Question, budget: int) -> str:
-    """A failure that is shown whole also says how it differs from the last run, if there is room."""
-    room = budget - size_of(whole) - 1
-    since = rerun_line([report.stdout, report.stderr], question, report.find_earlier, room)
+    """Adds to a failure that is shown whole how it differs from the last run, if there is room."""
+    since = rerun_line([report.stdout, report.stderr], question, budget - size_of(whole) - 1)
     headline, _, rest = whole.partition("\n")
     return _join(headline, since, rest) if since else whole
 
@@ -128,13 +125,13 @@ def _digested(report: Report, question: Question, budget: int) -> str:
     most = budget - size_of(_join(report.headline, notes, longest_hint))
     unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
     room = Room(max(most - unusual, most // 2), most)
-    body = digest(report.stdout, report.stderr, question, room, report.find_earlier)
+    body = digest(report.stdout, report.stderr, question, room)
     hint = f"more: {report.read_hint(body.stream, lines=body.read_on)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 
 
 def encoding_notes(report: Report) -> list[str]:
-    """A reply shows bytes that aren't UTF-8 as U+FFFD, so it must say how to read them."""
+    """Says how to read each stream that isn't UTF-8, since a reply shows such bytes as U+FFFD."""
     notes = []
     for stream in (report.stdout, report.stderr):
         if encoding := foreign_encoding(stream):

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from ctxboxd.digest.batch import Item, compose_batch, query_section
 from ctxboxd.digest.conversion import decoded, with_rows_as_lines
 from ctxboxd.digest.hints import Reader, read_call
-from ctxboxd.digest.log.digest import EarlierRun
+from ctxboxd.digest.question import EarlierRun
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.reply import Report, compose, encoding_notes
 from ctxboxd.digest.stream import Stream
@@ -44,7 +44,7 @@ def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
             raise TooHeavy
         return EarlierRun(earlier.record.id, _readable(earlier))
 
-    stdout, stderr = streams
+    stdout, stderr = map(with_rows_as_lines, streams)
     return Report(
         record.id,
         record.status,
@@ -63,12 +63,12 @@ def _with_encoding_notes(report: Report) -> Report:
 
 
 def _report_as_printed(kept: Kept, reader: Reader) -> Report:
-    return _with_encoding_notes(_report(kept, reader, _readable(kept)))
+    return _with_encoding_notes(_report(kept, reader, kept.streams()))
 
 
 def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> tuple[str, list[str]]:
     """The text, and the notes that it leaves for a command's standard error, so as not to spoil a pipe."""
-    report = _report(kept, reader, _readable(kept))
+    report = _report(kept, reader, kept.streams())
     if reader == "command" and report.succeeded:
         return compose(report, intent, budget, _timer(seconds)), encoding_notes(report)
     return compose(_with_encoding_notes(report), intent, budget, _timer(seconds)), []
@@ -84,7 +84,7 @@ def batch_reply(
 
 
 def search_reply(kept: Kept, reader: Reader, queries: list[str], budget: int) -> str:
-    report, out_of_time = _report(kept, reader, _readable(kept)), _timer(PATTERN_SECONDS)
+    report, out_of_time = _report(kept, reader, kept.streams()), _timer(PATTERN_SECONDS)
     share = max(budget // len(queries) - 1, 100)
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
@@ -94,7 +94,7 @@ def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int
         streams = [
             decoded(item, encoding) if stream in (None, item.name) else item for item in kept.streams()
         ]
-        report = _report(kept, selection.reader, [with_rows_as_lines(item) for item in streams])
+        report = _report(kept, selection.reader, streams)
     else:
         report = _report_as_printed(kept, selection.reader)
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]

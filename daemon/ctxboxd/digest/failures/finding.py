@@ -4,8 +4,6 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from ctxboxd.digest.failures.failure import Failure, Heading, failure_of, short_name
 from ctxboxd.digest.failures.forms import FORMS, LONGEST_HEADING, Form, may_be_heading
 from ctxboxd.digest.failures.statement import is_frame, is_pointer, states_values
@@ -57,7 +55,7 @@ def _told_apart(every: list[Failure]) -> tuple[list[Failure], list[Failure]]:
         # Two tests may have one name, but a finding can't be at one place twice.
         is_copy = key in seen and (item.is_in_second_listing or not item.name)
         is_listed = item.form.is_summary and (not has_others or short_name(item.name) in told_in_full)
-        # A test that fails only because its parts did is no failure of its own.
+        # A test that fails only because its parts did isn't counted as a failure.
         is_parent = _BLAMES_ITS_PARTS.search(" ".join(item.message[:2])) or (
             item.name in parents and not item.message
         )
@@ -107,7 +105,9 @@ class _Finder:
             waiting = []
             if _is_credible(made[-1], section):
                 resume = max([*heading.indexes, *below]) + 1
-                yield from (replace(failure, is_in_second_listing=in_second_listing) for failure in made)
+                for failure in made:
+                    failure.is_in_second_listing = in_second_listing
+                    yield failure
 
     def _heading(self, at: int, forms: tuple[Form, ...]) -> Heading | None:
         for form in forms if at < len(self._lines) else ():

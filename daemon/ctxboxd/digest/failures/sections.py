@@ -108,7 +108,7 @@ def tally(causes: list[Cause]) -> str:
 
 
 def sections(causes: list[Cause], room: Room) -> list[str]:
-    """`causes` come most wanted first. Only what tells one cause from another may go past the usual size."""
+    """Shows `causes`, which come most wanted first. Only what tells them apart may exceed the usual size."""
     shown = _Sections(causes)
     shown.show([0], _ESSENTIAL, room.most * 3 // 4)
     waiting = [index for index in range(len(causes)) if index not in shown.examples]

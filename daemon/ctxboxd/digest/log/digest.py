@@ -1,8 +1,5 @@
 """The digest of a log: its failures by cause where there are many, and the lines that are worth most."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from ctxboxd.digest.failures.causes import Cause, group_by_cause
 from ctxboxd.digest.failures.examples import essential_lines, whole_lines
 from ctxboxd.digest.failures.failure import Failure
@@ -27,20 +24,9 @@ _FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
 _LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
 
 
-class EarlierRun(NamedTuple):
-    """The last run of the same script."""
-
-    id: str
-    streams: list[Stream]
-
-
-FindEarlier = Callable[[], EarlierRun | None]
-
-
-def _compare_with(
-    earlier: EarlierRun | None, streams: list[Stream], failures: list[Failure], question: Question
-) -> Comparison | None:
+def _since_last_run(streams: list[Stream], failures: list[Failure], question: Question) -> Comparison | None:
     """Compares only runs that were read whole, since a failure that wasn't read would seem to be gone."""
+    earlier = question.find_earlier()
     if not earlier or not (before := culprits.failures_in(earlier.streams, question.out_of_time)).complete:
         return None
     forms = {failure.form for failure in failures}
@@ -49,17 +35,18 @@ def _compare_with(
     return compare(earlier.id, known, failures, printed) if known or failures else None
 
 
-def rerun_line(streams: list[Stream], question: Question, find_earlier: FindEarlier, room: int) -> str:
+def rerun_line(streams: list[Stream], question: Question, room: int) -> str:
     """Says how a failure that is shown whole compares with the last run. It is empty if that isn't known."""
     found = culprits.failures_in(streams, question.out_of_time)
     failures = [failure for failure in found.failures if not failure.is_warning]
     if not failures or not found.complete:
         return ""
-    comparison = _compare_with(find_earlier(), streams, failures, question)
+    comparison = _since_last_run(streams, failures, question)
     return comparison.line(min(room, _COMPARISON_BYTES)) if comparison and room > 60 else ""
 
 
-def digest_log(streams: list[Stream], question: Question, room: Room, find_earlier: FindEarlier) -> Digest:
+def digest_log(streams: list[Stream], question: Question, room: Room) -> Digest:
+    """Shows many failures by cause, and otherwise the lines that are worth most in their own order."""
     streams = [stream for stream in streams if stream.size]
     ranked = rank([read_log(stream, question.terms, question.out_of_time) for stream in streams])
     suspect = [each.log.stream for each in ranked if culprits.may_have_failures(each.log)]
@@ -74,7 +61,7 @@ def digest_log(streams: list[Stream], question: Question, room: Room, find_earli
         _weigh(each, found, has_failed)
 
     is_comparable = found.complete and bool(failures or not has_failed)
-    comparison = _compare_with(find_earlier(), streams, failures, question) if is_comparable else None
+    comparison = _since_last_run(streams, failures, question) if is_comparable else None
     opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4))] if comparison else []
     room = room.less(size_of_lines(opening))
     new = comparison.new if comparison and comparison.remaining else []

@@ -21,7 +21,7 @@ def is_alarm(line: Line) -> bool:
 
 
 def _is_warning_or_worse(line: Line) -> bool:
-    """A sentence that only mentions a failure, as the name of a test may, has a level between the named ones."""
+    # The levels between these are of lines that only mention a failure, as the name of a test may.
     return line.level >= ERROR or line.level in (WARNING, WARNING + LABELLED, TROUBLE, TROUBLE + LABELLED)
 
 

@@ -57,7 +57,7 @@ class Log(NamedTuple):
     # The lines to score: all of a short log; of a long one, its ends and what surrounds each notable line.
     lines: list[Line]
     blanks: frozenset[int]
-    # Every line if `exhaustive`, else one of each kind.
+    # This has every line if `exhaustive`, and otherwise one of each kind.
     samples: list[Line]
     exhaustive: bool
     # The lines that answer the intent, and the rare ones that interrupt a routine. The best come first.
@@ -137,7 +137,7 @@ def varied(lines: list[Line], most_alike: int) -> list[Line]:
 
 
 def _interruptions(samples: list[Line], exhaustive: bool) -> list[Line]:
-    """Rare lines that have routine ones on both sides, the most surprising first; one of each pattern."""
+    """One rare line of each pattern that has routine lines on both sides, the most surprising first."""
     surprises: dict[str, tuple[float, Line]] = {}
     for index, line in enumerate(samples):
         if line.repeats > RARE or reports_a_pass(line.text):

@@ -145,26 +145,27 @@ class Diff(Shape):
             indexes = [*headers, hunk.span.start, *span]
             return {at + 1: fitted(self._lines[at], wanted, _WIDEST) for at in indexes if at + 1 not in shown}
 
+        def add_if_fits(new: dict[int, str], gaps: int) -> bool:
+            nonlocal room
+            if fits := (size := size_of_lines(quoted(new)) + gaps * _GAP_BYTES) <= room:
+                shown.update(new)
+                room -= size
+            return fits
+
         room -= _GAP_BYTES
         for position, hunk in enumerate(order[:_MOST_COMPARED]):
-            new = unshown(hunk, hunk.span) if len(hunk.span) * 4 < room else None
-            if new and (size := size_of_lines(quoted(new)) + _GAP_BYTES) <= room:
-                shown, room = shown | new, room - size
+            if len(hunk.span) * 4 < room and (new := unshown(hunk, hunk.span)) and add_if_fits(new, gaps=1):
                 whole.add(hunk.span.start)
             elif not position and (found := [at for at in hunk.span if wanted.search(self._lines[at])]):
                 around = range(max(found[0] - 4, hunk.span.start), min(found[0] + 8, hunk.span.stop))
-                new = unshown(hunk, around)
-                if (size := size_of_lines(quoted(new)) + 2 * _GAP_BYTES) <= room:
-                    shown, room = shown | new, room - size
+                add_if_fits(unshown(hunk, around), gaps=2)
         # With room to spare, a file's header is whole too, so that no gap breaks its patch.
         for hunk in self._patches.hunks if len(whole) == len(order) else ():
-            header = unshown(hunk, range(hunk.file.start, hunk.span.start))
-            if (size := size_of_lines(quoted(header))) <= room:
-                shown, room = shown | header, room - size
+            add_if_fits(unshown(hunk, range(hunk.file.start, hunk.span.start)), gaps=0)
         # A hunk too long for any reply, such as a new file, still shows how it begins.
         hunk_left = next((hunk for hunk in order if hunk.span.start + 1 not in shown), None)
         if hunk_left and room > 1500:
             start = unshown(hunk_left, hunk_left.span[:room])
             fitting = first_that_fit((numbered(*item) for item in start.items()), room - 5 * _GAP_BYTES)
-            shown |= dict(list(start.items())[: len(fitting)])
+            shown.update(list(start.items())[: len(fitting)])
         return shown, whole

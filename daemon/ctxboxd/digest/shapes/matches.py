@@ -33,6 +33,8 @@ _WIDTHS = (400, 200, 130)
 
 
 class _Hit(NamedTuple):
+    """One matching line: its index in the output, and the place and text that it gives."""
+
     at: int
     path: str
     line: str

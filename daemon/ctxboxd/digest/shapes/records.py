@@ -136,7 +136,7 @@ class Records(Shape):
 
 
 def _columns(records: list[Any]) -> Columns:
-    """An array counts as a record whose fields are its positions, and a scalar as one with a single field."""
+    """The records by field. An array's fields are its positions, and a scalar has a single field."""
     columns: Columns = {}
     for row, record in enumerate(records):
         if isinstance(record, list):

@@ -35,7 +35,7 @@ class _Row(NamedTuple):
 
 
 def _delimited(lines: list[str], start: int, delimiter: str) -> Iterator[_Row]:
-    """A quoted cell may go on over a few lines. A quote that isn't closed by then is only a character."""
+    """Splits rows at the delimiter. A quote that isn't closed within a few lines is only a character."""
     is_drawn, at = delimiter in "|│", start
     while at < len(lines):
         line, length = lines[at].removeprefix("\ufeff"), 1
@@ -70,7 +70,7 @@ def _aligned(lines: list[str], start: int) -> Iterator[_Row]:
 
 
 def _is_header(names: list[str], rows: list[_Row], delimiter: str) -> bool:
-    """A log's first line can pass for a header, but its words come again below it."""
+    """Whether these name the columns. A log's first line can look so, but its words come again below."""
     named = {name for name in names if _COLUMN_NAME.match(name) and len(name.split()) < 6}
     again = Counter(
         at for row in rows[:100] for at, cell in enumerate(row.cells) if cell and cell == names[at]
@@ -84,7 +84,7 @@ def _is_header(names: list[str], rows: list[_Row], delimiter: str) -> bool:
 
 
 def _is_data(lines: list[str], delimiter: str) -> bool:
-    """Without a header, only tight cells tell a table from sentences or a log."""
+    """Whether lines without a header are a table. Unlike sentences or a log, its cells have few spaces."""
     return delimiter in ",;\t" and not any(
         f"{delimiter} " in line
         or line.count(" ") > 3 * line.count(delimiter)
