@@ -6,6 +6,7 @@ import json
 import os
 import select
 import sys
+import time
 
 from ctxbox.connection import CLOSING, INTERRUPTED, Connection, LineBuffer, caller, connect
 from ctxbox.paths import Paths
@@ -19,7 +20,7 @@ _SERVER_ERROR = -32000
 
 
 def _messages(line: bytes) -> list[Json]:
-    """The objects on a line. The daemon is the one to say what is wrong with a bad line."""
+    """Returns the objects on a line. It is left to the daemon to say what is wrong with a bad line."""
     try:
         parsed = json.loads(line.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -33,6 +34,8 @@ def _emit(line: bytes) -> None:
 
 
 class Bridge:
+    """Passes lines between an editor and the daemon, and reconnects when the daemon is replaced."""
+
     def __init__(self) -> None:
         self.daemon: Connection | None = None
         self._handshake: Json | None = None
@@ -99,15 +102,10 @@ class Bridge:
 
     def finish(self) -> None:
         """Give calls piped in just before the end of input a moment; then the rest are cancelled."""
-        import time
-
         deadline = time.monotonic() + 1.5
-        while self.daemon and self._unanswered:
-            if not select.select([self.daemon.socket], [], [], max(0, deadline - time.monotonic()))[0]:
-                return
-            self.from_daemon(self.daemon)
-            if time.monotonic() > deadline:
-                return
+        while self.daemon and self._unanswered and (left := deadline - time.monotonic()) > 0:
+            if select.select([self.daemon.socket], [], [], left)[0]:
+                self.from_daemon(self.daemon)
 
 
 def serve() -> int:

@@ -46,15 +46,14 @@ class LineBuffer:
 
 
 class Connection:
+    """The client's end of the daemon's socket, which carries one JSON-RPC message on each line."""
+
     def __init__(self, link: socket) -> None:
         self.socket = link
         self._buffer = LineBuffer()
 
-    def send(self, message: Json) -> None:
-        self.socket.sendall(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-
     def receive(self) -> list[bytes] | None:
-        """The lines that one read completes, or None once the daemon has gone."""
+        """Returns the lines that one read completes, or None once the daemon has gone."""
         try:
             data = self.socket.recv(1 << 18)
         except ConnectionError:
@@ -62,8 +61,9 @@ class Connection:
         return self._buffer.feed(data) if data else None
 
     def request(self, method: str, params: Json, on_progress: Callable[[Json], None] | None = None) -> Any:
-        """The call's result. BrokenPipeError means that the daemon never began it."""
-        self.send({"id": 1, "method": method, "params": params})
+        """Returns the call's result. BrokenPipeError means that the daemon never began it."""
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        self.socket.sendall(json.dumps(request).encode() + b"\n")
         while (lines := self.receive()) is not None:
             for message in map(json.loads, lines):
                 if "error" in message:
@@ -78,7 +78,7 @@ class Connection:
 
 
 def caller() -> Json:
-    """This process's directory and environment. JSON can't carry a value that is not UTF-8."""
+    """Describes this process's directory and environment, without the variables that JSON can't carry."""
     try:
         cwd = os.getcwd()
     except FileNotFoundError:
@@ -97,7 +97,7 @@ def _is_utf8(text: str) -> bool:
 
 
 def connect(paths: Paths, mcp: Json | None = None) -> Connection:
-    """A connection to a current daemon. An outdated, idle one leaves and is replaced."""
+    """Connects to a current daemon. An outdated, idle one leaves and is replaced."""
     for _ in range(5):
         try:
             connection = Connection(dial_or_start(paths, PATIENCE))

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from _socket import AF_UNIX, SOCK_STREAM, socket
 
 from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
@@ -16,7 +17,7 @@ class ClientError(Exception):
 
 
 def dial(paths: Paths, timeout: float) -> socket | None:
-    """A connection to this user's daemon, or None if none is listening."""
+    """Connects to this user's daemon, or returns None if none is listening."""
     connection = socket(AF_UNIX, SOCK_STREAM)
     connection.settimeout(timeout)
     try:
@@ -60,8 +61,6 @@ def spawn_daemon(paths: Paths) -> int:
 
 
 def dial_or_start(paths: Paths, timeout: float) -> socket:
-    import time
-
     deadline = time.monotonic() + timeout
     starting = 0
     while (connection := dial(paths, timeout)) is None:
@@ -82,7 +81,7 @@ def dial_or_start(paths: Paths, timeout: float) -> socket:
 
 
 def lock_is_held(paths: Paths) -> bool:
-    """Whether some daemon is alive, even if it is still starting, leaving or stuck."""
+    """Says whether some daemon is alive, even if it is still starting, leaving or stuck."""
     import fcntl
 
     try:

@@ -18,7 +18,7 @@ def show(result: dict[str, Any], as_json: bool) -> int:
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[dict[str, Any]], None] | None]:
-    """On a terminal, a function that shows a progress notification on one line, cleared at the end."""
+    """On a terminal, yields a function that shows a progress notification on one line, cleared at the end."""
 
     def draw(text: str) -> None:
         print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)

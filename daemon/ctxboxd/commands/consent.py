@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import Approval, fingerprint, update_approval
-from ctxboxd.config.inherited import parse_editor_settings, read_settings_file
+from ctxboxd.config.inherited import load_editor_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
@@ -84,7 +84,7 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
         shown[fingerprint(content)] = f"{file}:\n{text}"
     checkouts = dict.fromkeys((workspace.root, workspace.project))
     for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
-        if (settings := parse_editor_settings(read_settings_file(file), file)).allow:
+        if (settings := load_editor_settings(file)).allow:
             shown[settings.allow_fingerprint] = "\n  ".join([f"{file} allows:", *settings.allow])
     if not shown:
         return f"{workspace.root} has no {PROJECT_FILE} and no allow rules, so there is nothing to trust."

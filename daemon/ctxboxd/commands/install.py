@@ -5,8 +5,6 @@ import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from typing import NamedTuple
 
 from ctxbox import lifecycle
 from ctxbox.connection import call
@@ -22,16 +20,13 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 
 _DRY_RUN = "Dry run: nothing was changed."
+# What a command returns: the files that it concerns, and the lines to print.
+Done = tuple[list[str], list[str]]
 
 
-class Done(NamedTuple):
-    files: list[str]
-    lines: list[str]
-
-
-def _diff(change: installer.FileEdit) -> Iterator[str]:
+def _diff(change: installer.FileEdit) -> list[str]:
     old, new = (change.before or "").splitlines(), (change.after or "").splitlines()
-    return difflib.unified_diff(old, new, change.file, change.file, n=0, lineterm="")
+    return list(difflib.unified_diff(old, new, change.file, change.file, n=0, lineterm=""))
 
 
 def _sandbox_warnings() -> list[str]:
@@ -45,27 +40,23 @@ def _sandbox_warnings() -> list[str]:
 def _editor(options: Namespace, caller: Caller, paths: Paths) -> Done:
     editor, installing = options.editor, options.command == "install"
     project = find_workspace(caller).root if options.project else None
-    found = installer.changes(
-        installer.planned(editor, project, caller.env, caller.home), paths.data, installing
-    )
+    planned = installer.planned(editor, project, caller.env, caller.home)
+    found = installer.changes(planned, paths.data, installing)
     changed = [change for change in found if change.before != change.after]
     files = [change.file for change in changed]
     if options.dry_run:
-        return Done(files, [*(line for change in changed for line in _diff(change)), _DRY_RUN])
+        return (files, [*(line for change in changed for line in _diff(change)), _DRY_RUN])
     installer.apply(found, paths.data, installing)
     lines = [f"{'removed' if change.after is None else 'wrote'} {change.file}" for change in changed]
     if installing:
-        lines += [
-            *_sandbox_warnings(),
-            f"ctxbox is installed in {editor}. {EDITORS[editor].next_step}",
-        ]
-    return Done(files, lines or [f"ctxbox was not installed in {editor}."])
+        lines += [*_sandbox_warnings(), f"ctxbox is installed in {editor}. {EDITORS[editor].next_step}"]
+    return (files, lines or [f"ctxbox was not installed in {editor}."])
 
 
 def _service(options: Namespace, caller: Caller, paths: Paths) -> Done:
     units = service.service_files(paths, caller.env, caller.home)
     if options.dry_run:
-        return Done(list(units), [*(f"# {path}\n{content}" for path, content in units.items()), _DRY_RUN])
+        return (list(units), [*(f"# {path}\n{content}" for path, content in units.items()), _DRY_RUN])
     if options.action == "uninstall":
         problem, lines = service.uninstall_service(units), [f"removed {path}" for path in units]
     elif lifecycle.status(paths).get("jobs"):
@@ -77,7 +68,7 @@ def _service(options: Namespace, caller: Caller, paths: Paths) -> Done:
         problem, lines = service.install_service(units, paths), [f"wrote {path}" for path in units]
     if problem:
         lines.append(f"warning: {problem}. ctxbox still starts on demand.")
-    return Done(list(units), lines)
+    return (list(units), lines)
 
 
 def main() -> None:

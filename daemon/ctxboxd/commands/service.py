@@ -1,4 +1,4 @@
-"""The systemd units and the LaunchAgent, with this installation's paths filled in. It blocks."""
+"""Writes the systemd units or the LaunchAgent, with this installation's paths filled in."""
 
 import os
 import plistlib
@@ -59,17 +59,15 @@ def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str
 
 
 def _manage(units: dict[str, str], installing: bool) -> str | None:
-    """What went wrong, if anything did."""
+    """Tells the service manager about the units, and returns what went wrong, if anything did."""
+    systemctl = ["systemctl", "--user"]
     if sys.platform == "darwin":
         verbs = ("bootout", "bootstrap") if installing else ("bootout",)
         commands = [["launchctl", verb, f"gui/{os.getuid()}", *units] for verb in verbs]
     elif installing:
-        commands = [
-            ["systemctl", "--user", "daemon-reload"],
-            ["systemctl", "--user", "enable", "--now", "ctxbox.socket"],
-        ]
+        commands = [[*systemctl, "daemon-reload"], [*systemctl, "enable", "--now", "ctxbox.socket"]]
     else:
-        commands = [["systemctl", "--user", "disable", "--now", "ctxbox.socket", "ctxbox.service"]]
+        commands = [[*systemctl, "disable", "--now", "ctxbox.socket", "ctxbox.service"]]
     if not shutil.which(commands[0][0]):
         return f"{commands[0][0]} is not on PATH"
     last = [subprocess.run(command, capture_output=True, text=True) for command in commands][-1]

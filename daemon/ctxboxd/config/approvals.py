@@ -14,6 +14,8 @@ FILE_NAME = "approvals.json"
 
 
 class Approval(msgspec.Struct, frozen=True):
+    """What the user has trusted and granted in one project."""
+
     # Fingerprints of the content that was shown and approved.
     trusted: tuple[str, ...] = ()
     grants: tuple[str, ...] = ()

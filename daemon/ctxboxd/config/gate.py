@@ -1,4 +1,4 @@
-"""Opens a file for a caller only if the rules let the caller read it. It blocks."""
+"""Opens a file for a caller only if the rules let the caller read it."""
 
 import fcntl
 import os
@@ -17,6 +17,8 @@ def _path_of(descriptor: int) -> str:
 
 
 class ReadGate(NamedTuple):
+    """Decides which files the daemon may read for one caller, and opens them. Call it from a thread."""
+
     policy: Policy
     # Real paths that no job may read: credentials, ctxbox's own data, and the targets of denied links.
     closed: tuple[str, ...]
@@ -27,11 +29,8 @@ class ReadGate(NamedTuple):
     def decide(self, path: str, real: str) -> Decision:
         decision = self.policy.on_path("Read", path, real)
         if decision.effect == "allow" and self.closes(real):
-            return Decision(
-                "deny",
-                path,
-                reason="it is closed to scripts: a credential, a denied path or ctxbox's own data",
-            )
+            reason = "it is closed to scripts: a credential, a denied path or ctxbox's own data"
+            return Decision("deny", path, reason=reason)
         return decision
 
     def open(self, path: str) -> BinaryIO:

@@ -32,7 +32,7 @@ class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def allow_fingerprint(self) -> str:
-        """Of the allow rules alone: the editor rewrites the rest of the file all the time."""
+        """Covers the allow rules alone, because the editor rewrites the rest of the file all the time."""
         return fingerprint(msgspec.json.encode(sorted(self.allow)))
 
 
@@ -50,7 +50,7 @@ def read_settings_file(path: str) -> bytes:
 
 
 @lru_cache(128)
-def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
+def _parse(content: bytes, file: str) -> EditorSettings:
     try:
         return msgspec.json.decode(decode_settings_text(content).strip() or "{}", type=EditorSettings)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -59,7 +59,7 @@ def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
         ) from None
 
 
-def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool) -> list[Source]:
+def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool = True) -> list[Source]:
     sources = [
         Source(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
         Source(file, "ask", settings.permissions.ask, anchor, True),
@@ -68,18 +68,17 @@ def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool)
     return [source for source in sources if source.texts]
 
 
-def _load(file: str) -> EditorSettings:
-    return parse_editor_settings(read_settings_file(file), file)
+def load_editor_settings(file: str) -> EditorSettings:
+    return _parse(read_settings_file(file), file)
 
 
 @lru_cache(16)
 def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]:
-    """From the editor's state file, which can be megabytes long."""
+    """Reads a project's allow rules from the editor's state file, which can be megabytes long."""
     try:
         state: Any = msgspec.json.decode(read_small(file, 1 << 28) or b"{}")
-        return msgspec.convert(
-            state.get("projects", {}).get(project, {}).get("allowedTools", ()), tuple[str, ...]
-        )
+        allowed = state.get("projects", {}).get(project, {}).get("allowedTools", ())
+        return msgspec.convert(allowed, tuple[str, ...])
     except (msgspec.MsgspecError, OSError, AttributeError) as error:
         raise Refusal(
             f"{file}: can't read its allowedTools ({error}). Fix it, or set policy.inherit = false."
@@ -91,10 +90,8 @@ def _managed_files(folder: str) -> list[str]:
         return []
     drop_ins = f"{folder}/managed-settings.d"
     names = sorted(os.listdir(drop_ins)) if os.path.isdir(drop_ins) else []
-    return [
-        f"{folder}/managed-settings.json",
-        *(f"{drop_ins}/{name}" for name in names if name.endswith(".json")),
-    ]
+    files = [f"{drop_ins}/{name}" for name in names if name.endswith(".json")]
+    return [f"{folder}/managed-settings.json", *files]
 
 
 def editor_rules(
@@ -108,23 +105,21 @@ def editor_rules(
     found = EditorRules([], [])
     managed_only = False
     for file in _managed_files(managed_dir):
-        settings = _load(file)
+        settings = load_editor_settings(file)
         managed_only |= settings.allow_managed_permission_rules_only
-        found.sources.extend(_sources(file, "", settings, with_allow=True))
+        found.sources.extend(_sources(file, "", settings))
     if managed_only:
         return found
     user_file, state = user_files(env, home)
-    found.sources.extend(_sources(user_file, os.path.dirname(user_file), _load(user_file), with_allow=True))
+    found.sources.extend(_sources(user_file, os.path.dirname(user_file), load_editor_settings(user_file)))
     for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
         if file != user_file:
-            settings = _load(file)
+            settings = load_editor_settings(file)
             is_trusted = not settings.allow or settings.allow_fingerprint in trusted
             found.sources.extend(_sources(file, "", settings, with_allow=is_trusted))
             if not is_trusted:
                 found.untrusted.append(file)
     if with_legacy:
-        allowed = tuple(
-            rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
-        )
-        found.sources.append(Source(state, "allow", allowed, "", True))
+        allowed = (rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout))
+        found.sources.append(Source(state, "allow", tuple(allowed), "", True))
     return found

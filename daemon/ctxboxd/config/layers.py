@@ -22,7 +22,7 @@ USER_ONLY = {
 
 
 def decode_settings_text(content: bytes) -> str:
-    """UTF-8, or what Windows editors and shells write with a byte-order mark."""
+    """Decodes UTF-8, or what Windows editors and shells write with a byte-order mark."""
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
@@ -55,7 +55,7 @@ def to_settings(layer: Layer) -> Settings:
 
 
 def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple[str, ...]]:
-    """The settings in force, and the project's keys that don't count."""
+    """Returns the settings in force, and the project's keys that were ignored."""
     current = dict(_leaves(msgspec.to_builtins(to_settings(user)), ()))
     merged, ignored = dict(user), []
     for key, value in project.items():

@@ -73,6 +73,8 @@ class OwnGrant(Section, frozen=True):
 
 
 class Limits(Section, frozen=True):
+    """The `[limits]` section: caps on sizes, counts and lifetimes."""
+
     request_bytes: Annotated[int, Meta(ge=1024)] = 16 * MIB
     json_depth: Annotated[int, Meta(ge=8, le=500)] = 100
     script_bytes: Positive = MIB
@@ -115,7 +117,7 @@ class Settings(LanguageSections, frozen=True):
         }
 
     def budget(self, asked: int | None = None) -> int:
-        """The size of a reply, in bytes."""
+        """Returns the size of a reply, in bytes."""
         return min(max(asked or self.reply_budget, SMALLEST_BUDGET), self.max_output_size)
 
     def language(self, name: str) -> LanguageSettings:

@@ -1,7 +1,6 @@
 """The settings and rules in force for a workspace, reloaded whenever one of their files changes."""
 
 import os
-from collections.abc import Callable
 from functools import lru_cache
 
 from msgspec import Struct
@@ -22,6 +21,8 @@ PROJECT_FILE = ".ctxbox.toml"
 
 
 class Config(Struct, frozen=True):
+    """The settings, rules and grants that are in force for one call."""
+
     settings: Settings
     policy: Policy
     grants: tuple[str, ...] = ()
@@ -47,17 +48,16 @@ def _hiding_rule(path: str) -> str:
 def _restrictions(file: str, layer: Layer) -> list[Source]:
     hidden = tuple(map(_hiding_rule, layer.get(("sandbox", "hide"), ())))
     denied = tuple(layer.get(("policy", "deny"), ()))
-    sources = Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)
-    return [source for source in sources if source.texts]
+    return [Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)]
 
 
 class ConfigStore:
-    """Every call reads the files and parses only new content, so a change holds from the next call."""
+    """Reads the settings files on every call and parses only new content, so a change holds at once."""
 
     def __init__(self, paths: Paths) -> None:
         self.user_file = paths.config_file
         self.config_dir = paths.config_dir
-        self._parse: Callable[[bytes, str], Layer] = lru_cache(128)(parse_layer)
+        self._parse = lru_cache(128)(parse_layer)
         self._combine = lru_cache(128)(self._combine_uncached)
         self._policy = lru_cache(128)(Policy)
 

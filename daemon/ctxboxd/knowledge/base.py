@@ -3,8 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
@@ -62,7 +62,7 @@ class KnowledgeBase:
         self.reader = Reader(self.path)
         # Background work follows the rules of the latest caller.
         self._allowed = allowed
-        # Warnings for the next reply, each once.
+        # The keys are the warnings for the next reply.
         self.notes: dict[str, None] = {}
         # How often the store has been set aside.
         self.generation = 0
@@ -143,6 +143,7 @@ class KnowledgeBase:
         self._scans[source.name] = found
         self._rewatch()
         changes = changes_for(found.files, stored, [old.chunk_size for old in earlier] == [source.chunk_size])
+        limits = allowed.gate, allowed.most_bytes
         done = fresh = 0
 
         async def write(batches: Iterable[list[File]], as_of: Source, gone: list[str]) -> None:
@@ -150,9 +151,7 @@ class KnowledgeBase:
             for batch in batches:
                 report(f"indexed {done:,} of {changes.file_count:,} files")
                 with trio.move_on_after(_BATCH_SECONDS) as deadline:
-                    count = await self._write(
-                        writer.put_files, as_of, batch, gone, allowed.gate, allowed.most_bytes
-                    )
+                    count = await self._write(writer.put_files, as_of, batch, gone, *limits)
                 if deadline.cancelled_caught:
                     raise Refusal(
                         f"Reading the files of {source.name} took too long. Exclude the large ones."
@@ -160,11 +159,16 @@ class KnowledgeBase:
                 done, fresh = done + len(batch), fresh + count
 
         if changes.batches:
-            with self._long_work():
+            # This takes so long that searches don't wait for it.
+            self._long_jobs += 1
+            self._fresh.set()
+            try:
                 async with trio.open_nursery() as nursery:
                     shared = iter(changes.batches)
                     for _ in range(2):
                         nursery.start_soon(write, shared, replace(source, indexed=0), [])
+            finally:
+                self._long_jobs -= 1
         if changes.file_count or changes.gone or earlier != [source] or not source.indexed:
             await write([changes.last], replace(source, indexed=time.time()), changes.gone)
             stored = await trio.to_thread.run_sync(self.reader.documents, source.name)
@@ -172,51 +176,32 @@ class KnowledgeBase:
         unreadable = {path: reason for path, reason in reasons.items() if reason}
         return Synced(fresh, len(changes.gone), found.skipped | unreadable)
 
-    @contextmanager
-    def _long_work(self) -> Iterator[None]:
-        """Marks work so long that searches don't wait for it."""
-        self._long_jobs += 1
-        self._fresh.set()
-        try:
-            yield
-        finally:
-            self._long_jobs -= 1
-
     async def _changed(self, relist: bool) -> None:
         if relist:
-            listed = await trio.to_thread.run_sync(self._write_list)
+            listed = await trio.to_thread.run_sync(self.reader.write_list)
             self._scans = {name: found for name, found in self._scans.items() if name in listed}
             self._rewatch()
         self._wake.set()
         self.semantic.wake()
 
-    def _write_list(self) -> set[str]:
-        on_disk = [source for source in self.reader.sources() if source.is_on_disk]
-        store.write_list(self.path, on_disk)
-        return {source.name for source in on_disk}
-
     async def recover(self, error: BaseException, generation: int) -> bool:
-        """Says whether work that began at `generation` and failed has a new store to try again on.
+        """Replaces a damaged store. Says whether work that began at `generation` now has a new one to try.
 
         Of several calls that meet the same damage, one acts, and the rest may fail in any way meanwhile.
         """
         with trio.CancelScope(shield=True):
             async with self._recovering:
                 if isinstance(error, Damaged) and generation == self.generation:
-                    await self._start_anew(error)
+                    aside = await trio.to_thread.run_sync(self.reader.start_anew)
+                    note = (
+                        f"{error} It was set aside as {os.path.basename(aside)}. "
+                        "Files and folders are indexed again; text and pages must be given again."
+                    )
+                    log.warning("%s", note)
+                    self.notes[f"warning: {note}"] = None
+                    self._mark_stale()
                     self.generation += 1
         return generation != self.generation
-
-    async def _start_anew(self, damage: Damaged) -> None:
-        """Sets the store aside, and makes a new one from the files on disk."""
-        aside = await trio.to_thread.run_sync(self.reader.start_anew)
-        note = (
-            f"{damage} It was set aside as {os.path.basename(aside)}. "
-            "Files and folders are indexed again; text and pages must be given again."
-        )
-        log.warning("%s", note)
-        self.notes[f"warning: {note}"] = None
-        self._mark_stale()
 
     def _rewatch(self) -> None:
         self._watcher.watch(folder for found in self._scans.values() for folder in found.folders)
@@ -303,9 +288,8 @@ class KnowledgeBase:
                 if source.is_on_disk and (everything or source.name in names):
                     await self._refresh_source(source.name, allowed)
             self._behind = None
-            self._next_comparison = time.monotonic() + min(
-                time.monotonic() - started, _MOST_UNCOMPARED_SECONDS
-            )
+            now = time.monotonic()
+            self._next_comparison = now + min(now - started, _MOST_UNCOMPARED_SECONDS)
         self._fresh.set()
 
     async def _refresh_source(self, name: str, allowed: Permission) -> None:

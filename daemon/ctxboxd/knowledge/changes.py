@@ -1,6 +1,5 @@
 """What must be written to bring a source in step with its files. No I/O."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ctxboxd.knowledge.reader import Stored
@@ -22,27 +21,18 @@ class Changes(NamedTuple):
 
 
 def changes_for(files: list[File], stored: dict[str, Stored], has_same_chunk_size: bool) -> Changes:
-    changed = []
-    for file in files:
-        old = stored.get(file.name)
-        if old is None or old.stamp != file.stamp or not has_same_chunk_size:
-            changed.append(file._replace(digest=old.digest if old else None))
-    gone = sorted(stored.keys() - {file.name for file in files})
-    *batches, last = list(_batches(changed)) or [[]]
-    # Searches wait for the last batch, and must not wait for one large file among many.
-    if sum(file.size for file in last) > 2 * _BATCH_BYTES and len(stored) > 1:
-        return Changes([*batches, last], [], gone)
-    return Changes(batches, last, gone)
-
-
-def _batches(files: list[File]) -> Iterator[list[File]]:
-    batch: list[File] = []
+    batches: list[list[File]] = [[]]
     size = 0
     for file in files:
-        batch.append(file)
+        old = stored.get(file.name)
+        if old and old.stamp == file.stamp and has_same_chunk_size:
+            continue
+        if size >= _BATCH_BYTES or len(batches[-1]) >= _BATCH_FILES:
+            batches.append([])
+            size = 0
+        batches[-1].append(file._replace(digest=old.digest if old else None))
         size += file.size
-        if size >= _BATCH_BYTES or len(batch) >= _BATCH_FILES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+    # Searches wait for the last batch, and must not wait for one large file among many.
+    if size > 2 * _BATCH_BYTES and len(stored) > 1:
+        batches.append([])
+    return Changes(batches[:-1], batches[-1], sorted(stored.keys() - {file.name for file in files}))

@@ -46,14 +46,13 @@ def _sections(content: str, cuts: list[Cut]) -> Iterator[tuple[int, int, str]]:
             start = following.offset
 
 
-def _break_before(content: str, start: int, limit: int, fences: list[tuple[int, int]]) -> int:
-    """The best place to end a chunk: never inside a code block that would fit in one."""
+def _break_before(content: str, start: int, size: int, fences: list[tuple[int, int]]) -> int:
+    """Finds the best place to end a chunk, which is never inside a code block that would fit in one."""
+    limit = start + size
     for mark in _BREAKS:
-        if (found := content.rfind(mark, start + (limit - start) // 3, limit)) >= 0:
-            limit, size = found + len(mark), limit - start
+        if (found := content.rfind(mark, start + size // 3, limit)) >= 0:
+            limit = found + len(mark)
             break
-    else:
-        size = limit - start
     if fences and (index := bisect_right(fences, (limit, 0)) - 1) >= 0:
         opening, closing = fences[index]
         if limit < closing and closing - opening <= size:
@@ -66,7 +65,7 @@ def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     fences = outline.fenced_spans(content) if text.format == "markdown" else []
     for start, end, heading in _sections(content, _cuts(text, size)):
         while start < end:
-            stop = end if end - start <= size else _break_before(content, start, start + size, fences)
+            stop = end if end - start <= size else _break_before(content, start, size, fences)
             piece = content[start:stop]
             yield Chunk(heading, line, line + piece.rstrip("\n").count("\n"), piece)
             line, start = line + piece.count("\n"), stop

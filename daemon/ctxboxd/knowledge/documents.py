@@ -1,4 +1,4 @@
-"""Reads a document's text back out of its chunks, a block at a time. It blocks, and may run in a worker."""
+"""Reads a document's text back out of its chunks. Call this from a thread or a worker."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import apsw
 
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.digest.reading import Selection
-from ctxboxd.digest.stream import Block, Stream, to_blocks
+from ctxboxd.digest.stream import Stream, to_blocks
 from ctxboxd.knowledge import store
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted
@@ -18,21 +18,19 @@ _CHUNKS_A_BLOCK = 128
 
 
 def _stream(db: apsw.Connection, document: int) -> Stream:
-    ids = [row[0] for row in db.execute("SELECT id FROM chunks WHERE document = ? ORDER BY id", (document,))]
+    ids = store.column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
 
     def pieces() -> Iterator[bytes]:
         query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
         for start in range(0, len(ids), _CHUNKS_A_BLOCK):
             some = ids[start : start + _CHUNKS_A_BLOCK]
-            yield "".join(row[0] for row in db.execute(query, (some[0], some[-1], document))).encode()
-
-    def blocks() -> Iterator[Block]:
-        return to_blocks(pieces())
+            yield "".join(store.column(db, query, some[0], some[-1], document)).encode()
 
     first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
     size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
     ends_line = text.endswith("\n")
-    return Stream("text", blocks, size, first_line + text.count("\n") - ends_line, ends_line)
+    lines = first_line + text.count("\n") - ends_line
+    return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
 
 
 def _find(db: apsw.Connection, name: str, gate: ReadGate) -> int:

@@ -1,9 +1,10 @@
-"""A file's or a page's bytes as text in one of the formats that the chunker knows. No I/O."""
+"""Turns a file's or a page's bytes into text in a format that the chunker knows. No I/O."""
 
 import io
 import logging
 import re
 import unicodedata
+from html import unescape
 from typing import Literal, NamedTuple
 
 from ctxboxd.support.decoding import decode, is_binary
@@ -30,7 +31,7 @@ _LEAST_PAGE_TEXT = 80
 
 
 class Unreadable(Refusal):
-    """Why a file or page has no text to index."""
+    """A file or page has no text to index. The message says why."""
 
 
 class Text(NamedTuple):
@@ -84,8 +85,6 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def _from_html(html: str, url: str | None) -> str:
-    from html import unescape
-
     from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
 
     options = ConversionOptions(

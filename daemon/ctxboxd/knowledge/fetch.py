@@ -58,7 +58,7 @@ def shown(url: httpx.URL) -> str:
 async def checked_route(
     host: str, port: int, proxied: bool, came_from: Kind | None, resolver: Resolver
 ) -> tuple[list[str], Kind]:
-    """The addresses to dial (none, through a proxy), and what kind of place the host is."""
+    """Returns the addresses to dial (none, through a proxy), and what kind of place the host is."""
     named = kind_of_name(host)
     addresses = [] if proxied or named == "forbidden" else await resolver(host, port)
     kinds: set[Kind] = {*map(kind_of, addresses), *([named] if named else [])} or {"public"}
@@ -88,12 +88,9 @@ async def fetch(url: httpx.URL, rules: Rules, validators: dict[str, dict[str, st
                 rules.check_host(url.host)
                 port = url.port or (443 if url.scheme == "https" else 80)
                 proxy = proxy_for(url.scheme, url.host, port, rules.env)
-                addresses, came_from = await checked_route(
-                    url.raw_host.decode(), port, bool(proxy), came_from, resolve
-                )
-                answer = await _get(
-                    url, addresses, proxy.geturl() if proxy else None, rules, validators.get(shown(url), {})
-                )
+                host, conditions = url.raw_host.decode(), validators.get(shown(url), {})
+                addresses, came_from = await checked_route(host, port, bool(proxy), came_from, resolve)
+                answer = await _get(url, addresses, proxy.geturl() if proxy else None, rules, conditions)
                 if isinstance(answer, Page):
                     return answer
                 url = answer
@@ -123,10 +120,9 @@ async def _get(
         targets = [url.copy_with(host=address) for address in addresses] or [url]
         extensions = {"sni_hostname": url.raw_host.decode()} if addresses else {}
         while True:
+            target = targets.pop(0)
             try:
-                async with client.stream(
-                    "GET", targets.pop(0), headers=headers, extensions=extensions
-                ) as response:
+                async with client.stream("GET", target, headers=headers, extensions=extensions) as response:
                     return await _answer(url, response, rules.most_bytes, bool(conditions))
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 if not targets:
@@ -156,8 +152,6 @@ async def _answer(
                 f"{shown(url)} is over limits.fetchedBodyBytes ({most_bytes:,}). Download it, and index the file."
             )
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-    validators = (
-        value if value.isascii() else ""
-        for value in (headers.get("etag", ""), headers.get("last-modified", ""))
-    )
+    given = headers.get("etag", ""), headers.get("last-modified", "")
+    validators = (value if value.isascii() else "" for value in given)
     return Page(shown(url), bytes(body), media_type, response.charset_encoding, *validators)

@@ -40,7 +40,7 @@ class Found(NamedTuple):
 
 
 def passage(text: str, pattern: re.Pattern[str], size: int) -> str:
-    """The stretch of `size` bytes that holds the most different terms."""
+    """Returns the stretch of `size` bytes that holds the most different terms."""
     text = re.sub(r"\n\s*\n", "\n", clean(text.encode())).strip()
     if size_of(text) <= size:
         return text
@@ -67,21 +67,14 @@ def _label(hit: Hit, heading_size: int) -> str:
 
 def _title(answer: Answer) -> str:
     fixed = "".join(f' ("{typo}" read as "{word}")' for typo, word in answer.corrections.items())
-    return printable(
-        f"## {shorten(' '.join(answer.query.split()), 100)}{fixed}{'' if answer.hits else ': no hits'}"
-    )
+    query = shorten(" ".join(answer.query.split()), 100)
+    return printable(f"## {query}{fixed}{'' if answer.hits else ': no hits'}")
 
 
 class _Placed(NamedTuple):
     query: int
     hit: Hit
     label: str
-
-
-def _fitting(placed: list[_Placed], room: int) -> int:
-    """How many of the hits fit, each with its label and the narrowest snippet."""
-    costs = accumulate(size_of(item.label) + 2 + _NARROWEST for item in placed)
-    return sum(cost <= room for cost in costs)
 
 
 def render(found: list[Found], budget: int, reader: Reader = "tool") -> str:
@@ -92,7 +85,8 @@ def render(found: list[Found], budget: int, reader: Reader = "tool") -> str:
     heading_size = 200 if room > 300 * len(ranks) else 60
     hits = ((query, found[query].answer.hits[rank]) for rank, query in ranks)
     placed = [_Placed(query, hit, _label(hit, heading_size)) for query, hit in hits]
-    count = _fitting(placed, room)
+    least_sizes = accumulate(size_of(item.label) + 2 + _NARROWEST for item in placed)
+    count = sum(size <= room for size in least_sizes)
     shown, dropped = placed[:count], placed[count:]
     patterns = [pattern_of(sorted(item.terms, key=len)[:60]) for item in found]
     room -= sum(size_of(item.label) + 2 for item in shown)

@@ -29,7 +29,7 @@ class Library:
         self._embedding = WorkerPool(1, niceness=19)
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
         self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
-        # Least recently used first.
+        # The least recently used comes first.
         self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
         self._in_use: list[str] = []
         self._nursery: trio.Nursery | None = None
@@ -48,10 +48,9 @@ class Library:
         with self._opened(scope.data, allowed) as base:
             model = scope.settings.search.model
             # A folder becomes an absolute path; anything else is a name on Hugging Face.
-            is_folder = model and model.startswith(("/", "~", "."))
-            base.semantic.use(
-                scope.absolute_path(model, ".") if model and is_folder else model, scope.caller.env
-            )
+            if model and model.startswith(("/", "~", ".")):
+                model = scope.absolute_path(model, ".")
+            base.semantic.use(model, scope.caller.env)
             generation = base.generation
             try:
                 result = await work(base, allowed)
@@ -62,7 +61,7 @@ class Library:
             return result, base.take_notes()
 
     def _permission(self, scope: Scope) -> "Permission":
-        """It runs in a thread, so this is also where the slow imports are made."""
+        """Call this from a thread. It also makes the slow imports, to keep them off the event loop."""
         importlib.import_module("ctxboxd.knowledge.documents")
         from ctxboxd.knowledge.base import Permission
 
@@ -71,7 +70,7 @@ class Library:
 
     @staticmethod
     def source_names(folder: str) -> list[str]:
-        """Call this from a thread. A store that can't be read has none."""
+        """Lists the newest sources, or none if the store can't be read. Call this from a thread."""
         if not os.path.exists(f"{folder}/knowledge.db"):
             return []
         from ctxboxd.knowledge.store import read_names
@@ -86,10 +85,8 @@ class Library:
         assert self._nursery is not None
         if folder not in self._open:
             model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
-            self._open[folder] = (
-                KnowledgeBase(folder, self._workers, model_workers, allowed),
-                trio.CancelScope(),
-            )
+            base = KnowledgeBase(folder, self._workers, model_workers, allowed)
+            self._open[folder] = base, trio.CancelScope()
             self._nursery.start_soon(contained, self._keep, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)

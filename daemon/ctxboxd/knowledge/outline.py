@@ -38,14 +38,14 @@ class Cut(NamedTuple):
 
 
 class _Trail:
+    """The titles of the sections that enclose the current place in a text."""
+
     def __init__(self) -> None:
         self._open: list[tuple[int, str]] = []
 
     def enter(self, level: int, title: str) -> str:
-        self._open = [
-            *(entry for entry in self._open if entry[0] < level),
-            (level, title.strip()[:_LONGEST_TITLE]),
-        ]
+        self._open = [entry for entry in self._open if entry[0] < level]
+        self._open.append((level, title.strip()[:_LONGEST_TITLE]))
         return SEPARATOR.join(title for _, title in self._open)
 
 
@@ -97,10 +97,8 @@ def restructured(text: str) -> Iterator[Cut]:
             style = (match[1], start > 0 and overline == match[0])
             if style not in styles:
                 styles.append(style)
-            yield Cut(
-                above if style[1] else start,
-                trail.enter(styles.index(style), re.sub(r":\w+:|[`!]", "", name)),
-            )
+            heading = trail.enter(styles.index(style), re.sub(r":\w+:|[`!]", "", name))
+            yield Cut(above if style[1] else start, heading)
 
 
 def source_code(text: str) -> Iterator[Cut]:
@@ -120,7 +118,7 @@ class _Member(NamedTuple):
 
 
 def json_paths(text: str, size: int) -> list[Cut]:
-    """Cuts in the text as written, so digits and line numbers stay. Raises ValueError if it isn't JSON."""
+    """Cuts the text as written, so digits and line numbers stay. Raises ValueError if it isn't JSON."""
     if "//" in text or "/*" in text or "```" in text:
         text = _JSON_ASIDES.sub(lambda match: match[1] or " " * len(match[0]), text)
     decoder = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, strict=False)

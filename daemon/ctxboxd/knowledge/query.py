@@ -1,4 +1,4 @@
-"""A query's text as terms. Whatever it holds, it never becomes FTS5 syntax. No I/O."""
+"""Turns a query into terms, so that nothing in it becomes FTS5 syntax. No I/O."""
 
 import re
 import unicodedata
@@ -27,9 +27,8 @@ def parse_query(text: str) -> Query:
     compounds = _COMPOUND.findall(UNSPACED.sub(" . ", text))
     spelled = [word.lower() for compound in compounds for word in words_in(compound)]
     # In a name, as in os.path.join or `is_not`, no word is filler.
-    named = {
-        word.lower() for compound in compounds if re.search(r"[._:]", compound) for word in words_in(compound)
-    }
+    names = (compound for compound in compounds if re.search(r"[._:]", compound))
+    named = {word.lower() for name in names for word in words_in(name)}
     words = [word for word in spelled if word not in STOP_WORDS or word in named]
     if not words and not unspaced:
         words = spelled

@@ -1,4 +1,4 @@
-"""What the daemon asks of a store, over the connections that it keeps open. It blocks."""
+"""The daemon's queries of a store. Call them from a thread."""
 
 import os
 import threading
@@ -18,9 +18,9 @@ from ctxboxd.knowledge.store import Source
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted, human_size
 
-# Of one project at once, and so the connections that are kept open.
+# A project runs this many searches at once, and keeps as many connections open.
 MOST_SEARCHES = 2
-# Given the query, its lexical ranking and the documents searched, the final scores.
+# Makes the final scores from the query, its lexical ranking and the documents searched.
 Rerank = Callable[[str, Ranking, list[int] | None], Scores]
 
 
@@ -42,31 +42,30 @@ class Totals(NamedTuple):
 
 
 class Reader:
+    """Answers questions about one store, over a few connections that it keeps open."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._idle: list[Searcher] = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._inode: int | None = None
 
     def close(self) -> None:
         with self._lock:
-            self._close()
+            for searcher in self._idle:
+                searcher.db.close(force=True)
+            self._idle, self._inode = [], None
 
     def start_anew(self) -> str:
         with self._lock, store.explained(self.path):
-            self._close()
+            self.close()
             return store.start_anew(self.path)
-
-    def _close(self) -> None:
-        for searcher in self._idle:
-            searcher.db.close(force=True)
-        self._idle, self._inode = [], None
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
     @contextmanager
-    def borrowed(self) -> Iterator[Searcher]:
+    def _borrowed(self) -> Iterator[Searcher]:
         """Creates the store if need be. All reads inside see one moment of it."""
         with store.explained(self.path):
             searcher, inode = self._take()
@@ -76,11 +75,8 @@ class Reader:
                     yield searcher
             finally:
                 with self._lock:
-                    if (
-                        inode == self._inode
-                        and not searcher.db.readonly("main")
-                        and len(self._idle) < MOST_SEARCHES
-                    ):
+                    is_current = inode == self._inode and not searcher.db.readonly("main")
+                    if is_current and len(self._idle) < MOST_SEARCHES:
                         self._idle.append(searcher)
                     else:
                         searcher.db.close(force=True)
@@ -88,10 +84,10 @@ class Reader:
     def _take(self) -> tuple[Searcher, int]:
         with self._lock:
             if not self.exists():
-                self._close()
+                self.close()
                 store.create(self.path)
             if (inode := os.stat(self.path).st_ino) != self._inode:
-                self._close()
+                self.close()
                 store.check_before_opening(self.path)
                 self._inode = inode
             return self._idle.pop() if self._idle else Searcher(store.connect_to_read(self.path)), inode
@@ -99,40 +95,44 @@ class Reader:
     def health(self) -> str:
         if not self.exists():
             return "nothing is indexed in this project"
-        with self.borrowed() as searcher:
+        with self._borrowed() as searcher:
             if (verdict := searcher.db.execute("PRAGMA integrity_check(1)").get) != "ok":
                 raise store.Damaged(f"The index {self.path} is damaged ({verdict}).")
             sources = counted(len(store.sources_in(searcher.db)), "source")
         return f"{sources}, {human_size(os.path.getsize(self.path))}, integrity check passed"
 
     def sources(self, name: str | None = None) -> list[Source]:
-        with self.borrowed() as searcher:
+        with self._borrowed() as searcher:
             return store.sources_in(searcher.db, name)
 
+    def write_list(self) -> set[str]:
+        """Records which sources are on disk, and returns their names."""
+        on_disk = [source for source in self.sources() if source.is_on_disk]
+        store.write_list(self.path, on_disk)
+        return {source.name for source in on_disk}
+
     def documents(self, source: str) -> dict[str, Stored]:
-        with self.borrowed() as searcher:
-            rows = searcher.db.execute(
-                "SELECT name, stamp, digest, skipped FROM documents WHERE source = ?", (source,)
-            )
-            return {name: Stored(*rest) for name, *rest in rows}
+        query = "SELECT name, stamp, digest, skipped FROM documents WHERE source = ?"
+        with self._borrowed() as searcher:
+            return {name: Stored(*rest) for name, *rest in searcher.db.execute(query, (source,))}
 
     def totals(self, source: str) -> Totals:
-        with self.borrowed() as searcher:
-            count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
-            query = f"SELECT count(*), total({count}), total(size) FROM documents WHERE source = ? AND skipped IS NULL"
+        count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
+        query = f"SELECT count(*), total({count}), total(size) FROM documents WHERE source = ? AND skipped IS NULL"
+        with self._borrowed() as searcher:
             return Totals(*map(int, searcher.db.execute(query, (source,)).get))
 
     def size_of(self, document: str) -> int:
-        with self.borrowed() as searcher:
-            query = "SELECT total(size) FROM documents WHERE ?1 IN (name, path)"
+        query = "SELECT total(size) FROM documents WHERE ?1 IN (name, path)"
+        with self._borrowed() as searcher:
             return int(searcher.db.execute(query, (document,)).get)
 
     def search(
         self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank
     ) -> tuple[list[Found], set[str]]:
-        """Also the sources whose files no longer match their hits."""
+        """Returns each query's hits, and the sources whose files have changed since they were indexed."""
         found, stale = [], set[str]()
-        with self.borrowed() as searcher:
+        with self._borrowed() as searcher:
             db = searcher.db
             documents = _documents_named(db, source) if source else None
             for query in queries:
@@ -145,9 +145,9 @@ class Reader:
 
 def _documents_named(db: apsw.Connection, name: str) -> list[int]:
     for condition in ("?1 IN (source, name, path)", "instr(lower(name), lower(?1))"):
-        if found := [row[0] for row in db.execute(f"SELECT id FROM documents WHERE {condition}", (name,))]:
+        if found := store.column(db, f"SELECT id FROM documents WHERE {condition}", name):
             return found
-    known = ", ".join(row[0] for row in db.execute("SELECT name FROM sources LIMIT 8")) or "none"
+    known = ", ".join(store.column(db, "SELECT name FROM sources LIMIT 8")) or "none"
     raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
 
 

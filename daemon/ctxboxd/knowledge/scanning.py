@@ -1,8 +1,7 @@
-"""Lists the files of a source on disk, honouring .gitignore and the rules. It blocks."""
+"""Lists the files of a source on disk, honouring .gitignore and the rules. Call this from a thread."""
 
 import os
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 
@@ -15,15 +14,17 @@ from ctxboxd.project.git import find_checkout
 from ctxboxd.support.files import is_within, parents, read_text_or_empty
 
 _NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
-# (the folder that the patterns start from, the patterns), outermost first
+# Each set of patterns comes with the folder that it starts from. The outermost is first.
 Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 
 
 class Scan:
+    """What one listing of a source found: the files to index, the folders to watch, and what was left out."""
+
     def __init__(self) -> None:
         self.files: list[File] = []
         self.folders: set[str] = set()
-        # For a single file: its path, and where its links lead.
+        # If the source is a single file, this holds its path and where its links lead.
         self.only: set[str] | None = None
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
@@ -54,13 +55,10 @@ def _with_file(ignores: Ignores, folder: str, file: str = ".gitignore") -> Ignor
     return (*ignores, (folder, _spec(tuple(text.splitlines())))) if text else ignores
 
 
-def _as_git_writes(path: str, is_folder: bool) -> str:
-    return f"{path}/" if is_folder else path
-
-
 def _is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:
+    path += "/" if is_folder else ""
     for base, spec in reversed(ignores):
-        if (verdict := spec.check_file(_as_git_writes(path[len(base) + 1 :], is_folder)).include) is not None:
+        if (verdict := spec.check_file(path[len(base) + 1 :]).include) is not None:
             return verdict
     return False
 
@@ -106,7 +104,7 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
 def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
     name = os.path.basename(relative)
     is_included = is_folder or not source.include or _spec(source.include).match_file(relative)
-    if not is_included or _spec(source.exclude).match_file(_as_git_writes(relative, is_folder)):
+    if not is_included or _spec(source.exclude).match_file(f"{relative}/" if is_folder else relative):
         return "excluded"
     if relative.encode(errors="replace").decode() != relative:
         return "a name that is not UTF-8"
@@ -115,7 +113,7 @@ def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
     return None
 
 
-def _entries(found: Scan, folder: str) -> Iterable[os.DirEntry[str]]:
+def _entries(found: Scan, folder: str) -> list[os.DirEntry[str]]:
     try:
         return sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Search by meaning, as the daemon sees it: background embedding, and fusing its scores with the lexical ones."""
+"""Search by meaning: embeds chunks in the background, and fuses their scores with the lexical ones."""
 
 import hashlib
 import importlib
@@ -11,7 +11,7 @@ import apsw
 import trio
 
 from ctxboxd.knowledge.query import parse_query
-from ctxboxd.knowledge.search import Ranking, Scores
+from ctxboxd.knowledge.search import Ranking, Scores, best_first
 from ctxboxd.knowledge.vector_files import MODEL_FILES, obtain_model, open_vectors, set_aside_if_damaged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import stamp
@@ -35,7 +35,7 @@ class ModelWorkers(NamedTuple):
 
 
 def in_worker(function: str, *arguments: Any) -> Any:
-    """Names the function, so that the daemon never imports numpy or the model's libraries."""
+    """Calls a function of vectors.py by name, so that the daemon never imports numpy or the model's libraries."""
     try:
         return getattr(importlib.import_module("ctxboxd.knowledge.vectors"), function)(*arguments)
     except (apsw.Error, ImportError) as error:
@@ -62,14 +62,13 @@ def fuse(query: str, lexical: Scores, similar: Scores) -> Scores:
         chunk: (1 - weight) * lexical.get(chunk, 0) + weight * scaled.get(chunk, lexical.get(chunk, 0))
         for chunk in (*lexical, *scaled)
     }
-    return dict(sorted(fused.items(), key=lambda item: -item[1]))
+    return best_first(fused)
 
 
 def _size_below(folder: str) -> int:
     with suppress(OSError):
-        return sum(
-            os.lstat(f"{parent}/{name}").st_size for parent, _, names in os.walk(folder) for name in names
-        )
+        paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+        return sum(os.lstat(path).st_size for path in paths)
     return 0
 
 
@@ -92,9 +91,8 @@ class SemanticSearch:
         self._env = {
             name: value for name, value in env.items() if name.upper().startswith(_DOWNLOAD_VARIABLES)
         }
-        if model != self.model or (
-            self.problem and (retry or time.monotonic() - self._failed_at > _RETRY_SECONDS)
-        ):
+        may_retry = retry or time.monotonic() - self._failed_at > _RETRY_SECONDS
+        if model != self.model or (self.problem and may_retry):
             self.model, self.problem, self._ready = model, None, None
             self._working.cancel()
             self.wake()
@@ -133,7 +131,7 @@ class SemanticSearch:
             self._ready = ready
 
     def rerank(self, query: str, ranking: Ranking, documents: list[int] | None) -> Scores:
-        """Call this from a thread. If the model fails, the search is lexical."""
+        """Returns the final scores, or the lexical ones if the model fails. Call this from a thread."""
         if (ready := self._ready) is None or ranking.is_literal:
             return ranking.scores
 
@@ -150,7 +148,7 @@ class SemanticSearch:
             return ranking.scores
 
     def status(self) -> str | None:
-        """How far embedding has come. Call this from a thread."""
+        """Says how far embedding has come. Call this from a thread."""
         if self.model is None or self.problem:
             return self.problem and f"warning: search is lexical, because {self.problem}"
         if (ready := self._ready) is None:
@@ -160,8 +158,7 @@ class SemanticSearch:
             so_far = f", {human_size(downloaded)} so far" if downloaded else ""
             return f"{self.model}: getting the model{so_far}"
         with suppress(apsw.Error), closing(open_vectors(self._store, ready[1])) as db:
-            total, done = db.execute(
-                "SELECT count(*), total(digest IN (SELECT digest FROM vectors)) FROM chunks"
-            ).get
+            query = "SELECT count(*), total(digest IN (SELECT digest FROM vectors)) FROM chunks"
+            total, done = db.execute(query).get
             return f"{self.model}: {done:,.0f} of {total:,} chunks embedded"
         return f"{self.model}: its vectors can't be read"

@@ -1,9 +1,9 @@
-"""A project's SQLite store: its schema, and opening it. It blocks."""
+"""A project's SQLite store: its schema, and opening it. Call these functions from a thread or a worker."""
 
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 import apsw
@@ -44,6 +44,8 @@ _UNUSABLE = (apsw.IOError, apsw.ReadOnlyError, apsw.CantOpenError, apsw.Permissi
 
 
 class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Something that was indexed under one name: a text, a file, a folder or a page."""
+
     name: str
     kind: Literal["text", "file", "folder", "url"]
     # The path, or the URL that was asked for.
@@ -90,7 +92,7 @@ def explained(path: str) -> Iterator[None]:
 def _is_sound(path: str) -> bool:
     try:
         with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
-            tables = {row[0] for row in db.execute("SELECT name FROM sqlite_schema")}
+            tables = set(column(db, "SELECT name FROM sqlite_schema"))
             db.execute("SELECT count(definition) FROM sources").fetchall()
             return tables >= _TABLES and db.execute("PRAGMA integrity_check(1)").get == "ok"
     except _UNUSABLE:
@@ -126,7 +128,7 @@ def check_before_opening(path: str) -> None:
 
 
 def _draft(path: str) -> str:
-    """A new store beside `path`, with the sources that are on disk defined and still to be indexed."""
+    """Makes a new store beside `path`, in which the sources on disk are defined but not yet indexed."""
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     draft = f"{path}.new"
     _remove(draft, f"{draft}-journal")
@@ -155,7 +157,7 @@ def create(path: str) -> None:
 
 
 def start_anew(path: str) -> str:
-    """Where the old store went. It stays in place unless the new one is ready."""
+    """Sets the store aside once a new one is ready, and returns where it went."""
     draft = _draft(path)
     aside = set_aside(path)
     os.rename(draft, path)
@@ -174,7 +176,7 @@ def _listed(path: str) -> list[Source]:
 
 
 def write_list(path: str, on_disk: list[Source]) -> None:
-    """Kept apart from the store, so that a damaged one can be rebuilt."""
+    """Lists the sources in a file apart from the store, so that a damaged store can be rebuilt."""
     unfinished = [replace(source, indexed=0) for source in on_disk]
     with suppress(OSError):
         if _listed(path) != unfinished:
@@ -224,6 +226,10 @@ def writing(db: apsw.Connection) -> Iterator[None]:
         raise
 
 
+def column(db: apsw.Connection, query: str, *values: str | int) -> list[Any]:
+    return [row[0] for row in db.execute(query, values)]
+
+
 def define(db: apsw.Connection, source: Source) -> None:
     db.execute("REPLACE INTO sources VALUES (?, ?)", (source.name, msgspec.json.encode(source).decode()))
 
@@ -236,7 +242,7 @@ def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
 
 def read_names(path: str) -> list[str]:
     with suppress(apsw.Error), closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
-        return [row[0] for row in db.execute("SELECT name FROM sources ORDER BY rowid DESC LIMIT 50")]
+        return column(db, "SELECT name FROM sources ORDER BY rowid DESC LIMIT 50")
     return []
 
 

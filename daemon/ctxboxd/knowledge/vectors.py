@@ -7,6 +7,7 @@ is never embedded twice and the store itself doesn't depend on any model.
 import os
 from contextlib import closing
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -58,9 +59,8 @@ class _Model:
             "attention_mask": np.ones_like(ids),
             "token_type_ids": np.zeros_like(ids),
         }
-        output = self._session.run(
-            None, {item.name: offered[item.name] for item in self._session.get_inputs()}
-        )[0][0]
+        inputs = {item.name: offered[item.name] for item in self._session.get_inputs()}
+        output = self._session.run(None, inputs)[0][0]
         vector: NDArray[np.float32] = output.mean(axis=0) if output.ndim == 2 else output
         return (vector / (np.linalg.norm(vector) or 1)).astype(np.float32)
 
@@ -100,30 +100,25 @@ class _Matrix:
         self._parts: list[NDArray[Any]] = []
 
     def refreshed(self) -> list[NDArray[Any]]:
-        """Chunk ids, their documents, their vectors, and the signs of those as bits."""
+        """Returns the chunk ids, their documents, their vectors, and the signs of those as bits."""
         db = self._db
-        if (
-            version := (db.pragma("data_version"), db.pragma("data_version", schema="store"))
-        ) == self._version:
+        version = db.pragma("data_version"), db.pragma("data_version", schema="store")
+        if version == self._version:
             return self._parts
         self._version, total = version, db.execute("SELECT count(*) FROM chunks").get
         if self._parts and len(self._parts[0]) > 1.2 * total:
             self._parts = []  # Too many of them are deleted chunks.
-        last, rows = int(self._parts[0][-1]) if self._parts else 0, []
+        last = int(self._parts[0][-1]) if self._parts else 0
         query = "SELECT id, document, vector FROM chunks LEFT JOIN vectors USING (digest) WHERE id > ? ORDER BY id"
         with closing(db.execute(query, (last,))) as cursor:
-            for row in cursor:
-                if row[2] is None:
-                    break
-                rows.append(row)
+            rows = list(takewhile(lambda row: row[2] is not None, cursor))
         if rows:
             ids, documents, blobs = zip(*rows, strict=True)
             matrix = np.frombuffer(b"".join(blobs), np.float16).reshape(len(rows), -1)
             new = [np.array(ids), np.array(documents), matrix, _signs(matrix)]
-            self._parts = (
-                [np.concatenate(pair) for pair in zip(self._parts, new, strict=True)] if self._parts else new
-            )
-            last = ids[-1]
+            if self._parts:
+                new = [np.concatenate(pair) for pair in zip(self._parts, new, strict=True)]
+            self._parts, last = new, ids[-1]
         self.coverage = 1 - db.execute("SELECT count(*) FROM chunks WHERE id > ?", (last,)).get / (total or 1)
         return self._parts
 
@@ -141,7 +136,7 @@ def _matrix(store: str, vectors: str, _inodes: tuple[int, int]) -> _Matrix:
 def similarities(
     store: str, vectors: str, folder: str, query: str, also: list[int], documents: list[int] | None
 ) -> dict[int, float] | None:
-    """The nearest chunks and those in `also`. None if the model can't judge this query, or vectors are missing."""
+    """Scores the nearest chunks and those in `also`. Returns None if the model or its vectors can't serve."""
     model = _model(folder)
     if not model.understands(query):
         return None
@@ -162,9 +157,8 @@ def similarities(
     if len(nearest) and len(query.split()) >= _FEEDBACK_FROM:
         # A long question leans towards the best hits that its words and its meaning agree on.
         leaders = stored[lexical[:_FEEDBACK_CHUNKS]].astype(np.float32)
-        agreed = leaders[
-            leaders @ wanted >= _AGREEMENT * float(stored[nearest[0]].astype(np.float32) @ wanted)
-        ]
+        best = float(stored[nearest[0]].astype(np.float32) @ wanted)
+        agreed = leaders[leaders @ wanted >= _AGREEMENT * best]
         wanted = wanted + agreed.sum(axis=0) / _FEEDBACK_CHUNKS
         wanted /= np.linalg.norm(wanted) or 1
         nearest = rows[np.argsort(-(shortlist @ wanted))[:_NEAREST]]

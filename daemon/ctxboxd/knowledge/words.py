@@ -52,14 +52,11 @@ def humps(word: str) -> list[str]:
 
 
 def for_index(text: str) -> tuple[str, set[str]]:
-    """The text for the stem table, with camelCase also taken apart; and its distinct words of some length."""
+    """Returns the text for the stem table, with camelCase also taken apart, and its distinct longer words."""
     text = segmented(text)
     distinct = {word for word in set(words_in(text)) if 3 < len(word) <= 64}
-    parts = [
-        " ".join(humps(word))
-        for word in distinct
-        if not word[1:].islower() and not word.isupper() and word.isalpha()
-    ]
+    mixed_case = (word for word in distinct if not word[1:].islower() and not word.isupper())
+    parts = [" ".join(humps(word)) for word in mixed_case if word.isalpha()]
     return " ".join([text, *parts]), set(" ".join(distinct).lower().split())
 
 

@@ -24,7 +24,7 @@ class File(NamedTuple):
     path: str
     stamp: str
     size: int
-    # Of the content that the store has for it.
+    # The hash of the content that the store has for this file.
     digest: bytes | None = None
 
 
@@ -62,20 +62,19 @@ def _prepare(name: str, size: int, text: Text, chunk_size: int, file: File | Non
     return document
 
 
-def chunk_digest(chunk: Chunk) -> int:
+def _chunk_digest(chunk: Chunk) -> int:
     hashed = hashlib.blake2b(f"{chunk.heading}\n{chunk.text}".encode(), digest_size=8)
     return int.from_bytes(hashed.digest(), "big", signed=True)
 
 
 def _delete(db: apsw.Connection, source: str, names: list[str] | None = None) -> None:
-    """The named documents of a source, or all of them."""
+    """Deletes the named documents of a source, or all of them."""
     query, values = "SELECT id FROM documents WHERE source = ?", [source]
     if names is not None:
         query += " AND name IN (SELECT value FROM json_each(?))"
         values.append(msgspec.json.encode(names).decode())
-    if rows := db.execute(
-        f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", values
-    ).fetchall():
+    chunk_ids = f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id"
+    if rows := db.execute(chunk_ids, values).fetchall():
         for table in ("stems", "trigrams", "chunks"):
             db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
     db.execute(f"DELETE FROM documents WHERE id IN ({query})", values)
@@ -95,7 +94,7 @@ def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> Non
         for chunk, body, words in document.rows:
             db.execute(
                 "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                (number, chunk_digest(chunk), chunk.first_line, chunk.last_line, chunk.heading, chunk.text),
+                (number, _chunk_digest(chunk), chunk.first_line, chunk.last_line, chunk.heading, chunk.text),
             )
             stems.append((db.last_insert_rowid(), segmented(chunk.heading), body, name))
             trigrams.append((db.last_insert_rowid(), words))
@@ -121,16 +120,15 @@ def put_text(
 
 
 def _read(gate: ReadGate, file: File, chunk_size: int, most_bytes: int) -> _Document | File:
-    """Just the file, if only its stamp has changed."""
+    """Reads and chunks a file. If only its stamp has changed, this returns the file itself."""
     try:
         with gate.open(file.path) as opened:
             data = opened.read(min(os.fstat(opened.fileno()).st_size, most_bytes))
         digest = hashlib.sha256(b"%d:" % chunk_size + data).digest()
         if digest == file.digest:
             return file
-        return _prepare(
-            file.name, len(data), extract(data, file.path), chunk_size, file._replace(digest=digest)
-        )
+        text = extract(data, file.path)
+        return _prepare(file.name, len(data), text, chunk_size, file._replace(digest=digest))
     except (Refusal, OSError) as error:
         reason = str(error) if isinstance(error, Unreadable) else "unreadable"
         return _Document(file.name, 0, [], set(), file._replace(digest=None), reason)

@@ -18,16 +18,15 @@ _LOCAL_DOMAINS = (".localhost", ".test", ".local", ".internal")
 
 
 def literal_address(host: str) -> str | None:
-    """The address that `host` spells, in any of the forms that resolvers accept."""
+    """Returns the address that `host` spells, in any of the forms that resolvers accept."""
     host = normal_host(host)
     try:
         if re.fullmatch(r"(?:0x[0-9a-f]*|\d+)(?:\.(?:0x[0-9a-f]*|\d+)){0,3}", host):
             *leading, last = (
                 int(part, 16 if "x" in part else 8 if part[0] == "0" else 10) for part in host.split(".")
             )
-            return str(
-                ipaddress.IPv4Address(sum(part << 24 - 8 * at for at, part in enumerate(leading)) + last)
-            )
+            number = sum(part << 24 - 8 * at for at, part in enumerate(leading)) + last
+            return str(ipaddress.IPv4Address(number))
         return str(ipaddress.ip_address(host))
     except ValueError:
         return None
@@ -48,7 +47,7 @@ def kind_of(address: str) -> Kind:
 
 
 def kind_of_name(host: str) -> Kind | None:
-    """What can be told without asking a resolver."""
+    """Returns a host's kind, if that can be told without asking a resolver."""
     host = normal_host(host)
     if address := literal_address(host):
         return kind_of(address)

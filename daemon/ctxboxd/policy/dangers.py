@@ -36,13 +36,13 @@ def shown(command: Command) -> str:
 
 
 def operands(command: Command) -> list[str]:
-    """The arguments that aren't options, as absolute paths."""
-    texts = (word.text for word in command.words[1:] if word.text and not word.text.startswith("-"))
+    """Returns the arguments that aren't options, as absolute paths."""
+    texts = (text for text in command.arguments if text and not text.startswith("-"))
     return [re.sub("^//", "/", normpath(join(command.cwd or UNKNOWN, text))) for text in texts]
 
 
 def written_by(command: Command) -> list[str]:
-    program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
+    program, texts = program_name(command.words[0]), command.arguments
     if program == "dd":
         return [normpath(join(command.cwd or UNKNOWN, text[3:])) for text in texts if text.startswith("of=")]
     if program == "sed" and any(text.startswith(("-i", "--in-place")) for text in texts):
@@ -58,7 +58,7 @@ def _is_system(path: str, places: Places) -> bool:
 
 
 def _removes_everything(command: Command, places: Places) -> bool:
-    program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
+    program, texts = program_name(command.words[0]), command.arguments
     if program == "rm":
         recursive = any(re.fullmatch(r"-(?=.*[rR])[A-Za-z]+|--r[ecursive]*", text) for text in texts)
     else:
@@ -79,14 +79,14 @@ def widens_sandbox(command: Command) -> bool:
 
 
 def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str, str]]:
-    """(what is wrong, the part of the script)"""
+    """Yields each danger as a reason and the part of the script that it concerns."""
     yield from (("it is a fork bomb", bomb) for bomb in analysis.fork_bombs)
     if "fork" in code and (bomb := _FORKS_FOREVER.search(code)):
         yield "it is a fork bomb", bomb[0].strip()
     overwrites = "it would overwrite a system file or a device"
     yield from ((overwrites, f"> {path}") for path in analysis.written if _is_system(path, places))
     for command in analysis.commands:
-        program, texts = program_name(command.words[0]), [word.text for word in command.words[1:]]
+        program, texts = program_name(command.words[0]), command.arguments
         first_operand = next((text for text in texts if not text.startswith("-")), "")
         if program in ("rm", "find") and _removes_everything(command, places):
             yield "it would remove /, your home folder or the whole workspace", shown(command)

@@ -35,6 +35,8 @@ _STEERS_PROGRAMS = re.compile(r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTI
 
 
 class Decision(NamedTuple):
+    """The verdict on one script, path or host, with the rule or reason behind it."""
+
     effect: Effect
     # What was judged: a command, a path, a host or a language.
     subject: str = ""
@@ -124,7 +126,7 @@ class Policy:
         return self._by_allowlist(analysis, Decision("allow", name, rule, "it runs no command"))
 
     def _on_language(self, effect: Effect, language: Language | None) -> Rule | None:
-        """The rule that covers a whole language or, for None, all of them."""
+        """Finds the rule that covers a whole language or, for None, all of them."""
 
         def covers(rule: Rule) -> bool:
             if rule.tool == "Bash":
@@ -151,11 +153,8 @@ class Policy:
             return _denied(f"{name}=", "it changes what later commands do, and no rule allows that")
         for command in analysis.commands:
             words = [word.text if word.exact else UNKNOWN for word in command.words]
-            risky = [
-                item
-                for item in command.assignments
-                if not _HARMLESS_VARIABLE.fullmatch(item.partition("=")[0])
-            ]
+            names = ((item, item.partition("=")[0]) for item in command.assignments)
+            risky = [item for item, name in names if not _HARMLESS_VARIABLE.fullmatch(name)]
             if not command.needs_allow or (words[0] in _STEERING and not risky):
                 continue
             text = " ".join([*risky, *words])
@@ -167,7 +166,7 @@ class Policy:
         return allowed
 
     def _could_be_restricted(self, command: str) -> bool:
-        """Whether the part of a command that isn't known yet could make it match a deny or an ask."""
+        """Says whether the part of a command that isn't known yet could make it match a deny or an ask."""
         known, unknown, _ = command.partition(UNKNOWN)
         patterns = (pattern for effect in _RESTRICTING for pattern in self._commands[effect].about(known))
         return bool(unknown) and any(pattern.could_begin_with(known) for pattern in patterns)
@@ -200,7 +199,7 @@ class Policy:
 
 
 def _spellings(command: Command) -> Iterator[str]:
-    """The command as written, without its folder, and without the options before a subcommand."""
+    """Yields the command as written, without its folder, and without the options before a subcommand."""
     words = [word.text for word in command.words]
     if words[-1] == UNKNOWN and len(words) > 1:
         yield " ".join(words[:-1])
@@ -213,7 +212,7 @@ def _spellings(command: Command) -> Iterator[str]:
         if word.startswith(("-", "+")):
             after_option = "=" not in word
             continue
-        # After an option, a word may be its value or the subcommand. For git, which it is is known.
+        # After an option, a word may be its value or the subcommand. Git's options that take a value are known.
         is_gits_value = program == "git" and after_option and rest[index - 1] in _GIT_VALUED
         if index and not is_gits_value:
             yield " ".join([program, *rest[index:]])

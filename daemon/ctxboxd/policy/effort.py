@@ -23,6 +23,8 @@ def _bash() -> Language:
 
 
 class Effort:
+    """The steps and parsing time left for one script. Running out of either raises TooTangled."""
+
     def __init__(self, script_size: int) -> None:
         self._steps = _STEPS + _STEPS_A_CHARACTER * script_size
         self._seconds = _PARSE_SECONDS + _PARSE_SECONDS_A_BYTE * script_size

@@ -21,9 +21,8 @@ _END_OF_ARGUMENTS = re.compile(
 def _tokens(pattern: str, code: str) -> Iterator[re.Match[str]]:
     for match in re.finditer(pattern, code, re.DOTALL):
         if match.lastgroup == "unclosed":  # So it is no comment, and nor is any /* after it.
-            yield from re.compile(pattern.replace(BLOCK_COMMENT, NOTHING), re.DOTALL).finditer(
-                code, match.start()
-            )
+            without_comments = re.compile(pattern.replace(BLOCK_COMMENT, NOTHING), re.DOTALL)
+            yield from without_comments.finditer(code, match.start())
         else:
             yield match
 
@@ -60,16 +59,14 @@ def _arguments(syntax: Syntax, code: str, position: int, takes_a_script: bool) -
         break
     if len(arguments) == 1 or takes_a_script:
         return arguments[0]
-    return " ".join(
-        word if syntax.joins_arguments or word == UNKNOWN_VARIABLE else shlex.quote(word)
-        for word in arguments
-    )
+    if syntax.joins_arguments:
+        return " ".join(arguments)
+    return " ".join(word if word == UNKNOWN_VARIABLE else shlex.quote(word) for word in arguments)
 
 
 def commands_in(syntax: Syntax, code: str) -> Iterator[str]:
-    calls = "|".join(
-        [syntax.call, *sorted(set(syntax.imported_calls(code) if syntax.imported_calls else ()))]
-    )
+    imported = syntax.imported_calls(code) if syntax.imported_calls else ()
+    calls = "|".join([syntax.call, *sorted(set(imported))])
     quoted = _QUOTED_COMMAND if syntax.backticks_run else NOTHING
     for match in _tokens(f"(?P<call>{calls})|(?P<quoted>{quoted})|{syntax.string}|{syntax.comment}", code):
         if match["call"]:

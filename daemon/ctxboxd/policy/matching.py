@@ -1,4 +1,4 @@
-"""Finds what on the disk a path rule covers, now. It blocks."""
+"""Finds the files and folders that path rules cover at this moment. Call this from a thread."""
 
 import os
 import time
@@ -23,13 +23,13 @@ class _Listing(NamedTuple):
 
 
 class PathFinder:
-    """Looks at every folder on every call, but lists only those whose timestamp has moved."""
+    """Finds what rules cover. It looks at every folder each time, but lists only those that have changed."""
 
     def __init__(self) -> None:
         self._listings: dict[tuple[PathRule, ...], dict[str, _Listing]] = {}
 
     def find(self, rules: Iterable[PathRule]) -> list[str]:
-        """Real paths. A folder stands for all that is in it, and a link for its target."""
+        """Returns real paths. A folder stands for all that is in it, and a link for its target."""
         found = []
         by_start: dict[str, list[PathRule]] = {}
         for rule in rules:
@@ -78,6 +78,7 @@ def _list(
         return [folder] if os.access(folder, os.X_OK) else [], []
     except OSError:
         return [], []
+    follows_links = not any("**" in rule.glob.segments or rule.exceptions for rule in rules)
     for entry in entries:
         reached = tuple(
             _step(rule.glob, state, entry.name) for rule, state in zip(rules, states, strict=True)
@@ -90,10 +91,8 @@ def _list(
         if any(rule.covers(entry.path) and not (is_folder and rule.exceptions) for rule in complete):
             matches.append(entry.path)
         elif any(reached) and entry.path not in _NEVER_ENTERED and not entry.path.endswith("/.git/objects"):
-            follows_link = entry.is_symlink() and not any(
-                "**" in rule.glob.segments or rule.exceptions for rule in rules
-            )
-            below += [(entry.path, reached)] if is_folder or (follows_link and entry.is_dir()) else []
+            is_entered = is_folder or (follows_links and entry.is_symlink() and entry.is_dir())
+            below += [(entry.path, reached)] if is_entered else []
     return matches, below
 
 

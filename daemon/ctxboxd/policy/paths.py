@@ -55,15 +55,16 @@ class Glob(NamedTuple):
 
 
 class PathRule(NamedTuple):
+    """A Read or Edit rule as an absolute pattern, less the paths that later `!` rules take back."""
+
     rule: Rule
     glob: Glob
     exceptions: tuple[Glob, ...] = ()
 
     def covers(self, path: str) -> bool:
         with_contents = self.rule.effect != "allow" or self.glob.segments[-1:] != ("*",)
-        return self.glob.covers(path, with_contents) and not any(
-            glob.covers(path) for glob in self.exceptions
-        )
+        is_matched = self.glob.covers(path, with_contents)
+        return is_matched and not any(glob.covers(path) for glob in self.exceptions)
 
 
 def _is_relative(text: str) -> bool:
@@ -90,7 +91,7 @@ def _glob(text: str, restricts: bool, workspace: str, anchor: str, home: str) ->
 
 
 def path_rules(rules: Iterable[Rule], anchor: str, workspaces: Iterable[str], home: str) -> list[PathRule]:
-    """The rules of one list, in order. Relative ones hold in each checkout of the project."""
+    """Compiles the rules of one list, in order. Relative ones hold in each checkout of the project."""
     rules, compiled = list(rules), []
     negated = [(index, rule) for index, rule in enumerate(rules) if (rule.argument or "").startswith("!")]
     for workspace in workspaces:

@@ -14,7 +14,7 @@ _UNSEEN = Word(UNKNOWN, False)
 
 
 def heredoc_body(redirect: Node) -> Word | None:
-    """It is exact if the delimiter is quoted."""
+    """Returns a heredoc's text, which is exact if its delimiter is quoted."""
     parts = {child.type: text_of(child) for child in redirect.children}
     if "heredoc_body" not in parts:
         return None
@@ -22,6 +22,8 @@ def heredoc_body(redirect: Node) -> Word | None:
 
 
 class Plumbing:
+    """Remembers a script's pipes and redirections, to work out what each command reads on stdin."""
+
     def __init__(self, words: Callable[[list[Node]], list[Word]]) -> None:
         self._words = words
         self._piped_from: dict[Node, Node] = {}

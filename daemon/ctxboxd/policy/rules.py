@@ -24,6 +24,8 @@ class Source(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """One parsed rule, such as `Bash(git *)`, with its effect and the file that it came from."""
+
     effect: Effect
     tool: str
     # None covers every use of the tool.
@@ -36,7 +38,7 @@ class Rule(NamedTuple):
 
 
 def parse_rule(text: str, source: Source) -> Rule | None:
-    """None for another tool's rule. Raises ValueError, saying what is wrong."""
+    """Returns None for another tool's rule, and raises ValueError to say what is wrong with a bad one."""
     match = _RULE.fullmatch(text.strip())
     if not match or "\0" in text:
         raise ValueError("write Tool or Tool(argument), with both parentheses")
@@ -62,7 +64,7 @@ def parse_rule(text: str, source: Source) -> Rule | None:
 
 
 def _matches_pieces(pieces: list[str], text: str) -> bool:
-    """Whether `text` is the pieces, with anything between them. It takes linear time, whatever they are."""
+    """Says, in linear time, whether `text` is the pieces with anything between them."""
     first, *middle = pieces
     if not middle:
         return text == first
@@ -77,7 +79,7 @@ def _matches_pieces(pieces: list[str], text: str) -> bool:
 
 
 class CommandPattern:
-    """`*` spans anything, spaces too."""
+    """A Bash rule's pattern, in which `*` spans anything, spaces too."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
@@ -93,12 +95,13 @@ class CommandPattern:
         return command == self._bare or _matches_pieces(self._pieces, command)
 
     def could_begin_with(self, start: str) -> bool:
-        return self._pieces[0].startswith(start) or (
-            len(self._pieces) > 1 and start.startswith(self._pieces[0])
-        )
+        first, *rest = self._pieces
+        return first.startswith(start) or (bool(rest) and start.startswith(first))
 
 
 class CommandRules:
+    """Bash rules grouped by program, so that a command is tried only against those that could match."""
+
     def __init__(self, rules: list[Rule]) -> None:
         self._by_program: dict[str | None, list[CommandPattern]] = {}
         for pattern in map(CommandPattern, rules):

@@ -31,6 +31,8 @@ _CONDITIONS = re.compile(rb"\b(?:if|case|test|return|while|for)\b|\[|&&|\|\||\(\
 
 
 class Command(NamedTuple):
+    """One command that a script would run, after expansion as far as that can be told."""
+
     words: list[Word]
     assignments: list[str]
     # Where it runs, if that can be told.
@@ -38,9 +40,15 @@ class Command(NamedTuple):
     # False where an allowlist is satisfied by the wrapper around it or the command inside it.
     needs_allow: bool
 
+    @property
+    def arguments(self) -> list[str]:
+        return [word.text for word in self.words[1:]]
+
 
 @dataclass
 class Analysis:
+    """Everything that a script's text shows about what it would do."""
+
     commands: list[Command] = field(default_factory=list)
     pipelines: list[str] = field(default_factory=list)
     # Absolute paths that redirections write to.
@@ -55,8 +63,7 @@ class Analysis:
 
 
 def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str) -> Analysis:
-    effort = Effort(len(code))
-    walker = _Walker(effort, Variables(effort, HOME=home, PWD=cwd or UNKNOWN))
+    walker = _Walker(Effort(len(code)), cwd, home)
     try:
         walker.script(Word(code), syntax)
     except (RecursionError, TooTangled):
@@ -72,7 +79,7 @@ def _precedes_command(word: Word) -> bool:
 
 
 def _up_to_its_close(substitution: str) -> str:
-    """Whole lines, until as many parentheses have closed as opened."""
+    """Keeps whole lines until as many parentheses have closed as opened."""
     size = depth = 0
     for line in substitution.split("\n"):
         size, depth = size + len(line) + 1, depth + line.count("(") - line.count(")")
@@ -84,10 +91,10 @@ def _up_to_its_close(substitution: str) -> str:
 class _Walker:
     """Goes through a shell script in order, following its variables and its directory."""
 
-    def __init__(self, effort: Effort, variables: Variables) -> None:
+    def __init__(self, effort: Effort, cwd: str | None, home: str) -> None:
         self.found = Analysis()
         self._effort = effort
-        self._variables = variables
+        self._variables = Variables(effort, HOME=home, PWD=cwd or UNKNOWN)
         self._plumbing = Plumbing(self._words)
         self._functions: set[str] = set()
         self._source = b""
@@ -117,9 +124,8 @@ class _Walker:
         self._variables.set("PWD", outer_directory)
 
     def _shell(self, text: str, first_substitution: bool) -> None:
-        self._source = (
-            text.replace(UNKNOWN, foreign.UNKNOWN_VARIABLE).replace("\r\n", "\n").encode(errors="replace")
-        )
+        text = text.replace(UNKNOWN, foreign.UNKNOWN_VARIABLE).replace("\r\n", "\n")
+        self._source = text.encode(errors="replace")
         root = self._effort.parse(self._source)
         opening = root.descendant_for_byte_range(0, 2) if first_substitution else None
         if opening and opening.parent and opening.parent.type == "command_substitution":
@@ -187,9 +193,8 @@ class _Walker:
     def _assign(self, node: Node) -> None:
         name = text_of(node.children[0]).partition("[")[0]
         earlier = self._variables.get(name, "") if node.children[1].type == "+=" else ""
-        self._variables.set(
-            name, earlier + assigned_value(node.child_by_field_name("value"), self._variables.get)
-        )
+        value = assigned_value(node.child_by_field_name("value"), self._variables.get)
+        self._variables.set(name, earlier + value)
         self.found.assigned.append(name)
 
     def _declaration(self, node: Node) -> None:
@@ -235,10 +240,8 @@ class _Walker:
         parts = [child for child in node.children if child.type not in _NOT_ARGUMENTS]
         # The grammar files the arguments that follow a redirection under it.
         for redirect in self._plumbing.redirects_of(node):
-            parts += [
-                *redirect.children_by_field_name("destination")[1:],
-                *redirect.children_by_field_name("argument"),
-            ]
+            parts += redirect.children_by_field_name("destination")[1:]
+            parts += redirect.children_by_field_name("argument")
         assignments = [text_of(child) for child in node.named_children if child.type == "variable_assignment"]
         self._command(self._words(parts), assignments, node)
 

@@ -23,7 +23,9 @@ _LITERALS = ("word", "number", "variable_name", "$", "==", "=~", "test_operator"
 
 
 class Word(NamedTuple):
-    # With the best guess for each expansion, or UNKNOWN.
+    """One shell word, and whether its text is certain."""
+
+    # Each expansion is replaced by the best guess at its value, or by UNKNOWN.
     text: str
     exact: bool = True
 
@@ -47,7 +49,7 @@ def unescape_backticks(text: str) -> str:
 
 
 def substitutions_in(text: str) -> Iterator[str | int]:
-    """The script in each pair of backticks, and the offset of each `$(`."""
+    """Yields the script in each pair of backticks, and the offset of each `$(`."""
     for match in _SUBSTITUTION.finditer(text):
         if match[1] is not None:
             yield unescape_backticks(match[1])
@@ -67,11 +69,8 @@ def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
     if kind == "string":
         return _double_quoted(node, variable)
     if kind in ("concatenation", "command_name", "translated_string"):
-        parts = [
-            _value(child, variable, quoted)
-            for child in node.children
-            if (kind, child.type) != ("translated_string", "$")
-        ]
+        children = (child for child in node.children if (kind, child.type) != ("translated_string", "$"))
+        parts = [_value(child, variable, quoted) for child in children]
         return Word("".join(part.text for part in parts), all(part.exact for part in parts))
     guess = UNKNOWN
     if named := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?[-=?]([\w ./-]*))?\}", text.strip()):
@@ -88,17 +87,13 @@ def _double_quoted(node: Node, variable: Lookup) -> Word:
     raw, pieces, done, exact = node.text or b"", [], 1, True
 
     def literal(end: int) -> str:
-        return re.sub(
-            r'\\([$`"\\\n])', lambda match: match[1].strip("\n"), raw[done:end].decode(errors="replace")
-        )
+        text = raw[done:end].decode(errors="replace")
+        return re.sub(r'\\([$`"\\\n])', lambda match: match[1].strip("\n"), text)
 
     for child in node.named_children:
         if child.type != "string_content":
-            inner = child.text or b""
-            pieces += [
-                literal(child.end_byte - node.start_byte - len(inner.lstrip())),
-                _value(child, variable, True).text,
-            ]
+            start = child.end_byte - node.start_byte - len((child.text or b"").lstrip())
+            pieces += [literal(start), _value(child, variable, True).text]
             done, exact = child.end_byte - node.start_byte, False
     return Word("".join([*pieces, literal(-1)]), exact)
 
@@ -131,7 +126,7 @@ def _touching(nodes: list[Node], source: bytes) -> list[list[Node]]:
 
 
 def _expanded(word: Word, is_quoted: bool) -> list[Word]:
-    """After brace expansion, or the splitting of an unquoted variable."""
+    """Expands braces, or splits the value of an unquoted variable."""
     if not is_quoted and (braces := _BRACES.search(word.text)):
         start, end = word.text[: braces.start()], word.text[braces.end() :]
         texts = [start + choice + end for choice in braces[1].split(",")[:50]]

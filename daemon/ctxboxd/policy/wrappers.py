@@ -17,12 +17,12 @@ Needs = Literal["inner", "outer", "both"]
 
 
 class Inner(NamedTuple):
-    """A command as words, or a script in some language. Neither: a script that comes on stdin."""
+    """What a wrapper runs: a command as words, a script, or (if neither is set) a script on stdin."""
 
     needs: Needs
     words: list[Word] | None = None
     script: Word | None = None
-    # Of the script's language; None for the shell.
+    # The syntax of the script's language, or None for the shell.
     syntax: Syntax | None = None
 
 
@@ -95,9 +95,7 @@ def _after_options(arguments: list[Word], wrapper: _Wrapper) -> list[Word]:
     while index < len(arguments):
         text = arguments[index].text
         if text.startswith("-"):
-            is_cluster = re.fullmatch(r"-[A-Za-z0]+", text) and not any(
-                text.startswith(flag) for flag in valued
-            )
+            is_cluster = re.fullmatch(r"-[A-Za-z0]+", text) and not text.startswith(tuple(valued))
             index += 2 if text in valued or (is_cluster and f"-{text[-1]}" in valued) else 1
         elif operands:
             operands, index = operands - 1, index + 1
@@ -110,20 +108,16 @@ def _shell(arguments: list[Word]) -> Iterator[Inner]:
     rest = _after_options(arguments, _Wrapper("inner", "-o -O --rcfile --init-file"))
     while rest and rest[0].text.startswith("+"):
         rest = _after_options(rest[1 + (rest[0].text in ("+o", "+O")) :], _Wrapper("inner", "-o -O"))
-    flags = [
-        word.text
-        for word in arguments[: len(arguments) - len(rest)]
-        if re.fullmatch(r"-[A-Za-z]+", word.text)
-    ]
-    if any("c" in flag for flag in flags):
+    options = arguments[: len(arguments) - len(rest)]
+    flags = "".join(word.text for word in options if re.fullmatch(r"-[A-Za-z]+", word.text))
+    if "c" in flags:
         yield Inner("inner", script=rest[0] if rest else Word(UNKNOWN, False))
         if len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text):
-            yield from (
-                Inner("outer", rest[start:]) for start in (1, 2) if re.match(r'(exec )?"?\$', rest[0].text)
-            )
-    elif "--version" in (word.text for word in arguments) or any("n" in flag for flag in flags):
+            runs_its_arguments = re.match(r'(exec )?"?\$', rest[0].text)
+            yield from (Inner("outer", rest[start:]) for start in (1, 2) if runs_its_arguments)
+    elif "--version" in (word.text for word in arguments) or "n" in flags:
         return
-    elif not rest or rest[0].text == "/dev/stdin" or any("s" in flag for flag in flags):
+    elif not rest or rest[0].text == "/dev/stdin" or "s" in flags:
         yield Inner("inner")
 
 
@@ -132,9 +126,7 @@ def _find(arguments: list[Word]) -> Iterator[Inner]:
         if word.text in ("-exec", "-execdir", "-ok", "-okdir"):
             rest = (arguments[at] for at in range(index + 1, len(arguments)))
             command = takewhile(lambda item: item.text not in (";", "+"), rest)
-            yield Inner(
-                "both", [item._replace(exact=item.exact and "{}" not in item.text) for item in command]
-            )
+            yield Inner("both", [Word(item.text, item.exact and "{}" not in item.text) for item in command])
 
 
 def _interpreter(program: str, arguments: list[Word]) -> Iterator[Inner]:
@@ -159,9 +151,7 @@ def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Inner]:
         option, equals, value = word.text.partition("=")
         if option in _SCRIPT_OPTIONS[program] or (program == "script" and re.fullmatch(r"-[a-z]+c", option)):
             rest = _after_options(arguments[index + 1 :], _RUNNER)
-            script = (
-                word._replace(text=value) if equals else _joined(rest if option == "foreach" else rest[:1])
-            )
+            script = Word(value, word.exact) if equals else _joined(rest if option == "foreach" else rest[:1])
             yield Inner("both", script=script)
 
 
@@ -177,9 +167,7 @@ def unwrap(words: list[Word]) -> Iterator[Inner]:
     elif program == "trap" and len(rest := _after_options(arguments, _RUNNER)) > 1:
         yield Inner("inner", script=rest[0])
     elif program == "alias":
-        yield from (
-            Inner("both", script=word._replace(text=word.text.partition("=")[2])) for word in arguments
-        )
+        yield from (Inner("both", script=Word(word.text.partition("=")[2], word.exact)) for word in arguments)
     elif program == "find":
         yield from _find(arguments)
     elif program == "command" and texts[:1] in (["-v"], ["-V"]):
@@ -198,22 +186,17 @@ def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
     if program == "git":
         if texts[:2] == ["bisect", "run"]:
             yield Inner("both", arguments[2:])
-        aliases = (re.fullmatch(r"alias\.[\w-]+=(!?)(.*)", text, re.DOTALL) for text in texts)
-        yield from (
-            Inner("both", script=Word(alias[2] if alias[1] else f"git {alias[2]}"))
-            for alias in aliases
-            if alias
-        )
+        for text in texts:
+            if alias := re.fullmatch(r"alias\.[\w-]+=(!?)(.*)", text, re.DOTALL):
+                yield Inner("both", script=Word(alias[2] if alias[1] else f"git {alias[2]}"))
     elif program in _SUBCOMMAND_WRAPPERS:
         rest = _after_options(arguments, _RUNNER)
         if rest and rest[0].text in _SUBCOMMAND_WRAPPERS[program]:
             yield Inner("outer", _after_options(rest[1:], _RUNNER))
     elif (wrapper := _WRAPPERS.get(program)) and (rest := _after_options(arguments, wrapper)):
         if program in ("watch", "parallel"):
-            script = _joined(rest)
-            yield Inner(
-                "both", script=script._replace(text=script.text.removeprefix("::: ").replace(" ::: ", " "))
-            )
+            text, exact = _joined(rest)
+            yield Inner("both", script=Word(text.removeprefix("::: ").replace(" ::: ", " "), exact))
         elif program == "xargs":
             yield Inner("inner" if len(rest) == len(arguments) else "both", [*rest, Word(UNKNOWN, False)])
         else:
@@ -221,7 +204,7 @@ def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
 
 
 def rough_commands(text: str) -> Iterator[list[Word]]:
-    """For text that the grammar can't parse: whatever stands between separators may be a command."""
+    """Splits text that the grammar can't parse. Whatever stands between separators may be a command."""
     for piece in re.split(r"[\n;&|()`]", text):
         piece = re.sub(r"^\s*\{([^\s,]*+,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
         try:

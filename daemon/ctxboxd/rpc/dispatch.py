@@ -35,7 +35,7 @@ _NEXT_STEP = {
 
 
 def explain(error: BaseException) -> str:
-    """What to tell the caller. Anything but a refusal or an OS error is a bug, and is logged."""
+    """Words an error for the caller. Anything but a refusal or an OS error is a bug, and is logged."""
     error = first_cause(error)
     if isinstance(error, Refusal):
         text = str(error)
@@ -61,28 +61,26 @@ def typed(value: Any, kind: type[T], what: str) -> T:
         raise BadArguments(f"Bad {what}: {error}") from None
 
 
-def for_jsonrpcserver(method: Method) -> Callable[..., Awaitable[Any]]:
-    async def adapted(*positional: Any, **named: Any) -> Any:
+async def dispatch(methods: dict[str, Method], message: Message) -> Json:
+    """Calls a method and returns the response, which the caller drops if the message is a notification."""
+
+    async def call(*positional: Any, **named: Any) -> Any:
         try:
             if positional:
                 raise BadArguments("Give `params` as an object, not a list.")
-            return Success(await method(named))
+            return Success(await methods[request.method](named))
         except JsonRpcError:
             raise
         except Exception as error:
             raise JsonRpcError(_code_for(first_cause(error)), explain(error)) from None
 
-    return adapted
-
-
-async def dispatch(methods: dict[str, Callable[..., Awaitable[Any]]], message: Message) -> Json:
-    """The response. For a notification, the caller drops it."""
     request_id = None if message.id is msgspec.UNSET else message.id
     request = Request(message.method or "", message.params or {}, request_id)
     if request.method not in methods:
         known = ", ".join(name for name in methods if not name.startswith("notifications/"))
         text = f"Method not found: {printable(request.method[:80])}. The methods are {known}."
         return Fault(codes.ERROR_METHOD_NOT_FOUND, text, request_id).response()
-    response = to_serializable_one(to_response(*await dispatch_request(methods, NOCONTEXT, request)))
+    outcome = await dispatch_request({request.method: call}, NOCONTEXT, request)
+    response = to_serializable_one(to_response(*outcome))
     assert isinstance(response, dict)
     return response

@@ -1,4 +1,4 @@
-"""Bytes in, JSON-RPC messages out. No I/O."""
+"""Turns a stream's bytes into JSON-RPC messages. No I/O."""
 
 import re
 from itertools import accumulate
@@ -84,7 +84,7 @@ class Framer:
 
 
 def sniff_id(line: bytes) -> Id:
-    """The id of a request that won't be parsed, so that its sender isn't left waiting."""
+    """Finds the id of a request that won't be parsed, so that its sender isn't left waiting."""
     match = _LEADING_ID.match(line[:_EDGE]) or _TRAILING_ID.search(line[-_EDGE:])
     try:
         return msgspec.json.decode(match[1], type=int | str) if match else None

@@ -25,7 +25,7 @@ def _may_be_whole(data: bytes | bytearray) -> bool:
 
 
 def split(data: bytes) -> Received | None:
-    """The editor's name, the caller and the payload, once all of it has come."""
+    """Returns the editor's name, the caller and the payload, once all of it has come."""
     end = _HEADER_START + int.from_bytes(data[len(GREETING) : _HEADER_START], "big")
     if len(data) <= end or not _may_be_whole(data):
         return None

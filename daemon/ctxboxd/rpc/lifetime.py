@@ -1,4 +1,4 @@
-"""When the daemon leaves."""
+"""Decides when the daemon exits."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import trio
 
 import ctxbox
 
-# Under the client's patience, so that a call made meanwhile waits for the next daemon.
+# This is less than the client's PATIENCE, so that a call made meanwhile waits for the next daemon.
 DRAIN_SECONDS = 20
 
 
@@ -22,6 +22,8 @@ def is_newer(client_version: str) -> bool:
 
 
 class Lifetime:
+    """Counts the work in progress, and tells the rest of the daemon when to wind down and stop."""
+
     def __init__(self) -> None:
         # From `leaving` on, no new call begins. At `over`, those still running are interrupted.
         self.leaving = trio.Event()

@@ -25,6 +25,8 @@ def _encoded(message: Any) -> bytes:
 
 
 class Link:
+    """Sends whole messages to one client, one at a time, and gives up on a client that stops reading."""
+
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
         self._turn = trio.StrictFIFOLock()

@@ -11,7 +11,7 @@ from ctxboxd.support.files import inode_of
 
 
 class Claim:
-    """Being this user's one daemon. Everything here blocks."""
+    """The lock and socket that make this process the user's only daemon. Call its methods from a thread."""
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
@@ -31,7 +31,7 @@ class Claim:
                     os.close(lock)
                     return False
                 time.sleep(0.01)
-        # Fixed width, so that a reader never sees part of an older pid.
+        # The width is fixed, so that a reader never sees part of an older pid.
         with suppress(OSError):
             os.pwrite(lock, b"%10d\n" % os.getpid(), 0)
         self._lock = lock
@@ -50,7 +50,7 @@ class Claim:
         return listener
 
     def holds_lock(self) -> bool:
-        """False once the data folder has been deleted: another daemon may then start."""
+        """Returns False once the data folder has been deleted, since another daemon may then start."""
         return inode_of(self._paths.lock) == os.fstat(self._lock).st_ino
 
     def lost_socket(self) -> bool:

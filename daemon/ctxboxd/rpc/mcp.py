@@ -50,7 +50,7 @@ class ToolCall(Struct, rename="camel"):
 
 
 def root_paths(answer: Any) -> list[str]:
-    """The local folders in a `roots/list` result."""
+    """Returns the local folders in a `roots/list` result."""
     roots = answer.get("roots") if isinstance(answer, dict) else None
     paths = []
     for root in roots if isinstance(roots, list) else ():
@@ -66,6 +66,8 @@ def root_paths(answer: Any) -> list[str]:
 
 
 class McpSession:
+    """Answers one editor's MCP requests, and remembers its handshake and its roots."""
+
     def __init__(self, services: Services, link: Link, attachment: Attachment) -> None:
         self._services = services
         self._link = link
@@ -81,9 +83,9 @@ class McpSession:
         return {
             "initialize": self._initialize,
             "ping": self._nothing,
-            "server/discover": _in_either_era(self._discover, _FRESH),
-            "tools/list": _in_either_era(self._list_tools, _FRESH),
-            "tools/call": _in_either_era(self._call_tool, {}),
+            "server/discover": _version_checked(self._discover, _FRESH),
+            "tools/list": _version_checked(self._list_tools, _FRESH),
+            "tools/call": _version_checked(self._call_tool, {}),
             "notifications/initialized": self._nothing,
             "notifications/roots/list_changed": self._forget_roots,
         }
@@ -139,9 +141,8 @@ class McpSession:
         try:
             arguments = operation.parse(asked.arguments or {})
             async with self._link.reporting(asked.meta) as progress:
-                reply = await operation.invoke(
-                    Call(self._services, self._rooted_caller(), progress), arguments
-                )
+                call = Call(self._services, self._rooted_caller(), progress)
+                reply = await operation.invoke(call, arguments)
             text, failed = reply.text or "(no output)", reply.failed
         except Exception as error:
             text, failed = explain(error), True
@@ -169,7 +170,9 @@ class McpSession:
         return None
 
 
-def _in_either_era(handler: Callable[[Json], Awaitable[Json]], caching: Json) -> Method:
+def _version_checked(handler: Callable[[Json], Awaitable[Json]], caching: Json) -> Method:
+    """Refuses an unknown protocol version, and adds the result fields that 2026-07-28 requires."""
+
     async def method(params: Json) -> Json:
         version = typed(params.get("_meta") or {}, dict, "_meta").get(f"{_META}protocolVersion")
         if version is None or version in HANDSHAKE_VERSIONS:

@@ -15,7 +15,7 @@ from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.session import Session
-from ctxboxd.support.chores import kept_going
+from ctxboxd.support.chores import contained
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.installation import was_upgraded
@@ -40,7 +40,7 @@ class Server:
 
     async def reload(self) -> None:
         """Take up changed settings where no call would: request limits, and editors' tool lists."""
-        _, self._config_stamp = await trio.to_thread.run_sync(self._look_at_disk)
+        self._config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
         try:
             self._limits = (await trio.to_thread.run_sync(self._services.scopes.config.for_user)).limits
         except Refusal as refusal:
@@ -57,7 +57,6 @@ class Server:
         async with trio.open_nursery() as sessions:
             async with trio.open_nursery() as accepting:
                 accepting.start_soon(self._keep_listening, listener, sessions)
-                accepting.start_soon(kept_going, self._notice_changes)
                 await self._lifetime.leaving.wait()
                 accepting.cancel_scope.cancel()
             await trio.to_thread.run_sync(self._claim.unbind)
@@ -65,36 +64,30 @@ class Server:
                 await self._lifetime.over.wait()
             self._lifetime.stop()
 
-    async def _notice_changes(self) -> None:
-        """An editor's connection lasts all day, so no new client may come to report an upgrade."""
-        while True:
-            await trio.sleep(_CHECK_SECONDS)
-            is_replaced, config_stamp = await trio.to_thread.run_sync(self._look_at_disk)
-            if is_replaced:
-                self._lifetime.retire()
-            if config_stamp != self._config_stamp:  # The watcher is quicker, when it works.
-                await self.reload()
-
-    def _look_at_disk(self) -> tuple[bool, Stamp]:
-        return was_upgraded(), stamp(self._services.scopes.paths.config_file)
-
     async def _keep_listening(self, listener: socket.socket, sessions: trio.Nursery) -> None:
         while True:
             async with trio.open_nursery() as accepting:
                 accepting.start_soon(self._accept, listener, sessions)
-                listener = await self._replacement_socket()
+                listener = await self._poll_disk()
                 accepting.cancel_scope.cancel()
 
-    async def _replacement_socket(self) -> socket.socket:
-        """Returns when someone has deleted the socket."""
+    async def _poll_disk(self) -> socket.socket:
+        """Acts on changes to ctxbox's own files. If the socket is deleted, this returns a new one."""
+        holds_lock = True
         while True:
             await trio.sleep(_CHECK_SECONDS)
+            # An editor's connection lasts all day, so no new client may come to report an upgrade.
+            if await trio.to_thread.run_sync(was_upgraded):
+                self._lifetime.retire()
+            config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
+            if config_stamp != self._config_stamp:  # The watcher is quicker, when it works.
+                await contained(self.reload)
             try:
-                if not await trio.to_thread.run_sync(self._claim.holds_lock):
+                if holds_lock and not await trio.to_thread.run_sync(self._claim.holds_lock):
+                    holds_lock = False
                     log.warning("the data folder was deleted; leaving when idle")
                     self._lifetime.retire()
-                    await trio.sleep_forever()
-                if await trio.to_thread.run_sync(self._claim.lost_socket):
+                if holds_lock and await trio.to_thread.run_sync(self._claim.lost_socket):
                     return await trio.to_thread.run_sync(self._claim.bind)
             except OSError as error:
                 log.warning("can't make the socket again (%s); leaving when idle", error)

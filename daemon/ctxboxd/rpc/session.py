@@ -15,7 +15,7 @@ from ctxbox import __version__
 from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, for_jsonrpcserver, typed
+from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, typed
 from ctxboxd.rpc.framing import PARSE_IN_THREAD, Fault, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.link import Link
@@ -58,12 +58,8 @@ class Session:
         self._greeted = False
         self.mcp: McpSession | None = None
         plain: dict[str, Method] = {name: partial(self._operate, item) for name, item in OPERATIONS.items()}
-        self._speak(
-            plain | {"daemon.hello": self._hello, "daemon.status": self._status, "daemon.stop": self._stop}
-        )
-
-    def _speak(self, methods: dict[str, Method]) -> None:
-        self._methods = {name: for_jsonrpcserver(method) for name, method in methods.items()}
+        own = {"daemon.hello": self._hello, "daemon.status": self._status, "daemon.stop": self._stop}
+        self._methods = plain | own
 
     async def serve(self, start: bytes) -> None:
         """`start` is what has been read already."""
@@ -173,7 +169,7 @@ class Session:
             self._lifetime.retire()
         if hello.mcp:
             self.mcp = McpSession(self._services, self._link, hello.mcp)
-            self._speak(self.mcp.methods())
+            self._methods = self.mcp.methods()
         return {"version": __version__, "leaving": self._lifetime.leaving.is_set()}
 
     async def _status(self, _params: Json) -> Json:

@@ -20,7 +20,7 @@ async def contained(chore: Callable[[*Arguments], Awaitable[object]], *arguments
 
 
 async def kept_going(chore: Callable[[], Awaitable[object]]) -> None:
-    """For a chore that should last as long as the daemon."""
+    """Runs a chore for as long as the daemon lives, and starts it again if it ends."""
     while True:
         await contained(chore)
         await trio.sleep(_RESTART_SECONDS)

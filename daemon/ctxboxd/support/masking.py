@@ -13,7 +13,7 @@ _SHORTEST_SECRET = 6
 
 
 def secret_values(env: dict[str, str]) -> tuple[str, ...]:
-    """The values of the variables that look like secrets, and the passwords in URLs."""
+    """Returns the values of the variables that look like secrets, and the passwords in URLs."""
     named = (
         value
         for name, value in env.items()
@@ -24,11 +24,9 @@ def secret_values(env: dict[str, str]) -> tuple[str, ...]:
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    """Longest first, so that a secret inside another doesn't leave the rest of that one showing."""
-    spellings = {
-        spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1]) if spelling
-    }
-    return sorted(spellings, key=len, reverse=True)
+    """Puts the longest first, so that a secret inside another doesn't leave the rest of that one showing."""
+    spellings = {spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1])}
+    return sorted(filter(None, spellings), key=len, reverse=True)
 
 
 def mask(text: str, secrets: Iterable[str]) -> str:
@@ -38,7 +36,7 @@ def mask(text: str, secrets: Iterable[str]) -> str:
 
 
 class StreamMask:
-    """Holds back an ending that could be the start of a secret."""
+    """Masks secrets in a stream, holding back any ending that could be the start of one."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = [secret.encode() for secret in _spellings(secrets)]

@@ -16,7 +16,7 @@ _RETRY_SECONDS, _RACE_SECONDS = 30, 0.5
 
 
 def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[str]]:
-    """Blocks. Yields the paths that changed, or none, a few times a second."""
+    """Yields the paths that changed, or none, a few times a second. Call this from a thread."""
     # watchfiles' own ignore_permission_denied would also hide that the system is out of watches.
     usable = [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)]
     if not usable:
@@ -76,7 +76,7 @@ class FolderWatcher:
                 if paths:
                     trio.from_thread.run_sync(nursery.start_soon, contained, self._on_change, paths)
 
-        # Its own limiter: the thread is held for as long as the watch lasts.
+        # The thread has its own limiter, because it is held for as long as the watch lasts.
         limiter = trio.CapacityLimiter(1)
         while not stop.is_set():
             try:

@@ -1,4 +1,4 @@
-"""Where a script is analysed. The parser holds the interpreter and can't be stopped, so a long one gets a worker."""
+"""The script parser holds the interpreter's lock and can't be stopped, so a long script is checked in a worker."""
 
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple

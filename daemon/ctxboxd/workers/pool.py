@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple, cast
 from weakref import WeakValueDictionary
 
@@ -19,14 +20,15 @@ _COMMAND = (sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd.workers.main")
 
 
 class WorkerDied(Refusal):
-    """It was killed, or could not start."""
+    """A worker was killed, or could not start."""
 
 
+@dataclass
 class _Worker:
-    def __init__(self, process: trio.Process, lifeline: int) -> None:
-        self.process = process
-        self._lifeline = lifeline
-        self.idle_since = 0.0
+    process: trio.Process
+    # Closing this pipe ends the worker, so that it can't outlive the daemon.
+    lifeline: int
+    idle_since: float = 0
 
     async def ask(self, question: bytes) -> bytes:
         assert self.process.stdin and self.process.stdout
@@ -39,7 +41,7 @@ class _Worker:
         return bytes(answer[8:])
 
     async def end(self) -> None:
-        os.close(self._lifeline)
+        os.close(self.lifeline)
         self.process.kill()
         with trio.CancelScope(shield=True):
             await self.process.wait()
@@ -48,6 +50,8 @@ class _Worker:
 
 
 class WorkerPool:
+    """Runs functions in a limited number of helper processes, which it starts on demand."""
+
     def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
         """`share` is how many calls of one owner may hold or await a worker, so that others soon get one."""
         self._places = trio.CapacityLimiter(size)
