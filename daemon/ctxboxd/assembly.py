@@ -33,10 +33,8 @@ class Daemon:
         self._lifetime = Lifetime()
         self._watcher = FolderWatcher(self._files_changed)
         self._search_folders: set[str] = set()
-        scopes, runs = (
-            Scopes(paths, lambda places: trio.from_thread.run_sync(self._watch, places)),
-            RunStore(paths.projects),
-        )
+        scopes = Scopes(paths, lambda places: trio.from_thread.run_sync(self._watch, places))
+        runs = RunStore(paths.projects)
         self._services = Services(
             scopes=scopes,
             jobs=JobResources(scopes, runs, cgroups),

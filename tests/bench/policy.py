@@ -2,7 +2,7 @@
 
 from bench.common import median_and_p95, print_table, timed
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import Source
+from ctxboxd.policy.rules import RuleList
 
 COMMANDS = [
     "git status",
@@ -18,7 +18,7 @@ def main():
         *(f"Bash(tool{n} *)" for n in range(95)),
         *(f"Bash({name} *)" for name in ("git", "npm", "tail", "find", "grep")),
     )
-    policy = Policy([Source("file", "deny", denies), Source("file", "allow", allows)], ("/p",), "/h")
+    policy = Policy([RuleList("file", "deny", denies), RuleList("file", "allow", allows)], ("/p",), "/h")
     rows = []
     for command in COMMANDS:
         times = [timed(policy.on_script, "shell", command, "/p")[0] for _ in range(2000)]

@@ -22,8 +22,8 @@ from ctxboxd.hooks.judging import Judge
 from ctxboxd.hooks.payloads import output_of, parse_event
 from ctxboxd.knowledge.chunking import chunks
 from ctxboxd.knowledge.extract import extract
-from ctxboxd.knowledge.hits import Answer as Hits
 from ctxboxd.knowledge.hits import Found, Hit
+from ctxboxd.knowledge.hits import QueryResult as Hits
 from ctxboxd.knowledge.hits import render as render_hits
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.words import for_index
@@ -33,7 +33,7 @@ from ctxboxd.languages.search import Runtime
 from ctxboxd.languages.table import LANGUAGES, SHELL
 from ctxboxd.policy.addresses import allowed_hosts
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import Source
+from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.git import config_entries
 from ctxboxd.project.workspace import parse_directory
 from ctxboxd.rpc import hook_link
@@ -77,7 +77,7 @@ def text_of(data):
 
 def policy(deny=(), allow=("*",)):
     return Policy(
-        [Source("file", "deny", tuple(deny)), Source("file", "allow", tuple(allow))], (PROJECT,), HOME
+        [RuleList("file", "deny", tuple(deny)), RuleList("file", "allow", tuple(allow))], (PROJECT,), HOME
     )
 
 

@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import Source
+from ctxboxd.policy.rules import RuleList
 from ctxboxd.support.errors import Refusal
 
 
 def policy(deny=(), allow=("*",), ask=()):
     sources = [
-        Source("file", effect, tuple(texts))
+        RuleList("file", effect, tuple(texts))
         for effect, texts in (("deny", deny), ("ask", ask), ("allow", allow))
     ]
     return Policy(sources, ("/home/me/project",), "/home/me")

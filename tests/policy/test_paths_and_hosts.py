@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ctxboxd.config.inherited import editor_rules
 from ctxboxd.policy.addresses import allowed_hosts, kind_of_name
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import Source, domain_matches
+from ctxboxd.policy.rules import RuleList, domain_matches
 from ctxboxd.sandbox.network.requests import Denied, Target, checked_addresses, target_of
 
 
@@ -28,15 +28,15 @@ from ctxboxd.sandbox.network.requests import Denied, Target, checked_addresses, 
 )
 def test_path_anchors(rules, covered, spared):
     policy = Policy(
-        [Source("f", "deny", tuple(f"Read({rule})" for rule in rules.split()), "/anchor")], ("/p",), "/h"
+        [RuleList("f", "deny", tuple(f"Read({rule})" for rule in rules.split()), "/anchor")], ("/p",), "/h"
     )
     assert [policy.on_path("Edit", path).effect for path in (covered, spared)] == ["deny", "allow"]
 
 
 def test_an_allowlist_restricts_reading_and_fetching_only_if_it_names_them():
-    silent = Policy([Source("f", "allow", ("Bash(ls)",))], ("/p",), "/h")
+    silent = Policy([RuleList("f", "allow", ("Bash(ls)",))], ("/p",), "/h")
     assert silent.on_path("Read", "/p/a").effect == silent.on_host("a.org").effect == "allow"
-    naming = Policy([Source("f", "allow", ("Read(lib/**)", "WebFetch(domain:a.org)"))], ("/p",), "/h")
+    naming = Policy([RuleList("f", "allow", ("Read(lib/**)", "WebFetch(domain:a.org)"))], ("/p",), "/h")
     paths = [["/p/lib/a"], ["/p/sub/lib/a"], ["/p/lib/link", "/elsewhere"]]
     assert [naming.on_path("Read", *spellings).effect for spellings in paths] == ["allow", "deny", "deny"]
     assert [naming.on_host(host).effect for host in ("A.org.", "b.a.org")] == ["allow", "deny"]

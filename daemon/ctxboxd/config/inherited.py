@@ -9,7 +9,7 @@ import msgspec
 from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.layers import decode_settings_text
 from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
-from ctxboxd.policy.rules import Source
+from ctxboxd.policy.rules import RuleList
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, read_small, stamp
 
@@ -37,7 +37,7 @@ class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
 
 
 class EditorRules(NamedTuple):
-    sources: list[Source]
+    sources: list[RuleList]
     # Files whose allow rules wait for `ctxbox trust`.
     untrusted: list[str]
 
@@ -59,11 +59,11 @@ def _parse(content: bytes, file: str) -> EditorSettings:
         ) from None
 
 
-def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool = True) -> list[Source]:
+def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool = True) -> list[RuleList]:
     sources = [
-        Source(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
-        Source(file, "ask", settings.permissions.ask, anchor, True),
-        Source(file, "allow", settings.allow if with_allow else (), anchor, True),
+        RuleList(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
+        RuleList(file, "ask", settings.permissions.ask, anchor, True),
+        RuleList(file, "allow", settings.allow if with_allow else (), anchor, True),
     ]
     return [source for source in sources if source.texts]
 
@@ -121,5 +121,5 @@ def editor_rules(
                 found.untrusted.append(file)
     if with_legacy:
         allowed = (rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout))
-        found.sources.append(Source(state, "allow", tuple(allowed), "", True))
+        found.sources.append(RuleList(state, "allow", tuple(allowed), "", True))
     return found

@@ -67,9 +67,7 @@ class Scope(Struct, frozen=True):
         """Where a script starts, if that is in the workspace."""
         directory = self.directory(cwd)
         in_workspace = directory.place == "workspace"
-        return (
-            os.path.normpath(os.path.join(self.workspace.root, directory.relative)) if in_workspace else None
-        )
+        return os.path.normpath(f"{self.workspace.root}/{directory.relative}") if in_workspace else None
 
     def absolute_path(self, path: str, cwd: str | None = None) -> str:
         if "\0" in path or not path:

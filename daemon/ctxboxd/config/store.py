@@ -12,7 +12,7 @@ from ctxboxd.config.layers import Layer, combine, parse_layer
 from ctxboxd.config.schema import Settings
 from ctxboxd.grants.table import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import Source
+from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import Refusal
@@ -45,10 +45,10 @@ def _hiding_rule(path: str) -> str:
     return f"Read({path})" if path.startswith(("~", "./")) else f"Read(./{path})"
 
 
-def _restrictions(file: str, layer: Layer) -> list[Source]:
+def _restrictions(file: str, layer: Layer) -> list[RuleList]:
     hidden = tuple(map(_hiding_rule, layer.get(("sandbox", "hide"), ())))
     denied = tuple(layer.get(("policy", "deny"), ()))
-    return [Source(file, "deny", denied), Source(f"{file} (sandbox.hide)", "deny", hidden)]
+    return [RuleList(file, "deny", denied), RuleList(f"{file} (sandbox.hide)", "deny", hidden)]
 
 
 class ConfigStore:
@@ -77,7 +77,7 @@ class ConfigStore:
         sources = [source for file, layer in layers.items() for source in _restrictions(file, layer)]
         may_allow = (own_file, self.user_file) if trusted else (self.user_file,)
         setters = (file for file in may_allow if ("policy", "allow") in layers[file])
-        sources.append(Source(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
+        sources.append(RuleList(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
         home = os.path.realpath(caller.home)
         if settings.policy.inherit:
             is_allowlist = "*" not in settings.policy.allow

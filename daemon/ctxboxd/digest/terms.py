@@ -93,4 +93,4 @@ def searched_for(script: str) -> list[str]:
         for pattern in patterns or operands[:1]:
             literals += _LITERAL.findall(_NOT_LITERAL.sub("\n", pattern))
     terms = {text.strip().lower() for text in literals if len(text.strip()) > 1}
-    return sorted(terms, key=len, reverse=True)[:_MOST_TERMS]
+    return sorted(terms, key=lambda text: (-len(text), text))[:_MOST_TERMS]

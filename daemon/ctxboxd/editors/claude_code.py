@@ -22,15 +22,13 @@ class ClaudeCode(Editor):
     next_step = "Start a new session. A project's .mcp.json needs your approval there."
     project_variable = "CLAUDE_PROJECT_DIR"
     moments = {
-        "start": "sessionstart", "prompt": "userpromptsubmit", "compact": "precompact",
-        "before": "pretooluse", "after": "posttooluse", "failed": "posttoolusefailure",
+        "sessionstart": "start", "userpromptsubmit": "prompt", "precompact": "compact",
+        "pretooluse": "before", "posttooluse": "after", "posttoolusefailure": "failed",
     }  # fmt: skip
     tools = {
-        "shell": "bash",
-        "read": "read",
-        "edit": "edit write multiedit notebookedit",
-        "fetch": "webfetch",
-    }
+        "bash": "shell", "read": "read", "edit": "edit", "write": "edit", "multiedit": "edit",
+        "notebookedit": "edit", "webfetch": "fetch",
+    }  # fmt: skip
     takes_advice_before = True
 
     def registrations(self, site: Site) -> list[Registration]:

@@ -8,7 +8,7 @@ from ctxboxd.editors.registration import Registration, Site, grouped
 class Codex(Editor):
     protected, credentials = (".codex",), ("~/.codex/auth.json",)
     next_step = "Start Codex, and trust the new hooks under /hooks."
-    tools = {"edit": "apply_patch"}
+    tools = {"apply_patch": "edit"}
 
     def registrations(self, site: Site) -> list[Registration]:
         users = site.env.get("CODEX_HOME") or f"{site.home}/.codex"

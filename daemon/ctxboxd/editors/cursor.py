@@ -7,12 +7,11 @@ from ctxboxd.editors.registration import Registration, Site
 
 class Cursor(Editor):
     protected = (".cursor",)
-    moments = {"before": "beforeshellexecution beforereadfile", "after": "afterfileedit"}
+    moments = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
     tools = {
-        "shell": "shell beforeshellexecution",
-        "read": "beforereadfile",
-        "edit": "strreplace delete afterfileedit",
-    }
+        "shell": "shell", "beforeshellexecution": "shell", "beforereadfile": "read", "strreplace": "edit",
+        "delete": "edit", "afterfileedit": "edit",
+    }  # fmt: skip
 
     def registrations(self, site: Site) -> list[Registration]:
         folder, handler = f"{site.project or site.home}/.cursor", {"command": site.handler["command"]}

@@ -15,8 +15,8 @@ class Editor:
     # The variable in which it names the project's folder.
     project_variable = ""
     # Its names for events and tools, in lower case. Editors run each other's hooks, so all are understood from all.
-    moments: dict[Moment, str] = {}
-    tools: dict[Tool, str] = {}
+    moments: dict[str, Moment] = {}
+    tools: dict[str, Tool] = {}
     # Without this, advice can only follow the call.
     takes_advice_before = False
 

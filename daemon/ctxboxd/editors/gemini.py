@@ -8,26 +8,18 @@ from ctxboxd.editors.registration import HOOK_SECONDS, Registration, Site, group
 class Gemini(Editor):
     protected, credentials = (".gemini",), ("~/.gemini/oauth_creds.json",)
     moments = {
-        "prompt": "beforeagent",
-        "before": "beforetool",
-        "after": "aftertool",
-        "compact": "precompress",
-    }
+        "beforeagent": "prompt", "beforetool": "before", "aftertool": "after", "precompress": "compact",
+    }  # fmt: skip
     tools = {
-        "shell": "run_shell_command",
-        "read": "read_file",
-        "edit": "write_file replace",
-        "fetch": "web_fetch",
-    }
+        "run_shell_command": "shell", "read_file": "read", "write_file": "edit", "replace": "edit",
+        "web_fetch": "fetch",
+    }  # fmt: skip
 
     def registrations(self, site: Site) -> list[Registration]:
         handler = site.handler | {"timeout": HOOK_SECONDS * 1000}
         hooks = grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
-        return [
-            Registration(
-                f"{site.project or site.home}/.gemini/settings.json", ("mcpServers", site.server), hooks
-            )
-        ]
+        file = f"{site.project or site.home}/.gemini/settings.json"
+        return [Registration(file, ("mcpServers", site.server), hooks)]
 
     def render(self, event: Event, answer: Answer) -> Json:
         """After a call, the reason for a denial is what the model gets in place of the output."""

@@ -90,7 +90,6 @@ def apply(found: list[FileEdit], data: str, installing: bool) -> None:
 def state(items: list[Registration], data: str) -> Literal["installed", "outdated", "absent"]:
     if all(change.before == change.after for change in changes(items, data, installing=True)):
         return "installed"
-    mentioned = any(
-        b"ctxbox" in (read_small(item.file, 1 << 28) or b"") for item in items if item.hooks or item.script
-    )
+    with_hooks = (item.file for item in items if item.hooks or item.script)
+    mentioned = any(b"ctxbox" in (read_small(file, 1 << 28) or b"") for file in with_hooks)
     return "outdated" if mentioned else "absent"

@@ -41,11 +41,8 @@ def _parse(text: str, start: int, lead: int) -> _Node:
         if not text.startswith((",", closing), position):
             raise json.JSONDecodeError(f"Expecting ',' or '{closing}'", text, position)
         position = _skip(text, position + text.startswith(",", position))
-    value = (
-        {key: node.value for key, node in children}
-        if closing == "}"
-        else [node.value for _, node in children]
-    )
+    members = {key: node.value for key, node in children}
+    value = members if closing == "}" else list(members.values())
     return _Node(lead, start, position + 1, value, children)
 
 
@@ -74,15 +71,13 @@ def add(text: str, path: Path, key: str | None, value: Any) -> str:
     """Adds a member to the object at `path`, or without a key, an item to the array."""
     node = _find(text, path)
     if node is None or not isinstance(node.value, list if key is None else dict):
-        raise ValueError(
-            f"`{'.'.join(map(str, path)) or 'the top level'}` is not {'a list' if key is None else 'an object'}"
-        )
+        place, kind = ".".join(map(str, path)) or "the top level", "a list" if key is None else "an object"
+        raise ValueError(f"`{place}` is not {kind}")
     newline = "\r\n" if "\r\n" in text else "\n"
     unit = match[1] if (match := re.search(r'\n([ \t]+)"', text)) else "  "
     outer = newline + _margin(text, node.start)
-    member = ("" if key is None else f"{json.dumps(key)}: ") + json.dumps(
-        value, indent=unit, ensure_ascii=False
-    )
+    name = "" if key is None else f"{json.dumps(key)}: "
+    member = name + json.dumps(value, indent=unit, ensure_ascii=False)
     member = outer + unit + member.replace("\n", outer + unit)
     if not node.children:
         return text[: node.start + 1] + member + outer * (node.end - node.start == 2) + text[node.start + 1 :]

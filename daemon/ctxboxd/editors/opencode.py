@@ -12,7 +12,7 @@ from ctxboxd.support.text import size_of
 class Opencode(Editor):
     protected = (".opencode", "opencode.json", "opencode.jsonc")
     credentials = ("~/.local/share/opencode/auth.json",)
-    tools = {"edit": "patch"}
+    tools = {"patch": "edit"}
 
     def registrations(self, site: Site) -> list[Registration]:
         server: Json = {"type": "local", "command": [*site.program, "mcp"]}

@@ -10,10 +10,10 @@ from ctxboxd.editors.registration import NAME, Registration, Site
 class VsCode(Editor):
     protected, credentials = (".vscode", ".github/hooks"), ("~/.config/github-copilot",)
     tools = {
-        "shell": "run_in_terminal",
-        "edit": "create_file editfiles replace_string_in_file multi_replace_string_in_file insert_edit_into_file",
-        "fetch": "fetch_webpage",
-    }
+        "run_in_terminal": "shell", "create_file": "edit", "editfiles": "edit",
+        "replace_string_in_file": "edit", "multi_replace_string_in_file": "edit",
+        "insert_edit_into_file": "edit", "fetch_webpage": "fetch",
+    }  # fmt: skip
     takes_advice_before = True
 
     def registrations(self, site: Site) -> list[Registration]:

@@ -63,9 +63,8 @@ class Granter:
             user = self._user_tools(grant, caller, writable, code)
             env |= listed_variables(caller.env, grant.env) | (grant.login(user) if grant.login else {})
             hosts += [*grant.hosts, *sorted(set(grant.named_hosts(user) if grant.named_hosts else ()))]
-            opened += filter(
-                os.path.exists, map(os.path.realpath, locate(grant.files, caller.env, caller.home))
-            )
+            located = locate(grant.files, caller.env, caller.home)
+            opened += filter(os.path.exists, map(os.path.realpath, located))
         return Granted(env, hosts, all_but(credentials, opened))
 
     def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], code: str) -> UserTools:
@@ -73,9 +72,8 @@ class Granter:
             return path.startswith("/") and not within_any(os.path.realpath(path), writable)
 
         def read(*entries: str) -> str:
-            return "\n".join(
-                map(read_text_or_empty, filter(is_safe, locate(entries, caller.env, caller.home)))
-            )
+            files = filter(is_safe, locate(entries, caller.env, caller.home))
+            return "\n".join(map(read_text_or_empty, files))
 
         def ask(name: str, *arguments: str) -> str:
             if (program := trusted_program(caller.search_path, name, writable)) is None:
@@ -83,17 +81,14 @@ class Granter:
             env = _without_unsafe_paths(caller.env, is_safe)
             relevant = listed_variables(env, [*grant.env, "HOME"])
             versions = map(stamp, _with_their_files(locate(grant.files, caller.env, caller.home)))
-            return self._remembered(
-                (program, arguments, repr(relevant), *versions), [program, *arguments], env
-            )
+            argv = [program, *arguments]
+            return self._remembered((*argv, repr(relevant), *versions), argv, env)
 
         return UserTools(caller.env, caller.home, ask, read, code)
 
     def _remembered(self, key: object, argv: list[str], env: dict[str, str]) -> str:
         now = time.monotonic()
-        self._answers = {
-            known: answer for known, answer in self._answers.items() if now - answer[0] < _REMEMBER_SECONDS
-        }
+        self._answers = {key: old for key, old in self._answers.items() if now - old[0] < _REMEMBER_SECONDS}
         if answer := self._answers.get(key):
             return answer[1]
         try:

@@ -50,9 +50,8 @@ class Hooks:
             return answer
         also = f"\nwithout that tool: ctxbox read {kept.record.id}"
         budget = scope.settings.budget() - len(also)
-        digest, _ = await self._services.replies.digest(
-            scope.data, kept.size, run_reply, kept, "tool", "", budget, _DIGEST_SECONDS
-        )
+        arguments = kept, caller.reader, "", budget, _DIGEST_SECONDS
+        digest, _ = await self._services.replies.digest(scope.data, kept.size, run_reply, *arguments)
         text = digest + also
         self._services.usage.count("hook", kept.size, size_of(text))
         return answer._replace(output=text)

@@ -37,9 +37,8 @@ def briefing(services: Services, scope: Scope, problem: str | None, resumed_sess
 
 
 def _recap(services: Services, scope: Scope, session: str) -> Iterator[str]:
-    edits = (
-        event.subject for event in reversed(journal.events(f"{scope.data}/edits")) if event.detail == session
-    )
+    events = reversed(journal.events(f"{scope.data}/edits"))
+    edits = (event.subject for event in events if event.detail == session)
     edited = [path.removeprefix(f"{scope.workspace.root}/") for path in dict.fromkeys(edits)]
     recent = (kept.record for kept in islice(services.runs.newest_first(scope.data), 50))
     failed = [record for record in recent if not record.succeeded and record.state != "running"]

@@ -35,16 +35,10 @@ class Judge:
         self._home = home
         self.paths = [os.path.normpath(os.path.join(cwd, expand_home(path, home))) for path in event.paths]
         self._script = policy.analyse(SHELL, event.command, cwd) if event.tool == "shell" else Analysis()
-        self._written = [
-            *self._script.written,
-            *(path for item in self._script.commands for path in written_by(item)),
-        ]
-        self._printed = [
-            path
-            for item in self._script.commands
-            if program_name(item.words[0]) in _PRINTS_FILES
-            for path in operands(item)
-        ]
+        commands = self._script.commands
+        self._written = [*self._script.written, *(path for item in commands for path in written_by(item))]
+        printing = (item for item in commands if program_name(item.words[0]) in _PRINTS_FILES)
+        self._printed = [path for item in printing for path in operands(item)]
 
     def widening(self, config_dir: str) -> str | None:
         """The agent may not do with its own tools what only the user may do."""
@@ -70,9 +64,8 @@ class Judge:
         reads = self._printed + (self.paths if event.tool == "read" else [])
         edits = self._written + (self.paths if event.tool == "edit" else [])
         for tool, paths in (("Read", reads), ("Edit", edits)) if policy.paths else ():
-            decisions += [
-                policy.on_path(tool, path, os.path.realpath(path)) for path in filter(_is_known, paths)
-            ]
+            known = filter(_is_known, paths)
+            decisions += [policy.on_path(tool, path, os.path.realpath(path)) for path in known]
         for url in event.urls if event.tool == "fetch" else ():
             with suppress(ValueError):
                 decisions.append(policy.on_host(urlsplit(url).hostname or ""))

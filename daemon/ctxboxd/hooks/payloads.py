@@ -6,18 +6,8 @@ from typing import Any
 from ctxboxd.editors.events import Event, Json, Tool, unwrapped
 from ctxboxd.editors.table import EDITORS
 
-_MOMENTS = {
-    name: moment
-    for editor in EDITORS.values()
-    for moment, names in editor.moments.items()
-    for name in names.split()
-}
-_TOOLS = {
-    name: tool
-    for editor in EDITORS.values()
-    for tool, names in editor.tools.items()
-    for name in names.split()
-}
+_MOMENTS = {name: kind for editor in EDITORS.values() for name, kind in editor.moments.items()}
+_TOOLS = {name: kind for editor in EDITORS.values() for name, kind in editor.tools.items()}
 _OURS = re.compile(r"ctxbox|(?:^|[_:])(?:ctx_\w+|run_python|run_javascript)$")
 _PATCHED = re.compile(r"^\*\*\* (?:(?:Update|Add|Delete) File|Move to): (.+)$", re.MULTILINE)
 
@@ -49,9 +39,8 @@ def _paths(tool: Tool, given: Json) -> list[str]:
     paths += _texts(given.get("files"))
     if tool == "edit":
         paths += _PATCHED.findall(_text(given, "command", "input", "patchText"))
-        paths += [
-            _text(item, "filePath") for item in _items(given.get("replacements")) if isinstance(item, dict)
-        ]
+        replacements = _items(given.get("replacements"))
+        paths += [_text(item, "filePath") for item in replacements if isinstance(item, dict)]
     return list(filter(None, paths))
 
 

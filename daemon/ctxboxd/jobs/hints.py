@@ -35,9 +35,8 @@ def _listening_ports() -> set[int]:
     for table in ("/proc/net/tcp", "/proc/net/tcp6"):
         if os.path.exists(table):
             with open(table) as rows:
-                ports |= {
-                    int(row[1].rpartition(":")[2], 16) for row in map(str.split, rows) if row[3] == "0A"
-                }
+                listening = (row[1] for row in map(str.split, rows) if row[3] == "0A")
+                ports |= {int(address.rpartition(":")[2], 16) for address in listening}
     return ports
 
 
@@ -48,9 +47,8 @@ def _closed_local_port(setup: Setup, text: str) -> str | None:
         if port not in setup.plan.local_ports and not any(
             entry.covers("localhost", port) for entry in setup.hosts
         ):
-            return (
-                f"this machine's port {port} is closed to scripts; {_allow_host(setup, f'localhost:{port}')}"
-            )
+            remedy = _allow_host(setup, f"localhost:{port}")
+            return f"this machine's port {port} is closed to scripts; {remedy}"
     return None
 
 
@@ -66,9 +64,8 @@ def _about_path(setup: Setup, path: str) -> str | None:
         if rule := scope.config.policy.on_path("Read", path).rule:
             return f"{path} is hidden by {rule}"
         env, home = scope.caller.env, scope.caller.home
-        name = next(
-            (name for name, grant in PRESETS.items() if hidden in locate(grant.files, env, home)), None
-        )
+        opening = (name for name, grant in PRESETS.items() if hidden in locate(grant.files, env, home))
+        name = next(opening, None)
         remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
         return f"{hidden} is a credential; the user can {remedy}"
     if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
@@ -134,6 +131,5 @@ def hints(setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes) -
         cause = (setup.hosts and _closed_local_port(setup, code)) or _blocked_path(setup, clean(stderr_end))
     else:
         cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end))), None)
-    return (
-        [f"sandbox: {printable(cause)}", *(f"note: {note}" for note in config.trust_notes)] if cause else []
-    )
+    trust_notes = (f"note: {note}" for note in config.trust_notes)
+    return [f"sandbox: {printable(cause)}", *trust_notes] if cause else []

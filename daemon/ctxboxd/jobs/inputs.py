@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 
-from ctxboxd.config.gate import ReadGate
+from ctxboxd.config.scope import Scopes
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.support.decoding import decode
@@ -14,9 +14,10 @@ _LARGEST_VARIABLE = 100_000
 _LARGEST_DECODED = 100 << 20
 
 
-def provide_file(gate: ReadGate, request: Request, scratch: Scratch) -> tuple[dict[str, str], dict[str, str]]:
+def provide_file(scopes: Scopes, request: Request, scratch: Scratch) -> tuple[dict[str, str], dict[str, str]]:
     """Gives the job's added environment, and each variable that the script names with the file that holds its text."""
     path = request.scope.absolute_path(request.path or "", request.cwd)
+    gate = scopes.read_gate(request.scope)
     extension = re.search(r"(\.[A-Za-z0-9_+-]{1,12}){0,2}$", os.path.basename(path))
     copy = f"{scratch.inputs}/input{extension[0] if extension else ''}"
     with gate.open(path) as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as target:
@@ -35,9 +36,6 @@ def provide_file(gate: ReadGate, request: Request, scratch: Scratch) -> tuple[di
             variables[name] = f"{scratch.inputs}/{name}.txt"
             with open(variables[name], "wb") as held:
                 held.write(value.encode(errors="replace"))
-    fits = {
-        name: value
-        for name, value in values.items()
-        if len(value) * 4 < _LARGEST_VARIABLE and "\0" not in value
-    }
+    short = {name: value for name, value in values.items() if len(value) * 4 < _LARGEST_VARIABLE}
+    fits = {name: value for name, value in short.items() if "\0" not in value}
     return fits, variables

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing, suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -133,16 +133,11 @@ class Job:
         request, shared = self.request, self._shared
         with shared.scratch.new() as scratch:
             self._clean_up.push_async_callback(self._remove_if_unused, scratch)
-            env, variables = (
-                provide_file(shared.scopes.read_gate(request.scope), request, scratch)
-                if request.path
-                else ({}, {})
-            )
+            env, variables = provide_file(shared.scopes, request, scratch) if request.path else ({}, {})
             _write_files(launch := setup.launch_in(scratch, variables))
             if setup.hosts:
-                self._gateway = self._clean_up.enter_context(
-                    closing(Gateway(setup.hosts, setup.backend.has_namespaces))
-                )
+                self._gateway = Gateway(setup.hosts, setup.backend.has_namespaces)
+                self._clean_up.callback(self._gateway.close)
             spec = setup.spec(scratch, launch, env, self._gateway)
         far_end = self._gateway and self._gateway.far_end
         return partial(shared.launcher.start, spec, {PROXY_FD: far_end.fileno()} if far_end else {})
@@ -218,11 +213,7 @@ class Job:
         notes = [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals[:3])]
         try:
             # A cancelled job may have changed a protected file too.
-            record.notes += [
-                *(f"warning: {text}" for text in setup.backend.warnings),
-                *guard.settle(),
-                *notes,
-            ]
+            record.notes += [*setup.backend.warnings, *guard.settle(), *notes]
             if outcome and outcome.exceeded:
                 record.notes.append(_limit_note(outcome, scope.settings.limits))
             elif outcome and setup.backend.confines and not notes:
@@ -235,10 +226,8 @@ class Job:
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope
         secrets = secret_values(scope.caller.env)
-        reason, title = (
-            mask(printable(str(refusal)), secrets),
-            title_of(request.label or request.code, secrets),
-        )
+        reason = mask(printable(str(refusal)), secrets)
+        title = title_of(request.label or request.code, secrets)
         journal.note(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
         return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
 

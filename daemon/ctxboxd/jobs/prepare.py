@@ -31,9 +31,8 @@ from ctxboxd.support.masking import secret_values
 
 log = logging.getLogger(__name__)
 
-_PROXY_VARIABLES = (
-    "http_proxy https_proxy all_proxy no_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY".split()
-)
+_PROXY_VARIABLES = [f"{name}_proxy" for name in ("http", "https", "all", "no")]
+_PROXY_VARIABLES += [name.upper() for name in _PROXY_VARIABLES]
 
 
 class Request(Struct, frozen=True):
@@ -133,17 +132,15 @@ class Preparer:
         passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
         env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or bool(hosts))
         plan = self._plan(scope, roots, granted.hidden, env)
-        plan = replace(
-            plan, network="allow" if is_open else "proxy" if hosts else "deny", local_ports=local_ports(hosts)
-        )
+        network = "allow" if is_open else "proxy" if hosts else "deny"
+        plan = replace(plan, network=network, local_ports=local_ports(hosts))
         if not backend.confines:
             _check_unconfined(plan, granted)
 
         def ask(argv: list[str]) -> Captured:
             # A version manager obeys files in the project, so it is as untrusted as a script.
-            sealed = replace(
-                showing(plan, link_chain(argv[0])), writable=(), read_only=(), denies_edits=False
-            )
+            sealed = replace(plan, writable=(), read_only=(), denies_edits=False)
+            sealed = showing(sealed, link_chain(argv[0]))
             return self._scratch.run_in_new(backend, sealed, argv, env, search.cwd)
 
         root = scope.workspace.root
@@ -167,13 +164,9 @@ class Preparer:
     def lend_caches(self, setup: Setup) -> None:
         request, scope = setup.request, setup.request.scope
         for argv in lending_commands(request.language, request.code, scope.caller.env, setup.env):
-            code, _, complaint = self._scratch.run_in_new(
-                setup.backend, setup.plan, argv, {}, "/", seconds=60
-            )
+            code, _, complaint = self._scratch.run_in_new(setup.backend, setup.plan, argv, {}, "/", 60)
             if code:
-                log.warning(
-                    "could not lend a package cache to %s: %s", scope.workspace.root, complaint[-300:]
-                )
+                log.warning("could not lend a cache to %s: %s", scope.workspace.root, complaint[-300:])
 
     def _granted(self, request: Request, writable: list[str]) -> Granted:
         scope = request.scope

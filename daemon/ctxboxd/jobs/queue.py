@@ -69,9 +69,8 @@ class JobQueue:
 
     def _has_room_for(self, project: str) -> bool:
         """While one project holds most of the places, an idle one needn't wait for its long jobs."""
-        is_crowded_out = (
-            not self._running[project] and 2 * max(self._running.values(), default=0) > self._places
-        )
+        busiest = max(self._running.values(), default=0)
+        is_crowded_out = not self._running[project] and 2 * busiest > self._places
         return self.running < self._places + (spare_places(self._places) if is_crowded_out else 0)
 
     def _priority(self, ticket: _Ticket) -> tuple[int, int]:

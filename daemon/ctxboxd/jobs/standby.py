@@ -104,11 +104,8 @@ class Standbys:
 
     def take(self, setup: Setup) -> Standby | None:
         """Call this from a thread. A standby that no longer fits is ended."""
-        return (
-            self._remove(_slot(setup.request), _start_conditions(setup))
-            if _waiting_variables(setup)
-            else None
-        )
+        slot = _slot(setup.request)
+        return self._remove(slot, _start_conditions(setup)) if _waiting_variables(setup) else None
 
     def discard_all(self) -> None:
         for slot in list(self._ready):

@@ -28,14 +28,14 @@ class Hit(msgspec.Struct, rename="camel"):
     snippet: str
 
 
-class Answer(msgspec.Struct):
+class QueryResult(msgspec.Struct):
     query: str
     hits: list[Hit]
     corrections: dict[str, str] = {}
 
 
 class Found(NamedTuple):
-    answer: Answer
+    answer: QueryResult
     terms: list[str]
 
 
@@ -65,7 +65,7 @@ def _label(hit: Hit, heading_size: int) -> str:
     return printable(f"--- {place} · {heading}" if heading else f"--- {place}")
 
 
-def _title(answer: Answer) -> str:
+def _title(answer: QueryResult) -> str:
     fixed = "".join(f' ("{typo}" read as "{word}")' for typo, word in answer.corrections.items())
     query = shorten(" ".join(answer.query.split()), 100)
     return printable(f"## {query}{fixed}{'' if answer.hits else ': no hits'}")

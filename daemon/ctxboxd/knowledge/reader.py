@@ -11,7 +11,7 @@ import apsw
 
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.knowledge import store
-from ctxboxd.knowledge.hits import Answer, Found, Hit
+from ctxboxd.knowledge.hits import Found, Hit, QueryResult
 from ctxboxd.knowledge.scanning import file_stamp
 from ctxboxd.knowledge.search import Ranking, Scores, Searcher
 from ctxboxd.knowledge.store import Source
@@ -139,7 +139,7 @@ class Reader:
                 ranking = searcher.rank(query, documents, limit)
                 scores = rerank(query, ranking, documents)
                 hits = list(islice(_hits(db, scores, gate, stale), limit))
-                found.append(Found(Answer(query, hits, ranking.corrections), ranking.terms))
+                found.append(Found(QueryResult(query, hits, ranking.corrections), ranking.terms))
         return found, stale
 
 

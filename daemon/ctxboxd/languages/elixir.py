@@ -23,6 +23,5 @@ class Elixir(Language):
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
         code = re.sub(r"""(?<!["'\w$])FILE_(?:PATH|CONTENT)\b""", lambda name: name[0].lower(), code)
-        return super().with_variables(
-            code, {name.lower(): variables[name] for name in variables if name != "FILE"}
-        )
+        lowered = {name.lower(): file for name, file in variables.items() if name != "FILE"}
+        return super().with_variables(code, lowered)

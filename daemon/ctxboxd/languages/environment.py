@@ -28,9 +28,8 @@ def job_environment(
     # Output that is still in a buffer would be lost at a timeout.
     env.setdefault("PYTHONUNBUFFERED", "1")
     for language in LANGUAGES:
-        added = language.tool_variables | (
-            language.online_variables if is_online else language.offline_variables
-        )
+        by_network = language.online_variables if is_online else language.offline_variables
+        added = language.tool_variables | by_network
         env |= {name: value.format(cache=cache) for name, value in added.items()}
     return env
 
@@ -42,8 +41,6 @@ def lending_commands(
 
     They must run in the sandbox, because scripts can plant links in the project's cache.
     """
-    loans = (
-        loan for language in LANGUAGES for loan in language.loans(code, language is own, caller_env, env)
-    )
+    loans = (loan for each in LANGUAGES for loan in each.loans(code, each is own, caller_env, env))
     needed = (loan for loan in loans if loan.source != loan.target and os.path.isdir(loan.source))
     return [[*isolated_python("ctxboxd.launcher.mirror"), *loan] for loan in needed]

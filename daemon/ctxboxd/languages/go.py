@@ -1,10 +1,11 @@
 """Go. A script is built as a file of the working directory, so it can import the module's packages."""
 
 import json
+import os
 import re
 
 from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Loan, Script
+from ctxboxd.languages.language import Language, Launch, Loan, Script
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, Syntax
 from ctxboxd.support.files import stamp
 
@@ -42,11 +43,8 @@ class Go(Language):
         return "\n".join([imported, _READER, *definitions])
 
     def launch(self, script: Script) -> Launch:
-        file, overlay, name = (
-            script.file(self.suffix),
-            script.file(".overlay.json"),
-            SCRIPT_NAME + self.suffix,
-        )
+        file, overlay = script.file(self.suffix), script.file(".overlay.json")
+        name = os.path.basename(file)
         files = {
             file: script.code if _PACKAGE.search(script.code) else f"package main; {script.code}",
             overlay: json.dumps({"Replace": {f"{script.cwd}/{name}": file}}),

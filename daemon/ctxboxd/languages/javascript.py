@@ -50,9 +50,8 @@ class OnNodeOrBun(Language):
         file, code, program = script.file(self.suffix), script.code, script.runtime.program
         if script.runtime.kind == "bun":
             # Bun would otherwise download what a script imports, and read .env into its variables.
-            return Launch(
-                [program, "--no-install", "--env-file=/dev/null", f"{BOOT}/bun.cjs", file], {file: code}
-            )
+            flags = ["--no-install", "--env-file=/dev/null"]
+            return Launch([program, *flags, f"{BOOT}/bun.cjs", file], {file: code})
         if "import.meta" in code:
             here = f"{script.cwd}/{os.path.basename(file)}"
             meta = {"url": f"file://{quote(here)}", "filename": here, "dirname": script.cwd, "main": True}
@@ -95,7 +94,6 @@ class JavaScript(OnNodeOrBun):
     def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
         if "np" not in code or not _NPM_FETCHES.search(code):
             return []
-        users = (
-            caller_env.get("npm_config_cache") or caller_env.get("NPM_CONFIG_CACHE") or f"{env['HOME']}/.npm"
-        )
+        moved = caller_env.get("npm_config_cache") or caller_env.get("NPM_CONFIG_CACHE")
+        users = moved or f"{env['HOME']}/.npm"
         return [Loan(f"{users}/_cacache", f"{env['npm_config_cache']}/_cacache", "content-v2", "index-v5")]

@@ -114,9 +114,8 @@ class Language:
         return bool(re.search(rf"\b{variable}\b", code))
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
-        return (
-            "".join(self.definition.format(name=name, file=file) for name, file in variables.items()) + code
-        )
+        definitions = (self.definition.format(name=name, file=file) for name, file in variables.items())
+        return "".join(definitions) + code
 
     def launch(self, script: Script) -> Launch:
         file = script.file(self.suffix)
@@ -135,11 +134,10 @@ class Language:
     def plan_launch(self, script: Script) -> Launch:
         if not script.variables:
             return self.launch(script)
-        variables = {
-            name: file
-            for name, file in script.variables.items()
-            if not re.search(self.own_definition.format(name=name), script.code)
-        }
+        own = [
+            name for name in script.variables if re.search(self.own_definition.format(name=name), script.code)
+        ]
+        variables = {name: file for name, file in script.variables.items() if name not in own}
         code = self.with_variables(script.code, variables)
         launch = self.launch(replace(script, code=code, variables=variables))
         return replace(launch, env=launch.env | {f"CTXBOX_{name}": file for name, file in variables.items()})

@@ -66,10 +66,8 @@ class Python(Language):
         users = env.get("PYTHONUSERBASE") or f"{env['HOME']}/.local"
         prefixes = (os.path.dirname(os.path.dirname(runtime.program)), users, "/usr/local")
         installed = _package_folders(prefixes, tuple(stamp(f"{prefix}/lib") for prefix in prefixes))
-        return [
-            *installed,
-            *(os.path.join(cwd, path) for path in env.get("PYTHONPATH", "").split(":") if path),
-        ]
+        added = filter(None, env.get("PYTHONPATH", "").split(":"))
+        return [*installed, *(os.path.join(cwd, path) for path in added)]
 
 
 def _venvs(search: Search) -> list[str]:
@@ -78,6 +76,5 @@ def _venvs(search: Search) -> list[str]:
 
 @lru_cache(64)
 def _package_folders(prefixes: tuple[str, ...], _versions: tuple[Stamp, ...]) -> list[str]:
-    return [
-        path for prefix in prefixes for path in glob.glob(f"{glob.escape(prefix)}/lib/python3*/*-packages")
-    ]
+    patterns = (f"{glob.escape(prefix)}/lib/python3*/*-packages" for prefix in prefixes)
+    return [path for pattern in patterns for path in glob.glob(pattern)]

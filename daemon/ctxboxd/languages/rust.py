@@ -41,9 +41,8 @@ class Rust(Language):
     def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
         users = caller_env.get("CARGO_HOME", f"{env['HOME']}/.cargo")
         linked = "bin,config.toml,credentials.toml,registry/cache"
-        return (
-            [Loan(users, env.get("CARGO_HOME", users), linked, "registry/index")] if "cargo" in code else []
-        )
+        loan = Loan(users, env.get("CARGO_HOME", users), linked, "registry/index")
+        return [loan] if "cargo" in code else []
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
         return code + super().with_variables("", variables)

@@ -83,9 +83,7 @@ class Search(Struct):
         # A shim that does more than pick a version has to run every time.
         if not is_shim or chatter or complaint or not os.access(real, os.X_OK):
             return Runtime(kind, program, version=version)
-        changed = (
-            env.keys() - _INCIDENTAL_VARIABLES - {name for name in env if self.env.get(name) == env[name]}
-        )
+        changed = {name for name in env if self.env.get(name) != env[name]} - _INCIDENTAL_VARIABLES
         return Runtime(kind, real, {name: env[name] for name in sorted(changed)}, version=version)
 
     def reject(self, program: str, complaint: str) -> None:

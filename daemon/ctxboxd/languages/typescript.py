@@ -15,10 +15,8 @@ _LOADERS = {"tsx": "dist/loader.mjs", "ts-node": "dist/transpilers"}
 
 class TypeScript(OnNodeOrBun):
     name, aliases, suffix = "typescript", ("ts",), ".mts"
-    programs, package = (
-        ("bun", "tsx", "ts-node", "node"),
-        "Bun, tsx (npm install -g tsx) or Node.js 22.6 or later",
-    )
+    programs = ("bun", "tsx", "ts-node", "node")
+    package = "Bun, tsx (npm install -g tsx) or Node.js 22.6 or later"
 
     def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
         for name in self.programs:
@@ -32,14 +30,12 @@ class TypeScript(OnNodeOrBun):
             return Runtime(kind, program)
         # The tsx command needs a Unix socket of its own; Node with its loader does not.
         homes = (f"{os.path.dirname(program)}/../{kind}", f"{os.path.realpath(program)}/../..")
-        packages = [
-            home for home in map(os.path.normpath, homes) if os.path.exists(f"{home}/{_LOADERS[kind]}")
-        ]
+        packages = [home for home in homes if os.path.exists(os.path.normpath(f"{home}/{_LOADERS[kind]}"))]
         if not packages:
             return Runtime("command", program)
         for candidate in programs_on(search.env["PATH"], "node"):
             if node := search.identify("node", candidate, NODE_QUESTION):
-                return Runtime(kind, node.program, node.env, os.path.realpath(packages[0]))
+                return Runtime(kind, node.program, node.env, os.path.realpath(os.path.normpath(packages[0])))
         search.rejected.append(f"{kind} needs node")
         return None
 

@@ -47,6 +47,8 @@ def claim() -> str:
 
 
 class JobCgroup:
+    """The cgroup that holds one job to its limits."""
+
     def __init__(self, parent: str, memory: int, tasks: int) -> None:
         self._folder = f"{parent}/{_JOB}{os.urandom(4).hex()}"
         os.mkdir(self._folder)

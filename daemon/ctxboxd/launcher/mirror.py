@@ -15,9 +15,8 @@ def _files(source: str, parts: str) -> Iterator[str]:
         if os.path.isfile(f"{source}/{part}"):
             yield part
         for folder, _, names in os.walk(f"{source}/{part}"):
-            yield from (
-                f"{folder[len(source) + 1 :]}/{name}" for name in names if not name.endswith(_REWRITTEN)
-            )
+            inside = folder[len(source) + 1 :]
+            yield from (f"{inside}/{name}" for name in names if not name.endswith(_REWRITTEN))
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.policy.dangers import Places, dangers, shown
 from ctxboxd.policy.paths import PathRule, path_rules
-from ctxboxd.policy.rules import CommandRules, Effect, Rule, Source, domain_matches, parse_rule
+from ctxboxd.policy.rules import CommandRules, Effect, Rule, RuleList, domain_matches, parse_rule
 from ctxboxd.policy.shell import Analysis, Command, analyse
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
@@ -68,7 +68,7 @@ def _not_allowed(subject: str, rule: str) -> Decision:
 class Policy:
     """The rules in force for a workspace. It judges scripts, paths and hosts, and does no I/O."""
 
-    def __init__(self, sources: Iterable[Source], workspaces: tuple[str, ...], home: str) -> None:
+    def __init__(self, sources: Iterable[RuleList], workspaces: tuple[str, ...], home: str) -> None:
         """`workspaces` are the project's checkouts in play, the current one first."""
         self._places = Places(home, workspaces[0])
         self.rules: list[Rule] = []
@@ -86,7 +86,7 @@ class Policy:
         self._open = next(iter(self._named("allow", "*")), None)
         self._whole = [rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None]
 
-    def _parse(self, source: Source) -> Iterator[Rule]:
+    def _parse(self, source: RuleList) -> Iterator[Rule]:
         for text in source.texts:
             try:
                 if rule := parse_rule(text, source):

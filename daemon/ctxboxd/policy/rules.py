@@ -11,7 +11,7 @@ _LONGEST_PATTERN = 1024
 _RULE = re.compile(r"([\w*-]+)(?:\((.*)\))?", re.DOTALL)
 
 
-class Source(NamedTuple):
+class RuleList(NamedTuple):
     """One list of rules, as written."""
 
     file: str
@@ -37,7 +37,7 @@ class Rule(NamedTuple):
         return f"{self.text} in {self.file}"
 
 
-def parse_rule(text: str, source: Source) -> Rule | None:
+def parse_rule(text: str, source: RuleList) -> Rule | None:
     """Returns None for another tool's rule, and raises ValueError to say what is wrong with a bad one."""
     match = _RULE.fullmatch(text.strip())
     if not match or "\0" in text:

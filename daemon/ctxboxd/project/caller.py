@@ -39,7 +39,6 @@ class Caller(Struct, kw_only=True):
     @property
     def named_project(self) -> str | None:
         """The project's folder, where the editor names it in a variable."""
-        named = (
-            self.env.get(editor.project_variable) for editor in EDITORS.values() if editor.project_variable
-        )
+        variables = filter(None, (editor.project_variable for editor in EDITORS.values()))
+        named = map(self.env.get, variables)
         return next(filter(None, named), None)

@@ -16,9 +16,8 @@ def _name_and_parent(pid: int) -> tuple[str, int]:
             with open(f"/proc/{pid}/stat", errors="replace") as stat:
                 name, _, rest = stat.read().partition("(")[2].rpartition(")")
             return name, int(rest.split()[1])
-        parent, name = subprocess.check_output(
-            ["/bin/ps", "-o", "ppid=,comm=", "-p", str(pid)], text=True
-        ).split(None, 1)
+        listing = subprocess.check_output(["/bin/ps", "-o", "ppid=,comm=", "-p", str(pid)], text=True)
+        parent, name = listing.split(None, 1)
         return os.path.basename(name.strip()), int(parent)
     except (OSError, ValueError, IndexError, subprocess.CalledProcessError):
         return "", 0

@@ -114,9 +114,8 @@ def load(folder: str) -> Record | None:
 
 def segments(folder: str, stream: str) -> list[Segment]:
     names = filter(None, map(_SEGMENT.fullmatch, os.listdir(folder)))
-    return sorted(
-        Segment(int(name[2]), int(name[3]), f"{folder}/{name[0]}") for name in names if name[1] == stream
-    )
+    own = (name for name in names if name[1] == stream)
+    return sorted(Segment(int(name[2]), int(name[3]), f"{folder}/{name[0]}") for name in own)
 
 
 def _pieces(stretch: list[tuple[Segment, int]]) -> Iterator[bytes]:

@@ -45,17 +45,8 @@ def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
         return EarlierRun(earlier.record.id, _readable(earlier))
 
     stdout, stderr = map(with_rows_as_lines, streams)
-    return Report(
-        record.id,
-        record.status,
-        record.succeeded,
-        stdout,
-        stderr,
-        record.notes,
-        reader,
-        kept.script,
-        find_earlier,
-    )
+    ending = record.id, record.status, record.succeeded
+    return Report(*ending, stdout, stderr, record.notes, reader, kept.script, find_earlier)
 
 
 def _with_encoding_notes(report: Report) -> Report:
@@ -118,8 +109,7 @@ def _cut(stream: Stream, run_id: str, limit: int) -> str:
     newline = "\n" * stream.ends_line
     if size_of(start + newline) <= limit and not stream.lost_bytes and stream.size <= 4 * limit:
         return start + newline
-    notice = (
-        f"\n[cut: {stream.size:,} bytes, over maxOutputSize; all of it is in {read_call('tool', run_id)}]\n"
-    )
+    call = read_call("tool", run_id)
+    notice = f"\n[cut: {stream.size:,} bytes, over maxOutputSize; all of it is in {call}]\n"
     room = max(limit - size_of(notice), 0)
     return head(start, room * 3 // 4) + notice + tail(end + newline, room // 4)

@@ -31,8 +31,9 @@ class Tally(msgspec.Struct):
 
 
 class Usage:
+    """The counts for `ctxbox stats`. They are held in memory, and saved a few seconds after a change."""
+
     def __init__(self, path: str) -> None:
-        """Blocks."""
         self._path = path
         self._changed = trio.Event()
         self.days: dict[str, dict[str, Tally]] = {}

@@ -10,12 +10,8 @@ from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, within_any
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.
-_SETTINGS = (
-    ".ctxbox.toml",
-    ".idea",
-    ".zed",
-    *(name for editor in EDITORS.values() for name in editor.protected),
-)
+_SETTINGS = [".ctxbox.toml", ".idea", ".zed"]
+_SETTINGS += [name for editor in EDITORS.values() for name in editor.protected]
 GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir")
 
 

@@ -20,16 +20,7 @@ _SAMPLE = 1 << 16
 _MANY_KEY_PARTS = re.compile(
     r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}"""
 )
-_BINARY_STARTS = (
-    b"\x89PNG",
-    b"\xff\xd8\xff",
-    b"GIF87a",
-    b"GIF89a",
-    b"PK\3\4",
-    b"\x1f\x8b",
-    b"\x7fELF",
-    b"%PDF-",
-)
+_BINARY_STARTS = tuple(b"\x89PNG \xff\xd8\xff GIF87a GIF89a PK\3\4 \x1f\x8b \x7fELF %PDF-".split(b" "))
 _TEXT_BYTES = bytes([7, 8, 9, 10, 11, 12, 13, 26, 27, *range(32, 256)])
 _HIGH_RUN = re.compile(rb"[\x80-\xff]+")
 _WESTERN = frozenset("‘’“”–—…•€£¥§©®°±µ·«»¿¡½¼¾²³ºª™œŒšŠžŽ\xa0".encode("cp1252")) | frozenset(

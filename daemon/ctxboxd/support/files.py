@@ -38,9 +38,8 @@ def all_but(paths: Iterable[str], spared: Sequence[str]) -> list[str]:
         if within_any(path, spared):
             continue
         if any(is_within(inner, path) for inner in spared):
-            kept += all_but(
-                sorted(entry.path for entry in os.scandir(path) if not entry.is_symlink()), spared
-            )
+            entries = sorted(entry.path for entry in os.scandir(path) if not entry.is_symlink())
+            kept += all_but(entries, spared)
         else:
             kept.append(path)
     return kept

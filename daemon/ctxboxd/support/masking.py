@@ -14,11 +14,8 @@ _SHORTEST_SECRET = 6
 
 def secret_values(env: dict[str, str]) -> tuple[str, ...]:
     """Returns the values of the variables that look like secrets, and the passwords in URLs."""
-    named = (
-        value
-        for name, value in env.items()
-        if _SECRET_NAME.search(name) and not re.fullmatch(r"(/[\w.@ -]+){2,}", value)
-    )
+    candidates = (value for name, value in env.items() if _SECRET_NAME.search(name))
+    named = (value for value in candidates if not re.fullmatch(r"(/[\w.@ -]+){2,}", value))
     in_urls = (password for value in env.values() for password in _URL_PASSWORD.findall(value))
     return tuple(sorted({value for value in (*named, *in_urls) if len(value) >= _SHORTEST_SECRET}))
 

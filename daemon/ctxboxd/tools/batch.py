@@ -71,10 +71,8 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
         for index, command in waiting:
             call.progress.say(f"command {index + 1} of {total}")
             try:
-                language, code = (
-                    language_named(command.language or SHELL.name),
-                    command.command or command.code or "",
-                )
+                language = language_named(command.language or SHELL.name)
+                code = command.command or command.code or ""
                 # Rules may have changed while the earlier commands ran.
                 current = await call.scope(params.cwd)
                 request = Request(current, language, code, params.cwd, params.timeout, label=command.label)
@@ -90,9 +88,8 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
     kept, budget = [run for _, run in runs if isinstance(run, Kept)], scope.settings.budget(params.budget)
     seconds, size = min(map(digest_seconds, kept), default=0), sum(run.size for run in kept)
-    text = await call.digest(
-        scope, size, batch_reply, runs, call.caller.reader, params.queries, budget, seconds
-    )
+    reader = call.caller.reader
+    text = await call.digest(scope, size, batch_reply, runs, reader, params.queries, budget, seconds)
     results = [
         CommandResult(label, error=run)
         if isinstance(run, str)

@@ -76,9 +76,8 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
     preparer, checks = services.jobs.preparer, []
     where = scope.caller.search_path, scope.workspace.writable_folders
     for name in NATIVE:
-        problem = (
-            outcome if isinstance(outcome := preparer.backends.trial(name, *where, afresh=True), str) else ""
-        )
+        outcome = preparer.backends.trial(name, *where, afresh=True)
+        problem = outcome if isinstance(outcome, str) else ""
         checks.append(Check(name, "warn" if problem else "ok", problem or "trial run passed"))
     try:
         backend = preparer.backend_for(scope)
@@ -161,8 +160,7 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     checks += await _store(call, scope)
     for check in checks:
         check.detail = printable(check.detail)
-    lines = (
-        f"{check.status:<5}{check.name:<12}{check.detail}".replace("\n", "\n" + " " * 17) for check in checks
-    )
+    indent = "\n" + " " * 17
+    lines = (f"{check.status:<5}{check.name:<12}{check.detail}".replace("\n", indent) for check in checks)
     failed = any(check.status == "fail" for check in checks)
     return DoctorReply(text="\n".join(lines), failed=failed, checks=checks, backend=backend)

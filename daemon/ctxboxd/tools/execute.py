@@ -80,11 +80,8 @@ def _started_text(record: Record, reader: Reader) -> str:
     {"openWorldHint": False},
 )
 async def execute(call: Call, params: ExecuteParams) -> Reply:
-    language, scope, reader = (
-        language_named(params.language),
-        await call.scope(params.cwd),
-        call.caller.reader,
-    )
+    language, reader = language_named(params.language), call.caller.reader
+    scope = await call.scope(params.cwd)
     path = params.path if isinstance(params, ExecuteFileParams) else None
     request = Request(scope, language, params.code, params.cwd, params.timeout, params.background, path=path)
     job, budget = Job(request, call.services.jobs), scope.settings.budget(params.budget)
@@ -92,9 +89,8 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
         kept = await call.services.background.start(job)
         return reply_for(kept, shorten(_started_text(kept.record, reader), budget))
     kept = await job.run()
-    made = await call.digest(
-        scope, kept.size, run_reply, kept, reader, params.intent, budget, digest_seconds(kept)
-    )
+    arguments = kept, reader, params.intent, budget, digest_seconds(kept)
+    made = await call.digest(scope, kept.size, run_reply, *arguments)
     return reply_for(kept, *made)
 
 

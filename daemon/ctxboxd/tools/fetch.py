@@ -48,12 +48,8 @@ async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -
     url, limits = fetch.parse_url(params.url), scope.settings.limits
     name = check_source_name(params.source or fetch.shown(url))
     wanted = Source(name=name, kind="url", location=fetch.shown(url), chunk_size=params.chunk_size)
-    rules = fetch.Rules(
-        lambda host: scope.config.policy.on_host(host).enforce(),
-        scope.caller.env,
-        limits.fetched_body_bytes,
-        limits.redirects,
-    )
+    most = limits.fetched_body_bytes, limits.redirects
+    rules = fetch.Rules(lambda host: scope.config.policy.on_host(host).enforce(), scope.caller.env, *most)
     rules.check_host(url.host)
     cached, validators = None, {}
     for old in await trio.to_thread.run_sync(index.base.reader.sources, name):
@@ -98,9 +94,8 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         try:
             source, how = await _obtain(call, scope, index, params)
         except Refusal as refusal:
-            await trio.to_thread.run_sync(
-                journal.note, scope.data, "refused", subject, printable(str(refusal))
-            )
+            reason = printable(str(refusal))
+            await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, reason)
             raise
         await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
         totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name)

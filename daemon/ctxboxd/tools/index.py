@@ -84,9 +84,8 @@ async def _put_content(index: Index, content: str, params: IndexParams) -> tuple
 
     data = content.encode()
     name = params.source or f"text-{(await trio.to_thread.run_sync(hashlib.sha256, data)).hexdigest()[:8]}"
-    source = Source(
-        name=check_source_name(name), kind="text", chunk_size=params.chunk_size, indexed=time.time()
-    )
+    check_source_name(name)
+    source = Source(name=name, kind="text", chunk_size=params.chunk_size, indexed=time.time())
     try:
         await index.base.put_text(source, data)
     except Unreadable as why:
@@ -95,18 +94,14 @@ async def _put_content(index: Index, content: str, params: IndexParams) -> tuple
 
 
 def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) -> IndexReply:
-    summary = (
-        f'indexed "{source.name}": {totals}'
-        if totals.documents
-        else f'nothing was indexed from "{source.name}"'
-    )
+    name = f'"{source.name}"'
+    summary = f"indexed {name}: {totals}" if totals.documents else f"nothing was indexed from {name}"
     if totals.documents > synced.changed or synced.removed:
         summary += f" ({synced.changed:,} new or changed, {synced.removed:,} removed)"
     by_reason = defaultdict(list)
     for path, reason in synced.skipped.items():
-        by_reason[reason].append(
-            path.removeprefix(f"{source.location}/") if source.kind == "folder" else source.name
-        )
+        inside = path.removeprefix(f"{source.location}/")
+        by_reason[reason].append(inside if source.kind == "folder" else source.name)
     lines = [summary]
     for reason, paths in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         examples = [*paths[:3], "…"] if len(paths) > 3 else paths

@@ -34,13 +34,11 @@ async def jobs(call: Call, params: JobsParams) -> Reply:
         await call.services.background.stop(await call.find_run(scope, params.stop))
         listed = [await call.find_run(scope, params.stop)]
     elif params.all:
-        listed = await trio.to_thread.run_sync(
-            lambda: list(islice(runs.newest_first(scope.data), _MOST_LISTED))
-        )
+        newest = islice(runs.newest_first(scope.data), _MOST_LISTED)
+        listed = await trio.to_thread.run_sync(lambda: list(newest))
     else:
         listed = await trio.to_thread.run_sync(runs.running, scope.data)
     records = [kept.record for kept in listed]
-    text = "\n".join(record.summary for record in records) or (
-        "No runs yet." if params.all else "No jobs are running."
-    )
+    nothing = "No runs yet." if params.all else "No jobs are running."
+    text = "\n".join(record.summary for record in records) or nothing
     return JobsReply(text=text, jobs=[_as_result(record) for record in records])

@@ -44,10 +44,8 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
         if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise no_such_source(name)
         await index.base.freshen(index.allowed)
-        is_heavy = (
-            bool(selection.grep)
-            or await trio.to_thread.run_sync(index.base.reader.size_of, name) > _LARGE_DOCUMENT
-        )
+        size = await trio.to_thread.run_sync(index.base.reader.size_of, name)
+        is_heavy = bool(selection.grep) or size > _LARGE_DOCUMENT
         arguments = index.base.path, name, index.allowed.gate, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
@@ -101,7 +99,6 @@ class BytesReply(Reply, kw_only=True):
 @operation("runs.bytes", "The next kept bytes of a stream, in base64.")
 async def read_exact_bytes(call: Call, params: BytesParams) -> Reply:
     kept = await call.find_run(await call.scope(), params.id)
-    offset, data = await trio.to_thread.run_sync(
-        read_bytes, kept.folder, params.stream, params.offset, _PIECE_BYTES
-    )
+    piece = params.stream, params.offset, _PIECE_BYTES
+    offset, data = await trio.to_thread.run_sync(read_bytes, kept.folder, *piece)
     return BytesReply(text="", offset=offset, data=data)

@@ -27,9 +27,8 @@ class CheckReply(Reply, kw_only=True):
 async def check(call: Call, params: CheckParams) -> Reply:
     scope, language = await call.scope(), language_named(params.language).name
     policy = scope.config.policy
-    decision = await call.services.jobs.checker.run(
-        params.command, policy.on_script, language, params.command, scope.workspace.root
-    )
+    script = language, params.command, scope.workspace.root
+    decision = await call.services.jobs.checker.run(params.command, policy.on_script, *script)
     notes = (f"note: {note}" for note in (*policy.warnings, *scope.config.trust_notes))
     return CheckReply(
         text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *notes])),
@@ -46,7 +45,7 @@ class LogParams(Params, kw_only=True):
 
 
 class LogReply(Reply, kw_only=True):
-    events: list[journal.Event]
+    events: list[journal.LogEntry]
 
 
 @operation("log", "What ran and what was refused in the project.")
@@ -59,6 +58,5 @@ async def log(call: Call, params: LogParams) -> Reply:
         f"{event.subject}  →  {event.detail}"
         for event in events
     )
-    return LogReply(
-        text=printable("\n".join(lines)) or "Nothing has run or been refused here yet.", events=events
-    )
+    text = printable("\n".join(lines)) or "Nothing has run or been refused here yet."
+    return LogReply(text=text, events=events)

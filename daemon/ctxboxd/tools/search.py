@@ -6,7 +6,7 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.digest.hints import Reader
-from ctxboxd.knowledge.hits import Answer, render
+from ctxboxd.knowledge.hits import QueryResult, render
 from ctxboxd.runs.replies import search_reply
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import size_of
@@ -23,13 +23,13 @@ class SearchParams(Params, kw_only=True):
 
 
 class SearchReply(Reply, kw_only=True):
-    results: list[Answer] = []
+    results: list[QueryResult] = []
 
 
 async def search_index(index: Index, params: SearchParams, budget: int, reader: Reader) -> SearchReply:
     if not await trio.to_thread.run_sync(index.base.reader.exists):
         nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
-        return SearchReply(text=nothing, results=[Answer(query, []) for query in params.queries])
+        return SearchReply(text=nothing, results=[QueryResult(query, []) for query in params.queries])
     found, is_fresh = await index.base.search(params.queries, params.source, params.limit, index.allowed)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note), reader)
@@ -50,7 +50,6 @@ async def search(call: Call, params: SearchParams) -> Reply:
     if params.source and params.source.startswith("run:"):
         kept = await call.find_run(scope, params.source)
         arguments = kept, reader, params.queries, budget
-        return SearchReply(
-            text=await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
-        )
+        text = await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
+        return SearchReply(text=text)
     return await call.with_index(scope, lambda index: search_index(index, params, budget, reader))

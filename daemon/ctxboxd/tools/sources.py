@@ -79,11 +79,8 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
 
     async def work(index: Index) -> Reply:
         listed = await trio.to_thread.run_sync(index.base.reader.sources)
-        names = [
-            source.name
-            for source in listed
-            if params.all or name.rstrip("/") in (source.name.rstrip("/"), source.location)
-        ]
+        named = [item for item in listed if name.rstrip("/") in (item.name.rstrip("/"), item.location)]
+        names = [source.name for source in (listed if params.all else named)]
         if not names and not params.all:
             raise Refusal(f"There is no source {name[:200]!r}. `ctxbox sources` lists them.")
         await index.base.purge(names)

@@ -50,10 +50,7 @@ async def stats(call: Call, params: StatsParams) -> Reply:
                 group.add(tally)
     text = "No calls yet."
     if by_day:
-        tables = [
-            *_table("tool", by_tool, params.bars),
-            *_table("day", by_day | {"total": total}, params.bars),
-        ]
+        tables = _table("tool", by_tool, params.bars) + _table("day", by_day | {"total": total}, params.bars)
         text = "\n".join([*tables, _METHOD])
     return StatsReply(
         text=text,

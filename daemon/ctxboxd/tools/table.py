@@ -17,6 +17,5 @@ from ctxboxd.tools import (
 from ctxboxd.tools.operation import Operation
 
 _MODULES = (execute, batch, read, index, search, fetch, plain, jobs, sources, rules, stats, doctor)
-OPERATIONS = {
-    item.name: item for module in _MODULES for item in vars(module).values() if isinstance(item, Operation)
-}
+_DEFINED = (item for module in _MODULES for item in vars(module).values())
+OPERATIONS = {item.name: item for item in _DEFINED if isinstance(item, Operation)}

@@ -111,9 +111,8 @@ class Bubblewrap(Backend):
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
         argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
-        return Spec(
-            argv, {"PATH": os.defpath}, "/", invocation.stdin, invocation.scratch.root, documents, ruleset
-        )
+        spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)
+        return spec._replace(env={"PATH": os.defpath}, cwd="/")
 
     def _entry(
         self, env: dict[str, str], ports: tuple[int, ...], device_rights: int
@@ -125,11 +124,8 @@ class Bubblewrap(Backend):
         held = {HELD + name if name.startswith(obeyed) else name: env[name] for name in env}
         if self._perl and not ports:
             return [self._perl, "-e", _PERL_ENTRY, str(device_rights)], held
-        return [
-            *isolated_python("ctxboxd.launcher.entry"),
-            ",".join(map(str, ports)),
-            str(device_rights),
-        ], held
+        arguments = ",".join(map(str, ports)), str(device_rights)
+        return [*isolated_python("ctxboxd.launcher.entry"), *arguments], held
 
     def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
         scratch = invocation.scratch
@@ -144,9 +140,7 @@ class Bubblewrap(Backend):
 
         private = [path for path in plan.private if shows(path)]
         mounts |= {path: ["--tmpfs"] for path in private}
-        mounts |= {
-            path: ["--ro-bind", path] for path in (*(path for path, _ in plan.read_only), scratch.inputs)
-        }
+        mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
         if plan.hidden:
             _make_masks(self._masks)
         for item in plan.hidden:

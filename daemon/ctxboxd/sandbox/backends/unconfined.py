@@ -7,7 +7,7 @@ from ctxboxd.sandbox.plan import Invocation, Plan
 
 class Unconfined(Backend):
     name, confines = "none", False
-    warnings = ('ran unconfined, without a sandbox (sandbox.mode = "none")',)
+    warnings = ('warning: ran unconfined, without a sandbox (sandbox.mode = "none")',)
     briefing = "Warning: the sandbox is off, so scripts run unconfined."
 
     def gaps(self) -> list[str]:

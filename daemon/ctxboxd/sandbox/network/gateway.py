@@ -55,9 +55,8 @@ class Gateway:
         self.far_end.close()
         with trio.socket.from_stdlib_socket(self._near) as near:
             _, attached, _, _ = await near.recvmsg(1, socket.CMSG_SPACE(4 * (2 * MOST_LOCAL_PORTS + 1)))
-        listeners = [
-            socket.socket(fileno=number) for _, _, data in attached for number in array.array("i", data)
-        ]
+        numbers = array.array("i", b"".join(data for _, _, data in attached))
+        listeners = [socket.socket(fileno=number) for number in numbers]
         for listener in listeners:
             listener.set_inheritable(False)
         return listeners

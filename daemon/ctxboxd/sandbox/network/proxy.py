@@ -68,9 +68,8 @@ class Proxy:
             if not isinstance(request, h11.Request):
                 return
             target = target_of(request)
-            upstream = proxy_for(
-                "http" if target.path else "https", target.host, target.port, self._caller_env
-            )
+            scheme = "http" if target.path else "https"
+            upstream = proxy_for(scheme, target.host, target.port, self._caller_env)
             addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
             server = await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port))
         except Denied as denied:
@@ -100,11 +99,8 @@ async def _open_tunnel(
     answer = b"HTTP/1.1 200 Connected\r\n\r\n"
     if upstream:
         authority = target.authority.encode()
-        lines = [
-            b"CONNECT %s HTTP/1.1" % authority,
-            b"Host: " + authority,
-            *map(b": ".join, _login(upstream)),
-        ]
+        lines = [b"CONNECT %s HTTP/1.1" % authority, b"Host: " + authority]
+        lines += map(b": ".join, _login(upstream))
         await server.send_all(b"\r\n".join([*lines, b"", b""]))
         answer = b""
         while b"\r\n\r\n" not in answer and len(answer) < 1 << 16 and (more := await server.receive_some()):
@@ -129,9 +125,7 @@ async def _pass_request(
     server: trio.SocketStream,
 ) -> None:
     """One request a connection: a second could name another host, and would go unchecked."""
-    headers = [
-        (name, value) for name, value in request.headers.raw_items() if name.lower() not in _HOP_BY_HOP
-    ]
+    headers = [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_BY_HOP]
     if is_chunked := b"transfer-encoding" in dict(request.headers):
         headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
     headers = [(b"Host", target.authority.encode()), *headers, (b"Connection", b"close"), *_login(upstream)]
