@@ -63,7 +63,7 @@ def _take_snapshot(paths: Iterable[str], writable: tuple[str, ...]) -> Snapshot:
     snapshot: Snapshot = {}
     waiting = []
     for path in paths:
-        if os.path.lexists(path):
+        if os.access(path, os.F_OK, follow_symlinks=False):
             links = [
                 above for above in parents(path) if within_any(above, writable) and os.path.islink(above)
             ]

@@ -24,8 +24,8 @@ _USUAL = (
 
 def credential_paths(known: Iterable[Grant], caller: Caller, workspace: str) -> list[str]:
     """Real paths of the usual credential files that exist, and of the files of the `known` grants."""
-    entries = dict.fromkeys((*_USUAL, *(path for grant in known for path in grant.files)))
-    located = dict.fromkeys(locate(entries, caller.env, caller.home))
+    entries = {*_USUAL, *(path for grant in known for path in grant.files)}
+    located = sorted(set(locate(entries, caller.env, caller.home)))
     real = [os.path.realpath(path) for path in located if os.access(path, os.F_OK)]
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return [path for path in real if not is_within(caller.home, path) and not is_within(workspace, path)]

@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from typing import TypeVar
 
 import trio
 from msgspec.structs import replace
@@ -35,7 +34,6 @@ from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import printable
 from ctxboxd.workers.checker import Checker
 
-T = TypeVar("T")
 # Lets a script begin in the sandbox that was made ready for it.
 Start = Callable[[], Awaitable[Process]]
 
@@ -73,11 +71,11 @@ class Job:
         self.kept: Kept | None = None
 
     async def run(self, on_start: Callable[[Kept], None] = lambda _: None) -> Kept:
+        threads = self._shared.threads
         async with self._clean_up as clean_up:
             clean_up.callback(self._ended.set)
             await self._wait_for_a_place()
-            setup, guard, start = await self._in_thread(self._prepare)
-            capture = await self._in_thread(partial(self._begin_keeping, setup))
+            setup, guard, start, capture = await trio.to_thread.run_sync(self._prepare, limiter=threads)
             clean_up.push_async_exit(partial(self._finish, setup, guard, capture, time.monotonic()))
             self.kept = capture.kept
             on_start(self.kept)
@@ -99,17 +97,15 @@ class Job:
             scope = await trio.to_thread.run_sync(shared.scopes.with_current_rules, scope)
             self.request = replace(self.request, scope=scope)
 
-    async def _in_thread(self, step: Callable[[], T]) -> T:
-        return await trio.to_thread.run_sync(step, limiter=self._shared.threads)
-
-    def _prepare(self) -> tuple[Setup, Guard, Start]:
+    def _prepare(self) -> tuple[Setup, Guard, Start, Capture]:
         try:
             self._check_script()
             setup = self._shared.preparer.prepare(self.request)
             self._shared.preparer.lend_caches(setup)
-            return setup, setup.guard(), self._from_standby(setup) or self._from_new_sandbox(setup)
+            guard, start = setup.guard(), self._from_standby(setup) or self._from_new_sandbox(setup)
         except Refusal as refusal:
             raise self._logged(refusal) from None
+        return setup, guard, start, self._begin_keeping(setup)
 
     def _check_script(self) -> None:
         request, scope = self.request, self.request.scope

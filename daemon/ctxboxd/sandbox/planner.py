@@ -79,7 +79,7 @@ def make_plan(
     roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
     uneditable = [path for path in uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
-    present = [path for path in protected if os.path.exists(path) and os.path.realpath(path) == path]
+    present = [path for path in protected if os.access(path, os.F_OK) and os.path.realpath(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),

@@ -18,7 +18,7 @@ GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir")
 def protected_in(workspace: Workspace, writable: Sequence[str], home: str) -> tuple[str, ...]:
     """What must not change in the writable folders, present or not."""
     paths = _protected_paths(workspace.root, workspace.git, home) if workspace.writable else []
-    paths += [os.path.realpath(path) for path in paths if os.path.lexists(path)]
+    paths += [os.path.realpath(path) for path in paths if os.access(path, os.F_OK, follow_symlinks=False)]
     return outermost(path for path in paths if within_any(path, writable) and path not in writable)
 
 

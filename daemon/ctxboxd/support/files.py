@@ -15,20 +15,23 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(is_within(path, folder) for folder in folders)
+    return any(path.startswith(folder) and is_within(path, folder) for folder in folders)
 
 
 def parents(path: str) -> Iterator[str]:
     """The folders above an absolute path, nearest first."""
-    while (parent := os.path.dirname(path)) != path:
-        yield parent
-        path = parent
+    while path.strip("/"):
+        yield (path := path.rpartition("/")[0] or "/")
 
 
 def outermost(paths: Iterable[str]) -> tuple[str, ...]:
     """The paths that are not inside another of them, sorted."""
-    unique = set(paths)
-    return tuple(sorted(path for path in unique if unique.isdisjoint(parents(path))))
+    kept: list[str] = []
+    # With its slash, a folder sorts just before all that is in it.
+    for path in sorted(paths, key=lambda path: path.rstrip("/") + "/"):
+        if not kept or not is_within(path, kept[-1]):
+            kept.append(path)
+    return tuple(sorted(kept))
 
 
 def all_but(paths: Iterable[str], spared: Sequence[str]) -> list[str]:
