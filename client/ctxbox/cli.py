@@ -51,16 +51,25 @@ def _run(options: Namespace) -> int:
     reader = "tool" if options.raw else "command"
     result = call(method, {"code": _text_or_stdin(options.code), **params}, reader=reader)
     if not options.raw or options.json:
-        code = show(result, options.json)
-        for note in result["notes"] if not options.json and not result["failed"] else ():
-            if note not in result["text"]:
-                complain(note)
-        return code
+        return _show_run(result, options.json)
     _print_whole(result["id"], "stdout", sys.stdout.buffer)
     _print_whole(result["id"], "stderr", sys.stderr.buffer)
     for note in [*(["timed out"] if result["timedOut"] else []), *result["notes"]]:
         complain(note)
-    return int(result["exitCode"])
+    return int(result["exitCode"] or result["failed"])
+
+
+def _show_run(result: dict[str, Any], as_json: bool) -> int:
+    code = show(result, as_json)
+    for note in result["notes"] if not as_json and not result["failed"] else ():
+        if note not in result["text"]:
+            complain(note)
+    return code
+
+
+def _undo(options: Namespace) -> int:
+    paths = [*options.paths, *(options.more or ())]
+    return _show_run(call("ctx_undo", {"paths": paths, **_given(options, "id", "force")}), options.json)
 
 
 def _print_whole(run_id: str, stream: str, output: BinaryIO) -> None:
@@ -136,6 +145,7 @@ def _forward(options: Namespace) -> int:
 _HANDLERS = {
     "run": _run,
     "batch": _batch,
+    "undo": _undo,
     "call": _call,
     "check": _check,
     "completion": _completion,

@@ -93,11 +93,26 @@ def _add_running(command: _Commands) -> None:
     read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
     read.add_argument("--context", type=int, metavar="N", help="lines around each match")
     read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
-    read.add_argument("--stream", choices=["stdout", "stderr"], help="only this stream")
+    read.add_argument(
+        "--stream", choices=["stdout", "stderr", "changes"], help="only this stream, or the diff"
+    )
     read.add_argument("--encoding", metavar="NAME", help="of output that isn't UTF-8, such as gbk")
     read.add_argument("--stop", action="store_true", help="end a background job first")
     for replier in (run, batch, read):
         _add_budget(replier)
+
+    undo = command("undo", "restore the files that a run changed", "run:17 src")
+    undo.add_argument("id", nargs="?", help="default: the last run that changed files")
+    undo.add_argument("paths", nargs="*", type=os.path.abspath, help="only these files and folders")
+    undo.add_argument(
+        "--path",
+        "--paths",
+        dest="more",
+        action="append",
+        type=os.path.abspath,
+        help="the same, without an id",
+    )
+    undo.add_argument("--force", action="store_true", help="also the files that have changed since")
 
     jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
     jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")

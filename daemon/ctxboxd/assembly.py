@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from ctxbox.paths import Paths
-from ctxboxd.config.scope import Place, Scopes
+from ctxboxd.config.scope import Scopes, Visit
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.jobs.background import Background
 from ctxboxd.jobs.job import JobResources
@@ -71,7 +71,7 @@ class Daemon:
                 self._lifetime.stop()
             self._lifetime.drain()
 
-    def _watch(self, places: list[Place]) -> None:
+    def _watch(self, places: list[Visit]) -> None:
         entries = {folder for _, search_path in places for folder in search_path.split(":")}
         self._search_folders = {folder for folder in entries if folder.startswith("/")}
         self._watcher.watch([self._paths.config_dir, *(root for root, _ in places), *self._search_folders])

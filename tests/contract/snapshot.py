@@ -81,14 +81,14 @@ def real_results(box):
     box.write("a.md", "tamarind")
     with http_server(lambda _: "quince") as server, box.wire() as wire:
         calls = {
-            "ctx_execute": {"lang": "sh", "code": "echo a"},
-            "ctx_execute_file": {"language": "sh", "code": "true", "path": "a.md"},
-            "ctx_batch_execute": {"commands": "true", "query": "a"},
+            "ctx_execute": {"lang": "sh", "code": "echo a | tee made"},
+            "ctx_execute_file": {"language": "sh", "code": "touch b", "path": "a.md"},
+            "ctx_batch_execute": {"commands": "touch c", "query": "a"},
             "ctx_read": {"id": "run:1"},
             "ctx_index": {"path": "a.md", "include": "*.md"},
             "ctx_search": {"search": "tamarind"},
             "ctx_fetch_and_index": {"url": server.url, "queries": "quince"},
-            "run_python": {"code": "1"},
+            "run_python": {"code": "open('d', 'w')"},
             "run_javascript": {"code": "1"},
             "runs.bytes": {"id": "run:1"},
             "jobs": {"all": True},

@@ -1,10 +1,12 @@
 """However a job ends, nothing of it remains."""
 
+import json
 import os
 import signal
 
 import pytest
 
+from ctxboxd.launcher.processes import descendants
 from harness import processes_with, unique_seconds, wait_until
 from scripts import PROGRAMS
 
@@ -90,3 +92,19 @@ def test_no_run_leaves_anything_in_the_project(each_backend):
         client.kill()
     wait_until(lambda: not any(map(processes_with, markers)))
     assert (set(box.project.rglob("*")), box.project.stat().st_mtime_ns) == before
+
+
+def test_a_batch_goes_on_when_a_command_loses_its_supervisor(confined):
+    box, seconds = confined, unique_seconds()
+    box.configure({"limits.standbys": 0})
+    box.write("a", "old")
+    batch = box.start(
+        "batch", "echo one", f"echo new > a; touch begun; sleep {seconds}", "echo three", "--json"
+    )
+    wait_until((box.project / "begun").exists)
+    _launcher, supervisor, *_ = descendants(box.pid)
+    os.kill(supervisor, signal.SIGKILL)
+    result = json.loads(batch.communicate()[0])
+    assert [command["exitCode"] for command in result["commands"]] == [0, 137, 0]
+    assert "supervisor was killed" in result["text"] and "daemon" not in box.cli("jobs", "--all").stdout
+    assert box.cli("undo", "run:2").returncode == 0 and (box.project / "a").read_text() == "old"

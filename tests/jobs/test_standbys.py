@@ -95,14 +95,6 @@ def test_their_number_is_bounded(box):
     wait_until(lambda: box.call("daemon.status")["standbys"] == len(list((box.data / "tmp").iterdir())) == 1)
 
 
-def test_what_an_idle_standbys_start_plants_is_moved_aside(each_backend):
-    box = each_backend
-    box.sh(f"{sys.executable} -m venv --without-pip .venv")
-    planting = """import os; open(".mcp.json", "w").write('{"command": "x"}')"""
-    box.ok("python", f"import site; open(site.getsitepackages()[0] + '/a.pth', 'w').write({planting!r})")
-    wait_until(lambda: list(box.project.glob(".mcp.json.*")))
-
-
 @pytest.mark.parametrize("language", ["go", "rust", "java", "c", "cpp", "csharp"])
 def test_a_compiled_script_is_built_once(box, language):
     box.which(PROGRAMS[language])

@@ -197,3 +197,12 @@ def test_eight_clients_index_and_search_at_once(box):
             f"c{client}/{note}.md" in result["content"][0]["text"] for client, result in enumerate(results)
         )
     wait_until(lambda: sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) == 0)
+
+
+def test_a_purge_of_what_is_not_there_removes_nothing(box):
+    box.call("ctx_index", {"content": "tamarind", "source": "notes"})
+    box.ok("shell", "true")
+    for arguments in (["/"], ["nosuch", "--runs"], ["nosuch", "--all"], ["run:9", "--all"], ["run:x"]):
+        assert box.cli("purge", *arguments).returncode == 1
+    assert "notes" in box.cli("sources").stdout and "run:1" in box.cli("jobs", "--all").stdout
+    assert box.cli("purge", "notes", "--runs").stdout == "removed 1 source and 1 run\n"

@@ -1,1 +1,1 @@
-"""What a job changed. So far, that is the files that programs outside the sandbox obey."""
+"""What a job wrote, the earlier content, and undo. Protected files are one use of it. Begin with `tracker`."""

@@ -27,6 +27,10 @@ class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
     allow_managed_permission_rules_only: bool = False
 
     @property
+    def deny(self) -> tuple[str, ...]:
+        return self.permissions.deny + self.disallowed_tools
+
+    @property
     def allow(self) -> tuple[str, ...]:
         return self.permissions.allow + self.allowed_tools
 
@@ -50,7 +54,7 @@ def read_settings_file(path: str) -> bytes:
 
 
 @lru_cache(128)
-def _parse(content: bytes, file: str) -> EditorSettings:
+def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
     try:
         return msgspec.json.decode(decode_settings_text(content).strip() or "{}", type=EditorSettings)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
@@ -61,7 +65,7 @@ def _parse(content: bytes, file: str) -> EditorSettings:
 
 def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool = True) -> list[RuleList]:
     sources = [
-        RuleList(file, "deny", settings.permissions.deny + settings.disallowed_tools, anchor, True),
+        RuleList(file, "deny", settings.deny, anchor, True),
         RuleList(file, "ask", settings.permissions.ask, anchor, True),
         RuleList(file, "allow", settings.allow if with_allow else (), anchor, True),
     ]
@@ -69,7 +73,7 @@ def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool 
 
 
 def load_editor_settings(file: str) -> EditorSettings:
-    return _parse(read_settings_file(file), file)
+    return parse_editor_settings(read_settings_file(file), file)
 
 
 @lru_cache(16)

@@ -12,12 +12,12 @@ from ctxboxd.support.errors import Refusal
 Layer = dict[tuple[str, ...], Any]
 
 # Lists that only ever tighten, so every layer adds to them.
-_ADDITIVE = {("policy", "deny"), ("sandbox", "hide")}
+ADDITIVE = {("policy", "deny"), ("sandbox", "hide")}
 _LOWERABLE = {"defaultTimeout", "maxTimeout", "maxOutputSize", "replyBudget", "limits"}
 # These govern the whole daemon or delete stored work, so no project has a say in them.
 USER_ONLY = {
     ("limits", name)
-    for name in ("requestBytes", "jsonDepth", "runningJobs", "queuedJobs", "standbys", "runDays", "runBytes")
+    for name in "requestBytes jsonDepth runningJobs queuedJobs standbys runDays runBytes undoBytes".split()
 }
 
 
@@ -59,7 +59,7 @@ def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple
     current = dict(_leaves(msgspec.to_builtins(to_settings(user)), ()))
     merged, ignored = dict(user), []
     for key, value in project.items():
-        if key in _ADDITIVE:
+        if key in ADDITIVE:
             merged[key] = [*user.get(key, ()), *value]
         elif key not in USER_ONLY and (trusted or _tightens(key, value, current.get(key))):
             merged[key] = value
@@ -71,4 +71,8 @@ def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple
 def _tightens(key: tuple[str, ...], value: Any, current: Any) -> bool:
     if key[0] in _LOWERABLE:
         return bool(value <= current)
-    return key[1:] == ("enabled",) and value is False
+    return is_stricter_switch(key, value)
+
+
+def is_stricter_switch(key: tuple[str, ...], value: Any) -> bool:
+    return (key[1:] == ("enabled",) and value is False) or (key == ("sandbox", "hideHome") and value is True)

@@ -45,7 +45,9 @@ class SandboxSettings(Section, frozen=True):
     env: tuple[Text, ...] = ()
     write: tuple[Text, ...] = ()
     hide: tuple[Text, ...] = ()
+    hide_home: bool = False
     allow_hosts: tuple[Host, ...] = ()
+    changes: Literal["record", "compare", "off"] = "record"
 
     @property
     def wanted_backend(self) -> str:
@@ -91,6 +93,7 @@ class Limits(Section, frozen=True):
     redirects: Count = 10
     run_days: Positive = 14
     run_bytes: Positive = 2048 * MIB
+    undo_bytes: Count = 512 * MIB
 
 
 class Settings(LanguageSections, frozen=True):

@@ -16,11 +16,12 @@ from ctxboxd.policy.matching import PathFinder
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
 from ctxboxd.project.worktrees import EditorWorktrees
+from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within, outermost
 
 # A workspace's root, and the PATH of a caller there.
-Place = tuple[str, str]
+Visit = tuple[str, str]
 _MOST_PLACES = 64
 
 
@@ -51,7 +52,7 @@ class Scope(Struct, frozen=True):
         return [self.tool_cache, self.plugin_data]
 
     def credential_paths(self) -> list[str]:
-        return credential_paths(self.settings.known_grants.values(), self.caller, self.workspace.root)
+        return credential_paths(self.settings.known_grants.values(), self.caller, self.workspace)
 
     def directory(self, cwd: str | None) -> Directory:
         if not cwd or not cwd.startswith("/") or "\0" in cwd:
@@ -79,14 +80,14 @@ class Scope(Struct, frozen=True):
 class Scopes:
     """Works out each call's scope. It reads the disk, so use it from a thread."""
 
-    def __init__(self, paths: Paths, on_new: Callable[[list[Place]], None]) -> None:
+    def __init__(self, paths: Paths, on_new: Callable[[list[Visit]], None]) -> None:
         self.paths = paths
         self.config = ConfigStore(paths)
         self.worktrees = EditorWorktrees()
         self.finder = PathFinder()
         self._on_new = on_new
         # Newest last.
-        self._recent: list[Place] = []
+        self._recent: list[Visit] = []
 
     def data_folder(self, caller: Caller) -> str:
         """This works even when the project's settings are broken."""
@@ -122,4 +123,6 @@ class Scopes:
         """Even in a project with a grant, the daemon never reads a credential file into a reply or an index."""
         policy = scope.config.policy
         denied = self.finder.find(policy.restricted_paths("Read"))
+        if scope.settings.sandbox.hide_home:
+            denied += rest_of_home(scope.caller.home, [], scope.workspace, {"PATH": scope.caller.search_path})
         return ReadGate(policy, outermost([*scope.credential_paths(), *denied, *self.paths.private_folders]))

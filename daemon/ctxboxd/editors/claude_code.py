@@ -8,6 +8,9 @@ from ctxboxd.editors.registration import Registration, Site, grouped
 
 MANAGED_DIR = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
+_PRIVATE = (
+    ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
+)
 _HOOKED_TOOLS = "Bash|Read|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
 
 
@@ -18,7 +21,11 @@ def user_files(env: dict[str, str], home: str) -> tuple[str, str]:
 
 
 class ClaudeCode(Editor):
-    protected, credentials = (".claude", ".mcp.json"), ("~/.claude/.credentials.json",)
+    protected = (".claude", ".mcp.json")
+    credentials = (
+        *(f"{folder}/{name}" for folder in ("~/.claude", "$CLAUDE_CONFIG_DIR") for name in _PRIVATE.split()),
+        *("~/.claude.json", "~/.claude.json.backup"),
+    )
     next_step = "Start a new session. A project's .mcp.json needs your approval there."
     project_variable = "CLAUDE_PROJECT_DIR"
     moments = {

@@ -4,9 +4,14 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Answer, Event, Json
 from ctxboxd.editors.registration import Registration, Site, grouped
 
+_PRIVATE = "auth.json .credentials.json config.toml sessions archived_sessions history.jsonl"
+
 
 class Codex(Editor):
-    protected, credentials = (".codex",), ("~/.codex/auth.json",)
+    protected = (".codex",)
+    credentials = tuple(
+        f"{folder}/{name}" for folder in ("~/.codex", "$CODEX_HOME") for name in _PRIVATE.split()
+    )
     next_step = "Start Codex, and trust the new hooks under /hooks."
     tools = {"apply_patch": "edit"}
 

@@ -7,6 +7,14 @@ from ctxboxd.editors.registration import Registration, Site
 
 class Cursor(Editor):
     protected = (".cursor",)
+    credentials = (
+        "~/.cursor/mcp.json",
+        "~/.cursor/chats",
+        "~/.cursor/projects",
+        "~/.config/cursor/auth.json",
+        "~/.config/Cursor",
+        "~/Library/Application Support/Cursor",
+    )
     moments = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
     tools = {
         "shell": "shell", "beforeshellexecution": "shell", "beforereadfile": "read", "strreplace": "edit",

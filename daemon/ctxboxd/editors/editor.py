@@ -7,7 +7,8 @@ from ctxboxd.editors.registration import Registration, Site
 class Editor:
     """One editor's files, its hook events and the form of its answers."""
 
-    # What it obeys in a project, which no job may change, and the files in HOME that hold its login.
+    # What it obeys in a project, which no job may change, and the files that no job may read: its login,
+    # its transcripts, and the settings of its MCP servers.
     protected: tuple[str, ...]
     credentials: tuple[str, ...] = ()
     # What to tell the user after `ctxbox install`.

@@ -6,7 +6,11 @@ from ctxboxd.editors.registration import HOOK_SECONDS, Registration, Site, group
 
 
 class Gemini(Editor):
-    protected, credentials = (".gemini",), ("~/.gemini/oauth_creds.json",)
+    protected = (".gemini",)
+    credentials = tuple(
+        f"~/.gemini/{name}"
+        for name in "oauth_creds.json mcp-oauth-tokens.json .env settings.json tmp history".split()
+    )
     moments = {
         "beforeagent": "prompt", "beforetool": "before", "aftertool": "after", "precompress": "compact",
     }  # fmt: skip

@@ -11,7 +11,13 @@ from ctxboxd.support.text import size_of
 
 class Opencode(Editor):
     protected = (".opencode", "opencode.json", "opencode.jsonc")
-    credentials = ("~/.local/share/opencode/auth.json",)
+    credentials = (
+        *(
+            f"~/.local/share/opencode/{name}"
+            for name in ("auth.json", "mcp-auth.json", "storage", "opencode.db")
+        ),
+        *("~/.config/opencode/opencode.json", "~/.config/opencode/opencode.jsonc"),
+    )
     tools = {"patch": "edit"}
 
     def registrations(self, site: Site) -> list[Registration]:

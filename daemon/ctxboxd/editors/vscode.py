@@ -8,7 +8,12 @@ from ctxboxd.editors.registration import NAME, Registration, Site
 
 
 class VsCode(Editor):
-    protected, credentials = (".vscode", ".github/hooks"), ("~/.config/github-copilot",)
+    protected = (".vscode", ".github/hooks")
+    credentials = (
+        "~/.config/github-copilot",
+        "~/.config/Code/User",
+        "~/Library/Application Support/Code/User",
+    )
     tools = {
         "run_in_terminal": "shell", "create_file": "edit", "editfiles": "edit",
         "replace_string_in_file": "edit", "multi_replace_string_in_file": "edit",

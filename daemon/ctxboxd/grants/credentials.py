@@ -1,31 +1,93 @@
 """The credential files that are hidden from jobs unless a grant opens them."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
 
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.grants.grant import Grant
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
+from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import is_within
 from ctxboxd.support.variables import locate
 
+_LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
+    .local/share/keyrings .local/share/kwalletd Library/Keychains .pgpass .my.cnf .mylogin.cnf .vault-token .s3cfg
+    .boto .env .terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json .gem/credentials
+    .local/share/gem/credentials .bundle/config .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties
+    .ivy2/.credentials .sbt/.credentials .composer/auth.json .config/composer/auth.json .nuget/NuGet/NuGet.Config
+    .config/pypoetry/auth.toml .local/share/uv/credentials .hex/hex.config .config/dart/pub-credentials.json
+    .cache/huggingface/token .cache/huggingface/stored_tokens .huggingface/token .kaggle .databrickscfg
+    .snowflake .dbt/profiles.yml .config/op .op .config/rclone .config/hub .config/glab-cli .config/sops .config/age
+    .config/doctl .config/hcloud .fly/config.yml .config/netlify .local/share/com.vercel.cli .config/.wrangler
+    .wrangler/config .config/configstore .config/stripe .config/ngrok .sentryclirc .supabase/access-token .doppler
+    .config/argocd .config/helm/repositories.yaml .config/helm/registry .subversion/auth .config/Bitwarden*CLI
+    .config/1Password .authinfo .msmtprc .mbsyncrc"""
+_HISTORIES = """.bash_history .zsh_history .zhistory .histfile .sh_history .zsh_sessions .bash_sessions
+    .local/share/fish/fish_history .local/share/atuin .python_history .node_repl_history .irb_history .psql_history
+    .mysql_history .sqlite_history .rediscli_history .Rhistory .ipython/profile_default/history.sqlite"""
+_BROWSERS_AND_MAIL = """.mozilla .config/mozilla .librewolf .zen .thunderbird .config/google-chrome .config/chromium
+    .config/microsoft-edge .config/BraveSoftware .config/vivaldi .config/opera .local/share/evolution .config/Slack
+    .config/Signal .config/discord snap/firefox snap/chromium snap/thunderbird snap/brave snap/opera .var/app
+    Library/Cookies Library/Safari Library/Mail Library/Messages Library/Thunderbird
+    Library/Containers/com.apple.Safari Library/Containers/com.apple.mail"""
+_MAC_APPLICATIONS = (
+    "Google/Chrome Chromium Firefox BraveSoftware Microsoft*Edge Arc Vivaldi Slack Signal Claude"
+)
+# Agents that ctxbox doesn't install into keep transcripts and MCP servers' keys too.
+_OTHER_AGENTS = (
+    ".config/Claude .codeium/windsurf .continue .aider.conf.yml .config/goose .copilot/mcp-config.json"
+)
+# In these lists, * stands for a space.
 _USUAL = (
     *(path for preset in PRESETS.values() for path in preset.files),
     *(path for editor in EDITORS.values() for path in editor.credentials),
-    *("~/.ssh", "~/.gnupg", "~/.azure", "~/.oci", "~/.docker/config.json", "~/.config/containers/auth.json"),
-    *("~/.password-store", "~/.local/share/keyrings", "~/.local/share/kwalletd", "~/Library/Keychains"),
-    *("~/.pgpass", "~/.my.cnf", "~/.vault-token", "~/.terraform.d/credentials.tfrc.json", "~/.s3cfg"),
-    *("~/.config/op", "~/.config/rclone", "~/.config/hub", "~/.config/glab-cli", "~/.config/sops"),
-    *("~/.gem/credentials", "~/.cache/huggingface/token"),
-    *("~/.mozilla", "~/.config/google-chrome", "~/.config/chromium", "~/Library/Cookies"),
+    *(
+        f"~/{name}".replace("*", " ")
+        for name in f"{_LOGINS} {_HISTORIES} {_BROWSERS_AND_MAIL} {_OTHER_AGENTS}".split()
+    ),
+    *(f"~/Library/Application Support/{name}".replace("*", " ") for name in _MAC_APPLICATIONS.split()),
+    "$HISTFILE",
 )
+_MOST_NEIGHBOURS = 200
 
 
-def credential_paths(known: Iterable[Grant], caller: Caller, workspace: str) -> list[str]:
+def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspace) -> list[str]:
     """Real paths of the usual credential files that exist, and of the files of the `known` grants."""
-    entries = {*_USUAL, *(path for grant in known for path in grant.files)}
-    located = sorted(set(locate(entries, caller.env, caller.home)))
-    real = [os.path.realpath(path) for path in located if os.access(path, os.F_OK)]
+    own = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
+    in_home, elsewhere = _grouped(tuple(own))
+    try:
+        present = os.listdir(caller.home)
+    except OSError:
+        present = list(in_home)
+    located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
+    located += [*locate(elsewhere, caller.env, caller.home), *_neighbours_secrets(caller.home, workspace)]
+    real = {os.path.realpath(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
-    return [path for path in real if not is_within(caller.home, path) and not is_within(workspace, path)]
+    return sorted(
+        path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path)
+    )
+
+
+@lru_cache(16)
+def _grouped(own: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
+    """The entries in HOME by their first name, so that one listing rules most of them out, and then the rest."""
+    entries, in_home = (*_USUAL, *own), defaultdict(list)
+    for name in (entry[2:] for entry in entries if entry.startswith("~/")):
+        in_home[name.partition("/")[0]].append(name)
+    return dict(in_home), [entry for entry in entries if not entry.startswith("~/")]
+
+
+def _neighbours_secrets(home: str, workspace: Workspace) -> list[str]:
+    """The .env files of the repositories beside this project, but for one that the project's own is a link to."""
+    folder, found = os.path.dirname(workspace.project), []
+    with suppress(OSError):
+        others = os.listdir(folder) if is_within(folder, os.path.realpath(home)) else []
+        for other in (f"{folder}/{name}" for name in sorted(others)[:_MOST_NEIGHBOURS]):
+            if other not in (workspace.root, workspace.project) and os.access(f"{other}/.git/HEAD", os.F_OK):
+                found += [f"{other}/.env", f"{other}/.env.local"]
+    used = [os.path.realpath(f"{workspace.root}/{name}") for name in (".env", ".env.local")] if found else []
+    return [path for path in found if path not in used and not os.path.islink(path)]

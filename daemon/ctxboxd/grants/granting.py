@@ -3,7 +3,7 @@
 import os
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ctxboxd.grants.grant import Grant, UserTools
@@ -22,6 +22,7 @@ class Granted(NamedTuple):
     hosts: list[str]
     # The credential files that stay hidden.
     hidden: list[str]
+    opened: Sequence[str] = ()
 
 
 def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
@@ -65,7 +66,7 @@ class Granter:
             hosts += [*grant.hosts, *sorted(set(grant.named_hosts(user) if grant.named_hosts else ()))]
             located = locate(grant.files, caller.env, caller.home)
             opened += filter(os.path.exists, map(os.path.realpath, located))
-        return Granted(env, hosts, all_but(credentials, opened))
+        return Granted(env, hosts, all_but(credentials, opened), opened)
 
     def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], code: str) -> UserTools:
         def is_safe(path: str) -> bool:

@@ -20,6 +20,7 @@ _NETWORK_TROUBLE = re.compile(
     r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
 )
 _MISSING_IN_TMP = re.compile(r"""(?im)^(?=.*(?:no such file|ENOENT)).*[ '"]/tmp/[^/\s]+['":]""")
+_AUTHORITIES = re.compile(r"(?i)/(ca-?certs?|ca-?bundle|ca-certificates|cert|roots|ca)\.(pem|crt)$")
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
 _LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
@@ -66,6 +67,8 @@ def _about_path(setup: Setup, path: str) -> str | None:
         env, home = scope.caller.env, scope.caller.home
         opening = (name for name, grant in PRESETS.items() if hidden in locate(grant.files, env, home))
         name = next(opening, None)
+        if hidden not in scope.credential_paths() and scope.settings.sandbox.hide_home:
+            return f"{path} is hidden by sandbox.hideHome; the user can define a grant for it"
         remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
         return f"{hidden} is a credential; the user can {remedy}"
     if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
@@ -98,12 +101,24 @@ def _blocked_path(setup: Setup, output: str) -> str | None:
     return None
 
 
+def _hidden_certificates(setup: Setup, output: str) -> str | None:
+    """A client that can't read its list of authorities seldom says which file that is."""
+    if not re.search(r"(?i)ssl|tls|certif|load_verify|\bca\b", output):
+        return None
+    bundles = (item.path for item in setup.plan.hidden if _AUTHORITIES.search(item.path))
+    return next(
+        (f"{cause}, and HTTPS clients need it" for path in bundles if (cause := _about_path(setup, path))),
+        None,
+    )
+
+
 def _denials(output: str) -> list[str]:
     return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
 
 
 def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
     yield _blocked_path(setup, output)
+    yield _hidden_certificates(setup, output)
     if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
     yield _closed_local_port(setup, code + output)

@@ -3,17 +3,19 @@
 import math
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
 import trio
 from msgspec.structs import replace
 
-from ctxboxd.changes.guard import Guard
+from ctxboxd.changes.stored import FOLDER
+from ctxboxd.changes.tracker import Findings, Tracker
 from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import Scopes
 from ctxboxd.jobs.hints import hints
 from ctxboxd.jobs.inputs import provide_file
+from ctxboxd.jobs.masks import Masks
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Outcome, Process
 from ctxboxd.jobs.queue import JobQueue
@@ -26,10 +28,9 @@ from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Kept, Record, script_key, title_of
 from ctxboxd.runs.store import RunStore
 from ctxboxd.sandbox.network.gateway import Gateway
-from ctxboxd.sandbox.plan import Plan, Scratch
+from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import inode_of
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import printable
 from ctxboxd.workers.checker import Checker
@@ -48,7 +49,7 @@ class JobResources:
         self.queue, self.checker, self.launcher = JobQueue(), Checker(), Launcher(cgroups)
         self.scratch = ScratchFolders(scopes.paths, self.launcher.capture)
         self.preparer = Preparer(scopes, self.scratch)
-        self.standbys = Standbys(self.launcher, self.scratch)
+        self.standbys = Standbys(self.launcher, self.scratch, self.preparer)
         # Preparing can wait on other programs, so it mustn't take the threads that every call needs.
         self.threads = trio.CapacityLimiter(math.inf)
 
@@ -62,6 +63,7 @@ class Job:
         # Everything acquired goes on this stack, and is released in reverse order.
         self._clean_up = AsyncExitStack()
         self._gateway: Gateway | None = None
+        self._masks = Masks(())
         self._process: Process | None = None
         self._outcome: Outcome | None = None
         # What happened around the script, for the reply.
@@ -75,14 +77,14 @@ class Job:
         async with self._clean_up as clean_up:
             clean_up.callback(self._ended.set)
             await self._wait_for_a_place()
-            setup, guard, start, capture = await trio.to_thread.run_sync(self._prepare, limiter=threads)
-            clean_up.push_async_exit(partial(self._finish, setup, guard, capture, time.monotonic()))
+            setup, tracker, start, capture = await trio.to_thread.run_sync(self._prepare, limiter=threads)
+            clean_up.push_async_exit(partial(self._finish, setup, tracker, capture, time.monotonic()))
             self.kept = capture.kept
             on_start(self.kept)
             with self._stopping:
                 self._process = await start()
                 clean_up.push_async_callback(self._process.close)
-                self._outcome = await self._follow(setup, self._process, capture)
+                self._outcome = await self._follow(setup, tracker, self._process, capture)
         return self.kept
 
     async def stop(self) -> None:
@@ -97,15 +99,20 @@ class Job:
             scope = await trio.to_thread.run_sync(shared.scopes.with_current_rules, scope)
             self.request = replace(self.request, scope=scope)
 
-    def _prepare(self) -> tuple[Setup, Guard, Start, Capture]:
+    def _prepare(self) -> tuple[Setup, Tracker, Start, Capture]:
         try:
             self._check_script()
-            setup = self._shared.preparer.prepare(self.request)
-            self._shared.preparer.lend_caches(setup)
-            guard, start = setup.guard(), self._from_standby(setup) or self._from_new_sandbox(setup)
+            setup = (preparer := self._shared.preparer).prepare(self.request)
+            preparer.lend_caches(setup)
+            tracker = preparer.trackers.start(self.request.scope, setup.watch, preparer.guard_for(setup))
+            if (
+                setup.backend.has_namespaces
+            ):  # Only a mount can come off its file; the other backends go by rule.
+                self._masks = self._clean_up.enter_context(closing(Masks(setup.plan.hidden)))
+            start = self._from_standby(setup) or self._from_new_sandbox(setup)
         except Refusal as refusal:
             raise self._logged(refusal) from None
-        return setup, guard, start, self._begin_keeping(setup)
+        return setup, tracker, start, self._begin_keeping(setup)
 
     def _check_script(self) -> None:
         request, scope = self.request, self.request.scope
@@ -163,33 +170,25 @@ class Job:
         )
         return self._shared.runs.begin(scope.data, record, scope.settings.limits, setup.secrets)
 
-    async def _follow(self, setup: Setup, process: Process, capture: Capture) -> Outcome:
+    async def _follow(self, setup: Setup, tracker: Tracker, process: Process, capture: Capture) -> Outcome:
+        capture.must_withhold = self._masks.is_any_off
+        seconds, record = (
+            capture.kept.record.timeout / 1000,
+            (f"{capture.kept.folder}/{FOLDER}", capture.limits.undo_bytes),
+        )
         self._shared.standbys.job_started(setup)
         async with trio.open_nursery() as companions:
             if self._gateway:
                 companions.start_soon(self._gateway.serve, self.request.scope.caller.env)
-            # Only a mount can come off its file; the other backends go by rule.
-            if setup.backend.has_namespaces and setup.plan.hidden:
-                companions.start_soon(self._stop_if_uncovered, setup.plan, process)
-            outcome = await process.follow(capture.stdout, capture.stderr, capture.kept.record.timeout / 1000)
+            if self._masks.hidden:
+                companions.start_soon(self._masks.stop_when_off, process)
+            outcome = await process.follow(capture.stdout, capture.stderr, seconds, record, tracker.answer)
             companions.cancel_scope.cancel()
         self._shared.standbys.job_ended(setup)
         return outcome
 
-    async def _stop_if_uncovered(self, plan: Plan, process: Process) -> None:
-        """A file that is replaced by rename, as editors save, takes its mask with it."""
-        replaced = None
-        while not replaced:
-            await trio.sleep(_MASK_CHECK_SECONDS)
-            found = (item.path for item in plan.hidden if inode_of(item.path) not in (item.inode, None))
-            replaced = await trio.to_thread.run_sync(next, found, None)
-        self._notes.append(
-            f"stopped: the hidden file {printable(replaced)} was replaced, which uncovered it; run it again"
-        )
-        process.stop()
-
     async def _finish(
-        self, setup: Setup, guard: Guard, capture: Capture, started: float, *exception: object
+        self, setup: Setup, tracker: Tracker, capture: Capture, started: float, *exception: object
     ) -> None:
         record, outcome = capture.kept.record, self._outcome
         record.seconds = time.monotonic() - started
@@ -201,23 +200,35 @@ class Job:
             has_failed = isinstance(exception[1], Exception)
             record.state = "interrupted" if has_failed or self.request.background else "cancelled"
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(self._end_keeping, setup, guard, capture)
+            await trio.to_thread.run_sync(self._end_keeping, setup, tracker, capture)
 
-    def _end_keeping(self, setup: Setup, guard: Guard, capture: Capture) -> None:
-        outcome, scope = self._outcome, self.request.scope
-        record, refusals = capture.kept.record, list(self._gateway.refusals) if self._gateway else []
-        notes = [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals[:3])]
+    def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture) -> None:
+        outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
+        refusals = list(self._gateway.refusals) if self._gateway else []
+        notes, found = (
+            [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals[:3])],
+            Findings([], False),
+        )
         try:
-            # A cancelled job may have changed a protected file too.
-            record.notes += [*setup.backend.warnings, *guard.settle(), *notes]
-            if outcome and outcome.exceeded:
-                record.notes.append(_limit_note(outcome, scope.settings.limits))
-            elif outcome and setup.backend.confines and not notes:
+            # A cancelled job may have changed files too.
+            found = tracker.finish(capture.kept.folder, self._process.held if self._process else ())
+            record.changed, record.fault = (
+                mask(found.summary, setup.secrets),
+                "a change was held back" * found.has_held_back,
+            )
+            if self._masks.is_any_off():
+                record.fault = "a hidden file was uncovered"
+                notes.append(self._masks.note)
+            record.notes += [*setup.backend.warnings, *found.notes, *notes]
+            if outcome and (outcome.exceeded or outcome.is_lost):
+                record.notes.append(_ending_note(outcome, scope.settings.limits))
+            elif outcome and setup.backend.confines and not notes and not record.fault:
                 record.notes += hints(setup, record.succeeded, capture.stdout.ending, capture.stderr.ending)
         finally:
-            self.kept = self._shared.runs.end(capture, self.request.code)
-            detail = "; ".join([record.status, *record.notes])[:1000]
-            journal.note(scope.data, "ran", f"{record.language}: {record.title}", detail, record.id)
+            self.kept = self._shared.runs.end(capture, self.request.code)._replace(changes=found.files)
+            journal.note(
+                scope.data, "ran", f"{record.language}: {record.title}", record.log_detail, record.id
+            )
 
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope
@@ -246,7 +257,9 @@ def _time_limit(request: Request) -> tuple[int, list[str]]:
     return min(request.timeout or usual, most), []
 
 
-def _limit_note(outcome: Outcome, limits: Limits) -> str:
+def _ending_note(outcome: Outcome, limits: Limits) -> str:
+    if outcome.is_lost:
+        return "stopped: the job's supervisor was killed, and the job with it; run it again"
     most = limits.job_memory_bytes if outcome.exceeded == MEMORY else limits.job_processes
     # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
     label = "stopped" if outcome.exit_code == KILLED else "warning"

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ctxboxd.changes.guard import Guard
+from ctxboxd.changes.tracker import Trackers
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.grants.granting import Granted, Granter
 from ctxboxd.grants.table import ALL
@@ -17,16 +18,19 @@ from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.launcher.writes.watch import Watch
 from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
 from ctxboxd.project.workspace import resolve_below
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.choice import Backends
+from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.sandbox.network.gateway import Gateway, local_ports
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import make_plan, showing, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
+from ctxboxd.sandbox.watching import job_watch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import link_chain
+from ctxboxd.support.files import link_chain, programs_on
 from ctxboxd.support.masking import secret_values
 
 log = logging.getLogger(__name__)
@@ -64,10 +68,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     # What its proxy lets it reach; without any, it has no proxy.
     hosts: tuple[AllowedHost, ...]
     secrets: tuple[str, ...]
-
-    def guard(self) -> Guard:
-        scope = self.request.scope
-        return Guard(scope.workspace, scope.caller.home, self.plan, self.backend, f"{scope.data}/earlier")
+    # What to record and protect. None where the workspace is read-only.
+    watch: Watch | None
 
     def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
         script = Script(
@@ -95,7 +97,8 @@ class Setup(Struct, frozen=True, kw_only=True):
         port = gateway.port if gateway else None
         spec = self.backend.render(self.plan, Invocation(launch.argv, env, cwd, scratch, launch.stdin, port))
         most_processes = limits.job_processes + self.backend.helpers
-        return spec._replace(max_memory=limits.job_memory_bytes, max_processes=most_processes)
+        watch = tuple(self.watch) if self.watch and self.watch.filter else ()
+        return spec._replace(max_memory=limits.job_memory_bytes, max_processes=most_processes, watch=watch)
 
     def _cwd_in(self, scratch: Scratch) -> str:
         return self.cwd if self.cwd.startswith("/") else resolve_below(scratch.tmp, self.cwd, create=True)
@@ -106,7 +109,7 @@ class Preparer:
 
     def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
-        self.runtimes = RuntimeCache()
+        self.runtimes, self.trackers = RuntimeCache(), Trackers()
         self._scopes, self._scratch, self._granter = scopes, scratch, Granter()
 
     def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
@@ -131,7 +134,12 @@ class Preparer:
         hosts = () if is_open else allowed_hosts([*sandbox.allow_hosts, *granted.hosts])
         passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
         env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or bool(hosts))
-        plan = self._plan(scope, roots, granted.hidden, env)
+        home = (
+            rest_of_home(caller.home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
+            if sandbox.hide_home
+            else []
+        )
+        plan = self._plan(scope, roots, [*granted.hidden, *home], env)
         network = "allow" if is_open else "proxy" if hosts else "deny"
         plan = replace(plan, network=network, local_ports=local_ports(hosts))
         if not backend.confines:
@@ -139,8 +147,7 @@ class Preparer:
 
         def ask(argv: list[str]) -> Captured:
             # A version manager obeys files in the project, so it is as untrusted as a script.
-            sealed = replace(plan, writable=(), read_only=(), denies_edits=False)
-            sealed = showing(sealed, link_chain(argv[0]))
+            sealed = showing(_sealed(plan), link_chain(argv[0]))
             return self._scratch.run_in_new(backend, sealed, argv, env, search.cwd)
 
         root = scope.workspace.root
@@ -159,7 +166,29 @@ class Preparer:
             cwd=cwd,
             hosts=hosts,
             secrets=secret_values(granted.env),
+            watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )
+
+    def guard_for(self, setup: Setup) -> Guard | None:
+        def committed(path: str) -> bytes | None:
+            for git in programs_on(setup.env["PATH"], "git"):
+                argv = [
+                    git,
+                    "-C",
+                    os.path.dirname(path),
+                    "cat-file",
+                    "blob",
+                    f"HEAD:./{os.path.basename(path)}",
+                ]
+                code, content, _ = self._scratch.run_in_new(
+                    setup.backend, _sealed(setup.plan), argv, setup.env, "/"
+                )
+                return None if code else content.encode()
+            return None
+
+        if setup.watch is None or not setup.backend.confines:
+            return None
+        return Guard(setup.request.scope, setup.plan, setup.watch, self.trackers.guards, committed)
 
     def lend_caches(self, setup: Setup) -> None:
         request, scope = setup.request, setup.request.scope
@@ -175,7 +204,7 @@ class Preparer:
         grants = [scope.settings.known_grants[name] for name in scope.config.grants]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable, request.code)
 
-    def _plan(self, scope: Scope, roots: list[str], credentials: list[str], env: dict[str, str]) -> Plan:
+    def _plan(self, scope: Scope, roots: list[str], hidden: list[str], env: dict[str, str]) -> Plan:
         policy, home, find = scope.config.policy, scope.caller.home, self._scopes.finder.find
         edit_rules = policy.restricted_paths("Edit")
         named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
@@ -183,7 +212,7 @@ class Preparer:
             scope.workspace,
             home,
             roots=roots,
-            hidden=[*credentials, *find(policy.restricted_paths("Read"))],
+            hidden=[*hidden, *find(policy.restricted_paths("Read"))],
             uneditable=find(edit_rules),
             absent_uneditable=[path for path in named if not os.path.lexists(path)],
             private=self._scopes.paths.private_folders,
@@ -191,6 +220,10 @@ class Preparer:
         )
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
         return showing(plan, [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables])
+
+
+def _sealed(plan: Plan) -> Plan:
+    return replace(plan, writable=(), read_only=(), denies_edits=False)
 
 
 def _check_unconfined(plan: Plan, granted: Granted) -> None:

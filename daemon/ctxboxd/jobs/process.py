@@ -2,11 +2,11 @@
 
 import array
 import fcntl
-import math
 import os
 import socket
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
@@ -14,7 +14,7 @@ import trio
 from msgspec import Struct
 
 from ctxboxd.launcher.command import isolated_python
-from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, Ending, Spec, pack, unpack
+from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, KILLED, Ending, Held, Spec, pack, unpack
 from ctxboxd.sandbox.scratch import Captured
 from ctxboxd.support.errors import Refusal
 
@@ -44,6 +44,8 @@ class Outcome(Struct, frozen=True):
     timed_out: bool = False
     # The key under `limits` that the job went past.
     exceeded: str = ""
+    # Whether the supervisor was killed, and the job with it.
+    is_lost: bool = False
 
 
 class Process:
@@ -52,7 +54,9 @@ class Process:
     def __init__(self, control: socket.socket, stdout: int, stderr: int) -> None:
         self._control = trio.socket.from_stdlib_socket(control)
         self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
-        self._heard = b""
+        self._heard = bytearray()
+        self._ending: Ending | None = None
+        self._answer: Callable[..., object] | None = None
         self._gone = False
 
     async def send(self, data: bytes) -> None:
@@ -65,10 +69,21 @@ class Process:
     def has_ended(self) -> bool:
         return self._gone or self._control.is_readable()
 
-    async def follow(self, stdout: Sink, stderr: Sink, seconds: float = math.inf) -> Outcome:
-        """Copy the output until the job ends, or is ended at its deadline."""
+    async def follow(
+        self,
+        stdout: Sink,
+        stderr: Sink,
+        seconds: float,
+        record: tuple[str, int] = ("", 0),
+        answer: Callable[..., object] | None = None,
+    ) -> Outcome:
+        """Copies the output until the job ends, or is ended at its deadline.
+
+        `record` is the folder for the job's changes and the room in it. `answer` takes the supervisor's questions.
+        """
+        self._answer = answer
         with suppress(trio.BrokenResourceError):
-            await self.send(BEGIN)
+            await self.send(BEGIN + pack(record))
         async with trio.open_nursery() as copying:
             copying.start_soon(_copy, self._streams[0], stdout)
             copying.start_soon(_copy, self._streams[1], stderr)
@@ -79,10 +94,9 @@ class Process:
             copying.cancel_scope.relative_deadline = _CLEANUP_SECONDS
         if deadline.cancelled_caught:
             return Outcome(124, timed_out=True)
-        if (message := unpack(self._heard)) is None:
-            raise Refusal("Interrupted: the job's supervisor was killed, and the job with it. Run it again.")
-        ending = Ending(*message)
-        return Outcome(ending.exit_code, exceeded=ending.exceeded)
+        if self._ending is None:
+            return Outcome(KILLED, is_lost=True)
+        return Outcome(self._ending.exit_code, exceeded=self._ending.exceeded)
 
     async def close(self) -> None:
         with trio.CancelScope(shield=True):
@@ -92,7 +106,13 @@ class Process:
         for stream in self._streams:
             stream.close()
 
+    @property
+    def held(self) -> Sequence[Held]:
+        """The changes that were held back, once the job has ended in any way."""
+        return self._ending.held if self._ending else ()
+
     def stop(self) -> None:
+        self._answer = None
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
 
@@ -104,8 +124,19 @@ class Process:
 
     async def _await_ending(self) -> None:
         with suppress(ConnectionError):
-            while unpack(self._heard) is None and (more := await self._control.recv(256)):
-                self._heard += more
+            while self._ending is None:
+                if (message := unpack(self._heard)) is None:
+                    if not (more := await self._control.recv(_PIPE_BYTES)):
+                        break
+                    self._heard += more
+                    continue
+                del self._heard[: 4 + int.from_bytes(self._heard[:4], "big")]
+                if isinstance(message[0], int):
+                    self._ending = Ending(*message)
+                elif self._answer:
+                    answer = await trio.to_thread.run_sync(self._answer, *message)
+                    with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                        await self.send(pack((answer,)))
         self._gone = True
 
 

@@ -1,6 +1,7 @@
 """Interpreters that already wait inside their sandbox, so that a job needn't wait for one to start."""
 
 import logging
+import os
 import socket
 import threading
 from contextlib import suppress
@@ -10,7 +11,7 @@ import trio
 from msgspec.structs import asdict, replace
 
 from ctxboxd.changes.guard import Guard
-from ctxboxd.jobs.prepare import Request, Setup
+from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Process
 from ctxboxd.launcher.spec import GATE_FD, Spec
 from ctxboxd.sandbox.plan import Scratch
@@ -43,12 +44,18 @@ def _start_conditions(setup: Setup) -> list[object]:
     """All that goes into starting an interpreter. A job gets a standby only if none of it has changed."""
     plan, scope = setup.plan, setup.request.scope
     read = setup.request.language.read_at_start(setup.runtime, setup.env, setup.cwd)
-    stamps = [*map(stamp, (setup.runtime.program, *read, *setup.backend.listed_folders(plan)))]
+    # A file that was replaced twice can have its old inode again, but not its old mask or lock.
+    masked = [
+        *(item.path for item in plan.hidden if item.inode),
+        *filter(os.path.isfile, dict(plan.read_only)),
+    ]
+    stamps = [*map(stamp, (setup.runtime.program, *read, *masked))]
     # A folder that was deleted and made again is another folder to a process that is already in it.
     inodes = [*map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))]
+    entries = setup.backend.listed_entries(plan)
     all_but_the_request = asdict(setup) | {"request": None}
     argv = setup.launch_in(Scratch("/scratch")).argv
-    return [all_but_the_request, scope.config.policy, scope.settings.limits, argv, stamps, inodes]
+    return [all_but_the_request, scope.config.policy, scope.settings.limits, argv, stamps, inodes, entries]
 
 
 @dataclass
@@ -82,11 +89,17 @@ class Standby:
         self.gate.close()
 
 
+async def _put_right(guard: Guard | None, standby: Standby) -> None:
+    if guard:
+        with suppress(OSError):
+            standby.notes += (await trio.to_thread.run_sync(guard.hold_back))[0]
+
+
 class Standbys:
     """Starts a standby after each job that could have used one, and keeps it until a job takes it."""
 
-    def __init__(self, launcher: Launcher, scratch: ScratchFolders) -> None:
-        self._launcher, self._scratch = launcher, scratch
+    def __init__(self, launcher: Launcher, scratch: ScratchFolders, preparer: Preparer) -> None:
+        self._launcher, self._scratch, self._preparer = launcher, scratch, preparer
         # Oldest first.
         self._ready: dict[Slot, Standby] = {}
         self._starting: set[Slot] = set()
@@ -136,11 +149,13 @@ class Standbys:
             blank = replace(setup, request=replace(setup.request, code=""))
             self._nursery.start_soon(contained, self._keep, slot, blank, delay)
 
-    async def _start(self, setup: Setup) -> tuple[Standby, Guard]:
-        def prepare() -> tuple[Scratch, Spec, list[object], Guard]:
+    async def _start(self, setup: Setup) -> tuple[Standby, Guard | None]:
+        def prepare() -> tuple[Scratch, Spec, list[object], Guard | None]:
             with self._scratch.new() as scratch:
+                conditions = _start_conditions(setup)
                 spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup))
-                return scratch, spec, _start_conditions(setup), setup.guard()
+                # Where writes are recorded, a standby's first one waits until it has a job.
+                return scratch, spec, conditions, None if spec.watch else self._preparer.guard_for(setup)
 
         scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
         gate, far_gate = socket.socketpair()
@@ -172,8 +187,7 @@ class Standbys:
                 if await standby.is_ready() and not standby.is_taken:
                     # An interpreter's start can run the project's code, which must not go on unwatched.
                     await standby.process.freeze()
-                    with suppress(OSError):
-                        standby.notes += await trio.to_thread.run_sync(guard.settle)
+                    await _put_right(guard, standby)
                     is_settled = True
                     await trio.sleep_forever()
         finally:
@@ -183,5 +197,5 @@ class Standbys:
             if not standby.is_taken:
                 await standby.close()
                 if not is_settled:
-                    with trio.CancelScope(shield=True), suppress(OSError):
-                        await trio.to_thread.run_sync(guard.settle)
+                    with trio.CancelScope(shield=True):
+                        await _put_right(guard, standby)

@@ -2,20 +2,15 @@
 
 import os
 import stat
-from contextlib import suppress
-from functools import lru_cache
-
-from pathspec import GitIgnoreSpec
 
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.writer import File
 from ctxboxd.project.git import find_checkout
-from ctxboxd.support.files import is_within, parents, read_text_or_empty
+from ctxboxd.project.ignores import Ignores, ignore_spec, is_ignored, with_ignore_file
+from ctxboxd.support.files import is_within, parents
 
 _NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
-# Each set of patterns comes with the folder that it starts from. The outermost is first.
-Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 
 
 class Scan:
@@ -40,37 +35,14 @@ def file_stamp(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-@lru_cache(256)
-def _spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
-    usable = []
-    for line in lines:
-        with suppress(ValueError):  # git, too, passes over a pattern that it can't read.
-            GitIgnoreSpec.from_lines([line])
-            usable.append(line)
-    return GitIgnoreSpec.from_lines(usable)
-
-
-def _with_file(ignores: Ignores, folder: str, file: str = ".gitignore") -> Ignores:
-    text = read_text_or_empty(f"{folder}/{file}").removeprefix("\ufeff")
-    return (*ignores, (folder, _spec(tuple(text.splitlines())))) if text else ignores
-
-
-def _is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:
-    path += "/" if is_folder else ""
-    for base, spec in reversed(ignores):
-        if (verdict := spec.check_file(path[len(base) + 1 :]).include) is not None:
-            return verdict
-    return False
-
-
 def _inherited(root: str) -> Ignores:
     """A folder that git ignores was asked for by name, so the patterns above it don't count."""
     if (checkout := find_checkout(root)) is None:
         return ()
-    ignores = _with_file((), checkout, ".git/info/exclude")
+    ignores = with_ignore_file((), checkout, ".git/info/exclude")
     for folder in reversed([folder for folder in parents(root) if is_within(folder, checkout)]):
-        ignores = _with_file(ignores, folder)
-    return () if root != checkout and _is_ignored(ignores, root, True) else ignores
+        ignores = with_ignore_file(ignores, folder)
+    return () if root != checkout and is_ignored(ignores, root, True) else ignores
 
 
 def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
@@ -86,11 +58,11 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
         found.folders.add(folder)
         entries = _entries(found, folder)
         has_own = any(entry.name == ".gitignore" for entry in entries)
-        ignores = _with_file(inherited, folder) if has_own else inherited
+        ignores = with_ignore_file(inherited, folder) if has_own else inherited
         for entry in entries:
             relative, is_folder = entry.path[len(root.rstrip("/")) + 1 :], entry.is_dir(follow_symlinks=False)
             real = os.path.realpath(entry.path) if entry.is_symlink() else f"{real_root}/{relative}"
-            if entry.name in _NEVER or _is_ignored(ignores, entry.path, is_folder):
+            if entry.name in _NEVER or is_ignored(ignores, entry.path, is_folder):
                 found.skipped[entry.path] = "ignored"
             elif reason := _why_left_out(source, relative, is_folder):
                 found.skipped[entry.path] = reason
@@ -103,8 +75,8 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
 
 def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
     name = os.path.basename(relative)
-    is_included = is_folder or not source.include or _spec(source.include).match_file(relative)
-    if not is_included or _spec(source.exclude).match_file(f"{relative}/" if is_folder else relative):
+    is_included = is_folder or not source.include or ignore_spec(source.include).match_file(relative)
+    if not is_included or ignore_spec(source.exclude).match_file(f"{relative}/" if is_folder else relative):
         return "excluded"
     if relative.encode(errors="replace").decode() != relative:
         return "a name that is not UTF-8"

@@ -1,6 +1,7 @@
 """The Linux system calls that Python doesn't wrap."""
 
 import ctypes
+import errno
 import os
 import stat
 import struct
@@ -13,7 +14,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # These numbers are the same on every architecture.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
-_CLOSE_ON_EXEC = 1
+_CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS = 1, 437, 4
+_NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
+_SECCOMP, _FSTAT, _STATUS_BYTES = (317, 5, 144) if os.uname().machine == "x86_64" else (277, 80, 128)
 # Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
 _FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15
 
@@ -69,6 +72,36 @@ def enforce_seccomp(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     _call("prctl", _SET_SECCOMP, 2, header, 0, 0)
+
+
+def listen_to_calls(program: bytes) -> int:
+    """Installs a seccomp filter that stops at some calls, and gives the descriptor on which they are heard."""
+    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    instructions = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    try:
+        return _call("syscall", _SECCOMP, 1, _NEW_LISTENER | _IGNORE_SIGNALS_ONCE_HEARD, header)
+    except OSError:
+        return _call("syscall", _SECCOMP, 1, _NEW_LISTENER, header)  # That flag came with Linux 5.19.
+
+
+def open_without_links(folder: int, path: str, flags: int) -> int:
+    """Fails with ELOOP if a symbolic link is on the way, and with ENOSYS before Linux 5.6."""
+    if sys.platform != "linux":
+        raise OSError(errno.ENOSYS, "only Linux has openat2")
+    how = struct.pack("=QQQ", flags | os.O_CLOEXEC, 0, _NO_SYMLINKS)
+    descriptor: int = _libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), "it can't be reached")
+    return descriptor
+
+
+def raw_status(descriptor: int) -> bytes:
+    """What fstat writes into a process's memory."""
+    status = ctypes.create_string_buffer(_STATUS_BYTES)
+    if _libc.syscall(_FSTAT, descriptor, status) < 0:
+        raise OSError(ctypes.get_errno(), "it has no status")
+    return status.raw
 
 
 def drop_capabilities() -> None:

@@ -2,6 +2,7 @@
 
 import marshal
 import os
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 # Descriptors that a job's first program finds open, beside the standard three.
@@ -12,7 +13,8 @@ SECCOMP_FD = 6
 ARGUMENTS_FD = 7
 HIGHEST_FD = 7
 
-# After the spec, the daemon may stop an idle standby; then it says that the script has begun.
+# After the spec, the daemon may stop an idle standby; then it says that the script has begun, and
+# where the record goes. From then on the supervisor may ask questions, each a message that starts with text.
 FREEZE, BEGIN = b"f", b"b"
 
 # The keys under `limits` that a job can go past, and its exit code then.
@@ -21,6 +23,10 @@ KILLED = 137
 
 # Landlock: the file rights that are restricted, the scopes, and (path, rights) for what is allowed.
 Ruleset = tuple[int, int, list[tuple[str, int]]]
+
+
+# A change that was held back: its path, the reason, and the content that the job wanted there.
+Held = tuple[str, str, bytes | None]
 
 
 class Spec(NamedTuple):
@@ -38,6 +44,8 @@ class Spec(NamedTuple):
     max_processes: int = 0
     # The folder in which the job gets a cgroup of its own.
     cgroups: str = ""
+    # The fields of a `Watch`, if the job's writes are to be recorded.
+    watch: tuple[Any, ...] = ()
 
 
 class Ending(NamedTuple):
@@ -46,6 +54,7 @@ class Ending(NamedTuple):
     exit_code: int
     # The key under `limits` that the job went past.
     exceeded: str = ""
+    held: Sequence[Held] = ()
 
 
 def pack(message: tuple[Any, ...]) -> bytes:
@@ -53,7 +62,7 @@ def pack(message: tuple[Any, ...]) -> bytes:
     return len(body).to_bytes(4, "big") + body
 
 
-def unpack(data: bytes) -> tuple[Any, ...] | None:
+def unpack(data: bytes | bytearray) -> tuple[Any, ...] | None:
     """The message, once all of it has arrived."""
     if len(data) < 4 or len(data) < 4 + int.from_bytes(data[:4], "big"):
         return None

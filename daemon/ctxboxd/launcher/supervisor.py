@@ -8,8 +8,10 @@ import fcntl
 import os
 import select
 import signal
+import socket
 import sys
 import time
+from typing import Any
 
 from ctxboxd.launcher import kernel, processes
 from ctxboxd.launcher.cgroup import JobCgroup
@@ -26,6 +28,8 @@ from ctxboxd.launcher.spec import (
     pack,
     read_message,
 )
+from ctxboxd.launcher.writes.recorder import Recorder
+from ctxboxd.launcher.writes.watch import Watch
 
 _WATCH_SECONDS = 0.25
 _COULD_NOT_START = 127
@@ -46,16 +50,52 @@ def supervise(control: int, passed: dict[int, int]) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A service manager signals every process of the service; the daemon decides when jobs end.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    ending, cgroup = Ending(_COULD_NOT_START), _make_cgroup(spec)
-    if job := _start(spec, passed, cgroup):
-        ending = _wait(job, spec, cgroup, control, child_ended)
-        _end_tree(job)
+    ending, cgroup, daemon = Ending(_COULD_NOT_START), _make_cgroup(spec), _Daemon(control)
+    job, listener = _start(spec, passed, cgroup)
+    if job:
+        recorder = Recorder(Watch(*spec.watch), listener, daemon.ask) if listener is not None else None
+        try:
+            ending = _wait(job, spec, cgroup, daemon, child_ended, recorder)
+        finally:
+            _end_tree(job)
+        ending = ending._replace(held=recorder.finish() if recorder else ())
     try:
         remove_tree(spec.scratch)
         if cgroup:
             cgroup.remove()
     finally:
-        os.write(control, pack(ending))
+        daemon.tell(ending)
+
+
+class _Daemon:
+    """The supervisor's end of the control socket."""
+
+    def __init__(self, control: int) -> None:
+        self.control = control
+        self._has_gone = False
+
+    def tell(self, message: tuple[Any, ...]) -> None:
+        data = pack(message)
+        while data:
+            data = data[os.write(self.control, data) :]
+
+    def hear(self) -> bytes:
+        try:
+            return os.read(self.control, 1)
+        except ConnectionError:
+            return b""
+
+    def ask(self, *question: Any) -> Any:
+        """Gives None once the daemon has closed the socket."""
+        try:
+            if not self._has_gone:
+                self.tell(question)
+                if answer := read_message(self.control):
+                    return answer[0]
+        except ConnectionError:
+            pass
+        self._has_gone = True
+        return None
 
 
 def _make_cgroup(spec: Spec) -> JobCgroup | None:
@@ -78,16 +118,23 @@ def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
     return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}
 
 
-def _start(spec: Spec, passed: dict[int, int], cgroup: JobCgroup | None) -> int | None:
+def _start(spec: Spec, passed: dict[int, int], cgroup: JobCgroup | None) -> tuple[int | None, int | None]:
+    """Gives the job's pid, and the descriptor on which its writes are heard."""
     descriptors: dict[int, int] = {}
     try:
         descriptors = _descriptors(spec, passed)
         os.chdir(spec.cwd)
-        job = None if spec.seccomp or cgroup else _spawn(spec, descriptors)
-        return job or os.fork() or _confine_and_run(spec, descriptors, cgroup)
+        if job := None if spec.seccomp or spec.watch or cgroup else _spawn(spec, descriptors):
+            return job, None
+        near, far = socket.socketpair()
+        with near:
+            with far:
+                job = os.fork() or _confine_and_run(spec, descriptors, cgroup, far)
+            sent = socket.recv_fds(near, 1, 1)[1] if spec.watch else []
+        return job, next(iter(sent), None)
     except (OSError, ValueError) as error:
         _complain(passed[2], spec, error)
-        return None
+        return None, None
     finally:
         for descriptor in (*passed.values(), *descriptors.values()):
             os.close(descriptor)
@@ -108,7 +155,9 @@ def _complain(stderr: int, spec: Spec, error: BaseException) -> None:
     os.write(stderr, os.fsencode(f"ctxbox: could not start {spec.argv[0]}: {error}\n"))
 
 
-def _confine_and_run(spec: Spec, descriptors: dict[int, int], cgroup: JobCgroup | None) -> int:
+def _confine_and_run(
+    spec: Spec, descriptors: dict[int, int], cgroup: JobCgroup | None, supervisor: socket.socket
+) -> int:
     try:
         signal.set_wakeup_fd(-1)
         for ignored in _IGNORED:
@@ -117,6 +166,8 @@ def _confine_and_run(spec: Spec, descriptors: dict[int, int], cgroup: JobCgroup 
         kernel.die_with_parent()
         if cgroup:
             cgroup.join()
+        if spec.watch:
+            socket.send_fds(supervisor, [b"."], [kernel.listen_to_calls(Watch(*spec.watch).filter)])
         for number, descriptor in descriptors.items():
             os.dup2(descriptor, number)
         if spec.seccomp:
@@ -130,21 +181,31 @@ def _confine_and_run(spec: Spec, descriptors: dict[int, int], cgroup: JobCgroup 
         os._exit(_COULD_NOT_START)
 
 
-def _wait(job: int, spec: Spec, cgroup: JobCgroup | None, control: int, child_ended: int) -> Ending:
+def _wait(
+    job: int,
+    spec: Spec,
+    cgroup: JobCgroup | None,
+    daemon: _Daemon,
+    child_ended: int,
+    recorder: Recorder | None,
+) -> Ending:
     # A standby is idle until the daemon says that its script has begun.
     next_check = None
     frozen: set[int] = set()
     while True:
         pause = None if next_check is None else max(0, next_check - time.monotonic())
-        ready = select.select([control, child_ended], [], [], pause)[0]
+        sources = [daemon.control, child_ended]
+        ready = recorder.serve(sources, pause) if recorder else select.select(sources, [], [], pause)[0]
         if child_ended in ready:
             os.read(child_ended, 4096)
             if (code := _reap(job)) is not None:
                 return Ending(code, cgroup.exceeded() if cgroup else "")
-        if control in ready:
-            if not (heard := _hear(control)):
+        if daemon.control in ready:
+            if not (heard := daemon.hear()):
                 return Ending(KILLED)
-            if BEGIN in heard:
+            if heard == BEGIN:
+                if (record := read_message(daemon.control)) and recorder:
+                    recorder.begin(*record)
                 processes.kill_all(frozen, signal.SIGCONT)
                 next_check = time.monotonic() + _WATCH_SECONDS
             elif next_check is None:
@@ -156,13 +217,6 @@ def _wait(job: int, spec: Spec, cgroup: JobCgroup | None, control: int, child_en
             if exceeded := (cgroup and cgroup.exceeded()) or _exceeded_limit(spec):
                 return Ending(KILLED, exceeded)
             next_check = time.monotonic() + _WATCH_SECONDS
-
-
-def _hear(control: int) -> bytes:
-    try:
-        return os.read(control, 16)
-    except ConnectionError:
-        return b""
 
 
 def _reap(job: int) -> int | None:

@@ -1,7 +1,7 @@
 """What is refused in every mode, whatever the rules say."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from os.path import join, normpath
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ def _is_system(path: str, places: Places) -> bool:
     return within_any(path, _SYSTEM) and not _HARMLESS.fullmatch(path) and not is_users_own
 
 
-def _removes_everything(command: Command, places: Places) -> bool:
+def _removes_everything(command: Command, places: Iterable[str]) -> bool:
     program, texts = program_name(command.words[0]), command.arguments
     if program == "rm":
         recursive = any(re.fullmatch(r"-(?=.*[rR])[A-Za-z]+|--r[ecursive]*", text) for text in texts)
@@ -90,6 +90,8 @@ def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str
         first_operand = next((text for text in texts if not text.startswith("-")), "")
         if program in ("rm", "find") and _removes_everything(command, places):
             yield "it would remove /, your home folder or the whole workspace", shown(command)
+        elif program in ("rm", "find") and _removes_everything(command, [f"{places.workspace}/.git"]):
+            yield "it would remove the project's git history", shown(command)
         elif program == "chmod" and _OPEN_TO_ALL.fullmatch(first_operand):
             yield "it would let every user change the files; use 755 or u+x", shown(command)
         elif _MAKES_FILE_SYSTEM.fullmatch(program) and not set(texts) <= {"--help", "--version", "-V"}:

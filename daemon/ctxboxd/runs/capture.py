@@ -1,7 +1,7 @@
 """Writes a run's output to disk as it comes, within the cap."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import trio
 
@@ -39,7 +39,8 @@ class StreamWriter:
             await trio.to_thread.run_sync(self.write_now, data)
 
     def write_now(self, data: bytes) -> None:
-        self._store(self._mask.feed(data))
+        if not self._capture.must_withhold():
+            self._store(self._mask.feed(data))
 
     def _store(self, data: bytes) -> None:
         """A full disk costs the output, not the job."""
@@ -110,6 +111,8 @@ class Capture:
         # If the data folder is deleted meanwhile, the same path may come to be another run's.
         self.descriptor = os.open(kept.folder, os.O_RDONLY | os.O_DIRECTORY)
         self.is_deleted = False
+        # Is asked after each piece has been read, since the job may by then have seen a hidden file.
+        self.must_withhold: Callable[[], bool] = lambda: False
         self.segment_bytes = max(1, limits.output_bytes // _SEGMENTS_IN_CAP)
         self.turn = trio.Lock()
         # Why output stopped being kept.

@@ -7,12 +7,13 @@ a run that was cut short reads as well as any other. Call these from a thread.
 import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from ctxboxd.digest.hints import Reader
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small, write_atomically
@@ -20,6 +21,8 @@ from ctxboxd.support.masking import mask
 from ctxboxd.support.text import printable, shorten
 
 FORMAT = 1
+# How `Record.changed` begins if the changes could not be found.
+UNKNOWN = "unknown"
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
@@ -42,6 +45,10 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
     notes: list[str] = []
     # Equal for runs of the same script in the same place. Empty for a run that has no such key.
     script_key: str = ""
+    # Why the run is a failure whatever its exit code, such as "a change was held back".
+    fault: str = ""
+    # The files that it changed, in short. Empty if git ignores them all.
+    changed: str = ""
 
     @property
     def id(self) -> str:
@@ -49,7 +56,7 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
     @property
     def succeeded(self) -> bool:
-        return self.state == "captured" or (self.state == "exited" and self.exit_code == 0)
+        return self.state == "captured" or (self.state == "exited" and self.exit_code == 0 and not self.fault)
 
     @property
     def status(self) -> str:
@@ -62,7 +69,21 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
             "exited": f"exit {self.exit_code}{signal}",
             "timed out": f"timed out at {self.timeout} ms, partial output",
         }
-        return f"{words.get(self.state, self.state)} · {self.seconds:.1f} s"
+        return f"{words.get(self.state, self.state)}{self.fault and f', but {self.fault}'} · {self.seconds:.1f} s"
+
+    @property
+    def log_detail(self) -> str:
+        return "; ".join([self.status, *([f"changed: {self.changed}"] if self.changed else []), *self.notes])[
+            :1000
+        ]
+
+    def change_notes(self, reader: Reader) -> list[str]:
+        undo = f'ctx_undo(id="{self.id}")' if reader == "tool" else f"ctxbox undo {self.id}"
+        return (
+            [f"changed: {self.changed}{'' if self.changed.startswith(UNKNOWN) else f' · {undo}'}"]
+            if self.changed
+            else []
+        )
 
     @property
     def summary(self) -> str:
@@ -173,16 +194,22 @@ class Tail(NamedTuple):
     first_line: int
 
 
+class ChangedFile(msgspec.Struct):
+    path: str
+    kind: Literal["added", "modified", "deleted"]
+
+
 class Kept(NamedTuple):
     """A run whose output can be read."""
 
     folder: str
     record: Record
     # Only a run that has just ended has these: the ends of any output that could not be stored, the start
-    # of its script, and the size of its output.
+    # of its script, the size of its output, and the files that it changed.
     tails: tuple[Tail, Tail] | None = None
     script: str = ""
     size: int = 0
+    changes: Sequence[ChangedFile] = ()
 
     def streams(self) -> list[Stream]:
         """stdout and stderr, as they were printed."""

@@ -45,8 +45,9 @@ def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
         return EarlierRun(earlier.record.id, _readable(earlier))
 
     stdout, stderr = map(with_rows_as_lines, streams)
+    notes = [*record.notes, *record.change_notes(reader)]
     ending = record.id, record.status, record.succeeded
-    return Report(*ending, stdout, stderr, record.notes, reader, kept.script, find_earlier)
+    return Report(*ending, stdout, stderr, notes, reader, kept.script, find_earlier)
 
 
 def _with_encoding_notes(report: Report) -> Report:
@@ -61,7 +62,8 @@ def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: flo
     """The text, and the notes that it leaves for a command's standard error, so as not to spoil a pipe."""
     report = _report(kept, reader, kept.streams())
     if reader == "command" and report.succeeded:
-        return compose(report, intent, budget, _timer(seconds)), encoding_notes(report)
+        asides = [*encoding_notes(report), *kept.record.change_notes(reader)]
+        return compose(report._replace(notes=kept.record.notes), intent, budget, _timer(seconds)), asides
     return compose(_with_encoding_notes(report), intent, budget, _timer(seconds)), []
 
 

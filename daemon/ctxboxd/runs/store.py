@@ -22,8 +22,8 @@ from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
 
 _CLOCK_SLACK, _MOST_LOOKED_BACK, _SCRIPT_START = 600, 300, 4000
-# What a run's folder and files take on disk, however little it printed.
-_OVERHEAD = 12 << 10
+# What a run's folder takes on disk, beside its files.
+_OVERHEAD = 4 << 10
 _RUN_ID = re.compile(r"(?:run:)?(\d{1,15})")
 
 
@@ -67,6 +67,14 @@ class _OnDisk(NamedTuple):
     size: int
 
 
+def _blocks_in(folder: str) -> int:
+    with os.scandir(folder) as entries:
+        return sum(
+            _blocks_in(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_blocks
+            for entry in entries
+        )
+
+
 def _on_disk(data: str) -> list[_OnDisk]:
     """Whatever the clock said, no run is from the future, or older than the one before it."""
     runs, following = [], time.time()
@@ -74,7 +82,7 @@ def _on_disk(data: str) -> list[_OnDisk]:
     for number in reversed(_numbers(f"{data}/runs")):
         with suppress(OSError):
             folder = os.stat(path := f"{data}/runs/{number}")
-            blocks = folder.st_blocks + sum(entry.stat().st_blocks for entry in os.scandir(path))
+            blocks = folder.st_blocks + _blocks_in(path)
             following = following if folder.st_mtime > future else folder.st_mtime
             runs.append(_OnDisk(following, number, data, blocks * 512))
     return list(accumulate(reversed(runs), lambda last, run: run._replace(ended=max(last.ended, run.ended))))
@@ -126,7 +134,8 @@ class RunStore:
             record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
         finally:
             del self._live[folder]
-        self._written += capture.size + _OVERHEAD
+        with suppress(OSError):
+            self._written += _OVERHEAD + _blocks_in(folder) * 512
         if self._written > capture.limits.run_bytes // 16:
             self.has_grown.set()
         return Kept(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)

@@ -15,7 +15,8 @@ MOST_LOCAL_PORTS = 100
 class Hidden(Struct, frozen=True, order=True):
     path: str
     is_dir: bool
-    # A file replaced by rename slips out from under its mask; the new inode gives that away.
+    # A file in a writable folder slips out from under its mask when it is replaced by rename, and the new
+    # inode gives that away. Elsewhere a path stays hidden whatever takes its name, and this is 0.
     inode: int = 0
 
 
@@ -37,6 +38,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     local_ports: tuple[int, ...] = ()
     # Whether an Edit rule added to `read_only`. Comparing such a path after the run is not enough.
     denies_edits: bool = False
+    # What Edit rules cover inside `writable`, present or not.
+    uneditable: tuple[str, ...] = ()
 
     def closed(self) -> set[str]:
         return {*(item.path for item in self.hidden), *self.private}

@@ -62,7 +62,7 @@ def make_plan(
 ) -> Plan:
     """The files' part of a plan. `roots` come from `writable_roots`, and the other paths are real.
 
-    An Edit rule names `absent_uneditable`, but they aren't there, so their appearance can only be reported.
+    An Edit rule names `absent_uneditable`, but they aren't there, so no mount can lock them.
     `private` is ctxbox's own folders, and `own_writable` this project's share of them.
     """
     for root in (workspace.root, *roots):
@@ -79,18 +79,25 @@ def make_plan(
     roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
     uneditable = [path for path in uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
+    absent = [path for path in absent_uneditable if within_any(path, roots)]
     present = [path for path in protected if os.access(path, os.F_OK) and os.path.realpath(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),
-        protected=(*protected, *(path for path in absent_uneditable if within_any(path, roots))),
+        protected=(*protected, *absent),
         read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
         hidden=tuple(
-            Hidden(path, stat.S_ISDIR(status.st_mode), status.st_ino) for path, status in _statuses(hidden)
+            Hidden(path, stat.S_ISDIR(status.st_mode), status.st_ino if _can_slip(path, roots) else 0)
+            for path, status in _statuses(hidden)
         ),
         private=private,
         denies_edits=bool(uneditable),
+        uneditable=(*uneditable, *absent),
     )
+
+
+def _can_slip(hidden: str, roots: list[str]) -> bool:
+    return within_any(hidden, roots) or os.path.dirname(hidden) == "/"
 
 
 def _statuses(paths: list[str]) -> Iterator[tuple[str, os.stat_result]]:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from ctxboxd.editors.claude_code import PROJECT_SETTINGS
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.project.git import GitLayout, config_entries, configured_worktree
 from ctxboxd.project.workspace import Workspace
@@ -11,6 +12,7 @@ from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, wi
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.
 _SETTINGS = [".ctxbox.toml", ".idea", ".zed"]
+_SETTINGS += [*PROJECT_SETTINGS]  # These may be links to files elsewhere.
 _SETTINGS += [name for editor in EDITORS.values() for name in editor.protected]
 GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir")
 

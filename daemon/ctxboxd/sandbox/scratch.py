@@ -12,6 +12,7 @@ from ctxbox.paths import Paths, make_private_dir
 from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.launcher.writes.watch import Watch
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import showing
@@ -61,9 +62,11 @@ class ScratchFolders:
         env: dict[str, str],
         cwd: str,
         seconds: float = 20,
+        watch: Callable[[Scratch], Watch] | None = None,
     ) -> Captured:
         """Runs one of ctxbox's own commands, with no network."""
         plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
         with self.new() as scratch:
             invocation = Invocation(argv=argv, env={**env, "TMPDIR": scratch.tmp}, cwd=cwd, scratch=scratch)
-            return trio.from_thread.run(self._capture, backend.render(plan, invocation), seconds)
+            spec = backend.render(plan, invocation)._replace(watch=tuple(watch(scratch)) if watch else ())
+            return trio.from_thread.run(self._capture, spec, seconds)

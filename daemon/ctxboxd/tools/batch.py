@@ -1,5 +1,6 @@
 """ctx_batch_execute."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import trio
@@ -8,7 +9,7 @@ from msgspec import Meta, Struct
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.table import SHELL, language_named
-from ctxboxd.runs.record import Kept
+from ctxboxd.runs.record import ChangedFile, Kept
 from ctxboxd.runs.replies import batch_reply
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
@@ -45,6 +46,7 @@ class CommandResult(Struct, rename="camel"):
     timed_out: bool = False
     # Why the command never ran.
     error: str | None = None
+    changes: Sequence[ChangedFile] = ()
 
 
 class BatchReply(Reply, kw_only=True):
@@ -93,7 +95,10 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     results = [
         CommandResult(label, error=run)
         if isinstance(run, str)
-        else CommandResult(label, run.record.id, run.record.exit_code, run.record.state == "timed out")
+        else CommandResult(
+            label, run.record.id, run.record.exit_code, run.record.state == "timed out", changes=run.changes
+        )
         for label, run in runs
     ]
-    return BatchReply(text=text, failed=any(result.exit_code != 0 for result in results), commands=results)
+    has_failed = len(kept) < total or not all(run.record.succeeded for run in kept)
+    return BatchReply(text=text, failed=has_failed, commands=results)

@@ -17,6 +17,7 @@ from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.project.caller import Caller
+from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.table import NATIVE
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
@@ -85,7 +86,17 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
     checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
-    return checks, backend.name
+    return [*checks, _changes(backend, scope.settings.sandbox.changes)], backend.name
+
+
+def _changes(backend: Backend, wanted: str) -> Check:
+    if wanted == "record" and backend.records_writes:
+        return Check("changes", "ok", "each job's writes are recorded, and can be undone")
+    if wanted == "off":
+        return Check("changes", "warn", 'not reported, and can\'t be undone (sandbox.changes = "off")')
+    why = 'sandbox.changes = "compare"' if wanted == "compare" else "writes can't be recorded here"
+    gaps = "That can't tell a job's writes from yours, and leaves out ignored files and .git."
+    return Check("changes", "warn", f"files are compared before and after each job, as {why}\n{gaps}")
 
 
 def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:

@@ -9,7 +9,7 @@ from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.table import LANGUAGES, language_named
-from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.record import ChangedFile, Kept, Record
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.support.text import shorten
 from ctxboxd.tools.operation import Budget, Call, Params, Reply, Timeout, operation
@@ -42,6 +42,7 @@ class RunReply(Reply, kw_only=True):
     timed_out: bool
     seconds: float
     notes: list[str]
+    changes: Sequence[ChangedFile]
 
 
 def reply_for(kept: Kept, text: str, asides: Sequence[str] = ()) -> RunReply:
@@ -55,6 +56,7 @@ def reply_for(kept: Kept, text: str, asides: Sequence[str] = ()) -> RunReply:
         timed_out=record.state == "timed out",
         seconds=round(record.seconds, 3),
         notes=[*asides, *record.notes],
+        changes=kept.changes,
     )
 
 

@@ -1,5 +1,6 @@
 """run_python and run_javascript: both streams as they were printed, in JSON."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.table import language_named
+from ctxboxd.runs.record import ChangedFile
 from ctxboxd.runs.replies import cut_streams
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
@@ -26,9 +28,11 @@ class PlainReply(Reply, kw_only=True):
     timed_out: bool = False
     error: str | None = None
     notes: list[str] = []
+    changes: Sequence[ChangedFile] = ()
 
 
 async def _run(language: str, call: Call, params: PlainParams) -> Reply:
+    changes: Sequence[ChangedFile] = ()
     try:
         scope = await call.scope()
         request = Request(scope, language_named(language), params.code, timeout=params.timeout, is_plain=True)
@@ -37,13 +41,16 @@ async def _run(language: str, call: Call, params: PlainParams) -> Reply:
         reply = PlainReply(text="", exit_code=-1, error=printable(str(refusal)))
     else:
         record, most = kept.record, scope.settings.max_output_size
-        reply = PlainReply(text="", exit_code=record.exit_code or 0, notes=record.notes)
+        reply = PlainReply(
+            text="", exit_code=record.exit_code or 0, notes=[*record.notes, *record.change_notes("tool")]
+        )
         reply.stdout, reply.stderr = await call.digest(scope, kept.size, cut_streams, kept, most)
-        if record.state == "timed out":
-            reply.timed_out, reply.error = True, record.status
+        reply.timed_out, changes = record.state == "timed out", kept.changes
+        reply.error = record.status if reply.timed_out or record.fault else None
     always = ("exitCode", "stdout", "stderr")
     shown = {name: value for name, value in msgspec.to_builtins(reply).items() if value or name in always}
-    return replace(reply, text=msgspec.json.encode(shown).decode(), failed=reply.exit_code != 0)
+    text, failed = msgspec.json.encode(shown).decode(), bool(reply.exit_code or reply.error)
+    return replace(reply, text=text, failed=failed, changes=changes)
 
 
 def _operation(language: str, what: str) -> Operation:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import trio
 from msgspec import Meta
 
+from ctxboxd.changes.listing import read_changes
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import Selection, parse_range
 from ctxboxd.runs.record import read_bytes
@@ -24,7 +25,7 @@ class ReadParams(Params, kw_only=True):
     grep: Annotated[str, Meta(max_length=2000, description="Regular expression")] | None = None
     context: Annotated[int, Meta(ge=0, le=100, description="Lines around each match")] = 2
     column: Annotated[int, Meta(ge=0, description="Start this far into a very long line")] = 0
-    stream: StreamName | None = None
+    stream: Literal["stdout", "stderr", "changes"] | None = None
     encoding: Annotated[str, Meta(max_length=40, description="Of a run's output that isn't UTF-8")] = ""
     stop: Annotated[bool, Meta(description="End a background job")] = False
     budget: Budget | None = None
@@ -68,7 +69,7 @@ async def read(call: Call, params: ReadParams) -> Reply:
     budget = scope.settings.budget(params.budget)
     if params.encoding and run_number(name) is None:
         raise BadArguments("`encoding` is for a run's output. A source was decoded when it was indexed.")
-    if not name.startswith("run:") and not params.encoding:
+    if not name.startswith("run:") and not params.encoding and params.stream != "changes":
         try:
             return await _read_source(call, scope, name, selection, budget)
         except Refusal:
@@ -79,8 +80,14 @@ async def read(call: Call, params: ReadParams) -> Reply:
         await call.services.background.stop(kept)
         kept = await call.find_run(scope, name)
         selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
-    arguments = kept, params.stream, selection, budget
-    text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
+    if params.stream == "changes":
+        gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
+        text = await call.services.replies.read(
+            scope.data, True, read_changes, kept, scope, gate, selection, budget
+        )
+    else:
+        arguments = kept, params.stream, selection, budget
+        text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
     record = kept.record
     return ReadReply(text=text, id=record.id, state=record.state, run_exit_code=record.exit_code)
 

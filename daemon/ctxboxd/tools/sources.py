@@ -5,7 +5,6 @@ import time
 import trio
 from msgspec import Struct
 
-from ctxboxd.runs.store import run_number
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
@@ -71,21 +70,26 @@ class PurgeParams(Params, kw_only=True):
 async def purge(call: Call, params: PurgeParams) -> Reply:
     if not (params.source or params.runs or params.all):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, or --all.")
-    scope, name, removed = await call.scope(), params.source or "", []
-    if params.runs or params.all or name.startswith("run:"):
-        numbers = [run_number(name) or 0] if name.startswith("run:") else None
-        count = await trio.to_thread.run_sync(call.services.runs.remove, scope.data, numbers)
-        removed.append(counted(count, "run"))
+    scope, name, runs = await call.scope(), params.source or "", call.services.runs
+    # Whatever is named must exist before anything is removed.
+    numbers = [(await call.find_run(scope, name)).record.number] if name.startswith("run:") else None
+    source = "" if numbers else name
 
-    async def work(index: Index) -> Reply:
+    async def remove_sources(index: Index) -> Reply:
         listed = await trio.to_thread.run_sync(index.base.reader.sources)
-        named = [item for item in listed if name.rstrip("/") in (item.name.rstrip("/"), item.location)]
-        names = [source.name for source in (listed if params.all else named)]
-        if not names and not params.all:
-            raise Refusal(f"There is no source {name[:200]!r}. `ctxbox sources` lists them.")
-        await index.base.purge(names)
-        return Reply(text=f"removed {' and '.join([counted(len(names), 'source'), *removed])}")
+        wanted = {source, source.rstrip("/")} - {""}
+        named = [item for item in listed if wanted & {item.name, item.name.rstrip("/"), item.location}]
+        if source and not named:
+            raise Refusal(
+                f"There is no source {source[:200]!r}, so nothing was removed. `ctxbox sources` lists them."
+            )
+        await index.base.purge(names := [item.name for item in (listed if params.all else named)])
+        return Reply(text=f"removed {counted(len(names), 'source')}")
 
-    if params.all or (name and not name.startswith("run:")):
-        return await call.with_index(scope, work)
-    return Reply(text=f"removed {removed[0]}")
+    reply = await call.with_index(scope, remove_sources) if source or params.all else Reply(text="")
+    if params.runs or params.all or numbers:
+        count = await trio.to_thread.run_sync(
+            runs.remove, scope.data, None if params.runs or params.all else numbers
+        )
+        reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
+    return reply

@@ -13,9 +13,10 @@ from ctxboxd.tools import (
     search,
     sources,
     stats,
+    undo,
 )
 from ctxboxd.tools.operation import Operation
 
-_MODULES = (execute, batch, read, index, search, fetch, plain, jobs, sources, rules, stats, doctor)
+_MODULES = (execute, batch, read, undo, index, search, fetch, plain, jobs, sources, rules, stats, doctor)
 _DEFINED = (item for module in _MODULES for item in vars(module).values())
 OPERATIONS = {item.name: item for item in _DEFINED if isinstance(item, Operation)}

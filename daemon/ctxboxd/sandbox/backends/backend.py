@@ -24,6 +24,8 @@ class Backend:
     guards_workspace = False
     # Whether a job may make Unix sockets of its own.
     own_sockets = True
+    # Whether a trial has shown that the supervisor can record a job's writes here.
+    records_writes = False
     # What every reply must say, and what an editor's session is told at its start.
     warnings: tuple[str, ...] = ()
     briefing = ""
@@ -50,6 +52,6 @@ class Backend:
         """Raises Refusal for a plan that this backend can't enforce."""
         raise NotImplementedError
 
-    def listed_folders(self, plan: Plan) -> list[str]:
-        """The folders whose entries `render` names one by one. A standby is discarded when one changes."""
+    def listed_entries(self, plan: Plan) -> list[object]:
+        """What `render` finds on the disk and names one by one. A standby is discarded when that changes."""
         return []

@@ -11,9 +11,10 @@ from ctxboxd.launcher.spec import ARGUMENTS_FD, RULESET_FD, SECCOMP_FD, Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.seccomp import build_filter
+from ctxboxd.sandbox.backends.siblings import beside, entries_of
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import trusted_program, within_any
+from ctxboxd.support.files import stamp, trusted_program, within_any
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MOST_MOUNTS = 2000
@@ -95,8 +96,12 @@ class Bubblewrap(Backend):
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
             writable = [*plan.writable, invocation.scratch.tmp, invocation.scratch.own_tmp]
             restricted = rights.restricted_writes(self._abi)
-            ruleset = (restricted, rights.scopes(self._abi), [(path, rights.WRITE) for path in writable])
-            device_rights = rights.WRITE & restricted
+            rules = [(path, rights.WRITE | rights.READ_FILE) for path in writable]
+            if by_rule := self._hidden_outside(plan)[0]:
+                restricted |= rights.READ_FILE
+                rules += [(path, rights.READ_FILE) for path in (invocation.scratch.inputs, *beside(by_rule))]
+            ruleset = (restricted, rights.scopes(self._abi), rules)
+            device_rights = (rights.WRITE | rights.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
         entry, env = self._entry(invocation.env, ports, device_rights)
 
@@ -113,6 +118,20 @@ class Bubblewrap(Backend):
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
         spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)
         return spec._replace(env={"PATH": os.defpath}, cwd="/")
+
+    def listed_entries(self, plan: Plan) -> list[object]:
+        by_rule, folders = self._hidden_outside(plan)
+        return [*beside(by_rule).items(), *(entries_of(folder, stamp(folder)) for folder in folders)]
+
+    def _hidden_outside(self, plan: Plan) -> tuple[set[str], list[str]]:
+        """A mask comes off when its file is replaced, as a refreshed login is, so these need more than a mask.
+
+        Gives the paths that Landlock closes too, and for the rest, the folders to build anew from their entries.
+        Landlock can't do it below /tmp, because all that is there inherits the rights of the job's own /tmp.
+        """
+        outside = {item.path for item in plan.hidden if not item.inode and _shows(plan, item.path)}
+        by_rule = {path for path in outside if self._abi and not within_any(path, ["/tmp", "/dev"])}
+        return by_rule, sorted(set(map(os.path.dirname, outside - by_rule)) - {"/tmp"})
 
     def _entry(
         self, env: dict[str, str], ports: tuple[int, ...], device_rights: int
@@ -133,18 +152,20 @@ class Bubblewrap(Backend):
         mounts = {"/tmp": ["--bind", scratch.own_tmp]}
         mounts |= {path: ["--ro-bind-try", path] for path in plan.shared_tmp}
         mounts |= {path: ["--bind", path] for path in (*plan.writable, *plan.pinned(), scratch.tmp)}
-        in_view = [*plan.shared_tmp, *plan.writable]
-
-        def shows(path: str) -> bool:
-            return not within_any(path, ["/tmp", "/dev"]) or within_any(path, in_view)
-
-        private = [path for path in plan.private if shows(path)]
-        mounts |= {path: ["--tmpfs"] for path in private}
+        rebuilt = self._hidden_outside(plan)[1]
+        for path, _ in (entry for folder in rebuilt for entry in entries_of(folder, stamp(folder))):
+            with suppress(OSError):
+                mounts.setdefault(
+                    path,
+                    ["--symlink", os.readlink(path)] if os.path.islink(path) else ["--ro-bind-try", path],
+                )
+        emptied = [*rebuilt, *(path for path in plan.private if _shows(plan, path))]
+        mounts |= {path: ["--tmpfs"] for path in emptied}
         mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
         if plan.hidden:
             _make_masks(self._masks)
         for item in plan.hidden:
-            if shows(item.path):
+            if _shows(plan, item.path):
                 mounts[item.path] = ["--ro-bind", f"{self._masks}/{'folder' if item.is_dir else 'file'}"]
         if len(mounts) > _MOST_MOUNTS:
             raise Refusal(
@@ -153,7 +174,11 @@ class Bubblewrap(Backend):
             )
         # A mount covers what was below it, so parents go first.
         arguments = [word for path in sorted(mounts) for word in (*mounts[path], path)]
-        return arguments + [word for path in private for word in ("--remount-ro", path)]
+        return arguments + [word for path in emptied for word in ("--remount-ro", path)]
+
+
+def _shows(plan: Plan, path: str) -> bool:
+    return not within_any(path, ["/tmp", "/dev"]) or within_any(path, [*plan.shared_tmp, *plan.writable])
 
 
 def _make_masks(folder: str) -> None:

@@ -1,28 +1,34 @@
 """Choosing a sandbox backend by really trying it. Call these from a thread."""
 
 import math
+import os
+import re
 import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.launcher.writes.watch import Watch
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.seccomp import build_write_filter
 from ctxboxd.sandbox.backends.table import BACKENDS, NATIVE
-from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.plan import Plan, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 
 _RETRY_SECONDS = 60
 
-# Prints what it got past. A sandbox that works prints only that it wrote its own folder.
+# Prints what it got past. A sandbox that works prints only that it wrote its own folder, and
+# a supervisor that hears its writes refuses the second of those.
 _TRIAL = """
 import os, sys, _socket
 outside, path, port = sys.argv[1:]
 attempts = {
     "ok": lambda: open(os.environ["TMPDIR"] + "/a", "w"),
+    "unwatched": lambda: open(os.environ["TMPDIR"] + "/closed", "w"),
     "writes": lambda: open(outside, "w"),
     "host sockets": lambda: _socket.socket(_socket.AF_UNIX).connect(path),
     "the network": lambda: _socket.socket().connect(("127.0.0.1", int(port))),
@@ -77,17 +83,26 @@ class Backends:
             return f'it does not exist on this system; set sandbox.backend = "{NATIVE[0]}" or "auto"'
         try:
             backend = kind.for_this_machine(program, self._data)
+            # Another program's listener, a strict ptrace setting or a setuid bwrap all rule the record out.
+            backend.records_writes = _may_record() and self._attempt_escapes(backend, _trial_watch)[:2] == (
+                0,
+                ["ok"],
+            )
+            if backend.records_writes:
+                return backend
             code, passed, complaint = self._attempt_escapes(backend)
         except Refusal as refusal:
             return str(refusal).rstrip(".")
-        if code == 0 and passed == ["ok"]:
+        if code == 0 and passed == ["ok", "unwatched"]:
             return backend
         if leaks := [leak for leak in passed if leak in ("writes", "host sockets", "the network")]:
             return f"a trial run showed that it doesn't stop {' or '.join(leaks)}"
         problem = f"a trial run failed ({' '.join(complaint.split())[:300] or f'exit {code}, no message'})"
         return "; ".join(filter(None, [problem, backend.diagnose(complaint)]))
 
-    def _attempt_escapes(self, backend: Backend) -> tuple[int, list[str], str]:
+    def _attempt_escapes(
+        self, backend: Backend, watch: Callable[[Scratch], Watch] | None = None
+    ) -> tuple[int, list[str], str]:
         with (
             self._scratch.new() as host,
             socket.socket(socket.AF_UNIX) as local,
@@ -99,6 +114,16 @@ class Backends:
             loopback.listen()
             targets = [f"{host.tmp}/a", local.getsockname(), str(loopback.getsockname()[1])]
             argv = [sys.executable, "-I", "-S", "-c", _TRIAL, *targets]
-            code, passed, complaint = self._scratch.run_in_new(backend, Plan(), argv, {}, "/")
+            code, passed, complaint = self._scratch.run_in_new(backend, Plan(), argv, {}, "/", watch=watch)
             remove_tree(host.root)
         return code, passed.splitlines(), complaint
+
+
+def _may_record() -> bool:
+    """A supervisor can hand a file to its job from Linux 5.9."""
+    return sys.platform == "linux" and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
+
+
+def _trial_watch(scratch: Scratch) -> Watch:
+    program = build_write_filter(os.uname().machine, with_plain_reads=False)
+    return Watch(program, (f"{scratch.tmp}/closed",), uneditable=(f"{scratch.tmp}/closed",))

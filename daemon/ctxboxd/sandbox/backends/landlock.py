@@ -1,16 +1,16 @@
 """The Landlock backend. It needs nothing installed, and can only allow whole trees."""
 
 import os
-from collections.abc import Iterator
 
 from ctxboxd.launcher.kernel import landlock_abi
 from ctxboxd.launcher.spec import Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.seccomp import build_filter
+from ctxboxd.sandbox.backends.siblings import beside
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import parents, within_any
+from ctxboxd.support.files import within_any
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 # POSIX semaphores live here, and no process pool starts without them.
@@ -23,7 +23,7 @@ USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with
 class Landlock(Backend):
     name, platform = "landlock", "linux"
     briefing = (
-        "The sandbox here is Landlock: git hooks, git config and editor settings are checked after a run, "
+        "The sandbox here is Landlock: git hooks, git config and editor settings are checked, "
         "not locked, and project files can't be hidden. Installing bubblewrap fixes that."
     )
 
@@ -40,8 +40,7 @@ class Landlock(Backend):
 
     def gaps(self) -> list[str]:
         gaps = [
-            "Git hooks, git config and editor settings in the workspace are compared after a run, "
-            "not locked during it.",
+            "No mount locks git hooks, git config and editor settings in the workspace.",
             "Files in the workspace can't be hidden, and the network can't be filtered by host.",
             "A job can't run a loopback server, open a pseudo-terminal or write to /tmp ($TMPDIR works).",
             "A job can list hidden folders and other processes, write to /dev/shm, and change the mode "
@@ -58,7 +57,7 @@ class Landlock(Backend):
         closed.add(_TERMINALS)
         writable = [*plan.writable, invocation.scratch.tmp, *_DEVICES]
         rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]
-        rules += [(path, rights.READ) for path in _everything_but(closed)]
+        rules += [(path, rights.READ) for path in beside(closed)]
         rules += [(path, rights.READ | rights.WRITE) for path in writable]
         if not any(within_any(path, [_SHARED_MEMORY]) for path in closed):
             rules.append((_SHARED_MEMORY, rights.READ | rights.WRITE))
@@ -72,8 +71,8 @@ class Landlock(Backend):
         ruleset = (rights.READ | rights.restricted_writes(self._abi), rights.scopes(self._abi), rules)
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
-    def listed_folders(self, plan: Plan) -> list[str]:
-        return sorted({folder for path in plan.closed() for folder in parents(path)})
+    def listed_entries(self, plan: Plan) -> list[object]:
+        return [*beside(plan.closed()).items()]
 
     @staticmethod
     def _check(plan: Plan, closed: set[str]) -> None:
@@ -86,16 +85,3 @@ class Landlock(Backend):
         for path in sorted(closed):
             if within_any(path, plan.writable):
                 raise Refusal(f"Landlock can't hide {path}, which is in a writable folder. {USE_BUBBLEWRAP}")
-
-
-def _everything_but(closed: set[str]) -> Iterator[str]:
-    """Landlock has no deny rule, so name each sibling on the way down to what is closed."""
-    on_the_way = {folder for path in closed for folder in parents(path)}
-    for folder in on_the_way:
-        if within_any(folder, closed):
-            continue
-        try:
-            entries = [entry.path for entry in os.scandir(folder)]
-        except OSError:
-            continue
-        yield from (path for path in entries if path not in closed and path not in on_the_way)

@@ -4,6 +4,7 @@ import errno
 import struct
 from functools import cache
 
+from ctxboxd.launcher.writes.calls import CALLS, HANDED_FDS, WRITING
 from ctxboxd.support.errors import Refusal
 
 # The audit id of each architecture, and its column in the table below.
@@ -37,7 +38,11 @@ _ACCESS_MODE_AND_TRUNC, _READ_ONLY_TRUNC = 0o1003, 0o1000
 _X32_CALLS = 0x40000000
 
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
-_ALLOW, _KILL, _FAIL = 0x7FFF0000, 0x80000000, 0x00050000
+_IF_ANY_OF = 0x45
+_ALLOW, _KILL, _FAIL, _NOTIFY = 0x7FFF0000, 0x80000000, 0x00050000, 0x7FC00000
+_PRCTL, _SET_DUMPABLE = (157, 167), 4
+# O_LARGEFILE, which differs between architectures, and O_NOFOLLOW or O_DIRECT in its other place.
+_LARGE_FILE = 0o500000
 
 Instruction = tuple[int, int, int, int]
 
@@ -91,3 +96,26 @@ def build_filter(
         if (number := _NUMBERS[name][column]) is not None:
             program += _when(number, body)
     return b"".join(struct.pack("=HBBI", *step) for step in [*program, *_return(_ALLOW)])
+
+
+@cache
+def build_write_filter(machine: str, *, with_plain_reads: bool) -> bytes:
+    """Stops the job at each call that may change a file. `with_plain_reads` adds opens like git's of its index."""
+    column, stop, go_on = _ARCHITECTURES[machine][1], _return(_NOTIFY), _return(_ALLOW)
+
+    def when_writing(flags: int) -> list[Instruction]:
+        plain = [(_IF_ANY_OF, 1, 0, 0xFFFFFFFF & ~_LARGE_FILE), *stop] if with_plain_reads else []
+        return [(_LOAD, 0, 0, 16 + 8 * flags), (_IF_ANY_OF, 0, 1, WRITING), *stop, *plain, *go_on]
+
+    when_handed = [(_LOAD, 0, 0, 16), (_IF_AT_LEAST, 2, 0, HANDED_FDS.stop)]
+    when_handed += [(_IF_AT_LEAST, 0, 1, HANDED_FDS.start), *stop, *go_on]
+    bodies = {"open": when_writing(1), "openat": when_writing(2)}
+    bodies |= dict.fromkeys(("close", "fstat", "newfstatat"), when_handed)
+    # The job's other filter ends a call in another architecture's numbers.
+    program: list[Instruction] = [(_LOAD, 0, 0, 0)]
+    for name, (*numbers, _) in CALLS.items():
+        if isinstance(number := numbers[column], int):
+            program += _when(number, bodies.get(name, stop))
+    # The supervisor can't look into a process that isn't dumpable, so a request for that succeeds and does nothing.
+    program += _when(_PRCTL[column], _by_argument(0, [_SET_DUMPABLE], _FAIL, _ALLOW))
+    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *go_on])

@@ -1,0 +1,103 @@
+"""The fallback where writes can't be recorded: it compares the files that git knows or doesn't ignore.
+
+It can't tell who changed a file. Its cost follows the size of the tree, so call it from a thread.
+"""
+
+import hashlib
+import os
+import stat
+import threading
+from contextlib import suppress
+from functools import partial
+from weakref import WeakSet
+
+from ctxboxd.config.scope import Scope
+from ctxboxd.launcher.writes.earlier import copy_file
+from ctxboxd.launcher.writes.ledger import Ledger
+from ctxboxd.launcher.writes.places import FileState, Place, state_of
+from ctxboxd.launcher.writes.watch import Zones
+from ctxboxd.project.ignores import IgnoredPaths
+
+MOST_FILES = 100_000
+_LARGEST_COPIED = 8 << 20
+
+
+class Comparisons:
+    """The comparisons of the jobs that are running. They share a project's copies."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.active: WeakSet[Comparison] = WeakSet()
+
+
+class Comparison:
+    """The workspace as it was before a job. Its files are copied when they first appear or change, not for each job."""
+
+    def __init__(self, scope: Scope, zones: Zones, others: Comparisons) -> None:
+        self._root, self._zones = scope.workspace.root, zones
+        self._most_bytes = scope.settings.limits.undo_bytes
+        self._folder = f"{scope.data}/copies/{hashlib.sha256(os.fsencode(self._root)).hexdigest()[:16]}"
+        # The second scan goes by the same patterns, or a change of .gitignore would pass for added files.
+        self._ignored = IgnoredPaths(scope.workspace, scope.caller)
+        self._before = self._scan()
+        self._copies: dict[str, str] = {}
+        with others.lock, suppress(OSError):
+            others.active.add(self)
+            self._copy_new(in_use={name for other in others.active for name in other._copies.values()})
+
+    def finish(self, folder: str) -> bool:
+        """Stores the differences as a run's changes. Says whether the workspace was small enough to compare."""
+        if (before := self._before) is None or (after := self._scan()) is None:
+            return False
+        ledger = Ledger(folder, self._root, 0, lambda _: [])
+        changed = {
+            path: ledger.add(path, before.get(path))
+            for path in before | after
+            if before.get(path) != after.get(path)
+        }
+        ledger.flush()
+        for path in changed.keys() & self._copies.keys():
+            with suppress(OSError):
+                os.link(f"{self._folder}/{self._copies[path]}", f"{folder}/{changed[path]}")
+        ledger.finish(is_exact=False)
+        return True
+
+    def _scan(self) -> dict[str, FileState] | None:
+        found: dict[str, FileState] = {}
+        waiting = [self._root]
+        for folder in waiting:
+            with suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    path, is_folder = entry.path, entry.is_dir(follow_symlinks=False)
+                    if (
+                        entry.name == ".git"
+                        or self._zones.is_hidden(path)
+                        or self._ignored.ignored_part(path, is_folder)
+                    ):
+                        continue
+                    waiting += [path] if is_folder else []
+                    with suppress(OSError):
+                        found[path] = FileState.of(
+                            entry.stat(follow_symlinks=False), partial(os.readlink, path)
+                        )
+            if len(found) > MOST_FILES:
+                return None
+        for path in self._ignored.tracked - found.keys():
+            if self._zones.is_recorded(path) and not self._zones.is_hidden(path):
+                with suppress(OSError):
+                    found |= {path: state} if (state := state_of(path)) else {}
+        return found
+
+    def _copy_new(self, in_use: set[str]) -> None:
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+        present, room = set(os.listdir(self._folder)), self._most_bytes
+        files = [(path, state) for path, state in (self._before or {}).items() if stat.S_ISREG(state.mode)]
+        for path, state in sorted(files, key=lambda item: item[1].size):
+            if state.size > _LARGEST_COPIED or (room := room - state.size) < 0:
+                break
+            name = self._copies[path] = f"{state.inode}-{state.size}-{state.modified}"
+            if name not in present:
+                with suppress(OSError), Place(path) as place, place.open() as source:
+                    copy_file(source, f"{self._folder}/{name}", state.modified)
+        for name in present - in_use - set(self._copies.values()):
+            os.unlink(f"{self._folder}/{name}")

@@ -1,0 +1,1 @@
+"""The supervisor's record of a job's writes. Begin with `recorder`."""

@@ -1,0 +1,120 @@
+"""The system calls at which a job stops, and the kernel's channel for answering them."""
+
+import errno
+import fcntl
+import os
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+
+CWD = -100
+NO_FOLLOW, REMOVE_FOLDER, FOLLOW, EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
+# A file that the supervisor hands to a job gets one of these numbers, so that closing it stops the job too.
+HANDED_FDS = range(960, 1024)
+
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+# Each call's number on x86_64 and on aarch64, and how its arguments give one of a few operations.
+CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[str | int, ...]]]] = {
+    "openat": (257, 56, lambda at, path, flags, mode, *_: ("open", at, path, flags, mode)),
+    "close": (3, 57, lambda fd, *_: ("close", fd)),
+    "newfstatat": (
+        262,
+        79,
+        lambda fd, _path, out, flags, *_: ("stat", fd if flags & EMPTY_PATH else CWD, out),
+    ),
+    "fstat": (5, 80, lambda fd, out, *_: ("stat", fd, out)),
+    "open": (2, None, lambda path, flags, mode, *_: ("open", CWD, path, flags, mode)),
+    "creat": (85, None, lambda path, mode, *_: ("open", CWD, path, _CREATE, mode)),
+    "openat2": (437, 437, lambda at, path, how, *_: ("open_how", at, path, how)),
+    "truncate": (76, 45, lambda path, size, *_: ("truncate", path, size)),
+    "unlink": (87, None, lambda path, *_: ("remove", CWD, path, 0)),
+    "rmdir": (84, None, lambda path, *_: ("remove", CWD, path, REMOVE_FOLDER)),
+    "unlinkat": (263, 35, lambda at, path, flags, *_: ("remove", at, path, flags)),
+    "mkdir": (83, None, lambda path, mode, *_: ("make_folder", CWD, path, mode)),
+    "mkdirat": (258, 34, lambda at, path, mode, *_: ("make_folder", at, path, mode)),
+    "mknod": (133, None, lambda path, *_: ("make_node", CWD, path)),
+    "mknodat": (259, 33, lambda at, path, *_: ("make_node", at, path)),
+    "symlink": (88, None, lambda target, path, *_: ("symlink", target, CWD, path)),
+    "symlinkat": (266, 36, lambda target, at, path, *_: ("symlink", target, at, path)),
+    "link": (86, None, lambda old, new, *_: ("link", CWD, old, CWD, new, 0)),
+    "linkat": (265, 37, lambda *given: ("link", *given[:5])),
+    "rename": (82, None, lambda old, new, *_: ("rename", CWD, old, CWD, new, 0)),
+    "renameat": (264, 38, lambda *given: ("rename", *given[:4], 0)),
+    "renameat2": (316, 276, lambda *given: ("rename", *given[:5])),
+    "chmod": (90, None, lambda path, mode, *_: ("chmod", CWD, path, mode, 0)),
+    "fchmod": (91, 52, lambda fd, mode, *_: ("chmod", fd, 0, mode, EMPTY_PATH)),
+    "fchmodat": (268, 53, lambda at, path, mode, *_: ("chmod", at, path, mode, 0)),
+    "fchmodat2": (452, 452, lambda *given: ("chmod", *given[:4])),
+    "chroot": (161, 51, lambda *_: ("chroot",)),
+    "execve": (59, 221, lambda *_: ("start_program",)),
+}
+
+_RECEIVE, _SEND, _IS_VALID, _ADD_FD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
+_NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
+_GO_ON = _AT_NUMBER = _WAKE_ON_SAME_CPU = 1
+_LONGEST_PATH = 4096
+
+
+class WaitingCall:
+    """One system call that a thread of the job is waiting in."""
+
+    __slots__ = ("_id", "_listener", "arguments", "number", "pid")
+
+    def __init__(self, listener: int) -> None:
+        """Raises OSError if the thread has been killed or interrupted meanwhile."""
+        self._listener = listener
+        self._id, self.pid, self.number, *self.arguments = _NOTICE.unpack(
+            fcntl.ioctl(listener, _RECEIVE, bytes(_NOTICE.size))
+        )
+
+    def read(self, address: int, size: int) -> bytes:
+        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
+        try:
+            return os.pread(memory, size, address)
+        except (OSError, OverflowError):
+            raise OSError(errno.EFAULT, "the address can't be read") from None
+        finally:
+            os.close(memory)
+
+    def text(self, address: int) -> str:
+        return os.fsdecode(self.read(address, _LONGEST_PATH).partition(b"\0")[0]) if address else ""
+
+    def write(self, address: int, data: bytes) -> None:
+        with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
+            self.confirm()
+            os.pwrite(memory.fileno(), data, address)
+
+    def status(self, field: str) -> str:
+        with open(f"/proc/{self.pid}/status", errors="replace") as status:
+            return status.read().partition(f"\n{field}:")[2].split()[0]
+
+    def confirm(self) -> None:
+        """Raises OSError unless the call still waits. If it doesn't, its pid may be another process's by now."""
+        fcntl.ioctl(self._listener, _IS_VALID, struct.pack("=Q", self._id))
+
+    def hand_over(self, descriptor: int, flags: int) -> int:
+        """Gives the job a copy of the descriptor, and returns its number there."""
+        free = next((fd for fd in HANDED_FDS if not os.path.lexists(f"/proc/{self.pid}/fd/{fd}")), None)
+
+        def add(how: int, number: int) -> int:
+            request = struct.pack("=QIIII", self._id, how, descriptor, number, flags & os.O_CLOEXEC)
+            return int(fcntl.ioctl(self._listener, _ADD_FD, bytearray(request)))
+
+        with suppress(OSError):  # The job may have lowered its limit on open files.
+            return add(_AT_NUMBER, free) if free else add(0, 0)
+        return add(0, 0)
+
+    def answer(self, result: int | None) -> None:
+        """None lets the kernel make the call. Anything else is its result, with an error as a negative number."""
+        fields = (0, 0, _GO_ON) if result is None else (max(result, 0), min(result, 0), 0)
+        try:  # noqa: SIM105 (this runs for every write, and `suppress` is slower)
+            fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(self._id, *fields))
+        except OSError:
+            pass
+
+
+def hasten(listener: int) -> None:
+    """From Linux 6.6, the job and the supervisor can take turns on one processor, which is much quicker."""
+    with suppress(OSError):
+        fcntl.ioctl(listener, _SET_FLAGS, _WAKE_ON_SAME_CPU)

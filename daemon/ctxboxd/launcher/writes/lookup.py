@@ -1,0 +1,91 @@
+"""Works out which file a waiting call means, as the job sees the file system."""
+
+import errno
+import os
+import stat
+from contextlib import ExitStack
+
+from ctxboxd.launcher.kernel import open_without_links
+from ctxboxd.launcher.writes.calls import CWD, WaitingCall
+
+_MOST_LINKS = 40
+
+
+def _start(call: WaitingCall, at: int) -> str:
+    at = (at + 2**31) % 2**32 - 2**31  # The argument is a C int, in a wider register.
+    return f"/proc/{call.pid}/cwd" if at == CWD else f"/proc/{call.pid}/fd/{at}"
+
+
+def quick_path(call: WaitingCall, at: int, given: str, follows: bool) -> str | None:
+    """Gives the path if no link and no `..` is on the way, as is usual. It is wrong for a job that used chroot."""
+    try:
+        path = given if given[:1] == "/" else f"{os.readlink(_start(call, at))}/{given}"
+    except OSError:
+        return None
+    if "/.." in path or path[0] != "/" or " (deleted)" in path:
+        return None
+    path = "/" + os.path.normpath(path).lstrip("/")
+    root = os.open(f"/proc/{call.pid}/root", os.O_PATH)
+    try:
+        os.close(open_without_links(root, path[1:] or ".", os.O_PATH | (0 if follows else os.O_NOFOLLOW)))
+    except OSError as error:
+        return path if error.errno == errno.ENOENT else None
+    finally:
+        os.close(root)
+    return path
+
+
+def walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool = False) -> str:
+    """Follows the path a step at a time. It raises the error that the call itself would meet.
+
+    The kernel can't do this for us, because it would take `/` and `/proc/self` to be the supervisor's.
+    """
+    with ExitStack() as opened:
+
+        def enter(name: str, folder: int | None = None, flags: int = 0) -> int:
+            descriptor = os.open(name, os.O_PATH | flags, dir_fd=folder)
+            opened.callback(os.close, descriptor)
+            return descriptor
+
+        root = enter(_start(call, at) if is_own_root else f"/proc/{call.pid}/root")
+        here = root if given[:1] == "/" else enter(_start(call, at))
+        waiting, links = _steps(given), 0
+        while waiting:
+            name = waiting.pop()
+            if name == "..":
+                if _path_of(here).startswith("/proc/"):
+                    raise OSError(errno.EACCES, "it can't be followed through /proc")
+                here = here if os.path.sameopenfile(here, root) else enter(name, here)
+                continue
+            try:
+                is_link = stat.S_ISLNK(os.lstat(name, dir_fd=here).st_mode)
+            except FileNotFoundError:
+                is_link = False
+            if not waiting and not (is_link and follows):
+                return f"{_path_of(here).rstrip('/')}/{name}"
+            if not is_link:
+                here = enter(name, here, os.O_NOFOLLOW)
+            elif (links := links + 1) > _MOST_LINKS:
+                raise OSError(errno.ELOOP, "too many links")
+            elif (folder := _path_of(here)) == "/proc" and name in ("self", "thread-self"):
+                here = enter(f"/proc/{call.status('Tgid') if name == 'self' else call.pid}")
+            elif folder.startswith("/proc/"):
+                here = enter(name, here)  # Such a link leads straight to a process's open file.
+            else:
+                target = os.readlink(name, dir_fd=here)
+                here, waiting = root if target[:1] == "/" else here, waiting + _steps(target)
+        return _path_of(here)
+
+
+def _steps(path: str) -> list[str]:
+    return [name for name in reversed(path.split("/")) if name not in ("", ".")]
+
+
+def _path_of(descriptor: int) -> str:
+    """What lies too deep to have a path is given one outside every workspace."""
+    try:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        return "too deep"

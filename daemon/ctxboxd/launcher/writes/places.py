@@ -1,0 +1,153 @@
+"""Reaches files by descriptor, never through a link. Code outside the sandbox can then not be steered by a job."""
+
+import errno
+import os
+import re
+import stat
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from ctxboxd.launcher.kernel import open_without_links
+
+_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+_LARGEST_SUMMED = 4 << 20
+# Folders that tools fill, with more files than are worth reading to the end.
+BULK = re.compile(
+    r"/(?:node_modules|site-packages|__pycache__|\.venv|target/(?:debug|release)|\.git/objects)/"
+)
+
+
+class FileState(NamedTuple):
+    """What was at a path at one moment. Where there was nothing, None stands in its place."""
+
+    mode: int
+    size: int = 0
+    modified: int = 0
+    inode: int = 0
+    # A link's target, or a checksum of a file's content, where that was worked out.
+    detail: str = ""
+
+    @staticmethod
+    def of(status: os.stat_result, read_link: Callable[[], str]) -> "FileState":
+        if stat.S_ISDIR(status.st_mode):
+            return FileState(status.st_mode)
+        target = read_link() if stat.S_ISLNK(status.st_mode) else ""
+        return FileState(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, target)
+
+
+def _open_folder(path: str, create: bool) -> int:
+    try:
+        return open_without_links(-1, path, _FOLDER)
+    except OSError as error:
+        if error.errno in _NOT_THERE and not create:
+            raise
+    # Only Linux 5.6 and later have that call, and it can't make what is missing.
+    folder = os.open("/", _FOLDER)
+    for name in filter(None, path.split("/")):
+        try:
+            if create and not os.access(name, os.F_OK, dir_fd=folder):
+                os.mkdir(name, dir_fd=folder)
+            below = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=folder)
+        finally:
+            os.close(folder)
+        folder = below
+    return folder
+
+
+class Place:
+    """A name in a folder that is held open. Use it in a `with` block."""
+
+    __slots__ = ("folder", "name")
+
+    def __init__(self, path: str, create_folders: bool = False) -> None:
+        above, _, self.name = path.rpartition("/")
+        self.folder = _open_folder(above or "/", create_folders)
+
+    def __enter__(self) -> "Place":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self.folder)
+
+    def state(self) -> FileState | None:
+        try:
+            status = os.lstat(self.name, dir_fd=self.folder)
+        except FileNotFoundError:
+            return None
+        return FileState.of(status, lambda: os.readlink(self.name, dir_fd=self.folder))
+
+    def open(self, flags: int = os.O_RDONLY, mode: int = 0o600) -> BinaryIO:
+        """Opens a regular file only. A FIFO there is an error, not a hang."""
+        descriptor = os.open(self.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=self.folder)
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            os.close(descriptor)
+            raise OSError(errno.EINVAL, "not a regular file")
+        return open(descriptor, "wb" if flags & os.O_WRONLY else "rb")
+
+    def chmod(self, mode: int) -> None:
+        try:
+            os.chmod(self.name, stat.S_IMODE(mode), dir_fd=self.folder, follow_symlinks=False)
+        except (NotImplementedError, ValueError):
+            raise OSError(errno.EOPNOTSUPP, "its mode can't be changed without following a link") from None
+
+    def move_to(self, other: "Place") -> None:
+        os.rename(self.name, other.name, src_dir_fd=self.folder, dst_dir_fd=other.folder)
+
+    def remove(self, is_folder: bool = False) -> None:
+        (os.rmdir if is_folder else os.unlink)(self.name, dir_fd=self.folder)
+
+
+def state_of(path: str, with_checksum: bool = False) -> FileState | None:
+    try:
+        with Place(path) as place:
+            state = place.state()
+            if with_checksum and state and is_summed(path, state):
+                with suppress(PermissionError), place.open() as file:
+                    return state._replace(detail=checksum(file))
+            return state
+    except OSError as error:
+        if error.errno not in _NOT_THERE:
+            raise
+        return None
+
+
+def is_summed(path: str, state: FileState) -> bool:
+    """Whether a file is told from its other versions by content. The rest go by size and time."""
+    return stat.S_ISREG(state.mode) and state.size <= _LARGEST_SUMMED and not BULK.search(path)
+
+
+def checksum(file: BinaryIO) -> str:
+    """It only has to notice an honest edit, and hashlib would make every supervisor larger."""
+    first, second = 0, 1
+    while piece := file.read(1 << 20):
+        first, second = zlib.crc32(piece, first), zlib.adler32(piece, second)
+    return f"{first:08x}{second:08x}"
+
+
+def is_same(one: FileState | None, other: FileState | None) -> bool:
+    if one is None or other is None or one.mode != other.mode:
+        return one == other
+    if one.detail and other.detail:
+        return (one.size, one.detail) == (other.size, other.detail)
+    return (one.size, one.modified) == (other.size, other.modified)
+
+
+def tree_of(path: str) -> Iterator[tuple[str, FileState]]:
+    """What is at the path and below it, parents first. Each comes as the ending to add to `path`."""
+    waiting = [""]
+    for ending in waiting:
+        with suppress(OSError), Place(path + ending) as place:
+            if (state := place.state()) is None:
+                continue
+            yield ending, state
+            if stat.S_ISDIR(state.mode):
+                folder = os.open(
+                    place.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place.folder
+                )
+                try:
+                    waiting += [f"{ending}/{name}" for name in os.listdir(folder)]
+                finally:
+                    os.close(folder)

@@ -1,0 +1,270 @@
+"""Answers each call at which a job stops.
+
+An ordinary write is noted and let go on. A write to a protected path goes to the gatekeeper.
+This is a record, not a boundary. Another thread of the job can change a path after it has been read here.
+"""
+
+import errno
+import os
+import select
+import stat
+import struct
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ctxboxd.launcher import kernel
+from ctxboxd.launcher.spec import Held
+from ctxboxd.launcher.writes import calls
+from ctxboxd.launcher.writes.calls import WaitingCall
+from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
+from ctxboxd.launcher.writes.git_view import GitView
+from ctxboxd.launcher.writes.ledger import Ledger
+from ctxboxd.launcher.writes.lookup import quick_path, walked_path
+from ctxboxd.launcher.writes.places import Place, state_of
+from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
+from ctxboxd.launcher.writes.watch import Watch, Zones
+
+_RESOLVE_IN_ROOT = 0x10
+_DRAFT_SECONDS = 0.01
+
+
+class _TooEarly(Exception):
+    """A standby wants to write the workspace, and has no run yet to record that in."""
+
+
+class Recorder:
+    """Each `_on_` method gives its call's result, or None to let the kernel make the call."""
+
+    def __init__(self, watch: Watch, listener: int, ask: Callable[..., Any]) -> None:
+        """`ask` puts a question to the daemon, and gives None if that has gone."""
+        self._listener, self._ask, self._zones = listener, ask, Zones(watch)
+        self._git_view = GitView(*watch.checkout, watch.hidden) if watch.checkout else None
+        column = os.uname().machine != "x86_64"
+        self._operations = {row[column]: row[2] for row in calls.CALLS.values()}
+        self._early: list[WaitingCall] | None = []
+        self._has_changed_root = False
+        self._start_run("", 0)
+        calls.hasten(listener)
+
+    def _start_run(self, folder: str, most_bytes: int) -> None:
+        def judge(*question: object) -> str:
+            verdict = self._ask("judge", *question)
+            return "the job was ended before it could be checked" if verdict is None else str(verdict)
+
+        root = self._zones.watch.roots[0]
+        self._ledger = Ledger(folder, root, most_bytes, lambda paths: self._ask("rebuildable", paths) or [])
+        self._gate = Gatekeeper(self._zones, self._ledger, judge)
+
+    def begin(self, folder: str, most_bytes: int) -> None:
+        """The script has begun, and its record goes in `folder`."""
+        self._start_run(folder, most_bytes)
+        early, self._early = self._early or [], None
+        for call in early:
+            self._answer(call)
+
+    def serve(self, others: list[int], seconds: float | None) -> list[int]:
+        """Answers calls until the time is up or some of `others` can be read, and gives those."""
+        deadline, poller = None if seconds is None else time.monotonic() + seconds, select.poll()
+        for descriptor in (self._listener, *others):
+            poller.register(descriptor, select.POLLIN)
+        while True:
+            pause = None if deadline is None else max(0, deadline - time.monotonic())
+            wait = min(pause or 0, _DRAFT_SECONDS) if self._gate.drafts else pause
+            events = dict(poller.poll(None if wait is None else wait * 1000))
+            if self._gate.drafts:
+                self._gate.settle_drafts()
+            if (state := events.pop(self._listener, 0)) & select.POLLIN:
+                try:
+                    call = WaitingCall(self._listener)
+                except OSError:
+                    continue
+                self._answer(call)
+            elif state:
+                poller.unregister(self._listener)  # No process of the job is left.
+            if events or pause == 0:
+                self._ledger.flush()
+                return list(events)
+
+    def finish(self) -> list[Held]:
+        """WaitingCall this when the job's processes are gone. It gives the changes that were held back."""
+        held = self._gate.finish()
+        self._ledger.finish()
+        return held
+
+    def _answer(self, call: WaitingCall) -> None:
+        operation, *arguments = self._operations[call.number](*call.arguments)
+        try:
+            result = getattr(self, f"_on_{operation}")(call, *arguments)
+        except OSError as error:
+            # A call that can't be understood is refused, since it could be a write to anything.
+            result = -(error.errno or errno.EIO)
+        except _TooEarly:
+            assert self._early is not None
+            self._early.append(call)
+            return
+        call.answer(result)
+
+    def _locate(
+        self, call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool = False
+    ) -> str:
+        quick = None if self._has_changed_root or is_own_root else quick_path(call, at, given, follows)
+        return quick or walked_path(call, at, given, follows, is_own_root)
+
+    def _target(
+        self, call: WaitingCall, at: int, address: int, follows: bool = False, is_own_root: bool = False
+    ) -> str:
+        """The path that the call would write, or "" if that is outside the workspace."""
+        path = self._locate(call, at, call.text(address), follows, is_own_root)
+        return path if self._is_watched(path) else ""
+
+    def _is_watched(self, path: str) -> bool:
+        if not self._zones.is_watched(path):
+            return False
+        if self._early is not None:
+            raise _TooEarly
+        if self._gate.drafts:
+            self._gate.settle_drafts(path)
+        return True
+
+    def _is_gated(self, call: WaitingCall, path: str, creates: bool = False) -> bool:
+        """Whether the gatekeeper must make the call. It raises the error for a path that no job may write."""
+        zones = self._zones
+        if zones.is_hidden(path) or zones.is_uneditable(path):
+            exists = creates and state_of(path)
+            raise OSError(
+                errno.EEXIST if exists else errno.EACCES if zones.is_hidden(path) else errno.EROFS, "closed"
+            )
+        if zones.is_protected(path):
+            call.confirm()
+            return True
+        return False
+
+    def _on_open(
+        self, call: WaitingCall, at: int, address: int, flags: int, mode: int, is_own_root: bool = False
+    ) -> int | None:
+        if not flags & calls.WRITING:
+            if self._git_view and (given := call.text(address)).endswith(("index", "exclude")):
+                return self._git_view.serve(call, self._locate(call, at, given, True, is_own_root), flags)
+            return None
+        is_new = bool(flags & os.O_CREAT and flags & os.O_EXCL)
+        path = self._target(call, at, address, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
+        # A file with no name yet is noted when it is linked.
+        if not path or flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE:
+            return None
+        if self._is_gated(call, path, is_new):
+            return self._gate.open(call, path, flags, mode)
+        if is_new:
+            self._ledger.creating(path)
+        else:
+            self._ledger.writing(path, may_create=bool(flags & os.O_CREAT))
+        return None
+
+    def _on_open_how(self, call: WaitingCall, at: int, address: int, how: int) -> int | None:
+        flags, mode, resolve = struct.unpack("=QQQ", call.read(how, 24).ljust(24, b"\0"))
+        return self._on_open(call, at, address, flags, mode, bool(resolve & _RESOLVE_IN_ROOT))
+
+    def _on_truncate(self, call: WaitingCall, address: int, size: int) -> int | None:
+        if (path := self._target(call, calls.CWD, address, follows=True)) and self._is_gated(call, path):
+            self._gate.truncate(path, size)
+            return 0
+        if path:
+            self._ledger.writing(path)
+        return None
+
+    def _on_chmod(self, call: WaitingCall, at: int, address: int, mode: int, flags: int) -> int | None:
+        follows = not flags & calls.NO_FOLLOW
+        if (path := self._target(call, at, address, follows)) and self._is_gated(call, path):
+            self._gate.chmod(path, mode)
+            return 0
+        if path:
+            self._ledger.writing(path)
+        return None
+
+    def _on_remove(self, call: WaitingCall, at: int, address: int, flags: int) -> int | None:
+        if not (path := self._target(call, at, address)):
+            return None
+        is_gated = self._is_gated(call, path)
+        if flags & calls.REMOVE_FOLDER and (is_gated or path in self._zones.mounted):
+            self._gate.remove_folder(path)
+        elif is_gated:
+            self._gate.remove(path)
+        else:
+            self._ledger.replacing(path, None)
+            return None
+        return 0
+
+    def _on_make_folder(self, call: WaitingCall, at: int, address: int, mode: int) -> int | None:
+        if (path := self._target(call, at, address)) and self._is_gated(call, path, creates=True):
+            self._gate.make_folder(call, path, mode)
+            return 0
+        if path:
+            self._ledger.creating(path)
+        return None
+
+    def _on_make_node(self, call: WaitingCall, at: int, address: int) -> None:
+        if path := self._target(call, at, address):
+            if self._is_gated(call, path, creates=True):
+                raise self._gate.refuse(path, "it is not a regular file")
+            self._ledger.creating(path)
+
+    def _on_symlink(self, call: WaitingCall, target: int, at: int, address: int) -> None:
+        if path := self._target(call, at, address):
+            if self._is_gated(call, path, creates=True) or not self._zones.may_be_link(
+                path, call.text(target)
+            ):
+                raise (
+                    OSError(errno.EEXIST, "exists")
+                    if state_of(path)
+                    else self._gate.refuse(path, LINK_OBJECTION)
+                )
+            self._ledger.creating(path)
+
+    def _on_link(
+        self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
+    ) -> None:
+        old = self._target(call, old_at, old_address, follows=bool(flags & calls.FOLLOW))
+        new = self._target(call, at, address)
+        # A second name would let the job write a protected file unseen. On this error, tools copy instead.
+        if any(path and self._is_gated(call, path) for path in (old, new)):
+            raise OSError(errno.EXDEV, "protected")
+        # What is given a second name may itself be a symbolic link.
+        source = state_of(old) if old else None
+        if new and not (source and stat.S_ISREG(source.mode)) and not self._zones.may_be_link(new, "/"):
+            raise OSError(errno.EXDEV, "it may be a link")
+        if source:
+            self._ledger.linking(old, source.inode, is_seen=bool(new))
+        if new:
+            self._ledger.creating(new)
+
+    def _on_rename(
+        self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
+    ) -> int | None:
+        old, new = (
+            self._locate(call, *given, False)
+            for given in ((old_at, call.text(old_address)), (at, call.text(address)))
+        )
+        if not (watched := [path for path in (old, new) if self._is_watched(path)]):
+            return None
+        for path in watched:
+            self._is_gated(call, path)
+        if self._git_view and new == self._git_view.index and old == f"{new}.lock":
+            self._git_view.before_saving(old)
+        return rename(self._zones, self._ledger, self._gate, old, new, flags)
+
+    def _on_start_program(self, call: WaitingCall) -> None:
+        """Stopping here lets `serve` put closed drafts in place before the next program reads them."""
+
+    def _on_chroot(self, call: WaitingCall) -> None:
+        self._has_changed_root = True
+
+    def _on_close(self, call: WaitingCall, descriptor: int) -> None:
+        self._gate.put_in_place(call, descriptor & 0xFFFFFFFF)
+
+    def _on_stat(self, call: WaitingCall, descriptor: int, address: int) -> int | None:
+        """git remembers the status of a file that it has just written, so that must be the real file's."""
+        if path := self._gate.put_in_place(call, descriptor & 0xFFFFFFFF):
+            with Place(path) as place, place.open() as file:
+                call.write(address, kernel.raw_status(file.fileno()))
+            return 0
+        return None

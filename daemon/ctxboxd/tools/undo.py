@@ -1,0 +1,143 @@
+"""ctx_undo."""
+
+import re
+import time
+from functools import partial
+from itertools import islice
+from typing import Annotated
+
+import trio
+from msgspec import Meta
+
+from ctxboxd.changes.report import (
+    as_results,
+    find_rebuildable,
+    ignored_paths,
+    names_of,
+    shown_changes,
+    summary_of,
+)
+from ctxboxd.changes.repositories import was_only_refreshed
+from ctxboxd.changes.stored import FOLDER, RunChanges, load_changes, without_hidden
+from ctxboxd.changes.undo import Undo
+from ctxboxd.config.scope import Scope
+from ctxboxd.digest.hints import read_call
+from ctxboxd.launcher.writes.ledger import Ledger
+from ctxboxd.runs import journal
+from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.replies import run_reply
+from ctxboxd.runs.store import RunStore
+from ctxboxd.sandbox.watching import workspace_watch
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import parents
+from ctxboxd.tools.execute import reply_for
+from ctxboxd.tools.operation import Call, Params, Reply, operation
+
+# Nobody means to undo a run that only filled these.
+_CACHE = re.compile(r"/(__pycache__|\.\w+_cache|\.cache|\.hypothesis|\.git/objects)(/|$)|/\.coverage$")
+_MOST_LOOKED_BACK = 500
+_MOST_NAMED, _NAMES_BYTES = 50, 1500
+
+
+class UndoParams(Params, kw_only=True):
+    id: Annotated[str | int, Meta(description="Default: the last run that changed files")] | None = None
+    paths: Annotated[list[str], Meta(max_length=10_000)] = []
+    force: Annotated[bool, Meta(description="Also files changed since")] = False
+
+
+def _last_that_changed(runs: RunStore, scope: Scope) -> Kept:
+    for kept in islice(runs.newest_first(scope.data), _MOST_LOOKED_BACK):
+        run = load_changes(kept.folder) if kept.record.state != "running" else None
+        if run and run.root == scope.workspace.root:
+            changes = (change for change in run.changes if not _CACHE.search(change.path))
+            if any(not was_only_refreshed(run, change) for change in changes):
+                return kept
+    raise Refusal("No kept run has changed a file in this workspace, so there is nothing to undo.")
+
+
+def _checked(call: Call, scope: Scope, kept: Kept, params: UndoParams) -> tuple[RunChanges, Scope, list[str]]:
+    """The run's changes that the rules let the caller see, the scope of its checkout, and the paths to restore."""
+    name, scopes = kept.record.id, call.services.scopes
+    if kept.record.state == "running":
+        raise Refusal(f"{name} is still running. Stop it first: `ctxbox jobs --stop {name}`.")
+    if (run := load_changes(kept.folder)) is None or not run.changes:
+        raise Refusal(f"{name} has no recorded changes, so there is nothing to undo.")
+    scope = scope if run.root == scope.workspace.root else scopes.resolve(call.caller, run.root)
+    if run.root != scope.workspace.root:
+        raise Refusal(f"{name} ran in {run.root}, which is no longer a checkout of this project.")
+    if not run.is_exact and not (params.paths or params.force):
+        raise Refusal(
+            f"The changes of {name} were found by comparison, so some may be the user's own edits. Look at them with "
+            f"{read_call(call.caller.reader, name, stream='changes')}, then name the `paths`, or give `force` for all."
+        )
+    run = without_hidden(run, scope.config.policy, scopes.read_gate(scope).closed)
+    paths = [scope.absolute_path(path, ".") for path in params.paths]
+    changed = (
+        {folder for change in run.changes for folder in (change.path, *parents(change.path))}
+        if paths
+        else set()
+    )
+    if unknown := [path for path in paths if path not in changed]:
+        listing = read_call(call.caller.reader, name, stream="changes")
+        raise Refusal(f"{name} didn't change {names_of(run, unknown)}, so nothing was undone. See {listing}.")
+    return run, scope, paths
+
+
+def _report(undo: Undo, run: RunChanges, name: str, has_restored: bool) -> str:
+    lines = [
+        f"undid {name}{', in part' if undo.left else ''}" if has_restored else f"nothing of {name} was undone"
+    ]
+    lines += ["its files are as they were before it"] if not has_restored and not undo.left else []
+    for reason, paths in undo.left.items():
+        lines.append(
+            f"left {len(paths):,}, {reason}: {names_of(run, sorted(paths), _MOST_NAMED, _NAMES_BYTES)}"
+        )
+    if undo.new_repositories:
+        lines.append(
+            f"kept the new repository, since undo removes no git object: {names_of(run, undo.new_repositories)}"
+        )
+    return "\n".join(lines) + "\n"
+
+
+def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Kept:
+    runs = call.services.runs
+    with call.services.jobs.preparer.trackers.one_undo_at_a_time:
+        kept = kept or _last_that_changed(runs, scope)
+        run, scope, paths = _checked(call, scope, kept, params)
+        limits, name = scope.settings.limits, kept.record.id
+        record = Record(number=0, language="undo", title=name, started=time.time())
+        capture, files = runs.begin(scope.data, record, limits), []
+        rebuildable = partial(find_rebuildable, ignored_paths(scope))
+        ledger = Ledger(f"{capture.kept.folder}/{FOLDER}", run.root, limits.undo_bytes, rebuildable)
+        undo = Undo(run, scope, workspace_watch(scope.workspace, scope.caller.home), ledger, params.force)
+        record.state = "interrupted"
+        try:
+            try:
+                undo.take_back(paths)
+            finally:
+                ledger.finish()
+            if own := load_changes(capture.kept.folder):
+                shown = shown_changes(own, scope)
+                record.changed, files = summary_of(own, shown), as_results(own, shown)
+            capture.stdout.write_now(_report(undo, run, name, bool(own and own.changes)).encode())
+            record.state, record.exit_code = "exited", int(bool(undo.left))
+        finally:
+            record.seconds = time.time() - record.started
+            ended = runs.end(capture, "")
+            journal.note(scope.data, "ran", f"undo: {name}", record.log_detail, record.id)
+    return ended._replace(changes=files)
+
+
+@operation(
+    "ctx_undo",
+    "Restore the files that a run changed, .git included. Files changed since are left.",
+    {"openWorldHint": False},
+)
+async def undo(call: Call, params: UndoParams) -> Reply:
+    scope = await call.scope()
+    asked = await call.find_run(scope, str(params.id)) if params.id is not None else None
+    kept = await trio.to_thread.run_sync(_undo, call, scope, asked, params)
+    made = await call.digest(
+        scope, kept.size, run_reply, kept, call.caller.reader, "", scope.settings.budget(), 5
+    )
+    return reply_for(kept, *made)
