@@ -69,7 +69,13 @@ def box(make_box):
     return make_box()
 
 
-@pytest.fixture(params=[(backend, user) for backend in BACKENDS for user in USERS], ids="-".join)
+def slow_as_root(value, user):
+    return pytest.param(value, marks=[pytest.mark.slow] if user == "root" else [])
+
+
+@pytest.fixture(
+    params=[slow_as_root((backend, user), user) for backend in BACKENDS for user in USERS], ids="-".join
+)
 def confined(request, make_box):
     """Each backend, as root and as an ordinary user."""
     return make_box(*request.param)
@@ -80,7 +86,7 @@ def each_backend(request, make_box):
     return make_box(request.param, "ordinary")
 
 
-@pytest.fixture(params=USERS)
+@pytest.fixture(params=[slow_as_root(user, user) for user in USERS])
 def bubblewrapped(request, make_box):
     if sys.platform != "linux":
         pytest.skip("bubblewrap is Linux's")

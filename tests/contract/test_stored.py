@@ -74,3 +74,13 @@ def test_settings_approvals_and_install_receipts(box):
     assert box.ok("shell", "echo $FLAVOUR $OWN_TOKEN", env={"FLAVOUR": "mint", "OWN_TOKEN": "a"}) == "mint a"
     box.cli("uninstall", "gemini")
     assert not (box.home / ".gemini").exists()
+
+
+def test_a_runs_changes(box):
+    shutil.copytree(SAMPLES / "changes-1/run", next(box.data.glob("projects/*/runs")) / "9")
+    shutil.copytree(SAMPLES / "changes-1/project", box.project, dirs_exist_ok=True)
+    move_paths(box.root, {ROOT: str(box.root)})
+    box.sh("chmod 644 edited added")
+    assert "+new" in box.cli("read", "run:9", "--stream", "changes").stdout
+    assert box.cli("undo", "run:9").returncode == 0
+    assert box.sh("cat edited folder/removed; readlink link; ls added || true") == "old\ngone\nedited\n"

@@ -6,7 +6,7 @@ import pytest
 
 from bench import crashes, load
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="they read /proc")]
 
 
 def test_kills_at_random_moments(box):

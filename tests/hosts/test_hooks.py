@@ -171,7 +171,7 @@ def test_scripts_follow_the_editor_into_a_worktree(box):
     wire = box.bridge()
     for folder in (box.root / "b", box.project):
         hook(box, "PreToolUse", cwd=str(folder), tool_name="Bash", tool_input={"command": "pwd"})
-        assert wire.tool("ctx_execute", language="sh", code="touch made; pwd") == f"{folder}\n"
+        assert wire.tool("ctx_execute", language="sh", code="touch made; pwd").startswith(f"{folder}\n")
 
 
 def test_the_hook_answers_with_its_input_open_and_steps_aside_for_a_stuck_daemon(box):

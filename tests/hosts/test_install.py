@@ -26,6 +26,7 @@ def tree(box):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", EDITORS)
 def test_install_can_be_repeated_and_undone(box, host):
     for scope, existing in (([], False), (["--project"], False), ([], True)):
@@ -85,7 +86,7 @@ console.log((await client.listTools()).tools.length, result.content[0].text.trim
     if not sdk.exists():
         box.which("@modelcontextprotocol/sdk, beside tsx,")
     done = box.command("node", box.write("client.mjs", script))
-    assert done.stdout == "9 42 true\n", done.stderr
+    assert done.stdout == "10 42 true\n", done.stderr
 
 
 def test_systemd_units_verify_and_socket_activation_works(box):

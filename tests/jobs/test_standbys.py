@@ -95,6 +95,7 @@ def test_their_number_is_bounded(box):
     wait_until(lambda: box.call("daemon.status")["standbys"] == len(list((box.data / "tmp").iterdir())) == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["go", "rust", "java", "c", "cpp", "csharp"])
 def test_a_compiled_script_is_built_once(box, language):
     box.which(PROGRAMS[language])

@@ -61,6 +61,7 @@ def test_a_worktree_keeps_the_main_checkouts_denies(box):
     assert "Bash(date)" in box.refused("shell", "date", "--cwd", box.root / "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", PROGRAMS)
 def test_no_language_reads_a_denied_file(make_box, language):
     box = make_box("bubblewrap", "ordinary")
@@ -118,8 +119,9 @@ def test_edit_denies(bubblewrapped):
     bubblewrapped.write("lib/a", "kept")
     bubblewrapped.configure({"policy.deny": ["Edit(lib/**)", "Edit(./later)"]})
     reply = bubblewrapped.run("shell", "cat lib/a; touch later; rm -r lib; echo x > lib/a").stdout
-    assert "kept" in reply and "read-only under Edit(lib/**)" in reply and "later appeared" in reply
+    assert "kept" in reply and "read-only under Edit(lib/**)" in reply
     assert (bubblewrapped.project / "lib/a").read_text() == "kept"
+    assert not (bubblewrapped.project / "later").exists()
 
 
 def test_a_folder_of_many_files_takes_one_mask(make_box):
@@ -153,9 +155,9 @@ def test_a_backend_that_cannot_enforce_a_rule_refuses(landlocked):
         assert "bubblewrap" in landlocked.refused("shell", "true")
 
 
-def test_landlock_puts_back_a_deny_that_a_script_removed(landlocked):
+def test_landlock_keeps_a_deny_that_a_script_removes(landlocked):
     editor_rules(landlocked, ".claude/settings.json", deny=["Bash(date)"])
-    assert "put back" in landlocked.ok("shell", "rm -r .claude")
+    assert "drops a deny" in landlocked.run("shell", "rm -r .claude").stdout
     assert "Bash(date)" in landlocked.refused("shell", "date")
 
 

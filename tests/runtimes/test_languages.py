@@ -6,6 +6,8 @@ import pytest
 
 from scripts import PRINT_42, PROGRAMS, print_file
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=["bun", "node"])
 def js(request, box):

@@ -22,6 +22,7 @@ COPY = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", COPY)
 def test_each_language_gets_the_decoded_content(box, language):
     box.which(PROGRAMS[language])

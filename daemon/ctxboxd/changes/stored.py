@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, BinaryIO
 
 from ctxboxd.launcher.writes import ledger
 from ctxboxd.launcher.writes.earlier import is_intact
 from ctxboxd.launcher.writes.ledger import Change
-from ctxboxd.launcher.writes.places import FileState
+from ctxboxd.launcher.writes.places import FileState, checksum
 from ctxboxd.policy.decide import Policy
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small
@@ -47,7 +48,12 @@ class RunChanges:
 
     def can_restore(self, change: Change) -> bool:
         before = change.before
-        return not before or not stat.S_ISREG(before.mode) or is_intact(self.copy_of(change), before)
+        if not before or not stat.S_ISREG(before.mode) or is_intact(self.copy_of(change), before):
+            return True
+        # Copying ctxbox's data to another disk may have changed the files' times.
+        with suppress(OSError), open(self.copy_of(change), "rb") as copy:
+            return bool(before.detail) and checksum(copy) == before.detail
+        return False
 
     def name(self, path: str) -> str:
         return printable(path.removeprefix(f"{self.root}/")).replace("\n", "?")
@@ -109,7 +115,10 @@ def _from_journal(folder: str, content: bytes) -> RunChanges | None:
             rows.append(json.loads(line))
     if not rows:
         return None
-    found = (ledger.settled(folder, path, _state(old), number) for number, (path, old) in enumerate(rows[1:]))
+    found = (
+        ledger.settled(folder, path, _state(old), number)
+        for number, (path, old) in enumerate(chain(*rows[1:]))
+    )
     return RunChanges(folder, _checked(rows[0])["root"], True, list(filter(None, found)), {})
 
 

@@ -15,6 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
 _CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS = 1, 437, 4
+_OPEN_HOW, _PAGE_BYTES = struct.Struct("=QQQ"), 4096
 _NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
 _SECCOMP, _FSTAT, _STATUS_BYTES = (317, 5, 144) if os.uname().machine == "x86_64" else (277, 80, 128)
 # Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
@@ -86,14 +87,29 @@ def listen_to_calls(program: bytes) -> int:
 
 
 def open_without_links(folder: int, path: str, flags: int) -> int:
-    """Fails with ELOOP if a symbolic link is on the way, and with ENOSYS before Linux 5.6."""
+    """Gives a descriptor, or minus the error: ELOOP if a symbolic link is on the way, ENOSYS before Linux 5.6."""
     if sys.platform != "linux":
-        raise OSError(errno.ENOSYS, "only Linux has openat2")
-    how = struct.pack("=QQQ", flags | os.O_CLOEXEC, 0, _NO_SYMLINKS)
-    descriptor: int = _libc.syscall(_OPENAT2, folder, os.fsencode(path), how, len(how))
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), "it can't be reached")
-    return descriptor
+        return -errno.ENOSYS
+    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, 0, _NO_SYMLINKS)
+    descriptor: int = _libc.syscall(_OPENAT2, folder, os.fsencode(path), how, _OPEN_HOW.size)
+    return descriptor if descriptor >= 0 else -ctypes.get_errno()
+
+
+class MemoryReader:
+    """Reads other processes' memory. A job waits for this at each write, so its buffers are made once."""
+
+    def __init__(self) -> None:
+        self._buffer = ctypes.create_string_buffer(_PAGE_BYTES)
+        self._view = memoryview(self._buffer)
+        self._here = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), _PAGE_BYTES)
+        self._there = (ctypes.c_size_t * 2)()
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        """It gives less than `size` at the end of a page."""
+        self._there[:] = [address, min(size, _PAGE_BYTES - address % _PAGE_BYTES)]
+        if (count := _libc.process_vm_readv(pid, self._here, 1, self._there, 1, 0)) < 0:
+            raise OSError(ctypes.get_errno(), "the process's memory can't be read")
+        return bytes(self._view[:count])
 
 
 def raw_status(descriptor: int) -> bytes:

@@ -55,8 +55,7 @@ class BatchReply(Reply, kw_only=True):
 
 @operation(
     "ctx_batch_execute",
-    "Run several sandboxed commands in one call. Each gets its own status and kept run, and a failure doesn't "
-    "stop the rest.",
+    "Run several sandboxed commands in one call. Each is a run of its own, and a failure doesn't stop the rest.",
     {"openWorldHint": False},
 )
 async def batch_execute(call: Call, params: BatchParams) -> Reply:

@@ -30,8 +30,12 @@ class ExecuteParams(Params, kw_only=True):
 
 
 class ExecuteFileParams(ExecuteParams, kw_only=True):
-    # The tool list is short of room, so the languages are named only once.
+    # The tool list is short of room, so these are described only once.
     language: str
+    intent: str = ""
+    cwd: str | None = None
+    budget: Annotated[int, Meta(ge=1)] | None = None
+    background: bool = False
     path: Annotated[str, Meta(min_length=1)]
 
 
@@ -98,7 +102,7 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
 
 @operation(
     "ctx_execute_file",
-    "Run a script on a file without reading the file into the conversation. The script gets the variables FILE "
+    "Run a script on a file, keeping the file out of the conversation. The script gets the variables FILE "
     "(a read-only copy's path), FILE_PATH and FILE_CONTENT (decoded text). Otherwise as ctx_execute.",
     execute.hints,
 )

@@ -81,8 +81,7 @@ async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -
 
 @operation(
     "ctx_fetch_and_index",
-    "Fetch a web page or PDF and index it as Markdown, without reading it into the conversation. With queries, "
-    "the hits come back too.",
+    "Fetch a web page or PDF and index it, keeping it out of the conversation.",
     {"destructiveHint": False, "openWorldHint": True},
 )
 async def fetch_and_index(call: Call, params: FetchParams) -> Reply:

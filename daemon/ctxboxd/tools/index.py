@@ -120,8 +120,8 @@ def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) ->
 
 @operation(
     "ctx_index",
-    "Index a file, a folder or text for ctx_search, without reading it into the conversation: Markdown, "
-    "reStructuredText, code, JSON, HTML, PDF. Files stay fresh as they change. Returns statistics only.",
+    "Index a file, a folder or text for ctx_search, keeping it out of the conversation: Markdown, "
+    "reStructuredText, code, JSON, HTML, PDF. Files stay fresh as they change.",
     {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 )
 async def index_source(call: Call, params: IndexParams) -> Reply:

@@ -56,7 +56,7 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
 
 @operation(
     "ctx_read",
-    "Read kept output or an indexed source, by lines or by pattern. Works while a background job runs.",
+    "Read a run's output or changes, or an indexed source, by lines or by pattern. Works while a job runs.",
     {"destructiveHint": False, "openWorldHint": False},
 )
 async def read(call: Call, params: ReadParams) -> Reply:

@@ -40,9 +40,9 @@ _MOST_NAMED, _NAMES_BYTES = 50, 1500
 
 
 class UndoParams(Params, kw_only=True):
-    id: Annotated[str | int, Meta(description="Default: the last run that changed files")] | None = None
+    id: Annotated[str | int, Meta(description="Default: the last that changed files")] | None = None
     paths: Annotated[list[str], Meta(max_length=10_000)] = []
-    force: Annotated[bool, Meta(description="Also files changed since")] = False
+    force: bool = False
 
 
 def _last_that_changed(runs: RunStore, scope: Scope) -> Kept:
@@ -130,7 +130,7 @@ def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Ke
 
 @operation(
     "ctx_undo",
-    "Restore the files that a run changed, .git included. Files changed since are left.",
+    "Restore the files a run changed. Later edits are left, unless force.",
     {"openWorldHint": False},
 )
 async def undo(call: Call, params: UndoParams) -> Reply:

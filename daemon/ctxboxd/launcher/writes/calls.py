@@ -1,11 +1,13 @@
 """The system calls at which a job stops, and the kernel's channel for answering them."""
 
-import errno
 import fcntl
 import os
 import struct
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
+
+from ctxboxd.launcher.kernel import MemoryReader
 
 CWD = -100
 NO_FOLLOW, REMOVE_FOLDER, FOLLOW, EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
@@ -15,7 +17,7 @@ HANDED_FDS = range(960, 1024)
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
 # Each call's number on x86_64 and on aarch64, and how its arguments give one of a few operations.
-CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[str | int, ...]]]] = {
+CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[Any, ...]]]] = {
     "openat": (257, 56, lambda at, path, flags, mode, *_: ("open", at, path, flags, mode)),
     "close": (3, 57, lambda fd, *_: ("close", fd)),
     "newfstatat": (
@@ -53,7 +55,8 @@ CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[str | int, ...]]]] =
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 _GO_ON = _AT_NUMBER = _WAKE_ON_SAME_CPU = 1
-_LONGEST_PATH = 4096
+_USUAL_PATH, _LONGEST_PATH = 512, 4096
+_memory = MemoryReader()
 
 
 class WaitingCall:
@@ -69,16 +72,17 @@ class WaitingCall:
         )
 
     def read(self, address: int, size: int) -> bytes:
-        memory = os.open(f"/proc/{self.pid}/mem", os.O_RDONLY)
-        try:
-            return os.pread(memory, size, address)
-        except (OSError, OverflowError):
-            raise OSError(errno.EFAULT, "the address can't be read") from None
-        finally:
-            os.close(memory)
+        data = _memory.read(self.pid, address, size)
+        return (
+            data + _memory.read(self.pid, address + len(data), size - len(data)) if len(data) < size else data
+        )
 
     def text(self, address: int) -> str:
-        return os.fsdecode(self.read(address, _LONGEST_PATH).partition(b"\0")[0]) if address else ""
+        data, ended = b"", not address
+        while not ended and len(data) < _LONGEST_PATH:
+            piece, end, _ = _memory.read(self.pid, address + len(data), _USUAL_PATH).partition(b"\0")
+            data, ended = data + piece, bool(end)
+        return os.fsdecode(data)
 
     def write(self, address: int, data: bytes) -> None:
         with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:

@@ -1,6 +1,6 @@
 """What one run wrote, as it is kept in that run's `changes` folder.
 
-`before.jsonl` gets a line for each path before its first write. At the end, `changes.json` takes its place,
+`before.jsonl` lists each path as it was before its first write. At the end, `changes.json` takes its place,
 with the paths that really differ. A file's earlier content lies beside them, named after its number.
 """
 
@@ -48,7 +48,7 @@ class Ledger:
         # The inodes that a path can have if nobody else replaces it, where those are known. 0 stands for none.
         self._expected: dict[str, tuple[int, ...]] = {}
         self._other_names: dict[int, list[str]] = {}
-        self._unwritten: list[str] = []
+        self._unwritten: list[tuple[str, FileState | None]] = []
         self._journal: int | None = None
 
     def creating(self, path: str) -> None:
@@ -75,7 +75,7 @@ class Ledger:
         self.arriving(path)
 
     def arriving(self, path: str) -> None:
-        """For a path that is about to get a file, and whose folder may not be there yet."""
+        """For a path that is known to be absent, and is about to get a file."""
         self.add(path, None)
         self._expected.pop(path, None)
 
@@ -108,7 +108,7 @@ class Ledger:
     def add(self, path: str, before: FileState | None) -> int:
         """Notes a path without looking at it, unless it is known already. Gives its number."""
         if path not in self._before:
-            self._unwritten.append(json.dumps([path, before]))
+            self._unwritten.append((path, before))
             self._before[path] = before, len(self._before)
         return self._before[path][1]
 
@@ -123,10 +123,10 @@ class Ledger:
                 os.mkdir(self.folder, 0o700)
                 self._journal = os.open(f"{self.folder}/{UNFINISHED}", os.O_WRONLY | os.O_CREAT, 0o600)
                 fcntl.flock(self._journal, fcntl.LOCK_EX)  # Readers wait for the end.
-                self._unwritten.insert(0, json.dumps({"format": FORMAT, "root": self._root}))
+                os.write(self._journal, json.dumps({"format": FORMAT, "root": self._root}).encode())
             if self._unwritten and self._journal is not None:
-                lines, self._unwritten = self._unwritten, []
-                os.write(self._journal, "\n".join([*lines, ""]).encode())
+                rows, self._unwritten = self._unwritten, []
+                os.write(self._journal, f"\n{json.dumps(rows)}".encode())
 
     def finish(self, is_exact: bool = True) -> None:
         """`is_exact` is False where files were only compared, so that the writer is unknown."""

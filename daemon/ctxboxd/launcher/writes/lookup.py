@@ -16,26 +16,46 @@ def _start(call: WaitingCall, at: int) -> str:
     return f"/proc/{call.pid}/cwd" if at == CWD else f"/proc/{call.pid}/fd/{at}"
 
 
-def quick_path(call: WaitingCall, at: int, given: str, follows: bool) -> str | None:
-    """Gives the path if no link and no `..` is on the way, as is usual. It is wrong for a job that used chroot."""
-    try:
-        path = given if given[:1] == "/" else f"{os.readlink(_start(call, at))}/{given}"
-    except OSError:
-        return None
-    if "/.." in path or path[0] != "/" or " (deleted)" in path:
-        return None
-    path = "/" + os.path.normpath(path).lstrip("/")
-    root = os.open(f"/proc/{call.pid}/root", os.O_PATH)
-    try:
-        os.close(open_without_links(root, path[1:] or ".", os.O_PATH | (0 if follows else os.O_NOFOLLOW)))
-    except OSError as error:
-        return path if error.errno == errno.ENOENT else None
-    finally:
-        os.close(root)
-    return path
+class PathLookup:
+    """Finds the paths of one job's calls, by a short way where that is safe."""
+
+    def __init__(self, root: str) -> None:
+        self._workspace = f"{root}/"
+        self.has_changed_root = False
+        # Whether the last path that was found is known not to exist.
+        self.is_absent = False
+
+    def find(self, call: WaitingCall, at: int, address: int, follows: bool, is_own_root: bool = False) -> str:
+        given, self.is_absent = call.text(address), False
+        quick = (
+            None if self.has_changed_root or is_own_root else self._without_links(call, at, given, follows)
+        )
+        return quick or _walked_path(call, at, given, follows, is_own_root)
+
+    def _without_links(self, call: WaitingCall, at: int, given: str, follows: bool) -> str | None:
+        """Gives the path if no link and no `..` is on the way, as is usual."""
+        try:
+            path = given if given[:1] == "/" else f"{os.readlink(_start(call, at))}/{given}"
+        except OSError:
+            return None
+        if "/.." in path or path[0] != "/" or " (deleted)" in path:
+            return None
+        if "//" in path or "/./" in path or path.endswith(("/", "/.")):
+            path = "/" + os.path.normpath(path).lstrip("/")
+        flags = os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW
+        if path.startswith(self._workspace):  # The job sees the same files there as the supervisor does.
+            found = open_without_links(-1, path, flags)
+        else:
+            root = os.open(f"/proc/{call.pid}/root", os.O_PATH)
+            found = open_without_links(root, path[1:] or ".", flags)
+            os.close(root)
+        if found >= 0:
+            os.close(found)
+        self.is_absent = found == -errno.ENOENT
+        return path if found >= 0 or self.is_absent else None
 
 
-def walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool = False) -> str:
+def _walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool) -> str:
     """Follows the path a step at a time. It raises the error that the call itself would meet.
 
     The kernel can't do this for us, because it would take `/` and `/proc/self` to be the supervisor's.

@@ -39,11 +39,10 @@ class FileState(NamedTuple):
 
 
 def _open_folder(path: str, create: bool) -> int:
-    try:
-        return open_without_links(-1, path, _FOLDER)
-    except OSError as error:
-        if error.errno in _NOT_THERE and not create:
-            raise
+    if (folder := open_without_links(-1, path, _FOLDER)) >= 0:
+        return folder
+    if -folder in _NOT_THERE and not create:
+        raise OSError(-folder, os.strerror(-folder))
     # Only Linux 5.6 and later have that call, and it can't make what is missing.
     folder = os.open("/", _FOLDER)
     for name in filter(None, path.split("/")):
@@ -86,6 +85,13 @@ class Place:
             os.close(descriptor)
             raise OSError(errno.EINVAL, "not a regular file")
         return open(descriptor, "wb" if flags & os.O_WRONLY else "rb")
+
+    def names(self) -> list[str]:
+        folder = os.open(self.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.folder)
+        try:
+            return os.listdir(folder)
+        finally:
+            os.close(folder)
 
     def chmod(self, mode: int) -> None:
         try:
@@ -139,15 +145,12 @@ def tree_of(path: str) -> Iterator[tuple[str, FileState]]:
     """What is at the path and below it, parents first. Each comes as the ending to add to `path`."""
     waiting = [""]
     for ending in waiting:
-        with suppress(OSError), Place(path + ending) as place:
-            if (state := place.state()) is None:
-                continue
-            yield ending, state
-            if stat.S_ISDIR(state.mode):
-                folder = os.open(
-                    place.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=place.folder
-                )
-                try:
-                    waiting += [f"{ending}/{name}" for name in os.listdir(folder)]
-                finally:
-                    os.close(folder)
+        try:
+            with Place(path + ending) as place:
+                if (state := place.state()) is None:
+                    continue
+                yield ending, state
+                if stat.S_ISDIR(state.mode):
+                    waiting += [f"{ending}/{name}" for name in place.names()]
+        except OSError:
+            pass

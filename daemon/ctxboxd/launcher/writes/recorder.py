@@ -20,7 +20,7 @@ from ctxboxd.launcher.writes.calls import WaitingCall
 from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
 from ctxboxd.launcher.writes.git_view import GitView
 from ctxboxd.launcher.writes.ledger import Ledger
-from ctxboxd.launcher.writes.lookup import quick_path, walked_path
+from ctxboxd.launcher.writes.lookup import PathLookup
 from ctxboxd.launcher.writes.places import Place, state_of
 from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
 from ctxboxd.launcher.writes.watch import Watch, Zones
@@ -42,8 +42,9 @@ class Recorder:
         self._git_view = GitView(*watch.checkout, watch.hidden) if watch.checkout else None
         column = os.uname().machine != "x86_64"
         self._operations = {row[column]: row[2] for row in calls.CALLS.values()}
+        self._handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         self._early: list[WaitingCall] | None = []
-        self._has_changed_root = False
+        self._lookup = PathLookup(watch.roots[0])
         self._start_run("", 0)
         calls.hasten(listener)
 
@@ -87,7 +88,7 @@ class Recorder:
                 return list(events)
 
     def finish(self) -> list[Held]:
-        """WaitingCall this when the job's processes are gone. It gives the changes that were held back."""
+        """Call this when the job's processes are gone. It gives the changes that were held back."""
         held = self._gate.finish()
         self._ledger.finish()
         return held
@@ -95,7 +96,7 @@ class Recorder:
     def _answer(self, call: WaitingCall) -> None:
         operation, *arguments = self._operations[call.number](*call.arguments)
         try:
-            result = getattr(self, f"_on_{operation}")(call, *arguments)
+            result = self._handlers[operation](call, *arguments)
         except OSError as error:
             # A call that can't be understood is refused, since it could be a write to anything.
             result = -(error.errno or errno.EIO)
@@ -105,17 +106,11 @@ class Recorder:
             return
         call.answer(result)
 
-    def _locate(
-        self, call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool = False
-    ) -> str:
-        quick = None if self._has_changed_root or is_own_root else quick_path(call, at, given, follows)
-        return quick or walked_path(call, at, given, follows, is_own_root)
-
     def _target(
         self, call: WaitingCall, at: int, address: int, follows: bool = False, is_own_root: bool = False
     ) -> str:
         """The path that the call would write, or "" if that is outside the workspace."""
-        path = self._locate(call, at, call.text(address), follows, is_own_root)
+        path = self._lookup.find(call, at, address, follows, is_own_root)
         return path if self._is_watched(path) else ""
 
     def _is_watched(self, path: str) -> bool:
@@ -144,8 +139,10 @@ class Recorder:
         self, call: WaitingCall, at: int, address: int, flags: int, mode: int, is_own_root: bool = False
     ) -> int | None:
         if not flags & calls.WRITING:
-            if self._git_view and (given := call.text(address)).endswith(("index", "exclude")):
-                return self._git_view.serve(call, self._locate(call, at, given, True, is_own_root), flags)
+            if self._git_view and call.text(address).endswith(("index", "exclude")):
+                return self._git_view.serve(
+                    call, self._lookup.find(call, at, address, True, is_own_root), flags
+                )
             return None
         is_new = bool(flags & os.O_CREAT and flags & os.O_EXCL)
         path = self._target(call, at, address, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
@@ -154,7 +151,9 @@ class Recorder:
             return None
         if self._is_gated(call, path, is_new):
             return self._gate.open(call, path, flags, mode)
-        if is_new:
+        if self._lookup.is_absent and flags & os.O_CREAT:
+            self._ledger.arriving(path)
+        elif is_new:
             self._ledger.creating(path)
         else:
             self._ledger.writing(path, may_create=bool(flags & os.O_CREAT))
@@ -198,7 +197,9 @@ class Recorder:
         if (path := self._target(call, at, address)) and self._is_gated(call, path, creates=True):
             self._gate.make_folder(call, path, mode)
             return 0
-        if path:
+        if path and self._lookup.is_absent:
+            self._ledger.arriving(path)
+        elif path:
             self._ledger.creating(path)
         return None
 
@@ -241,8 +242,8 @@ class Recorder:
         self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
     ) -> int | None:
         old, new = (
-            self._locate(call, *given, False)
-            for given in ((old_at, call.text(old_address)), (at, call.text(address)))
+            self._lookup.find(call, old_at, old_address, False),
+            self._lookup.find(call, at, address, False),
         )
         if not (watched := [path for path in (old, new) if self._is_watched(path)]):
             return None
@@ -256,7 +257,7 @@ class Recorder:
         """Stopping here lets `serve` put closed drafts in place before the next program reads them."""
 
     def _on_chroot(self, call: WaitingCall) -> None:
-        self._has_changed_root = True
+        self._lookup.has_changed_root = True
 
     def _on_close(self, call: WaitingCall, descriptor: int) -> None:
         self._gate.put_in_place(call, descriptor & 0xFFFFFFFF)
