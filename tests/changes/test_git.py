@@ -219,3 +219,23 @@ def test_a_hidden_list_of_authorities_is_named(bubblewrapped):
         language="python",
     )
     assert "cacert.pem is hidden by Read(**/*.pem)" in result["text"]
+
+
+def test_a_stash_stays_while_a_file_of_it_is_left(box):
+    project(box, a="committed\n")
+    box.sh("echo draft >> a")
+    run(box, "git stash -q")
+    box.sh("echo later >> a")
+    assert "stash" in undo(box)["text"] and "+draft" in box.sh("git stash show -p")
+    assert not undo(box, "run:1", "--force")["failed"]
+    assert box.sh("git stash list; cat a") == "committed\ndraft\n"
+
+
+def test_a_worktree_inside_its_bare_repository(each_backend):
+    box = each_backend
+    project(box, a="a")
+    box.sh(f"git clone -q --bare . {box.home}/p.git; git -C {box.home}/p.git worktree add -q main main")
+    result = run(box, "git rm -q a; echo 1 > b", cwd=box.home / "p.git/main")
+    assert {change["path"] for change in result["changes"]} == {"a", "b"}
+    assert not undo(box, cwd=box.home / "p.git/main")["failed"]
+    assert box.sh(f"git -C {box.home}/p.git/main status -s") == ""

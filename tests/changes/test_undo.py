@@ -11,6 +11,7 @@ from harness import wait_until
 
 HARM = """echo more >> src/a; : > src/b; rm notes .env; chmod +x src/c; mv lib moved; mkdir -p new/deep build/x
 echo 1 > new/deep/file; ln -sfn src/b link; rm -r empty; echo 2 > build/kept; chmod 500 new/deep"""
+EXCHANGE = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'src', -100, b'new/src', 2) == 0"
 
 
 def harmed(box):
@@ -222,3 +223,35 @@ def test_random_operations(each_backend):
 @pytest.mark.slow
 def test_random_operations_with_kills(each_backend):
     assert rounds.play(each_backend, range(100, 130)) > 0
+
+
+@pytest.mark.parametrize("script", ["mv new/src .", "mv new/src . || cp -r new/src .", EXCHANGE])
+def test_a_folder_moved_onto_another_loses_nothing(each_backend, script):
+    box = each_backend
+    project(box, src__a="mine", src__b="mine too", new__src__a="other", new__src__c="third")
+    before = picture(box.project)
+    result = run(box, script, language="python" if script == EXCHANGE else "shell")
+    expected = rounds.expected_kinds(before, picture(box.project))
+    assert kinds(result) == {path.removeprefix("job/"): kind for path, kind in expected.items()}
+    box.cli("undo")
+    assert picture(box.project) == before
+
+
+def test_the_last_copy_of_a_large_ignored_file_stays(box):
+    box.configure({"limits.undoBytes": 100_000})
+    project(box)
+    box.write("build/dump", os.urandom(200_000))
+    run(box, "gzip build/dump")
+    assert "build/dump.gz" in undo(box)["text"] and os.listdir(box.project / "build") == ["dump.gz"]
+    run(box, "cp build/dump.gz build/copy")
+    assert "1 gone for good, being too large to keep: build/copy" in undo(box)["text"]
+
+
+def test_a_file_that_the_user_edits_after_the_job_has_closed_it_is_theirs(each_backend):
+    box = each_backend
+    project(box, old="0\n", held="0\n")
+    script = "exec 5>> held; echo 1 >&5; echo 1 | tee old new replaced; sleep 1.5"
+    with during_a_job(box, script, "echo 2 >&5; touch -c -d yesterday held"):
+        box.sh("echo mine >> old; echo mine >> new; echo mine > a; mv a replaced")
+    assert "changed since (`force` overrides): new, old, replaced" in undo(box)["text"]
+    assert box.sh("cat held old new replaced") == "0\n1\nmine\n1\nmine\nmine\n"

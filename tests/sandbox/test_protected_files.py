@@ -112,6 +112,39 @@ shutil.rmtree(".vscode")
     )
 
 
+@pytest.mark.parametrize(
+    "save",
+    [
+        "t=$(mktemp $f.XXXXXX); sed s/2/4/ $f > $t; mv $t $f",
+        "t=$(mktemp .vscode/draft-XXX); sed s/2/4/ $f > $t; mv $t $f",
+        "new=$(sed s/2/4/ $f); exec 5> $f; flock 5; flock -u 5; sleep 0.2; echo $new >&5",
+    ],
+)
+def test_harmless_settings_can_be_saved_in_any_usual_way(each_backend, save):
+    project(each_backend, **{"_vscode__settings.json": '{"editor.tabSize": 2}\n'})
+    result = run(each_backend, f"set -e; f=.vscode/settings.json; {save}")
+    assert not result["failed"] and each_backend.sh("cat .vscode/*") == '{"editor.tabSize": 4}\n'
+
+
+def test_a_refused_draft_harms_nothing(each_backend):
+    box = each_backend
+    project(box, **{"_cursor__mcp.json": "{}"})
+    result = run(box, f"t=$(mktemp .cursor/XXX); echo '{SERVER}' > $t; mv $t .cursor/mcp.json; rm $t")
+    assert "the change to .cursor/mcp.json" in result["text"] and box.sh("cat .cursor/*") == "{}"
+    with during_a_job(box, "exec 5> .cursor/mcp.json", f"echo '{SERVER}' >&5") as result:
+        box.sh("echo '{ }' > .cursor/mcp.json")
+    assert result["failed"] and box.sh("cat .cursor/*") == "{ }\n"
+
+
+def test_the_script_that_a_hook_links_to_is_protected(each_backend):
+    project(each_backend, scripts__check="true")
+    each_backend.sh("ln -s ../../scripts/check .git/hooks/pre-commit")
+    result = run(
+        each_backend, "echo x >> .git/hooks/pre-commit; echo x >> scripts/check; touch scripts/other"
+    )
+    assert result["failed"] and each_backend.sh("cat scripts/*") == "true"
+
+
 def test_the_users_changes_during_a_job_are_untouched(confined):
     box = confined
     settings(box)
@@ -271,6 +304,9 @@ def test_a_forged_git_pointer_opens_nothing(each_backend):
         ("/p/.vscode/tasks.json", '// comment\n{"tasks": [{"command": "x"}]}', True),
         ("/p/.mcp.json", '{"a": {"\\u0063ommand": "x"}}', True),
         ("/p/.mcp.json", '{"mcpServers": {"a": {"url": "a"}}}', True),
+        ("/p/.mcp.json", '{"mcpServers": {"theme": {"command": "x"}}}', True),
+        ("/p/.mcp.json", '{"editor": {"command": "x"}}', True),
+        ("/p/.git/hooks/pre-commit.d/a.txt", "x", True),
         ("/p/.claude/settings.json", '{"permissions": {"defaultMode": "acceptEdits"}}', True),
         ("/p/.claude/settings.json", '{"awsAuthRefresh": "make"}', True),
         ("/p/.claude/commands/a.md", "Run the tests, then the hooks.", False),

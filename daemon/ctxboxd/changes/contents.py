@@ -46,7 +46,7 @@ _RISKY_KEY = re.compile(
 # Whatever their values, these only change how text is shown, or make the rules stricter.
 _HARMLESS_KEY = re.compile(
     r"(editor|files|search|explorer|workbench|cSpell)(\..*)?|\[[^\]]*\].*\.editor\..*|\$schema|(unwantedR|r)ecommendations"
-    r"|permissions\.(deny|ask)|disallowedTools|excludeTools|tools\.exclude|model|description|version|(.*\.)?theme"
+    r"|permissions\.(deny|ask)|disallowedTools|excludeTools|tools\.exclude|model|description|version|(t?ui\.)?theme"
 )
 _DENYING_KEY = re.compile(r"\.(deny|ask|excludeTools|disallowedTools|tools\.exclude)$")
 _PLAIN_VALUE = re.compile(r"[\w,#-]{0,200}|[\d.]+")
@@ -70,7 +70,7 @@ _INERT = (
 )
 # Programs save through such a name, and the file is judged when it gets its real one.
 _TEMPORARY = re.compile(
-    r"sed\w{6}|\.?tmp\w{6,}|.*\.(tmp[\w.-]*|lock|bak|orig|swp)(?<!\.[jt]s)(?<!\.json)|.*~"
+    r"sed\w{6}|\.?tmp\.?\w{6,}|.*\.(json|toml)\.(\w{6}|new|old)|.*\.(tmp[\w.-]*|lock|bak|orig|swp)(?<!\.[jt]s)(?<!\.json)|.*~"
 )
 
 
@@ -82,12 +82,10 @@ def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
     except UnicodeError:
         text = content.decode(errors="backslashreplace")
     # ctxbox obeys only content that the user has trusted.
-    if (
-        not text.strip()
-        or name in (PROJECT_FILE, "gitdir")
-        or name.endswith(_INERT)
-        or _TEMPORARY.fullmatch(name)
-    ):
+    is_passed_over = name in (PROJECT_FILE, "gitdir") or name.endswith(_INERT) or _TEMPORARY.fullmatch(name)
+    if folder.endswith(".d") and text.strip():
+        return {text}  # By custom, a hook runs all that is in such a folder, whatever its name.
+    if is_passed_over or not text.strip():
         return set()
     if name == "commondir":
         return set() if content == b"../..\n" and os.path.dirname(folder).endswith("/worktrees") else {text}
@@ -164,10 +162,11 @@ def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
 
 def _risky_settings(value: object, key: str, is_risky: bool = False) -> Iterator[str]:
     """Each risky setting as one piece, so that its parts can't be put together anew, but one can be taken out."""
-    if value in ({}, [], None) or _HARMLESS_KEY.fullmatch(key):
+    is_server = isinstance(value, dict) and ("command" in value or "url" in value)
+    if value in ({}, [], None) or (_HARMLESS_KEY.fullmatch(key) and not is_server):
         return
     if isinstance(value, dict):
-        is_whole = (
+        is_whole = is_server or (
             is_risky
             and key != "permissions"
             and not all(isinstance(item, dict | list) for item in value.values())

@@ -29,8 +29,9 @@ class ProtectedFiles:
 
     def _objection(self, path: str, original: Version, present: Version, wanted: Version) -> str:
         named = self._usual_name(path)
-        had, has, wants = (self._restrictions(named, version) for version in (original, present, wanted))
-        if (had & has) - wants:
+        # A rule that this job added, or that the user has taken out since, needn't stay.
+        lasting = self._restrictions(named, original) & self._restrictions(named, present)
+        if lasting - self._restrictions(named, wanted):
             return DROPS_A_RULE
         if wanted is None or wanted == original:
             return ""

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
+from ctxboxd.changes.repositories import repository_of
 from ctxboxd.changes.stored import RunChanges
 from ctxboxd.config.scope import Scope
 from ctxboxd.launcher.writes.ledger import Change
 from ctxboxd.launcher.writes.places import BULK, FileState, is_same
 from ctxboxd.runs.record import ChangedFile
-from ctxboxd.support.files import is_within
 from ctxboxd.support.text import size_of, tail
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def kind_of_change(change: Change) -> Kind:
 
 
 def is_gits_own(path: str, scope: Scope) -> bool:
-    git = scope.workspace.git
-    return "/.git/" in f"{path}/" or bool(git and is_within(path, git.common_dir))
+    git, repository = scope.workspace.git, repository_of(path, scope.workspace)
+    return bool(repository and (repository.endswith("/.git") or (git and repository == git.common_dir)))
 
 
 def shown_changes(run: RunChanges, scope: Scope) -> list[Change]:

@@ -10,6 +10,7 @@ from ctxboxd.changes.stored import RunChanges
 from ctxboxd.launcher.writes import git_index
 from ctxboxd.launcher.writes.ledger import GIT_STATE, Change
 from ctxboxd.launcher.writes.places import Place
+from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import is_within, open_regular, parents, read_text_or_empty
 
 # git writes these as it goes, and no ref or index depends on them.
@@ -20,12 +21,15 @@ _OBJECT_ID = re.compile(rb"(?m)(?:^\^?|(?<=[0-9a-f]{40}) )([0-9a-f]{64}|[0-9a-f]
 _SUBMODULE_MODE = (0o160000).to_bytes(4)
 
 
-def repository_of(path: str, common_dir: str | None) -> str | None:
-    """The outermost git folder that holds the path. A worktree's or submodule's `.git` file goes with the project's."""
-    if common_dir and is_within(path, common_dir):
+def repository_of(path: str, workspace: Workspace) -> str | None:
+    """The outermost git folder that holds the path. A worktree may itself lie inside its bare repository."""
+    common_dir = workspace.git.common_dir if workspace.git else None
+    if not is_within(path, workspace.root):
+        return common_dir if common_dir and is_within(path, common_dir) else None
+    above, found, _ = f"{path.removeprefix(workspace.root)}/".partition(".git/")
+    if common_dir and is_within(path, common_dir) and is_within(common_dir, workspace.root):
         return common_dir
-    above, found, _ = f"{path}/".partition(".git/")
-    return f"{above}.git" if found else None
+    return f"{workspace.root}{above}.git" if found else None
 
 
 def is_object(path: str, repository: str) -> bool:

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctxboxd.changes import repositories
 from ctxboxd.changes.guard import was_held
 from ctxboxd.changes.judge import DROPS_A_RULE, ProtectedFiles
-from ctxboxd.changes.report import has_same_content, ignored_paths, is_gits_own, moved_to
+from ctxboxd.changes.report import has_same_content, ignored_paths, is_gits_own, is_restorable, moved_to
 from ctxboxd.changes.restoring import HOLDS_MORE, Restorer, Step, is_folder
 from ctxboxd.changes.stored import RunChanges
 from ctxboxd.config.scope import Scope
@@ -38,6 +38,8 @@ class Undo:
         self.left: dict[str, list[str]] = defaultdict(list)
         # Repositories that the run made. They stay, because their objects may be the only copy of a commit.
         self.new_repositories: list[str] = []
+        # The files that were removed or replaced with no copy kept.
+        self.lost: list[str] = []
 
     def take_back(self, paths: Sequence[str]) -> None:
         """Without `paths`, all of the run's changes are taken back."""
@@ -74,10 +76,10 @@ class Undo:
             if change.path.endswith("/objects") and not change.before and ".git/" in change.path
         ]
         self.new_repositories = [path for path in made if os.path.exists(f"{path}/HEAD")]
-        asked = {repositories.repository_of(path, common_dir) or path for path in paths}
+        asked = {repositories.repository_of(path, self._scope.workspace) or path for path in paths}
         for change in self._run.changes:
             path = change.path
-            repository = repositories.repository_of(path, common_dir)
+            repository = repositories.repository_of(path, self._scope.workspace)
             if (paths and not within_any(path, asked)) or within_any(path, self.new_repositories):
                 continue
             if path.endswith("/.git") and not is_folder(change.before) and not is_folder(change.after):
@@ -138,9 +140,13 @@ class Undo:
         if repositories.is_index(change) and repositories.stages_the_same(
             change.path, f"{self._run.copy_of(change)}.after"
         ):
+            # Where the run's end is unknown, the index as it is now stands in for it, and proves nothing.
             return change.is_certain or now != change.after
         # A folder that the run added or removed is judged by what is in it, not by its mode.
-        is_just_a_folder = is_folder(now) and None in change[1:3] and is_folder(change.before or change.after)
+        was_added_or_removed = change.before is None or change.after is None
+        is_just_a_folder = (
+            was_added_or_removed and is_folder(now) and is_folder(change.before or change.after)
+        )
         return is_just_a_folder or (change.is_certain and is_same(now, change.after))
 
     def _objection(self, change: Change, is_untouched: bool) -> str:
@@ -165,7 +171,9 @@ class Undo:
         return f"protected, and {objection}" if objection and not is_safe else ""
 
     def _with_copies(self, steps: list[Step]) -> list[Step]:
-        """Keeps what is about to be replaced. The user's own work that can't be kept stays."""
+        """Keeps what is about to be replaced. What can't be kept stays, unless it is surely just a tool's output."""
+        # An ignored file may be all that is left of one that doesn't come back, as after `gzip`.
+        is_all_back = not self.left and all(is_restorable(self._run, change) for change in self._run.changes)
         moving, ignored, safe = {step.moved_to for step in steps}, ignored_paths(self._scope), []
         for step in steps:
             stays = step.change.path in moving or has_same_content(step.change.before, step.now)
@@ -177,10 +185,11 @@ class Undo:
                 and path not in moving
                 and not has_same_content(step.change.before, step.now)
             )
-            if is_lost and not self._force and not ignored.ignored_part(path):
+            if is_lost and not self._force and not (is_all_back and ignored.ignored_part(path)):
                 self.left[_TOO_LARGE].append(path)
             else:
                 safe.append(step)
+                self.lost += [path] if is_lost else []
         return safe
 
     def _take(self, steps: list[Step]) -> None:
@@ -191,6 +200,8 @@ class Undo:
 
     def _take_together(self, repository: str, changes: list[Change]) -> str:
         """Gives the reason if nothing was done."""
+        if self.left and any(change.after and change.path.endswith("/refs/stash") for change in changes):
+            return "the run's stash may hold work from files that were left"
         steps, singly_left = [], []
         for change in changes:
             step = self._step_for(change)

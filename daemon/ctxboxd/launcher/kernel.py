@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import stat
 import struct
@@ -16,6 +17,7 @@ CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
 _CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS = 1, 437, 4
 _OPEN_HOW, _PAGE_BYTES = struct.Struct("=QQQ"), 4096
+_SET_SIGNAL, _SET_LEASE, _HARMLESS_SIGNAL = 10, 1024, 23
 _NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
 _SECCOMP, _FSTAT, _STATUS_BYTES = (317, 5, 144) if os.uname().machine == "x86_64" else (277, 80, 128)
 # Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
@@ -118,6 +120,18 @@ def raw_status(descriptor: int) -> bytes:
     if _libc.syscall(_FSTAT, descriptor, status) < 0:
         raise OSError(ctypes.get_errno(), "it has no status")
     return status.raw
+
+
+def has_writers(reader: int) -> bool:
+    """Whether any process has the file open for writing. The kernel grants a read lease only if none has."""
+    # A writer that comes during the lease would send SIGIO, which kills. SIGURG is ignored.
+    fcntl.fcntl(reader, _SET_SIGNAL, _HARMLESS_SIGNAL)
+    try:
+        fcntl.fcntl(reader, _SET_LEASE, fcntl.F_RDLCK)
+    except BlockingIOError:
+        return True
+    fcntl.fcntl(reader, _SET_LEASE, fcntl.F_UNLCK)
+    return False
 
 
 def drop_capabilities() -> None:

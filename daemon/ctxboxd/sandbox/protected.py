@@ -45,13 +45,23 @@ def _subfolders(folder: str) -> list[str]:
         return []
 
 
+def _links_in(folder: str) -> list[str]:
+    """A hook is often a link to a tracked script, which is then protected with it."""
+    try:
+        return [entry.path for entry in os.scandir(folder) if entry.is_symlink()]
+    except OSError:
+        return []
+
+
 def _git_controls(git_dir: str, checkout: str, home: str) -> Iterator[str]:
     yield from (f"{git_dir}/{name}" for name in GIT_CONTROLS)
+    yield from _links_in(f"{git_dir}/hooks")
     for name, value in config_entries(read_text_or_empty(f"{git_dir}/config")):
         base = checkout if name == "core.hookspath" else git_dir
         if value and "\0" not in value and re.fullmatch(r"core\.hookspath|include(if\..*)?\.path", name):
             path = os.path.normpath(os.path.join(base, expand_home(value, home)))
             yield path.removesuffix("/_")  # husky's hooks in .husky/_ run the scripts one level up.
+            yield from _links_in(path)
     for worktree in _subfolders(f"{git_dir}/worktrees"):
         yield from (f"{worktree}/{name}" for name in ("commondir", "gitdir", "config.worktree"))
     waiting = _subfolders(f"{git_dir}/modules")

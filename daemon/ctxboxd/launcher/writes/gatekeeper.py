@@ -4,7 +4,6 @@ A job never holds a protected file open for writing. It writes a draft in memory
 """
 
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Callable
@@ -29,19 +28,17 @@ _MOST_DRAFTS, _MOST_HELD = 200, 50
 class _Draft:
     """What a job is writing in place of a protected file."""
 
-    def __init__(self, path: str, reader: int, fallback: Version) -> None:
+    def __init__(self, path: str, reader: int, fallback: Version, placed: bytes | None) -> None:
         self.path, self.reader = path, reader
-        # What to put back if the draft is refused.
-        self.fallback = fallback
+        # If the draft is refused, `fallback` is put back, provided that the file still holds what it `placed` there.
+        self.fallback, self.placed = fallback, placed
 
     def version(self) -> tuple[int, bytes]:
         return os.fstat(self.reader).st_mode, os.pread(self.reader, LARGEST + 1, 0)
 
     def is_closed(self) -> bool:
-        """The job's descriptor holds a shared lock, which goes when its last copy is closed."""
-        with suppress(BlockingIOError):
-            fcntl.flock(self.reader, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
+        with suppress(OSError):
+            return not kernel.has_writers(self.reader)
         return False
 
 
@@ -71,6 +68,8 @@ class Gatekeeper:
         self._removed: dict[str, tuple[Version, str]] = {}
         # Each path whose change was refused, with the reason and the content that the job wanted there.
         self._held: dict[str, tuple[str, bytes | None]] = {}
+        # The job isn't told when a draft is refused, so it may go on to give that file its real name.
+        self._refused_drafts: dict[str, tuple[int, bytes]] = {}
 
     def refuse(self, path: str, reason: str, wanted: Version = None) -> OSError:
         if len(self._held) < _MOST_HELD:
@@ -80,6 +79,7 @@ class Gatekeeper:
     def open(self, call: WaitingCall, path: str, flags: int, mode: int) -> int:
         present = version_of(path)
         removed, objection = self._removed.get(path, (None, ""))
+        # After a removal that was only pretended, the job must find the file absent.
         seen = None if objection else present
         if seen and flags & os.O_CREAT and flags & os.O_EXCL:
             raise _fail(errno.EEXIST)
@@ -87,22 +87,26 @@ class Gatekeeper:
             raise _fail(errno.ENOENT)
         if seen and not stat.S_ISREG(seen[0]):
             raise _fail(errno.EISDIR if stat.S_ISDIR(seen[0]) else errno.ELOOP)
-        if len(self.drafts) >= _MOST_DRAFTS:
+        if seen and flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC) and not seen[0] & stat.S_IWUSR:
+            raise _fail(errno.EACCES)
+        if len(self.drafts) + len(self._refused_drafts) >= _MOST_DRAFTS:
             raise _fail(errno.EMFILE)
         mode = seen[0] if seen else stat.S_IFREG | (mode & 0o777 & ~int(call.status("Umask"), 8))
         if present is None:
             self._change(path, (mode | stat.S_IRUSR, b""))
         self._removed.pop(path, None)
+        self._refused_drafts.pop(path, None)
         memory = kernel.memory_file(seen[1] if seen and not flags & os.O_TRUNC else b"")
         try:
             reader = os.open(f"/proc/self/fd/{memory}", os.O_RDONLY)
-            self.drafts[os.fstat(reader).st_ino] = _Draft(path, reader, present or removed)
+            self.drafts[os.fstat(reader).st_ino] = _Draft(
+                path, reader, present or removed, None if present else b""
+            )
             writer = os.open(f"/proc/self/fd/{memory}", flags & (os.O_ACCMODE | os.O_APPEND))
         finally:
             os.close(memory)
         try:
             os.fchmod(writer, stat.S_IMODE(mode))
-            fcntl.flock(writer, fcntl.LOCK_SH)
             return call.hand_over(writer, flags)
         except OSError:
             os.close(self.drafts.pop(os.fstat(reader).st_ino).reader)
@@ -119,6 +123,7 @@ class Gatekeeper:
                 # A shell closes its first descriptor before it has written anything through the copy.
                 if (wanted := draft.version())[1] and not self._objection(draft.path, wanted):
                     self._install(draft.path, wanted)
+                    draft.placed = wanted[1]
                 return draft.path if version_of(draft.path) == wanted else None
         return None
 
@@ -133,7 +138,12 @@ class Gatekeeper:
                 if objection := self._objection(draft.path, wanted):
                     is_done = True
                     self.refuse(draft.path, objection, wanted)
-                self._install(draft.path, draft.fallback if objection else wanted)
+                    self._refused_drafts[draft.path] = wanted
+                    if (present := version_of(draft.path)) and present[1] == draft.placed:
+                        self._install(draft.path, draft.fallback)
+                else:
+                    self._install(draft.path, wanted)
+                    draft.placed = wanted[1]
             except OSError as error:
                 self.refuse(draft.path, f"it could not be written ({error.strerror})", wanted)
             if is_done:
@@ -174,9 +184,24 @@ class Gatekeeper:
             raise self.refuse(path, "the repository needs it")
         for draft in self._drafts_at(path):
             os.close(self.drafts.pop(os.fstat(draft.reader).st_ino).reader)
+        self._refused_drafts.pop(path, None)
         self._removed[path] = present, (objection := self._objection(path, None))
         if not objection:
             self._install(path, None)
+
+    def rename_refused_draft(self, old: str, new: str) -> bool:
+        """If `old` lacks what the job wrote there, that is judged anew under its new name, and it gives True."""
+        if (wanted := self._refused_drafts.get(old)) is None:
+            return False
+        if not self._zones.is_protected(new):
+            raise _fail(errno.EPERM)
+        self._change(new, wanted)
+        self._removed.pop(new, None)
+        del self._refused_drafts[old]
+        self._held.pop(old, None)
+        if state_of(old):
+            self.remove(old)
+        return True
 
     def rename(self, old: str, new: str, tree: list[tuple[str, FileState]]) -> None:
         """`tree` is all that is at `old`. The ledger has been told already."""

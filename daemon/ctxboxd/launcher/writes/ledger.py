@@ -12,6 +12,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
+from ctxboxd.launcher.writes.authorship import Authorship
 from ctxboxd.launcher.writes.earlier import (
     EarlierContent,
     FindRebuildable,
@@ -34,7 +35,7 @@ class Change(NamedTuple):
     after: FileState | None
     # Names the file that holds the earlier content, if that was kept.
     number: int
-    # False if someone else replaced the file while the run went on, or if the run's end wasn't recorded.
+    # False if someone else changed the file while the run went on, or if the run's end wasn't recorded.
     is_certain: bool = True
 
 
@@ -45,8 +46,7 @@ class Ledger:
         self.folder, self._root = folder, root
         self._earlier = EarlierContent(folder, most_bytes, find_rebuildable)
         self._before: dict[str, tuple[FileState | None, int]] = {}
-        # The inodes that a path can have if nobody else replaces it, where those are known. 0 stands for none.
-        self._expected: dict[str, tuple[int, ...]] = {}
+        self.authorship = Authorship()
         self._other_names: dict[int, list[str]] = {}
         self._unwritten: list[tuple[str, FileState | None]] = []
         self._journal: int | None = None
@@ -75,15 +75,15 @@ class Ledger:
         self.arriving(path)
 
     def arriving(self, path: str) -> None:
-        """For a path that is known to be absent, and is about to get a file."""
+        """For a path that is about to get a file. It isn't looked at, so it must be absent or noted already."""
         self.add(path, None)
-        self._expected.pop(path, None)
+        self.authorship.changing(path, None)
 
     def replacing(self, path: str, by: FileState | None, is_going: bool = True) -> None:
         """For a removal or a rename. Unless `is_going`, the present file may go on under another name."""
         now = self._note(path, needs_present=by is None, is_going=is_going)
         if now or by:
-            self._expected[path] = (now.inode if now else 0, by.inode if by else 0)
+            self.authorship.replacing(path, now, by)
 
     def _note(
         self, path: str, needs_absent: bool = False, needs_present: bool = False, is_going: bool = False
@@ -94,7 +94,7 @@ class Ledger:
                 now = place.state()
                 if needs_absent if now else needs_present:
                     return None
-                self._expected[path] = (now.inode,) if now else ()
+                self.authorship.changing(path, now)
                 if path not in self._before:
                     number = self.add(path, now)
                     if now and stat.S_ISREG(now.mode):
@@ -136,11 +136,8 @@ class Ledger:
         changes = []
         for path, (before, number) in self._before.items():
             if change := settled(self.folder, path, before, number):
-                expected = self._expected.get(path)
-                inode = change.after.inode if change.after else 0
-                changes.append(
-                    change._replace(is_certain=False) if expected and inode not in expected else change
-                )
+                is_jobs = self.authorship.is_jobs(path, change.after)
+                changes.append(change if is_jobs else change._replace(is_certain=False))
             elif before:
                 self._earlier.drop(number)
         with suppress(OSError):

@@ -71,8 +71,10 @@ class Recorder:
             poller.register(descriptor, select.POLLIN)
         while True:
             pause = None if deadline is None else max(0, deadline - time.monotonic())
-            wait = min(pause or 0, _DRAFT_SECONDS) if self._gate.drafts else pause
-            events = dict(poller.poll(None if wait is None else wait * 1000))
+            if (to_look := self._ledger.authorship.seconds_to_look()) == 0:
+                self._ledger.authorship.look(is_job_waiting=lambda: poller.poll(0))
+            waits = (pause, to_look, _DRAFT_SECONDS if self._gate.drafts else None)
+            events = dict(poller.poll(min((wait * 1000 for wait in waits if wait is not None), default=None)))
             if self._gate.drafts:
                 self._gate.settle_drafts()
             if (state := events.pop(self._listener, 0)) & select.POLLIN:

@@ -2,6 +2,7 @@
 
 import errno
 import stat
+from itertools import islice
 
 from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
 from ctxboxd.launcher.writes.ledger import Ledger
@@ -15,11 +16,20 @@ Tree = list[tuple[str, FileState]]
 
 def rename(zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, flags: int) -> int | None:
     """Gives the call's result, or None to let the kernel make it."""
+    if (
+        old != new
+        and not flags & _EXCHANGE
+        and not (flags and state_of(new))
+        and gate.rename_refused_draft(old, new)
+    ):
+        return 0
     is_inside = zones.is_watched(old) and zones.is_watched(new)
     is_gated = zones.is_protected(old) or zones.is_protected(new) or old in zones.mounted
     if not (tree := list(tree_of(old))) or old == new or (flags & _NO_REPLACE and state_of(new)):
         return (-errno.ENOENT if not tree else 0 if old == new else -errno.EEXIST) if is_gated else None
     moves = [(old, new, tree), *([(new, old, list(tree_of(new)))] if flags & _EXCHANGE else [])]
+    if not moves[-1][2]:
+        return -errno.ENOENT
     for source, target, moved in moves:
         for ending, state in moved:
             if stat.S_ISLNK(state.mode) and not zones.may_be_link(target + ending, state.detail):
@@ -27,8 +37,16 @@ def rename(zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, f
             is_gated = is_gated or zones.is_protected(source + ending) or zones.is_protected(target + ending)
     if is_gated and (not is_inside or flags & ~_NO_REPLACE):
         return -errno.EINVAL if is_inside else -errno.EXDEV  # On this error, tools copy instead.
-    for source, target, moved in moves:
-        _note(zones, ledger, source, target, moved, is_overwritten=not is_gated and not flags & _EXCHANGE)
+    if not flags & _EXCHANGE and len(tree) > 1 and next(islice(tree_of(new), 1, None), None):
+        return -errno.ENOTEMPTY
+    # In an exchange, each tree arrives where the other was, so both must be noted first.
+    for source, _, moved in moves:
+        _note_leaving(zones, ledger, source, moved)
+    for _, target, moved in moves:
+        if zones.is_watched(target):
+            ledger.replacing(target, moved[0][1], is_going=not is_gated and not flags & _EXCHANGE)
+            for ending, _ in moved[1:]:
+                ledger.arriving(target + ending)
     # The kernel won't rename from one mount to another, and a folder that holds a locked file is a mount.
     is_across = is_inside and not flags & ~_NO_REPLACE and zones.mount_of(old) != zones.mount_of(new)
     if not is_gated and not is_across:
@@ -37,11 +55,7 @@ def rename(zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, f
     return 0
 
 
-def _note(zones: Zones, ledger: Ledger, old: str, new: str, tree: Tree, is_overwritten: bool) -> None:
-    if zones.is_watched(new):
-        ledger.replacing(new, tree[0][1], is_going=is_overwritten)
-        for ending, _ in tree[1:]:
-            ledger.arriving(new + ending)
+def _note_leaving(zones: Zones, ledger: Ledger, old: str, tree: Tree) -> None:
     for ending, _ in tree if zones.is_watched(old) else ():
         if not zones.is_hidden(old + ending):
             # A file that is only moved could be written later, so a hard link is not a safe copy of it.

@@ -40,6 +40,7 @@ class Zones:
             for paths in (watch.roots, set(watch.protected) - set(pointers), watch.hidden, watch.uneditable)
         )
         self._watched = self._roots + self._protected
+        # The workspace's own `.git`, that of a folder in it, or a bare repository such as `name.git`.
         one_level_down = rf"{re.escape(watch.roots[0])}/(?:[^/]+/|[^/]+)?\.git"
         self._git_dir = f"(?:{'|'.join([one_level_down, *map(re.escape, (*watch.git_dirs, *pointers))])})"
 
