@@ -54,6 +54,7 @@ CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[Any, ...]]]] = {
 
 _RECEIVE, _SEND, _IS_VALID, _ADD_FD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _NOTICE, _ANSWER = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
+_BLANK_NOTICE = bytes(_NOTICE.size)
 _GO_ON = _AT_NUMBER = _WAKE_ON_SAME_CPU = 1
 _USUAL_PATH, _LONGEST_PATH = 512, 4096
 _memory = MemoryReader()
@@ -68,7 +69,7 @@ class WaitingCall:
         """Raises OSError if the thread has been killed or interrupted meanwhile."""
         self._listener = listener
         self._id, self.pid, self.number, *self.arguments = _NOTICE.unpack(
-            fcntl.ioctl(listener, _RECEIVE, bytes(_NOTICE.size))
+            fcntl.ioctl(listener, _RECEIVE, _BLANK_NOTICE)
         )
 
     def read(self, address: int, size: int) -> bytes:
@@ -78,10 +79,12 @@ class WaitingCall:
         )
 
     def text(self, address: int) -> str:
-        data, ended = b"", not address
+        if not address:
+            return ""
+        data, ended, _ = _memory.read(self.pid, address, _USUAL_PATH).partition(b"\0")
         while not ended and len(data) < _LONGEST_PATH:
-            piece, end, _ = _memory.read(self.pid, address + len(data), _USUAL_PATH).partition(b"\0")
-            data, ended = data + piece, bool(end)
+            piece, ended, _ = _memory.read(self.pid, address + len(data), _USUAL_PATH).partition(b"\0")
+            data += piece
         return os.fsdecode(data)
 
     def write(self, address: int, data: bytes) -> None:

@@ -22,11 +22,11 @@ class PathLookup:
     def __init__(self, root: str) -> None:
         self._workspace = f"{root}/"
         self.has_changed_root = False
-        # Whether the last path that was found is known not to exist.
-        self.is_absent = False
+        # Whether the last path that was found exists, or None if that isn't known.
+        self.exists: bool | None = None
 
     def find(self, call: WaitingCall, at: int, address: int, follows: bool, is_own_root: bool = False) -> str:
-        given, self.is_absent = call.text(address), False
+        given, self.exists = call.text(address), None
         quick = (
             None if self.has_changed_root or is_own_root else self._without_links(call, at, given, follows)
         )
@@ -51,8 +51,10 @@ class PathLookup:
             os.close(root)
         if found >= 0:
             os.close(found)
-        self.is_absent = found == -errno.ENOENT
-        return path if found >= 0 or self.is_absent else None
+        elif found != -errno.ENOENT:
+            return None
+        self.exists = found >= 0
+        return path
 
 
 def _walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool) -> str:

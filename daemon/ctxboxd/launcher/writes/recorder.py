@@ -27,6 +27,7 @@ from ctxboxd.launcher.writes.watch import Watch, Zones
 
 _RESOLVE_IN_ROOT = 0x10
 _DRAFT_SECONDS = 0.01
+_LONGEST_BURST, _BURST_GAP_MS = 50, 5
 
 
 class _TooEarly(Exception):
@@ -74,20 +75,30 @@ class Recorder:
             if (to_look := self._ledger.authorship.seconds_to_look()) == 0:
                 self._ledger.authorship.look(is_job_waiting=lambda: poller.poll(0))
             waits = (pause, to_look, _DRAFT_SECONDS if self._gate.drafts else None)
-            events = dict(poller.poll(min((wait * 1000 for wait in waits if wait is not None), default=None)))
-            if self._gate.drafts:
-                self._gate.settle_drafts()
-            if (state := events.pop(self._listener, 0)) & select.POLLIN:
-                try:
-                    call = WaitingCall(self._listener)
-                except OSError:
-                    continue
-                self._answer(call)
-            elif state:
+            events = self._answer_burst(
+                poller, min((wait for wait in waits if wait is not None), default=None)
+            )
+            if events.pop(self._listener, select.POLLIN) != select.POLLIN:
                 poller.unregister(self._listener)  # No process of the job is left.
             if events or pause == 0:
                 self._ledger.flush()
                 return list(events)
+
+    def _answer_burst(self, poller: "select.poll", seconds: float | None) -> dict[int, int]:
+        """Calls come in thousands, so the clock isn't read between those that follow each other closely."""
+        only_a_call, wait = [(self._listener, select.POLLIN)], None if seconds is None else seconds * 1000
+        for _ in range(_LONGEST_BURST):
+            events, wait = poller.poll(wait), _BURST_GAP_MS
+            if self._gate.drafts:
+                self._gate.settle_drafts()
+            if events != only_a_call:
+                break
+            try:
+                call = WaitingCall(self._listener)
+            except OSError:
+                continue
+            self._answer(call)
+        return dict(events)
 
     def finish(self) -> list[Held]:
         """Call this when the job's processes are gone. It gives the changes that were held back."""
@@ -127,6 +138,8 @@ class Recorder:
     def _is_gated(self, call: WaitingCall, path: str, creates: bool = False) -> bool:
         """Whether the gatekeeper must make the call. It raises the error for a path that no job may write."""
         zones = self._zones
+        if zones.is_plainly_ordinary(path):
+            return False
         if zones.is_hidden(path) or zones.is_uneditable(path):
             exists = creates and state_of(path)
             raise OSError(
@@ -153,7 +166,7 @@ class Recorder:
             return None
         if self._is_gated(call, path, is_new):
             return self._gate.open(call, path, flags, mode)
-        if self._lookup.is_absent and flags & os.O_CREAT:
+        if self._lookup.exists is False and flags & os.O_CREAT:
             self._ledger.arriving(path)
         elif is_new:
             self._ledger.creating(path)
@@ -199,9 +212,9 @@ class Recorder:
         if (path := self._target(call, at, address)) and self._is_gated(call, path, creates=True):
             self._gate.make_folder(call, path, mode)
             return 0
-        if path and self._lookup.is_absent:
+        if path and self._lookup.exists is False:
             self._ledger.arriving(path)
-        elif path:
+        elif path and self._lookup.exists is None:
             self._ledger.creating(path)
         return None
 

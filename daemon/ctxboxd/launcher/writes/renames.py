@@ -16,13 +16,25 @@ Tree = list[tuple[str, FileState]]
 
 def rename(zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, flags: int) -> int | None:
     """Gives the call's result, or None to let the kernel make it."""
-    if (
-        old != new
-        and not flags & _EXCHANGE
-        and not (flags and state_of(new))
-        and gate.rename_refused_draft(old, new)
-    ):
+    if not flags and _is_plain(zones, old, new) and (file := state_of(old)) and stat.S_ISREG(file.mode):
+        ledger.replacing(old, None, is_going=bool(BULK.search(old)))
+        ledger.replacing(new, file)
+        return None
+    can_arrive = not flags or (flags == _NO_REPLACE and not state_of(new))
+    if old != new and can_arrive and gate.rename_refused_draft(old, new):
         return 0
+    return _rename_tree(zones, ledger, gate, old, new, flags)
+
+
+def _is_plain(zones: Zones, old: str, new: str) -> bool:
+    """Most renames are saves through a temporary file in the same folder."""
+    is_in_place = old != new and old.rpartition("/")[0] == new.rpartition("/")[0]
+    return is_in_place and zones.is_plainly_ordinary(old) and zones.is_plainly_ordinary(new)
+
+
+def _rename_tree(
+    zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, flags: int
+) -> int | None:
     is_inside = zones.is_watched(old) and zones.is_watched(new)
     is_gated = zones.is_protected(old) or zones.is_protected(new) or old in zones.mounted
     if not (tree := list(tree_of(old))) or old == new or (flags & _NO_REPLACE and state_of(new)):

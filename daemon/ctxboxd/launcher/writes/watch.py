@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+_GIT_ENDINGS = (".git", "config", "config.worktree", "dir")
+
 
 class Watch(NamedTuple):
     """All paths are real and absolute, and a folder stands for all that is in it."""
@@ -40,6 +42,7 @@ class Zones:
             for paths in (watch.roots, set(watch.protected) - set(pointers), watch.hidden, watch.uneditable)
         )
         self._watched = self._roots + self._protected
+        self._restricted = self._protected + self._hidden + self._uneditable
         # The workspace's own `.git`, that of a folder in it, or a bare repository such as `name.git`.
         one_level_down = rf"{re.escape(watch.roots[0])}/(?:[^/]+/|[^/]+)?\.git"
         self._git_dir = f"(?:{'|'.join([one_level_down, *map(re.escape, (*watch.git_dirs, *pointers))])})"
@@ -64,11 +67,17 @@ class Zones:
     def is_uneditable(self, path: str) -> bool:
         return f"{path}/".startswith(self._uneditable)
 
+    def is_plainly_ordinary(self, path: str) -> bool:
+        """A quick test that most paths pass. One that does is neither protected, hidden nor uneditable."""
+        return not (
+            f"{path}/".startswith(self._restricted) or path.endswith(_GIT_ENDINGS) or "/hooks" in path
+        )
+
     def is_protected(self, path: str) -> bool:
+        if self.is_plainly_ordinary(path):
+            return False
         if f"{path}/".startswith(self._protected):
             return True
-        if not (path.endswith((".git", "config", "config.worktree", "dir")) or "/hooks" in path):
-            return False
         # A submodule's name can have slashes, but a branch called `config` is no setting.
         below = r"(?:/worktrees/[^/]+)?(?:/modules(?:/(?!refs/(?:heads|remotes|tags)/)[^/]+)*?)?"
         controls = r"/(?:hooks(?:/.*)?|config|config\.worktree|commondir|gitdir)"
