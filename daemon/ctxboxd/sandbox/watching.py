@@ -51,4 +51,5 @@ def job_watch(
         mounted=(*dict(plan.read_only), *plan.pinned()) if backend.has_namespaces else (),
         locked=tuple(dict(plan.read_only)) if backend.guards_workspace else (),
         checkout=checkout,
+        has_builder=backend.has_namespaces,
     )

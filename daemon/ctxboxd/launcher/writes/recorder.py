@@ -46,6 +46,7 @@ class Recorder:
         self._handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         self._early: list[WaitingCall] | None = []
         self._lookup = PathLookup(watch.roots[0])
+        self._starts_to_pass = 2 if watch.has_builder else 0  # The builder's own, and that of what it runs.
         self._start_run("", 0)
         calls.hasten(listener)
 
@@ -108,6 +109,10 @@ class Recorder:
 
     def _answer(self, call: WaitingCall) -> None:
         operation, *arguments = self._operations[call.number](*call.arguments)
+        if self._starts_to_pass:
+            self._starts_to_pass -= operation == "start_program"
+            call.answer(None)
+            return
         try:
             result = self._handlers[operation](call, *arguments)
         except OSError as error:

@@ -27,6 +27,8 @@ class Watch(NamedTuple):
     mounted: tuple[str, ...] = ()
     # For hidden paths in a checkout: its top folder, its index and its info/exclude.
     checkout: tuple[str, str, str] | None = None
+    # Whether the first program only builds the sandbox, so that its own calls needn't be looked at.
+    has_builder: bool = False
 
 
 class Zones:
