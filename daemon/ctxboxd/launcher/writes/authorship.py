@@ -1,5 +1,6 @@
 """Tells whether a path is as the job left it, or someone else has changed it while the job ran on."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ class Authorship:
         # The files that are still to be looked at, each as it was when the job last stopped at it.
         self._unread: dict[str, FileState | None] = {}
         self._as_left: dict[str, FileState] = {}
-        self._pause, self._next_look = _SHORTEST_PAUSE, 0.0
+        self._pause, self.next_look = _SHORTEST_PAUSE, math.inf
 
     def changing(self, path: str, now: FileState | None) -> None:
         """The job is about to write the file in place, or to create it."""
@@ -42,13 +43,10 @@ class Authorship:
 
     def _look_later(self, path: str, now: FileState | None) -> None:
         if "/.git/" not in path and not BULK.search(path):
-            if not self._unread or self._pause > _SHORTEST_PAUSE:
-                self._pause, self._next_look = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
+            if self.next_look == math.inf or self._pause > _SHORTEST_PAUSE:
+                self._pause, self.next_look = _SHORTEST_PAUSE, time.monotonic() + _SHORTEST_PAUSE
             self._as_left.pop(path, None)
             self._unread[path] = now
-
-    def seconds_to_look(self) -> float | None:
-        return max(0, self._next_look - time.monotonic()) if self._unread else None
 
     def look(self, is_job_waiting: Callable[[], object]) -> None:
         for path in list(self._unread):
@@ -59,7 +57,7 @@ class Authorship:
                 if not self._read(path, earlier):
                     self._unread[path] = earlier
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
-        self._next_look = time.monotonic() + self._pause
+        self.next_look = time.monotonic() + self._pause if self._unread else math.inf
 
     def _read(self, path: str, earlier: FileState | None) -> bool:
         """Gives False if the job may not have finished with the file yet."""

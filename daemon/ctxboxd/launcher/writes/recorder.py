@@ -5,6 +5,7 @@ This is a record, not a boundary. Another thread of the job can change a path af
 """
 
 import errno
+import math
 import os
 import select
 import stat
@@ -27,7 +28,6 @@ from ctxboxd.launcher.writes.watch import Watch, Zones
 
 _RESOLVE_IN_ROOT = 0x10
 _DRAFT_SECONDS = 0.01
-_LONGEST_BURST, _BURST_GAP_MS = 50, 5
 
 
 class _TooEarly(Exception):
@@ -68,44 +68,41 @@ class Recorder:
 
     def serve(self, others: list[int], seconds: float | None) -> list[int]:
         """Answers calls until the time is up or some of `others` can be read, and gives those."""
-        deadline, poller = None if seconds is None else time.monotonic() + seconds, select.poll()
+        deadline, poller = math.inf if seconds is None else time.monotonic() + seconds, select.poll()
         for descriptor in (self._listener, *others):
             poller.register(descriptor, select.POLLIN)
+        authorship, only_a_call = self._ledger.authorship, [(self._listener, select.POLLIN)]
         while True:
-            pause = None if deadline is None else max(0, deadline - time.monotonic())
-            if (to_look := self._ledger.authorship.seconds_to_look()) == 0:
-                self._ledger.authorship.look(is_job_waiting=lambda: poller.poll(0))
-            waits = (pause, to_look, _DRAFT_SECONDS if self._gate.drafts else None)
-            events = self._answer_burst(
-                poller, min((wait for wait in waits if wait is not None), default=None)
+            if authorship.next_look <= (now := time.monotonic()):
+                authorship.look(is_job_waiting=lambda: poller.poll(0))
+            until = min(
+                deadline, authorship.next_look, now + _DRAFT_SECONDS if self._gate.drafts else math.inf
             )
-            if events.pop(self._listener, select.POLLIN) != select.POLLIN:
-                poller.unregister(self._listener)  # No process of the job is left.
-            if events or pause == 0:
-                self._ledger.flush()
-                return list(events)
-
-    def _answer_burst(self, poller: "select.poll", seconds: float | None) -> dict[int, int]:
-        """Calls come in thousands, so the clock isn't read between those that follow each other closely."""
-        only_a_call, wait = [(self._listener, select.POLLIN)], None if seconds is None else seconds * 1000
-        for _ in range(_LONGEST_BURST):
-            events, wait = poller.poll(wait), _BURST_GAP_MS
+            events = poller.poll(None if until == math.inf else max(0, until - now) * 1000)
             if self._gate.drafts:
                 self._gate.settle_drafts()
-            if events != only_a_call:
-                break
-            try:
-                call = WaitingCall(self._listener)
-            except OSError:
+            if events == only_a_call and now < deadline:
+                self._answer_next()
                 continue
-            self._answer(call)
-        return dict(events)
+            ready = dict(events)
+            if ready.pop(self._listener, select.POLLIN) != select.POLLIN:
+                poller.unregister(self._listener)  # No process of the job is left.
+            if ready or now >= deadline:
+                self._ledger.flush()
+                return list(ready)
 
     def finish(self) -> list[Held]:
         """Call this when the job's processes are gone. It gives the changes that were held back."""
         held = self._gate.finish()
         self._ledger.finish()
         return held
+
+    def _answer_next(self) -> None:
+        try:
+            call = WaitingCall(self._listener)
+        except OSError:
+            return  # Its thread has been killed or interrupted meanwhile.
+        self._answer(call)
 
     def _answer(self, call: WaitingCall) -> None:
         operation, *arguments = self._operations[call.number](*call.arguments)
