@@ -1,6 +1,7 @@
 """Which paths git ignores, read from its files. Call these from a thread."""
 
 import os
+import re
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -31,7 +32,7 @@ def ignore_spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
 
 def with_ignore_file(ignores: Ignores, folder: str, file: str = ".gitignore") -> Ignores:
     text = read_text_or_empty(os.path.join(folder, file)).removeprefix("\ufeff")
-    return (*ignores, (folder, ignore_spec(tuple(text.splitlines())))) if text else ignores
+    return (*ignores, (folder, ignore_spec(tuple(re.split("\r?\n", text))))) if text else ignores
 
 
 def is_ignored(ignores: Ignores, path: str, is_folder: bool) -> bool:

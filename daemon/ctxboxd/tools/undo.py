@@ -83,10 +83,13 @@ def _checked(call: Call, scope: Scope, kept: Kept, params: UndoParams) -> tuple[
     return run, scope, paths
 
 
-def _report(undo: Undo, run: RunChanges, name: str, has_restored: bool) -> str:
+def _report(undo: Undo, run: RunChanges, undone: Record, has_restored: bool) -> str:
+    name = undone.id
     lines = [
         f"undid {name}{', in part' if undo.left else ''}" if has_restored else f"nothing of {name} was undone"
     ]
+    if has_restored and undone.language == "undo":
+        lines.append(f"that was the undo of {undone.title}, whose changes are now back")
     lines += ["its files are as they were before it"] if not has_restored and not undo.left else []
     for reason, paths in undo.left.items():
         lines.append(
@@ -121,7 +124,7 @@ def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Ke
             if own := load_changes(capture.kept.folder):
                 shown = shown_changes(own, scope)
                 record.changed, files = summary_of(own, shown), as_results(own, shown)
-            capture.stdout.write_now(_report(undo, run, name, bool(own and own.changes)).encode())
+            capture.stdout.write_now(_report(undo, run, kept.record, bool(own and own.changes)).encode())
             record.state, record.exit_code = "exited", int(bool(undo.left))
         finally:
             record.seconds = time.time() - record.started
