@@ -255,3 +255,12 @@ def test_a_file_that_the_user_edits_after_the_job_has_closed_it_is_theirs(each_b
         box.sh("echo mine >> old; echo mine >> new; echo mine > a; mv a replaced")
     assert "changed since (`force` overrides): new, old, replaced" in undo(box)["text"]
     assert box.sh("cat held old new replaced") == "0\n1\nmine\n1\nmine\nmine\n"
+
+
+def test_a_file_with_two_names_comes_back_under_both(each_backend):
+    box = each_backend
+    project(box, a="old")
+    box.sh("ln a b")
+    run(box, "echo longer > a")
+    assert not undo(box)["failed"] and box.sh("cat a b") == "oldold"
+    assert not undo(box)["failed"] and box.sh("cat a b") == "longer\nlonger\n"

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from ctxboxd.changes.report import has_same_content
 from ctxboxd.changes.stored import RunChanges
@@ -13,6 +13,8 @@ from ctxboxd.launcher.writes.earlier import copy_content
 from ctxboxd.launcher.writes.ledger import Change
 from ctxboxd.launcher.writes.places import FileState, Place, is_summed
 
+HOLDS_MORE = "the folder holds other files"
+_BEHIND_A_LINK = "a link or a file is where its folder was"
 _TEMPORARY = ".ctxbox-undo"
 
 
@@ -27,6 +29,8 @@ class Step(NamedTuple):
     now: FileState | None
     # Where the file is now, if it was only moved and no copy was kept.
     moved_to: str | None = None
+    # The run wrote a file that has other names too, so only a write in place restores them all.
+    is_shared: bool = False
 
     @property
     def needs_copy(self) -> bool:
@@ -103,6 +107,9 @@ class Restorer:
                         place.name, 0o700, dir_fd=place.folder
                     )  # It gets its mode once it has been filled.
                 return
+            if step.needs_copy and step.is_shared and path not in self._prepared:
+                self._write_in_place(step.change, place)
+                return
             if step.needs_copy and path not in self._prepared:
                 self._write(step.change, beside)
             elif stat.S_ISLNK(before.mode):
@@ -116,22 +123,27 @@ class Restorer:
                 place.chmod(before.mode)
 
     def _write(self, change: Change, path: str) -> None:
-        assert change.before
-        if not os.access(copy := self._run.copy_of(change), os.R_OK):
-            os.chmod(copy, 0o400)
-        with Place(path, create_folders=True) as place, open(copy, "rb") as source:
+        with Place(path, create_folders=True) as place, self._kept(change) as source:
             with suppress(FileNotFoundError):
                 place.remove()
             try:
                 with place.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as target:
-                    copy_content(source, target)
-                    os.fchmod(target.fileno(), stat.S_IMODE(change.before.mode))
-                    # Most files get the present time, so that build tools notice. The rest are known by theirs.
-                    if not is_summed(change.path, change.before):
-                        os.utime(target.fileno(), ns=(change.before.modified, change.before.modified))
+                    _fill(target, source, change)
             except OSError:
                 place.remove()
                 raise
+
+    def _write_in_place(self, change: Change, place: Place) -> None:
+        with self._kept(change) as source, place.open(os.O_WRONLY) as target:
+            if not change.before or os.fstat(target.fileno()).st_ino != change.before.inode:
+                raise OSError(errno.EBUSY, "it was replaced during the undo")
+            target.truncate()
+            _fill(target, source, change)
+
+    def _kept(self, change: Change) -> BinaryIO:
+        if not os.access(copy := self._run.copy_of(change), os.R_OK):
+            os.chmod(copy, 0o400)
+        return open(copy, "rb")
 
     def _discard_prepared(self) -> None:
         while self._prepared:
@@ -139,5 +151,10 @@ class Restorer:
                 place.remove()
 
 
-HOLDS_MORE = "the folder holds other files"
-_BEHIND_A_LINK = "a link or a file is where its folder was"
+def _fill(target: BinaryIO, source: BinaryIO, change: Change) -> None:
+    assert change.before
+    copy_content(source, target)
+    os.fchmod(target.fileno(), stat.S_IMODE(change.before.mode))
+    # Most files get the present time, so that build tools notice. The rest are known by theirs.
+    if not is_summed(change.path, change.before):
+        os.utime(target.fileno(), ns=(change.before.modified, change.before.modified))

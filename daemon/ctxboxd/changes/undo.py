@@ -132,7 +132,9 @@ class Undo:
                 is_there = other and is_same(state_of(other.path, with_checksum=True), other.after)
                 is_usable = other and is_there and not self._protected.zones.is_protected(path)
                 return Step(change, now, other.path) if other and is_usable else _NOT_KEPT
-            return self._objection(change, is_untouched) or Step(change, now)
+            is_same_file = bool(before and now and stat.S_ISREG(now.mode) and now.inode == before.inode)
+            is_shared = is_same_file and os.lstat(path).st_nlink > 1
+            return self._objection(change, is_untouched) or Step(change, now, is_shared=is_shared)
         except OSError as error:
             return error.strerror or str(error)
 
@@ -177,7 +179,7 @@ class Undo:
         moving, ignored, safe = {step.moved_to for step in steps}, ignored_paths(self._scope), []
         for step in steps:
             stays = step.change.path in moving or has_same_content(step.change.before, step.now)
-            self._ledger.restoring(step.change.path, is_going=not stays)
+            self._ledger.restoring(step.change.path, is_going=not (stays or step.is_shared))
         for step in steps:
             path = step.change.path
             is_lost = (
