@@ -239,3 +239,31 @@ def test_a_worktree_inside_its_bare_repository(each_backend):
     assert {change["path"] for change in result["changes"]} == {"a", "b"}
     assert not undo(box, cwd=box.home / "p.git/main")["failed"]
     assert box.sh(f"git -C {box.home}/p.git/main status -s") == ""
+
+
+@pytest.mark.parametrize("script", ["git sparse-checkout set d", "git update-index --assume-unchanged e/y"])
+def test_the_marks_in_the_index_are_undone(box, script):
+    project(box, d__x="x", e__y="y")
+    assert not run(box, script)["failed"] and not undo(box)["failed"]
+    assert box.sh("git ls-files -v; echo z > e/y; git status -s") == "H .gitignore\nH d/x\nH e/y\n M e/y\n"
+
+
+def test_a_repository_that_was_moved_goes_back_whole(each_backend):
+    box = each_backend
+    box.configure({"limits.undoBytes": 1_000_000})
+    box.sh("git init -q n; cd n; head -c 2000000 /dev/urandom > a; git add a; git commit -qm a; git gc -q")
+    before = picture(box.project, but=())
+    run(box, "mv n m")
+    assert not undo(box)["failed"] and picture(box.project, but=()) == before
+    run(box, "mv n m")
+    box.sh("git -C m commit -q --allow-empty -m mine")
+    undo(box)
+    assert box.sh("cd m; git fsck; git log --format=%s") == "mine\na\n"
+
+
+def test_a_branch_that_is_checked_out_elsewhere_stays(box):
+    project(box, a="a")
+    run(box, "git switch -qc f; echo z > a; git commit -qam z; git switch -q main")
+    box.sh(f"git worktree add -q {box.home}/w f")
+    assert "checked out in another worktree" in undo(box)["text"]
+    assert box.sh(f"git -C {box.home}/w status -sb") == "## f\n"

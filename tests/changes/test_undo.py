@@ -264,3 +264,20 @@ def test_a_file_with_two_names_comes_back_under_both(each_backend):
     run(box, "echo longer > a")
     assert not undo(box)["failed"] and box.sh("cat a b") == "oldold"
     assert not undo(box)["failed"] and box.sh("cat a b") == "longer\nlonger\n"
+
+
+def test_the_fallback_is_not_fooled_by_fixed_times(box):
+    box.configure({"sandbox.changes": "compare"})
+    release = "echo 1.0.{} > v; touch -d 1985-10-26 v"
+    for version in (1, 2):
+        box.sh(release.format(version))
+        run(box, "true")
+    assert kinds(run(box, release.format(3))) == {"v": "modified"}
+    assert not undo(box, "--path", "v")["failed"] and box.sh("cat v") == "1.0.2\n"
+
+
+def test_a_path_may_come_through_a_link_to_the_workspace(box):
+    project(box, a="old")
+    (box.home / "link").symlink_to(box.project)
+    run(box, "echo new > a")
+    assert not undo(box, "--path", str(box.home / "link/a"))["failed"] and box.sh("cat a") == "old"

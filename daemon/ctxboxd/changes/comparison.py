@@ -20,6 +20,12 @@ from ctxboxd.project.ignores import IgnoredPaths
 
 MOST_FILES = 100_000
 _LARGEST_COPIED = 8 << 20
+# Each path's state, and when its inode last changed. Unlike the other time, tools can't set that one.
+Scan = dict[str, tuple[FileState, int]]
+
+
+def _scanned(path: str, status: os.stat_result) -> tuple[FileState, int]:
+    return FileState.of(status, partial(os.readlink, path)), status.st_ctime_ns
 
 
 class Comparisons:
@@ -51,7 +57,7 @@ class Comparison:
             return False
         ledger = Ledger(folder, self._root, 0, lambda _: [])
         changed = {
-            path: ledger.add(path, before.get(path))
+            path: ledger.add(path, before[path][0] if path in before else None)
             for path in before | after
             if before.get(path) != after.get(path)
         }
@@ -62,8 +68,8 @@ class Comparison:
         ledger.finish(is_exact=False)
         return True
 
-    def _scan(self) -> dict[str, FileState] | None:
-        found: dict[str, FileState] = {}
+    def _scan(self) -> Scan | None:
+        found: Scan = {}
         waiting = [self._root]
         for folder in waiting:
             with suppress(OSError), os.scandir(folder) as entries:
@@ -77,25 +83,25 @@ class Comparison:
                         continue
                     waiting += [path] if is_folder else []
                     with suppress(OSError):
-                        found[path] = FileState.of(
-                            entry.stat(follow_symlinks=False), partial(os.readlink, path)
-                        )
+                        found[path] = _scanned(path, entry.stat(follow_symlinks=False))
             if len(found) > MOST_FILES:
                 return None
         for path in self._ignored.tracked - found.keys():
             if self._zones.is_recorded(path) and not self._zones.is_hidden(path):
                 with suppress(OSError):
-                    found |= {path: state} if (state := state_of(path)) else {}
+                    found |= {path: _scanned(path, os.lstat(path))} if state_of(path) else {}
         return found
 
     def _copy_new(self, in_use: set[str]) -> None:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         present, room = set(os.listdir(self._folder)), self._most_bytes
-        files = [(path, state) for path, state in (self._before or {}).items() if stat.S_ISREG(state.mode)]
-        for path, state in sorted(files, key=lambda item: item[1].size):
+        files = [
+            (path, *found) for path, found in (self._before or {}).items() if stat.S_ISREG(found[0].mode)
+        ]
+        for path, state, changed in sorted(files, key=lambda item: item[1].size):
             if state.size > _LARGEST_COPIED or (room := room - state.size) < 0:
                 break
-            name = self._copies[path] = f"{state.inode}-{state.size}-{state.modified}"
+            name = self._copies[path] = f"{state.inode}-{state.size}-{changed}"
             if name not in present:
                 with suppress(OSError), Place(path) as place, place.open() as source:
                     copy_file(source, f"{self._folder}/{name}", state.modified)

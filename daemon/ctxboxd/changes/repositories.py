@@ -9,7 +9,7 @@ from contextlib import suppress
 from ctxboxd.changes.stored import RunChanges
 from ctxboxd.launcher.writes import git_index
 from ctxboxd.launcher.writes.ledger import GIT_STATE, Change
-from ctxboxd.launcher.writes.places import Place
+from ctxboxd.launcher.writes.places import Place, tree_of
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import is_within, open_regular, parents, read_text_or_empty
 
@@ -47,8 +47,8 @@ def _read(path: str) -> bytes:
     return b""
 
 
-def _staged(index: str) -> list[tuple[bytes, bytes]]:
-    return [(entry.path, entry.staged) for entry in git_index.entries(_read(index))]
+def _staged(index: str) -> list[tuple[bytes, bytes, tuple[int, int]]]:
+    return [(entry.path, entry.staged, entry.marks) for entry in git_index.entries(_read(index))]
 
 
 def stages_the_same(one: str, other: str) -> bool:
@@ -68,10 +68,34 @@ def was_only_refreshed(run: RunChanges, change: Change) -> bool:
     return is_index(change) and stages_the_same(run.copy_of(change), f"{run.copy_of(change)}.after")
 
 
+def new_repositories(run: RunChanges) -> list[str]:
+    added = (change.path for change in run.changes if not change.before and ".git/" in change.path)
+    made = [os.path.dirname(path) for path in added if path.endswith("/objects")]
+    return [path for path in made if os.path.exists(f"{path}/HEAD")]
+
+
+def moved_from(run: RunChanges, repository: str) -> str | None:
+    """The repository that the run removed, if it had all of this one's objects and nothing has been added since."""
+    present = [ending for ending, _ in tree_of(repository)]
+    changed = {change.path: change for change in run.changes}
+    if not all(repository + ending in changed for ending in present):
+        return None
+    objects = [ending for ending in present if is_object(repository + ending, repository)]
+    removed = {path for path, change in changed.items() if not change.after}
+    sources = (path.removesuffix("/HEAD") for path in sorted(removed) if path.endswith(".git/HEAD"))
+    return next((source for source in sources if all(source + ending in removed for ending in objects)), None)
+
+
+def checked_out(repository: str) -> dict[str, str]:
+    """Each worktree's HEAD file, with the file of the branch that it names."""
+    heads = [f"{repository}/HEAD", *glob.glob(f"{glob.escape(repository)}/worktrees/*/HEAD")]
+    return {head: f"{repository}/{os.fsdecode(_read(head)).removeprefix('ref:').strip()}" for head in heads}
+
+
 def lacks_objects(run: RunChanges, change: Change) -> bool:
     """Whether the file's earlier content names an object that git has thrown away since."""
     if is_index(change):
-        old, new = ({staged for _, staged in _staged(path)} for path in (run.copy_of(change), change.path))
+        old, new = ({staged for _, staged, _ in _staged(path)} for path in (run.copy_of(change), change.path))
         needed = {staged[4:-1] for staged in old - new if not staged.startswith(_SUBMODULE_MODE)}
     elif re.search(r"/(HEAD|packed-refs|refs/.+)$", change.path):
         earlier, present = (

@@ -70,16 +70,18 @@ class Undo:
         """The changes that stand alone, and those of each repository, which go together."""
         git, files, by_repository = self._scope.workspace.git, [], defaultdict[str, list[Change]](list)
         common_dir = git.common_dir if git else None
-        made = [
-            os.path.dirname(change.path)
-            for change in self._run.changes
-            if change.path.endswith("/objects") and not change.before and ".git/" in change.path
-        ]
-        self.new_repositories = [path for path in made if os.path.exists(f"{path}/HEAD")]
+        moved = []
+        for made in repositories.new_repositories(self._run):
+            source = None if paths else repositories.moved_from(self._run, made)
+            if source and self._can_take_all_in([source, made]):
+                moved += [source, made]
+            else:
+                self.new_repositories.append(made)
         asked = {repositories.repository_of(path, self._scope.workspace) or path for path in paths}
         for change in self._run.changes:
             path = change.path
-            repository = repositories.repository_of(path, self._scope.workspace)
+            is_moved = within_any(path, moved)
+            repository = None if is_moved else repositories.repository_of(path, self._scope.workspace)
             if (paths and not within_any(path, asked)) or within_any(path, self.new_repositories):
                 continue
             if path.endswith("/.git") and not is_folder(change.before) and not is_folder(change.after):
@@ -91,6 +93,10 @@ class Undo:
             elif not repositories.was_only_refreshed(self._run, change):
                 by_repository[repository].append(change)
         return files, by_repository
+
+    def _can_take_all_in(self, folders: list[str]) -> bool:
+        inside = (change for change in self._run.changes if within_any(change.path, folders))
+        return not any(isinstance(self._step_for(change), str) for change in inside)
 
     def _open_folders(self, changes: list[Change]) -> None:
         """The run may have made a folder read-only, or closed it."""
@@ -200,6 +206,22 @@ class Undo:
             if change.before and is_folder(change.before):
                 self._modes[change.path] = change.before.mode
 
+    def _moved_on(self, repository: str, changed: set[str]) -> str:
+        """Says how the user has built on the refs that the run left, if they have."""
+        run, git = self._run, self._scope.workspace.git
+        for path, state in run.heads.items():
+            if (
+                is_within(path, repository)
+                and path not in changed
+                and not is_same(state_of(path, True), state)
+            ):
+                return f"{run.name(path)} is {CHANGED_SINCE}"
+        known = {*run.heads, f"{git.git_dir}/HEAD" if git else ""}
+        for head, branch in repositories.checked_out(repository).items():
+            if head not in known and branch in changed:
+                return f"{run.name(branch)} is checked out in another worktree (`force` overrides)"
+        return ""
+
     def _take_together(self, repository: str, changes: list[Change]) -> str:
         """Gives the reason if nothing was done."""
         if self.left and any(change.after and change.path.endswith("/refs/stash") for change in changes):
@@ -215,13 +237,8 @@ class Undo:
                 singly_left.append((step, change.path))
         core = [step.change for step in steps if not repositories.is_incidental(step.change.path)]
         changed = {change.path for change in changes}
-        for path, state in self._run.heads.items() if core and not self._force else ():
-            if (
-                is_within(path, repository)
-                and path not in changed
-                and not is_same(state_of(path, True), state)
-            ):
-                return f"{self._run.name(path)} is {CHANGED_SINCE}"
+        if core and not self._force and (reason := self._moved_on(repository, changed)):
+            return reason
         if any(change.before and repositories.lacks_objects(self._run, change) for change in core):
             return _PRUNED
         try:

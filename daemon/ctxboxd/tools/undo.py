@@ -1,5 +1,6 @@
 """ctx_undo."""
 
+import os
 import re
 import time
 from functools import partial
@@ -29,7 +30,7 @@ from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.store import RunStore
 from ctxboxd.sandbox.watching import workspace_watch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import parents
+from ctxboxd.support.files import is_within, parents
 from ctxboxd.tools.execute import reply_for
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 
@@ -55,6 +56,14 @@ def _last_that_changed(runs: RunStore, scope: Scope) -> Kept:
     raise Refusal("No kept run has changed a file in this workspace, so there is nothing to undo.")
 
 
+def _as_recorded(path: str, root: str) -> str:
+    """The caller may know the workspace by a link to it. Links inside it are paths in their own right."""
+    for folder in () if is_within(path, root) else (path, *parents(path)):
+        if os.path.realpath(folder) == root:
+            return root + path.removeprefix(folder)
+    return path
+
+
 def _checked(call: Call, scope: Scope, kept: Kept, params: UndoParams) -> tuple[RunChanges, Scope, list[str]]:
     """The run's changes that the rules let the caller see, the scope of its checkout, and the paths to restore."""
     name, scopes = kept.record.id, call.services.scopes
@@ -71,7 +80,7 @@ def _checked(call: Call, scope: Scope, kept: Kept, params: UndoParams) -> tuple[
             f"{read_call(call.caller.reader, name, stream='changes')}, then name the `paths`, or give `force` for all."
         )
     run = without_hidden(run, scope.config.policy, scopes.read_gate(scope).closed)
-    paths = [scope.absolute_path(path, ".") for path in params.paths]
+    paths = [_as_recorded(scope.absolute_path(path, "."), run.root) for path in params.paths]
     changed = (
         {folder for change in run.changes for folder in (change.path, *parents(change.path))}
         if paths

@@ -15,7 +15,7 @@ FindRebuildable = Callable[[list[str]], list[str]]
 
 _CLONE = 0x40049409
 _BLOCK = 4096
-# A copy makes the job wait, so no single one may take more than this share of the limit.
+# A write in place may change just a page of a database, so its copy may take only this share of the limit.
 _LARGEST_COPY = 0.25
 
 
@@ -57,12 +57,10 @@ class EarlierContent:
         size = max(state.size, _BLOCK)
         links = os.lstat(place.name, dir_fd=place.folder).st_nlink
         may_link = is_going and (links == 1 or bool(BULK.search(path)))
-        may_copy = state.size <= self._most_bytes * _LARGEST_COPY
-        if not (may_link or may_copy) or not self._make_room(path, size):
+        may_copy = is_going or state.size <= self._most_bytes * _LARGEST_COPY
+        if not may_copy or not self._make_room(path, size):
             return
         if not (may_link and self._link(number, place, state)):
-            if not may_copy:
-                return
             with place.open() as source:
                 copy_file(source, f"{self._folder}/{number}", state.modified)
         self._room -= size

@@ -7,16 +7,21 @@ from typing import NamedTuple
 _STATUS_BYTES, _MODE_AT = 40, 24
 _HEADER_BYTES = 12
 # Bits in the first byte of the flags, and in that of the extended flags.
-_EXTENDED, _STAGE, _SKIP_WORKTREE = 0x40, 0x30, 0x40
+_ASSUME_UNCHANGED, _EXTENDED, _STAGE, _SKIP_WORKTREE = 0x80, 0x40, 0x30, 0x40
 
 
 class IndexEntry(NamedTuple):
     path: bytes
     # The mode, the object's id and the merge stage: all that a commit would take from it.
     staged: bytes
-    is_skipped: bool
+    # The flags that a user can set: assume-unchanged, and then the extended ones such as skip-worktree.
+    marks: tuple[int, int]
     start: int
     end: int
+
+    @property
+    def is_skipped(self) -> bool:
+        return bool(self.marks[1] & _SKIP_WORKTREE)
 
 
 def _id_size(index: bytes) -> int:
@@ -45,7 +50,8 @@ def entries(index: bytes) -> Iterator[IndexEntry]:
         end = last + 1 if is_packed else start + (last - start + 8) // 8 * 8
         mode = index[start + _MODE_AT : start + _MODE_AT + 4]
         staged = mode + index[flags - size : flags] + bytes([index[flags] & _STAGE])
-        yield IndexEntry(path, staged, bool(is_extended and index[flags + 2] & _SKIP_WORKTREE), start, end)
+        marks = index[flags] & _ASSUME_UNCHANGED, index[flags + 2] if is_extended else 0
+        yield IndexEntry(path, staged, marks, start, end)
         start = end
 
 
