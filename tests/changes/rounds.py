@@ -101,7 +101,9 @@ def _killed_part_way(box, params, chance):
         wire.ask("ctx_execute", {"caller": box.caller, **params})
         time.sleep(chance.uniform(0.05, 0.4))
         os.kill(pid, signal.SIGKILL)
-    while list((box.data / "tmp").iterdir()):
+    # A supervisor removes its folder as it ends. One that had none yet stays until the next daemon starts.
+    deadline = time.monotonic() + 10
+    while list((box.data / "tmp").iterdir()) and time.monotonic() < deadline:
         time.sleep(0.02)
 
 
