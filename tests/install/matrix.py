@@ -48,7 +48,7 @@ def check_the_main_job(box, ctxbox):
     box.write("docs/a.html", "<html><h1>Retries</h1><p>Tamarind runs again.</p></html>")
     assert cli("index", "docs").returncode == 0 and "Tamarind" in cli("search", "ran").stdout
     request = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
-    assert len(json.loads(cli("mcp", input=json.dumps(request)).stdout)["result"]["tools"]) == 9
+    assert len(json.loads(cli("mcp", input=json.dumps(request)).stdout)["result"]["tools"]) == 10
     for command in (["service", "install"], ["install", "opencode"]):
         assert "Dry run" in cli(*command, "--dry-run").stdout
     daemon = box.command(
