@@ -221,8 +221,11 @@ def test_random_operations(each_backend):
 
 
 @pytest.mark.slow
-def test_random_operations_with_kills(each_backend):
-    assert rounds.play(each_backend, range(100, 130)) > 0
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_random_operations_with_kills(box, backend):
+    """It opens the socket itself, so the daemon must run as the same user."""
+    box.configure({"sandbox.backend": backend})
+    assert rounds.play(box, range(100, 130)) > 0
 
 
 @pytest.mark.parametrize("script", ["mv new/src .", "mv new/src . || cp -r new/src .", EXCHANGE])
