@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import islice
 
 from ctxboxd.changes.report import (
+    concerns_a_file,
     ignored_paths,
     is_gits_own,
     is_restorable,
@@ -65,7 +66,7 @@ def _the_rest(run: RunChanges, shown: list[Change], scope: Scope) -> Iterator[st
         Counter[tuple[str, str]](),
     )
     for change in run.changes:
-        if change.path not in named and any(state and not stat.S_ISDIR(state.mode) for state in change[1:3]):
+        if change.path not in named and concerns_a_file(change):
             is_gits = is_gits_own(change.path, scope)
             top = (
                 "".join(change.path.partition(".git/")[:2]) if is_gits else ignored.ignored_part(change.path)

@@ -38,6 +38,10 @@ def _is_file(state: FileState | None) -> bool:
     return state is not None and not stat.S_ISDIR(state.mode)
 
 
+def concerns_a_file(change: Change) -> bool:
+    return _is_file(change.before) or _is_file(change.after)
+
+
 def kind_of_change(change: Change) -> Kind:
     return "added" if not _is_file(change.before) else "modified" if _is_file(change.after) else "deleted"
 
@@ -49,7 +53,7 @@ def is_gits_own(path: str, scope: Scope) -> bool:
 
 def shown_changes(run: RunChanges, scope: Scope) -> list[Change]:
     """The files that git doesn't ignore, in order of name. Like git, it leaves folders out."""
-    files = [change for change in run.changes if _is_file(change.before) or _is_file(change.after)]
+    files = list(filter(concerns_a_file, run.changes))
     # A lost repository is the one thing inside .git that is worth a line.
     heads = (change for change in files if change.path.endswith("/.git/HEAD") and not change.after)
     shown = [change._replace(path=os.path.dirname(change.path)) for change in heads]

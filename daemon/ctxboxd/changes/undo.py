@@ -183,16 +183,14 @@ class Undo:
         # An ignored file may be all that is left of one that doesn't come back, as after `gzip`.
         is_all_back = not self.left and all(is_restorable(self._run, change) for change in self._run.changes)
         moving, ignored, safe = {step.moved_to for step in steps}, ignored_paths(self._scope), []
-        for step in steps:
-            stays = step.change.path in moving or has_same_content(step.change.before, step.now)
-            self._ledger.restoring(step.change.path, is_going=not (stays or step.is_shared))
+        # Content that is only moved back, or only changes its mode, needs no copy.
+        staying = moving | {change.path for change, now, *_ in steps if has_same_content(change.before, now)}
         for step in steps:
             path = step.change.path
-            is_lost = (
-                not self._ledger.is_kept(path)
-                and path not in moving
-                and not has_same_content(step.change.before, step.now)
-            )
+            self._ledger.restoring(path, is_going=path not in staying and not step.is_shared)
+        for step in steps:
+            path = step.change.path
+            is_lost = path not in staying and not self._ledger.is_kept(path)
             if is_lost and not self._force and not (is_all_back and ignored.ignored_part(path)):
                 self.left[_TOO_LARGE].append(path)
             else:

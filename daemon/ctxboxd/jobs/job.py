@@ -38,8 +38,6 @@ from ctxboxd.workers.checker import Checker
 # Lets a script begin in the sandbox that was made ready for it.
 Start = Callable[[], Awaitable[Process]]
 
-_MASK_CHECK_SECONDS = 0.1
-
 
 class JobResources:
     """What all jobs share."""

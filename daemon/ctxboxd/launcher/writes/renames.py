@@ -17,7 +17,7 @@ Tree = list[tuple[str, FileState]]
 def rename(zones: Zones, ledger: Ledger, gate: Gatekeeper, old: str, new: str, flags: int) -> int | None:
     """Gives the call's result, or None to let the kernel make it."""
     if not flags and _is_plain(zones, old, new) and (file := state_of(old)) and stat.S_ISREG(file.mode):
-        ledger.replacing(old, None, is_going=bool(BULK.search(old)))
+        _note_leaving(zones, ledger, old, [("", file)])
         ledger.replacing(new, file)
         return None
     can_arrive = not flags or (flags == _NO_REPLACE and not state_of(new))
