@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import pwd
 import shutil
 import socket
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -79,7 +80,7 @@ class Box:
         remove_tree(str(self.root))
         remove_tree(Paths(self.env).short_dir)
 
-    def _as_user(self, cwd, env):
+    def as_user(self, cwd=None, env=None):
         options = {"cwd": cwd or self.project, "env": {**self.env, **(env or {})}}
         if self.account:
             owner = f"{self.account.pw_uid}:{self.account.pw_gid}"
@@ -89,7 +90,7 @@ class Box:
 
     def command(self, *argv, cwd=None, env=None, input=""):
         argv = [str(word) for word in argv]
-        options = self._as_user(cwd, env)
+        options = self.as_user(cwd, env)
         return subprocess.run(
             argv, input=input, capture_output=True, encoding="utf-8", timeout=200, **options
         )
@@ -103,9 +104,29 @@ class Box:
     def cli(self, *arguments, **options):
         return self.command(CTXBOX, *arguments, **options)
 
+    def at_a_terminal(self, answer, *arguments):
+        """Returns whether the command succeeded, and what it printed."""
+        ours, theirs = pty.openpty()
+        os.write(ours, f"{answer}\n".encode())
+        process = subprocess.Popen(
+            [CTXBOX, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, **self.as_user()
+        )
+        os.close(theirs)
+        printed = b""
+        with open(ours, "rb", buffering=0) as terminal, suppress(OSError):
+            while more := terminal.read(4096):
+                printed += more
+        return process.wait() == 0, printed.decode()
+
+    def approve(self, editor, *flags):
+        """Returns the question that was asked."""
+        succeeded, printed = self.at_a_terminal("y", "install", editor, "--approve", *flags)
+        assert succeeded, printed
+        return printed
+
     def start(self, *arguments, program=CTXBOX, cwd=None, env=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self._started.append(subprocess.Popen([program, *arguments], **pipes, **self._as_user(cwd, env)))
+        self._started.append(subprocess.Popen([program, *arguments], **pipes, **self.as_user(cwd, env)))
         return self._started[-1]
 
     def serve(self, *wrapper, env=None):

@@ -1,5 +1,6 @@
 """The `ctxbox` entry point. Editors' commands skip the argument parser, which is slow to import."""
 
+import os
 import sys
 
 
@@ -13,6 +14,13 @@ def main() -> None:
         elif not arguments[1].startswith("-"):
             # Not the parser's code 2, which would make an editor block the call.
             sys.exit(f"ctxbox: unknown editor. Use one of: {', '.join(NO_OPINION)}.")
+    if len(arguments) == 3 and arguments[0] == "--set-aside":
+        # This runs after every command that fails in Claude Code, and few of them print much.
+        if os.fstat(1).st_size > 10_000:
+            from ctxbox.set_aside import set_aside
+
+            set_aside(*arguments[1:])
+        return
     if arguments == ["mcp"]:
         from ctxbox.bridge import serve
 

@@ -189,6 +189,9 @@ def _add_upkeep(command: _Commands) -> None:
         installer.add_argument(
             "--project", action="store_true", help="in this project's settings, not the user's"
         )
+    install.add_argument(
+        "--approve", action="store_true", help="let sandboxed runs, reads and searches go without a prompt"
+    )
     service = command("service", "let systemd or launchd start the daemon", "install")
     service.add_argument("action", choices=["install", "uninstall"])
     for installer in (install, uninstall, service):

@@ -4,11 +4,9 @@ python -m contract.sample_store
 """
 
 import os
-import pty
 import shutil
 import signal
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -16,7 +14,7 @@ from pathlib import Path
 import ctxbox
 from bench.common import throwaway_box
 from ctxboxd.knowledge.store import FORMAT
-from harness import CTXBOX, http_server, wait_until
+from harness import http_server, wait_until
 
 SAMPLES = Path(__file__).parent
 # In a sample, this stands for the folder that holds `home`, `data` and `project`.
@@ -36,17 +34,7 @@ def move_paths(folder, moves):
 
 
 def confirm(box, *arguments):
-    ours, theirs = pty.openpty()
-    os.write(ours, b"y\n")
-    subprocess.run(
-        [CTXBOX, *arguments],
-        stdin=theirs,
-        stdout=theirs,
-        stderr=theirs,
-        env=box.env,
-        cwd=box.project,
-        check=True,
-    )
+    assert box.at_a_terminal("y", *arguments)[0]
 
 
 def fill(box):

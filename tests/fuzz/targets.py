@@ -16,10 +16,10 @@ from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.editors.events import Answer
+from ctxboxd.editors.events import Answer, Surroundings
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.hooks.judging import Judge
-from ctxboxd.hooks.payloads import output_of, parse_event
+from ctxboxd.hooks.payloads import parse_event
 from ctxboxd.knowledge.chunking import chunks
 from ctxboxd.knowledge.extract import extract
 from ctxboxd.knowledge.hits import Found, Hit
@@ -170,11 +170,13 @@ def hooks(data):
     for event in (parse_event(payload) for payload in payloads if isinstance(payload, dict)):
         judge = Judge(event, DENYING, PROJECT, HOME)
         judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.reads_to_edit()
-        assert all(
-            text.encode() is not None for text in (*event.paths, *event.urls, *(output_of(event) or ()))
-        )
+        assert all(text.encode() is not None for text in (*event.paths, *event.urls))
+        around = Surroundings({}, HOME, PROJECT, HOME)
         for editor in EDITORS.values():
-            json.dumps(editor.render(editor.adapted(event), Answer(context="c", output="o")))
+            adapted = editor.adapted(event)
+            if output := editor.output(adapted):
+                output.stdout.encode(), editor.delivery(adapted, output, around)
+            json.dumps(editor.render(adapted, Answer(context="c", output="o"), around))
 
 
 @target(

@@ -18,6 +18,7 @@ DIALECTS = {
     "vscode": ("PreToolUse", "PostToolUse", "SessionStart", "run_in_terminal"),
     "codex": ("PreToolUse", "PostToolUse", "SessionStart", "Bash"),
     "opencode": ("PreToolUse", "PostToolUse", "SessionStart", "bash"),
+    "copilot": ("PreToolUse", "PostToolUse", "SessionStart", "Bash"),
 }
 LONG = "".join(f"step {n} done\n" for n in range(900)) + "FATAL link step died\n" + "cleaning up\n" * 900
 
@@ -59,6 +60,7 @@ def test_each_host(box, host):
         "claude-code": {"stdout": LONG, "stderr": ""},
         "gemini": {"llmContent": LONG},
         "opencode": {"output": LONG},
+        "copilot": f"{LONG}<shellId: 0 completed with exit code 0>",
     }
     fields = {
         "tool_name": shell,
@@ -157,7 +159,9 @@ def test_the_recap_after_compaction(box):
     recap = hook(box, "SessionStart", source="compact")["hookSpecificOutput"]["additionalContext"]
     assert all(part in recap for part in ("src/a.py", "run:1  exit 3", "run:2  running", "Indexed: docs"))
     assert len(recap.encode()) < 2000
-    hook(box, "PreCompress", "gemini")
+    hook(box, "PreCompress", "gemini", trigger="auto")
+    assert hook(box, "BeforeAgent", "gemini") == {}
+    hook(box, "PreCompress", "gemini", trigger="manual")
     assert (
         "src/a.py" in json.dumps(hook(box, "BeforeAgent", "gemini"))
         and hook(box, "BeforeAgent", "gemini") == {}
@@ -226,7 +230,7 @@ def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
     for shape in ("Diff", "Matches", "Document"):
         text = SAMPLES[shape](300)
         assert not is_replaced(text[:29_000]) and not is_replaced(text[:39_000], "gemini")
-        assert is_replaced(text[:31_000]) and is_replaced(text[:29_000], persistedOutputPath="/elsewhere")
+        assert is_replaced(text[:31_000])
     assert is_replaced(SAMPLES["Listing"](100))
 
 

@@ -60,7 +60,14 @@ def test_the_installed_hook_command_works_and_doctor_sees_it(box):
         "ctx_execute" in box.sh(command, input='{"hook_event_name": "SessionStart"}')
         and "permissions" not in settings
     )
-    assert "editors     claude-code" in box.cli("doctor").stdout
+    assert "editors     claude-code: hook last fired 2" in box.cli("doctor").stdout
+    assert box.sh(command.replace("__main__.py", "deleted.py")) == ""
+
+
+def test_the_step_that_is_left_is_named(box):
+    assert "trust the new hooks" in box.cli("install", "codex").stdout.splitlines()[-1]
+    report = box.call("doctor", {"runtimes": False})["text"]
+    assert "codex: hook never fired" in report and "trust the new hooks" in report
 
 
 def test_the_opencode_plugin(box):

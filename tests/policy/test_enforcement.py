@@ -2,7 +2,6 @@
 
 import json
 import os
-import pty
 
 import pytest
 
@@ -167,17 +166,9 @@ def test_a_failure_caused_by_the_sandbox_names_its_setting(each_backend):
 
 
 def at_a_terminal(box, answer, *arguments):
-    pid, terminal = pty.fork()
-    if not pid:
-        os.chdir(box.project)
-        os.execve(CTXBOX, [CTXBOX, *arguments], box.env)
-    os.write(terminal, f"{answer}\n".encode())
-    status = os.waitpid(pid, 0)[1]
-    os.close(terminal)
-    return status == 0
+    return box.at_a_terminal(answer, *arguments)[0]
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_cloned_repository_widens_nothing_until_the_user_trusts_it(box):
     box.env["TOOL_TOKEN"] = "tamarind"
     box.configure({"policy.allow": ["Bash(echo *)", "Bash(touch *)"]})

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
+from ctxboxd.commands.terminal import confirm
 from ctxboxd.config.approvals import Approval, fingerprint, update_approval
 from ctxboxd.config.inherited import load_editor_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
@@ -18,20 +19,6 @@ from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace, find_workspace
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
-
-
-def _confirm(description: str, question: str) -> None:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise Refusal(
-            "This widens the sandbox, so it needs the user's confirmation. Run it yourself, in a terminal."
-        )
-    print(printable(description))
-    try:
-        answer = input(f"{question} [y/N] ")
-    except (EOFError, KeyboardInterrupt):
-        answer = ""
-    if answer.strip().lower() not in ("y", "yes"):
-        raise Refusal("Nothing was changed.")
 
 
 def _set_grant(store: ConfigStore, workspace: Workspace, name: str, granted: bool) -> None:
@@ -67,7 +54,7 @@ def _grant(store: ConfigStore, caller: Caller, workspace: Workspace, name: str |
             f"There is no grant {name!r}. Choose from {', '.join(known)} and all, or define [grant.{name}]."
         )
     opens = _what_it_opens(name, config.settings)
-    _confirm(f"Every script that an agent runs in {workspace.project} will get:\n{opens}", f"Grant {name}?")
+    confirm(f"Every script that an agent runs in {workspace.project} will get:\n{opens}", f"Grant {name}?")
     _set_grant(store, workspace, name, granted=True)
     return f"Granted {name}. To undo: ctxbox grant {name} --revoke"
 
@@ -88,7 +75,7 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
             shown[settings.allow_fingerprint] = "\n  ".join([f"{file} allows:", *settings.allow])
     if not shown:
         return f"{workspace.root} has no {PROJECT_FILE} and no allow rules, so there is nothing to trust."
-    _confirm("\n\n".join(shown.values()) + "\n", "Let these settings count, until they change?")
+    confirm("\n\n".join(shown.values()) + "\n", "Let these settings count, until they change?")
     update_approval(store.config_dir, workspace.project, lambda old: replace(old, trusted=tuple(shown)))
     return "Trusted. To undo: ctxbox trust --revoke"
 

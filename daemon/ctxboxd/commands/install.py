@@ -11,8 +11,10 @@ from ctxbox.connection import call
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
-from ctxboxd.commands import service
+from ctxboxd.commands import preapproval, service
+from ctxboxd.config.approvals import EVERYWHERE, standing_preapprovals
 from ctxboxd.editors import installer
+from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import find_workspace
@@ -37,20 +39,54 @@ def _sandbox_warnings() -> list[str]:
     return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
 
 
+def _steps_left(editor: Editor, approved_in: tuple[str, ...], installation: str) -> list[str]:
+    lines = [f"ctxbox is installed in {editor.name}."]
+    if approved_in:
+        places = "every project" if EVERYWHERE in approved_in else ", ".join(approved_in)
+        lines.append(f"Running, reading and searching need no prompt in {places}.")
+    elif editor.can_approve:
+        lines.append(
+            f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve"
+        )
+    return [*lines, f"Next: {editor.next_step}"]
+
+
 def _editor(options: Namespace, caller: Caller, paths: Paths) -> Done:
-    editor, installing = options.editor, options.command == "install"
-    project = find_workspace(caller).root if options.project else None
-    planned = installer.planned(editor, project, caller.env, caller.home)
+    editor, installing = EDITORS[options.editor], options.command == "install"
+    workspace, approves = find_workspace(caller), installing and options.approve
+    if approves and not editor.can_approve:
+        raise Refusal(
+            f"ctxbox can't approve its tools in {editor.name}. Install it without --approve, and allow them there."
+        )
+    site = editor.name, workspace.root if options.project else None, caller.env, caller.home
+    installation = f"{editor.name} --project" if options.project else editor.name
+    place = editor.approval_place(workspace.project, options.project)
+    recorded = standing_preapprovals(
+        paths.config_dir, installation, workspace.project if options.project else None
+    )
+    standing = installer.approved_places(*site, recorded)
+    approved_in = tuple(dict.fromkeys([*standing, place])) if approves else standing
+    planned = installer.planned(*site, approved_in)
     found = installer.changes(planned, paths.data, installing)
     changed = [change for change in found if change.before != change.after]
     files = [change.file for change in changed]
     if options.dry_run:
         return (files, [*(line for change in changed for line in _diff(change)), _DRY_RUN])
+    # The daemon must know of an approval from before it is given until after it is gone.
+    if approves:
+        preapproval.ask(editor, place, caller, workspace, paths)
+        preapproval.record(paths.config_dir, place, installer.approving_files(planned), installation)
+        found = installer.changes(planned, paths.data, installing)  # The editor may have written meanwhile.
     installer.apply(found, paths.data, installing)
     lines = [f"{'removed' if change.after is None else 'wrote'} {change.file}" for change in changed]
     if installing:
-        lines += [*_sandbox_warnings(), f"ctxbox is installed in {editor}. {EDITORS[editor].next_step}"]
-    return (files, lines or [f"ctxbox was not installed in {editor}."])
+        lines += [*_sandbox_warnings(), *_steps_left(editor, approved_in, installation)]
+    elif standing:
+        preapproval.forget(paths.config_dir, standing, installer.approving_files(planned))
+        lines.append(
+            f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it."
+        )
+    return (files, lines or [f"ctxbox was not installed in {editor.name}."])
 
 
 def _service(options: Namespace, caller: Caller, paths: Paths) -> Done:

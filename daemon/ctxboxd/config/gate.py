@@ -1,19 +1,12 @@
 """Opens a file for a caller only if the rules let the caller read it."""
 
-import fcntl
 import os
-import sys
 from typing import BinaryIO, NamedTuple
 
+from ctxbox.saved import path_of
 from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import open_regular
-
-
-def _path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return os.readlink(f"/proc/self/fd/{descriptor}").removesuffix(" (deleted)")
 
 
 class ReadGate(NamedTuple):
@@ -41,7 +34,7 @@ class ReadGate(NamedTuple):
             raise Refusal(f"Can't read {path}: {error.strerror}. Check the path.") from None
         try:
             # A running script could have swapped a link in since the first check.
-            self.decide(path, _path_of(file.fileno())).enforce()
+            self.decide(path, path_of(file.fileno())).enforce()
         except Refusal:
             file.close()
             raise

@@ -1,7 +1,8 @@
 """Cursor."""
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Answer, Event, Json, in_shape_of, unwrapped
+from ctxboxd.editors.events import Answer, Event, Json, Surroundings, unwrapped
+from ctxboxd.editors.outputs import Delivery, Output, in_shape_of
 from ctxboxd.editors.registration import Registration, Site
 
 
@@ -15,6 +16,7 @@ class Cursor(Editor):
         "~/.config/Cursor",
         "~/Library/Application Support/Cursor",
     )
+    can_approve = False
     moments = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
     tools = {
         "shell": "shell", "beforeshellexecution": "shell", "beforereadfile": "read", "strreplace": "edit",
@@ -29,17 +31,17 @@ class Cursor(Editor):
             Registration(f"{folder}/hooks.json", hooks=hooks, required={"version": 1}),
         ]
 
-    def sent(self, payload: Json) -> bool:
+    def sent(self, payload: Json, env: dict[str, str]) -> bool:
         """Cursor also runs the hooks that were set up for Claude Code."""
         return "cursor_version" in payload
 
     def adapted(self, event: Event) -> Event:
         return event._replace(response=unwrapped(event.response)) if event.moment == "after" else event
 
-    def replaces_output(self, event: Event) -> bool:
-        return event.tool == "mcp"
+    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
+        return "replace" if event.tool == "mcp" and event.moment == "after" else "none"
 
-    def render(self, event: Event, answer: Answer) -> Json:
+    def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:
         if answer.deny:
             return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
         reply: Json = {"additional_context": answer.context} if answer.context else {}

@@ -1,19 +1,49 @@
 """Adds a registration to the text of a settings file, and takes it out again. No I/O."""
 
+import json
 from collections.abc import Collection, Iterator
 
 from ctxboxd.editors import jsonc
-from ctxboxd.editors.registration import NAME, Registration, is_our_hook
+from ctxboxd.editors.registration import NAME, Allowed, Registration, is_our_hook
 
 
 def containers(item: Registration) -> list[tuple[str, ...]]:
     """The keys, objects and lists that may have to be made to hold it, outermost first."""
     hooks = [("hooks",), *(("hooks", event) for event in item.hooks)] if item.hooks else []
-    return [*((key,) for key in item.required or ()), *([(item.server[0],)] if item.server else []), *hooks]
+    servers = [(item.server[0],)] if item.server else []
+    allowed = dict.fromkeys(path[: depth + 1] for path, _ in item.allowed for depth in range(len(path)))
+    return [*((key,) for key in item.required or ()), *servers, *hooks, *allowed]
+
+
+def _empty(item: Registration, path: tuple[str, ...]) -> object:
+    lists = [path for path, entries in item.allowed if isinstance(entries, list)]
+    return (item.required or {}).get(
+        path[-1], [] if path in lists or (path[0] == "hooks" and path[1:]) else {}
+    )
+
+
+def _entries(allowed: Allowed) -> Iterator[tuple[str, str | None, object]]:
+    """For each entry: its name in a receipt, its key unless it is in a list, and its value."""
+    entries = allowed.entries
+    for key, value in entries.items() if isinstance(entries, dict) else ((None, value) for value in entries):
+        yield json.dumps([*allowed.path, key or value]), key, value
+
+
+def _place_of(text: str, allowed: Allowed, key: str | None, value: object) -> str | int | None:
+    held = jsonc.get(text, allowed.path)
+    if key is None:
+        return held.index(value) if isinstance(held, list) and value in held else None
+    return key if isinstance(held, dict) and key in held else None
+
+
+def presumed_receipt(item: Registration) -> list[str]:
+    """Where the receipt is lost, each approval and any container that is left empty is taken to be ours."""
+    entries = (name for allowed in item.allowed for name, _, _ in _entries(allowed))
+    return [*(".".join(path) for path in containers(item._replace(required=None))), *entries]
 
 
 def with_ours(text: str, item: Registration) -> tuple[str, list[str]]:
-    """The edited text, and the objects and lists that were made to hold our entries. Bad text raises ValueError."""
+    """The edited text, and a receipt of the objects, lists and approvals that are new. Bad text raises ValueError."""
     if item.script is not None:
         return item.script, []
     if item.file.endswith(".toml"):
@@ -22,12 +52,17 @@ def with_ours(text: str, item: Registration) -> tuple[str, list[str]]:
     made, edited = [], bare
     for *outer, key in containers(item):
         if jsonc.get(edited, [*outer, key]) is None:
-            edited = jsonc.add(edited, outer, key, (item.required or {}).get(key, [] if outer else {}))
+            edited = jsonc.add(edited, outer, key, _empty(item, (*outer, key)))
             made.append(".".join([*outer, key]))
     if item.server:
         edited = jsonc.add(edited, [item.server[0]], NAME, item.server[1])
     for event, entry in (item.hooks or {}).items():
         edited = jsonc.add(edited, ["hooks", event], None, entry)
+    for allowed in item.allowed:
+        for name, member, value in _entries(allowed):
+            if _place_of(edited, allowed, member, value) is None:
+                edited = jsonc.add(edited, allowed.path, member, value)
+                made.append(name)
     return text if text.strip() and jsonc.get(text, []) == jsonc.get(edited, []) else edited, made
 
 
@@ -52,6 +87,11 @@ def without_ours(text: str, item: Registration, made: Collection[str]) -> str:
     for event in item.hooks or ():
         for path in reversed(list(_our_hooks(jsonc.get(text, ["hooks", event])))):
             text = jsonc.remove(text, ["hooks", event, *path])
+    for allowed in item.allowed:
+        for name, key, value in reversed(list(_entries(allowed))):
+            # An approval that the user had given already stays.
+            if name in made and (place := _place_of(text, allowed, key, value)) is not None:
+                text = jsonc.remove(text, [*allowed.path, place])
     for path in reversed(containers(item)):
         if ".".join(path) in made and (jsonc.get(text, path) in ({}, []) or path[0] in (item.required or ())):
             text = jsonc.remove(text, path)

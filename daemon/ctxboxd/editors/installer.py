@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-import ctxbox
-from ctxboxd.editors.editing import containers, with_ours, without_ours
-from ctxboxd.editors.registration import Registration, Site
+from ctxboxd.editors.editing import presumed_receipt, with_ours, without_ours
+from ctxboxd.editors.registration import QUICK_PROGRAM, Registration, Site
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import parents, read_small, write_atomically
@@ -20,15 +19,31 @@ class FileEdit(NamedTuple):
     # None where there is no file.
     before: str | None
     after: str | None
-    # What didn't exist before: containers in the file, "" for the file itself, and folders.
+    # What didn't exist before: containers and approvals in the file, "" for the file itself, and folders.
     made: list[str]
 
 
-def planned(editor: str, project: str | None, env: dict[str, str], home: str) -> list[Registration]:
+def planned(
+    editor: str, project: str | None, env: dict[str, str], home: str, approved_in: tuple[str, ...] = ()
+) -> list[Registration]:
     script = os.path.join(os.path.dirname(sys.executable), "ctxbox")
-    quick = [sys.executable, "-I", "-S", os.path.join(os.path.dirname(ctxbox.__file__), "__main__.py")]
-    program = [script] if os.access(script, os.X_OK) else quick
-    return EDITORS[editor].registrations(Site(editor, project, env, home, program, quick))
+    program = [script] if os.access(script, os.X_OK) else list(QUICK_PROGRAM)
+    return EDITORS[editor].registrations(Site(editor, project, env, home, program, approved_in))
+
+
+def approving_files(items: list[Registration]) -> list[str]:
+    return [item.file for item in items if item.allowed or item.approves]
+
+
+def approved_places(
+    editor: str, project: str | None, env: dict[str, str], home: str, standing: dict[str, list[str]]
+) -> tuple[str, ...]:
+    """Of the approvals that stand, by place and file, the places of those in this installation's files."""
+    return tuple(
+        place
+        for place, files in standing.items()
+        if files and set(files) & set(approving_files(planned(editor, project, env, home, (place,))))
+    )
 
 
 def _receipts(data: str) -> dict[str, list[str]]:
@@ -45,9 +60,7 @@ def _installing(item: Registration, before: str | None, receipt: list[str] | Non
 
 
 def _uninstalling(item: Registration, before: str | None, receipt: list[str] | None) -> FileEdit:
-    # Without a receipt, any container that is left empty is taken to be ours.
-    presumed = [".".join(path) for path in containers(item._replace(required=None))]
-    after = without_ours(before or "", item, presumed if receipt is None else receipt)
+    after = without_ours(before or "", item, presumed_receipt(item) if receipt is None else receipt)
     is_ours_alone = item.script is not None or ("" in (receipt or ()) and after.strip() in ("", "{}"))
     return FileEdit(item.file, before, None if before is None or is_ours_alone else after, receipt or [])
 
@@ -90,6 +103,6 @@ def apply(found: list[FileEdit], data: str, installing: bool) -> None:
 def state(items: list[Registration], data: str) -> Literal["installed", "outdated", "absent"]:
     if all(change.before == change.after for change in changes(items, data, installing=True)):
         return "installed"
-    with_hooks = (item.file for item in items if item.hooks or item.script)
+    with_hooks = (item.file for item in items if item.hooks or (item.script and not item.approves))
     mentioned = any(b"ctxbox" in (read_small(file, 1 << 28) or b"") for file in with_hooks)
     return "outdated" if mentioned else "absent"

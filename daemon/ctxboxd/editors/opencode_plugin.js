@@ -1,43 +1,117 @@
 // Written by `ctxbox install opencode`. It forwards events; the ctxbox daemon decides.
-import { execFile } from "node:child_process";
+import { ChildProcess, execFile } from "node:child_process";
 
 const [program, ...leading] = ["ctxbox"];
 
-export const Ctxbox = async ({ directory }) => {
+// When a command prints a lot and exits at once, opencode loses some of the output, even from the file
+// that it saves. So this keeps a copy of what each shell call's pipes deliver, and changes nothing.
+const MOST_COPIED = 6 << 20;
+const MOST_CALLS = 50;
+const copies = new Map();
+
+const copyOutput = (child) => {
+  const copy = [...copies.values()].find(({ command, child: taken }) => !taken && command === child.spawnargs.at(-1));
+  if (!copy) return;
+  copy.child = child;
+  for (const stream of [child.stdout, child.stderr]) {
+    // A listener of our own would start the flow before opencode is ready for it.
+    const emit = stream.emit;
+    stream.emit = function (name, data) {
+      if (name === "data" && (copy.size += data.length) <= MOST_COPIED) copy.pieces.push(Buffer.from(data));
+      return emit.apply(this, arguments);
+    };
+  }
+};
+
+const spawn = ChildProcess.prototype.spawn;
+ChildProcess.prototype.spawn = function () {
+  const result = spawn.apply(this, arguments);
+  try {
+    copyOutput(this);
+  } catch {
+    // The saved file will have to do.
+  }
+  return result;
+};
+
+const shellResponse = ({ output, metadata }, copy) => {
+  const whole = copy?.size <= MOST_COPIED ? Buffer.concat(copy.pieces).toString() : "";
+  return {
+    output,
+    exit_code: metadata?.exit,
+    outputPath: metadata?.outputPath,
+    size: copy?.size,
+    whole: whole.length > output?.length || (whole && metadata?.truncated) ? whole : undefined,
+  };
+};
+
+export const Ctxbox = async ({ directory, client }) => {
+  // For each session: whether it began in this process, whether it is a subagent's, and what it was told.
+  const sessions = new Map();
+  const sessionOf = async (id) => {
+    if (!sessions.has(id)) {
+      const found = await client?.session.get({ path: { id } }).catch(() => undefined);
+      if (!sessions.has(id)) sessions.set(id, { source: "resume", parent: found?.data?.parentID });
+    }
+    return sessions.get(id);
+  };
+
   // Whatever goes wrong, the answer is "no opinion".
-  const ask = (name, session, rest = {}) =>
-    new Promise((resolve) => {
-      const options = { cwd: directory, timeout: 10000 };
-      const child = execFile(program, [...leading, "hook", "opencode"], options, (_error, stdout) => {
-        try {
-          resolve(JSON.parse(stdout));
-        } catch {
-          resolve({});
-        }
+  const ask = async (name, id, rest) => {
+    try {
+      const agent_id = (await sessionOf(id)).parent && id;
+      const event = JSON.stringify({ hook_event_name: name, session_id: id, agent_id, cwd: directory, ...rest });
+      const printed = await new Promise((resolve) => {
+        const options = { cwd: directory, timeout: 10000 };
+        const child = execFile(program, [...leading, "hook", "opencode"], options, (_error, out) => resolve(out));
+        child.stdin.on("error", () => {});
+        child.stdin.end(event);
       });
-      child.stdin.on("error", () => {});
-      child.stdin.end(JSON.stringify({ hook_event_name: name, session_id: session, cwd: directory, ...rest }));
-    });
-  const openings = new Map();
+      return JSON.parse(printed);
+    } catch {
+      return {};
+    }
+  };
 
   return {
-    "tool.execute.before": async ({ tool, sessionID }, { args }) => {
-      const { deny } = await ask("PreToolUse", sessionID, { tool_name: tool, tool_input: args });
-      if (deny) throw new Error(deny);
-    },
-    "tool.execute.after": async ({ tool, sessionID, args }, result) => {
-      const response = { output: result.output, exit_code: result.metadata?.exit };
-      const answer = await ask("PostToolUse", sessionID, { tool_name: tool, tool_input: args, tool_response: response });
-      if (answer.output) result.output = answer.output;
-      if (answer.context && typeof result.output === "string") result.output += `\n${answer.context}`;
+    event: async ({ event: { type, properties } }) => {
+      if (type === "session.created") sessions.set(properties.info.id, { source: "startup", parent: properties.info.parentID });
+      if (type === "session.compacted") {
+        const session = sessions.get(properties.sessionID);
+        if (session) Object.assign(session, { source: "compact", opening: undefined });
+      }
     },
     "experimental.chat.system.transform": async ({ sessionID }, { system }) => {
-      if (!openings.get(sessionID)) openings.set(sessionID, (await ask("SessionStart", sessionID)).context);
-      if (openings.get(sessionID)) system.push(openings.get(sessionID));
+      const session = sessionID && (await sessionOf(sessionID));
+      // A subagent may not have our tools.
+      if (!session || session.parent) return;
+      session.opening ??= ask("SessionStart", sessionID, { source: session.source });
+      const { context } = await session.opening;
+      if (context) system.push(context);
     },
-    "experimental.session.compacting": async ({ sessionID }, output) => {
-      const { context } = await ask("SessionStart", sessionID, { source: "compact" });
-      if (context) output.context.push(context);
+    "tool.execute.before": async ({ tool, sessionID, callID }, { args }) => {
+      const { deny } = await ask("PreToolUse", sessionID, { tool_name: tool, tool_input: args });
+      if (deny) throw new Error(deny);
+      if (tool !== "bash") return;
+      // A call that is refused or cancelled has no second event, and must not get a later call's output.
+      for (const [id, copy] of copies) {
+        if (copies.size >= MOST_CALLS || (!copy.child && copy.command === args.command)) copies.delete(id);
+      }
+      copies.set(callID, { command: args.command, pieces: [], size: 0 });
+    },
+    "tool.execute.after": async ({ tool, sessionID, callID, args }, result) => {
+      const copy = copies.get(callID);
+      copies.delete(callID);
+      if (!result) return;
+      const isServers = Array.isArray(result.content);
+      const response = isServers ? { content: result.content, isError: result.isError } : shellResponse(result, copy);
+      const answer = await ask("PostToolUse", sessionID, { tool_name: tool, tool_input: args, tool_response: response });
+      if (isServers) {
+        if (answer.output) result.content = [{ type: "text", text: answer.output }];
+        if (answer.context) result.content.push({ type: "text", text: answer.context });
+      } else if (typeof result.output === "string") {
+        result.output = [answer.output ?? result.output, ...(answer.context ? [answer.context] : [])].join("\n");
+      }
     },
   };
 };

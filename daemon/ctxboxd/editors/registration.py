@@ -1,14 +1,32 @@
 """What ctxbox adds to an editor's settings, and the parts that editors build it from. No I/O."""
 
+import os
 import re
 import shlex
+import sys
 from typing import Any, NamedTuple
 
+import ctxbox
 from ctxbox.paths import LOCATING_VARIABLES
 from ctxboxd.editors.events import Json
 
 NAME = "ctxbox"
 HOOK_SECONDS = 10
+QUICK_PROGRAM = (sys.executable, "-I", "-S", os.path.join(os.path.dirname(ctxbox.__file__), "__main__.py"))
+# What `--approve` covers. A fetch runs outside the sandbox and an undo discards work, so neither is here.
+APPROVED_TOOLS = (
+    "ctx_execute", "ctx_execute_file", "ctx_batch_execute", "run_python", "run_javascript",
+    "ctx_read", "ctx_index", "ctx_search",
+)  # fmt: skip
+# Editors block a call when its hook fails in certain ways, as it would once ctxbox had been deleted.
+_NEVER_FAILING = ("/bin/sh", "-c", '"$@" || :', "-")
+
+
+class Allowed(NamedTuple):
+    """Entries for one of an editor's lists or tables of what needs no prompt."""
+
+    path: tuple[str, ...]
+    entries: list[Any] | Json
 
 
 class Registration(NamedTuple):
@@ -23,6 +41,9 @@ class Registration(NamedTuple):
     required: Json | None = None
     # Or the whole content of a file that is ours alone.
     script: str | None = None
+    allowed: tuple[Allowed, ...] = ()
+    # Whether `server` or `script` holds an approval.
+    approves: bool = False
 
 
 class Site(NamedTuple):
@@ -33,9 +54,9 @@ class Site(NamedTuple):
     project: str | None
     env: dict[str, str]
     home: str
-    # The first runs ctxbox, and the second does so with the quickest start.
     program: list[str]
-    quick_program: list[str]
+    # The places in which our tools are approved, as `Editor.approval_place` gives them.
+    approved_in: tuple[str, ...] = ()
 
     @property
     def located(self) -> dict[str, str]:
@@ -50,16 +71,16 @@ class Site(NamedTuple):
     @property
     def hook_program(self) -> list[str]:
         settings = [f"{name}={value}" for name, value in self.located.items()]
-        return ["env", *settings, *self.quick_program] if settings else self.quick_program
+        return [*(["env", *settings] if settings else []), *QUICK_PROGRAM]
 
     @property
     def handler(self) -> Json:
-        command = shlex.join([*self.hook_program, "hook", self.editor])
+        command = shlex.join([*_NEVER_FAILING, *self.hook_program, "hook", self.editor])
         return {"type": "command", "command": command, "timeout": HOOK_SECONDS}
 
-    @property
-    def config_home(self) -> str:
-        return self.env.get("XDG_CONFIG_HOME") or f"{self.home}/.config"
+
+def config_home(env: dict[str, str], home: str) -> str:
+    return env.get("XDG_CONFIG_HOME") or f"{home}/.config"
 
 
 def grouped(handler: Json, events: str, matcher: str = "") -> Json:

@@ -3,8 +3,9 @@
 import sys
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Event
-from ctxboxd.editors.registration import NAME, Registration, Site
+from ctxboxd.editors.events import Event, Surroundings
+from ctxboxd.editors.outputs import Delivery, Output
+from ctxboxd.editors.registration import NAME, Registration, Site, config_home
 
 
 class VsCode(Editor):
@@ -19,10 +20,15 @@ class VsCode(Editor):
         "replace_string_in_file": "edit", "multi_replace_string_in_file": "edit",
         "insert_edit_into_file": "edit", "fetch_webpage": "fetch",
     }  # fmt: skip
+    can_approve = False
     takes_advice_before = True
 
     def registrations(self, site: Site) -> list[Registration]:
-        apps = f"{site.home}/Library/Application Support" if sys.platform == "darwin" else site.config_home
+        apps = (
+            f"{site.home}/Library/Application Support"
+            if sys.platform == "darwin"
+            else config_home(site.env, site.home)
+        )
         settings, copilot = f"{apps}/Code/User", f"{site.home}/.copilot"
         if site.project:
             settings, copilot = f"{site.project}/.vscode", f"{site.project}/.github"
@@ -32,8 +38,8 @@ class VsCode(Editor):
             Registration(f"{copilot}/hooks/{NAME}.json", hooks=hooks),
         ]
 
-    def replaces_output(self, event: Event) -> bool:
-        return False
+    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
+        return "none"
 
 
 EDITOR = VsCode()

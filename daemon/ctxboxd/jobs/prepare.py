@@ -128,6 +128,8 @@ class Preparer:
         cwd = _working_directory(request)
         roots = writable_roots(scope.workspace, sandbox.write, caller.home)
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
+        if danger := scope.config.unprompted_danger(backend.confines):
+            raise Refusal(danger)
         granted = self._granted(request, [*roots, *scope.own_writable])
 
         is_open = ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines

@@ -10,7 +10,7 @@ from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import is_within, within_any
 
-SELF_WIDENING = "only the user may grant or trust, from a terminal"
+SELF_WIDENING = "only the user may grant, trust or approve, from a terminal"
 _SYSTEM = (
     "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", "/boot", "/sys", "/proc", "/dev", "/System", "/private/etc",
 )  # fmt: skip
@@ -75,7 +75,9 @@ def widens_sandbox(command: Command) -> bool:
     subcommand = next((text for text in texts[1:] if not text.startswith("-")), "")
     asks_help = "--help" in texts or "-h" in texts
     is_ours = texts[0] == "ctxbox" or texts[0].startswith("ctxboxd.")
-    return is_ours and subcommand in ("grant", "trust") and not asks_help
+    # The parser takes any start of a flag for the flag.
+    approves = subcommand == "install" and any(text[2:] and "--approve".startswith(text) for text in texts)
+    return is_ours and (subcommand in ("grant", "trust") or approves) and not asks_help
 
 
 def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str, str]]:

@@ -1,36 +1,9 @@
 """Which worktree each editor is in, as its hooks last reported."""
 
-import os
-import subprocess
-import sys
-
 from ctxboxd.project.workspace import Workspace
+from ctxboxd.support.processes import editor_of
 
-_GO_BETWEENS = ("sh", "bash", "dash", "zsh", "fish", "env")
 _MOST_REMEMBERED = 200
-
-
-def _name_and_parent(pid: int) -> tuple[str, int]:
-    try:
-        if sys.platform == "linux":
-            with open(f"/proc/{pid}/stat", errors="replace") as stat:
-                name, _, rest = stat.read().partition("(")[2].rpartition(")")
-            return name, int(rest.split()[1])
-        listing = subprocess.check_output(["/bin/ps", "-o", "ppid=,comm=", "-p", str(pid)], text=True)
-        parent, name = listing.split(None, 1)
-        return os.path.basename(name.strip()), int(parent)
-    except (OSError, ValueError, IndexError, subprocess.CalledProcessError):
-        return "", 0
-
-
-def editor_of(parent: int) -> int:
-    """An editor starts both its hooks and its MCP server, though it may do so through a shell."""
-    for _ in range(4):
-        name, above = _name_and_parent(parent)
-        if name not in _GO_BETWEENS:
-            break
-        parent = above
-    return parent
 
 
 class EditorWorktrees:

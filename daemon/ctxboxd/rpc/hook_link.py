@@ -1,6 +1,7 @@
 """A hook's connection: a header, the editor's event as it came, and one line back."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -9,14 +10,13 @@ import trio
 from ctxbox.hook import GREETING
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.hooks.answering import Hooks
-from ctxboxd.hooks.payloads import parse_event
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.framing import PARSE_IN_THREAD
 from ctxboxd.support.decoding import decode_json
 
 Received = tuple[str, Caller, Any]
 
-_PATIENCE_SECONDS = 10
+_PATIENCE_SECONDS, _BEAT_SECONDS = 10, 0.4
 _HEADER_START = len(GREETING) + 4
 
 
@@ -51,13 +51,22 @@ async def _receive(stream: trio.SocketStream, start: bytes, most_bytes: int) -> 
     return None
 
 
+async def _show_signs_of_life(stream: trio.SocketStream) -> None:
+    """The client steps aside for a silent daemon, and a long output can take seconds."""
+    with suppress(trio.BrokenResourceError):
+        while True:
+            await trio.sleep(_BEAT_SECONDS)
+            await stream.send_all(b" ")
+
+
 async def answer_hook(stream: trio.SocketStream, start: bytes, hooks: Hooks, most_bytes: int) -> None:
     with trio.move_on_after(_PATIENCE_SECONDS):
         if (whole := await _receive(stream, start, most_bytes)) is None:
             return
         name, caller, payload = whole
         if name in EDITORS and isinstance(payload, dict):
-            editor = next((editor for editor in EDITORS.values() if editor.sent(payload)), EDITORS[name])
-            event = editor.adapted(parse_event(payload))
-            answer = editor.render(event, await hooks.answer(editor, caller, event))
+            async with trio.open_nursery() as waiting:
+                waiting.start_soon(_show_signs_of_life, stream)
+                answer = await hooks.answer(name, caller, payload)
+                waiting.cancel_scope.cancel()
             await stream.send_all((json.dumps(answer) if answer else "").encode() + b"\n")

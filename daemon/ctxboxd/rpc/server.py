@@ -109,9 +109,9 @@ class Server:
             try:
                 if peer_uid(connection) == os.getuid():  # type: ignore[arg-type]
                     await self._speak(trio.SocketStream(connection))
-            except (trio.BrokenResourceError, Refusal):
+            except* (trio.BrokenResourceError, Refusal):
                 pass  # Only a hook ends this way, and its client steps aside.
-            except Exception:
+            except* Exception:
                 log.exception("a connection failed")
 
     async def _speak(self, stream: trio.SocketStream) -> None:

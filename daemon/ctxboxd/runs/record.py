@@ -56,12 +56,14 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
     @property
     def succeeded(self) -> bool:
-        return self.state == "captured" or (self.state == "exited" and self.exit_code == 0 and not self.fault)
+        return not self.fault and (
+            self.state == "captured" or (self.state == "exited" and self.exit_code == 0)
+        )
 
     @property
     def status(self) -> str:
         if self.state == "captured":  # From an editor's own tool, which didn't say how it ended.
-            return "output of the editor's tool"
+            return self.fault or "output of the editor's tool"
         if self.state == "interrupted":
             return "interrupted: the daemon stopped"
         signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""
@@ -69,7 +71,9 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
             "exited": f"exit {self.exit_code}{signal}",
             "timed out": f"timed out at {self.timeout} ms, partial output",
         }
-        return f"{words.get(self.state, self.state)}{self.fault and f', but {self.fault}'} · {self.seconds:.1f} s"
+        # Not every editor says how long its own tool took.
+        duration = f" · {self.seconds:.1f} s" if self.seconds else ""
+        return f"{words.get(self.state, self.state)}{self.fault and f', but {self.fault}'}{duration}"
 
     @property
     def log_detail(self) -> str:

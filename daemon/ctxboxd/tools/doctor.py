@@ -1,6 +1,7 @@
 """doctor: tries each part for real, and names the fix for each problem."""
 
 import os
+import time
 from collections.abc import Iterator
 from itertools import product
 from typing import Literal
@@ -10,8 +11,10 @@ from msgspec import Struct
 
 from ctxbox import __version__
 from ctxboxd.commands.service import service_files
+from ctxboxd.config.approvals import standing_preapprovals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
+from ctxboxd.editors.firing import last_firing
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.table import LANGUAGES
@@ -84,6 +87,8 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
         backend = preparer.backend_for(scope)
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
+    if danger := scope.config.unprompted_danger(backend.confines):
+        return [*checks, Check("sandbox", "fail", danger)], None
     gaps = backend.gaps()
     checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
     return [*checks, _changes(backend, scope.settings.sandbox.changes)], backend.name
@@ -109,21 +114,38 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
             yield Check(language.name, "warn", str(refusal))
 
 
-def _editors(services: Services, scope: Scope) -> Iterator[Check]:
-    caller, data, installed = scope.caller, services.scopes.paths.data, []
+def _installation(services: Services, scope: Scope, editor: str, project: str | None) -> Check | None:
+    paths, name = services.scopes.paths, f"{editor} --project" if project else editor
+    site = editor, project, scope.caller.env, scope.caller.home
+    recorded = standing_preapprovals(paths.config_dir, name, project and scope.workspace.project)
+    approved_in = installer.approved_places(*site, recorded)
+    state = installer.state(installer.planned(*site, approved_in), paths.data)
+    if state == "absent":
+        return None
+    fired = last_firing(paths.data, editor)
+    facts = [
+        f"hook last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}"
+        if fired
+        else "hook never fired"
+    ]
+    facts += ["runs are approved"] if name in scope.config.preapproved else []
+    detail = f"{name}: {', '.join(facts)}"
+    if state == "outdated":
+        fix = f"its settings are not those that this ctxbox writes; run `ctxbox install {name}`"
+        return Check("editors", "warn", f"{detail}\n{fix}")
+    return Check("editors", "ok", detail if fired else f"{detail}\n{EDITORS[editor].next_step}")
+
+
+def _editors(services: Services, scope: Scope) -> list[Check]:
+    checks = []
     for editor, project in product(EDITORS, (None, scope.workspace.root)):
-        name = f"{editor} --project" if project else editor
         try:
-            state = installer.state(installer.planned(editor, project, caller.env, caller.home), data)
+            checks.append(_installation(services, scope, editor, project))
         except (Refusal, OSError) as error:
-            yield Check("editors", "warn", str(error))
-            continue
-        if state == "installed":
-            installed.append(name)
-        elif state == "outdated":
-            fix = f"run `ctxbox install {name}`"
-            yield Check("editors", "warn", f"{editor} is set up for another ctxbox; {fix}")
-    yield Check("editors", "ok", ", ".join(installed) or "none; to add one, run `ctxbox install EDITOR`")
+            checks.append(Check("editors", "warn", str(error)))
+    return list(filter(None, checks)) or [
+        Check("editors", "ok", "none; to add one, run `ctxbox install EDITOR`")
+    ]
 
 
 def _service(services: Services, caller: Caller) -> Check:

@@ -1,0 +1,37 @@
+"""Reads an editor's own settings, to learn what it offers and forbids. Call these from a thread."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ctxbox.saved import open_saved
+from ctxboxd.editors import jsonc
+from ctxboxd.support.decoding import decode, parse_toml
+from ctxboxd.support.files import read_small
+
+_RECENT_BYTES = 2 << 20
+
+
+def settings_in(files: Iterable[str]) -> dict[str, Any]:
+    """What each JSON or TOML file holds. One that exists and can't be read holds None."""
+    found: dict[str, Any] = {}
+    for file in files:
+        try:
+            if (text := decode(read_small(file) or b"")).strip():
+                found[file] = parse_toml(text) if file.endswith(".toml") else jsonc.get(text, [])
+        except (OSError, ValueError, RecursionError):
+            found[file] = None
+    return found
+
+
+def unreadable(settings: dict[str, Any]) -> list[str]:
+    return [f"any in {file}, which can't be read" for file, held in settings.items() if held is None]
+
+
+def recent_lines(transcript: str, ending: str, holding: bytes) -> list[bytes]:
+    """Those of a transcript's latest lines that hold some bytes, newest first."""
+    if (file := open_saved(transcript, ending)) is None:
+        return []
+    with file:
+        file.seek(max(0, file.seek(0, 2) - _RECENT_BYTES))
+        recent = file.read(_RECENT_BYTES)
+    return [line for line in reversed(recent.split(b"\n")) if holding in line] if holding in recent else []
