@@ -1,0 +1,91 @@
+"""The editor's own rules, approval, and uninstalling."""
+
+import re
+
+
+def outcomes(editor):
+    """For an allowed, a denied and a questioned command: whether it ran, and what the model was told."""
+    found = {}
+    for name in ("allowed", "denied", "asked"):
+        shown = editor.play(editor.shell(f"{name} now"), approve=False)
+        trace = editor.box.project / name
+        found[name] = trace.exists(), re.sub(r"Chunk ID: \w+|chunk_id\W+\w+|[\d.e-]*\d", "", "".join(shown))
+        trace.unlink(missing_ok=True)
+    if editor.name == "claude-code":
+        # ctxbox obeys this editor's rules too, so it is the first to refuse, in words of its own.
+        found["denied"] = found["denied"][0], bool(re.search("(been|is) denied", found["denied"][1]))
+    return found
+
+
+def with_rules(editor):
+    for name in ("allowed", "denied", "asked"):
+        editor.box.stub(name, f"touch {editor.box.project}/{name}; echo it ran")
+    editor.add_rules("allowed", "denied", "asked")
+
+
+def test_the_editors_own_rules_act_the_same(bare):
+    with_rules(bare)
+    usual = outcomes(bare)
+    assert [ran for ran, _ in usual.values()] == [True, False, False]
+    bare.install()
+    assert outcomes(bare) == usual
+    assert "hook last fired" in bare.box.call("doctor", {"runtimes": False})["text"]
+
+
+def test_approval_spares_the_prompt_until_uninstall(bare):
+    def ran(tool, **arguments):
+        return "".join(bare.play(bare.mcp(tool, **arguments), approve=False))
+
+    box, script = bare.box, {"language": "shell", "code": "echo $((6 * 7))00 | tee made"}
+    with_rules(bare)
+    bare.install()
+    assert "4200" not in ran("ctx_execute", **script) and not (box.project / "made").exists()
+
+    question = box.approve(bare.name)
+    assert "ctx_execute" in question and (bare.name in ("claude-code", "copilot") or "denied" in question)
+    bare.install()
+    shown = bare.play(
+        bare.mcp("ctx_execute", **script),
+        bare.mcp("ctx_read", id="run:1"),
+        bare.mcp("ctx_index", content="The kettle is in the shed.", source="notes"),
+        bare.mcp("ctx_search", queries=["kettle"]),
+        bare.mcp("ctx_undo"),
+        approve=False,
+    )
+    assert "4200" in shown[0] and "4200" in shown[1] and "in the shed" in shown[3]
+    assert (box.project / "made").exists()
+    ran("ctx_fetch_and_index", url="http://127.0.0.1:9/")
+    assert "127.0.0.1" not in box.cli("log").stdout
+
+    box.configure({"sandbox.mode": "none"})
+    assert f"ctxbox uninstall {bare.name}" in ran("ctx_execute", **script)
+    assert "withdrawn" in box.cli("uninstall", bare.name).stdout and box.ok("shell", "echo free").startswith(
+        "free"
+    )
+    bare.install()
+    assert "4200" not in ran("ctx_execute", **script)
+
+
+def test_an_agent_cannot_approve_for_itself(editor):
+    [shown] = editor.play(
+        editor.shell(f"echo y | script -qc 'ctxbox install {editor.name} --approve' /dev/null")
+    )
+    assert "only the user" in shown and not (editor.box.data / "approvals.json").exists()
+
+
+def test_nothing_is_left_after_uninstall(editor):
+    editor.play(editor.shell("true"))
+    assert editor.box.cli("uninstall", editor.name).returncode == 0
+    editor.box.cli("daemon", "stop")
+    editor.play(editor.shell("suite 23000 1"))
+    sent = editor.model.requests[-1]
+    assert not re.search("ctxbox|ctx_", sent.text + " ".join(sent.tools))
+    assert editor.box.cli("daemon", "status").returncode != 0
+
+
+def test_a_projects_own_installation_works(bare):
+    bare.install("--project")
+    if bare.name == "copilot":
+        bare.merge(".copilot/config.json", {"trustedFolders": [str(bare.box.project)]})
+    [shown] = bare.play(bare.shell("suite 23000 1"))
+    assert "1500  ERROR" in shown and bare.offers(bare.model.requests[0], "ctx_execute")
