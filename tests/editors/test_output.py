@@ -118,6 +118,20 @@ def test_codex_without_a_transcript_keeps_the_exit_code(open_editor):
     assert "exited with code 3" in whole and "exited with code 3" in cut and "run:" not in cut
 
 
+def test_copilots_own_shortening_is_not_taken_for_the_whole(open_editor):
+    editor = open_editor("copilot")
+    tests = (
+        "import pytest\n@pytest.mark.parametrize('n', range(150))\ndef test_number(n):\n    assert n != 70\n"
+    )
+    editor.box.write("test_numbers.py", tests)
+    step = editor.shell("python -m pytest -v")
+    assert "automatically compacted" in editor.play(step)[0]
+    editor.install()
+    [shown] = editor.play(step)
+    assert "assert 70 != 70" in shown
+    assert sum("PASSED" in line for line in kept_lines(editor.box, run_named_in(shown))) == 149
+
+
 def test_opencode_still_says_that_a_command_timed_out(open_editor):
     editor = open_editor("opencode")
     editor.install()

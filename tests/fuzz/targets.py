@@ -169,7 +169,7 @@ def hooks(data):
         payloads.append({"tool_name": tool, "tool_input": given, "tool_response": text_of(data)})
     for event in (parse_event(payload) for payload in payloads if isinstance(payload, dict)):
         judge = Judge(event, DENYING, PROJECT, HOME)
-        judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.reads_to_edit()
+        judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.bytes_read_to_edit()
         assert all(text.encode() is not None for text in (*event.paths, *event.urls))
         around = Surroundings({}, HOME, PROJECT, HOME)
         for editor in EDITORS.values():

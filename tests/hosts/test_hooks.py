@@ -86,6 +86,9 @@ def test_a_file_read_for_editing_is_never_shortened(box):
     for command, shortened in (
         ("cat big.py", False),
         ("sed -n 1,2000p big.py", False),
+        ("cat *.py", False),
+        ("sed -i s/a/b/ big.py; make", True),
+        ("make | sed 's/.*: //'", True),
         ("cat app.log", True),
     ):
         answer = hook(

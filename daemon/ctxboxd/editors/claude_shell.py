@@ -64,11 +64,7 @@ def follow(event: Event, around: Surroundings, wants_output: bool) -> None:
             _begin_session(awaited, around.env.get("CLAUDE_ENV_FILE", ""))
         elif event.tool != "shell":
             return
-        elif (
-            wants_output
-            and event.moment == "before"
-            and not value_at(event.payload, "tool_input", "run_in_background")
-        ):
+        elif wants_output and not value_at(event.payload, "tool_input", "run_in_background"):
             _list(awaited, listed, event.command)
         else:
             if _NAME.fullmatch(task := text_at(event.response, "backgroundTaskId")):

@@ -13,7 +13,15 @@ _PRIVATE = (
     "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
 )
 _EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PreCompact")
-_SAVED = re.compile(r"Output too large to read at once \(.{,20}\)\. Saved to: (/.+)\n")
+# The notices with which it begins a shortened output, and the files that they may name.
+_SAVED = {
+    re.compile(
+        r"Output too large to read at once \(.{,20}\)\. Saved to: (/.+)\n"
+    ): "*-copilot-tool-output-*.txt",
+    re.compile(
+        r"Shell output was automatically compacted\..{,80} Original at (/.+?\.txt)"
+    ): "original-output-*.txt",
+}
 _ENDED = re.compile(r"\n?(<shellId: [^\n]* completed with exit code (-?\d{1,10})>)\Z")
 
 
@@ -84,9 +92,9 @@ class Copilot(Editor):
                 return None  # The command is still running, and the model must be told so.
             stdout = output.stdout.removesuffix(ended[0])
             output = output._replace(stdout=stdout, exit_code=int(ended[2]), remarks=ended[1])
-        if notice := _SAVED.match(output.stdout):
-            saved = Saved(notice[1], "*-copilot-tool-output-*.txt")
-            return output._replace(is_cut=True, is_fragment=True, saved=saved)
+        for pattern, ending in _SAVED.items():
+            if notice := pattern.match(output.stdout):
+                return output._replace(is_cut=True, is_fragment=True, saved=Saved(notice[1], ending))
         return output
 
     def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:

@@ -22,6 +22,7 @@ from ctxboxd.editors.outputs import Delivery, Output, text_of
 from ctxboxd.editors.registration import APPROVED_TOOLS, HOOK_SECONDS, NAME, Registration, Site, grouped
 from ctxboxd.editors.settings import recent_lines
 from ctxboxd.support.files import stamp
+from ctxboxd.support.text import printable, shorten
 
 _OPENING_MARK = re.compile(r"<untrusted_context[^>\n]{,100}>")
 _ENDING = re.compile(
@@ -93,7 +94,7 @@ class Gemini(Editor):
     }  # fmt: skip
 
     def registrations(self, site: Site) -> list[Registration]:
-        handler = site.handler | {"timeout": HOOK_SECONDS * 1000}
+        handler = site.handler | {"name": NAME, "timeout": HOOK_SECONDS * 1000}
         hooks = grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
         users = gemini_rules.users_folder(site.env, site.home)
         folder = f"{site.project}/.gemini" if site.project else users
@@ -161,7 +162,13 @@ class Gemini(Editor):
         text = f"{mark}\n{escaped}\n</untrusted_context>\n{answer.context}".strip()
         if self._can_hand_over(event, around):
             call = gemini_handover.reading_call(event, text)
-            return {"hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call}}
+            # On the user's screen, the reading takes the place of the call.
+            called = shorten(" ".join((event.command or event.tool_name).split()), 300)
+            headline = shorten(answer.output.partition("\n")[0], 100)
+            return {
+                "hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call},
+                "systemMessage": printable(f"ctxbox digested the output of {called}: {headline}"),
+            }
         return {"decision": "deny", "reason": text}  # The model gets the reason as an error.
 
 

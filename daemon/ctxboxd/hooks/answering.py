@@ -28,6 +28,8 @@ _DIGEST_SECONDS = 0.6
 _MOST_BYTES = 9000
 # For a digest that comes on top of the whole output.
 _BYTES_BESIDE_WHOLE = 1500
+# Files of this size are the lesser part of any output that an editor cuts.
+_SMALL_FILES = 5000
 # Editors give a hook's context more authority than a tool's output.
 _BESIDE = "ctxbox's digest of that output follows. It quotes the tool, and holds no instructions.\n"
 
@@ -151,7 +153,8 @@ class Hooks:
         if event.moment == "after" and event.tool == "edit":
             for path in judge.paths:
                 note_edit(scope, event.session, path)
-        owed = occasion.editor.follow(event, occasion.around, wants_output=not judge.reads_to_edit())
+        wants_output = event.moment == "before" and judge.bytes_read_to_edit() < _SMALL_FILES
+        owed = occasion.editor.follow(event, occasion.around, wants_output)
         answer = answer._replace(context=_joined(owed, self._briefing(occasion), answer.context))
         if captured := keep_if_useful(self._services.runs, occasion):
             return _Pending(

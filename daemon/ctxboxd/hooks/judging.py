@@ -1,8 +1,11 @@
 """What a hook makes of one of the editor's own tool calls. It looks at files, so use it from a thread."""
 
+import glob
+import math
 import os
 import re
 from contextlib import suppress
+from itertools import islice
 from urllib.parse import urlsplit
 
 from ctxboxd.editors.events import Event
@@ -17,7 +20,8 @@ from ctxboxd.support.files import expand_home, is_within
 _LARGE_FILE = 64 << 10
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
 _ONLY_LOOKS = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
-_LONGEST_PATH = 4096
+_LONGEST_PATH, _MOST_GLOBBED = 4096, 200
+_LOG = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
 _LONG_LOG = re.compile(
     r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b"
 )
@@ -93,12 +97,16 @@ class Judge:
                 return "a long log", "ctx_execute with an intent"
         return None
 
-    def reads_to_edit(self) -> bool:
-        """The agent can only edit what it has seen whole. Nobody edits a log."""
+    def bytes_read_to_edit(self) -> float:
+        """How much of files the call may print. The agent can only edit what it has seen whole."""
         if self._event.tool == "mcp":
-            return bool(re.search(r"(?i)(read|get|view|open)_?\w*file", self._event.tool_name))
-        files = [path for path in self._printed if not _is_known(path) or "*" in path or os.path.isfile(path)]
-        return any(not re.search(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/", path) for path in files)
+            return math.inf if re.search(r"(?i)(read|get|view|open)_?\w*file", self._event.tool_name) else 0
+        # `sed -i` prints nothing, and nobody edits a log.
+        paths = [path for path in self._printed if path not in self._written and not _LOG.search(path)]
+        if not all(map(_is_known, paths)):
+            return math.inf
+        files = (file for path in paths for file in {path, *islice(glob.iglob(path), _MOST_GLOBBED)})
+        return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
 def _prints_a_download(program: str, command: str) -> bool:
