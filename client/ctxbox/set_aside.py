@@ -30,7 +30,7 @@ def _bare(command: str) -> str:
 
 
 def key_of(command: str) -> str:
-    return f"{crc32(command.encode(errors='replace')):08x}"
+    return f"{crc32(_bare(command).encode(errors='replace')):08x}"
 
 
 def copy_ending(command: str) -> str:

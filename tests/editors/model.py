@@ -17,6 +17,8 @@ class Call(NamedTuple):
     arguments: dict | str
     namespace: str = ""
     tokens: int = 100
+    # Calls to make at the same time. Only the chat API sends them.
+    beside: tuple = ()
 
 
 class Say(NamedTuple):
@@ -134,9 +136,14 @@ def _chat(step, number, body):
     if isinstance(step, Say):
         message, stop = {"role": "assistant", "content": step.text}, "stop"
     else:
-        function = {"name": step.name, "arguments": json.dumps(step.arguments)}
-        call = {"index": 0, "id": f"call_{number}", "type": "function", "function": function}
-        message, stop = {"role": "assistant", "tool_calls": [call]}, "tool_calls"
+        functions = [
+            {"name": call.name, "arguments": json.dumps(call.arguments)} for call in (step, *step.beside)
+        ]
+        calls = [
+            {"index": index, "id": f"call_{number}_{index}", "type": "function", "function": function}
+            for index, function in enumerate(functions)
+        ]
+        message, stop = {"role": "assistant", "tool_calls": calls}, "tool_calls"
     usage = {"prompt_tokens": step.tokens, "completion_tokens": 1, "total_tokens": step.tokens + 1}
     choice = {"index": 0, "delta" if body.get("stream") else "message": message, "finish_reason": stop}
     reply = {

@@ -27,6 +27,7 @@ def test_a_failure_is_digested_however_the_command_ends(editor):
     commands = {
         "suite 2000000 7": 7,
         "suite 150000 0; exit 9": 9,
+        "(suite 150000 0; exit 1); echo after the subshell; exit 5": 5,
         "set -eux; suite 150000 3": 3,
         """suite 150000 0 | grep -v 'it'"'"'s "quoted" \\\\' && false""": 1,
         "exec 9>lock\ncat <<'END' >/dev/null\n$a b\nEND\nsuite 150000 4 >&2": 4,
@@ -42,6 +43,7 @@ def test_a_failure_is_digested_however_the_command_ends(editor):
         )
         assert "set-aside" not in text
     assert kept_lines(editor.box, run_named_in(shown[0])) == log_of(2_000_000).splitlines()
+    assert kept_lines(editor.box, run_named_in(shown[2]))[-1] == "after the subshell"
     assert (editor.box.project / "lock").read_text() == ""
 
 

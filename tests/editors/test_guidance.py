@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from editors.model import FULL_WINDOW, SUMMARY, Say
 from editors.programs import KEY_LINE
 
@@ -93,6 +95,23 @@ def test_only_offered_tools_are_recommended(editor):
     editor.play(approve=False)
     request = editor.model.requests[0]
     assert all(editor.offers(request, tool) for tool in recommended(request.text))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("claude-code", "--disallowedTools mcp__ctxbox"),
+        ("claude-code", "--strict-mcp-config"),
+        ("gemini", "--allowed-mcp-server-names other"),
+        ("copilot", "--disable-mcp-server ctxbox"),
+    ],
+)
+def test_a_server_that_is_switched_off_is_not_recommended(open_editor, name, flags):
+    editor = open_editor(name)
+    editor.install()
+    [shown] = editor.play(editor.shell("suite 23000 1"), flags=flags.split())
+    request = editor.model.requests[-1]
+    assert KEY_LINE in shown and not editor.offers(request, "ctx_read") and not recommended(request.text)
 
 
 def test_copilot_is_told_once_though_it_runs_other_editors_hooks(open_editor):

@@ -132,6 +132,32 @@ def test_copilots_own_shortening_is_not_taken_for_the_whole(open_editor):
     assert sum("PASSED" in line for line in kept_lines(editor.box, run_named_in(shown))) == 149
 
 
+def test_opencodes_parallel_calls_keep_their_own_output(open_editor):
+    editor = open_editor("opencode")
+    editor.install()
+    for code in range(4):
+        editor.box.write(
+            f"{code}/test.sh", f"env | grep OPENCODE_CALL; echo package {code}; suite {LARGE} {code}"
+        )
+    first, *others = (editor.shell_in(editor.box.project / str(code), "sh test.sh") for code in range(4))
+    for shown in editor.play(*[first._replace(beside=others)] * 3):
+        runs = dict(re.findall(r"exit (\d) · .* (run:\d+)", shown))
+        assert len(runs) == 4
+        for code, run_id in runs.items():
+            assert kept_lines(editor.box, run_id) == [f"package {code}", *log_of(LARGE).splitlines()]
+
+
+def test_the_last_poll_of_a_codex_command_is_left_alone(open_editor):
+    def poll(request):
+        session = int(re.search(r"session ID (\d+)", request.news)[1])
+        return Call("write_stdin", {"session_id": session, "chars": "", "yield_time_ms": 20_000})
+
+    editor = open_editor("codex-plain")
+    editor.install()
+    _, last = editor.play(editor.shell(f"suite {LARGE} 0; sleep 6; seq 7000 7060", yield_time_ms=3000), poll)
+    assert "7030\n7031" in last and "run:" not in last
+
+
 def test_opencode_still_says_that_a_command_timed_out(open_editor):
     editor = open_editor("opencode")
     editor.install()

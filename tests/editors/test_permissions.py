@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 
 def outcomes(editor):
     """For an allowed, a denied and a questioned command: whether it ran, and what the model was told."""
@@ -64,6 +66,23 @@ def test_approval_spares_the_prompt_until_uninstall(bare):
     )
     bare.install()
     assert "4200" not in ran("ctx_execute", **script)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("claude-code", "--permission-mode plan"),
+        ("gemini", "--approval-mode plan"),
+        ("opencode", "--agent plan"),
+    ],
+)
+def test_an_approval_does_not_reach_into_plan_mode(open_editor, name, flags):
+    editor = open_editor(name)
+    with_rules(editor)
+    editor.box.approve(name)
+    editor.asking = flags.split()
+    editor.play(editor.mcp("ctx_execute", language="shell", code="touch made"), approve=False)
+    assert not (editor.box.project / "made").exists()
 
 
 def test_an_agent_cannot_approve_for_itself(editor):

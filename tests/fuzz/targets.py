@@ -174,7 +174,7 @@ def hooks(data):
         around = Surroundings({}, HOME, PROJECT, HOME)
         for editor in EDITORS.values():
             adapted = editor.adapted(event)
-            if output := editor.output(adapted):
+            if output := editor.output(adapted, around):
                 output.stdout.encode(), editor.delivery(adapted, output, around)
             json.dumps(editor.render(adapted, Answer(context="c", output="o"), around))
 

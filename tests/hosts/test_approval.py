@@ -96,3 +96,35 @@ def test_a_tool_that_the_user_has_hidden_is_not_recommended(box):
     opening = json.dumps(hook(box, "SessionStart"))
     assert "ctx_execute" in opening and "ctx_fetch" not in opening
     assert before(box, "Bash", command="curl https://docs.test") == "{}"
+
+
+@pytest.mark.parametrize("host", ["claude-code", "codex", "opencode"])
+def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, host):
+    box.approve(host, "--project")
+    box.project = box.project.rename(box.root / "moved")
+    box.configure({"sandbox.mode": "none"})
+    assert f"ctxbox uninstall {host} --project" in box.refused("shell", "true")
+    assert (
+        "withdrawn" in box.cli("uninstall", host, "--project").stdout
+        and box.run("shell", "true").returncode == 0
+    )
+    assert not any(b"ctx_" in content for content in tree(box).values() if content)
+
+
+def test_an_approval_that_the_user_has_deleted_is_over(box):
+    box.approve("claude-code")
+    box.configure({"sandbox.mode": "none"})
+    file = box.home / ".claude/settings.json"
+    for allowed, code in ((["mcp__ctxbox__run_python"], 125), ([], 0)):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"permissions": {"allow": allowed}}))
+        assert "wrote" not in box.cli("install", "claude-code").stdout
+        assert box.run("shell", "true").returncode == code
+
+
+def test_uninstalling_from_another_project_withdraws_nothing(box):
+    box.approve("gemini")
+    assert "was not installed" in box.cli("uninstall", "gemini", "--project").stdout
+    box.approve("gemini", "--project")
+    assert (
+        "withdrawn" in box.cli("uninstall", "gemini").stdout and not (box.home / ".gemini/policies").exists()
+    )

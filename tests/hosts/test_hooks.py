@@ -113,7 +113,11 @@ def test_a_file_read_for_editing_is_never_shortened(box):
 
 def test_only_explicit_denies_and_self_widening_are_denied(box):
     box.configure(
-        {"policy.allow": [], "policy.deny": ["Read(.env)", "WebFetch(domain:a.test)"], "hooks.routing": "off"}
+        {
+            "policy.allow": [],
+            "policy.deny": ["Read(.env)", "Read(./keys/**)", "WebFetch(domain:a.test)"],
+            "hooks.routing": "off",
+        }
     )
     config = box.data / "config.toml"
     for command in (
@@ -129,6 +133,8 @@ def test_only_explicit_denies_and_self_widening_are_denied(box):
         box, "Read", file_path=".env"
     )
     assert '"deny"' in before(box, "WebFetch", url="https://a.test/x")
+    box.write("keys/a")
+    assert '"deny"' in before(box, "Grep", pattern="a", path="keys") and before(box, "Grep", path=".") == "{}"
     assert (
         before(box, "Bash", command=f"cat {config}; ls")
         == before(box, "WebFetch", url="https://b.test")

@@ -64,6 +64,18 @@ def test_the_installed_hook_command_works_and_doctor_sees_it(box):
     assert box.sh(command.replace("__main__.py", "deleted.py")) == ""
 
 
+def test_installing_again_keeps_the_order_of_hooks_and_the_users_limits_on_the_server(box):
+    box.cli("install", "codex")
+    file, settings = box.home / ".codex/hooks.json", box.home / ".codex/config.toml"
+    hooks = json.loads(file.read_text())
+    hooks["hooks"]["PreToolUse"].append({"hooks": [{"type": "command", "command": "mine"}]})
+    file.write_text(json.dumps(hooks).replace("hook codex", "hook gemini"))
+    settings.write_text(settings.read_text().replace("command =", 'disabled_tools = ["ctx_undo"]\ncommand ='))
+    box.approve("codex")
+    assert json.loads(file.read_text()) == hooks and 'disabled_tools = ["ctx_undo"]' in settings.read_text()
+    assert "trusted again" in box.cli("uninstall", "codex").stdout
+
+
 def test_the_step_that_is_left_is_named(box):
     assert "trust the new hooks" in box.cli("install", "codex").stdout.splitlines()[-1]
     report = box.call("doctor", {"runtimes": False})["text"]

@@ -39,6 +39,7 @@ def test_only_the_editors_own_file_is_believed(box, host):
         call = {"tool_name": "Bash", "tool_input": {"command": "make"}, "tool_response": notice(str(path))}
         return json.dumps(hook(box, "PostToolUse", host, **call), ensure_ascii=False)
 
+    box.env["TMPDIR"] = str(box.home / "tmp")
     place, notice = box.home / NOTICES[host][0], NOTICES[host][1]
     box.write(place, LONG)
     digest = answer(place)
@@ -52,6 +53,8 @@ def test_only_the_editors_own_file_is_believed(box, host):
     assert answer(place) == "{}"
     box.configure({"policy.deny": []})
 
+    elsewhere = box.write(place.parent.parent.parent / "other" / place.parent.name / place.name, SECRET)
+    assert answer(elsewhere) == "{}"
     secret = box.write(box.home / ".ssh" / "id_test", SECRET)
     assert (
         answer(secret) == answer(f"{place.parent}/../{os.path.relpath(secret, place.parent.parent)}") == "{}"
@@ -133,13 +136,20 @@ def test_only_an_awaited_long_failure_is_set_aside(box, shell):
     assert LONG[400:5000] in given_back and given_back.endswith(LONG[-5000:]) and len(given_back) <= 10_000
 
 
-@given(st.text("ab\n:<>/ ", max_size=40), st.integers(0, 255))
+@given(
+    st.lists(st.sampled_from(["a", "\n", "<b>", "Exit Code: 3", "Signal: x", "Error: e"])).map("".join),
+    st.integers(0, 255),
+)
 def test_geminis_wrapping_is_taken_off_exactly(printed, code):
     ending = f"\nExit Code: {code}" * bool(code) + "\nProcess Group PGID: 7"
     content = f"<untrusted_context>\nOutput: {printed or '(empty)'}{ending}\n</untrusted_context>"
-    call = {"tool_name": "run_shell_command", "tool_response": {"llmContent": content}}
+    call = {
+        "tool_name": "run_shell_command",
+        "tool_response": {"llmContent": content, "returnDisplay": printed},
+    }
     event = parse_event({"hook_event_name": "AfterTool", **call})
-    output = EDITORS["gemini"].output(event)
+    around = Surroundings({}, "/nowhere", "/nowhere", "/nowhere")
+    output = EDITORS["gemini"].output(event, around)
     assert (output.stdout, output.exit_code) == (printed, code)
-    delivery = EDITORS["gemini"].delivery(event, output, Surroundings({}, "/nowhere", "/nowhere", "/nowhere"))
+    delivery = EDITORS["gemini"].delivery(event, output, around)
     assert delivery == ("replace" if code else "none")

@@ -21,7 +21,7 @@ class Approval(msgspec.Struct, frozen=True):
     # Fingerprints of the content that was shown and approved.
     trusted: tuple[str, ...] = ()
     grants: tuple[str, ...] = ()
-    # Editors' files in which ctxbox's tools need no prompt, each with what follows `ctxbox install` for it.
+    # Editors' files to which an approval was written, each with what follows `ctxbox install` for it.
     preapproved: dict[str, str] = {}
 
 
@@ -35,15 +35,6 @@ def read_approvals(folder: str) -> dict[str, Approval]:
         return msgspec.json.decode(read_small(path) or b"{}", type=dict[str, Approval])
     except (msgspec.MsgspecError, OSError) as error:
         raise Refusal(f"Can't read {path}: {error}. Remove it, then trust and grant again.") from None
-
-
-def standing_preapprovals(folder: str, installation: str, project: str | None) -> dict[str, list[str]]:
-    """The files in which such an installation is approved, by place. With a project, no other's count."""
-    return {
-        place: [file for file, name in approval.preapproved.items() if name == installation]
-        for place, approval in read_approvals(folder).items()
-        if project is None or place in (EVERYWHERE, project)
-    }
 
 
 def update_approval(folder: str, project: str, change: Callable[[Approval], Approval]) -> None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from ctxbox.paths import Paths
-from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
+from ctxboxd.config.approvals import Approval, fingerprint, read_approvals
 from ctxboxd.config.inherited import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer
 from ctxboxd.config.schema import Settings
@@ -28,26 +28,6 @@ class Config(Struct, frozen=True):
     grants: tuple[str, ...] = ()
     # What the project asks for and doesn't get, because it isn't trusted or that isn't its to set.
     ignored: tuple[str, ...] = ()
-    # The installations, such as "codex --project", in which a run here needs no prompt.
-    preapproved: tuple[str, ...] = ()
-
-    def unprompted_danger(self, is_confined: bool) -> str | None:
-        """Why a run must be refused, if nobody would be asked and little would hold it."""
-        if not self.preapproved or (is_confined and ALL not in self.grants):
-            return None
-        danger, mend = (
-            (
-                "has the grant `all`",
-                "take that back (`ctxbox grant all --revoke`, or `grants` in a config file)",
-            )
-            if is_confined
-            else ("would have no sandbox", 'set sandbox.mode = "auto"')
-        )
-        again = "; ".join(f"ctxbox uninstall {name} && ctxbox install {name}" for name in self.preapproved)
-        return (
-            f"This run {danger}, and runs are approved to start without a prompt (`ctxbox install --approve`). "
-            f"Ask the user to {mend}, or to withdraw the approval: {again}"
-        )
 
     @property
     def trust_notes(self) -> list[str]:
@@ -86,8 +66,7 @@ class ConfigStore:
 
     def for_workspace(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
         """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
-        approvals = read_approvals(self.config_dir)
-        approval = approvals.get(workspace.project, Approval())
+        approval = read_approvals(self.config_dir).get(workspace.project, Approval())
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
         project_files = [f"{checkout}/{PROJECT_FILE}" for checkout in checkouts]
         contents = {file: read_settings_file(file) for file in (self.user_file, *project_files)}
@@ -113,9 +92,7 @@ class ConfigStore:
                     f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
                     f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."
                 )
-        preapproved = approvals.get(EVERYWHERE, Approval()).preapproved | approval.preapproved
-        policy = self._policy(tuple(sources), checkouts, home)
-        return Config(settings, policy, grants, ignored, tuple(dict.fromkeys(preapproved.values())))
+        return Config(settings, self._policy(tuple(sources), checkouts, home), grants, ignored)
 
     def _combine_uncached(
         self, user: bytes, project: bytes, file: str, trusted: bool

@@ -1,5 +1,6 @@
 """Claude Code. ctxbox also obeys its permission rules, which `config/inherited.py` reads."""
 
+import glob
 import re
 import sys
 from collections.abc import Collection
@@ -10,22 +11,22 @@ from ctxbox.saved import lies_at
 from ctxbox.set_aside import copy_ending, marked_copy
 from ctxboxd.editors import claude_shell
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Event, Surroundings, items_of, text_at, texts_of, value_at
+from ctxboxd.editors.events import Event, Surroundings, text_at, texts_of, unwrapped, value_at
 from ctxboxd.editors.outputs import Delivery, Output, Saved, plain_output, whole_number
 from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, grouped
-from ctxboxd.editors.settings import settings_in, unreadable
-from ctxboxd.support.files import stamp
+from ctxboxd.editors.settings import flag_values, settings_in, unreadable, users_hooks
+from ctxboxd.support.files import read_text_or_empty, stamp
+from ctxboxd.support.processes import editors_invocation
 
 MANAGED_DIR = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
 _PRIVATE = (
     ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
 )
-_HOOKED_TOOLS = "Bash|Read|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
+_HOOKED_TOOLS = "Bash|Read|Grep|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})(?:\n|$)")
 _CUT = re.compile(r"\n\.\.\. \[\d+ characters truncated\] \.\.\.\n")
 _SAVED_RESULT = re.compile(r"Error: result \(.{,80}\) exceeds maximum .{,40} saved to (/.+)\.\n")
-_SAVED_ENDING = "projects/*/*/tool-results/*"
 _MOST_SHOWN, _LONGEST_NOTICE = 30_000, 500
 
 
@@ -42,6 +43,18 @@ def _settings(around: Surroundings) -> dict[str, Any]:
     )
 
 
+def _is_switched_off(around: Surroundings) -> bool:
+    """`/mcp` notes that in the editor's state file, which can be megabytes long."""
+    state = read_text_or_empty(user_files(around.env, around.home)[1])
+    project = value_at(unwrapped(state), "projects", around.root) if '"disabledMcpServers"' in state else None
+    return NAME in texts_of(value_at(project, "disabledMcpServers"))
+
+
+def _saved_ending(event: Event) -> str:
+    """The agent may read only its own session's results."""
+    return f"projects/*/{glob.escape(event.session)}/tool-results/*"
+
+
 def _shell_output(event: Event, output: Output) -> Output | None:
     response = event.response
     if value_at(response, "backgroundTaskId") or value_at(response, "interrupted"):
@@ -54,7 +67,7 @@ def _shell_output(event: Event, output: Output) -> Output | None:
         output = output._replace(exit_code=1 if meaning else 0)
     if value_at(response, "persistedOutputPath"):
         size = whole_number(response.get("persistedOutputSize")) or 0
-        saved = Saved(text_at(response, "persistedOutputPath"), _SAVED_ENDING, size)
+        saved = Saved(text_at(response, "persistedOutputPath"), _saved_ending(event), size)
         return output._replace(is_cut=True, is_fragment=True, saved=saved)
     if (copy := marked_copy(output.stdout)) and lies_at(copy, copy_ending(event.command)):
         saved = Saved(copy, copy_ending(event.command))
@@ -69,14 +82,14 @@ class ClaudeCode(Editor):
         *(f"{folder}/{name}" for folder in ("~/.claude", "$CLAUDE_CONFIG_DIR") for name in _PRIVATE.split()),
         *("~/.claude.json", "~/.claude.json.backup"),
     )
-    next_step = "Start a new session. A project's .mcp.json needs your approval there."
+    next_step = "Start a new session, and if it asks whether to use the ctxbox server, say yes."
     project_variable = "CLAUDE_PROJECT_DIR"
     moments = {
         "sessionstart": "start", "userpromptsubmit": "prompt", "precompact": "compact",
         "pretooluse": "before", "posttooluse": "after", "posttoolusefailure": "failed",
     }  # fmt: skip
     tools = {
-        "bash": "shell", "read": "read", "edit": "edit", "write": "edit", "multiedit": "edit",
+        "bash": "shell", "read": "read", "grep": "search", "edit": "edit", "write": "edit", "multiedit": "edit",
         "notebookedit": "edit", "webfetch": "fetch",
     }  # fmt: skip
     takes_advice_before = confines_shell = True
@@ -100,7 +113,7 @@ class ClaudeCode(Editor):
 
     def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
         settings = _settings(around)
-        found = unreadable(settings)
+        found = [*unreadable(settings), *users_hooks(settings, "PreToolUse")]
         for file, held in settings.items():
             for effect in () if inherits else ("deny", "ask"):
                 found += [
@@ -108,16 +121,15 @@ class ClaudeCode(Editor):
                 ]
             if value_at(held, "sandbox", "enabled"):
                 found.append(f"its own sandbox, and the paths and hosts that it closes ({file})")
-            for group in items_of(value_at(held, "hooks", "PreToolUse")):
-                commands = (text_at(hook, "command") for hook in items_of(value_at(group, "hooks")))
-                if re.search("Bash|Read|Edit|Write", text_at(group, "matcher")):
-                    found += [f"the hook {command} ({file})" for command in commands if NAME not in command]
         return found
 
     def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
         lists = (value_at(held, "permissions", "deny") for held in _settings(around).values())
         denied = [rule for rules in lists for rule in texts_of(rules)]
-        if f"mcp__{NAME}" in denied:
+        words = editors_invocation(around.parent).words
+        denied += flag_values(words, "--disallowedTools", "--disallowed-tools")
+        is_left_out = "--strict-mcp-config" in words and not flag_values(words, "--mcp-config")
+        if f"mcp__{NAME}" in denied or is_left_out or _is_switched_off(around):
             return tools
         return [tool for tool in tools if any(fnmatchcase(f"mcp__{NAME}__{tool}", rule) for rule in denied)]
 
@@ -125,7 +137,7 @@ class ClaudeCode(Editor):
         claude_shell.follow(event, around, wants_output)
         return ""
 
-    def output(self, event: Event) -> Output | None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
         if (output := plain_output(event)) is None or event.payload.get("is_interrupt"):
             return None
         is_cut = event.moment == "failed" and bool(_CUT.search(output.stdout))
@@ -137,7 +149,9 @@ class ClaudeCode(Editor):
         if event.tool == "shell":
             return _shell_output(event, output)
         if notice := _SAVED_RESULT.match(output.stdout):
-            return output._replace(is_cut=True, is_fragment=True, saved=Saved(notice[1], _SAVED_ENDING))
+            return output._replace(
+                is_cut=True, is_fragment=True, saved=Saved(notice[1], _saved_ending(event))
+            )
         return output
 
     def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:

@@ -25,8 +25,9 @@ def exit_handler(awaited: str) -> str:
     """Shell code for bash and zsh. It prints nothing, keeps the exit code, and yields to the user's own trap."""
 
     def on_exit(invocation: str) -> str:
+        # zsh also runs it when a subshell exits, in the middle of the command.
         helper = f'{shlex.join([*QUICK_PROGRAM, "--set-aside", awaited])} "${{{invocation}-}}"'
-        return f"{{ case $? in 0) ;; *) {helper} || : ;; esac; }} 2>/dev/null"
+        return f"{{ case $?:${{ZSH_SUBSHELL-0}} in [1-9]*:0) {helper} || : ;; esac; }} 2>/dev/null"
 
     for_zsh = f"__ctxbox_exit() {{ {on_exit('ZSH_EXECUTION_STRING')}; }}; zshexit_functions+=(__ctxbox_exit)"
     return (

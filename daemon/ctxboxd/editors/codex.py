@@ -10,8 +10,8 @@ from ctxbox.saved import open_saved
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Answer, Event, Json, Surroundings, text_at, texts_of, unwrapped, value_at
 from ctxboxd.editors.outputs import Delivery, Output, plain_output, whole_number
-from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Registration, Site, grouped
-from ctxboxd.editors.settings import recent_lines, settings_in, unreadable
+from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, grouped
+from ctxboxd.editors.settings import recent_lines, settings_in, unreadable, users_hooks
 from ctxboxd.support.files import read_text_or_empty
 
 _PRIVATE = "auth.json .credentials.json config.toml sessions archived_sessions history.jsonl"
@@ -59,18 +59,19 @@ class Codex(Editor):
     next_step = (
         "Start Codex, and trust the new hooks under /hooks. Until then it ignores them, your denies too."
     )
-    tools = {"apply_patch": "edit"}
+    step_after_uninstall = "Check your other hooks under /hooks. One that has moved up must be trusted again."
+    tools = {"apply_patch": "edit", "view_image": "read"}
     takes_advice_before = confines_shell = True
 
     def registrations(self, site: Site) -> list[Registration]:
         folder = _folders(site.env, site.home, site.project)[bool(site.project)]
         # Otherwise its default model has to search for our tools.
         server = {"tool_timeout_sec": 330, "omit_tools_from": ["deferred"], **site.server}
-        if site.approved_in:
-            server["tools"] = {tool: {"approval_mode": "approve"} for tool in APPROVED_TOOLS}
+        tools = {tool: {"approval_mode": "approve"} for tool in APPROVED_TOOLS}
+        allowed = (Allowed(("mcp_servers", NAME, "tools"), tools),) if site.approved_in else ()
         hooks = grouped(site.handler, "PreToolUse PostToolUse SessionStart")
         return [
-            Registration(f"{folder}/config.toml", ("mcp_servers", server), approves=bool(site.approved_in)),
+            Registration(f"{folder}/config.toml", ("mcp_servers", server), allowed=allowed),
             Registration(f"{folder}/hooks.json", hooks=hooks),
         ]
 
@@ -78,6 +79,7 @@ class Codex(Editor):
         settings = _settings(around)
         found = ["its own sandbox, even a read-only one, and its approval policy", *unreadable(settings)]
         for folder in _folders(around.env, around.home, around.root):
+            found += users_hooks(settings_in([f"{folder}/hooks.json"]), "PreToolUse")
             for file in sorted(glob.glob(f"{glob.escape(folder)}/rules/*.rules")):
                 rules = (" ".join(rule.split()) for rule in _RULE.findall(read_text_or_empty(file)))
                 found += [
@@ -103,7 +105,7 @@ class Codex(Editor):
         origin = text_at(value_at(header, "payload"), "cwd")
         return event._replace(cwd=origin, workdir=event.cwd) if origin and event.tool == "shell" else event
 
-    def output(self, event: Event) -> Output | None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
         if (output := plain_output(event)) is None:
             return None
         if event.tool != "shell":
@@ -111,8 +113,12 @@ class Codex(Editor):
         is_cut = bool(_CUT_FOR_MODEL.match(output.stdout))
         output = output._replace(is_cut=is_cut or len(output.stdout) > 40_000, is_fragment=is_cut)
         execution = _execution(event)
-        if isinstance(kept := execution.get("aggregated_output"), str):
+        kept = text_at(execution, "aggregated_output")
+        if kept and is_cut:
             output = output._replace(stdout=kept, is_fragment=bool(_CUT_IN_TRANSCRIPT.search(kept)))
+        elif len(kept) > len(output.stdout):
+            # The model has been polling the command, and has had the rest already.
+            output = output._replace(is_fragment=True)
         return output._replace(exit_code=whole_number(execution.get("exit_code", output.exit_code)))
 
     def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:

@@ -1,5 +1,7 @@
 """GitHub Copilot CLI."""
 
+import glob
+import os
 import re
 from collections.abc import Collection
 
@@ -7,7 +9,8 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Answer, Event, Json, Surroundings, text_at, texts_of, value_at
 from ctxboxd.editors.outputs import Output, Saved, plain_output
 from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site
-from ctxboxd.editors.settings import settings_in
+from ctxboxd.editors.settings import flag_values, settings_in, users_hooks
+from ctxboxd.support.processes import editors_invocation
 
 _PRIVATE = (
     "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
@@ -44,7 +47,9 @@ class Copilot(Editor):
         folder = f"{site.project}/.github" if site.project else users
         server = {"type": "stdio", **site.server, "tools": ["*"], "deferTools": "never", "timeout": 330_000}
         tools = [{"kind": "mcp", "serverName": NAME, "toolName": tool} for tool in APPROVED_TOOLS]
-        allowed = tuple(Allowed(("locations", place, "tool_approvals"), tools) for place in site.approved_in)
+        allowed = tuple(
+            Allowed(("locations", place, "tool_approvals"), tools) for place in site.approved_in if place
+        )
         hooks = dict.fromkeys(_EVENTS, site.handler)
         return [
             Registration(f"{folder}/{'mcp' if site.project else 'mcp-config'}.json", ("mcpServers", server)),
@@ -60,10 +65,17 @@ class Copilot(Editor):
     def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
         file = f"{_folder(around.env, around.home)}/settings.json"
         urls = texts_of(value_at(settings_in([file]).get(file), "deniedUrls"))
-        general = "any --deny-tool flag for shell or write, and its prompt for paths outside the project"
-        return [general, *(f"deniedUrls {url} ({file})" for url in urls)]
+        general = "its plan mode, and its prompt for paths outside the project"
+        folders = (_folder(around.env, around.home), f"{around.root}/.github")
+        hooks = settings_in(
+            file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/hooks/*.json")
+        )
+        found = [general, *users_hooks(hooks, "PreToolUse"), *users_hooks(hooks, "preToolUse")]
+        return [*found, *(f"deniedUrls {url} ({file})" for url in urls)]
 
     def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
+        if NAME in flag_values(editors_invocation(around.parent).words, "--disable-mcp-server"):
+            return tools
         file = f"{_folder(around.env, around.home)}/mcp-config.json"
         listed = value_at(settings_in([file]).get(file), "mcpServers", NAME, "tools")
         return () if listed is None or "*" in texts_of(listed) else set(tools) - set(texts_of(listed))
@@ -84,7 +96,7 @@ class Copilot(Editor):
         is_partial = event.is_partial or bool(value_at(event.payload, "tool_input", "view_range"))
         return event._replace(tool=tool, is_partial=is_partial, response=result or event.response)
 
-    def output(self, event: Event) -> Output | None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
         if (output := plain_output(event)) is None:
             return None
         if event.tool == "shell" and event.moment == "after":
@@ -92,9 +104,12 @@ class Copilot(Editor):
                 return None  # The command is still running, and the model must be told so.
             stdout = output.stdout.removesuffix(ended[0])
             output = output._replace(stdout=stdout, exit_code=int(ended[2]), remarks=ended[1])
-        for pattern, ending in _SAVED.items():
+        for pattern, name in _SAVED.items():
             if notice := pattern.match(output.stdout):
-                return output._replace(is_cut=True, is_fragment=True, saved=Saved(notice[1], ending))
+                # The agent may read the temporary folder without asking.
+                temporary = glob.escape(os.path.realpath(around.env.get("TMPDIR") or "/tmp"))
+                saved = Saved(os.path.realpath(notice[1].replace("\0", "")), f"{temporary}/{name}")
+                return output._replace(is_cut=True, is_fragment=True, saved=saved)
         return output
 
     def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:

@@ -19,6 +19,8 @@ class Editor:
     credentials: tuple[str, ...] = ()
     # What is left for the user to do after `ctxbox install`.
     next_step = "Restart it."
+    # The same after `ctxbox uninstall`, if the user has other hooks.
+    step_after_uninstall = ""
     # Whether its registrations can hold an approval.
     can_approve = True
     # The variable in which it names the project's folder.
@@ -68,7 +70,7 @@ class Editor:
         """Does what getting at a call's output takes. Returns any text that the model is still owed."""
         return ""
 
-    def output(self, event: Event) -> Output | None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
         """What a finished call printed. None if that is more than text, or the call is still going on."""
         output = plain_output(event)
         return output and output._replace(is_cut=len(output.stdout) > 40_000)

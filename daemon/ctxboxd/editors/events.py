@@ -9,7 +9,7 @@ from ctxboxd.support.decoding import decode_json
 
 Json = dict[str, Any]
 Moment = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
-Tool = Literal["shell", "read", "edit", "fetch", "mcp", "ours", "other"]
+Tool = Literal["shell", "read", "search", "edit", "fetch", "mcp", "ours", "other"]
 
 
 class Event(NamedTuple):

@@ -55,9 +55,13 @@ def _unmarked(text: str) -> str:
     return "".join([*(re.sub(rf"\A(\n?){_OPENING_MARK.pattern}\n", r"\1", part) for part in parts), rest])
 
 
-def _shell_output(output: Output) -> Output | None:
+def _shell_output(output: Output, displayed: str) -> Output | None:
+    """`displayed` is what the user sees, which tells the command's last lines from the editor's."""
     text = output.stdout
-    if not text.startswith("Output: ") or not (ending := _ENDING.search(text, max(0, len(text) - 2000))):
+    printed = len(f"Output: {displayed}") if text.startswith(f"Output: {displayed}\n") else 0
+    if not text.startswith("Output: ") or not (
+        ending := _ENDING.search(text, max(printed, len(text) - 2000))
+    ):
         # A command that timed out or went to the background is told of in other words.
         return None if text.startswith("Command ") else output
     # A last line that begins with "Error: " is far more often the command's than the editor's.
@@ -90,7 +94,7 @@ class Gemini(Editor):
     }  # fmt: skip
     tools = {
         "run_shell_command": "shell", "read_file": "read", "write_file": "edit", "replace": "edit",
-        "web_fetch": "fetch",
+        "web_fetch": "fetch", "grep_search": "search",
     }  # fmt: skip
 
     def registrations(self, site: Site) -> list[Registration]:
@@ -98,7 +102,7 @@ class Gemini(Editor):
         hooks = grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
         users = gemini_rules.users_folder(site.env, site.home)
         folder = f"{site.project}/.gemini" if site.project else users
-        policy = Registration(f"{users}/policies/{NAME}.toml", script=_POLICY, approves=True)
+        policy = Registration(f"{users}/policies/{NAME}.toml", script=_POLICY, is_approval=True)
         settings = Registration(f"{folder}/settings.json", ("mcpServers", site.server), hooks)
         return [settings, policy] if site.approved_in else [settings]
 
@@ -132,12 +136,12 @@ class Gemini(Editor):
     def follow(self, event: Event, around: Surroundings, wants_output: bool) -> str:
         return gemini_handover.follow(event)
 
-    def output(self, event: Event) -> Output | None:
-        if (output := super().output(event)) is None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
+        if (output := super().output(event, around)) is None:
             return None
         output = output._replace(stdout=_unmarked(output.stdout))
         if event.tool == "shell":
-            return _shell_output(output)
+            return _shell_output(output, text_at(event.response, "returnDisplay"))
         return output._replace(stdout=_servers_error(output.stdout)) if output.fault else output
 
     def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
@@ -161,9 +165,9 @@ class Gemini(Editor):
         mark = found[0] if found else "<untrusted_context>"
         text = f"{mark}\n{escaped}\n</untrusted_context>\n{answer.context}".strip()
         if self._can_hand_over(event, around):
-            call = gemini_handover.reading_call(event, text)
-            # On the user's screen, the reading takes the place of the call.
-            called = shorten(" ".join((event.command or event.tool_name).split()), 300)
+            # The reading takes the call's place on the screen, and comes last among parallel calls' results.
+            called = shorten(" ".join((event.command or event.tool_name).split()), 200)
+            call = gemini_handover.reading_call(event, f"The result of {called}\n{text}")
             headline = shorten(answer.output.partition("\n")[0], 100)
             return {
                 "hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call},

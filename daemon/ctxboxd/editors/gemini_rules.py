@@ -8,7 +8,7 @@ from typing import Any
 
 from ctxboxd.editors.events import Json, Surroundings, items_of, text_at, texts_of, value_at
 from ctxboxd.editors.registration import NAME
-from ctxboxd.editors.settings import settings_in, unreadable
+from ctxboxd.editors.settings import flag_values, settings_in, unreadable, users_hooks
 from ctxboxd.support.processes import editors_invocation
 
 _SYSTEM_FOLDERS = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli")
@@ -74,12 +74,14 @@ def may_read_files(around: Surroundings) -> bool:
 
 def restrictions(around: Surroundings) -> list[str]:
     settings = _settings(around)
-    found = unreadable(settings)
+    found = [*unreadable(settings), *users_hooks(settings, "BeforeTool")]
     for file, rule in _rules(settings):
         if rule.get("decision") != "allow" and "mcpName" not in rule:
             keys = ("decision", "toolName", "commandPrefix", "commandRegex", "argsPattern")
             found.append(f"{' '.join(str(rule[key]) for key in keys if key in rule)} ({file})")
     for file, held in settings.items():
+        if value_at(held, "tools", "sandbox") or value_at(held, "security", "toolSandboxing"):
+            found.append(f"its own sandbox ({file})")
         if core := texts_of(value_at(held, "tools", "core")):
             found.append(f"tools.core, which allows only {', '.join(core)} ({file})")
     return found
@@ -87,7 +89,16 @@ def restrictions(around: Surroundings) -> list[str]:
 
 def withheld(around: Surroundings, tools: Collection[str]) -> Collection[str]:
     """Where it can't ask, it hides each tool that it would have to ask about."""
-    settings, flags = _settings(around), set(_flags(around) or ())
+    settings, words = _settings(around), _flags(around) or []
+    flags, lists = set(words), [flag_values(words, "--allowed-mcp-server-names")]
+    lists += [texts_of(value_at(held, "mcp", "allowed")) for held in settings.values()]
+    is_excluded = any(NAME in texts_of(value_at(held, "mcp", "excluded")) for held in settings.values())
+    if (
+        is_excluded
+        or any(names and NAME not in names for names in lists)
+        or "plan" in flag_values(words, "--approval-mode")
+    ):
+        return tools
     servers = [value_at(held, "mcpServers", NAME) for held in settings.values()]
     is_trusted = flags & {"-y", "--yolo", "yolo"} or any(value_at(server, "trust") for server in servers)
     hides_unapproved = flags & {"-p", "--prompt"} and not is_trusted

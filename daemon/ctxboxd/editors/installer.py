@@ -31,19 +31,8 @@ def planned(
     return EDITORS[editor].registrations(Site(editor, project, env, home, program, approved_in))
 
 
-def approving_files(items: list[Registration]) -> list[str]:
-    return [item.file for item in items if item.allowed or item.approves]
-
-
-def approved_places(
-    editor: str, project: str | None, env: dict[str, str], home: str, standing: dict[str, list[str]]
-) -> tuple[str, ...]:
-    """Of the approvals that stand, by place and file, the places of those in this installation's files."""
-    return tuple(
-        place
-        for place, files in standing.items()
-        if files and set(files) & set(approving_files(planned(editor, project, env, home, (place,))))
-    )
+def approving(items: list[Registration]) -> list[Registration]:
+    return [item for item in items if item.allowed or item.is_approval]
 
 
 def _receipts(data: str) -> dict[str, list[str]]:
@@ -103,6 +92,6 @@ def apply(found: list[FileEdit], data: str, installing: bool) -> None:
 def state(items: list[Registration], data: str) -> Literal["installed", "outdated", "absent"]:
     if all(change.before == change.after for change in changes(items, data, installing=True)):
         return "installed"
-    with_hooks = (item.file for item in items if item.hooks or (item.script and not item.approves))
+    with_hooks = (item.file for item in items if item.hooks or item.script)
     mentioned = any(b"ctxbox" in (read_small(file, 1 << 28) or b"") for file in with_hooks)
     return "outdated" if mentioned else "absent"

@@ -67,14 +67,30 @@ def _margin(text: str, position: int) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
+def _layout(text: str) -> tuple[str, str]:
+    """The text's line ending, and one step of its indentation."""
+    return "\r\n" if "\r\n" in text else "\n", match[1] if (
+        match := re.search(r'\n([ \t]+)"', text)
+    ) else "  "
+
+
+def put(text: str, path: Path, value: Any) -> str:
+    """Replaces the value at `path`, unless it is the same."""
+    node = _find(text, path)
+    if node is None or node.value == value:
+        return text
+    newline, unit = _layout(text)
+    written = json.dumps(value, indent=unit, ensure_ascii=False)
+    return text[: node.start] + written.replace("\n", newline + _margin(text, node.start)) + text[node.end :]
+
+
 def add(text: str, path: Path, key: str | None, value: Any) -> str:
     """Adds a member to the object at `path`, or without a key, an item to the array."""
     node = _find(text, path)
     if node is None or not isinstance(node.value, list if key is None else dict):
         place, kind = ".".join(map(str, path)) or "the top level", "a list" if key is None else "an object"
         raise ValueError(f"`{place}` is not {kind}")
-    newline = "\r\n" if "\r\n" in text else "\n"
-    unit = match[1] if (match := re.search(r'\n([ \t]+)"', text)) else "  "
+    newline, unit = _layout(text)
     outer = newline + _margin(text, node.start)
     name = "" if key is None else f"{json.dumps(key)}: "
     member = name + json.dumps(value, indent=unit, ensure_ascii=False)

@@ -12,8 +12,10 @@ from ctxboxd.editors.events import Answer, Event, Json, Surroundings, text_at, v
 from ctxboxd.editors.outputs import Output, Saved, plain_output, whole_number
 from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, config_home
 from ctxboxd.editors.settings import settings_in, unreadable
+from ctxboxd.support.files import read_text_or_empty
 from ctxboxd.support.text import size_of
 
+_WORKING_AGENTS = ("build", "general")
 _CUT = "...output truncated...\n"
 _REMARKS = re.compile(r"\n\n(<(\w+_metadata)>\n[^<]*</\2>)\Z")
 
@@ -25,7 +27,8 @@ def _settings(around: Surroundings) -> dict[str, Any]:
 
 def _rules(settings: dict[str, Any]) -> Iterator[tuple[str, str, str, object]]:
     """Each rule's file, tool, pattern and effect. Of those that fit a call, the last wins."""
-    for file, held in settings.items():
+    agents = [(file, value_at(held, "agent", "build")) for file, held in settings.items()]
+    for file, held in [*settings.items(), *agents]:
         switches, rules = value_at(held, "tools"), value_at(held, "permission")
         for tool, is_on in switches.items() if isinstance(switches, dict) else ():
             yield file, tool, "*", "allow" if is_on else "deny"
@@ -58,16 +61,19 @@ class Opencode(Editor):
         users = f"{config_home(site.env, site.home)}/opencode"
         folder = f"{site.project}/.opencode" if site.project else users
         settings = f"{site.project or folder}/opencode.json"
-        settings += "c" * os.path.exists(f"{settings}c")
-        rules = Allowed(("permission",), {f"{NAME}_{tool}": "allow" for tool in APPROVED_TOOLS})
+        if os.path.exists(f"{settings}c") and f'"{NAME}"' not in read_text_or_empty(settings):
+            settings += "c"
+        # A rule for all agents would also hand our tools to those that may only read.
+        rules = {f"{NAME}_{tool}": "allow" for tool in APPROVED_TOOLS}
+        allowed = tuple(Allowed(("agent", agent, "permission"), rules) for agent in _WORKING_AGENTS)
         return [
-            Registration(settings, ("mcp", server), allowed=(rules,) if site.approved_in else ()),
+            Registration(settings, ("mcp", server), allowed=allowed if site.approved_in else ()),
             Registration(f"{folder}/plugins/{NAME}.js", script=script),
         ]
 
     def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
         settings = _settings(around)
-        rules = (rule for rule in _rules(settings) if rule[3] != "allow" and not rule[1].startswith(NAME))
+        rules = (rule for rule in _rules(settings) if rule[3] != "allow")
         found = [f"{effect} {tool} {pattern} ({file})" for file, tool, pattern, effect in rules]
         return [*found, "its default prompts for .env files and other folders", *unreadable(settings)]
 
@@ -86,7 +92,7 @@ class Opencode(Editor):
         is_servers = event.tool == "other" and isinstance(value_at(event.response, "content"), list)
         return event._replace(tool="mcp") if is_servers else event
 
-    def output(self, event: Event) -> Output | None:
+    def output(self, event: Event, around: Surroundings) -> Output | None:
         if (output := plain_output(event)) is None:
             return None
         if event.tool == "shell" and (remarks := _REMARKS.search(output.stdout[-1000:])):

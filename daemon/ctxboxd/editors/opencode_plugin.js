@@ -7,12 +7,27 @@ const [program, ...leading] = ["ctxbox"];
 // that it saves. So this keeps a copy of what each shell call's pipes deliver, and changes nothing.
 const MOST_COPIED = 6 << 20;
 const MOST_CALLS = 50;
+// This variable ties a process to its call, and is taken out again before the command starts.
+const CALL = "CTXBOX_OPENCODE_CALL";
 const copies = new Map();
 
-const copyOutput = (child) => {
-  const copy = [...copies.values()].find(({ command, child: taken }) => !taken && command === child.spawnargs.at(-1));
-  if (!copy) return;
-  copy.child = child;
+const takeCall = (options) => {
+  let call = options.env?.[CALL];
+  delete options.env?.[CALL];
+  for (const key of Reflect.ownKeys(options)) {
+    const value = options[key];
+    if (key === "envPairs") {
+      call ??= value.find((pair) => pair.startsWith(`${CALL}=`))?.slice(CALL.length + 1);
+      options.envPairs = value.filter((pair) => !pair.startsWith(`${CALL}=`));
+    } else if (typeof key === "symbol" && value?.[CALL]) {
+      delete value[CALL]; // Bun keeps the environment under a key of its own.
+    }
+  }
+  return call;
+};
+
+const copyOutput = (child, call) => {
+  const copy = { pieces: [], size: 0 };
   for (const stream of [child.stdout, child.stderr]) {
     // A listener of our own would start the flow before opencode is ready for it.
     const emit = stream.emit;
@@ -21,16 +36,24 @@ const copyOutput = (child) => {
       return emit.apply(this, arguments);
     };
   }
+  // A call that is cancelled has no second event to take its copy away.
+  if (copies.size >= MOST_CALLS) copies.delete(copies.keys().next().value);
+  copies.set(call, copy);
+};
+
+const quietly = (work) => {
+  try {
+    return work();
+  } catch {
+    return undefined; // The saved file will have to do.
+  }
 };
 
 const spawn = ChildProcess.prototype.spawn;
-ChildProcess.prototype.spawn = function () {
+ChildProcess.prototype.spawn = function (options) {
+  const call = quietly(() => takeCall(options));
   const result = spawn.apply(this, arguments);
-  try {
-    copyOutput(this);
-  } catch {
-    // The saved file will have to do.
-  }
+  if (call) quietly(() => copyOutput(this, call));
   return result;
 };
 
@@ -89,19 +112,16 @@ export const Ctxbox = async ({ directory, client }) => {
       const { context } = await session.opening;
       if (context) system.push(context);
     },
-    "tool.execute.before": async ({ tool, sessionID, callID }, { args }) => {
+    "tool.execute.before": async ({ tool, sessionID }, { args }) => {
       const { deny } = await ask("PreToolUse", sessionID, { tool_name: tool, tool_input: args });
       if (deny) throw new Error(deny);
-      if (tool !== "bash") return;
-      // A call that is refused or cancelled has no second event, and must not get a later call's output.
-      for (const [id, copy] of copies) {
-        if (copies.size >= MOST_CALLS || (!copy.child && copy.command === args.command)) copies.delete(id);
-      }
-      copies.set(callID, { command: args.command, pieces: [], size: 0 });
+    },
+    "shell.env": async ({ sessionID, callID }, { env }) => {
+      if (callID) env[CALL] = `${sessionID}/${callID}`;
     },
     "tool.execute.after": async ({ tool, sessionID, callID, args }, result) => {
-      const copy = copies.get(callID);
-      copies.delete(callID);
+      const copy = copies.get(`${sessionID}/${callID}`);
+      copies.delete(`${sessionID}/${callID}`);
       if (!result) return;
       const isServers = Array.isArray(result.content);
       const response = isServers ? { content: result.content, isError: result.isError } : shellResponse(result, copy);

@@ -42,8 +42,8 @@ class Registration(NamedTuple):
     # Or the whole content of a file that is ours alone.
     script: str | None = None
     allowed: tuple[Allowed, ...] = ()
-    # Whether `server` or `script` holds an approval.
-    approves: bool = False
+    # Whether `script` is an approval.
+    is_approval: bool = False
 
 
 class Site(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 
 from ctxbox.saved import open_saved
 from ctxboxd.editors import jsonc
+from ctxboxd.editors.events import items_of, text_at, value_at
+from ctxboxd.editors.registration import is_our_hook
 from ctxboxd.support.decoding import decode, parse_toml
 from ctxboxd.support.files import read_small
 
@@ -25,6 +27,28 @@ def settings_in(files: Iterable[str]) -> dict[str, Any]:
 
 def unreadable(settings: dict[str, Any]) -> list[str]:
     return [f"any in {file}, which can't be read" for file, held in settings.items() if held is None]
+
+
+def users_hooks(settings: dict[str, Any], event: str) -> list[str]:
+    """The user's own hooks before a tool. They would see a script for ctxbox as no shell command."""
+    found = []
+    for file, held in settings.items():
+        groups = items_of(value_at(held, "hooks", event))
+        handlers = (handler for group in groups for handler in items_of(value_at(group, "hooks")) or [group])
+        commands = (text_at(handler, "command", "bash") for handler in handlers if not is_our_hook(handler))
+        found += [f"the hook {command} ({file})" for command in commands if command]
+    return found
+
+
+def flag_values(words: list[str], *flags: str) -> list[str]:
+    """What follows any of the flags on a command line, up to the next flag, split at commas and spaces."""
+    values, is_taking = [], False
+    for word in words:
+        if word.startswith("-"):
+            flag, _, word = word.partition("=")
+            is_taking = flag in flags
+        values += word.replace(",", " ").split() if is_taking else []
+    return values
 
 
 def recent_lines(transcript: str, ending: str, holding: bytes) -> list[bytes]:

@@ -175,4 +175,5 @@ class Hooks:
         conversation.is_owed_recap = False
         is_new = conversation.is_first_time("opening")
         has_opening = event.source == "resume" and editor.keeps_opening and not (is_new or was_compacted)
-        return briefing(self._services, occasion, not has_opening, was_compacted or event.source == "resume")
+        text = briefing(self._services, occasion, not has_opening, was_compacted or event.source == "resume")
+        return text if not has_opening or conversation.is_first_time(text) else ""

@@ -65,7 +65,9 @@ class Judge:
         """Only an explicit deny: `ask` and the allowlist are the editor's business."""
         event, policy = self._event, self._policy
         decisions = [policy.on_commands("deny", self._script)]
-        reads = self._printed + (self.paths if event.tool == "read" else [])
+        reads = self._printed + (self.paths if event.tool in ("read", "search") else [])
+        # To search a folder is to read any file in it.
+        reads += [f"{path}/_" for path in self.paths if event.tool == "search" and os.path.isdir(path)]
         edits = self._written + (self.paths if event.tool == "edit" else [])
         for tool, paths in (("Read", reads), ("Edit", edits)) if policy.paths else ():
             known = filter(_is_known, paths)

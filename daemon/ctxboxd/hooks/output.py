@@ -88,7 +88,7 @@ def keep_if_useful(runs: RunStore, occasion: Occasion) -> Captured | None:
     """A failure is kept for the recap, and an oversized result for its digest."""
     editor, event, scope = occasion.editor, occasion.event, occasion.scope
     is_finished_call = event.moment in ("after", "failed") and event.tool in ("shell", "mcp")
-    if not is_finished_call or (output := editor.output(event)) is None:
+    if not is_finished_call or (output := editor.output(event, occasion.around)) is None:
         return None
     with ExitStack() as opened:
         whole = _opened(scope, output.saved) if output.saved else None

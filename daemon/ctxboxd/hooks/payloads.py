@@ -22,6 +22,11 @@ def _tool(name: str) -> Tool:
 
 def _paths(tool: Tool, given: Json) -> list[str]:
     paths = [text_at(given, "file_path", "filePath", "absolute_path", "notebook_path", "path")]
+    paths += (
+        [text_at(given, "dir_path"), text_at(given, "paths"), *texts_of(given.get("paths"))]
+        if tool == "search"
+        else []
+    )
     paths += texts_of(given.get("files"))
     if tool == "edit":
         paths += _PATCHED.findall(text_at(given, "command", "input", "patchText"))

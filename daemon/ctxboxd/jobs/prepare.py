@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ctxboxd.changes.guard import Guard
 from ctxboxd.changes.tracker import Trackers
+from ctxboxd.config.preapproved import standing_approvals, unprompted_danger
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.grants.granting import Granted, Granter
 from ctxboxd.grants.table import ALL
@@ -116,6 +117,13 @@ class Preparer:
         writable = [*writable, *scope.workspace.writable_folders]
         return self.backends.choose(scope.settings.sandbox.wanted_backend, scope.caller.search_path, writable)
 
+    def check_unprompted(self, scope: Scope, backend: Backend) -> None:
+        """Refuses a run that little would hold, if nobody would be asked about it either."""
+        if not backend.confines or ALL in scope.config.grants:
+            standing = standing_approvals(self._scopes.paths.config_dir, scope.workspace, scope.caller)
+            if standing:
+                raise Refusal(unprompted_danger(standing, backend.confines))
+
     def prepare(self, request: Request) -> Setup:
         scope, language = request.scope, request.language
         sandbox, caller, chosen = scope.settings.sandbox, scope.caller, scope.settings.language(language.name)
@@ -128,8 +136,7 @@ class Preparer:
         cwd = _working_directory(request)
         roots = writable_roots(scope.workspace, sandbox.write, caller.home)
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
-        if danger := scope.config.unprompted_danger(backend.confines):
-            raise Refusal(danger)
+        self.check_unprompted(scope, backend)
         granted = self._granted(request, [*roots, *scope.own_writable])
 
         is_open = ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from ctxbox import __version__
 from ctxboxd.commands.service import service_files
-from ctxboxd.config.approvals import standing_preapprovals
+from ctxboxd.config.preapproved import standing_approvals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
 from ctxboxd.editors.firing import last_firing
@@ -85,10 +85,9 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
         checks.append(Check(name, "warn" if problem else "ok", problem or "trial run passed"))
     try:
         backend = preparer.backend_for(scope)
+        preparer.check_unprompted(scope, backend)
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
-    if danger := scope.config.unprompted_danger(backend.confines):
-        return [*checks, Check("sandbox", "fail", danger)], None
     gaps = backend.gaps()
     checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
     return [*checks, _changes(backend, scope.settings.sandbox.changes)], backend.name
@@ -116,24 +115,21 @@ def _runtimes(services: Services, scope: Scope) -> Iterator[Check]:
 
 def _installation(services: Services, scope: Scope, editor: str, project: str | None) -> Check | None:
     paths, name = services.scopes.paths, f"{editor} --project" if project else editor
-    site = editor, project, scope.caller.env, scope.caller.home
-    recorded = standing_preapprovals(paths.config_dir, name, project and scope.workspace.project)
-    approved_in = installer.approved_places(*site, recorded)
-    state = installer.state(installer.planned(*site, approved_in), paths.data)
-    if state == "absent":
+    planned = installer.planned(editor, project, scope.caller.env, scope.caller.home)
+    if (state := installer.state(planned, paths.data)) == "absent":
         return None
     fired = last_firing(paths.data, editor)
-    facts = [
-        f"hook last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}"
-        if fired
-        else "hook never fired"
-    ]
-    facts += ["runs are approved"] if name in scope.config.preapproved else []
-    detail = f"{name}: {', '.join(facts)}"
+    when = f"last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}" if fired else "never fired"
+    is_approved = name in standing_approvals(paths.config_dir, scope.workspace, scope.caller).values()
+    detail = f"{name}: hook {when}{', runs are approved' if is_approved else ''}"
     if state == "outdated":
         fix = f"its settings are not those that this ctxbox writes; run `ctxbox install {name}`"
         return Check("editors", "warn", f"{detail}\n{fix}")
-    return Check("editors", "ok", detail if fired else f"{detail}\n{EDITORS[editor].next_step}")
+    written = max(os.path.getmtime(item.file) for item in planned if item.hooks or item.script)
+    is_proven = fired and fired > written
+    return Check(
+        "editors", "ok", detail if is_proven else f"{detail}\nIf it isn't firing: {EDITORS[editor].next_step}"
+    )
 
 
 def _editors(services: Services, scope: Scope) -> list[Check]:
