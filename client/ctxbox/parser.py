@@ -170,6 +170,10 @@ def _add_rules(command: _Commands) -> None:
         "grant", "give this project's scripts one tool's credentials and hosts", "gh", reports=False
     )
     grant.add_argument("name", nargs="?", help="a preset, your own, or all; without it, they are listed")
+    grant.add_argument("--user", action="store_true", help="for every project")
+    grant.add_argument(
+        "--host", dest="hosts", action="append", metavar="HOST", help="open this host too; repeatable"
+    )
     trust = command("trust", "let this project's own settings count, as they are now", "", reports=False)
     for consent in (grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")

@@ -5,12 +5,14 @@ It installs the peers from npm, and needs Node 22.5 or later, socat and ripgrep.
 """
 
 import json
+import shlex
 import sys
 import time
 from pathlib import Path
 
 from bench import peers
 from bench.common import cpu_seconds, median_and_p95, print_table, status_mb, throwaway_box, timed
+from ctxboxd.editors.registration import Site
 from ctxboxd.launcher.processes import descendants
 from harness import CTXBOX
 from scripts import PRINT_42
@@ -114,9 +116,14 @@ def calls(box, cold_box, modules):
         )
     )
     event = json.dumps(
-        {"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "pwd"}}
+        {
+            "hook_event_name": "PreToolUse",
+            "session_id": "s",
+            "tool_name": "Bash",
+            "tool_input": {"command": "pwd"},
+        }
     )
-    quick = (sys.executable, "-I", "-S", Path(sys.modules["ctxbox"].__file__).with_name("__main__.py"))
+    quick = shlex.split(Site("claude-code", None, {}, str(box.home), []).handler["command"])[:-2]
     for name, program in (("hook, as installed in editors", quick), ("`ctxbox hook`", (CTXBOX,))):
         hook = lambda program=program: box.command(*program, "hook", "claude-code", input=event)  # noqa: E731
         rows.append(

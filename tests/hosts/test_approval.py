@@ -76,6 +76,7 @@ def test_uninstalling_from_other_settings_leaves_the_guard(box):
     assert "no sandbox" in box.refused("shell", "true")
 
 
+@pytest.mark.slow
 def test_the_users_own_approvals_stay_and_rules_that_are_lost_are_listed(box):
     theirs = {
         "permissions": {"allow": ["mcp__ctxbox__ctx_read"], "deny": ["Bash(shipit *)"]},
@@ -98,6 +99,7 @@ def test_a_tool_that_the_user_has_hidden_is_not_recommended(box):
     assert before(box, "Bash", command="curl https://docs.test") == "{}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("host", ["claude-code", "codex", "opencode"])
 def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, host):
     box.approve(host, "--project")
@@ -121,6 +123,7 @@ def test_an_approval_that_the_user_has_deleted_is_over(box):
         assert box.run("shell", "true").returncode == code
 
 
+@pytest.mark.slow
 def test_uninstalling_from_another_project_withdraws_nothing(box):
     box.approve("gemini")
     assert "was not installed" in box.cli("uninstall", "gemini", "--project").stdout

@@ -9,6 +9,11 @@ def test_the_projects_virtual_environment_comes_first(box):
     (packages,) = box.project.glob(".venv/lib/*/site-packages")
     box.write(packages / "only_here.py", "WORD = 'venv'")
     assert box.ok("python", "import only_here; print(only_here.WORD)") == "venv"
+    box.write(".venv/bin/pytest", "#!/bin/sh\necho the projects own", 0o755)
+    assert (
+        box.ok("shell", "pytest; python -c 'import only_here'; echo $VIRTUAL_ENV")
+        == f"the projects own\n{box.project}/.venv"
+    )
 
 
 def test_the_callers_own_wrapper_runs_every_time(each_backend):

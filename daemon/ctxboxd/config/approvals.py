@@ -21,6 +21,8 @@ class Approval(msgspec.Struct, frozen=True):
     # Fingerprints of the content that was shown and approved.
     trusted: tuple[str, ...] = ()
     grants: tuple[str, ...] = ()
+    # What the user has added to each grant's own hosts.
+    hosts: dict[str, tuple[str, ...]] = {}
     # Editors' files to which an approval was written, each with what follows `ctxbox install` for it.
     preapproved: dict[str, str] = {}
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import Struct
 
 from ctxbox.paths import Paths
-from ctxboxd.config.approvals import Approval, fingerprint, read_approvals
+from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
 from ctxboxd.config.inherited import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer
 from ctxboxd.config.schema import Settings
@@ -28,6 +28,8 @@ class Config(Struct, frozen=True):
     grants: tuple[str, ...] = ()
     # What the project asks for and doesn't get, because it isn't trusted or that isn't its to set.
     ignored: tuple[str, ...] = ()
+    # What `ctxbox grant --host` has added to each grant.
+    added_hosts: dict[str, tuple[str, ...]] = {}
 
     @property
     def trust_notes(self) -> list[str]:
@@ -66,7 +68,8 @@ class ConfigStore:
 
     def for_workspace(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
         """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
-        approval = read_approvals(self.config_dir).get(workspace.project, Approval())
+        approvals = read_approvals(self.config_dir)
+        everywhere, approval = (approvals.get(place, Approval()) for place in (EVERYWHERE, workspace.project))
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
         project_files = [f"{checkout}/{PROJECT_FILE}" for checkout in checkouts]
         contents = {file: read_settings_file(file) for file in (self.user_file, *project_files)}
@@ -85,14 +88,15 @@ class ConfigStore:
             sources += editor.sources
             ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted if is_allowlist)
 
-        grants = tuple(dict.fromkeys((*settings.grants, *approval.grants)))
+        grants = tuple(dict.fromkeys((*settings.grants, *everywhere.grants, *approval.grants)))
         for name in grants:
             if name != ALL and name not in settings.known_grants:
                 raise Refusal(
                     f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
                     f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."
                 )
-        return Config(settings, self._policy(tuple(sources), checkouts, home), grants, ignored)
+        added = {name: (*everywhere.hosts.get(name, ()), *approval.hosts.get(name, ())) for name in grants}
+        return Config(settings, self._policy(tuple(sources), checkouts, home), grants, ignored, added)
 
     def _combine_uncached(
         self, user: bytes, project: bytes, file: str, trusted: bool

@@ -19,7 +19,7 @@ _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth
     .boto .env .terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json .gem/credentials
     .local/share/gem/credentials .bundle/config .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties
     .ivy2/.credentials .sbt/.credentials .composer/auth.json .config/composer/auth.json .nuget/NuGet/NuGet.Config
-    .config/pypoetry/auth.toml .local/share/uv/credentials .hex/hex.config .config/dart/pub-credentials.json
+    .hex/hex.config .config/dart/pub-credentials.json
     .cache/huggingface/token .cache/huggingface/stored_tokens .huggingface/token .kaggle .databrickscfg
     .snowflake .dbt/profiles.yml .config/op .op .config/rclone .config/hub .config/glab-cli .config/sops .config/age
     .config/doctl .config/hcloud .fly/config.yml .config/netlify .local/share/com.vercel.cli .config/.wrangler
@@ -38,9 +38,7 @@ _MAC_APPLICATIONS = (
     "Google/Chrome Chromium Firefox BraveSoftware Microsoft*Edge Arc Vivaldi Slack Signal Claude"
 )
 # Agents that ctxbox doesn't install into keep transcripts and MCP servers' keys too.
-_OTHER_AGENTS = (
-    ".config/Claude .codeium/windsurf .continue .aider.conf.yml .config/goose .copilot/mcp-config.json"
-)
+_OTHER_AGENTS = ".config/Claude .codeium/windsurf .continue .aider.conf.yml .config/goose"
 # In these lists, * stands for a space.
 _USUAL = (
     *(path for preset in PRESETS.values() for path in preset.files),

@@ -1,11 +1,11 @@
 """Google Cloud."""
 
-from ctxboxd.grants.grant import Grant, UserTools
+from ctxboxd.grants.grant import Grant, Login, UserTools
 
 
-def _login(user: UserTools) -> dict[str, str]:
+def _login(user: UserTools) -> Login:
     token = user.ask("gcloud", "auth", "print-access-token").strip()
-    return {"CLOUDSDK_AUTH_ACCESS_TOKEN": token} if token else {}
+    return Login({"CLOUDSDK_AUTH_ACCESS_TOKEN": token} if token else {})
 
 
 GRANT = Grant(

@@ -2,14 +2,25 @@
 
 import re
 
-from ctxboxd.grants.grant import URL_HOST, Grant
+from ctxboxd.grants.grant import URL_HOST, Grant, Login, UserTools
 
-_STORES = ("~/.git-credentials", "~/.config/git/credentials")
+_STORES = ("~/.git-credentials", "~/.config/git/credentials", "$XDG_CONFIG_HOME/git/credentials")
+# After a login git tells each helper to store it, and the store can't be written from a sandbox. So one helper
+# stands in for the user's own: it passes a question on to them, and ignores all else.
+_ASKING_ONLY = '!f() { [ "$1" = get ] && GIT_CONFIG_PARAMETERS= git credential fill || cat >/dev/null; }; f'
+_HELPERS = {"GIT_CONFIG_PARAMETERS": f"'credential.helper=' 'credential.helper={_ASKING_ONLY}'"}
+
+
+def _hosts(user: UserTools) -> list[str]:
+    """The store writes a port's colon as %3a."""
+    return re.findall(URL_HOST, re.sub(r"(?im)%3a(?=\d+(?:/|$))", ":", user.read(*_STORES)))
+
 
 GRANT = Grant(
     "git",
     env=("GIT_AUTHOR_*", "GIT_COMMITTER_*", "GIT_SSL_CAINFO", "GIT_CONFIG_GLOBAL"),
-    files=(*_STORES, "$XDG_CONFIG_HOME/git/credentials", "~/.netrc"),
+    files=(*_STORES, "~/.netrc"),
     hosts=("github.com", "gitlab.com", "bitbucket.org", "codeberg.org"),
-    named_hosts=lambda user: re.findall(URL_HOST, user.read(*_STORES)),
+    login=lambda _: Login(_HELPERS),
+    named_hosts=_hosts,
 )

@@ -1,5 +1,6 @@
 """What ctxbox asks of a grant."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,12 +13,18 @@ class UserTools(NamedTuple):
 
     env: dict[str, str]
     home: str
-    # Runs a program and gives its output, or "" if it is missing or fails.
+    # Runs a program, with any keyword as a variable, and gives its output, or "" if it is missing or fails.
     ask: Callable[..., str]
     # Gives the text of settings files.
     read: Callable[..., str]
-    # The script that is about to run.
-    code: str
+
+
+class Login(NamedTuple):
+    """What lets a job act as the user does outside."""
+
+    env: dict[str, str] = {}
+    # For each of these variables, the text of a file that it is to name. The file lasts as long as the job.
+    files: dict[str, str] = {}
 
 
 class Grant(NamedTuple):
@@ -27,10 +34,24 @@ class Grant(NamedTuple):
     env: tuple[str, ...] = ()
     files: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
-    # These ask the user's tools for variables that hold a login, and for more hosts.
-    login: Callable[[UserTools], dict[str, str]] | None = None
+    # These ask the user's tools for a login, and for more hosts. Asking for hosts makes no network call.
+    login: Callable[[UserTools], Login] | None = None
     named_hosts: Callable[[UserTools], list[str]] | None = None
+    # Settings files that hold no login, but on which the tools' answers depend.
+    settings: tuple[str, ...] = ()
+    # For a package manager: a pattern that finds its failed download in a job's output.
+    failed_download: str = ""
     # Whether the program of this name is useless without the grant, so that a hint should suggest it.
     is_required: bool = False
     # No job can reach a keyring, so such a login must be fetched even under the grant `all`.
     uses_keyring: bool = False
+
+
+def hosts_in_settings(text: str, key: str) -> list[str]:
+    """The hosts of the URLs on each line in which the pattern `key` stands before any comment."""
+    lines = (re.split(r"(?:^|\s)[#;]", line)[0] for line in text.splitlines())
+    return [host for line in lines if re.search(key, line) for host in re.findall(URL_HOST, line)]
+
+
+def variables_as_settings(env: dict[str, str]) -> str:
+    return "\n".join(f"{name}={value}" for name, value in env.items())

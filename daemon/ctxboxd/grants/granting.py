@@ -6,14 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ctxboxd.grants.grant import Grant, UserTools
+from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
 from ctxboxd.support.variables import listed_variables, locate
 
 # An answer lives in memory only, and for less time than a refreshed token does.
-_REMEMBER_SECONDS = 120
+_LOGIN_SECONDS = 120
+# Hosts change only with the settings, and asking can take seconds.
+_HOSTS_SECONDS = 3600
 _ASK_SECONDS = 20
 
 
@@ -23,6 +25,8 @@ class Granted(NamedTuple):
     # The credential files that stay hidden.
     hidden: list[str]
     opened: Sequence[str] = ()
+    # As in `Login`.
+    files: dict[str, str] = {}
 
 
 def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
@@ -49,26 +53,36 @@ class Granter:
     def __init__(self) -> None:
         self._answers: dict[object, tuple[float, str]] = {}
 
-    def everything(self, caller: Caller, writable: list[str], code: str) -> Granted:
+    def everything(self, caller: Caller, writable: list[str]) -> Granted:
         env = listed_variables(caller.env, ["*"])
         for grant in PRESETS.values():
-            if grant.login and grant.uses_keyring and grant.name in code:
-                env |= grant.login(self._user_tools(grant, caller, writable, code))
+            env |= self._login(grant, caller, writable).env if grant.uses_keyring else {}
         return Granted(env, [], [])
 
     def only(
-        self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str], code: str
+        self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
     ) -> Granted:
-        env, hosts, opened = dict[str, str](), list[str](), list[str]()
+        env, hosts, opened, files = dict[str, str](), list[str](), list[str](), dict[str, str]()
         for grant in grants:
-            user = self._user_tools(grant, caller, writable, code)
-            env |= listed_variables(caller.env, grant.env) | (grant.login(user) if grant.login else {})
-            hosts += [*grant.hosts, *sorted(set(grant.named_hosts(user) if grant.named_hosts else ()))]
+            login = self._login(grant, caller, writable)
+            env |= listed_variables(caller.env, grant.env) | login.env
+            files |= login.files
+            hosts += self.hosts(grant, caller, writable)
             located = locate(grant.files, caller.env, caller.home)
             opened += filter(os.path.exists, map(os.path.realpath, located))
-        return Granted(env, hosts, all_but(credentials, opened), opened)
+        return Granted(env, hosts, all_but(credentials, opened), opened, files)
 
-    def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], code: str) -> UserTools:
+    def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
+        user = self._user_tools(grant, caller, writable, _HOSTS_SECONDS)
+        named = sorted(set(grant.named_hosts(user))) if grant.named_hosts else []
+        return list(dict.fromkeys([*grant.hosts, *named]))
+
+    def _login(self, grant: Grant, caller: Caller, writable: list[str]) -> Login:
+        return (
+            grant.login(self._user_tools(grant, caller, writable, _LOGIN_SECONDS)) if grant.login else Login()
+        )
+
+    def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], seconds: int) -> UserTools:
         def is_safe(path: str) -> bool:
             return path.startswith("/") and not within_any(os.path.realpath(path), writable)
 
@@ -76,20 +90,22 @@ class Granter:
             files = filter(is_safe, locate(entries, caller.env, caller.home))
             return "\n".join(map(read_text_or_empty, files))
 
-        def ask(name: str, *arguments: str) -> str:
+        def ask(name: str, *arguments: str, **variables: str) -> str:
             if (program := trusted_program(caller.search_path, name, writable)) is None:
                 return ""
             env = _without_unsafe_paths(caller.env, is_safe)
             relevant = listed_variables(env, [*grant.env, "HOME"])
-            versions = map(stamp, _with_their_files(locate(grant.files, caller.env, caller.home)))
+            versions = map(
+                stamp, _with_their_files(locate((*grant.files, *grant.settings), caller.env, caller.home))
+            )
             argv = [program, *arguments]
-            return self._remembered((*argv, repr(relevant), *versions), argv, env)
+            return self._remembered((*argv, repr(relevant), *versions), argv, env | variables, seconds)
 
-        return UserTools(caller.env, caller.home, ask, read, code)
+        return UserTools(caller.env, caller.home, ask, read)
 
-    def _remembered(self, key: object, argv: list[str], env: dict[str, str]) -> str:
+    def _remembered(self, key: object, argv: list[str], env: dict[str, str], seconds: int) -> str:
         now = time.monotonic()
-        self._answers = {key: old for key, old in self._answers.items() if now - old[0] < _REMEMBER_SECONDS}
+        self._answers = {key: old for key, old in self._answers.items() if now < old[0]}
         if answer := self._answers.get(key):
             return answer[1]
         try:
@@ -105,5 +121,5 @@ class Granter:
             printed = done.stdout.decode(errors="replace").replace("\0", "") if done.returncode == 0 else ""
         except (OSError, subprocess.TimeoutExpired):
             printed = ""
-        self._answers = self._answers | {key: (now, printed)}
+        self._answers = self._answers | {key: (now + (seconds if printed else _LOGIN_SECONDS), printed)}
         return printed

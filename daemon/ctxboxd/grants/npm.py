@@ -1,18 +1,40 @@
-"""The user's npm registries."""
+"""The registries of the user's npm, pnpm and yarn."""
 
 import re
 
-from ctxboxd.grants.grant import URL_HOST, Grant, UserTools
+from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, variables_as_settings
+
+_PNPM_FOLDERS = ("~/.config/pnpm", "$XDG_CONFIG_HOME/pnpm", "~/Library/Preferences/pnpm")
+_FILES = (
+    *("~/.npmrc", "~/.yarnrc.yml", "$NPM_CONFIG_USERCONFIG"),
+    *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("rc", "auth.ini")),
+)
+_SETTINGS = ("~/.yarnrc", *(f"{folder}/config.yaml" for folder in _PNPM_FOLDERS))
+# Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.
+_QUIETLY = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0", "COREPACK_ENABLE_NETWORK": "0"}
 
 
 def _hosts(user: UserTools) -> list[str]:
-    scoped = re.findall(r"(?m)^[^#;\n]*registry\s*=.*", user.read("~/.npmrc", "$NPM_CONFIG_USERCONFIG"))
-    return re.findall(URL_HOST, "\n".join([user.ask("npm", "config", "get", "registry"), *scoped]))
+    def registry_of(program: str, key: str = "registry") -> list[str]:
+        return re.findall(URL_HOST, user.ask(program, "config", "get", key, **_QUIETLY))
+
+    return [
+        *(registry_of("npm") or registry_of("pnpm")),
+        *(registry_of("yarn") or registry_of("yarn", "npmRegistryServer")),
+        *hosts_in_settings(user.read(*_FILES, *_SETTINGS), r"""(?i)registry(server)?["']?\s*[=: ]"""),
+        *hosts_in_settings(variables_as_settings(user.env), r"(?i)^(p?npm_config|yarn)_\S*registry\w*="),
+    ]
 
 
 GRANT = Grant(
     "npm",
-    env=("NPM_TOKEN", "NODE_AUTH_TOKEN", "NPM_CONFIG_*", "npm_config_*", "YARN_NPM_*"),
-    files=("~/.npmrc", "~/.yarnrc.yml", "$NPM_CONFIG_USERCONFIG"),
+    env=(
+        *("NPM_TOKEN", "NODE_AUTH_TOKEN", "NPM_CONFIG_*", "npm_config_*", "pnpm_config_*"),
+        *("YARN_NPM_*", "YARN_REGISTRY"),
+    ),
+    files=_FILES,
     named_hosts=_hosts,
+    settings=_SETTINGS,
+    failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
+    r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarn-error\.log|yarnpkg\.com/\S*docs/cli|YN0001: .*RequestError",
 )

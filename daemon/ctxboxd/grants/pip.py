@@ -1,21 +1,60 @@
-"""The user's Python package index."""
+"""The Python package indexes of the user's pip, uv and Poetry."""
 
 import re
+import sys
 
-from ctxboxd.grants.grant import URL_HOST, Grant, UserTools
+from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, variables_as_settings
+
+# Runs pip from the wheel that comes with Python, for a user whose only pip is in a project's environment.
+_BUNDLED_PIP = """import ensurepip, glob, runpy, sys, sysconfig
+for folder in filter(None, (sysconfig.get_config_var("WHEEL_PKG_DIR"), ensurepip.__path__[0] + "/_bundled")):
+    sys.path += glob.glob(glob.escape(folder) + "/pip-*.whl")
+runpy.run_module("pip", run_name="__main__")"""
+_PIPS = (("pip3",), ("pip",), (sys.executable, "-I", "-c", _BUNDLED_PIP))
+_CONFIG_FOLDERS = ("~/.config", "$XDG_CONFIG_HOME", "~/Library/Application Support")
+_UV_SETTINGS = (*(f"{folder}/uv/uv.toml" for folder in (*_CONFIG_FOLDERS, "/etc")), "$UV_CONFIG_FILE")
+_POETRY_FOLDERS = (*(f"{folder}/pypoetry" for folder in _CONFIG_FOLDERS), "$POETRY_CONFIG_DIR")
+_POETRY_SETTINGS = tuple(f"{folder}/config.toml" for folder in _POETRY_FOLDERS)
+
+
+def _pips_hosts(user: UserTools) -> list[str]:
+    """Its help names the index in force, which is otherwise stated nowhere when it is the default."""
+    for pip in _PIPS:
+        if usage := user.ask(*pip, "install", "--help", COLUMNS="1000", PIP_NO_COLOR="1"):
+            index = re.findall(rf"(?s)--index-url <url>.{{,200}}?\(default\s+{URL_HOST}", usage)
+            settings = user.ask(*pip, "config", "list", PIP_DISABLE_PIP_VERSION_CHECK="1")
+            return [*index, *hosts_in_settings(settings, r"\.(extra-index-url|index-url|find-links)=")]
+    return []
+
+
+def _uvs_hosts(user: UserTools) -> list[str]:
+    settings = f"{user.read(*_UV_SETTINGS)}\n{variables_as_settings(user.env)}"
+    named = hosts_in_settings(settings, r"""^UV_\w*(INDEX|LINKS)\w*=|\b(url|find-links)\s*=|^\s*["']""")
+    if re.search(r"(?m)^(UV_DEFAULT_INDEX|UV_INDEX_URL|\s*index-url\s*)=|\bdefault\s*=\s*true", settings):
+        return named
+    usage = user.ask("uv", "pip", "install", "--help")
+    return [*named, *re.findall(rf"by\s+default:\s+<{URL_HOST}", usage)]
 
 
 def _hosts(user: UserTools) -> list[str]:
-    """An index may serve its files from another host, which only its own pages name."""
-    if not re.search(r"\b(pip3?|uvx?|poetry|pdm|pipx|tox|twine)\b", user.code):
-        return []
-    pages = user.ask("pip3", "index", "versions", "pip", "-vv", "--no-input", "--disable-pip-version-check")
-    return re.findall(rf"(?m)^\s*(?:Found link|Fetched page|Getting page) {URL_HOST}", pages)
+    poetrys = f"{user.read(*_POETRY_SETTINGS)}\n{variables_as_settings(user.env)}"
+    return [
+        *_pips_hosts(user),
+        *_uvs_hosts(user),
+        *hosts_in_settings(poetrys, r"^POETRY_REPOSITORIES_\w+=|\burl\s*="),
+    ]
 
 
 GRANT = Grant(
     "pip",
-    env=("PIP_*", "UV_*", "TWINE_*"),
-    files=("~/.pypirc", "~/.config/pip", "$XDG_CONFIG_HOME/pip", "~/.pip", "$PIP_CONFIG_FILE"),
+    env=("PIP_*", "UV_*", "TWINE_*", "POETRY_HTTP_BASIC_*", "POETRY_PYPI_TOKEN_*", "POETRY_REPOSITORIES_*"),
+    files=(
+        *("~/.pypirc", "~/.config/pip", "$XDG_CONFIG_HOME/pip", "~/.pip", "$PIP_CONFIG_FILE"),
+        *(f"{folder}/auth.toml" for folder in _POETRY_FOLDERS),
+        "~/.local/share/uv/credentials",
+    ),
     named_hosts=_hosts,
+    settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
+    failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"
+    r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed",
 )

@@ -5,58 +5,25 @@ import re
 from collections.abc import Iterator
 
 from ctxboxd.grants.table import PRESETS
+from ctxboxd.jobs.network_hints import closed_local_port, network_is_off
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.sandbox.backends.rights import NO_OWN_SOCKETS
-from ctxboxd.support.files import expand_home, is_within, within_any
+from ctxboxd.support.files import expand_home, is_within, parents, within_any
 from ctxboxd.support.text import clean, printable
 from ctxboxd.support.variables import locate
 
 _FILE_TROUBLE = re.compile(
     r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy"
 )
-_NETWORK_TROUBLE = re.compile(
-    r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
-    r"|EAI_AGAIN|network is unreachable|ENETUNREACH|connection refused|ECONNREFUSED|fetch failed|dial (?:tcp|udp)"
-    r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
-)
 _MISSING_IN_TMP = re.compile(r"""(?im)^(?=.*(?:no such file|ENOENT)).*[ '"]/tmp/[^/\s]+['":]""")
 _AUTHORITIES = re.compile(r"(?i)/(ca-?certs?|ca-?bundle|ca-certificates|cert|roots|ca)\.(pem|crt)$")
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
 _LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
-_HOST = re.compile(
-    r"(?:https?://(?:[^/@\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
-)
-_LOCAL_PORT = re.compile(r"""(?<![\w.])(?:localhost|127\.0\.0\.1|\[::1\])(?::| port |['"], *)(\d{2,5})\b""")
-
-
-def _listening_ports() -> set[int]:
-    """Read from the kernel's table, so that nothing is connected to."""
-    ports = set()
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        if os.path.exists(table):
-            with open(table) as rows:
-                listening = (row[1] for row in map(str.split, rows) if row[3] == "0A")
-                ports |= {int(address.rpartition(":")[2], 16) for address in listening}
-    return ports
-
-
-def _closed_local_port(setup: Setup, text: str) -> str | None:
-    if setup.plan.network == "allow" or not (named := set(map(int, _LOCAL_PORT.findall(text)))):
-        return None
-    for port in sorted(named & _listening_ports()):
-        if port not in setup.plan.local_ports and not any(
-            entry.covers("localhost", port) for entry in setup.hosts
-        ):
-            remedy = _allow_host(setup, f"localhost:{port}")
-            return f"this machine's port {port} is closed to scripts; {remedy}"
-    return None
-
-
-def _allow_host(setup: Setup, host: str | None) -> str:
-    if host and setup.backend.filters_hosts:
-        return f'the user can add "{host}" to sandbox.allowHosts'
-    return 'the user can set sandbox.network = "allow"'
+_ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable")
+_UNSIGNED = re.compile(r"gpg failed to sign|failed to write commit object|unable to sign the tag")
+# Folders that hold the state of many tools, and so are too much to open for one.
+_SHARED_STATE = (".config", ".cache", ".local", ".local/share", ".local/state")
 
 
 def _about_path(setup: Setup, path: str) -> str | None:
@@ -81,7 +48,23 @@ def _about_path(setup: Setup, path: str) -> str | None:
         return "the workspace is your home folder, which is read-only; start in a project folder"
     if os.path.dirname(path) == "/tmp":
         return f"{path} can't be written; use $TMPDIR"
-    return f'{path} is outside the workspace; the user can add "{_nearest(os.path.dirname(path))}" to sandbox.write'
+    home, folder = os.path.realpath(scope.caller.home), _nearest(os.path.dirname(path))
+    if _is_tool_state(path, home) and os.path.relpath(folder, home) in (".", *_SHARED_STATE):
+        shared = [home, *(f"{home}/{name}" for name in _SHARED_STATE)]
+        own = next(
+            (
+                inner
+                for inner in (path, *parents(path))
+                if os.path.dirname(inner) in shared and inner not in shared
+            ),
+            path,
+        )
+        return f'{path} is outside the workspace; the user can create "{own}" and add it to sandbox.write'
+    return f'{path} is outside the workspace; the user can add "{folder}" to sandbox.write'
+
+
+def _is_tool_state(path: str, home: str) -> bool:
+    return path.startswith(f"{home}/.")
 
 
 def _nearest(path: str) -> str:
@@ -90,14 +73,44 @@ def _nearest(path: str) -> str:
     return path
 
 
-def _blocked_path(setup: Setup, output: str) -> str | None:
+def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
     scope = setup.request.scope
     base = setup.cwd if setup.cwd.startswith("/") else scope.tool_cache
-    for line in _denials(output):
+    for line in lines:
         for named in filter(None, (text for groups in _PATH.findall(line[:500]) for text in groups)):
-            path = os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
-            if cause := _about_path(setup, path):
-                return cause
+            yield os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
+
+
+def _is_hidden(setup: Setup, path: str) -> bool:
+    return any(is_within(path, item.path) for item in setup.plan.hidden)
+
+
+def _blocked_path(setup: Setup, output: str, succeeded: bool = False) -> str | None:
+    """A tool that succeeds without its own cache or settings folder has lost nothing."""
+    home = os.path.realpath(setup.request.scope.caller.home)
+    for path in _paths_in(setup, _denials(output)):
+        is_harmless = succeeded and _is_tool_state(path, home) and not _is_hidden(setup, path)
+        if not is_harmless and (cause := _about_path(setup, path)):
+            return cause
+    return None
+
+
+def _hidden_by_another_name(setup: Setup, output: str) -> str | None:
+    """Some tools call a file that they may not read missing, or damaged."""
+    errors = [line for line in output.split("\n") if _ERROR.search(line)][-5:]
+    return next(
+        (_about_path(setup, path) for path in _paths_in(setup, errors) if _is_hidden(setup, path)), None
+    )
+
+
+def _hidden_signing_key(setup: Setup, output: str) -> str | None:
+    folders = (os.path.realpath(f"{setup.request.scope.caller.home}/{name}") for name in (".ssh", ".gnupg"))
+    is_about_key = re.search(r"(?i)gpg|\bkey\b|ssh|agent", output)
+    if _UNSIGNED.search(output) and is_about_key and any(_is_hidden(setup, folder) for folder in folders):
+        return (
+            "signing keys and their agents are closed to scripts; "
+            "commit outside ctxbox, or with --no-gpg-sign if the user agrees"
+        )
     return None
 
 
@@ -117,11 +130,12 @@ def _denials(output: str) -> list[str]:
 
 
 def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
+    yield _hidden_signing_key(setup, output)
     yield _blocked_path(setup, output)
     yield _hidden_certificates(setup, output)
     if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
-    yield _closed_local_port(setup, code + output)
+    yield closed_local_port(setup, code, output)
     for name, grant in PRESETS.items():
         is_missed = grant.is_required and name not in setup.request.scope.config.grants
         if is_missed and re.search(rf"\b{name} [\w-]", code) and _LOGIN_TROUBLE.search(output):
@@ -130,12 +144,8 @@ def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
         own = "" if setup.backend.own_sockets else f" {NO_OWN_SOCKETS}"
         yield f"this machine's Unix sockets are closed to scripts.{own}"
-    if setup.plan.network == "deny" and (socket_denied or _NETWORK_TROUBLE.search(output)):
-        host = _HOST.search(output) or _HOST.search(code)
-        # On a loopback of its own, a refused connection means that the job's own server isn't up.
-        is_local = not host or _LOCAL_PORT.search(host[0])
-        if not (setup.backend.has_namespaces and is_local and "refused" in output.lower()):
-            yield f"the network is off; {_allow_host(setup, host[1] if host else None)}"
+    yield network_is_off(setup, code, output, socket_denied)
+    yield _hidden_by_another_name(setup, output)
 
 
 def hints(setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes) -> list[str]:
@@ -143,7 +153,9 @@ def hints(setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes) -
     code, config = setup.request.code, setup.request.scope.config
     if succeeded:
         # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
-        cause = (setup.hosts and _closed_local_port(setup, code)) or _blocked_path(setup, clean(stderr_end))
+        cause = (setup.hosts and closed_local_port(setup, code, "")) or _blocked_path(
+            setup, clean(stderr_end), succeeded=True
+        )
     else:
         cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end))), None)
     trust_notes = (f"note: {note}" for note in config.trust_notes)

@@ -16,6 +16,7 @@ from ctxboxd.config.scope import Scopes
 from ctxboxd.jobs.hints import hints
 from ctxboxd.jobs.inputs import provide_file
 from ctxboxd.jobs.masks import Masks
+from ctxboxd.jobs.network_hints import refused_hosts
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Outcome, Process
 from ctxboxd.jobs.queue import JobQueue
@@ -32,7 +33,7 @@ from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
-from ctxboxd.support.text import printable
+from ctxboxd.support.text import clean, printable
 from ctxboxd.workers.checker import Checker
 
 # Lets a script begin in the sandbox that was made ready for it.
@@ -136,7 +137,7 @@ class Job:
             self._clean_up.push_async_callback(self._remove_if_unused, scratch)
             env, variables = provide_file(shared.scopes, request, scratch) if request.path else ({}, {})
             _write_files(launch := setup.launch_in(scratch, variables))
-            if setup.hosts:
+            if setup.plan.network == "proxy":
                 self._gateway = Gateway(setup.hosts, setup.backend.has_namespaces)
                 self._clean_up.callback(self._gateway.close)
             spec = setup.spec(scratch, launch, env, self._gateway)
@@ -202,9 +203,10 @@ class Job:
 
     def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture) -> None:
         outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
-        refusals = list(self._gateway.refusals) if self._gateway else []
+        output = clean(capture.stdout.ending + b"\n" + capture.stderr.ending) if self._gateway else ""
+        refusals = refused_hosts(setup, self._gateway.refusals, output) if self._gateway else []
         notes, found = (
-            [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals[:3])],
+            [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals)],
             Findings([], False),
         )
         try:

@@ -31,7 +31,7 @@ from ctxboxd.sandbox.planner import make_plan, showing, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
 from ctxboxd.sandbox.watching import job_watch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import link_chain, programs_on
+from ctxboxd.support.files import link_chain, trusted_program
 from ctxboxd.support.masking import secret_values
 
 log = logging.getLogger(__name__)
@@ -66,9 +66,11 @@ class Setup(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     # An absolute path, or one relative to the run's scratch folder.
     cwd: str
-    # What its proxy lets it reach; without any, it has no proxy.
+    # What its proxy lets it reach, if its plan gives it one.
     hosts: tuple[AllowedHost, ...]
     secrets: tuple[str, ...]
+    # The text of files that grants add, by the variable that names each.
+    granted_files: dict[str, str]
     # What to record and protect. None where the workspace is read-only.
     watch: Watch | None
 
@@ -84,7 +86,10 @@ class Setup(Struct, frozen=True, kw_only=True):
             is_plain=self.request.is_plain,
             variables=variables or {},
         )
-        return self.request.language.plan_launch(script)
+        launch = self.request.language.plan_launch(script)
+        paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
+        files = {paths[variable]: text for variable, text in self.granted_files.items()}
+        return replace(launch, env=launch.env | paths, files=launch.files | files)
 
     def spec(
         self, scratch: Scratch, launch: Launch, added: dict[str, str], gateway: Gateway | None = None
@@ -137,19 +142,21 @@ class Preparer:
         roots = writable_roots(scope.workspace, sandbox.write, caller.home)
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
         self.check_unprompted(scope, backend)
-        granted = self._granted(request, [*roots, *scope.own_writable])
+        granted = self._granted(scope, backend, [*roots, *scope.own_writable])
 
         is_open = ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines
         hosts = () if is_open else allowed_hosts([*sandbox.allow_hosts, *granted.hosts])
+        # Even where its settings name no host, a package manager needs the proxy to say which one it wanted.
+        has_proxy = not is_open and bool(hosts or (backend.filters_hosts and _package_grants(scope)))
         passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
-        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or bool(hosts))
+        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or has_proxy)
         home = (
             rest_of_home(caller.home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
             if sandbox.hide_home
             else []
         )
         plan = self._plan(scope, roots, [*granted.hidden, *home], env)
-        network = "allow" if is_open else "proxy" if hosts else "deny"
+        network = "allow" if is_open else "proxy" if has_proxy else "deny"
         plan = replace(plan, network=network, local_ports=local_ports(hosts))
         if not backend.confines:
             _check_unconfined(plan, granted)
@@ -162,7 +169,10 @@ class Preparer:
         root = scope.workspace.root
         search = Search(root, cwd if cwd.startswith("/") else root, env, language.pins, request.is_plain, ask)
         runtime = self.runtimes.find(language, chosen.interpreter, search)
-        # Last on PATH, the project's own tools supply what is missing and shadow nothing.
+        env = env | runtime.env
+        for each in LANGUAGES if language.activates_project else ():
+            env |= each.activation(search)
+        # Last on PATH, the project's other tools supply what is missing and shadow nothing.
         tools = filter(os.path.isdir, (folder for each in LANGUAGES for folder in each.project_tools(search)))
         return Setup(
             request=request,
@@ -171,16 +181,18 @@ class Preparer:
                 plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code]
             ),
             runtime=runtime,
-            env=env | runtime.env | {"PATH": ":".join([runtime.env.get("PATH", env["PATH"]), *tools])},
+            env=env | {"PATH": ":".join([env["PATH"], *tools])},
             cwd=cwd,
             hosts=hosts,
             secrets=secret_values(granted.env),
+            granted_files=granted.files,
             watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )
 
     def guard_for(self, setup: Setup) -> Guard | None:
         def committed(path: str) -> bytes | None:
-            for git in programs_on(setup.env["PATH"], "git"):
+            # A git that a script had put on PATH could vouch for anything.
+            if git := trusted_program(setup.request.scope.caller.search_path, "git", setup.plan.writable):
                 argv = [
                     git,
                     "-C",
@@ -206,12 +218,22 @@ class Preparer:
             if code:
                 log.warning("could not lend a cache to %s: %s", scope.workspace.root, complaint[-300:])
 
-    def _granted(self, request: Request, writable: list[str]) -> Granted:
-        scope = request.scope
+    def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> Granted:
         if ALL in scope.config.grants:
-            return self._granter.everything(scope.caller, writable, request.code)
-        grants = [scope.settings.known_grants[name] for name in scope.config.grants]
-        return self._granter.only(grants, scope.credential_paths(), scope.caller, writable, request.code)
+            return self._granter.everything(scope.caller, writable)
+        known, added = scope.settings.known_grants, scope.config.added_hosts
+        grants = [
+            known[name]._replace(hosts=(*known[name].hosts, *added.get(name, ())))
+            for name in scope.config.grants
+        ]
+        if not backend.filters_hosts:
+            # Most runs download nothing, so these stay offline with a hint, where other grants are refused.
+            offline = _package_grants(scope)
+            grants = [
+                grant._replace(hosts=(), named_hosts=None) if grant.name in offline else grant
+                for grant in grants
+            ]
+        return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
     def _plan(self, scope: Scope, roots: list[str], hidden: list[str], env: dict[str, str]) -> Plan:
         policy, home, find = scope.config.policy, scope.caller.home, self._scopes.finder.find
@@ -229,6 +251,11 @@ class Preparer:
         )
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
         return showing(plan, [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables])
+
+
+def _package_grants(scope: Scope) -> list[str]:
+    known = scope.settings.known_grants
+    return [name for name in scope.config.grants if name in known and known[name].failed_download]
 
 
 def _sealed(plan: Plan) -> Plan:

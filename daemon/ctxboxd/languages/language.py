@@ -77,6 +77,8 @@ class Language:
     user_pins: tuple[tuple[str, str, str], ...] = ()
     # Folders in a project that may hold the program.
     project_folders: tuple[str, ...] = ()
+    # Whether its scripts get each language's `activation`, as a terminal in the project would have.
+    activates_project = False
     # The caller's variables that every job gets, so that a shell script can use this language too.
     passed_variables = ""
     # What every job gets so that this language's tools work in a sandbox: always, with a network, and without.
@@ -97,6 +99,10 @@ class Language:
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
         """None passes on to the next candidate."""
         return Runtime(kind, program)
+
+    def activation(self, search: Search) -> dict[str, str]:
+        """The variables that put the project's own environment of this language in force."""
+        return {}
 
     def project_tools(self, search: Search) -> list[str]:
         """The project's own folders of commands, which go last on every job's PATH."""

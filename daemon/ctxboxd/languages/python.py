@@ -42,19 +42,20 @@ class Python(Language):
     )
 
     def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
-        for venv in () if search.is_plain else (*_venvs(search), search.env.get("VIRTUAL_ENV")):
-            if venv and os.access(f"{venv}/bin/python", os.X_OK):
-                yield "venv", f"{venv}/bin/python"
+        if not search.is_plain and (venv := _working_venv(search)):
+            yield "venv", f"{venv}/bin/python"
         yield from super().candidates(search)
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
         if kind == "venv":
-            folder = os.path.dirname(program)
-            path = f"{folder}:{search.env['PATH']}"
-            return Runtime("python", program, {"VIRTUAL_ENV": os.path.dirname(folder), "PATH": path})
+            return Runtime("python", program, self.activation(search))
         real_name = os.path.basename(os.path.realpath(program))
         may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
         return search.identify("python", program, ["-c", _QUESTION], at_least=(3,), always=may_be_2)
+
+    def activation(self, search: Search) -> dict[str, str]:
+        venv = _working_venv(search)
+        return {"VIRTUAL_ENV": venv, "PATH": f"{venv}/bin:{search.env['PATH']}"} if venv else {}
 
     def project_tools(self, search: Search) -> list[str]:
         return [f"{venv}/bin" for venv in _venvs(search)]
@@ -72,6 +73,11 @@ class Python(Language):
 
 def _venvs(search: Search) -> list[str]:
     return [folder for folder in search.upwards(".venv", "venv") if os.path.exists(f"{folder}/pyvenv.cfg")]
+
+
+def _working_venv(search: Search) -> str | None:
+    venvs = filter(None, (*_venvs(search), search.env.get("VIRTUAL_ENV")))
+    return next((venv for venv in venvs if os.access(f"{venv}/bin/python", os.X_OK)), None)
 
 
 @lru_cache(64)

@@ -14,7 +14,7 @@ _LONGEST_ARGUMENT = 100_000
 class Shell(Language):
     name, aliases, suffix = "shell", ("bash", "sh"), ".sh"
     programs, package = ("bash", "sh"), "bash"
-    syntax = None
+    syntax, activates_project = None, True
     definition = "{name}=$(cat {file}; echo .); {name}=${{{name}%.}}; "
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:

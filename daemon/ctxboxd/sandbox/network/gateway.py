@@ -9,6 +9,8 @@ from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost
 from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
 
 _USUAL_PORT = 43128
+# Why the proxy refused each request, with the host if all that it lacked was to be listed.
+Refusals = dict[str, str]
 
 
 def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
@@ -23,8 +25,7 @@ class Gateway:
     def __init__(self, hosts: tuple[AllowedHost, ...], in_namespace: bool) -> None:
         self._hosts = hosts
         self.far_end: socket.socket | None = None
-        # What the proxy refused, each once, for the reply.
-        self.refusals: dict[str, None] = {}
+        self.refusals: Refusals = {}
         if in_namespace:
             self._near, self.far_end = socket.socketpair()
             self.port = next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))

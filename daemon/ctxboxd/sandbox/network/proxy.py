@@ -22,7 +22,7 @@ class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
     def __init__(
-        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], refusals: dict[str, None]
+        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], refusals: dict[str, str]
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env
@@ -86,7 +86,7 @@ class Proxy:
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
         if denied.status == 403 and len(self._refusals) < 20:
-            self._refusals[str(denied)] = None
+            self._refusals[str(denied)] = denied.unlisted
         body = f"ctxbox: {denied}\n".encode()
         head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
         await client.send_all(head % (denied.status, len(body)) + body)

@@ -17,9 +17,9 @@ _PLAIN_HOST = re.compile(r"(?=.*[A-Za-z0-9])[A-Za-z0-9.:_-]{1,300}")
 
 
 class Denied(Exception):
-    def __init__(self, status: int, reason: str) -> None:
+    def __init__(self, status: int, reason: str, unlisted: str = "") -> None:
         super().__init__(reason)
-        self.status = status
+        self.status, self.unlisted = status, unlisted
 
 
 class Target(NamedTuple):
@@ -67,7 +67,7 @@ async def checked_addresses(
         raise Denied(403, f"{named} is a link-local or metadata address, which is never allowed")
     if not entries:
         entry = target.host if target.port in (80, 443) else named
-        raise Denied(403, f'{named} is not allowed; the user can add "{entry}" to sandbox.allowHosts')
+        raise Denied(403, f"{named} is not allowed by sandbox.allowHosts or a grant", entry)
     if through_upstream:
         return []
     try:

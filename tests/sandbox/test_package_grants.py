@@ -1,0 +1,146 @@
+"""A first install with each real package manager, against registries on loopback."""
+
+import hashlib
+import io
+import json
+import re
+import shlex
+import sys
+import tarfile
+import zipfile
+from contextlib import contextmanager
+
+import pytest
+
+from harness import http_server
+
+WHEEL = "tinydep-1.0-py3-none-any.whl"
+
+
+def zipped(files):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, text in files.items():
+            archive.writestr(name, text)
+    return content.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
+        for name, text in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(text)
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    return content.getvalue()
+
+
+def published(files_url):
+    """One tiny package for each ecosystem, by path."""
+    about = "tinydep-1.0.dist-info"
+    wheel = {
+        "tinydep.py": "X = 4242\n",
+        f"{about}/METADATA": "Metadata-Version: 2.1\nName: tinydep\nVersion: 1.0\n",
+        f"{about}/WHEEL": "Wheel-Version: 1.0\nGenerator: x\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{about}/RECORD": "",
+    }
+    manifest = {"name": "tinydep", "version": "1.0.0"}
+    tarball = tarred(
+        {"package/package.json": json.dumps(manifest), "package/index.js": "module.exports = 4242"}
+    )
+    version = manifest | {
+        "dist": {"tarball": f"{files_url}/tinydep.tgz", "shasum": hashlib.sha1(tarball).hexdigest()}
+    }
+    packument = {"name": "tinydep", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
+    module, go_mod = "tiny.test/dep", "module tiny.test/dep\n"
+    return {
+        "/simple/tinydep/": ("text/html", f'<a href="{files_url}/{WHEEL}">{WHEEL}</a>'),
+        f"/{WHEEL}": ("application/zip", zipped(wheel)),
+        "/tinydep": ("application/json", json.dumps(packument)),
+        "/tinydep.tgz": ("application/gzip", tarball),
+        f"/{module}/@v/v1.0.0.info": ("application/json", '{"Version": "v1.0.0"}'),
+        f"/{module}/@v/v1.0.0.mod": ("text/plain", go_mod),
+        f"/{module}/@v/v1.0.0.zip": ("application/zip", zipped({f"{module}@v1.0.0/go.mod": go_mod})),
+    }
+
+
+@contextmanager
+def registry():
+    """An index, and the separate host from which its files are downloaded."""
+
+    def answer(request):
+        kind, content = pages.get(request.path.partition("?")[0], ("", None))
+        return (404, {}, "") if content is None else (200, {"Content-Type": kind}, content)
+
+    with http_server(answer) as index, http_server(answer) as files:
+        pages = published(files.url)
+        yield index, files
+
+
+@pytest.fixture
+def box(make_box):
+    box = make_box("bubblewrap", "ordinary")
+    box.write("package.json", "{}")
+    return box
+
+
+# For each tool: its grant, the user's settings, and the command that installs.
+TOOLS = {
+    "pip": (
+        "pip",
+        {".config/pip/pip.conf": "[global]\nindex-url = URL/simple\n"},
+        "pip install --retries 1 tinydep",
+    ),
+    "uv": (
+        "pip",
+        {".config/uv/uv.toml": '[[index]]\nurl = "URL/simple"\ndefault = true\n'},
+        "uv pip install tinydep",
+    ),
+    "npm": ("npm", {".npmrc": "registry=URL\n"}, "npm install --no-audit --fetch-retries 0 tinydep"),
+    "yarn": ("npm", {".yarnrc": 'registry "URL"\n'}, "yarn add --network-timeout 3000 tinydep"),
+    "go": ("go", {".config/go/env": "GOPROXY=URL\nGOSUMDB=off\n"}, "go mod download tiny.test/dep@v1.0.0"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_first_install_names_the_commands_that_make_it_work(box, tool):
+    grant, settings, command = TOOLS[tool]
+    box.which(tool)
+    # A grant must not depend on what the script says.
+    box.write("Makefile", f"deps:\n\t@{command}\n")
+    if grant == "pip":
+        box.sh(f"{sys.executable} -m venv {'' if tool == 'pip' else '--without-pip'} .venv")
+    with registry() as (index, files):
+        for name, text in settings.items():
+            box.write(box.home / name, text.replace("URL", index.url))
+        named = []
+        while (done := box.run("shell", "make deps")).returncode and len(named) < 3:
+            [advice] = set(re.findall(r"(?m)^sandbox: .*`ctxbox (grant .*)`", done.stdout)) or pytest.fail(
+                done.stdout
+            )
+            asked = len(index.requests)
+            succeeded, question = box.at_a_terminal("y", *shlex.split(advice))
+            assert succeeded and f"127.0.0.1:{index.port}" in question and len(index.requests) == asked
+            named.append(advice)
+    for_files = [] if tool == "go" else [f"grant {grant} --host localhost:{files.port}"]
+    assert named == [f"grant {grant}", *for_files] and done.returncode == 0 and "sandbox:" not in done.stdout
+
+
+@pytest.mark.slow
+def test_the_default_index_is_learnt_with_no_pip_on_path(box):
+    box.hide_programs("pip", "pip3", "uv")
+    box.env["PIP_CONFIG_FILE"] = "/dev/null"
+    assert "hosts: pypi.org" in box.at_a_terminal("n", "grant", "pip")[1]
+
+
+def test_a_refused_host_is_named_though_the_settings_name_none(box):
+    box.configure({"grants": ["cargo"]})
+    script = "curl -s https://index.test/; echo 'error: failed to get `tinydep` as a dependency'; exit 101"
+    assert "`ctxbox grant cargo --host index.test`" in box.run("shell", script).stdout
+
+
+def test_landlock_stays_offline_under_a_package_grant_and_says_why(landlocked):
+    landlocked.which("go")
+    landlocked.configure({"grants": ["go"]})
+    assert landlocked.ok("shell", "echo fine") == "fine"
+    reply = landlocked.run("shell", "go mod download tiny.test/dep@v1.0.0").stdout
+    assert "landlock can't open single hosts" in reply and "install bubblewrap" in reply
