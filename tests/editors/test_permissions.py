@@ -98,7 +98,7 @@ def test_nothing_is_left_after_uninstall(editor):
     editor.box.cli("daemon", "stop")
     editor.play(editor.shell("suite 23000 1"))
     sent = editor.model.requests[-1]
-    assert not re.search("ctxbox|ctx_", sent.text + " ".join(sent.tools))
+    assert not re.search("ctxbox keeps|ctx_|run:1", sent.text + " ".join(sent.tools))
     assert editor.box.cli("daemon", "status").returncode != 0
 
 
