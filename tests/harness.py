@@ -6,6 +6,7 @@ import pty
 import pwd
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -202,6 +203,17 @@ class Box:
                 folder = copy
             folders.append(folder)
         self.env["PATH"] = ":".join(folders)
+
+    def certificate(self, host):
+        """A server's TLS context. Its certificate is the project's file `cert`."""
+        self.which("openssl")
+        name = f"-subj /CN={host} -addext subjectAltName=DNS:{host}"
+        self.sh(
+            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {name}"
+        )
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.project / "cert", self.project / "key")
+        return context
 
     def git_repository(self):
         self.write("readme.txt", "hello\n")

@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import time
-from contextlib import suppress
 from zlib import crc32
 
 from ctxbox.saved import lies_at, open_saved, path_of
@@ -30,7 +29,8 @@ def _bare(command: str) -> str:
 
 
 def key_of(command: str) -> str:
-    return f"{crc32(_bare(command).encode(errors='replace')):08x}"
+    """It tells one command from another without its text, which may hold a secret."""
+    return f"{len(bare := _bare(command))}x{crc32(bare.encode(errors='replace')):08x}"
 
 
 def copy_ending(command: str) -> str:
@@ -40,11 +40,16 @@ def copy_ending(command: str) -> str:
 
 def _awaited_key(folder: str, task: str, invocation: str) -> str | None:
     """The hook lists each command that it waits for, and each task that has gone to the background."""
-    names = os.listdir(folder)
-    for name in () if f"{task}.background" in names else names:
-        with suppress(OSError), open(f"{folder}/{name}", encoding="utf-8") as listed:
-            if name.endswith(".command") and f"eval{_bare(listed.read())}&&" in _bare(invocation):
-                return name.removesuffix(".command")
+    names, bare = os.listdir(folder), _bare(invocation)
+    keys = [name.removesuffix(".command") for name in names if name.endswith(".command")]
+    # Claude Code runs `eval COMMAND && …`.
+    for start in (
+        () if f"{task}.background" in names else (found.end() for found in re.finditer("eval", bare))
+    ):
+        for key in keys:
+            end = start + int(key.partition("x")[0])
+            if bare.startswith("&&", end) and key_of(bare[start:end]) == key:
+                return key
     return None
 
 

@@ -88,6 +88,15 @@ def test_the_output_is_given_back_if_the_daemon_hangs_during_the_command(open_ed
     assert "left out" in shown and lines_of_log_in(shown) >= lines_of_log_in(usual)
 
 
+def test_nothing_is_set_aside_without_the_hook_that_follows_a_failure(open_editor):
+    editor = open_editor("claude-code")
+    usual = editor.play(editor.shell("suite 23000 1"))
+    editor.install()
+    settings = editor.box.home / ".claude/settings.json"
+    settings.write_text(settings.read_text().replace("PostToolUseFailure", "Notification"))
+    assert editor.play(editor.shell("suite 23000 1")) == usual
+
+
 def test_a_marker_in_a_commands_output_opens_no_file(editor):
     secret = editor.box.write(editor.box.home / ".ssh/id_test", "hidden words\n" * 2000)
     marker = f"[ctxbox left out 9 bytes here. The whole output is in {secret}]"

@@ -148,6 +148,31 @@ def test_git_logs_in_from_its_store_without_writing_it(box):
         assert "refs/heads/main" in reply and "lock" not in reply
 
 
+@pytest.mark.slow
+def test_kubectl_logs_in_through_its_exec_plugin(box):
+    box.which("kubectl")
+    login = {"apiVersion": (version := "client.authentication.k8s.io/v1beta1"), "kind": "ExecCredential"}
+    token = box.write(box.home / ".kube/token.json", json.dumps(login | {"status": {"token": "madeUpToken"}}))
+    box.stub("cluster-login", f"cat {token}")
+    with http_server(lambda _: "healthy", tls=box.certificate("localhost")) as server:
+        cluster = {
+            "server": f"https://localhost:{server.port}",
+            "certificate-authority": str(box.project / "cert"),
+        }
+        settings = {
+            "clusters": [{"name": "c", "cluster": cluster}],
+            "users": [{"name": "u", "user": {"exec": {"apiVersion": version, "command": "cluster-login"}}}],
+            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+            "current-context": "x",
+        }
+        box.write(box.home / ".kube/config", json.dumps(settings))
+        script = "kubectl get --raw /healthz"
+        assert "ctxbox grant kubectl" in box.run("shell", script).stdout and not server.requests
+        box.configure({"grants": ["kubectl"]})
+        assert box.ok("shell", script) == "healthy"
+        assert server.requests[-1].headers["Authorization"] == "Bearer madeUpToken"
+
+
 def test_a_grant_for_every_project(box):
     (other := box.root / "other").mkdir()
     box.env["MINE_REGION"] = "north"

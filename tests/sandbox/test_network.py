@@ -1,7 +1,5 @@
 """allowHosts, against loopback mocks."""
 
-import ssl
-
 import pytest
 
 from harness import http_server
@@ -69,16 +67,10 @@ link.makefile("rb").read()
 
 
 def test_tls_is_tunnelled(box):
-    box.which("openssl")
-    name = "-subj /CN=docs.localhost -addext subjectAltName=DNS:docs.localhost"
-    box.sh(
-        f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {name}"
-    )
+    context = box.certificate("docs.localhost")
     box.env |= dict.fromkeys(
         ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), str(box.project / "cert")
     )
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(box.project / "cert", box.project / "key")
     with http_server(lambda _: "hello", tls=context) as server:
         box.configure({"sandbox.allowHosts": [f"docs.localhost:{server.port}"]})
         for client in CLIENTS:

@@ -14,7 +14,7 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Event, Surroundings, text_at, texts_of, unwrapped, value_at
 from ctxboxd.editors.outputs import Delivery, Output, Saved, plain_output, whole_number
 from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, grouped
-from ctxboxd.editors.settings import flag_values, settings_in, unreadable, users_hooks
+from ctxboxd.editors.settings import flag_values, has_our_hook, settings_in, unreadable, users_hooks
 from ctxboxd.support.files import read_text_or_empty, stamp
 from ctxboxd.support.processes import editors_invocation
 
@@ -48,6 +48,15 @@ def _is_switched_off(around: Surroundings) -> bool:
     state = read_text_or_empty(user_files(around.env, around.home)[1])
     project = value_at(unwrapped(state), "projects", around.root) if '"disabledMcpServers"' in state else None
     return NAME in texts_of(value_at(project, "disabledMcpServers"))
+
+
+def _lacks_later_hooks(around: Surroundings) -> bool:
+    """If the user has taken out a hook that follows a command, nothing would give a set-aside output back."""
+    settings = _settings(around)
+    before, *later = (
+        has_our_hook(settings, event) for event in ("PreToolUse", "PostToolUse", "PostToolUseFailure")
+    )
+    return before and not all(later)
 
 
 def _saved_ending(event: Event) -> str:
@@ -134,7 +143,8 @@ class ClaudeCode(Editor):
         return [tool for tool in tools if any(fnmatchcase(f"mcp__{NAME}__{tool}", rule) for rule in denied)]
 
     def follow(self, event: Event, around: Surroundings, wants_output: bool) -> str:
-        claude_shell.follow(event, around, wants_output)
+        if event.moment != "start" or not _lacks_later_hooks(around):
+            claude_shell.follow(event, around, wants_output)
         return ""
 
     def output(self, event: Event, around: Surroundings) -> Output | None:

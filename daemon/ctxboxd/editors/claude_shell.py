@@ -10,6 +10,7 @@ import shlex
 import shutil
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from ctxbox.saved import lies_at
 from ctxbox.set_aside import key_of
@@ -40,19 +41,17 @@ def _begin_session(awaited: str, env_file: str) -> None:
     """The editor runs this file's content before each command."""
     handler = exit_handler(awaited)
     if lies_at(env_file, "session-env/*/*.sh") and handler not in read_text_or_empty(env_file):
-        with open(
-            os.open(env_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "wb"
-        ) as file:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(env_file, flags, 0o600), "wb") as file:
             file.write(os.fsencode(handler))
     for session in os.scandir(os.path.dirname(awaited)):
         if session.stat().st_mtime < time.time() - _STALE_SECONDS:
             shutil.rmtree(session.path)
 
 
-def _list(awaited: str, name: str, content: str) -> None:
+def _list(awaited: str, name: str) -> None:
     os.makedirs(awaited, mode=0o700, exist_ok=True)
-    with open(f"{awaited}/{name}", "w", encoding="utf-8") as file:
-        file.write(content)
+    Path(awaited, name).touch()
 
 
 def follow(event: Event, around: Surroundings, wants_output: bool) -> None:
@@ -66,8 +65,8 @@ def follow(event: Event, around: Surroundings, wants_output: bool) -> None:
         elif event.tool != "shell":
             return
         elif wants_output and not value_at(event.payload, "tool_input", "run_in_background"):
-            _list(awaited, listed, event.command)
+            _list(awaited, listed)
         else:
             if _NAME.fullmatch(task := text_at(event.response, "backgroundTaskId")):
-                _list(awaited, f"{task}.background", "")
+                _list(awaited, f"{task}.background")
             os.unlink(f"{awaited}/{listed}")

@@ -1,6 +1,6 @@
 """Reads an editor's own settings, to learn what it offers and forbids. Call these from a thread."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ctxbox.saved import open_saved
@@ -29,15 +29,24 @@ def unreadable(settings: dict[str, Any]) -> list[str]:
     return [f"any in {file}, which can't be read" for file, held in settings.items() if held is None]
 
 
+def _handlers(settings: dict[str, Any], event: str) -> Iterator[tuple[str, Any]]:
+    for file, held in settings.items():
+        for group in items_of(value_at(held, "hooks", event)):
+            yield from ((file, handler) for handler in items_of(value_at(group, "hooks")) or [group])
+
+
+def has_our_hook(settings: dict[str, Any], event: str) -> bool:
+    return any(is_our_hook(handler) for _, handler in _handlers(settings, event))
+
+
 def users_hooks(settings: dict[str, Any], event: str) -> list[str]:
     """The user's own hooks before a tool. They would see a script for ctxbox as no shell command."""
-    found = []
-    for file, held in settings.items():
-        groups = items_of(value_at(held, "hooks", event))
-        handlers = (handler for group in groups for handler in items_of(value_at(group, "hooks")) or [group])
-        commands = (text_at(handler, "command", "bash") for handler in handlers if not is_our_hook(handler))
-        found += [f"the hook {command} ({file})" for command in commands if command]
-    return found
+    theirs = ((file, handler) for file, handler in _handlers(settings, event) if not is_our_hook(handler))
+    return [
+        f"the hook {command} ({file})"
+        for file, handler in theirs
+        if (command := text_at(handler, "command", "bash"))
+    ]
 
 
 def flag_values(words: list[str], *flags: str) -> list[str]:
