@@ -7,6 +7,9 @@ import time
 
 import pytest
 
+from ctxboxd.grants.grant import Login, UserTools
+from ctxboxd.grants.table import PRESETS
+from ctxboxd.support.masking import secret_values
 from harness import http_server
 
 
@@ -118,6 +121,37 @@ def test_each_aws_profile_signs_as_it_does_outside(box):
             assert signer(server.requests[-1]) == key
 
 
+def login_with(grant, files, env=None, answer=""):
+    def read(*entries):
+        return "\n".join(files.get(entry, "") for entry in entries)
+
+    user = UserTools(env or {}, "/home", lambda *_, **__: answer, read)
+    return PRESETS[grant].login(user), PRESETS[grant].named_hosts and PRESETS[grant].named_hosts(user)
+
+
+def test_no_aws_secret_is_copied_and_a_file_that_was_not_read_is_not_replaced():
+    keys = json.dumps({"AccessKeyId": "FETCHED", "SecretAccessKey": "fetchedSecret"})
+    stored = "[default]\ncredential_process = vault\n[other]\naws_access_key_id = A\naws_secret_access_key = storedSecret\n"
+    login, _ = login_with("aws", {"~/.aws/credentials": stored}, answer=keys)
+    [copy] = login.files.values()
+    assert (
+        not re.search("vault|storedSecret|fetchedSecret", copy) and copy.count("credential_process = sh") == 2
+    )
+    assert {"storedSecret", "fetchedSecret"} <= set(secret_values(login.env))
+    assert (
+        login_with("aws", {"~/.aws/credentials": stored}, {"AWS_CONFIG_FILE": "/project/aws"}, keys)[0]
+        == Login()
+    )
+
+
+def test_one_gh_hosts_token_is_never_sent_to_another():
+    stored = {"~/.config/gh/hosts.yml": "a.test:\n  oauth_token: tokenOfA\nb.test:\n  user: me\n"}
+    login, hosts = login_with("gh", stored, {"GH_HOST": "a.test"}, "tokenOfA")
+    assert "GH_ENTERPRISE_TOKEN" not in login.env and "b.test" in hosts
+    login, hosts = login_with("gh", stored, {"GH_HOST": "b.test"}, "fromTheKeyring")
+    assert login.env == {"GH_ENTERPRISE_TOKEN": "fromTheKeyring"} and "a.test" not in hosts
+
+
 @pytest.mark.slow
 def test_gh_gets_the_variable_that_its_host_reads(box):
     box.write(
@@ -146,6 +180,9 @@ def test_git_logs_in_from_its_store_without_writing_it(box):
         box.configure({"grants": ["git"]})
         reply = box.ok("shell", f"git ls-remote {server.url}/repo 2>&1")
         assert "refs/heads/main" in reply and "lock" not in reply
+    box.write(box.home / ".git-credentials", "https://me:first@a.test\nhttps://bot:second@a.test/repo\n")
+    asking = "echo url=https://a.test/repo | git -c credential.useHttpPath=true credential fill"
+    assert "username=bot" in box.ok("shell", asking)
 
 
 @pytest.mark.slow

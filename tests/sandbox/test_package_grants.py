@@ -12,6 +12,8 @@ from contextlib import contextmanager
 
 import pytest
 
+from ctxboxd.grants.grant import UserTools
+from ctxboxd.grants.table import PRESETS
 from harness import http_server
 
 WHEEL = "tinydep-1.0-py3-none-any.whl"
@@ -130,6 +132,29 @@ def test_the_default_index_is_learnt_with_no_pip_on_path(box):
     box.hide_programs("pip", "pip3", "uv")
     box.env["PIP_CONFIG_FILE"] = "/dev/null"
     assert "hosts: pypi.org" in box.at_a_terminal("n", "grant", "pip")[1]
+
+
+@pytest.mark.parametrize(
+    ("grant", "file", "text", "answer", "hosts"),
+    [
+        ("npm", "~/.npmrc", "@a:registry=https://${HOST}/x\n; registry=https://old.test\nproxy=http://p.test", "", ["set.test"]),
+        ("npm", "~/.npmrc", "registry=https://jo@corp.test:P@ss@art.test/", "", ["art.test"]),
+        ("pip", "~/.config/uv/uv.toml", 'publish-url = "https://up.test"\nindex-url = "https://a.test:8/"', "", ["a.test:8"]),
+        ("go", "", "", "a.test,https://b.test/x|direct\nsum.test+key\ngit.test/team,*.wild\n", ["a.test", "b.test", "sum.test", "git.test"]),
+    ],
+)  # fmt: skip
+def test_hosts_are_read_from_settings_as_people_write_them(grant, file, text, answer, hosts):
+    user = UserTools(
+        {"HOST": "set.test"}, "/home", lambda *_, **__: answer, lambda *files: text * (file in files)
+    )
+    assert PRESETS[grant].named_hosts(user) == hosts
+
+
+def test_one_ecosystems_grant_leaves_the_others_offline(box):
+    box.configure({"grants": ["cargo"]})
+    assert (
+        box.ok("shell", "echo $npm_config_offline $GOPROXY ${CARGO_NET_OFFLINE-online}") == "true off online"
+    )
 
 
 def test_a_refused_host_is_named_though_the_settings_name_none(box):

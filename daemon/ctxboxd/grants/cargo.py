@@ -13,7 +13,7 @@ def _hosts(user: UserTools) -> list[str]:
     indexes = glob.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
     used = [os.path.basename(os.path.dirname(index)).rpartition("-")[0] for index in indexes]
     variables = variables_as_settings(listed_variables(user.env, ["CARGO_REGISTRIES_*"]))
-    settings = f"{user.read(f'{folder}/config.toml')}\n{variables}"
+    settings = f"{user.read(f'{folder}/config.toml', f'{folder}/config')}\n{variables}"
     return [
         *used,
         *re.findall(URL_HOST, user.read(*indexes)),

@@ -10,15 +10,17 @@ _FOLDERS = ("~/.config/gh", "$XDG_CONFIG_HOME/gh", "$GH_CONFIG_DIR")
 _ARTIFACTS = tuple(f"productionresultssa{number}.blob.core.windows.net" for number in range(20))
 
 
-def _logins(user: UserTools) -> list[str]:
+def _hosts_file(user: UserTools) -> str:
+    return user.read(*(f"{folder}/hosts.yml" for folder in _FOLDERS))
+
+
+def _logins(user: UserTools) -> set[str]:
     """The hosts that the user has logged in to."""
-    return re.findall(
-        r"(?m)^([\w.-]+(?::\d+)?):\s*$", user.read(*(f"{folder}/hosts.yml" for folder in _FOLDERS))
-    )
+    return set(re.findall(r"(?m)^([\w.-]+(?::\d+)?):\s*$", _hosts_file(user)))
 
 
 def _current_host(user: UserTools) -> str:
-    logins = set(_logins(user))
+    logins = _logins(user)
     return user.env.get("GH_HOST") or (logins.pop() if len(logins) == 1 else _PUBLIC)
 
 
@@ -31,16 +33,26 @@ def _token_variables(host: str) -> tuple[str, str]:
     )
 
 
+def _rivals(user: UserTools) -> set[str]:
+    """The other hosts to which gh would send the current one's token, if that were in a variable."""
+    current = _current_host(user)
+    return {host for host in _logins(user) - {current} if _token_variables(host) == _token_variables(current)}
+
+
 def _login(user: UserTools) -> Login:
     names = _token_variables(host := _current_host(user))
     if any(map(user.env.get, names)):
         return Login()
     token = user.ask("gh", "auth", "token", "--hostname", host).strip()
-    return Login({names[0]: token} if token else {})
+    # gh ignores this variable, which is there so that the token is masked.
+    name = "CTXBOX_GH_TOKEN" if _rivals(user) and token in _hosts_file(user) else names[0]
+    return Login({name: token} if token else {})
 
 
 def _hosts(user: UserTools) -> list[str]:
-    hosts = [_current_host(user), *_logins(user)]
+    current = _current_host(user)
+    is_from_keyring = _rivals(user) and _token_variables(current)[0] in _login(user).env
+    hosts = [current, *(_logins(user) - _rivals(user) if is_from_keyring else _logins(user))]
     # There the API and the downloads are on subdomains.
     return [*hosts, *(f"*.{host}" for host in hosts if host.endswith(".ghe.com"))]
 

@@ -7,8 +7,14 @@ from ctxboxd.grants.grant import URL_HOST, Grant, Login, UserTools
 _STORES = ("~/.git-credentials", "~/.config/git/credentials", "$XDG_CONFIG_HOME/git/credentials")
 # After a login git tells each helper to store it, and the store can't be written from a sandbox. So one helper
 # stands in for the user's own: it passes a question on to them, and ignores all else.
-_ASKING_ONLY = '!f() { [ "$1" = get ] && GIT_CONFIG_PARAMETERS= git credential fill || cat >/dev/null; }; f'
-_HELPERS = {"GIT_CONFIG_PARAMETERS": f"'credential.helper=' 'credential.helper={_ASKING_ONLY}'"}
+_ASKING_ONLY = (
+    '!f() { rest=${GIT_CONFIG_PARAMETERS#"$CTXBOX_GIT_HELPERS"}; '
+    '[ "$1" = get ] && GIT_CONFIG_PARAMETERS=${rest# } git credential fill || cat >/dev/null; }; f'
+)
+_HELPERS = dict.fromkeys(
+    ("GIT_CONFIG_PARAMETERS", "CTXBOX_GIT_HELPERS"),
+    f"'credential.helper=' 'credential.helper={_ASKING_ONLY}'",
+)
 
 
 def _hosts(user: UserTools) -> list[str]:

@@ -8,10 +8,11 @@ _SETTINGS = ("~/.config/go/env", "$XDG_CONFIG_HOME/go/env", "~/Library/Applicati
 
 
 def _hosts(user: UserTools) -> list[str]:
-    proxies, _, checksums = user.ask("go", "env", "GOPROXY", "GOSUMDB", GOTOOLCHAIN="local").partition("\n")
-    # The database is given as NAME, NAME+KEY or NAME+KEY URL.
-    database = re.findall(URL_HOST, checksums) or re.findall(r"^[\w-]+(?:\.[\w-]+)+", checksums)
-    return [*re.findall(URL_HOST, proxies), *database]
+    """Each answer is a list of URLs or of bare paths. The database may be followed by its key."""
+    answers = user.ask("go", "env", "GOPROXY", "GOSUMDB", "GOPRIVATE", GOTOOLCHAIN="local")
+    entries = (entry for entry in re.split(r"[\s,|]+", answers) if not entry.startswith("file:"))
+    named = (re.match(URL_HOST, entry if "://" in entry else f"https://{entry}") for entry in entries)
+    return [found[1] for found in named if found and re.search(r"[.:]\w+$", found[1])]
 
 
 GRANT = Grant(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 # Captures the host and port of a URL.
-URL_HOST = r"https?://(?:[^/@\s]*@)?([\w.-]+(?::\d+)?)"
+URL_HOST = r"https?://(?:[^/\s]*@)?([\w.-]+(?::\d+)?)"
 
 
 class UserTools(NamedTuple):
@@ -47,9 +47,13 @@ class Grant(NamedTuple):
     uses_keyring: bool = False
 
 
+def without_comments(text: str) -> str:
+    return re.sub(r"(?m)(?:^|[ \t])[#;].*", "", text)
+
+
 def hosts_in_settings(text: str, key: str) -> list[str]:
     """The hosts of the URLs on each line in which the pattern `key` stands before any comment."""
-    lines = (re.split(r"(?:^|\s)[#;]", line)[0] for line in text.splitlines())
+    lines = without_comments(text).splitlines()
     return [host for line in lines if re.search(key, line) for host in re.findall(URL_HOST, line)]
 
 

@@ -1,8 +1,16 @@
 """The registries of the user's npm, pnpm and yarn."""
 
 import re
+from string import Template
 
-from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, variables_as_settings
+from ctxboxd.grants.grant import (
+    URL_HOST,
+    Grant,
+    UserTools,
+    hosts_in_settings,
+    variables_as_settings,
+    without_comments,
+)
 
 _PNPM_FOLDERS = ("~/.config/pnpm", "$XDG_CONFIG_HOME/pnpm", "~/Library/Preferences/pnpm")
 _FILES = (
@@ -18,10 +26,13 @@ def _hosts(user: UserTools) -> list[str]:
     def registry_of(program: str, key: str = "registry") -> list[str]:
         return re.findall(URL_HOST, user.ask(program, "config", "get", key, **_QUIETLY))
 
+    settings = Template(without_comments(user.read(*_FILES, *_SETTINGS))).safe_substitute(user.env)
+    # yarn names its own default even where it would use the registry in .npmrc.
+    has_registry = re.search(r"(?m)^\s*registry\s*=", settings)
     return [
         *(registry_of("npm") or registry_of("pnpm")),
-        *(registry_of("yarn") or registry_of("yarn", "npmRegistryServer")),
-        *hosts_in_settings(user.read(*_FILES, *_SETTINGS), r"""(?i)registry(server)?["']?\s*[=: ]"""),
+        *([] if has_registry else registry_of("yarn") or registry_of("yarn", "npmRegistryServer")),
+        *hosts_in_settings(settings, r"""(?i)registry(server)?["']?\s*[=: ]"""),
         *hosts_in_settings(variables_as_settings(user.env), r"(?i)^(p?npm_config|yarn)_\S*registry\w*="),
     ]
 
@@ -36,5 +47,5 @@ GRANT = Grant(
     named_hosts=_hosts,
     settings=_SETTINGS,
     failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
-    r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarn-error\.log|yarnpkg\.com/\S*docs/cli|YN0001: .*RequestError",
+    r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError",
 )

@@ -3,7 +3,14 @@
 import re
 import sys
 
-from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, variables_as_settings
+from ctxboxd.grants.grant import (
+    URL_HOST,
+    Grant,
+    UserTools,
+    hosts_in_settings,
+    variables_as_settings,
+    without_comments,
+)
 
 # Runs pip from the wheel that comes with Python, for a user whose only pip is in a project's environment.
 _BUNDLED_PIP = """import ensurepip, glob, runpy, sys, sysconfig
@@ -28,8 +35,10 @@ def _pips_hosts(user: UserTools) -> list[str]:
 
 
 def _uvs_hosts(user: UserTools) -> list[str]:
-    settings = f"{user.read(*_UV_SETTINGS)}\n{variables_as_settings(user.env)}"
-    named = hosts_in_settings(settings, r"""^UV_\w*(INDEX|LINKS)\w*=|\b(url|find-links)\s*=|^\s*["']""")
+    settings = f"{without_comments(user.read(*_UV_SETTINGS))}\n{variables_as_settings(user.env)}"
+    named = hosts_in_settings(
+        settings, r"""^UV_\w*(INDEX|LINKS)\w*=|(?<!publish-)\b(url|find-links)\s*=|^\s*["']"""
+    )
     if re.search(r"(?m)^(UV_DEFAULT_INDEX|UV_INDEX_URL|\s*index-url\s*)=|\bdefault\s*=\s*true", settings):
         return named
     usage = user.ask("uv", "pip", "install", "--help")

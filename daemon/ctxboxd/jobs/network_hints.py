@@ -15,7 +15,7 @@ _NETWORK_TROUBLE = re.compile(
     r"|failed to establish a new connection|dns error|All attempts to connect|ERR_PNPM_NO_OFFLINE"
 )
 _HOST = re.compile(
-    r"(?:https?://(?:[^/@\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
+    r"(?:https?://(?:[^/\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
 )
 _LOCAL_PORT = re.compile(
     r"""(?<![\w.])(?:localhost|127\.0\.0\.1|\[::1\])(?::| port |['"], *(?:port=)?)(\d{2,5})\b"""
@@ -63,9 +63,10 @@ def refused_hosts(setup: Setup, refusals: Refusals, output: str) -> list[str]:
 
 
 def closed_local_port(setup: Setup, code: str, output: str) -> str | None:
-    if setup.plan.network == "allow" or not (named := set(map(int, _LOCAL_PORT.findall(code + output)))):
+    if setup.plan.network == "allow" or not (named := _LOCAL_PORT.findall(code + output)):
         return None
-    for port in sorted(named & _listening_ports()):
+    # The port that is named last is the likeliest to have ended the run.
+    for port in filter(_listening_ports().__contains__, map(int, reversed(named))):
         is_open = port in setup.plan.local_ports or any(
             entry.covers("localhost", port) for entry in setup.hosts
         )

@@ -149,7 +149,15 @@ class Preparer:
         # Even where its settings name no host, a package manager needs the proxy to say which one it wanted.
         has_proxy = not is_open and bool(hosts or (backend.filters_hosts and _package_grants(scope)))
         passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
-        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_open or has_proxy)
+
+        def is_online(each: Language) -> bool:
+            """Offline, its tools use the user's caches. Another language's registry is no reason to lose those."""
+            has_other_hosts = sandbox.allow_hosts or set(scope.config.grants) - set(_package_grants(scope))
+            return is_open or (
+                has_proxy and bool(has_other_hosts or each.package_grant in scope.config.grants)
+            )
+
+        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_online)
         home = (
             rest_of_home(caller.home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
             if sandbox.hide_home

@@ -1,7 +1,7 @@
 """A job's environment: those of the caller's variables that are listed, and caches that it may write."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES
@@ -17,7 +17,11 @@ _PASSED_PATTERNS = ("LC_*", "ASDF_*_VERSION", "MISE_*_VERSION")
 
 
 def job_environment(
-    caller: Caller, extra: Iterable[str], granted: dict[str, str], cache: str, is_online: bool
+    caller: Caller,
+    extra: Iterable[str],
+    granted: dict[str, str],
+    cache: str,
+    is_online: Callable[[Language], bool],
 ) -> dict[str, str]:
     env = {name: value for name, value in caller.env.items() if name in _PASSED}
     env |= listed_variables(caller.env, (*_PASSED_PATTERNS, *extra)) | granted
@@ -28,7 +32,7 @@ def job_environment(
     # Output that is still in a buffer would be lost at a timeout.
     env.setdefault("PYTHONUNBUFFERED", "1")
     for language in LANGUAGES:
-        by_network = language.online_variables if is_online else language.offline_variables
+        by_network = language.online_variables if is_online(language) else language.offline_variables
         added = language.tool_variables | by_network
         env |= {name: value.format(cache=cache) for name, value in added.items()}
     return env

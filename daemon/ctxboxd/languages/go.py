@@ -22,6 +22,7 @@ _READER = """func ctxboxRead(path string) string {
 class Go(Language):
     name, aliases, suffix = "go", ("golang",), ".go"
     programs, package = ("go",), "Go (golang-go)"
+    package_grant = "go"
     passed_variables = "GOROOT GOPATH GOMODCACHE GOTOOLCHAIN"
     tool_variables = {"GOCACHE": "{cache}/go-build"}
     # Downloads need a cache that can be written. Offline, Go reads the user's, and mustn't retry.

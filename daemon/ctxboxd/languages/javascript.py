@@ -72,6 +72,7 @@ class OnNodeOrBun(Language):
 class JavaScript(OnNodeOrBun):
     name, aliases, suffix = "javascript", ("js", "node"), ".mjs"
     programs, package = ("bun", "node"), "Node.js (nodejs) or Bun"
+    package_grant = "npm"
     passed_variables = (
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )

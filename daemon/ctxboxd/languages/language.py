@@ -86,6 +86,8 @@ class Language:
     tool_variables: dict[str, str] = {}
     online_variables: dict[str, str] = {}
     offline_variables: dict[str, str] = {}
+    # The package grant that puts its tools online. Another language's doesn't.
+    package_grant = ""
     # Code that defines the variable {name} from {file}, a path that is safe unquoted. It is empty where boot
     # code does that. It is left out for a script that matches `own_definition`.
     definition = ""

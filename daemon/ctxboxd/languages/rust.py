@@ -14,6 +14,7 @@ _READS_MORE = re.compile(r"\bmod\s+\w+\s*;|\b(include\w*|(option_)?env)!|#\[link
 class Rust(Language):
     name, aliases, suffix = "rust", ("rs",), ".rs"
     programs, package, pins = ("rustc",), "Rust (rustc, or rustup)", ("rust-toolchain", "rust-toolchain.toml")
+    package_grant = "cargo"
     passed_variables = "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN"
     user_pins = (("RUSTUP_HOME", ".rustup", "settings.toml"),)
     # Downloads need a cache that can be written. Offline, Cargo reads the user's, and mustn't retry.
