@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.jobs.prepare import Setup
@@ -47,7 +48,7 @@ def _remedy(setup: Setup, host: str | None, output: str) -> str:
     if grant and grant not in setup.request.scope.config.grants:
         return f"the user can run `ctxbox grant {grant}`"
     if grant and host:
-        return f"the user can run `ctxbox grant {grant} --host {host}`"
+        return f"the user can run `ctxbox grant {grant} --host {shlex.quote(host)}`"
     if is_filtered:
         entry = f'"{host}"' if host else "the host"
         return f"the user can add {entry} to sandbox.allowHosts"
