@@ -78,6 +78,7 @@ def state(box):
 
 
 @pytest.mark.parametrize("where", ["inside", "beside"])
+@pytest.mark.slow
 def test_everyday_git_leaves_the_same_state(confined, where):
     """Both runs use the same folder, so that paths and commit ids are the same."""
     box, script = confined, f"set -e\n{EVERYDAY}".replace("../library", f"{confined.root}/library")
@@ -96,6 +97,7 @@ def test_everyday_git_leaves_the_same_state(confined, where):
     assert state(box) == expected
 
 
+@pytest.mark.slow
 def test_all_of_that_can_be_undone(each_backend):
     box = each_backend
     repository(box)

@@ -216,6 +216,7 @@ def test_a_kernel_that_refuses_the_record_gets_the_fallback(each_backend):
     assert "can't be recorded here" in each_backend.call("doctor", {"runtimes": False})["text"]
 
 
+@pytest.mark.slow
 def test_random_operations(each_backend):
     rounds.play(each_backend, range(8), kills=False)
 

@@ -20,6 +20,7 @@ def test_made_up_input(name):
         TARGETS[name].check(TARGETS[name].made_up(chance))
 
 
+@pytest.mark.slow
 def test_odd_calls_and_events_never_crash_the_daemon(box):
     assert live.crashes(box, 900, seed=1) == []
 

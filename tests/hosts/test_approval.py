@@ -69,6 +69,7 @@ def test_an_approved_run_is_never_unconfined_and_never_has_every_grant(box):
         assert not (box.project / "made").exists() and box.run("shell", "true", cwd=other).returncode == 0
 
 
+@pytest.mark.slow
 def test_uninstalling_from_other_settings_leaves_the_guard(box):
     box.approve("claude-code")
     box.configure({"sandbox.mode": "none"})
@@ -113,6 +114,7 @@ def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, h
     assert not any(b"ctx_" in content for content in tree(box).values() if content)
 
 
+@pytest.mark.slow
 def test_an_approval_that_the_user_has_deleted_is_over(box):
     box.approve("claude-code")
     box.configure({"sandbox.mode": "none"})

@@ -64,6 +64,7 @@ def test_the_installed_hook_command_works_and_doctor_sees_it(box):
     assert box.sh(command.replace("__main__.py", "deleted.py")) == ""
 
 
+@pytest.mark.slow
 def test_installing_again_keeps_the_order_of_hooks_and_the_users_limits_on_the_server(box):
     box.cli("install", "codex")
     file, settings = box.home / ".codex/hooks.json", box.home / ".codex/config.toml"

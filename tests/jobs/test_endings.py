@@ -15,6 +15,7 @@ ESCAPEE = (
 )
 
 
+@pytest.mark.slow
 def test_a_long_job_outlives_the_threads_that_started_it(box):
     assert box.ok("shell", "sleep 15; echo finished") == "finished"
 

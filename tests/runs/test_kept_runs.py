@@ -5,6 +5,8 @@ import signal
 import subprocess
 import time
 
+import pytest
+
 from harness import processes_with, unique_seconds, wait_until
 
 
@@ -75,6 +77,7 @@ def test_one_budget_holds_on_every_path(box):
     assert len(box.call("ctx_read", {"id": "run:1", "budget": 10**6})["text"].encode()) <= 2000
 
 
+@pytest.mark.slow
 def test_a_slow_pattern_stalls_nothing_and_is_stopped(box):
     box.ok("python", "print('a' * 60 + 'b')")
     slow = box.start("read", "run:1", "--grep", "(a+)+$")
@@ -97,6 +100,7 @@ def test_storage_stays_near_the_cap(box):
     assert kept_bytes(box) < 12_000_000
 
 
+@pytest.mark.slow
 def test_the_timeout_covers_a_flood_with_a_query_and_others_go_on(box):
     commands = json.dumps(["yes 'a pebble on the beach' | head -c 200000000; touch flooded; sleep 60"])
     flood = box.start("batch", *json.loads(commands), "--timeout", "3000", "--query", "pebble")
