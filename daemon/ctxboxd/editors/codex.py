@@ -98,12 +98,13 @@ class Codex(Editor):
 
     def adapted(self, event: Event) -> Event:
         """Its `cwd` is the one call's, which may be outside the project whose rules hold."""
-        if (file := open_saved(text_at(event.payload, "transcript_path"), _TRANSCRIPT)) is None:
+        transcript = text_at(event.payload, "transcript_path")
+        if event.tool != "shell" or (file := open_saved(transcript, _TRANSCRIPT)) is None:
             return event
         with file:
             header = unwrapped(file.readline(_LONGEST_HEADER).decode(errors="replace"))
         origin = text_at(value_at(header, "payload"), "cwd")
-        return event._replace(cwd=origin, workdir=event.cwd) if origin and event.tool == "shell" else event
+        return event._replace(cwd=origin, workdir=event.cwd) if origin else event
 
     def output(self, event: Event, around: Surroundings) -> Output | None:
         if (output := plain_output(event)) is None:

@@ -26,7 +26,7 @@ from ctxboxd.support.text import printable, shorten
 
 _OPENING_MARK = re.compile(r"<untrusted_context[^>\n]{,100}>")
 _ENDING = re.compile(
-    r"(?P<error>\nError: .*)??(?:\nExit Code: (?P<code>-?\d{1,10}))?(?P<signal>\nSignal: \w+)?"
+    r"(?:\nExit Code: (?P<code>-?\d{1,10}))?(?P<signal>\nSignal: \w+)?"
     r"(?P<background>\nBackground PIDs: [\d, ]+)?\nProcess Group PGID: \d+\Z"
 )
 # Plan mode is left out, so that it stays read-only. The lowest priority lets any rule of the user's win.
@@ -65,7 +65,7 @@ def _shell_output(output: Output, displayed: str) -> Output | None:
         # A command that timed out or went to the background is told of in other words.
         return None if text.startswith("Command ") else output
     # A last line that begins with "Error: " is far more often the command's than the editor's.
-    stdout = text[len("Output: ") : ending.start()] + (ending["error"] or "")
+    stdout = text[len("Output: ") : ending.start()]
     signal = (ending["signal"] or "").strip()
     return output._replace(
         stdout="" if stdout == "(empty)" else stdout,

@@ -36,8 +36,9 @@ def _opened(scope: Scope, saved: Saved) -> BinaryIO | None:
     return None if decision.effect != "allow" and decision.rule else open_saved(saved.path, saved.ending)
 
 
-def _is_needed_whole(output: Output, stdout: BinaryIO, share_of_files: float) -> bool:
+def _is_needed_whole(occasion: Occasion, output: Output, stdout: BinaryIO, size: int) -> bool:
     """A digest of a file, a diff, matches or source only makes the agent ask again."""
+    share_of_files = occasion.judge.bytes_read_to_edit() / max(size, 1)
     if output.is_cut or share_of_files:
         return not output.is_cut or share_of_files >= 0.5
     stream = stream_of("stdout", stdout.read(_MOST_SHOWN))
@@ -99,8 +100,7 @@ def keep_if_useful(runs: RunStore, occasion: Occasion) -> Captured | None:
             output = output._replace(is_fragment=size < output.saved.size)
         # If the file can't be had, the editor's own notice is the best that there is.
         is_long = size + len(output.stderr.encode()) > scope.settings.budget() and (whole or not output.saved)
-        share_of_files = occasion.judge.bytes_read_to_edit() / max(size, 1)
-        is_digested = is_long and not _is_needed_whole(output, stdout, share_of_files)
+        is_digested = is_long and not _is_needed_whole(occasion, output, stdout, size)
         delivery = editor.delivery(event, output, occasion.around) if is_digested else "none"
         key = script_key(editor.name, event.command, occasion.workdir) if event.command else ""
         if not _matters_to_recap(occasion, output, key) and delivery == "none":
