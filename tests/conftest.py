@@ -42,10 +42,10 @@ def working_backends():
 def make_box(working_backends):
     boxes = []
 
-    def make(backend=None, user="root"):
+    def make(backend=None, user="root", all_in_home=False):
         if backend and backend not in working_backends:
             unavailable(backend)
-        box = Box(ordinary=user == "ordinary")
+        box = Box(user == "ordinary", all_in_home)
         try:
             if box.account:
                 box.command(CTXBOX, "--version").check_returncode()

@@ -53,11 +53,14 @@ def unique_seconds():
 
 
 class Box:
-    def __init__(self, ordinary=False):
-        self.root = Path(tempfile.mkdtemp(prefix="cb", dir="/tmp")).resolve()
+    def __init__(self, ordinary=False, all_in_home=False):
+        """`all_in_home` lays it out as a user's is: outside /tmp, with the project and ctxbox's data in HOME."""
+        self.root = Path(tempfile.mkdtemp(prefix="cb", dir="/var/tmp" if all_in_home else "/tmp")).resolve()
         self.home, self.data, self.project = self.root / "home", self.root / "data", self.root / "project"
+        if all_in_home:
+            self.data, self.project = self.home / ".local/share/ctxbox", self.home / "code/app"
         for folder in (self.home, self.data, self.project):
-            folder.mkdir()
+            folder.mkdir(parents=True)
         self.account = pwd.getpwnam("nobody") if ordinary and os.getuid() == 0 else None
         folders = [str(BIN), *os.environ["PATH"].split(":")]
         self.env = {

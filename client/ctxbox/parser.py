@@ -149,9 +149,12 @@ def _add_knowledge(command: _Commands) -> None:
     _add_budget(search)
     command("sources", "list this project's indexed sources", "", "sources")
 
-    purge = command("purge", "remove an indexed source or kept runs", "docs", "purge")
+    purge = command("purge", "remove an indexed source, kept runs or caches", "docs", "purge")
     purge.add_argument("source", nargs="?", help="a source's name, or a run such as run:17")
     purge.add_argument("--runs", action="store_true", help="all of this project's kept runs")
+    purge.add_argument(
+        "--caches", action="store_true", help="what this project's jobs wrote to tools' folders"
+    )
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
 
 

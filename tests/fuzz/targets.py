@@ -27,10 +27,9 @@ from ctxboxd.knowledge.hits import QueryResult as Hits
 from ctxboxd.knowledge.hits import render as render_hits
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.words import for_index
-from ctxboxd.languages.environment import lending_commands
 from ctxboxd.languages.language import Script
 from ctxboxd.languages.search import Runtime
-from ctxboxd.languages.table import LANGUAGES, SHELL
+from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.policy.addresses import allowed_hosts
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
@@ -133,7 +132,6 @@ def scripts(data):
     """Everything that reads a script's text before it runs."""
     code = text_of(data)
     tmp_entries([], [code])
-    lending_commands(SHELL, code, {}, {"HOME": HOME, "npm_config_cache": HOME})
     for language in LANGUAGES:
         if language.name != "shell":
             printable(DENYING.on_script(language.name, code, PROJECT).explanation)

@@ -1,80 +1,14 @@
 """A first install with each real package manager, against registries on loopback."""
 
-import hashlib
-import io
-import json
 import re
 import shlex
 import sys
-import tarfile
-import zipfile
-from contextlib import contextmanager
 
 import pytest
 
 from ctxboxd.grants.grant import UserTools
 from ctxboxd.grants.table import PRESETS
-from harness import http_server
-
-WHEEL = "tinydep-1.0-py3-none-any.whl"
-
-
-def zipped(files):
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
-    return content.getvalue()
-
-
-def tarred(files):
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w:gz") as archive:
-        for name, text in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(text)
-            archive.addfile(entry, io.BytesIO(text.encode()))
-    return content.getvalue()
-
-
-def published(files_url):
-    """One tiny package for each ecosystem, by path."""
-    about = "tinydep-1.0.dist-info"
-    wheel = {
-        "tinydep.py": "X = 4242\n",
-        f"{about}/METADATA": "Metadata-Version: 2.1\nName: tinydep\nVersion: 1.0\n",
-        f"{about}/WHEEL": "Wheel-Version: 1.0\nGenerator: x\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-        f"{about}/RECORD": "",
-    }
-    manifest = {"name": "tinydep", "version": "1.0.0"}
-    tarball = tarred(
-        {"package/package.json": json.dumps(manifest), "package/index.js": "module.exports = 4242"}
-    )
-    version = manifest | {
-        "dist": {"tarball": f"{files_url}/tinydep.tgz", "shasum": hashlib.sha1(tarball).hexdigest()}
-    }
-    packument = {"name": "tinydep", "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": version}}
-    module, go_mod = "tiny.test/dep", "module tiny.test/dep\n"
-    return {
-        "/simple/tinydep/": ("text/html", f'<a href="{files_url}/{WHEEL}">{WHEEL}</a>'),
-        f"/{WHEEL}": ("application/zip", zipped(wheel)),
-        "/tinydep": ("application/json", json.dumps(packument)),
-        "/tinydep.tgz": ("application/gzip", tarball),
-        f"/{module}/@v/v1.0.0.info": ("application/json", '{"Version": "v1.0.0"}'),
-        f"/{module}/@v/v1.0.0.mod": ("text/plain", go_mod),
-        f"/{module}/@v/v1.0.0.zip": ("application/zip", zipped({f"{module}@v1.0.0/go.mod": go_mod})),
-    }
-
-
-@contextmanager
-def registry():
-    """An index, and the separate host from which its files are downloaded."""
-
-    def answer(request):
-        kind, content = pages.get(request.path.partition("?")[0], ("", None))
-        return (404, {}, "") if content is None else (200, {"Content-Type": kind}, content)
-
-    with http_server(answer) as index, http_server(answer) as files:
-        pages = published(files.url)
-        yield index, files
+from registry import registry
 
 
 @pytest.fixture
@@ -89,16 +23,16 @@ TOOLS = {
     "pip": (
         "pip",
         {".config/pip/pip.conf": "[global]\nindex-url = URL/simple\n"},
-        "pip install --retries 1 tinydep",
+        "pip install --retries 1 first",
     ),
     "uv": (
         "pip",
         {".config/uv/uv.toml": '[[index]]\nurl = "URL/simple"\ndefault = true\n'},
-        "uv pip install tinydep",
+        "uv pip install first",
     ),
-    "npm": ("npm", {".npmrc": "registry=URL\n"}, "npm install --no-audit --fetch-retries 0 tinydep"),
-    "yarn": ("npm", {".yarnrc": 'registry "URL"\n'}, "yarn add --network-timeout 3000 tinydep"),
-    "go": ("go", {".config/go/env": "GOPROXY=URL\nGOSUMDB=off\n"}, "go mod download tiny.test/dep@v1.0.0"),
+    "npm": ("npm", {".npmrc": "registry=URL\n"}, "npm install --no-audit --fetch-retries 0 first"),
+    "yarn": ("npm", {".yarnrc": 'registry "URL"\n'}, "yarn add --network-timeout 3000 first"),
+    "go": ("go", {".config/go/env": "GOPROXY=URL\nGOSUMDB=off\n"}, "go mod download tiny.test/first@v1.0.0"),
 }
 
 
@@ -159,7 +93,7 @@ def test_one_ecosystems_grant_leaves_the_others_offline(box):
 
 def test_a_refused_host_is_named_though_the_settings_name_none(box):
     box.configure({"grants": ["cargo"]})
-    script = "curl -s https://index.test/; echo 'error: failed to get `tinydep` as a dependency'; exit 101"
+    script = "curl -s https://index.test/; echo 'error: failed to get `first` as a dependency'; exit 101"
     assert "`ctxbox grant cargo --host index.test`" in box.run("shell", script).stdout
 
 
@@ -167,5 +101,5 @@ def test_landlock_stays_offline_under_a_package_grant_and_says_why(landlocked):
     landlocked.which("go")
     landlocked.configure({"grants": ["go"]})
     assert landlocked.ok("shell", "echo fine") == "fine"
-    reply = landlocked.run("shell", "go mod download tiny.test/dep@v1.0.0").stdout
+    reply = landlocked.run("shell", "go mod download tiny.test/first@v1.0.0").stdout
     assert "landlock can't open single hosts" in reply and "install bubblewrap" in reply

@@ -46,6 +46,7 @@ class SandboxSettings(Section, frozen=True):
     write: tuple[Text, ...] = ()
     hide: tuple[Text, ...] = ()
     hide_home: bool = False
+    overlay_home: bool = True
     allow_hosts: tuple[Host, ...] = ()
     changes: Literal["record", "compare", "off"] = "record"
 

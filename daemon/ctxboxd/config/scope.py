@@ -43,6 +43,11 @@ class Scope(Struct, frozen=True):
         return f"{self.data}/cache"
 
     @property
+    def tool_state(self) -> str:
+        """What the project's jobs have written through overlays. No job can reach the folder itself."""
+        return f"{self.data}/tool-state"
+
+    @property
     def plugin_data(self) -> str:
         return f"{self.data}/plugin-data"
 

@@ -2,23 +2,23 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.grants.grant import Grant
+from ctxboxd.grants.stand_ins import Redact, StandIn
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.support.files import is_within
+from ctxboxd.support.files import Stamp, is_within, read_small, stamp
 from ctxboxd.support.variables import locate
 
 _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
     .local/share/keyrings .local/share/kwalletd Library/Keychains .pgpass .my.cnf .mylogin.cnf .vault-token .s3cfg
-    .boto .env .terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json .gem/credentials
-    .local/share/gem/credentials .bundle/config .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties
-    .ivy2/.credentials .sbt/.credentials .composer/auth.json .config/composer/auth.json .nuget/NuGet/NuGet.Config
+    .boto .env .terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json
+    .ivy2/.credentials .sbt/.credentials .nuget/NuGet/NuGet.Config
     .hex/hex.config .config/dart/pub-credentials.json
     .cache/huggingface/token .cache/huggingface/stored_tokens .huggingface/token .kaggle .databrickscfg
     .snowflake .dbt/profiles.yml .config/op .op .config/rclone .config/hub .config/glab-cli .config/sops .config/age
@@ -68,6 +68,24 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     return sorted(
         path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path)
     )
+
+
+def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
+    """What jobs may read in place of those of these credential files that hold settings too."""
+    found = {}
+    for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
+        for path in map(os.path.realpath, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
+            if path in hidden and (stand_in := _redacted(redact, path, stamp(path))):
+                found[path] = stand_in
+    return found
+
+
+@lru_cache(32)
+def _redacted(redact: Redact, path: str, _version: Stamp) -> StandIn | None:
+    try:
+        return redact(os.fsdecode(read_small(path) or b""))
+    except OSError:
+        return None
 
 
 @lru_cache(16)

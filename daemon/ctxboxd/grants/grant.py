@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ctxboxd.grants.stand_ins import Redact
+
 # Captures the host and port of a URL.
 URL_HOST = r"https?://(?:[^/\s]*@)?([\w.-]+(?::\d+)?)"
 
@@ -41,6 +43,8 @@ class Grant(NamedTuple):
     settings: tuple[str, ...] = ()
     # For a package manager: a pattern that finds its failed download in a job's output.
     failed_download: str = ""
+    # For those of `files` that hold settings too: what makes the copy that jobs read without the grant.
+    stand_ins: dict[str, Redact] = {}
     # Whether the program of this name is useless without the grant, so that a hint should suggest it.
     is_required: bool = False
     # No job can reach a keyring, so such a login must be fetched even under the grant `all`.

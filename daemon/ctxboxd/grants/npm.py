@@ -11,6 +11,7 @@ from ctxboxd.grants.grant import (
     variables_as_settings,
     without_comments,
 )
+from ctxboxd.grants.stand_ins import keeping_lines
 
 _PNPM_FOLDERS = ("~/.config/pnpm", "$XDG_CONFIG_HOME/pnpm", "~/Library/Preferences/pnpm")
 _FILES = (
@@ -18,6 +19,12 @@ _FILES = (
     *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("rc", "auth.ini")),
 )
 _SETTINGS = ("~/.yarnrc", *(f"{folder}/config.yaml" for folder in _PNPM_FOLDERS))
+# With other answers to these, pnpm takes the project's packages for outdated and installs them anew.
+_REDACT = keeping_lines(
+    "npm",
+    r"(?:@[\w.-]+:)?registry|npmRegistryServer|prefix|cache|save-prefix|node-?[lL]inker|[\w-]+-dir|\w+Folder"
+    r"|(?:public-)?hoist-pattern(?:\[\])?|(?:package-)?import-method|(?:min|minimum)-release-age",
+)
 # Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.
 _QUIETLY = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0", "COREPACK_ENABLE_NETWORK": "0"}
 
@@ -46,6 +53,7 @@ GRANT = Grant(
     files=_FILES,
     named_hosts=_hosts,
     settings=_SETTINGS,
+    stand_ins={file: _REDACT for file in _FILES if not file.endswith("auth.ini")},
     failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
     r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError",
 )

@@ -65,5 +65,6 @@ GRANT = Grant(
     named_hosts=_hosts,
     settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
     failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"
-    r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed",
+    r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed"
+    r"|[Nn]etwork (?:connectivity is|was) disabled",
 )

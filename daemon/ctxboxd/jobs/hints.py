@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.jobs.network_hints import closed_local_port, network_is_off
 from ctxboxd.jobs.prepare import Setup
+from ctxboxd.jobs.write_hints import is_tool_state, refused_last, refused_write, unwritable
+from ctxboxd.launcher.spec import Ending
 from ctxboxd.sandbox.backends.rights import NO_OWN_SOCKETS
-from ctxboxd.support.files import expand_home, is_within, parents, within_any
+from ctxboxd.support.files import expand_home, is_within, within_any
 from ctxboxd.support.text import clean, printable
 from ctxboxd.support.variables import locate
 
@@ -22,8 +24,6 @@ _LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denie
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
 _ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable")
 _UNSIGNED = re.compile(r"gpg failed to sign|failed to write commit object|unable to sign the tag")
-# Folders that hold the state of many tools, and so are too much to open for one.
-_SHARED_STATE = (".config", ".cache", ".local", ".local/share", ".local/state")
 
 
 def _about_path(setup: Setup, path: str) -> str | None:
@@ -42,35 +42,8 @@ def _about_path(setup: Setup, path: str) -> str | None:
         rule = scope.config.policy.on_path("Edit", path).rule
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         return f"{path} is read-only {why}"
-    if within_any(path, [*plan.writable, *plan.private]) or not os.access(_nearest(path), os.W_OK):
-        return None
-    if is_within(path, scope.workspace.root) and not scope.workspace.writable:
-        return "the workspace is your home folder, which is read-only; start in a project folder"
-    if os.path.dirname(path) == "/tmp":
-        return f"{path} can't be written; use $TMPDIR"
-    home, folder = os.path.realpath(scope.caller.home), _nearest(os.path.dirname(path))
-    if _is_tool_state(path, home) and os.path.relpath(folder, home) in (".", *_SHARED_STATE):
-        shared = [home, *(f"{home}/{name}" for name in _SHARED_STATE)]
-        own = next(
-            (
-                inner
-                for inner in (path, *parents(path))
-                if os.path.dirname(inner) in shared and inner not in shared
-            ),
-            path,
-        )
-        return f'{path} is outside the workspace; the user can create "{own}" and add it to sandbox.write'
-    return f'{path} is outside the workspace; the user can add "{folder}" to sandbox.write'
-
-
-def _is_tool_state(path: str, home: str) -> bool:
-    return path.startswith(f"{home}/.")
-
-
-def _nearest(path: str) -> str:
-    while not os.path.exists(path):
-        path = os.path.dirname(path)
-    return path
+    # Where there is a record, it says which writes were refused.
+    return None if setup.watch and setup.watch.filter else unwritable(setup, path)
 
 
 def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
@@ -89,7 +62,7 @@ def _blocked_path(setup: Setup, output: str, succeeded: bool = False) -> str | N
     """A tool that succeeds without its own cache or settings folder has lost nothing."""
     home = os.path.realpath(setup.request.scope.caller.home)
     for path in _paths_in(setup, _denials(output)):
-        is_harmless = succeeded and _is_tool_state(path, home) and not _is_hidden(setup, path)
+        is_harmless = succeeded and is_tool_state(path, home) and not _is_hidden(setup, path)
         if not is_harmless and (cause := _about_path(setup, path)):
             return cause
     return None
@@ -129,9 +102,10 @@ def _denials(output: str) -> list[str]:
     return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
 
 
-def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
+def _causes(setup: Setup, code: str, output: str, ending: Ending) -> Iterator[str | None]:
     yield _hidden_signing_key(setup, output)
     yield _blocked_path(setup, output)
+    yield refused_write(setup, ending, output, _denials(output))
     yield _hidden_certificates(setup, output)
     if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
@@ -146,17 +120,23 @@ def _causes(setup: Setup, code: str, output: str) -> Iterator[str | None]:
         yield f"this machine's Unix sockets are closed to scripts.{own}"
     yield network_is_off(setup, code, output, socket_denied)
     yield _hidden_by_another_name(setup, output)
+    yield refused_last(setup, ending)
 
 
-def hints(setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes) -> list[str]:
+def hints(
+    setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes, ending: Ending | None
+) -> list[str]:
     """The notes for a run's reply. This looks at the disk, so call it from a thread."""
-    code, config = setup.request.code, setup.request.scope.config
+    code, config, ending = setup.request.code, setup.request.scope.config, ending or Ending(0)
     if succeeded:
         # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
-        cause = (setup.hosts and closed_local_port(setup, code, "")) or _blocked_path(
-            setup, clean(stderr_end), succeeded=True
+        complaints = clean(stderr_end)
+        cause = (
+            (setup.hosts and closed_local_port(setup, code, ""))
+            or _blocked_path(setup, complaints, succeeded=True)
+            or refused_write(setup, ending, "\n".join(_denials(complaints)), _denials(complaints))
         )
     else:
-        cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end))), None)
+        cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end), ending)), None)
     trust_notes = (f"note: {note}" for note in config.trust_notes)
     return [f"sandbox: {printable(cause)}", *trust_notes] if cause else []

@@ -21,6 +21,7 @@ from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Outcome, Process
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.standby import Standbys
+from ctxboxd.jobs.write_hints import covered_settings
 from ctxboxd.languages.language import Launch
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.spec import KILLED, MEMORY, PROXY_FD
@@ -31,6 +32,7 @@ from ctxboxd.runs.store import RunStore
 from ctxboxd.sandbox.network.gateway import Gateway
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import clean, printable
@@ -63,6 +65,7 @@ class Job:
         self._clean_up = AsyncExitStack()
         self._gateway: Gateway | None = None
         self._masks = Masks(())
+        self._scratch: Scratch | None = None
         self._process: Process | None = None
         self._outcome: Outcome | None = None
         # What happened around the script, for the reply.
@@ -102,7 +105,6 @@ class Job:
         try:
             self._check_script()
             setup = (preparer := self._shared.preparer).prepare(self.request)
-            preparer.lend_caches(setup)
             tracker = preparer.trackers.start(self.request.scope, setup.watch, preparer.guard_for(setup))
             if (
                 setup.backend.has_namespaces
@@ -127,14 +129,15 @@ class Job:
             self._clean_up.push_async_callback(standby.close)
             with suppress(OSError):  # Something may have cleared its scratch folder while it waited.
                 _write_files(setup.launch_in(standby.scratch))
-                self._notes = standby.notes
+                self._notes, self._scratch = standby.notes, standby.scratch
                 return standby.release
         return None
 
     def _from_new_sandbox(self, setup: Setup) -> Start:
         request, shared = self.request, self._shared
         with shared.scratch.new() as scratch:
-            self._clean_up.push_async_callback(self._remove_if_unused, scratch)
+            self._scratch = scratch
+            self._clean_up.push_async_callback(self._release, setup, scratch)
             env, variables = provide_file(shared.scopes, request, scratch) if request.path else ({}, {})
             _write_files(launch := setup.launch_in(scratch, variables))
             if setup.plan.network == "proxy":
@@ -144,10 +147,11 @@ class Job:
         far_end = self._gateway and self._gateway.far_end
         return partial(shared.launcher.start, spec, {PROXY_FD: far_end.fileno()} if far_end else {})
 
-    async def _remove_if_unused(self, scratch: Scratch) -> None:
-        """Once the job has started, its supervisor removes the folder."""
+    async def _release(self, setup: Setup, scratch: Scratch) -> None:
+        """Once the job has started, its supervisor removes the scratch folder, and its end the upper folders."""
         if self._process is None:
             with trio.CancelScope(shield=True), suppress(OSError):
+                await trio.to_thread.run_sync(discard_writes, setup.plan.state, scratch)
                 await trio.to_thread.run_sync(remove_tree, scratch.root)
 
     def _begin_keeping(self, setup: Setup) -> Capture:
@@ -219,16 +223,33 @@ class Job:
             if self._masks.is_any_off():
                 record.fault = "a hidden file was uncovered"
                 notes.append(self._masks.note)
-            record.notes += [*setup.backend.warnings, *found.notes, *notes]
+            record.notes += [*setup.backend.warnings, *found.notes, *notes, *self._keep_tool_state(setup)]
             if outcome and (outcome.exceeded or outcome.is_lost):
                 record.notes.append(_ending_note(outcome, scope.settings.limits))
             elif outcome and setup.backend.confines and not notes and not record.fault:
-                record.notes += hints(setup, record.succeeded, capture.stdout.ending, capture.stderr.ending)
+                ends = capture.stdout.ending, capture.stderr.ending
+                ending = self._process.ending if self._process else None
+                record.notes += hints(setup, record.succeeded, *ends, ending)
         finally:
             self.kept = self._shared.runs.end(capture, self.request.code)._replace(changes=found.files)
             journal.note(
                 scope.data, "ran", f"{record.language}: {record.title}", record.log_detail, record.id
             )
+
+    def _keep_tool_state(self, setup: Setup) -> list[str]:
+        """Gives notes for the reply. While a process of the job may be left, its folders aren't safe to walk."""
+        state, scratch = setup.plan.state, self._scratch
+        if not (state and scratch and self._process and self._process.ending):
+            return []
+        try:
+            covered = self._shared.preparer.overlays.keep(state, scratch, setup.opened)
+        except OSError as error:
+            return [
+                f"warning: what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
+            ]
+        finally:
+            discard_writes(state, scratch)
+        return covered_settings(state.zones.home, setup.request.code, covered)
 
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope

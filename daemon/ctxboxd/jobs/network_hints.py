@@ -14,6 +14,7 @@ _NETWORK_TROUBLE = re.compile(
     r"|EAI_AGAIN|network is unreachable|ENETUNREACH|connection refused|ECONNREFUSED|fetch failed|dial (?:tcp|udp)"
     r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
     r"|failed to establish a new connection|dns error|All attempts to connect|ERR_PNPM_NO_OFFLINE"
+    r"|network (?:connectivity is |was )?disabled"
 )
 _HOST = re.compile(
     r"(?:https?://(?:[^/\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"

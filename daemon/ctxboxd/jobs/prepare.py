@@ -1,8 +1,8 @@
 """From a request to its setup: backend, plan, runtime and environment. Call these from a thread."""
 
-import logging
 import os
 from collections.abc import Iterable
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,16 +11,19 @@ from ctxboxd.changes.guard import Guard
 from ctxboxd.changes.tracker import Trackers
 from ctxboxd.config.preapproved import standing_approvals, unprompted_danger
 from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.grants.credentials import stand_ins
 from ctxboxd.grants.granting import Granted, Granter
-from ctxboxd.grants.table import ALL
+from ctxboxd.grants.table import ALL, PRESETS
+from ctxboxd.jobs.reach import Reach, package_grants, reach_of
+from ctxboxd.jobs.tool_state import with_tool_state
 from ctxboxd.languages.detect import RuntimeCache
-from ctxboxd.languages.environment import job_environment, lending_commands
+from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.spec import Spec
 from ctxboxd.launcher.writes.watch import Watch
-from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
+from ctxboxd.policy.addresses import AllowedHost
 from ctxboxd.project.workspace import resolve_below
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.choice import Backends
@@ -29,15 +32,12 @@ from ctxboxd.sandbox.network.gateway import Gateway, local_ports
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import make_plan, showing, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
+from ctxboxd.sandbox.state.overlays import Overlays
+from ctxboxd.sandbox.state.table import LOCATING_VARIABLES
 from ctxboxd.sandbox.watching import job_watch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import link_chain, trusted_program
+from ctxboxd.support.files import link_chain, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
-
-log = logging.getLogger(__name__)
-
-_PROXY_VARIABLES = [f"{name}_proxy" for name in ("http", "https", "all", "no")]
-_PROXY_VARIABLES += [name.upper() for name in _PROXY_VARIABLES]
 
 
 class Request(Struct, frozen=True):
@@ -71,6 +71,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     secrets: tuple[str, ...]
     # The text of files that grants add, by the variable that names each.
     granted_files: dict[str, str]
+    # The credentials that grants open. What a job writes to them is not kept.
+    opened: tuple[str, ...]
     # What to record and protect. None where the workspace is read-only.
     watch: Watch | None
 
@@ -115,6 +117,7 @@ class Preparer:
 
     def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
+        self.overlays = Overlays(scratch, scopes.paths.data)
         self.runtimes, self.trackers = RuntimeCache(), Trackers()
         self._scopes, self._scratch, self._granter = scopes, scratch, Granter()
 
@@ -143,30 +146,18 @@ class Preparer:
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, [*roots, *scope.own_writable])
-
-        is_open = ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines
-        hosts = () if is_open else allowed_hosts([*sandbox.allow_hosts, *granted.hosts])
-        # Even where its settings name no host, a package manager needs the proxy to say which one it wanted.
-        has_proxy = not is_open and bool(hosts or (backend.filters_hosts and _package_grants(scope)))
-        passed = [*sandbox.env, *(_PROXY_VARIABLES if is_open else ())]
-
-        def is_online(each: Language) -> bool:
-            """Offline, its tools use the user's caches. Another language's registry is no reason to lose those."""
-            has_other_hosts = sandbox.allow_hosts or set(scope.config.grants) - set(_package_grants(scope))
-            return is_open or (
-                has_proxy and bool(has_other_hosts or each.package_grant in scope.config.grants)
-            )
-
-        env = job_environment(caller, passed, granted.env, scope.tool_cache, is_online)
-        home = (
-            rest_of_home(caller.home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
-            if sandbox.hide_home
-            else []
+        reach = reach_of(scope, backend, granted.hosts)
+        env = job_environment(
+            caller, LOCATING_VARIABLES, [*sandbox.env, *reach.passed_variables], granted.env
         )
-        plan = self._plan(scope, roots, [*granted.hidden, *home], env)
-        network = "allow" if is_open else "proxy" if has_proxy else "deny"
-        plan = replace(plan, network=network, local_ports=local_ports(hosts))
-        if not backend.confines:
+        plan, uneditable = self._plan(scope, backend, roots, granted, env)
+        plan = replace(plan, network=reach.network, local_ports=local_ports(reach.hosts))
+        if backend.confines:
+            env |= sandbox_variables(env, reach.is_online)
+            can_download = partial(self._can_download, scope, reach, plan)
+            plan, moved = with_tool_state(self.overlays, scope, backend, plan, env, uneditable, can_download)
+            env |= moved
+        else:
             _check_unconfined(plan, granted)
 
         def ask(argv: list[str]) -> Captured:
@@ -191,9 +182,10 @@ class Preparer:
             runtime=runtime,
             env=env | {"PATH": ":".join([env["PATH"], *tools])},
             cwd=cwd,
-            hosts=hosts,
+            hosts=reach.hosts,
             secrets=secret_values(granted.env),
             granted_files=granted.files,
+            opened=tuple(granted.opened),
             watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )
 
@@ -219,13 +211,6 @@ class Preparer:
             return None
         return Guard(setup.request.scope, setup.plan, setup.watch, self.trackers.guards, committed)
 
-    def lend_caches(self, setup: Setup) -> None:
-        request, scope = setup.request, setup.request.scope
-        for argv in lending_commands(request.language, request.code, scope.caller.env, setup.env):
-            code, _, complaint = self._scratch.run_in_new(setup.backend, setup.plan, argv, {}, "/", 60)
-            if code:
-                log.warning("could not lend a cache to %s: %s", scope.workspace.root, complaint[-300:])
-
     def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> Granted:
         if ALL in scope.config.grants:
             return self._granter.everything(scope.caller, writable)
@@ -236,38 +221,51 @@ class Preparer:
         ]
         if not backend.filters_hosts:
             # Most runs download nothing, so these stay offline with a hint, where other grants are refused.
-            offline = _package_grants(scope)
+            offline = package_grants(scope)
             grants = [
                 grant._replace(hosts=(), named_hosts=None) if grant.name in offline else grant
                 for grant in grants
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
-    def _plan(self, scope: Scope, roots: list[str], hidden: list[str], env: dict[str, str]) -> Plan:
+    def _can_download(self, scope: Scope, reach: Reach, plan: Plan, grant: str) -> bool:
+        """A registry may be open through sandbox.allowHosts, without its grant."""
+        if reach.is_granted(grant) or not reach.has_other_hosts:
+            return reach.is_granted(grant)
+        return reach.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
+
+    def _plan(
+        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
+    ) -> tuple[Plan, list[str]]:
+        """Gives the files' part of the plan, and all that Edit rules cover, in the workspace or not."""
         policy, home, find = scope.config.policy, scope.caller.home, self._scopes.finder.find
+        hidden = [*find(policy.restricted_paths("Read"))]
+        if scope.settings.sandbox.hide_home:
+            hidden += rest_of_home(home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
+        copies = stand_ins([path for path in granted.hidden if not within_any(path, hidden)], scope.caller)
+        shown = [path for path, copy in copies.items() if copy.is_whole and not backend.has_namespaces]
+        hidden += [path for path in granted.hidden if path not in shown]
         edit_rules = policy.restricted_paths("Edit")
         named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
+        uneditable, absent = find(edit_rules), [path for path in named if not os.path.lexists(path)]
         plan = make_plan(
             scope.workspace,
             home,
             roots=roots,
-            hidden=[*hidden, *find(policy.restricted_paths("Read"))],
-            uneditable=find(edit_rules),
-            absent_uneditable=[path for path in named if not os.path.lexists(path)],
+            hidden=hidden,
+            stand_ins={path: copy.text for path, copy in copies.items() if backend.has_namespaces},
+            uneditable=uneditable,
+            absent_uneditable=absent,
             private=self._scopes.paths.private_folders,
             own_writable=scope.own_writable,
         )
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
-        return showing(plan, [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables])
-
-
-def _package_grants(scope: Scope) -> list[str]:
-    known = scope.settings.known_grants
-    return [name for name in scope.config.grants if name in known and known[name].failed_download]
+        needed = [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables]
+        return showing(plan, needed), [*uneditable, *absent]
 
 
 def _sealed(plan: Plan) -> Plan:
-    return replace(plan, writable=(), read_only=(), denies_edits=False)
+    return replace(plan, writable=(), read_only=(), denies_edits=False, state=None, swapped=())
 
 
 def _check_unconfined(plan: Plan, granted: Granted) -> None:

@@ -55,7 +55,8 @@ class Process:
         self._control = trio.socket.from_stdlib_socket(control)
         self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
         self._heard = bytearray()
-        self._ending: Ending | None = None
+        # It comes once every process of the job is gone, unless the supervisor is killed.
+        self.ending: Ending | None = None
         self._answer: Callable[..., object] | None = None
         self._gone = False
 
@@ -94,9 +95,9 @@ class Process:
             copying.cancel_scope.relative_deadline = _CLEANUP_SECONDS
         if deadline.cancelled_caught:
             return Outcome(124, timed_out=True)
-        if self._ending is None:
+        if self.ending is None:
             return Outcome(KILLED, is_lost=True)
-        return Outcome(self._ending.exit_code, exceeded=self._ending.exceeded)
+        return Outcome(self.ending.exit_code, exceeded=self.ending.exceeded)
 
     async def close(self) -> None:
         with trio.CancelScope(shield=True):
@@ -109,7 +110,7 @@ class Process:
     @property
     def held(self) -> Sequence[Held]:
         """The changes that were held back, once the job has ended in any way."""
-        return self._ending.held if self._ending else ()
+        return self.ending.held if self.ending else ()
 
     def stop(self) -> None:
         self._answer = None
@@ -124,7 +125,7 @@ class Process:
 
     async def _await_ending(self) -> None:
         with suppress(ConnectionError):
-            while self._ending is None:
+            while self.ending is None:
                 if (message := unpack(self._heard)) is None:
                     if not (more := await self._control.recv(_PIPE_BYTES)):
                         break
@@ -132,7 +133,7 @@ class Process:
                     continue
                 del self._heard[: 4 + int.from_bytes(self._heard[:4], "big")]
                 if isinstance(message[0], int):
-                    self._ending = Ending(*message)
+                    self.ending = Ending(*message)
                 elif self._answer:
                     answer = await trio.to_thread.run_sync(self._answer, *message)
                     with suppress(trio.BrokenResourceError, trio.ClosedResourceError):

@@ -14,8 +14,9 @@ from ctxboxd.changes.guard import Guard
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Process
 from ctxboxd.launcher.spec import GATE_FD, Spec
-from ctxboxd.sandbox.plan import Scratch
+from ctxboxd.sandbox.plan import PrivateState, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.support.chores import contained
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import inode_of, stamp
@@ -67,6 +68,7 @@ class Standby:
     gate: socket.socket
     scratch: Scratch
     conditions: list[object]
+    state: PrivateState | None
     is_taken: bool = False
     # What its own start did to protected files, for the reply of the job that follows.
     notes: list[str] = field(default_factory=list)
@@ -87,6 +89,9 @@ class Standby:
         await self.process.close()
         trio.lowlevel.notify_closing(self.gate)
         self.gate.close()
+        if self.state:
+            with trio.CancelScope(shield=True):
+                await trio.to_thread.run_sync(discard_writes, self.state, self.scratch)
 
 
 async def _put_right(guard: Guard | None, standby: Standby) -> None:
@@ -161,7 +166,7 @@ class Standbys:
         gate, far_gate = socket.socketpair()
         with far_gate, trio.CancelScope(shield=True):
             process = await self._launcher.start(spec, {GATE_FD: far_gate.fileno()})
-        return Standby(process, gate, scratch, conditions), guard
+        return Standby(process, gate, scratch, conditions, setup.plan.state), guard
 
     async def _keep(self, slot: Slot, setup: Setup, delay: float) -> None:
         try:

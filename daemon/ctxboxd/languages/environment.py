@@ -1,11 +1,9 @@
-"""A job's environment: those of the caller's variables that are listed, and caches that it may write."""
+"""A job's environment: those of the caller's variables that are listed, and what tools need in a sandbox."""
 
-import os
 from collections.abc import Callable, Iterable
 
 from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES
-from ctxboxd.launcher.command import isolated_python
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.variables import listed_variables
 
@@ -17,34 +15,25 @@ _PASSED_PATTERNS = ("LC_*", "ASDF_*_VERSION", "MISE_*_VERSION")
 
 
 def job_environment(
-    caller: Caller,
-    extra: Iterable[str],
-    granted: dict[str, str],
-    cache: str,
-    is_online: Callable[[Language], bool],
+    caller: Caller, names: Iterable[str], patterns: Iterable[str], granted: dict[str, str]
 ) -> dict[str, str]:
-    env = {name: value for name, value in caller.env.items() if name in _PASSED}
-    env |= listed_variables(caller.env, (*_PASSED_PATTERNS, *extra)) | granted
-    env |= {"HOME": caller.home, "XDG_CACHE_HOME": cache}
+    passed = _PASSED.union(names)
+    env = {name: value for name, value in caller.env.items() if name in passed}
+    for language in LANGUAGES:
+        env |= language.passed_options(caller.env)
+    env |= listed_variables(caller.env, (*_PASSED_PATTERNS, *patterns)) | granted
+    env["HOME"] = caller.home
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     if not env.keys() & {"LANG", "LC_ALL", "LC_CTYPE"}:
         env["LANG"] = "C.UTF-8"
     # Output that is still in a buffer would be lost at a timeout.
     env.setdefault("PYTHONUNBUFFERED", "1")
-    for language in LANGUAGES:
-        by_network = language.online_variables if is_online(language) else language.offline_variables
-        added = language.tool_variables | by_network
-        env |= {name: value.format(cache=cache) for name, value in added.items()}
     return env
 
 
-def lending_commands(
-    own: Language, code: str, caller_env: dict[str, str], env: dict[str, str]
-) -> list[list[str]]:
-    """Commands that lend the user's package caches to the project, for tools that can't use a read-only one.
-
-    They must run in the sandbox, because scripts can plant links in the project's cache.
-    """
-    loans = (loan for each in LANGUAGES for loan in each.loans(code, each is own, caller_env, env))
-    needed = (loan for loan in loans if loan.source != loan.target and os.path.isdir(loan.source))
-    return [[*isolated_python("ctxboxd.launcher.mirror"), *loan] for loan in needed]
+def sandbox_variables(env: dict[str, str], is_online: Callable[[Language], bool]) -> dict[str, str]:
+    """Offline, tools are told to use what they have at once, and not to retry."""
+    added: dict[str, str] = {}
+    for language in LANGUAGES:
+        added |= language.tool_variables | ({} if is_online(language) else language.offline_variables)
+    return {name: value.format(before=env.get(name, "")).strip() for name, value in added.items()}

@@ -5,7 +5,7 @@ import os
 import re
 
 from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import Language, Launch, Loan, Script
+from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, Syntax
 from ctxboxd.support.files import stamp
 
@@ -23,19 +23,10 @@ class Go(Language):
     name, aliases, suffix = "go", ("golang",), ".go"
     programs, package = ("go",), "Go (golang-go)"
     package_grant = "go"
-    passed_variables = "GOROOT GOPATH GOMODCACHE GOTOOLCHAIN"
-    tool_variables = {"GOCACHE": "{cache}/go-build"}
-    # Downloads need a cache that can be written. Offline, Go reads the user's, and mustn't retry.
-    online_variables = {"GOPATH": "{cache}/go", "GOMODCACHE": "{cache}/go/pkg/mod"}
+    passed_variables = "GOROOT GOTOOLCHAIN GOFLAGS CGO_ENABLED"
     offline_variables = {"GOPROXY": "off", "GOSUMDB": "off"}
     own_definition = r"(?:var|const)\s+{name}\b"
     syntax = Syntax(r"\bexec\.Command(?:\s*\(|Context\s*\([\w.]+(?:\(\))?,)", SLASHES, f"{ONE_LINE}|`[^`]*`")
-
-    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
-        if "GOMODCACHE" not in env or not (is_own or re.search(r"\b(go|make)\b", code)):
-            return []
-        usual = caller_env.get("GOPATH", f"{env['HOME']}/go").split(":")[0] + "/pkg/mod"
-        return [Loan(caller_env.get("GOMODCACHE") or usual, env["GOMODCACHE"], "cache/download", "")]
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
         start = package.end() if (package := _PACKAGE.search(code)) else 0

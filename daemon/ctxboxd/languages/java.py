@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from ctxboxd.languages.compiling import OUTPUT, compiled
 from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Script
@@ -84,10 +85,34 @@ def _class_path(script: Script) -> Iterator[str]:
         )
 
 
+_BUILD_OPTIONS = ("MAVEN_OPTS", "GRADLE_OPTS")
+_HARMLESS_OPTION = re.compile(r"""-X[\w:+=.-]+|-D(?:user\.\w+|file\.encoding|maven\.repo\.local)=[^"']*""")
+
+
 class Java(Language):
     name, suffix, syntax = "java", ".java", _SYNTAX
     programs, package, pins = ("java",), "a JDK, 11 or later (default-jdk-headless)", (".java-version",)
-    passed_variables = "CLASSPATH"
+    passed_variables = "CLASSPATH ANDROID_HOME"
+    # A daemon of Gradle's would end with the job, and on an open network it could be the user's unconfined one.
+    tool_variables = {"GRADLE_OPTS": "{before} -Dorg.gradle.daemon=false"}
+
+    def passed_options(self, caller_env: dict[str, str]) -> dict[str, str]:
+        words = {name: caller_env.get(name, "").split() for name in (*_BUILD_OPTIONS, "JAVA_TOOL_OPTIONS")}
+        kept = {name: " ".join(filter(_HARMLESS_OPTION.fullmatch, given)) for name, given in words.items()}
+        return {name: options for name, options in kept.items() if options}
+
+    def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
+        """Java ignores the usual variables."""
+        proxy, direct = urlsplit(env["CTXBOX_PROXY"]), env["no_proxy"]
+        options = [
+            f"-D{scheme}.proxyHost={proxy.hostname} -D{scheme}.proxyPort={proxy.port}"
+            for scheme in ("http", "https")
+        ]
+        options += [
+            "-Daether.connector.http.useSystemProperties=true",
+            *([] if direct else ["-Dhttp.nonProxyHosts="]),
+        ]
+        return {name: " ".join([env.get(name, ""), *options]).strip() for name in _BUILD_OPTIONS}
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
         release = read_text_or_empty(os.path.normpath(f"{os.path.realpath(program)}/../../release"))

@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from ctxboxd.languages.language import BOOT, Language, Launch, Loan, Script
+from ctxboxd.languages.language import BOOT, Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
 
 NODE_QUESTION = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
-_NPM_FETCHES = re.compile(r"\bnpx\b|\bnpm\b.{0,60}\b(i|install|ci|add|update|exec|pack|view|cache)\b")
 _READ_AT_START = {
     "node": ("node_modules", "package.json"),
     "tsx": ("node_modules", "package.json", "tsconfig.json"),
@@ -76,12 +75,7 @@ class JavaScript(OnNodeOrBun):
     passed_variables = (
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )
-    tool_variables = {
-        "npm_config_cache": "{cache}/npm",
-        "npm_config_update_notifier": "false",
-        "BUN_INSTALL_CACHE_DIR": "{cache}/bun",
-        "YARN_CACHE_FOLDER": "{cache}/yarn",
-    }
+    tool_variables = {"npm_config_update_notifier": "false"}
     offline_variables = {"npm_config_offline": "true"}
 
     def project_tools(self, search: Search) -> list[str]:
@@ -91,10 +85,3 @@ class JavaScript(OnNodeOrBun):
         boot = BOOT.replace("\\", "\\\\").replace('"', '\\"')
         options = f'--require "{boot}/proxy.cjs" {env.get("NODE_OPTIONS", "")}'
         return {"NODE_USE_ENV_PROXY": "1", "NODE_OPTIONS": options.strip()}
-
-    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
-        if "np" not in code or not _NPM_FETCHES.search(code):
-            return []
-        moved = caller_env.get("npm_config_cache") or caller_env.get("NPM_CONFIG_CACHE")
-        users = moved or f"{env['HOME']}/.npm"
-        return [Loan(f"{users}/_cacache", f"{env['npm_config_cache']}/_cacache", "content-v2", "index-v5")]

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple, final
+from typing import final
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -45,15 +45,6 @@ class Launch(Struct, frozen=True):
     env: dict[str, str] = {}
 
 
-class Loan(NamedTuple):
-    """Parts of the user's package cache to link or copy into the project's own."""
-
-    source: str
-    target: str
-    linked: str
-    copied: str
-
-
 class Language:
     """How one language's program is found and handed a script.
 
@@ -81,10 +72,9 @@ class Language:
     activates_project = False
     # The caller's variables that every job gets, so that a shell script can use this language too.
     passed_variables = ""
-    # What every job gets so that this language's tools work in a sandbox: always, with a network, and without.
-    # {cache} is the project's own cache folder.
+    # What every sandboxed job gets so that this language's tools work: always, and without a network.
+    # {before} is the variable's own earlier value.
     tool_variables: dict[str, str] = {}
-    online_variables: dict[str, str] = {}
     offline_variables: dict[str, str] = {}
     # The package grant that puts its tools online. Another language's doesn't.
     package_grant = ""
@@ -110,13 +100,13 @@ class Language:
         """The project's own folders of commands, which go last on every job's PATH."""
         return []
 
+    def passed_options(self, caller_env: dict[str, str]) -> dict[str, str]:
+        """The harmless part of the caller's variables that may hold a password too."""
+        return {}
+
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
         """What the runtime needs to use a job's proxy, beyond the usual variables."""
         return {}
-
-    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
-        """The caches that a script may need. `is_own` says that it is written in this language."""
-        return []
 
     def mentions(self, code: str, variable: str) -> bool:
         return bool(re.search(rf"\b{variable}\b", code))

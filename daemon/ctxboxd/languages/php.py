@@ -9,7 +9,7 @@ from ctxboxd.languages.syntax import BARE, HASH, SLASHES, Syntax
 class Php(Language):
     name, suffix = "php", ".php"
     programs, package = ("php",), "PHP (php-cli)"
-    passed_variables = "PHP_INI_SCAN_DIR"
+    passed_variables = "PHP_INI_SCAN_DIR COMPOSER_HOME"
     syntax = Syntax(
         call=rf"{BARE}(?:system|exec|shell_exec|passthru|popen|proc_open)\s*\(",
         comment=f"{SLASHES}|{HASH}",

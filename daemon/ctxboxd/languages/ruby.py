@@ -10,7 +10,7 @@ class Ruby(Language):
     programs, package, pins = ("ruby",), "Ruby (ruby)", (".ruby-version",)
     user_pins = (("RBENV_ROOT", ".rbenv", "version"),)
     arguments = ("-I.", f"-r{BOOT}/unbuffered.rb", "-")
-    passed_variables = "GEM_HOME GEM_PATH RUBYLIB RBENV_ROOT RBENV_VERSION"
+    passed_variables = "GEM_PATH BUNDLE_PATH RUBYLIB RBENV_ROOT RBENV_VERSION"
     definition, own_definition = "{name} = File.read('{file}', encoding: 'UTF-8'); ", r"{name}\s*=[^=~]"
     syntax = Syntax(
         call=rf"(?:(?:{BARE}|\b(?:Kernel|Process|PTY)\.)(?:system|exec|spawn)|\bIO\.popen|\bOpen3\.\w+)"

@@ -4,7 +4,7 @@ import os
 import re
 
 from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import Language, Launch, Loan, Script
+from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import DOUBLE, SLASHES, Syntax
 
@@ -15,10 +15,9 @@ class Rust(Language):
     name, aliases, suffix = "rust", ("rs",), ".rs"
     programs, package, pins = ("rustc",), "Rust (rustc, or rustup)", ("rust-toolchain", "rust-toolchain.toml")
     package_grant = "cargo"
-    passed_variables = "CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN"
+    passed_variables = "RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTC_WRAPPER RUSTFLAGS"
     user_pins = (("RUSTUP_HOME", ".rustup", "settings.toml"),)
-    # Downloads need a cache that can be written. Offline, Cargo reads the user's, and mustn't retry.
-    online_variables, offline_variables = {"CARGO_HOME": "{cache}/cargo"}, {"CARGO_NET_OFFLINE": "true"}
+    offline_variables = {"CARGO_NET_OFFLINE": "true"}
     definition = '\nconst {name}: &str = include_str!("{file}");'
     own_definition = r"(?:let|const|static)\s+(?:mut\s+)?{name}\b"
     syntax = Syntax(
@@ -38,12 +37,6 @@ class Rust(Language):
             return None
         real = f"{sysroot.strip()}/bin/rustc"
         return Runtime(kind, real if os.access(real, os.X_OK) else program)
-
-    def loans(self, code: str, is_own: bool, caller_env: dict[str, str], env: dict[str, str]) -> list[Loan]:
-        users = caller_env.get("CARGO_HOME", f"{env['HOME']}/.cargo")
-        linked = "bin,config.toml,credentials.toml,registry/cache"
-        loan = Loan(users, env.get("CARGO_HOME", users), linked, "registry/index")
-        return [loan] if "cargo" in code else []
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
         return code + super().with_variables("", variables)

@@ -1,7 +1,7 @@
 """The first program inside bubblewrap. It does what can't be done before the namespaces exist.
 
-Arguments: the ports to listen on for the daemon, the Landlock rights for the sandbox's own /dev and
-/proc (0 without Landlock), then the command.
+Arguments: the ports to listen on for the daemon, the Landlock rights for the sandbox's own mounts (0 without
+Landlock), the number of those mounts, their paths, then the command.
 """
 
 import os
@@ -11,7 +11,6 @@ import sys
 from ctxboxd.launcher import kernel
 from ctxboxd.launcher.spec import PROXY_FD, RULESET_FD
 
-FRESH_MOUNTS = ("/dev", "/proc")
 # Prefixes the variables that are meant for the command and must not affect this program.
 HELD = "CTXBOX_HELD_"
 
@@ -30,11 +29,12 @@ def _hand_over_listeners(proxy_port: int, *forwarded: int) -> None:
 
 
 def main() -> None:
-    ports, rights, *command = sys.argv[1:]
+    ports, rights, count, *rest = sys.argv[1:]
+    mounts, command = rest[: int(count)], rest[int(count) :]
     if ports:
         _hand_over_listeners(*map(int, ports.split(",")))
     if int(rights):
-        for mount in FRESH_MOUNTS:
+        for mount in mounts:
             kernel.allow(RULESET_FD, mount, int(rights))
         kernel.enforce_ruleset(RULESET_FD)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

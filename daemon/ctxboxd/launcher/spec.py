@@ -55,6 +55,9 @@ class Ending(NamedTuple):
     # The key under `limits` that the job went past.
     exceeded: str = ""
     held: Sequence[Held] = ()
+    # The latest paths outside the workspace that it failed to write, and whether it wrote nothing after them.
+    refused: Sequence[str] = ()
+    was_last_refused: bool = False
 
 
 def pack(message: tuple[Any, ...]) -> bytes:

@@ -53,12 +53,18 @@ def supervise(control: int, passed: dict[int, int]) -> None:
     ending, cgroup, daemon = Ending(_COULD_NOT_START), _make_cgroup(spec), _Daemon(control)
     job, listener = _start(spec, passed, cgroup)
     if job:
-        recorder = Recorder(Watch(*spec.watch), listener, daemon.ask) if listener is not None else None
+        recorder = (
+            Recorder(Watch(*spec.watch), spec.scratch, listener, daemon.ask) if listener is not None else None
+        )
         try:
             ending = _wait(job, spec, cgroup, daemon, child_ended, recorder)
         finally:
             _end_tree(job)
-        ending = ending._replace(held=recorder.finish() if recorder else ())
+        if recorder:
+            outside = recorder.outside
+            ending = ending._replace(
+                held=recorder.finish(), refused=[*outside.refused], was_last_refused=outside.was_last_refused
+            )
     try:
         remove_tree(spec.scratch)
         if cgroup:

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.launcher.writes.outside import StateZones
 from ctxboxd.support.files import parents, within_any
 
 # One message carries their listeners, two for each.
@@ -18,6 +19,38 @@ class Hidden(Struct, frozen=True, order=True):
     # A file in a writable folder slips out from under its mask when it is replaced by rename, and the new
     # inode gives that away. Elsewhere a path stays hidden whatever takes its name, and this is 0.
     inode: int = 0
+    # What a job reads in its place, where a mount can arrange that. With None, opening it fails.
+    stand_in: str | None = None
+
+
+class Overlay(Struct, frozen=True):
+    path: str
+    # What shows through at the path. A later folder covers an earlier one.
+    sources: tuple[str, ...]
+
+
+class PrivateState(Struct, frozen=True):
+    """The overlays through which a job writes tools' folders."""
+
+    zones: StateZones
+    overlays: tuple[Overlay, ...]
+    # Holds a folder for each sandbox's writes, on the same file system as what is kept.
+    pending: str
+    # What stays read-only below the overlays.
+    read_only: tuple[str, ...] = ()
+    # It changes with what earlier jobs have kept.
+    version: int = 0
+
+    def folder_for(self, scratch: "Scratch") -> str:
+        return f"{self.pending}/{os.path.basename(scratch.root)}"
+
+    def folders_for(self, scratch: "Scratch") -> list[tuple[Overlay, str, str]]:
+        """Each overlay, with its upper folder and the kernel's work folder."""
+        folder = self.folder_for(scratch)
+        return [(each, f"{folder}/{at}", f"{folder}/{at}-work") for at, each in enumerate(self.overlays)]
+
+    def made_at(self, scratch: "Scratch") -> int:
+        return os.stat(self.folder_for(scratch)).st_mtime_ns
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -40,6 +73,15 @@ class Plan(Struct, frozen=True, kw_only=True):
     denies_edits: bool = False
     # What Edit rules cover inside `writable`, present or not.
     uneditable: tuple[str, ...] = ()
+    state: PrivateState | None = None
+    # Folders of the project's cache, each after the user's path at which the job sees it.
+    swapped: tuple[tuple[str, str], ...] = ()
+
+    def is_overlaid(self, path: str) -> bool:
+        """Whether the job sees the path through an overlay, and not through a mount that lies on one."""
+        if self.state is None or within_any(path, (*self.writable, *self.state.read_only)):
+            return False
+        return within_any(path, (overlay.path for overlay in self.state.overlays))
 
     def closed(self) -> set[str]:
         return {*(item.path for item in self.hidden), *self.private}

@@ -55,6 +55,7 @@ def make_plan(
     *,
     roots: list[str],
     hidden: list[str],
+    stand_ins: dict[str, str],
     uneditable: list[str],
     absent_uneditable: list[str],
     private: tuple[str, ...],
@@ -87,7 +88,12 @@ def make_plan(
         protected=(*protected, *absent),
         read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
         hidden=tuple(
-            Hidden(path, stat.S_ISDIR(status.st_mode), status.st_ino if _can_slip(path, roots) else 0)
+            Hidden(
+                path,
+                stat.S_ISDIR(status.st_mode),
+                status.st_ino if _can_slip(path, roots) else 0,
+                stand_ins.get(path),
+            )
             for path, status in _statuses(hidden)
         ),
         private=private,

@@ -42,14 +42,19 @@ def job_watch(
         checkout = top, f"{git.git_dir}/index", f"{git.common_dir}/info/exclude"
     is_recorded = may_record and backend.records_writes
     return watch._replace(
-        filter=build_write_filter(os.uname().machine, with_plain_reads=bool(checkout))
+        filter=build_write_filter(
+            os.uname().machine, with_plain_reads=bool(checkout), with_times=bool(plan.state)
+        )
         if is_recorded
         else b"",
-        writable=plan.writable,
+        writable=(*plan.writable, *dict(plan.swapped)),
         hidden=hidden,
         uneditable=plan.uneditable,
         mounted=(*dict(plan.read_only), *plan.pinned()) if backend.has_namespaces else (),
         locked=tuple(dict(plan.read_only)) if backend.guards_workspace else (),
         checkout=checkout,
         has_builder=backend.has_namespaces,
+        shared_tmp=plan.shared_tmp if backend.has_namespaces else ("/tmp",),
+        state=tuple(plan.state.zones) if plan.state else (),
+        overlays=tuple(each.path for each in plan.state.overlays) if plan.state else (),
     )

@@ -17,6 +17,7 @@ from ctxboxd.editors import installer
 from ctxboxd.editors.firing import last_firing
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.jobs.prepare import Request
+from ctxboxd.jobs.tool_state import overlay_objection
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.project.caller import Caller
@@ -90,7 +91,19 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
     checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
-    return [*checks, _changes(backend, scope.settings.sandbox.changes)], backend.name
+    checks.append(_changes(backend, scope.settings.sandbox.changes))
+    if backend.confines:
+        checks.append(_tool_state(overlay_objection(preparer.overlays, scope, backend)))
+    return checks, backend.name
+
+
+def _tool_state(objection: str) -> Check:
+    if not objection:
+        return Check(
+            "tools", "ok", "jobs write hidden folders in HOME through an overlay that is the project's own"
+        )
+    gap = "Known tools use the project's cache, and others can't write their folders in HOME."
+    return Check("tools", "warn", f"HOME has no overlay, as {objection}\n{gap}")
 
 
 def _changes(backend: Backend, wanted: str) -> Check:

@@ -5,6 +5,7 @@ import time
 import trio
 from msgspec import Struct
 
+from ctxboxd.jobs.tool_state import clear_tool_state
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
@@ -64,12 +65,13 @@ class PurgeParams(Params, kw_only=True):
     source: str | None = None
     runs: bool = False
     all: bool = False
+    caches: bool = False
 
 
-@operation("purge", "Remove an indexed source, or kept runs.")
+@operation("purge", "Remove an indexed source, kept runs, or what jobs' tools have stored.")
 async def purge(call: Call, params: PurgeParams) -> Reply:
-    if not (params.source or params.runs or params.all):
-        raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, or --all.")
+    if not (params.source or params.runs or params.all or params.caches):
+        raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, --caches, or --all.")
     scope, name, runs = await call.scope(), params.source or "", call.services.runs
     # Whatever is named must exist before anything is removed.
     numbers = [(await call.find_run(scope, name)).record.number] if name.startswith("run:") else None
@@ -92,4 +94,7 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
             runs.remove, scope.data, None if params.runs or params.all else numbers
         )
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
+    if params.caches:
+        await trio.to_thread.run_sync(clear_tool_state, call.services.jobs.preparer.overlays, scope)
+        reply.text += f"{' and' if reply.text else 'removed'} the project's tool caches"
     return reply

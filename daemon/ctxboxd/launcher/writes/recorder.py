@@ -12,6 +12,7 @@ import stat
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ctxboxd.launcher import kernel
@@ -22,6 +23,7 @@ from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
 from ctxboxd.launcher.writes.git_view import GitView
 from ctxboxd.launcher.writes.ledger import Ledger
 from ctxboxd.launcher.writes.lookup import PathLookup
+from ctxboxd.launcher.writes.outside import Act, Outside, StateZones, mode_for
 from ctxboxd.launcher.writes.places import Place, state_of
 from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
 from ctxboxd.launcher.writes.watch import Watch, Zones
@@ -34,10 +36,16 @@ class _TooEarly(Exception):
     """A standby wants to write the workspace, and has no run yet to record that in."""
 
 
+def _hold_mounts(pid: int) -> None:
+    """Unmounting an overlay syncs its whole file system. This puts that off until the supervisor has replied."""
+    with suppress(OSError):
+        os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+
+
 class Recorder:
     """Each `_on_` method gives its call's result, or None to let the kernel make the call."""
 
-    def __init__(self, watch: Watch, listener: int, ask: Callable[..., Any]) -> None:
+    def __init__(self, watch: Watch, scratch: str, listener: int, ask: Callable[..., Any]) -> None:
         """`ask` puts a question to the daemon, and gives None if that has gone."""
         self._listener, self._ask, self._zones = listener, ask, Zones(watch)
         self._git_view = GitView(*watch.checkout, watch.hidden) if watch.checkout else None
@@ -46,6 +54,9 @@ class Recorder:
         self._handlers = {name[4:]: getattr(self, name) for name in dir(self) if name.startswith("_on_")}
         self._early: list[WaitingCall] | None = []
         self._lookup = PathLookup(watch.roots[0])
+        state = StateZones(*watch.state) if watch.state else None
+        self.outside = Outside((*watch.writable, scratch), watch.shared_tmp, state, watch.overlays)
+        self._last_path = ""
         self._starts_to_pass = 2 if watch.has_builder else 0  # The builder's own, and that of what it runs.
         self._start_run("", 0)
         calls.hasten(listener)
@@ -108,6 +119,8 @@ class Recorder:
         operation, *arguments = self._operations[call.number](*call.arguments)
         if self._starts_to_pass:
             self._starts_to_pass -= operation == "start_program"
+            if not self._starts_to_pass and self._zones.watch.state:
+                _hold_mounts(call.pid)
             call.answer(None)
             return
         try:
@@ -122,10 +135,18 @@ class Recorder:
         call.answer(result)
 
     def _target(
-        self, call: WaitingCall, at: int, address: int, follows: bool = False, is_own_root: bool = False
+        self,
+        call: WaitingCall,
+        at: int,
+        address: int,
+        act: Act | None,
+        follows: bool = False,
+        is_own_root: bool = False,
     ) -> str:
         """The path that the call would write, or "" if that is outside the workspace."""
-        path = self._lookup.find(call, at, address, follows, is_own_root)
+        path = self._last_path = self._lookup.find(call, at, address, follows, is_own_root)
+        if act:
+            self.outside.check(call.pid, path, act)
         return path if self._is_watched(path) else ""
 
     def _is_watched(self, path: str) -> bool:
@@ -162,7 +183,8 @@ class Recorder:
                 )
             return None
         is_new = bool(flags & os.O_CREAT and flags & os.O_EXCL)
-        path = self._target(call, at, address, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
+        act: Act = "make" if is_new else "write" if flags & os.O_CREAT else "change"
+        path = self._target(call, at, address, act, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
         # A file with no name yet is noted when it is linked.
         if not path or flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE:
             return None
@@ -181,7 +203,9 @@ class Recorder:
         return self._on_open(call, at, address, flags, mode, bool(resolve & _RESOLVE_IN_ROOT))
 
     def _on_truncate(self, call: WaitingCall, address: int, size: int) -> int | None:
-        if (path := self._target(call, calls.CWD, address, follows=True)) and self._is_gated(call, path):
+        if (path := self._target(call, calls.CWD, address, "change", follows=True)) and self._is_gated(
+            call, path
+        ):
             self._gate.truncate(path, size)
             return 0
         if path:
@@ -190,16 +214,21 @@ class Recorder:
 
     def _on_chmod(self, call: WaitingCall, at: int, address: int, mode: int, flags: int) -> int | None:
         follows = not flags & calls.NO_FOLLOW
-        if (path := self._target(call, at, address, follows)) and self._is_gated(call, path):
+        if (path := self._target(call, at, address, "change", follows)) and self._is_gated(call, path):
             self._gate.chmod(path, mode)
             return 0
         if path:
             self._ledger.writing(path)
         return None
 
+    def _on_set_times(self, call: WaitingCall, at: int, address: int, flags: int) -> None:
+        path = self._lookup.find(call, at, address, not flags & calls.NO_FOLLOW)
+        self.outside.check(call.pid, path, "change")
+
     def _on_remove(self, call: WaitingCall, at: int, address: int, flags: int) -> int | None:
-        if not (path := self._target(call, at, address)):
-            return None
+        if not (path := self._target(call, at, address, "change")):
+            is_folder = flags & calls.REMOVE_FOLDER
+            return 0 if is_folder and self.outside.removes_mount(call.pid, self._last_path) else None
         is_gated = self._is_gated(call, path)
         if flags & calls.REMOVE_FOLDER and (is_gated or path in self._zones.mounted):
             self._gate.remove_folder(path)
@@ -211,23 +240,25 @@ class Recorder:
         return 0
 
     def _on_make_folder(self, call: WaitingCall, at: int, address: int, mode: int) -> int | None:
-        if (path := self._target(call, at, address)) and self._is_gated(call, path, creates=True):
+        if (path := self._target(call, at, address, "make folder")) and self._is_gated(
+            call, path, creates=True
+        ):
             self._gate.make_folder(call, path, mode)
             return 0
         if path and self._lookup.exists is False:
             self._ledger.arriving(path)
         elif path and self._lookup.exists is None:
             self._ledger.creating(path)
-        return None
+        return 0 if self.outside.remakes_mount(self._last_path) else None
 
     def _on_make_node(self, call: WaitingCall, at: int, address: int) -> None:
-        if path := self._target(call, at, address):
+        if path := self._target(call, at, address, "make"):
             if self._is_gated(call, path, creates=True):
                 raise self._gate.refuse(path, "it is not a regular file")
             self._ledger.creating(path)
 
     def _on_symlink(self, call: WaitingCall, target: int, at: int, address: int) -> None:
-        if path := self._target(call, at, address):
+        if path := self._target(call, at, address, "make"):
             if self._is_gated(call, path, creates=True) or not self._zones.may_be_link(
                 path, call.text(target)
             ):
@@ -241,8 +272,8 @@ class Recorder:
     def _on_link(
         self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
     ) -> None:
-        old = self._target(call, old_at, old_address, follows=bool(flags & calls.FOLLOW))
-        new = self._target(call, at, address)
+        old = self._target(call, old_at, old_address, None, follows=bool(flags & calls.FOLLOW))
+        new = self._target(call, at, address, "make")
         # A second name would let the job write a protected file unseen. On this error, tools copy instead.
         if any(path and self._is_gated(call, path) for path in (old, new)):
             raise OSError(errno.EXDEV, "protected")
@@ -262,6 +293,11 @@ class Recorder:
             self._lookup.find(call, old_at, old_address, False),
             self._lookup.find(call, at, address, False),
         )
+        if not (self._zones.is_watched(old) and self._zones.is_watched(new)):
+            self.outside.check(call.pid, old, "change")
+            self.outside.check(
+                call.pid, new, "make folder" if stat.S_ISDIR(mode_for(call.pid, old) or 0) else "write"
+            )
         if not (watched := [path for path in (old, new) if self._is_watched(path)]):
             return None
         for path in watched:

@@ -1,7 +1,7 @@
 """What the daemon tells a supervisor about the files to record and to protect."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _GIT_ENDINGS = (".git", "config", "config.worktree", "dir")
 
@@ -29,6 +29,10 @@ class Watch(NamedTuple):
     checkout: tuple[str, str, str] | None = None
     # Whether the first program only builds the sandbox, so that its own calls needn't be looked at.
     has_builder: bool = False
+    # What is read-only in /tmp, and the fields of a `StateZones` and the mounts if the job has overlays.
+    shared_tmp: tuple[str, ...] = ()
+    state: tuple[Any, ...] = ()
+    overlays: tuple[str, ...] = ()
 
 
 class Zones:

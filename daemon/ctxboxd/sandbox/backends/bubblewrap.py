@@ -6,15 +6,23 @@ from contextlib import suppress
 
 from ctxboxd.launcher import kernel
 from ctxboxd.launcher.command import isolated_python
-from ctxboxd.launcher.entry import FRESH_MOUNTS, HELD
+from ctxboxd.launcher.entry import HELD
 from ctxboxd.launcher.spec import ARGUMENTS_FD, RULESET_FD, SECCOMP_FD, Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.seccomp import build_filter
 from ctxboxd.sandbox.backends.siblings import beside, entries_of
-from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.sandbox.plan import Invocation, Overlay, Plan, Scratch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import stamp, trusted_program, within_any
+from ctxboxd.support.files import (
+    inode_of,
+    outermost,
+    parents,
+    stamp,
+    trusted_program,
+    within_any,
+    write_atomically,
+)
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MOST_MOUNTS = 2000
@@ -26,8 +34,8 @@ _ISOLATION = (
 
 # The Landlock half of launcher/entry.py in Perl, which starts in a sixth of the time.
 _PERL_ENTRY = f"""
-$rights = shift;
-for (qw({" ".join(FRESH_MOUNTS)})) {{
+($rights, $count) = splice @ARGV, 0, 2;
+for (splice @ARGV, 0, $count) {{
     sysopen($mount, $_, 0) or die "ctxbox: $_: $!\\n";
     $rule = pack("Ql", $rights, fileno $mount);
     syscall({kernel.ADD_RULE}, {RULESET_FD}, 1, $rule, 0) == 0 or die "ctxbox: Landlock: $!\\n";
@@ -90,7 +98,7 @@ class Bubblewrap(Backend):
         return [] if self.own_sockets else [rights.NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, invocation: Invocation) -> Spec:
-        ruleset, device_rights = None, 0
+        ruleset, fresh_rights = None, 0
         if self._abi:
             # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
@@ -101,9 +109,11 @@ class Bubblewrap(Backend):
                 restricted |= rights.READ_FILE
                 rules += [(path, rights.READ_FILE) for path in (invocation.scratch.inputs, *beside(by_rule))]
             ruleset = (restricted, rights.scopes(self._abi), rules)
-            device_rights = (rights.WRITE | rights.READ_FILE) & restricted
+            fresh_rights = (rights.WRITE | rights.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
-        entry, env = self._entry(invocation.env, ports, device_rights)
+        # These exist only inside the sandbox, so their rules can't be added before.
+        fresh = ["/dev", "/proc", *outermost(each.path for each in _overlays(plan))]
+        entry, env = self._entry(invocation.env, ports, fresh_rights, fresh)
 
         hidden_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
         for name, value in env.items():
@@ -121,38 +131,51 @@ class Bubblewrap(Backend):
 
     def listed_entries(self, plan: Plan) -> list[object]:
         by_rule, folders = self._hidden_outside(plan)
-        return [*beside(by_rule).items(), *(entries_of(folder, stamp(folder)) for folder in folders)]
+        folders += _holders(plan)
+        # An overlay goes on showing a folder that it has once looked up, even after the user replaces it.
+        mounted = (*plan.closed(), *plan.writable, *(each.path for each in _overlays(plan)))
+        passed = (
+            sorted({path for inner in mounted for path in (inner, *parents(inner))}) if plan.state else []
+        )
+        listings = (entries_of(folder, stamp(folder)) for folder in folders)
+        return [*beside(by_rule).items(), *listings, *map(inode_of, filter(plan.is_overlaid, passed))]
 
     def _hidden_outside(self, plan: Plan) -> tuple[set[str], list[str]]:
         """A mask comes off when its file is replaced, as a refreshed login is, so these need more than a mask.
 
         Gives the paths that Landlock closes too, and for the rest, the folders to build anew from their entries.
         Landlock can't do it below /tmp, because all that is there inherits the rights of the job's own /tmp.
+        On an overlay a mask holds by itself.
         """
         outside = {item.path for item in plan.hidden if not item.inode and _shows(plan, item.path)}
+        outside = {path for path in outside if not plan.is_overlaid(path)}
         by_rule = {path for path in outside if self._abi and not within_any(path, ["/tmp", "/dev"])}
         return by_rule, sorted(set(map(os.path.dirname, outside - by_rule)) - {"/tmp"})
 
     def _entry(
-        self, env: dict[str, str], ports: tuple[int, ...], device_rights: int
+        self, env: dict[str, str], ports: tuple[int, ...], fresh_rights: int, fresh: list[str]
     ) -> tuple[list[str], dict[str, str]]:
-        if not ports and not device_rights:
+        if not ports and not fresh_rights:
             return [], env
         # Nothing that a script could have written may load before Landlock applies.
         obeyed = ("PERL", "LD_", "LC_", "LANG", "GCONV_PATH", "LOCPATH", HELD)
         held = {HELD + name if name.startswith(obeyed) else name: env[name] for name in env}
+        arguments = [str(fresh_rights), str(len(fresh)), *fresh]
         if self._perl and not ports:
-            return [self._perl, "-e", _PERL_ENTRY, str(device_rights)], held
-        arguments = ",".join(map(str, ports)), str(device_rights)
-        return [*isolated_python("ctxboxd.launcher.entry"), *arguments], held
+            return [self._perl, "-e", _PERL_ENTRY, *arguments], held
+        # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
+        python, *boot = isolated_python("ctxboxd.launcher.entry")
+        return [os.path.realpath(python), *boot, ",".join(map(str, ports)), *arguments], held
 
     def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
         scratch = invocation.scratch
         # Keyed by destination. For the same one, a later entry wins, so the strictest come last.
         mounts = {"/tmp": ["--bind", scratch.own_tmp]}
         mounts |= {path: ["--ro-bind-try", path] for path in plan.shared_tmp}
+        mounts |= _overlay_mounts(plan, scratch)
         mounts |= {path: ["--bind", path] for path in (*plan.writable, *plan.pinned(), scratch.tmp)}
-        rebuilt = self._hidden_outside(plan)[1]
+        mounts |= {path: ["--bind", own] for path, own in plan.swapped}
+        rebuilt = sorted({*self._hidden_outside(plan)[1], *_holders(plan)})
         for path, _ in (entry for folder in rebuilt for entry in entries_of(folder, stamp(folder))):
             with suppress(OSError):
                 mounts.setdefault(
@@ -164,9 +187,12 @@ class Bubblewrap(Backend):
         mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
         if plan.hidden:
             _make_masks(self._masks)
-        for item in plan.hidden:
+        for number, item in enumerate(plan.hidden):
+            mask = f"{self._masks}/{'folder' if item.is_dir else 'file'}"
+            if item.stand_in is not None:
+                write_atomically(mask := f"{scratch.root}/stand-in-{number}", os.fsencode(item.stand_in))
             if _shows(plan, item.path):
-                mounts[item.path] = ["--ro-bind", f"{self._masks}/{'folder' if item.is_dir else 'file'}"]
+                mounts[item.path] = ["--ro-bind", mask]
         if len(mounts) > _MOST_MOUNTS:
             raise Refusal(
                 f"The rules protect {len(mounts):,} separate paths, and bubblewrap can take {_MOST_MOUNTS:,}. "
@@ -175,6 +201,29 @@ class Bubblewrap(Backend):
         # A mount covers what was below it, so parents go first.
         arguments = [word for path in sorted(mounts) for word in (*mounts[path], path)]
         return arguments + [word for path in emptied for word in ("--remount-ro", path)]
+
+
+def _overlays(plan: Plan) -> tuple[Overlay, ...]:
+    return plan.state.overlays if plan.state else ()
+
+
+def _overlay_mounts(plan: Plan, scratch: Scratch) -> dict[str, list[str]]:
+    """It makes their upper folders too."""
+    if plan.state is None:
+        return {}
+    mounts = {path: ["--ro-bind-try", path] for path in plan.state.read_only}
+    for overlay, upper, work in plan.state.folders_for(scratch):
+        for folder in (upper, work):
+            os.makedirs(folder, mode=0o700)
+        sources = (word for source in overlay.sources for word in ("--overlay-src", source))
+        mounts[overlay.path] = [*sources, "--overlay", upper, work]
+    return mounts
+
+
+def _holders(plan: Plan) -> list[str]:
+    """The folders to build anew, so that they have room for a swapped folder which the user lacks."""
+    absent = (path for path, _ in plan.swapped if not os.path.exists(path))
+    return [next(filter(os.path.isdir, parents(path))) for path in absent]
 
 
 def _shows(plan: Plan, path: str) -> bool:

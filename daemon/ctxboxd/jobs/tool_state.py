@@ -1,0 +1,77 @@
+"""Lets a job's tools write their state, by overlay or by the table. Call these from a thread."""
+
+import os
+import shutil
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ctxboxd.config.scope import Scope
+from ctxboxd.launcher.writes.places import Place, tree_of
+from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.state.moving import move_tools, users_folders
+from ctxboxd.sandbox.state.overlays import Overlays
+from ctxboxd.sandbox.state.table import SHARED_PLACES
+from ctxboxd.support.files import within_any
+from ctxboxd.support.variables import locate
+
+
+def overlay_objection(overlays: Overlays, scope: Scope, backend: Backend) -> str:
+    """Why this project's jobs get no overlay on HOME, or ""."""
+    sandbox = scope.settings.sandbox
+    if not sandbox.overlay_home:
+        return "sandbox.overlayHome is false"
+    if not scope.workspace.writable:
+        return "the workspace holds your home folder"
+    # Only the record can turn down a write that the overlay would take and hide.
+    if backend.has_namespaces and not (backend.records_writes and sandbox.changes == "record"):
+        return "jobs' writes aren't recorded"
+    return overlays.objection(backend, os.path.realpath(scope.caller.home))
+
+
+def with_tool_state(
+    overlays: Overlays,
+    scope: Scope,
+    backend: Backend,
+    plan: Plan,
+    env: dict[str, str],
+    uneditable: list[str],
+    can_download: Callable[[str], bool],
+) -> tuple[Plan, dict[str, str]]:
+    """Gives the plan with its overlays, and the variables that move what those don't cover."""
+    home = os.path.realpath(scope.caller.home)
+    folders = users_folders(env, scope.caller.home)
+    if not within_any(home, plan.writable) and not overlay_objection(overlays, scope, backend):
+        shared = map(os.path.realpath, locate(SHARED_PLACES, env, home))
+        plan = overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
+    moves = move_tools(folders, plan, env, scope.workspace.root, scope.tool_cache, can_download)
+    if within_any(f"{home}/.cache", (item.path for item in plan.hidden)):
+        moves.variables["XDG_CACHE_HOME"] = scope.tool_cache
+    if moves.mounts and backend.has_namespaces:
+        plan = replace(plan, swapped=tuple(pair for pair in moves.mounts.items() if _is_folder(pair[1])))
+    return plan, moves.variables
+
+
+def clear_tool_state(overlays: Overlays, scope: Scope) -> None:
+    """Jobs then see the user's own folders as they are."""
+    with (layer := overlays.layer(scope.tool_state)).lock:
+        layer.clear()
+    # A running job may still be planting links in the cache, so it is reached only by descriptor.
+    for ending, state in tree_of(scope.tool_cache):
+        if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
+            with Place(scope.tool_cache + ending) as folder:
+                folder.chmod(0o700)
+    with suppress(FileNotFoundError):
+        shutil.rmtree(scope.tool_cache)
+
+
+def _is_folder(own: str) -> bool:
+    """Makes it if it is missing. A link that a script has put there must not be mounted."""
+    try:
+        with Place(f"{own}/-", create_folders=True):
+            return True
+    except OSError:
+        return False

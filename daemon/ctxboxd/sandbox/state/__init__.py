@@ -1,0 +1,1 @@
+"""Tools' state in HOME: a private overlay where that works, and elsewhere a table of folders to move."""

@@ -1,0 +1,251 @@
+"""What one project's jobs have written to tools' folders. Call these from a thread.
+
+The layer is a lower folder of each job's overlays, so no job can write it. A job writes upper folders of its own,
+which are merged into the layer when its processes are gone. A deletion is a whiteout, as overlayfs has it.
+"""
+
+import errno
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import count, islice
+
+import msgspec
+
+from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.launcher.writes.places import tree_of
+from ctxboxd.support.files import parents, read_small, write_atomically
+
+_OPAQUE = "user.overlay.opaque"
+# Of a folder that a job has deleted, so many entries are watched for the user's changes.
+_MOST_WATCHED_BELOW = 20
+# An inode and the time of its last change, which no program can set.
+Mark = tuple[int, int]
+# Says whether a path is to be kept, given whether it is a folder.
+Keeps = Callable[[str, bool], bool]
+_versions = count(1)
+
+
+def _status(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def _mark(status: os.stat_result | None) -> Mark | None:
+    return (status.st_ino, status.st_ctime_ns) if status else None
+
+
+def _is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def _is_whiteout(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISCHR(status.st_mode)
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _unlock(path: str, status: os.stat_result) -> None:
+    """Go makes its modules' folders read-only, and such a folder can be neither moved nor added to."""
+    if _is_folder(status) and status.st_mode & 0o700 != 0o700:
+        os.chmod(path, stat.S_IMODE(status.st_mode) | 0o700)
+
+
+def _is_opaque(folder: str) -> bool:
+    """Whether the job made it in place of a folder that it had deleted."""
+    try:
+        return os.getxattr(folder, _OPAQUE) == b"y"
+    except OSError:
+        return False
+
+
+class Layer:
+    """The file that a job saw at an absolute path is kept at that path below `files`. Hold `lock` to use it."""
+
+    def __init__(self, folder: str) -> None:
+        self.files, self.pending, self._index = f"{folder}/files", f"{folder}/pending", f"{folder}/seen.json"
+        self.lock = threading.Lock()
+        # It changes with what a job would see, so that an overlay which was mounted earlier isn't used.
+        self.version = next(_versions)
+        # The user's entry, as it last was, at each path that the layer has too. Only these need be looked at again.
+        self._seen: dict[str, Mark] = {}
+        with suppress(OSError, msgspec.DecodeError):
+            pairs = msgspec.json.decode(
+                read_small(self._index, 1 << 28) or b"", type=list[tuple[bytes, Mark]]
+            )
+            self._seen = {os.fsdecode(path): mark for path, mark in pairs}
+        # A crash may have come between a merge and the saving of the index.
+        if _names(self.pending) or not self._seen:
+            self._reconcile([*self._seen, "/"])
+        with suppress(OSError):
+            remove_tree(self.pending)
+
+    def refresh(self) -> None:
+        """Lets the user's files win where they have changed since a job wrote them."""
+        self._reconcile([path for path, mark in self._seen.items() if _mark(_status(path)) != mark])
+
+    def folders_in(self, path: str) -> list[str]:
+        """The real folders that the layer has in one of its folders."""
+        if os.path.realpath(self.files + path) != self.files + path:
+            return []
+        found = (f"{path.rstrip('/')}/{name}" for name in _names(self.files + path))
+        return [inner for inner in found if _is_folder(_status(self.files + inner))]
+
+    def uncover(self, paths: Iterable[str]) -> None:
+        """Removes what stands in the way of the user's own paths. A link could lead a mount for one astray."""
+        for path in paths:
+            for step in [*reversed([*parents(path)]), path]:
+                if step not in self._seen:
+                    break
+                if not _is_folder(_status(self.files + step)) or not _is_folder(_status(step)):
+                    self._drop(step)
+                    break
+
+    def clear(self) -> None:
+        remove_tree(self.files)
+        self._seen, self.version = {}, next(_versions)
+        self._save()
+
+    def merge(self, upper: str, root: str, keeps: Keeps, started: int) -> list[str]:
+        """Takes in the upper folder of the overlay on `root`, and gives the user's files that it now covers.
+
+        `started` is when the overlay was made, in nanoseconds.
+        """
+        if not _names(upper):
+            return []
+        version, covered = self.version, list[str]()
+        made = [path for path in [*reversed([*parents(root)]), root] if self._make_folder(path, 0o700)]
+        waiting = [(upper, root, False)]
+        for source, folder, is_replaced in waiting:
+            names = _names(source)
+            if is_replaced:
+                for name in {*_names(folder), *_names(self.files + folder)} - {*names}:
+                    self._delete(f"{folder}/{name}", keeps, started)
+            for name in names:
+                path, written = f"{folder}/{name}", os.lstat(f"{source}/{name}")
+                theirs, kept = _status(path), _status(self.files + path)
+                _unlock(f"{source}/{name}", written)
+                if _is_whiteout(written):
+                    self._delete(path, keeps, written.st_ctime_ns)
+                elif not keeps(path, _is_folder(written)):
+                    continue
+                elif _is_folder(written) and (_is_folder(theirs) or _is_folder(kept)):
+                    was_deleted = kept is not None and not _is_folder(kept)
+                    made += [path] * self._make_folder(path, stat.S_IMODE(written.st_mode) | 0o700)
+                    hides = is_replaced or was_deleted or _is_opaque(f"{source}/{name}")
+                    waiting.append((f"{source}/{name}", path, hides))
+                elif not theirs or theirs.st_ctime_ns <= written.st_ctime_ns:
+                    if _is_folder(kept) or _is_folder(written):
+                        self._drop(path)
+                    os.rename(f"{source}/{name}", self.files + path)
+                    self._seen.pop(path, None)
+                    self.version = next(_versions)
+                    covered += [path] if theirs else []
+        # A folder that was only passed through would cost each later job a mount and a look.
+        for path in reversed(made):
+            if _is_folder(_status(path)):
+                with suppress(OSError):
+                    os.rmdir(self.files + path)
+        if version != self.version or any(_status(self.files + path) for path in made):
+            self.version = next(_versions)
+            self._reconcile(
+                [*(folder for _, folder, _ in reversed(waiting)), *parents(root)], has_changed=True
+            )
+        return covered
+
+    def _make_folder(self, path: str, mode: int) -> bool:
+        """Says whether it had to be made."""
+        if (kept := _status(self.files + path)) and _is_folder(kept):
+            _unlock(self.files + path, kept)
+            return False
+        self._drop(path)
+        os.mkdir(self.files + path, mode)
+        return True
+
+    def _delete(self, path: str, keeps: Keeps, when: int) -> None:
+        """What the user has changed since `when` stays in view."""
+        theirs = _status(path)
+        if not keeps(path, _is_folder(theirs or _status(self.files + path))):
+            return
+        if not keeps(path, False):
+            # Other jobs may be about to mount this folder, so it is only emptied.
+            self._make_folder(path, 0o700)
+            for name in {*_names(path), *_names(self.files + path)}:
+                self._delete(f"{path}/{name}", keeps, when)
+            return
+        self._drop(path)
+        if theirs and theirs.st_ctime_ns <= when:
+            os.mknod(self.files + path, stat.S_IFCHR, 0)
+            self.version = next(_versions)
+            below = (path + ending for ending, _ in islice(tree_of(path), _MOST_WATCHED_BELOW))
+            self._seen |= {inner: mark for inner in below if (mark := _mark(_status(inner)))}
+
+    def _drop(self, path: str) -> None:
+        self._seen.pop(path, None)
+        if kept := _status(self.files + path):
+            (remove_tree if _is_folder(kept) else os.unlink)(self.files + path)
+            self.version = next(_versions)
+
+    def _reconcile(self, waiting: list[str], has_changed: bool = False) -> None:
+        """Compares these paths with the user's, and then what is newly shared below them."""
+        if not waiting:
+            return
+        version, paths = self.version, set(self._seen)
+        while waiting:
+            waiting += self._compare(waiting.pop())
+        if paths != self._seen.keys():
+            self.version = next(_versions)
+        if has_changed or version != self.version:
+            self._save()
+
+    def _compare(self, path: str) -> list[str]:
+        """Gives the paths below it that must be compared too."""
+        before, theirs = self._seen.pop(path, None), _status(path)
+        # Only a folder may be passed through, as a job could have put a link in the place of one.
+        for above in reversed([*parents(path)]):
+            if not _is_folder(step := _status(self.files + above)):
+                if _is_whiteout(step) and _mark(theirs) != before:
+                    self._drop(above)
+                elif _is_whiteout(step) and before:
+                    self._seen[path] = before
+                return []
+        if (kept := _status(self.files + path)) is None:
+            return []
+        if theirs is None:
+            if before or _is_whiteout(kept):
+                self._drop(path)
+            return []
+        are_folders = _is_folder(theirs) and _is_folder(kept)
+        if are_folders:
+            is_outdated = before is not None and before[0] != theirs.st_ino
+        else:
+            is_outdated = _mark(theirs) != before if before else theirs.st_ctime_ns > kept.st_ctime_ns
+        if is_outdated:
+            self._drop(path)
+            return []
+        self._seen[path] = theirs.st_ino, theirs.st_ctime_ns
+        if not are_folders:
+            return []
+        _unlock(self.files + path, kept)
+        try:
+            os.removexattr(self.files + path, _OPAQUE)
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+                raise
+        below = (f"{path.rstrip('/')}/{name}" for name in _names(self.files + path))
+        return [inner for inner in below if inner not in self._seen and os.path.lexists(inner)]
+
+    def _save(self) -> None:
+        # On a full disk, the next start compares by time alone.
+        with suppress(OSError):
+            pairs = [(os.fsencode(path), mark) for path, mark in self._seen.items()]
+            write_atomically(self._index, msgspec.json.encode(pairs))

@@ -1,0 +1,111 @@
+"""Points tools at folders in the project's cache, where the user's own can't be written. Call these from a thread."""
+
+import glob
+import os
+import re
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ctxboxd.launcher.writes.places import Place
+from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.state.table import TOOLS, Tool
+from ctxboxd.support.files import expand_home, read_text_or_empty, stamp, within_any
+from ctxboxd.support.variables import locate
+
+
+class Moves(NamedTuple):
+    variables: dict[str, str]
+    # The project's own folder, by the user's folder on which it is mounted.
+    mounts: dict[str, str]
+
+
+def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
+    """The real path of each row's folder, whether it exists or not."""
+    real_tops: dict[str, str] = {}
+
+    def real(path: str) -> str:
+        # Most rows share a few folders at the top of HOME, and it is those that people make links of.
+        if not path.startswith(f"{home}/."):
+            return os.path.realpath(path)
+        top, slash, rest = os.path.normpath(path)[len(home) + 1 :].partition("/")
+        real_tops[top] = real_tops.get(top) or os.path.realpath(f"{home}/{top}")
+        return real_tops[top] + slash + rest
+
+    places = ((tool, _places(tool, env, home)) for tool in TOOLS)
+    return {tool.name: real(found[0]) for tool, found in places if found}
+
+
+def _places(tool: Tool, env: dict[str, str], home: str) -> list[str]:
+    files, pattern = tool.setting
+    texts = map(read_text_or_empty, locate(files, env, home))
+    chosen = [expand_home(path, home) for text in texts for path in re.findall(pattern, text)]
+    return locate([tool.places[0], *chosen, *tool.places[1:]], env, home)
+
+
+def move_tools(
+    folders: dict[str, str],
+    plan: Plan,
+    env: dict[str, str],
+    root: str,
+    cache: str,
+    can_download: Callable[[str], bool],
+) -> Moves:
+    """`folders` comes from `users_folders`, and `can_download` takes a grant's name."""
+    moves, hidden = Moves({}, {}), [item.path for item in plan.hidden]
+    for tool in TOOLS:
+        users = folders.get(tool.name)
+        if not users or _can_write(plan, users, hidden) or not tool.suits(root):
+            continue
+        own, linked = f"{cache}/{tool.name}", tool.linked
+        is_lent = not within_any(users, hidden) and os.path.isdir(users)
+        if tool.grant and is_lent and not can_download(tool.grant):
+            if not tool.linked_offline:
+                continue
+            own, linked = f"{own}-offline", tool.linked_offline
+        if tool.keeps_its_path and not within_any(users, hidden):
+            moves.mounts[users] = own
+        for name, template in tool.variables.items():
+            # Java's start scripts split their options at spaces, and know no quoting.
+            if not (name.endswith("_OPTS") and re.search(r"\s", own + users)):
+                moves.variables[name] = template.format(own=own, users=users, before=env.get(name, ""))
+        if is_lent:
+            _lend(users, own, linked.split(), tool.copied.split(), hidden)
+    return moves
+
+
+def _can_write(plan: Plan, path: str, hidden: list[str]) -> bool:
+    is_kept = plan.state is not None and plan.state.zones.keeps(path, is_folder=True)
+    return (is_kept or within_any(path, plan.writable)) and not within_any(path, hidden)
+
+
+def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: list[str]) -> None:
+    """Scripts can plant links in `own`, so it is reached only by descriptor. What they have put there stays."""
+    for pattern in linked:
+        for name in glob.glob(pattern, root_dir=users):
+            with suppress(OSError), Place(f"{own}/{name.rstrip('/')}", create_folders=True) as link:
+                os.symlink(f"{users}/{name.rstrip('/')}", link.name, dir_fd=link.folder)
+        for name in glob.glob(pattern.rstrip("/"), root_dir=own):
+            with suppress(OSError), Place(f"{own}/{name}") as link:
+                is_ours = os.readlink(link.name, dir_fd=link.folder) == f"{users}/{name}"
+                if is_ours and not os.path.exists(f"{users}/{name}"):
+                    link.remove()
+    for name in copied:
+        theirs, ours = stamp(f"{users}/{name}"), stamp(f"{own}/{name}")
+        if theirs and (not ours or ours[-1] < theirs[-1]) and not within_any(f"{users}/{name}", hidden):
+            with suppress(OSError):
+                _copy(f"{users}/{name}", f"{own}/{name}")
+
+
+def _copy(source: str, target: str) -> None:
+    """A job that is running never sees half of it."""
+    with (
+        Place(source) as original,
+        original.open() as content,
+        Place(f"{target}.{os.urandom(4).hex()}", create_folders=True) as draft,
+        Place(target) as place,
+    ):
+        with draft.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as copy:
+            shutil.copyfileobj(content, copy)
+        draft.move_to(place)

@@ -1,0 +1,131 @@
+"""The tools whose folders are moved into the project's cache where no overlay covers them, a row each."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ctxboxd.support.files import read_text_or_empty
+
+
+class Tool(NamedTuple):
+    # It names the tool's folder in the project's cache too.
+    name: str
+    # Where the user's folder is: the first entry whose variable is set. Jobs get those variables.
+    places: tuple[str, ...]
+    # What points the tool at {own} in place of {users}. {before} is the variable's own earlier value.
+    variables: dict[str, str] = {}
+    # Globs of what the tool must still find in the user's folder. It is linked, or copied if the tool rewrites it.
+    linked: str = ""
+    copied: str = ""
+    # With a grant's name, the folder is moved only for jobs that can download. Others read the user's in place,
+    # or else through the links in `linked_offline`.
+    grant: str = ""
+    linked_offline: str = ""
+    # The tool writes its folder's path into the project, so its own is mounted at that path, or not used.
+    keeps_its_path: bool = False
+    # A settings file, and a pattern that finds the user's folder in it.
+    setting: tuple[tuple[str, ...], str] = ((), "")
+    # Whether the row suits the project with this root.
+    suits: Callable[[str], bool] = lambda _: True
+
+
+def _in_cache(name: str, *first: str) -> tuple[str, ...]:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return *first, f"$XDG_CACHE_HOME/{name}", f"{usual}/{name}"
+
+
+def _in_data(name: str, *first: str) -> tuple[str, ...]:
+    return *first, f"$XDG_DATA_HOME/{name}", f"~/.local/share/{name}"
+
+
+def _cache(name: str, variable: str, folder: str = "") -> Tool:
+    """The usual kind: a cache that one variable moves, and that is filled again as needed."""
+    return Tool(name, _in_cache(folder or name, f"${variable}"), {variable: "{own}"})
+
+
+def _is_on_first_yarn(root: str) -> bool:
+    """Later Yarns take the same variable for the packages that a project runs from."""
+    manifest = read_text_or_empty(f"{root}/package.json")
+    return not os.path.exists(f"{root}/.yarnrc.yml") and not re.search(r'"yarn@(?!1\.)', manifest)
+
+
+_POETRY_SETTINGS = (
+    *("$POETRY_CONFIG_DIR/config.toml", "$XDG_CONFIG_HOME/pypoetry/config.toml"),
+    *("~/.config/pypoetry/config.toml", "~/Library/Application Support/pypoetry/config.toml"),
+)
+
+TOOLS = (
+    _cache("pip", "PIP_CACHE_DIR"),
+    Tool("uv", ("$UV_CACHE_DIR", "$XDG_CACHE_HOME/uv", "~/.cache/uv"), {"UV_CACHE_DIR": "{own}"}),
+    Tool("uv-tools", _in_data("uv/tools", "$UV_TOOL_DIR"), {"UV_TOOL_DIR": "{own}"}, linked="*"),
+    _cache("pypoetry", "POETRY_CACHE_DIR")._replace(
+        linked="virtualenvs/*/",
+        copied="virtualenvs/envs.toml",
+        setting=(_POETRY_SETTINGS, r"""(?m)^cache-dir\s*=\s*["'](.+?)["']"""),
+    ),
+    _cache("pipenv", "PIPENV_CACHE_DIR"),
+    _cache("pdm", "PDM_CACHE_DIR")._replace(
+        variables={"PDM_CACHE_DIR": "{own}", "PDM_LOG_DIR": "{own}/logs"}
+    ),
+    _cache("hatch", "HATCH_CACHE_DIR"),
+    _cache("virtualenv", "VIRTUALENV_OVERRIDE_APP_DATA"),
+    # Its database holds the full path of each hook that the user has installed.
+    _cache("pre-commit", "PRE_COMMIT_HOME")._replace(copied="db.db"),
+    Tool(
+        "npm",
+        ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"),
+        {"npm_config_cache": "{own}"},
+        grant="npm",
+        linked_offline="_cacache/content-v2 _cacache/index-v5 _npx/*",
+    ),
+    Tool("pnpm-store", _in_data("pnpm/store", "$PNPM_HOME/store"), grant="npm", keeps_its_path=True),
+    _cache("yarn", "YARN_CACHE_FOLDER")._replace(suits=_is_on_first_yarn),
+    Tool(
+        "bun",
+        ("$BUN_INSTALL_CACHE_DIR", "$BUN_INSTALL/install/cache", "~/.bun/install/cache"),
+        {"BUN_INSTALL_CACHE_DIR": "{own}"},
+    ),
+    _cache("go-build", "GOCACHE"),
+    Tool("go-modules", ("$GOMODCACHE",)),
+    Tool("go", ("$GOPATH/pkg", "~/go/pkg"), {"GOPATH": "{own}", "GOMODCACHE": "{own}/pkg/mod"}, grant="go"),
+    Tool("go-programs", ("$GOBIN", "$GOPATH/bin", "~/go/bin")),
+    _cache("golangci-lint", "GOLANGCI_LINT_CACHE"),
+    _cache("staticcheck", "STATICCHECK_CACHE"),
+    Tool(
+        "cargo",
+        ("$CARGO_HOME", "~/.cargo"),
+        {"CARGO_HOME": "{own}"},
+        linked="bin config config.toml credentials credentials.toml",
+        grant="cargo",
+    ),
+    _cache("sccache", "SCCACHE_DIR"),
+    _cache("ccache", "CCACHE_DIR")._replace(variables={"CCACHE_DIR": "{own}", "CCACHE_TEMPDIR": "{own}/tmp"}),
+    _cache("zig", "ZIG_GLOBAL_CACHE_DIR")._replace(linked="p/*"),
+    Tool(
+        "maven",
+        ("~/.m2/repository",),
+        {"MAVEN_OPTS": "{before} -Dmaven.repo.local={own} -Dmaven.repo.local.tail={users}"},
+        grant="maven",
+    ),
+    Tool(
+        "gradle",
+        ("$GRADLE_USER_HOME", "~/.gradle"),
+        {"GRADLE_USER_HOME": "{own}", "GRADLE_RO_DEP_CACHE": "{users}/caches"},
+        linked="gradle.properties init.gradle* init.d jdks/*/ wrapper/dists/*/*/*/ wrapper/dists/*/*/*.ok",
+    ),
+    Tool("bundler", ("$BUNDLE_USER_CACHE", "~/.bundle/cache"), {"BUNDLE_USER_CACHE": "{own}"}),
+    # A path that ends in a colon has Ruby's usual folders added to it.
+    Tool(
+        "gems",
+        _in_data("gem", "$GEM_HOME"),
+        {"GEM_HOME": "{own}", "GEM_PATH": "{users}:{before}:", "GEM_SPEC_CACHE": "{own}/specs"},
+        grant="bundler",
+    ),
+    _cache("composer", "COMPOSER_CACHE_DIR")._replace(grant="composer", linked_offline="files repo"),
+)
+# Folders that hold the state of tools which have no row.
+SHARED_PLACES = ("$XDG_CACHE_HOME", "$XDG_DATA_HOME", "$XDG_STATE_HOME", "~/.cache", "~/.local")
+_PLACES = (*SHARED_PLACES, *(place for tool in TOOLS for place in tool.places))
+LOCATING_VARIABLES = frozenset(place[1:].partition("/")[0] for place in _PLACES if place.startswith("$"))

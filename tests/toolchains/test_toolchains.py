@@ -1,0 +1,141 @@
+"""Each real tool: set up outside, used offline inside, given a dependency inside, and used outside again."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from registry import registry
+from toolchains.projects import PROJECTS
+
+SANDBOXES = {
+    "overlay": {"sandbox.backend": "bubblewrap"},
+    "table": {"sandbox.backend": "bubblewrap", "sandbox.overlayHome": False},
+    "landlock": {"sandbox.backend": "landlock"},
+}
+FOLDERS = ("python/bin", "node_modules/.bin", "conda/bin")
+# The tools whose program has another name.
+PROGRAMS = {"maven": "mvn", "bundler": "bundle", "pnpm-10": "pnpm", "pnpm-12": "pnpm"}
+
+
+class User:
+    """Runs commands in the sandbox, and does just what a hint says when one fails."""
+
+    def __init__(self, box):
+        self.box, self.opened = box, []
+
+    def run(self, command):
+        """Gives the output, and the advice that it took to get there."""
+        followed = []
+        while True:
+            done = self.box.run("shell", f"set -e\n{command}", "--timeout", "150000")
+            reply = done.stdout + done.stderr
+            hints = re.findall(r"(?m)^sandbox: .*", reply)
+            if done.returncode == 0:
+                assert not hints, reply
+                return reply, followed
+            assert hints and (advice := self.follow(hints[0])) and advice not in followed, reply
+            followed.append(advice)
+
+    def follow(self, hint):
+        box = self.box
+        if command := re.search(r"`ctxbox (grant .*)`", hint):
+            assert box.at_a_terminal("y", *shlex.split(command[1]))[0]
+            return command[1]
+        if folder := re.search(r'"(.*)" (?:and add it )?to sandbox\.write', hint):
+            Path(folder[1]).mkdir(parents=True, exist_ok=True)
+            self.opened.append(folder[1])
+            box.configure({"sandbox.write": self.opened})
+            return f"write {folder[1]}"
+        if host := re.search(r'"(.*)" to sandbox\.allowHosts', hint):
+            box.configure({"sandbox.allowHosts": [host[1]]})
+            return "allowHosts"
+        if "bubblewrap" in hint and 'sandbox.network = "allow"' in hint:
+            box.configure({"sandbox.network": "allow"})
+            return "network"
+        return None
+
+
+def contents_of_home(box):
+    found = {}
+    for folder, folders, files in os.walk(box.home):
+        folders[:] = [name for name in folders if Path(folder, name) not in (box.data, box.project)]
+        statuses = {path: os.lstat(path) for path in (f"{folder}/{name}" for name in files)}
+        found |= {
+            path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses.items()
+        }
+        found[folder] = None
+    return found
+
+
+def kinds(advice):
+    return {step.split()[0] for step in advice}
+
+
+@pytest.fixture
+def box(make_box, sandbox, name):
+    box = make_box(SANDBOXES[sandbox]["sandbox.backend"], "ordinary", all_in_home=True)
+    box.configure(SANDBOXES[sandbox])
+    first = [
+        f"{os.environ['TOOLCHAINS']}/{folder}" for folder in (PROJECTS[name].programs, *FOLDERS) if folder
+    ]
+    box.env["PATH"] = ":".join([*first, box.env["PATH"]])
+    del box.env["RUSTUP_HOME"]
+    # Java takes its home from the account, and Debian's Ruby installs for the whole machine.
+    box.env |= {"GRADLE_USER_HOME": f"{box.home}/.gradle", "GEM_HOME": f"{box.home}/.gem"}
+    box.which(PROGRAMS.get(name, name))
+    return box
+
+
+@pytest.mark.parametrize("sandbox", SANDBOXES)
+@pytest.mark.parametrize("name", PROJECTS)
+def test_a_real_tool(box, name, sandbox):
+    project, user = PROJECTS[name], User(box)
+    box.git_repository()
+    with registry() as (index, files):
+
+        def filled(text):
+            return text.replace("@URL@", index.url)
+
+        for path, text in project.files.items():
+            box.write(path.replace("~", str(box.home)), filled(text))
+        assert "first-value" in box.sh(f"exec 2>&1; {filled(project.set_up)}\n{project.test}")
+        before, asked = contents_of_home(box), len(index.requests + files.requests)
+        needs_write = set(project.writes_home) if sandbox != "overlay" else set()
+        needs_network = project.needs_loopback and sandbox == "landlock"
+
+        output, advice = user.run(project.test)
+        assert "first-value" in output and len(index.requests + files.requests) == asked
+        assert kinds(advice) == {"write" for _ in needs_write & {"test"}} | (
+            {"network"} if needs_network else set()
+        )
+
+        advice = user.run(filled(project.add))[1]
+        opening = "network" if sandbox == "landlock" else "grant" if project.grant else "allowHosts"
+        assert kinds(advice) - {"write"} == (set() if needs_network else {opening}), advice
+        assert "write" not in kinds(advice) or "add" in needs_write, advice
+        grants = [step for step in advice if step.startswith("grant")]
+        assert grants in (
+            [],
+            *(
+                [f"grant {project.grant}", f"grant {project.grant} --host localhost:{files.port}"][:count]
+                for count in (1, 2)
+            ),
+        )
+        output, advice = user.run(project.test_added)
+        assert "second-value" in output and not advice
+
+        after = contents_of_home(box)
+        changed = {path for path, _ in before.items() ^ after.items()}
+        assert not {
+            path
+            for path in changed
+            if not any(
+                Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path)
+                for folder in user.opened
+            )
+        }
+        assert "first-value" in box.sh(f"exec 2>&1; {project.test}")
+        assert "second-value" in box.sh(f"exec 2>&1; {filled(project.add)}\n{project.test_added}")
