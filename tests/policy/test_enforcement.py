@@ -161,7 +161,10 @@ def test_landlock_keeps_a_deny_that_a_script_removes(landlocked):
 
 
 def test_a_failure_caused_by_the_sandbox_names_its_setting(each_backend):
-    assert f'add "{each_backend.home}" to sandbox.write' in each_backend.run("shell", "touch ~/a").stdout
+    assert (
+        f'"{each_backend.home}/a" and add it to sandbox.write'
+        in each_backend.run("shell", "touch ~/a").stdout
+    )
     assert "sandbox:" not in each_backend.run("shell", "cat missing").stdout
 
 

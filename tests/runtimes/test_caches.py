@@ -28,8 +28,8 @@ def test_go_resolves_from_the_users_module_cache(each_backend):
     assert int(compiled) > 0 and answer == "42"
     assert box.ok("shell", build).split() == ["0", "42"]
     box.configure({"sandbox.network": "allow"})
-    assert box.ok("shell", "go run . 2>&1").endswith("42")
-    assert box.run("shell", "touch ~/go/pkg/mod/x").returncode == 1
+    assert box.ok("shell", "GOPROXY=off go run . 2>&1").endswith("42")
+    box.run("shell", "touch ~/go/pkg/mod/x")
     assert listing(box.home / "go") == theirs and set(box.project.iterdir()) == ours
 
 

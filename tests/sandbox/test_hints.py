@@ -12,6 +12,7 @@ def test_a_signed_commit_says_that_the_key_is_closed(each_backend):
 
 def test_a_tools_own_folder_is_named_only_if_the_run_fails(each_backend):
     box = each_backend
+    box.configure({"sandbox.overlayHome": False})
     box.write(box.home / ".config/other/settings")
     script = "mkdir -p ~/.config/plotter/fonts"
     assert "sandbox:" not in box.ok("shell", f"{script}; echo drawn")

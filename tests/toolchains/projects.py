@@ -100,7 +100,7 @@ def simple(files, add, run, grant, prepare="true", **more):
 
 
 def pre_commit_hook(name):
-    fields = f"id: {name}, name: {name}, entry: {name}, language: python, always_run: true, verbose: true"
+    fields = f"id: {name}, name: {name}, entry: {name}, language: node, always_run: true, verbose: true"
     return f"repos: [{{repo: local, hooks: [{{{fields}, additional_dependencies: [{name}]}}]}}]"
 
 
@@ -155,10 +155,10 @@ PROJECTS = {
         "pip",
     ),
     "pre-commit": simple(
-        PIP | {f"{name}.yaml": pre_commit_hook(name) for name in ("first", "second")},
+        NODE | {f"{name}.yaml": pre_commit_hook(name) for name in ("first", "second")},
         "pre-commit install -c first.yaml; pre-commit install-hooks -c NAME.yaml",
         "git commit -q --allow-empty -m hooked; pre-commit run -c NAME.yaml",
-        "pip",
+        "npm",
         "git add .",
     )._replace(add="pre-commit install-hooks -c second.yaml"),
     "npm": simple(NODE, "npm install NAME", "npm ci && npm exec NAME", "npm"),
@@ -181,7 +181,7 @@ PROJECTS = {
     "lefthook": simple(
         NODE | {"lefthook.yml": "pre-commit:\n  commands:\n    all:\n      run: npm exec $(cat package)\n"},
         "npm install NAME",
-        "echo NAME >package; date +%N >stamp; git add stamp; git commit -qm hooked",
+        "echo NAME >package; date +%N >stamp; git add stamp; git commit -qm hooked 2>&1",
         "npm",
         "lefthook install",
     ),

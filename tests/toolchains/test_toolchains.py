@@ -36,7 +36,8 @@ class User:
             if done.returncode == 0:
                 assert not hints, reply
                 return reply, followed
-            assert hints and (advice := self.follow(hints[0])) and advice not in followed, reply
+            advice = self.follow(hints[0]) if hints else None
+            assert advice and advice not in followed, reply
             followed.append(advice)
 
     def follow(self, hint):

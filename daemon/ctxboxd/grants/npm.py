@@ -27,6 +27,7 @@ _REDACT = keeping_lines(
 )
 # Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.
 _QUIETLY = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0", "COREPACK_ENABLE_NETWORK": "0"}
+_QUIETLY["npm_config_cache"] = "/dev/null"
 
 
 def _hosts(user: UserTools) -> list[str]:

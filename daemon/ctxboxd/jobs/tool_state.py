@@ -12,6 +12,7 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.launcher.writes.places import Place, tree_of
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.state import pnpm
 from ctxboxd.sandbox.state.moving import move_tools, users_folders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.table import SHARED_PLACES
@@ -44,6 +45,8 @@ def with_tool_state(
     """Gives the plan with its overlays, and the variables that move what those don't cover."""
     home = os.path.realpath(scope.caller.home)
     folders = users_folders(env, scope.caller.home)
+    store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW])
+    folders[pnpm.ROW] = store.path
     if not within_any(home, plan.writable) and not overlay_objection(overlays, scope, backend):
         shared = map(os.path.realpath, locate(SHARED_PLACES, env, home))
         plan = overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
@@ -52,7 +55,7 @@ def with_tool_state(
         moves.variables["XDG_CACHE_HOME"] = scope.tool_cache
     if moves.mounts and backend.has_namespaces:
         plan = replace(plan, swapped=tuple(pair for pair in moves.mounts.items() if _is_folder(pair[1])))
-    return plan, moves.variables
+    return plan, moves.variables | store.variables
 
 
 def clear_tool_state(overlays: Overlays, scope: Scope) -> None:

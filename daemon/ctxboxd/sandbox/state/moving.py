@@ -11,8 +11,10 @@ from typing import NamedTuple
 from ctxboxd.launcher.writes.places import Place
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state.table import TOOLS, Tool
-from ctxboxd.support.files import expand_home, read_text_or_empty, stamp, within_any
+from ctxboxd.support.files import expand_home, read_small, read_text_or_empty, stamp, within_any
 from ctxboxd.support.variables import locate
+
+_MOST_LOCK_BYTES = 16 << 20
 
 
 class Moves(NamedTuple):
@@ -63,7 +65,8 @@ def move_tools(
         if tool.grant and is_lent and not can_download(tool.grant):
             if not tool.linked_offline:
                 continue
-            own, linked = f"{own}-offline", tool.linked_offline
+            if not (tool.locked and os.path.exists(f"{root}/{tool.locked[0]}")):
+                own, linked = f"{own}-offline", tool.linked_offline
         if tool.keeps_its_path and not within_any(users, hidden):
             moves.mounts[users] = own
         for name, template in tool.variables.items():
@@ -72,6 +75,8 @@ def move_tools(
                 moves.variables[name] = template.format(own=own, users=users, before=env.get(name, ""))
         if is_lent:
             _lend(users, own, linked.split(), tool.copied.split(), hidden)
+        if is_lent and tool.locked:
+            _lend_locked(users, own, f"{root}/{tool.locked[0]}", tool.locked[1])
     return moves
 
 
@@ -84,8 +89,7 @@ def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: li
     """Scripts can plant links in `own`, so it is reached only by descriptor. What they have put there stays."""
     for pattern in linked:
         for name in glob.glob(pattern, root_dir=users):
-            with suppress(OSError), Place(f"{own}/{name.rstrip('/')}", create_folders=True) as link:
-                os.symlink(f"{users}/{name.rstrip('/')}", link.name, dir_fd=link.folder)
+            _link(f"{own}/{name.rstrip('/')}", f"{users}/{name.rstrip('/')}")
         for name in glob.glob(pattern.rstrip("/"), root_dir=own):
             with suppress(OSError), Place(f"{own}/{name}") as link:
                 is_ours = os.readlink(link.name, dir_fd=link.folder) == f"{users}/{name}"
@@ -96,6 +100,21 @@ def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: li
         if theirs and (not ours or ours[-1] < theirs[-1]) and not within_any(f"{users}/{name}", hidden):
             with suppress(OSError):
                 _copy(f"{users}/{name}", f"{own}/{name}")
+
+
+def _lend_locked(users: str, own: str, lock_file: str, downloads: Callable[[str], list[str]]) -> None:
+    """Once for each version of the file. A link whose target is missing counts as a download not yet made."""
+    if not (version := stamp(lock_file)) or os.path.lexists(done := f"{own}/.linked/{hash(version):x}"):
+        return
+    with suppress(OSError):
+        for name in downloads((read_small(lock_file, _MOST_LOCK_BYTES) or b"").decode(errors="replace")):
+            _link(f"{own}/{name}", f"{users}/{name}")
+    _link(done, lock_file)
+
+
+def _link(path: str, target: str) -> None:
+    with suppress(OSError), Place(path, create_folders=True) as link:
+        os.symlink(target, link.name, dir_fd=link.folder)
 
 
 def _copy(source: str, target: str) -> None:

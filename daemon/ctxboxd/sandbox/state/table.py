@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ctxboxd.sandbox.state.lock_files import go_downloads, npm_downloads
 from ctxboxd.support.files import read_text_or_empty
 
 
@@ -23,6 +24,8 @@ class Tool(NamedTuple):
     # or else through the links in `linked_offline`.
     grant: str = ""
     linked_offline: str = ""
+    # The project's lock file, and what lists its downloads. Those are linked one by one, so others can join them.
+    locked: tuple[str, Callable[[str], list[str]]] | None = None
     # The tool writes its folder's path into the project, so its own is mounted at that path, or not used.
     keeps_its_path: bool = False
     # A settings file, and a pattern that finds the user's folder in it.
@@ -55,6 +58,11 @@ _POETRY_SETTINGS = (
     *("$POETRY_CONFIG_DIR/config.toml", "$XDG_CONFIG_HOME/pypoetry/config.toml"),
     *("~/.config/pypoetry/config.toml", "~/Library/Application Support/pypoetry/config.toml"),
 )
+_PNPM_FOLDERS = ("$XDG_CONFIG_HOME/pnpm", "~/.config/pnpm", "~/Library/Preferences/pnpm")
+_PNPM_SETTINGS = (
+    *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("config.yaml", "rc")),
+    "~/.npmrc",
+)
 
 TOOLS = (
     _cache("pip", "PIP_CACHE_DIR"),
@@ -79,8 +87,15 @@ TOOLS = (
         {"npm_config_cache": "{own}"},
         grant="npm",
         linked_offline="_cacache/content-v2 _cacache/index-v5 _npx/*",
+        locked=("package-lock.json", npm_downloads),
     ),
-    Tool("pnpm-store", _in_data("pnpm/store", "$PNPM_HOME/store"), grant="npm", keeps_its_path=True),
+    Tool(
+        "pnpm-store",
+        _in_data("pnpm/store", "$pnpm_config_store_dir", "$npm_config_store_dir", "$PNPM_HOME/store"),
+        grant="npm",
+        keeps_its_path=True,
+        setting=(_PNPM_SETTINGS, r"""(?m)^(?:store-dir\s*=|storeDir:)\s*["']?([~/].*?)["']?\s*$"""),
+    ),
     _cache("yarn", "YARN_CACHE_FOLDER")._replace(suits=_is_on_first_yarn),
     Tool(
         "bun",
@@ -89,7 +104,13 @@ TOOLS = (
     ),
     _cache("go-build", "GOCACHE"),
     Tool("go-modules", ("$GOMODCACHE",)),
-    Tool("go", ("$GOPATH/pkg", "~/go/pkg"), {"GOPATH": "{own}", "GOMODCACHE": "{own}/pkg/mod"}, grant="go"),
+    Tool(
+        "go",
+        ("$GOPATH/pkg", "~/go/pkg"),
+        {"GOPATH": "{own}", "GOMODCACHE": "{own}/mod"},
+        grant="go",
+        locked=("go.sum", go_downloads),
+    ),
     Tool("go-programs", ("$GOBIN", "$GOPATH/bin", "~/go/bin")),
     _cache("golangci-lint", "GOLANGCI_LINT_CACHE"),
     _cache("staticcheck", "STATICCHECK_CACHE"),
