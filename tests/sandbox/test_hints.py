@@ -1,5 +1,7 @@
 """Hints name the narrowest fix, and stay away when nothing went wrong."""
 
+from harness import http_server
+
 
 def test_a_signed_commit_says_that_the_key_is_closed(each_backend):
     box = each_backend
@@ -18,3 +20,16 @@ def test_a_tools_own_folder_is_named_only_if_the_run_fails(each_backend):
     assert "sandbox:" not in box.ok("shell", f"{script}; echo drawn")
     assert f'create "{box.home}/.config/plotter" and add it' in box.run("shell", script).stdout
     assert "sandbox:" in box.ok("shell", "echo 42 > ~/result.txt; echo saved")
+
+
+def test_a_closed_port_is_named_from_what_the_job_tried(make_box):
+    box = make_box("bubblewrap", "ordinary")
+    dial = "import socket\ntry: socket.create_connection(('127.0.0.1', int(open('port').read())))\n"
+    dial += "except OSError: raise SystemExit('ConnectError')"
+    box.write("pdm", dial)
+    with http_server(lambda _: "") as server:
+        box.write("port", str(server.port))
+        assert f'add "localhost:{server.port}" to sandbox.allowHosts' in box.run("python", dial).stdout
+        assert "`ctxbox grant pip`" in box.run("shell", "python3 pdm add first").stdout
+        quoted = f"echo 'expected ECONNREFUSED {server.url}, not offline mode'; exit 1"
+        assert "sandbox:" not in box.run("shell", quoted).stdout

@@ -14,10 +14,12 @@ class Project(NamedTuple):
     test_added: str
     # The grant that the first refusal must name. Without one, the registry is put in sandbox.allowHosts.
     grant: str = ""
-    # Where there is no overlay: the steps that work only after a folder is added to sandbox.write.
-    writes_home: tuple[str, ...] = ()
-    # It talks to a helper of its own over loopback, which Landlock can't allow without the whole network.
-    needs_loopback: bool = False
+    # Where there is no overlay, `add` or `test` works only after a folder is added to sandbox.write.
+    writes_home: bool = False
+    # The kinds of advice that `test` needs under Landlock. With "bubblewrap", nothing else helps.
+    under_landlock: tuple[str, ...] = ()
+    # What gives the user their own copy of a package that a job has installed in HOME.
+    sync: str = "true"
     # A folder of $TOOLCHAINS that goes first on PATH.
     programs: str = ""
 
@@ -50,7 +52,7 @@ POM = f"""<project><modelVersion>4.0.0</modelVersion><groupId>app</groupId><arti
 MAVEN_SETTINGS = """<settings xmlns="http://maven.apache.org/SETTINGS/1.0.0">
 <mirrors><mirror><id>work</id><mirrorOf>*</mirrorOf><url>@URL@/maven</url></mirror></mirrors></settings>"""
 MAVEN_RUN = """rm -rf target; mvn -B -X compile >log || { grep -a ERROR log; exit 1; }
-java -cp "target/classes:$(grep -ao '/[^ ,:]*/NAME-1.0.jar' log | grep -v /maven/tiny | tail -1)" App NAME"""
+java -cp "target/classes:$(grep -ao '/[^ ,:]*/NAME-1.0.jar' log | grep -v ^/maven | tail -1)" App NAME"""
 GRADLE_BUILD = """plugins { id 'application' }
 application { mainClass = 'App' }
 dependencies { implementation 'tiny:first:1.0' }
@@ -69,12 +71,16 @@ C_FILES = {
 }
 CMAKE = """cmake_minimum_required(VERSION 3.24)
 project(app C)
-include(FetchContent)
-foreach(name ${NAMES})
-  FetchContent_Declare(${name} URL @URL@/c/${name}.tar.gz)
-  FetchContent_MakeAvailable(${name})
+foreach(name ${PACKAGES})
+  if(NOT EXISTS ${CMAKE_BINARY_DIR}/${name}-src)
+    file(DOWNLOAD @URL@/c/${name}.tar.gz got.tar.gz STATUS status)
+    if(NOT status MATCHES "^0")
+      message(FATAL_ERROR "@URL@: ${status}")
+    endif()
+    file(ARCHIVE_EXTRACT INPUT got.tar.gz DESTINATION ${name}-src)
+  endif()
   add_executable(${name} ${name}.c)
-  target_include_directories(${name} PRIVATE ${${name}_SOURCE_DIR})
+  target_include_directories(${name} PRIVATE ${CMAKE_BINARY_DIR}/${name}-src/${name})
 endforeach()
 """
 CONAN_RECIPE = """from conan import ConanFile
@@ -107,26 +113,27 @@ def pre_commit_hook(name):
 PROJECTS = {
     "pip": simple(PIP, ".venv/bin/pip install NAME", ".venv/bin/NAME", "pip", "python3 -m venv .venv"),
     "uv": simple(UV | {"pyproject.toml": PYPROJECT}, "uv add NAME", "uv run NAME", "pip"),
-    "uvx": simple(UV, "uv tool install NAME", "uvx NAME", "pip", writes_home=("add",)),
+    "uvx": simple(UV, "uv tool install NAME", "uvx NAME", "pip"),
     "poetry": simple(
         PIP | {"pyproject.toml": f"{PYPROJECT}[tool.poetry]\npackage-mode = false\n"},
         "poetry add NAME",
         "poetry run NAME",
         "pip",
         "poetry source add work @URL@/simple",
-        writes_home=("add",),
+        writes_home=True,
+        sync="poetry install",
     ),
     "pipenv": simple(
         PIP | {"Pipfile": '[[source]]\nname = "work"\nurl = "@URL@/simple"\nverify_ssl = false\n'},
         "pipenv install NAME",
         "pipenv run NAME",
         "pip",
-        writes_home=("add",),
+        writes_home=True,
     ),
     "pdm": simple(
         PIP
         | {
-            "pyproject.toml": PYPROJECT,
+            "pyproject.toml": f"{PYPROJECT}[tool.pdm]\ndistribution = false\n",
             "~/.config/pdm/config.toml": 'check_update = false\npypi.url = "@URL@/simple"',
         },
         "pdm add NAME",
@@ -140,10 +147,10 @@ PROJECTS = {
                 f'[envs.{name}]\ndetached = true\ndependencies = ["{name}"]\n' for name in ("first", "second")
             )
         },
-        "hatch env create NAME",
+        "hatch run NAME:true",
         "hatch run NAME:NAME",
         "pip",
-        writes_home=("add",),
+        writes_home=True,
     ),
     "tox": simple(
         PIP
@@ -165,10 +172,11 @@ PROJECTS = {
     "npx": simple(NODE, "npx --yes NAME", "npx --yes NAME", "npm"),
     "pnpm-10": simple(NODE, "pnpm add NAME", "pnpm install --frozen-lockfile && pnpm exec NAME", "npm"),
     "pnpm-12": simple(
-        NODE,
+        NODE | {"~/.config/pnpm/config.yaml": "fetchRetries: 0\n"},
         "pnpm add NAME",
         "pnpm install --frozen-lockfile && pnpm exec NAME",
         "npm",
+        under_landlock=("write",),
         programs="newest/node_modules/.bin",
     ),
     "yarn": simple(
@@ -176,6 +184,7 @@ PROJECTS = {
         "yarn add --network-timeout 3000 NAME",
         "yarn install --frozen-lockfile && yarn NAME",
         "npm",
+        under_landlock=("grant",),
     ),
     "bun": simple(NODE, "bun add NAME", "bun install --frozen-lockfile && bun run NAME", "npm"),
     "lefthook": simple(
@@ -184,6 +193,7 @@ PROJECTS = {
         "echo NAME >package; date +%N >stamp; git add stamp; git commit -qm hooked 2>&1",
         "npm",
         "lefthook install",
+        under_landlock=("bubblewrap",),
     ),
     "maven": Project(
         # Java takes its home from the account, and not from HOME.
@@ -203,14 +213,15 @@ PROJECTS = {
         | {
             "settings.gradle": "rootProject.name = 'app'",
             "build.gradle": GRADLE_BUILD,
-            "~/.gradle/gradle.properties": "org.gradle.daemon=false\nworkPassword=a-private-token\n",
+            "~/.gradle/gradle.properties": "org.gradle.daemon=false\norg.gradle.jvmargs=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC\n"
+            "workPassword=a-private-token\n",
             "~/.gradle/init.d/work.gradle": "allprojects { repositories { maven { url = '@URL@/maven'; "
             "allowInsecureProtocol = true } } }",
         },
         set_up="true",
         add="echo \"dependencies { implementation 'tiny:second:1.0' }\" >>build.gradle; gradle -q classes",
         grant="gradle",
-        needs_loopback=True,
+        under_landlock=("grant", "network"),
         **both("gradle -q run --args NAME"),
     ),
     "go": simple(
@@ -231,7 +242,7 @@ PROJECTS = {
         CARGO_ADD,
         f"{CARGO_RUN}; sccache --stop-server",
         "cargo",
-        needs_loopback=True,
+        under_landlock=("network",),
     ),
     "bundler": simple(
         {
@@ -242,6 +253,7 @@ PROJECTS = {
         "grep -q NAME Gemfile || echo \"gem 'NAME'\" >>Gemfile; bundle install",
         "bundle exec ruby -rNAME -e 1",
         "bundler",
+        sync="bundle install",
     ),
     "composer": simple(
         {
@@ -251,8 +263,9 @@ PROJECTS = {
             '[{"type": "composer", "url": "@URL@/php"}, {"packagist.org": false}]}',
         },
         "composer require -n --no-audit tiny/NAME",
-        "rm -r vendor; composer install -n && php vendor/autoload.php",
+        "rm -rf vendor; composer install -n && php vendor/autoload.php",
         "composer",
+        under_landlock=("grant",),
     ),
     "ccache": simple(
         C_FILES,
@@ -262,10 +275,10 @@ PROJECTS = {
     ),
     "cmake": simple(
         C_FILES | {"CMakeLists.txt": CMAKE},
-        "cmake -B build -DNAMES=first\\;NAME",
+        "cmake -B build -DPACKAGES=first\\;NAME",
         "cmake --build build --clean-first; build/NAME",
         "",
-    )._replace(set_up="cmake -B build -DNAMES=first"),
+    )._replace(set_up="cmake -B build -DPACKAGES=first"),
     # It has no row in the table of tools.
     "conan": simple(
         C_FILES | {"conanfile.py": CONAN_RECIPE},
@@ -273,6 +286,6 @@ PROJECTS = {
         CONAN_RUN,
         "",
         "conan profile detect",
-        writes_home=("test",),
+        writes_home=True,
     ),
 }

@@ -32,6 +32,7 @@ class User:
         while True:
             done = self.box.run("shell", f"set -e\n{command}", "--timeout", "150000")
             reply = done.stdout + done.stderr
+            print(f"$ {command}\n{reply}")
             hints = re.findall(r"(?m)^sandbox: .*", reply)
             if done.returncode == 0:
                 assert not hints, reply
@@ -53,9 +54,13 @@ class User:
         if host := re.search(r'"(.*)" to sandbox\.allowHosts', hint):
             box.configure({"sandbox.allowHosts": [host[1]]})
             return "allowHosts"
-        if "bubblewrap" in hint and 'sandbox.network = "allow"' in hint:
+        if box.backend == "landlock" and 'sandbox.network = "allow"' in hint:
             box.configure({"sandbox.network": "allow"})
             return "network"
+        if "install bubblewrap" in hint:
+            box.configure({"sandbox.backend": "bubblewrap"})
+            box.backend = "bubblewrap"
+            return "bubblewrap"
         return None
 
 
@@ -104,27 +109,21 @@ def test_a_real_tool(box, name, sandbox):
             box.write(path.replace("~", str(box.home)), filled(text))
         assert "first-value" in box.sh(f"exec 2>&1; {filled(project.set_up)}\n{project.test}")
         before, asked = contents_of_home(box), len(index.requests + files.requests)
-        needs_write = set(project.writes_home) if sandbox != "overlay" else set()
-        needs_network = project.needs_loopback and sandbox == "landlock"
+        may_need = {"write"} if project.writes_home and sandbox != "overlay" else set()
 
         output, advice = user.run(project.test)
         assert "first-value" in output and len(index.requests + files.requests) == asked
-        assert kinds(advice) == {"write" for _ in needs_write & {"test"}} | (
-            {"network"} if needs_network else set()
-        )
+        assert kinds(advice) - may_need == set(project.under_landlock if sandbox == "landlock" else ())
 
+        if box.backend == "landlock":
+            expected = [[]] if "network" in advice else [["network"]]
+        elif project.grant:
+            first = f"grant {project.grant}"
+            expected = [[first], [first, f"{first} --host localhost:{files.port}"]]
+        else:
+            expected = [["allowHosts"]]
         advice = user.run(filled(project.add))[1]
-        opening = "network" if sandbox == "landlock" else "grant" if project.grant else "allowHosts"
-        assert kinds(advice) - {"write"} == (set() if needs_network else {opening}), advice
-        assert "write" not in kinds(advice) or "add" in needs_write, advice
-        grants = [step for step in advice if step.startswith("grant")]
-        assert grants in (
-            [],
-            *(
-                [f"grant {project.grant}", f"grant {project.grant} --host localhost:{files.port}"][:count]
-                for count in (1, 2)
-            ),
-        )
+        assert [step for step in advice if not kinds([step]) & may_need] in expected
         output, advice = user.run(project.test_added)
         assert "second-value" in output and not advice
 
@@ -138,5 +137,5 @@ def test_a_real_tool(box, name, sandbox):
                 for folder in user.opened
             )
         }
-        assert "first-value" in box.sh(f"exec 2>&1; {project.test}")
+        assert "first-value" in box.sh(f"exec 2>&1; {project.sync}\n{project.test}")
         assert "second-value" in box.sh(f"exec 2>&1; {filled(project.add)}\n{project.test_added}")

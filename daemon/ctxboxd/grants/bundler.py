@@ -5,7 +5,7 @@ import re
 from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, variables_as_settings
 from ctxboxd.grants.stand_ins import keeping_lines
 
-_CONFIG = ("~/.bundle/config", "$BUNDLE_USER_CONFIG", "$BUNDLE_USER_HOME/config")
+_CONFIG = ("$BUNDLE_USER_CONFIG", "$BUNDLE_USER_HOME/config", "~/.bundle/config")
 _REDACT = keeping_lines("bundler", r"BUNDLE_(?:PATH|BIN|JOBS|RETRY|WITH|WITHOUT|(?:BUILD|MIRROR|GEM)__\S+)")
 
 
@@ -26,7 +26,9 @@ GRANT = Grant(
     files=(*_CONFIG, "~/.gem/credentials", "~/.local/share/gem/credentials"),
     named_hosts=_hosts,
     settings=("~/.gemrc", "~/.config/gem/gemrc", "/etc/gemrc"),
+    stand_in_variable=("BUNDLE_USER_CONFIG", _CONFIG),
+    downloaders=r"gem|bundler? (?:add|install|lock|update)",
     failed_download=r"Could not (?:fetch specs from|reach host|download gem)|Bundler::HTTPError"
-    r"|Gem::RemoteFetcher::\w+Error|Unable to download data from",
+    r"|Gem::RemoteFetcher::\w+Error|Unable to download data from|rubygems/search\?q=Failed\+to\+open\+TCP",
     stand_ins=dict.fromkeys(_CONFIG, _REDACT),
 )

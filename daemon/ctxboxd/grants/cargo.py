@@ -26,6 +26,7 @@ GRANT = Grant(
     env=("CARGO_REGISTRY_*", "CARGO_REGISTRIES_*"),
     files=("~/.cargo/credentials.toml", "~/.cargo/credentials", "$CARGO_HOME/credentials.toml"),
     named_hosts=_hosts,
+    downloaders=r"cargo",
     failed_download=r"you're using offline mode|offline mode \(via `--offline|but --offline was specified"
     r"|failed to (?:get|download) (?:from )?`",
 )

@@ -25,6 +25,8 @@ GRANT = Grant(
     files=_LOGINS,
     named_hosts=_hosts,
     settings=tuple(f"{folder}/config.json" for folder in _FOLDERS),
+    failed_read=r"json_decode\(\): Argument #1 .* bool given in \S+/Composer/",
+    downloaders=r"composer",
     failed_download=r"curl error \d+ while downloading|Network disabled, request canceled|In CurlDownloader\.php"
     r"""|The "http\S+" file could not be downloaded""",
     stand_ins=dict.fromkeys(_LOGINS, _without_logins),

@@ -80,6 +80,17 @@ def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     return found
 
 
+def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool) -> dict[str, str]:
+    """The text that each variable's file must have, where a tool wouldn't find its stand-in at the usual path."""
+    found = {}
+    for variable, entries in (preset.stand_in_variable for preset in PRESETS.values() if copies):
+        files = filter(os.path.isfile, locate(entries, caller.env, caller.home))
+        path = next(map(os.path.realpath, files), None)
+        if path in copies and (variable in caller.env or not is_mounted):
+            found[variable] = copies[path]
+    return found
+
+
 @lru_cache(32)
 def _redacted(redact: Redact, path: str, _version: Stamp) -> StandIn | None:
     try:

@@ -20,5 +20,6 @@ GRANT = Grant(
     env=tuple("GOPROXY GOSUMDB GOPRIVATE GONOPROXY GONOSUMDB GOINSECURE GOENV".split()),
     named_hosts=_hosts,
     settings=_SETTINGS,
+    downloaders=r"go",
     failed_download=r"module lookup disabled by GOPROXY=off|(?m:^go: .*(?:Get \"http|reading http))",
 )

@@ -43,8 +43,14 @@ class Grant(NamedTuple):
     settings: tuple[str, ...] = ()
     # For a package manager: a pattern that finds its failed download in a job's output.
     failed_download: str = ""
+    # And a pattern for the start of the commands that download for it, after any interpreter and without folders.
+    downloaders: str = ""
     # For those of `files` that hold settings too: what makes the copy that jobs read without the grant.
     stand_ins: dict[str, Redact] = {}
+    # A variable that points the tool at such a copy, with the files that it replaces. The first that exists counts.
+    stand_in_variable: tuple[str, tuple[str, ...]] = ("", ())
+    # A pattern for the tool's failure to read one of `files`, where its message names none.
+    failed_read: str = ""
     # Whether the program of this name is useless without the grant, so that a hint should suggest it.
     is_required: bool = False
     # No job can reach a keyring, so such a login must be fetched even under the grant `all`.

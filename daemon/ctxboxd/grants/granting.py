@@ -21,7 +21,8 @@ _ASK_SECONDS = 20
 
 class Granted(NamedTuple):
     env: dict[str, str]
-    hosts: list[str]
+    # By the name of the grant that opens them.
+    hosts: dict[str, list[str]]
     # The credential files that stay hidden.
     hidden: list[str]
     opened: Sequence[str] = ()
@@ -57,17 +58,17 @@ class Granter:
         env = listed_variables(caller.env, ["*"])
         for grant in PRESETS.values():
             env |= self._login(grant, caller, writable).env if grant.uses_keyring else {}
-        return Granted(env, [], [])
+        return Granted(env, {}, [])
 
     def only(
         self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
     ) -> Granted:
-        env, hosts, opened, files = dict[str, str](), list[str](), list[str](), dict[str, str]()
+        env, opened, files = dict[str, str](), list[str](), dict[str, str]()
+        hosts = {grant.name: self.hosts(grant, caller, writable) for grant in grants}
         for grant in grants:
             login = self._login(grant, caller, writable)
             env |= listed_variables(caller.env, grant.env) | login.env
             files |= login.files
-            hosts += self.hosts(grant, caller, writable)
             located = locate(grant.files, caller.env, caller.home)
             opened += filter(os.path.exists, map(os.path.realpath, located))
         return Granted(env, hosts, all_but(credentials, opened), opened, files)

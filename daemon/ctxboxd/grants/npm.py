@@ -55,6 +55,9 @@ GRANT = Grant(
     named_hosts=_hosts,
     settings=_SETTINGS,
     stand_ins={file: _REDACT for file in _FILES if not file.endswith("auth.ini")},
+    stand_in_variable=("NPM_CONFIG_USERCONFIG", ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")),
+    downloaders=r"p?np[mx]|yarn|corepack|bunx|bun (?:add|i|install|update|x)",
     failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
-    r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError",
+    r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError"
+    r"|Failed to resolve \S+ in package mirror|error: \w+ downloading (?:package manifest|tarball)",
 )

@@ -11,6 +11,7 @@ from ctxboxd.grants.grant import (
     variables_as_settings,
     without_comments,
 )
+from ctxboxd.grants.stand_ins import keeping_lines
 
 # Runs pip from the wheel that comes with Python, for a user whose only pip is in a project's environment.
 _BUNDLED_PIP = """import ensurepip, glob, runpy, sys, sysconfig
@@ -19,6 +20,12 @@ for folder in filter(None, (sysconfig.get_config_var("WHEEL_PKG_DIR"), ensurepip
 runpy.run_module("pip", run_name="__main__")"""
 _PIPS = (("pip3",), ("pip",), (sys.executable, "-I", "-c", _BUNDLED_PIP))
 _CONFIG_FOLDERS = ("~/.config", "$XDG_CONFIG_HOME", "~/Library/Application Support")
+_PIP_SETTINGS = (
+    "$PIP_CONFIG_FILE",
+    *(f"{folder}/pip/pip.conf" for folder in reversed(_CONFIG_FOLDERS)),
+    "~/.pip/pip.conf",
+)
+_REDACT = keeping_lines("pip", r"index[-_]url|trusted[-_]host|cache[-_]dir|retries|timeout")
 _UV_SETTINGS = (*(f"{folder}/uv/uv.toml" for folder in (*_CONFIG_FOLDERS, "/etc")), "$UV_CONFIG_FILE")
 _POETRY_FOLDERS = (*(f"{folder}/pypoetry" for folder in _CONFIG_FOLDERS), "$POETRY_CONFIG_DIR")
 _POETRY_SETTINGS = tuple(f"{folder}/config.toml" for folder in _POETRY_FOLDERS)
@@ -58,13 +65,16 @@ GRANT = Grant(
     "pip",
     env=("PIP_*", "UV_*", "TWINE_*", "POETRY_HTTP_BASIC_*", "POETRY_PYPI_TOKEN_*", "POETRY_REPOSITORIES_*"),
     files=(
-        *("~/.pypirc", "~/.config/pip", "$XDG_CONFIG_HOME/pip", "~/.pip", "$PIP_CONFIG_FILE"),
+        *("~/.pypirc", *_PIP_SETTINGS),
         *(f"{folder}/auth.toml" for folder in _POETRY_FOLDERS),
         "~/.local/share/uv/credentials",
     ),
     named_hosts=_hosts,
     settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
+    stand_in_variable=("PIP_CONFIG_FILE", _PIP_SETTINGS),
+    downloaders=r"pip[\d.]*|__pip-runner__|uvx?|poetry|pdm|pipenv|hatch",
     failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"
     r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed"
-    r"|[Nn]etwork (?:connectivity is|was) disabled",
+    r"|[Nn]etwork (?:connectivity is|was) disabled|No matching distribution found for|error: connection-failed",
+    stand_ins=dict.fromkeys(_PIP_SETTINGS, _REDACT),
 )

@@ -36,6 +36,8 @@ def keeping_lines(grant: str, keys: str) -> Redact:
     """For files with one setting on a line. It keeps those that are true or false, or whose key matches `keys`."""
 
     def is_harmless(line: str) -> bool:
+        if re.fullmatch(r"\[[a-z]+\]\s*", line):
+            return True
         setting = re.fullmatch(r"""([@\w]\S*?)(?:\s*=\s*|:\s+)(.*?)\s*""", line)
         if not setting or _SECRET.search(line) or line.endswith("\\"):
             return False
@@ -46,7 +48,7 @@ def keeping_lines(grant: str, keys: str) -> Redact:
 
     def redact(text: str) -> StandIn | None:
         lines = [line for line in text.removeprefix("\ufeff").splitlines() if line.strip() not in ("", "---")]
-        if lines and not any(re.match(r"[#;]|\S+\s*=|\S+:(\s|$)", line) for line in lines):
+        if lines and not any(re.match(r"[#;\[]|\S+\s*=|\S+:(\s|$)", line) for line in lines):
             return None
         kept = [line for line in lines if is_harmless(line)]
         notice = [f"# {NOTICE.format(grant)}"] if kept != lines else []

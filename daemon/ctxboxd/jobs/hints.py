@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 
 from ctxboxd.grants.table import PRESETS
-from ctxboxd.jobs.network_hints import closed_local_port, network_is_off
+from ctxboxd.jobs.network_hints import closed_local_port, network_is_off, package_grant
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.jobs.write_hints import is_tool_state, refused_last, refused_write, unwritable
 from ctxboxd.launcher.spec import Ending
 from ctxboxd.sandbox.backends.rights import NO_OWN_SOCKETS
+from ctxboxd.sandbox.network.gateway import Traffic
 from ctxboxd.support.files import expand_home, is_within, within_any
 from ctxboxd.support.text import clean, printable
 from ctxboxd.support.variables import locate
@@ -26,7 +27,7 @@ _ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable")
 _UNSIGNED = re.compile(r"gpg failed to sign|failed to write commit object|unable to sign the tag")
 
 
-def _about_path(setup: Setup, path: str) -> str | None:
+def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None:
     plan, scope = setup.plan, setup.request.scope
     if hidden := next((item.path for item in plan.hidden if is_within(path, item.path)), None):
         if rule := scope.config.policy.on_path("Read", path).rule:
@@ -43,7 +44,7 @@ def _about_path(setup: Setup, path: str) -> str | None:
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         return f"{path} is read-only {why}"
     # Where there is a record, it says which writes were refused.
-    return None if setup.watch and setup.watch.filter else unwritable(setup, path)
+    return unwritable(setup, path) if with_writes and not (setup.watch and setup.watch.filter) else None
 
 
 def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
@@ -58,12 +59,12 @@ def _is_hidden(setup: Setup, path: str) -> bool:
     return any(is_within(path, item.path) for item in setup.plan.hidden)
 
 
-def _blocked_path(setup: Setup, output: str, succeeded: bool = False) -> str | None:
+def _blocked_path(setup: Setup, output: str, succeeded: bool = False, with_writes: bool = True) -> str | None:
     """A tool that succeeds without its own cache or settings folder has lost nothing."""
     home = os.path.realpath(setup.request.scope.caller.home)
     for path in _paths_in(setup, _denials(output)):
         is_harmless = succeeded and is_tool_state(path, home) and not _is_hidden(setup, path)
-        if not is_harmless and (cause := _about_path(setup, path)):
+        if not is_harmless and (cause := _about_path(setup, path, with_writes)):
             return cause
     return None
 
@@ -102,41 +103,60 @@ def _denials(output: str) -> list[str]:
     return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
 
 
-def _causes(setup: Setup, code: str, output: str, ending: Ending) -> Iterator[str | None]:
+def _causes(setup: Setup, code: str, output: str, ending: Ending, traffic: Traffic) -> Iterator[str | None]:
+    downloader = package_grant(setup, output, traffic)
     yield _hidden_signing_key(setup, output)
+    yield _blocked_path(setup, output, with_writes=False)
+    # Until it may download, a package manager has only the user's folder, and fails to write there as well.
+    if downloader and downloader not in setup.registries:
+        yield closed_local_port(setup, code, output, ending, downloader)
+        yield network_is_off(setup, code, output, ending, downloader, was_socket_denied=False)
     yield _blocked_path(setup, output)
     yield refused_write(setup, ending, output, _denials(output))
     yield _hidden_certificates(setup, output)
     if setup.backend.has_namespaces and _MISSING_IN_TMP.search(output):
         yield "each run has its own /tmp; keep files in the project to use them in a later run"
-    yield closed_local_port(setup, code, output)
+    yield closed_local_port(setup, code, output, ending, downloader)
     for name, grant in PRESETS.items():
         is_missed = grant.is_required and name not in setup.request.scope.config.grants
         if is_missed and re.search(rf"\b{name} [\w-]", code) and _LOGIN_TROUBLE.search(output):
             yield f"{name} has no credentials here; the user can run `ctxbox grant {name}`"
+        if grant.failed_read and re.search(grant.failed_read, output):
+            files = locate(grant.files, setup.request.scope.caller.env, setup.request.scope.caller.home)
+            yield from (
+                _about_path(setup, path) for path in map(os.path.realpath, files) if _is_hidden(setup, path)
+            )
     socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
         own = "" if setup.backend.own_sockets else f" {NO_OWN_SOCKETS}"
         yield f"this machine's Unix sockets are closed to scripts.{own}"
-    yield network_is_off(setup, code, output, socket_denied)
+    yield network_is_off(setup, code, output, ending, downloader, socket_denied)
     yield _hidden_by_another_name(setup, output)
     yield refused_last(setup, ending)
+    yield setup.backend.explain(_denials(output), setup.plan)
 
 
 def hints(
-    setup: Setup, succeeded: bool, stdout_end: bytes, stderr_end: bytes, ending: Ending | None
+    setup: Setup,
+    succeeded: bool,
+    stdout_end: bytes,
+    stderr_end: bytes,
+    ending: Ending | None,
+    traffic: Traffic,
 ) -> list[str]:
     """The notes for a run's reply. This looks at the disk, so call it from a thread."""
     code, config, ending = setup.request.code, setup.request.scope.config, ending or Ending(0)
     if succeeded:
         # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
-        complaints = clean(stderr_end)
+        complaints = re.sub(r"(?im)^\W*(?:npm )?warn.*", "", clean(stderr_end))
         cause = (
-            (setup.hosts and closed_local_port(setup, code, ""))
+            (setup.hosts and closed_local_port(setup, code, "", ending))
             or _blocked_path(setup, complaints, succeeded=True)
             or refused_write(setup, ending, "\n".join(_denials(complaints)), _denials(complaints))
         )
     else:
-        cause = next(filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end), ending)), None)
+        cause = next(
+            filter(None, _causes(setup, code, clean(stdout_end + b"\n" + stderr_end), ending, traffic)), None
+        )
     trust_notes = (f"note: {note}" for note in config.trust_notes)
     return [f"sandbox: {printable(cause)}", *trust_notes] if cause else []

@@ -29,7 +29,7 @@ from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Kept, Record, script_key, title_of
 from ctxboxd.runs.store import RunStore
-from ctxboxd.sandbox.network.gateway import Gateway
+from ctxboxd.sandbox.network.gateway import Gateway, Traffic
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes
@@ -208,7 +208,8 @@ class Job:
     def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture) -> None:
         outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
         output = clean(capture.stdout.ending + b"\n" + capture.stderr.ending) if self._gateway else ""
-        refusals = refused_hosts(setup, self._gateway.refusals, output) if self._gateway else []
+        traffic = self._gateway.traffic if self._gateway else Traffic()
+        refusals = refused_hosts(setup, traffic, output, record.succeeded) if self._gateway else []
         notes, found = (
             [*self._notes, *(f"sandbox: {refusal}" for refusal in refusals)],
             Findings([], False),
@@ -229,7 +230,7 @@ class Job:
             elif outcome and setup.backend.confines and not notes and not record.fault:
                 ends = capture.stdout.ending, capture.stderr.ending
                 ending = self._process.ending if self._process else None
-                record.notes += hints(setup, record.succeeded, *ends, ending)
+                record.notes += hints(setup, record.succeeded, *ends, ending, traffic)
         finally:
             self.kept = self._shared.runs.end(capture, self.request.code)._replace(changes=found.files)
             journal.note(

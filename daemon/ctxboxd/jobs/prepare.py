@@ -11,7 +11,7 @@ from ctxboxd.changes.guard import Guard
 from ctxboxd.changes.tracker import Trackers
 from ctxboxd.config.preapproved import standing_approvals, unprompted_danger
 from ctxboxd.config.scope import Scope, Scopes
-from ctxboxd.grants.credentials import stand_ins
+from ctxboxd.grants.credentials import stand_in_variables, stand_ins
 from ctxboxd.grants.granting import Granted, Granter
 from ctxboxd.grants.table import ALL, PRESETS
 from ctxboxd.jobs.reach import Reach, package_grants, reach_of
@@ -23,7 +23,7 @@ from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.launcher.spec import Spec
 from ctxboxd.launcher.writes.watch import Watch
-from ctxboxd.policy.addresses import AllowedHost
+from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
 from ctxboxd.project.workspace import resolve_below
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.choice import Backends
@@ -68,8 +68,10 @@ class Setup(Struct, frozen=True, kw_only=True):
     cwd: str
     # What its proxy lets it reach, if its plan gives it one.
     hosts: tuple[AllowedHost, ...]
+    # Those of them that each package grant opens.
+    registries: dict[str, tuple[AllowedHost, ...]]
     secrets: tuple[str, ...]
-    # The text of files that grants add, by the variable that names each.
+    # The text of files that grants and stand-ins add, by the variable that names each.
     granted_files: dict[str, str]
     # The credentials that grants open. What a job writes to them is not kept.
     opened: tuple[str, ...]
@@ -146,7 +148,7 @@ class Preparer:
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, [*roots, *scope.own_writable])
-        reach = reach_of(scope, backend, granted.hosts)
+        reach = reach_of(scope, backend, [host for hosts in granted.hosts.values() for host in hosts])
         env = job_environment(
             caller, LOCATING_VARIABLES, [*sandbox.env, *reach.passed_variables], granted.env
         )
@@ -173,6 +175,9 @@ class Preparer:
             env |= each.activation(search)
         # Last on PATH, the project's other tools supply what is missing and shadow nothing.
         tools = filter(os.path.isdir, (folder for each in LANGUAGES for folder in each.project_tools(search)))
+        copies = {
+            item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None
+        }
         return Setup(
             request=request,
             backend=backend,
@@ -183,8 +188,9 @@ class Preparer:
             env=env | {"PATH": ":".join([env["PATH"], *tools])},
             cwd=cwd,
             hosts=reach.hosts,
+            registries={name: allowed_hosts(granted.hosts[name]) for name in reach.package_grants},
             secrets=secret_values(granted.env),
-            granted_files=granted.files,
+            granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
             opened=tuple(granted.opened),
             watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )
@@ -253,7 +259,7 @@ class Preparer:
             home,
             roots=roots,
             hidden=hidden,
-            stand_ins={path: copy.text for path, copy in copies.items() if backend.has_namespaces},
+            stand_ins={path: copy.text for path, copy in copies.items()},
             uneditable=uneditable,
             absent_uneditable=absent,
             private=self._scopes.paths.private_folders,

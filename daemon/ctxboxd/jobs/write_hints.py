@@ -1,6 +1,7 @@
 """Names the narrowest setting that would permit a write which the sandbox refused. Call these from a thread."""
 
 import os
+import re
 
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.launcher.spec import Ending
@@ -68,6 +69,11 @@ def refused_write(setup: Setup, ending: Ending, output: str, denials: list[str])
     refused = [path for path in reversed(ending.refused) if ending.exit_code or not is_tool_state(path, home)]
     named = [path for path in refused if os.path.basename(path) in complaints]
     named += [path for path in refused if path in output and not _is_warned_of(path, output)]
+    # Some tools wrap their messages, even inside a path.
+    unwrapped = output.replace("\n", "")
+    named += [path for path in refused if path not in output and path in unwrapped]
+    # Removing what isn't there fails too on a read-only mount, which the record doesn't count as a refusal.
+    named += re.findall(r"Read-only file system: ?'(/[^']+)'", unwrapped) if ending.exit_code else []
     unnamed = refused[:1] if denials and ending.exit_code and "/" not in complaints else []
     return next(filter(None, (unwritable(setup, path) for path in (*named, *unnamed))), None)
 

@@ -76,7 +76,7 @@ class JavaScript(OnNodeOrBun):
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )
     tool_variables = {"npm_config_update_notifier": "false"}
-    offline_variables = {"npm_config_offline": "true"}
+    offline_variables = {"npm_config_offline": "true", "pnpm_config_offline": "true"}
 
     def project_tools(self, search: Search) -> list[str]:
         return search.upwards("node_modules/.bin")

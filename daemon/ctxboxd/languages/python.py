@@ -26,7 +26,7 @@ class Python(Language):
     programs, package, pins = ("python", "python3"), "Python 3 (python3)", (".python-version",)
     user_pins, project_folders = (("PYENV_ROOT", ".pyenv", "version"),), (".venv/bin", "venv/bin")
     arguments = (f"{BOOT}/python_main.py",)
-    package_grant, offline_variables = "pip", {"UV_OFFLINE": "1"}
+    package_grant, offline_variables = "pip", {"UV_OFFLINE": "1", "PIP_RETRIES": "0"}
     passed_variables = "PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV PYENV_ROOT PYENV_VERSION WORKON_HOME"
     syntax = Syntax(
         call=r"(?:\bos\.(?:system|popen|exec[lv]p?e?)|\bpty\.spawn|\bcreate_subprocess_(?:shell|exec)|\bPopen"

@@ -48,6 +48,10 @@ class Spec(NamedTuple):
     watch: tuple[Any, ...] = ()
 
 
+# In place of a port: another machine, or a name server.
+ELSEWHERE = 0
+
+
 class Ending(NamedTuple):
     """Sent once every process of the job is gone."""
 
@@ -58,6 +62,8 @@ class Ending(NamedTuple):
     # The latest paths outside the workspace that it failed to write, and whether it wrote nothing after them.
     refused: Sequence[str] = ()
     was_last_refused: bool = False
+    # The loopback ports that it tried, or ELSEWHERE, each with the command that did so. The latest comes last.
+    dialled: Sequence[tuple[int, str]] = ()
 
 
 def pack(message: tuple[Any, ...]) -> bytes:

@@ -63,7 +63,10 @@ def supervise(control: int, passed: dict[int, int]) -> None:
         if recorder:
             outside = recorder.outside
             ending = ending._replace(
-                held=recorder.finish(), refused=[*outside.refused], was_last_refused=outside.was_last_refused
+                held=recorder.finish(),
+                refused=[*outside.refused],
+                was_last_refused=outside.was_last_refused,
+                dialled=[*recorder.dialled.commands.items()],
             )
     try:
         remove_tree(spec.scratch)

@@ -43,7 +43,10 @@ def job_watch(
     is_recorded = may_record and backend.records_writes
     return watch._replace(
         filter=build_write_filter(
-            os.uname().machine, with_plain_reads=bool(checkout), with_times=bool(plan.state)
+            os.uname().machine,
+            with_plain_reads=bool(checkout),
+            with_times=bool(plan.state),
+            with_connects=backend.has_namespaces and plan.network != "allow",
         )
         if is_recorded
         else b"",

@@ -87,9 +87,9 @@ def read_small(path: str, limit: int = 1 << 22) -> bytes | None:
         return None
 
 
-def read_text_or_empty(path: str) -> str:
+def read_text_or_empty(path: str, limit: int = 1 << 22) -> str:
     try:
-        return os.fsdecode(read_small(path) or b"")
+        return os.fsdecode(read_small(path, limit) or b"")
     except OSError:
         return ""
 

@@ -49,6 +49,7 @@ CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[Any, ...]]]] = {
     "fchmodat": (268, 53, lambda at, path, mode, *_: ("chmod", at, path, mode, 0)),
     "fchmodat2": (452, 452, lambda *given: ("chmod", *given[:4])),
     "utimensat": (280, 88, lambda at, path, _times, flags, *_: ("set_times", at, path, flags)),
+    "connect": (42, 203, lambda _fd, address, *_: ("connect", address)),
     "chroot": (161, 51, lambda *_: ("chroot",)),
     "execve": (59, 221, lambda *_: ("start_program",)),
 }

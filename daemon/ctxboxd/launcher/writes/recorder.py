@@ -19,6 +19,7 @@ from ctxboxd.launcher import kernel
 from ctxboxd.launcher.spec import Held
 from ctxboxd.launcher.writes import calls
 from ctxboxd.launcher.writes.calls import WaitingCall
+from ctxboxd.launcher.writes.dialled import Dialled
 from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
 from ctxboxd.launcher.writes.git_view import GitView
 from ctxboxd.launcher.writes.ledger import Ledger
@@ -56,6 +57,7 @@ class Recorder:
         self._lookup = PathLookup(watch.roots[0])
         state = StateZones(*watch.state) if watch.state else None
         self.outside = Outside((*watch.writable, scratch), watch.shared_tmp, state, watch.overlays)
+        self.dialled = Dialled()
         self._last_path = ""
         self._starts_to_pass = 2 if watch.has_builder else 0  # The builder's own, and that of what it runs.
         self._start_run("", 0)
@@ -308,6 +310,9 @@ class Recorder:
 
     def _on_start_program(self, call: WaitingCall) -> None:
         """Stopping here lets `serve` put closed drafts in place before the next program reads them."""
+
+    def _on_connect(self, call: WaitingCall, address: int) -> None:
+        self.dialled.note(call, address)
 
     def _on_chroot(self, call: WaitingCall) -> None:
         self._lookup.has_changed_root = True

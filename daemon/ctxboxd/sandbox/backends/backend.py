@@ -44,6 +44,10 @@ class Backend:
         """The likely cause of a failed trial run, and its fix."""
         return ""
 
+    def explain(self, denials: list[str], plan: Plan) -> str | None:
+        """A limit of this backend's own that would cause these complaints of a job, and its fix."""
+        return None
+
     def gaps(self) -> list[str]:
         """What this backend can't give on this machine."""
         raise NotImplementedError

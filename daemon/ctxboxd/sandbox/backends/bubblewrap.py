@@ -102,12 +102,14 @@ class Bubblewrap(Backend):
         if self._abi:
             # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
-            writable = [*plan.writable, invocation.scratch.tmp, invocation.scratch.own_tmp]
+            writable = [*plan.writable, *dict(plan.swapped).values()]
+            writable += [invocation.scratch.tmp, invocation.scratch.own_tmp]
             restricted = rights.restricted_writes(self._abi)
             rules = [(path, rights.WRITE | rights.READ_FILE) for path in writable]
             if by_rule := self._hidden_outside(plan)[0]:
                 restricted |= rights.READ_FILE
                 rules += [(path, rights.READ_FILE) for path in (invocation.scratch.inputs, *beside(by_rule))]
+                rules += [(path, rights.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
             ruleset = (restricted, rights.scopes(self._abi), rules)
             fresh_rights = (rights.WRITE | rights.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
@@ -187,10 +189,11 @@ class Bubblewrap(Backend):
         mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
         if plan.hidden:
             _make_masks(self._masks)
-        for number, item in enumerate(plan.hidden):
+        stand_ins = _stand_ins(plan, scratch)
+        for item in plan.hidden:
             mask = f"{self._masks}/{'folder' if item.is_dir else 'file'}"
             if item.stand_in is not None:
-                write_atomically(mask := f"{scratch.root}/stand-in-{number}", os.fsencode(item.stand_in))
+                write_atomically(mask := stand_ins[item.path], os.fsencode(item.stand_in))
             if _shows(plan, item.path):
                 mounts[item.path] = ["--ro-bind", mask]
         if len(mounts) > _MOST_MOUNTS:
@@ -218,6 +221,12 @@ def _overlay_mounts(plan: Plan, scratch: Scratch) -> dict[str, list[str]]:
         sources = (word for source in overlay.sources for word in ("--overlay-src", source))
         mounts[overlay.path] = [*sources, "--overlay", upper, work]
     return mounts
+
+
+def _stand_ins(plan: Plan, scratch: Scratch) -> dict[str, str]:
+    """The file that is mounted in place of each hidden one that has a stand-in."""
+    paths = (item.path for item in plan.hidden if item.stand_in is not None)
+    return {path: f"{scratch.root}/stand-in-{number}" for number, path in enumerate(paths)}
 
 
 def _holders(plan: Plan) -> list[str]:

@@ -1,6 +1,7 @@
 """The Landlock backend. It needs nothing installed, and can only allow whole trees."""
 
 import os
+import re
 
 from ctxboxd.launcher.kernel import landlock_abi
 from ctxboxd.launcher.spec import Spec
@@ -18,6 +19,7 @@ _SHARED_MEMORY = "/dev/shm"
 # The user's other terminals: reading one steals what is typed there.
 _TERMINALS = "/dev/pts"
 USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with `ctxbox doctor`."
+OR_OPEN_THE_NETWORK = 'Or set sandbox.network = "allow"'
 
 
 class Landlock(Backend):
@@ -37,6 +39,15 @@ class Landlock(Backend):
         if (abi := landlock_abi()) < rights.OLDEST_USABLE:
             raise Refusal("it needs Linux 5.19 or later, with landlock in the kernel's lsm= list")
         return cls(abi, os.uname().machine)
+
+    def explain(self, denials: list[str], plan: Plan) -> str | None:
+        if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
+            return f"landlock can't allow a pseudo-terminal. {USE_BUBBLEWRAP}"
+        # A refused file is named in the message, and a refused socket has no name.
+        is_nameless = re.compile(r"""[^/'"]*(?:os error 13|Errno 13|EACCES)[^/'"]*""").fullmatch
+        if plan.network == "deny" and any(map(is_nameless, denials)):
+            return f"landlock can't allow a tool its own local port. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
+        return None
 
     def gaps(self) -> list[str]:
         gaps = [

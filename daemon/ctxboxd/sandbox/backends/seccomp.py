@@ -99,10 +99,13 @@ def build_filter(
 
 
 @cache
-def build_write_filter(machine: str, *, with_plain_reads: bool, with_times: bool = False) -> bytes:
+def build_write_filter(
+    machine: str, *, with_plain_reads: bool, with_times: bool = False, with_connects: bool = False
+) -> bytes:
     """Stops the job at each call that may change a file.
 
-    `with_plain_reads` adds opens like git's of its index, and `with_times` the setting of times by path.
+    `with_plain_reads` adds opens like git's of its index, `with_times` the setting of times by path, and
+    `with_connects` each attempt to connect.
     """
     column, stop, go_on = _ARCHITECTURES[machine][1], _return(_NOTIFY), _return(_ALLOW)
 
@@ -115,6 +118,7 @@ def build_write_filter(machine: str, *, with_plain_reads: bool, with_times: bool
     bodies = {"open": when_writing(1), "openat": when_writing(2)}
     bodies |= dict.fromkeys(("close", "fstat", "newfstatat"), when_handed)
     bodies["utimensat"] = _by_argument(1, [0], _ALLOW, _NOTIFY) if with_times else go_on
+    bodies["connect"] = stop if with_connects else go_on
     # The job's other filter ends a call in another architecture's numbers.
     program: list[Instruction] = [(_LOAD, 0, 0, 0)]
     for name, (*numbers, _) in CALLS.items():

@@ -9,8 +9,24 @@ from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost
 from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
 
 _USUAL_PORT = 43128
-# Why the proxy refused each request, with the host if all that it lacked was to be listed.
-Refusals = dict[str, str]
+_MOST_NOTED = 20
+
+
+class Traffic:
+    """What a job's proxy let through and turned away."""
+
+    def __init__(self) -> None:
+        self.reached: set[tuple[str, int]] = set()
+        # Why each request was refused, with the host if all that it lacked was to be listed.
+        self.refused: dict[str, str] = {}
+
+    def note_reached(self, host: str, port: int) -> None:
+        if len(self.reached) < _MOST_NOTED:
+            self.reached.add((host, port))
+
+    def note_refused(self, reason: str, unlisted_host: str) -> None:
+        if len(self.refused) < _MOST_NOTED:
+            self.refused[reason] = unlisted_host
 
 
 def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
@@ -25,7 +41,7 @@ class Gateway:
     def __init__(self, hosts: tuple[AllowedHost, ...], in_namespace: bool) -> None:
         self._hosts = hosts
         self.far_end: socket.socket | None = None
-        self.refusals: Refusals = {}
+        self.traffic = Traffic()
         if in_namespace:
             self._near, self.far_end = socket.socketpair()
             self.port = next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
@@ -47,7 +63,7 @@ class Gateway:
         from ctxboxd.sandbox.network.proxy import Proxy
 
         if listeners := await self._listeners():
-            await Proxy(self._hosts, caller_env, self.refusals).serve(listeners[0], listeners[1:])
+            await Proxy(self._hosts, caller_env, self.traffic).serve(listeners[0], listeners[1:])
 
     async def _listeners(self) -> list[socket.socket]:
         """The proxy's, then those of the forwarded ports. There are none if the sandbox failed to start."""

@@ -10,6 +10,7 @@ import h11
 import trio
 
 from ctxboxd.policy.addresses import AllowedHost
+from ctxboxd.sandbox.network.gateway import Traffic
 from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, Target, checked_addresses, feed, target_of
 from ctxboxd.support.network import proxy_for, resolve
 
@@ -22,12 +23,12 @@ class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
     def __init__(
-        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], refusals: dict[str, str]
+        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], traffic: Traffic
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env
         self._places = trio.Semaphore(_MOST_CONNECTIONS)
-        self._refusals = refusals
+        self._traffic = traffic
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
         async with trio.open_nursery() as nursery:
@@ -56,8 +57,9 @@ class Proxy:
                     await trio.sleep(0.1)
 
     async def _forward(self, client: trio.SocketStream) -> None:
+        self._traffic.note_reached("localhost", port := client.socket.getsockname()[1])
         with suppress(Denied):
-            async with await _dial(["127.0.0.1", "::1"], client.socket.getsockname()[1]) as server:
+            async with await _dial(["127.0.0.1", "::1"], port) as server:
                 await _join(client, server)
 
     async def _relay(self, client: trio.SocketStream) -> None:
@@ -77,6 +79,7 @@ class Proxy:
         except h11.RemoteProtocolError as error:
             await self._refuse(client, Denied(400, str(error)[:200]))
         else:
+            self._traffic.note_reached(target.host, target.port)
             async with server:
                 if target.path is not None:
                     await _pass_request(request, target, upstream, parser, client, server)
@@ -85,8 +88,8 @@ class Proxy:
                     await _join(client, server)
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
-        if denied.status == 403 and len(self._refusals) < 20:
-            self._refusals[str(denied)] = denied.unlisted
+        if denied.status == 403:
+            self._traffic.note_refused(str(denied), denied.unlisted)
         body = f"ctxbox: {denied}\n".encode()
         head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
         await client.send_all(head % (denied.status, len(body)) + body)

@@ -4,17 +4,16 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ctxboxd.launcher.writes.places import Place
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state.table import TOOLS, Tool
-from ctxboxd.support.files import expand_home, read_small, read_text_or_empty, stamp, within_any
+from ctxboxd.support.files import expand_home, read_text_or_empty, stamp, within_any
 from ctxboxd.support.variables import locate
-
-_MOST_LOCK_BYTES = 16 << 20
 
 
 class Moves(NamedTuple):
@@ -60,13 +59,12 @@ def move_tools(
         users = folders.get(tool.name)
         if not users or _can_write(plan, users, hidden) or not tool.suits(root):
             continue
-        own, linked = f"{cache}/{tool.name}", tool.linked
         is_lent = not within_any(users, hidden) and os.path.isdir(users)
         if tool.grant and is_lent and not can_download(tool.grant):
-            if not tool.linked_offline:
+            if not tool.offline:
                 continue
-            if not (tool.locked and os.path.exists(f"{root}/{tool.locked[0]}")):
-                own, linked = f"{own}-offline", tool.linked_offline
+            tool = tool.offline
+        own = f"{cache}/{tool.name}"
         if tool.keeps_its_path and not within_any(users, hidden):
             moves.mounts[users] = own
         for name, template in tool.variables.items():
@@ -74,9 +72,10 @@ def move_tools(
             if not (name.endswith("_OPTS") and re.search(r"\s", own + users)):
                 moves.variables[name] = template.format(own=own, users=users, before=env.get(name, ""))
         if is_lent:
-            _lend(users, own, linked.split(), tool.copied.split(), hidden)
-        if is_lent and tool.locked:
-            _lend_locked(users, own, f"{root}/{tool.locked[0]}", tool.locked[1])
+            _lend(users, own, tool.linked.split(), tool.copied.split(), hidden)
+            for source, list_needed in tool.needed.items():
+                path = source.format(root=root, users=users)
+                _lend_once(users, own, path, partial(list_needed, path, env["HOME"]))
     return moves
 
 
@@ -102,19 +101,26 @@ def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: li
                 _copy(f"{users}/{name}", f"{own}/{name}")
 
 
-def _lend_locked(users: str, own: str, lock_file: str, downloads: Callable[[str], list[str]]) -> None:
-    """Once for each version of the file. A link whose target is missing counts as a download not yet made."""
-    if not (version := stamp(lock_file)) or os.path.lexists(done := f"{own}/.linked/{hash(version):x}"):
-        return
-    with suppress(OSError):
-        for name in downloads((read_small(lock_file, _MOST_LOCK_BYTES) or b"").decode(errors="replace")):
-            _link(f"{own}/{name}", f"{users}/{name}")
-    _link(done, lock_file)
+def _lend_once(users: str, own: str, source: str, list_needed: Callable[[], Iterable[str]]) -> None:
+    """Once for each version of `source`. A link whose target is missing counts as a download not yet made."""
+    if version := stamp(source):
+        with (
+            suppress(OSError),
+            Place(f"{own}/.lent-for-{os.path.basename(source)}", create_folders=True) as mark,
+        ):
+            with suppress(FileNotFoundError):
+                if os.readlink(mark.name, dir_fd=mark.folder) == str(version):
+                    return
+                mark.remove()
+            for name in list_needed():
+                _link(f"{own}/{name}", f"{users}/{name}")
+            os.symlink(str(version), mark.name, dir_fd=mark.folder)
 
 
 def _link(path: str, target: str) -> None:
-    with suppress(OSError), Place(path, create_folders=True) as link:
-        os.symlink(target, link.name, dir_fd=link.folder)
+    if not os.path.lexists(path):
+        with suppress(OSError), Place(path, create_folders=True) as link:
+            os.symlink(target, link.name, dir_fd=link.folder)
 
 
 def _copy(source: str, target: str) -> None:

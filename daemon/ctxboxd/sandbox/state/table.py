@@ -3,10 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ctxboxd.sandbox.state.lock_files import go_downloads, npm_downloads
+from ctxboxd.sandbox.state.downloads import go_downloads, npm_downloads, npx_listings
 from ctxboxd.support.files import read_text_or_empty
 
 
@@ -20,12 +20,12 @@ class Tool(NamedTuple):
     # Globs of what the tool must still find in the user's folder. It is linked, or copied if the tool rewrites it.
     linked: str = ""
     copied: str = ""
+    # A file, and what lists the downloads that it calls for. Those are linked one by one, so others can join them.
+    needed: dict[str, Callable[[str, str], Iterable[str]]] = {}
     # With a grant's name, the folder is moved only for jobs that can download. Others read the user's in place,
-    # or else through the links in `linked_offline`.
+    # or else go by the row in `offline`.
     grant: str = ""
-    linked_offline: str = ""
-    # The project's lock file, and what lists its downloads. Those are linked one by one, so others can join them.
-    locked: tuple[str, Callable[[str], list[str]]] | None = None
+    offline: "Tool | None" = None
     # The tool writes its folder's path into the project, so its own is mounted at that path, or not used.
     keeps_its_path: bool = False
     # A settings file, and a pattern that finds the user's folder in it.
@@ -63,11 +63,22 @@ _PNPM_SETTINGS = (
     *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("config.yaml", "rc")),
     "~/.npmrc",
 )
+_NPM = Tool(
+    "npm",
+    ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"),
+    {"npm_config_cache": "{own}"},
+    needed={"{root}/package-lock.json": npm_downloads},
+)
 
 TOOLS = (
     _cache("pip", "PIP_CACHE_DIR"),
     Tool("uv", ("$UV_CACHE_DIR", "$XDG_CACHE_HOME/uv", "~/.cache/uv"), {"UV_CACHE_DIR": "{own}"}),
-    Tool("uv-tools", _in_data("uv/tools", "$UV_TOOL_DIR"), {"UV_TOOL_DIR": "{own}"}, linked="*"),
+    Tool(
+        "uv-tools",
+        _in_data("uv/tools", "$UV_TOOL_DIR"),
+        {"UV_TOOL_DIR": "{own}", "UV_TOOL_BIN_DIR": "{own}-bin"},
+        linked="*",
+    ),
     _cache("pypoetry", "POETRY_CACHE_DIR")._replace(
         linked="virtualenvs/*/",
         copied="virtualenvs/envs.toml",
@@ -81,13 +92,14 @@ TOOLS = (
     _cache("virtualenv", "VIRTUALENV_OVERRIDE_APP_DATA"),
     # Its database holds the full path of each hook that the user has installed.
     _cache("pre-commit", "PRE_COMMIT_HOME")._replace(copied="db.db"),
-    Tool(
-        "npm",
-        ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"),
-        {"npm_config_cache": "{own}"},
+    _NPM._replace(
         grant="npm",
-        linked_offline="_cacache/content-v2 _cacache/index-v5 _npx/*",
-        locked=("package-lock.json", npm_downloads),
+        offline=_NPM._replace(
+            name="npm-offline",
+            linked="_npx/*/node_modules _npx/*/package*.json",
+            # This folder changes whenever the user's npm downloads anything.
+            needed=_NPM.needed | {"{users}/_cacache/tmp": npx_listings},
+        ),
     ),
     Tool(
         "pnpm-store",
@@ -109,7 +121,7 @@ TOOLS = (
         ("$GOPATH/pkg", "~/go/pkg"),
         {"GOPATH": "{own}", "GOMODCACHE": "{own}/mod"},
         grant="go",
-        locked=("go.sum", go_downloads),
+        needed={"{root}/go.sum": go_downloads},
     ),
     Tool("go-programs", ("$GOBIN", "$GOPATH/bin", "~/go/bin")),
     _cache("golangci-lint", "GOLANGCI_LINT_CACHE"),
@@ -144,7 +156,9 @@ TOOLS = (
         {"GEM_HOME": "{own}", "GEM_PATH": "{users}:{before}:", "GEM_SPEC_CACHE": "{own}/specs"},
         grant="bundler",
     ),
-    _cache("composer", "COMPOSER_CACHE_DIR")._replace(grant="composer", linked_offline="files repo"),
+    _cache("composer", "COMPOSER_CACHE_DIR")._replace(
+        grant="composer", offline=Tool("composer", (), {"COMPOSER_CACHE_READ_ONLY": "1"})
+    ),
 )
 # Folders that hold the state of tools which have no row.
 SHARED_PLACES = ("$XDG_CACHE_HOME", "$XDG_DATA_HOME", "$XDG_STATE_HOME", "~/.cache", "~/.local")
