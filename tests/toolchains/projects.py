@@ -14,8 +14,8 @@ class Project(NamedTuple):
     test_added: str
     # The grant that the first refusal must name. Without one, the registry is put in sandbox.allowHosts.
     grant: str = ""
-    # Where there is no overlay, `add` or `test` works only after a folder is added to sandbox.write.
-    writes_home: bool = False
+    # The sandboxes in which it works only after a folder is added to sandbox.write.
+    writes_home: tuple[str, ...] = ()
     # The kinds of advice that `test` needs under Landlock. With "bubblewrap", nothing else helps.
     under_landlock: tuple[str, ...] = ()
     # What gives the user their own copy of a package that a job has installed in HOME.
@@ -24,13 +24,15 @@ class Project(NamedTuple):
     programs: str = ""
 
 
+WITHOUT_OVERLAY = ("table", "landlock")
 PIP = {
     "~/.config/pip/pip.conf": "[global]\nindex-url = @URL@/simple\nretries = 0\ndisable-pip-version-check = true\n"
 }
 UV = {"~/.config/uv/uv.toml": '[[index]]\nurl = "@URL@/simple"\ndefault = true\n'}
 PYPROJECT = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = []\n'
+NPMRC = "registry=@URL@\nfetch-retries=0\naudit=false\n"
 NODE = {
-    "~/.npmrc": "registry=@URL@\nfetch-retries=0\naudit=false\n//other.test/:_authToken=a-private-token\n",
+    "~/.npmrc": f"{NPMRC}//other.test/:_authToken=a-private-token\n",
     "package.json": '{"name": "app", "version": "1.0.0", "license": "MIT"}',
 }
 JAVA = {
@@ -120,7 +122,7 @@ PROJECTS = {
         "poetry run NAME",
         "pip",
         "poetry source add work @URL@/simple",
-        writes_home=True,
+        writes_home=WITHOUT_OVERLAY,
         sync="poetry install",
     ),
     "pipenv": simple(
@@ -128,7 +130,7 @@ PROJECTS = {
         "pipenv install NAME",
         "pipenv run NAME",
         "pip",
-        writes_home=True,
+        writes_home=WITHOUT_OVERLAY,
     ),
     "pdm": simple(
         PIP
@@ -150,7 +152,7 @@ PROJECTS = {
         "hatch run NAME:true",
         "hatch run NAME:NAME",
         "pip",
-        writes_home=True,
+        writes_home=WITHOUT_OVERLAY,
     ),
     "tox": simple(
         PIP
@@ -162,7 +164,7 @@ PROJECTS = {
         "pip",
     ),
     "pre-commit": simple(
-        NODE | {f"{name}.yaml": pre_commit_hook(name) for name in ("first", "second")},
+        {"~/.npmrc": NPMRC} | {f"{name}.yaml": pre_commit_hook(name) for name in ("first", "second")},
         "pre-commit install -c first.yaml; pre-commit install-hooks -c NAME.yaml",
         "git commit -q --allow-empty -m hooked; pre-commit run -c NAME.yaml",
         "npm",
@@ -170,13 +172,19 @@ PROJECTS = {
     )._replace(add="pre-commit install-hooks -c second.yaml"),
     "npm": simple(NODE, "npm install NAME", "npm ci && npm exec NAME", "npm"),
     "npx": simple(NODE, "npx --yes NAME", "npx --yes NAME", "npm"),
-    "pnpm-10": simple(NODE, "pnpm add NAME", "pnpm install --frozen-lockfile && pnpm exec NAME", "npm"),
+    "pnpm-10": simple(
+        NODE,
+        "pnpm add NAME",
+        "pnpm install --frozen-lockfile && pnpm exec NAME",
+        "npm",
+        writes_home=("landlock",),
+    ),
     "pnpm-12": simple(
         NODE | {"~/.config/pnpm/config.yaml": "fetchRetries: 0\n"},
         "pnpm add NAME",
         "pnpm install --frozen-lockfile && pnpm exec NAME",
         "npm",
-        under_landlock=("write",),
+        writes_home=("landlock",),
         programs="newest/node_modules/.bin",
     ),
     "yarn": simple(
@@ -286,6 +294,6 @@ PROJECTS = {
         CONAN_RUN,
         "",
         "conan profile detect",
-        writes_home=True,
+        writes_home=WITHOUT_OVERLAY,
     ),
 }

@@ -109,10 +109,11 @@ def test_a_real_tool(box, name, sandbox):
             box.write(path.replace("~", str(box.home)), filled(text))
         assert "first-value" in box.sh(f"exec 2>&1; {filled(project.set_up)}\n{project.test}")
         before, asked = contents_of_home(box), len(index.requests + files.requests)
-        may_need = {"write"} if project.writes_home and sandbox != "overlay" else set()
+        may_need = {"write"} if sandbox in project.writes_home else set()
 
         output, advice = user.run(project.test)
-        assert "first-value" in output and len(index.requests + files.requests) == asked
+        assert "first-value" in output
+        assert len(index.requests + files.requests) == asked or "network" in advice
         assert kinds(advice) - may_need == set(project.under_landlock if sandbox == "landlock" else ())
 
         if box.backend == "landlock":

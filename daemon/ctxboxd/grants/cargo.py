@@ -28,5 +28,5 @@ GRANT = Grant(
     named_hosts=_hosts,
     downloaders=r"cargo",
     failed_download=r"you're using offline mode|offline mode \(via `--offline|but --offline was specified"
-    r"|failed to (?:get|download) (?:from )?`",
+    r"|failed to update registry `|failed to (?:get|download) (?:from )?`",
 )

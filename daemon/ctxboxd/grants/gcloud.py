@@ -1,11 +1,22 @@
-"""Google Cloud."""
+"""Google Cloud.
+
+A token in the environment would outrank any account that a script picks, and gcloud must write its folder to log in.
+So each job gets a copy of that folder.
+"""
+
+import glob
 
 from ctxboxd.grants.grant import Grant, Login, UserTools
 
+_NEEDED = ("credentials.db", "access_tokens.db", "active_config", "configurations/config_*", "gce", "*.json")
+
 
 def _login(user: UserTools) -> Login:
-    token = user.ask("gcloud", "auth", "print-access-token").strip()
-    return Login({"CLOUDSDK_AUTH_ACCESS_TOKEN": token} if token else {})
+    folder = user.env.get("CLOUDSDK_CONFIG") or f"{user.home}/.config/gcloud"
+    names = (name for pattern in _NEEDED for name in glob.glob(pattern, root_dir=folder))
+    contents = {name: user.read(f"{folder}/{name}") for name in names}
+    # A folder that scripts may write isn't read for them, and needs no copy.
+    return Login(folders={"CLOUDSDK_CONFIG": contents} if any(contents.values()) else {})
 
 
 GRANT = Grant(

@@ -27,6 +27,8 @@ class Login(NamedTuple):
     env: dict[str, str] = {}
     # For each of these variables, the text of a file that it is to name. The file lasts as long as the job.
     files: dict[str, str] = {}
+    # Likewise for a folder that the job may write, with its files by name.
+    folders: dict[str, dict[str, str]] = {}
 
 
 class Grant(NamedTuple):

@@ -28,6 +28,7 @@ class Granted(NamedTuple):
     opened: Sequence[str] = ()
     # As in `Login`.
     files: dict[str, str] = {}
+    folders: dict[str, dict[str, str]] = {}
 
 
 def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
@@ -64,14 +65,15 @@ class Granter:
         self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
     ) -> Granted:
         env, opened, files = dict[str, str](), list[str](), dict[str, str]()
+        folders = dict[str, dict[str, str]]()
         hosts = {grant.name: self.hosts(grant, caller, writable) for grant in grants}
         for grant in grants:
             login = self._login(grant, caller, writable)
             env |= listed_variables(caller.env, grant.env) | login.env
-            files |= login.files
+            files, folders = files | login.files, folders | login.folders
             located = locate(grant.files, caller.env, caller.home)
             opened += filter(os.path.exists, map(os.path.realpath, located))
-        return Granted(env, hosts, all_but(credentials, opened), opened, files)
+        return Granted(env, hosts, all_but(credentials, opened), opened, files, folders)
 
     def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
         user = self._user_tools(grant, caller, writable, _HOSTS_SECONDS)

@@ -22,7 +22,7 @@ _SETTINGS = ("~/.yarnrc", *(f"{folder}/config.yaml" for folder in _PNPM_FOLDERS)
 # With other answers to these, pnpm takes the project's packages for outdated and installs them anew.
 _REDACT = keeping_lines(
     "npm",
-    r"(?:@[\w.-]+:)?registry|npmRegistryServer|prefix|cache|save-prefix|node-?[lL]inker|[\w-]+-dir|\w+Folder"
+    r"(?:@[\w.-]+:)?registry|npmRegistryServer|prefix|cache|save-prefix|fetch-[\w-]+|node-?[lL]inker|[\w-]+-dir|\w+Folder"
     r"|(?:public-)?hoist-pattern(?:\[\])?|(?:package-)?import-method|(?:min|minimum)-release-age",
 )
 # Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.

@@ -1,6 +1,7 @@
 """One script's run, from the request to the clean-up."""
 
 import math
+import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, closing, suppress
@@ -263,8 +264,9 @@ class Job:
 
 def _write_files(launch: Launch) -> None:
     for path, content in launch.files.items():
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         with open(path, "wb") as file:
-            file.write(content.encode())
+            file.write(os.fsencode(content))
 
 
 def _time_limit(request: Request) -> tuple[int, list[str]]:

@@ -13,7 +13,7 @@ from ctxboxd.sandbox.network.gateway import Traffic
 _NETWORK_TROUBLE = re.compile(
     r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
     r"|EAI_AGAIN|network is unreachable|ENETUNREACH|connect(?:ion)? ?(?:refused|error)|ECONNREFUSED"
-    r"|fetch failed|dial (?:tcp|udp)"
+    r"|fetch failed|usable wildcard IP|dial (?:tcp|udp)"
     r"|ENOTCACHED|GOPROXY=off|offline mode|--offline|getaddrinfo|error connecting|unable to connect|urlopen error"
     r"|failed to establish a new connection|dns error|All attempts to connect|ERR_PNPM_NO_OFFLINE"
     r"|network (?:connectivity is |was )?disabled"
@@ -68,17 +68,14 @@ def _grant_for(command: str) -> str | None:
 
 
 def _remedy(setup: Setup, host: str | None, grant: str | None) -> str:
-    is_filtered = setup.backend.filters_hosts
-    if grant and not is_filtered:
+    if not setup.backend.filters_hosts:
         return f"{setup.backend.name} can't open single hosts. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
     if grant and grant not in setup.request.scope.config.grants:
         return f"the user can run `ctxbox grant {grant}`"
     if grant and host:
         return f"the user can run `ctxbox grant {grant} --host {shlex.quote(host)}`"
-    if is_filtered:
-        entry = f'"{host}"' if host else "the host"
-        return f"the user can add {entry} to sandbox.allowHosts"
-    return 'the user can set sandbox.network = "allow"'
+    entry = f'"{host}"' if host else "the host"
+    return f"the user can add {entry} to sandbox.allowHosts"
 
 
 def refused_hosts(setup: Setup, traffic: Traffic, output: str, succeeded: bool) -> list[str]:

@@ -73,6 +73,7 @@ class Setup(Struct, frozen=True, kw_only=True):
     secrets: tuple[str, ...]
     # The text of files that grants and stand-ins add, by the variable that names each.
     granted_files: dict[str, str]
+    granted_folders: dict[str, dict[str, str]]
     # The credentials that grants open. What a job writes to them is not kept.
     opened: tuple[str, ...]
     # What to record and protect. None where the workspace is read-only.
@@ -93,6 +94,9 @@ class Setup(Struct, frozen=True, kw_only=True):
         launch = self.request.language.plan_launch(script)
         paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
         files = {paths[variable]: text for variable, text in self.granted_files.items()}
+        for variable, contents in self.granted_folders.items():
+            paths[variable] = f"{scratch.tmp}/.{variable.lower()}"
+            files |= {f"{paths[variable]}/{name}": text for name, text in contents.items()}
         return replace(launch, env=launch.env | paths, files=launch.files | files)
 
     def spec(
@@ -191,6 +195,7 @@ class Preparer:
             registries={name: allowed_hosts(granted.hosts[name]) for name in reach.package_grants},
             secrets=secret_values(granted.env),
             granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
+            granted_folders=granted.folders,
             opened=tuple(granted.opened),
             watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )

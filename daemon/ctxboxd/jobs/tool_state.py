@@ -45,7 +45,7 @@ def with_tool_state(
     """Gives the plan with its overlays, and the variables that move what those don't cover."""
     home = os.path.realpath(scope.caller.home)
     folders = users_folders(env, scope.caller.home)
-    store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW])
+    store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)
     folders[pnpm.ROW] = store.path
     if not within_any(home, plan.writable) and not overlay_objection(overlays, scope, backend):
         shared = map(os.path.realpath, locate(SHARED_PLACES, env, home))

@@ -5,6 +5,7 @@ import re
 
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.launcher.spec import Ending
+from ctxboxd.sandbox.state.moving import users_folders
 from ctxboxd.support.files import is_within, parents, within_any
 from ctxboxd.support.text import printable
 
@@ -27,6 +28,7 @@ def _tools_folder(path: str, home: str, search_path: str) -> str:
         return environment
     # A script that can write a folder of PATH can plant a program there.
     too_wide = {above for folder in search_path.split(":") for above in parents(folder)}
+    too_wide |= set(search_path.split(":")) - {path, os.path.dirname(path)}
     too_wide |= {f"{home}/{name}" for name in _SHARED_STATE}
     return next((step for step in steps if step not in too_wide), path)
 
@@ -88,7 +90,9 @@ def refused_last(setup: Setup, ending: Ending) -> str | None:
     if not ending.was_last_refused or not is_within(path := ending.refused[-1], home):
         return None
     is_history = os.path.dirname(path) == home and setup.plan.state and is_tool_state(path, home)
-    return None if is_history else unwritable(setup, path)
+    # A tool of the table works without writing the user's folder, though it may try.
+    is_listed = within_any(path, users_folders(setup.request.scope.caller.env, home).values())
+    return None if is_history or is_listed else unwritable(setup, path)
 
 
 def covered_settings(home: str, code: str, covered: list[str]) -> list[str]:

@@ -40,7 +40,7 @@ def _has_own_setting(project: str) -> bool:
     return any(re.search(r"(?m)^\s*(?:store-dir|storeDir)\b", text) for text in texts)
 
 
-def store_for(root: str, usual: str) -> Store:
+def store_for(root: str, usual: str, has_mounts: bool) -> Store:
     """`usual` is the store that the user's own settings name."""
     is_old = any(os.path.isdir(f"{usual}/{layout}") for layout in _OLD_LAYOUTS)
     is_at_root = os.path.exists(f"{root}/pnpm-lock.yaml")
@@ -50,8 +50,8 @@ def store_for(root: str, usual: str) -> Store:
     store = next(filter(None, map(_installed_from, projects)), usual)
     variables = {"pnpm_config_store_dir": store}
     # Up to version 10, pnpm reads only npm's variable, about which npm warns. So it is set only where it is needed:
-    # at the top of the workspace, those versions fall back to the default store by themselves.
-    if projects != [root] or (is_at_root and not store.endswith("/pnpm/store")):
+    # at the top of a workspace that is a mount, those versions fall back to the default store by themselves.
+    if projects != [root] or (is_at_root and not (has_mounts and store.endswith("/pnpm/store"))):
         variables["npm_config_store_dir"] = store
     # A script can write the project's record, so that only counts for the store that pnpm makes on another disk.
     real = os.path.realpath(store)
