@@ -130,6 +130,7 @@ PROJECTS = {
         "pipenv install NAME",
         "pipenv run NAME",
         "pip",
+        sync="pipenv sync",
         writes_home=WITHOUT_OVERLAY,
     ),
     "pdm": simple(
@@ -209,7 +210,7 @@ PROJECTS = {
         | {
             "pom.xml": POM,
             "~/.m2/settings.xml": MAVEN_SETTINGS,
-            "~/.mavenrc": 'MAVEN_OPTS="$MAVEN_OPTS -Duser.home=$HOME -XX:TieredStopAtLevel=1"',
+            "~/.mavenrc": 'MAVEN_OPTS="$MAVEN_OPTS -Duser.home=$HOME"',
         },
         set_up="mvn -B -q compile",
         add="grep -q second pom.xml || sed -i '/>first</{p;s/first/second/}' pom.xml; mvn -B -q -U compile",
@@ -221,8 +222,7 @@ PROJECTS = {
         | {
             "settings.gradle": "rootProject.name = 'app'",
             "build.gradle": GRADLE_BUILD,
-            "~/.gradle/gradle.properties": "org.gradle.daemon=false\norg.gradle.jvmargs=-XX:TieredStopAtLevel=1 -XX:+UseSerialGC\n"
-            "workPassword=a-private-token\n",
+            "~/.gradle/gradle.properties": "org.gradle.daemon=false\nworkPassword=a-private-token\n",
             "~/.gradle/init.d/work.gradle": "allprojects { repositories { maven { url = '@URL@/maven'; "
             "allowInsecureProtocol = true } } }",
         },
@@ -294,6 +294,7 @@ PROJECTS = {
         CONAN_RUN,
         "",
         "conan profile detect",
+        sync="conan create . --name second --no-remote",
         writes_home=WITHOUT_OVERLAY,
     ),
 }
