@@ -2,8 +2,13 @@
 
 import hashlib
 import json
+import tempfile
 import zipfile
 
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctxboxd.sandbox.state.downloads import go_downloads, npm_downloads
 from harness import http_server
 
 
@@ -81,3 +86,16 @@ def test_npm_installs_from_the_users_cache_and_a_local_tarball(each_backend):
         "package-lock.json",
         "node_modules",
     }
+
+
+@given(st.text("aZ/.-_ \n!v1=+") | st.text().map(lambda text: f"sha1-{text}= ../{text} v1/go.mod x"))
+def test_a_lock_file_names_nothing_outside_the_cache(text):
+    with tempfile.NamedTemporaryFile("w", errors="replace") as lock:
+        lock.write(f"{text}\nexample.test/Dep v1.0.0/go.mod h1:a\n sha512-{'A' * 86}==")
+        lock.flush()
+        names = [*go_downloads(lock.name, ""), *npm_downloads(lock.name, "")]
+    assert {
+        "mod/cache/download/example.test/!dep/@v/v1.0.0.mod",
+        f"_cacache/content-v2/sha512/00/00/{'0' * 124}",
+    } <= {*names}
+    assert not [name for name in names if ".." in name.split("/")]

@@ -103,3 +103,22 @@ def test_landlock_stays_offline_under_a_package_grant_and_says_why(landlocked):
     assert landlocked.ok("shell", "echo fine") == "fine"
     reply = landlocked.run("shell", "go mod download tiny.test/first@v1.0.0").stdout
     assert "landlock can't open single hosts" in reply and "install bubblewrap" in reply
+
+
+def test_without_its_grant_a_tool_reads_its_settings_but_no_login(each_backend):
+    box, settings = each_backend, "[global]\nindex-url = https://a.test/simple\n"
+    for name in ("pip.conf", "pip.conf.bak"):
+        box.write(
+            box.home / ".config/pip" / name, f"{settings}extra-index-url = https://jo:a-secret@b.test\n"
+        )
+    reply = box.run("shell", 'cat "${PIP_CONFIG_FILE-$HOME/.config/pip/pip.conf}" ~/.config/pip/*').stdout
+    assert "https://a.test/simple" in reply and "a-secret" not in reply
+
+
+@pytest.mark.slow
+def test_asking_the_tools_for_their_hosts_writes_nothing_in_home(box):
+    before = set(box.home.rglob("*"))
+    for grant, program in {"composer": "composer", "npm": "npm", "bundler": "gem", "pip": "pip"}.items():
+        box.which(program)
+        assert re.search(r"hosts: \w", box.at_a_terminal("n", "grant", grant)[1]), grant
+    assert set(box.home.rglob("*")) == before

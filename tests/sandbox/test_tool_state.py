@@ -65,21 +65,32 @@ def test_the_users_newer_file_wins(box):
     assert seen == ["edited:theirs", "kept:ours", "later:theirs", "new:theirs", "removed:theirs"]
 
 
+def test_a_folder_that_the_user_makes_anew_starts_clean(box):
+    in_home(box, {f".cache/tool/{number}/file": "old" for number in range(40)} | {".cache/env/file": "old"})
+    box.ok("shell", "cd ~/.cache; rm -r tool; echo ours >env/stale")
+    box.sh("cd ~/.cache; rm -r env; mkdir env; for name in tool/3?; do echo theirs >$name/new; done")
+    assert box.ok("shell", "cd ~/.cache; ls env; cat tool/35/new") == "theirs"
+
+
 def test_jobs_that_overlap_lose_nothing(box):
     in_home(box, {".tool/theirs": "theirs"})
     script = """mkdir -p ~/.tool/shared; echo NAME >~/.tool/shared/NAME; echo NAME >~/.tool/index; touch NAME
         until [ -e a ] && [ -e b ] && [ -e c ]; do sleep .02; done; cat ~/.tool/index"""
     jobs = {name: box.start("run", "shell", script.replace("NAME", name)) for name in "abc"}
-    assert [job.communicate()[0].decode().strip() for job in jobs.values()] == [*"abc"]
+    assert [job.communicate()[0].decode().split()[0] for job in jobs.values()] == [*"abc"]
     *shared, index = box.ok("shell", "cat ~/.tool/shared/* ~/.tool/index").split()
     assert shared == [*"abc"] and index in shared
 
 
 def test_a_write_that_is_no_tools_state_fails_and_names_the_fix(box):
     in_home(box, {"Documents/notes": "theirs", ".bashrc": "theirs", ".config/git/config": "", "code/b/x": ""})
-    for target in ("report.csv", "Documents/notes", ".bashrc", ".config/git/config", "code/b/.env.test"):
+    for target in ("report.csv", "Documents/notes", "code/b/.env.test"):
         reply = failure(box, f"echo ours >~/{target}")
         assert "Read-only file system" in reply and "sandbox.write" in reply, reply
+    box.sh("mkdir ~/.dotfiles; echo >~/.dotfiles/zshrc; ln -s .dotfiles/zshrc ~/.zshrc")
+    assert "Read-only file system" in failure(box, "echo ours >~/.zshrc")
+    for target in (".bashrc", ".config/git/config"):
+        assert failure(box, f"echo ours >~/{target}").endswith("change it in their terminal\n")
     for command in ("rm ~/Documents/notes", "mkdir ~/results", "mkdir -p ~/.t; echo >~/.t/a; mv ~/.t/a ~/a"):
         assert "Read-only file system" in failure(box, command)
 
@@ -89,9 +100,19 @@ def test_a_write_that_is_no_tools_state_fails_and_names_the_fix(box):
     assert box.sh("cat ~/Documents/notes ~/.real/file ~/.bashrc") == "ours\nours\ntheirs"
 
 
-def test_a_private_edit_of_a_named_settings_file_is_pointed_out(box):
-    in_home(box, {".config/tool/settings": "theirs"})
-    assert "only this project's jobs see the change" in box.ok("shell", "echo 1 >~/.config/tool/settings")
+def test_a_private_write_that_was_meant_for_the_user_is_pointed_out(box):
+    box.git_repository()
+    box.stub("old", "", folder=".local/bin")
+    box.sh("git init -q --bare ~/.repos/app.git; git remote add backup ~/.repos/app.git")
+    for script, place in {
+        "git worktree add -q ~/.worktrees/next": ".worktrees/next",
+        "git push -q backup HEAD": ".repos/app.git",
+        "cd; cp .local/bin/old .local/bin/new": ".local/bin",
+    }.items():
+        assert f"only this project's jobs see what was written to {box.home}/{place};" in box.ok(
+            "shell", script
+        )
+    assert box.ok("shell", "mkdir -p ~/.cache/tool; echo >~/.cache/tool/file") == ""
 
 
 def test_secrets_stay_hidden_whatever_a_job_leaves_behind(box):
@@ -109,19 +130,27 @@ def test_secrets_stay_hidden_whatever_a_job_leaves_behind(box):
     assert box.sh(f"cd; cat {' '.join(secrets)}") == "a-secret" * 3
 
 
-def test_a_granted_login_is_not_kept_for_later_jobs(box):
-    in_home(box, {".kube/config": "token: a-secret\n"})
-    assert box.at_a_terminal("y", "grant", "kubectl")[0]
-    assert "a-secret" in box.ok("shell", "echo more >>~/.kube/config; cat ~/.kube/config")
-    assert box.command("grep", "-rl", "a-secret", *box.data.glob("projects/*/tool-state")).stdout == ""
+@pytest.mark.parametrize("grant", ["maven", "all"])
+def test_a_granted_login_is_not_kept_for_later_jobs(box, grant):
+    in_home(box, {".m2/settings.xml": "a-secret\n"})
+    box.configure({"grants": [grant]})
+    script = "cd ~/.m2; echo >>settings.xml; cp settings.xml settings.xml.bak; cp settings.xml settings-security.xml"
+    assert "a-secret" in box.ok("shell", f"{script}; echo kept >other; cat settings.xml")
+    assert (
+        box.command("grep", "-rhE", "a-secret|^kept", *box.data.glob("projects/*/tool-state")).stdout
+        == "kept\n"
+    )
 
 
 def test_a_stopped_job_keeps_its_state_and_leaves_no_folders(box):
     box.run(
         "shell", "mkdir ~/.tool; echo ours >~/.tool/file; chmod 500 ~/.tool; sleep 60", "--timeout", "1500"
     )
-    assert box.ok("shell", "cat ~/.tool/file; rm -rf ~/.other; mkdir ~/.other") == "ours"
+    assert box.ok("shell", "cat ~/.tool/file; rm -rf ~/.other") == "ours"
     box.ok("shell", "set -e; chmod 700 ~/.tool; rm -r ~/.tool; mkdir ~/.tool; [ ! -e ~/.tool/file ]")
+    box.ok("shell", "mv ~/.tool ~/.renamed")
+    box.ok("shell", "[ ! -e ~/.tool ] && [ -d ~/.renamed ] && mkdir ~/.tool")
+    box.ok("shell", "[ -d ~/.tool ]")
     box.cli("daemon", "stop")
     wait_until(lambda: not [*box.data.glob("projects/*/tool-state/pending/*")])
 
@@ -186,5 +215,5 @@ def test_a_series_of_jobs_sees_what_a_plain_folder_would_hold(box, seed):
     for _ in range(12):
         steps = "\n".join(_random_step(chance) for _ in range(6))
         script = f"exec 2>/dev/null; set +e; ({listing})|cksum; {steps}; ({listing})|cksum"
-        assert box.ok("shell", f"cd ~/.tool; {script}") == box.sh(f"cd ~/plain; {script}").strip(), steps
+        assert box.ok("shell", f"cd; cd .tool; {script}") == box.sh(f"cd ~/plain; {script}").strip(), steps
     assert box.sh(f"cd ~/.tool; {listing}") == before

@@ -1,5 +1,9 @@
 """The repositories of the user's Composer."""
 
+import os
+import tempfile
+from pathlib import Path
+
 from ctxboxd.grants.grant import Grant, UserTools, hosts_in_settings
 from ctxboxd.grants.stand_ins import NOTICE, StandIn
 
@@ -8,10 +12,18 @@ _LOGINS = tuple(f"{folder}/auth.json" for folder in _FOLDERS)
 
 
 def _hosts(user: UserTools) -> list[str]:
-    quietly = {"COMPOSER_DISABLE_NETWORK": "1", "COMPOSER_CACHE_DIR": "/dev/null"}
-    listing = user.ask(
-        "composer", "config", "--global", "--list", "--no-plugins", "--no-interaction", **quietly
-    )
+    """Composer writes to its folder when it is asked, so it is asked about a copy."""
+    own = next(filter(None, (user.read(f"{folder}/config.json") for folder in reversed(_FOLDERS))), "{}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_bytes(os.fsencode(own))
+        quietly = {
+            "COMPOSER_HOME": folder,
+            "COMPOSER_DISABLE_NETWORK": "1",
+            "COMPOSER_CACHE_DIR": "/dev/null",
+        }
+        listing = user.ask(
+            "composer", "config", "--global", "--list", "--no-plugins", "--no-interaction", **quietly
+        )
     return hosts_in_settings(listing, r"^\[repositories\..*\.url\]")
 
 

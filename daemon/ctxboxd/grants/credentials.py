@@ -12,7 +12,7 @@ from ctxboxd.grants.stand_ins import Redact, StandIn
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.support.files import Stamp, is_within, read_small, stamp
+from ctxboxd.support.files import Stamp, is_within, read_small, stamp, within_any
 from ctxboxd.support.variables import locate
 
 _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
@@ -70,12 +70,18 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     )
 
 
+def usual_logins(caller: Caller) -> list[str]:
+    """Where the usual credential files are, whether they exist or not."""
+    named = locate(_USUAL, caller.env, os.path.realpath(caller.home))
+    return [os.path.realpath(path) if os.path.lexists(path) else path for path in named]
+
+
 def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     """What jobs may read in place of those of these credential files that hold settings too."""
     found = {}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
         for path in map(os.path.realpath, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
-            if path in hidden and (stand_in := _redacted(redact, path, stamp(path))):
+            if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
                 found[path] = stand_in
     return found
 

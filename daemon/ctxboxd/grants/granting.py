@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ctxboxd.grants.credentials import usual_logins
 from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
@@ -25,7 +26,9 @@ class Granted(NamedTuple):
     hosts: dict[str, list[str]]
     # The credential files that stay hidden.
     hidden: list[str]
+    # The granted credential files that exist, and all the places where one could be.
     opened: Sequence[str] = ()
+    logins: Sequence[str] = ()
     # As in `Login`.
     files: dict[str, str] = {}
     folders: dict[str, dict[str, str]] = {}
@@ -59,21 +62,21 @@ class Granter:
         env = listed_variables(caller.env, ["*"])
         for grant in PRESETS.values():
             env |= self._login(grant, caller, writable).env if grant.uses_keyring else {}
-        return Granted(env, {}, [])
+        return Granted(env, {}, [], logins=usual_logins(caller))
 
     def only(
         self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
     ) -> Granted:
-        env, opened, files = dict[str, str](), list[str](), dict[str, str]()
+        env, logins, files = dict[str, str](), list[str](), dict[str, str]()
         folders = dict[str, dict[str, str]]()
         hosts = {grant.name: self.hosts(grant, caller, writable) for grant in grants}
         for grant in grants:
             login = self._login(grant, caller, writable)
             env |= listed_variables(caller.env, grant.env) | login.env
             files, folders = files | login.files, folders | login.folders
-            located = locate(grant.files, caller.env, caller.home)
-            opened += filter(os.path.exists, map(os.path.realpath, located))
-        return Granted(env, hosts, all_but(credentials, opened), opened, files, folders)
+            logins += map(os.path.realpath, locate(grant.files, caller.env, caller.home))
+        opened = [*filter(os.path.exists, logins)]
+        return Granted(env, hosts, all_but(credentials, opened), opened, logins, files, folders)
 
     def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
         user = self._user_tools(grant, caller, writable, _HOSTS_SECONDS)

@@ -1,6 +1,7 @@
 """The registries of the user's npm, pnpm and yarn."""
 
 import re
+import tempfile
 from string import Template
 
 from ctxboxd.grants.grant import (
@@ -26,13 +27,19 @@ _REDACT = keeping_lines(
     r"|(?:public-)?hoist-pattern(?:\[\])?|(?:package-)?import-method|(?:min|minimum)-release-age",
 )
 # Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.
-_QUIETLY = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0", "COREPACK_ENABLE_NETWORK": "0"}
-_QUIETLY["npm_config_cache"] = "/dev/null"
+_QUIETLY = {
+    "npm_config_update_notifier": "false",
+    "npm_config_logs_max": "0",
+    "COREPACK_ENABLE_NETWORK": "0",
+}
 
 
 def _hosts(user: UserTools) -> list[str]:
     def registry_of(program: str, key: str = "registry") -> list[str]:
-        return re.findall(URL_HOST, user.ask(program, "config", "get", key, **_QUIETLY))
+        # Even this question makes a cache folder, which mustn't appear in HOME.
+        with tempfile.TemporaryDirectory() as cache:
+            variables = _QUIETLY | {"npm_config_cache": cache, "YARN_CACHE_FOLDER": cache}
+            return re.findall(URL_HOST, user.ask(program, "config", "get", key, **variables))
 
     settings = Template(without_comments(user.read(*_FILES, *_SETTINGS))).safe_substitute(user.env)
     # yarn names its own default even where it would use the registry in .npmrc.

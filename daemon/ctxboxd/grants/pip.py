@@ -65,7 +65,7 @@ GRANT = Grant(
     "pip",
     env=("PIP_*", "UV_*", "TWINE_*", "POETRY_HTTP_BASIC_*", "POETRY_PYPI_TOKEN_*", "POETRY_REPOSITORIES_*"),
     files=(
-        *("~/.pypirc", *_PIP_SETTINGS),
+        *("~/.pypirc", "~/.config/pip", "$XDG_CONFIG_HOME/pip", "~/.pip", *_PIP_SETTINGS),
         *(f"{folder}/auth.toml" for folder in _POETRY_FOLDERS),
         "~/.local/share/uv/credentials",
     ),

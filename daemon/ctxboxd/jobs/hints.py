@@ -33,9 +33,11 @@ def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None
         if rule := scope.config.policy.on_path("Read", path).rule:
             return f"{path} is hidden by {rule}"
         env, home = scope.caller.env, scope.caller.home
-        opening = (name for name, grant in PRESETS.items() if hidden in locate(grant.files, env, home))
+        opening = (
+            name for name, grant in PRESETS.items() if within_any(hidden, locate(grant.files, env, home))
+        )
         name = next(opening, None)
-        if hidden not in scope.credential_paths() and scope.settings.sandbox.hide_home:
+        if not within_any(hidden, scope.credential_paths()) and scope.settings.sandbox.hide_home:
             return f"{path} is hidden by sandbox.hideHome; the user can define a grant for it"
         remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
         return f"{hidden} is a credential; the user can {remedy}"

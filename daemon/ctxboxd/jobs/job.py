@@ -19,10 +19,10 @@ from ctxboxd.jobs.inputs import provide_file
 from ctxboxd.jobs.masks import Masks
 from ctxboxd.jobs.network_hints import refused_hosts
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
+from ctxboxd.jobs.private_results import private_results
 from ctxboxd.jobs.process import Launcher, Outcome, Process
 from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.standby import Standbys
-from ctxboxd.jobs.write_hints import covered_settings
 from ctxboxd.languages.language import Launch
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.spec import KILLED, MEMORY, PROXY_FD
@@ -244,14 +244,16 @@ class Job:
         if not (state and scratch and self._process and self._process.ending):
             return []
         try:
-            covered = self._shared.preparer.overlays.keep(state, scratch, setup.opened)
+            kept = self._shared.preparer.overlays.keep(
+                state, scratch, setup.logins, self._process.ending.removed
+            )
         except OSError as error:
             return [
                 f"warning: what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
             ]
         finally:
             discard_writes(state, scratch)
-        return covered_settings(state.zones.home, setup.request.code, covered)
+        return private_results(setup.request.scope.caller, setup.request.code, kept)
 
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope

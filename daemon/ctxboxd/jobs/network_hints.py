@@ -19,7 +19,7 @@ _NETWORK_TROUBLE = re.compile(
     r"|network (?:connectivity is |was )?disabled"
 )
 # Some resolvers send their question without connecting, and so leave no record.
-_UNRESOLVED = re.compile(r"(?i)name resolution|dns error|could ?n[o']t resolve|EAI_AGAIN")
+_UNRESOLVED = re.compile(r"(?i)name resolution|dns error|could ?n[o']t resolve|EAI_AGAIN|is unreachable")
 _HOST = re.compile(
     r"(?:https?://(?:[^/\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
 )
@@ -55,6 +55,8 @@ def _grant_in_use(setup: Setup, traffic: Traffic) -> str | None:
 
 def package_grant(setup: Setup, output: str, traffic: Traffic) -> str | None:
     """Output and traffic tell which package manager failed, whatever command started it."""
+    if "--no-index" in setup.request.code and not traffic.reached:
+        return None
     failed = (grant for grant in PRESETS.values() if grant.failed_download)
     named = next((grant.name for grant in failed if re.search(grant.failed_download, output)), None)
     return named or _grant_in_use(setup, traffic)
@@ -126,9 +128,12 @@ def network_is_off(
     if setup.plan.network != "deny" or not is_troubled:
         return None
     host = _HOST.search(output) or _HOST.search(code)
-    # On a loopback of its own, a refused connection means that the job's own server isn't up.
-    is_local = not host or _LOCAL_PORT.search(host[0])
-    stayed_in = "refused" in output.lower() or (_is_recorded(setup) and not _UNRESOLVED.search(output))
-    if setup.backend.has_namespaces and is_local and stayed_in and ELSEWHERE not in commands:
+    if _is_recorded(setup):
+        stayed_in = ELSEWHERE not in commands and not _UNRESOLVED.search(output)
+    else:
+        # On a loopback of its own, a refused connection means that the job's own server isn't up.
+        is_local = not host or _LOCAL_PORT.search(host[0])
+        stayed_in = bool(setup.backend.has_namespaces and is_local and "refused" in output.lower())
+    if stayed_in:
         return None
     return f"the network is off; {_remedy(setup, host[1] if host else None, grant)}"

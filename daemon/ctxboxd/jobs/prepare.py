@@ -36,7 +36,7 @@ from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.table import LOCATING_VARIABLES
 from ctxboxd.sandbox.watching import job_watch
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import link_chain, trusted_program, within_any
+from ctxboxd.support.files import all_but, link_chain, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
 
 
@@ -74,8 +74,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     # The text of files that grants and stand-ins add, by the variable that names each.
     granted_files: dict[str, str]
     granted_folders: dict[str, dict[str, str]]
-    # The credentials that grants open. What a job writes to them is not kept.
-    opened: tuple[str, ...]
+    # Where the credentials that grants open are, or would be. What a job writes there is not kept.
+    logins: tuple[str, ...]
     # What to record and protect. None where the workspace is read-only.
     watch: Watch | None
 
@@ -196,7 +196,7 @@ class Preparer:
             secrets=secret_values(granted.env),
             granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
             granted_folders=granted.folders,
-            opened=tuple(granted.opened),
+            logins=tuple(granted.logins),
             watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
         )
 
@@ -255,7 +255,7 @@ class Preparer:
             hidden += rest_of_home(home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
         copies = stand_ins([path for path in granted.hidden if not within_any(path, hidden)], scope.caller)
         shown = [path for path, copy in copies.items() if copy.is_whole and not backend.has_namespaces]
-        hidden += [path for path in granted.hidden if path not in shown]
+        hidden += [*all_but(granted.hidden, [*copies]), *(path for path in copies if path not in shown)]
         edit_rules = policy.restricted_paths("Edit")
         named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
         uneditable, absent = find(edit_rules), [path for path in named if not os.path.lexists(path)]
@@ -280,7 +280,7 @@ def _sealed(plan: Plan) -> Plan:
 
 
 def _check_unconfined(plan: Plan, granted: Granted) -> None:
-    denied = [item.path for item in plan.hidden if item.path not in granted.hidden]
+    denied = [item.path for item in plan.hidden if not within_any(item.path, granted.hidden)]
     if denied or plan.denies_edits:
         raise Refusal(
             f"Without a sandbox, the rule that covers {denied[0] if denied else 'files in the workspace'} can't be "

@@ -7,10 +7,14 @@ from ctxboxd.jobs.prepare import Setup
 from ctxboxd.launcher.spec import Ending
 from ctxboxd.sandbox.state.moving import users_folders
 from ctxboxd.support.files import is_within, parents, within_any
-from ctxboxd.support.text import printable
 
 # Folders that hold the state of many tools, and so are too much to open for one.
 _SHARED_STATE = (".config", ".cache", ".local", ".local/share", ".local/state")
+# A script that could write one of these could run anything as the user.
+_OBEYED = re.compile(
+    r"/\.(?:ssh|gnupg|gitconfig|(?:bash_|z)?(?:profile|login)|bashrc|zshrc|zshenv"
+    r"|config/(?:git|systemd|autostart|environment\.d|fish))(?:$|/|\.lock)"
+)
 
 
 def is_tool_state(path: str, home: str) -> bool:
@@ -26,6 +30,8 @@ def _tools_folder(path: str, home: str, search_path: str) -> str:
     steps = [step for step in reversed([path, *parents(path)]) if is_tool_state(step, home)]
     if environment := next((step for step in steps if os.path.exists(f"{step}/pyvenv.cfg")), None):
         return environment
+    if checkout := next((step for step in steps if os.path.exists(f"{step}/.git")), None):
+        steps = steps[steps.index(checkout) :]
     # A script that can write a folder of PATH can plant a program there.
     too_wide = {above for folder in search_path.split(":") for above in parents(folder)}
     too_wide |= set(search_path.split(":")) - {path, os.path.dirname(path)}
@@ -45,6 +51,8 @@ def unwritable(setup: Setup, path: str) -> str | None:
     if (edit := scope.config.policy.on_path("Edit", path)).rule:
         return f"{path} is read-only under {edit.rule}"
     home, folder = os.path.realpath(scope.caller.home), _nearest(os.path.dirname(path))
+    if is_tool_state(path, home) and _OBEYED.match(path[len(home) :]):
+        return f"{path} is obeyed by programs outside the sandbox; the user can change it in their terminal"
     if is_tool_state(path, home):
         folder = _tools_folder(path, home, scope.caller.search_path)
         if plan.state or os.path.dirname(path) == home:
@@ -93,13 +101,3 @@ def refused_last(setup: Setup, ending: Ending) -> str | None:
     # A tool of the table works without writing the user's folder, though it may try.
     is_listed = within_any(path, users_folders(setup.request.scope.caller.env, home).values())
     return None if is_history or is_listed else unwritable(setup, path)
-
-
-def covered_settings(home: str, code: str, covered: list[str]) -> list[str]:
-    """A script that edits one of the user's settings files by name must not be left to think that it has."""
-    edited = (path for path in covered if path.startswith(f"{home}/.config/") and path[len(home) :] in code)
-    return [
-        f"note: only this project's jobs see the change to {printable(path)}; "
-        "to change the real file, the user can add its folder to sandbox.write"
-        for path in sorted(edited)[:1]
-    ]

@@ -62,6 +62,8 @@ class Ending(NamedTuple):
     # The latest paths outside the workspace that it failed to write, and whether it wrote nothing after them.
     refused: Sequence[str] = ()
     was_last_refused: bool = False
+    # The overlays whose own folders it has removed.
+    removed: Sequence[str] = ()
     # The loopback ports that it tried, or ELSEWHERE, each with the command that did so. The latest comes last.
     dialled: Sequence[tuple[int, str]] = ()
 

@@ -66,6 +66,7 @@ def supervise(control: int, passed: dict[int, int]) -> None:
                 held=recorder.finish(),
                 refused=[*outside.refused],
                 was_last_refused=outside.was_last_refused,
+                removed=[*outside.removed],
                 dialled=[*recorder.dialled.commands.items()],
             )
     try:

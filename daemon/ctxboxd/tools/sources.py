@@ -73,6 +73,10 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     if not (params.source or params.runs or params.all or params.caches):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, --caches, or --all.")
     scope, name, runs = await call.scope(), params.source or "", call.services.runs
+    if params.caches and (busy := runs.running(scope.data)):
+        raise Refusal(
+            f"{busy[0].record.id} is using the caches, so nothing was removed. Wait for it, or stop it."
+        )
     # Whatever is named must exist before anything is removed.
     numbers = [(await call.find_run(scope, name)).record.number] if name.startswith("run:") else None
     source = "" if numbers else name

@@ -55,7 +55,7 @@ class Outside:
         # The latest comes last.
         self.refused: dict[str, None] = {}
         self.was_last_refused = False
-        self._overlays, self._removed = overlays, set[str]()
+        self._overlays, self.removed = overlays, set[str]()
 
     def check(self, pid: int, path: str, act: Act) -> None:
         self.was_last_refused, zones = False, self._zones
@@ -79,12 +79,19 @@ class Outside:
         """A kept folder is a mount and can't go, so emptying it counts as that. Then `rm -r` works."""
         if path not in self._overlays or os.listdir(f"/proc/{pid}/root{path}"):
             return False
-        self._removed.add(path)
+        self.removed.add(path)
         return True
 
+    def check_rename(self, pid: int, old: str, new: str) -> None:
+        self.check(pid, old, "change")
+        self.check(pid, new, "make folder" if stat.S_ISDIR(mode_for(pid, old) or 0) else "write")
+        # On this error `mv` and its like copy, where on the kernel's own they give up.
+        if old in self._overlays or new in self._overlays:
+            raise OSError(errno.EXDEV, "a mount")
+
     def remakes_mount(self, path: str) -> bool:
-        was_removed = path in self._removed
-        self._removed.discard(path)
+        was_removed = path in self.removed
+        self.removed.discard(path)
         return was_removed
 
     def _note(self, path: str) -> None:

@@ -24,7 +24,7 @@ from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
 from ctxboxd.launcher.writes.git_view import GitView
 from ctxboxd.launcher.writes.ledger import Ledger
 from ctxboxd.launcher.writes.lookup import PathLookup
-from ctxboxd.launcher.writes.outside import Act, Outside, StateZones, mode_for
+from ctxboxd.launcher.writes.outside import Act, Outside, StateZones
 from ctxboxd.launcher.writes.places import Place, state_of
 from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
 from ctxboxd.launcher.writes.watch import Watch, Zones
@@ -296,10 +296,7 @@ class Recorder:
             self._lookup.find(call, at, address, False),
         )
         if not (self._zones.is_watched(old) and self._zones.is_watched(new)):
-            self.outside.check(call.pid, old, "change")
-            self.outside.check(
-                call.pid, new, "make folder" if stat.S_ISDIR(mode_for(call.pid, old) or 0) else "write"
-            )
+            self.outside.check_rename(call.pid, old, new)
         if not (watched := [path for path in (old, new) if self._is_watched(path)]):
             return None
         for path in watched:
@@ -310,6 +307,7 @@ class Recorder:
 
     def _on_start_program(self, call: WaitingCall) -> None:
         """Stopping here lets `serve` put closed drafts in place before the next program reads them."""
+        self.outside.was_last_refused = False
 
     def _on_connect(self, call: WaitingCall, address: int) -> None:
         self.dialled.note(call, address)

@@ -5,6 +5,7 @@ which are merged into the layer when its processes are gone. A deletion is a whi
 """
 
 import errno
+import fcntl
 import os
 import stat
 import threading
@@ -18,11 +19,15 @@ from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.writes.places import tree_of
 from ctxboxd.support.files import parents, read_small, write_atomically
 
+# It marks a folder that a job made in place of one that it had deleted.
 _OPAQUE = "user.overlay.opaque"
-# Of a folder that a job has deleted, so many entries are watched for the user's changes.
-_MOST_WATCHED_BELOW = 20
-# An inode and the time of its last change, which no program can set.
-Mark = tuple[int, int]
+# It marks a folder that a job has removed, but that must stay since other jobs may be about to mount it.
+_REMOVED = "user.ctxbox.removed"
+_GET_GENERATION = 0x80087601
+# Of a folder that a job has deleted, so many entries are watched for the user's changes, its folders first.
+_MOST_WATCHED_BELOW, _MOST_LISTED_BELOW = 200, 5000
+# An inode and the time of its last change, which no program can set. Then a folder's generation, or 0.
+Mark = tuple[int, int, int]
 # Says whether a path is to be kept, given whether it is a folder.
 Keeps = Callable[[str, bool], bool]
 _versions = count(1)
@@ -35,8 +40,19 @@ def _status(path: str) -> os.stat_result | None:
         return None
 
 
-def _mark(status: os.stat_result | None) -> Mark | None:
-    return (status.st_ino, status.st_ctime_ns) if status else None
+def _is_as_marked(status: os.stat_result | None, mark: Mark | None) -> bool:
+    return bool(status and mark and mark[:2] == (status.st_ino, status.st_ctime_ns))
+
+
+def _generation(folder: str) -> int:
+    """A folder that is removed and made again often gets the same inode, but never the same generation."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return int.from_bytes(fcntl.ioctl(descriptor, _GET_GENERATION, bytes(8)), "little")
+        finally:
+            os.close(descriptor)
+    return 0
 
 
 def _is_folder(status: os.stat_result | None) -> bool:
@@ -60,10 +76,9 @@ def _unlock(path: str, status: os.stat_result) -> None:
         os.chmod(path, stat.S_IMODE(status.st_mode) | 0o700)
 
 
-def _is_opaque(folder: str) -> bool:
-    """Whether the job made it in place of a folder that it had deleted."""
+def _has_flag(folder: str, flag: str) -> bool:
     try:
-        return os.getxattr(folder, _OPAQUE) == b"y"
+        return os.getxattr(folder, flag) == b"y"
     except OSError:
         return False
 
@@ -91,7 +106,7 @@ class Layer:
 
     def refresh(self) -> None:
         """Lets the user's files win where they have changed since a job wrote them."""
-        self._reconcile([path for path, mark in self._seen.items() if _mark(_status(path)) != mark])
+        self._reconcile([path for path, mark in self._seen.items() if not _is_as_marked(_status(path), mark)])
 
     def folders_in(self, path: str) -> list[str]:
         """The real folders that the layer has in one of its folders."""
@@ -99,6 +114,14 @@ class Layer:
             return []
         found = (f"{path.rstrip('/')}/{name}" for name in _names(self.files + path))
         return [inner for inner in found if _is_folder(_status(self.files + inner))]
+
+    def is_removed(self, folder: str) -> bool:
+        return _has_flag(self.files + folder, _REMOVED) and not _names(self.files + folder)
+
+    def note_removed(self, folder: str) -> None:
+        if folder in self.folders_in(os.path.dirname(folder)):
+            os.setxattr(self.files + folder, _REMOVED, b"y")
+            self.version = next(_versions)
 
     def uncover(self, paths: Iterable[str]) -> None:
         """Removes what stands in the way of the user's own paths. A link could lead a mount for one astray."""
@@ -116,13 +139,13 @@ class Layer:
         self._save()
 
     def merge(self, upper: str, root: str, keeps: Keeps, started: int) -> list[str]:
-        """Takes in the upper folder of the overlay on `root`, and gives the user's files that it now covers.
+        """Takes in the upper folder of the overlay on `root`, and gives the files and whole folders that it took.
 
         `started` is when the overlay was made, in nanoseconds.
         """
         if not _names(upper):
             return []
-        version, covered = self.version, list[str]()
+        version, taken = self.version, list[str]()
         made = [path for path in [*reversed([*parents(root)]), root] if self._make_folder(path, 0o700)]
         waiting = [(upper, root, False)]
         for source, folder, is_replaced in waiting:
@@ -140,8 +163,9 @@ class Layer:
                     continue
                 elif _is_folder(written) and (_is_folder(theirs) or _is_folder(kept)):
                     was_deleted = kept is not None and not _is_folder(kept)
-                    made += [path] * self._make_folder(path, stat.S_IMODE(written.st_mode) | 0o700)
-                    hides = is_replaced or was_deleted or _is_opaque(f"{source}/{name}")
+                    if self._make_folder(path, stat.S_IMODE(written.st_mode) | 0o700):
+                        made.append(path)
+                    hides = is_replaced or was_deleted or _has_flag(f"{source}/{name}", _OPAQUE)
                     waiting.append((f"{source}/{name}", path, hides))
                 elif not theirs or theirs.st_ctime_ns <= written.st_ctime_ns:
                     if _is_folder(kept) or _is_folder(written):
@@ -149,7 +173,7 @@ class Layer:
                     os.rename(f"{source}/{name}", self.files + path)
                     self._seen.pop(path, None)
                     self.version = next(_versions)
-                    covered += [path] if theirs else []
+                    taken.append(path)
         # A folder that was only passed through would cost each later job a mount and a look.
         for path in reversed(made):
             if _is_folder(_status(path)):
@@ -160,13 +184,15 @@ class Layer:
             self._reconcile(
                 [*(folder for _, folder, _ in reversed(waiting)), *parents(root)], has_changed=True
             )
-        return covered
+        return taken
 
     def _make_folder(self, path: str, mode: int) -> bool:
         """Says whether it had to be made."""
         if (kept := _status(self.files + path)) and _is_folder(kept):
             _unlock(self.files + path, kept)
-            return False
+            if was_removed := _has_flag(self.files + path, _REMOVED):
+                os.removexattr(self.files + path, _REMOVED)
+            return was_removed
         self._drop(path)
         os.mkdir(self.files + path, mode)
         return True
@@ -186,8 +212,12 @@ class Layer:
         if theirs and theirs.st_ctime_ns <= when:
             os.mknod(self.files + path, stat.S_IFCHR, 0)
             self.version = next(_versions)
-            below = (path + ending for ending, _ in islice(tree_of(path), _MOST_WATCHED_BELOW))
-            self._seen |= {inner: mark for inner in below if (mark := _mark(_status(inner)))}
+            below = sorted(
+                islice(tree_of(path), _MOST_LISTED_BELOW), key=lambda each: not stat.S_ISDIR(each[1].mode)
+            )
+            for inner in (path + ending for ending, _ in below[:_MOST_WATCHED_BELOW]):
+                if status := _status(inner):
+                    self._seen[inner] = status.st_ino, status.st_ctime_ns, 0
 
     def _drop(self, path: str) -> None:
         self._seen.pop(path, None)
@@ -213,7 +243,7 @@ class Layer:
         # Only a folder may be passed through, as a job could have put a link in the place of one.
         for above in reversed([*parents(path)]):
             if not _is_folder(step := _status(self.files + above)):
-                if _is_whiteout(step) and _mark(theirs) != before:
+                if _is_whiteout(step) and (theirs or before) and not _is_as_marked(theirs, before):
                     self._drop(above)
                 elif _is_whiteout(step) and before:
                     self._seen[path] = before
@@ -225,14 +255,17 @@ class Layer:
                 self._drop(path)
             return []
         are_folders = _is_folder(theirs) and _is_folder(kept)
+        mark = theirs.st_ino, theirs.st_ctime_ns, _generation(path) if are_folders else 0
         if are_folders:
-            is_outdated = before is not None and before[0] != theirs.st_ino
+            is_outdated = before is not None and (before[0] != mark[0] or before[2] not in (0, mark[2]))
         else:
-            is_outdated = _mark(theirs) != before if before else theirs.st_ctime_ns > kept.st_ctime_ns
+            is_outdated = (
+                not _is_as_marked(theirs, before) if before else theirs.st_ctime_ns > kept.st_ctime_ns
+            )
         if is_outdated:
             self._drop(path)
             return []
-        self._seen[path] = theirs.st_ino, theirs.st_ctime_ns
+        self._seen[path] = mark
         if not are_folders:
             return []
         _unlock(self.files + path, kept)

@@ -4,12 +4,14 @@ One overlay covers HOME. The kernel takes no lower folder that lies inside anoth
 usually inside HOME, so each folder of the layer is an overlay of its own.
 """
 
+import glob
 import os
 import re
+import stat
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 
@@ -54,6 +56,29 @@ def _objection(folder: str) -> str:
         return f"{below[0]} is a mount inside {folder}"
     kind = next((mounted[path] for path in (folder, *parents(folder)) if path in mounted), "")
     return "" if kind in _LOCAL_FILE_SYSTEMS else f"{folder} is on {kind or 'an unknown file system'}"
+
+
+def _users_settings(home: str) -> Iterator[str]:
+    """People keep these in a folder such as ~/.dotfiles and link them, so the links are followed."""
+    yield from (named := [f"{home}/{name}" for name in _SETTINGS])
+    with suppress(OSError), os.scandir(home) as entries:
+        linked = [entry for entry in entries if entry.is_symlink()]
+        yield from (os.path.realpath(entry.path) for entry in linked if os.path.isfile(entry.path))
+        tops = [entry.path for entry in linked]
+        yield from (
+            os.path.realpath(path) for path in named if within_any(path, tops) or os.path.islink(path)
+        )
+
+
+def _remove_logins(upper: str, root: str, logins: Iterable[str]) -> None:
+    """A tool that rewrites a login often leaves a backup beside it, under a longer name."""
+    for path in (upper + login[len(root) :] for login in logins if login.startswith(f"{root}/")):
+        if (
+            os.path.realpath(folder := os.path.dirname(path))
+            == os.path.realpath(upper) + folder[len(upper) :]
+        ):
+            for found in filter(os.path.lexists, (path, *glob.glob(f"{glob.escape(path)}[.~]*"))):
+                (remove_tree if stat.S_ISDIR(os.lstat(found).st_mode) else os.unlink)(found)
 
 
 class Overlays:
@@ -109,8 +134,10 @@ class Overlays:
         ]
         roots = [home, *(path for path in others if not is_within(path, home))]
         on_the_way = [path for path in parents(self._data) if within_any(path, roots)]
-        closed = (*(f"{home}/{name}" for name in _SETTINGS), *uneditable, *own_code)
-        zones = StateZones(home, tuple(others), tuple(sorted({home, *on_the_way})), tuple(sorted(closed)))
+        closed = (*_users_settings(home), *uneditable, *own_code)
+        zones = StateZones(
+            home, tuple(others), tuple(sorted({home, *on_the_way})), tuple(sorted(set(closed)))
+        )
         with (layer := self.layer(folder)).lock:
             layer.refresh()
             layer.uncover([*settled, *dict(plan.read_only), *uneditable])
@@ -124,16 +151,20 @@ class Overlays:
             )
         return showing(replace(plan, state=state), roots)
 
-    def keep(self, state: PrivateState, scratch: Scratch, unkept: Iterable[str]) -> list[str]:
-        """Call this once the job's processes are gone. It gives the user's files that the job has covered."""
-        layer, zones = self.layer(os.path.dirname(state.pending)), state.zones
-        zones, started = zones._replace(closed=(*zones.closed, *unkept)), state.made_at(scratch)
+    def keep(
+        self, state: PrivateState, scratch: Scratch, logins: Sequence[str], removed: Iterable[str]
+    ) -> list[str]:
+        """Call this once the job's processes are gone. It gives the paths that were kept, which `logins` never are."""
+        layer, zones, kept = self.layer(os.path.dirname(state.pending)), state.zones, list[str]()
+        zones, started = zones._replace(closed=(*zones.closed, *logins)), state.made_at(scratch)
         with layer.lock:
-            return [
-                path
-                for overlay, upper, _ in state.folders_for(scratch)
-                for path in layer.merge(upper, overlay.path, zones.keeps, started)
-            ]
+            for overlay, upper, _ in state.folders_for(scratch):
+                if logins and os.listdir(upper):
+                    _remove_logins(upper, overlay.path, logins)
+                kept += layer.merge(upper, overlay.path, zones.keeps, started)
+            for folder in removed:
+                layer.note_removed(folder)
+        return kept
 
 
 def _overlays_of(layer: Layer, zones: StateZones, root: str) -> Iterator[Overlay]:
@@ -148,6 +179,7 @@ def _overlays_of(layer: Layer, zones: StateZones, root: str) -> Iterator[Overlay
         if is_within(folder, root)
         for path in layer.folders_in(folder)
         if path not in zones.only_folders_in and zones.keeps(path, is_folder=True)
+        if not layer.is_removed(path) or os.path.lexists(path)
     ]
     newest = sorted(kept, key=lambda path: -os.stat(layer.files + path).st_mtime_ns)[:_MOST_OVERLAYS]
     for path in sorted(newest):
