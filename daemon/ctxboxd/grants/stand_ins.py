@@ -43,14 +43,16 @@ def keeping_lines(grant: str, keys: str) -> Redact:
             return False
         are_plain = all(map(is_plain_url, re.findall(r"""\w+://[^\s"']*?(?=:?(?:[\s"']|$))""", line)))
         return are_plain and bool(
-            setting[2].strip("\"'") in ("true", "false") or re.fullmatch(keys, setting[1])
+            setting[2].strip("\"'").lower() in ("true", "false")
+            or re.fullmatch(keys, setting[1], re.IGNORECASE)
         )
 
     def redact(text: str) -> StandIn | None:
         lines = [line for line in text.removeprefix("\ufeff").splitlines() if line.strip() not in ("", "---")]
         if lines and not any(re.match(r"[#;\[]|\S+\s*=|\S+:(\s|$)", line) for line in lines):
             return None
-        kept = [line for line in lines if is_harmless(line)]
+        # People leave an old login in a comment.
+        kept = [*filter(is_harmless, (re.sub(r"\s[#;].*", "", line) for line in lines))]
         notice = [f"# {NOTICE.format(grant)}"] if kept != lines else []
         return StandIn("".join(f"{line}\n" for line in (*notice, *kept)), kept == lines)
 
