@@ -1,6 +1,7 @@
 """`ctxboxd`: puts the parts together and runs them."""
 
 import argparse
+import gc
 import logging
 import os
 import resource
@@ -47,12 +48,16 @@ def _set_up_process(paths: Paths) -> None:
 
 
 def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
+    # Imports make no garbage, so looking for some would only slow the start.
+    gc.disable()
     # Imported only now, so that the losers of a race to start leave quickly.
     import trio
 
     from ctxboxd.assembly import Daemon
     from ctxboxd.launcher import cgroup
 
+    gc.freeze()
+    gc.enable()
     cgroups = cgroup.claim()
 
     async def run() -> None:

@@ -33,6 +33,7 @@ def test_hundreds_of_errors_of_one_cause_give_one_traceback(box):
     assert "assert (6 * 7) == 41" in text and "test_row_1," in text and "1 failed, 120 errors" in text
 
 
+@pytest.mark.slow
 def test_a_differing_value_makes_its_own_group_and_a_rerun_is_compared(box):
     box.which("vitest")
 
@@ -159,6 +160,7 @@ def test_a_run_that_ends_early_is_not_said_to_have_mended_the_rest():
 
 
 @pytest.mark.parametrize("flags", ["-q", "-rA", "--tb=line", "--tb=short", "--tb=no"])
+@pytest.mark.slow
 def test_the_count_is_the_runner_s_own_in_each_of_its_styles(box, flags):
     tests = [
         "import pytest\ndef test_passes(): print('ERROR: expected retry at client.py:12')",

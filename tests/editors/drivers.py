@@ -276,6 +276,7 @@ class Copilot(Driver):
             "COPILOT_MODEL": "gpt-4.1",
             "COPILOT_OFFLINE": "true",
             "COPILOT_AUTO_UPDATE": "false",
+            "COPILOT_PKG_CACHE_HOME": f"{os.environ['EDITORS']}/copilot",
         }
 
     def add_server(self):

@@ -70,6 +70,7 @@ def small_disk(box):
 
 @needs_linux
 @pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.slow
 def test_a_full_disk(small_disk, restarts):
     box = small_disk
     box.configure({"limits.standbys": 0})  # One that leaves would free a little space.
@@ -122,6 +123,7 @@ def test_no_daemon_can_start_in_a_read_only_data_folder(make_box):
 
 @needs_linux
 @pytest.mark.parametrize("limit", ["watches", "instances"])
+@pytest.mark.slow
 def test_exhausted_file_watches(box, limit):
     # A user namespace has limits of its own, so the machine's stay as they are.
     lower = f'echo 0 > /proc/sys/user/max_inotify_{limit} && exec "$@"'
@@ -144,6 +146,7 @@ def test_exhausted_file_watches(box, limit):
 
 @needs_linux
 @pytest.mark.parametrize("jump", ["+400d", "-400d"])
+@pytest.mark.slow
 def test_a_clock_jump(box, jump):
     library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or unavailable(
         "libfaketime"
@@ -201,6 +204,7 @@ def test_a_bug_in_background_work_is_logged_and_the_work_resumes(caplog):
     assert len(attempts) == 2 and "ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.slow
 def test_twenty_clients_start_at_once(make_box):
     box = make_box(user="ordinary")
     clients = [box.start("run", "shell", f"echo {number}") for number in range(20)]

@@ -30,6 +30,7 @@ def upgrade(site, renamed=()):
 
 
 @pytest.mark.parametrize("renamed", [(), ("run_reply", "put_text")], ids=["same insides", "other insides"])
+@pytest.mark.slow
 def test_an_upgrade_under_a_running_job(box, site, renamed):
     editor, old = box.bridge(), box.pid
     script = "touch begun; until [ -e go ]; do sleep 0.02; done; seq 100000; echo FATAL at the end; exit 3"

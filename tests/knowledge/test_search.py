@@ -2,6 +2,7 @@ import json
 import os
 import sqlite3
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -176,6 +177,7 @@ def test_one_huge_line_in_each_format(box):
     assert len(snippets) == 3 and all("marmalade" in text and len(text) <= 1000 for text in snippets)
 
 
+@pytest.mark.slow
 def test_eight_clients_index_and_search_at_once(box):
     wires = [box.bridge(handshake=False) for _ in range(8)]
 

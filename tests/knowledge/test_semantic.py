@@ -51,6 +51,7 @@ def online(box):
     return box
 
 
+@pytest.mark.slow
 def test_meaning_helps_and_names_and_other_languages_do_not_suffer(online):
     box = online
     assert "5 of 5 chunks embedded" in index_notes(box).stdout

@@ -16,6 +16,7 @@ def shell(code):
     return {"name": "ctx_execute", "arguments": {"language": "shell", "code": code}}
 
 
+@pytest.mark.slow
 async def test_the_official_client_runs_every_language(box, anyio_backend):
     async with box.mcp() as client:
         assert client.protocol_version == "2026-07-28"

@@ -85,6 +85,7 @@ def test_a_slow_pattern_stalls_nothing_and_is_stopped(box):
     assert b"Simplify" in slow.communicate()[1]
 
 
+@pytest.mark.slow
 def test_storage_stays_near_the_cap(box):
     box.configure({"limits.outputBytes": 5_000_000})
     script = "echo first; yes pebble | head -c 20000000; echo; echo FATAL in the middle; yes pebble"
@@ -109,6 +110,7 @@ def test_the_timeout_covers_a_flood_with_a_query_and_others_go_on(box):
     assert "timed out" in reply and "partial" in reply and "**pebble**" in reply
 
 
+@pytest.mark.slow
 def test_twenty_large_jobs_each_get_their_own_answer(box):
     wire = box.bridge()
     for index in range(20):

@@ -204,7 +204,8 @@ def _random_step(chance):
     return form.format(path(), path(), chance.randrange(1000))
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_a_series_of_jobs_sees_what_a_plain_folder_would_hold(box, seed):
     chance = random.Random(seed)
     listing = "find . -type f -exec grep -H . {} + | sort; find . ! -type d -printf '%p %y %m %l\\n' -o -print | sort"

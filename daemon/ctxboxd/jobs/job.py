@@ -128,7 +128,9 @@ class Job:
     def _from_standby(self, setup: Setup) -> Start | None:
         if standby := self._shared.standbys.take(setup):
             self._clean_up.push_async_callback(standby.close)
-            with suppress(OSError):  # Something may have cleared its scratch folder while it waited.
+            if os.path.isdir(
+                standby.scratch.inputs
+            ):  # Something may have cleared it while the standby waited.
                 _write_files(setup.launch_in(standby.scratch))
                 self._notes, self._scratch = standby.notes, standby.scratch
                 return standby.release

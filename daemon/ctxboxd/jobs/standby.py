@@ -36,7 +36,8 @@ def _slot(request: Request) -> Slot:
 def _waiting_variables(setup: Setup) -> dict[str, str]:
     """There are none if the job needs something of its own from the start, or a wrapper must run each time."""
     needs_own_start = setup.request.path or setup.plan.network == "proxy" or not setup.cwd.startswith("/")
-    if needs_own_start or not setup.backend.confines or not setup.runtime.is_binary:
+    # A granted folder goes in $TMPDIR, where a process that has already run could have left a link.
+    if needs_own_start or setup.granted_folders or not setup.backend.confines or not setup.runtime.is_binary:
         return {}
     return setup.request.language.standby_variables(setup.runtime, setup.env)
 
