@@ -3,6 +3,7 @@
 python -m fuzz.growth [SECONDS_EACH [TARGET...]]
 """
 
+import gc
 import random
 import signal
 import sys
@@ -31,10 +32,12 @@ def cost(target, shape, size):
     times = size // len(first + second)
     started = time.process_time()
     signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_SECONDS)
+    gc.disable()  # One full collection in a large test process takes longer than most checks.
     try:
         target.check(start + first * times + middle + second * times)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        gc.enable()
     return time.process_time() - started
 
 
