@@ -255,7 +255,10 @@ class Box:
         """The official client."""
         from mcp import Client, StdioServerParameters
 
-        server = StdioServerParameters(command=CTXBOX, args=["mcp"], env=self.env, cwd=self.project)
+        argv = [CTXBOX, "mcp"]
+        if user := self.as_user().get("user"):
+            argv = ["setpriv", f"--reuid={user}", f"--regid={self.account.pw_gid}", "--clear-groups", *argv]
+        server = StdioServerParameters(command=argv[0], args=argv[1:], env=self.env, cwd=self.project)
         async with Client(server, **options) as client:
             yield client
 

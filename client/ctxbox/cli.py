@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from binascii import a2b_base64
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, BinaryIO
 
 from ctxbox import lifecycle
@@ -44,12 +45,28 @@ def _json_argument(argument: str | None) -> Any:
         raise ClientError(f"The argument is not valid JSON: {error}") from None
 
 
+def _passed_input(code: str | None) -> str:
+    if code in (None, "-"):
+        raise ClientError("With --stdin, standard input is the script's, so give the script as an argument.")
+    try:
+        return sys.stdin.buffer.read().decode()
+    except UnicodeDecodeError as error:
+        raise ClientError(
+            f"The input is not UTF-8 (byte {error.start}). Convert it with iconv, or pass a file with --file."
+        ) from None
+
+
 def _run(options: Namespace) -> int:
     params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
+    params |= _given(options, "session", "until", "ports")
+    if options.stdin:
+        params["stdin"] = _passed_input(options.code)
     method = "ctx_execute_file" if options.path else "ctx_execute"
     # Raw output is exact, so it needs no note on how to read it.
     reader = "tool" if options.raw else "command"
-    result = call(method, {"code": _text_or_stdin(options.code), **params}, reader=reader)
+    params["code"] = _text_or_stdin(options.code)
+    with progress_line() if options.until else nullcontext() as on_progress:
+        result = call(method, params, on_progress, reader=reader)
     if not options.raw or options.json:
         return _show_run(result, options.json)
     _print_whole(result["id"], "stdout", sys.stdout.buffer)

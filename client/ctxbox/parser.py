@@ -1,7 +1,13 @@
 """The commands, their flags and their help."""
 
 import os
-from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
+from argparse import (
+    ArgumentParser,
+    ArgumentTypeError,
+    Namespace,
+    RawDescriptionHelpFormatter,
+    _SubParsersAction,
+)
 
 from ctxbox import __version__
 from ctxbox.hook import NO_OPINION
@@ -9,6 +15,13 @@ from ctxbox.hook import NO_OPINION
 
 def _directory(text: str) -> str:
     return text if text.startswith(("workspace:", "tmp:", "pluginData:")) else os.path.abspath(text)
+
+
+def _ports(text: str) -> list[int]:
+    try:
+        return [int(port) for port in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError("give numbers, such as 5173 or 5173,8000") from None
 
 
 def subcommands(parser: ArgumentParser) -> dict[str, ArgumentParser]:
@@ -68,6 +81,19 @@ def _add_running(command: _Commands) -> None:
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
     run.add_argument("--file", dest="path", type=os.path.abspath, help="a file for the script, as $FILE")
     run.add_argument("--intent", help="what to look for if the output is long")
+    run.add_argument("--stdin", action="store_true", help="pass standard input on to the script")
+    run.add_argument(
+        "--session", metavar="NAME", help="keep variables and directory for later runs of this name"
+    )
+    run.add_argument("--until", metavar="REGEX", help="with --background, first wait for this output")
+    run.add_argument(
+        "--ports",
+        "--port",
+        type=_ports,
+        action="extend",
+        metavar="N,N",
+        help="with --background, let the project's other runs reach these",
+    )
     output = run.add_mutually_exclusive_group()
     output.add_argument("--background", action="store_true", help="print the run's id at once")
     output.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
@@ -87,7 +113,9 @@ def _add_running(command: _Commands) -> None:
         runner.add_argument("--timeout", type=int, metavar="MS", help="time limit in milliseconds")
         runner.add_argument("--cwd", type=_directory, metavar="DIR", help="directory to run in")
 
-    read = command("read", "read a kept run or an indexed source", "run:17 --lines 120-180", "ctx_read")
+    read = command(
+        "read", "read a kept run, an indexed source or a project file", "run:17 --lines 120-180", "ctx_read"
+    )
     read.add_argument("id", help="such as run:17")
     read.add_argument("--lines", metavar="RANGE", help="120-180, 120, 120-, or --lines=-50 for the last 50")
     read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
@@ -96,8 +124,12 @@ def _add_running(command: _Commands) -> None:
     read.add_argument(
         "--stream", choices=["stdout", "stderr", "changes"], help="only this stream, or the diff"
     )
-    read.add_argument("--encoding", metavar="NAME", help="of output that isn't UTF-8, such as gbk")
-    read.add_argument("--stop", action="store_true", help="end a background job first")
+    read.add_argument("--encoding", metavar="NAME", help="of text that isn't UTF-8, such as gbk")
+    read.add_argument(
+        "--wait", type=int, metavar="MS", help="wait for the job's end, and show only new output"
+    )
+    read.add_argument("--until", metavar="REGEX", help="wait for this output too")
+    read.add_argument("--stop", action="store_true", help="end a background job or a session first")
     for replier in (run, batch, read):
         _add_budget(replier)
 
@@ -114,9 +146,9 @@ def _add_running(command: _Commands) -> None:
     )
     undo.add_argument("--force", action="store_true", help="also the files that have changed since")
 
-    jobs = command("jobs", "list this project's running jobs", "--all", "jobs")
+    jobs = command("jobs", "list this project's running jobs and its sessions", "--all", "jobs")
     jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
-    jobs.add_argument("--stop", metavar="ID", help="end this background job")
+    jobs.add_argument("--stop", metavar="ID", help="end this background job, or session:NAME")
 
 
 def _add_knowledge(command: _Commands) -> None:

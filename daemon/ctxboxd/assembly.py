@@ -10,7 +10,8 @@ from ctxbox.paths import Paths
 from ctxboxd.config.scope import Scopes, Visit
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.jobs.background import Background
-from ctxboxd.jobs.job import JobResources
+from ctxboxd.jobs.resources import JobResources
+from ctxboxd.jobs.sessions.sessions import Sessions
 from ctxboxd.knowledge.library import Library
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
@@ -35,9 +36,11 @@ class Daemon:
         self._search_folders: set[str] = set()
         scopes = Scopes(paths, lambda places: trio.from_thread.run_sync(self._watch, places))
         runs = RunStore(paths.projects)
+        jobs = JobResources(scopes, runs, cgroups)
         self._services = Services(
             scopes=scopes,
-            jobs=JobResources(scopes, runs, cgroups),
+            jobs=jobs,
+            sessions=Sessions(jobs),
             background=Background(self._lifetime.working),
             runs=runs,
             replies=ReplyWorkers(),
@@ -56,7 +59,13 @@ class Daemon:
             chores.start_soon(kept_going, partial(keep_pruned, services.runs, services.scopes.config))
             for chore in (keep_trimmed, services.usage.keep_saved):
                 chores.start_soon(kept_going, chore)
-            for part in (self._watcher, jobs.standbys, services.library, services.background):
+            for part in (
+                self._watcher,
+                jobs.standbys,
+                services.library,
+                services.background,
+                services.sessions,
+            ):
                 chores.start_soon(kept_going, part.run)
             for pool in (services.replies.digests, services.replies.patterns, jobs.checker.workers):
                 chores.start_soon(kept_going, pool.retire_idle)

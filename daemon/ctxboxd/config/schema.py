@@ -15,6 +15,7 @@ Positive = Annotated[int, Meta(ge=1, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 Text = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
 Host = Annotated[str, Meta(pattern=HOST_PATTERN)]
+Port = Annotated[int, Meta(ge=1024, le=65535)]
 MIB = 1 << 20
 SMALLEST_BUDGET = 256
 
@@ -48,6 +49,7 @@ class SandboxSettings(Section, frozen=True):
     hide_home: bool = False
     overlay_home: bool = True
     allow_hosts: tuple[Host, ...] = ()
+    publish_ports: tuple[Port, ...] = ()
     changes: Literal["record", "compare", "off"] = "record"
 
     @property
@@ -88,6 +90,9 @@ class Limits(Section, frozen=True):
     standbys: Annotated[int, Meta(ge=0, le=64)] = 4
     batch_commands: Positive = 100
     background_lifetime: Positive = 3_600_000
+    sessions: Annotated[int, Meta(ge=1, le=256)] = 8
+    session_idle: Positive = 1_800_000
+    image_bytes: Positive = 3_750_000
     output_bytes: Annotated[int, Meta(ge=4096)] = 256 * MIB
     indexed_file_bytes: Positive = 100 * MIB
     fetched_body_bytes: Positive = 20 * MIB

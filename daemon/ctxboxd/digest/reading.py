@@ -42,7 +42,7 @@ def parse_range(text: str | None, total: int) -> tuple[int, int]:
     return max(first, 1), last
 
 
-def _compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
+def compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
     """The pattern, and a note if it had to be taken literally. Case matters only if it has a capital."""
     flags = re.MULTILINE | (0 if re.search(r"(?<!\\)[A-Z]", grep) else re.IGNORECASE)
     try:
@@ -140,7 +140,7 @@ def _by_pattern(
 def read(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
     """The selected lines of each stream. `name` is the id to read on with."""
     streams = [stream for stream in streams if stream.size]
-    pattern, caveat = _compile_pattern(selection.grep) if selection.grep else (None, "")
+    pattern, caveat = compile_pattern(selection.grep) if selection.grep else (None, "")
     headline = shorten(headline, budget // 3)
     room = budget - size_of(headline) - 1
     ranges = {stream.name: parse_range(selection.lines, stream.lines) for stream in streams}

@@ -36,11 +36,18 @@ class Report(NamedTuple):
     reader: Reader = "tool"
     script: str = ""
     find_earlier: Callable[[], EarlierRun | None] = lambda: None
+    # If the streams hold only what is new, the number of lines before that.
+    shown_lines: int | None = None
 
     @property
     def headline(self) -> str:
         size, lines = self.stdout.size + self.stderr.size, self.stdout.lines + self.stderr.lines
-        return f"{self.status} · {counted(lines, 'line')}, {human_size(size)} · {self.id}"
+        count = (
+            counted(lines, "line")
+            if self.shown_lines is None
+            else counted(lines - self.shown_lines, "new line")
+        )
+        return f"{self.status} · {count}, {human_size(size)} · {self.id}"
 
     @property
     def all_notes(self) -> list[str]:

@@ -1,11 +1,11 @@
 """Names the narrowest way to open a host that a job couldn't reach. Call these from a thread."""
 
-import os
 import re
 import shlex
 
 from ctxboxd.grants.table import PRESETS
 from ctxboxd.jobs.prepare import Setup
+from ctxboxd.launcher.loopback import listening_ports
 from ctxboxd.launcher.spec import ELSEWHERE, Ending
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK, USE_BUBBLEWRAP
 from ctxboxd.sandbox.network.gateway import Traffic
@@ -28,17 +28,6 @@ _LOCAL_PORT = re.compile(
 )
 _INTERPRETER = r"(?:(?:python|node|ruby|php)[\d.]* (?:-\S+ )*)?"
 _MOST_REFUSALS = 3
-
-
-def _listening_ports() -> set[int]:
-    """Read from the kernel's table, so that nothing is connected to."""
-    ports = set()
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        if os.path.exists(table):
-            with open(table) as rows:
-                listening = (row[1] for row in map(str.split, rows) if row[3] == "0A")
-                ports |= {int(address.rpartition(":")[2], 16) for address in listening}
-    return ports
 
 
 def _grant_in_use(setup: Setup, traffic: Traffic) -> str | None:
@@ -95,6 +84,13 @@ def _is_recorded(setup: Setup) -> bool:
     return bool(setup.backend.has_namespaces and setup.watch and setup.watch.filter)
 
 
+def tried_ports(setup: Setup, code: str, ending: Ending | None) -> list[int]:
+    """The loopback ports that a job connected to or, where that isn't recorded, that its script names."""
+    if _is_recorded(setup) and setup.has_own_loopback:
+        return [port for port, _ in reversed(ending.dialled) if port != ELSEWHERE] if ending else []
+    return [*map(int, _LOCAL_PORT.findall(code))] if "localhost" in code or "127.0.0.1" in code else []
+
+
 def closed_local_port(
     setup: Setup, code: str, output: str, ending: Ending, grant: str | None = None
 ) -> str | None:
@@ -106,7 +102,7 @@ def closed_local_port(
         is_troubled = grant or _NETWORK_TROUBLE.search(output)
         ports = [port for port in commands if port in ports or (is_troubled and port != ELSEWHERE)]
     # The last port is the likeliest to have ended the run.
-    for port in filter(_listening_ports().__contains__, reversed(ports)) if ports else ():
+    for port in filter(listening_ports().__contains__, reversed(ports)) if ports else ():
         is_open = port in setup.plan.local_ports or any(
             entry.covers("localhost", port) for entry in setup.hosts
         )

@@ -54,6 +54,10 @@ class Request(Struct, frozen=True):
     is_plain: bool = False
     # The file that ctx_execute_file hands to the script.
     path: str | None = None
+    stdin: str | None = None
+    # The loopback ports on which a background job serves the project's other jobs.
+    ports: tuple[int, ...] = ()
+    session: str | None = None
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -79,8 +83,8 @@ class Setup(Struct, frozen=True, kw_only=True):
     # What to record and protect. None where the workspace is read-only.
     watch: Watch | None
 
-    def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
-        script = Script(
+    def script_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Script:
+        return Script(
             code=self.request.code.removeprefix("\ufeff"),
             runtime=self.runtime,
             env=self.env,
@@ -90,8 +94,12 @@ class Setup(Struct, frozen=True, kw_only=True):
             cache=self.request.scope.tool_cache,
             is_plain=self.request.is_plain,
             variables=variables or {},
+            stdin=self.request.stdin,
         )
-        launch = self.request.language.plan_launch(script)
+
+    def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
+        script, language = self.script_in(scratch, variables), self.request.language
+        launch = language.launch_session(script) if self.request.session else language.plan_launch(script)
         paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
         files = {paths[variable]: text for variable, text in self.granted_files.items()}
         for variable, contents in self.granted_folders.items():
@@ -100,7 +108,12 @@ class Setup(Struct, frozen=True, kw_only=True):
         return replace(launch, env=launch.env | paths, files=launch.files | files)
 
     def spec(
-        self, scratch: Scratch, launch: Launch, added: dict[str, str], gateway: Gateway | None = None
+        self,
+        scratch: Scratch,
+        launch: Launch,
+        added: dict[str, str],
+        gateway: Gateway | None = None,
+        is_held: bool = False,
     ) -> Spec:
         cwd, limits = self._cwd_in(scratch), self.request.scope.settings.limits
         env = self.env | launch.env | added | {"TMPDIR": scratch.tmp, "PWD": cwd}
@@ -109,10 +122,18 @@ class Setup(Struct, frozen=True, kw_only=True):
             for language in LANGUAGES:
                 env |= language.proxy_variables(env)
         port = gateway.port if gateway else None
-        spec = self.backend.render(self.plan, Invocation(launch.argv, env, cwd, scratch, launch.stdin, port))
-        most_processes = limits.job_processes + self.backend.helpers
-        watch = tuple(self.watch) if self.watch and self.watch.filter else ()
-        return spec._replace(max_memory=limits.job_memory_bytes, max_processes=most_processes, watch=watch)
+        watch, helpers = tuple(self.watch) if self.watch and self.watch.filter else (), self.backend.helpers
+        invocation = Invocation(launch.argv, env, cwd, scratch, launch.stdin, port, is_held, bool(watch))
+        return self.backend.render(self.plan, invocation)._replace(
+            max_memory=limits.job_memory_bytes,
+            max_processes=limits.job_processes + helpers,
+            watch=watch,
+            helpers=helpers,
+        )
+
+    @property
+    def has_own_loopback(self) -> bool:
+        return self.backend.has_namespaces and self.plan.network != "allow"
 
     def _cwd_in(self, scratch: Scratch) -> str:
         return self.cwd if self.cwd.startswith("/") else resolve_below(scratch.tmp, self.cwd, create=True)

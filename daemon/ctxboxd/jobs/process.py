@@ -6,20 +6,22 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from typing import Protocol
 
 import trio
 from msgspec import Struct
 
+from ctxboxd.jobs.orders import Orders
 from ctxboxd.launcher.command import isolated_python
-from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, KILLED, Ending, Held, Spec, pack, unpack
+from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, KILLED, Ending, Spec, pack, unpack
 from ctxboxd.sandbox.scratch import Captured
 from ctxboxd.support.errors import Refusal
 
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS = 5
+_MOST_LAST_PIECES = 8
 
 
 class Sink(Protocol):
@@ -48,10 +50,14 @@ class Outcome(Struct, frozen=True):
     is_lost: bool = False
 
 
+TIMED_OUT = Outcome(124, timed_out=True)
+
+
 class Process:
     """A started sandbox. Whoever holds one must call `close`, which ends its whole tree."""
 
-    def __init__(self, control: socket.socket, stdout: int, stderr: int) -> None:
+    def __init__(self, control: socket.socket, orders: socket.socket, stdout: int, stderr: int) -> None:
+        self.orders = Orders(orders)
         self._control = trio.socket.from_stdlib_socket(control)
         self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
         self._heard = bytearray()
@@ -94,7 +100,47 @@ class Process:
             # Where orphans can't be tracked, one may still hold a pipe.
             copying.cancel_scope.relative_deadline = _CLEANUP_SECONDS
         if deadline.cancelled_caught:
-            return Outcome(124, timed_out=True)
+            return TIMED_OUT
+        return self.outcome
+
+    async def follow_call(
+        self,
+        stdout: Sink,
+        stderr: Sink,
+        record: tuple[str, int],
+        answer: Callable[..., object],
+        call: Callable[[], Awaitable[bool]],
+    ) -> Ending | None:
+        """Copies a session's output during `call`, which says whether the interpreter is ready for another.
+
+        Gives the supervisor's report if the session is now paused, and None if it has ended. Don't cancel this.
+        """
+        self._answer, report = answer, None
+        calling, listening = trio.CancelScope(), trio.CancelScope()
+
+        async def listen() -> None:
+            with listening:
+                await self._await_ending()
+            calling.cancel()
+
+        with suppress(trio.BrokenResourceError):
+            await self.send(BEGIN + pack(record))
+        async with trio.open_nursery() as copying:
+            copying.start_soon(_copy_until_cancelled, self._streams[0], stdout)
+            copying.start_soon(_copy_until_cancelled, self._streams[1], stderr)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(listen)
+                with calling:
+                    report = await self.orders.pause() if await call() else None
+                listening.cancel()
+            if report is None or self._gone:
+                report = None
+                await self._end()
+            copying.cancel_scope.cancel()
+        return report
+
+    @property
+    def outcome(self) -> Outcome:
         if self.ending is None:
             return Outcome(KILLED, is_lost=True)
         return Outcome(self.ending.exit_code, exceeded=self.ending.exceeded)
@@ -104,13 +150,9 @@ class Process:
             await self._end()
         self._gone = True
         self._control.close()
+        self.orders.close()
         for stream in self._streams:
             stream.close()
-
-    @property
-    def held(self) -> Sequence[Held]:
-        """The changes that were held back, once the job has ended in any way."""
-        return self.ending.held if self.ending else ()
 
     def stop(self) -> None:
         self._answer = None
@@ -146,6 +188,19 @@ async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
         await sink.write(data)
 
 
+async def _copy_until_cancelled(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
+    """The writers have stopped by then, so what is still in the pipe is the last of this call's output."""
+    try:
+        while data := await stream.receive_some(_PIPE_BYTES):
+            with trio.CancelScope(shield=True):
+                await sink.write(data)
+    finally:
+        with trio.CancelScope(shield=True), suppress(BlockingIOError):
+            for _ in range(_MOST_LAST_PIECES):
+                if data := os.read(stream.fileno(), _PIPE_BYTES):
+                    await sink.write(data)
+
+
 class Launcher:
     """The daemon's handle on the launcher process, which is started again if it dies."""
 
@@ -159,14 +214,13 @@ class Launcher:
     async def start(self, spec: Spec, extra: dict[int, int] | None = None) -> Process:
         """`extra` maps descriptor numbers in the job to ours. They stay the caller's to close."""
         with ExitStack() as far_ends, ExitStack() as on_error:
-            control, far_control = socket.socketpair()
-            far_ends.enter_context(far_control)
-            on_error.enter_context(control)
+            control, far_control = _socket_pair(on_error, far_ends)
+            orders, far_orders = _socket_pair(on_error, far_ends)
             stdout, far_stdout = _pipe(on_error, far_ends)
             stderr, far_stderr = _pipe(on_error, far_ends)
-            await self._request(far_control.fileno(), {1: far_stdout, 2: far_stderr, **(extra or {})})
+            await self._request([far_control, far_orders], {1: far_stdout, 2: far_stderr, **(extra or {})})
             on_error.pop_all()
-        process = Process(control, stdout, stderr)
+        process = Process(control, orders, stdout, stderr)
         try:
             await process.send(pack(spec._replace(cgroups=self.cgroups)))
         except BaseException as error:
@@ -206,12 +260,17 @@ class Launcher:
             self._link.close()
         self._link = None
 
-    async def _request(self, control: int, passed: dict[int, int]) -> None:
+    async def _request(self, supervisors: list[int], passed: dict[int, int]) -> None:
         link = await self.warm_up()
-        descriptors = array.array("i", [control, *passed.values()])
+        descriptors = array.array("i", [*supervisors, *passed.values()])
         async with self._turn:
             numbers = bytes(passed.keys()).ljust(HIGHEST_FD, b"\0")
             await link.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
+
+
+def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int]:
+    near, far = socket.socketpair()
+    return ours.enter_context(near), theirs.enter_context(far).fileno()
 
 
 def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:

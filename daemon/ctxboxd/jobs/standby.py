@@ -35,7 +35,8 @@ def _slot(request: Request) -> Slot:
 
 def _waiting_variables(setup: Setup) -> dict[str, str]:
     """There are none if the job needs something of its own from the start, or a wrapper must run each time."""
-    needs_own_start = setup.request.path or setup.plan.network == "proxy" or not setup.cwd.startswith("/")
+    has_input = setup.request.path or setup.request.stdin is not None
+    needs_own_start = has_input or setup.plan.network == "proxy" or not setup.cwd.startswith("/")
     # A granted folder goes in $TMPDIR, where a process that has already run could have left a link.
     if needs_own_start or setup.granted_folders or not setup.backend.confines or not setup.runtime.is_binary:
         return {}
@@ -81,10 +82,9 @@ class Standby:
             return bool(self.gate.recv(1))
         return False
 
-    async def release(self) -> Process:
+    def release(self) -> None:
         with suppress(OSError):
             self.gate.send(b"\n")
-        return self.process
 
     async def close(self) -> None:
         await self.process.close()

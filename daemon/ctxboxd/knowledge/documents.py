@@ -10,7 +10,7 @@ from ctxboxd.config.gate import ReadGate
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.stream import Stream, to_blocks
 from ctxboxd.knowledge import store
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.text import counted
 from ctxboxd.workers.patterns import read_streams
 
@@ -44,11 +44,7 @@ def _find(db: apsw.Connection, name: str, gate: ReadGate) -> int:
     query = "SELECT name FROM documents WHERE source = ? AND skipped IS NULL LIMIT 1"
     if inside := db.execute(query, (name,)).get:
         raise Refusal(f"{name} is a folder. Give one of its files, such as {inside}.")
-    raise no_such_source(name)
-
-
-def no_such_source(name: str) -> Refusal:
-    return Refusal(f"There is no run or indexed source {name[:200]!r}. `ctxbox sources` lists the sources.")
+    raise NoSuchName(name)
 
 
 def read_document(path: str, name: str, gate: ReadGate, selection: Selection, budget: int) -> str:

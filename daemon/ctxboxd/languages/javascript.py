@@ -11,6 +11,8 @@ from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
 
 NODE_QUESTION = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
+# Bun would otherwise download what a script imports, and read .env into its variables.
+_BUN_FLAGS = ("--no-install", "--env-file=/dev/null")
 _READ_AT_START = {
     "node": ("node_modules", "package.json"),
     "tsx": ("node_modules", "package.json", "tsconfig.json"),
@@ -48,9 +50,7 @@ class OnNodeOrBun(Language):
     def launch(self, script: Script) -> Launch:
         file, code, program = script.file(self.suffix), script.code, script.runtime.program
         if script.runtime.kind == "bun":
-            # Bun would otherwise download what a script imports, and read .env into its variables.
-            flags = ["--no-install", "--env-file=/dev/null"]
-            return Launch([program, *flags, f"{BOOT}/bun.cjs", file], {file: code})
+            return Launch([program, *_BUN_FLAGS, f"{BOOT}/bun.cjs", file], {file: code})
         if "import.meta" in code:
             here = f"{script.cwd}/{os.path.basename(file)}"
             meta = {"url": f"file://{quote(here)}", "filename": here, "dirname": script.cwd, "main": True}
@@ -71,12 +71,21 @@ class OnNodeOrBun(Language):
 class JavaScript(OnNodeOrBun):
     name, aliases, suffix = "javascript", ("js", "node"), ".mjs"
     programs, package = ("bun", "node"), "Node.js (nodejs) or Bun"
-    package_grant = "npm"
+    package_grant, has_sessions = "npm", True
     passed_variables = (
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )
     tool_variables = {"npm_config_update_notifier": "false"}
     offline_variables = {"npm_config_offline": "true", "pnpm_config_offline": "true"}
+
+    def launch_session(self, script: Script) -> Launch:
+        flags = _BUN_FLAGS if script.runtime.kind == "bun" else ()
+        return Launch([script.runtime.program, *flags, f"{BOOT}/session.cjs", script.inputs], {})
+
+    def session_code(self, code: str) -> str:
+        from ctxboxd.languages.javascript_calls import as_call
+
+        return as_call(code)
 
     def project_tools(self, search: Search) -> list[str]:
         return search.upwards("node_modules/.bin")

@@ -14,6 +14,8 @@ from ctxboxd.support.files import programs_on
 
 BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
 SCRIPT_NAME = "ctxbox_script"
+# Such a script goes on reading its own source while it runs.
+_HAS_DATA_SECTION = re.compile(r"(?m)^__(?:END|DATA)__")
 
 
 class Script(Struct, frozen=True, kw_only=True):
@@ -31,6 +33,7 @@ class Script(Struct, frozen=True, kw_only=True):
     is_plain: bool = False
     # Which of FILE, FILE_PATH and FILE_CONTENT to define, each with the file that holds its text.
     variables: dict[str, str] = {}
+    stdin: str | None = None
 
     def file(self, suffix: str) -> str:
         return f"{self.inputs}/{SCRIPT_NAME}{suffix}"
@@ -82,6 +85,10 @@ class Language:
     # code does that. It is left out for a script that matches `own_definition`.
     definition = ""
     own_definition = "(?!)"
+    # For a script that comes on stdin itself: code that opens {file} there once it has been read.
+    reopening_stdin = ""
+    # Whether it has a `launch_session`.
+    has_sessions = False
 
     def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
         """The programs to try, each with the name that it was found under."""
@@ -118,7 +125,26 @@ class Language:
     def launch(self, script: Script) -> Launch:
         file = script.file(self.suffix)
         argv, files = [script.runtime.program, *self.arguments], {file: script.code}
-        return Launch(argv, files, stdin=file) if argv[-1] == "-" else Launch([*argv, file], files)
+        if argv[-1] != "-":
+            return Launch([*argv, file], files)
+        if script.stdin is None:
+            return Launch(argv, files, stdin=file)
+        if _HAS_DATA_SECTION.search(script.code):
+            return Launch([*argv[:-1], file], files)
+        reopening = self.reopening_stdin.format(file=script.file(".stdin"))
+        return Launch(argv, {file: reopening + script.code}, stdin=file)
+
+    def launch_session(self, script: Script) -> Launch:
+        """Starts a program that runs one call after another, as `jobs/interpreter.py` describes."""
+        raise NotImplementedError
+
+    def session_code(self, code: str) -> str:
+        """What that program is given for a call."""
+        return code
+
+    def assignments(self, code: str) -> dict[str, str]:
+        """The statements, by variable, that the rules need in order to understand a session's later calls."""
+        return {}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         """The variables that make the runtime wait for its script. Empty if it can't wait."""
@@ -130,6 +156,13 @@ class Language:
 
     @final
     def plan_launch(self, script: Script) -> Launch:
+        launch, file = self._launch_with_variables(script), script.file(".stdin")
+        if script.stdin is None:
+            return launch
+        stdin = file if launch.stdin == os.devnull else launch.stdin
+        return replace(launch, files=launch.files | {file: script.stdin}, stdin=stdin)
+
+    def _launch_with_variables(self, script: Script) -> Launch:
         if not script.variables:
             return self.launch(script)
         own = [

@@ -12,6 +12,7 @@ class Perl(Language):
     definition = (
         "use vars '${name}'; BEGIN {{ open my $held, '<', '{file}' or die $!; local $/; ${name} = <$held> }} "
     )
+    reopening_stdin = "open STDIN, '<', '{file}' or die $!; $! = 0; "
     syntax = Syntax(
         call=rf"{BARE}(?:system|exec|readpipe)(?:\s*\(| +(?=\S))",
         interpolation=r"(?<!\\)[$@]\{?\w+\}?",

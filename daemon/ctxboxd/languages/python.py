@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ctxboxd.languages.language import BOOT, Language
+from ctxboxd.languages.language import BOOT, Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
 from ctxboxd.support.files import Stamp, stamp
@@ -25,7 +25,7 @@ class Python(Language):
     name, aliases, suffix = "python", ("py", "python3"), ".py"
     programs, package, pins = ("python", "python3"), "Python 3 (python3)", (".python-version",)
     user_pins, project_folders = (("PYENV_ROOT", ".pyenv", "version"),), (".venv/bin", "venv/bin")
-    arguments = (f"{BOOT}/python_main.py",)
+    arguments, has_sessions = (f"{BOOT}/python_main.py",), True
     package_grant, offline_variables = "pip", {"UV_OFFLINE": "1", "PIP_RETRIES": "0"}
     passed_variables = "PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV PYENV_ROOT PYENV_VERSION WORKON_HOME"
     syntax = Syntax(
@@ -59,6 +59,9 @@ class Python(Language):
 
     def project_tools(self, search: Search) -> list[str]:
         return [f"{venv}/bin" for venv in _venvs(search)]
+
+    def launch_session(self, script: Script) -> Launch:
+        return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs], {})
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         return {"CTXBOX_STANDBY": "1"}

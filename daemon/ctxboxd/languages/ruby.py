@@ -12,6 +12,7 @@ class Ruby(Language):
     arguments = ("-I.", f"-r{BOOT}/unbuffered.rb", "-")
     passed_variables = "GEM_PATH BUNDLE_PATH RUBYLIB RBENV_ROOT RBENV_VERSION"
     definition, own_definition = "{name} = File.read('{file}', encoding: 'UTF-8'); ", r"{name}\s*=[^=~]"
+    reopening_stdin = "STDIN.reopen('{file}'); "
     syntax = Syntax(
         call=rf"(?:(?:{BARE}|\b(?:Kernel|Process|PTY)\.)(?:system|exec|spawn)|\bIO\.popen|\bOpen3\.\w+)"
         r"(?:\s*\(| +(?=\S))",

@@ -6,15 +6,24 @@ from msgspec.structs import replace
 
 from ctxboxd.languages.language import BOOT, SCRIPT_NAME, Language, Launch, Script
 from ctxboxd.languages.search import Runtime
+from ctxboxd.support.errors import Refusal
 
 _ASKS_WHERE_IT_IS = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")
 _LONGEST_ARGUMENT = 100_000
+_PLAIN_ASSIGNMENT = re.compile(
+    r"""(?m)(?:^|[;&])[ \t]*+(?:export +)?((\w++)=(?:'[^'\n]*+'|"[^"`(\\\n]*+"|[\w$~./:@+-])*+)(?=[ \t]*+(?:$|[;&]))"""
+)
+
+
+def _with_unix_line_ends(code: str) -> str:
+    return code.replace("\r\n", "\n") if code.count("\r\n") == code.count("\n") else code
 
 
 class Shell(Language):
     name, aliases, suffix = "shell", ("bash", "sh"), ".sh"
     programs, package = ("bash", "sh"), "bash"
     syntax, activates_project = None, True
+    has_sessions = True
     definition = "{name}=$(cat {file}; echo .); {name}=${{{name}%.}}; "
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
@@ -23,13 +32,23 @@ class Shell(Language):
         return super().with_variables(code, {"FILE_CONTENT": file} if file else {})
 
     def launch(self, script: Script) -> Launch:
-        code = script.code
-        if code.count("\r\n") == code.count("\n"):
-            code = code.replace("\r\n", "\n")
+        code = _with_unix_line_ends(script.code)
         if _ASKS_WHERE_IT_IS.search(code) and len(code.encode()) < _LONGEST_ARGUMENT and "\0" not in code:
             here = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}"
             return Launch([script.runtime.program, "-c", "--", code, here], {}, env={"BASH_SOURCE": here})
         return super().launch(replace(script, code=code))
+
+    def launch_session(self, script: Script) -> Launch:
+        if script.runtime.kind == "sh":
+            raise Refusal("A shell session needs bash. Install it, or leave out `session`.")
+        here, boot = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}", f"{BOOT}/session.bash"
+        return Launch([script.runtime.program, "-c", 'eval "$(<"$1")"', here, boot, script.inputs], {})
+
+    def session_code(self, code: str) -> str:
+        return _with_unix_line_ends(code)
+
+    def assignments(self, code: str) -> dict[str, str]:
+        return {name: statement for statement, name in _PLAIN_ASSIGNMENT.findall(code)}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         return {"BASH_ENV": f"{BOOT}/gate.bash"} if runtime.kind == "bash" and "BASH_ENV" not in env else {}

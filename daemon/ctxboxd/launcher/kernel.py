@@ -146,6 +146,10 @@ def memory_file(content: bytes) -> int:
     return descriptor
 
 
+def join_namespace(descriptor: int) -> None:
+    _call("setns", descriptor, 0)
+
+
 def adopt_orphans() -> None:
     if sys.platform == "linux":
         _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)

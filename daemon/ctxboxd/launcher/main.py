@@ -14,7 +14,7 @@ from ctxboxd.launcher import kernel, processes
 from ctxboxd.launcher.spec import HIGHEST_FD
 from ctxboxd.launcher.supervisor import supervise
 
-# A request is the job's descriptor numbers, padded to this size, with the control socket and
+# A request is the job's descriptor numbers, padded to this size, with the supervisor's two sockets and
 # those descriptors attached.
 REQUEST_SIZE = HIGHEST_FD
 
@@ -28,7 +28,7 @@ def main() -> None:
     kernel.yield_when_memory_is_short()
     gc.freeze()
     while True:
-        numbers, descriptors, _, _ = socket.recv_fds(daemon, REQUEST_SIZE, HIGHEST_FD + 1)
+        numbers, descriptors, _, _ = socket.recv_fds(daemon, REQUEST_SIZE, HIGHEST_FD + 2)
         if not numbers:
             return
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
@@ -51,7 +51,7 @@ def _fork_supervisor(daemon: socket.socket, numbers: bytes, descriptors: list[in
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        supervise(descriptors[0], dict(zip(numbers, descriptors[1:], strict=True)))
+        supervise(descriptors[0], descriptors[1], dict(zip(numbers, descriptors[2:], strict=True)))
         code = 0
     except ConnectionError:
         code = 0  # The daemon has gone, and the job with it.

@@ -55,6 +55,13 @@ def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
     return found[1:]
 
 
+def is_alive(pid: int) -> bool:
+    """A process that has ended stays listed until its parent collects it."""
+    if sys.platform != "linux":
+        return True
+    return _read(f"/proc/{pid}/stat").rpartition(b") ")[2][:1] not in b"ZX"
+
+
 def kill_all(pids: Iterable[int], signal: int = _SIGKILL) -> None:
     for pid in pids:
         try:  # noqa: SIM105 (contextlib would grow every supervisor)
@@ -63,12 +70,15 @@ def kill_all(pids: Iterable[int], signal: int = _SIGKILL) -> None:
             pass
 
 
-def uses_more_memory(pids: list[int], limit: int) -> bool:
+def resident_bytes(pids: list[int]) -> dict[int, int]:
     if sys.platform != "linux":
-        table = _ps_table()
-        return sum(table[pid][1] for pid in pids if pid in table) > limit
+        return {pid: size for pid, (_, size) in _ps_table().items() if pid in pids}
     pages = {pid: int((_read(f"/proc/{pid}/statm") or b"0 0").split()[1]) for pid in pids}
-    resident = {pid: count * os.sysconf("SC_PAGE_SIZE") for pid, count in pages.items()}
+    return {pid: count * os.sysconf("SC_PAGE_SIZE") for pid, count in pages.items()}
+
+
+def uses_more_memory(pids: list[int], limit: int) -> bool:
+    resident = resident_bytes(pids)
     in_files = _private_shm_size(pids[-1]) if pids else 0
     if sum(resident.values()) + in_files <= limit:
         return False

@@ -11,11 +11,16 @@ PROXY_FD = 4  # The sandbox's listening sockets go to the daemon through here.
 RULESET_FD = 5
 SECCOMP_FD = 6
 ARGUMENTS_FD = 7
-HIGHEST_FD = 7
+HOLD_FD = 8  # bubblewrap starts the script when this closes.
+HIGHEST_FD = 8
+# bubblewrap closes this between the script's end and its own, and the record stops it there.
+FAREWELL_FD = 960
 
 # After the spec, the daemon may stop an idle standby; then it says that the script has begun, and
 # where the record goes. From then on the supervisor may ask questions, each a message that starts with text.
 FREEZE, BEGIN = b"f", b"b"
+# What the daemon may order on a second socket. Each order gets one reply. After PAUSE, a session can BEGIN again.
+PAUSE, INTERRUPT, SOCKETS, LISTENING = "pause", "interrupt", "sockets", "listening"
 
 # The keys under `limits` that a job can go past, and its exit code then.
 MEMORY, PROCESSES = "jobMemoryBytes", "jobProcesses"
@@ -46,6 +51,8 @@ class Spec(NamedTuple):
     cgroups: str = ""
     # The fields of a `Watch`, if the job's writes are to be recorded.
     watch: tuple[Any, ...] = ()
+    # The number of processes that are the sandbox's own.
+    helpers: int = 0
 
 
 # In place of a port: another machine, or a name server.
@@ -53,7 +60,7 @@ ELSEWHERE = 0
 
 
 class Ending(NamedTuple):
-    """Sent once every process of the job is gone."""
+    """Sent once every process of the job is gone, or when a session is paused after a call."""
 
     exit_code: int
     # The key under `limits` that the job went past.
@@ -66,6 +73,11 @@ class Ending(NamedTuple):
     removed: Sequence[str] = ()
     # The loopback ports that it tried, or ELSEWHERE, each with the command that did so. The latest comes last.
     dialled: Sequence[tuple[int, str]] = ()
+    # How many processes the script left running, if that is known.
+    left: int | None = None
+    # Of a paused session: its resident bytes, and the files in the workspace that it holds open for writing.
+    memory: int = 0
+    open_files: Sequence[str] = ()
 
 
 def pack(message: tuple[Any, ...]) -> bytes:

@@ -100,13 +100,23 @@ class Policy:
     def _named(self, effect: Effect, tool: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.effect == effect and rule.tool == tool]
 
-    def analyse(self, language: Language, code: str, cwd: str | None) -> Analysis:
-        return analyse(language.syntax, code, cwd, self._places.home)
+    def analyse(self, language: Language, code: str, cwd: str | None, stdin: str = "") -> Analysis:
+        return analyse(language.syntax, code, cwd, self._places.home, stdin)
 
-    def on_script(self, name: str, code: str, cwd: str | None, background: bool = False) -> Decision:
+    def runs_its_input(self, name: str, code: str) -> bool:
+        return self.analyse(language_named(name), code, None).runs_its_input
+
+    @property
+    def deciding_rules(self) -> list[Rule]:
+        """Where all is allowed, one more allow changes nothing."""
+        return [rule for rule in self.rules if rule.effect != "allow" or not self._open]
+
+    def on_script(
+        self, name: str, code: str, cwd: str | None, background: bool = False, stdin: str = ""
+    ) -> Decision:
         """`name` is that of the script's language."""
         language = language_named(name)
-        analysis, is_shell = self.analyse(language, code, cwd), language.syntax is None
+        analysis, is_shell = self.analyse(language, code, cwd, stdin), language.syntax is None
         for reason, part in dangers(analysis, code, self._places):
             return _denied(part, f"{reason} ({BUILT_IN})")
         if analysis.too_tangled:

@@ -24,8 +24,12 @@ def heredoc_body(redirect: Node) -> Word | None:
 class Plumbing:
     """Remembers a script's pipes and redirections, to work out what each command reads on stdin."""
 
-    def __init__(self, words: Callable[[list[Node]], list[Word]]) -> None:
+    def __init__(self, words: Callable[[list[Node]], list[Word]], stdin: str) -> None:
+        """`stdin` is what the script itself is given."""
         self._words = words
+        # Which command reads which part of it can't be told, so it never satisfies an allowlist.
+        self._own_input = Word(stdin, False) if stdin else _UNSEEN
+        self.has_used_own_input = False
         self._piped_from: dict[Node, Node] = {}
         self._redirected: dict[Node, list[Node]] = {}
 
@@ -62,7 +66,8 @@ class Plumbing:
             if source and source[0].type == "process_substitution":
                 return self.substituted(source[0])
         before = self._piped_from.get(command)
-        return self._printed_by(before) if before else _UNSEEN
+        self.has_used_own_input |= not before
+        return self._printed_by(before) if before else self._own_input
 
     def substituted(self, process_substitution: Node) -> Word:
         inside = process_substitution.named_children

@@ -60,10 +60,12 @@ class Analysis:
     fork_bombs: list[str] = field(default_factory=list)
     # Whether the analysis was given up part way.
     too_tangled: bool = False
+    # Whether an interpreter may take its code from the script's standard input.
+    runs_its_input: bool = False
 
 
-def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str) -> Analysis:
-    walker = _Walker(Effort(len(code)), cwd, home)
+def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str, stdin: str = "") -> Analysis:
+    walker = _Walker(Effort(len(code) + len(stdin)), cwd, home, stdin)
     try:
         walker.script(Word(code), syntax)
     except (RecursionError, TooTangled):
@@ -71,6 +73,7 @@ def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str) -> Ana
         # A hook can't refuse for that alone, so it still needs what can be seen at a glance.
         glanced = (list(dropwhile(_precedes_command, words)) for words in rough_commands(code))
         walker.found.commands += [Command(words, [], None, True) for words in glanced if words]
+    walker.found.runs_its_input = walker.plumbing.has_used_own_input
     return walker.found
 
 
@@ -91,11 +94,11 @@ def _up_to_its_close(substitution: str) -> str:
 class _Walker:
     """Goes through a shell script in order, following its variables and its directory."""
 
-    def __init__(self, effort: Effort, cwd: str | None, home: str) -> None:
+    def __init__(self, effort: Effort, cwd: str | None, home: str, stdin: str) -> None:
         self.found = Analysis()
         self._effort = effort
         self._variables = Variables(effort, HOME=home, PWD=cwd or UNKNOWN)
-        self._plumbing = Plumbing(self._words)
+        self.plumbing = Plumbing(self._words, stdin)
         self._functions: set[str] = set()
         self._source = b""
         self._nesting = 0
@@ -151,10 +154,10 @@ class _Walker:
     def _take_note(self, node: Node) -> None:
         match node.type:
             case "pipeline":
-                self._plumbing.note_pipeline(node)
+                self.plumbing.note_pipeline(node)
                 self.found.pipelines.append(" ".join(text_of(node)[:2000].split()))
             case "redirected_statement":
-                self._plumbing.note_redirected(node)
+                self.plumbing.note_redirected(node)
             case "variable_assignment":
                 self._assign(node)
             case "function_definition":
@@ -239,7 +242,7 @@ class _Walker:
                 self._visit(part)
         parts = [child for child in node.children if child.type not in _NOT_ARGUMENTS]
         # The grammar files the arguments that follow a redirection under it.
-        for redirect in self._plumbing.redirects_of(node):
+        for redirect in self.plumbing.redirects_of(node):
             parts += redirect.children_by_field_name("destination")[1:]
             parts += redirect.children_by_field_name("argument")
         assignments = [text_of(child) for child in node.named_children if child.type == "variable_assignment"]
@@ -267,7 +270,7 @@ class _Walker:
             self._needs_allow = outer
         if node and program_name(words[0]) in (*SHELLS, "source", "."):
             for source in (child for child in node.named_children if child.type == "process_substitution"):
-                self.script(self._plumbing.substituted(source))
+                self.script(self.plumbing.substituted(source))
 
     def _inner(self, inner: Inner, assignments: list[str], node: Node | None) -> None:
         if inner.words is not None:
@@ -275,7 +278,7 @@ class _Walker:
             return
         if assignments:
             self.found.commands.append(Command([Word(":")], assignments, self._cwd, self._needs_allow))
-        self.script(inner.script or self._plumbing.input_of(node), inner.syntax)
+        self.script(inner.script or self.plumbing.input_of(node), inner.syntax)
 
     def _change_directory(self, words: list[Word]) -> None:
         targets = [word.text for word in words[1:] if word.text == "-" or not word.text.startswith("-")]

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+import msgspec
 import trio
 from jsonrpcserver import JsonRpcError
 from msgspec import Struct, field
@@ -17,7 +18,7 @@ from ctxboxd.rpc.framing import Message
 from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.schemas import describe_tool
 from ctxboxd.support.errors import BadArguments, Refusal
-from ctxboxd.tools.operation import Call, Operation, Services
+from ctxboxd.tools.operation import Call, Operation, Reply, Services
 from ctxboxd.tools.table import OPERATIONS
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -143,10 +144,11 @@ class McpSession:
             async with self._link.reporting(asked.meta) as progress:
                 call = Call(self._services, self._rooted_caller(), progress)
                 reply = await operation.invoke(call, arguments)
-            text, failed = reply.text or "(no output)", reply.failed
         except Exception as error:
-            text, failed = explain(error), True
-        return {"content": [{"type": "text", "text": text}], "isError": failed}
+            reply = Reply(text=explain(error), failed=True)
+        content: list[Json] = [{"type": "text", "text": reply.text or "(no output)"}]
+        content += [{"type": "image", **msgspec.to_builtins(picture)} for picture in reply.pictures()]
+        return {"content": content, "isError": reply.failed}
 
     def _rooted_caller(self) -> Caller:
         return replace(self._caller, roots=self._roots) if self._roots else self._caller

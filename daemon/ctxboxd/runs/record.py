@@ -108,6 +108,21 @@ class Segment(NamedTuple):
     offset: int
     first_line: int
     path: str
+    # The bytes at the file's start that lie before `offset`.
+    skipped: int = 0
+
+
+class Mark(NamedTuple):
+    """How far a stream has been read: to `end`, in the line of that number, which starts at `offset`."""
+
+    offset: int = 0
+    line: int = 1
+    end: int = 0
+
+
+STREAMS = ("stdout", "stderr")
+Marks = tuple[Mark, Mark]
+START: Marks = Mark(), Mark()
 
 
 def save(folder: str, record: Record) -> None:
@@ -147,6 +162,7 @@ def _pieces(stretch: list[tuple[Segment, int]]) -> Iterator[bytes]:
     for segment, size in stretch:
         try:
             with open(segment.path, "rb", buffering=0) as file:
+                file.seek(segment.skipped)
                 while size > 0 and (piece := file.read(min(size, BLOCK_BYTES))):
                     size -= len(piece)
                     yield piece
@@ -159,26 +175,36 @@ def _blocks(stretches: list[list[tuple[Segment, int]]]) -> Iterator[Block]:
         yield from to_blocks(_pieces(stretch), stretch[0][0].first_line)
 
 
-def open_stream(folder: str, name: str) -> Stream:
-    """The stream as it is now, even if its job goes on writing."""
+def open_since(folder: str, name: str, mark: Mark) -> tuple[Stream, Mark]:
+    """The stream from the mark's line on, as it is now even if its job goes on writing, and the mark at its end.
+
+    It is empty if nothing has been printed since the mark.
+    """
     stretches: list[list[tuple[Segment, int]]] = []
-    end = kept = 0
+    end, kept = mark.offset, 0
     for segment in segments(folder, name):
         try:
             size = os.path.getsize(segment.path)
         except FileNotFoundError:
             continue
+        if (skipped := mark.offset - segment.offset) > 0:
+            segment, size = Segment(mark.offset, mark.line, segment.path, skipped), size - skipped
+        if size <= 0:
+            continue
         if not stretches or segment.offset != end:
             stretches.append([])
         stretches[-1].append((segment, size))
         end, kept = segment.offset + size, kept + size
-    lines, ending = 0, b""
-    if stretches:
-        lines, ending = stretches[-1][-1][0].first_line - 1, b"\n"
-        for piece in _pieces(stretches[-1][-1:]):
-            lines, ending = lines + piece.count(b"\n"), piece[-1:]
-        lines += ending != b"\n"
-    return Stream(name, partial(_blocks, stretches), end, lines, ending == b"\n", end - kept)
+    if end <= mark.end:
+        return stream_of(name, b""), mark
+    last = stretches[-1][-1]
+    at, line_start, line = last[0].offset, last[0].offset, last[0].first_line
+    for piece in _pieces([last]):
+        line_start = at + piece.rfind(b"\n") + 1 if b"\n" in piece else line_start
+        at, line = at + len(piece), line + piece.count(b"\n")
+    size, ends_line = end - mark.offset, line_start == end
+    stream = Stream(name, partial(_blocks, stretches), size, line - ends_line, ends_line, size - kept)
+    return stream, Mark(line_start, line, end)
 
 
 def read_bytes(folder: str, stream: str, offset: int, most: int) -> tuple[int, bytes]:
@@ -214,9 +240,18 @@ class Kept(NamedTuple):
     script: str = ""
     size: int = 0
     changes: Sequence[ChangedFile] = ()
+    # Those of its notes that the command line puts on standard error after a success.
+    asides: Sequence[str] = ()
 
     def streams(self) -> list[Stream]:
         """stdout and stderr, as they were printed."""
         if self.tails:
             return [stream_of("stdout", *self.tails[0]), stream_of("stderr", *self.tails[1])]
-        return [open_stream(self.folder, "stdout"), open_stream(self.folder, "stderr")]
+        return [open_since(self.folder, name, Mark())[0] for name in STREAMS]
+
+    def printed_bytes(self) -> int:
+        last = (found[-1] for name in STREAMS if (found := segments(self.folder, name)))
+        return sum(segment.offset + os.path.getsize(segment.path) for segment in last)
+
+    def ends(self) -> Marks:
+        return open_since(self.folder, "stdout", Mark())[1], open_since(self.folder, "stderr", Mark())[1]

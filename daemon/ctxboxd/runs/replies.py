@@ -22,7 +22,7 @@ from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
 MOST_TO_READ: ContextVar[float] = ContextVar("most_to_read", default=math.inf)
 
 
-def _timer(seconds: float) -> Callable[[], bool]:
+def timer(seconds: float) -> Callable[[], bool]:
     """Counts this thread's own work, so that a busy machine slows a reply but doesn't thin it."""
     deadline = time.thread_time() + seconds
     return lambda: time.thread_time() > deadline
@@ -32,7 +32,7 @@ def _readable(kept: Kept) -> list[Stream]:
     return [with_rows_as_lines(stream) for stream in kept.streams()]
 
 
-def _report(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
+def report_of(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
     record = kept.record
 
     def find_earlier() -> EarlierRun | None:
@@ -55,16 +55,17 @@ def _with_encoding_notes(report: Report) -> Report:
 
 
 def _report_as_printed(kept: Kept, reader: Reader) -> Report:
-    return _with_encoding_notes(_report(kept, reader, kept.streams()))
+    return _with_encoding_notes(report_of(kept, reader, kept.streams()))
 
 
 def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> tuple[str, list[str]]:
     """The text, and the notes that it leaves for a command's standard error, so as not to spoil a pipe."""
-    report = _report(kept, reader, kept.streams())
+    report = report_of(kept, reader, kept.streams())
     if reader == "command" and report.succeeded:
         asides = [*encoding_notes(report), *kept.record.change_notes(reader)]
-        return compose(report._replace(notes=kept.record.notes), intent, budget, _timer(seconds)), asides
-    return compose(_with_encoding_notes(report), intent, budget, _timer(seconds)), []
+        notes = [note for note in kept.record.notes if note not in kept.asides]
+        return compose(report._replace(notes=notes), intent, budget, timer(seconds)), asides
+    return compose(_with_encoding_notes(report), intent, budget, timer(seconds)), []
 
 
 def batch_reply(
@@ -73,11 +74,11 @@ def batch_reply(
     items = [
         Item(label, run if isinstance(run, str) else _report_as_printed(run, reader)) for label, run in runs
     ]
-    return compose_batch(items, queries, budget, _timer(seconds))
+    return compose_batch(items, queries, budget, timer(seconds))
 
 
 def search_reply(kept: Kept, reader: Reader, queries: list[str], budget: int) -> str:
-    report, out_of_time = _report(kept, reader, kept.streams()), _timer(PATTERN_SECONDS)
+    report, out_of_time = report_of(kept, reader, kept.streams()), timer(PATTERN_SECONDS)
     share = max(budget // len(queries) - 1, 100)
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
@@ -87,7 +88,7 @@ def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int
         streams = [
             decoded(item, encoding) if stream in (None, item.name) else item for item in kept.streams()
         ]
-        report = _report(kept, selection.reader, streams)
+        report = report_of(kept, selection.reader, streams)
     else:
         report = _report_as_printed(kept, selection.reader)
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]

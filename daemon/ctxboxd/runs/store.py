@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from ctxboxd.config.schema import Limits
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record, load, save
+from ctxboxd.runs.record import START, Kept, Marks, Record, load, save
 from ctxboxd.support.clock import WaryClock
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
 
+_MOST_FOLLOWED = 1000
 _CLOCK_SLACK, _MOST_LOOKED_BACK, _SCRIPT_START = 600, 300, 4000
 # What a run's folder takes on disk, beside its files.
 _OVERHEAD = 4 << 10
@@ -101,6 +102,9 @@ class RunStore:
         self._written = 0
         # The runs of this daemon that haven't ended, by folder.
         self._live: dict[str, tuple[Record, float]] = {}
+        self._captures: dict[str, Capture] = {}
+        # How far callers have been shown the runs that they last waited for, oldest first.
+        self._shown: dict[str, Marks] = {}
 
     def begin(self, data: str, record: Record, limits: Limits, secrets: tuple[str, ...] = ()) -> Capture:
         """Numbers a run and opens it for output. `end` must follow."""
@@ -116,7 +120,8 @@ class RunStore:
         try:
             os.makedirs(kept.folder, mode=0o700)
             save(kept.folder, record)
-            return Capture(kept, limits, secrets)
+            capture = self._captures[kept.folder] = Capture(kept, limits, secrets)
+            return capture
         except OSError:
             del self._live[kept.folder]
             with suppress(OSError):
@@ -133,17 +138,30 @@ class RunStore:
         except OSError as error:
             record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
         finally:
-            del self._live[folder]
+            del self._live[folder], self._captures[folder]
         with suppress(OSError):
             self._written += _OVERHEAD + _blocks_in(folder) * 512
         if self._written > capture.limits.run_bytes // 16:
             self.has_grown.set()
         return Kept(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)
 
+    def size_while_running(self, folder: str) -> int | None:
+        """None once the run is stored. This and the next two don't touch the disk."""
+        return capture.size if (capture := self._captures.get(folder)) else None
+
+    def shown(self, folder: str) -> Marks:
+        return self._shown.get(folder, START)
+
+    def note_shown(self, folder: str, marks: Marks) -> None:
+        before = self._shown.pop(folder, START)
+        self._shown[folder] = max(before[0], marks[0]), max(before[1], marks[1])
+        if len(self._shown) > _MOST_FOLLOWED:
+            del self._shown[next(iter(self._shown))]
+
     def find(self, data: str, number: int) -> Kept:
         if kept := self._open(f"{data}/runs/{number}"):
             return kept
-        raise Refusal(
+        raise NoSuchName(
             f"This project has no run:{number}; it may have expired (limits.runDays, limits.runBytes). "
             "`ctxbox jobs --all` lists its runs."
         )

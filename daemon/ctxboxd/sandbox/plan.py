@@ -122,6 +122,9 @@ class Invocation(Struct, frozen=True):
     scratch: Scratch
     stdin: str = os.devnull
     proxy_port: int | None = None
+    # With namespaces: whether the script waits for HOLD_FD, and whether its end is announced on FAREWELL_FD.
+    is_held: bool = False
+    announces_end: bool = False
 
     def as_spec(self) -> Spec:
         """Starts it just as it is. A backend adds its confinement to this."""

@@ -18,3 +18,7 @@ def first_cause(error: BaseException) -> BaseException:
 
 class TooHeavy(Exception):
     """A reply that began in one of the daemon's threads has turned out to need a worker."""
+
+
+class NoSuchName(Refusal):
+    """Nothing of the kind has that name, so the caller may mean something of another kind."""

@@ -18,7 +18,7 @@ from ctxboxd.tools.operation import Budget, Call, Params, Reply, operation
 
 
 class BatchItem(Struct, forbid_unknown_fields=True):
-    command: Annotated[str, Meta(description="A shell command; or give language and code")] | None = None
+    command: Annotated[str, Meta(description="Shell; or give language and code")] | None = None
     language: str | None = None
     code: str | None = None
     label: str | None = None
@@ -30,11 +30,9 @@ class BatchItem(Struct, forbid_unknown_fields=True):
 
 class BatchParams(Params, kw_only=True):
     commands: Annotated[list[BatchItem], Meta(min_length=1)]
-    queries: Annotated[
-        list[str], Meta(max_length=50, description="Show the output lines that match these")
-    ] = []
-    concurrency: Annotated[int, Meta(ge=1, description="How many run at once; default 1, in order")] = 1
-    timeout: Annotated[int, Meta(ge=1, description="For each command, in milliseconds")] | None = None
+    queries: Annotated[list[str], Meta(max_length=50, description="Show the lines that match these")] = []
+    concurrency: Annotated[int, Meta(ge=1, description="Default 1, in order")] = 1
+    timeout: Annotated[int, Meta(ge=1, description="For each, in ms")] | None = None
     cwd: Cwd | None = None
     budget: Budget | None = None
 
@@ -55,7 +53,7 @@ class BatchReply(Reply, kw_only=True):
 
 @operation(
     "ctx_batch_execute",
-    "Run several sandboxed commands in one call. Each is a run of its own, and a failure doesn't stop the rest.",
+    "Run several sandboxed commands in one call. A failure doesn't stop the rest.",
     {"openWorldHint": False},
 )
 async def batch_execute(call: Call, params: BatchParams) -> Reply:

@@ -29,7 +29,7 @@ class FetchParams(Params, kw_only=True):
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
     force: Annotated[bool, Meta(description="Ignore the cache")] = False
-    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in milliseconds; default 24 h")] = _DAY
+    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in ms; default 24 h")] = _DAY
 
 
 class FetchReply(SearchReply, kw_only=True):

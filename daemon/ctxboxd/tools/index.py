@@ -21,13 +21,13 @@ if TYPE_CHECKING:
     from ctxboxd.knowledge.reader import Totals
     from ctxboxd.knowledge.store import Source
 
-ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="In tokens; default 500")]
+ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="Tokens; default 500")]
 SourceName = Annotated[str, Meta(min_length=1, max_length=2000, description="A name to find it by")]
-Globs = Annotated[list[str], Meta(description="Globs, as in .gitignore")]
+Globs = Annotated[list[str], Meta(description="Gitignore globs")]
 
 
 class IndexParams(Params, kw_only=True):
-    path: Annotated[str, Meta(description="A file or folder")] | None = None
+    path: str | None = None
     content: Annotated[str, Meta(description="Or the text itself")] | None = None
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
@@ -120,8 +120,8 @@ def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) ->
 
 @operation(
     "ctx_index",
-    "Index a file, a folder or text for ctx_search, keeping it out of the conversation: Markdown, "
-    "reStructuredText, code, JSON, HTML, PDF. Files stay fresh as they change.",
+    "Index a file, a folder or text for ctx_search, out of the conversation: code, docs, JSON, HTML, PDF. "
+    "Files stay fresh.",
     {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 )
 async def index_source(call: Call, params: IndexParams) -> Reply:

@@ -10,7 +10,8 @@ from msgspec import Meta, Struct
 
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.jobs.background import Background
-from ctxboxd.jobs.job import JobResources
+from ctxboxd.jobs.resources import JobResources
+from ctxboxd.jobs.sessions.sessions import Sessions
 from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.record import Kept
@@ -25,8 +26,9 @@ from ctxboxd.workers.pool import WorkerDied
 if TYPE_CHECKING:
     from ctxboxd.knowledge.base import KnowledgeBase, Permission
 
-Timeout = Annotated[int, Meta(ge=1, description="Time limit in milliseconds")]
-Budget = Annotated[int, Meta(ge=1, description="Reply size in bytes")]
+Timeout = Annotated[int, Meta(ge=1, description="In milliseconds")]
+Budget = Annotated[int, Meta(ge=1, description="Reply bytes")]
+Pattern = Annotated[str, Meta(min_length=1, max_length=2000)]
 
 
 class Services(NamedTuple):
@@ -35,6 +37,7 @@ class Services(NamedTuple):
     scopes: Scopes
     jobs: JobResources
     background: Background
+    sessions: Sessions
     runs: RunStore
     replies: ReplyWorkers
     library: Library
@@ -57,10 +60,18 @@ class Params(Struct, kw_only=True, forbid_unknown_fields=True):
     pass
 
 
+class Image(Struct, rename="camel"):
+    mime_type: str
+    data: bytes
+
+
 class Reply(Struct, kw_only=True, rename="camel"):
     # What an agent or a person is shown. The other fields of a result are for programs.
     text: str
     failed: bool = False
+
+    def pictures(self) -> list[Image]:
+        return []
 
 
 class Index(NamedTuple):
@@ -112,13 +123,13 @@ _UPGRADED = (
     "end: try again then, or stop them (see `ctxbox jobs`)."
 )
 _ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
-_LISTS = ("queries", "include", "exclude")
+_LISTS = ("queries", "include", "exclude", "ports")
 
 
 def _canonical(arguments: dict[str, Any]) -> dict[str, Any]:
     named = {_ALIASES.get(name, name): value for name, value in arguments.items() if value is not None}
     for name in _LISTS:
-        if isinstance(named.get(name), str):
+        if isinstance(named.get(name), str | int):
             named[name] = [named[name]]
     if isinstance(commands := named.get("commands"), list | str):
         listed = [commands] if isinstance(commands, str) else commands

@@ -1,9 +1,12 @@
 """ctx_read, and the exact bytes of a run for `ctxbox run --raw`."""
 
+import os
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import trio
 from msgspec import Meta
+from msgspec.structs import replace
 
 from ctxboxd.changes.listing import read_changes
 from ctxboxd.config.scope import Scope
@@ -11,8 +14,11 @@ from ctxboxd.digest.reading import Selection, parse_range
 from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
-from ctxboxd.support.errors import BadArguments, Refusal
-from ctxboxd.tools.operation import Budget, Call, Index, Params, Reply, operation
+from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
+from ctxboxd.tools.files import locate, read_file
+from ctxboxd.tools.operation import Call, Image, Index, Params, Pattern, Reply, operation
+from ctxboxd.tools.stopping import end_sessions_named, stop
+from ctxboxd.tools.waiting import Wait, wait_for
 
 StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
@@ -20,30 +26,49 @@ _LARGE_DOCUMENT = 1 << 20
 
 
 class ReadParams(Params, kw_only=True):
-    id: Annotated[str | int, Meta(description='"run:17", or an indexed source')]
+    id: Annotated[str | int, Meta(description='"run:17", a source or a path')]
     lines: Annotated[str | int, Meta(description='"120-180", "120-", or "-50" for the last 50')] | None = None
-    grep: Annotated[str, Meta(max_length=2000, description="Regular expression")] | None = None
+    grep: Annotated[str, Meta(max_length=2000, description="Regex")] | None = None
     context: Annotated[int, Meta(ge=0, le=100, description="Lines around each match")] = 2
-    column: Annotated[int, Meta(ge=0, description="Start this far into a very long line")] = 0
+    column: Annotated[int, Meta(ge=0)] = 0
     stream: Literal["stdout", "stderr", "changes"] | None = None
-    encoding: Annotated[str, Meta(max_length=40, description="Of a run's output that isn't UTF-8")] = ""
-    stop: Annotated[bool, Meta(description="End a background job")] = False
-    budget: Budget | None = None
+    encoding: Annotated[str, Meta(max_length=40)] = ""
+    wait: (
+        Annotated[int, Meta(ge=0, description="Up to this many ms, for the job's end; shows only new output")]
+        | None
+    ) = None
+    until: Annotated[Pattern, Meta(description="Or until this regex is printed")] | None = None
+    stop: Annotated[bool, Meta(description="End a job or its session")] = False
+    budget: Annotated[int, Meta(ge=1)] | None = None
+
+    @property
+    def waits(self) -> bool:
+        return self.wait is not None or self.until is not None
+
+    @property
+    def selects(self) -> bool:
+        return bool(self.lines or self.grep or self.stream or self.encoding)
 
 
 class ReadReply(Reply, kw_only=True):
     id: str
-    # How the run stands. The read itself succeeded, whatever this says.
+    # How the run stands. The read itself succeeded, whatever this says, unless it waited for a run that failed.
     state: str | None = None
     run_exit_code: int | None = None
+    # With `until`.
+    matched: bool | None = None
+    image: Image | None = None
+
+    def pictures(self) -> list[Image]:
+        return [self.image] if self.image else []
 
 
 async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
     async def work(index: Index) -> ReadReply:
-        from ctxboxd.knowledge.documents import no_such_source, read_document
+        from ctxboxd.knowledge.documents import read_document
 
         if not await trio.to_thread.run_sync(index.base.reader.exists):
-            raise no_such_source(name)
+            raise NoSuchName(name)
         await index.base.freshen(index.allowed)
         size = await trio.to_thread.run_sync(index.base.reader.size_of, name)
         is_heavy = bool(selection.grep) or size > _LARGE_DOCUMENT
@@ -54,9 +79,58 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
     return await call.with_index(scope, work)
 
 
+async def _read_file(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
+    if (place := await trio.to_thread.run_sync(locate, scope, name)) is None:
+        raise NoSuchName(name)
+    if place[1] != scope.workspace.root:
+        scope = await call.scope(place[1])
+    gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
+    is_heavy = (
+        bool(selection.grep) or await trio.to_thread.run_sync(os.path.getsize, place[0]) > _LARGE_DOCUMENT
+    )
+    arguments = name, place, gate, selection, budget, scope.settings.limits.image_bytes
+    text, picture = await call.services.replies.read(scope.data, is_heavy, read_file, *arguments)
+    return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
+
+
+async def _read_run(
+    call: Call, scope: Scope, params: ReadParams, selection: Selection, budget: int
+) -> ReadReply:
+    kept, matched, failed = await call.find_run(scope, str(params.id)), None, False
+    if params.waits:
+        kept, text, matched = await wait_for(call, scope, kept, Wait(params.until, params.wait), budget)
+        failed = kept.record.state not in ("running", "stopped") and not kept.record.succeeded
+    if params.stop:
+        ended = await stop(call, scope, kept)
+        kept = await call.find_run(scope, str(params.id))
+        kept = kept._replace(record=replace(kept.record, notes=[*ended, *kept.record.notes]))
+        selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
+    if params.stream == "changes":
+        gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
+        text = await call.services.replies.read(
+            scope.data, True, read_changes, kept, scope, gate, selection, budget
+        )
+    elif params.selects or params.stop or not params.waits:
+        is_followed = kept.record.background and not params.selects and not params.stop
+        ends = await trio.to_thread.run_sync(kept.ends) if is_followed else None
+        arguments = kept, params.stream, selection, budget
+        text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
+        if ends and "\nmore: " not in text:  # The output's own lines begin with their numbers.
+            call.services.runs.note_shown(kept.folder, ends)
+    record = kept.record
+    return ReadReply(
+        text=text,
+        failed=failed,
+        id=record.id,
+        state=record.state,
+        run_exit_code=record.exit_code,
+        matched=matched,
+    )
+
+
 @operation(
     "ctx_read",
-    "Read a run's output or changes, or an indexed source, by lines or by pattern. Works while a job runs.",
+    "Read a run's output or changes, an indexed source, or a project file; a picture comes as an image.",
     {"destructiveHint": False, "openWorldHint": False},
 )
 async def read(call: Call, params: ReadParams) -> Reply:
@@ -66,30 +140,31 @@ async def read(call: Call, params: ReadParams) -> Reply:
         lines, params.grep, params.context, params.column, params.encoding, call.caller.reader
     )
     parse_range(selection.lines, 0)
-    budget = scope.settings.budget(params.budget)
-    if params.encoding and run_number(name) is None:
-        raise BadArguments("`encoding` is for a run's output. A source was decoded when it was indexed.")
-    if not name.startswith("run:") and not params.encoding and params.stream != "changes":
-        try:
+    budget, is_number = scope.settings.budget(params.budget), run_number(name) is not None
+    if params.stop and (ended := await end_sessions_named(call, scope, name)):
+        return ReadReply(text="\n".join(ended), id=name)
+    if name.startswith("run:") or params.waits or params.stream == "changes":
+        return await _read_run(call, scope, params, selection, budget)
+    # A source was decoded when it was indexed, so with `encoding` its file is meant.
+    with suppress(Refusal if is_number else NoSuchName):
+        if not params.encoding:
             return await _read_source(call, scope, name, selection, budget)
-        except Refusal:
-            if run_number(name) is None:  # A bare number is a run's, unless a source has that name.
-                raise
-    kept = await call.find_run(scope, name)
-    if params.stop:
-        await call.services.background.stop(kept)
-        kept = await call.find_run(scope, name)
-        selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
-    if params.stream == "changes":
-        gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
-        text = await call.services.replies.read(
-            scope.data, True, read_changes, kept, scope, gate, selection, budget
+    missing: Refusal = Refusal(
+        f"There is no run, indexed source or project file {name[:200]!r}. `ctxbox sources` lists the sources."
+    )
+    if is_number:
+        try:
+            return await _read_run(call, scope, params, selection, budget)
+        except NoSuchName as no_run:
+            missing = no_run
+    elif params.encoding:
+        missing = BadArguments(
+            "`encoding` is for a run's output or a project file, and there is none of that name. "
+            "A source was decoded when it was indexed."
         )
-    else:
-        arguments = kept, params.stream, selection, budget
-        text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
-    record = kept.record
-    return ReadReply(text=text, id=record.id, state=record.state, run_exit_code=record.exit_code)
+    with suppress(NoSuchName):
+        return await _read_file(call, scope, name, selection, budget)
+    raise missing
 
 
 class BytesParams(Params, kw_only=True):

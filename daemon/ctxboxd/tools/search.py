@@ -17,7 +17,7 @@ Queries = Annotated[list[str], Meta(max_length=100)]
 
 class SearchParams(Params, kw_only=True):
     queries: Queries
-    limit: Annotated[int, Meta(ge=1, le=200, description="Hits for each query; default 5")] = 5
+    limit: Annotated[int, Meta(ge=1, le=200, description="For each query; default 5")] = 5
     source: Annotated[str, Meta(description='Only this source, or a kept run such as "run:17"')] | None = None
     budget: Budget | None = None
 
@@ -38,8 +38,8 @@ async def search_index(index: Index, params: SearchParams, budget: int, reader: 
 
 @operation(
     "ctx_search",
-    "Search what this project has indexed. Partial identifiers, typos and CJK work. Each hit gives its source, "
-    "heading, lines and the passage. Put all your questions in one call.",
+    "Search what this project has indexed. Partial identifiers, typos and CJK work. "
+    "Put all your questions in one call.",
     {"readOnlyHint": True, "openWorldHint": False},
 )
 async def search(call: Call, params: SearchParams) -> Reply:

@@ -9,6 +9,7 @@ from ctxboxd.jobs.tool_state import clear_tool_state
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
+from ctxboxd.tools.stopping import end_sessions
 
 
 class Listed(Struct):
@@ -99,6 +100,8 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         )
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
     if params.caches:
+        ended = await end_sessions(call, scope, lambda _: True, "the project's caches were purged")
         await trio.to_thread.run_sync(clear_tool_state, call.services.jobs.preparer.overlays, scope)
         reply.text += f"{' and' if reply.text else 'removed'} the project's tool caches"
+        reply.text = "\n".join([reply.text, *ended])
     return reply

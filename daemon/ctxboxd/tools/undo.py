@@ -23,6 +23,7 @@ from ctxboxd.changes.stored import FOLDER, RunChanges, load_changes, without_hid
 from ctxboxd.changes.undo import Undo
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.hints import read_call
+from ctxboxd.jobs.sessions.session import Session
 from ctxboxd.launcher.writes.ledger import Ledger
 from ctxboxd.runs import journal
 from ctxboxd.runs.record import Kept, Record
@@ -33,6 +34,7 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, parents
 from ctxboxd.tools.execute import reply_for
 from ctxboxd.tools.operation import Call, Params, Reply, operation
+from ctxboxd.tools.stopping import end_sessions
 
 # Nobody means to undo a run that only filled these.
 _CACHE = re.compile(r"/(__pycache__|\.\w+_cache|\.cache|\.hypothesis|\.git/objects)(/|$)|/\.coverage$")
@@ -113,13 +115,24 @@ def _report(undo: Undo, run: RunChanges, undone: Record, has_restored: bool) -> 
     return "\n".join(lines) + "\n"
 
 
+async def _end_sessions(call: Call, scope: Scope, kept: Kept, run: RunChanges) -> list[str]:
+    """A session would go on from what it remembers of the files, and could write through those that it holds open."""
+    paths = {change.path for change in run.changes}
+
+    def is_affected(session: Session) -> bool:
+        return kept.record.number in session.runs or not paths.isdisjoint(session.last_report.open_files)
+
+    return await end_sessions(call, scope, is_affected, f"{kept.record.id} was undone")
+
+
 def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Kept:
     runs = call.services.runs
     with call.services.jobs.preparer.trackers.one_undo_at_a_time:
         kept = kept or _last_that_changed(runs, scope)
         run, scope, paths = _checked(call, scope, kept, params)
+        ended = trio.from_thread.run(_end_sessions, call, scope, kept, run)
         limits, name = scope.settings.limits, kept.record.id
-        record = Record(number=0, language="undo", title=name, started=time.time())
+        record = Record(number=0, language="undo", title=name, started=time.time(), notes=ended)
         capture, files = runs.begin(scope.data, record, limits), []
         rebuildable = partial(find_rebuildable, ignored_paths(scope))
         ledger = Ledger(f"{capture.kept.folder}/{FOLDER}", run.root, limits.undo_bytes, rebuildable)
@@ -137,9 +150,9 @@ def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Ke
             record.state, record.exit_code = "exited", int(bool(undo.left))
         finally:
             record.seconds = time.time() - record.started
-            ended = runs.end(capture, "")
+            stored = runs.end(capture, "")
             journal.note(scope.data, "ran", f"undo: {name}", record.log_detail, record.id)
-    return ended._replace(changes=files)
+    return stored._replace(changes=files)
 
 
 @operation(

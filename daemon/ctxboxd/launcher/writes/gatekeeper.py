@@ -25,7 +25,7 @@ LARGEST = 4 << 20
 _MOST_DRAFTS, _MOST_HELD = 200, 50
 
 
-class _Draft:
+class Draft:
     """What a job is writing in place of a protected file."""
 
     def __init__(self, path: str, reader: int, fallback: Version, placed: bytes | None) -> None:
@@ -60,7 +60,7 @@ class Gatekeeper:
 
     def __init__(self, zones: Zones, ledger: Ledger, judge: Judge) -> None:
         self._zones, self._ledger, self._judge = zones, ledger, judge
-        self.drafts: dict[int, _Draft] = {}
+        self.drafts: dict[int, Draft] = {}
         # For each path, its version before this job's changes, and the last that was put there.
         self._history: dict[str, tuple[Version, Version]] = {}
         # git replaces a file by removing it and writing it anew, so a removal may be half of a harmless change.
@@ -99,7 +99,7 @@ class Gatekeeper:
         memory = kernel.memory_file(seen[1] if seen and not flags & os.O_TRUNC else b"")
         try:
             reader = os.open(f"/proc/self/fd/{memory}", os.O_RDONLY)
-            self.drafts[os.fstat(reader).st_ino] = _Draft(
+            self.drafts[os.fstat(reader).st_ino] = Draft(
                 path, reader, present or removed, None if present else b""
             )
             writer = os.open(f"/proc/self/fd/{memory}", flags & (os.O_ACCMODE | os.O_APPEND))
@@ -234,6 +234,13 @@ class Gatekeeper:
         for draft in self._drafts_at(old):
             draft.path, draft.fallback = new, self._history.get(new, (None,))[0]
 
+    def take_open_drafts(self) -> dict[int, Draft]:
+        """Puts them in place as they stand, and gives those that a session's next call may write more to."""
+        for path in {draft.path for draft in self.drafts.values()}:
+            self.settle_drafts(path)
+        still_open, self.drafts = self.drafts, {}
+        return still_open
+
     def finish(self) -> list[Held]:
         self.settle_drafts(are_final=True)
         for path, (_, objection) in self._removed.items():
@@ -241,7 +248,7 @@ class Gatekeeper:
                 self.refuse(path, objection)
         return [(path, *rest) for path, rest in self._held.items()]
 
-    def _drafts_at(self, path: str) -> list[_Draft]:
+    def _drafts_at(self, path: str) -> list[Draft]:
         return [draft for draft in self.drafts.values() if draft.path == path]
 
     def _regular(self, path: str) -> tuple[int, bytes]:

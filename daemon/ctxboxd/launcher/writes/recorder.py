@@ -16,14 +16,15 @@ from contextlib import suppress
 from typing import Any
 
 from ctxboxd.launcher import kernel
-from ctxboxd.launcher.spec import Held
+from ctxboxd.launcher.spec import Ending
 from ctxboxd.launcher.writes import calls
 from ctxboxd.launcher.writes.calls import WaitingCall
 from ctxboxd.launcher.writes.dialled import Dialled
-from ctxboxd.launcher.writes.gatekeeper import Gatekeeper
+from ctxboxd.launcher.writes.gatekeeper import Draft, Gatekeeper
 from ctxboxd.launcher.writes.git_view import GitView
 from ctxboxd.launcher.writes.ledger import Ledger
 from ctxboxd.launcher.writes.lookup import PathLookup
+from ctxboxd.launcher.writes.open_files import open_for_writing
 from ctxboxd.launcher.writes.outside import Act, Outside, StateZones
 from ctxboxd.launcher.writes.places import Place, state_of
 from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
@@ -46,8 +47,19 @@ def _hold_mounts(pid: int) -> None:
 class Recorder:
     """Each `_on_` method gives its call's result, or None to let the kernel make the call."""
 
-    def __init__(self, watch: Watch, scratch: str, listener: int, ask: Callable[..., Any]) -> None:
-        """`ask` puts a question to the daemon, and gives None if that has gone."""
+    def __init__(
+        self,
+        watch: Watch,
+        scratch: str,
+        listener: int,
+        ask: Callable[..., Any],
+        on_close: Callable[[int], None],
+    ) -> None:
+        """`ask` puts a question to the daemon, and gives None if that has gone.
+
+        `on_close` is given each process that stops at closing a descriptor.
+        """
+        self._tell_of_close = on_close
         self._listener, self._ask, self._zones = listener, ask, Zones(watch)
         self._git_view = GitView(*watch.checkout, watch.hidden) if watch.checkout else None
         column = os.uname().machine != "x86_64"
@@ -59,6 +71,9 @@ class Recorder:
         self.outside = Outside((*watch.writable, scratch), watch.shared_tmp, state, watch.overlays)
         self.dialled = Dialled()
         self._last_path = ""
+        # Of a paused session: its processes, and the drafts that they hold open.
+        self._paused: list[int] = []
+        self._paused_drafts: dict[int, Draft] = {}
         self._starts_to_pass = 2 if watch.has_builder else 0  # The builder's own, and that of what it runs.
         self._start_run("", 0)
         calls.hasten(listener)
@@ -75,6 +90,9 @@ class Recorder:
     def begin(self, folder: str, most_bytes: int) -> None:
         """The script has begun, and its record goes in `folder`."""
         self._start_run(folder, most_bytes)
+        self._gate.drafts, self._paused_drafts = self._paused_drafts, {}
+        for path in self._open_files():
+            self._ledger.writing(path)
         early, self._early = self._early or [], None
         for call in early:
             self._answer(call)
@@ -104,11 +122,29 @@ class Recorder:
                 self._ledger.flush()
                 return list(ready)
 
-    def finish(self) -> list[Held]:
-        """Call this when the job's processes are gone. It gives the changes that were held back."""
+    def finish(self, ending: Ending) -> Ending:
+        """Call this when the job's processes are gone. It adds what was held back, refused and dialled."""
         held = self._gate.finish()
         self._ledger.finish()
-        return held
+        return ending._replace(
+            held=held,
+            refused=[*self.outside.refused],
+            was_last_refused=self.outside.was_last_refused,
+            removed=[*self.outside.removed],
+            dialled=[*self.dialled.commands.items()],
+        )
+
+    def pause(self, ending: Ending, stopped: list[int]) -> Ending:
+        """Finishes the record of one call of a session. Writes then wait for the next `begin`."""
+        self._paused, self._paused_drafts = stopped, self._gate.take_open_drafts()
+        ending = self.finish(ending)._replace(open_files=self._open_files())
+        self._early, self.dialled = [], Dialled()
+        self.outside.refused.clear()
+        self._start_run("", 0)
+        return ending
+
+    def _open_files(self) -> list[str]:
+        return [*filter(self._zones.is_recorded, open_for_writing(self._paused))]
 
     def _answer_next(self) -> None:
         try:
@@ -316,6 +352,7 @@ class Recorder:
         self._lookup.has_changed_root = True
 
     def _on_close(self, call: WaitingCall, descriptor: int) -> None:
+        self._tell_of_close(call.pid)
         self._gate.put_in_place(call, descriptor & 0xFFFFFFFF)
 
     def _on_stat(self, call: WaitingCall, descriptor: int, address: int) -> int | None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from ctxboxd.launcher import kernel
 from ctxboxd.launcher.command import isolated_python
 from ctxboxd.launcher.entry import HELD
-from ctxboxd.launcher.spec import ARGUMENTS_FD, RULESET_FD, SECCOMP_FD, Spec
+from ctxboxd.launcher.spec import ARGUMENTS_FD, FAREWELL_FD, HOLD_FD, RULESET_FD, SECCOMP_FD, Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.seccomp import build_filter
@@ -126,6 +126,10 @@ class Bubblewrap(Backend):
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+        argv += ["--block-fd", str(HOLD_FD)] if invocation.is_held else []
+        if invocation.announces_end:
+            argv += ["--json-status-fd", str(FAREWELL_FD)]
+            documents[FAREWELL_FD] = b""
         argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
         spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)

@@ -2,6 +2,7 @@
 
 import array
 import socket
+from collections.abc import Awaitable, Callable
 
 import trio
 
@@ -10,6 +11,8 @@ from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
 
 _USUAL_PORT = 43128
 _MOST_NOTED = 20
+# Connects to a port that one of the project's background jobs holds, or gives None.
+ToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
 
 
 class Traffic:
@@ -19,6 +22,10 @@ class Traffic:
         self.reached: set[tuple[str, int]] = set()
         # Why each request was refused, with the host if all that it lacked was to be listed.
         self.refused: dict[str, str] = {}
+
+    def clear(self) -> None:
+        self.reached.clear()
+        self.refused.clear()
 
     def note_reached(self, host: str, port: int) -> None:
         if len(self.reached) < _MOST_NOTED:
@@ -35,6 +42,11 @@ def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
     return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MOST_LOCAL_PORTS]
 
 
+def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
+    """Where the proxy is on a job's own loopback."""
+    return next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
+
+
 class Gateway:
     """A job's way to its proxy. With a network namespace, the listeners are made inside it and sent here."""
 
@@ -44,7 +56,7 @@ class Gateway:
         self.traffic = Traffic()
         if in_namespace:
             self._near, self.far_end = socket.socketpair()
-            self.port = next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
+            self.port = proxy_port(hosts)
         else:
             self._near = socket.create_server(("127.0.0.1", 0))
             self.port = self._near.getsockname()[1]
@@ -59,11 +71,11 @@ class Gateway:
         settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
         return settings | {name.upper(): value for name, value in settings.items()} | {"CTXBOX_PROXY": url}
 
-    async def serve(self, caller_env: dict[str, str]) -> None:
+    async def serve(self, caller_env: dict[str, str], to_server: ToServer) -> None:
         from ctxboxd.sandbox.network.proxy import Proxy
 
         if listeners := await self._listeners():
-            await Proxy(self._hosts, caller_env, self.traffic).serve(listeners[0], listeners[1:])
+            await Proxy(self._hosts, caller_env, self.traffic, to_server).serve(listeners[0], listeners[1:])
 
     async def _listeners(self) -> list[socket.socket]:
         """The proxy's, then those of the forwarded ports. There are none if the sandbox failed to start."""

@@ -2,20 +2,19 @@
 
 import base64
 import socket
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import SplitResult, unquote
 
 import h11
 import trio
 
-from ctxboxd.policy.addresses import AllowedHost
-from ctxboxd.sandbox.network.gateway import Traffic
+from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost
+from ctxboxd.sandbox.network.gateway import ToServer, Traffic
+from ctxboxd.sandbox.network.relay import MOST_CONNECTIONS, accept_each, copy, join
 from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, Target, checked_addresses, feed, target_of
 from ctxboxd.support.network import proxy_for, resolve
 
 _HEAD_SECONDS = _DIAL_SECONDS = 30
-_MOST_CONNECTIONS = 256
 _HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
 
 
@@ -23,44 +22,32 @@ class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
     def __init__(
-        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], traffic: Traffic
+        self,
+        allowed: tuple[AllowedHost, ...],
+        caller_env: dict[str, str],
+        traffic: Traffic,
+        to_server: ToServer,
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env
-        self._places = trio.Semaphore(_MOST_CONNECTIONS)
-        self._traffic = traffic
+        self._places = trio.Semaphore(MOST_CONNECTIONS)
+        self._traffic, self._to_server = traffic, to_server
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._accept, proxy, self._relay, nursery)
+            nursery.start_soon(accept_each, proxy, self._converse, self._places)
             for listener in forwarded:
-                nursery.start_soon(self._accept, listener, self._forward, nursery)
+                nursery.start_soon(accept_each, listener, self._forward, self._places)
 
-    async def _accept(
-        self,
-        listener: socket.socket,
-        handle: Callable[[trio.SocketStream], Awaitable[None]],
-        nursery: trio.Nursery,
-    ) -> None:
-        async def converse(client: trio.socket.SocketType) -> None:
-            with client, suppress(OSError, trio.BrokenResourceError, trio.TooSlowError, h11.ProtocolError):
-                await handle(trio.SocketStream(client))
-            self._places.release()
-
-        with trio.socket.from_stdlib_socket(listener) as accepting:
-            while True:
-                await self._places.acquire()
-                try:
-                    nursery.start_soon(converse, (await accepting.accept())[0])
-                except OSError:
-                    self._places.release()
-                    await trio.sleep(0.1)
+    async def _converse(self, client: trio.SocketStream) -> None:
+        with suppress(trio.TooSlowError, h11.ProtocolError):
+            await self._relay(client)
 
     async def _forward(self, client: trio.SocketStream) -> None:
         self._traffic.note_reached("localhost", port := client.socket.getsockname()[1])
         with suppress(Denied):
             async with await _dial(["127.0.0.1", "::1"], port) as server:
-                await _join(client, server)
+                await join(client, server)
 
     async def _relay(self, client: trio.SocketStream) -> None:
         parser = h11.Connection(h11.SERVER)
@@ -70,10 +57,7 @@ class Proxy:
             if not isinstance(request, h11.Request):
                 return
             target = target_of(request)
-            scheme = "http" if target.path else "https"
-            upstream = proxy_for(scheme, target.host, target.port, self._caller_env)
-            addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
-            server = await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port))
+            server, upstream = await self._connect(target)
         except Denied as denied:
             await self._refuse(client, denied)
         except h11.RemoteProtocolError as error:
@@ -85,7 +69,15 @@ class Proxy:
                     await _pass_request(request, target, upstream, parser, client, server)
                 elif await _open_tunnel(target, upstream, client, server):
                     await server.send_all(parser.trailing_data[0])
-                    await _join(client, server)
+                    await join(client, server)
+
+    async def _connect(self, target: Target) -> tuple[trio.SocketStream, SplitResult | None]:
+        """Gives the connection, and the user's own proxy if it leads to that."""
+        if target.host in LOOPBACK_NAMES and (sibling := await self._to_server(target.port)):
+            return sibling, None
+        upstream = proxy_for("http" if target.path else "https", target.host, target.port, self._caller_env)
+        addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
+        return await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port)), upstream
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
         if denied.status == 403:
@@ -145,7 +137,7 @@ async def _pass_request(
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(send_body)
-        await _copy(server, client)
+        await copy(server, client)
         nursery.cancel_scope.cancel()
 
 
@@ -168,17 +160,3 @@ async def _dial(addresses: list[str], port: int) -> trio.SocketStream:
         with trio.move_on_after(_DIAL_SECONDS / len(addresses)), suppress(OSError):
             return await trio.open_tcp_stream(address, port)
     raise Denied(502, f"nothing answered at {', '.join(addresses)} on port {port}")
-
-
-async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
-    with suppress(trio.BrokenResourceError):
-        async for data in source:
-            await sink.send_all(data)
-    with suppress(trio.BrokenResourceError):
-        await sink.send_eof()
-
-
-async def _join(client: trio.SocketStream, server: trio.SocketStream) -> None:
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(_copy, client, server)
-        await _copy(server, client)

@@ -1,0 +1,27 @@
+"""What all jobs share."""
+
+import math
+
+import trio
+
+from ctxboxd.config.scope import Scopes
+from ctxboxd.jobs.ports.network import ProjectNetworks
+from ctxboxd.jobs.prepare import Preparer
+from ctxboxd.jobs.process import Launcher
+from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.standby import Standbys
+from ctxboxd.runs.store import RunStore
+from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.workers.checker import Checker
+
+
+class JobResources:
+    def __init__(self, scopes: Scopes, runs: RunStore, cgroups: str) -> None:
+        self.scopes, self.runs = scopes, runs
+        self.queue, self.checker, self.launcher = JobQueue(), Checker(), Launcher(cgroups)
+        self.scratch = ScratchFolders(scopes.paths, self.launcher.capture)
+        self.preparer = Preparer(scopes, self.scratch)
+        self.standbys = Standbys(self.launcher, self.scratch, self.preparer)
+        self.networks = ProjectNetworks()
+        # Preparing can wait on other programs, so it mustn't take the threads that every call needs.
+        self.threads = trio.CapacityLimiter(math.inf)

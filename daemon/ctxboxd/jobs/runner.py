@@ -1,0 +1,85 @@
+"""Where a job's script runs. The usual place is a sandbox of its own; `sessions/call.py` has the other."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import trio
+
+from ctxboxd.jobs.ports.server import Server
+from ctxboxd.jobs.prepare import Request, Setup
+from ctxboxd.jobs.process import Outcome
+from ctxboxd.jobs.resources import JobResources
+from ctxboxd.jobs.sandbox import Sandbox
+from ctxboxd.launcher.spec import Ending
+from ctxboxd.runs.capture import Capture
+from ctxboxd.support.errors import Refusal
+
+
+class Runner:
+    """Runs one script. Its job calls these methods in the order in which they stand."""
+
+    sandbox: Sandbox
+
+    def __init__(self, shared: JobResources) -> None:
+        self._shared = shared
+        self.server: Server | None = None
+        # The supervisor's report, once the script has ended in any way.
+        self.ending: Ending | None = None
+        # Whether it was ended on request, by something other than its job.
+        self.was_stopped = False
+        self.notes: list[str] = []
+
+    async def wait_for_turn(self, request: Request, clean_up: AsyncExitStack) -> bool:
+        """Gives whether it had to wait."""
+        return False
+
+    def readings(self, request: Request) -> list[tuple[str, str | None]]:
+        """The ways in which the rules must read the script, each a text and the directory where it starts."""
+        return [(request.code, request.scope.start_directory(request.cwd))]
+
+    def prepare(self, setup: Setup, clean_up: AsyncExitStack, check_script: Callable[[], None]) -> Setup:
+        """Gives the setup that the script really gets. Call this from a thread."""
+        if setup.request.ports:
+            self.server = trio.from_thread.run_sync(self._shared.networks.claim, setup)
+            clean_up.callback(self._shared.networks.release, self.server)
+        self.sandbox = Sandbox(setup, self._shared, clean_up)
+        return setup
+
+    async def run(
+        self, capture: Capture, record: tuple[str, int], answer: Callable[..., object]
+    ) -> Outcome | None:
+        """`record` and `answer` are as in `Process.follow`."""
+        sandbox, setup, run = self.sandbox, self.sandbox.setup, capture.kept.record
+        process = await sandbox.start(run.id if run.background else "")
+        self._shared.standbys.job_started(setup)
+        try:
+            async with trio.open_nursery() as companions:
+                if self.server and not self.server.is_on_host:
+                    self.server.orders = process.orders
+                    companions.start_soon(self.server.keep_published, self._ports_to_publish)
+                await sandbox.serve(companions)
+                if sandbox.masks.hidden:
+                    companions.start_soon(sandbox.masks.stop_when_off, process)
+                outcome = await process.follow(
+                    capture.stdout, capture.stderr, run.timeout / 1000, record, answer
+                )
+                companions.cancel_scope.cancel()
+        finally:
+            await process.close()
+            self.ending = process.ending
+            # Whoever waits for this job may start another on the same ports at once.
+            if self.server:
+                self._shared.networks.release(self.server)
+        self._shared.standbys.job_ended(setup)
+        return outcome
+
+    def keep_tool_state(self) -> list[str]:
+        """Gives notes for the reply. Call this from a thread."""
+        return self.sandbox.keep_tool_state()
+
+    def _ports_to_publish(self) -> tuple[int, ...]:
+        try:
+            scope = self._shared.scopes.with_current_rules(self.sandbox.setup.request.scope)
+        except (Refusal, OSError):
+            return ()
+        return scope.settings.sandbox.publish_ports

@@ -1,0 +1,1 @@
+"""Interpreters that keep their state from one call to the next."""

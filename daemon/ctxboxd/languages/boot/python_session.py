@@ -1,0 +1,111 @@
+"""Runs one call after another in the same __main__. Its argument is the folder of their files.
+
+This file runs on the user's Python 3, whatever its age, so it keeps to old syntax.
+"""
+
+import fcntl
+import importlib
+import io
+import os
+import signal
+import sys
+
+# Scripts seldom close or reuse descriptors this high.
+GATE, STDOUT, STDERR = (fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 200) for number in (3, 1, 2))
+INPUTS, ENCODING, PID = sys.argv.pop(), sys.stdout.encoding, os.getpid()
+main = type(sys)("__main__")
+streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+# A stream that a script has put in place of ours would close ours if it were collected.
+replaced = {None, sys.stdout}
+
+
+def is_open(stream: object) -> bool:
+    try:
+        return not getattr(stream, "closed", True)
+    except ValueError:  # Its buffer has been detached.
+        return False
+
+
+def restore_output() -> None:
+    for name, number, saved in (("stdout", 1, STDOUT), ("stderr", 2, STDERR)):
+        os.dup2(saved, number)
+        replaced.add(getattr(sys, name, None))
+        if not is_open(streams[name]):
+            raw = io.FileIO(number, "w", closefd=False)
+            streams[name] = io.TextIOWrapper(raw, ENCODING, "backslashreplace", write_through=True)
+        setattr(sys, name, streams[name])
+
+
+def flush_output() -> None:
+    for stream in filter(is_open, (sys.stdout, sys.stderr, *streams.values())):
+        try:  # noqa: SIM105 (a script's own contextlib.py may be first on the path)
+            stream.flush()
+        except OSError:
+            pass
+
+
+def open_input(path: str) -> None:
+    descriptor = os.open(path if os.path.exists(path) else os.devnull, os.O_RDONLY)
+    if descriptor:
+        os.dup2(descriptor, 0)
+        os.close(descriptor)
+    os.set_inheritable(0, True)
+    sys.stdin = open(0, encoding=ENCODING, errors="surrogateescape", closefd=False)  # noqa: SIM115
+
+
+def execute(call: str) -> None:
+    with open(call + ".py", "rb") as script:
+        code = compile(script.read(), call + ".py", "exec")
+    if os.path.exists(call + ".cwd"):
+        with open(call + ".cwd", "rb") as directory:
+            os.chdir(directory.read())
+    importlib.invalidate_caches()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        exec(code, main.__dict__)
+    finally:
+        signal.signal(signal.SIGINT, lambda *_: None)
+
+
+def status_of(call: str) -> int:
+    try:
+        execute(call)
+    except SystemExit as leaving:
+        if leaving.code is None or isinstance(leaving.code, int):
+            return (leaving.code or 0) % 256
+        os.write(STDERR, str(leaving.code).encode(errors="replace") + b"\n")
+        return 1
+    except BaseException as error:
+        flush_output()
+        restore_output()
+        theirs = error.__traceback__
+        while theirs and theirs.tb_frame.f_globals is globals():
+            theirs = theirs.tb_next
+        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError:
+        return b""
+
+
+def serve() -> None:
+    os.close(3)
+    signal.signal(signal.SIGINT, lambda *_: None)
+    sys.argv[0] = sys.path[0] = ""
+    sys.modules["__ctxbox_boot__"], sys.modules["__main__"] = sys.modules["__main__"], main
+    for name in iter(lambda: os.read(GATE, 100).decode().strip(), ""):
+        restore_output()
+        open_input(os.path.join(INPUTS, name + ".stdin"))
+        status = status_of(os.path.join(INPUTS, name))
+        flush_output()
+        if os.getpid() != PID:  # A forked child has reached the script's end.
+            os._exit(status)
+        os.write(GATE, b"%d %s\n\0" % (status, directory()))
+
+
+serve()
