@@ -58,7 +58,7 @@ def _passed_input(code: str | None) -> str:
 
 def _run(options: Namespace) -> int:
     params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
-    params |= _given(options, "session", "until", "ports")
+    params |= _given(options, "session", "until", "ports", "encoding")
     if options.stdin:
         params["stdin"] = _passed_input(options.code)
     method = "ctx_execute_file" if options.path else "ctx_execute"
@@ -114,7 +114,7 @@ def _call(options: Namespace) -> int:
 
 
 def _index(options: Namespace) -> int:
-    params = _given(options, "source", "chunk_size", "include", "exclude")
+    params = _given(options, "source", "chunk_size", "include", "exclude", "encoding")
     if options.path == "-":
         params["content"] = _text_or_stdin("-")
     else:

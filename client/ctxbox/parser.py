@@ -80,6 +80,7 @@ def _add_running(command: _Commands) -> None:
     run.add_argument("language", help="such as shell, python or javascript")
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
     run.add_argument("--file", dest="path", type=os.path.abspath, help="a file for the script, as $FILE")
+    run.add_argument("--encoding", metavar="NAME", help="of that file, for FILE_CONTENT; default: detected")
     run.add_argument("--intent", help="what to look for if the output is long")
     run.add_argument("--stdin", action="store_true", help="pass standard input on to the script")
     run.add_argument(
@@ -154,6 +155,7 @@ def _add_running(command: _Commands) -> None:
 def _add_knowledge(command: _Commands) -> None:
     index = command("index", "index a file, a folder or standard input", "docs --include '*.md'")
     index.add_argument("path", help="a file or folder, or - for standard input")
+    index.add_argument("--encoding", metavar="NAME", help="of the files, such as cp1251; default: detected")
     index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
     index.add_argument("--exclude", action="append", metavar="GLOB", help="not these files; repeatable")
 

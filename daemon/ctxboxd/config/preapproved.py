@@ -13,14 +13,14 @@ from ctxboxd.editors.registration import Registration
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.support.decoding import decode
+from ctxboxd.support.decoding import decode_settings
 from ctxboxd.support.files import read_small
 
 
 def given_by(item: Registration) -> list[bool]:
     """A file that names our tools and can't be parsed may give them all."""
     try:
-        text = decode(read_small(item.file) or b"")
+        text = decode_settings(read_small(item.file) or b"")
     except OSError:
         return [False]
     try:

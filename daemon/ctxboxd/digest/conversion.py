@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 
 from ctxboxd.digest.stream import Block, Stream, to_blocks
-from ctxboxd.support.decoding import detect_encoding, is_binary
+from ctxboxd.support.decoding import checked_encoding, decode
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import printable
 
@@ -90,37 +90,26 @@ def decoded(stream: Stream, encoding: str) -> Stream:
     def convert(pieces: Iterable[bytes]) -> Iterator[bytes]:
         return (text.encode(errors="replace") for text in codecs.iterdecode(pieces, encoding, "replace"))
 
+    checked_encoding(encoding)
     try:
-        b"a".decode(encoding, "replace")  # This refuses the codecs that aren't for text, such as zlib.
         return _converted(stream, convert)
-    except (LookupError, ValueError) as error:
+    except UnicodeError as error:
         raise BadArguments(
-            f"Can't read {stream.name} as {printable(encoding[:40])!r} ({printable(str(error)[:80])}). "
-            "Give an encoding such as gbk, shift_jis, cp1252, utf-16-le or utf-16-be."
+            f"Can't read {stream.name} as {printable(encoding)} ({printable(str(error)[:80])}). "
+            "Give an encoding such as utf-16-le or utf-16-be."
         ) from None
 
 
 def foreign_encoding(stream: Stream) -> str | None:
-    """The likeliest encoding of text that isn't UTF-8, or "" if it isn't text. None if all is well."""
+    """For output, which is shown as UTF-8: the likeliest encoding if it isn't that, or "" if it isn't text."""
     # A character that the end of the output cut in two, as `head -c` does, is no sign of another encoding.
-    decoder = codecs.getincrementaldecoder("utf-8")()
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     # Where the middle wasn't kept, a later piece may begin or end inside a character.
     for _, piece in islice(_pieces(stream), 1 if stream.lost_bytes else _PIECES_CHECKED):
-        try:
-            decoder.decode(piece)
-        except UnicodeDecodeError:
-            sample = b"\n".join(line for line in piece.split(b"\n") if not _is_utf8(line))
-            break
-        if b"\0" in piece[:2]:  # UTF-16 passes as UTF-8 while it has only ASCII characters.
-            sample = piece
-            break
-    else:
-        return None
-    if is_binary(piece):
-        return ""
-    encoding = detect_encoding(piece if b"\0" in piece else sample)
-    return None if encoding.startswith("utf-8") else encoding
-
-
-def _is_utf8(data: bytes) -> bool:
-    return data.decode(errors="ignore").encode() == data
+        shown = decoder.decode(piece)
+        if shown.count("\ufffd") > piece.count("\ufffd".encode()) or "\0" in shown[:2]:
+            # Output mixes the lines of many programs, and the note is about those that were not shown rightly.
+            spoilt = (line for line in piece.split(b"\n") if "\ufffd" in line.decode(errors="replace"))
+            guess = decode(piece if b"\0" in piece else b"\n".join(spoilt))
+            return "" if guess.is_binary else guess.encoding or None
+    return None

@@ -7,7 +7,7 @@ from ctxbox.saved import open_saved
 from ctxboxd.editors import jsonc
 from ctxboxd.editors.events import items_of, text_at, value_at
 from ctxboxd.editors.registration import is_our_hook
-from ctxboxd.support.decoding import decode, parse_toml
+from ctxboxd.support.decoding import decode_settings, parse_toml
 from ctxboxd.support.files import read_small
 
 _RECENT_BYTES = 2 << 20
@@ -18,7 +18,7 @@ def settings_in(files: Iterable[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for file in files:
         try:
-            if (text := decode(read_small(file) or b"")).strip():
+            if (text := decode_settings(read_small(file) or b"")).strip():
                 found[file] = parse_toml(text) if file.endswith(".toml") else jsonc.get(text, [])
         except (OSError, ValueError, RecursionError):
             found[file] = None

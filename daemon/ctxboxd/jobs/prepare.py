@@ -54,6 +54,7 @@ class Request(Struct, frozen=True):
     is_plain: bool = False
     # The file that ctx_execute_file hands to the script.
     path: str | None = None
+    encoding: str | None = None
     stdin: str | None = None
     # The loopback ports on which a background job serves the project's other jobs.
     ports: tuple[int, ...] = ()

@@ -43,6 +43,7 @@ class Runner:
             self.server = trio.from_thread.run_sync(self._shared.networks.claim, setup)
             clean_up.callback(self._shared.networks.release, self.server)
         self.sandbox = Sandbox(setup, self._shared, clean_up)
+        self.notes += self.sandbox.input_notes
         return setup
 
     async def run(

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, closing, suppress
 
 import trio
 
-from ctxboxd.jobs.inputs import provide_file
+from ctxboxd.jobs.inputs import Provided, provide_file
 from ctxboxd.jobs.masks import Masks
 from ctxboxd.jobs.ports.network import Member, forwarded_ports
 from ctxboxd.jobs.prepare import Setup
@@ -43,6 +43,7 @@ class Sandbox:
         self.member: Member | None = None
         # What a standby's own start did to protected files.
         self.notes: list[str] = []
+        self.input_notes: list[str] = []
         # Closing it lets the script begin, once the project's servers have their ports in the sandbox.
         self._hold: socket.socket | None = None
         self._passed: dict[int, socket.socket] = {}
@@ -63,7 +64,10 @@ class Sandbox:
         setup, shared, request = self.setup, self._shared, self.setup.request
         with shared.scratch.new() as self.scratch:
             self._clean_up.push_async_callback(self._remove_if_unused)
-            env, variables = provide_file(shared.scopes, request, self.scratch) if request.path else ({}, {})
+            given = (
+                provide_file(shared.scopes, request, self.scratch) if request.path else Provided({}, {}, [])
+            )
+            env, variables, self.input_notes = given
             write_files((launch := setup.launch_in(self.scratch, variables)).files)
             if setup.plan.network == "proxy":
                 self.gateway = Gateway(setup.hosts, setup.backend.has_namespaces)

@@ -24,16 +24,6 @@ class Chunk(NamedTuple):
     text: str
 
 
-def _cuts(text: Text, size: int) -> list[Cut]:
-    if text.format == "json":
-        try:
-            return outline.json_paths(text.content, size)
-        except (ValueError, RecursionError):
-            return []
-    finders = {"markdown": outline.markdown, "rst": outline.restructured, "code": outline.source_code}
-    return list(finders[text.format](text.content)) if text.format in finders else []
-
-
 def _sections(content: str, cuts: list[Cut]) -> Iterator[tuple[int, int, str]]:
     """A section with nothing but its title goes with the next one, if that is a part of it."""
     start, last = 0, Cut(len(content), "")
@@ -63,7 +53,7 @@ def _break_before(content: str, start: int, size: int, fences: list[tuple[int, i
 def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     content, size, line = text.content, chunk_size * CHARACTERS_PER_TOKEN, 1
     fences = outline.fenced_spans(content) if text.format == "markdown" else []
-    for start, end, heading in _sections(content, _cuts(text, size)):
+    for start, end, heading in _sections(content, outline.cuts_of(text, size)):
         while start < end:
             stop = end if end - start <= size else _break_before(content, start, size, fences)
             piece = content[start:stop]

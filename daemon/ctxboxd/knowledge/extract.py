@@ -7,12 +7,13 @@ import unicodedata
 from html import unescape
 from typing import Literal, NamedTuple
 
-from ctxboxd.support.decoding import decode, is_binary
+from ctxboxd.support.decoding import decode
 from ctxboxd.support.errors import Refusal
 
 Format = Literal["markdown", "rst", "json", "code", "text", "html"]
 
-_CODE = """py pyi js jsx mjs cjs ts tsx go rs rb php pl pm r ex exs c h cc cpp hpp java kt cs swift scala sh bash
+_CODE = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
+    java kt cs swift scala sh bash
     zsh lua sql zig dart vue svelte yaml yml toml ini css"""
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(("md", "markdown", "mdx", "mdc"), "markdown"),
@@ -25,7 +26,6 @@ _SUFFIXES: dict[str, Format] = {
 _NOT_CONTENT = """nav footer script style template noscript svg button select [aria-hidden=true] [role=navigation]
     [role=banner] [role=contentinfo] [role=search] .sidebar #sidebar .sphinxsidebar .navbar .breadcrumbs .headerlink
     .mobile-nav .footer""".split()
-_CHARSET = re.compile(rb"""(?i)<(?:meta[^>]+charset|\?xml[^>]+encoding)\s*=\s*["']?([\w-]+)""")
 _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 _LEAST_PAGE_TEXT = 80
 
@@ -37,6 +37,10 @@ class Unreadable(Refusal):
 class Text(NamedTuple):
     content: str
     format: Format
+    # For code: the file's suffix, without its dot.
+    suffix: str = ""
+    # What the bytes were read as, if not UTF-8.
+    encoding: str = ""
 
 
 def _format(name: str, media_type: str, start: str) -> Format:
@@ -51,26 +55,31 @@ def _format(name: str, media_type: str, start: str) -> Format:
 
 
 def extract(
-    data: bytes, name: str, media_type: str = "", charset: str | None = None, url: str | None = None
+    data: bytes,
+    name: str,
+    media_type: str = "",
+    charset: str | None = None,
+    url: str | None = None,
+    encoding: str | None = None,
 ) -> Text:
+    """`charset` is what a server claims, and `encoding` what the caller knows."""
     if data[:1024].lstrip().startswith(b"%PDF-"):
         return Text(_from_pdf(data), "markdown")
-    if is_binary(data):
+    text, encoding, is_binary = decode(data, encoding, ("utf-8", charset) if charset else None)
+    if is_binary:
         raise Unreadable("binary, which is unsupported")
-    if not charset and (declared := _CHARSET.search(data[:2048])):
-        charset = declared[1].decode()
-    text = decode(data, charset).rstrip("\0\x1a").replace("\0", "")
+    text = text.rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
-    text = unicodedata.normalize("NFC", text)
     kind = _format(name, media_type, text[:500])
+    text = text if kind == "code" else unicodedata.normalize("NFC", text)
     if kind == "html":
         text, kind = _from_html(text, url), "markdown"
     elif kind == "json" and "\\u" in text:
         text = _JSON_ESCAPES.sub(_unescape, text)
     if not text.strip():
         raise Unreadable("empty")
-    return Text(text, kind)
+    return Text(text, kind, name.lower().rpartition(".")[2] * (kind == "code"), encoding)
 
 
 def _unescape(match: re.Match[str]) -> str:

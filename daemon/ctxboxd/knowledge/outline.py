@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ctxboxd.knowledge.extract import Text
+
 SEPARATOR = " > "
 _LONGEST_TITLE = 120
 
@@ -20,21 +22,16 @@ _RST_MARK = re.compile(
     r"|decorator|classmethod|staticmethod|macro|type|member|var|option|cmdoption|envvar)::[ \t]*([^\n(]+))",
     re.MULTILINE,
 )
-_DEFINITION = re.compile(
-    r"^(?:[ \t]{0,4}(?:@|#|//|/\*| \*)[^\n]{0,300}\n){0,30}+([ \t]{0,4})"
-    r"((?:(?:export|default|public|private|protected|static|async|pub(?:\(\w+\))?|abstract|final) )*"
-    r"(?:def|defp|class|function|func|fn|impl|struct|enum|trait|interface|module|defmodule|type|sub) [^\n{:=]{1,100})",
-    re.MULTILINE,
-)
 # Strings, which stay; then comments and Markdown fences, which people leave in JSON files.
 _JSON_ASIDES = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?://|```)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _SPACE = re.compile(r"[\s,:]*")
-_SMALLEST_DEFINITION = 200
 
 
 class Cut(NamedTuple):
     offset: int
     heading: str
+    # The names that the section defines.
+    names: tuple[str, ...] = ()
 
 
 class _Trail:
@@ -101,15 +98,6 @@ def restructured(text: str) -> Iterator[Cut]:
             yield Cut(above if style[1] else start, heading)
 
 
-def source_code(text: str) -> Iterator[Cut]:
-    trail, last = _Trail(), -_SMALLEST_DEFINITION
-    for match in _DEFINITION.finditer(text):
-        heading = trail.enter(len(match[1]), re.sub(r"(?<=\w)\(.*", "", match[2]))
-        if not match[1] or match.start() - last >= _SMALLEST_DEFINITION:
-            last = match.start()
-            yield Cut(last, heading)
-
-
 class _Member(NamedTuple):
     name: str
     start: int
@@ -162,3 +150,14 @@ def json_paths(text: str, size: int) -> list[Cut]:
     return [
         Cut(cut.offset, cut.heading.removeprefix(SEPARATOR).encode(errors="replace").decode()) for cut in cuts
     ]
+
+
+def cuts_of(text: Text, size: int) -> list[Cut]:
+    """For any format but code. `size` is the most characters in a chunk."""
+    if text.format == "json":
+        try:
+            return json_paths(text.content, size)
+        except (ValueError, RecursionError):
+            return []
+    finders = {"markdown": markdown, "rst": restructured}
+    return list(finders[text.format](text.content)) if text.format in finders else []

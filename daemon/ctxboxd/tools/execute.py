@@ -17,9 +17,10 @@ from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES, language_named
 from ctxboxd.runs.record import ChangedFile, Kept, Record
 from ctxboxd.runs.replies import run_reply
+from ctxboxd.support.decoding import checked_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import shorten
-from ctxboxd.tools.operation import Budget, Call, Params, Pattern, Reply, Timeout, operation
+from ctxboxd.tools.operation import Budget, Call, Encoding, Params, Pattern, Reply, Timeout, operation
 from ctxboxd.tools.waiting import Wait, wait_for
 
 _LEAST_DIGEST_SECONDS = 1.5
@@ -56,6 +57,7 @@ class ExecuteFileParams(Params, kw_only=True):
     stdin: str | None = None
     background: bool = False
     path: Annotated[str, Meta(min_length=1)]
+    encoding: Encoding | None = None
 
 
 class RunReply(Reply, kw_only=True):
@@ -144,7 +146,9 @@ async def _in_background(call: Call, job: Job, params: ExecuteParams, budget: in
     return reply
 
 
-async def _execute(call: Call, params: ExecuteParams, path: str | None = None) -> RunReply:
+async def _execute(
+    call: Call, params: ExecuteParams, path: str | None = None, encoding: str | None = None
+) -> RunReply:
     _check(params, language := language_named(params.language))
     scope, shared = await call.scope(params.cwd), call.services.jobs
     request = Request(
@@ -155,6 +159,7 @@ async def _execute(call: Call, params: ExecuteParams, path: str | None = None) -
         params.timeout,
         params.background,
         path=path,
+        encoding=checked_encoding(encoding),
         stdin=params.stdin,
         ports=tuple(dict.fromkeys(params.ports)),
         session=params.session,
@@ -187,5 +192,5 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
 )
 async def execute_file(call: Call, params: ExecuteFileParams) -> Reply:
     shared = asdict(params)
-    path = shared.pop("path")
-    return await _execute(call, ExecuteParams(**shared), path)
+    path, encoding = shared.pop("path"), shared.pop("encoding")
+    return await _execute(call, ExecuteParams(**shared), path, encoding)

@@ -3,16 +3,16 @@
 import io
 import os
 import re
-from collections.abc import Iterator
-from typing import BinaryIO
 
 from ctxbox.saved import path_of
 from ctxboxd.config.gate import ReadGate
+from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import Scope
-from ctxboxd.digest.conversion import decoded, foreign_encoding, with_rows_as_lines
+from ctxboxd.digest.conversion import with_rows_as_lines
 from ctxboxd.digest.reading import Selection
-from ctxboxd.digest.stream import BLOCK_BYTES, Stream, to_blocks
+from ctxboxd.digest.stream import stream_of
 from ctxboxd.project.workspace import worktree_holding
+from ctxboxd.support.decoding import checked_encoding, decode
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import counted, human_size, printable
@@ -26,7 +26,6 @@ _PICTURES = {
 }
 # A model's API rejects a larger picture, and then every later request of that conversation.
 _MOST_PIXELS_A_SIDE = 8000
-_BYTE_ORDER_MARK = "\ufeff".encode()
 
 
 def locate(scope: Scope, name: str) -> tuple[str, str] | None:
@@ -56,39 +55,35 @@ def read_file(
     gate: ReadGate,
     selection: Selection,
     budget: int,
-    most_image_bytes: int,
+    limits: Limits,
 ) -> tuple[str, tuple[str, bytes] | None]:
     """Gives the reply's text and, for a picture, its media type and content."""
     with gate.open(place[0]) as file:
         if not is_within(path_of(file.fileno()), place[1]):  # A script may have swapped a link in.
             raise Refusal(f"{name} leads out of the workspace, so it was not read.")
         start, size = file.read(16), os.fstat(file.fileno()).st_size
-        if kind := next((kind for kind, signature in _PICTURES.items() if re.match(signature, start)), None):
-            if size > most_image_bytes:
-                raise Refusal(
-                    f"{name} is {size:,} bytes, over limits.imageBytes ({most_image_bytes:,}). "
-                    "Save it smaller, or as a JPEG."
-                )
-            return _picture(printable(name), kind, start + file.read(max(size - len(start), 0)))
-        stream = _stream(file, len(_BYTE_ORDER_MARK) * start.startswith(_BYTE_ORDER_MARK), size)
-        if (encoding := selection.encoding or foreign_encoding(stream)) == "":
+        kind = next((kind for kind, signature in _PICTURES.items() if re.match(signature, start)), None)
+        if kind and size > limits.image_bytes:
             raise Refusal(
-                f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF."
+                f"{name} is {size:,} bytes, over limits.imageBytes ({limits.image_bytes:,}). "
+                "Save it smaller, or as a JPEG."
             )
-        stream = with_rows_as_lines(decoded(stream, encoding) if encoding else stream)
-        headline = f"{printable(name)} · {counted(stream.lines, 'line')}{f' · read as {encoding}' if encoding else ''}"
-        return (read_streams(name, headline, [stream], selection, budget) if stream.size else headline), None
-
-
-def _stream(file: BinaryIO, start: int, end: int) -> Stream:
-    def pieces() -> Iterator[bytes]:
-        return (
-            os.pread(file.fileno(), min(BLOCK_BYTES, end - at), at) for at in range(start, end, BLOCK_BYTES)
+        if size > limits.indexed_file_bytes:
+            raise Refusal(
+                f"{name} is over limits.indexedFileBytes ({limits.indexed_file_bytes:,}). Run a script on it."
+            )
+        content = start + file.read(max(size - len(start), 0))
+    if kind:
+        return _picture(printable(name), kind, content)
+    text, encoding, is_binary = decode(content, checked_encoding(selection.encoding))
+    if is_binary:
+        raise Refusal(
+            f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF."
         )
-
-    ends_line = os.pread(file.fileno(), 1, max(end - 1, 0)) == b"\n"
-    lines = sum(piece.count(b"\n") for piece in pieces()) + (end > start and not ends_line)
-    return Stream("text", lambda: to_blocks(pieces()), end - start, lines, ends_line)
+    stream = with_rows_as_lines(stream_of("text", text.encode(errors="replace")))
+    facts = printable(name), counted(stream.lines, "line"), encoding and f"read as {encoding}"
+    headline = " · ".join(filter(None, facts))
+    return (read_streams(name, headline, [stream], selection, budget) if text else headline), None
 
 
 def _picture(name: str, kind: str, content: bytes) -> tuple[str, tuple[str, bytes]]:

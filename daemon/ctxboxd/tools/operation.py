@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 Timeout = Annotated[int, Meta(ge=1, description="In milliseconds")]
 Budget = Annotated[int, Meta(ge=1, description="Reply bytes")]
+Encoding = Annotated[str, Meta(max_length=40)]
 Pattern = Annotated[str, Meta(min_length=1, max_length=2000)]
 
 

@@ -16,7 +16,7 @@ from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
 from ctxboxd.tools.files import locate, read_file
-from ctxboxd.tools.operation import Call, Image, Index, Params, Pattern, Reply, operation
+from ctxboxd.tools.operation import Call, Encoding, Image, Index, Params, Pattern, Reply, operation
 from ctxboxd.tools.stopping import end_sessions_named, stop
 from ctxboxd.tools.waiting import Wait, wait_for
 
@@ -32,7 +32,7 @@ class ReadParams(Params, kw_only=True):
     context: Annotated[int, Meta(ge=0, le=100, description="Lines around each match")] = 2
     column: Annotated[int, Meta(ge=0)] = 0
     stream: Literal["stdout", "stderr", "changes"] | None = None
-    encoding: Annotated[str, Meta(max_length=40)] = ""
+    encoding: Encoding = ""
     wait: (
         Annotated[int, Meta(ge=0, description="Up to this many ms, for the job's end; shows only new output")]
         | None
@@ -88,7 +88,7 @@ async def _read_file(call: Call, scope: Scope, name: str, selection: Selection, 
     is_heavy = (
         bool(selection.grep) or await trio.to_thread.run_sync(os.path.getsize, place[0]) > _LARGE_DOCUMENT
     )
-    arguments = name, place, gate, selection, budget, scope.settings.limits.image_bytes
+    arguments = name, place, gate, selection, budget, scope.settings.limits
     text, picture = await call.services.replies.read(scope.data, is_heavy, read_file, *arguments)
     return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
 
