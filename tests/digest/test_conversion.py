@@ -78,7 +78,7 @@ def test_what_gets_a_note():
 
     assert judged(CHINESE.encode()) is judged(CHINESE.encode()[:10]) is judged(b"a.py\0b.py\0") is None
     assert judged("✓ passed ✓\n".encode() * 50 + CHINESE.encode("gbk")) == "gb18030"
-    assert judged(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR") == ""
+    assert judged(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\n") == ""
 
 
 @given(

@@ -166,3 +166,18 @@ def test_a_process_that_is_left_behind_gets_a_note(each_backend, changes):
     if changes == "record":
         assert not box.run("shell", "true &\nsleep 0.2").stderr
         assert "`background`" in box.run("python", "import subprocess as s; s.Popen(['sleep', '99'])").stderr
+
+
+def test_a_reply_outlives_its_server_and_a_reset_stays_one(box):
+    port = free_port()
+    code = f"""import socket, struct
+server = socket.create_server(("", {port})); print("ready")
+link = server.accept()[0]; link.recv(1); link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)); link.close()
+server.accept()[0].sendall(bytes(3_000_000))"""
+    box.ok("python", code, "--background", "--ports", str(port), "--until", "ready")
+    assert (
+        "run:1 holds port" in box.run("python", f"import socket; socket.create_server(('', {port}))").stdout
+    )
+    link = f"import socket, time; link = socket.create_connection(('localhost', {port}))"
+    assert "ConnectionResetError" in box.run("python", f"{link}; link.send(b'.'); link.recv(1)").stdout
+    assert box.ok("python", f"{link}; time.sleep(0.5); print(len(link.makefile('rb').read()))") == "3000000"

@@ -12,6 +12,7 @@ SHOW = {
     "javascript": "console.log(globalThis.kept ?? 'gone')",
     "shell": "echo ${kept-gone}",
 }
+LASTING = "stderr: ctxbox: something is still open or not awaited, and goes on only during later calls"
 each_language = pytest.mark.parametrize("language", SET)
 
 
@@ -94,6 +95,8 @@ def test_state_is_kept_by_name_and_only_then(each_backend):
                 "setTimeout(() => { throw new Error('late') }, 20)": 1,
                 "(async () => { await 0; throw 'dropped' })()": 1,
                 "import 'no-such-package'": 1,
+                "import { nothing } from 'fs'": 1,
+                "if (true) { (async () => { await new Promise((go) => setImmediate(go)); throw 1 })() }": 1,
             },
         ),
         (
@@ -107,6 +110,7 @@ def test_state_is_kept_by_name_and_only_then(each_backend):
                 "leave() { exit 5; }; leave >/dev/null": 5,
                 "exec >&- 2>&- <&-": 0,
                 "break": 0,
+                "exec 200>lock; trap 'exit 6' EXIT; set -e; false": 6,
             },
         ),
     ],
@@ -177,7 +181,7 @@ def test_two_calls_at_once_take_turns_and_a_cancelled_one_leaves_no_trace(box):
     replies = {
         reply["id"]: reply["result"]["content"][0]["text"] for reply in (wire.receive() for _ in range(6))
     }
-    assert replies == {number: f"{number}\n{number}\n" for number in range(1, 7)}
+    assert [*replies.items()] == [(number, f"{number}\n{number}\n") for number in range(1, 7)]
 
     ask(7, "mine = 7; open('began', 'w'); print('early'); time.sleep(99)")
     wait_until((box.project / "began").exists)
@@ -204,11 +208,13 @@ def test_each_call_is_judged_where_the_session_stands(box):
     box.write("sub/file")
     box.stub("shipit", "echo shipped")
     box.configure({"policy.deny": ["Bash(shipit *)"]})
-    box.ok("shell", "cd sub; tool=shipit; kept=41", "--session", "s")
+    box.ok("shell", "cd sub; declare tool=shipit; kept=41 # later", "--session", "s")
     # From the workspace's root this would name a folder beside it.
     assert "built-in rules" in box.refused("shell", "false && rm -rf ../.git", "--session", "s")
     assert "shipit" in box.refused("shell", "$tool now", "--session", "s")
     Session(box, "shell").assert_kept()
+    box.ok("python", "from os import system", "--session", "s")
+    assert "shipit" in box.refused("python", "system('shipit now')", "--session", "s")
 
 
 def test_a_changed_rule_or_plan_ends_the_session(bubblewrapped):
@@ -327,6 +333,7 @@ def test_javascript_as_agents_write_it(box, runtime):
     box.configure({"javascript.interpreter": box.which(runtime)})
     box.write("node_modules/pkg/package.json", '{"type": "module", "exports": "./main.js"}')
     box.write("node_modules/pkg/main.js", "export default 1; export const two = 2, kind = () => typeof URL")
+    box.write("large", bytes(800_000))
     box.write("own.cjs", "exports.three = 3")
     session = Session(box, "javascript")
     for code, printed in [
@@ -340,9 +347,19 @@ def test_javascript_as_agents_write_it(box, runtime):
         ("const URL = 'mine', crypto = require('crypto')", ""),
         ("console.log(await Box.of(), URL, kind(), typeof crypto.createHash)", "7 mine function function"),
         ("const main = async () => console.log((await import('pkg')).two)\nmain()", "2"),
-        ("setTimeout(() => console.log('fired'), 50); setInterval(() => {}, 10)", "fired"),
+        ("setTimeout(() => console.log('fired'), 50)", "fired"),
+        ("if (require.main === module) { [1].forEach(async () => console.log(await Box.of())) }", "7"),
+        ("require('zlib').gzip(Buffer.alloc(9e6), (_, packed) => console.log(packed.length > 0))", "true"),
+        (
+            "fs.createReadStream('large').pipe(fs.createWriteStream('/tmp/b'))",
+            "",
+        ),
+        ("console.log(fs.statSync('/tmp/b').size)", "800000"),
+        ("try { process.exit(0) } catch { console.log('caught') }", ""),
+        ("(async () => { await 0; process.exit(0) })().catch(() => console.log('caught'))", ""),
+        ("'use strict'\ntry { undeclared = 1 } catch (error) { console.log(error.name) }", "ReferenceError"),
         ("child_process.exec('echo child', (_, out) => console.log(out))", "child"),
-        ("const server = require('http').createServer((_, reply) => reply.end('up')).listen(0)", ""),
+        ("const server = require('http').createServer((_, reply) => reply.end('up')).listen(0)", LASTING),
         ("console.log(await (await fetch(`http://localhost:${server.address().port}`)).text())", "up"),
     ]:
         assert session.ok(code) == printed, code
@@ -352,3 +369,27 @@ def test_javascript_as_agents_write_it(box, runtime):
 def test_what_a_session_cannot_be(box):
     for more, cause in [({"language": "ruby"}, "no sessions for ruby"), ({"background": True}, "paused")]:
         assert cause in box.call_error("ctx_execute", {"language": "sh", "code": "", "session": "s", **more})
+
+
+def test_a_call_ends_as_a_script_would(box):
+    shell, python = Session(box, "shell"), Session(box, "python")
+    assert shell("trap 'echo cleaned $?' EXIT INT; trap 'echo failed' ERR; false")["text"].endswith(
+        "failed\ncleaned 1\n"
+    )
+    assert (
+        shell.ok('trap - ERR; (trap "echo own" EXIT); cd "$(dirname "${BASH_SOURCE[0]}")"; pwd')
+        == f"own\n{box.project}"
+    )
+    python("import pathlib; left = open(pathlib.Path(__file__).parent / 'left', 'w'); left.write('open')")
+    assert (box.project / "left").read_text() == "open"
+
+
+def test_an_interrupt_ends_the_calls_own_processes_and_no_others(box):
+    shell, python, marker = Session(box, "shell"), Session(box, "python"), unique_seconds()
+    shell("kept=41; exit 1")
+    assert shell(f"(sleep {marker}; touch late) & wait", timeout=300)["timedOut"]
+    wait_until(lambda: not processes_with(marker))
+    shell.assert_kept()
+    python.ok("import multiprocessing, time; pool = multiprocessing.get_context('fork').Pool(1)")
+    assert python("time.sleep(99)", timeout=300)["timedOut"]
+    assert python.ok("print(pool.map(abs, [-1]))") == "[1]"

@@ -52,6 +52,12 @@ def test_a_plain_read_counts_as_shown(box):
     assert "early" not in (text := wait(box, wait=20_000)["text"]) and "late" in text
 
 
+def test_a_wait_that_shows_only_matches_leaves_the_rest_new(box):
+    start(box, "echo crash >&2; echo ready; sleep 99")
+    assert "crash" not in wait(box, until="ready", grep="ready")["text"]
+    assert "crash" in wait(box, until="crash")["text"]
+
+
 def test_a_server_that_dies_while_awaited_reads_as_a_failure(box):
     dead = start(box, "echo 'Error: no config' >&2; exit 3", until="listening", ports=[4000])
     assert (dead["failed"], dead["exitCode"], dead["matched"]) == (True, 3, False)

@@ -14,7 +14,7 @@ from ctxboxd.config.schema import Limits
 from ctxboxd.jobs.hints import hints
 from ctxboxd.jobs.leftovers import left_running
 from ctxboxd.jobs.network_hints import refused_hosts, tried_ports
-from ctxboxd.jobs.ports.notes import out_of_reach, unanswered
+from ctxboxd.jobs.ports.notes import about_servers, out_of_reach
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.process import Outcome
 from ctxboxd.jobs.resources import JobResources
@@ -136,14 +136,13 @@ class Job:
         """Why the script couldn't reach a server of the project's, if it tried."""
         networks, member, ending = self._shared.networks, self.runner.sandbox.member, self.runner.ending
         project, succeeded = self.request.scope.workspace.key, capture.kept.record.succeeded
-        if member and not succeeded and (silence := unanswered(member.unanswered, networks.servers(project))):
-            return silence
-        code, setup = self.request.code, self.runner.sandbox.setup
-        if not (tried := tried_ports(setup, code, ending)):
-            return None
-        return out_of_reach(
-            tried, code, _end_of_output(capture), succeeded, await networks.unshared_ports(project, member)
-        )
+        code, servers = self.request.code, networks.servers(project)
+        tried = tried_ports(self.runner.sandbox.setup, code, ending)
+        output = _end_of_output(capture) if tried or servers else ""
+        if member and (cause := about_servers(member, servers, tried, output, succeeded)):
+            return cause
+        unshared = await networks.unshared_ports(project, member) if tried else {}
+        return out_of_reach(tried, code, output, succeeded, unshared)
 
     def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture, about_ports: str | None) -> None:
         outcome, scope, record = self._outcome, self.request.scope, capture.kept.record

@@ -26,8 +26,9 @@ class Orders:
         reply, _ = await self._give(PAUSE)
         return Ending(*reply) if reply else None
 
-    async def interrupt(self) -> None:
-        await self._give(INTERRUPT)
+    async def interrupt(self, with_copies: bool) -> None:
+        """`with_copies` is for an interpreter that may have gone on in a fork of itself."""
+        await self._give(INTERRUPT, with_copies)
 
     async def listening_ports(self) -> set[int]:
         return set((await self._give(LISTENING))[0])

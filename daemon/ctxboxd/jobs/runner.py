@@ -14,6 +14,9 @@ from ctxboxd.launcher.spec import Ending
 from ctxboxd.runs.capture import Capture
 from ctxboxd.support.errors import Refusal
 
+# A browser has this long to take what a server sent before it ended.
+_DRAIN_SECONDS = 2
+
 
 class Runner:
     """Runs one script. Its job calls these methods in the order in which they stand."""
@@ -54,25 +57,31 @@ class Runner:
         process = await sandbox.start(run.id if run.background else "")
         self._shared.standbys.job_started(setup)
         try:
-            async with trio.open_nursery() as companions:
+            async with trio.open_nursery() as publishing:
                 if self.server and not self.server.is_on_host:
                     self.server.orders = process.orders
-                    companions.start_soon(self.server.keep_published, self._ports_to_publish)
-                await sandbox.serve(companions)
-                if sandbox.masks.hidden:
-                    companions.start_soon(sandbox.masks.stop_when_off, process)
-                outcome = await process.follow(
-                    capture.stdout, capture.stderr, run.timeout / 1000, record, answer
-                )
-                companions.cancel_scope.cancel()
+                    publishing.start_soon(self.server.keep_published, self._ports_to_publish)
+                async with trio.open_nursery() as companions:
+                    await sandbox.serve(companions)
+                    if sandbox.masks.hidden:
+                        companions.start_soon(sandbox.masks.stop_when_off, process)
+                    outcome = await process.follow(
+                        capture.stdout, capture.stderr, run.timeout / 1000, record, answer
+                    )
+                    companions.cancel_scope.cancel()
+                self._release_ports()
+                publishing.cancel_scope.relative_deadline = _DRAIN_SECONDS
         finally:
             await process.close()
             self.ending = process.ending
-            # Whoever waits for this job may start another on the same ports at once.
-            if self.server:
-                self._shared.networks.release(self.server)
+            self._release_ports()
         self._shared.standbys.job_ended(setup)
         return outcome
+
+    def _release_ports(self) -> None:
+        """This comes before the run is stored, since whoever waits for that may ask for the ports at once."""
+        if self.server:
+            self._shared.networks.release(self.server)
 
     def keep_tool_state(self) -> list[str]:
         """Gives notes for the reply. Call this from a thread."""

@@ -13,6 +13,7 @@ from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
 NODE_QUESTION = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
 # Bun would otherwise download what a script imports, and read .env into its variables.
 _BUN_FLAGS = ("--no-install", "--env-file=/dev/null")
+_CHILD_PROCESS = re.compile(r"\b(\w++) (?:= require\(|from )['\"](?:node:)?child_process")
 _READ_AT_START = {
     "node": ("node_modules", "package.json"),
     "tsx": ("node_modules", "package.json", "tsconfig.json"),
@@ -22,7 +23,7 @@ _READ_AT_START = {
 
 
 def _imported_calls(code: str) -> Iterator[str]:
-    aliases = re.findall(r"\b(\w++) (?:= require\(|from )['\"](?:node:)?child_process", code)
+    aliases = _CHILD_PROCESS.findall(code)
     return (rf"\b{alias}\.(?:exec|spawn)\s*\(" for alias in aliases[:3])
 
 
@@ -86,6 +87,9 @@ class JavaScript(OnNodeOrBun):
         from ctxboxd.languages.javascript_calls import as_call
 
         return as_call(code)
+
+    def carried(self, code: str) -> dict[str, str]:
+        return {alias: f'{alias} = require("child_process")' for alias in _CHILD_PROCESS.findall(code)}
 
     def project_tools(self, search: Search) -> list[str]:
         return search.upwards("node_modules/.bin")

@@ -32,7 +32,8 @@ def _bound_names(pattern: Node) -> Iterator[str]:
 
 
 class _Call:
-    def __init__(self) -> None:
+    def __init__(self, may_exit: bool) -> None:
+        self._may_exit = may_exit
         self.names: list[str] = []
         # Functions are assigned first of all, as they would be hoisted.
         self.opening = ""
@@ -61,8 +62,8 @@ class _Call:
         elif node.type == "class_declaration":
             self.names.append(_text(name))
             self._wrap(node, f"{_text(name)} = ", ";")
-        elif node.type == "expression_statement" and node.children[0].type == "call_expression":
-            self._wrap(node.children[0], "ctxbox$.dropped(", ")")
+        elif _text(node).rstrip(";")[1:-1] == "use strict":
+            self.opening = f'"use strict";{self.opening}'
         elif node.type == "hash_bang_line":
             self._replace(node, "")
 
@@ -90,7 +91,7 @@ class _Call:
         parts = {each.type: each for each in node.named_children}
         attributes = parts.get("import_attribute")
         options = f", {{with: {' '.join(_text(attributes.children[-1]).split())}}}" if attributes else ""
-        targets = ""
+        targets, wanted = "", list[str]()
         for part in parts["import_clause"].named_children if "import_clause" in parts else ():
             if part.type == "namespace_import":
                 self.names.append(whole := _text(part.named_children[-1]))
@@ -99,10 +100,13 @@ class _Call:
                 listed = (each.named_children for each in part.named_children if each.type != "comment")
                 pairs = [(_text(each[0]), _text(each[-1])) for each in listed]
                 pairs += [("default", _text(part))] if part.type == "identifier" else []
+                wanted += [exported.strip("'\"") for exported, _ in pairs]
                 self.names += [local for _, local in pairs]
                 targets += f"{{{', '.join(map(': '.join, pairs))}}} = "
         source = _text(node.child_by_field_name("source"))
-        self.opening += f"void ({targets}yield ctxbox$.import({source}{options}));"
+        self.opening += (
+            f"void ({targets}ctxbox$.having({json.dumps(wanted)}, yield ctxbox$.import({source}{options})));"
+        )
         self._replace(node, ";")
 
     def expressions(self, statement: Node) -> None:
@@ -116,12 +120,21 @@ class _Call:
                 # The operand may begin on the next line, where a bare `yield` would end.
                 self._replace(node.children[0], "ctxbox$.awaited(yield (")
                 self._wrap(node, "", "))")
+            elif (
+                node.type == "expression_statement"
+                and is_top_level
+                and node.children[0].type == "call_expression"
+            ):
+                self._wrap(node.children[0], "ctxbox$.dropped(", ")")
+            elif node.type == "catch_clause" and self._may_exit:
+                # A function may be sent to a browser as text, so this must be harmless there.
+                self._wrap(node.children[-1].children[0], "", "globalThis.ctxbox$leave?.();")
             waiting += [(each, is_top_level and node.type not in _OWN_SCOPE) for each in node.named_children]
 
 
 def as_call(code: str) -> str:
     """Gives JSON: the names to declare, and an expression for the generator."""
-    source, call = code.encode(), _Call()
+    source, call = code.encode(), _Call("process.exit" in code)
     root = Parser(_GRAMMAR).parse(source).root_node
     if root.has_error:
         # The runtime's own message is the best one, if the script really is wrong.

@@ -87,8 +87,8 @@ class Language:
     own_definition = "(?!)"
     # For a script that comes on stdin itself: code that opens {file} there once it has been read.
     reopening_stdin = ""
-    # Whether it has a `launch_session`.
-    has_sessions = False
+    # Whether it has a `launch_session`, and whether that program may go on in a copy of itself.
+    has_sessions = session_forks = False
 
     def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
         """The programs to try, each with the name that it was found under."""
@@ -142,8 +142,8 @@ class Language:
         """What that program is given for a call."""
         return code
 
-    def assignments(self, code: str) -> dict[str, str]:
-        """The statements, by variable, that the rules need in order to understand a session's later calls."""
+    def carried(self, code: str) -> dict[str, str]:
+        """The statements that the rules need in order to understand a session's later calls, by what they set."""
         return {}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:

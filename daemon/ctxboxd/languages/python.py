@@ -63,6 +63,12 @@ class Python(Language):
     def launch_session(self, script: Script) -> Launch:
         return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs], {})
 
+    def carried(self, code: str) -> dict[str, str]:
+        return {
+            line: line
+            for line in re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
+        }
+
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
         return {"CTXBOX_STANDBY": "1"}
 

@@ -11,7 +11,8 @@ from ctxboxd.support.errors import Refusal
 _ASKS_WHERE_IT_IS = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")
 _LONGEST_ARGUMENT = 100_000
 _PLAIN_ASSIGNMENT = re.compile(
-    r"""(?m)(?:^|[;&])[ \t]*+(?:export +)?((\w++)=(?:'[^'\n]*+'|"[^"`(\\\n]*+"|[\w$~./:@+-])*+)(?=[ \t]*+(?:$|[;&]))"""
+    r"""(?m)(?:^|[;&])[ \t]*+(?:(?:export|readonly|declare|typeset)(?: -\w+)? +)?"""
+    r"""((\w++)=(?:'[^'\n]*+'|"[^"`(\\\n]*+"|[\w$~./:@+-])*+)(?=[ \t]*+(?:$|[;&#]))"""
 )
 
 
@@ -23,7 +24,7 @@ class Shell(Language):
     name, aliases, suffix = "shell", ("bash", "sh"), ".sh"
     programs, package = ("bash", "sh"), "bash"
     syntax, activates_project = None, True
-    has_sessions = True
+    has_sessions = session_forks = True
     definition = "{name}=$(cat {file}; echo .); {name}=${{{name}%.}}; "
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
@@ -42,12 +43,16 @@ class Shell(Language):
         if script.runtime.kind == "sh":
             raise Refusal("A shell session needs bash. Install it, or leave out `session`.")
         here, boot = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}", f"{BOOT}/session.bash"
-        return Launch([script.runtime.program, "-c", 'eval "$(<"$1")"', here, boot, script.inputs], {})
+        return Launch(
+            [script.runtime.program, "-c", 'eval "$(<"$1")"', here, boot, script.inputs],
+            {},
+            env={"BASH_SOURCE": here},
+        )
 
     def session_code(self, code: str) -> str:
         return _with_unix_line_ends(code)
 
-    def assignments(self, code: str) -> dict[str, str]:
+    def carried(self, code: str) -> dict[str, str]:
         return {name: statement for statement, name in _PLAIN_ASSIGNMENT.findall(code)}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:

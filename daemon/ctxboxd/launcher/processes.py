@@ -55,6 +55,10 @@ def descendants(root: int, spare: Iterable[int] = ()) -> list[int]:
     return found[1:]
 
 
+def command_of(pid: int) -> bytes:
+    return _read(f"/proc/{pid}/cmdline")
+
+
 def is_alive(pid: int) -> bool:
     """A process that has ended stays listed until its parent collects it."""
     if sys.platform != "linux":

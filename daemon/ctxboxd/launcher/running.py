@@ -72,7 +72,6 @@ class RunningJob:
             self.recorder = Recorder(Watch(*spec.watch), spec.scratch, listener, daemon.ask, self._note_close)
         # This is None while a standby or a session is idle, until the daemon says that a script has begun.
         self._next_check: float | None = None
-        self._there_before: set[int] = set()
         self._left: int | None = None
 
     def wait(self, orders: socket.socket, child_ended: int) -> Ending:
@@ -103,7 +102,7 @@ class RunningJob:
     def _begin(self) -> None:
         if (record := read_message(self._daemon.control)) and self.recorder:
             self.recorder.begin(*record)
-        self._there_before = self._tree.thaw()
+        self._tree.thaw()
         self._next_check = time.monotonic() + _WATCH_SECONDS
 
     def _obey(self, orders: socket.socket) -> bool:
@@ -119,7 +118,7 @@ class RunningJob:
                 orders.sendall(pack(self._pause()))
             elif name:
                 if name == INTERRUPT:
-                    self._tree.interrupt()
+                    self._tree.interrupt(*details)
                 orders.sendall(pack(()))
             return bool(name)
         except ConnectionError:
@@ -127,9 +126,8 @@ class RunningJob:
 
     def _pause(self) -> Ending:
         self._tree.freeze()
-        self._next_check, alive = None, self._tree.scripts()
-        # The interpreter is the first, and was not there before a session's first call.
-        left = len(set(alive[1:]) - self._there_before)
+        self._tree.end_interrupted()
+        self._next_check, alive, left = None, self._tree.scripts(), len(self._tree.started_in_call())
         ending = Ending(0, self._exceeded(), left=left, memory=sum(processes.resident_bytes(alive).values()))
         return self.recorder.pause(ending, alive) if self.recorder else ending
 

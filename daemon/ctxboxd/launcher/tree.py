@@ -12,6 +12,9 @@ class JobTree:
     def __init__(self, helpers: int) -> None:
         self._helpers = helpers
         self._frozen: set[int] = set()
+        # Of a session: the processes of its earlier calls, and those of a call that was interrupted.
+        self._earlier: set[int] = set()
+        self._interrupted: set[int] = set()
 
     def scripts(self) -> list[int]:
         """The live processes that are the script's, not the sandbox's."""
@@ -27,11 +30,26 @@ class JobTree:
             processes.kill_all(running, signal.SIGSTOP)
             self._frozen |= running
 
-    def thaw(self) -> set[int]:
-        """Gives the processes that were frozen."""
-        thawed, self._frozen = self._frozen, set()
-        processes.kill_all(thawed, signal.SIGCONT)
-        return thawed
+    def thaw(self) -> None:
+        self._earlier, self._frozen = self._frozen, set()
+        processes.kill_all(self._earlier, signal.SIGCONT)
 
-    def interrupt(self) -> None:
-        processes.kill_all(self.scripts(), signal.SIGINT)
+    def started_in_call(self) -> set[int]:
+        """The first of the script's processes is the interpreter."""
+        return set(self.scripts()[1:]) - self._earlier
+
+    def interrupt(self, with_copies: bool) -> None:
+        """Earlier calls' helpers, such as a pool's workers, are part of the session's state and are spared."""
+        alive, self._interrupted = self.scripts(), self.started_in_call()
+        copies = (
+            pid
+            for pid in alive
+            if with_copies and processes.command_of(pid) == processes.command_of(alive[0])
+        )
+        processes.kill_all({*alive[:1], *copies, *self._interrupted}, signal.SIGINT)
+
+    def end_interrupted(self) -> None:
+        """What an interrupted call has left would otherwise go on in the next. Freeze the tree first."""
+        for pid in self._interrupted & self._frozen:
+            processes.kill_all([pid, *processes.descendants(pid)])
+        self._interrupted = set()

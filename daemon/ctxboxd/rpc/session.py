@@ -87,6 +87,8 @@ class Session:
                 limits = self._limits()
                 for line in framer.feed(data, limits.request_bytes):
                     await self._begin(calls, await _parsed(line, limits.json_depth))
+                    # trio shuffles tasks that start together, and calls on one session must keep their order.
+                    await trio.lowlevel.checkpoint()
                 data = bytes(await self._stream.receive_some(1 << 18))
 
     async def _outlast_half_close(self, calls: trio.Nursery) -> None:

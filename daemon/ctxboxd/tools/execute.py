@@ -13,6 +13,7 @@ from ctxboxd.jobs.ports.network import forwarded_ports
 from ctxboxd.jobs.ports.notes import how_to_reach, on_other_ports
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.sessions.call import SessionCall
+from ctxboxd.jobs.sessions.session import Key
 from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES, language_named
 from ctxboxd.runs.record import ChangedFile, Kept, Record
@@ -181,7 +182,13 @@ async def _execute(
     {"openWorldHint": False},
 )
 async def execute(call: Call, params: ExecuteParams) -> Reply:
-    return await _execute(call, params)
+    if not params.session:
+        return await _execute(call, params)
+    # The session's own turn needs the call's scope, and finding that takes each call a different time.
+    async with call.services.sessions.turn(
+        Key(f"from {call.caller.cwd}", language_named(params.language).name, params.session)
+    ):
+        return await _execute(call, params)
 
 
 @operation(

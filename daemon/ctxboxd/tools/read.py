@@ -98,7 +98,9 @@ async def _read_run(
 ) -> ReadReply:
     kept, matched, failed = await call.find_run(scope, str(params.id)), None, False
     if params.waits:
-        kept, text, matched = await wait_for(call, scope, kept, Wait(params.until, params.wait), budget)
+        kept, text, matched = await wait_for(
+            call, scope, kept, Wait(params.until, params.wait, is_shown=not params.selects), budget
+        )
         failed = kept.record.state not in ("running", "stopped") and not kept.record.succeeded
     if params.stop:
         ended = await stop(call, scope, kept)

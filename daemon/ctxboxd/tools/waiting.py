@@ -21,6 +21,8 @@ class Wait(NamedTuple):
     until: str | None = None
     milliseconds: int | None = None
     intent: str = ""
+    # False if the caller will be shown something else in place of the news.
+    is_shown: bool = True
 
 
 class News(NamedTuple):
@@ -101,5 +103,6 @@ async def wait_for(
     size = await trio.to_thread.run_sync(kept.printed_bytes) - _read_so_far(marks)
     arguments = kept, marks, verdict, match, call.caller.reader, wait.intent, budget
     text, marks = await call.digest(scope, size, news_reply, *arguments)
-    runs.note_shown(kept.folder, marks)
+    if wait.is_shown:
+        runs.note_shown(kept.folder, marks)
     return News(kept, text, bool(match) if wait.until else None)

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -28,6 +28,8 @@ class Member:
     own_ports: Iterable[int]
     # The servers' ports that it tried, and at which nothing listened.
     unanswered: set[int] = field(default_factory=set)
+    # The servers' ports that it had opened for itself before they did.
+    shadowed: set[int] = field(default_factory=set)
 
 
 async def _listen_inside(orders: Orders, port: int) -> socket.socket:
@@ -110,13 +112,15 @@ class ProjectNetworks:
             while True:
                 new_server, present = self._new_server, set(self.servers(member.project).items())
                 for port, server in present - linked:
-                    # A job that has opened the port for itself keeps it.
-                    with suppress(OSError):
-                        if not server.is_on_host and port not in member.own_ports:
-                            listener = await _listen_inside(member.orders, port)
-                            relays.start_soon(
-                                server.relay, listener, port, partial(member.unanswered.add, port)
-                            )
+                    if server.is_on_host or port in member.own_ports:
+                        continue
+                    try:
+                        listener = await _listen_inside(member.orders, port)
+                    except OSError:
+                        member.shadowed.add(port)
+                    else:
+                        member.shadowed.discard(port)
+                        relays.start_soon(server.relay, listener, port, partial(member.unanswered.add, port))
                 linked = present
                 if not has_started:
                     has_started = True

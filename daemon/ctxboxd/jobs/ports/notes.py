@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from ctxboxd.jobs.ports.network import Member
 from ctxboxd.jobs.ports.server import Server
 
 _REFUSED = re.compile(r"(?i)refused|could ?n[o']t connect|failed to connect|unable to connect|fetch failed")
+_IN_USE = re.compile(r"(?i)already in use|EADDRINUSE")
 
 
 def _listed(ports: Iterable[int]) -> str:
@@ -24,8 +26,8 @@ def how_to_reach(server: Server, config_file: str) -> Iterator[str]:
         yield f"this project's other runs{browser} reach it at localhost:{port}"
     if private := [port for port in server.ports if port not in server.published]:
         yield (
-            f"for their browser, the user can add {_listed(private)} to sandbox.publishPorts in {config_file}; "
-            "it needs no restart"
+            f"for their browser, the user can add {_listed(private)} to sandbox.publishPorts in {config_file}, "
+            "or in .ctxbox.toml with `ctxbox trust`; it needs no restart"
         )
 
 
@@ -52,6 +54,17 @@ def out_of_reach(
     return None
 
 
-def unanswered(ports: Iterable[int], servers: dict[int, Server]) -> str | None:
-    silent = (f"{servers[port].name} holds port {port}" for port in sorted(ports) if port in servers)
-    return next((f"{holding}, but doesn't listen on it; read its output" for holding in silent), None)
+def about_servers(
+    member: Member, servers: dict[int, Server], tried: list[int], output: str, succeeded: bool
+) -> str | None:
+    """What went wrong between a job and the ports that the project's servers hold."""
+    others = {port: server.name for port, server in sorted(servers.items()) if port not in member.own_ports}
+    for port, name in others.items():
+        if port in member.shadowed and port in tried:
+            return f"port {port} here is this sandbox's own, opened before {name} took it; the server wasn't reached"
+        if port in member.unanswered and not succeeded:
+            return f"{name} holds port {port}, but doesn't listen on it; read its output"
+    if others and not succeeded and _IN_USE.search(output):
+        holders = ", ".join(f"{name} holds port {port}" for port, name in others.items())
+        return f"in all of this project's runs, {holders}"
+    return None

@@ -2,7 +2,6 @@
 
 import errno
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -10,7 +9,7 @@ from functools import partial
 import trio
 
 from ctxboxd.jobs.orders import MOST_SOCKETS, Orders
-from ctxboxd.sandbox.network.relay import MOST_CONNECTIONS, accept_each, join
+from ctxboxd.sandbox.network.relay import MOST_CONNECTIONS, accept_each, join, reset_on_close
 
 _ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 # A connection waits this long for a server that is starting or restarting.
@@ -52,13 +51,13 @@ class Server:
                 held.pop().close()
 
     async def relay(self, listener: socket.socket, port: int, on_silence: Callable[[], None]) -> None:
-        """Passes on the listener's connections, until the server is closed."""
+        """Passes on the listener's connections, until the server is closed and they have drained."""
         with listener:
             async with trio.open_nursery() as nursery:
-                handle = partial(self._pass_in, port, on_silence)
-                nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MOST_CONNECTIONS))
+                handle, accepting = partial(self._pass_in, port, on_silence), trio.CancelScope()
+                nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MOST_CONNECTIONS), accepting)
                 await self.closed.wait()
-                nursery.cancel_scope.cancel()
+                accepting.cancel()
 
     async def keep_published(self, listed: Callable[[], tuple[int, ...]]) -> None:
         """The user may list a port, or take it off the list, while the server runs. `listed` reads the disk."""
@@ -75,11 +74,13 @@ class Server:
             while True:
                 for port in self.published.keys() - serving.keys():
                     nursery.start_soon(serve, port, serving.setdefault(port, trio.CancelScope()))
-                await trio.sleep(_SETTINGS_SECONDS)
+                with trio.move_on_after(_SETTINGS_SECONDS):
+                    await self.closed.wait()
+                    return
                 wanted = set(await trio.to_thread.run_sync(listed)) & set(self.ports)
                 for port in serving.keys() - wanted:
                     serving[port].cancel()
-                for port in wanted - self.published.keys():
+                for port in () if self.closed.is_set() else wanted - self.published.keys():
                     with suppress(OSError):
                         self.published[port] = listen_on_host(port)
 
@@ -90,11 +91,11 @@ class Server:
             return
         on_silence()
         # A reset is the nearest thing to the refusal that the client would have met.
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        reset_on_close(client)
 
     async def connect(self, port: int) -> trio.SocketStream | None:
         with trio.move_on_after(_PATIENCE_SECONDS):
-            while True:
+            while not self.closed.is_set():
                 for family, address in _ADDRESSES:
                     with suppress(OSError), ExitStack() as on_error:
                         link = on_error.enter_context(await self._new_socket(family))

@@ -1,6 +1,5 @@
 """Runs one job's script in a session."""
 
-import re
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 
@@ -18,7 +17,7 @@ from ctxboxd.runs.capture import Capture
 from ctxboxd.support.text import printable
 
 _INTERRUPT_SECONDS = 2
-_MOST_ASSIGNMENTS, _LONGEST_ASSIGNMENT = 100, 500
+_MOST_CARRIED, _LONGEST_CARRIED = 100, 500
 
 
 class SessionCall(Runner):
@@ -49,10 +48,9 @@ class SessionCall(Runner):
         if (session := self._session) is None or not session.runs:
             return [(code, directory)]
         directory = directory if request.cwd else session.interpreter.directory
-        # An earlier call may not have reached an assignment, so the script must pass without them too.
-        known = "".join(f"{statement}\n" for statement in session.assignments.values())
-        uses_one = any(name in session.assignments for name in re.findall(r"\$\{?(\w+)", code))
-        return [(code, directory), *([(known + code, directory)] if uses_one else [])]
+        # An earlier call may not have reached a statement, so the script must pass without them too.
+        known = "".join(f"{statement}\n" for statement in session.carried.values())
+        return [(text, directory) for text in dict.fromkeys((code, known + code))]
 
     def prepare(self, setup: Setup, clean_up: AsyncExitStack, check_script: Callable[[], None]) -> Setup:
         request, language = setup.request, setup.request.language
@@ -70,9 +68,10 @@ class SessionCall(Runner):
         self.sandbox, own = session.sandbox, session.setup
         script = replace(setup.script_in(self.sandbox.scratch), code=code)
         session.interpreter.write_call(script, language.suffix, moves=bool(request.cwd))
-        assigned = language.assignments(request.code).items()
-        session.assignments |= {name: text for name, text in assigned if len(text) <= _LONGEST_ASSIGNMENT}
-        session.assignments = dict([*session.assignments.items()][-_MOST_ASSIGNMENTS:])
+        short = {
+            key: text for key, text in language.carried(request.code).items() if len(text) <= _LONGEST_CARRIED
+        }
+        session.carried = dict([*(session.carried | short).items()][-_MOST_CARRIED:])
         unseen = [
             path for path in set(setup.plan.shared_tmp) - set(own.plan.shared_tmp) if path in request.code
         ]
@@ -137,7 +136,7 @@ class SessionCall(Runner):
         with self._patience:
             self._exit_code = await interpreter.exit_code()
             return True
-        await self._session.process.orders.interrupt()
+        await self._session.process.orders.interrupt(self._session.setup.request.language.session_forks)
         with trio.move_on_after(_INTERRUPT_SECONDS):
             self._exit_code = await interpreter.exit_code()
         return self._exit_code is not None

@@ -74,7 +74,7 @@ class Session:
         self.runs: list[int] = []
         self.last_report = Ending(0)
         self.last_used = time.monotonic()
-        self.assignments: dict[str, str] = {}
+        self.carried: dict[str, str] = {}
 
     async def live(self, task_status: trio.TaskStatus[None]) -> None:
         async with AsyncExitStack() as clean_up:

@@ -37,10 +37,12 @@ def restore_output() -> None:
 
 
 def flush_output() -> None:
-    for stream in filter(is_open, (sys.stdout, sys.stderr, *streams.values())):
+    """A script's exit would flush the files that it left open, too."""
+    own = [value for value in main.__dict__.copy().values() if issubclass(type(value), io.IOBase)]
+    for stream in filter(is_open, (*own, sys.stdout, sys.stderr, *streams.values())):
         try:  # noqa: SIM105 (a script's own contextlib.py may be first on the path)
             stream.flush()
-        except OSError:
+        except Exception:
             pass
 
 
@@ -55,10 +57,13 @@ def open_input(path: str) -> None:
 
 def execute(call: str) -> None:
     with open(call + ".py", "rb") as script:
-        code = compile(script.read(), call + ".py", "exec")
+        source = script.read()
+    code = compile(source, call + ".py", "exec")
     if os.path.exists(call + ".cwd"):
         with open(call + ".cwd", "rb") as directory:
             os.chdir(directory.read())
+    if b"__file__" in source:  # Only then, since a process pool would try to run that file.
+        main.__file__ = os.path.join(os.getcwd(), "ctxbox_script.py")
     importlib.invalidate_caches()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

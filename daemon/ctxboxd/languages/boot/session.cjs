@@ -1,6 +1,7 @@
 // Runs one call after another on Node or Bun. Its argument is the folder of their files.
 // Each call is a generator that languages/javascript_calls.py has made of the script.
 "use strict";
+const EventEmitter = require("events");
 const fs = require("fs");
 const Module = require("module");
 const { pathToFileURL } = require("url");
@@ -11,6 +12,9 @@ const [inputs] = process.argv.splice(2);
 const GATE = 3;
 // Watching a step for an interrupt starts a thread, which a long loop of awaits would feel.
 const MOST_WATCHED_STEPS = 2000;
+// Only an empty event loop shows that a call's work is done. Something lasting, such as a server, keeps it from
+// emptying, so a call waits only so long, and less once that has been seen.
+const PATIENCE_MS = 1500, BESIDE_LASTING_MS = 30;
 const { setTimeout, clearTimeout, setInterval, setImmediate, console } = globalThis;
 const exit = process.exit.bind(process);
 const turn = () => new Promise((resolve) => setImmediate(resolve));
@@ -35,7 +39,16 @@ function fail(error) {
 process.on("uncaughtException", fail).on("unhandledRejection", fail).on("SIGINT", () => call?.end(130));
 process.exit = (code) => {
   call?.end(Number(code ?? process.exitCode ?? 0));
-  throw LEAVING;
+  globalThis.ctxbox$leave = () => {
+    throw LEAVING;
+  };
+  ctxbox$leave();
+};
+// As with a real exit, no handler may see it. The script's `catch` clauses begin with ctxbox$leave.
+const { catch: caught } = Promise.prototype;
+Promise.prototype.catch = function (handle) {
+  if (typeof handle !== "function") return caught.call(this, handle);
+  return caught.call(this, (error) => (error === LEAVING ? Promise.reject(error) : handle(error)));
 };
 
 // A script's name for something that the runtime has too, such as URL, must not replace it for libraries.
@@ -58,22 +71,26 @@ function importer(here) {
     });
 }
 
+let input;
 function openInput(path) {
+  input?.removeAllListeners().pause();
+  input = undefined;
   try {
     fs.closeSync(0);
   } catch {
     // A script has closed it.
   }
   fs.openSync(fs.existsSync(path) ? path : "/dev/null", "r");
-  let stream;
-  const get = () => (stream ??= fs.createReadStream(null, { fd: 0, autoClose: false }));
+  const get = () => (input ??= fs.createReadStream(null, { fd: 0, autoClose: false }));
   Object.defineProperty(process, "stdin", { get, configurable: true });
 }
 
-// A call lasts until its timeouts have fired and the promises and children that it kept no hold of have ended.
 function surroundings(own) {
   const here = `${process.cwd()}/ctxbox_script.js`;
-  Object.assign(globalThis, { require: Module.createRequire(here), __filename: here, __dirname: process.cwd() });
+  const module = { exports: {}, filename: here };
+  const require = Object.defineProperty(Module.createRequire(here), "main", { value: module });
+  const asInAFile = { require, module, exports: module.exports, __filename: here, __dirname: process.cwd() };
+  Object.assign(globalThis, asInAFile, { ctxbox$leave: undefined });
   const timed = (start, waits) =>
     Object.defineProperties((work, ...rest) => {
       const timer = start((...given) => (own.timeouts.delete(timer), work(...given)), ...rest);
@@ -85,9 +102,14 @@ function surroundings(own) {
     import: importer(here),
     meta: { url: pathToFileURL(here).href, filename: here, dirname: process.cwd(), main: true },
     awaited: (value) => value,
+    having(names, imported) {
+      const missing = names.find((name) => !(name in imported));
+      if (missing) throw new SyntaxError(`The requested module has no export named '${missing}'`);
+      return imported;
+    },
     named: (work, value) => Object.defineProperty(work, "name", { value }),
     dropped(value) {
-      const isChild = value?.stdio && value.once && value.exitCode === null;
+      const isChild = value instanceof EventEmitter && value.stdio && value.exitCode === null;
       const ending = isChild ? new Promise((resolve) => value.once("close", resolve)) : value;
       if (ending instanceof Promise) own.promises.push(ending.catch(fail));
     },
@@ -97,6 +119,32 @@ function surroundings(own) {
 
 const isWaiting = (timer) => !timer._destroyed && timer.hasRef();
 const hasRequests = () => process.getActiveResourcesInfo?.().some((kind) => /Req|ConnectWrap/.test(kind));
+
+const keepAlive = setInterval(() => {}, 1 << 30); // A promise that never settles is then a timeout.
+let hasLastingWork = false;
+
+// A call always waits for its timeouts, and for the promises and children that it kept no hold of.
+async function settled(own) {
+  while (own.promises.length) await Promise.all(own.promises.splice(0));
+  let wake, isEmpty = false;
+  const onEmpty = () => {
+    isEmpty = true;
+    keepAlive.ref();
+    setImmediate(wake);
+  };
+  process.once("beforeExit", onEmpty);
+  keepAlive.unref();
+  const patience = hasLastingWork ? BESIDE_LASTING_MS : PATIENCE_MS;
+  for (let busyAt = Date.now(); !isEmpty && call === own && Date.now() - busyAt < patience; ) {
+    await new Promise((resolve) => setTimeout((wake = resolve), 2).unref());
+    if ([...own.timeouts].some(isWaiting) || hasRequests()) busyAt = Date.now();
+  }
+  keepAlive.ref();
+  process.off("beforeExit", onEmpty);
+  if (call !== own) return;
+  if (!isEmpty && !hasLastingWork) console.error("ctxbox: something is still open or not awaited, and goes on only during later calls");
+  hasLastingWork = !isEmpty;
+}
 
 async function run(path, own) {
   if (fs.existsSync(`${path}.cwd`)) process.chdir(fs.readFileSync(`${path}.cwd`, "utf8"));
@@ -110,12 +158,7 @@ async function run(path, own) {
     const next = (globalThis.ctxbox$step = () => steps.next(step.value));
     step = await (count < MOST_WATCHED_STEPS ? vm.runInThisContext("ctxbox$step()", { breakOnSigint: true }) : next());
   }
-  await Promise.all(own.promises);
-  for (let quiet = 0; quiet < 2 && call === own; ) {
-    const isBusy = [...own.timeouts].some(isWaiting) || hasRequests();
-    quiet = isBusy ? 0 : quiet + 1;
-    await (isBusy ? new Promise((resolve) => setTimeout(resolve, 2)) : turn());
-  }
+  if (call === own) await settled(own);
   own.end(Number(process.exitCode ?? 0));
 }
 
@@ -125,6 +168,7 @@ function statusOf(path) {
     own.end = (status) => {
       if (call !== own) return;
       call = null;
+      keepAlive.ref();
       // What a call that ended early had scheduled must not go on in the next.
       if (status || [...own.timeouts].some(isWaiting)) own.timers.forEach((timer) => clearTimeout(timer));
       resolve(status & 255);
@@ -160,7 +204,6 @@ function nextCall() {
 }
 
 (async () => {
-  setInterval(() => {}, 1 << 30); // A promise that never settles is then a timeout, not the session's end.
   for (let name; (name = nextCall()); ) {
     // An interrupt that came too late for the last call is heard here, and dropped.
     await turn().then(turn);
