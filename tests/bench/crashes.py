@@ -95,12 +95,7 @@ def check_index(editor):
                 shutil.copy(file, folder)
             with closing(apsw.Connection(f"{folder}/knowledge.db")) as db:
                 assert db.execute("PRAGMA integrity_check").get == "ok"
-                assert (
-                    len(
-                        {db.execute(f"SELECT count(*) FROM {t}").get for t in ("chunks", "stems", "trigrams")}
-                    )
-                    == 1
-                )
+                assert len({db.execute(f"SELECT count(*) FROM {t}").get for t in ("chunks", "stems")}) == 1
                 sources = {name: json.loads(text) for name, text in db.execute("SELECT * FROM sources")}
                 query = "SELECT text FROM chunks JOIN documents d ON d.id = document WHERE source = 'docs' AND first_line = 1"
                 versions = [int(re.match(r"\D*(\d*)", text)[1] or 0) for (text,) in db.execute(query)]

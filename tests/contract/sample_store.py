@@ -13,7 +13,7 @@ from pathlib import Path
 
 import ctxbox
 from bench.common import throwaway_box
-from ctxboxd.knowledge.store import FORMAT
+from ctxboxd.knowledge.schema import FORMAT
 from harness import http_server, wait_until
 
 SAMPLES = Path(__file__).parent
@@ -28,7 +28,8 @@ def move_paths(folder, moves):
             if path.suffix == ".db":
                 with closing(sqlite3.connect(path, isolation_level=None)) as db:
                     db.execute("UPDATE sources SET definition = replace(definition, ?, ?)", (old, new))
-                    db.execute("UPDATE documents SET path = replace(path, ?, ?)", (old, new))
+                    table = "documents" if db.execute("PRAGMA user_version").fetchone() == (1,) else "places"
+                    db.execute(f"UPDATE {table} SET path = replace(path, ?, ?)", (old, new))
             else:
                 path.write_bytes(path.read_bytes().replace(old.encode(), new.encode()))
 
@@ -73,7 +74,9 @@ def fill(box):
 
 def main():
     sample = SAMPLES / f"format-{FORMAT}"
-    transient = shutil.ignore_patterns("daemon.*", "run", "tmp", "masks", "cache", ".gitconfig")
+    transient = shutil.ignore_patterns(
+        "daemon.*", "run", "tmp", "masks", "seen", "tool-state", "cache", ".gitconfig"
+    )
     sample.mkdir()
     with throwaway_box() as box:
         fill(box)

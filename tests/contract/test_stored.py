@@ -7,13 +7,13 @@ import shutil
 import pytest
 
 from contract.sample_store import ROOT, SAMPLES, move_paths
-from ctxboxd.knowledge import store
+from ctxboxd.knowledge import schema
 from ctxboxd.runs import record
 from harness import http_server
 
 
 def test_the_current_format_has_a_sample():
-    assert (SAMPLES / f"format-{max(store.FORMAT, record.FORMAT)}").is_dir()
+    assert (SAMPLES / f"format-{max(schema.FORMAT, record.FORMAT)}").is_dir()
 
 
 @pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))

@@ -88,7 +88,7 @@ def test_restructured_text_and_code():
     found = headings(
         "import os\n\n# why\n@cached\ndef first(a):\n    pass\n\nclass Second:\n    pass\n", "a.py"
     )
-    assert found["def first"].first_line == 3 and "class Second" in found
+    assert found["first"].first_line == 3 and "Second" in found
 
 
 def test_html_keeps_content_and_drops_navigation():

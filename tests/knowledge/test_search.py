@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.knowledge import store, writer
-from ctxboxd.knowledge.search import Searcher
+from ctxboxd.knowledge.search import Searcher, Selected
 from harness import wait_until
 
 NOTES = {
@@ -69,6 +69,7 @@ def test_no_query_text_is_an_error(tmp_path):
     store.create(path)
     searcher = Searcher(store.connect(path))
     writer.put_text(path, store.Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
+    writer.put_text(path, store.Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
 
     @given(
         st.text()
@@ -77,7 +78,7 @@ def test_no_query_text_is_an_error(tmp_path):
         )
     )
     def any_query(text):
-        assert all(0 <= score <= 1 for score in searcher.rank(text, None, 5).scores.values())
+        assert all(0 <= score <= 1 for score in searcher.rank(text, Selected(), 5).scores.values())
 
     any_query()
     searcher.db.close()

@@ -1,6 +1,7 @@
 """Where a call takes place: its caller, workspace and settings."""
 
 import os
+import threading
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from ctxboxd.grants.credentials import credential_paths
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.matching import PathFinder
 from ctxboxd.project.caller import Caller
+from ctxboxd.project.renames import follow_rename
 from ctxboxd.project.workspace import Directory, Workspace, find_workspace, parse_directory, worktree_holding
 from ctxboxd.project.worktrees import EditorWorktrees
 from ctxboxd.sandbox.home import rest_of_home
@@ -91,6 +93,7 @@ class Scopes:
         self.worktrees = EditorWorktrees()
         self.finder = PathFinder()
         self._on_new = on_new
+        self._one_rename = threading.Lock()
         # Newest last.
         self._recent: list[Visit] = []
 
@@ -116,6 +119,8 @@ class Scopes:
         if (place := (workspace.root, caller.search_path)) not in self._recent:
             self._recent = [*self._recent, place][-_MOST_PLACES:]
             self._on_new(self._recent)
+        with self._one_rename:
+            follow_rename(workspace.project, self.paths.projects)
         config = self.config.for_workspace(workspace, caller, origin.root)
         return Scope(caller, workspace, config, f"{self.paths.projects}/{workspace.key}")
 

@@ -20,17 +20,17 @@ class Changes(NamedTuple):
         return sum(map(len, self.batches)) + len(self.last)
 
 
-def changes_for(files: list[File], stored: dict[str, Stored], has_same_chunk_size: bool) -> Changes:
+def changes_for(files: list[File], stored: dict[str, Stored], recipe: str) -> Changes:
     batches: list[list[File]] = [[]]
     size = 0
     for file in files:
         old = stored.get(file.name)
-        if old and old.stamp == file.stamp and has_same_chunk_size:
+        if old and (old.path, old.stamp, old.recipe) == (file.path, file.stamp, recipe):
             continue
         if size >= _BATCH_BYTES or len(batches[-1]) >= _BATCH_FILES:
             batches.append([])
             size = 0
-        batches[-1].append(file._replace(digest=old.digest if old else None))
+        batches[-1].append(file)
         size += file.size
     # Searches wait for the last batch, and must not wait for one large file among many.
     if size > 2 * _BATCH_BYTES and len(stored) > 1:

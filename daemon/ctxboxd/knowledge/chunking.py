@@ -1,12 +1,13 @@
 """Divides a text into chunks that, joined, are that text again. No I/O."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 from ctxboxd.knowledge import outline
+from ctxboxd.knowledge.code.definitions import definitions_in
 from ctxboxd.knowledge.extract import Text
 from ctxboxd.knowledge.outline import Cut
 
@@ -22,13 +23,15 @@ class Chunk(NamedTuple):
     first_line: int
     last_line: int
     text: str
+    # Of code: the names that it defines.
+    names: tuple[str, ...] = ()
 
 
-def _sections(content: str, cuts: list[Cut]) -> Iterator[tuple[int, int, str]]:
+def _sections(content: str, cuts: list[Cut], joins_titles: bool) -> Iterator[tuple[int, int, str]]:
     """A section with nothing but its title goes with the next one, if that is a part of it."""
     start, last = 0, Cut(len(content), "")
     for cut, following in pairwise([Cut(0, ""), *cuts, last]):
-        is_short = following.offset - cut.offset < 400
+        is_short = joins_titles and following.offset - cut.offset < 400
         leads_in = following is not last and following.heading.startswith(cut.heading)
         joins_next = is_short and leads_in and _ONLY_A_TITLE.fullmatch(content, cut.offset, following.offset)
         if following.offset > start and not joins_next:
@@ -53,9 +56,12 @@ def _break_before(content: str, start: int, size: int, fences: list[tuple[int, i
 def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     content, size, line = text.content, chunk_size * CHARACTERS_PER_TOKEN, 1
     fences = outline.fenced_spans(content) if text.format == "markdown" else []
-    for start, end, heading in _sections(content, outline.cuts_of(text, size)):
+    is_code = text.format == "code"
+    cuts, names = definitions_in(content, text.suffix, size) if is_code else (outline.cuts_of(text, size), [])
+    for start, end, heading in _sections(content, cuts, joins_titles=not is_code):
         while start < end:
             stop = end if end - start <= size else _break_before(content, start, size, fences)
             piece = content[start:stop]
-            yield Chunk(heading, line, line + piece.rstrip("\n").count("\n"), piece)
+            own = tuple(name for _, name in names[bisect_left(names, (start,)) : bisect_left(names, (stop,))])
+            yield Chunk(heading, line, line + piece.rstrip("\n").count("\n"), piece, own)
             line, start = line + piece.count("\n"), stop

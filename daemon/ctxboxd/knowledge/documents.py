@@ -1,24 +1,25 @@
 """Reads a document's text back out of its chunks. Call this from a thread or a worker."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 
 import apsw
 
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.digest.reading import Selection
 from ctxboxd.digest.stream import Stream, to_blocks
 from ctxboxd.knowledge import store
-from ctxboxd.support.errors import NoSuchName, Refusal
+from ctxboxd.knowledge.reader import Document
+from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted
 from ctxboxd.workers.patterns import read_streams
 
 _CHUNKS_A_BLOCK = 128
 
 
-def _stream(db: apsw.Connection, document: int) -> Stream:
+def _stream(db: apsw.Connection, document: int, name: str) -> Stream:
     ids = store.column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
+    if not ids:
+        raise Refusal(f"{name} was indexed anew just now. Read it again.")
 
     def pieces() -> Iterator[bytes]:
         query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
@@ -33,22 +34,9 @@ def _stream(db: apsw.Connection, document: int) -> Stream:
     return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
 
 
-def _find(db: apsw.Connection, name: str, gate: ReadGate) -> int:
-    query = (
-        "SELECT id, path FROM documents WHERE ?1 IN (name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"
-    )
-    for document, path in list(db.execute(query, (name,))):
-        if path:
-            gate.decide(path, os.path.realpath(path)).enforce()
-        return int(document)
-    query = "SELECT name FROM documents WHERE source = ? AND skipped IS NULL LIMIT 1"
-    if inside := db.execute(query, (name,)).get:
-        raise Refusal(f"{name} is a folder. Give one of its files, such as {inside}.")
-    raise NoSuchName(name)
-
-
-def read_document(path: str, name: str, gate: ReadGate, selection: Selection, budget: int) -> str:
+def read_document(path: str, name: str, document: Document, selection: Selection, budget: int) -> str:
     with store.explained(path), closing(store.connect_to_read(path)) as db, db:
-        stream = _stream(db, _find(db, name, gate))
-        text = read_streams(name, f"{name} · {counted(stream.lines, 'line')}", [stream], selection, budget)
+        stream = _stream(db, document.id, name)
+        facts = name, counted(stream.lines, "line"), document.encoding and f"read as {document.encoding}"
+        text = read_streams(name, " · ".join(filter(None, facts)), [stream], selection, budget)
     return text

@@ -11,10 +11,12 @@ import trio
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.support.chores import contained, kept_going
 from ctxboxd.support.errors import first_cause
+from ctxboxd.support.files import stamp
 from ctxboxd.workers.pool import WorkerPool
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+    from ctxboxd.knowledge.base import KnowledgeBase
+    from ctxboxd.knowledge.permission import Permission
 
 T = TypeVar("T")
 
@@ -45,28 +47,49 @@ class Library:
     ) -> tuple[T, list[str]]:
         """Gives what `work` returns, and the base's warnings. A damaged store is replaced, and `work` done again."""
         allowed = await trio.to_thread.run_sync(self._permission, scope)
-        with self._opened(scope.data, allowed) as base:
+        if scope.data not in self._open:
+            await self._close_moved()
+        with self._opened(scope.data) as base:
             model = scope.settings.search.model
             # A folder becomes an absolute path; anything else is a name on Hugging Face.
             if model and model.startswith(("/", "~", ".")):
                 model = scope.absolute_path(model, ".")
             base.semantic.use(model, scope.caller.env)
+            base.follower(allowed)
             generation = base.generation
             try:
                 result = await work(base, allowed)
             except Exception as error:
-                if not await base.recover(first_cause(error), generation):
+                if not await base.recover(first_cause(error), generation, allowed):
                     raise
                 result = await work(base, allowed)
-            return result, base.take_notes()
+            return result, base.take_notes(allowed)
+
+    async def _close_moved(self) -> None:
+        """A renamed project's store must not be open under two paths."""
+        for folder in [name for name in self._open if name not in self._in_use]:
+            if not await trio.to_thread.run_sync(os.path.isdir, folder) and (
+                known := self._open.pop(folder, None)
+            ):
+                known[1].cancel()
+                await trio.to_thread.run_sync(known[0].reader.close)
 
     def _permission(self, scope: Scope) -> "Permission":
         """Call this from a thread. It also makes the slow imports, to keep them off the event loop."""
-        importlib.import_module("ctxboxd.knowledge.documents")
-        from ctxboxd.knowledge.base import Permission
+        for module in ("base", "documents"):
+            importlib.import_module(f"ctxboxd.knowledge.{module}")
+        from ctxboxd.knowledge.permission import Permission
 
         gate, most_bytes = self._scopes.read_gate(scope), scope.settings.limits.indexed_file_bytes
-        return Permission(gate, most_bytes, lambda: self._permission(self._scopes.resolve(scope.caller)))
+        git = scope.workspace.git
+        head = [stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else []
+        return Permission(
+            gate,
+            most_bytes,
+            scope.workspace,
+            head,
+            lambda: self._permission(self._scopes.with_current_rules(scope)),
+        )
 
     @staticmethod
     def source_names(folder: str) -> list[str]:
@@ -78,14 +101,14 @@ class Library:
         return read_names(f"{folder}/knowledge.db")
 
     @contextmanager
-    def _opened(self, folder: str, allowed: "Permission") -> Iterator["KnowledgeBase"]:
+    def _opened(self, folder: str) -> Iterator["KnowledgeBase"]:
         from ctxboxd.knowledge.base import KnowledgeBase
         from ctxboxd.knowledge.semantic import ModelWorkers
 
         assert self._nursery is not None
         if folder not in self._open:
             model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
-            base = KnowledgeBase(folder, self._workers, model_workers, allowed)
+            base = KnowledgeBase(folder, self._workers, model_workers)
             self._open[folder] = base, trio.CancelScope()
             self._nursery.start_soon(contained, self._keep, *self._open[folder])
         self._open[folder] = self._open.pop(folder)

@@ -9,25 +9,39 @@ from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.knowledge import store
+from ctxboxd.knowledge.arranging import Scores, arranged
 from ctxboxd.knowledge.hits import Found, Hit, QueryResult
+from ctxboxd.knowledge.permission import Permission
 from ctxboxd.knowledge.scanning import file_stamp
-from ctxboxd.knowledge.search import Ranking, Scores, Searcher
+from ctxboxd.knowledge.schema import EVERYWHERE, MAIN
+from ctxboxd.knowledge.search import Ranking, Searcher, Selected
+from ctxboxd.knowledge.selection import IN_CHECKOUT, select
 from ctxboxd.knowledge.store import Source
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
 MOST_SEARCHES = 2
+_PLACED = "places CROSS JOIN documents ON documents.id = document"
 # Makes the final scores from the query, its lexical ranking and the documents searched.
-Rerank = Callable[[str, Ranking, list[int] | None], Scores]
+Rerank = Callable[[str, Ranking, Selected], Scores]
 
 
 class Stored(NamedTuple):
+    path: str | None
     stamp: str | None
-    digest: bytes | None
+    recipe: str | None
     skipped: str | None
+
+
+class Document(NamedTuple):
+    id: int
+    source: str
+    path: str | None
+    has_changed: bool
+    size: int
+    encoding: str
 
 
 class Totals(NamedTuple):
@@ -111,61 +125,87 @@ class Reader:
         store.write_list(self.path, on_disk)
         return {source.name for source in on_disk}
 
-    def documents(self, source: str) -> dict[str, Stored]:
-        query = "SELECT name, stamp, digest, skipped FROM documents WHERE source = ?"
+    def documents(self, source: str, checkout: str) -> dict[str, Stored]:
+        query = f"""SELECT places.name, path, stamp, recipe, skipped FROM {_PLACED}
+            WHERE places.source = ? AND checkout = ?"""
         with self._borrowed() as searcher:
-            return {name: Stored(*rest) for name, *rest in searcher.db.execute(query, (source,))}
+            return {name: Stored(*rest) for name, *rest in searcher.db.execute(query, (source, checkout))}
 
-    def totals(self, source: str) -> Totals:
+    def abandoned(self) -> list[tuple[str, str]]:
+        """Each source and worktree whose files are still listed, though the worktree is gone."""
+        query = "SELECT DISTINCT source, checkout FROM places WHERE checkout NOT IN (?, ?)"
+        with self._borrowed() as searcher:
+            listed = list(searcher.db.execute(query, (MAIN, EVERYWHERE)))
+        return [(source, checkout) for source, checkout in listed if not os.path.isdir(checkout)]
+
+    def totals(self, source: str, checkout: str) -> Totals:
         count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
-        query = f"SELECT count(*), total({count}), total(size) FROM documents WHERE source = ? AND skipped IS NULL"
+        query = f"""SELECT count(*), total({count}), total(size) FROM {_PLACED}
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL"""
         with self._borrowed() as searcher:
-            return Totals(*map(int, searcher.db.execute(query, (source,)).get))
+            return Totals(*map(int, searcher.db.execute(query, (checkout, source)).get))
 
-    def size_of(self, document: str) -> int:
-        query = "SELECT total(size) FROM documents WHERE ?1 IN (name, path)"
+    def encodings(self, source: str, checkout: str) -> dict[str, str]:
+        """Of the source's documents that weren't read as UTF-8, by their names."""
+        query = f"""SELECT places.name, encoding FROM {_PLACED}
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND encoding != '' """
         with self._borrowed() as searcher:
-            return int(searcher.db.execute(query, (document,)).get)
+            return dict(searcher.db.execute(query, (checkout, source)))
+
+    def has_text(self, checkout: str) -> bool:
+        query = f"SELECT 1 FROM {_PLACED} WHERE {IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
+        with self._borrowed() as searcher:
+            return bool(searcher.db.execute(query, (checkout,)).get)
+
+    def document(self, name: str, checkout: str) -> "Document":
+        query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_PLACED}
+            WHERE {IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
+        inside = f"""SELECT places.name FROM {_PLACED}
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
+        with self._borrowed() as searcher:
+            for number, source, path, stamp, *facts in list(searcher.db.execute(query, (checkout, name))):
+                return Document(number, source, path, bool(path) and _stamp_now(path) != stamp, *facts)
+            if example := searcher.db.execute(inside, (checkout, name)).get:
+                raise Refusal(f"{name} is a folder. Give one of its files, such as {example}.")
+        raise NoSuchName(name)
 
     def search(
-        self, queries: list[str], source: str | None, limit: int, gate: ReadGate, rerank: Rerank
+        self, queries: list[str], source: str | None, limit: int, allowed: Permission, rerank: Rerank
     ) -> tuple[list[Found], set[str]]:
         """Returns each query's hits, and the sources whose files have changed since they were indexed."""
         found, stale = [], set[str]()
         with self._borrowed() as searcher:
-            db = searcher.db
-            documents = _documents_named(db, source) if source else None
+            selected = select(searcher.db, allowed.checkout, source)
             for query in queries:
-                ranking = searcher.rank(query, documents, limit)
-                scores = rerank(query, ranking, documents)
-                hits = list(islice(_hits(db, scores, gate, stale), limit))
-                found.append(Found(QueryResult(query, hits, ranking.corrections), ranking.terms))
+                ranking = searcher.rank(query, selected, limit)
+                scores = rerank(query, ranking, selected)
+                scores = arranged(scores, searcher.origins(scores), query, searcher.code_share)
+                hits = list(islice(_hits(searcher.db, scores, allowed, stale), limit))
+                answer = QueryResult(query, hits, ranking.corrections)
+                found.append(Found(answer, ranking.terms, ranking.name))
         return found, stale
 
 
-def _documents_named(db: apsw.Connection, name: str) -> list[int]:
-    for condition in ("?1 IN (source, name, path)", "instr(lower(name), lower(?1))"):
-        if found := store.column(db, f"SELECT id FROM documents WHERE {condition}", name):
-            return found
-    known = ", ".join(store.column(db, "SELECT name FROM sources LIMIT 8")) or "none"
-    raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
+def _stamp_now(path: str) -> str | None:
+    try:
+        return file_stamp(os.stat(path))
+    except OSError:
+        return None
 
 
-def _hits(db: apsw.Connection, scores: Scores, gate: ReadGate, stale: set[str]) -> Iterator[Hit]:
+def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: set[str]) -> Iterator[Hit]:
     """The disk and the rules are asked each time, so a deleted or denied file never waits for a watcher."""
-    query = """SELECT source, name, path, stamp, heading, first_line, last_line, text
-        FROM chunks JOIN documents ON documents.id = document WHERE chunks.id = ?"""
+    query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text
+        FROM chunks CROSS JOIN places USING (document) WHERE {IN_CHECKOUT} AND id = ?2"""
     seen = set()
     for chunk, score in scores.items():
-        for source, name, path, stamp, heading, first, last, text in list(db.execute(query, (chunk,))):
+        for source, name, path, stamp, heading, first, last, text in list(
+            db.execute(query, (allowed.checkout, chunk))
+        ):
             if path:
-                try:
-                    current = file_stamp(os.stat(path))
-                except OSError:
-                    current = None
-                if current != stamp:
+                if (current := _stamp_now(path)) != stamp:
                     stale.add(source)
-                if current is None or gate.decide(path, os.path.realpath(path)).effect != "allow":
+                if current is None or allowed.gate.decide(path, os.path.realpath(path)).effect != "allow":
                     continue
             if (path or name, first, text) not in seen:
                 seen.add((path or name, first, text))

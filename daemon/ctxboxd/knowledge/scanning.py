@@ -2,11 +2,13 @@
 
 import os
 import stat
+from itertools import takewhile
 
 from ctxboxd.config.gate import ReadGate
+from ctxboxd.knowledge.secrets import SECRETS, is_named_like_a_secret
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.writer import File
-from ctxboxd.project.git import find_checkout
+from ctxboxd.project.git import find_checkout, read_layout
 from ctxboxd.project.ignores import Ignores, ignore_spec, is_ignored, with_ignore_file
 from ctxboxd.support.files import is_within, parents
 
@@ -19,7 +21,7 @@ class Scan:
     def __init__(self) -> None:
         self.files: list[File] = []
         self.folders: set[str] = set()
-        # If the source is a single file, this holds its path and where its links lead.
+        # If the source is a single file or is absent, this holds the paths to look out for.
         self.only: set[str] | None = None
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
@@ -45,18 +47,38 @@ def _inherited(root: str) -> Ignores:
     return () if root != checkout and is_ignored(ignores, root, True) else ignores
 
 
+def _watch_for(found: Scan, paths: list[str]) -> None:
+    """Another branch may lack the folders above them too, so the nearest that exists is watched."""
+    found.only = {step for path in paths for step in (path, *takewhile(_is_absent, parents(path)))}
+    found.folders = {next(filter(os.path.isdir, parents(path)), "/") for path in paths}
+
+
+def _is_absent(folder: str) -> bool:
+    return not os.path.isdir(folder)
+
+
+def _is_worktree(folder: str, entries: list[os.DirEntry[str]]) -> bool:
+    layout = read_layout(folder) if any(entry.name == ".git" for entry in entries) else None
+    return bool(layout and layout.git_dir != layout.common_dir)
+
+
 def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
     found, root = Scan(), source.location
     if source.kind == "file":
-        found.only = {root, os.path.realpath(root)}
-        found.folders = set(map(os.path.dirname, found.only))
+        _watch_for(found, [root, os.path.realpath(root)])
         _consider(found, source.name, root, os.path.realpath(root), gate, most_bytes)
+        return found
+    if not os.path.isdir(root):
+        _watch_for(found, [root])
         return found
     prefix, real_root = "" if source.name == "." else f"{source.name.rstrip('/')}/", os.path.realpath(root)
     waiting = [(root, _inherited(root))]
     for folder, inherited in waiting:
-        found.folders.add(folder)
         entries = _entries(found, folder)
+        if folder != root and _is_worktree(folder, entries):
+            found.skipped[folder] = "another worktree"
+            continue
+        found.folders.add(folder)
         has_own = any(entry.name == ".gitignore" for entry in entries)
         ignores = with_ignore_file(inherited, folder) if has_own else inherited
         for entry in entries:
@@ -66,6 +88,10 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
                 found.skipped[entry.path] = "ignored"
             elif reason := _why_left_out(source, relative, is_folder):
                 found.skipped[entry.path] = reason
+            elif not is_folder and any(
+                map(is_named_like_a_secret, {relative, real} if entry.is_symlink() else [relative])
+            ):
+                found.skipped[entry.path] = SECRETS
             elif is_folder:
                 waiting.append((entry.path, ignores))
             else:
@@ -74,14 +100,11 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
 
 
 def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
-    name = os.path.basename(relative)
     is_included = is_folder or not source.include or ignore_spec(source.include).match_file(relative)
     if not is_included or ignore_spec(source.exclude).match_file(f"{relative}/" if is_folder else relative):
         return "excluded"
     if relative.encode(errors="replace").decode() != relative:
         return "a name that is not UTF-8"
-    if name == ".env" or (name.startswith(".env.") and "example" not in name):
-        return "likely to hold secrets"
     return None
 
 

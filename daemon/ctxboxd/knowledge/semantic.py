@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import apsw
 import trio
 
+from ctxboxd.knowledge.arranging import Scores, best_first
 from ctxboxd.knowledge.query import parse_query
-from ctxboxd.knowledge.search import Ranking, Scores, best_first
+from ctxboxd.knowledge.search import Ranking, Selected
 from ctxboxd.knowledge.vector_files import MODEL_FILES, obtain_model, open_vectors, set_aside_if_damaged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import stamp
@@ -130,13 +131,13 @@ class SemanticSearch:
             last = await workers.run(in_worker, "embed_next", self._store, ready[1], ready[0], last)
             self._ready = ready
 
-    def rerank(self, query: str, ranking: Ranking, documents: list[int] | None) -> Scores:
+    def rerank(self, query: str, ranking: Ranking, selected: Selected) -> Scores:
         """Returns the final scores, or the lexical ones if the model fails. Call this from a thread."""
         if (ready := self._ready) is None or ranking.is_literal:
             return ranking.scores
 
         async def ask() -> Any:
-            arguments = (self._store, ready[1], ready[0], query[:2000], list(ranking.scores), documents)
+            arguments = (self._store, ready[1], ready[0], query[:2000], list(ranking.scores), *selected)
             with trio.move_on_after(_QUERY_SECONDS):
                 return await self._workers.querying.run(in_worker, "similarities", *arguments)
             return None

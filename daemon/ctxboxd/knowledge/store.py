@@ -1,7 +1,7 @@
-"""A project's SQLite store: its schema, and opening it. Call these functions from a thread or a worker."""
+"""A project's SQLite store: its sources, and opening it. Call these functions from a thread or a worker."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Literal
 from urllib.parse import quote
@@ -10,36 +10,16 @@ import apsw
 import msgspec
 from msgspec.structs import replace
 
+from ctxboxd.knowledge import schema
+from ctxboxd.knowledge.schema import FORMAT
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
-FORMAT = 1
 FILE_NAME = "knowledge.db"
 DEFAULT_CHUNK_SIZE = 500
+# Raise this when files are chunked differently, and each is then read again.
+_CHUNKING = 2
 
-# Both full-text tables can be rebuilt from `chunks`. A document's chunks, in order, are its text.
-_SCHEMA = f"""
-CREATE TABLE sources (name TEXT PRIMARY KEY, definition TEXT NOT NULL);
-CREATE TABLE documents (
-    id INTEGER PRIMARY KEY, source TEXT NOT NULL, name TEXT NOT NULL,
-    path TEXT, stamp TEXT, digest BLOB, size INTEGER NOT NULL, skipped TEXT,
-    UNIQUE (source, name)
-);
-CREATE TABLE chunks (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, document INTEGER NOT NULL, digest INTEGER NOT NULL,
-    first_line INTEGER NOT NULL, last_line INTEGER NOT NULL, heading TEXT NOT NULL, text TEXT NOT NULL
-);
-CREATE INDEX chunks_by_document ON chunks (document, digest);
-CREATE VIRTUAL TABLE stems USING fts5 (
-    heading, body, name, content='', contentless_delete=1, tokenize='porter unicode61 remove_diacritics 2'
-);
-CREATE VIRTUAL TABLE trigrams USING fts5 (words, content='', contentless_delete=1, tokenize='trigram');
-INSERT INTO stems (stems, rank) VALUES ('hashsize', 8388608);
-INSERT INTO trigrams (trigrams, rank) VALUES ('hashsize', 8388608);
-CREATE TABLE words (word TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA user_version = {FORMAT};
-"""
-_TABLES = {"sources", "documents", "chunks", "stems", "trigrams", "words"}
 _UNUSABLE = (apsw.IOError, apsw.ReadOnlyError, apsw.CantOpenError, apsw.PermissionsError, apsw.BusyError)
 
 
@@ -50,6 +30,9 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: Literal["text", "file", "folder", "url"]
     # The path, or the URL that was asked for.
     location: str = ""
+    # That path from its checkout's root, if it is in one. Each of the project's checkouts then has its own.
+    within: str = ""
+    encoding: str = ""
     chunk_size: int = DEFAULT_CHUNK_SIZE
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -62,6 +45,18 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_on_disk(self) -> bool:
         return self.kind in ("file", "folder")
+
+    @property
+    def recipe(self) -> str:
+        """All that decides a file's chunks, beside its content."""
+        return f"{_CHUNKING}:{self.chunk_size}:{self.encoding}:"
+
+    def at(self, root: str) -> "Source":
+        return replace(self, location=os.path.normpath(f"{root}/{self.within}")) if self.within else self
+
+
+class Outdated(Refusal):
+    """The store has an older format, and must be migrated first."""
 
 
 class Damaged(Refusal):
@@ -94,7 +89,7 @@ def _is_sound(path: str) -> bool:
         with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
             tables = set(column(db, "SELECT name FROM sqlite_schema"))
             db.execute("SELECT count(definition) FROM sources").fetchall()
-            return tables >= _TABLES and db.execute("PRAGMA integrity_check(1)").get == "ok"
+            return tables >= schema.TABLES and db.execute("PRAGMA integrity_check(1)").get == "ok"
     except _UNUSABLE:
         return True
     except (apsw.Error, UnicodeDecodeError):
@@ -112,10 +107,14 @@ def _check_format(version: int, path: str) -> None:
 
 def check_format(db: apsw.Connection) -> None:
     try:
-        _check_format(db.pragma("user_version"), db.filename)
+        _check_format(version := db.pragma("user_version"), db.filename)
     except Refusal:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # Even closing it could write.
         raise
+    if version < FORMAT:
+        raise Outdated(
+            f"The index {db.filename} is from an older ctxbox. The next search brings it up to date."
+        )
 
 
 def check_before_opening(path: str) -> None:
@@ -136,7 +135,7 @@ def _draft(path: str) -> str:
     with closing(apsw.Connection(draft)) as db:
         db.pragma("auto_vacuum", "incremental")
         with db:
-            db.execute(_SCHEMA)
+            db.execute(schema.ALL)
             for source in _listed(path):
                 define(db, source)
         db.pragma("journal_mode", "wal")
@@ -224,6 +223,17 @@ def writing(db: apsw.Connection) -> Iterator[None]:
         if db.in_transaction:
             db.execute("ROLLBACK")
         raise
+
+
+def rewrite(db: apsw.Connection) -> None:
+    """Leaves nothing that was deleted in the file or in its write-ahead log."""
+    db.execute("VACUUM")
+    db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+
+def as_json(values: Sequence[object]) -> str:
+    """A list as one parameter, for json_each."""
+    return msgspec.json.encode(values).decode()
 
 
 def column(db: apsw.Connection, query: str, *values: str | int) -> list[Any]:

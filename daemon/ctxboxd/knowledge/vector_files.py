@@ -1,13 +1,14 @@
 """Finding the embedding model's files, and opening the file that holds its vectors."""
 
+import glob
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from importlib.util import find_spec
 
 import apsw
 
-from ctxboxd.knowledge.store import set_aside, uri
+from ctxboxd.knowledge.store import rewrite, set_aside, uri
 from ctxboxd.support.errors import Refusal
 
 MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
@@ -21,6 +22,14 @@ def open_vectors(store: str, vectors: str) -> apsw.Connection:
     db.execute("CREATE TABLE IF NOT EXISTS vectors (digest INTEGER PRIMARY KEY, vector BLOB NOT NULL)")
     db.execute("ATTACH ? AS store", (uri(store, "mode=rw"),))
     return db
+
+
+def forget_unused_vectors(store: str) -> None:
+    """Much of a text can be worked out from its vector."""
+    for path in glob.glob(f"{glob.escape(os.path.dirname(store))}/vectors-*.db"):
+        with suppress(apsw.CorruptError, apsw.NotADBError), closing(open_vectors(store, path)) as db:
+            db.execute("DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM chunks); DETACH store")
+            rewrite(db)
 
 
 def set_aside_if_damaged(vectors: str) -> None:

@@ -134,7 +134,13 @@ def _matrix(store: str, vectors: str, _inodes: tuple[int, int]) -> _Matrix:
 
 
 def similarities(
-    store: str, vectors: str, folder: str, query: str, also: list[int], documents: list[int] | None
+    store: str,
+    vectors: str,
+    folder: str,
+    query: str,
+    also: list[int],
+    documents: tuple[int, ...],
+    are_left_out: bool,
 ) -> dict[int, float] | None:
     """Scores the nearest chunks and those in `also`. Returns None if the model or its vectors can't serve."""
     model = _model(folder)
@@ -145,7 +151,7 @@ def similarities(
         return None
     ids, owners, stored, signs = parts
     wanted = model.embed(query)
-    rows = np.arange(len(ids)) if documents is None else np.flatnonzero(np.isin(owners, documents))
+    rows = np.flatnonzero(np.isin(owners, documents, invert=are_left_out))
     if len(rows) > _SHORTLIST:
         # Signs alone rule out most chunks, for a sixteenth of the memory traffic.
         differing = np.bitwise_count(signs ^ _signs(wanted[None])).sum(axis=1, dtype=np.uint16)[rows]

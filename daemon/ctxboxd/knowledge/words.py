@@ -2,12 +2,17 @@
 
 import re
 import unicodedata
+import zlib
+from functools import lru_cache
 from operator import add
 
 UNSPACED = re.compile(
     r"[\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\u0e00-\u0e7f\U00020000-\U0002ffff]+"
 )
 _WORD = re.compile(r"[^\W_]+")
+_SIGN = r"[-+*/%&|^~!=<>?:.@$]"
+OPERATOR = re.compile(rf"{_SIGN}(?<!{_SIGN}.){_SIGN}{{1,3}}+(?!{_SIGN})")
+MARKED_NAME = re.compile(r"\b(?:[A-Za-z]#|[A-Za-z]+\+\+)(?![#+]|(?<=#)\w)")
 _TO_SPACES = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
 _HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
@@ -51,13 +56,33 @@ def humps(word: str) -> list[str]:
     return _HUMP.split(word)
 
 
+def symbol_token(symbol: str) -> str:
+    """The tokenizer drops punctuation, so `C++` and `<=>` are indexed under words that stand for them."""
+    return f"0{symbol.lower().encode().hex()}0"
+
+
+def definition_token(name: str) -> str:
+    """One word for all of a name's spellings. Its digits keep it from the stemmer, and apart from the text's words."""
+    return f"1{''.join(words_in(name)).lower()}1"
+
+
+def spelling_token(name: str) -> str:
+    """One word for a name exactly as it is spelt, so that `Model` is told from `model`."""
+    return f"2{zlib.crc32(name.encode()):x}2"
+
+
 def for_index(text: str) -> tuple[str, set[str]]:
     """Returns the text for the stem table, with camelCase also taken apart, and its distinct longer words."""
     text = segmented(text)
     distinct = {word for word in set(words_in(text)) if 3 < len(word) <= 64}
     mixed_case = (word for word in distinct if not word[1:].islower() and not word.isupper())
-    parts = [" ".join(humps(word)) for word in mixed_case if word.isalpha()]
-    return " ".join([text, *parts]), set(" ".join(distinct).lower().split())
+    parts = [_parted(word) for word in mixed_case if word[0].isalpha()]
+    symbols = {*OPERATOR.findall(text), *(MARKED_NAME.findall(text) if "#" in text or "++" in text else ())}
+    return " ".join([text, *parts, *map(_symbol_token, symbols)]), set(" ".join(distinct).lower().split())
+
+
+_parted = lru_cache(1 << 14)(lambda word: " ".join(humps(word)))
+_symbol_token = lru_cache(1 << 10)(symbol_token)
 
 
 def one_edit_away(word: str) -> set[str]:

@@ -2,20 +2,22 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
 
 import apsw
-import msgspec
 
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.knowledge import store
 from ctxboxd.knowledge.chunking import Chunk, chunks
 from ctxboxd.knowledge.extract import Text, Unreadable, extract
+from ctxboxd.knowledge.indexing import Indexed, indexed, short_name
+from ctxboxd.knowledge.schema import EVERYWHERE
+from ctxboxd.knowledge.secrets import SECRETS, holds_a_private_key
 from ctxboxd.knowledge.store import Source
-from ctxboxd.knowledge.words import for_index, segmented
+from ctxboxd.knowledge.vector_files import forget_unused_vectors
 from ctxboxd.support.errors import Refusal
 
 
@@ -24,17 +26,15 @@ class File(NamedTuple):
     path: str
     stamp: str
     size: int
-    # The hash of the content that the store has for this file.
-    digest: bytes | None = None
 
 
 class _Document(NamedTuple):
     name: str
-    size: int
-    # Each chunk with its text for the two full-text tables.
-    rows: list[tuple[Chunk, str, str]]
-    words: set[str]
-    file: File | None = None
+    size: int = 0
+    digest: bytes | None = None
+    chunks: Sequence[Chunk] = ()
+    entry: Indexed | None = None
+    encoding: str = ""
     skipped: str | None = None
 
 
@@ -53,13 +53,10 @@ def _opened(path: str) -> Iterator[apsw.Connection]:
         raise
 
 
-def _prepare(name: str, size: int, text: Text, chunk_size: int, file: File | None = None) -> _Document:
-    document = _Document(name, size, [], set(), file)
-    for chunk in chunks(text, chunk_size):
-        body, words = for_index(chunk.text)
-        document.rows.append((chunk, body, " ".join(words)))
-        document.words.update(words)
-    return document
+def _prepare(source: Source, name: str, size: int, text: Text, digest: bytes | None = None) -> _Document:
+    pieces = [*chunks(text, source.chunk_size)]
+    entry = indexed(short_name(name, source.name), pieces, text.format == "code")
+    return _Document(name, size, digest, pieces, entry, text.encoding)
 
 
 def _chunk_digest(chunk: Chunk) -> int:
@@ -67,43 +64,59 @@ def _chunk_digest(chunk: Chunk) -> int:
     return int.from_bytes(hashed.digest(), "big", signed=True)
 
 
-def _delete(db: apsw.Connection, source: str, names: list[str] | None = None) -> None:
-    """Deletes the named documents of a source, or all of them."""
-    query, values = "SELECT id FROM documents WHERE source = ?", [source]
-    if names is not None:
-        query += " AND name IN (SELECT value FROM json_each(?))"
-        values.append(msgspec.json.encode(names).decode())
-    chunk_ids = f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id"
-    if rows := db.execute(chunk_ids, values).fetchall():
-        for table in ("stems", "trigrams", "chunks"):
+def _vacate(db: apsw.Connection, condition: str, *values: str) -> list[int]:
+    """Deletes some places, and gives the documents that were in them."""
+    return store.column(db, f"DELETE FROM places WHERE {condition} RETURNING document", *values)
+
+
+def _delete_unplaced(db: apsw.Connection, documents: list[int]) -> None:
+    query = "SELECT DISTINCT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM places WHERE document = value)"
+    unplaced = (store.as_json(documents),)
+    if rows := db.execute(
+        f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", unplaced
+    ).fetchall():
+        for table in ("stems", "chunks"):
             db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
-    db.execute(f"DELETE FROM documents WHERE id IN ({query})", values)
+    if rows := db.execute(f"SELECT id FROM documents WHERE is_code AND id IN ({query})", unplaced).fetchall():
+        db.executemany("DELETE FROM files WHERE rowid = ?", rows)
+    db.execute(f"DELETE FROM documents WHERE id IN ({query})", unplaced)
 
 
-def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> None:
-    stems, trigrams = [], []
-    for document in documents:
-        file = document.file
-        origin = (file.path, file.stamp, file.digest) if file else (None, None, None)
-        db.execute(
-            "INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-            (source, document.name, *origin, document.size, document.skipped),
+def add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], Indexed]]) -> None:
+    """Each document comes with its id and those of its chunks."""
+    if stems := [
+        (chunk, *row, entry.name)
+        for _, ids, entry in documents
+        for chunk, row in zip(ids, entry.rows, strict=True)
+    ]:
+        db.executemany(
+            "INSERT INTO stems (rowid, heading, body, defined, name) VALUES (?, ?, ?, ?, ?)", stems
         )
-        number = db.last_insert_rowid()
-        name = segmented(os.path.splitext(os.path.basename(document.name))[0])
-        for chunk, body, words in document.rows:
-            db.execute(
-                "INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)",
-                (number, _chunk_digest(chunk), chunk.first_line, chunk.last_line, chunk.heading, chunk.text),
+    if files := [(number, *entry.whole) for number, _, entry in documents if entry.whole]:
+        db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
+    words = sorted(set[str]().union(*(entry.words for _, _, entry in documents)))
+    last = db.execute("SELECT coalesce(max(id), 0) FROM words").get
+    db.execute("INSERT OR IGNORE INTO words (word) SELECT value FROM json_each(?)", (store.as_json(words),))
+    db.execute("INSERT INTO fragments (rowid, word) SELECT id, word FROM words WHERE id > ?", (last,))
+
+
+def _insert(db: apsw.Connection, source: str, documents: list[_Document]) -> dict[str, int]:
+    """Gives each document's id, by its name."""
+    numbers, entries = {}, []
+    for each in documents:
+        facts = each.digest, each.size, each.skipped, bool(each.entry and each.entry.whole), each.encoding
+        db.execute("INSERT INTO documents VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", (source, each.name, *facts))
+        number = numbers[each.name] = db.last_insert_rowid()
+        if each.entry and each.chunks:
+            rows = (
+                (number, _chunk_digest(chunk), chunk.first_line, chunk.last_line, chunk.heading, chunk.text)
+                for chunk in each.chunks
             )
-            stems.append((db.last_insert_rowid(), segmented(chunk.heading), body, name))
-            trigrams.append((db.last_insert_rowid(), words))
-    if stems:
-        db.executemany("INSERT INTO stems (rowid, heading, body, name) VALUES (?, ?, ?, ?)", stems)
-        db.executemany("INSERT INTO trigrams (rowid, words) VALUES (?, ?)", trigrams)
-    vocabulary = sorted({word for document in documents for word in document.words if word.isalpha()})
-    listed = msgspec.json.encode(vocabulary).decode()
-    db.execute("INSERT OR IGNORE INTO words SELECT value FROM json_each(?)", (listed,))
+            db.executemany("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
+            last = db.last_insert_rowid()
+            entries.append((number, [*range(last - len(each.chunks) + 1, last + 1)], each.entry))
+    add_full_text(db, entries)
+    return numbers
 
 
 def put_text(
@@ -111,43 +124,73 @@ def put_text(
 ) -> None:
     """Replaces the source with one document, in one transaction."""
     name = source.final_url.partition("?")[0] or source.name
-    text = extract(data, name, media_type, charset, source.final_url or None)
-    document = _prepare(source.name, len(data), text, source.chunk_size)
+    text = extract(data, name, media_type, charset, source.final_url or None, source.encoding or None)
+    document = _prepare(source, source.name, len(data), text)
     with _opened(path) as db, store.writing(db):
-        _delete(db, source.name)
+        _delete_unplaced(db, _vacate(db, "source = ?", source.name))
         store.define(db, source)
-        _insert(db, source.name, [document])
+        place = EVERYWHERE, source.name, source.name, _insert(db, source.name, [document])[source.name]
+        db.execute("INSERT INTO places VALUES (?, ?, ?, ?, NULL, NULL, NULL)", place)
 
 
-def _read(gate: ReadGate, file: File, chunk_size: int, most_bytes: int) -> _Document | File:
-    """Reads and chunks a file. If only its stamp has changed, this returns the file itself."""
+def _read(
+    db: apsw.Connection, source: Source, file: File, gate: ReadGate, most_bytes: int
+) -> _Document | int:
+    """Reads and chunks a file. If the store has this version already, for any checkout, this gives its id."""
     try:
         with gate.open(file.path) as opened:
             data = opened.read(min(os.fstat(opened.fileno()).st_size, most_bytes))
-        digest = hashlib.sha256(b"%d:" % chunk_size + data).digest()
-        if digest == file.digest:
-            return file
-        text = extract(data, file.path)
-        return _prepare(file.name, len(data), text, chunk_size, file._replace(digest=digest))
+        if source.kind == "folder" and holds_a_private_key(data):
+            return _Document(file.name, skipped=SECRETS)
+        digest = hashlib.sha256(source.recipe.encode() + data).digest()
+        query = "SELECT id FROM documents WHERE source = ? AND name = ? AND digest = ? LIMIT 1"
+        if known := db.execute(query, (source.name, file.name, digest)).get:
+            return int(known)
+        text = extract(data, file.path, encoding=source.encoding or None)
+        return _prepare(source, file.name, len(data), text, digest)
     except (Refusal, OSError) as error:
-        reason = str(error) if isinstance(error, Unreadable) else "unreadable"
-        return _Document(file.name, 0, [], set(), file._replace(digest=None), reason)
+        return _Document(file.name, skipped=str(error) if isinstance(error, Unreadable) else "unreadable")
 
 
 def put_files(
-    path: str, source: Source, files: list[File], gone: list[str], gate: ReadGate, most_bytes: int
+    path: str,
+    source: Source,
+    checkout: str,
+    files: list[File],
+    gone: list[str],
+    gate: ReadGate,
+    most_bytes: int,
 ) -> int:
-    """Replaces these documents in one transaction. Gives how many had new text."""
-    read = [_read(gate, file, source.chunk_size, most_bytes) for file in files]
-    documents = [item for item in read if isinstance(item, _Document)]
-    with _opened(path) as db, store.writing(db):
-        _delete(db, source.name, [*gone, *(document.name for document in documents)])
-        store.define(db, source)
-        _insert(db, source.name, documents)
-        for file in (item for item in read if isinstance(item, File)):
-            values = (file.stamp, file.path, source.name, file.name)
-            db.execute("UPDATE documents SET stamp = ?, path = ? WHERE source = ? AND name = ?", values)
+    """Replaces what one checkout has under these names, in one transaction. Gives how many had new text."""
+    with _opened(path) as db:
+        read = {file.name: _read(db, source, file, gate, most_bytes) for file in files}
+        documents = [item for item in read.values() if isinstance(item, _Document)]
+        with store.writing(db):
+            named = "source = ? AND checkout = ? AND name IN (SELECT value FROM json_each(?))"
+            vacated = _vacate(db, named, source.name, checkout, store.as_json([*gone, *read]))
+            # The name may have stood for a text, or for a folder outside the checkouts, or the other way round.
+            others = "checkout != ?" if checkout == EVERYWHERE else "checkout = ?"
+            vacated += _vacate(db, f"source = ? AND {others}", source.name, EVERYWHERE)
+            store.define(db, source)
+            numbers = read | _insert(db, source.name, documents)
+            for file in files:
+                place = (
+                    checkout,
+                    source.name,
+                    file.name,
+                    numbers[file.name],
+                    file.path,
+                    file.stamp,
+                    source.recipe,
+                )
+                db.execute("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?, ?)", place)
+            _delete_unplaced(db, vacated)
     return sum(not document.skipped for document in documents)
+
+
+def forget_checkout(path: str, source: str, checkout: str) -> None:
+    with _opened(path) as db, store.writing(db):
+        _delete_unplaced(db, _vacate(db, "source = ? AND checkout = ?", source, checkout))
 
 
 def define(path: str, source: Source) -> None:
@@ -155,17 +198,28 @@ def define(path: str, source: Source) -> None:
         store.define(db, source)
 
 
-def purge(path: str, names: list[str]) -> None:
+def purge(path: str, names: list[str]) -> bool:
+    """Gives False if there was no room to rewrite the file, so that free pages may still hold the text."""
     with _opened(path) as db:
         with store.writing(db):
             for name in names:
-                _delete(db, name)
+                _delete_unplaced(db, _vacate(db, "source = ?", name))
                 db.execute("DELETE FROM sources WHERE name = ?", (name,))
-            if not db.execute("SELECT count(*) FROM sources").get:
-                db.execute("DELETE FROM words")
-            for table in ("stems", "trigrams"):
-                db.execute(f"INSERT INTO {table} ({table}) VALUES ('optimize')")
-        db.execute("PRAGMA incremental_vacuum").fetchall()
+            # Until a table is merged, it still holds the words of its deleted rows.
+            db.execute(
+                "INSERT INTO stems (stems) VALUES ('optimize'); INSERT INTO files (files) VALUES ('optimize')"
+            )
+            db.execute(
+                """DELETE FROM words WHERE NOT EXISTS (SELECT 1 FROM stems WHERE stems MATCH '"' || word || '"')"""
+            )
+            db.execute("INSERT INTO fragments (fragments) VALUES ('rebuild')")
+        try:
+            store.rewrite(db)
+            forget_unused_vectors(path)
+        except (apsw.FullError, apsw.IOError, apsw.BusyError):
+            db.execute("PRAGMA incremental_vacuum").fetchall()
+            return False
+    return True
 
 
 def tidy(path: str) -> None:

@@ -1,5 +1,6 @@
 """A checkout's git layout, read from its files. Running git would obey the repository's config."""
 
+import glob
 import os
 import re
 
@@ -62,3 +63,9 @@ def configured_worktree(git_dir: str) -> str | None:
     """Where a submodule's metadata says that it is checked out."""
     worktree = dict(config_entries(read_text_or_empty(f"{git_dir}/config"))).get("core.worktree")
     return os.path.realpath(os.path.join(git_dir, worktree)) if worktree and "\0" not in worktree else None
+
+
+def worktrees_of(common_dir: str) -> list[str]:
+    """The roots of a repository's linked worktrees, whether they still exist or not."""
+    pointers = glob.glob(f"{glob.escape(common_dir)}/worktrees/*/gitdir")
+    return [os.path.dirname(dot_git) for dot_git in map(_pointer, pointers) if dot_git]

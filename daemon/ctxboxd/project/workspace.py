@@ -27,9 +27,13 @@ class Workspace(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        """Names the project's folder among ctxbox's data."""
-        name = re.sub(r"[^A-Za-z0-9_-]", "", os.path.basename(self.project))[:24]
-        return f"{name}-{hashlib.sha256(os.fsencode(self.project)).hexdigest()[:16]}".lstrip("-")
+        return key_of(self.project)
+
+
+def key_of(project: str) -> str:
+    """Names the project's folder among ctxbox's data."""
+    name = re.sub(r"[^A-Za-z0-9_-]", "", os.path.basename(project))[:24]
+    return f"{name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}".lstrip("-")
 
 
 def workspace_at(folder: str, home: str) -> Workspace:

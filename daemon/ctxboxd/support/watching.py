@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS, _RACE_SECONDS = 30, 0.5
 
 
-def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[str]]:
-    """Yields the paths that changed, or none, a few times a second. Call this from a thread."""
+def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
+    """Yields the changes, or none, a few times a second. Call this from a thread."""
     # watchfiles' own ignore_permission_denied would also hide that the system is out of watches.
     usable = [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)]
     if not usable:
         return
-    for changes in watchfiles.watch(
+    yield from watchfiles.watch(
         *usable,
         watch_filter=None,
         recursive=False,
@@ -31,8 +31,7 @@ def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[str
         yield_on_timeout=True,
         stop_event=stop,
         ignore_permission_denied=False,
-    ):
-        yield {path for _, path in changes}
+    )
 
 
 class FolderWatcher:
@@ -70,10 +69,13 @@ class FolderWatcher:
         self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
     ) -> None:
         def follow() -> None:
-            for turn, paths in enumerate(_changes(folders, stop)):
+            for turn, changes in enumerate(_changes(folders, stop)):
                 if turn == 0:
                     trio.from_thread.run_sync(self._set_problem, None)
-                if paths:
+                # A folder that is removed loses its watch, even if it is made again at once.
+                if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
+                    trio.from_thread.run_sync(self._start_again)
+                if paths := {path for _, path in changes}:
                     trio.from_thread.run_sync(nursery.start_soon, contained, self._on_change, paths)
 
         # The thread has its own limiter, because it is held for as long as the watch lasts.
@@ -84,10 +86,16 @@ class FolderWatcher:
             except FileNotFoundError:
                 await trio.sleep(_RACE_SECONDS)  # A folder went between being listed and being watched.
             except (OSError, RuntimeError, ValueError) as error:
+                if "decode path" in str(error):  # watchfiles gives up at a name that isn't UTF-8.
+                    await trio.sleep(_RACE_SECONDS)
+                    continue
                 if self.problem is None and not stop.is_set():
                     log.warning("can't watch files: %s", error)
                     self._set_problem(str(error).partition(". ")[0][:100])
                 await trio.sleep(_RETRY_SECONDS)
+
+    def _start_again(self) -> None:
+        self._replaced.set()
 
     def _set_problem(self, problem: str | None) -> None:
         self.problem = problem

@@ -185,8 +185,8 @@ async def _store(call: Call, scope: Scope) -> list[Check]:
         text = await trio.to_thread.run_sync(index.base.reader.health)
         with trio.move_on_after(3 if index.base.semantic.model else 0):
             await index.base.semantic.done.wait()
-        index.base.notes.pop(index.base.watch_warning or "", None)
-        lines = [text, index.base.watch_warning, await trio.to_thread.run_sync(index.base.semantic.status)]
+        index.base.notes.pop((unwatched := index.base.follower(index.allowed).watch_warning) or "", None)
+        lines = [text, unwatched, await trio.to_thread.run_sync(index.base.semantic.status)]
         return Reply(text="\n".join(filter(None, lines)))
 
     try:

@@ -97,11 +97,15 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
             await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, reason)
             raise
         await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
-        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name)
+        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name, index.allowed.checkout)
+        encodings = await trio.to_thread.run_sync(
+            index.base.reader.encodings, source.name, index.allowed.checkout
+        )
         call.progress.produced = totals.size if how == "fetched" else 0
         named = f' as "{source.name}"' if source.name != source.final_url else ""
         budget = scope.settings.budget()
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
+        sizes += "".join(f", read as {encoding}" for encoding in encodings.values())
         text = shorten(f"{source.final_url} · {how} · indexed{named}: {sizes}", budget // 2)
         reply = FetchReply(
             text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks

@@ -10,16 +10,20 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.config.scope import Scope
+from ctxboxd.knowledge.secrets import SECRETS
 from ctxboxd.runs import journal
+from ctxboxd.support.decoding import checked_encoding
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable, shorten
-from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
+from ctxboxd.tools.operation import Call, Encoding, Index, Params, Reply, operation
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import Synced
+    from ctxboxd.knowledge.following import Synced
     from ctxboxd.knowledge.reader import Totals
     from ctxboxd.knowledge.store import Source
+
+_MOST_SECRETS = 12
 
 ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="Tokens; default 500")]
 SourceName = Annotated[str, Meta(min_length=1, max_length=2000, description="A name to find it by")]
@@ -33,6 +37,7 @@ class IndexParams(Params, kw_only=True):
     chunk_size: ChunkSize = 500
     include: Globs = []
     exclude: Globs = []
+    encoding: Encoding | None = None
 
 
 class IndexReply(Reply, kw_only=True):
@@ -66,11 +71,13 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
         decision.enforce()
     if not os.path.exists(path):
         raise Refusal(f"Can't index {path}: there is no such file or folder.")
-    usual_name = os.path.relpath(path, root) if is_within(path, root) else path
+    within = os.path.relpath(path, root) if is_within(path, root) else ""
     return Source(
-        name=check_source_name(params.source or usual_name),
+        name=check_source_name(params.source or within or path),
         kind="folder" if os.path.isdir(path) else "file",
         location=path,
+        within=within,
+        encoding=checked_encoding(params.encoding) or "",
         chunk_size=params.chunk_size,
         include=tuple(params.include),
         exclude=tuple(params.exclude),
@@ -78,14 +85,16 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
 
 
 async def _put_content(index: Index, content: str, params: IndexParams) -> tuple["Source", "Synced"]:
-    from ctxboxd.knowledge.base import Synced
     from ctxboxd.knowledge.extract import Unreadable
+    from ctxboxd.knowledge.following import Synced
     from ctxboxd.knowledge.store import Source
 
     data = content.encode()
     name = params.source or f"text-{(await trio.to_thread.run_sync(hashlib.sha256, data)).hexdigest()[:8]}"
     check_source_name(name)
-    source = Source(name=name, kind="text", chunk_size=params.chunk_size, indexed=time.time())
+    source = Source(
+        name=name, kind="text", encoding="utf-8", chunk_size=params.chunk_size, indexed=time.time()
+    )
     try:
         await index.base.put_text(source, data)
     except Unreadable as why:
@@ -93,7 +102,13 @@ async def _put_content(index: Index, content: str, params: IndexParams) -> tuple
     return source, Synced(changed=1, removed=0, skipped={})
 
 
-def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) -> IndexReply:
+def _some(names: list[str], most: int) -> str:
+    return ", ".join([*names[:most], "…"] if len(names) > most else names)
+
+
+def _reply(
+    source: "Source", totals: "Totals", synced: "Synced", encodings: dict[str, str], budget: int
+) -> IndexReply:
     name = f'"{source.name}"'
     summary = f"indexed {name}: {totals}" if totals.documents else f"nothing was indexed from {name}"
     if totals.documents > synced.changed or synced.removed:
@@ -104,8 +119,13 @@ def _reply(source: "Source", totals: "Totals", synced: "Synced", budget: int) ->
         by_reason[reason].append(inside if source.kind == "folder" else source.name)
     lines = [summary]
     for reason, paths in sorted(by_reason.items(), key=lambda item: -len(item[1])):
-        examples = [*paths[:3], "…"] if len(paths) > 3 else paths
-        lines.append(f"skipped {len(paths):,} ({reason}): {', '.join(examples)}")
+        lines.append(
+            f"skipped {len(paths):,} ({reason}): {_some(paths, _MOST_SECRETS if reason == SECRETS else 3)}"
+        )
+    for encoding in sorted(set(encodings.values())):
+        names = [name for name, each in encodings.items() if each == encoding]
+        remedy = "" if source.encoding else "; `encoding` overrides that"
+        lines.append(f"read {len(names):,} as {encoding}, not UTF-8: {_some(names, 3)}{remedy}")
     return IndexReply(
         text=shorten(printable("\n".join(lines)), budget),
         failed=not totals.documents,
@@ -135,9 +155,14 @@ async def index_source(call: Call, params: IndexParams) -> Reply:
             synced = await index.base.sync(source, index.allowed, call.progress.say)
         else:
             source, synced = await _put_content(index, params.content, params)
-        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name)
+        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name, index.allowed.checkout)
+        encodings = await trio.to_thread.run_sync(
+            index.base.reader.encodings, source.name, index.allowed.checkout
+        )
         if source.kind == "file" and not totals.documents:
             await index.base.purge([source.name])
-        return await trio.to_thread.run_sync(_reply, source, totals, synced, scope.settings.budget())
+        return await trio.to_thread.run_sync(
+            _reply, source, totals, synced, encodings, scope.settings.budget()
+        )
 
     return await call.with_index(scope, work)

@@ -24,7 +24,8 @@ from ctxboxd.support.text import printable, shorten, size_of
 from ctxboxd.workers.pool import WorkerDied
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase, Permission
+    from ctxboxd.knowledge.base import KnowledgeBase
+    from ctxboxd.knowledge.permission import Permission
 
 Timeout = Annotated[int, Meta(ge=1, description="In milliseconds")]
 Budget = Annotated[int, Meta(ge=1, description="Reply bytes")]

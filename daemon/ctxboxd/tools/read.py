@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Literal
 
 import trio
@@ -69,10 +70,22 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
 
         if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise NoSuchName(name)
-        await index.base.freshen(index.allowed)
-        size = await trio.to_thread.run_sync(index.base.reader.size_of, name)
-        is_heavy = bool(selection.grep) or size > _LARGE_DOCUMENT
-        arguments = index.base.path, name, index.allowed.gate, selection, budget
+        follower, find = (
+            index.base.follower(index.allowed),
+            partial(index.base.reader.document, name, index.allowed.checkout),
+        )
+        await follower.freshen()
+        if (document := await trio.to_thread.run_sync(find)).has_changed:
+            follower.mark_stale({document.source})
+            await follower.freshen()
+            if (document := await trio.to_thread.run_sync(find)).has_changed:
+                raise NoSuchName(name)  # The file itself is read then.
+        if path := document.path:
+            await trio.to_thread.run_sync(
+                lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce()
+            )
+        is_heavy = bool(selection.grep) or document.size > _LARGE_DOCUMENT
+        arguments = index.base.path, name, document, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
 

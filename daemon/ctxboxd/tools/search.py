@@ -13,12 +13,16 @@ from ctxboxd.support.text import size_of
 from ctxboxd.tools.operation import Budget, Call, Index, Params, Reply, operation
 
 Queries = Annotated[list[str], Meta(max_length=100)]
+_HOW_TO_INDEX = {
+    "tool": 'To index its code and documents, call ctx_index(path="."); for a web page, ctx_fetch_and_index.',
+    "command": "To index its code and documents, run `ctxbox index .`; for a web page, `ctxbox fetch URL`.",
+}
 
 
 class SearchParams(Params, kw_only=True):
     queries: Queries
     limit: Annotated[int, Meta(ge=1, le=200, description="For each query; default 5")] = 5
-    source: Annotated[str, Meta(description='Only this source, or a kept run such as "run:17"')] | None = None
+    source: Annotated[str, Meta(description='A source, a glob, or "run:17"')] | None = None
     budget: Budget | None = None
 
 
@@ -27,10 +31,18 @@ class SearchReply(Reply, kw_only=True):
 
 
 async def search_index(index: Index, params: SearchParams, budget: int, reader: Reader) -> SearchReply:
-    if not await trio.to_thread.run_sync(index.base.reader.exists):
-        nothing = "Nothing is indexed in this project. Use ctx_index or ctx_fetch_and_index first."
-        return SearchReply(text=nothing, results=[QueryResult(query, []) for query in params.queries])
-    found, is_fresh = await index.base.search(params.queries, params.source, params.limit, index.allowed)
+    base, empty = index.base, [QueryResult(query, []) for query in params.queries]
+    if not await trio.to_thread.run_sync(lambda: base.reader.exists() and base.reader.sources()):
+        return SearchReply(text=f"Nothing is indexed in this project. {_HOW_TO_INDEX[reader]}", results=empty)
+    found, is_fresh = await base.search(params.queries, params.source, params.limit, index.allowed)
+    has_hits = any(item.answer.hits for item in found)
+    if (
+        is_fresh
+        and not has_hits
+        and not await trio.to_thread.run_sync(base.reader.has_text, index.allowed.checkout)
+    ):
+        text = f"There are no hits, as this checkout has none of the indexed files. {_HOW_TO_INDEX[reader]}"
+        return SearchReply(text=text, results=empty)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
     text = await trio.to_thread.run_sync(render, found, budget - size_of(note), reader)
     return SearchReply(text=text + note, results=[item.answer for item in found])

@@ -1,5 +1,7 @@
 """sources, sources.wait and purge: what a project has indexed, and removing it."""
 
+import glob
+import os
 import time
 
 import trio
@@ -31,7 +33,8 @@ class SourcesReply(Reply, kw_only=True):
 def _describe(index: Index) -> SourcesReply:
     listed, lines = [], []
     for source in index.base.reader.sources() if index.base.reader.exists() else ():
-        totals, location = index.base.reader.totals(source.name), source.final_url or source.location
+        totals = index.base.reader.totals(source.name, index.allowed.checkout)
+        location = source.final_url or source.at(index.allowed.root).location
         listed.append(Listed(source.name, source.kind, location, *totals, source.indexed or None))
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(source.indexed))
         lines.append(f"{source.name}  {source.kind}  {totals}  {when if source.indexed else 'incomplete'}")
@@ -43,7 +46,11 @@ def _describe(index: Index) -> SourcesReply:
 
 @operation("sources", "List the project's indexed sources.")
 async def sources(call: Call, params: Params) -> Reply:
-    return await call.with_index(await call.scope(), lambda index: trio.to_thread.run_sync(_describe, index))
+    async def work(index: Index) -> SourcesReply:
+        await index.base.follower(index.allowed).freshen()
+        return await trio.to_thread.run_sync(_describe, index)
+
+    return await call.with_index(await call.scope(), work)
 
 
 @operation("sources.wait", "Return when every chunk is embedded.")
@@ -60,6 +67,12 @@ async def wait_for_embedding(call: Call, params: Params) -> Reply:
         return Reply(text=printable(status or ""), failed=bool(semantic.problem))
 
     return await call.with_index(await call.scope(), work)
+
+
+def _remove_damaged(data: str) -> None:
+    """A store that was set aside still holds its text."""
+    for path in glob.glob(f"{glob.escape(data)}/*.db.damaged-*"):
+        os.unlink(path)
 
 
 class PurgeParams(Params, kw_only=True):
@@ -85,12 +98,18 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     async def remove_sources(index: Index) -> Reply:
         listed = await trio.to_thread.run_sync(index.base.reader.sources)
         wanted = {source, source.rstrip("/")} - {""}
-        named = [item for item in listed if wanted & {item.name, item.name.rstrip("/"), item.location}]
+        named = [
+            item
+            for item in listed
+            if wanted & {item.name, item.name.rstrip("/"), item.at(index.allowed.root).location}
+        ]
         if source and not named:
             raise Refusal(
                 f"There is no source {source[:200]!r}, so nothing was removed. `ctxbox sources` lists them."
             )
         await index.base.purge(names := [item.name for item in (listed if params.all else named)])
+        if params.all:
+            await trio.to_thread.run_sync(_remove_damaged, scope.data)
         return Reply(text=f"removed {counted(len(names), 'source')}")
 
     reply = await call.with_index(scope, remove_sources) if source or params.all else Reply(text="")

@@ -1,0 +1,217 @@
+"""Keeps one checkout's files in the index in step with the disk."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+import trio
+from msgspec.structs import replace
+
+from ctxboxd.knowledge import writer
+from ctxboxd.knowledge.changes import changes_for
+from ctxboxd.knowledge.permission import Permission
+from ctxboxd.knowledge.scanning import Scan, scan
+from ctxboxd.knowledge.store import Source
+from ctxboxd.knowledge.writer import File
+from ctxboxd.support.errors import Refusal, first_cause
+from ctxboxd.support.watching import FolderWatcher
+
+if TYPE_CHECKING:
+    from ctxboxd.knowledge.base import KnowledgeBase
+
+log = logging.getLogger(__name__)
+
+_BATCH_SECONDS = 600
+_TIDY_SECONDS = 1.0
+# How long a call waits for changes that are known but not yet indexed, and how long in a new checkout or branch.
+PATIENCE_SECONDS, _SWITCH_SECONDS = 1.0, 10.0
+_MOST_UNCOMPARED_SECONDS = 5
+
+
+class Synced(NamedTuple):
+    changed: int
+    removed: int
+    # The reason for each file that was left out.
+    skipped: dict[str, str]
+
+
+class Follower:
+    """`run` takes in the files that change. It follows the rules of the checkout's latest caller."""
+
+    def __init__(self, base: "KnowledgeBase", allowed: Permission) -> None:
+        self._base, self._allowed = base, allowed
+        self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
+        self._scans: dict[str, Scan] = {}
+        self._stale: set[str] = set()
+        self._everything_stale = True
+        # The warning about the last refresh, if that failed. The next search then tries again.
+        self.behind: str | None = None
+        self._wake, self._fresh = trio.Event(), trio.Event()
+        # Without a watcher, a search compares the files first, but not again before this time.
+        self._next_comparison = 0.0
+        self._long_jobs = 0
+        self._head: object = None
+
+    async def sync(self, source: Source, report: Callable[[str], None]) -> Synced:
+        """The caller holds the source's turn."""
+        return await self._sync(source, self._allowed, report)
+
+    async def _sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
+        report("listing files")
+        reader, checkout = self._base.reader, allowed.checkout_of(source)
+        earlier, stored, found = await trio.to_thread.run_sync(
+            lambda: (
+                [old.at(allowed.root) for old in reader.sources(source.name)],
+                reader.documents(source.name, checkout),
+                scan(source, allowed.gate, allowed.most_bytes),
+            ),
+            abandon_on_cancel=True,
+        )
+        self._scans[source.name] = found
+        self._rewatch()
+        changes, limits = changes_for(found.files, stored, source.recipe), (allowed.gate, allowed.most_bytes)
+        done = fresh = 0
+
+        async def write(batches: Iterable[list[File]], as_of: Source, gone: list[str]) -> None:
+            nonlocal done, fresh
+            for batch in batches:
+                report(f"indexed {done:,} of {changes.file_count:,} files")
+                with trio.move_on_after(_BATCH_SECONDS) as deadline:
+                    count = await self._base.write(writer.put_files, as_of, checkout, batch, gone, *limits)
+                if deadline.cancelled_caught:
+                    raise Refusal(
+                        f"Reading the files of {source.name} took too long. Exclude the large ones."
+                    )
+                done, fresh = done + len(batch), fresh + count
+
+        if changes.batches:
+            # This takes so long that searches don't wait for it, unless they would have nothing to search.
+            is_long = bool(stored) or not earlier
+            self._long_jobs += is_long
+            if is_long:
+                self._fresh.set()
+            try:
+                async with trio.open_nursery() as nursery:
+                    shared = iter(changes.batches)
+                    for _ in range(2):
+                        nursery.start_soon(write, shared, replace(source, indexed=0), [])
+            finally:
+                self._long_jobs -= is_long
+        if changes.file_count or changes.gone or earlier != [source] or not source.indexed:
+            await write([changes.last], replace(source, indexed=time.time()), changes.gone)
+            stored = await trio.to_thread.run_sync(reader.documents, source.name, checkout)
+        reasons = {file.path: stored[file.name].skipped for file in found.files if file.name in stored}
+        unreadable = {path: reason for path, reason in reasons.items() if reason}
+        return Synced(fresh, len(changes.gone), found.skipped | unreadable)
+
+    def keep_only(self, names: set[str]) -> None:
+        """`names` are the sources that are on disk now."""
+        self._scans = {name: found for name, found in self._scans.items() if name in names}
+        self._rewatch()
+
+    def tidy_soon(self) -> None:
+        self._wake.set()
+
+    def _rewatch(self) -> None:
+        self._watcher.watch(folder for found in self._scans.values() for folder in found.folders)
+
+    async def _files_changed(self, paths: set[str]) -> None:
+        for name, found in self._scans.items():
+            if any(map(found.is_affected_by, paths)):
+                self.mark_stale({name})
+
+    def _watch_changed(self) -> None:
+        self.mark_stale(set(self._scans))  # Something may have changed between the scan and the watch.
+        if self.watch_warning:
+            self._base.notes[self.watch_warning] = None
+
+    @property
+    def watch_warning(self) -> str | None:
+        return self._watcher.problem and (
+            f"warning: files can't be watched ({self._watcher.problem}), so searches compare them first. "
+            "On Linux, raise fs.inotify.max_user_watches and max_user_instances."
+        )
+
+    def mark_stale(self, names: set[str] | None = None) -> None:
+        self._everything_stale |= names is None
+        self._stale |= names or set()
+        if self._fresh.is_set():
+            self._fresh = trio.Event()
+        self._wake.set()
+
+    def follow(self, allowed: Permission) -> None:
+        if allowed.gate != self._allowed.gate:
+            self.mark_stale()
+        self._allowed = allowed
+
+    async def freshen(self, seconds: float = PATIENCE_SECONDS) -> bool:
+        """Waits a little for known changes to be taken in, and says whether they all were."""
+        # A watcher tells of a branch switch only a moment later, and the search that follows one is wrong without it.
+        has_switched, self._head = self._allowed.head != self._head, self._allowed.head
+        if (
+            has_switched
+            or self.behind
+            or (self._watcher.problem and time.monotonic() > self._next_comparison)
+        ):
+            self.mark_stale()
+        with trio.move_on_after(0 if self._long_jobs else _SWITCH_SECONDS if has_switched else seconds):
+            await self._fresh.wait()
+        return self._fresh.is_set() and not self._long_jobs
+
+    async def run(self) -> None:
+        """It returns once the checkout is gone."""
+        base = self._base
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._watcher.run)
+            while await trio.to_thread.run_sync(os.path.isdir, self._allowed.root):
+                self._wake, generation = trio.Event(), base.generation
+                try:
+                    await self._refresh()
+                    with trio.move_on_after(_TIDY_SECONDS):
+                        await self._wake.wait()
+                        continue
+                    await base.tidy()
+                except Exception as error:
+                    await self._report(first_cause(error), generation)
+                    self._fresh.set()
+                await self._wake.wait()
+            self._fresh.set()
+            nursery.cancel_scope.cancel()
+
+    async def _report(self, error: BaseException, generation: int) -> None:
+        with suppress(Refusal, OSError):
+            if await self._base.recover(error, generation, self._allowed):
+                return
+        warning = f"warning: changed files could not be indexed, so hits may be out of date. {error}"
+        if warning != self.behind:
+            log.warning("can't refresh %s: %r", self._base.path, error)
+        self.behind = warning
+
+    async def _refresh(self) -> None:
+        started, reader = time.monotonic(), self._base.reader
+        while self._everything_stale or self._stale:
+            names, everything = self._stale, self._everything_stale
+            self._stale, self._everything_stale = set(), False
+            if not await trio.to_thread.run_sync(reader.exists):
+                self.behind = None
+                break
+            allowed = await trio.to_thread.run_sync(self._allowed.renewed)
+            for source in await trio.to_thread.run_sync(reader.sources):
+                if source.is_on_disk and (everything or source.name in names):
+                    await self._refresh_source(source.name, allowed)
+            self.behind = None
+            now = time.monotonic()
+            self._next_comparison = now + min(now - started, _MOST_UNCOMPARED_SECONDS)
+        self._fresh.set()
+
+    async def _refresh_source(self, name: str, allowed: Permission) -> None:
+        async with self._base.turn(name):
+            # It may have been purged or replaced while its turn came.
+            current = await trio.to_thread.run_sync(self._base.reader.sources, name)
+            if current and current[0].is_on_disk:
+                synced = await self._sync(current[0].at(allowed.root), allowed, lambda _: None)
+                if synced.changed or synced.removed:
+                    self._base.semantic.wake()

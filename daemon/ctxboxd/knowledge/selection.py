@@ -1,0 +1,47 @@
+"""Which documents a search looks at. Call this from a thread."""
+
+import re
+
+import apsw
+
+from ctxboxd.knowledge.schema import EVERYWHERE
+from ctxboxd.knowledge.search import Selected
+from ctxboxd.knowledge.store import column
+from ctxboxd.project.ignores import ignore_spec
+from ctxboxd.support.errors import Refusal
+
+# A condition on `places`, whose first parameter is the checkout.
+IN_CHECKOUT = f"checkout IN (?1, '{EVERYWHERE}')"
+
+
+def _matching(db: apsw.Connection, checkout: str, glob: str) -> list[int]:
+    braces = re.fullmatch(r"(.*?)\{([^{}]*)\}(.*)", glob)
+    globs = [f"{braces[1]}{each}{braces[3]}" for each in braces[2].split(",")] if braces else [glob]
+    spec = ignore_spec(tuple(each.removeprefix("./") for each in globs))
+    rows = db.execute(f"SELECT document, name FROM places WHERE {IN_CHECKOUT}", (checkout,))
+    return [document for document, name in rows if spec.match_file(name)]
+
+
+def _named(db: apsw.Connection, checkout: str, name: str) -> list[int]:
+    query = f"SELECT document FROM places WHERE {IN_CHECKOUT} AND "
+    folder = f"{name.removeprefix('./').rstrip('/')}/"
+    found = (
+        column(db, f"{query} ?2 IN (source, name, path)", checkout, name)
+        or column(db, f"{query} (instr(name, ?2) = 1 OR instr(path, ?2) = 1)", checkout, folder)
+        or (_matching(db, checkout, name) if re.search(r"[*?\[{]", name) else [])
+        or column(db, f"{query} instr(lower(name), lower(?2))", checkout, name)
+    )
+    # A folder may be absent from this branch or this worktree.
+    if found or column(db, "SELECT 1 FROM sources WHERE name = ?", name):
+        return found
+    known = ", ".join(column(db, "SELECT name FROM sources LIMIT 8")) or "none"
+    raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
+
+
+def select(db: apsw.Connection, checkout: str, source: str | None) -> Selected:
+    if source:
+        return Selected(tuple(_named(db, checkout, source)), are_left_out=False)
+    # Checkouts share most of their files, so few documents are only the others'.
+    elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {IN_CHECKOUT}
+        AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {IN_CHECKOUT})"""
+    return Selected(tuple(column(db, elsewhere, checkout)))
