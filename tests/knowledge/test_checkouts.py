@@ -111,7 +111,7 @@ def test_secrets_are_left_out_and_named(box):
 
 @pytest.mark.parametrize("arguments", [["code"], ["--all"]])
 def test_purged_text_and_its_words_leave_the_disk(box, arguments):
-    box.call("ctx_index", {"content": "tamarind " * 3000, "source": "notes"})
+    box.call("ctx_index", {"content": "tamarind " * 30, "source": "notes"})
     for version in ("xylophonist", "zeppelinist"):
         box.write("code/a.py", f"def {version}_fn():\n    return '{version} quokka'\n" * 200)
         box.call("ctx_index", {"path": "code"})

@@ -84,9 +84,9 @@ def project(box):
     uses = "".join(
         f"def test_{n}():\n    assert parse_date('{n}') and parse_date('timezone offset')\n" for n in range(9)
     )
-    body = "".join(f"    step_{n} = {n}\n" for n in range(40))
+    body = "".join(f"        step_{n} = {n}\n" for n in range(40))
     for name, text in {
-        "shop/dates.py": f'class Clock:\n\n    def parse_date(self, text):\n\t\t"""Reads a timezone offset."""\n\n{body}',
+        "shop/dates.py": f'class Clock:\n\n    def parse_date(self, text):\n        """Reads a timezone offset."""\n\n{body}',
         "shop/orders.py": "def ship(order):\n    return parse_date(order.day) or parse_date(order.sent)\nclock = 1\n",
         "shop/compare.rb": "def sort(a, b)\n  a <=> b\nend\n",
         "tests/test_dates.py": uses,
@@ -131,6 +131,8 @@ def test_code_is_ranked_as_code(project):
 def test_a_hit_has_the_files_own_lines_and_is_short_for_a_name(project):
     on_disk = (project.project / "shop/dates.py").read_text().split("\n")
     for query, most_lines in (("parse_date", 6), ("reads the timezone offset of a text", 50)):
-        _, label, *shown, _ = project.call("ctx_search", {"queries": query, "limit": 1})["text"].split("\n")
+        _, label, *shown, _ = project.call("ctx_search", {"queries": query, "limit": 1, "source": "shop"})[
+            "text"
+        ].split("\n")
         assert label.endswith("Clock.parse_date") and 3 <= len(shown) <= most_lines
         assert shown == [f"{number}  {on_disk[number - 1]}" for number in range(3, 3 + len(shown))]

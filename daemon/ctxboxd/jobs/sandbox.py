@@ -52,9 +52,7 @@ class Sandbox:
     def _take_standby(self) -> Standby | None:
         if standby := self._shared.standbys.take(self.setup):
             self._clean_up.push_async_callback(standby.close)
-            if os.path.isdir(
-                standby.scratch.inputs
-            ):  # Something may have cleared it while the standby waited.
+            if standby.has_its_folders():
                 write_files(self.setup.launch_in(standby.scratch).files)
                 self.notes, self.scratch = standby.notes, standby.scratch
                 return standby

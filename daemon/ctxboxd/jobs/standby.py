@@ -82,6 +82,11 @@ class Standby:
             return bool(self.gate.recv(1))
         return False
 
+    def has_its_folders(self) -> bool:
+        """Something may have cleared them while it waited. Call this from a thread."""
+        own = [self.scratch.inputs, *([self.state.folder_for(self.scratch)] if self.state else [])]
+        return all(map(os.path.isdir, own))
+
     def release(self) -> None:
         with suppress(OSError):
             self.gate.send(b"\n")

@@ -88,14 +88,13 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
                 found.skipped[entry.path] = "ignored"
             elif reason := _why_left_out(source, relative, is_folder):
                 found.skipped[entry.path] = reason
-            elif not is_folder and any(
-                map(is_named_like_a_secret, {relative, real} if entry.is_symlink() else [relative])
-            ):
-                found.skipped[entry.path] = SECRETS
             elif is_folder:
                 waiting.append((entry.path, ignores))
             else:
-                _consider(found, prefix + relative, entry.path, real, gate, most_bytes)
+                is_secret = any(
+                    map(is_named_like_a_secret, (relative, real) if entry.is_symlink() else (relative,))
+                )
+                _consider(found, prefix + relative, entry.path, real, gate, most_bytes, is_secret)
     return found
 
 
@@ -116,7 +115,9 @@ def _entries(found: Scan, folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _consider(found: Scan, name: str, path: str, real: str, gate: ReadGate, most_bytes: int) -> None:
+def _consider(
+    found: Scan, name: str, path: str, real: str, gate: ReadGate, most_bytes: int, is_secret: bool = False
+) -> None:
     decision = gate.decide(path, real)
     try:
         status = os.stat(path)
@@ -125,6 +126,8 @@ def _consider(found: Scan, name: str, path: str, real: str, gate: ReadGate, most
         return
     if decision.effect != "allow":
         found.skipped[path] = f"denied by {decision.rule.text}" if decision.rule else "closed to scripts"
+    elif is_secret:
+        found.skipped[path] = SECRETS
     elif not stat.S_ISREG(status.st_mode):
         found.skipped[path] = "a link to a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
     elif status.st_size > most_bytes:

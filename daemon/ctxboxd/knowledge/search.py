@@ -124,11 +124,10 @@ class Searcher:
         if query.symbols and not any(scores for _, scores in lists):
             lists.append((1.0, self._containing(query.symbols[0], depth)))
         is_name = len(text.split()) == 1 and bool(query.identifiers or query.symbols)
+        is_name |= bool(partial) and len(query.words) <= 2 * len(partial)
         terms = [*words, *(self._stem(word) for word in words), *query.unspaced, *query.symbols]
         name = [*query.names][-1] if query.is_one_name and query.names else ""
-        return Ranking(
-            _fuse(lists), [*dict.fromkeys(filter(None, terms))], corrections, bool(partial) or is_name, name
-        )
+        return Ranking(_fuse(lists), [*dict.fromkeys(filter(None, terms))], corrections, is_name, name)
 
     def origins(self, chunks: Scores) -> dict[int, Origin]:
         query = """SELECT chunks.id, document, name, source, is_code, size, documents.digest IS NOT NULL

@@ -19,7 +19,7 @@ from ctxboxd.support.files import stamp
 from ctxboxd.support.text import human_size
 from ctxboxd.workers.pool import WorkerPool
 
-_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.55, 0.3
+_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.7, 0.5
 # Something is always nearest. Below this, a chunk with none of the query's words is no hit.
 _LEAST_SIMILAR = 0.2
 _RETRY_SECONDS = 60

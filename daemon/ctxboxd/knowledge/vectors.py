@@ -20,7 +20,7 @@ from ctxboxd.support.errors import Refusal
 
 _MOST_TOKENS = 256
 _BATCH = 16
-_FEEDBACK_FROM, _FEEDBACK_CHUNKS, _AGREEMENT = 5, 3, 0.6
+_FEEDBACK_FROM, _FEEDBACK_CHUNKS, _AGREEMENT = 12, 3, 0.6
 _SHORTLIST, _NEAREST = 2000, 100
 # A vocabulary this small is one language's.
 _MONOLINGUAL_VOCABULARY = 60_000

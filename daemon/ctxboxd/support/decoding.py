@@ -37,11 +37,13 @@ def decode(data: bytes, encoding: str | None = None, among: Sequence[str] | None
     )
     text = data.decode(name or "utf-8", errors="replace").removeprefix("\ufeff")
     # chardet gives no name for a log that is full of colour codes either, and takes some binary files for UTF-16.
-    start, is_narrow = (
-        text[:8192].rstrip("\0") or text[:2],
-        name and not name.startswith(("utf-16", "utf-32")),
-    )
-    is_binary = ("\0\0" if is_narrow else "\0") in start
+    start = text[:8192]
+    if name:
+        is_binary = ("\0" if name.startswith(("utf-16", "utf-32")) else "\0\0") in (
+            start.rstrip("\0") or start
+        )
+    else:
+        is_binary = "\0" in start or "\ufffd" in start
     return Decoded(text, "" if name in ("ascii", "utf-8", "utf-8-sig") else name or "", is_binary)
 
 
