@@ -40,3 +40,4 @@ CREATE INDEX chunks_by_document ON chunks (document, digest);
 PRAGMA user_version = {FORMAT};
 """
 TABLES = {"sources", "documents", "places", "chunks", "stems", "files", "words", "fragments"}
+TABLES_OF_FORMAT_1 = {"sources", "documents", "chunks", "stems", "trigrams", "words"}
