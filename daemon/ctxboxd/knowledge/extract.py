@@ -1,16 +1,17 @@
 """Turns a file's or a page's bytes into text in a format that the chunker knows. No I/O."""
 
-import io
-import logging
 import re
 import unicodedata
-from html import unescape
 from typing import Literal, NamedTuple
 
+from ctxboxd.knowledge.formats import docx, notebook, openapi
+from ctxboxd.knowledge.formats.base import Unreadable
 from ctxboxd.support.decoding import decode
-from ctxboxd.support.errors import Refusal
 
-Format = Literal["markdown", "rst", "json", "code", "text", "html"]
+__all__ = ["Format", "Text", "Unreadable", "extract"]
+
+# HTML and notebooks become Markdown, so no `Text` has those two.
+Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
 
 _CODE = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
     java kt cs swift scala sh bash
@@ -18,20 +19,21 @@ _CODE = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(("md", "markdown", "mdx", "mdc"), "markdown"),
     **dict.fromkeys(("html", "htm", "xhtml"), "html"),
-    **dict.fromkeys(("json", "jsonc", "geojson", "ipynb"), "json"),
+    **dict.fromkeys(("json", "jsonc", "geojson"), "json"),
+    **dict.fromkeys(("adoc", "asciidoc", "asc"), "asciidoc"),
+    "ipynb": "notebook",
     **dict.fromkeys(("rst", "rest"), "rst"),
     **dict.fromkeys(("csv", "tsv", "log", "jsonl", "ndjson"), "text"),
     **dict.fromkeys(_CODE.split(), "code"),
 }
-_NOT_CONTENT = """nav footer script style template noscript svg button select [aria-hidden=true] [role=navigation]
-    [role=banner] [role=contentinfo] [role=search] .sidebar #sidebar .sphinxsidebar .navbar .breadcrumbs .headerlink
-    .mobile-nav .footer""".split()
+_MEDIA_TYPES: dict[str, Format] = {
+    "markdown": "markdown",
+    "asciidoc": "asciidoc",
+    "ipynb": "notebook",
+    "html": "html",
+    "json": "json",
+}
 _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
-_LEAST_PAGE_TEXT = 80
-
-
-class Unreadable(Refusal):
-    """A file or page has no text to index. The message says why."""
 
 
 class Text(NamedTuple):
@@ -43,15 +45,39 @@ class Text(NamedTuple):
     encoding: str = ""
 
 
-def _format(name: str, media_type: str, start: str) -> Format:
-    by_name = _SUFFIXES.get(name.lower().removesuffix(".txt").rpartition(".")[2]) if "." in name else None
-    if "html" in media_type or "json" in media_type:
-        return "html" if "html" in media_type else "json"
+def _stated_format(suffix: str, media_type: str, start: str) -> Format:
+    by_name = _SUFFIXES.get(suffix)
+    if by_type := next((kind for word, kind in _MEDIA_TYPES.items() if word in media_type), None):
+        return "notebook" if (by_type, by_name) == ("json", "notebook") else by_type
+    # A browser shows plain text as it is, whatever its address or its first line.
+    if media_type == "text/plain" and by_name == "html":
+        return "markdown"
     if by_name:
         return by_name
-    if re.match(r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b", start):
+    if media_type != "text/plain" and re.match(
+        r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b", start
+    ):
         return "html"
     return "json" if re.match(r'\s*(?:\{\s*"|\[\s*[{"[])', start) else "markdown"
+
+
+def _format(suffix: str, media_type: str, text: str) -> Format:
+    kind = _stated_format(suffix, media_type, text[:500])
+    if kind == "json":
+        if re.match(r'\s*\{\s*"cells"\s*:\s*\[', text) and '"nbformat"' in text and '"cell_type"' in text:
+            return "notebook"
+        return "openapi" if openapi.is_json(text) else kind
+    is_yaml = suffix in ("yaml", "yml") or "yaml" in media_type or "openapi" in media_type
+    if kind != "html" and (is_yaml or suffix not in _SUFFIXES) and openapi.is_yaml(text, is_yaml):
+        return "openapi"
+    return kind
+
+
+def _known(charset: str | None) -> tuple[str, str] | None:
+    """A server may name anything as its charset, and chardet takes only the names that it knows."""
+    from chardet.registry import lookup_encoding
+
+    return ("utf-8", charset) if charset and charset.isprintable() and lookup_encoding(charset) else None
 
 
 def extract(
@@ -63,19 +89,29 @@ def extract(
     encoding: str | None = None,
 ) -> Text:
     """`charset` is what a server claims, and `encoding` what the caller knows."""
+    suffix = name.lower().removesuffix(".txt").rpartition(".")[2] if "." in name else ""
     if data[:1024].lstrip().startswith(b"%PDF-"):
-        return Text(_from_pdf(data), "markdown")
-    text, encoding, is_binary = decode(data, encoding, ("utf-8", charset) if charset else None)
+        from ctxboxd.knowledge.formats import pdf
+
+        return Text(pdf.convert(data), "markdown")
+    if docx.is_word(data, suffix, media_type):
+        return Text(docx.convert(data), "markdown")
+    text, encoding, is_binary = decode(data, encoding, _known(charset))
     if is_binary:
         raise Unreadable("binary, which is unsupported")
     text = text.rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
-    kind = _format(name, media_type, text[:500])
-    text = text if kind == "code" else unicodedata.normalize("NFC", text)
+    kind = _format(suffix, media_type, text)
     if kind == "html":
-        text, kind = _from_html(text, url), "markdown"
-    elif kind == "json" and "\\u" in text:
+        from ctxboxd.knowledge.formats.html import page
+
+        text, kind = page.convert(text, url), "markdown"
+    elif kind == "notebook":
+        text, kind = notebook.convert(text), "markdown"
+    elif kind != "code":
+        text = unicodedata.normalize("NFC", text)
+    if "\\u" in text and (kind == "json" or (kind == "openapi" and text.lstrip().startswith("{"))):
         text = _JSON_ESCAPES.sub(_unescape, text)
     if not text.strip():
         raise Unreadable("empty")
@@ -91,46 +127,3 @@ def _unescape(match: re.Match[str]) -> str:
         letter if letter.isprintable() and letter not in '"\\' else f"\\u{ord(letter) & 0xFFFF:04x}"
         for letter in text
     )
-
-
-def _from_html(html: str, url: str | None) -> str:
-    from html_to_markdown import ConversionOptions, PreprocessingOptions, convert
-
-    options = ConversionOptions(
-        exclude_selectors=_NOT_CONTENT,
-        preprocessing=PreprocessingOptions(enabled=False),
-        extract_metadata=False,
-        skip_images=True,
-        compact_tables=True,
-        base_url=url,
-        # A local file's links lead nowhere useful, and would fill its snippets.
-        strip_tags=[] if url else ["a"],
-    )
-    try:
-        text = (convert(html, options).content or "").strip()
-    except Exception as error:
-        raise Unreadable(f"HTML that can't be converted ({str(error)[:80]})") from None
-    is_shell = not text or (len(text) < _LEAST_PAGE_TEXT and re.search(r"(?i)loading|javascript", text))
-    has_mount = len(text) < _LEAST_PAGE_TEXT and re.search(
-        r"""(?i)<div[^>]+id=["']?(?:root|app|__\w+)["']?[^>]*>\s*</div>""", html
-    )
-    if (is_shell or has_mount) and re.search(r"(?i)<script", html):
-        raise Unreadable("a page that needs JavaScript to show its content")
-    title = re.search(r"(?is)<title[^>]*>(.{1,300}?)</title>", html)
-    if text and title and not re.search(r"(?m)^# ", text):
-        text = f"# {' '.join(unescape(title[1]).split())}\n\n{text}"
-    return text + "\n"
-
-
-def _from_pdf(data: bytes) -> str:
-    from pypdf import PdfReader
-
-    logging.getLogger("pypdf").setLevel(logging.ERROR)
-    try:
-        pages = [page.extract_text().strip() for page in PdfReader(io.BytesIO(data)).pages]
-    except Exception as error:  # A damaged file can fail in any way.
-        raise Unreadable(f"a PDF that is damaged or encrypted ({str(error)[:80]})") from None
-    if not any(pages):
-        raise Unreadable("a PDF without text, perhaps a scan")
-    text = "".join(f"# Page {number}\n\n{page}\n\n" for number, page in enumerate(pages, 1) if page)
-    return text.replace("\0", "").encode(errors="replace").decode()

@@ -1,9 +1,11 @@
 """Downloads a page, checking the rules and the address at every hop."""
 
 import os
+import re
 import ssl
 import zlib
 from collections.abc import Callable
+from email.utils import format_datetime, parsedate_to_datetime
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -129,6 +131,22 @@ async def _get(
                     raise
 
 
+def _wait(retry_after: str) -> str:
+    """The header holds seconds or a date. Anything else is the server's own text, and isn't passed on."""
+    if re.fullmatch(r"[0-9]{1,10}(?:\.[0-9]{1,6})?", retry_after):
+        return f" Try again in {retry_after} s (Retry-After)."
+    try:
+        return f" Try again after {format_datetime(parsedate_to_datetime(retry_after))} (Retry-After)."
+    except (ValueError, OverflowError):
+        return ""
+
+
+def _window_bits(encoding: str, first_byte: int) -> int:
+    """Some servers send deflate without zlib's header. No packer begins a raw stream as zlib or gzip begin."""
+    has_header = encoding != "deflate" or first_byte & 0x0F == 8 or first_byte == 0x1F
+    return zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS
+
+
 async def _answer(
     url: httpx.URL, response: httpx.Response, most_bytes: int, conditional: bool
 ) -> Page | httpx.URL:
@@ -140,13 +158,17 @@ async def _answer(
     if not response.is_success:
         raise Refusal(
             f"{shown(url)} answered {response.status_code} {response.reason_phrase}. Nothing was indexed."
+            + _wait(headers.get("retry-after", "").strip())
         )
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
         raise Refusal(f"{shown(url)} is compressed with {encoding}, which is unsupported.")
-    unpacker, body = zlib.decompressobj(zlib.MAX_WBITS | 32), bytearray()
+    unpacker, body = None, bytearray()
     async for data in response.aiter_raw():
-        body += data if encoding == "identity" else unpacker.decompress(data, most_bytes + 1 - len(body))
+        if encoding != "identity" and data:
+            unpacker = unpacker or zlib.decompressobj(_window_bits(encoding, data[0]))
+            data = unpacker.decompress(data, most_bytes + 1 - len(body))
+        body += data
         if len(body) > most_bytes:
             raise Refusal(
                 f"{shown(url)} is over limits.fetchedBodyBytes ({most_bytes:,}). Download it, and index the file."

@@ -1,0 +1,1 @@
+"""Turns a page into Markdown. `page.convert` is the way in."""
