@@ -5,7 +5,7 @@ from itertools import chain, islice
 
 from ctxboxd.knowledge.formats.html.elements import BLOCKS, Element, classes, is_left_out, text_of
 
-_LINE = re.compile(r"(?:^|\s)(?:(?:token-|code-|ec-|cm-)?line|where|code-attribute)(?:\s|$)")
+_LINE = re.compile(r"(?:^|\s)(?:(?:token-|code-|ec-|cm-)?line|fmt-newline|code-attribute)(?:\s|$)")
 _AS_BLOCK = re.compile(r"display\s*:\s*(?:block|flex|grid|table-row)")
 _SPACES = re.compile(r"[ \t\n]+")
 _LANGUAGE = re.compile(r"(?:^|\s)(?:language-|highlight-(?:source-)?|sourceCode\s+|brush:\s*)([\w+#.-]+)")
@@ -75,6 +75,9 @@ class _Copy:
                 self._add("\n")
             elif is_left_out(element, tag):
                 pass
+            elif names == "type-parameters":
+                # Javadoc's style sheet keeps a signature's line breaks everywhere but here.
+                self._text(text_of(element).replace("\n", ""))
             elif _LINE.search(names) or element.get("data-line") is not None:
                 self._line(element, tag in BLOCKS or "fmt-newline" in names)
             elif tag in BLOCKS:

@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from lxml import etree
+
 from ctxboxd.knowledge.formats.fences import backticks_around, fenced
 from ctxboxd.knowledge.formats.html import code, tabs
 from ctxboxd.knowledge.formats.html.elements import BLOCKS, HEADINGS, Element, classes, holds, is_left_out
@@ -19,6 +21,8 @@ _BREAK = "\0"
 _FALSE_MARK = re.compile(r"^([> ]*+(?:[-*] +)?)(?=#{1,6}\s|`{3,}+[^`]*$|~~~|={3,}$|-{3,}$)")
 _PREFORMATTED = re.compile(r"white-space\s*:\s*pre\s*(?:;|$)")
 _GRID_COLUMNS = {"two-column-summary": 2, "three-column-summary": 3, "four-column-summary": 4}
+_ROW_GROUPS = ("thead", "tbody", "tfoot")
+_HAS_LOOSE_CONTENT = etree.XPath("boolean((.|tbody|tr|*/tr)/text()[normalize-space()] | (tr|*/tr)/pre)")
 _DEEPEST_INDENT = 24
 _WIDEST_SPAN = 20
 
@@ -39,7 +43,7 @@ class Writer:
         # The level of the last heading, or of the member whose description this is.
         self._level = 1
         self._member = ""
-        # Code and headings have no marks inside them.
+        # Code, headings and Javadoc's summaries have no marks inside them.
         self._is_plain = False
 
     def text(self) -> str:
@@ -68,7 +72,7 @@ class Writer:
         text, self._words = "".join(self._words), []
         if text.isspace() or not (lines := _lines(text)):
             return
-        body = f"\n{self._indent}".join([_FALSE_MARK.sub(_escaped, line) for line in lines])
+        body = f"\n{self._indent}".join(map(_escaped, lines))
         self._links.text_size += len(body)
         self._blocks.append(
             _Block((self._marker or self._indent) + body, "item" if self._marker else "prose")
@@ -119,7 +123,7 @@ class Writer:
 
     def _inline_code(self, element: Element) -> None:
         keeps_spaces = bool(_PREFORMATTED.search(element.get("style", "")))
-        may_have_lines = keeps_spaces or (len(element) and holds(element, "br"))
+        may_have_lines = keeps_spaces or (len(element) and holds(element, "br") and not self._is_plain)
         if len(element) and holds(element, "pre", "p", "table", *HEADINGS):
             # Such a tag was never closed.
             self.children(element)
@@ -151,6 +155,12 @@ class Writer:
         self.children(element)
         self._end_paragraph()
 
+    def _section(self, element: Element) -> None:
+        # rustdoc puts a member's version before its heading, where it would pass for the last member's.
+        if (first := next(iter(element), None)) is not None and "rightside" in classes(first):
+            element.append(first)
+        self._block(element)
+
     def _tab_label(self, label: str) -> None:
         self._end_paragraph()
         self._words.append(f"**{label}**")
@@ -162,8 +172,9 @@ class Writer:
         elif _PREFORMATTED.search(element.get("style", "")) and not holds(element, "pre"):
             self._code(element)
         elif width := next((_GRID_COLUMNS[name] for name in classes(element) if name in _GRID_COLUMNS), 0):
-            cells = list(element)
+            cells, was_plain, self._is_plain = list(element), self._is_plain, True
             self._rows([cells[start : start + width] for start in range(0, len(cells), width)])
+            self._is_plain = was_plain
         else:
             self._block(element)
 
@@ -245,6 +256,9 @@ class Writer:
         self._indented(element, "> ", "> ")
 
     def _table(self, table: Element) -> None:
+        if _HAS_LOOSE_CONTENT(table):
+            self._block(table)
+            return
         rows: list[list[Element]] = []
         for row in (row for part in table for row in (part if part.tag in _ROW_GROUPS else [part])):
             cells = [cell for cell in row if not is_left_out(cell, str(cell.tag))]
@@ -294,8 +308,9 @@ class Writer:
                 self._blocks += cell
 
 
-def _escaped(start: re.Match[str]) -> str:
-    return f"{start[1]}\\"
+def _escaped(line: str) -> str:
+    mark = _FALSE_MARK.match(line) if line[0] in ">-*#`~=" else None
+    return f"{mark[1]}\\{line[mark.end() :]}" if mark else line
 
 
 def _lines(text: str) -> list[str]:
@@ -318,7 +333,6 @@ def _span(cell: Element, name: str) -> int:
     return max(int(given), 1) if given.isdecimal() and len(given) < 6 else 1
 
 
-_ROW_GROUPS = ("thead", "tbody", "tfoot")
 _WRITERS: dict[str, Callable[[Writer, Element], None]] = {
     **dict.fromkeys(BLOCKS, Writer._block),
     **dict.fromkeys(HEADINGS, Writer._heading),
@@ -335,6 +349,7 @@ _WRITERS: dict[str, Callable[[Writer, Element], None]] = {
     "img": Writer._image,
     "li": Writer._item,
     "ol": Writer._numbered,
+    "section": Writer._section,
     "sup": Writer._raised,
     "table": Writer._table,
 }
