@@ -1,6 +1,9 @@
 import gzip
+import io
+import zlib
 
 import pytest
+from pypdf import PdfWriter
 
 from ctxboxd.knowledge.fetch import checked_route
 from ctxboxd.support.errors import Refusal
@@ -105,6 +108,43 @@ def test_what_is_not_text_is_explained_and_not_cached(box):
         }.items():
             assert cause in refusal(box, f"{server.url}/{path}")
     assert len(box.call("sources")["sources"]) == 1
+
+
+def locked_pdf(password):
+    writer, saved = PdfWriter(clone_from=io.BytesIO(one_page_pdf("lantern"))), io.BytesIO()
+    writer.encrypt(password, "owner", algorithm="AES-128")
+    writer.write(saved)
+    return saved.getvalue()
+
+
+def test_pages_are_read_as_they_are_served(box):
+    text = "Returns Vec<String> for a lantern."
+    pages = {
+        "/a.html": (200, {"Content-Type": "text/markdown"}, text),
+        "/b.html": (200, {"Content-Type": "text/plain; charset=no-such"}, text),
+        "/wrong": (200, {"Content-Type": "text/plain; charset=utf-16"}, text),
+        "/raw": (200, {"Content-Encoding": "deflate"}, zlib.compress(text.encode(), wbits=-15)),
+        "/zlib": (200, {"Content-Encoding": "deflate"}, zlib.compress(text.encode())),
+        "/aes": (200, {}, locked_pdf("")),
+        "/locked": (200, {}, locked_pdf("secret")),
+    }
+    with http_server(lambda request: pages[request.path]) as server:
+        for path in list(pages)[:-1]:
+            hits = fetch(box, server.url + path, source="page", queries="lantern")["results"][0]["hits"]
+            assert ("lantern" if path == "/aes" else text) in hits[0]["snippet"]
+        assert "needs a password" in refusal(box, f"{server.url}/locked")
+
+
+def test_a_busy_server_says_how_long_to_wait(box):
+    pages = {
+        "/seconds": (429, {"Retry-After": "120"}, ""),
+        "/date": (503, {"Retry-After": "Wed, 21 Oct 2037 07:28:00 GMT"}, ""),
+        "/words": (429, {"Retry-After": "whenever you like"}, ""),
+    }
+    with http_server(lambda request: pages[request.path]) as server:
+        assert "in 120 s" in refusal(box, f"{server.url}/seconds")
+        assert "after Wed, 21 Oct 2037 07:28:00" in refusal(box, f"{server.url}/date")
+        assert "whenever" not in refusal(box, f"{server.url}/words")
 
 
 @pytest.mark.parametrize(
