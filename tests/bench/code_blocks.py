@@ -34,6 +34,9 @@ READ_BLOCKS = r"""(() => {
       if (isControl || (isNumbers(inner) && getComputedStyle(inner).userSelect == "none"))
         inner.style.setProperty("display", "none", "important");
       if (inner.tagName == "DETAILS") inner.open = true;
+      // Docusaurus lays numbered lines out as a table, in which innerText would put a tab before each.
+      if (inner.matches("span, div") && getComputedStyle(inner).display.startsWith("table-") && block.querySelector("br"))
+        inner.style.setProperty("display", "inline", "important");
     }
     // innerText adds a line before each inner block that neither the screen nor the clipboard has.
     if (!all("*", block).some((inner) => inner.tagName != "CODE" && getComputedStyle(inner).display == "block")) return block.innerText;
@@ -111,8 +114,9 @@ def browser():
 
 
 def as_pasted(code):
-    """The clipboard has spaces for no-break spaces. Empty lines around a block aren't part of it."""
-    return code.replace("\xa0", " ").strip("\n")
+    """The clipboard has spaces for no-break spaces. Javadoc's hints for wrapping, and empty lines around
+    a block, aren't part of it."""
+    return code.replace("\xa0", " ").replace("\u200b(", "(").strip("\n")
 
 
 def as_signature(code):

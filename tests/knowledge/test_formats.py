@@ -187,6 +187,8 @@ API = {
         ("a.yml", yaml.safe_dump(API, sort_keys=False) + "broken: [}\n"),
         ("api-docs", yaml.safe_dump(API, sort_keys=False, indent=4)),
         ("a.json", json.dumps(API, indent="\t", ensure_ascii=False)),
+        ("a.json", "// Made by a tool.\n" + json.dumps(API, ensure_ascii=False)),
+        ("a.yaml", "```yaml\n" + yaml.safe_dump(API, indent=4).replace("    ", "\t") + "```\n"),
         ("api-docs", json.dumps(API, ensure_ascii=False)),
     ],
 )

@@ -111,7 +111,7 @@ def extract(
         text, kind = notebook.convert(text), "markdown"
     elif kind != "code":
         text = unicodedata.normalize("NFC", text)
-    if "\\u" in text and (kind == "json" or (kind == "openapi" and text.lstrip().startswith("{"))):
+    if "\\u" in text and (kind == "json" or (kind == "openapi" and openapi.is_json(text))):
         text = _JSON_ESCAPES.sub(_unescape, text)
     if not text.strip():
         raise Unreadable("empty")

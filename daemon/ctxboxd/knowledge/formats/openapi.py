@@ -39,7 +39,7 @@ def is_yaml(text: str, is_named_yaml: bool) -> bool:
 
 
 def _json_keys(text: str, opening: int, levels: int) -> list[_Key]:
-    if not levels or text[opening] != "{":
+    if not levels or text[opening : opening + 1] != "{":
         return []
     return [
         _Key(member.name, member.start, _json_keys(text, member.value, levels - 1))
@@ -52,14 +52,14 @@ def _yaml_keys(text: str) -> list[_Key]:
     import yaml
 
     starts = [0, *(match.end() for match in re.finditer("\n", text))]
+    # People indent with tabs and leave Markdown fences in. Each stand-in is as long, so that places stay.
+    lenient = re.sub("(?m)^```", "###", _ODD_CHARACTERS.sub("?", text)).replace("\t", " ")
     top: list[_Key] = []
     # Each open collection has the list for its keys, if they are wanted, and a count of its nodes.
     lists: list[list[_Key] | None] = []
     counts: list[int] = []
     with suppress(yaml.YAMLError):
-        for event in yaml.parse(
-            _ODD_CHARACTERS.sub("?", text), getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-        ):
+        for event in yaml.parse(lenient, getattr(yaml, "CBaseLoader", yaml.BaseLoader)):
             if isinstance(event, yaml.CollectionEndEvent):
                 del lists[-1], counts[-1]
             elif isinstance(event, yaml.NodeEvent):
@@ -108,13 +108,14 @@ def _named(key: _Key, start: int, path: str, levels: int) -> Iterator[Cut]:
 
 def cuts(text: str) -> list[Cut]:
     """Gives none if the text turns out to be something else."""
-    opening, keys = json_paths.skip(text, 0), list[_Key]()
-    if text[opening : opening + 1] == "{":
+    keys: list[_Key] = []
+    if is_json(text):
+        bare = json_paths.without_asides(text)
         with suppress(ValueError, RecursionError):
-            keys = _json_keys(json_paths.without_asides(text), opening, _LEVELS)
+            keys = _json_keys(bare, json_paths.skip(bare, 0), _LEVELS)
+        if keys and not any(key.name in ("openapi", "swagger") for key in keys):
+            return []
     keys = keys or _yaml_keys(text)
-    if not any(key.name in ("openapi", "swagger") for key in keys):
-        return []
     found: list[Cut] = []
     for key in keys:
         if key.name in _ROUTES and key.below:

@@ -75,6 +75,9 @@ class _Copy:
                 self._add("\n")
             elif is_left_out(element, tag):
                 pass
+            elif names and element.get("href") == "#" and parent.tag == "pre" and self._is_at_start():
+                # A styled link to nowhere, before the code of its line, is a button.
+                pass
             elif names == "type-parameters":
                 # Javadoc's style sheet keeps a signature's line breaks everywhere but here.
                 self._text(text_of(element).replace("\n", ""))

@@ -43,10 +43,10 @@ def _sphinx(term: Element, names: list[str]) -> Signature | None:
 
 
 def _rust(header: Element) -> Signature:
-    code = _read(header, True)
+    code = "\n".join(map(str.rstrip, _read(header, True).split("\n")))
     start = re.sub(r"(?m)^#\[.*\n", "", code).partition("\n")[0]
     member = None if re.match(r"(?:unsafe )?impl\b", start) else _RUST_MEMBER.search(start)
-    return Signature(code, "rust", member[1] if member else start.rstrip().removesuffix(" where"))
+    return Signature(code, "rust", member[1] if member else start.removesuffix(" where"))
 
 
 def signature_of(element: Element, tag: str) -> Signature | None:
