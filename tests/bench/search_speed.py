@@ -80,7 +80,7 @@ def searching(source):
 
         def edit(word):
             box.write("docs/edited.md", word)
-            while f"\n{word}" not in wire.tool("ctx_search", queries=word):
+            while "edited.md" not in wire.tool("ctx_search", queries=word):
                 time.sleep(0.02)
 
         rows.append(

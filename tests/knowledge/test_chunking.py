@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.knowledge.chunking import chunks
-from ctxboxd.knowledge.extract import Text, Unreadable, extract
+from ctxboxd.knowledge.extract import Text, extract
+from ctxboxd.knowledge.formats.base import Unreadable
 
 
 def headings(content, name, size=500):

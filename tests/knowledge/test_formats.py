@@ -12,7 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.knowledge import outline
-from ctxboxd.knowledge.extract import Unreadable, extract
+from ctxboxd.knowledge.extract import extract
+from ctxboxd.knowledge.formats.base import Cut, Unreadable
+from ctxboxd.knowledge.formats.fences import fenced_spans
 from harness import http_server
 
 
@@ -23,7 +25,7 @@ def page(html):
 def sections(content, name):
     """Gives each heading with the text that stands under it."""
     text = extract(content if isinstance(content, bytes) else content.encode(), name)
-    cuts, found = [*outline.cuts_of(text, 2000), outline.Cut(len(text.content), "")], {}
+    cuts, found = [*outline.cuts_of(text, 2000), Cut(len(text.content), "")], {}
     for cut, following in pairwise(cuts):
         found[cut.heading] = found.get(cut.heading, "") + text.content[cut.offset : following.offset]
     return found
@@ -70,7 +72,7 @@ code_lines = st.lists(st.sampled_from([*"\t *_\\|<>&#`1", "    ", "```", "[a](b)
 def test_code_comes_back_exactly(lines, markup, place):
     code = "\n".join(["  start", *lines, "end"])
     text = page(place.format(MARKUPS[markup](code)))
-    ((start, end),) = outline.fenced_spans(text)
+    ((start, end),) = fenced_spans(text)
     assert re.fullmatch(r"(`{3,})c\n(.*)\n\1\n", text[start:end], re.DOTALL)[2] == code
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ctxboxd.knowledge import outline
 from ctxboxd.knowledge.code.definitions import definitions_in
 from ctxboxd.knowledge.extract import Text
-from ctxboxd.knowledge.outline import Cut
+from ctxboxd.knowledge.formats.base import Cut
 
 CHARACTERS_PER_TOKEN = 4
 _BREAKS = ("\n\n", "\n", "。", ". ", ",", " ")
@@ -55,7 +55,7 @@ def _break_before(content: str, start: int, size: int, fences: list[tuple[int, i
 
 def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     content, size, line = text.content, chunk_size * CHARACTERS_PER_TOKEN, 1
-    fences = outline.fenced_spans(content) if text.format == "markdown" else []
+    fences = outline.unbreakable_spans(text)
     is_code = text.format == "code"
     cuts, names = definitions_in(content, text.suffix, size) if is_code else (outline.cuts_of(text, size), [])
     for start, end, heading in _sections(content, cuts, joins_titles=not is_code):

@@ -8,8 +8,6 @@ from ctxboxd.knowledge.formats import docx, notebook, openapi
 from ctxboxd.knowledge.formats.base import Unreadable
 from ctxboxd.support.decoding import decode
 
-__all__ = ["Format", "Text", "Unreadable", "extract"]
-
 # HTML and notebooks become Markdown, so no `Text` has those two.
 Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
 

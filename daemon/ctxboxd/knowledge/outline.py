@@ -9,10 +9,8 @@ from collections.abc import Iterator
 
 from ctxboxd.knowledge.extract import Text
 from ctxboxd.knowledge.formats import asciidoc, json_paths, openapi
-from ctxboxd.knowledge.formats.base import SEPARATOR, Cut, Trail
+from ctxboxd.knowledge.formats.base import Cut, Trail
 from ctxboxd.knowledge.formats.fences import fenced_spans
-
-__all__ = ["SEPARATOR", "Cut", "cuts_of", "fenced_spans", "unbreakable_spans"]
 
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n((?:[^\n]*\n){1,100}?)(?:\1|\.\.\.)[ \t]*(?:\n|\Z)")
 _HEADING = re.compile(r"^ {0,3}(?:(#{1,6})[ \t\xa0\u3000]+(\S[^\n]*)|(=|-)\3{2,}[ \t]*$)", re.MULTILINE)

@@ -89,7 +89,9 @@ def _is_sound(path: str) -> bool:
         with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
             tables = set(column(db, "SELECT name FROM sqlite_schema"))
             db.execute("SELECT count(definition) FROM sources").fetchall()
-            is_whole = tables >= (schema.TABLES if db.pragma("user_version") > 1 else schema.TABLES_OF_FORMAT_1)
+            is_whole = tables >= (
+                schema.TABLES if db.pragma("user_version") > 1 else schema.TABLES_OF_FORMAT_1
+            )
             return is_whole and db.execute("PRAGMA integrity_check(1)").get == "ok"
     except _UNUSABLE:
         return True

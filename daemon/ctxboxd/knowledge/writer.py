@@ -12,7 +12,8 @@ import apsw
 from ctxboxd.config.gate import ReadGate
 from ctxboxd.knowledge import store
 from ctxboxd.knowledge.chunking import Chunk, chunks
-from ctxboxd.knowledge.extract import Text, Unreadable, extract
+from ctxboxd.knowledge.extract import Text, extract
+from ctxboxd.knowledge.formats.base import Unreadable
 from ctxboxd.knowledge.indexing import Indexed, indexed, short_name
 from ctxboxd.knowledge.schema import EVERYWHERE
 from ctxboxd.knowledge.secrets import SECRETS, holds_a_private_key

@@ -42,7 +42,7 @@ class FetchReply(SearchReply, kw_only=True):
 async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -> tuple["Source", str]:
     """Gives the page's source, and whether that was fetched or cached."""
     from ctxboxd.knowledge import fetch
-    from ctxboxd.knowledge.extract import Unreadable
+    from ctxboxd.knowledge.formats.base import Unreadable
     from ctxboxd.knowledge.store import Source
 
     url, limits = fetch.parse_url(params.url), scope.settings.limits

@@ -85,8 +85,8 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
 
 
 async def _put_content(index: Index, content: str, params: IndexParams) -> tuple["Source", "Synced"]:
-    from ctxboxd.knowledge.extract import Unreadable
     from ctxboxd.knowledge.following import Synced
+    from ctxboxd.knowledge.formats.base import Unreadable
     from ctxboxd.knowledge.store import Source
 
     data = content.encode()

@@ -8,7 +8,7 @@ from tree_sitter import Node, Parser
 
 from ctxboxd.knowledge.code.grammars import GRAMMARS, Grammar
 from ctxboxd.knowledge.code.naming import assigned_kind, is_prototype, name_of, title_of_call
-from ctxboxd.knowledge.outline import SEPARATOR, Cut
+from ctxboxd.knowledge.formats.base import SEPARATOR, Cut
 
 # A larger file, or one with longer lines, was made by a program.
 _LARGEST_PARSED, _LONGEST_MEAN_LINE = 4 << 20, 500

@@ -15,8 +15,6 @@ class Unreadable(Refusal):
 class Cut(NamedTuple):
     offset: int
     heading: str
-    # The names that the section defines.
-    names: tuple[str, ...] = ()
 
 
 class Trail:

@@ -100,7 +100,7 @@ def _operations(routes: _Key) -> Iterator[Cut]:
 
 def _named(key: _Key, start: int, path: str, levels: int) -> Iterator[Cut]:
     if not levels or not key.below:
-        yield Cut(start, path, (key.name,) if SEPARATOR in path and not levels else ())
+        yield Cut(start, path)
         return
     for inner, inner_start in _starts(key, start):
         yield from _named(inner, inner_start, path + SEPARATOR + inner.name, levels - 1)

@@ -47,7 +47,7 @@ class _Shape:
 def _parse(html: str) -> Element | None:
     """Gives None for a page that is beyond the limits, which bound all later work too."""
     data, shape = html.encode(), _Shape()
-    watcher = etree.HTMLParser(encoding="utf-8", target=shape, huge_tree=True)
+    watcher = etree.HTMLParser(encoding="utf-8", target=shape, huge_tree=True)  # type: ignore[call-overload]
     for start in range(0, len(data), _PIECE):
         watcher.feed(data[start : start + _PIECE])
         if shape.is_too_much:
