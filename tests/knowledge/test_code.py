@@ -88,6 +88,8 @@ def project(box):
     for name, text in {
         "shop/dates.py": f'class Clock:\n\n    def parse_date(self, text):\n        """Reads a timezone offset."""\n\n{body}',
         "shop/orders.py": "def ship(order):\n    return parse_date(order.day) or parse_date(order.sent)\nclock = 1\n",
+        # BM25 gives no weight to a word that is in half of all chunks.
+        "shop/stock.py": "".join(f"def count_{n}(shelf):\n{body}\n" for n in range(20)),
         "shop/compare.rb": "def sort(a, b)\n  a <=> b\nend\n",
         "tests/test_dates.py": uses,
         "docs/dates.md": "# Dates\n\nparse_date reads a timezone offset.\n",
