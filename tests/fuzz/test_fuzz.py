@@ -81,8 +81,7 @@ def test_bounding_the_work_changes_no_decision(language, code, effect):
 
 def test_patterns_in_a_projects_own_files_are_bounded():
     assert policy([f"WebFetch(domain:{'*a' * 30}b)"]).on_host("a" * 60).effect == "allow"
-    with pytest.raises(Refusal, match="characters long"):
-        policy([f"Read({'[' * 5000})"])
+    assert "characters long" in policy(deny=[f"Read({'[a' * 5000})"]).problems[0]
     with pytest.raises(Refusal, match="dotted parts"):
         parse_layer(b"a." * 100 + b"a = 1", "file")
 

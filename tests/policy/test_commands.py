@@ -161,8 +161,8 @@ def test_built_in_refusals_hold_whatever_is_allowed():
     "rule", ["Bash(ls", "bash(ls)", "WebFetch(example.org)", "Run(cobol)", "Shell(ls)", ""]
 )
 def test_a_rule_that_cannot_be_read_is_reported(rule):
-    with pytest.raises(Refusal, match="file: can't read the deny rule"):
-        policy(deny=[rule])
+    [problem] = policy(deny=[rule]).problems
+    assert "file: can't read the deny rule" in problem
 
 
 def test_long_chains_are_judged_to_their_end():

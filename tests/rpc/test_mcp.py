@@ -137,3 +137,15 @@ def test_bridges_and_their_jobs_end_with_the_editor(box):
     host.kill()
     wait_until(lambda: not processes_with(seconds) and not bridges & set(processes_with("ctxbox mcp")))
     assert box.call("daemon.status")["jobs"] == 0
+
+
+@pytest.mark.parametrize(("version", "has_id"), [("2025-06-18", True), ("2025-11-25", False), (None, False)])
+def test_errors_follow_each_revisions_schema(box, version, has_id):
+    wire = box.bridge(handshake=False)
+    if version:
+        wire.request("initialize", {"protocolVersion": version, "capabilities": {}})
+    wire.send(b"{not json")
+    assert (answer := wire.receive())["error"]["code"] == -32700 and ("id" in answer) == has_id
+    meta = {"io.modelcontextprotocol/protocolVersion": "2026-07-28"}
+    error = wire.request("tools/list", {"_meta": meta})["error"]
+    assert error["code"] == -32602 and "clientCapabilities" in error["message"]

@@ -11,10 +11,9 @@ from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxboxd.commands.terminal import confirm
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
-from ctxboxd.config.inherited import load_editor_settings, read_settings_file
+from ctxboxd.config.inherited import load_editor_settings, project_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
 from ctxboxd.config.store import PROJECT_FILE, Config, ConfigStore
-from ctxboxd.editors.claude_code import PROJECT_SETTINGS
 from ctxboxd.grants.granting import Granter
 from ctxboxd.grants.table import ALL
 from ctxboxd.policy.addresses import HOST_PATTERN
@@ -113,8 +112,7 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
         parse_layer(content, file)
         text = decode_settings_text(content).replace("\r\n", "\n").strip()
         shown[fingerprint(content)] = f"{file}:\n{text}"
-    checkouts = dict.fromkeys((workspace.root, workspace.project))
-    for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
+    for file in project_settings((workspace.root, workspace.project), workspace.repository):
         if (settings := load_editor_settings(file)).allow:
             shown[settings.allow_fingerprint] = "\n  ".join([f"{file} allows:", *settings.allow])
     if not shown:

@@ -7,6 +7,7 @@ from ctxbox.saved import path_of
 from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import open_regular
+from ctxboxd.support.text import folded
 
 
 class ReadGate(NamedTuple):
@@ -17,7 +18,8 @@ class ReadGate(NamedTuple):
     closed: tuple[str, ...]
 
     def closes(self, real: str) -> bool:
-        return f"{real}/".startswith((*(f"{path}/" for path in self.closed), "/proc/"))
+        spelled = folded if self.policy.ignores_case else str
+        return f"{spelled(real)}/".startswith((*(f"{spelled(path)}/" for path in self.closed), "/proc/"))
 
     def decide(self, path: str, real: str) -> Decision:
         decision = self.policy.on_path("Read", path, real)

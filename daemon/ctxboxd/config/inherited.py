@@ -10,7 +10,7 @@ from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.layers import decode_settings_text
 from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, noting
 from ctxboxd.support.files import Stamp, read_small, stamp
 
 
@@ -44,6 +44,8 @@ class EditorRules(NamedTuple):
     sources: list[RuleList]
     # Files whose allow rules wait for `ctxbox trust`.
     untrusted: list[str]
+    # What is wrong with each file that can't be read.
+    problems: list[str]
 
 
 def read_settings_file(path: str) -> bytes:
@@ -63,10 +65,12 @@ def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
         ) from None
 
 
-def _sources(file: str, anchor: str, settings: EditorSettings, with_allow: bool = True) -> list[RuleList]:
+def _sources(
+    file: str, anchor: str, settings: EditorSettings, with_allow: bool = True, also_in: str = ""
+) -> list[RuleList]:
     sources = [
-        RuleList(file, "deny", settings.deny, anchor, True),
-        RuleList(file, "ask", settings.permissions.ask, anchor, True),
+        RuleList(file, "deny", settings.deny, anchor, True, also_in),
+        RuleList(file, "ask", settings.permissions.ask, anchor, True, also_in),
         RuleList(file, "allow", settings.allow if with_allow else (), anchor, True),
     ]
     return [source for source in sources if source.texts]
@@ -98,6 +102,12 @@ def _managed_files(folder: str) -> list[str]:
     return [f"{folder}/managed-settings.json", *files]
 
 
+def project_settings(checkouts: tuple[str, ...], repository: str | None) -> dict[str, str]:
+    """Each file with its folder. The personal one at the repository's top holds in all its subfolders."""
+    files = {f"{checkout}/{name}": checkout for checkout in checkouts for name in PROJECT_SETTINGS}
+    return files | ({f"{repository}/{PROJECT_SETTINGS[1]}": repository} if repository else {})
+
+
 def editor_rules(
     env: dict[str, str],
     home: str,
@@ -105,25 +115,36 @@ def editor_rules(
     trusted: tuple[str, ...],
     with_legacy: bool,
     managed_dir: str = MANAGED_DIR,
+    repository: str | None = None,
 ) -> EditorRules:
-    found = EditorRules([], [])
+    found = EditorRules([], [], [])
+
+    def load(file: str) -> EditorSettings:
+        with noting(found.problems):
+            return load_editor_settings(file)
+        return EditorSettings()
+
     managed_only = False
     for file in _managed_files(managed_dir):
-        settings = load_editor_settings(file)
-        managed_only |= settings.allow_managed_permission_rules_only
+        managed_only |= (settings := load(file)).allow_managed_permission_rules_only
         found.sources.extend(_sources(file, "", settings))
     if managed_only:
         return found
     user_file, state = user_files(env, home)
-    found.sources.extend(_sources(user_file, os.path.dirname(user_file), load_editor_settings(user_file)))
-    for file in (f"{checkout}/{name}" for checkout in checkouts for name in PROJECT_SETTINGS):
+    found.sources.extend(_sources(user_file, os.path.dirname(user_file), load(user_file)))
+    for file, folder in project_settings(checkouts, repository).items():
         if file != user_file:
-            settings = load_editor_settings(file)
+            settings = load(file)
             is_trusted = not settings.allow or settings.allow_fingerprint in trusted
-            found.sources.extend(_sources(file, "", settings, with_allow=is_trusted))
+            found.sources.extend(
+                _sources(file, "", settings, is_trusted, "" if folder in checkouts else folder)
+            )
             if not is_trusted:
                 found.untrusted.append(file)
     if with_legacy:
-        allowed = (rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout))
-        found.sources.append(RuleList(state, "allow", tuple(allowed), "", True))
+        with noting(found.problems):
+            allowed = (
+                rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
+            )
+            found.sources.append(RuleList(state, "allow", tuple(allowed), "", True))
     return found

@@ -36,6 +36,15 @@ def parse_layer(content: bytes, file: str) -> Layer:
     return dict(_leaves(table, ()))
 
 
+def restrictions_despite_faults(content: bytes) -> Layer:
+    """The denies of a file that is sound as TOML, though some other key in it is wrong."""
+    try:
+        leaves = _leaves(parse_toml(decode_settings_text(content)), ())
+        return {key: msgspec.convert(value, list[str]) for key, value in leaves if key in ADDITIVE}
+    except (ValueError, msgspec.ValidationError, RecursionError):
+        return {}
+
+
 def _leaves(table: dict[str, Any], prefix: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, value in table.items():
         if isinstance(value, dict):

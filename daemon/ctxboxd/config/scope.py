@@ -12,7 +12,6 @@ from ctxboxd.config.gate import ReadGate
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.grants.credentials import credential_paths
-from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.matching import PathFinder
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.renames import follow_rename
@@ -101,16 +100,14 @@ class Scopes:
         """This works even when the project's settings are broken."""
         return f"{self.paths.projects}/{find_workspace(caller).key}"
 
-    def resolve_or_default(self, caller: Caller, cwd: str | None = None) -> tuple[Scope, str | None]:
-        """For calls that run nothing. If the settings are broken, it gives the defaults and says what is wrong."""
-        try:
-            return self.resolve(caller, cwd), None
-        except Refusal as refusal:
-            workspace = find_workspace(caller)
-            defaults = Config(Settings(), Policy((), (workspace.root,), caller.home))
-            return Scope(caller, workspace, defaults, self.data_folder(caller)), str(refusal)
-
     def resolve(self, caller: Caller, cwd: str | None = None) -> Scope:
+        scope = self.resolve_despite_problems(caller, cwd)
+        if scope.config.problems:
+            raise Refusal(scope.config.problems[0])
+        return scope
+
+    def resolve_despite_problems(self, caller: Caller, cwd: str | None = None) -> Scope:
+        """For calls that run nothing. `config.problems` says what is wrong with the settings."""
         origin = workspace = find_workspace(caller)
         if reported := self.worktrees.root_for(caller.parent, workspace.project):
             workspace = worktree_holding(reported, workspace, caller.home)
@@ -121,7 +118,7 @@ class Scopes:
             self._on_new(self._recent)
         with self._one_rename:
             follow_rename(workspace.project, self.paths.projects)
-        config = self.config.for_workspace(workspace, caller, origin.root)
+        config = self.config.despite_problems(workspace, caller, origin.root)
         return Scope(caller, workspace, config, f"{self.paths.projects}/{workspace.key}")
 
     def with_current_rules(self, scope: Scope) -> Scope:

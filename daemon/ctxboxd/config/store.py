@@ -8,14 +8,15 @@ from msgspec import Struct
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
 from ctxboxd.config.inherited import editor_rules, read_settings_file
-from ctxboxd.config.layers import Layer, combine, parse_layer
+from ctxboxd.config.layers import Layer, combine, parse_layer, restrictions_despite_faults
 from ctxboxd.config.schema import Settings
 from ctxboxd.grants.table import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, noting
+from ctxboxd.support.files import ignores_case
 
 PROJECT_FILE = ".ctxbox.toml"
 
@@ -30,6 +31,8 @@ class Config(Struct, frozen=True):
     ignored: tuple[str, ...] = ()
     # What `ctxbox grant --host` has added to each grant.
     added_hosts: dict[str, tuple[str, ...]] = {}
+    # What is wrong with the files or the rules. Nothing may run while there is any.
+    problems: tuple[str, ...] = ()
 
     @property
     def trust_notes(self) -> list[str]:
@@ -68,35 +71,56 @@ class ConfigStore:
 
     def for_workspace(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
         """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
-        approvals = read_approvals(self.config_dir)
+        config = self.despite_problems(workspace, caller, origin)
+        if config.problems:
+            raise Refusal(config.problems[0])
+        return config
+
+    def despite_problems(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
+        """One broken file takes nothing away from the others, so that hooks go on refusing what those deny."""
+        problems: list[str] = []
+        approvals: dict[str, Approval] = {}
+        with noting(problems):
+            approvals = read_approvals(self.config_dir)
         everywhere, approval = (approvals.get(place, Approval()) for place in (EVERYWHERE, workspace.project))
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
         project_files = [f"{checkout}/{PROJECT_FILE}" for checkout in checkouts]
-        contents = {file: read_settings_file(file) for file in (self.user_file, *project_files)}
-        own_file, own = project_files[0], contents[project_files[0]]
+        files = {file: self._load(file, problems) for file in (self.user_file, *project_files)}
+        own_file, own = project_files[0], files[project_files[0]][0]
         trusted = bool(own) and fingerprint(own) in approval.trusted
-        settings, ignored = self._combine(contents[self.user_file], own, own_file, trusted)
-        layers = {file: self._parse(content, file) for file, content in contents.items()}
-        sources = [source for file, layer in layers.items() for source in _restrictions(file, layer)]
+        settings, ignored = self._combine(files[self.user_file][0], own, own_file, trusted)
+        sources = [source for file, (_, layer) in files.items() for source in _restrictions(file, layer)]
         may_allow = (own_file, self.user_file) if trusted else (self.user_file,)
-        setters = (file for file in may_allow if ("policy", "allow") in layers[file])
+        setters = (file for file in may_allow if ("policy", "allow") in files[file][1])
         sources.append(RuleList(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
         home = os.path.realpath(caller.home)
         if settings.policy.inherit:
             is_allowlist = "*" not in settings.policy.allow
-            editor = editor_rules(caller.env, home, checkouts, approval.trusted, with_legacy=is_allowlist)
+            editor = editor_rules(
+                caller.env, home, checkouts, approval.trusted, is_allowlist, repository=workspace.repository
+            )
             sources += editor.sources
+            problems += editor.problems
             ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted if is_allowlist)
 
         grants = tuple(dict.fromkeys((*settings.grants, *everywhere.grants, *approval.grants)))
-        for name in grants:
-            if name != ALL and name not in settings.known_grants:
-                raise Refusal(
-                    f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
-                    f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."
-                )
+        problems += (
+            f"The grant {name!r} is not defined. Define [grant.{name}] in {self.user_file}, or remove it "
+            f"from `grants` or with `ctxbox grant --revoke`. The presets are {', '.join(PRESETS)} and all."
+            for name in grants
+            if name != ALL and name not in settings.known_grants
+        )
         added = {name: (*everywhere.hosts.get(name, ()), *approval.hosts.get(name, ())) for name in grants}
-        return Config(settings, self._policy(tuple(sources), checkouts, home), grants, ignored, added)
+        policy = self._policy(tuple(sources), checkouts, home, ignores_case(workspace.root))
+        return Config(settings, policy, grants, ignored, added, (*problems, *policy.problems))
+
+    def _load(self, file: str, problems: list[str]) -> tuple[bytes, Layer]:
+        """A broken file counts as empty, but for its denies."""
+        content = b""
+        with noting(problems):
+            content = read_settings_file(file)
+            return content, self._parse(content, file)
+        return b"", restrictions_despite_faults(content)
 
     def _combine_uncached(
         self, user: bytes, project: bytes, file: str, trusted: bool

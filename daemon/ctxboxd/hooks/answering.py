@@ -128,14 +128,14 @@ class Hooks:
         cwd = os.path.join(caller.cwd, event.cwd)
         caller = replace(caller, cwd=cwd if os.path.isdir(cwd) else caller.cwd, parent=0)
         workdir = os.path.normpath(os.path.join(caller.cwd, event.workdir))
-        scope, problem = scopes.resolve_or_default(caller, workdir)
+        scope = scopes.resolve_despite_problems(caller, workdir)
         if not event.is_subagent and workdir == os.path.normpath(caller.cwd):
             scopes.worktrees.report(parent, scope.workspace)
         judged = event._replace(response=None, payload={}), scope.config.policy, workdir, caller.home
         judge = self._services.jobs.checker.run_from_thread(event.command, Judge, *judged)
         around = Surroundings(caller.env, caller.home, scope.workspace.root, scopes.paths.data, parent)
         conversation = self._conversations.of(editor.name, event)
-        return Occasion(editor, event, around, conversation, scope, problem, workdir, judge)
+        return Occasion(editor, event, around, conversation, scope, workdir, judge)
 
     def _decide(self, installed_for: str, caller: Caller, payload: Json) -> Json | _Pending:
         occasion = self._occasion(installed_for, caller, payload)

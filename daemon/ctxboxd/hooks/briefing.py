@@ -45,7 +45,7 @@ def _opening(services: Services, occasion: Occasion) -> Iterator[str]:
             yield from (_SCRIPTS, services.jobs.preparer.backend_for(occasion.scope).briefing)
         except Refusal:
             yield from (_SCRIPTS, _NO_SANDBOX)
-    yield shorten(occasion.problem or "", 250)
+    yield shorten(next(iter(occasion.scope.config.problems), ""), 250)
 
 
 def briefing(services: Services, occasion: Occasion, with_opening: bool, with_recap: bool) -> str:

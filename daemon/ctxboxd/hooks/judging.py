@@ -16,6 +16,7 @@ from ctxboxd.policy.shell import Analysis
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import expand_home, is_within
+from ctxboxd.support.text import folded
 
 _LARGE_FILE = 64 << 10
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
@@ -56,7 +57,9 @@ class Judge:
         files = (f"{folder}/{file}" for folder in folders for file in ("config.toml", "approvals.json"))
         is_named = bool(acts) and any(file in event.command for file in files)
         is_computed = not all(map(_is_known, touched)) and _SETTINGS_BY_VARIABLE.search(event.command)
-        is_touched = any(is_within(os.path.realpath(path), config_dir) for path in filter(_is_known, touched))
+        spelled = folded if self._policy.ignores_case else str
+        real = (spelled(os.path.realpath(path)) for path in filter(_is_known, touched))
+        is_touched = any(is_within(path, spelled(config_dir)) for path in real)
         if is_named or is_computed or is_touched:
             return "Refused: only the user may change ctxbox's own settings. Tell them what you need."
         return None
@@ -65,7 +68,11 @@ class Judge:
         """Only an explicit deny: `ask` and the allowlist are the editor's business."""
         event, policy = self._event, self._policy
         decisions = [policy.on_commands("deny", self._script)]
-        reads = self._printed + (self.paths if event.tool in ("read", "search") else [])
+        reads = [
+            *self._printed,
+            *self._script.read,
+            *(self.paths if event.tool in ("read", "search") else ()),
+        ]
         # To search a folder is to read any file in it.
         reads += [f"{path}/_" for path in self.paths if event.tool == "search" and os.path.isdir(path)]
         edits = self._written + (self.paths if event.tool == "edit" else [])

@@ -20,8 +20,6 @@ class Occasion:
     around: Surroundings
     conversation: Conversation
     scope: Scope
-    # What is wrong with the settings, if anything is.
-    problem: str | None
     # The folder in which the call runs.
     workdir: str
     judge: Judge

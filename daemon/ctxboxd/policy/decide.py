@@ -8,7 +8,16 @@ from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import SHELL, language_named
 from ctxboxd.policy.dangers import Places, dangers, shown
 from ctxboxd.policy.paths import PathRule, path_rules
-from ctxboxd.policy.rules import CommandRules, Effect, Rule, RuleList, domain_matches, parse_rule
+from ctxboxd.policy.rules import (
+    CommandRules,
+    Effect,
+    NoEffect,
+    Rule,
+    RuleList,
+    covers_background,
+    domain_matches,
+    parse_rule,
+)
 from ctxboxd.policy.shell import Analysis, Command, analyse
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
@@ -68,18 +77,27 @@ def _not_allowed(subject: str, rule: str) -> Decision:
 class Policy:
     """The rules in force for a workspace. It judges scripts, paths and hosts, and does no I/O."""
 
-    def __init__(self, sources: Iterable[RuleList], workspaces: tuple[str, ...], home: str) -> None:
-        """`workspaces` are the project's checkouts in play, the current one first."""
-        self._places = Places(home, workspaces[0])
+    def __init__(
+        self, sources: Iterable[RuleList], workspaces: tuple[str, ...], home: str, ignores_case: bool = False
+    ) -> None:
+        """`workspaces` are the project's checkouts in play, the current one first.
+
+        `ignores_case` is for a disk on which `.ENV` opens `.env`, and `GIT` runs git.
+        """
+        self._places, self.ignores_case = Places(home, workspaces[0]), ignores_case
         self.rules: list[Rule] = []
         self.paths: list[PathRule] = []
-        # Allow rules that can't be read. A broken deny refuses instead.
+        # Rules that can't be read: those that must stop every run, and an editor's allows, which needn't.
+        self.problems: list[str] = []
         self.warnings: list[str] = []
+        # An editor's rules that have no effect, each with the reason.
+        self.skipped: list[str] = []
         for source in sources:
             parsed = list(self._parse(source))
             self.rules += parsed
             about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
-            self.paths += path_rules(about_paths, source.anchor, workspaces, home)
+            places = (*workspaces, source.also_in) if source.also_in else workspaces
+            self.paths += path_rules(about_paths, source.anchor, places, home, ignores_case)
         self._commands = {
             effect: CommandRules(self._named(effect, "Bash")) for effect in (*_RESTRICTING, "allow")
         }
@@ -89,13 +107,15 @@ class Policy:
     def _parse(self, source: RuleList) -> Iterator[Rule]:
         for text in source.texts:
             try:
-                if rule := parse_rule(text, source):
-                    yield rule
+                yield from parse_rule(text, source)
+            except NoEffect as why:
+                self.skipped.append(f"{text[:100]} in {source.file} has no effect: {why}")
             except ValueError as error:
                 problem = f"{source.file}: can't read the {source.effect} rule {text[:100]!r}: {error}"
                 if source.effect != "allow" or not source.is_editors:
-                    raise Refusal(f"{problem}. Nothing runs until it is fixed.") from None
-                self.warnings.append(problem)
+                    self.problems.append(f"{problem}. Nothing runs until it is fixed.")
+                else:
+                    self.warnings.append(problem)
 
     def _named(self, effect: Effect, tool: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.effect == effect and rule.tool == tool]
@@ -147,10 +167,10 @@ class Policy:
 
     def on_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
         rules = self._commands[effect]
-        if background and (rule := rules.first_match("run_in_background:true")):
+        if background and (rule := next(filter(covers_background, self._named(effect, "Bash")), None)):
             return Decision(effect, "background", rule)
         for command in analysis.commands:
-            for spelling in _spellings(command):
+            for spelling in _spellings(command, self.ignores_case):
                 if rule := rules.first_match(spelling):
                     return Decision(effect, shown(command), rule)
         matches = ((text, rules.first_match(text)) for text in analysis.pipelines)
@@ -170,7 +190,9 @@ class Policy:
             text = " ".join([*risky, *words])
             if words[0] == UNKNOWN or self._could_be_restricted(text):
                 return _denied(shown(command), _UNRESOLVABLE)
-            if (rule := self._commands["allow"].first_match(text)) is None:
+            # A rule for all of `find` is meant for finding, so deleting needs a rule with the exact text.
+            deletes = program_name(command.words[0]) == "find" and "-delete" in words
+            if (rule := self._commands["allow"].first_match(text, must_be_exact=deletes)) is None:
                 return _not_allowed(text.removesuffix(" :"), "one")
             allowed = Decision("allow", text, rule)
         return allowed
@@ -191,7 +213,7 @@ class Policy:
         """`spellings` are a path as given and with its links resolved: a deny on either wins."""
         for effect in _RESTRICTING:
             for item in self._path_rules(effect, tool, "Read"):
-                if any(map(item.covers, spellings)):
+                if item.rule.argument is None or any(map(item.covers, spellings)):
                     return Decision(effect, spellings[0], item.rule)
         allows = self._path_rules("allow", "Read") if tool == "Read" and not self._open else []
         if not allows or all(any(item.covers(path) for item in allows) for path in spellings):
@@ -208,13 +230,16 @@ class Policy:
         return _not_allowed(host, f"WebFetch(domain:{host})")
 
 
-def _spellings(command: Command) -> Iterator[str]:
+def _spellings(command: Command, ignores_case: bool) -> Iterator[str]:
     """Yields the command as written, without its folder, and without the options before a subcommand."""
     words = [word.text for word in command.words]
     if words[-1] == UNKNOWN and len(words) > 1:
         yield " ".join(words[:-1])
     yield " ".join(words)
     program, rest = program_name(command.words[0]), words[1:]
+    if ignores_case and program != program.lower():
+        yield " ".join([program, *rest])
+        program = program.lower()
     if program != words[0]:
         yield " ".join([program, *rest])
     after_option = False

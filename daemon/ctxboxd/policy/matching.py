@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ctxboxd.policy.paths import Glob, PathRule
+from ctxboxd.policy.paths import PathRule
 from ctxboxd.support.errors import Refusal
 
 _MOST_FOLDERS = 150_000
@@ -33,9 +33,9 @@ class PathFinder:
         found = []
         by_start: dict[str, list[PathRule]] = {}
         for rule in rules:
-            if rule.glob.segments or (rule.exceptions and os.path.isdir(rule.glob.start)):
+            if rule.glob.segments:
                 by_start.setdefault(rule.glob.start, []).append(rule)
-            elif rule.covers(rule.glob.start):
+            elif rule.covers(rule.glob.start, os.path.isdir(rule.glob.start)):
                 found.append(rule.glob.start)
         for start, group in by_start.items():
             found += self._walk(start, tuple(group))
@@ -78,23 +78,16 @@ def _list(
         return [folder] if os.access(folder, os.X_OK) else [], []
     except OSError:
         return [], []
-    follows_links = not any("**" in rule.glob.segments or rule.exceptions for rule in rules)
+    follows_links = not any("**" in rule.glob.segments for rule in rules)
     for entry in entries:
-        reached = tuple(
-            _step(rule.glob, state, entry.name) for rule, state in zip(rules, states, strict=True)
-        )
+        reached = tuple(rule.glob.step(state, entry.name) for rule, state in zip(rules, states, strict=True))
         complete = [
             rule for rule, state in zip(rules, reached, strict=True) if len(rule.glob.segments) in state
         ]
         is_folder = entry.is_dir(follow_symlinks=False)
-        # A folder that an exception reaches into can't be masked whole.
-        if any(rule.covers(entry.path) and not (is_folder and rule.exceptions) for rule in complete):
+        if any(rule.covers(entry.path, is_folder) for rule in complete):
             matches.append(entry.path)
         elif any(reached) and entry.path not in _NEVER_ENTERED and not entry.path.endswith("/.git/objects"):
             is_entered = is_folder or (follows_links and entry.is_symlink() and entry.is_dir())
             below += [(entry.path, reached)] if is_entered else []
     return matches, below
-
-
-def _step(glob: Glob, states: frozenset[int], name: str) -> frozenset[int]:
-    return states if len(glob.segments) in states else glob.step(states, name)

@@ -1,107 +1,104 @@
-"""Path rules as absolute patterns that can be matched a segment at a time."""
+"""Read and Edit rules as absolute patterns, with their `!` exceptions. No I/O."""
 
-import fnmatch
 import re
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
 from os.path import normpath
 from typing import NamedTuple
 
+from ctxboxd.policy.globs import Glob
 from ctxboxd.policy.rules import Rule
 
 _WILD = re.compile(r"(?<!\\)[*?[]")
 
 
-@lru_cache(4096)
-def _segment(glob: str) -> re.Pattern[str]:
-    return re.compile(fnmatch.translate(re.sub(r"\\(.)", r"[\1]", glob)))
+class Exempt(NamedTuple):
+    """What a `!` rule takes back."""
 
-
-class Glob(NamedTuple):
-    """The literal folder to start from, and the segments below it. What matches takes its contents along."""
-
-    start: str
-    segments: tuple[str, ...]
-
-    def entering(self) -> frozenset[int]:
-        return self._skip_stars({0})
-
-    def step(self, states: frozenset[int], name: str) -> frozenset[int]:
-        """A state is the number of segments matched so far."""
-        reached = set()
-        for state in states:
-            if state < len(self.segments):
-                if self.segments[state] == "**":
-                    reached.add(state)
-                elif _segment(self.segments[state]).match(name):
-                    reached.add(state + 1)
-        return self._skip_stars(reached)
-
-    def _skip_stars(self, states: set[int]) -> frozenset[int]:
-        for index, segment in enumerate(self.segments):
-            if segment == "**" and index in states:
-                states.add(index + 1)
-        return frozenset(states)
-
-    def covers(self, path: str, with_contents: bool = True) -> bool:
-        if not (path + "/").startswith(self.start.rstrip("/") + "/"):
-            return False
-        states = self.entering()
-        for name in filter(None, path[len(self.start) :].split("/")):
-            if with_contents and len(self.segments) in states:
-                return True
-            states = self.step(states, name)
-        return len(self.segments) in states
+    glob: Glob
+    folders_only: bool
 
 
 class PathRule(NamedTuple):
-    """A Read or Edit rule as an absolute pattern, less the paths that later `!` rules take back."""
+    """What matches takes its contents along. As in git, no exception reaches into a folder that is covered."""
 
     rule: Rule
     glob: Glob
-    exceptions: tuple[Glob, ...] = ()
+    exceptions: tuple[Exempt, ...] = ()
 
-    def covers(self, path: str) -> bool:
-        with_contents = self.rule.effect != "allow" or self.glob.segments[-1:] != ("*",)
-        is_matched = self.glob.covers(path, with_contents)
-        return is_matched and not any(glob.covers(path) for glob in self.exceptions)
+    def covers(self, path: str, is_folder: bool = False) -> bool:
+        levels = set(self.glob.matches_along(path))
+        if self.rule.effect == "allow" and self.glob.segments[-1:] == ("*",):
+            levels &= {0}
+        for glob, folders_only in self.exceptions if levels else ():
+            exempt = {level for level in glob.matches_along(path) if level or is_folder or not folders_only}
+            if exempt and self.rule.effect == "allow":
+                return False
+            levels -= exempt
+        return bool(levels)
+
+
+class _Places(NamedTuple):
+    workspace: str
+    # What a path with one leading slash starts from.
+    anchor: str
+    home: str
 
 
 def _is_relative(text: str) -> bool:
     return not text.startswith(("/", "~/")) and text != "~"
 
 
-def _glob(text: str, restricts: bool, workspace: str, anchor: str, home: str) -> Glob:
+def _glob(text: str, restricts: bool, places: _Places, implied: tuple[str, ...]) -> Glob:
+    """`implied` are the last segments that say no more than the folder above them does."""
     if text.startswith("//"):
         base, rest = "/", text
     elif text.startswith("/"):
-        base, rest = anchor or workspace, text
+        base, rest = places.anchor, text
     elif not _is_relative(text):
-        base, rest = home, text[1:]
+        base, rest = places.home, text[1:]
     else:
         name = text.removesuffix("/**").rstrip("/") if restricts else text.rstrip("/")
         floats = "/" not in name and name not in (".", "..") and not text.startswith("./")
-        base, rest = workspace, f"**/{text}" if floats else text
+        base, rest = places.workspace, f"**/{text}" if floats else text
     segments = [segment for segment in rest.split("/") if segment not in ("", ".")]
-    while segments and segments[-1] in (("**", "*") if restricts else ("**",)):
+    while segments and segments[-1] in implied:
         segments.pop()
     literal = next((index for index, segment in enumerate(segments) if _WILD.search(segment)), len(segments))
     names = (re.sub(r"\\(.)", r"\1", name) for name in segments[:literal])
     return Glob(normpath("/".join([base.rstrip("/"), *names]) or "/"), tuple(segments[literal:]))
 
 
-def path_rules(rules: Iterable[Rule], anchor: str, workspaces: Iterable[str], home: str) -> list[PathRule]:
+def _exception(text: str, places: _Places) -> Exempt:
+    """It starts from the workspace whatever its first characters are."""
+    return Exempt(_glob(text if _is_relative(text) else f"./{text}", False, places, ()), text.endswith("/"))
+
+
+def _compiled(rule: Rule, exceptions: tuple[Exempt, ...], places: _Places) -> Iterator[PathRule]:
+    restricts = rule.effect != "allow"
+    text = rule.argument or ("./**" if restricts else "//**")
+    exceptions = exceptions if _is_relative(text) else ()
+    implied = ("**", "*") if restricts and not exceptions else ("**",)
+    glob = _glob(text, restricts, places, implied)
+    if exceptions and glob == Glob(places.workspace, ()):
+        glob = Glob(places.workspace, ("**", "*"))
+    yield PathRule(rule, glob, exceptions)
+    # People don't escape the brackets in a name such as app/[id].
+    if restricts and (literal := re.sub(r"(?<!\\)\[", r"\\[", text)) != text:
+        yield PathRule(rule, _glob(literal, restricts, places, implied), exceptions)
+
+
+def path_rules(
+    rules: Iterable[Rule], anchor: str, workspaces: Iterable[str], home: str, ignores_case: bool
+) -> list[PathRule]:
     """Compiles the rules of one list, in order. Relative ones hold in each checkout of the project."""
-    rules, compiled = list(rules), []
-    negated = [(index, rule) for index, rule in enumerate(rules) if (rule.argument or "").startswith("!")]
+    rules, compiled = list(rules), list[PathRule]()
+    negated = {at: text[1:] for at, rule in enumerate(rules) if (text := rule.argument or "").startswith("!")}
     for workspace in workspaces:
+        places = _Places(workspace, anchor or workspace, home)
         for index, rule in enumerate(rules):
-            text = rule.argument or ("./**" if rule.effect != "allow" else "//**")
-            if text.startswith("!"):
-                continue
-            later = (other for at, other in negated if at > index and other.tool == rule.tool)
-            undone = [(other.argument or "")[1:] for other in later] if _is_relative(text) else []
-            restricts = rule.effect != "allow"
-            exceptions = tuple(_glob(other, restricts, workspace, anchor, home) for other in undone)
-            compiled.append(PathRule(rule, _glob(text, restricts, workspace, anchor, home), exceptions))
+            if index not in negated:
+                later = (text for at, text in negated.items() if at > index and rules[at].tool == rule.tool)
+                compiled += _compiled(rule, tuple(_exception(text, places) for text in later), places)
+    if ignores_case:
+        compiled = [item._replace(glob=item.glob._replace(ignores_case=True)) for item in compiled]
     return list(dict.fromkeys(compiled))

@@ -8,7 +8,16 @@ from ctxboxd.languages.table import find_language
 Effect = Literal["deny", "ask", "allow"]
 TOOLS = ("Bash", "Read", "Edit", "WebFetch", "Run")
 _LONGEST_PATTERN = 1024
-_RULE = re.compile(r"([\w*-]+)(?:\((.*)\))?", re.DOTALL)
+_RULE = re.compile(r"([^()]+)(?:\((.*)\))?", re.DOTALL)
+_PARAMETER = re.compile(r"(\w+)\s*:\s*(.*)", re.DOTALL)
+# Claude Code ignores a rule that tests one of these inputs by name.
+_MAIN_INPUTS = {"Bash": "command", "Read": "file_path", "Edit": "file_path"}
+# It accepts paths for these tools too, and never consults them.
+_MEANT_FOR_PATHS = {"Write": "Edit", "MultiEdit": "Edit", "NotebookEdit": "Edit", "Glob": "Read"}
+
+
+class NoEffect(Exception):
+    """An editor's rule that the editor itself passes over, or that tests something ctxbox's tools lack."""
 
 
 class RuleList(NamedTuple):
@@ -21,6 +30,8 @@ class RuleList(NamedTuple):
     anchor: str = ""
     # An editor's list also has rules for tools that aren't ours to judge.
     is_editors: bool = False
+    # A folder in which its relative paths hold as well as in the workspace.
+    also_in: str = ""
 
 
 class Rule(NamedTuple):
@@ -37,30 +48,59 @@ class Rule(NamedTuple):
         return f"{self.text} in {self.file}"
 
 
-def parse_rule(text: str, source: RuleList) -> Rule | None:
-    """Returns None for another tool's rule, and raises ValueError to say what is wrong with a bad one."""
-    match = _RULE.fullmatch(text.strip())
-    if not match or "\0" in text:
-        raise ValueError("write Tool or Tool(argument), with both parentheses")
-    tool, argument = match[1], match[2] and match[2].strip()
-    if tool not in TOOLS and match[0] != "*":
-        meant = next((known for known in TOOLS if known.lower() == tool.lower()), None)
-        if source.is_editors and not meant:
-            return None
+def parse_rule(text: str, source: RuleList) -> list[Rule]:
+    """Gives a rule for each of our tools that the text is about. Raises ValueError to say what is wrong with it."""
+    text = text.strip()
+    match = None if "\0" in text else _RULE.fullmatch(text)
+    name, argument = (match[1], (match[2] or "").strip()) if match else (text, "")
+    if match and (tools := _tools_named(name, source)):
+        return [
+            Rule(source.effect, tool, _argument(tool, argument, source), text, source.file) for tool in tools
+        ]
+    first_word = re.split(r"\W", name)[0].lower()
+    meant = next((tool for tool in TOOLS if tool.lower() == first_word), None)
+    if meant or not source.is_editors:
+        if not match or (meant and name.lower() != first_word):
+            raise ValueError("write Tool or Tool(argument), with both parentheses")
         raise ValueError(f"write {meant}" if meant else f"the tools are {', '.join(TOOLS)}")
-    if argument in ("", "*") and (tool not in ("Read", "Edit") or not argument):
-        argument = None
-    if argument and tool != "Bash" and len(argument) > _LONGEST_PATTERN:
+    if not re.fullmatch(r"[\w*-]+", name):
+        raise NoEffect("it names no tool")
+    if argument and source.effect != "allow" and name in _MEANT_FOR_PATHS:
+        raise NoEffect(f"paths count only in {_MEANT_FOR_PATHS[name]}(…)")
+    return []
+
+
+def _tools_named(name: str, source: RuleList) -> list[str]:
+    if "*" not in name or source.effect != "allow":
+        return [tool for tool in TOOLS if _matches_pieces(name.split("*"), tool)]
+    if source.is_editors and not re.match(r"mcp__[^*]+__", name):
+        raise NoEffect("an allow rule must spell out its tool")
+    return [name] if name == "*" else []
+
+
+def _argument(tool: str, argument: str, source: RuleList) -> str | None:
+    if not argument or (argument == "*" and tool not in ("Read", "Edit")):
+        return None
+    if tool != "Bash" and len(argument) > _LONGEST_PATTERN:
         raise ValueError(f"it is over {_LONGEST_PATTERN:,} characters long")
-    if argument and tool == "WebFetch":
-        if not re.fullmatch(r"domain:\s*[^\s/]+", argument):
-            raise ValueError("write WebFetch(domain:example.org)")
-        argument = argument.removeprefix("domain:").strip()
-    if argument and tool == "Run":
+    parameter, value = match.groups() if (match := _PARAMETER.fullmatch(argument)) else ("", "")
+    if tool == "WebFetch":
+        if parameter == "domain" and re.fullmatch(r"[^\s/]+", value):
+            return value
+        raise (NoEffect if source.is_editors else ValueError)("write WebFetch(domain:example.org)")
+    if tool == "Run":
         if (language := find_language(argument)) is None:
             raise ValueError(f"{argument!r} is not one of the languages")
-        argument = language.name
-    return Rule(source.effect, tool, argument, text.strip(), source.file)
+        return language.name
+    # `Bash(command:*)` is also the older spelling of `Bash(command *)`.
+    if source.is_editors and parameter == _MAIN_INPUTS[tool] and value != "*":
+        raise NoEffect(f"write {tool}({value})")
+    return argument
+
+
+def covers_background(rule: Rule) -> bool:
+    match = _PARAMETER.fullmatch(rule.argument or "")
+    return bool(match and match[1] == "run_in_background" and _matches_pieces(match[2].split("*"), "true"))
 
 
 def _matches_pieces(pieces: list[str], text: str) -> bool:
@@ -90,6 +130,7 @@ class CommandPattern:
         # The program that the rule is about, if it spells that out.
         first, space, _ = self._pieces[0].partition(" ")
         self.program = first if space or len(self._pieces) == 1 else None
+        self.is_exact = len(self._pieces) == 1
 
     def matches(self, command: str) -> bool:
         return command == self._bare or _matches_pieces(self._pieces, command)
@@ -110,8 +151,9 @@ class CommandRules:
     def about(self, command: str) -> list[CommandPattern]:
         return [*self._by_program.get(command.partition(" ")[0], ()), *self._by_program.get(None, ())]
 
-    def first_match(self, command: str) -> Rule | None:
-        return next((pattern.rule for pattern in self.about(command) if pattern.matches(command)), None)
+    def first_match(self, command: str, must_be_exact: bool = False) -> Rule | None:
+        patterns = (pattern for pattern in self.about(command) if pattern.is_exact or not must_be_exact)
+        return next((pattern.rule for pattern in patterns if pattern.matches(command)), None)
 
 
 def normal_host(host: str) -> str:

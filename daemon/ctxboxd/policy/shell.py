@@ -51,8 +51,9 @@ class Analysis:
 
     commands: list[Command] = field(default_factory=list)
     pipelines: list[str] = field(default_factory=list)
-    # Absolute paths that redirections write to.
+    # Absolute paths that redirections write to, and read from.
     written: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)
     # Variables set for the rest of the script.
     assigned: list[str] = field(default_factory=list)
     # What could run something that can't be seen from here.
@@ -231,9 +232,10 @@ class _Walker:
 
     def _redirect(self, node: Node) -> None:
         operator = next((child.type for child in node.children if not child.is_named), "")
-        for target in self._words(node.children_by_field_name("destination")[:1]) if ">" in operator else ():
-            if not (operator == ">&" and re.fullmatch(r"\d+-?|-", target.text)):
-                self.found.written.append(normpath(join(self._cwd or UNKNOWN, target.text)))
+        paths = self.found.written if ">" in operator else self.found.read
+        for target in self._words(node.children_by_field_name("destination")[:1]):
+            if not (operator in (">&", "<&") and re.fullmatch(r"\d+-?|-", target.text)):
+                paths.append(normpath(join(self._cwd or UNKNOWN, target.text)))
 
     def _simple(self, node: Node) -> None:
         for child in node.named_children:

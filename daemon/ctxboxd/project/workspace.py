@@ -26,6 +26,13 @@ class Workspace(Struct, frozen=True):
         return [self.root] if self.writable else []
 
     @property
+    def repository(self) -> str | None:
+        """The top of the main checkout, even for a workspace that is a subfolder."""
+        if self.git and self.git.git_dir != self.git.common_dir:
+            return self.git.common_dir.removesuffix("/.git")
+        return find_checkout(self.root) if self.git else None
+
+    @property
     def key(self) -> str:
         return key_of(self.project)
 

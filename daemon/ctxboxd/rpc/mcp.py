@@ -75,6 +75,7 @@ class McpSession:
         self._caller = attachment.caller
         capabilities = (attachment.initialize or {}).get("capabilities")
         self._shook_hands = attachment.initialize is not None
+        self._version = (attachment.initialize or {}).get("protocolVersion")
         self._offers_roots = isinstance(capabilities, dict) and "roots" in capabilities
         self._roots: list[str] | None = None
         self._roots_answered: trio.Event | None = None
@@ -90,6 +91,11 @@ class McpSession:
             "notifications/initialized": self._nothing,
             "notifications/roots/list_changed": self._forget_roots,
         }
+
+    def in_its_revision(self, response: Json) -> Json:
+        """Where a request's id can't be told, JSON-RPC has null. From 2025-11-25, MCP leaves the id out instead."""
+        keeps_null = self._version in HANDSHAKE_VERSIONS[:-1]
+        return {key: value for key, value in response.items() if keeps_null or (key, value) != ("id", None)}
 
     def take_answer(self, message: Message) -> None:
         if message.id == _ROOTS_ID and self._roots_answered is not None:
@@ -111,8 +117,9 @@ class McpSession:
         asked = typed(params, Initialize, "initialize request")
         self._shook_hands, self._offers_roots = True, "roots" in asked.capabilities
         known = asked.protocol_version in HANDSHAKE_VERSIONS
+        self._version = asked.protocol_version if known else HANDSHAKE_VERSIONS[-1]
         return {
-            "protocolVersion": asked.protocol_version if known else HANDSHAKE_VERSIONS[-1],
+            "protocolVersion": self._version,
             "capabilities": {"tools": {"listChanged": True}},
             "serverInfo": _SERVER,
         }
@@ -176,12 +183,15 @@ def _version_checked(handler: Callable[[Json], Awaitable[Json]], caching: Json) 
     """Refuses an unknown protocol version, and adds the result fields that 2026-07-28 requires."""
 
     async def method(params: Json) -> Json:
-        version = typed(params.get("_meta") or {}, dict, "_meta").get(f"{_META}protocolVersion")
+        meta = typed(params.get("_meta") or {}, dict, "_meta")
+        version = meta.get(f"{_META}protocolVersion")
         if version is None or version in HANDSHAKE_VERSIONS:
             return await handler(params)
         if version not in STATELESS_VERSIONS:
             versions = {"supported": STATELESS_VERSIONS, "requested": version}
             raise JsonRpcError(_UNSUPPORTED_VERSION, "Unsupported protocol version", versions)
+        if not isinstance(meta.get(f"{_META}clientCapabilities"), dict):
+            raise BadArguments(f"In {version}, `_meta` needs {_META}clientCapabilities. It may be {{}}.")
         envelope = {"resultType": "complete", **caching, "_meta": {f"{_META}serverInfo": _SERVER}}
         return envelope | await handler(params)
 

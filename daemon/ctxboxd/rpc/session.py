@@ -108,7 +108,9 @@ class Session:
         if max(len(calls.child_tasks) - 1, len(self._calls)) + len(batch) > _MOST_CALLS:
             text = f"A connection can have {_MOST_CALLS} calls open. Wait for some answers."
             given = None if isinstance(parsed, list) or parsed.id is msgspec.UNSET else parsed.id
-            await self._link.send(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
+            await self._link.send(
+                self._in_dialect(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
+            )
             return
         # Registered before the task starts, so that a cancel in the very next line finds it.
         scopes = [trio.CancelScope() for _ in batch]
@@ -146,8 +148,11 @@ class Session:
             for index in range(1, len(batch)):
                 nursery.start_soon(answer_one, index)
             await answer_one(0)
-        if wanted := [response for response in responses if response]:
+        if wanted := [self._in_dialect(response) for response in responses if response]:
             await self._link.send(wanted if as_list else wanted[0])
+
+    def _in_dialect(self, response: Json) -> Json:
+        return self.mcp.in_its_revision(response) if self.mcp else response
 
     async def _dispatch(self, message: Message) -> Json:
         if (message.method or "").startswith("daemon."):

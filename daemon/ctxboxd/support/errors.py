@@ -1,5 +1,8 @@
 """Failures that are meant for the caller. Each message names the cause and the next step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Refusal(Exception):
     """The request was understood and will not be carried out."""
@@ -22,3 +25,12 @@ class TooHeavy(Exception):
 
 class NoSuchName(Refusal):
     """Nothing of the kind has that name, so the caller may mean something of another kind."""
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Adds a refusal to the list instead of raising it."""
+    try:
+        yield
+    except Refusal as refusal:
+        problems.append(str(refusal))

@@ -1,6 +1,7 @@
 """Small helpers for paths and files. Those that touch the disk block: call them from a thread."""
 
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -141,3 +142,13 @@ def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str
         if not any(within_any(step, writable) for step in steps):
             return candidate
     return None
+
+
+def ignores_case(path: str) -> bool:
+    """Whether the disk there takes a name in other capitals for the same, as a Mac's and Windows's do."""
+    named = next((each for each in (path, *parents(path)) if re.search(r"[A-Za-z][^/]*$", each)), "")
+    folder, name = os.path.split(named)
+    try:
+        return os.path.samefile(named, os.path.join(folder, name.swapcase()))
+    except OSError:
+        return False

@@ -1,6 +1,7 @@
 """Making a program's bytes safe to show, and measuring and cutting text by its UTF-8 size."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 # Colours and cursor moves but the one to the left; then titles, links and other strings; then the short escapes.
@@ -81,3 +82,8 @@ def shared_folder(paths: Iterable[str]) -> str:
     while not ordered[-1].startswith(folder):
         folder = folder[: folder.rfind("/", 0, -1) + 1]
     return folder
+
+
+def folded(name: str) -> str:
+    """The form in which a disk that ignores case, as a Mac's does, compares file names."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name.lower())

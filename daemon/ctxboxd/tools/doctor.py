@@ -8,6 +8,7 @@ from typing import Literal
 
 import trio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxboxd.commands.service import service_files
@@ -47,11 +48,12 @@ class DoctorReply(Reply, kw_only=True):
 
 def _scope(call: Call) -> tuple[Scope, Check]:
     services = call.services
-    scope, problem = services.scopes.resolve_or_default(call.caller)
-    if problem:
-        return scope, Check("config", "fail", problem)
-    config = scope.config
-    problems = [*config.policy.warnings, *config.trust_notes]
+    scope = services.scopes.resolve_despite_problems(call.caller)
+    if (config := scope.config).problems:
+        # The other checks prepare jobs, which a grant that isn't defined would stop.
+        usable = replace(scope, config=replace(config, grants=()))
+        return usable, Check("config", "fail", "\n".join(config.problems))
+    problems = [*config.policy.warnings, *config.policy.skipped, *config.trust_notes]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
     rules = f"rules: {len(config.policy.rules)}, from {files or 'nowhere'}"
     summary = f"{services.scopes.paths.config_file}\n{rules}\ngrants: {', '.join(config.grants) or 'none'}"

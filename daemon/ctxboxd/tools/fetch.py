@@ -107,6 +107,8 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
         sizes += "".join(f", read as {encoding}" for encoding in encodings.values())
         text = shorten(f"{source.final_url} · {how} · indexed{named}: {sizes}", budget // 2)
+        skipped = [rule for rule in scope.config.policy.skipped if rule.startswith("WebFetch")]
+        text += "".join(f"\n{shorten(f'warning: {printable(rule)}', budget // 4)}" for rule in skipped[:1])
         reply = FetchReply(
             text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks
         )

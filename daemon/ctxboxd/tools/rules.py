@@ -29,7 +29,7 @@ async def check(call: Call, params: CheckParams) -> Reply:
     policy = scope.config.policy
     script = language, params.command, scope.workspace.root
     decision = await call.services.jobs.checker.run(params.command, policy.on_script, *script)
-    notes = (f"note: {note}" for note in (*policy.warnings, *scope.config.trust_notes))
+    notes = (f"note: {note}" for note in (*policy.warnings, *policy.skipped, *scope.config.trust_notes))
     return CheckReply(
         text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *notes])),
         failed=decision.effect != "allow",
@@ -58,5 +58,7 @@ async def log(call: Call, params: LogParams) -> Reply:
         f"{event.subject}  →  {event.detail}"
         for event in events
     )
-    text = printable("\n".join(lines)) or "Nothing has run or been refused here yet."
-    return LogReply(text=text, events=events)
+    nothing = (
+        "Nothing has been refused here." if params.refused else "Nothing has run or been refused here yet."
+    )
+    return LogReply(text=printable("\n".join(lines)) or nothing, events=events)
