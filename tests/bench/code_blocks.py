@@ -2,7 +2,7 @@
 
     python tests/bench/code_blocks.py [--pages 200] [--show 5] FOLDER...
 
-Nothing of the converter is used to find or read the blocks. See docs/documents.md for the method.
+Nothing of the converter is used to find or read the blocks. See docs/benchmarks.md for the method.
 """
 
 import argparse
@@ -46,9 +46,9 @@ READ_BLOCKS = r"""(() => {
     return getSelection().toString();
   };
   const isGutter = (pre) => isNumbers(pre) && (getComputedStyle(pre).userSelect == "none" || pre.closest("td + td") == null && pre.closest("td")?.nextElementSibling);
-  const blocks = all("pre").filter((pre) => !pre.parentElement.closest("pre") && !isGutter(pre));
   // A browser would copy these, but they aren't code: ¶, [source], [docs], ⓘ and line numbers.
-  all("a.headerlink, .viewcode-link, .viewcode-back, a.tooltip, .source-line-no, span.linenos").forEach((mark) => mark.remove());
+  all("a.headerlink, .viewcode-link, .viewcode-back, a.tooltip, .notable-traits, .source-line-no, span.linenos").forEach((mark) => mark.remove());
+  const blocks = all("pre").filter((pre) => !pre.parentElement.closest("pre") && !isGutter(pre));
   const signatures = all("dt.sig, div.member-signature, div.type-signature, .code-header");
   return {blocks: blocks.map(read), signatures: signatures.map(read)};
 })()"""

@@ -100,24 +100,33 @@ def test_secrets_are_left_out_and_named(box):
     secrets = (
         ".envrc prod.env .env.local .npmrc server.key terraform.tfstate id_ed25519 config/secrets.yml".split()
     )
+    unnamed = (
+        ".env~ #.env# x/prod.env.bak secrets/db.txt x/app-secrets.yaml x/.kube/config x/pip.conf".split()
+    )
     for name in (*secrets, ".env", ".env.example", "secrets.py", "environment.md"):
         box.write(name, "TOKEN=hunter2")
     box.write("deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2\n")
     (box.project / "settings").symlink_to(".env")
     reply = box.call("ctx_index", {"path": "."})["text"]
     assert all(name in reply for name in (*secrets, "deploy", "settings")), reply
+    box.write("x/ec", "-----BEGIN EC PARAMETERS-----\nAA\n-----BEGIN EC PRIVATE KEY-----\nhunter2\n")
+    box.write("x/auth.json", '{"github-oauth": {"github.com": "hunter2"}}')
+    for name in unnamed:
+        box.write(name, "TOKEN=hunter2")
+    for folder in (".", "x/.kube"):
+        box.call("ctx_index", {"path": folder})
     assert sorted(box.found("hunter2", limit=20)) == [".env.example", "environment.md", "secrets.py"]
 
 
 @pytest.mark.parametrize("arguments", [["code"], ["--all"]])
 def test_purged_text_and_its_words_leave_the_disk(box, arguments):
-    box.call("ctx_index", {"content": "tamarind " * 30, "source": "notes"})
+    box.call("ctx_index", {"content": "tamarind quokkas " * 30, "source": "notes"})
     for version in ("xylophonist", "zeppelinist"):
-        box.write("code/a.py", f"def {version}_fn():\n    return '{version} quokka'\n" * 200)
+        box.write("code/a.py", f"def {version}_fn():\n    return '{version} quokkaing'\n" * 200)
         box.call("ctx_index", {"path": "code"})
     assert box.cli("purge", *arguments).returncode == 0
     stored = b"".join(path.read_bytes() for path in box.data.rglob("*") if path.is_file())
-    assert not [word for word in (b"xylophon", b"zeppelin", b"quokka", b"okk") if word in stored]
+    assert not [word for word in (b"xylophon", b"zeppelin", b"quokkai", b"kai") if word in stored]
     assert box.found("tamarnid") == box.found("amarin") == (["notes"] if arguments == ["code"] else [])
 
 
@@ -143,3 +152,17 @@ def test_another_encoding_is_named_and_can_be_overridden(box, text, encoding):
     assert "as koi8-r" in box.cli("index", "a.txt", "--encoding", "KOI8_R").stdout
     assert garbled in box.cli("read", "a.txt").stdout
     assert "Give an encoding" in box.call_error("ctx_index", {"path": "a.txt", "encoding": "zlib"})
+
+
+def test_the_first_search_after_a_large_switch_or_a_link_has_the_checkouts_own_lines(box):
+    box.git_repository()
+    for number in range(600):
+        box.write(f"src/m{number}.py", f"def handler_{number}():\n    pass\n")
+    box.sh(
+        "git add . && git commit -qm code && git branch plain && sed -i '1i import os' src/* && git commit -qam more"
+    )
+    (box.root / "link").symlink_to(box.project)
+    assert box.call("ctx_index", {"path": f"{box.root}/link/src"})["source"] == "src"
+    assert "lines 2-3" in box.cli("search", "handler_599").stdout
+    box.sh("git switch -q plain")
+    assert "lines 1-2" in (reply := box.cli("search", "handler_599").stdout) and "still being" not in reply

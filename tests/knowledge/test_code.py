@@ -138,3 +138,50 @@ def test_a_hit_has_the_files_own_lines_and_is_short_for_a_name(project):
         ].split("\n")
         assert label.endswith("Clock.parse_date") and 3 <= len(shown) <= most_lines
         assert shown == [f"{number}  {on_disk[number - 1]}" for number in range(3, 3 + len(shown))]
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "heading"),
+    [
+        ("a.hpp", "LIB_BEGIN\nnamespace n {\nclass LIB_API W {\n LIB_PRIVATE:\n  LIB_FAST int f() LIB_NOTHROW {\n  marker; }\n};\n}\n", "n::W::f"),
+        ("a.php", "<?php\nnamespace A\\B;\n\nclass C {\n  function f() { marker(); }\n}\n", "A\\B\\C::f"),
+        ("a.cs", "namespace A.B;\n\nclass C {\n  void F() { marker(); }\n}\n", "A.B.C.F"),
+        ("a.ts", "function f(a: 1): 1;\nfunction f(a: 2): 2;\nfunction f(a) { marker; }\n", "f"),
+        ("a.py", "@overload\ndef f(a: int): ...\ndef f(a):\n    marker\n", "f"),
+        ("bin/tool", "#!/usr/bin/env python3\n# About this\nclass A:\n    def f(self):\n        marker\n", "A.f"),
+    ],
+)  # fmt: skip
+def test_macros_namespaces_and_overloads_mislead_no_heading(name, code, heading):
+    own = re.split(r"\W", heading)[-1]
+    [chunk] = (each for each in chunks(extract(code.encode(), name), 500) if own in each.names)
+    assert chunk.heading == heading and "marker" in chunk.text
+
+
+def test_a_query_that_spells_a_heading_finds_it_first(box):
+    operation = "    {}:\n      summary: {} one pet by its id\n"
+    for name, text in {
+        "tree/other.js": "class Other {\n  eval() { return Rule.eval(Rule.eval(new Rule())) }\n}\n",
+        "tree/node.js": "function Rule() {}\nRule.prototype.eval = function () {\n  return 1\n}\n",
+        "cache/a.go": "package cache\n\nfunc New() {}\n",
+        "lru/a.go": "package lru\n\n// New makes a new cache.\nfunc New() { cache.New() }\n",
+        "request.rb": "class Request\n  def get\n    get\n  end\n  def get?\n    1\n  end\nend\n",
+        "api.md": "# Option\n\n## sum\n\nTakes an Option: option takes, take.\n\n## take\n\nLeaves nothing.\n",
+        "api.yaml": "openapi: 3.0.0\npaths:\n  /pets/{id}:\n"
+        + operation.format("delete", "Of all pets, drop")
+        + operation.format("get", "Fetch"),
+    }.items():
+        box.write(name, text)
+    box.call("ctx_index", {"path": "."})
+    wanted = {
+        "Rule.eval": ("tree/node.js", "Rule.eval"),
+        "cache.New": ("cache/a.go", "New"),
+        "get?": ("request.rb", "Request.get?"),
+        "Option::take": ("api.md", "Option > take"),
+        "GET /pets/{id}": ("api.yaml", "GET /pets/{id}"),
+    }
+    results = box.call("ctx_search", {"queries": [*wanted]})["results"]
+    assert {
+        each["query"]: (each["hits"][0]["source"], each["hits"][0]["heading"]) for each in results
+    } == wanted
+    for glob in ("{cache,none}/*.{go,md}", f"{box.project}/cache/*.go", "!{lru,tree}/**"):
+        assert set(box.found("New", source=glob)) == {"cache/a.go"}

@@ -13,7 +13,12 @@ Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text
 
 _CODE = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
     java kt cs swift scala sh bash
-    zsh lua sql zig dart vue svelte yaml yml toml ini css"""
+    zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto bzl nix ps1 cfg conf"""
+# These stand for a suffix in files that have none: a build file's name, and the interpreter on a script's first line.
+_BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
+_RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
+_INTERPRETERS = {"python": "py", "node": "js", "ruby": "rb", "php": "php"}
+_ASCIIDOC = re.compile(r"(?m)\A(?://.*\n|\s)*+= \S|^(?:\[(?:verse|source,.*)\]$|(?:ifn?def|include)::\S*\[)")
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(("md", "markdown", "mdx", "mdc"), "markdown"),
     **dict.fromkeys(("html", "htm", "xhtml"), "html"),
@@ -56,7 +61,19 @@ def _stated_format(suffix: str, media_type: str, start: str) -> Format:
         r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b", start
     ):
         return "html"
+    if _ASCIIDOC.search(start):
+        return "asciidoc"
     return "json" if re.match(r'\s*(?:\{\s*"|\[\s*[{"[])', start) else "markdown"
+
+
+def _implied_suffix(name: str, text: str) -> str | None:
+    name = name.lower().rpartition("/")[2]
+    if name in _RUBY_FILES:
+        return "rb"
+    if text.startswith("#!"):
+        first_line = text[:200].partition("\n")[0]
+        return next((suffix for program, suffix in _INTERPRETERS.items() if program in first_line), "sh")
+    return "sh" if _BUILD_FILES.match(name) else None
 
 
 def _format(suffix: str, media_type: str, text: str) -> Format:
@@ -100,6 +117,7 @@ def extract(
     text = text.rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
+    suffix = suffix if suffix in _SUFFIXES else _implied_suffix(name, text) or suffix
     kind = _format(suffix, media_type, text)
     if kind == "html":
         from ctxboxd.knowledge.formats.html import page
@@ -113,7 +131,7 @@ def extract(
         text = _JSON_ESCAPES.sub(_unescape, text)
     if not text.strip():
         raise Unreadable("empty")
-    return Text(text, kind, name.lower().rpartition(".")[2] * (kind == "code"), encoding)
+    return Text(text, kind, suffix if kind == "code" else "", encoding)
 
 
 def _unescape(match: re.Match[str]) -> str:

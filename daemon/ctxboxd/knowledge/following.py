@@ -52,12 +52,20 @@ class Follower:
         self._wake, self._fresh = trio.Event(), trio.Event()
         # Without a watcher, a search compares the files first, but not again before this time.
         self._next_comparison = 0.0
-        self._long_jobs = 0
+        # The number of long jobs that are under way, and of those syncs that a caller asked for.
+        self._long_jobs = self._asked_syncs = 0
+        # The calls that stop waiting when a long job begins.
+        self._impatient: set[trio.CancelScope] = set()
         self._head: object = None
+        self._patient_until = 0.0
 
     async def sync(self, source: Source, report: Callable[[str], None]) -> Synced:
         """The caller holds the source's turn."""
-        return await self._sync(source, self._allowed, report)
+        self._asked_syncs += 1
+        try:
+            return await self._sync(source, self._allowed, report)
+        finally:
+            self._asked_syncs -= 1
 
     async def _sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
         report("listing files")
@@ -91,8 +99,8 @@ class Follower:
             # This takes so long that searches don't wait for it, unless they would have nothing to search.
             is_long = bool(stored) or not earlier
             self._long_jobs += is_long
-            if is_long:
-                self._fresh.set()
+            for waiting in self._impatient if is_long else ():
+                waiting.cancel()
             try:
                 async with trio.open_nursery() as nursery:
                     shared = iter(changes.batches)
@@ -157,8 +165,18 @@ class Follower:
             or (self._watcher.problem and time.monotonic() > self._next_comparison)
         ):
             self.mark_stale()
-        with trio.move_on_after(0 if self._long_jobs else _SWITCH_SECONDS if has_switched else seconds):
-            await self._fresh.wait()
+        if has_switched:
+            self._patient_until = trio.current_time() + _SWITCH_SECONDS
+        if trio.current_time() < self._patient_until and not self._asked_syncs:
+            with trio.move_on_at(max(self._patient_until, trio.current_time() + seconds)):
+                await self._fresh.wait()
+        elif not self._long_jobs:
+            with trio.move_on_after(seconds) as waiting:
+                self._impatient.add(waiting)
+                try:
+                    await self._fresh.wait()
+                finally:
+                    self._impatient.remove(waiting)
         return self._fresh.is_set() and not self._long_jobs
 
     async def run(self) -> None:

@@ -10,7 +10,7 @@ from ctxboxd.knowledge.words import MARKED_NAME, OPERATOR, STOP_WORDS, UNSPACED,
 _COMPOUND = re.compile(r"[^\W_]+(?:(?:[-._/]|::)+[^\W_]+)*")
 _NAME = re.compile(r"[^\W\d]\w*")
 _KEYWORD = r"(?:def|class|function|func|fn|struct|type|interface) +"
-_ONE_NAME = re.compile(rf"\s*(?:{_KEYWORD})?[`@$]?\w+(?:(?:\.|::|#|->)\w+)*[?!]?(?:\(\))?`?\s*")
+_ONE_NAME = re.compile(rf"\s*(?:{_KEYWORD})?[`@$]?\w+(?:(?:\.|::|#|->|\\)\w+)*[?!=]?(?:\(\))?`?\s*")
 _MOST_TERMS, _MOST_NAMES, _MOST_SYMBOLS = 48, 16, 8
 
 
@@ -61,10 +61,13 @@ def _names(text: str) -> dict[str, float]:
         name, before, after = match[0], text[: match.start()], text[match.end() :]
         is_spelt_as_code = "_" in name or (name[1:] != name[1:].lower() and not name.isupper())
         is_marked = after.startswith(("(", "`")) or bool(re.search(r"\w(?:\.|::|#|->)$|@$", before[-3:]))
-        is_owner = bool(re.match(r"(?:\.|::|#|->)\w", after))
+        is_owner = bool(re.match(r"(?:\.|::|#|->|\\)\w", after))
         is_capitalised = name[0].isupper() and bool(before.strip())
         is_certain = not is_owner and (is_spelt_as_code or is_marked or _ONE_NAME.fullmatch(text))
         certainty = 1 if is_certain else 0.5 * (is_owner or is_capitalised) * (name.lower() not in STOP_WORDS)
+        # In Ruby, `empty?` and `name=` are other methods than `empty` and `name`.
+        if after.strip() in ("?", "!", "=") and _ONE_NAME.fullmatch(text):
+            names[name + after.strip()], certainty = 1, 0.2
         if certainty and len(names) < _MOST_NAMES:
             names[name] = max(certainty, names.get(name, 0))
     return names

@@ -91,8 +91,10 @@ def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
             elif is_folder:
                 waiting.append((entry.path, ignores))
             else:
-                is_secret = any(
-                    map(is_named_like_a_secret, (relative, real) if entry.is_symlink() else (relative,))
+                # The folder that was named counts too, since `.kube` is what makes its `config` a secret.
+                named = f"{os.path.basename(root)}/{relative}" if source.name != "." else relative
+                is_secret = is_named_like_a_secret(named) or (
+                    entry.is_symlink() and is_named_like_a_secret(real)
                 )
                 _consider(found, prefix + relative, entry.path, real, gate, most_bytes, is_secret)
     return found

@@ -13,6 +13,7 @@ import apsw
 
 from ctxboxd.knowledge.arranging import LEAST_CODE_SHARE, Origin, Scores, best_first
 from ctxboxd.knowledge.code.roles import role_of
+from ctxboxd.knowledge.headings import headed_by
 from ctxboxd.knowledge.indexing import short_name
 from ctxboxd.knowledge.matching import MOST_SCORED, Table
 from ctxboxd.knowledge.query import Query, parse_query, phrase
@@ -112,19 +113,25 @@ class Searcher:
         if self._files.total:
             by_stem = self._with_evidence_of_code(by_stem, query, phrases)
 
+        if headed := headed_by(self.db, text, query, self._chunks.within):
+            best = max(by_stem.values(), default=0) or 1
+            by_stem = best_first(
+                by_stem | {at: by_stem.get(at, 0) + best * fit for at, fit in headed.items()}
+            )
+
         lists = [(1.0, by_stem)]
         if partial:
             weight = _PARTIAL_WEIGHT * min(1.0, 2 * len(partial) / len(query.words))
             lists.append(
                 (weight, self._holding([word for found in partial.values() for word in found], depth))
             )
-        elif len(by_stem) < limit:
+        elif len(by_stem) < limit and not headed:
             longer = [found for word in query.words[:6] for found in self._completions(word)]
             lists.append((_WHOLE_WORD_WEIGHT, self._holding(longer, depth)))
         if query.symbols and not any(scores for _, scores in lists):
             lists.append((1.0, self._containing(query.symbols[0], depth)))
         is_name = len(text.split()) == 1 and bool(query.identifiers or query.symbols)
-        is_name |= bool(partial) and len(query.words) <= 2 * len(partial)
+        is_name |= bool(headed) or (bool(partial) and len(query.words) <= 2 * len(partial))
         terms = [*words, *(self._stem(word) for word in words), *query.unspaced, *query.symbols]
         name = [*query.names][-1] if query.is_one_name and query.names else ""
         return Ranking(_fuse(lists), [*dict.fromkeys(filter(None, terms))], corrections, is_name, name)

@@ -12,14 +12,28 @@ from ctxboxd.support.errors import Refusal
 
 # A condition on `places`, whose first parameter is the checkout.
 IN_CHECKOUT = f"checkout IN (?1, '{EVERYWHERE}')"
+_BRACES = re.compile(r"([^{]*)\{([^{}]*)\}(.*)")
+_MOST_GLOBS = 64
+
+
+def _expanded(glob: str) -> list[str]:
+    globs = [glob]
+    while len(globs) < _MOST_GLOBS and _BRACES.fullmatch(globs[0]):
+        parts = (match.groups() for match in map(_BRACES.fullmatch, globs) if match)
+        globs = [f"{before}{each}{after}" for before, choices, after in parts for each in choices.split(",")]
+    return globs
 
 
 def _matching(db: apsw.Connection, checkout: str, glob: str) -> list[int]:
-    braces = re.fullmatch(r"(.*?)\{([^{}]*)\}(.*)", glob)
-    globs = [f"{braces[1]}{each}{braces[3]}" for each in braces[2].split(",")] if braces else [glob]
-    spec = ignore_spec(tuple(each.removeprefix("./") for each in globs))
-    rows = db.execute(f"SELECT document, name FROM places WHERE {IN_CHECKOUT}", (checkout,))
-    return [document for document, name in rows if spec.match_file(name)]
+    """A glob is tried from the top, then as a whole path, then from any folder. A leading `!` gives all the rest."""
+    globs = [each.removeprefix("./") for each in _expanded(glob.removeprefix("!"))]
+    query = f"SELECT document, name, coalesce(path, name) FROM places WHERE {IN_CHECKOUT}"
+    rows: list[tuple[int, str, str]] = list(db.execute(query, (checkout,)))
+    for prefix, is_by_path in (("", False), ("", True), ("**/", False)):
+        spec = ignore_spec(tuple(prefix + each for each in globs))
+        if found := {number for number, name, path in rows if spec.match_file(path if is_by_path else name)}:
+            break
+    return [document for document, _, _ in rows if (document in found) != glob.startswith("!")]
 
 
 def _named(db: apsw.Connection, checkout: str, name: str) -> list[int]:
@@ -28,13 +42,13 @@ def _named(db: apsw.Connection, checkout: str, name: str) -> list[int]:
     found = (
         column(db, f"{query} ?2 IN (source, name, path)", checkout, name)
         or column(db, f"{query} (instr(name, ?2) = 1 OR instr(path, ?2) = 1)", checkout, folder)
-        or (_matching(db, checkout, name) if re.search(r"[*?\[{]", name) else [])
-        or column(db, f"{query} instr(lower(name), lower(?2))", checkout, name)
+        or (_matching(db, checkout, name) if re.search(r"^!|[*?\[{]", name) else [])
+        or column(db, f"{query} instr(lower(name), lower(?2))", checkout, name.removeprefix("./"))
     )
     # A folder may be absent from this branch or this worktree.
     if found or column(db, "SELECT 1 FROM sources WHERE name = ?", name):
         return found
-    known = ", ".join(column(db, "SELECT name FROM sources LIMIT 8")) or "none"
+    known = ", ".join(f'"{each}"' for each in column(db, "SELECT name FROM sources LIMIT 8")) or "none"
     raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
 
 

@@ -71,6 +71,11 @@ def spelling_token(name: str) -> str:
     return f"2{zlib.crc32(name.encode()):x}2"
 
 
+def lowercase_words(text: str) -> set[str]:
+    """All that `for_index` gives as the text's words, and the short ones too."""
+    return set(" ".join(set(words_in(segmented(text)))).lower().split())
+
+
 def for_index(text: str) -> tuple[str, set[str]]:
     """Returns the text for the stem table, with camelCase also taken apart, and its distinct longer words."""
     text = segmented(text)

@@ -16,9 +16,10 @@ from ctxboxd.knowledge.extract import Text, extract
 from ctxboxd.knowledge.formats.base import Unreadable
 from ctxboxd.knowledge.indexing import Indexed, indexed, short_name
 from ctxboxd.knowledge.schema import EVERYWHERE
-from ctxboxd.knowledge.secrets import SECRETS, holds_a_private_key
+from ctxboxd.knowledge.secrets import SECRETS, holds_a_secret
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.vector_files import forget_unused_vectors
+from ctxboxd.knowledge.words import lowercase_words
 from ctxboxd.support.errors import Refusal
 
 
@@ -141,7 +142,7 @@ def _read(
     try:
         with gate.open(file.path) as opened:
             data = opened.read(min(os.fstat(opened.fileno()).st_size, most_bytes))
-        if source.kind == "folder" and holds_a_private_key(data):
+        if source.kind == "folder" and holds_a_secret(data):
             return _Document(file.name, skipped=SECRETS)
         digest = hashlib.sha256(source.recipe.encode() + data).digest()
         query = "SELECT id FROM documents WHERE source = ? AND name = ? AND digest = ? LIMIT 1"
@@ -199,6 +200,15 @@ def define(path: str, source: Source) -> None:
         store.define(db, source)
 
 
+def _forget_unused_words(db: apsw.Connection) -> None:
+    """The full-text table can't tell which, since a purged word may share its stem with one that stays."""
+    used: set[str] = set()
+    for (text,) in db.execute("SELECT text FROM chunks UNION ALL SELECT name FROM documents WHERE is_code"):
+        used |= lowercase_words(text)
+    unused = [number for number, word in db.execute("SELECT id, word FROM words") if word not in used]
+    db.execute("DELETE FROM words WHERE id IN (SELECT value FROM json_each(?))", (store.as_json(unused),))
+
+
 def purge(path: str, names: list[str]) -> bool:
     """Gives False if there was no room to rewrite the file, so that free pages may still hold the text."""
     with _opened(path) as db:
@@ -210,9 +220,7 @@ def purge(path: str, names: list[str]) -> bool:
             db.execute(
                 "INSERT INTO stems (stems) VALUES ('optimize'); INSERT INTO files (files) VALUES ('optimize')"
             )
-            db.execute(
-                """DELETE FROM words WHERE NOT EXISTS (SELECT 1 FROM stems WHERE stems MATCH '"' || word || '"')"""
-            )
+            _forget_unused_words(db)
             db.execute("INSERT INTO fragments (fragments) VALUES ('rebuild')")
         try:
             store.rewrite(db)

@@ -71,6 +71,8 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
         decision.enforce()
     if not os.path.exists(path):
         raise Refusal(f"Can't index {path}: there is no such file or folder.")
+    # The workspace is known by its real path, and the caller may have come to it through a link.
+    path = real if is_within(real, root) and not is_within(path, root) else path
     within = os.path.relpath(path, root) if is_within(path, root) else ""
     return Source(
         name=check_source_name(params.source or within or path),

@@ -97,7 +97,7 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
 
     async def remove_sources(index: Index) -> Reply:
         listed = await trio.to_thread.run_sync(index.base.reader.sources)
-        wanted = {source, source.rstrip("/")} - {""}
+        wanted = {source, source.removeprefix("./").rstrip("/")} - {""}
         named = [
             item
             for item in listed

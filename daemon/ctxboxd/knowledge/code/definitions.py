@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tree_sitter import Node, Parser
 
 from ctxboxd.knowledge.code.grammars import GRAMMARS, Grammar
+from ctxboxd.knowledge.code.macros import without_macros
 from ctxboxd.knowledge.code.naming import assigned_kind, is_prototype, name_of, title_of_call
 from ctxboxd.knowledge.formats.base import SEPARATOR, Cut
 
@@ -16,6 +17,8 @@ _PARSE_SECONDS, _PARSE_SECONDS_A_BYTE, _PIECE_BYTES = 0.5, 4e-6, 1 << 14
 _DEEPEST, _LONGEST_HEADING = 40, 300
 _LEADS_IN = ("comment", "attribute_item", "decorator")
 _BODIES = ("block", "body_statement", "class_body", "declaration_list")
+_NAMESPACES = ("namespace_definition", "namespace_declaration", "file_scoped_namespace_declaration")
+_OVERLOAD = (b"@overload", b"@typing.overload", b"@t.overload")
 _NO_TEXT = re.compile(rb"(?:[\s)\]};,]|\bend\b|#endif\b|\b(?:public|private|protected)\b:?)*+")
 # For the languages that have no grammar here.
 _DEFINITION = re.compile(
@@ -34,7 +37,7 @@ class Definitions(NamedTuple):
 
 
 def _own_name(qualified: str) -> str:
-    return re.split(r"\.|::", qualified)[-1]
+    return re.split(r"\.|::|\\", qualified)[-1]
 
 
 class _Walk:
@@ -47,6 +50,9 @@ class _Walk:
         self.names: list[tuple[int, str]] = []
         # Where the latest comments and attributes start, and their last row. They go with what stands right below.
         self._lead_in = (0, -2)
+        self._namespaces: set[str] = set()
+        # The latest name, if it is only an overload's signature.
+        self._announced = ""
 
     def members(self, parent: Node, scope: str, is_local: bool = False, depth: int = 0) -> None:
         grammar = self._grammar
@@ -59,8 +65,16 @@ class _Walk:
             node = self._unwrapped(outer)
             self._lead_in = self._lead_in if node.type in _BODIES else (0, -2)
             kind, name = self._kind_and_name(node, is_local)
+            if node.type in _NAMESPACES and name:
+                self._namespaces.add(self._within(scope, name))
+                # Without braces, it holds for the rest of the file.
+                if not node.child_by_field_name("body"):
+                    scope = name
+                    self._namespaces.add(name)
+                    self.members(node, scope, depth=depth + 1)
+                    continue
             if kind == "value" and name != "module.exports":
-                self.names.append((outer.start_byte, _own_name(name)))
+                self._note_name(outer, node, name)
             if kind and kind != "value":
                 self._define(start, outer, node, kind, name, scope, depth)
             elif (node.end_point.row > node.start_point.row or node.type in _BODIES) and (
@@ -78,18 +92,23 @@ class _Walk:
             else self._within(scope, name)
         )
         self.cuts.append((self._source.rfind(b"\n", 0, start) + 1, heading[-_LONGEST_HEADING:], False))
-        if kind != "titled" and node.type not in (
-            "impl_item",
-            "namespace_definition",
-            "namespace_declaration",
-        ):
-            self.names.append((outer.start_byte, _own_name(name)))
+        if kind != "titled" and node.type not in ("impl_item", *_NAMESPACES):
+            self._note_name(outer, node, name)
         if kind == "container" or (self._grammar.nests and node.end_byte - node.start_byte > self._size):
             self.members(node, heading, kind != "container", depth + 1)
         self.cuts.append((self._source.find(b"\n", outer.end_byte - 1) + 1 or len(self._source), scope, True))
 
+    def _note_name(self, outer: Node, node: Node, name: str) -> None:
+        """Of a function's overloads in TypeScript or Python, only the last has the body, and counts."""
+        if self._announced == name:
+            self.names.pop()
+        self.names.append((outer.start_byte, _own_name(name)))
+        is_overload = node.type.endswith("_signature") or self._source.startswith(_OVERLOAD, outer.start_byte)
+        self._announced = name if is_overload else ""
+
     def _within(self, scope: str, name: str) -> str:
-        return f"{scope}{self._grammar.separator}{name}" if scope else name
+        separator = (scope in self._namespaces and self._grammar.after_namespace) or self._grammar.separator
+        return f"{scope}{separator}{name}" if scope else name
 
     def _starts_line(self, offset: int) -> bool:
         return not self._source[self._source.rfind(b"\n", max(offset - 200, 0), offset) + 1 : offset].strip()
@@ -177,6 +196,6 @@ def definitions_in(content: str, suffix: str, size: int) -> Definitions:
     if not grammar or len(content) > min(_LARGEST_PARSED, _LONGEST_MEAN_LINE * (content.count("\n") + 4)):
         return _by_pattern(content)
     walk = _Walk(source := content.encode(), grammar, size)
-    walk.members(_parse(source, grammar), "")
+    walk.members(_parse(without_macros(source) if grammar.loader == "cpp" else source, grammar), "")
     cuts = [Cut(*cut) for cut in _in_characters(source, walk.settled())]
     return Definitions(cuts, _in_characters(source, sorted(walk.names)))

@@ -22,6 +22,8 @@ class Grammar(NamedTuple):
     separator: str = "."
     # Whether a long function is likely to hold definitions of its own.
     nests: bool = False
+    # What follows a namespace's name, where that isn't `separator`.
+    after_namespace: str = ""
 
     @cache  # noqa: B019 (the grammars live as long as the process)
     def load(self) -> Language:
@@ -87,7 +89,8 @@ _CSHARP = _grammar(
     "c_sharp",
     """method_declaration constructor_declaration destructor_declaration operator_declaration enum_declaration
     delegate_declaration property_declaration local_function_statement""",
-    "class_declaration interface_declaration struct_declaration record_declaration namespace_declaration",
+    """class_declaration interface_declaration struct_declaration record_declaration namespace_declaration
+    file_scoped_namespace_declaration""",
     "field_declaration event_field_declaration",
     "global_statement",
 )
@@ -95,11 +98,11 @@ _RUBY = _grammar("ruby", "method singleton_method", "class module", "assignment 
 _PHP = _grammar(
     "php:language_php",
     "function_definition method_declaration",
-    "class_declaration interface_declaration trait_declaration enum_declaration",
+    "class_declaration interface_declaration trait_declaration enum_declaration namespace_definition",
     "const_element enum_case",
     "const_declaration",
     separator="::",
-)
+)._replace(after_namespace="\\")
 
 # By suffix. A `.h` may be either language, and C++'s grammar reads nearly all of C.
 GRAMMARS = {

@@ -21,7 +21,7 @@ _AROUND_TAGS = frozenset(("nav", "footer", "button"))
 _AROUND_ROLES = frozenset(("navigation", "banner", "contentinfo", "search"))
 _AROUND = re.compile(
     r"""sidebar|sphinxsidebar|navbar|breadcrumbs|mobile-nav|footer|(?:top|sub|bottom)Nav|md-skip|skip-?(?:link|to).*
-    |headerlink|hash-link|doc-anchor|viewcode-(?:link|back)|srclink|hideme|test-arrow|notable-traits|boring
+    |headerlink|hash-link|doc-anchor|viewcode-(?:link|back)|srclink|hideme|test-arrow|notable-traits
     |copy-?(?:btn|button).*|theme-doc-toc-mobile""",
     re.VERBOSE | re.IGNORECASE,
 )
