@@ -67,6 +67,7 @@ class Ranking(NamedTuple):
     is_literal: bool
     # The identifier, if that is all of the query.
     name: str
+    is_about_code: bool
 
 
 _CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
@@ -134,7 +135,8 @@ class Searcher:
         is_name |= bool(headed) or (bool(partial) and len(query.words) <= 2 * len(partial))
         terms = [*words, *(self._stem(word) for word in words), *query.unspaced, *query.symbols]
         name = [*query.names][-1] if query.is_one_name and query.names else ""
-        return Ranking(_fuse(lists), [*dict.fromkeys(filter(None, terms))], corrections, is_name, name)
+        scores, terms = _fuse(lists), [*dict.fromkeys(filter(None, terms))]
+        return Ranking(scores, terms, corrections, is_name, name, self._is_about_code(scores))
 
     def origins(self, chunks: Scores) -> dict[int, Origin]:
         query = """SELECT chunks.id, document, name, source, is_code, size, documents.digest IS NOT NULL
@@ -162,6 +164,7 @@ class Searcher:
 
     def _by_stem(self, query: Query, phrases: list[str], depth: int) -> Scores:
         scores = self._chunks.best(phrases, depth)
+        # In code, words side by side and the words of the best hits cost time and find nothing more.
         if len(scores) < 2 or self._is_about_code(scores):
             return scores
         if query.neighbours:
@@ -176,7 +179,6 @@ class Searcher:
         return scores
 
     def _is_about_code(self, scores: Scores) -> bool:
-        """Then words side by side, and the words of the best hits, cost time and find nothing more."""
         origins = self.origins(scores) if self._files.total else {}
         return bool(origins) and sum(origins[chunk].is_code for chunk in [*scores][:10]) >= 3
 

@@ -19,7 +19,8 @@ from ctxboxd.support.files import stamp
 from ctxboxd.support.text import human_size
 from ctxboxd.workers.pool import WorkerPool
 
-_WEIGHT, _WEIGHT_BESIDE_NAMES = 0.7, 0.5
+# The model has read prose. Given more weight in code, it pushes the right file out of the first five.
+_WEIGHT, _WEIGHT_BESIDE_NAMES, _WEIGHT_IN_CODE = 0.7, 0.5, 0.25
 # Something is always nearest. Below this, a chunk with none of the query's words is no hit.
 _LEAST_SIMILAR = 0.2
 _RETRY_SECONDS = 60
@@ -48,13 +49,20 @@ def _holds_a_name(query: str) -> bool:
     return has_humps or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
 
 
-def fuse(query: str, lexical: Scores, similar: Scores) -> Scores:
+def fuse(query: str, ranking: Ranking, similar: Scores) -> Scores:
+    lexical = ranking.scores
     similar = {
         chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _LEAST_SIMILAR
     }
     if not similar:
         return lexical
-    weight = _WEIGHT_BESIDE_NAMES if _holds_a_name(query) else _WEIGHT
+    weight = (
+        _WEIGHT_IN_CODE
+        if ranking.is_about_code
+        else _WEIGHT_BESIDE_NAMES
+        if _holds_a_name(query)
+        else _WEIGHT
+    )
     best = max(similar.values())
     floor = min(sorted(similar.values(), reverse=True)[:100][-1], best - 0.15)
     scaled = {chunk: max(0.0, (value - floor) / (best - floor)) for chunk, value in similar.items()}
@@ -143,7 +151,7 @@ class SemanticSearch:
             return None
 
         try:
-            return fuse(query, ranking.scores, trio.from_thread.run(ask) or {})
+            return fuse(query, ranking, trio.from_thread.run(ask) or {})
         except (Refusal, OSError, RuntimeError) as error:
             self._fail(error)
             return ranking.scores
