@@ -5,7 +5,8 @@ import sys
 import pytest
 from hypothesis import settings
 
-from ctxboxd.launcher.kernel import landlock_abi
+from ctxbox.system import SIMULATED
+from ctxboxd.sandbox.backends.rights import OLDEST_USABLE, usable_abi
 from harness import CTXBOX, Box, unavailable
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -31,7 +32,9 @@ def anyio_backend():
 
 @pytest.fixture(scope="session")
 def working_backends():
-    found = {"seatbelt"} if sys.platform == "darwin" else {"landlock"} if landlock_abi() >= 2 else set()
+    found = (
+        {"seatbelt"} if sys.platform == "darwin" else {"landlock"} if usable_abi() >= OLDEST_USABLE else set()
+    )
     trial = "bwrap --unshare-all --ro-bind / / --proc /proc true"
     return found | (
         {"bubblewrap"} if subprocess.run(trial, shell=True, capture_output=True).returncode == 0 else set()
@@ -43,6 +46,8 @@ def make_box(working_backends):
     boxes = []
 
     def make(backend=None, user="root", all_in_home=False):
+        if backend == "landlock" and SIMULATED and backend not in working_backends:
+            pytest.skip("the simulated kernel has no Landlock backend")
         if backend and backend not in working_backends:
             unavailable(backend)
         box = Box(user == "ordinary", all_in_home)

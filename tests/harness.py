@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 from ctxbox.paths import Paths
+from ctxbox.system import SIMULATED
 from ctxboxd.launcher.scratch import remove_tree
 
 BIN = Path(sys.executable).parent
@@ -70,6 +71,8 @@ class Box:
             "LANG": "C.UTF-8",
             "RUSTUP_HOME": os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup")),
         }
+        if SIMULATED:
+            self.env["CTXBOX_SIMULATE"] = ",".join(SIMULATED)
         self.settings = {}
         self._started = []
         if "CTXBOX_STANDBYS" in os.environ:

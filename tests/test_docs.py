@@ -6,7 +6,7 @@ import msgspec
 
 from contract.snapshot import recorded
 from ctxbox.parser import build_parser, subcommands
-from ctxboxd.config.layers import USER_ONLY, _leaves
+from ctxboxd.config.layers import USER_ONLY, leaves
 from ctxboxd.config.schema import Limits, Settings
 from ctxboxd.languages.table import find_language
 from ctxboxd.tools.table import OPERATIONS
@@ -39,7 +39,7 @@ def test_every_method_argument_and_key_is_listed():
         assert [
             field for field in operation.params.__struct_fields__ if not re.search(rf"`{field}\??`", manual)
         ] == []
-    for key, _ in _leaves(msgspec.to_builtins(Settings()), ()):
+    for key, _ in leaves(msgspec.to_builtins(Settings())):
         assert f"`{'<language>.' + key[1] if find_language(key[0]) else '.'.join(key)}`" in page(
             "configuration.md"
         )

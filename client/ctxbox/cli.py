@@ -141,6 +141,12 @@ def _hand_to(module: str) -> Callable[[Namespace], int]:
     return become
 
 
+def _doctor(options: Namespace) -> int:
+    if options.full:
+        return _hand_to("ctxboxd.commands.full_check")(options)
+    return show(call("doctor", {}), options.json)
+
+
 def _completion(options: Namespace) -> int:
     print(completion_script(build_parser(), options.shell))
     return 0
@@ -170,6 +176,8 @@ _HANDLERS = {
     "index": _index,
     "grant": _hand_to("ctxboxd.commands.consent"),
     "trust": _hand_to("ctxboxd.commands.consent"),
+    "config": _hand_to("ctxboxd.commands.settings"),
+    "doctor": _doctor,
     "daemon": _daemon,
 }
 

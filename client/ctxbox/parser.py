@@ -217,7 +217,17 @@ def _add_rules(command: _Commands) -> None:
 
 
 def _add_upkeep(command: _Commands) -> None:
-    command("doctor", "check the installation, and name the fix for each problem", "", "doctor")
+    doctor = command(
+        "doctor", "check the installation, and name the fix for each problem", "--full", "doctor"
+    )
+    doctor.add_argument(
+        "--full", action="store_true", help="try each promise for real; the report is safe to paste"
+    )
+
+    config = command("config", "show each setting with its file, or set one", "sandbox.hideHome true")
+    config.add_argument("words", nargs="*", metavar="KEY [VALUE]", help="a value is TOML, or plain text")
+    config.add_argument("--project", action="store_true", help="change .ctxbox.toml, not your own file")
+    config.add_argument("--unset", action="store_true", help="take the key out of the file")
 
     stats = command("stats", "show bytes produced against bytes returned", "--days 7", "stats")
     stats.add_argument("--days", type=int, metavar="N", help="how many days of use; default 14")

@@ -1,7 +1,8 @@
 """Where ctxbox keeps its files. The client and the daemon must agree, so both use this module."""
 
 import os
-import sys
+
+from ctxbox.system import SYSTEM
 
 # sun_path holds 104 bytes on macOS and 108 on Linux.
 _LONGEST_SOCKET_PATH = 100
@@ -19,11 +20,11 @@ class Paths:
         home = env.get("HOME") or os.path.expanduser("~")
         if env.get("CTXBOX_HOME"):
             config = data = env["CTXBOX_HOME"]
-        elif sys.platform == "darwin":
-            config = data = f"{home}/Library/Application Support/ctxbox"
         else:
-            config = (env.get("XDG_CONFIG_HOME") or f"{home}/.config") + "/ctxbox"
-            data = (env.get("XDG_DATA_HOME") or f"{home}/.local/share") + "/ctxbox"
+            config, data = (
+                f"{SYSTEM.settings_folder(env, home)}/ctxbox",
+                f"{SYSTEM.data_folder(env, home)}/ctxbox",
+            )
         self.config_dir = os.path.realpath(config)
         self.data = os.path.realpath(data)
         self.config_file = f"{self.config_dir}/config.toml"

@@ -9,7 +9,14 @@ from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
 from ctxbox.peer import peer_uid
 
 # The daemon outlives its first client, so it gets only what locates its own code, files and models.
-_INHERITED = (*LOCATING_VARIABLES, "HOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH")
+_INHERITED = (
+    *LOCATING_VARIABLES,
+    "HOME",
+    "PYTHONPATH",
+    "PYTHONUSERBASE",
+    "LD_LIBRARY_PATH",
+    "CTXBOX_SIMULATE",
+)
 
 
 class ClientError(Exception):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from types import SimpleNamespace
 
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 from harness import Box
 
 
@@ -30,7 +30,9 @@ def capped(box, megabytes, seconds):
     def watch():
         while not used.peak or not done.wait(0.1):
             pid = int(lock.read_text())
-            used.peak = max(used.peak, sum(status_mb(process, "Pss") for process in (pid, *descendants(pid))))
+            used.peak = max(
+                used.peak, sum(status_mb(process, "Pss") for process in (pid, *LISTING.descendants(pid)))
+            )
             if used.peak > megabytes or time.monotonic() - started > seconds:
                 return os.kill(pid, signal.SIGKILL)
 

@@ -19,7 +19,7 @@ from itertools import count
 import apsw
 
 from bench.common import is_alive, print_table, throwaway_box
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 from harness import http_server, processes_with, unique_seconds, wait_until
 
 # Enough for several transactions, so that a kill can fall between them.
@@ -67,7 +67,7 @@ class Editor:
 
         def kill():
             with sending:
-                children.extend(descendants(pid))
+                children.extend(LISTING.descendants(pid))
                 # A call still on its way would start the next daemon, before this one's remains are seen.
                 os.kill(pid, signal.SIGSTOP)
                 killed.set()

@@ -3,7 +3,7 @@
 import random
 
 from bench.common import median_and_p95, print_table, status_mb, throwaway_box, timed
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 
 FATAL = "2026-01-05T10:11:12Z FATAL ledger write lost: shard 7 is read-only"
 
@@ -32,7 +32,7 @@ def huge_logs():
             wire = box.bridge()
             wire.tool("ctx_execute", language="shell", code="true")
             milliseconds, reply = timed(wire.tool, "ctx_execute", language="shell", code="cat app.log")
-            worker = max(status_mb(pid, "VmHWM") for pid in descendants(box.pid))
+            worker = max(status_mb(pid, "VmHWM") for pid in LISTING.descendants(box.pid))
             name = f"{megabytes} MB" + ", random words" * varied
             sizes = status_mb(box.pid, "VmHWM"), worker
             rows.append(

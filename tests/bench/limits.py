@@ -115,6 +115,18 @@ def redirects(box, count):
         return call(box, "ctx_fetch_and_index", url=f"{server.url}/{count}")
 
 
+def sessions(box, count):
+    for number in range(count):
+        shell(box, "kept=1", session=f"s{number}")
+    return shell(box, "echo $kept", session="s0")
+
+
+def image_bytes(box, size):
+    header = b"GIF89a\1\0\1\0"
+    box.write("a.gif", header.ljust(size, b"\0"))
+    return call(box, "ctx_read", id="a.gif")
+
+
 def aged_run(box, change):
     """What is said of the first of two runs, after `change` to its folder and a restart."""
     shell(box, "echo first")
@@ -158,7 +170,7 @@ TRIALS = [
         run_bytes,
         background_lifetime,
     ),
-    max_timeout,
+    *(max_timeout, sessions, image_bytes),
 ]
 
 

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from bench.common import print_table, status_mb, throwaway_box
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 from harness import http_server
 
 CLIENTS, PROJECTS = 32, 8
@@ -93,7 +93,7 @@ class Client:
 
 def sample(box, pid):
     counts = (len(os.listdir(f"/proc/{pid}/{name}")) for name in ("fd", "task"))
-    helpers = sum(status_mb(child, "Pss") for child in descendants(pid))
+    helpers = sum(status_mb(child, "Pss") for child in LISTING.descendants(pid))
     wal = sum(path.stat().st_size for path in box.data.glob("projects/*/knowledge.db-wal")) / 1e6
     return status_mb(pid, "VmRSS"), helpers, *counts, wal
 

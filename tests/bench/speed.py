@@ -13,7 +13,7 @@ from pathlib import Path
 from bench import peers
 from bench.common import cpu_seconds, median_and_p95, print_table, status_mb, throwaway_box, timed
 from ctxboxd.editors.registration import Site
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 from harness import CTXBOX
 from scripts import PRINT_42
 
@@ -149,7 +149,7 @@ def idle_windows(box, modules):
     time.sleep(6)
     rows = []
     for name, pids in (
-        ("ctxbox", [daemon, *descendants(daemon), *(w.peer.pid for w in ours)]),
+        ("ctxbox", [daemon, *LISTING.descendants(daemon), *(w.peer.pid for w in ours)]),
         ("context-mode", [w.peer.pid for w in theirs]),
     ):
         before = sum(map(cpu_seconds, pids))

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -86,3 +88,55 @@ def test_no_directory_leads_out(text):
 def test_bad_content_names_its_file(content):
     with pytest.raises(Refusal, match="the-file"):
         parse_layer(content, "the-file")
+
+
+def test_config_shows_where_each_setting_comes_from(box):
+    box.configure({"replyBudget": 5000, "policy.deny": ["Bash(a)"]})
+    box.write(".ctxbox.toml", 'maxTimeout = 9000\npolicy.deny = ["Bash(b)"]\nsandbox.network = "allow"')
+    shown = json.loads(box.cli("config", "--json").stdout)
+    found = {
+        each["key"]: (each["value"], [file.rpartition("/")[2] for file in each["files"]])
+        for each in shown["settings"]
+    }
+    assert found["replyBudget"] == (5000, ["config.toml"]) and found["maxTimeout"] == (9000, [".ctxbox.toml"])
+    assert found["policy.deny"] == (["Bash(a)", "Bash(b)"], ["config.toml", ".ctxbox.toml"])
+    assert found["sandbox.network"] == ("deny", []) and "not in force: sandbox.network" in shown["text"]
+    assert "Did you mean sandbox.network?" in box.cli("config", "sandbox.netwrok").stderr
+
+
+def test_config_sets_a_key_only_at_a_terminal(box):
+    file = box.write(
+        box.data / "config.toml", "# Mine\nsandbox.hideHome = false  # for now\n\n[limits]\nredirects = 3\n"
+    )
+    assert "in a terminal" in box.cli("config", "sandbox.network", "allow").stderr
+    assert not box.at_a_terminal("n", "config", "sandbox.network", "allow")[0]
+    for wrong in (["sandbox.network", "open"], ["policy.deny", "Bash(a"], ["replyBudget", "many"]):
+        assert "Nothing was changed" in box.at_a_terminal("y", "config", *wrong)[1]
+    for right in (
+        ["sandbox.allowHosts", "a.test"],
+        ["set", "replyBudget", "999"],
+        ["limits.redirects", "--unset"],
+    ):
+        assert box.at_a_terminal("y", "config", *right)[0]
+    assert box.at_a_terminal("y", "config", "sandbox.publishPorts=5173", "--project")[0]
+    found = {
+        each["key"]: each["value"] for each in json.loads(box.cli("config", "--json").stdout)["settings"]
+    }
+    keys = (
+        "sandbox.allowHosts",
+        "replyBudget",
+        "limits.redirects",
+        "sandbox.network",
+        "sandbox.publishPorts",
+    )
+    assert [found[key] for key in keys] == [["a.test"], 999, 10, "deny", [5173]]
+    assert "# Mine" in file.read_text() and "# for now" in file.read_text()
+    for words, effect in (
+        ("", "allow"),
+        ("get maxTimeout", "allow"),
+        ("a b", "deny"),
+        ("a=b", "deny"),
+        ("$X", "deny"),
+        ("--unset a", "deny"),
+    ):
+        assert box.call("check", {"command": f"ctxbox config {words}"})["decision"] == effect

@@ -139,7 +139,7 @@ def test_systemd_units_verify_and_socket_activation_works(box):
 
 
 def test_the_launch_agent_parses():
-    agent = plistlib.loads(launch_agent("/a <b>/python", "/s & t", {})["ctxbox.plist"].encode())
+    agent = plistlib.loads(launch_agent("/a <b>/python", "/s & t", "/log", {})["ctxbox.plist"].encode())
     assert agent["ProgramArguments"][0] == "/a <b>/python"
     assert agent["Sockets"]["Listener"] == {"SockPathName": "/s & t", "SockPathMode": 0o600}
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from ctxboxd.launcher.processes import descendants
+from ctxboxd.launcher.processes import LISTING
 from harness import processes_with, unique_seconds, wait_until
 from scripts import PROGRAMS
 
@@ -103,7 +103,7 @@ def test_a_batch_goes_on_when_a_command_loses_its_supervisor(confined):
         "batch", "echo one", f"echo new > a; touch begun; sleep {seconds}", "echo three", "--json"
     )
     wait_until((box.project / "begun").exists)
-    _launcher, supervisor, *_ = descendants(box.pid)
+    _launcher, supervisor, *_ = LISTING.descendants(box.pid)
     os.kill(supervisor, signal.SIGKILL)
     result = json.loads(batch.communicate()[0])
     assert [command["exitCode"] for command in result["commands"]] == [0, 137, 0]

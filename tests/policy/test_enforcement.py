@@ -114,13 +114,13 @@ def test_a_deny_may_cover_ctxboxs_own_folders(each_backend):
     assert box.ok("shell", "cat ~/.local/share/other/key 2>/dev/null; touch $TMPDIR/a && echo ok") == "ok"
 
 
-def test_edit_denies(bubblewrapped):
-    bubblewrapped.write("lib/a", "kept")
-    bubblewrapped.configure({"policy.deny": ["Edit(lib/**)", "Edit(./later)"]})
-    reply = bubblewrapped.run("shell", "cat lib/a; touch later; rm -r lib; echo x > lib/a").stdout
+def test_edit_denies(confined):
+    confined.write("lib/a", "kept")
+    confined.configure({"policy.deny": ["Edit(lib/**)", "Edit(./later)"]})
+    reply = confined.run("shell", "cat lib/a; touch later; rm -r lib; echo x > lib/a").stdout
     assert "kept" in reply and "read-only under Edit(lib/**)" in reply
-    assert (bubblewrapped.project / "lib/a").read_text() == "kept"
-    assert not (bubblewrapped.project / "later").exists()
+    assert (confined.project / "lib/a").read_text() == "kept"
+    assert not (confined.project / "later").exists()
 
 
 def test_a_folder_of_many_files_takes_one_mask(make_box):
@@ -145,13 +145,15 @@ def test_a_backend_that_cannot_enforce_a_rule_refuses(landlocked):
     landlocked.configure({"policy.deny": ["Read(./absent)"]})
     landlocked.ok("shell", "true")
     for settings in (
-        {"policy.deny": ["Read(./vault/**)"]},
+        {"policy.deny": ["Read(./vault/**)"], "sandbox.changes": "compare"},
         {"policy.deny": ["Edit(./vault/**)"]},
         {"policy.deny": [], "sandbox.allowHosts": ["a.test"]},
         {"policy.deny": ["Read(./vault/**)"], "sandbox.mode": "none"},
     ):
         landlocked.configure(settings)
         assert "bubblewrap" in landlocked.refused("shell", "true")
+    landlocked.configure({"sandbox.mode": "auto", "sandbox.allowHosts": []})
+    assert "Landlock can't close" in landlocked.cli("install", "claude-code").stdout
 
 
 def test_landlock_keeps_a_deny_that_a_script_removes(landlocked):
@@ -202,3 +204,53 @@ def test_a_script_cannot_grant_even_with_a_terminal_of_its_own(make_box):
     script = f"import pty; pty.spawn([{CTXBOX!r}, 'gr' + 'ant', 'all'], stdin_read=lambda _: b'y\\n')"
     box.run("python", script, "--timeout", "3000")
     assert not list(box.root.rglob("approvals.json"))
+
+
+def test_pytest_passes_beside_a_denied_folder(each_backend):
+    box = each_backend
+    box.write("secrets/key", "tamarind")
+    box.write("test_a.py", "def test_a(): pass")
+    box.git_repository()
+    editor_rules(box, box.home / ".claude/settings.json", deny=["Read(./secrets/**)"])
+    assert "1 passed" in box.ok("shell", "pytest -q -p no:cacheprovider")
+    reply = box.run("shell", "cat secrets/key").stdout
+    assert "tamarind" not in reply and "is hidden by Read(./secrets/**)" in reply
+    assert box.ok("shell", "git status --porcelain -uno") == ""
+    if box.backend == "bubblewrap":
+        assert "looks empty" in box.run("shell", "ls secrets").stderr
+        box.configure({"sandbox.changes": "compare"})
+        assert " D " not in box.run("shell", "git status --porcelain").stdout
+
+
+RACE = """
+import ctypes, os, threading
+libc, name = ctypes.CDLL(None), ctypes.create_string_buffer(b"a.ok")
+def flip():
+    while True:
+        name.value = b".env"
+        name.value = b"a.ok"
+threading.Thread(target=flip, daemon=True).start()
+for n in range(300):
+    open("a.ok", "w").close()
+    libc.link(name, b"linked%d" % n), libc.rename(name, b"moved%d" % n), libc.unlink(name)
+"""
+
+
+def test_landlock_closes_a_file_in_the_workspace_and_work_goes_on_beside_it(landlocked):
+    box = landlocked
+    for name in (".env", "app/.env"):
+        box.write(name, "tamarind")
+    box.write("old.txt", "one\n")
+    box.write("src/a", "a\n")
+    box.configure({"policy.deny": ["Read(.env)"]})
+    work = """set -e; sed -i s/one/two/ old.txt; echo three >> old.txt; mkdir -p out/deep; cp /bin/echo out/deep/e
+    out/deep/e built > app/log; ln -s old.txt link; mv app/log log; cat link log; rm log; git init -q; git add src
+    git commit -qm first; echo made > $TMPDIR/t; mv $TMPDIR/t t; cat t; stat -c %a t out"""
+    assert box.ok("shell", work).split("\n")[:6] == ["two", "three", "built", "made", "644", "755"]
+    assert box.cli("undo").returncode == 0 and (box.project / "old.txt").read_text() == "one\n"
+    routes = "cat .env app/.env; mv .env a; mv .env src; ln .env b; mv app src; mv app c; rm .env; : > .env; cat a b src/.env"
+    reply = box.run("shell", routes).stdout
+    assert "tamarind" not in reply and "is hidden by Read(.env)" in reply
+    box.ok("python", RACE)
+    holders = [path for path in box.project.rglob("*") if path.is_file() and path.read_bytes() == b"tamarind"]
+    assert sorted(holders) == [box.project / ".env", box.project / "app/.env"]

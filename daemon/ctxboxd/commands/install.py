@@ -11,6 +11,7 @@ from ctxbox.connection import call
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
+from ctxbox.system import SYSTEM
 from ctxboxd.commands import preapproval, service
 from ctxboxd.config.preapproved import given_by, standing_approvals
 from ctxboxd.editors import installer
@@ -120,6 +121,7 @@ def _service(options: Namespace, caller: Caller, paths: Paths) -> Done:
     else:
         lifecycle.stop(paths)
         problem, lines = service.install_service(units, paths), [f"wrote {path}" for path in units]
+        lines += [f"note: {SYSTEM.if_not_permitted}"] if SYSTEM.if_not_permitted else []
     if problem:
         lines.append(f"warning: {problem}. ctxbox still starts on demand.")
     return (list(units), lines)

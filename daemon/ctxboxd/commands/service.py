@@ -8,6 +8,7 @@ import sys
 from importlib.resources import files
 
 from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
+from ctxbox.system import SYSTEM
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import write_atomically
 
@@ -40,9 +41,13 @@ def systemd_units(python: str, socket: str, env: dict[str, str]) -> dict[str, st
     return {name: filled(name) for name in ("ctxbox.socket", "ctxbox.service")}
 
 
-def launch_agent(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
+def launch_agent(python: str, socket: str, log: str, env: dict[str, str]) -> dict[str, str]:
     agent = plistlib.loads(_template("launchd/ctxbox.plist").encode())
-    agent |= {"ProgramArguments": [python, *_COMMAND, "--launchd"], "EnvironmentVariables": env}
+    agent |= {
+        "ProgramArguments": [python, *_COMMAND, "--launchd"],
+        "EnvironmentVariables": env,
+        "StandardErrorPath": log,
+    }
     agent["Sockets"]["Listener"]["SockPathName"] = socket
     return {"ctxbox.plist": plistlib.dumps(agent).decode()}
 
@@ -50,8 +55,11 @@ def launch_agent(python: str, socket: str, env: dict[str, str]) -> dict[str, str
 def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str]:
     located = {"HOME": home} | {name: env[name] for name in LOCATING_VARIABLES if env.get(name)}
     located |= {"CTXBOX_HOME": paths.data} if "CTXBOX_HOME" in located else {}
-    if sys.platform == "darwin":
-        folder, units = f"{home}/Library/LaunchAgents", launch_agent(sys.executable, paths.socket, located)
+    if SYSTEM.service_manager == "launchd":
+        folder, units = (
+            f"{home}/Library/LaunchAgents",
+            launch_agent(sys.executable, paths.socket, paths.log, located),
+        )
     else:
         folder = f"{env.get('XDG_CONFIG_HOME') or f'{home}/.config'}/systemd/user"
         units = systemd_units(sys.executable, paths.socket, located)
@@ -61,7 +69,7 @@ def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str
 def _manage(units: dict[str, str], installing: bool) -> str | None:
     """Tells the service manager about the units, and returns what went wrong, if anything did."""
     systemctl = ["systemctl", "--user"]
-    if sys.platform == "darwin":
+    if SYSTEM.service_manager == "launchd":
         verbs = ("bootout", "bootstrap") if installing else ("bootout",)
         commands = [["launchctl", verb, f"gui/{os.getuid()}", *units] for verb in verbs]
     elif installing:

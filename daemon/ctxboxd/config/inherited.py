@@ -1,11 +1,13 @@
 """Claude Code's permission rules, which `policy.inherit` takes from each of its settings files."""
 
+import errno
 import os
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import msgspec
 
+from ctxbox.system import SYSTEM
 from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.layers import decode_settings_text
 from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
@@ -52,7 +54,10 @@ def read_settings_file(path: str) -> bytes:
     try:
         return read_small(path) or b""
     except OSError as error:
-        raise Refusal(f"Can't read {path}: {error.strerror}. Nothing runs until it can be read.") from None
+        advice = (
+            error.errno == errno.EPERM and SYSTEM.if_not_permitted
+        ) or "Nothing runs until it can be read."
+        raise Refusal(f"Can't read {path}: {error.strerror}. {advice}") from None
 
 
 @lru_cache(128)

@@ -33,22 +33,22 @@ def parse_layer(content: bytes, file: str) -> Layer:
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         detail = str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")
         raise Refusal(f"{file}: {detail}. Nothing runs until the file is fixed.") from None
-    return dict(_leaves(table, ()))
+    return dict(leaves(table))
 
 
 def restrictions_despite_faults(content: bytes) -> Layer:
     """The denies of a file that is sound as TOML, though some other key in it is wrong."""
     try:
-        leaves = _leaves(parse_toml(decode_settings_text(content)), ())
-        return {key: msgspec.convert(value, list[str]) for key, value in leaves if key in ADDITIVE}
+        found = leaves(parse_toml(decode_settings_text(content)))
+        return {key: msgspec.convert(value, list[str]) for key, value in found if key in ADDITIVE}
     except (ValueError, msgspec.ValidationError, RecursionError):
         return {}
 
 
-def _leaves(table: dict[str, Any], prefix: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def leaves(table: dict[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, value in table.items():
         if isinstance(value, dict):
-            yield from _leaves(value, (*prefix, name))
+            yield from leaves(value, (*prefix, name))
         else:
             yield (*prefix, name), value
 
@@ -65,7 +65,7 @@ def to_settings(layer: Layer) -> Settings:
 
 def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple[str, ...]]:
     """Returns the settings in force, and the project's keys that were ignored."""
-    current = dict(_leaves(msgspec.to_builtins(to_settings(user)), ()))
+    current = dict(leaves(msgspec.to_builtins(to_settings(user))))
     merged, ignored = dict(user), []
     for key, value in project.items():
         if key in ADDITIVE:

@@ -2,13 +2,13 @@
 
 import glob
 import re
-import sys
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Any
 
 from ctxbox.saved import lies_at
 from ctxbox.set_aside import copy_ending, marked_copy
+from ctxbox.system import SYSTEM
 from ctxboxd.editors import claude_shell
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Event, Surroundings, text_at, texts_of, unwrapped, value_at
@@ -18,7 +18,7 @@ from ctxboxd.editors.settings import flag_values, has_our_hook, settings_in, unr
 from ctxboxd.support.files import read_text_or_empty, stamp
 from ctxboxd.support.processes import editors_invocation
 
-MANAGED_DIR = "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
+MANAGED_DIR = SYSTEM.claude_managed
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
 _PRIVATE = (
     ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"

@@ -12,7 +12,17 @@ from ctxboxd.editors.events import Json
 
 NAME = "ctxbox"
 HOOK_SECONDS = 10
-QUICK_PROGRAM = (sys.executable, "-I", "-S", os.path.join(os.path.dirname(ctxbox.__file__), "__main__.py"))
+_PACKAGE = os.path.dirname(ctxbox.__file__)
+_IS_LAID_OUT_AS_USUAL = (
+    "{}/lib/python{}.{}/site-packages/ctxbox".format(sys.prefix, *sys.version_info) == _PACKAGE
+)
+_LASTING = f"{sys.prefix}/share/ctxbox/__main__.py"
+QUICK_PROGRAM = (
+    sys.executable,
+    "-I",
+    "-S",
+    _LASTING if _IS_LAID_OUT_AS_USUAL and os.path.exists(_LASTING) else f"{_PACKAGE}/__main__.py",
+)
 # What `--approve` covers. A fetch runs outside the sandbox and an undo discards work, so neither is here.
 APPROVED_TOOLS = (
     "ctx_execute", "ctx_execute_file", "ctx_batch_execute", "run_python", "run_javascript",

@@ -1,11 +1,10 @@
 """VS Code, with Copilot."""
 
-import sys
-
+from ctxbox.system import SYSTEM
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Event, Surroundings
 from ctxboxd.editors.outputs import Delivery, Output
-from ctxboxd.editors.registration import NAME, Registration, Site, config_home
+from ctxboxd.editors.registration import NAME, Registration, Site
 
 
 class VsCode(Editor):
@@ -24,11 +23,7 @@ class VsCode(Editor):
     takes_advice_before = True
 
     def registrations(self, site: Site) -> list[Registration]:
-        apps = (
-            f"{site.home}/Library/Application Support"
-            if sys.platform == "darwin"
-            else config_home(site.env, site.home)
-        )
+        apps = SYSTEM.settings_folder(site.env, site.home)
         settings, copilot = f"{apps}/Code/User", f"{site.home}/.copilot"
         if site.project:
             settings, copilot = f"{site.project}/.vscode", f"{site.project}/.github"

@@ -9,7 +9,7 @@ from ctxboxd.jobs.network_hints import closed_local_port, network_is_off, packag
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.jobs.write_hints import is_tool_state, refused_last, refused_write, unwritable
 from ctxboxd.launcher.spec import Ending
-from ctxboxd.sandbox.backends.rights import NO_OWN_SOCKETS
+from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.network.gateway import Traffic
 from ctxboxd.support.files import expand_home, is_within, within_any
 from ctxboxd.support.text import clean, printable
@@ -23,7 +23,7 @@ _AUTHORITIES = re.compile(r"(?i)/(ca-?certs?|ca-?bundle|ca-certificates|cert|roo
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
 _LOGIN_TROUBLE = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
-_ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable")
+_ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable|no such file|not found")
 _UNSIGNED = re.compile(r"gpg failed to sign|failed to write commit object|unable to sign the tag")
 
 
@@ -31,7 +31,8 @@ def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None
     plan, scope = setup.plan, setup.request.scope
     if hidden := next((item.path for item in plan.hidden if is_within(path, item.path)), None):
         if rule := scope.config.policy.on_path("Read", path).rule:
-            return f"{path} is hidden by {rule}"
+            looks_empty = any(item.looks_empty for item in plan.hidden if item.path == hidden)
+            return f"{path} is hidden by {rule}{' (a denied folder looks empty)' * looks_empty}"
         env, home = scope.caller.env, scope.caller.home
         opening = (
             name for name, grant in PRESETS.items() if within_any(hidden, locate(grant.files, env, home))
@@ -46,7 +47,7 @@ def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         return f"{path} is read-only {why}"
     # Where there is a record, it says which writes were refused.
-    return unwritable(setup, path) if with_writes and not (setup.watch and setup.watch.filter) else None
+    return unwritable(setup, path) if with_writes and not setup.is_recorded else None
 
 
 def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
@@ -77,6 +78,17 @@ def _hidden_by_another_name(setup: Setup, output: str) -> str | None:
     return next(
         (_about_path(setup, path) for path in _paths_in(setup, errors) if _is_hidden(setup, path)), None
     )
+
+
+def folders_that_look_empty(setup: Setup, code: str) -> list[str]:
+    """A script that names one gets no error, and could take it for really empty."""
+
+    def is_named(path: str) -> bool:
+        name = re.escape(os.path.basename(path))
+        return bool(re.search(rf"(?<![\w-])(?<!import )(?<!from ){name}(?![\w.-])", code))
+
+    named = [item.path for item in setup.plan.hidden if item.looks_empty and is_named(item.path)]
+    return [f"note: {printable(cause)}" for path in named[:1] if (cause := _about_path(setup, path))]
 
 
 def _hidden_signing_key(setup: Setup, output: str) -> str | None:
@@ -130,7 +142,7 @@ def _causes(setup: Setup, code: str, output: str, ending: Ending, traffic: Traff
             )
     socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
-        own = "" if setup.backend.own_sockets else f" {NO_OWN_SOCKETS}"
+        own = f" {NO_OWN_SOCKETS}" if setup.backend.unix_sockets == "none" else ""
         yield f"this machine's Unix sockets are closed to scripts.{own}"
     yield network_is_off(setup, code, output, ending, downloader, socket_denied)
     yield _hidden_by_another_name(setup, output)

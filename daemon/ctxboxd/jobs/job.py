@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ctxboxd.changes.stored import FOLDER
 from ctxboxd.changes.tracker import Findings, Tracker
 from ctxboxd.config.schema import Limits
-from ctxboxd.jobs.hints import hints
+from ctxboxd.jobs.hints import folders_that_look_empty, hints
 from ctxboxd.jobs.leftovers import left_running
 from ctxboxd.jobs.network_hints import refused_hosts, tried_ports
 from ctxboxd.jobs.ports.notes import about_servers, out_of_reach
@@ -169,6 +169,8 @@ class Job:
             elif outcome and setup.backend.confines and not notes and not record.fault:
                 ends = capture.stdout.ending, capture.stderr.ending
                 record.notes += hints(setup, record.succeeded, *ends, ending, traffic)
+            if not any("is hidden by" in note for note in record.notes):
+                asides += folders_that_look_empty(setup, self.request.code)
             if ending and record.state == "exited":
                 asides += left_running(self.request, ending.left)
         finally:

@@ -81,7 +81,7 @@ def refused_hosts(setup: Setup, traffic: Traffic, output: str, succeeded: bool) 
 
 def _is_recorded(setup: Setup) -> bool:
     """Whether the job's ending lists all that it tried to connect to."""
-    return bool(setup.backend.has_namespaces and setup.watch and setup.watch.filter)
+    return setup.backend.has_namespaces and setup.is_recorded
 
 
 def tried_ports(setup: Setup, code: str, ending: Ending | None) -> list[int]:

@@ -30,7 +30,7 @@ from ctxboxd.sandbox.backends.choice import Backends
 from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.sandbox.network.gateway import Gateway, local_ports
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
-from ctxboxd.sandbox.planner import make_plan, showing, writable_roots
+from ctxboxd.sandbox.planner import make_plan, showing, with_empty_folders, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.table import LOCATING_VARIABLES
@@ -123,14 +123,19 @@ class Setup(Struct, frozen=True, kw_only=True):
             for language in LANGUAGES:
                 env |= language.proxy_variables(env)
         port = gateway.port if gateway else None
-        watch, helpers = tuple(self.watch) if self.watch and self.watch.filter else (), self.backend.helpers
-        invocation = Invocation(launch.argv, env, cwd, scratch, launch.stdin, port, is_held, bool(watch))
+        watch, helpers = self.watch if self.is_recorded else None, self.backend.helpers
+        invocation = Invocation(
+            launch.argv, env, cwd, scratch, launch.stdin, port, is_held, bool(watch), watch
+        )
         return self.backend.render(self.plan, invocation)._replace(
             max_memory=limits.job_memory_bytes,
             max_processes=limits.job_processes + helpers,
-            watch=watch,
             helpers=helpers,
         )
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.watch and self.watch.filter)
 
     @property
     def has_own_loopback(self) -> bool:
@@ -292,6 +297,9 @@ class Preparer:
             private=self._scopes.paths.private_folders,
             own_writable=scope.own_writable,
         )
+        if backend.has_namespaces:
+            is_recorded = backend.records_writes and scope.settings.sandbox.changes == "record"
+            plan = with_empty_folders(plan, scope.workspace, scope.caller, is_recorded)
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
         needed = [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables]
         return showing(plan, needed), [*uneditable, *absent]

@@ -13,6 +13,7 @@ from typing import Protocol
 import trio
 from msgspec import Struct
 
+from ctxbox.system import SYSTEM
 from ctxboxd.jobs.orders import Orders
 from ctxboxd.launcher.command import isolated_python
 from ctxboxd.launcher.spec import BEGIN, FREEZE, HIGHEST_FD, KILLED, Ending, Spec, pack, unpack
@@ -56,8 +57,10 @@ TIMED_OUT = Outcome(124, timed_out=True)
 class Process:
     """A started sandbox. Whoever holds one must call `close`, which ends its whole tree."""
 
-    def __init__(self, control: socket.socket, orders: socket.socket, stdout: int, stderr: int) -> None:
-        self.orders = Orders(orders)
+    def __init__(
+        self, control: socket.socket, orders: socket.socket, stdout: int, stderr: int, scratch: str
+    ) -> None:
+        self.orders, self._scratch = Orders(orders), scratch
         self._control = trio.socket.from_stdlib_socket(control)
         self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
         self._heard = bytearray()
@@ -180,6 +183,10 @@ class Process:
                     answer = await trio.to_thread.run_sync(self._answer, *message)
                     with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                         await self.send(pack((answer,)))
+        if self.ending is None and not SYSTEM.has_proc:
+            from ctxboxd.launcher.psutil_listing import PsutilListing
+
+            await trio.to_thread.run_sync(PsutilListing().end_strays, self._scratch)
         self._gone = True
 
 
@@ -220,7 +227,7 @@ class Launcher:
             stderr, far_stderr = _pipe(on_error, far_ends)
             await self._request([far_control, far_orders], {1: far_stdout, 2: far_stderr, **(extra or {})})
             on_error.pop_all()
-        process = Process(control, orders, stdout, stderr)
+        process = Process(control, orders, stdout, stderr, spec.scratch)
         try:
             await process.send(pack(spec._replace(cgroups=self.cgroups)))
         except BaseException as error:
@@ -248,7 +255,7 @@ class Launcher:
                 self.close()
                 near, far = socket.socketpair()
                 with far:
-                    argv = isolated_python("ctxboxd.launcher.main")
+                    argv = isolated_python("ctxboxd.launcher.main", "ctxbox", "psutil")
                     self._process = await trio.lowlevel.open_process(
                         argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
                     )
@@ -266,6 +273,9 @@ class Launcher:
         async with self._turn:
             numbers = bytes(passed.keys()).ljust(HIGHEST_FD, b"\0")
             await link.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
+            if not SYSTEM.keeps_sockets_in_flight:
+                with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                    await link.recv(1)
 
 
 def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int]:

@@ -166,7 +166,12 @@ class Standbys:
                 conditions = _start_conditions(setup)
                 spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup))
                 # Where writes are recorded, a standby's first one waits until it has a job.
-                return scratch, spec, conditions, None if spec.watch else self._preparer.guard_for(setup)
+                return (
+                    scratch,
+                    spec,
+                    conditions,
+                    None if setup.is_recorded else self._preparer.guard_for(setup),
+                )
 
         scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
         gate, far_gate = socket.socketpair()

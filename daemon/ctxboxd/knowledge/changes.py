@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ctxboxd.knowledge.reader import Stored
 from ctxboxd.knowledge.writer import File
 
-_BATCH_BYTES, _BATCH_FILES = 1 << 20, 400
+_BATCH_BYTES, _BATCH_FILES = 1 << 19, 200
 
 
 class Changes(NamedTuple):
@@ -32,7 +32,7 @@ def changes_for(files: list[File], stored: dict[str, Stored], recipe: str) -> Ch
             size = 0
         batches[-1].append(file)
         size += file.size
-    # Searches wait for the last batch, and must not wait for one large file among many.
-    if size > 2 * _BATCH_BYTES and len(stored) > 1:
+    # The last batch has one worker to itself, and searches wait for it. So it is only for a small change.
+    if len(batches) > 1 or (size > 2 * _BATCH_BYTES and len(stored) > 1):
         batches.append([])
     return Changes(batches[:-1], batches[-1], sorted(stored.keys() - {file.name for file in files}))

@@ -5,7 +5,7 @@ import unicodedata
 from typing import Literal, NamedTuple
 
 from ctxboxd.knowledge.formats import docx, notebook, openapi
-from ctxboxd.knowledge.formats.base import Unreadable
+from ctxboxd.knowledge.formats.base import BINARY, Unreadable
 from ctxboxd.support.decoding import decode
 
 # HTML and notebooks become Markdown, so no `Text` has those two.
@@ -113,7 +113,7 @@ def extract(
         return Text(docx.convert(data), "markdown")
     text, encoding, is_binary = decode(data, encoding, _known(charset))
     if is_binary:
-        raise Unreadable("binary, which is unsupported")
+        raise Unreadable(BINARY)
     text = text.rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")

@@ -1,6 +1,6 @@
 """Downloads a page, checking the rules and the address at every hop."""
 
-import os
+import glob
 import re
 import ssl
 import zlib
@@ -13,6 +13,7 @@ import httpx
 import trio
 
 from ctxbox import __version__
+from ctxbox.system import SYSTEM
 from ctxboxd.policy.addresses import Kind, kind_of, kind_of_name
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.network import Resolver, proxy_for, resolve
@@ -75,9 +76,16 @@ async def checked_route(
 
 @lru_cache(4)
 def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
+    if SYSTEM.has_keychain and not (file or folder):
+        import truststore
+
+        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context = ssl.create_default_context(cafile=file, capath=folder)
-    # Python on macOS often comes with no certificates at all.
-    has_some = file or folder or context.cert_store_stats()["x509_ca"] or os.path.isdir("/etc/ssl/certs")
+    # A portable build of Python may look where this system keeps no certificates.
+    usual = ssl.get_default_verify_paths().capath
+    has_some = (
+        file or folder or context.cert_store_stats()["x509_ca"] or (usual and glob.glob(f"{usual}/*.0"))
+    )
     return context if has_some else httpx.create_ssl_context(trust_env=False)
 
 
@@ -99,11 +107,17 @@ async def fetch(url: httpx.URL, rules: Rules, validators: dict[str, dict[str, st
     except (trio.TooSlowError, httpx.TimeoutException):
         raise Refusal(f"{shown(url)} didn't answer within {_SECONDS} s. Try again later.") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, zlib.error) as error:
-        cause = str(error) or type(error).__name__
         raise Refusal(
-            f"Can't fetch {shown(url)}: {cause}. Check the URL, your network and your proxy settings."
+            f"Can't fetch {shown(url)}: {_cause(error)}. Check the URL, your network and your proxy settings."
         ) from None
     raise Refusal(f"Gave up at {shown(url)} after {rules.most_redirects} redirects (limits.redirects).")
+
+
+def _cause(error: BaseException) -> str:
+    """httpx and trio wrap an error, such as a certificate's, in several that say nothing."""
+    while not str(error) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return str(error) or type(error).__name__
 
 
 async def _get(

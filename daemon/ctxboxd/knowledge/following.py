@@ -165,6 +165,8 @@ class Follower:
             or (self._watcher.problem and time.monotonic() > self._next_comparison)
         ):
             self.mark_stale()
+        elif unwatchable := {name for name, found in self._scans.items() if not found.is_watchable}:
+            self.mark_stale(unwatchable)
         if has_switched:
             self._patient_until = trio.current_time() + _SWITCH_SECONDS
         if trio.current_time() < self._patient_until and not self._asked_syncs:

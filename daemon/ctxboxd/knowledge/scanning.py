@@ -5,14 +5,22 @@ import stat
 from itertools import takewhile
 
 from ctxboxd.config.gate import ReadGate
+from ctxboxd.knowledge.formats.base import BINARY
 from ctxboxd.knowledge.secrets import SECRETS, is_named_like_a_secret
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.writer import File
 from ctxboxd.project.git import find_checkout, read_layout
 from ctxboxd.project.ignores import Ignores, ignore_spec, is_ignored, with_ignore_file
 from ctxboxd.support.files import is_within, parents
+from ctxboxd.support.mounts import reports_every_change
 
 _NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
+# In a folder these aren't even read, as they can be most of its bytes.
+_BINARY = tuple(
+    f".{suffix}"
+    for suffix in """png jpg jpeg gif webp ico bmp tiff psd mp3 mp4 mov wav ogg woff woff2 ttf otf eot zip gz tgz bz2 xz
+    zst lz4 lzma 7z rar tar jar war whl class so dylib dll exe o a wasm pyc mo sqlite parquet onnx""".split()
+)
 
 
 class Scan:
@@ -23,6 +31,8 @@ class Scan:
         self.folders: set[str] = set()
         # If the source is a single file or is absent, this holds the paths to look out for.
         self.only: set[str] | None = None
+        # Whether file events tell of every change to it.
+        self.is_watchable = True
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
 
@@ -64,6 +74,7 @@ def _is_worktree(folder: str, entries: list[os.DirEntry[str]]) -> bool:
 
 def scan(source: Source, gate: ReadGate, most_bytes: int) -> Scan:
     found, root = Scan(), source.location
+    found.is_watchable = reports_every_change(root)
     if source.kind == "file":
         _watch_for(found, [root, os.path.realpath(root)])
         _consider(found, source.name, root, os.path.realpath(root), gate, most_bytes)
@@ -132,6 +143,8 @@ def _consider(
         found.skipped[path] = SECRETS
     elif not stat.S_ISREG(status.st_mode):
         found.skipped[path] = "a link to a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
+    elif found.only is None and name.lower().endswith(_BINARY):
+        found.skipped[path] = BINARY
     elif status.st_size > most_bytes:
         found.skipped[path] = f"over limits.indexedFileBytes ({most_bytes:,})"
     else:

@@ -38,6 +38,7 @@ _FILE_SHARE, _BEST_FILES = 0.55, 20
 # What it adds to define a name in a question, or the one that is all of the query, and to be in a file that it names.
 _DEFINES, _DEFINES_ALL, _IN_NAMED_FILE = 0.15, 2.5, 0.3
 _EXACT_SHARE = 0.8
+_SCRAP, _SCRAP_EXPONENT, _LONG_DOCUMENT = 1000, 0.3, 20_000
 # BM25 marks a long file down more than it deserves, since more happens in it.
 _SIZE_EXPONENT, _SMALL_FILE, _LARGE_FILE = 0.06, 2000, 100_000
 
@@ -176,7 +177,15 @@ class Searcher:
             related = self._chunks.best(self._feedback(scores), 3 * depth)
             weight = _FEEDBACK_WEIGHT * max(scores.values()) / max(related.values(), default=1)
             scores = _blend(scores, related, weight)
-        return scores
+        return scores if query.is_one_name else self._with_scraps_marked_down(scores)
+
+    def _with_scraps_marked_down(self, scores: Scores) -> Scores:
+        """BM25 favours a manual's shortest sections, such as an attribute's line, which seldom answer a question."""
+        query = f"""SELECT chunks.id, octet_length(text) FROM chunks CROSS JOIN documents ON documents.id = document
+            WHERE chunks.id IN (SELECT value FROM json_each(?)) AND size > {_LONG_DOCUMENT} AND NOT is_code"""
+        sizes = self.db.execute(query, (as_json([*scores]),))
+        shares = {chunk: (size / _SCRAP) ** _SCRAP_EXPONENT for chunk, size in sizes if size < _SCRAP}
+        return best_first({chunk: score * shares.get(chunk, 1) for chunk, score in scores.items()})
 
     def _is_about_code(self, scores: Scores) -> bool:
         origins = self.origins(scores) if self._files.total else {}

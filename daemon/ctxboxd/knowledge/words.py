@@ -71,22 +71,28 @@ def spelling_token(name: str) -> str:
     return f"2{zlib.crc32(name.encode()):x}2"
 
 
-def lowercase_words(text: str) -> set[str]:
-    """All that `for_index` gives as the text's words, and the short ones too."""
-    return set(" ".join(set(words_in(segmented(text)))).lower().split())
-
-
 def for_index(text: str) -> tuple[str, set[str]]:
-    """Returns the text for the stem table, with camelCase also taken apart, and its distinct longer words."""
+    """Returns the text for the stem table, with camelCase also taken apart, and its distinct words."""
     text = segmented(text)
-    distinct = {word for word in set(words_in(text)) if 3 < len(word) <= 64}
-    mixed_case = (word for word in distinct if not word[1:].islower() and not word.isupper())
-    parts = [_parted(word) for word in mixed_case if word[0].isalpha()]
+    distinct = set(words_in(text))
+    parts = filter(None, map(_parted, distinct))
     symbols = {*OPERATOR.findall(text), *(MARKED_NAME.findall(text) if "#" in text or "++" in text else ())}
-    return " ".join([text, *parts, *map(_symbol_token, symbols)]), set(" ".join(distinct).lower().split())
+    return " ".join([text, *parts, *map(_symbol_token, symbols)]), distinct
 
 
-_parted = lru_cache(1 << 14)(lambda word: " ".join(humps(word)))
+def longer_words(words: set[str]) -> set[str]:
+    """Those that are worth finding by a fragment or a misspelling, in lower case."""
+    return {word.lower() for word in words if 3 < len(word) <= 64}
+
+
+@lru_cache(1 << 16)
+def _parted(word: str) -> str:
+    is_mixed_case = (
+        3 < len(word) <= 64 and word[0].isalpha() and not word[1:].islower() and not word.isupper()
+    )
+    return " ".join(humps(word)) if is_mixed_case else ""
+
+
 _symbol_token = lru_cache(1 << 10)(symbol_token)
 
 

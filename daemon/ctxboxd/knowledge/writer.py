@@ -19,7 +19,7 @@ from ctxboxd.knowledge.schema import EVERYWHERE
 from ctxboxd.knowledge.secrets import SECRETS, holds_a_secret
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.vector_files import forget_unused_vectors
-from ctxboxd.knowledge.words import lowercase_words
+from ctxboxd.knowledge.words import longer_words, segmented, words_in
 from ctxboxd.support.errors import Refusal
 
 
@@ -96,7 +96,7 @@ def add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], Ind
         )
     if files := [(number, *entry.whole) for number, _, entry in documents if entry.whole]:
         db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
-    words = sorted(set[str]().union(*(entry.words for _, _, entry in documents)))
+    words = sorted(longer_words(set[str]().union(*(entry.words for _, _, entry in documents))))
     last = db.execute("SELECT coalesce(max(id), 0) FROM words").get
     db.execute("INSERT OR IGNORE INTO words (word) SELECT value FROM json_each(?)", (store.as_json(words),))
     db.execute("INSERT INTO fragments (rowid, word) SELECT id, word FROM words WHERE id > ?", (last,))
@@ -204,7 +204,8 @@ def _forget_unused_words(db: apsw.Connection) -> None:
     """The full-text table can't tell which, since a purged word may share its stem with one that stays."""
     used: set[str] = set()
     for (text,) in db.execute("SELECT text FROM chunks UNION ALL SELECT name FROM documents WHERE is_code"):
-        used |= lowercase_words(text)
+        used.update(words_in(segmented(text)))
+    used = longer_words(used)
     unused = [number for number, word in db.execute("SELECT id, word FROM words") if word not in used]
     db.execute("DELETE FROM words WHERE id IN (SELECT value FROM json_each(?))", (store.as_json(unused),))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+from ctxbox.system import SYSTEM
 from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.project.caller import Caller
@@ -25,7 +26,7 @@ def job_environment(
     env["HOME"] = caller.home
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     if not env.keys() & {"LANG", "LC_ALL", "LC_CTYPE"}:
-        env["LANG"] = "C.UTF-8"
+        env["LANG"] = SYSTEM.utf8_locale
     # Output that is still in a buffer would be lost at a timeout.
     env.setdefault("PYTHONUNBUFFERED", "1")
     return env

@@ -2,11 +2,22 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
-def isolated_python(module: str) -> list[str]:
-    """Runs `module.main()`, deaf to the environment and without site-packages' start-up cost."""
-    boot = f"import sys; sys.path.append(sys.argv.pop(1)); from {module} import main; main()"
-    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, PACKAGE_PARENT]
+def _folder_of(package: str) -> str:
+    found = find_spec(package)
+    return os.path.dirname(os.path.dirname(found.origin)) if found and found.origin else PACKAGE_PARENT
+
+
+def isolated_python(module: str, *packages: str) -> list[str]:
+    """Runs `module.main()`, deaf to the environment and without site-packages' start-up cost.
+
+    `packages` are the others that it may import.
+    """
+    folders = [*dict.fromkeys([PACKAGE_PARENT, *map(_folder_of, packages)])]
+    own = f"sys.argv[1:{len(folders) + 1}]"
+    boot = f"import sys; sys.path += {own}; del {own}; from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, *folders]

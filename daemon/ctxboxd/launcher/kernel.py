@@ -15,7 +15,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # These numbers are the same on every architecture.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
-_CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS = 1, 437, 4
+_CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS, _PIDFD_OPEN, _PIDFD_GETFD = 1, 437, 4, 434, 438
 _OPEN_HOW, _PAGE_BYTES = struct.Struct("=QQQ"), 4096
 _SET_SIGNAL, _SET_LEASE, _HARMLESS_SIGNAL = 10, 1024, 23
 _NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
@@ -146,18 +146,32 @@ def memory_file(content: bytes) -> int:
     return descriptor
 
 
+def copy_descriptor(pid: int, descriptor: int) -> int:
+    process = _call("syscall", _PIDFD_OPEN, pid, 0)
+    try:
+        return _call("syscall", _PIDFD_GETFD, process, descriptor, 0)
+    finally:
+        os.close(process)
+
+
+def connect(link: int, address: bytes) -> int:
+    """Takes the address as a program gives it, and gives 0 or minus the error."""
+    while _libc.connect(link, address, len(address)) < 0:
+        if (code := ctypes.get_errno()) != errno.EINTR:
+            return -code
+    return 0
+
+
 def join_namespace(descriptor: int) -> None:
     _call("setns", descriptor, 0)
 
 
 def adopt_orphans() -> None:
-    if sys.platform == "linux":
-        _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    if sys.platform == "linux":
-        _call("prctl", _SET_PDEATHSIG, 9, 0, 0, 0)
+    _call("prctl", _SET_PDEATHSIG, 9, 0, 0, 0)
 
 
 def yield_when_memory_is_short() -> None:

@@ -10,7 +10,9 @@ import signal
 import socket
 import sys
 
+from ctxbox.system import SYSTEM
 from ctxboxd.launcher import kernel, processes
+from ctxboxd.launcher.processes import LISTING
 from ctxboxd.launcher.spec import HIGHEST_FD
 from ctxboxd.launcher.supervisor import supervise
 
@@ -22,7 +24,8 @@ REQUEST_SIZE = HIGHEST_FD
 def main() -> None:
     daemon = socket.socket(fileno=0)
     supervisors: set[int] = set()
-    kernel.adopt_orphans()
+    if SYSTEM.has_proc:
+        kernel.adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.signal(signal.SIGCHLD, lambda *_: _reap(supervisors))
     kernel.yield_when_memory_is_short()
@@ -31,6 +34,8 @@ def main() -> None:
         numbers, descriptors, _, _ = socket.recv_fds(daemon, REQUEST_SIZE, HIGHEST_FD + 2)
         if not numbers:
             return
+        if not SYSTEM.keeps_sockets_in_flight:
+            daemon.send(b".")
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         try:
             supervisors.add(_fork_supervisor(daemon, numbers.rstrip(b"\0"), descriptors))
@@ -67,6 +72,6 @@ def _reap(supervisors: set[int]) -> None:
             supervisors.discard(ended[0])
             if ended[1]:
                 # A supervisor was killed, and what it looked after has fallen to this process.
-                processes.kill_all(processes.descendants(os.getpid(), spare=supervisors))
+                processes.kill_all(LISTING.descendants(os.getpid(), spare=supervisors))
     except ChildProcessError:
         pass

@@ -8,6 +8,7 @@ from typing import Any
 
 from ctxboxd.launcher import loopback, processes
 from ctxboxd.launcher.cgroup import JobCgroup
+from ctxboxd.launcher.processes import LISTING
 from ctxboxd.launcher.spec import (
     BEGIN,
     INTERRUPT,
@@ -128,7 +129,7 @@ class RunningJob:
         self._tree.freeze()
         self._tree.end_interrupted()
         self._next_check, alive, left = None, self._tree.scripts(), len(self._tree.started_in_call())
-        ending = Ending(0, self._exceeded(), left=left, memory=sum(processes.resident_bytes(alive).values()))
+        ending = Ending(0, self._exceeded(), left=left, memory=sum(LISTING.resident_bytes(alive).values()))
         return self.recorder.pause(ending, alive) if self.recorder else ending
 
     def _exceeded(self) -> str:
@@ -151,7 +152,7 @@ def _reap(job: int) -> int | None:
 
 
 def _exceeded_limit(spec: Spec) -> str:
-    tree = processes.descendants(os.getpid())
+    tree = LISTING.of_the_job()
     if spec.max_processes and len(tree) > spec.max_processes:
         return PROCESSES
     if spec.max_memory and processes.uses_more_memory(tree, spec.max_memory):

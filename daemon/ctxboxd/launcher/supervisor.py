@@ -10,8 +10,10 @@ import signal
 import socket
 import sys
 
+from ctxbox.system import SYSTEM
 from ctxboxd.launcher import kernel, processes
 from ctxboxd.launcher.cgroup import JobCgroup
+from ctxboxd.launcher.processes import LISTING
 from ctxboxd.launcher.running import DaemonLink, RunningJob
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.spec import (
@@ -21,6 +23,7 @@ from ctxboxd.launcher.spec import (
     Spec,
     read_message,
 )
+from ctxboxd.launcher.tree import JobTree
 from ctxboxd.launcher.writes.watch import Watch
 
 _COULD_NOT_START = 127
@@ -30,7 +33,8 @@ _IGNORED = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP, signal
 
 def supervise(control: int, orders: int, passed: dict[int, int]) -> None:
     """`passed` maps the numbers that the job will see to descriptors of this process."""
-    kernel.adopt_orphans()
+    if SYSTEM.has_proc:
+        kernel.adopt_orphans()
     message = read_message(control)
     if message is None:
         return
@@ -42,8 +46,10 @@ def supervise(control: int, orders: int, passed: dict[int, int]) -> None:
     # A service manager signals every process of the service; the daemon decides when jobs end.
     signal.signal(signal.SIGTERM, lambda *_: None)
     ending, cgroup, daemon = Ending(_COULD_NOT_START), _make_cgroup(spec), DaemonLink(control)
+    LISTING.begin(spec.scratch)
     job, listener = _start(spec, passed, cgroup)
     if job:
+        LISTING.note_start(job)
         running = RunningJob(job, spec, cgroup, daemon, listener)
         try:
             ending = running.wait(socket.socket(fileno=orders), child_ended)
@@ -124,7 +130,8 @@ def _confine_and_run(
         for ignored in _IGNORED:
             signal.signal(ignored, signal.SIG_DFL)
         os.setsid()
-        kernel.die_with_parent()
+        if SYSTEM.has_proc:
+            kernel.die_with_parent()
         if cgroup:
             cgroup.join()
         if spec.watch:
@@ -143,13 +150,15 @@ def _confine_and_run(
 
 
 def _end_tree(job: int) -> None:
-    # Only Linux hands us the orphans; elsewhere they must be listed while their parents live.
-    tree = [] if sys.platform == "linux" else processes.descendants(os.getpid())
-    processes.kill_all([-job, *tree])
+    # Only Linux hands us the orphans. Elsewhere they are looked for, and stopped first so that they start no more.
+    if not SYSTEM.has_proc:
+        JobTree(0).freeze()
+        processes.kill_all(LISTING.of_the_job())
+    processes.kill_all([-job])
     try:
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                processes.kill_all(processes.descendants(os.getpid()))
+                processes.kill_all(LISTING.of_the_job())
                 os.waitpid(-1, 0)
     except ChildProcessError:
         pass

@@ -1,9 +1,9 @@
 """What a supervisor does with the processes of its job, short of ending them."""
 
-import os
 import signal
 
 from ctxboxd.launcher import processes
+from ctxboxd.launcher.processes import LISTING
 
 
 class JobTree:
@@ -18,15 +18,15 @@ class JobTree:
 
     def scripts(self) -> list[int]:
         """The live processes that are the script's, not the sandbox's."""
-        return [*filter(processes.is_alive, processes.descendants(os.getpid())[self._helpers :])]
+        return [*filter(LISTING.is_alive, LISTING.of_the_job()[self._helpers :])]
 
     def innermost_helper(self) -> int | None:
         """It is in the sandbox's namespaces, and no script can move it to others. None until it has started."""
-        found = processes.descendants(os.getpid())
+        found = LISTING.of_the_job()
         return found[self._helpers - 1] if 0 < self._helpers <= len(found) else None
 
     def freeze(self) -> None:
-        while running := set(processes.descendants(os.getpid())) - self._frozen:
+        while running := set(LISTING.of_the_job()) - self._frozen:
             processes.kill_all(running, signal.SIGSTOP)
             self._frozen |= running
 
@@ -42,14 +42,12 @@ class JobTree:
         """Earlier calls' helpers, such as a pool's workers, are part of the session's state and are spared."""
         alive, self._interrupted = self.scripts(), self.started_in_call()
         copies = (
-            pid
-            for pid in alive
-            if with_copies and processes.command_of(pid) == processes.command_of(alive[0])
+            pid for pid in alive if with_copies and LISTING.command_of(pid) == LISTING.command_of(alive[0])
         )
         processes.kill_all({*alive[:1], *copies, *self._interrupted}, signal.SIGINT)
 
     def end_interrupted(self) -> None:
         """What an interrupted call has left would otherwise go on in the next. Freeze the tree first."""
         for pid in self._interrupted & self._frozen:
-            processes.kill_all([pid, *processes.descendants(pid)])
+            processes.kill_all([pid, *LISTING.descendants(pid)])
         self._interrupted = set()

@@ -10,7 +10,7 @@ from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import is_within, within_any
 
-SELF_WIDENING = "only the user may grant, trust or approve, from a terminal"
+SELF_WIDENING = "only the user may grant, trust, approve or change a setting, from a terminal"
 _SYSTEM = (
     "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", "/boot", "/sys", "/proc", "/dev", "/System", "/private/etc",
 )  # fmt: skip
@@ -77,7 +77,14 @@ def widens_sandbox(command: Command) -> bool:
     is_ours = texts[0] == "ctxbox" or texts[0].startswith("ctxboxd.")
     # The parser takes any start of a flag for the flag.
     approves = subcommand == "install" and any(text[2:] and "--approve".startswith(text) for text in texts)
-    return is_ours and (subcommand in ("grant", "trust") or approves) and not asks_help
+    configures = subcommand == "config" and _changes_a_setting(command, texts[texts.index("config") + 1 :])
+    return is_ours and (subcommand in ("grant", "trust") or approves or configures) and not asks_help
+
+
+def _changes_a_setting(command: Command, arguments: list[str]) -> bool:
+    words = [text for text in arguments if text not in ("get", "--json", "--project")]
+    is_spelt_out = all(word.exact and "=" not in word.text for word in command.words[1:])
+    return len(words) > 1 or not is_spelt_out
 
 
 def dangers(analysis: Analysis, code: str, places: Places) -> Iterator[tuple[str, str]]:

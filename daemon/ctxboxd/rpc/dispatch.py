@@ -13,6 +13,7 @@ from jsonrpcserver.request import Request
 from jsonrpcserver.response import to_serializable_one
 from jsonrpcserver.sentinels import NOCONTEXT
 
+from ctxbox.system import SYSTEM
 from ctxboxd.rpc.framing import Fault, Message
 from ctxboxd.support.errors import BadArguments, Refusal, first_cause
 from ctxboxd.support.text import printable, shorten
@@ -30,6 +31,7 @@ _NEXT_STEP = {
     errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
     errno.EROFS: "Make that folder writable, or set CTXBOX_HOME to one that is.",
     errno.EACCES: "Check its permissions, and that its folder is writable.",
+    errno.EPERM: SYSTEM.if_not_permitted or "See `ctxbox doctor`.",
     errno.EMFILE: "Too many files are open; try again when other jobs have ended.",
 }
 

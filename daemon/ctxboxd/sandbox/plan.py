@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ctxboxd.launcher.spec import Spec
 from ctxboxd.launcher.writes.outside import StateZones
+from ctxboxd.launcher.writes.watch import Watch
 from ctxboxd.support.files import parents, within_any
 
 # One message carries their listeners, two for each.
@@ -21,6 +22,8 @@ class Hidden(Struct, frozen=True, order=True):
     inode: int = 0
     # What a job reads in its place, where a mount can arrange that. With None, opening it fails.
     stand_in: str | None = None
+    # Whether a mount shows a folder as empty. One that can't be listed stops every tool that walks the project.
+    looks_empty: bool = False
 
 
 class Overlay(Struct, frozen=True):
@@ -125,7 +128,11 @@ class Invocation(Struct, frozen=True):
     # With namespaces: whether the script waits for HOLD_FD, and whether its end is announced on FAREWELL_FD.
     is_held: bool = False
     announces_end: bool = False
+    # What the supervisor records, if it does.
+    watch: Watch | None = None
 
     def as_spec(self) -> Spec:
         """Starts it just as it is. A backend adds its confinement to this."""
-        return Spec(self.argv, self.env, self.cwd, self.stdin, self.scratch.root)
+        return Spec(
+            self.argv, self.env, self.cwd, self.stdin, self.scratch.root, watch=tuple(self.watch or ())
+        )

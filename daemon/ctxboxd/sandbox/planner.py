@@ -8,6 +8,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ctxboxd.project.caller import Caller
+from ctxboxd.project.git import find_checkout
+from ctxboxd.project.ignores import IgnoredPaths
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.sandbox.protected import protected_in
@@ -100,6 +103,29 @@ def make_plan(
         denies_edits=bool(uneditable),
         uneditable=(*uneditable, *absent),
     )
+
+
+def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, is_recorded: bool) -> Plan:
+    """Shows the workspace's hidden folders as empty, unless git would then take files in them for deleted.
+
+    With the record, the workspace's own repository is shown an index that skips those files.
+    """
+
+    def may_look_empty(folder: str) -> bool:
+        if (checkout := find_checkout(os.path.dirname(folder))) is None:
+            return True
+        if not workspace.git or checkout != find_checkout(workspace.root):
+            return False
+        tracked = () if is_recorded else IgnoredPaths(workspace, caller).tracked
+        return not any(path.startswith(f"{folder}/") for path in tracked)
+
+    hidden = (
+        replace(item, looks_empty=may_look_empty(item.path))
+        if item.is_dir and item.inode and is_within(item.path, workspace.root)
+        else item
+        for item in plan.hidden
+    )
+    return replace(plan, hidden=tuple(hidden))
 
 
 def _can_slip(hidden: str, roots: list[str]) -> bool:

@@ -67,6 +67,12 @@ class ScratchFolders:
         """Runs one of ctxbox's own commands, with no network."""
         plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
         with self.new() as scratch:
-            invocation = Invocation(argv=argv, env={**env, "TMPDIR": scratch.tmp}, cwd=cwd, scratch=scratch)
-            spec = backend.render(plan, invocation)._replace(watch=tuple(watch(scratch)) if watch else ())
+            invocation = Invocation(
+                argv=argv,
+                env={**env, "TMPDIR": scratch.tmp},
+                cwd=cwd,
+                scratch=scratch,
+                watch=watch(scratch) if watch else None,
+            )
+            spec = backend.render(plan, invocation)
             return trio.from_thread.run(self._capture, spec, seconds)

@@ -38,7 +38,7 @@ def job_watch(
     watch = workspace_watch(workspace, home, plan.protected)
     hidden = tuple(item.path for item in plan.hidden if within_any(item.path, plan.writable))
     checkout, git = None, workspace.git
-    if git and hidden and backend.has_namespaces and (top := find_checkout(workspace.root)):
+    if git and hidden and (top := find_checkout(workspace.root)):
         checkout = top, f"{git.git_dir}/index", f"{git.common_dir}/info/exclude"
     is_recorded = may_record and backend.records_writes
     return watch._replace(

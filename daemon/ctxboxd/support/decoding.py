@@ -35,15 +35,15 @@ def decode(data: bytes, encoding: str | None = None, among: Sequence[str] | None
             data, encoding_era=era, max_bytes=len(data) or 1, compat_names=False, include_encodings=among
         )["encoding"]
     )
-    text = data.decode(name or "utf-8", errors="replace").removeprefix("\ufeff")
     # chardet gives no name for a log that is full of colour codes either, and takes some binary files for UTF-16.
-    start = text[:8192]
+    start = data[:32768].decode(name or "utf-8", errors="replace").removeprefix("\ufeff")[:8192]
     if name:
         is_binary = ("\0" if name.startswith(("utf-16", "utf-32")) else "\0\0") in (
             start.rstrip("\0") or start
         )
     else:
         is_binary = "\0" in start or "\ufffd" in start
+    text = "" if is_binary else data.decode(name or "utf-8", errors="replace").removeprefix("\ufeff")
     return Decoded(text, "" if name in ("ascii", "utf-8", "utf-8-sig") else name or "", is_binary)
 
 

@@ -31,6 +31,8 @@ def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tup
         yield_on_timeout=True,
         stop_event=stop,
         ignore_permission_denied=False,
+        # On WSL it would poll, which costs all the time and misses a second edit within a second.
+        force_polling=False,
     )
 
 

@@ -4,13 +4,12 @@ import os
 import time
 from collections.abc import Iterator
 from itertools import product
-from typing import Literal
 
 import trio
-from msgspec import Struct
 from msgspec.structs import replace
 
 from ctxbox import __version__
+from ctxbox.system import SIMULATED
 from ctxboxd.commands.service import service_files
 from ctxboxd.config.preapproved import standing_approvals
 from ctxboxd.config.scope import Scope
@@ -19,22 +18,17 @@ from ctxboxd.editors.firing import last_firing
 from ctxboxd.editors.table import EDITORS
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.tool_state import overlay_objection
-from ctxboxd.languages.table import LANGUAGES
+from ctxboxd.languages.table import LANGUAGES, SHELL
 from ctxboxd.launcher.command import PACKAGE_PARENT
 from ctxboxd.project.caller import Caller
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.table import NATIVE
+from ctxboxd.support.checks import Check, as_text
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call, Index, Params, Reply, Services, operation
-
-
-class Check(Struct):
-    name: str
-    status: Literal["ok", "warn", "fail"]
-    detail: str
 
 
 class DoctorParams(Params, kw_only=True):
@@ -64,6 +58,10 @@ def _daemon(services: Services) -> Iterator[Check]:
     yield Check("daemon", "ok", f"ctxbox {__version__}, pid {os.getpid()}, {services.scopes.paths.socket}")
     if was_upgraded():
         yield Check("upgrade", "warn", "ctxbox was upgraded; the new daemon starts when the running jobs end")
+    if SIMULATED:
+        yield Check(
+            "simulation", "warn", f"CTXBOX_SIMULATE makes it act as with {', '.join(SIMULATED)}; unset that"
+        )
     if doubt := services.runs.clock.doubt():
         yield Check("clock", "warn", doubt)
     means = "a cgroup" if services.jobs.launcher.cgroups else "a watchdog"
@@ -89,6 +87,9 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
     try:
         backend = preparer.backend_for(scope)
         preparer.check_unprompted(scope, backend)
+        if scope.settings.language(SHELL.name).enabled:
+            setup = preparer.prepare(Request(scope, SHELL, ""))
+            backend.check(setup.plan, setup.is_recorded)
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
@@ -204,7 +205,5 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     checks += await _store(call, scope)
     for check in checks:
         check.detail = printable(check.detail)
-    indent = "\n" + " " * 17
-    lines = (f"{check.status:<5}{check.name:<12}{check.detail}".replace("\n", indent) for check in checks)
     failed = any(check.status == "fail" for check in checks)
-    return DoctorReply(text="\n".join(lines), failed=failed, checks=checks, backend=backend)
+    return DoctorReply(text=as_text(checks), failed=failed, checks=checks, backend=backend)

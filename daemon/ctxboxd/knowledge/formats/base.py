@@ -6,6 +6,7 @@ from ctxboxd.support.errors import Refusal
 
 SEPARATOR = " > "
 LONGEST_TITLE = 120
+BINARY = "binary, which is unsupported"
 
 
 class Unreadable(Refusal):

@@ -49,7 +49,7 @@ CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[Any, ...]]]] = {
     "fchmodat": (268, 53, lambda at, path, mode, *_: ("chmod", at, path, mode, 0)),
     "fchmodat2": (452, 452, lambda *given: ("chmod", *given[:4])),
     "utimensat": (280, 88, lambda at, path, _times, flags, *_: ("set_times", at, path, flags)),
-    "connect": (42, 203, lambda _fd, address, *_: ("connect", address)),
+    "connect": (42, 203, lambda *given: ("connect", *given[:3])),
     "chroot": (161, 51, lambda *_: ("chroot",)),
     "execve": (59, 221, lambda *_: ("start_program",)),
 }
@@ -102,9 +102,12 @@ class WaitingCall:
         """Raises OSError unless the call still waits. If it doesn't, its pid may be another process's by now."""
         fcntl.ioctl(self._listener, _IS_VALID, struct.pack("=Q", self._id))
 
-    def hand_over(self, descriptor: int, flags: int) -> int:
-        """Gives the job a copy of the descriptor, and returns its number there."""
-        free = next((fd for fd in HANDED_FDS if not os.path.lexists(f"/proc/{self.pid}/fd/{fd}")), None)
+    def hand_over(self, descriptor: int, flags: int, is_followed: bool = True) -> int:
+        """Gives the job a copy of the descriptor, and returns its number there. It stops at closing a followed one."""
+        free = next(
+            (fd for fd in HANDED_FDS if is_followed and not os.path.lexists(f"/proc/{self.pid}/fd/{fd}")),
+            None,
+        )
 
         def add(how: int, number: int) -> int:
             request = struct.pack("=QIIII", self._id, how, descriptor, number, flags & os.O_CLOEXEC)
@@ -114,13 +117,17 @@ class WaitingCall:
             return add(_AT_NUMBER, free) if free else add(0, 0)
         return add(0, 0)
 
-    def answer(self, result: int | None) -> None:
-        """None lets the kernel make the call. Anything else is its result, with an error as a negative number."""
+    def answer(self, result: int | None) -> bool:
+        """None lets the kernel make the call. Anything else is its result, with an error as a negative number.
+
+        Gives whether the call still waited.
+        """
         fields = (0, 0, _GO_ON) if result is None else (max(result, 0), min(result, 0), 0)
-        try:  # noqa: SIM105 (this runs for every write, and `suppress` is slower)
+        try:
             fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(self._id, *fields))
         except OSError:
-            pass
+            return False
+        return True
 
 
 def hasten(listener: int) -> None:

@@ -30,7 +30,7 @@ class PathLookup:
         quick = (
             None if self.has_changed_root or is_own_root else self._without_links(call, at, given, follows)
         )
-        return quick or _walked_path(call, at, given, follows, is_own_root)
+        return quick or walked_path(call, at, given, follows, is_own_root)
 
     def _without_links(self, call: WaitingCall, at: int, given: str, follows: bool) -> str | None:
         """Gives the path if no link and no `..` is on the way, as is usual."""
@@ -57,7 +57,7 @@ class PathLookup:
         return path
 
 
-def _walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool) -> str:
+def walked_path(call: WaitingCall, at: int, given: str, follows: bool, is_own_root: bool = False) -> str:
     """Follows the path a step at a time. It raises the error that the call itself would meet.
 
     The kernel can't do this for us, because it would take `/` and `/proc/self` to be the supervisor's.

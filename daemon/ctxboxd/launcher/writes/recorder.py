@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from ctxboxd.launcher import kernel
+from ctxboxd.launcher.sockets.connector import Connector
 from ctxboxd.launcher.spec import Ending
 from ctxboxd.launcher.writes import calls
 from ctxboxd.launcher.writes.calls import WaitingCall
@@ -28,6 +29,7 @@ from ctxboxd.launcher.writes.open_files import open_for_writing
 from ctxboxd.launcher.writes.outside import Act, Outside, StateZones
 from ctxboxd.launcher.writes.places import Place, state_of
 from ctxboxd.launcher.writes.renames import LINK_OBJECTION, rename
+from ctxboxd.launcher.writes.steward import Steward
 from ctxboxd.launcher.writes.watch import Watch, Zones
 
 _RESOLVE_IN_ROOT = 0x10
@@ -70,6 +72,9 @@ class Recorder:
         state = StateZones(*watch.state) if watch.state else None
         self.outside = Outside((*watch.writable, scratch), watch.shared_tmp, state, watch.overlays)
         self.dialled = Dialled()
+        own_places = None if watch.has_builder else (*watch.writable, scratch, "/dev/shm")
+        self._connector = Connector(own_places) if watch.makes_connections else None
+        self._steward = Steward(watch) if watch.stewarded else None
         self._last_path = ""
         # Of a paused session: its processes, and the drafts that they hold open.
         self._paused: list[int] = []
@@ -155,6 +160,9 @@ class Recorder:
 
     def _answer(self, call: WaitingCall) -> None:
         operation, *arguments = self._operations[call.number](*call.arguments)
+        if operation == "connect":
+            self._connect(call, *arguments)
+            return
         if self._starts_to_pass:
             self._starts_to_pass -= operation == "start_program"
             if not self._starts_to_pass and self._zones.watch.state:
@@ -171,6 +179,13 @@ class Recorder:
             self._early.append(call)
             return
         call.answer(result)
+
+    def _connect(self, call: WaitingCall, descriptor: int, address: int, length: int) -> None:
+        self.dialled.note(call, address)
+        if self._connector:
+            self._connector.answer(call, descriptor, address, length)
+        else:
+            call.answer(None)
 
     def _target(
         self,
@@ -224,17 +239,17 @@ class Recorder:
         act: Act = "make" if is_new else "write" if flags & os.O_CREAT else "change"
         path = self._target(call, at, address, act, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
         # A file with no name yet is noted when it is linked.
-        if not path or flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE:
+        if flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE:
             return None
-        if self._is_gated(call, path, is_new):
+        if path and self._is_gated(call, path, is_new):
             return self._gate.open(call, path, flags, mode)
-        if self._lookup.exists is False and flags & os.O_CREAT:
+        if path and self._lookup.exists is False and flags & os.O_CREAT:
             self._ledger.arriving(path)
-        elif is_new:
+        elif path and is_new:
             self._ledger.creating(path)
-        else:
+        elif path:
             self._ledger.writing(path, may_create=bool(flags & os.O_CREAT))
-        return None
+        return self._steward.open(call, self._last_path, flags, mode) if self._steward else None
 
     def _on_open_how(self, call: WaitingCall, at: int, address: int, how: int) -> int | None:
         flags, mode, resolve = struct.unpack("=QQQ", call.read(how, 24).ljust(24, b"\0"))
@@ -264,17 +279,16 @@ class Recorder:
         self.outside.check(call.pid, path, "change")
 
     def _on_remove(self, call: WaitingCall, at: int, address: int, flags: int) -> int | None:
-        if not (path := self._target(call, at, address, "change")):
-            is_folder = flags & calls.REMOVE_FOLDER
-            return 0 if is_folder and self.outside.removes_mount(call.pid, self._last_path) else None
-        is_gated = self._is_gated(call, path)
-        if flags & calls.REMOVE_FOLDER and (is_gated or path in self._zones.mounted):
+        path, is_folder = self._target(call, at, address, "change"), bool(flags & calls.REMOVE_FOLDER)
+        is_gated = path and self._is_gated(call, path)
+        if is_folder and (is_gated or path in self._zones.mounted):
             self._gate.remove_folder(path)
         elif is_gated:
             self._gate.remove(path)
-        else:
-            self._ledger.replacing(path, None)
-            return None
+        elif path or not (is_folder and self.outside.removes_mount(call.pid, self._last_path)):
+            if path:
+                self._ledger.replacing(path, None)
+            return self._steward.remove(self._last_path, is_folder) if self._steward else None
         return 0
 
     def _on_make_folder(self, call: WaitingCall, at: int, address: int, mode: int) -> int | None:
@@ -282,11 +296,15 @@ class Recorder:
             call, path, creates=True
         ):
             self._gate.make_folder(call, path, mode)
+            if self._steward:
+                self._steward.equip(path)
             return 0
         if path and self._lookup.exists is False:
             self._ledger.arriving(path)
         elif path and self._lookup.exists is None:
             self._ledger.creating(path)
+        if self._steward:
+            return self._steward.make_folder(call, self._last_path, mode)
         return 0 if self.outside.remakes_mount(self._last_path) else None
 
     def _on_make_node(self, call: WaitingCall, at: int, address: int) -> None:
@@ -295,7 +313,7 @@ class Recorder:
                 raise self._gate.refuse(path, "it is not a regular file")
             self._ledger.creating(path)
 
-    def _on_symlink(self, call: WaitingCall, target: int, at: int, address: int) -> None:
+    def _on_symlink(self, call: WaitingCall, target: int, at: int, address: int) -> int | None:
         if path := self._target(call, at, address, "make"):
             if self._is_gated(call, path, creates=True) or not self._zones.may_be_link(
                 path, call.text(target)
@@ -306,11 +324,13 @@ class Recorder:
                     else self._gate.refuse(path, LINK_OBJECTION)
                 )
             self._ledger.creating(path)
+        return self._steward.symlink(call.text(target), self._last_path) if self._steward else None
 
     def _on_link(
         self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
-    ) -> None:
+    ) -> int | None:
         old = self._target(call, old_at, old_address, None, follows=bool(flags & calls.FOLLOW))
+        found = self._last_path
         new = self._target(call, at, address, "make")
         # A second name would let the job write a protected file unseen. On this error, tools copy instead.
         if any(path and self._is_gated(call, path) for path in (old, new)):
@@ -323,6 +343,7 @@ class Recorder:
             self._ledger.linking(old, source.inode, is_seen=bool(new))
         if new:
             self._ledger.creating(new)
+        return self._steward.link(found, self._last_path) if self._steward else None
 
     def _on_rename(
         self, call: WaitingCall, old_at: int, old_address: int, at: int, address: int, flags: int
@@ -333,20 +354,16 @@ class Recorder:
         )
         if not (self._zones.is_watched(old) and self._zones.is_watched(new)):
             self.outside.check_rename(call.pid, old, new)
-        if not (watched := [path for path in (old, new) if self._is_watched(path)]):
-            return None
-        for path in watched:
+        for path in (watched := [path for path in (old, new) if self._is_watched(path)]):
             self._is_gated(call, path)
         if self._git_view and new == self._git_view.index and old == f"{new}.lock":
             self._git_view.before_saving(old)
-        return rename(self._zones, self._ledger, self._gate, old, new, flags)
+        result = rename(self._zones, self._ledger, self._gate, old, new, flags) if watched else None
+        return self._steward.rename(old, new, flags) if self._steward and result is None else result
 
     def _on_start_program(self, call: WaitingCall) -> None:
         """Stopping here lets `serve` put closed drafts in place before the next program reads them."""
         self.outside.was_last_refused = False
-
-    def _on_connect(self, call: WaitingCall, address: int) -> None:
-        self.dialled.note(call, address)
 
     def _on_chroot(self, call: WaitingCall) -> None:
         self._lookup.has_changed_root = True

@@ -33,6 +33,11 @@ class Watch(NamedTuple):
     shared_tmp: tuple[str, ...] = ()
     state: tuple[Any, ...] = ()
     overlays: tuple[str, ...] = ()
+    # Whether the job may make Unix sockets only because the supervisor makes all its connections.
+    makes_connections: bool = False
+    # The folders in which only the supervisor can make changes, and the one that holds its spare entries.
+    stewarded: tuple[str, ...] = ()
+    spares: str = ""
 
 
 class Zones:

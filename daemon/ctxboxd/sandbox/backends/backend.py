@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.sandbox.backends.seccomp import UnixSockets
 from ctxboxd.sandbox.plan import Invocation, Plan
 
 
@@ -22,13 +23,19 @@ class Backend:
     helpers = 0
     # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
     guards_workspace = False
-    # Whether a job may make Unix sockets of its own.
-    own_sockets = True
+    # Whether the OS tells a job's own Unix sockets from the host's. If not, a trial shows whether the supervisor can.
+    tells_sockets_apart = True
+    makes_connections = False
     # Whether a trial has shown that the supervisor can record a job's writes here.
     records_writes = False
     # What every reply must say, and what an editor's session is told at its start.
     warnings: tuple[str, ...] = ()
     briefing = ""
+
+    @property
+    def unix_sockets(self) -> UnixSockets:
+        """The kinds that a job may make."""
+        return "all" if self.tells_sockets_apart else "streams" if self.makes_connections else "none"
 
     @classmethod
     def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
@@ -52,8 +59,11 @@ class Backend:
         """What this backend can't give on this machine."""
         raise NotImplementedError
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def check(self, plan: Plan, is_recorded: bool) -> None:
         """Raises Refusal for a plan that this backend can't enforce."""
+
+    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+        """It raises what `check` does."""
         raise NotImplementedError
 
     def listed_entries(self, plan: Plan) -> list[object]:

@@ -10,6 +10,7 @@ from ctxboxd.launcher.entry import HELD
 from ctxboxd.launcher.spec import ARGUMENTS_FD, FAREWELL_FD, HOLD_FD, RULESET_FD, SECCOMP_FD, Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
 from ctxboxd.sandbox.backends.seccomp import build_filter
 from ctxboxd.sandbox.backends.siblings import beside, entries_of
 from ctxboxd.sandbox.plan import Invocation, Overlay, Plan, Scratch
@@ -60,7 +61,7 @@ class Bubblewrap(Backend):
         self._machine = machine
         self._masks = masks
         self._perl = perl
-        self.own_sockets = abi >= rights.HAS_SOCKET_PATHS
+        self.tells_sockets_apart = abi >= rights.HAS_SOCKET_PATHS
 
     @classmethod
     def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
@@ -71,7 +72,7 @@ class Bubblewrap(Backend):
         if program is None:
             raise Refusal("bwrap is not on PATH (outside the workspace); install the bubblewrap package")
         perl = _SYSTEM_PERL if os.access(_SYSTEM_PERL, os.X_OK) else None
-        return cls(program, kernel.landlock_abi(), os.uname().machine, f"{data}/masks", perl)
+        return cls(program, rights.usable_abi(), os.uname().machine, f"{data}/masks", perl)
 
     def diagnose(self, complaint: str) -> str:
         if "proc" in complaint and "mount" in complaint:
@@ -95,7 +96,7 @@ class Bubblewrap(Backend):
         return "reinstall or update bubblewrap"
 
     def gaps(self) -> list[str]:
-        return [] if self.own_sockets else [rights.NO_OWN_SOCKETS]
+        return [NO_OWN_SOCKETS] if self.unix_sockets == "none" else []
 
     def render(self, plan: Plan, invocation: Invocation) -> Spec:
         ruleset, fresh_rights = None, 0
@@ -122,7 +123,9 @@ class Bubblewrap(Backend):
             hidden_arguments += ["--setenv", name, value]
         documents = {
             ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in hidden_arguments),
-            SECCOMP_FD: build_filter(self._machine, ip_sockets=True, unix_sockets=self.own_sockets, ipc=True),
+            SECCOMP_FD: build_filter(
+                self._machine, ip_sockets=True, unix_sockets=self.unix_sockets, ipc=True
+            ),
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
@@ -133,6 +136,8 @@ class Bubblewrap(Backend):
         argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
         spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)
+        if self.makes_connections:
+            spec = spec._replace(watch=tuple(connecting_watch(plan, invocation, self._machine, True)))
         return spec._replace(env={"PATH": os.defpath}, cwd="/")
 
     def listed_entries(self, plan: Plan) -> list[object]:
@@ -195,7 +200,7 @@ class Bubblewrap(Backend):
             _make_masks(self._masks)
         stand_ins = _stand_ins(plan, scratch)
         for item in plan.hidden:
-            mask = f"{self._masks}/{'folder' if item.is_dir else 'file'}"
+            mask = f"{self._masks}/{'empty' if item.looks_empty else 'folder' if item.is_dir else 'file'}"
             if item.stand_in is not None:
                 write_atomically(mask := stand_ins[item.path], os.fsencode(item.stand_in))
             if _shows(plan, item.path):
@@ -244,7 +249,8 @@ def _shows(plan: Plan, path: str) -> bool:
 
 
 def _make_masks(folder: str) -> None:
-    """Opening a hidden path must fail: an empty file would pass for the real content."""
+    """Opening a hidden file must fail: an empty file would pass for the real content."""
     os.makedirs(f"{folder}/folder", mode=0, exist_ok=True)
+    os.makedirs(f"{folder}/empty", mode=0o555, exist_ok=True)
     with suppress(FileExistsError):
         os.close(os.open(f"{folder}/file", os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0))

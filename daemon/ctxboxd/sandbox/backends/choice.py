@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
+from ctxbox.system import SYSTEM
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.writes.watch import Watch
 from ctxboxd.sandbox.backends.backend import Backend
@@ -21,8 +22,8 @@ from ctxboxd.support.files import Stamp, stamp
 
 _RETRY_SECONDS = 60
 
-# Prints what it got past. A sandbox that works prints only that it wrote its own folder, and
-# a supervisor that hears its writes refuses the second of those.
+# Prints what it got past. A sandbox that works prints only that it wrote its own folder and reached
+# its own socket, and a supervisor that hears its writes refuses the second write.
 _TRIAL = """
 import os, sys, _socket
 outside, path, port = sys.argv[1:]
@@ -33,6 +34,12 @@ attempts = {
     "host sockets": lambda: _socket.socket(_socket.AF_UNIX).connect(path),
     "the network": lambda: _socket.socket().connect(("127.0.0.1", int(port))),
 }
+def own_socket():
+    server, name = _socket.socket(_socket.AF_UNIX), os.environ["TMPDIR"] + "/s"
+    server.bind(name)
+    server.listen()
+    _socket.socket(_socket.AF_UNIX).connect(name)
+attempts["own sockets"] = own_socket
 for name, attempt in attempts.items():
     try:
         attempt()
@@ -84,16 +91,17 @@ class Backends:
         try:
             backend = kind.for_this_machine(program, self._data)
             # Another program's listener, a strict ptrace setting or a setuid bwrap all rule the record out.
-            backend.records_writes = _may_record() and self._attempt_escapes(backend, _trial_watch)[:2] == (
-                0,
-                ["ok"],
-            )
-            if backend.records_writes:
-                return backend
+            if _may_record():
+                backend.makes_connections = not backend.tells_sockets_apart
+                code, passed, _ = self._attempt_escapes(backend, _trial_watch)
+                backend.records_writes = code == 0 and passed in (["ok"], ["ok", "own sockets"])
+                backend.makes_connections &= backend.records_writes and "own sockets" in passed
+                if backend.records_writes:
+                    return backend
             code, passed, complaint = self._attempt_escapes(backend)
         except Refusal as refusal:
             return str(refusal).rstrip(".")
-        if code == 0 and passed == ["ok", "unwatched"]:
+        if code == 0 and set(passed) - {"own sockets"} == {"ok", "unwatched"}:
             return backend
         if leaks := [leak for leak in passed if leak in ("writes", "host sockets", "the network")]:
             return f"a trial run showed that it doesn't stop {' or '.join(leaks)}"
@@ -121,7 +129,7 @@ class Backends:
 
 def _may_record() -> bool:
     """A supervisor can hand a file to its job from Linux 5.9."""
-    return sys.platform == "linux" and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
+    return SYSTEM.has_seccomp and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
 
 
 def _trial_watch(scratch: Scratch) -> Watch:

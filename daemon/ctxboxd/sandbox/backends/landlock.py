@@ -3,15 +3,18 @@
 import os
 import re
 
-from ctxboxd.launcher.kernel import landlock_abi
+from msgspec.structs import replace
+
 from ctxboxd.launcher.spec import Spec
+from ctxboxd.launcher.writes.steward import spare_paths
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
 from ctxboxd.sandbox.backends.seccomp import build_filter
 from ctxboxd.sandbox.backends.siblings import beside
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import within_any
+from ctxboxd.support.files import all_but, outermost, parents, within_any
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 # POSIX semaphores live here, and no process pool starts without them.
@@ -26,17 +29,17 @@ class Landlock(Backend):
     name, platform = "landlock", "linux"
     briefing = (
         "The sandbox here is Landlock: git hooks, git config and editor settings are checked, "
-        "not locked, and project files can't be hidden. Installing bubblewrap fixes that."
+        "not locked. Installing bubblewrap fixes that."
     )
 
     def __init__(self, abi: int, machine: str) -> None:
         self._abi = abi
         self._machine = machine
-        self.own_sockets = abi >= rights.HAS_SOCKET_PATHS
+        self.tells_sockets_apart = abi >= rights.HAS_SOCKET_PATHS
 
     @classmethod
     def for_this_machine(cls, program: str | None, data: str) -> Backend:
-        if (abi := landlock_abi()) < rights.OLDEST_USABLE:
+        if (abi := rights.usable_abi()) < rights.OLDEST_USABLE:
             raise Refusal("it needs Linux 5.19 or later, with landlock in the kernel's lsm= list")
         return cls(abi, os.uname().machine)
 
@@ -47,12 +50,18 @@ class Landlock(Backend):
         is_nameless = re.compile(r"""[^/'"]*(?:os error 13|Errno 13|EACCES)[^/'"]*""").fullmatch
         if plan.network == "deny" and any(map(is_nameless, denials)):
             return f"landlock can't allow a tool its own local port. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
+        if denials and (guarded := _guarded(plan)):
+            return (
+                f"under landlock, a file that is new beside {guarded[0]} may stay closed until the next run; "
+                "run it again. The bubblewrap backend has no such limit"
+            )
         return None
 
     def gaps(self) -> list[str]:
         gaps = [
             "No mount locks git hooks, git config and editor settings in the workspace.",
-            "Files in the workspace can't be hidden, and the network can't be filtered by host.",
+            "The network can't be filtered by host.",
+            "Beside a hidden or read-only file, what a job moves there can be read only in the next run.",
             "A job can't run a loopback server, open a pseudo-terminal or write to /tmp ($TMPDIR works).",
             "A job can list hidden folders and other processes, write to /dev/shm, and change the mode "
             "and times of your files.",
@@ -60,13 +69,21 @@ class Landlock(Backend):
         if self._abi < rights.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
         gaps.append("bubblewrap closes these gaps; install it with your package manager.")
-        return gaps if self.own_sockets else [*gaps, rights.NO_OWN_SOCKETS]
+        return [*gaps, NO_OWN_SOCKETS] if self.unix_sockets == "none" else gaps
 
     def render(self, plan: Plan, invocation: Invocation) -> Spec:
         closed = plan.closed()
-        self._check(plan, closed)
+        self.check(plan, is_recorded=bool(invocation.watch))
         closed.add(_TERMINALS)
-        writable = [*plan.writable, invocation.scratch.tmp, *_DEVICES]
+        writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES]
+        if invocation.watch and (stewarded := _stewarded(plan)):
+            spares = f"{invocation.scratch.root}/spares"
+            writable += _make_spares(spares)
+            invocation = replace(
+                invocation, watch=invocation.watch._replace(stewarded=stewarded, spares=spares)
+            )
+        if self.makes_connections:
+            invocation = replace(invocation, watch=connecting_watch(plan, invocation, self._machine, False))
         rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]
         rules += [(path, rights.READ) for path in beside(closed)]
         rules += [(path, rights.READ | rights.WRITE) for path in writable]
@@ -75,7 +92,7 @@ class Landlock(Backend):
         seccomp = build_filter(
             self._machine,
             ip_sockets=plan.network == "allow",
-            unix_sockets=self.own_sockets,
+            unix_sockets=self.unix_sockets,
             ipc=False,
             guard_truncation=self._abi < rights.HAS_TRUNCATE,
         )
@@ -83,16 +100,42 @@ class Landlock(Backend):
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:
-        return [*beside(plan.closed()).items()]
+        return [*beside(plan.closed()).items(), *beside(_guarded(plan)).items()]
 
-    @staticmethod
-    def _check(plan: Plan, closed: set[str]) -> None:
+    def check(self, plan: Plan, is_recorded: bool) -> None:
         if plan.network == "proxy":
             raise Refusal(
                 f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}"
             )
-        if plan.denies_edits:
-            raise Refusal(f"Landlock can't enforce an Edit deny inside a writable folder. {USE_BUBBLEWRAP}")
-        for path in sorted(closed):
-            if within_any(path, plan.writable):
-                raise Refusal(f"Landlock can't hide {path}, which is in a writable folder. {USE_BUBBLEWRAP}")
+        for path in _guarded(plan):
+            if not is_recorded or path in plan.private:
+                lack = "" if is_recorded else ", unless the job's writes are recorded (sandbox.changes)"
+                raise Refusal(f"Landlock can't close {path} inside a writable folder{lack}. {USE_BUBBLEWRAP}")
+
+
+def _guarded(plan: Plan) -> tuple[str, ...]:
+    """What lies in a writable folder, and must not be read or must not be written."""
+    present = (path for path in plan.uneditable if plan.denies_edits and os.path.lexists(path))
+    return outermost(path for path in (*plan.closed(), *present) if within_any(path, plan.writable))
+
+
+def _stewarded(plan: Plan) -> tuple[str, ...]:
+    above = {folder for path in _guarded(plan) for folder in parents(path)}
+    return tuple(sorted(folder for folder in above if within_any(folder, plan.writable)))
+
+
+def _whole_trees(plan: Plan) -> list[str]:
+    """The largest trees in which all may be written."""
+    if not (guarded := _guarded(plan)):
+        return [*plan.writable]
+    entries = (path for path in beside(guarded) if within_any(path, plan.writable))
+    return [*all_but(plan.writable, _stewarded(plan)), *entries]
+
+
+def _make_spares(folder: str) -> list[str]:
+    files, folders = spare_paths(folder, False), spare_paths(folder, True)
+    for path in (folder, *folders):
+        os.mkdir(path, 0o700)
+    for path in files:
+        os.mknod(path, 0o600)
+    return [*files, *folders]

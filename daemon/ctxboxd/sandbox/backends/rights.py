@@ -1,5 +1,8 @@
 """Landlock's access rights, and the version of it that brought each."""
 
+from ctxbox.system import SIMULATED
+from ctxboxd.launcher.kernel import landlock_abi
+
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
 READ = EXECUTE | READ_FILE | READ_DIR
 MAKE_DEVICES = 1 << 6 | 1 << 11
@@ -23,7 +26,7 @@ def scopes(abi: int) -> int:
     return SCOPE_ABSTRACT_SOCKETS | SCOPE_SIGNALS if abi >= HAS_SCOPES else 0
 
 
-NO_OWN_SOCKETS = (
-    "A job can't make Unix sockets of its own (socketpair works): telling them from the host's "
-    "needs Landlock 9, in Linux 7.1."
-)
+def usable_abi() -> int:
+    """The kernel's version of Landlock, or the older one that is being simulated."""
+    simulated = (int(word[9:]) for word in SIMULATED if word.startswith("landlock=") and word[9:].isdecimal())
+    return min([landlock_abi(), *simulated])

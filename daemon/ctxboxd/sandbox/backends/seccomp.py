@@ -3,6 +3,7 @@
 import errno
 import struct
 from functools import cache
+from typing import Literal
 
 from ctxboxd.launcher.writes.calls import CALLS, HANDED_FDS, WRITING
 from ctxboxd.support.errors import Refusal
@@ -45,6 +46,7 @@ _PRCTL, _SET_DUMPABLE = (157, 167), 4
 _LARGE_FILE = 0o500000
 
 Instruction = tuple[int, int, int, int]
+UnixSockets = Literal["all", "streams", "none"]
 
 
 def _return(verdict: int) -> list[Instruction]:
@@ -63,16 +65,20 @@ def _by_argument(
     return [(_LOAD, 0, 0, 16 + 8 * index), (_AND, 0, 0, mask), *tests, *_return(otherwise)]
 
 
+def _packed(program: list[Instruction]) -> bytes:
+    return b"".join(struct.pack("=HBBI", *step) for step in program)
+
+
 @cache
 def build_filter(
-    machine: str, *, ip_sockets: bool, unix_sockets: bool, ipc: bool, guard_truncation: bool = False
+    machine: str, *, ip_sockets: bool, unix_sockets: UnixSockets, ipc: bool, guard_truncation: bool = False
 ) -> bytes:
     if machine not in _ARCHITECTURES:
         raise Refusal(f"ctxbox has no system-call filter for {machine}; it supports x86_64 and aarch64.")
     audit_id, column = _ARCHITECTURES[machine]
     denied, forbidden = _FAIL | errno.EACCES, _FAIL | errno.EPERM
     # Netlink reaches only the kernel, and programs use it to list network interfaces.
-    families = [_NETLINK, *([_INET, _INET6] if ip_sockets else []), *([_UNIX] if unix_sockets else [])]
+    families = [_NETLINK, *([_INET, _INET6] if ip_sockets else []), _UNIX]
     rules = {
         "socket": _by_argument(0, families, _ALLOW, denied),
         "ioctl": _by_argument(1, [_TIOCSTI, _TIOCLINUX], forbidden, _ALLOW),
@@ -81,8 +87,12 @@ def build_filter(
     }
     for name in (*_MOUNTING, *_KERNEL_KEYRING, "bpf", "open_by_handle_at", *(() if ipc else _SHARED_IPC)):
         rules[name] = _return(forbidden)
-    if not unix_sockets:
-        # One end of a datagram pair can be aimed at any socket on the host.
+    if unix_sockets != "all":
+        # A datagram can be aimed at any socket on the host without connecting, even from one end of a pair.
+        of_unix = _by_argument(
+            1, [_STREAM, _SEQPACKET] if unix_sockets == "streams" else [], _ALLOW, denied, mask=0xF
+        )
+        rules["socket"] = [(_LOAD, 0, 0, 16), *_when(_UNIX, of_unix), *rules["socket"]]
         rules["socketpair"] = _by_argument(1, [_STREAM, _SEQPACKET], _ALLOW, denied, mask=0xF)
     if guard_truncation:
         for name, flags in (("open", 1), ("openat", 2)):
@@ -95,7 +105,7 @@ def build_filter(
     for name, body in rules.items():
         if (number := _NUMBERS[name][column]) is not None:
             program += _when(number, body)
-    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *_return(_ALLOW)])
+    return _packed([*program, *_return(_ALLOW)])
 
 
 @cache
@@ -124,6 +134,18 @@ def build_write_filter(
     for name, (*numbers, _) in CALLS.items():
         if isinstance(number := numbers[column], int):
             program += _when(number, bodies.get(name, stop))
-    # The supervisor can't look into a process that isn't dumpable, so a request for that succeeds and does nothing.
-    program += _when(_PRCTL[column], _by_argument(0, [_SET_DUMPABLE], _FAIL, _ALLOW))
-    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *go_on])
+    return _packed([*program, *_staying_dumpable(column)])
+
+
+def _staying_dumpable(column: int) -> list[Instruction]:
+    """The supervisor can't look into a process that isn't dumpable, so a request for that succeeds and does nothing."""
+    return [*_when(_PRCTL[column], _by_argument(0, [_SET_DUMPABLE], _FAIL, _ALLOW)), *_return(_ALLOW)]
+
+
+@cache
+def stopping_at_connects(machine: str, program: bytes) -> bytes:
+    """Adds that to a filter from `build_write_filter`, or to an empty one."""
+    column = _ARCHITECTURES[machine][1]
+    number = CALLS["connect"][1] if column else CALLS["connect"][0]
+    first = _packed([(_LOAD, 0, 0, 0), *_when(number or 0, _return(_NOTIFY))])
+    return first + (program or _packed(_staying_dumpable(column)))

@@ -6,14 +6,12 @@ usually inside HOME, so each folder of the layer is an overlay of its own.
 
 import glob
 import os
-import re
 import stat
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 
 from msgspec.structs import replace
 
@@ -27,9 +25,8 @@ from ctxboxd.sandbox.planner import showing
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.layer import Layer
 from ctxboxd.support.files import is_within, outermost, parents, within_any
+from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, kind_at, mounted
 
-# On others, such as NFS, a mount that hides a file comes off when the file is replaced.
-_LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs")
 _SETTINGS = """.ssh .gnupg .password-store .config/git .config/systemd .config/autostart .config/environment.d
     .config/fish .local/share/Trash""".split()
 # An editor keeps its settings beside its logins.
@@ -40,22 +37,14 @@ _OWN_CODE = tuple(map(os.path.realpath, (PACKAGE_PARENT, sys.base_prefix, sys.ex
 _MOST_OVERLAYS, _RETRY_SECONDS = 64, 300
 
 
-@lru_cache(1)
-def _file_systems(table: bytes) -> dict[str, str]:
-    def unescaped(field: bytes) -> str:
-        return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
-
-    return {unescaped(row[1]): row[2].decode() for row in map(bytes.split, table.splitlines())}
-
-
 def _objection(folder: str) -> str:
     """Why the kernel or our masks rule out an overlay on this folder, or ""."""
-    with open("/proc/self/mounts", "rb") as table:
-        mounted = _file_systems(table.read())
-    if below := [path for path in mounted if path != folder and is_within(path, folder)]:
+    mounts = mounted()
+    if below := [path for path in mounts if path != folder and is_within(path, folder)]:
         return f"{below[0]} is a mount inside {folder}"
-    kind = next((mounted[path] for path in (folder, *parents(folder)) if path in mounted), "")
-    return "" if kind in _LOCAL_FILE_SYSTEMS else f"{folder} is on {kind or 'an unknown file system'}"
+    # On others, such as NFS, a mount that hides a file comes off when the file is replaced.
+    kind = kind_at(folder, mounts)
+    return "" if kind in LOCAL_FILE_SYSTEMS else f"{folder} is on {kind or 'an unknown file system'}"
 
 
 def _users_settings(home: str) -> Iterator[str]:

@@ -2,10 +2,10 @@
 
 import os
 import re
-import sys
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ctxbox.system import SYSTEM
 from ctxboxd.sandbox.state.downloads import go_downloads, npm_downloads, npx_listings
 from ctxboxd.support.files import read_text_or_empty
 
@@ -35,8 +35,7 @@ class Tool(NamedTuple):
 
 
 def _in_cache(name: str, *first: str) -> tuple[str, ...]:
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return *first, f"$XDG_CACHE_HOME/{name}", f"{usual}/{name}"
+    return *first, f"$XDG_CACHE_HOME/{name}", f"{SYSTEM.caches}/{name}"
 
 
 def _in_data(name: str, *first: str) -> tuple[str, ...]:
