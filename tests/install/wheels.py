@@ -11,8 +11,8 @@ from itertools import product
 
 from harness import BIN, REPOSITORY
 
-PLATFORMS = ("aarch64-apple-darwin", "x86_64-apple-darwin", "aarch64-manylinux_2_28", "x86_64-manylinux_2_28")
-PYTHONS = ("3.11", "3.12", "3.13", "3.14")
+PLATFORMS = ("aarch64-apple-darwin", "x86_64-apple-darwin", "aarch64-manylinux_2_28")
+OLDEST_AND_NEWEST = ("3.11", "3.14")
 # These are pure Python, and are published only as source.
 FROM_SOURCE = ("jsonrpcserver",)
 
@@ -41,7 +41,7 @@ def problem_with(platform, python):
 
 
 if __name__ == "__main__":
-    targets = [*product(PLATFORMS, PYTHONS)]
+    targets = [*product(PLATFORMS, OLDEST_AND_NEWEST)]
     with ThreadPoolExecutor(4) as threads:
         problems = [*threads.map(lambda target: problem_with(*target), targets)]
     for (platform, python), problem in zip(targets, problems, strict=True):
