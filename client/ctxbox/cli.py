@@ -136,7 +136,7 @@ def _hand_to(module: str) -> Callable[[Namespace], int]:
     """For commands that must not be RPC methods: they run as the user's own process, on their terminal."""
 
     def become(_options: Namespace) -> int:
-        os.execv(sys.executable, [sys.executable, "-P", "-m", module, *sys.argv[1:]])
+        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", module, *sys.argv[1:]])
 
     return become
 

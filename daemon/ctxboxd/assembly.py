@@ -23,6 +23,7 @@ from ctxboxd.runs.usage import Usage
 from ctxboxd.support.chores import kept_going
 from ctxboxd.support.memory import keep_trimmed
 from ctxboxd.support.watching import FolderWatcher
+from ctxboxd.tools.housekeeping import keep_bounded
 from ctxboxd.tools.operation import Services
 
 
@@ -57,7 +58,7 @@ class Daemon:
         async with trio.open_nursery() as chores:
             chores.start_soon(self._obey, signals)
             chores.start_soon(kept_going, partial(keep_pruned, services.runs, services.scopes.config))
-            for chore in (keep_trimmed, services.usage.keep_saved):
+            for chore in (keep_trimmed, services.usage.keep_saved, partial(keep_bounded, services)):
                 chores.start_soon(kept_going, chore)
             for part in (
                 self._watcher,

@@ -113,7 +113,7 @@ def test_config_sets_a_key_only_at_a_terminal(box):
     for wrong in (["sandbox.network", "open"], ["policy.deny", "Bash(a"], ["replyBudget", "many"]):
         assert "Nothing was changed" in box.at_a_terminal("y", "config", *wrong)[1]
     for right in (
-        ["sandbox.allowHosts", "a.test"],
+        ["sandbox.allowHosts", "a.test,b.test"],
         ["set", "replyBudget", "999"],
         ["limits.redirects", "--unset"],
     ):
@@ -129,7 +129,7 @@ def test_config_sets_a_key_only_at_a_terminal(box):
         "sandbox.network",
         "sandbox.publishPorts",
     )
-    assert [found[key] for key in keys] == [["a.test"], 999, 10, "deny", [5173]]
+    assert [found[key] for key in keys] == [["a.test", "b.test"], 999, 10, "deny", [5173]]
     assert "# Mine" in file.read_text() and "# for now" in file.read_text()
     for words, effect in (
         ("", "allow"),

@@ -14,7 +14,7 @@ from harness import unavailable, wait_until
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
 
 OWN = """
-import multiprocessing, os, socket, threading
+import multiprocessing, os, signal, socket, threading
 if __name__ == "__main__":
     with multiprocessing.get_context("forkserver").Pool(2) as pool:
         print(pool.map(abs, [-1, -2]))
@@ -29,6 +29,11 @@ if __name__ == "__main__":
         server.close()
     print(socket.socket(socket.AF_UNIX).connect_ex("own.sock"), socket.socket(socket.AF_UNIX).connect_ex("absent"))
     os.unlink("own.sock")
+    server, first, second = (socket.socket(socket.AF_UNIX) for _ in range(3))
+    server.bind(name), server.listen(0), first.connect(name)
+    signal.signal(signal.SIGALRM, lambda *_: os._exit(0))
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    second.connect(name)
 """
 TO_THE_HOST = """
 import ctypes, os, socket, threading, time

@@ -53,7 +53,7 @@ deny ask ¦ * ¦ make · /p/a · edit /p/a · fetch a.org ¦
 deny ask ¦ B* ¦ make ¦ /p/a · fetch a.org
 deny ask ¦ Web* ¦ fetch a.org ¦ make · /p/a
 allow ¦ * · B* · mcp__* ¦ ¦ make · /p/a · fetch a.org
-deny ¦ mcp__* · mcp__s · mcp__s__* · mcp__s__t · Stop Task · Agent(Plan) · Agent(model:*) ¦ ¦ make · /p/a
+deny ¦ mcp__* · mcp__s · mcp__s__* · mcp__s__t · Stop Task · Edit file · R*(./b) · Agent(Plan) · Agent(model:*) ¦ ¦ make · /p/a
 deny ¦ PowerShell(make *) · Cd(~/code/*) · WebFetch(prompt:*key*) ¦ ¦ make all · /h/code/a · fetch a.org
 deny ¦ Write(a) · MultiEdit(a) · NotebookEdit(a) · Glob(a) ¦ ¦ edit /p/a · /p/a
 allow ¦ Bash(make *) ¦ make a && make b · cd sub && make ¦ make && cc · make || cc · make; cc · make | cc · make |& cc · make & cc

@@ -117,7 +117,7 @@ def test_a_deny_may_cover_ctxboxs_own_folders(each_backend):
 def test_edit_denies(confined):
     confined.write("lib/a", "kept")
     confined.configure({"policy.deny": ["Edit(lib/**)", "Edit(./later)"]})
-    reply = confined.run("shell", "cat lib/a; touch later; rm -r lib; echo x > lib/a").stdout
+    reply = confined.run("shell", "cat lib/a; rm -r lib; touch later; echo x > lib/a").stdout
     assert "kept" in reply and "read-only under Edit(lib/**)" in reply
     assert (confined.project / "lib/a").read_text() == "kept"
     assert not (confined.project / "later").exists()
@@ -254,3 +254,18 @@ def test_landlock_closes_a_file_in_the_workspace_and_work_goes_on_beside_it(land
     box.ok("python", RACE)
     holders = [path for path in box.project.rglob("*") if path.is_file() and path.read_bytes() == b"tamarind"]
     assert sorted(holders) == [box.project / ".env", box.project / "app/.env"]
+
+
+def test_landlock_opens_what_is_new_beside_a_hidden_file(landlocked):
+    box = landlocked
+    box.write(".env", "tamarind")
+    box.write("src/deep/a", "moved\n")
+    box.configure({"policy.deny": ["Read(.env)"]})
+    work = """set -e; for n in $(seq 70); do echo $n > f$n; mkdir d$n; done; mv src/deep .; mkdir deep/more d70/more
+    cp deep/a deep/more/b; mv deep/more/b d70/more; cp /bin/echo e; ./e built; cat f70 d70/more/b; rm -r d* f*"""
+    assert box.ok("shell", work).split() == ["built", "70", "moved"]
+    box.ok("python", "x = 1", "--session", "s")
+    os.rename(box.write("new", "saved"), box.project / "e")
+    assert box.ok("python", "print(open('e').read(), x)", "--session", "s") == "saved 1"
+    os.link(box.project / ".env", box.project / "alias")
+    assert "tamarind" not in box.run("shell", "cat .env; ln -s .env link; cat link d1/../.env").stdout

@@ -17,13 +17,16 @@ from ctxbox.paths import Paths
 from ctxboxd.commands.terminal import confirm
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.inherited import read_settings_file
-from ctxboxd.config.layers import ADDITIVE, USER_ONLY, decode_settings_text, leaves, parse_layer
+from ctxboxd.config.layers import ADDITIVE, USER_ONLY, decode_settings_text, leaves, parse_layer, to_settings
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
+from ctxboxd.grants.table import ALL
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace, find_workspace
+from ctxboxd.sandbox.backends.table import NATIVE
+from ctxboxd.sandbox.backends.unconfined import Unconfined
 from ctxboxd.support.decoding import parse_toml
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import write_atomically
@@ -72,7 +75,7 @@ def _show(
 
 
 def _value(key: Key, text: str) -> Any:
-    """Quotes may be left out around text, and brackets around a list of one."""
+    """Quotes may be left out around text, and brackets around a list. Only a rule may have a comma of its own."""
     usual = _DEFAULTS.get(key, ())
     is_list = isinstance(usual, tuple | list)
     try:
@@ -80,6 +83,8 @@ def _value(key: Key, text: str) -> Any:
     except ValueError:
         if is_list and text.lstrip().startswith("["):
             raise Refusal("""Write a list with each text in quotes, as in '["a", "b"]'.""") from None
+        if is_list and "," in text and key[0] != "policy":
+            return [item for part in text.split(",") if part.strip() for item in _value(key, part.strip())]
         value = text
     if (usual is None or isinstance(usual, str)) and not isinstance(value, str):
         return text
@@ -100,12 +105,16 @@ def _edited(content: bytes, file: str, key: Key, value: Any) -> bytes:
     except (ValueError, TypeError, AttributeError, tomlkit.exceptions.TOMLKitError) as error:
         raise Refusal(f"{file} can't be read ({error}). Correct it in an editor.") from None
     edited = tomlkit.dumps(document).encode()
+    if value is None:
+        return edited  # Whatever else is wrong with the file, taking a key out is a way to mend it.
     try:
         layer = parse_layer(edited, file)
     except Refusal as refusal:
         raise Refusal(
             f"Nothing was changed. {str(refusal).removesuffix(' Nothing runs until the file is fixed.')}"
         ) from None
+    if key == ("sandbox", "backend") and value not in ("auto", Unconfined.name, *NATIVE):
+        raise Refusal(f"Nothing was changed. This system has only {' and '.join(NATIVE)}.")
     if key in (("policy", "deny"), ("policy", "allow")):
         for problem in Policy(
             [RuleList(file, "deny" if key[1] == "deny" else "allow", tuple(layer.get(key, ())))], ("/",), "/"
@@ -125,7 +134,13 @@ def _change(store: ConfigStore, workspace: Workspace, key: Key, text: str | None
         raise Refusal(f"{file} is a link. Change the file that it leads to in an editor.")
     before, value = read_settings_file(file), None if text is None else _value(key, text)
     if (after := _edited(before, file, key, value)) == before:
+        if key not in _DEFAULTS and key[0] != "grant":
+            raise _unknown(key)
         return f"{file} needs no change."
+    if key == ("grants",) and value:
+        known = {ALL, *store.for_user().known_grants, *to_settings(parse_layer(after, file)).known_grants}
+        for unknown in set(value) - known:
+            raise Refusal(f"There is no grant {unknown!r}. `ctxbox grant` lists them.")
     diff = difflib.unified_diff(decode_settings_text(before).splitlines(), after.decode().splitlines(), n=0)
     confirm(
         "\n".join([f"In {file}:", *(line for line in [*diff][2:] if line[0] != "@")]),

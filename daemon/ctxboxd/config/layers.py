@@ -17,7 +17,8 @@ _LOWERABLE = {"defaultTimeout", "maxTimeout", "maxOutputSize", "replyBudget", "l
 # These govern the whole daemon or delete stored work, so no project has a say in them.
 USER_ONLY = {
     ("limits", name)
-    for name in "requestBytes jsonDepth runningJobs queuedJobs standbys sessions runDays runBytes undoBytes".split()
+    for name in """requestBytes jsonDepth runningJobs queuedJobs standbys sessions runDays runBytes cacheDays cacheBytes
+    undoBytes""".split()
 }
 
 

@@ -99,6 +99,8 @@ class Limits(Section, frozen=True):
     redirects: Count = 10
     run_days: Positive = 14
     run_bytes: Positive = 2048 * MIB
+    cache_days: Positive = 60
+    cache_bytes: Positive = 20_480 * MIB
     undo_bytes: Count = 512 * MIB
 
 

@@ -24,6 +24,7 @@ from ctxboxd.support.files import expand_home, is_within, outermost
 # A workspace's root, and the PATH of a caller there.
 Visit = tuple[str, str]
 _MOST_PLACES = 64
+TOOL_CACHE, TOOL_STATE = "cache", "tool-state"
 
 
 class Scope(Struct, frozen=True):
@@ -41,12 +42,12 @@ class Scope(Struct, frozen=True):
 
     @property
     def tool_cache(self) -> str:
-        return f"{self.data}/cache"
+        return f"{self.data}/{TOOL_CACHE}"
 
     @property
     def tool_state(self) -> str:
         """What the project's jobs have written through overlays. No job can reach the folder itself."""
-        return f"{self.data}/tool-state"
+        return f"{self.data}/{TOOL_STATE}"
 
     @property
     def plugin_data(self) -> str:
@@ -126,10 +127,14 @@ class Scopes:
         origin = find_workspace(scope.caller).root
         return replace(scope, config=self.config.for_workspace(scope.workspace, scope.caller, origin))
 
-    def read_gate(self, scope: Scope) -> ReadGate:
-        """Even in a project with a grant, the daemon never reads a credential file into a reply or an index."""
+    def read_gate(self, scope: Scope, is_exact: bool = True) -> ReadGate:
+        """Even in a project with a grant, the daemon never reads a credential file into a reply or an index.
+
+        The gate asks the rules about each path. It needs the tree only for the targets of denied links, and unless
+        `is_exact` it takes those from the last look.
+        """
         policy = scope.config.policy
-        denied = self.finder.find(policy.restricted_paths("Read"))
+        denied = self.finder.find(policy.restricted_paths("Read"), is_exact)
         if scope.settings.sandbox.hide_home:
             denied += rest_of_home(scope.caller.home, [], scope.workspace, {"PATH": scope.caller.search_path})
         return ReadGate(policy, outermost([*scope.credential_paths(), *denied, *self.paths.private_folders]))

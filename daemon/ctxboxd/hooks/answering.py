@@ -89,9 +89,13 @@ class Hooks:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._conversations = Conversations()
+        # An editor steps past a hook that is kept waiting, so hooks don't share the threads of other calls.
+        self.threads = trio.CapacityLimiter(16)
 
     async def answer(self, installed_for: str, caller: Caller, payload: Json) -> Json:
-        decided = await trio.to_thread.run_sync(self._decide, installed_for, caller, payload)
+        decided = await trio.to_thread.run_sync(
+            self._decide, installed_for, caller, payload, limiter=self.threads
+        )
         if not isinstance(decided, _Pending):
             return decided
         answer, digest = decided.answer, await self._digest(decided)
@@ -99,7 +103,7 @@ class Hooks:
             answer = answer._replace(output=digest)
         else:
             answer = answer._replace(context=_joined(_BESIDE + digest, answer.context))
-        return await trio.to_thread.run_sync(_rendered, decided.occasion, answer)
+        return await trio.to_thread.run_sync(_rendered, decided.occasion, answer, limiter=self.threads)
 
     async def _digest(self, pending: _Pending) -> str:
         scope, (kept, output, delivery, file) = pending.occasion.scope, pending.captured

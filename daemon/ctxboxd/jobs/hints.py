@@ -42,7 +42,7 @@ def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None
             return f"{path} is hidden by sandbox.hideHome; the user can define a grant for it"
         remedy = f"run `ctxbox grant {name}`" if name else "define a grant for it"
         return f"{hidden} is a credential; the user can {remedy}"
-    if within_any(path, [locked for locked, _ in plan.read_only]) or path in plan.pinned():
+    if within_any(path, [*dict(plan.read_only), *plan.uneditable]) or path in plan.pinned():
         rule = scope.config.policy.on_path("Edit", path).rule
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         return f"{path} is read-only {why}"
@@ -54,7 +54,9 @@ def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
     scope = setup.request.scope
     base = setup.cwd if setup.cwd.startswith("/") else scope.tool_cache
     for line in lines:
-        for named in filter(None, (text for groups in _PATH.findall(line[:500]) for text in groups)):
+        for named in filter(
+            None, (text for groups in _PATH.findall(re.sub(r"line \d+: ", "", line[:500])) for text in groups)
+        ):
             yield os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
 
 

@@ -129,8 +129,8 @@ class Process:
         with suppress(trio.BrokenResourceError):
             await self.send(BEGIN + pack(record))
         async with trio.open_nursery() as copying:
-            copying.start_soon(_copy_until_cancelled, self._streams[0], stdout)
-            copying.start_soon(_copy_until_cancelled, self._streams[1], stderr)
+            copying.start_soon(_copy, self._streams[0], stdout)
+            copying.start_soon(_copy, self._streams[1], stderr)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(listen)
                 with calling:
@@ -191,12 +191,7 @@ class Process:
 
 
 async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
-    while data := await stream.receive_some(_PIPE_BYTES):
-        await sink.write(data)
-
-
-async def _copy_until_cancelled(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
-    """The writers have stopped by then, so what is still in the pipe is the last of this call's output."""
+    """It is cancelled only once the writers have stopped, so what is then in the pipe is the end of the output."""
     try:
         while data := await stream.receive_some(_PIPE_BYTES):
             with trio.CancelScope(shield=True):

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ctxboxd.config.scope import Scope
+from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE, Scope
 from ctxboxd.launcher.writes.places import Place, tree_of
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
@@ -58,17 +58,17 @@ def with_tool_state(
     return plan, moves.variables | store.variables
 
 
-def clear_tool_state(overlays: Overlays, scope: Scope) -> None:
-    """Jobs then see the user's own folders as they are."""
-    with (layer := overlays.layer(scope.tool_state)).lock:
+def clear_tool_state(overlays: Overlays, data: str) -> None:
+    """Jobs then see the user's own folders as they are. `data` is the project's folder."""
+    with (layer := overlays.layer(f"{data}/{TOOL_STATE}")).lock:
         layer.clear()
     # A running job may still be planting links in the cache, so it is reached only by descriptor.
-    for ending, state in tree_of(scope.tool_cache):
+    for ending, state in tree_of(cache := f"{data}/{TOOL_CACHE}"):
         if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
-            with Place(scope.tool_cache + ending) as folder:
+            with Place(cache + ending) as folder:
                 folder.chmod(0o700)
     with suppress(FileNotFoundError):
-        shutil.rmtree(scope.tool_cache)
+        shutil.rmtree(cache)
 
 
 def _is_folder(own: str) -> bool:

@@ -85,7 +85,8 @@ class KnowledgeBase:
         is_fresh = await follower.freshen()
         found, stale = await trio.to_thread.run_sync(look, limiter=self._searching)
         if stale:
-            follower.mark_stale(stale)
+            for name, paths in stale.items():
+                follower.mark_changed(name, paths)
             if is_fresh := await follower.freshen(PATIENCE_SECONDS if is_fresh else 0):
                 found, _ = await trio.to_thread.run_sync(look, limiter=self._searching)
         return found, is_fresh

@@ -1,6 +1,7 @@
 """Keeps one checkout's files in the index in step with the disk."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from ctxboxd.knowledge import writer
 from ctxboxd.knowledge.changes import changes_for
 from ctxboxd.knowledge.permission import Permission
-from ctxboxd.knowledge.scanning import Scan, scan
+from ctxboxd.knowledge.scanning import Scan
 from ctxboxd.knowledge.store import Source
 from ctxboxd.knowledge.writer import File
 from ctxboxd.support.errors import Refusal, first_cause
@@ -29,6 +30,8 @@ _TIDY_SECONDS = 1.0
 # How long a call waits for changes that are known but not yet indexed, and how long in a new checkout or branch.
 PATIENCE_SECONDS, _SWITCH_SECONDS = 1.0, 10.0
 _MOST_UNCOMPARED_SECONDS = 5
+# Unless a call waits, a refresh is followed by a rest of this many times its length. A busy log then costs little.
+_REST_FACTOR, _LONGEST_REST = 200, 600
 
 
 class Synced(NamedTuple):
@@ -45,11 +48,15 @@ class Follower:
         self._base, self._allowed = base, allowed
         self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
         self._scans: dict[str, Scan] = {}
-        self._stale: set[str] = set()
+        # For each source that has changed, the paths that did, or None if any may have.
+        self._stale: dict[str, set[str] | None] = {}
+        self._awaited = trio.Event()
         self._everything_stale = True
         # The warning about the last refresh, if that failed. The next search then tries again.
         self.behind: str | None = None
-        self._wake, self._fresh = trio.Event(), trio.Event()
+        self._wake, self._refreshed = trio.Event(), trio.Event()
+        # How often something has been marked as stale, and how many of those marks have been dealt with.
+        self._marks, self._marks_done = 1, 0.0
         # Without a watcher, a search compares the files first, but not again before this time.
         self._next_comparison = 0.0
         # The number of long jobs that are under way, and of those syncs that a caller asked for.
@@ -67,19 +74,38 @@ class Follower:
         finally:
             self._asked_syncs -= 1
 
-    async def _sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
+    async def _sync(
+        self,
+        source: Source,
+        allowed: Permission,
+        report: Callable[[str], None],
+        paths: set[str] | None = None,
+    ) -> Synced:
+        """With `paths`, only those are looked at, if that is enough."""
         report("listing files")
-        reader, checkout = self._base.reader, allowed.checkout_of(source)
-        earlier, stored, found = await trio.to_thread.run_sync(
-            lambda: (
-                [old.at(allowed.root) for old in reader.sources(source.name)],
-                reader.documents(source.name, checkout),
-                scan(source, allowed.gate, allowed.most_bytes),
-            ),
-            abandon_on_cancel=True,
+        reader, checkout, last = self._base.reader, allowed.checkout_of(source), self._scans.get(source.name)
+
+        def look() -> tuple[Scan, list[str] | None]:
+            is_alike = (
+                last
+                and source.indexed
+                and (replace(last.source, indexed=source.indexed), last.gate) == (source, allowed.gate)
+            )
+            names = last.look_again_at(paths) if last and is_alike and paths else None
+            return (
+                (last, names)
+                if last and names is not None
+                else (Scan(source, allowed.gate, allowed.most_bytes), None)
+            )
+
+        earlier = await trio.to_thread.run_sync(
+            lambda: [old.at(allowed.root) for old in reader.sources(source.name)]
         )
-        self._scans[source.name] = found
-        self._rewatch()
+        found, names = await trio.to_thread.run_sync(look, abandon_on_cancel=True)
+        stored = await trio.to_thread.run_sync(reader.documents, source.name, checkout, names)
+        if found is not last:
+            self._scans[source.name] = found
+            self._rewatch()
         changes, limits = changes_for(found.files, stored, source.recipe), (allowed.gate, allowed.most_bytes)
         done = fresh = 0
 
@@ -97,7 +123,7 @@ class Follower:
 
         if changes.batches:
             # This takes so long that searches don't wait for it, unless they would have nothing to search.
-            is_long = bool(stored) or not earlier
+            is_long = bool(stored or names) or not earlier
             self._long_jobs += is_long
             for waiting in self._impatient if is_long else ():
                 waiting.cancel()
@@ -110,7 +136,7 @@ class Follower:
                 self._long_jobs -= is_long
         if changes.file_count or changes.gone or earlier != [source] or not source.indexed:
             await write([changes.last], replace(source, indexed=time.time()), changes.gone)
-            stored = await trio.to_thread.run_sync(reader.documents, source.name, checkout)
+            stored = await trio.to_thread.run_sync(reader.documents, source.name, checkout, names)
         reasons = {file.path: stored[file.name].skipped for file in found.files if file.name in stored}
         unreadable = {path: reason for path, reason in reasons.items() if reason}
         return Synced(fresh, len(changes.gone), found.skipped | unreadable)
@@ -121,6 +147,7 @@ class Follower:
         self._rewatch()
 
     def tidy_soon(self) -> None:
+        self._awaited.set()
         self._wake.set()
 
     def _rewatch(self) -> None:
@@ -128,8 +155,8 @@ class Follower:
 
     async def _files_changed(self, paths: set[str]) -> None:
         for name, found in self._scans.items():
-            if any(map(found.is_affected_by, paths)):
-                self.mark_stale({name})
+            if own := set(filter(found.is_affected_by, paths)):
+                self.mark_changed(name, own)
 
     def _watch_changed(self) -> None:
         self.mark_stale(set(self._scans))  # Something may have changed between the scan and the watch.
@@ -145,9 +172,15 @@ class Follower:
 
     def mark_stale(self, names: set[str] | None = None) -> None:
         self._everything_stale |= names is None
-        self._stale |= names or set()
-        if self._fresh.is_set():
-            self._fresh = trio.Event()
+        self._stale |= dict.fromkeys(names or ())
+        self._marks += 1
+        self._awaited.set()
+        self._wake.set()
+
+    def mark_changed(self, name: str, paths: set[str]) -> None:
+        if (known := self._stale.setdefault(name, set())) is not None:
+            known |= paths
+        self._marks += 1
         self._wake.set()
 
     def follow(self, allowed: Permission) -> None:
@@ -169,17 +202,30 @@ class Follower:
             self.mark_stale(unwatchable)
         if has_switched:
             self._patient_until = trio.current_time() + _SWITCH_SECONDS
+        # A file that never stops changing must not keep a call waiting, so later marks don't count.
+        marks = self._marks
+        if marks > self._marks_done:
+            self._awaited.set()
         if trio.current_time() < self._patient_until and not self._asked_syncs:
             with trio.move_on_at(max(self._patient_until, trio.current_time() + seconds)):
-                await self._fresh.wait()
+                await self._until_done(marks)
         elif not self._long_jobs:
             with trio.move_on_after(seconds) as waiting:
                 self._impatient.add(waiting)
                 try:
-                    await self._fresh.wait()
+                    await self._until_done(marks)
                 finally:
                     self._impatient.remove(waiting)
-        return self._fresh.is_set() and not self._long_jobs
+        return self._marks_done >= marks and not self._long_jobs
+
+    async def _until_done(self, marks: int) -> None:
+        while self._marks_done < marks:
+            await self._refreshed.wait()
+
+    def _note_done(self, marks: float) -> None:
+        self._marks_done = marks
+        self._refreshed.set()
+        self._refreshed = trio.Event()
 
     async def run(self) -> None:
         """It returns once the checkout is gone."""
@@ -187,18 +233,24 @@ class Follower:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watcher.run)
             while await trio.to_thread.run_sync(os.path.isdir, self._allowed.root):
-                self._wake, generation = trio.Event(), base.generation
+                self._wake, self._awaited = trio.Event(), trio.Event()
+                marks, generation, started = self._marks, base.generation, trio.current_time()
                 try:
                     await self._refresh()
+                    self._note_done(marks)
+                    rest = min((trio.current_time() - started) * _REST_FACTOR, _LONGEST_REST)
                     with trio.move_on_after(_TIDY_SECONDS):
                         await self._wake.wait()
+                    if self._wake.is_set():
+                        with trio.move_on_after(rest):
+                            await self._awaited.wait()
                         continue
                     await base.tidy()
                 except Exception as error:
                     await self._report(first_cause(error), generation)
-                    self._fresh.set()
+                    self._note_done(marks)
                 await self._wake.wait()
-            self._fresh.set()
+            self._note_done(math.inf)
             nursery.cancel_scope.cancel()
 
     async def _report(self, error: BaseException, generation: int) -> None:
@@ -212,26 +264,26 @@ class Follower:
 
     async def _refresh(self) -> None:
         started, reader = time.monotonic(), self._base.reader
-        while self._everything_stale or self._stale:
-            names, everything = self._stale, self._everything_stale
-            self._stale, self._everything_stale = set(), False
-            if not await trio.to_thread.run_sync(reader.exists):
-                self.behind = None
-                break
+        stale, everything = self._stale, self._everything_stale
+        self._stale, self._everything_stale = {}, False
+        if not (everything or stale):
+            return
+        if await trio.to_thread.run_sync(reader.exists):
             allowed = await trio.to_thread.run_sync(self._allowed.renewed)
             for source in await trio.to_thread.run_sync(reader.sources):
-                if source.is_on_disk and (everything or source.name in names):
-                    await self._refresh_source(source.name, allowed)
-            self.behind = None
+                if source.is_on_disk and (everything or source.name in stale):
+                    await self._refresh_source(
+                        source.name, allowed, None if everything else stale[source.name]
+                    )
             now = time.monotonic()
             self._next_comparison = now + min(now - started, _MOST_UNCOMPARED_SECONDS)
-        self._fresh.set()
+        self.behind = None
 
-    async def _refresh_source(self, name: str, allowed: Permission) -> None:
+    async def _refresh_source(self, name: str, allowed: Permission, paths: set[str] | None) -> None:
         async with self._base.turn(name):
             # It may have been purged or replaced while its turn came.
             current = await trio.to_thread.run_sync(self._base.reader.sources, name)
             if current and current[0].is_on_disk:
-                synced = await self._sync(current[0].at(allowed.root), allowed, lambda _: None)
+                synced = await self._sync(current[0].at(allowed.root), allowed, lambda _: None, paths)
                 if synced.changed or synced.removed:
                     self._base.semantic.wake()

@@ -43,10 +43,13 @@ class Library:
             await trio.sleep_forever()
 
     async def use(
-        self, scope: Scope, work: Callable[["KnowledgeBase", "Permission"], Awaitable[T]]
+        self,
+        scope: Scope,
+        work: Callable[["KnowledgeBase", "Permission"], Awaitable[T]],
+        is_exact: bool = True,
     ) -> tuple[T, list[str]]:
         """Gives what `work` returns, and the base's warnings. A damaged store is replaced, and `work` done again."""
-        allowed = await trio.to_thread.run_sync(self._permission, scope)
+        allowed = await trio.to_thread.run_sync(self._permission, scope, is_exact)
         if scope.data not in self._open:
             await self._close_moved()
         with self._opened(scope.data) as base:
@@ -74,13 +77,13 @@ class Library:
                 known[1].cancel()
                 await trio.to_thread.run_sync(known[0].reader.close)
 
-    def _permission(self, scope: Scope) -> "Permission":
+    def _permission(self, scope: Scope, is_exact: bool = True) -> "Permission":
         """Call this from a thread. It also makes the slow imports, to keep them off the event loop."""
         for module in ("base", "documents"):
             importlib.import_module(f"ctxboxd.knowledge.{module}")
         from ctxboxd.knowledge.permission import Permission
 
-        gate, most_bytes = self._scopes.read_gate(scope), scope.settings.limits.indexed_file_bytes
+        gate, most_bytes = self._scopes.read_gate(scope, is_exact), scope.settings.limits.indexed_file_bytes
         git = scope.workspace.git
         head = [stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else []
         return Permission(
@@ -90,6 +93,9 @@ class Library:
             head,
             lambda: self._permission(self._scopes.with_current_rules(scope)),
         )
+
+    def vectors_in_use(self, folder: str) -> str | None:
+        return known[0].semantic.vectors if (known := self._open.get(folder)) else None
 
     @staticmethod
     def source_names(folder: str) -> list[str]:

@@ -125,11 +125,16 @@ class Reader:
         store.write_list(self.path, on_disk)
         return {source.name for source in on_disk}
 
-    def documents(self, source: str, checkout: str) -> dict[str, Stored]:
+    def documents(self, source: str, checkout: str, names: list[str] | None = None) -> dict[str, Stored]:
+        """Without `names`, it gives all."""
+        among = "?3 IS NULL" if names is None else "places.name IN (SELECT value FROM json_each(?3))"
         query = f"""SELECT places.name, path, stamp, recipe, skipped FROM {_PLACED}
-            WHERE places.source = ? AND checkout = ?"""
+            WHERE places.source = ?1 AND checkout = ?2 AND {among}"""
         with self._borrowed() as searcher:
-            return {name: Stored(*rest) for name, *rest in searcher.db.execute(query, (source, checkout))}
+            rows = searcher.db.execute(
+                query, (source, checkout, None if names is None else store.as_json(names))
+            )
+            return {name: Stored(*rest) for name, *rest in rows}
 
     def abandoned(self) -> list[tuple[str, str]]:
         """Each source and worktree whose files are still listed, though the worktree is gone."""
@@ -171,11 +176,16 @@ class Reader:
 
     def search(
         self, queries: list[str], source: str | None, limit: int, allowed: Permission, rerank: Rerank
-    ) -> tuple[list[Found], set[str]]:
-        """Returns each query's hits, and the sources whose files have changed since they were indexed."""
-        found, stale = [], set[str]()
+    ) -> tuple[list[Found], dict[str, set[str]]]:
+        """Returns each query's hits, and by source the paths that have changed since they were indexed."""
+        found, stale = [], dict[str, set[str]]()
         with self._borrowed() as searcher:
-            selected = select(searcher.db, allowed.checkout, source)
+            searcher.notice_changes()
+            if (asked := (allowed.checkout, source)) not in searcher.selections:
+                searcher.selections = dict([*searcher.selections.items()][-4:]) | {
+                    asked: select(searcher.db, *asked)
+                }
+            selected = searcher.selections[asked]
             for query in queries:
                 ranking = searcher.rank(query, selected, limit)
                 scores = rerank(query, ranking, selected)
@@ -193,7 +203,9 @@ def _stamp_now(path: str) -> str | None:
         return None
 
 
-def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: set[str]) -> Iterator[Hit]:
+def _hits(
+    db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[str, set[str]]
+) -> Iterator[Hit]:
     """The disk and the rules are asked each time, so a deleted or denied file never waits for a watcher."""
     query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text
         FROM chunks CROSS JOIN places USING (document) WHERE {IN_CHECKOUT} AND id = ?2"""
@@ -204,7 +216,7 @@ def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: set[s
         ):
             if path:
                 if (current := _stamp_now(path)) != stamp:
-                    stale.add(source)
+                    stale.setdefault(source, set()).add(path)
                 if current is None or allowed.gate.decide(path, os.path.realpath(path)).effect != "allow":
                     continue
             if (path or name, first, text) not in seen:

@@ -82,6 +82,8 @@ class Searcher:
         self._version = -1
         # The share of the documents that are code.
         self.code_share = 0.0
+        # What the latest checkouts and `source` arguments selected. Working that out looks at every document.
+        self.selections: dict[tuple[str, str | None], Selected] = {}
         self._chunks = Table(db, "stems", "5, 1, 1, 0")
         self._files = Table(db, "files", "6, 3, 1")
         self._origins: dict[int, Origin] = {}
@@ -92,13 +94,16 @@ class Searcher:
         tokens = self._tokenizer(word.encode(), apsw.FTS5_TOKENIZE_QUERY, None)
         return "".join(str(token[-1]) for token in tokens)
 
-    def rank(self, text: str, selected: Selected, limit: int) -> Ranking:
+    def notice_changes(self) -> None:
+        """Call this before ranking."""
         if (version := self.db.pragma("data_version")) != self._version:
-            self._version = version
+            self._version, self.selections = version, {}
             self._chunks.forget(self.db.execute("SELECT count(*) FROM chunks").get)
             self._files.forget(self.db.execute("SELECT count(*) FROM files_docsize").get)
             documents = self.db.execute("SELECT count(*) FROM documents WHERE skipped IS NULL").get
             self.code_share = self._files.total / (documents or 1)
+
+    def rank(self, text: str, selected: Selected, limit: int) -> Ranking:
         self._chunks.within, self._files.within = selected.condition(_CHUNKS_OF), selected.condition("{}")
         self._origins = {}
         query, depth = parse_query(text), max(_DEPTH, 3 * limit)

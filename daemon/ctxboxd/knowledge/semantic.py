@@ -106,6 +106,10 @@ class SemanticSearch:
             self._working.cancel()
             self.wake()
 
+    @property
+    def vectors(self) -> str | None:
+        return self._ready and self._ready[1]
+
     def wake(self) -> None:
         self.done = trio.Event() if self.done.is_set() else self.done
         self._wake.set()

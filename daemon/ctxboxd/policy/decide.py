@@ -16,6 +16,7 @@ from ctxboxd.policy.rules import (
     RuleList,
     covers_background,
     domain_matches,
+    doubt_about,
     parse_rule,
 )
 from ctxboxd.policy.shell import Analysis, Command, analyse
@@ -95,6 +96,9 @@ class Policy:
         for source in sources:
             parsed = list(self._parse(source))
             self.rules += parsed
+            self.skipped += (
+                f"{rule} may have no effect: {why}" for rule in parsed if (why := doubt_about(rule))
+            )
             about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
             places = (*workspaces, source.also_in) if source.also_in else workspaces
             self.paths += path_rules(about_paths, source.anchor, places, home, ignores_case)

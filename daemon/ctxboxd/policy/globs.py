@@ -40,14 +40,22 @@ class Glob(NamedTuple):
     def entering(self) -> frozenset[int]:
         return self._skip_stars({0})
 
-    def step(self, states: frozenset[int], name: str) -> frozenset[int]:
-        """A state is the number of segments matched so far."""
-        reached, name = set(), folded(name) if self.ignores_case else name
+    def spelled(self, name: str) -> str:
+        return folded(name) if self.ignores_case else name
+
+    def next_patterns(self, states: frozenset[int]) -> list[str]:
+        """Regular expressions for the names, as `spelled`, that match a segment from these states."""
+        waiting = (segment for state in states for segment in self.segments[state : state + 1])
+        return [_segment(segment, self.ignores_case).pattern for segment in waiting if segment != "**"]
+
+    def step(self, states: frozenset[int], name: str | None) -> frozenset[int]:
+        """A state is the number of segments matched so far. None stands for a name that matches none."""
+        reached = set()
         for state in states:
             if state < len(self.segments):
                 if self.segments[state] == "**":
                     reached.add(state)
-                elif _segment(self.segments[state], self.ignores_case).match(name):
+                elif name and _segment(self.segments[state], self.ignores_case).match(self.spelled(name)):
                     reached.add(state + 1)
         return self._skip_stars(reached)
 
@@ -59,7 +67,7 @@ class Glob(NamedTuple):
 
     def matches_along(self, path: str) -> Iterator[int]:
         """For the path and each folder above it that matches, how many levels that is above the path."""
-        start, path = (folded(self.start), folded(path)) if self.ignores_case else (self.start, path)
+        start, path = self.spelled(self.start), self.spelled(path)
         if not (path + "/").startswith(start.rstrip("/") + "/"):
             return
         states, names = self.entering(), [*filter(None, path[len(start) :].split("/"))]

@@ -13,7 +13,13 @@ _PARAMETER = re.compile(r"(\w+)\s*:\s*(.*)", re.DOTALL)
 # Claude Code ignores a rule that tests one of these inputs by name.
 _MAIN_INPUTS = {"Bash": "command", "Read": "file_path", "Edit": "file_path"}
 # It accepts paths for these tools too, and never consults them.
-_MEANT_FOR_PATHS = {"Write": "Edit", "MultiEdit": "Edit", "NotebookEdit": "Edit", "Glob": "Read"}
+_MEANT_FOR_PATHS = {
+    "Write": "Edit",
+    "MultiEdit": "Edit",
+    "NotebookEdit": "Edit",
+    "Glob": "Read",
+    "Grep": "Read",
+}
 
 
 class NoEffect(Exception):
@@ -59,7 +65,9 @@ def parse_rule(text: str, source: RuleList) -> list[Rule]:
         ]
     first_word = re.split(r"\W", name)[0].lower()
     meant = next((tool for tool in TOOLS if tool.lower() == first_word), None)
-    if meant or not source.is_editors:
+    # `Edit file` is a label, as `Stop Task` is, and `Bash rm` lacks its parentheses.
+    is_label = first_word != "bash" and re.fullmatch(r"\w+(?: [A-Za-z]+)+", text)
+    if (meant and not is_label) or not source.is_editors:
         if not match or (meant and name.lower() != first_word):
             raise ValueError("write Tool or Tool(argument), with both parentheses")
         raise ValueError(f"write {meant}" if meant else f"the tools are {', '.join(TOOLS)}")
@@ -72,7 +80,9 @@ def parse_rule(text: str, source: RuleList) -> list[Rule]:
 
 def _tools_named(name: str, source: RuleList) -> list[str]:
     if "*" not in name or source.effect != "allow":
-        return [tool for tool in TOOLS if _matches_pieces(name.split("*"), tool)]
+        # An editor's `R*` is meant for Read, but its `*` is meant for everything.
+        known = [tool for tool in TOOLS if tool != "Run" or name in ("Run", "*") or not source.is_editors]
+        return [tool for tool in known if _matches_pieces(name.split("*"), tool)]
     if source.is_editors and not re.match(r"mcp__[^*]+__", name):
         raise NoEffect("an allow rule must spell out its tool")
     return [name] if name == "*" else []
@@ -96,6 +106,16 @@ def _argument(tool: str, argument: str, source: RuleList) -> str | None:
     if source.is_editors and parameter == _MAIN_INPUTS[tool] and value != "*":
         raise NoEffect(f"write {tool}({value})")
     return argument
+
+
+def doubt_about(rule: Rule) -> str:
+    """Why a path rule probably doesn't cover what its author meant, or ""."""
+    text = rule.argument or ""
+    if rule.tool not in ("Read", "Edit"):
+        return ""
+    if re.search(r"\{[^}]*,", text) or re.search(r"\),? *(?:Read|Edit)\(", text):
+        return "it is one pattern, with no list in it; write a rule for each path"
+    return "variables aren't expanded; write ~/ for HOME" if re.match(r"\$\{?[A-Z]", text) else ""
 
 
 def covers_background(rule: Rule) -> bool:

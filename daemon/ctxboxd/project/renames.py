@@ -3,6 +3,7 @@
 import ctypes
 import os
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 from ctxboxd.project.workspace import key_of
@@ -21,6 +22,12 @@ def _identity(folder: str) -> str | None:
     seconds, nanoseconds = struct.unpack_from("=qI", answer, _BIRTH_OFFSET)
     is_known = struct.unpack_from("=I", answer)[0] & _BIRTH_TIME and seconds
     return f"{status.st_ino}-{seconds}.{nanoseconds}" if is_known else None
+
+
+def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
+    """Each project's link, and where the project was."""
+    with suppress(FileNotFoundError), os.scandir(f"{os.path.dirname(projects_dir)}/seen") as links:
+        yield from [(link.path, os.readlink(link.path)) for link in links if link.is_symlink()]
 
 
 def follow_rename(project: str, projects_dir: str) -> None:

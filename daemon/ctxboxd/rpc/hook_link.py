@@ -24,7 +24,7 @@ def _may_be_whole(data: bytes | bytearray) -> bool:
     return data[-16:].rstrip().endswith(b"}")
 
 
-def split(data: bytes) -> Received | None:
+def split(data: bytes | bytearray) -> Received | None:
     """Returns the editor's name, the caller and the payload, once all of it has come."""
     end = _HEADER_START + int.from_bytes(data[len(GREETING) : _HEADER_START], "big")
     if len(data) <= end or not _may_be_whole(data):
@@ -38,17 +38,28 @@ def split(data: bytes) -> Received | None:
         return None
 
 
-async def _receive(stream: trio.SocketStream, start: bytes, most_bytes: int) -> Received | None:
+async def _receive(
+    stream: trio.SocketStream, start: bytes, most_bytes: int, threads: trio.CapacityLimiter
+) -> Received | None:
     data = bytearray(start)
     while len(data) <= most_bytes:
-        if _may_be_whole(data):
+        # Output that is full of braces often looks whole, and parsing it each time would take quadratic time.
+        if _may_be_whole(data) and not stream.socket.is_readable():
             is_large = len(data) > PARSE_IN_THREAD
-            if whole := await trio.to_thread.run_sync(split, bytes(data)) if is_large else split(bytes(data)):
+            if (
+                whole := await trio.to_thread.run_sync(split, data, limiter=threads)
+                if is_large
+                else split(data)
+            ):
                 return whole
         if not (more := await stream.receive_some(1 << 20)):
-            break
+            return await trio.to_thread.run_sync(split, data, limiter=threads)
         data += more
     return None
+
+
+def _line(answer: object) -> bytes:
+    return (json.dumps(answer) if answer else "").encode() + b"\n"
 
 
 async def _show_signs_of_life(stream: trio.SocketStream) -> None:
@@ -61,7 +72,7 @@ async def _show_signs_of_life(stream: trio.SocketStream) -> None:
 
 async def answer_hook(stream: trio.SocketStream, start: bytes, hooks: Hooks, most_bytes: int) -> None:
     with trio.move_on_after(_PATIENCE_SECONDS):
-        if (whole := await _receive(stream, start, most_bytes)) is None:
+        if (whole := await _receive(stream, start, most_bytes, hooks.threads)) is None:
             return
         name, caller, payload = whole
         if name in EDITORS and isinstance(payload, dict):
@@ -69,4 +80,4 @@ async def answer_hook(stream: trio.SocketStream, start: bytes, hooks: Hooks, mos
                 waiting.start_soon(_show_signs_of_life, stream)
                 answer = await hooks.answer(name, caller, payload)
                 waiting.cancel_scope.cancel()
-            await stream.send_all((json.dumps(answer) if answer else "").encode() + b"\n")
+            await stream.send_all(_line(answer))

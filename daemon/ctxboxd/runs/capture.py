@@ -35,8 +35,7 @@ class StreamWriter:
         self.ending = b""
 
     async def write(self, data: bytes) -> None:
-        async with self._capture.turn:
-            await trio.to_thread.run_sync(self.write_now, data)
+        await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread)
 
     def write_now(self, data: bytes) -> None:
         if not self._capture.must_withhold():
@@ -114,7 +113,8 @@ class Capture:
         # Is asked after each piece has been read, since the job may by then have seen a hidden file.
         self.must_withhold: Callable[[], bool] = lambda: False
         self.segment_bytes = max(1, limits.output_bytes // _SEGMENTS_IN_CAP)
-        self.turn = trio.Lock()
+        # A job's output never waits for the threads that other calls share.
+        self.thread = trio.CapacityLimiter(1)
         # Why output stopped being kept.
         self.failure = ""
         self.stdout = StreamWriter(self, "stdout", secrets)

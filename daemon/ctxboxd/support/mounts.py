@@ -9,7 +9,7 @@ from ctxboxd.support.files import parents
 
 LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs")
 # On the rest, such as NFS and WSL's Windows drives, a change that is made from elsewhere brings no event.
-_REPORT_EVERY_CHANGE = (*LOCAL_FILE_SYSTEMS, "overlay", "ecryptfs", "apfs", "hfs")
+REPORT_EVERY_CHANGE = (*LOCAL_FILE_SYSTEMS, "overlay", "ecryptfs", "apfs", "hfs")
 
 
 @lru_cache(1)
@@ -38,4 +38,4 @@ def reports_every_change(top: str) -> bool:
     """Whether file events tell of all that happens in a folder and below it."""
     mounts, top = mounted(), os.path.realpath(top)
     below = (kind for path, kind in mounts.items() if path.startswith(f"{top}/"))
-    return all(kind in _REPORT_EVERY_CHANGE for kind in (kind_at(top, mounts), *below))
+    return all(kind in REPORT_EVERY_CHANGE for kind in (kind_at(top, mounts), *below))

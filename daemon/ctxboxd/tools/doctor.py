@@ -28,6 +28,7 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.support.text import printable
+from ctxboxd.tools.housekeeping import disk_check
 from ctxboxd.tools.operation import Call, Index, Params, Reply, Services, operation
 
 
@@ -180,7 +181,16 @@ def _examine(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str 
         problem = f"{error}. Free some space, make it writable, or set CTXBOX_HOME."
         sandboxes, backend, runtimes = [Check("data", "fail", problem)], None, []
     checks = [*_daemon(services), config, _workspace(scope), *sandboxes, *runtimes]
-    return scope, [*checks, *_editors(services, scope), _service(services, call.caller)], backend
+    return (
+        scope,
+        [
+            *checks,
+            *_editors(services, scope),
+            _service(services, call.caller),
+            disk_check(services, scope.data),
+        ],
+        backend,
+    )
 
 
 async def _store(call: Call, scope: Scope) -> list[Check]:

@@ -110,9 +110,11 @@ class Call:
         self.progress.produced, self.progress.message = size, "reading the output"
         return await self.services.replies.digest(scope.data, size, make, *arguments)
 
-    async def with_index(self, scope: Scope, work: Callable[[Index], Awaitable[R]]) -> R:
+    async def with_index(
+        self, scope: Scope, work: Callable[[Index], Awaitable[R]], is_exact: bool = True
+    ) -> R:
         """Does `work` on the project's index, and puts the index's warnings above its reply."""
-        reply, warnings = await self.services.library.use(scope, lambda *parts: work(Index(*parts)))
+        reply, warnings = await self.services.library.use(scope, lambda *parts: work(Index(*parts)), is_exact)
         if warnings:
             text = printable("\n".join(warnings))
             reply.text = shorten(f"{text}\n{reply.text}", max(scope.settings.budget(), size_of(reply.text)))

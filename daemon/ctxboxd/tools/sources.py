@@ -7,9 +7,9 @@ import time
 import trio
 from msgspec import Struct
 
-from ctxboxd.jobs.tool_state import clear_tool_state
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
+from ctxboxd.tools.housekeeping import free
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 from ctxboxd.tools.stopping import end_sessions
 
@@ -75,6 +75,14 @@ def _remove_damaged(data: str) -> None:
         os.unlink(path)
 
 
+async def _learn_vectors(index: Index) -> Reply:
+    """Only once the model has been found is it known which vectors are its own."""
+    semantic = index.base.semantic
+    while not (semantic.vectors or semantic.done.is_set()):  # noqa: ASYNC110
+        await trio.sleep(0.05)
+    return Reply(text="")
+
+
 class PurgeParams(Params, kw_only=True):
     source: str | None = None
     runs: bool = False
@@ -120,7 +128,9 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
     if params.caches:
         ended = await end_sessions(call, scope, lambda _: True, "the project's caches were purged")
-        await trio.to_thread.run_sync(clear_tool_state, call.services.jobs.preparer.overlays, scope)
-        reply.text += f"{' and' if reply.text else 'removed'} the project's tool caches"
+        if scope.settings.search.model:
+            await call.with_index(scope, _learn_vectors)
+        freed = await trio.to_thread.run_sync(free, call.services, scope.data)
+        reply.text += f"{' and' if reply.text else 'removed'} {freed}"
         reply.text = "\n".join([reply.text, *ended])
     return reply

@@ -19,6 +19,8 @@ from ctxboxd.launcher.writes.calls import CWD, WaitingCall
 from ctxboxd.launcher.writes.lookup import walked_path
 
 _LONGEST_ADDRESS, _NETWORK_COOKIE = 128, 71
+# The kernel turns this into EINTR, or starts the call again, as the signal's handler asks.
+_INTERRUPTED = 512
 _UNIX = struct.pack("=H", socket.AF_UNIX)
 
 
@@ -50,8 +52,9 @@ class Connector:
         # For each network, a socket through which the kernel lists it.
         self._diagnoses: dict[bytes, socket.socket] = {}
         self._own_cookies: set[int] = set()
-        # Before Linux 5.19 a signal can start a call again that has been made. These are the results, by socket.
+        # A signal can start a call again that has been made. These are the results, by socket.
         self._unheard: dict[int, int] = {}
+        self._blocked: set[WaitingCall] = set()
 
     def answer(self, call: WaitingCall, descriptor: int, pointer: int, length: int) -> None:
         with ExitStack() as held:
@@ -63,6 +66,7 @@ class Connector:
             work = call, link.fileno(), address, held.pop_all()
         if os.get_blocking(link.fileno()):
             # The server may be a process of the job, which needs this thread's answers before it can accept.
+            self._blocked.add(call)
             with suppress(RuntimeError):
                 _thread.start_new_thread(self._connect, work)
                 return
@@ -74,8 +78,20 @@ class Connector:
             result = self._unheard[inode] if inode in self._unheard else kernel.connect(link, address)
         if result in (0, -errno.EINPROGRESS):
             self._unheard[inode] = result
+        self._blocked.discard(call)
         if call.answer(result):
             self._unheard.pop(inode, None)
+
+    def look_for_signals(self) -> bool:
+        """The kernel lets no handled signal end a call that waits here, so this does. Gives whether any still waits."""
+        for call in [*self._blocked]:
+            with suppress(OSError, IndexError):
+                own, shared, blocked = (int(call.status(name), 16) for name in ("SigPnd", "ShdPnd", "SigBlk"))
+                if not (own | (shared if int(call.status("Tgid")) == call.pid else 0)) & ~blocked:
+                    continue
+                call.answer(-_INTERRUPTED)
+            self._blocked.discard(call)
+        return bool(self._blocked)
 
     def _checked(
         self, call: WaitingCall, descriptor: int, pointer: int, length: int, held: ExitStack

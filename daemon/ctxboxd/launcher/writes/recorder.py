@@ -33,7 +33,7 @@ from ctxboxd.launcher.writes.steward import Steward
 from ctxboxd.launcher.writes.watch import Watch, Zones
 
 _RESOLVE_IN_ROOT = 0x10
-_DRAFT_SECONDS = 0.01
+_DRAFT_SECONDS, _SIGNAL_SECONDS = 0.01, 0.05
 
 
 class _TooEarly(Exception):
@@ -114,6 +114,8 @@ class Recorder:
             until = min(
                 deadline, authorship.next_look, now + _DRAFT_SECONDS if self._gate.drafts else math.inf
             )
+            if self._connector and self._connector.look_for_signals():
+                until = min(until, now + _SIGNAL_SECONDS)
             events = poller.poll(None if until == math.inf else max(0, until - now) * 1000)
             if self._gate.drafts:
                 self._gate.settle_drafts()
@@ -230,11 +232,7 @@ class Recorder:
         self, call: WaitingCall, at: int, address: int, flags: int, mode: int, is_own_root: bool = False
     ) -> int | None:
         if not flags & calls.WRITING:
-            if self._git_view and call.text(address).endswith(("index", "exclude")):
-                return self._git_view.serve(
-                    call, self._lookup.find(call, at, address, True, is_own_root), flags
-                )
-            return None
+            return self._open_to_read(call, at, address, flags, is_own_root)
         is_new = bool(flags & os.O_CREAT and flags & os.O_EXCL)
         act: Act = "make" if is_new else "write" if flags & os.O_CREAT else "change"
         path = self._target(call, at, address, act, not (is_new or flags & os.O_NOFOLLOW), is_own_root)
@@ -250,6 +248,22 @@ class Recorder:
         elif path:
             self._ledger.writing(path, may_create=bool(flags & os.O_CREAT))
         return self._steward.open(call, self._last_path, flags, mode) if self._steward else None
+
+    def _open_to_read(
+        self, call: WaitingCall, at: int, address: int, flags: int, is_own_root: bool
+    ) -> int | None:
+        given, view, steward = call.text(address), self._git_view, self._steward
+        is_gits, is_stewards = given.endswith(("index", "exclude")), steward and steward.may_concern(given)
+        if not (view and is_gits) and not is_stewards:
+            return None
+        try:
+            path = self._lookup.find(call, at, address, not flags & os.O_NOFOLLOW, is_own_root)
+        except OSError:
+            return None  # The kernel gives the job the true error.
+        served = view.serve(call, path, flags) if view and is_gits else None
+        with suppress(OSError):
+            return steward.open_to_read(call, path, flags) if steward and served is None else served
+        return None
 
     def _on_open_how(self, call: WaitingCall, at: int, address: int, how: int) -> int | None:
         flags, mode, resolve = struct.unpack("=QQQ", call.read(how, 24).ljust(24, b"\0"))

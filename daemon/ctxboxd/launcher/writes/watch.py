@@ -35,8 +35,9 @@ class Watch(NamedTuple):
     overlays: tuple[str, ...] = ()
     # Whether the job may make Unix sockets only because the supervisor makes all its connections.
     makes_connections: bool = False
-    # The folders in which only the supervisor can make changes, and the one that holds its spare entries.
+    # The folders in which only the supervisor can make changes, the inodes of their entries, and its spares' folder.
     stewarded: tuple[str, ...] = ()
+    with_rules: tuple[int, ...] = ()
     spares: str = ""
 
 

@@ -10,7 +10,7 @@ from ctxboxd.launcher.writes.steward import spare_paths
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
-from ctxboxd.sandbox.backends.seccomp import build_filter
+from ctxboxd.sandbox.backends.seccomp import build_filter, stopping_at
 from ctxboxd.sandbox.backends.siblings import beside
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.support.errors import Refusal
@@ -46,22 +46,22 @@ class Landlock(Backend):
     def explain(self, denials: list[str], plan: Plan) -> str | None:
         if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
             return f"landlock can't allow a pseudo-terminal. {USE_BUBBLEWRAP}"
+        for guarded in _guarded(plan)[:1] if any("denied" in line.lower() for line in denials) else ():
+            return (
+                f"in {os.path.dirname(guarded)}, which holds a denied path, landlock allows no socket or FIFO (use "
+                f"$TMPDIR), and a program that was moved there starts only in the next run. {USE_BUBBLEWRAP}"
+            )
         # A refused file is named in the message, and a refused socket has no name.
         is_nameless = re.compile(r"""[^/'"]*(?:os error 13|Errno 13|EACCES)[^/'"]*""").fullmatch
         if plan.network == "deny" and any(map(is_nameless, denials)):
             return f"landlock can't allow a tool its own local port. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
-        if denials and (guarded := _guarded(plan)):
-            return (
-                f"under landlock, a file that is new beside {guarded[0]} may stay closed until the next run; "
-                "run it again. The bubblewrap backend has no such limit"
-            )
         return None
 
     def gaps(self) -> list[str]:
         gaps = [
             "No mount locks git hooks, git config and editor settings in the workspace.",
             "The network can't be filtered by host.",
-            "Beside a hidden or read-only file, what a job moves there can be read only in the next run.",
+            "A deny inside the workspace slows each opening of a file, and allows no socket or FIFO beside it.",
             "A job can't run a loopback server, open a pseudo-terminal or write to /tmp ($TMPDIR works).",
             "A job can list hidden folders and other processes, write to /dev/shm, and change the mode "
             "and times of your files.",
@@ -79,9 +79,17 @@ class Landlock(Backend):
         if invocation.watch and (stewarded := _stewarded(plan)):
             spares = f"{invocation.scratch.root}/spares"
             writable += _make_spares(spares)
-            invocation = replace(
-                invocation, watch=invocation.watch._replace(stewarded=stewarded, spares=spares)
+            watch = invocation.watch._replace(
+                filter=stopping_at(("open", "openat"), self._machine, invocation.watch.filter),
+                stewarded=stewarded,
+                with_rules=tuple(
+                    found[1]
+                    for path, found in beside(_guarded(plan)).items()
+                    if found and within_any(path, stewarded)
+                ),
+                spares=spares,
             )
+            invocation = replace(invocation, watch=watch)
         if self.makes_connections:
             invocation = replace(invocation, watch=connecting_watch(plan, invocation, self._machine, False))
         rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]

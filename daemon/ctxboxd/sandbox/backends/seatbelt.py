@@ -44,7 +44,7 @@ _BASE = """\
 (allow file-write-data file-ioctl
   (literal "/dev/null") (literal "/dev/zero") (literal "/dev/dtracehelper") (literal "/dev/ptmx")
   (literal "/dev/stdout") (literal "/dev/stderr") (subpath "/dev/fd"))
-(allow file-read* file-write* file-ioctl
+(allow file-read* file-read-data file-write* file-ioctl
   (require-all (regex #"^/dev/ttys[0-9]+") (extension "com.apple.sandbox.pty")))
 (allow system-socket (socket-domain AF_UNIX))
 """
@@ -108,7 +108,7 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
     reachable = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
     hidden = [item.path for item in plan.hidden]
     listable = [item.path for item in plan.hidden if item.is_dir and item.inode]
-    # The last rule that matches decides.
+    # The last rule that matches decides, but one that spells out the operation comes before any with a `*`.
     profile = [
         _BASE,
         rule("allow file-write*", [*plan.writable, *temporary]),

@@ -143,9 +143,11 @@ def _staying_dumpable(column: int) -> list[Instruction]:
 
 
 @cache
-def stopping_at_connects(machine: str, program: bytes) -> bytes:
-    """Adds that to a filter from `build_write_filter`, or to an empty one."""
+def stopping_at(names: tuple[str, ...], machine: str, program: bytes) -> bytes:
+    """Adds each use of these calls to a filter from `build_write_filter`, or to an empty one."""
     column = _ARCHITECTURES[machine][1]
-    number = CALLS["connect"][1] if column else CALLS["connect"][0]
-    first = _packed([(_LOAD, 0, 0, 0), *_when(number or 0, _return(_NOTIFY))])
+    numbers = filter(None, (CALLS[name][1] if column else CALLS[name][0] for name in names))
+    first = _packed(
+        [(_LOAD, 0, 0, 0), *(step for number in numbers for step in _when(number, _return(_NOTIFY)))]
+    )
     return first + (program or _packed(_staying_dumpable(column)))

@@ -1,0 +1,83 @@
+"""What the finder remembers is always what a new look would find."""
+
+import os
+import random
+import shutil
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from ctxboxd.policy import tree
+from ctxboxd.policy.decide import Policy
+from ctxboxd.policy.matching import PathFinder
+from ctxboxd.policy.rules import RuleList
+from ctxboxd.support.files import outermost
+
+DENIES = ("Read(.env)", "Read(*.pem)", "Read(!b.pem)", "Read(secrets/**)", "Read(a/*/key)")
+NAMES = (".env", "a.pem", "b.pem", "secrets", "a", "b", "key")
+
+
+def by_walking(policy, top):
+    found = set()
+    for folder, folders, files in os.walk(top):
+        denied = {
+            name for name in (*folders, *files) if policy.on_path("Read", f"{folder}/{name}").effect == "deny"
+        }
+        found |= {f"{folder}/{name}" for name in denied}
+        folders[:] = set(folders) - denied
+    return found
+
+
+def change(chance, top):
+    def somewhere():
+        return f"{chance.choice(sorted(folder for folder, _, _ in os.walk(top)))}/{chance.choice(NAMES)}"
+
+    def replace(path):
+        shutil.rmtree(path)
+        os.makedirs(f"{path}/b/secrets")
+
+    acts = [os.mkdir] * 3 + [lambda path: open(path, "x").close(), os.unlink, shutil.rmtree, replace]
+    with suppress(OSError):
+        chance.choice([*acts, *[lambda path: os.rename(path, somewhere())] * 3])(somewhere())
+
+
+@pytest.mark.parametrize("watches", ["enough", "too few", "none"])
+def test_each_change_shows_at_once(tmp_path, monkeypatch, watches):
+    (top := tmp_path / "above/project").mkdir(parents=True)
+    policy, finder, chance = (
+        Policy([RuleList("f", "deny", DENIES)], (str(top),), "/h"),
+        PathFinder(),
+        random.Random(1),
+    )
+    if watches == "none":
+        monkeypatch.setattr(tree, "REPORT_EVERY_CHANGE", ())
+    elif watches == "too few":
+        opened = finder._events._open
+        monkeypatch.setattr(finder._events, "_open", lambda: min(opened(), 4))
+    for turn in range(400):
+        for _ in range(chance.randrange(4)):
+            change(chance, top)
+        if turn % 150 == 149:
+            os.rename(top.parent, tmp_path / str(turn))
+            (top / "a/b/key").mkdir(parents=True)
+        assert set(outermost(finder.find(policy.paths))) == by_walking(policy, top), turn
+
+
+def test_lost_events_lose_no_secret_and_a_quiet_tree_is_not_looked_at(tmp_path, monkeypatch):
+    for number in range(50):
+        (tmp_path / f"d{number}/deep").mkdir(parents=True)
+    policy, finder = Policy([RuleList("f", "deny", DENIES)], (str(tmp_path),), "/h"), PathFinder()
+    assert finder.find(policy.paths) == []
+    subprocess.run(
+        "seq 17000 | xargs touch; touch ../d7/deep/.env", shell=True, cwd=tmp_path / "d1", check=True
+    )
+    assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
+    for number in range(80):
+        finder.find(
+            Policy([RuleList("f", "deny", ("Read(.env)",))], (f"{tmp_path}/d2/{number}",), "/h").paths
+        )
+    looked_at, real = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path: looked_at.append(path) or real(path))
+    assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
+    assert len(looked_at) < 10 or not os.path.exists("/proc")
