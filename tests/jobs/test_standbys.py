@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from harness import wait_until
+from harness import http_server, wait_until
 from scripts import PRINT_42, PROGRAMS
 
 SELF_PORTRAITS = {
@@ -59,6 +59,41 @@ def test_a_standby_serves_one_job(bubblewrapped):
         == f"{scratch}/tmp"
         != bubblewrapped.ok("shell", "echo $TMPDIR")
     )
+
+
+READERS = {
+    "python": "import os; print(os.environ['TMPDIR']); print(repr(FILE_CONTENT), open(os.environ['FILE']).read(), FILE_PATH)",
+    "javascript": "console.log(process.env.TMPDIR); console.log([FILE_CONTENT, process.env.FILE_CONTENT], FILE_PATH)",
+    "shell": 'echo $TMPDIR; printf "%q" "$FILE_CONTENT"; sh -c \'cat "$FILE"; echo "$FILE_PATH"\'',
+}
+
+
+@pytest.mark.parametrize("language", READERS)
+def test_a_standby_is_handed_an_input_file(bubblewrapped, language):
+    box = bubblewrapped
+    box.write("a b=c.txt", "größe=1\n$(x) \\ 'two'\n\n")
+
+    def read():
+        given = {"path": "a b=c.txt", "language": language, "code": READERS[language]}
+        return box.call("ctx_execute_file", given)["text"].split("\n", 1)
+
+    _, cold = read()
+    standby = warm_up(box, language)
+    assert read() == [f"{standby}/tmp", cold] and "größe=1" in cold and "a b=c.txt" in cold
+    assert box.ok("shell", "echo ${FILE-none}") == "none"
+
+
+def test_a_standby_has_the_projects_proxy(bubblewrapped):
+    box = bubblewrapped
+    with http_server(lambda _: "tamarind") as server:
+        box.configure({"sandbox.allowHosts": [f"127.0.0.1:{server.port}"]})
+        standby = warm_up(box, "shell")
+        fetch = f"echo $TMPDIR; curl -s 127.0.0.1:{server.port}/"
+        assert box.ok("shell", fetch).split() == [f"{standby}/tmp", "tamarind"]
+        standby = warm_up(box, "shell")
+        box.configure({"sandbox.allowHosts": ["127.0.0.1:1025"]})
+        reply = box.run("shell", fetch).stdout
+    assert "/tmp" in reply and standby.name not in reply and "tamarind" not in reply
 
 
 CHANGES = {

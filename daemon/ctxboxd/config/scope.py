@@ -20,6 +20,7 @@ from ctxboxd.project.worktrees import EditorWorktrees
 from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within, outermost
+from ctxboxd.support.real_paths import real_path
 
 # A workspace's root, and the PATH of a caller there.
 Visit = tuple[str, str]
@@ -64,7 +65,7 @@ class Scope(Struct, frozen=True):
     def directory(self, cwd: str | None) -> Directory:
         if not cwd or not cwd.startswith("/") or "\0" in cwd:
             return parse_directory(cwd or self.settings.working_directory)
-        real, root = os.path.realpath(cwd), self.workspace.root
+        real, root = real_path(cwd), self.workspace.root
         if not is_within(real, root):
             raise Refusal(
                 f"cwd {cwd} is outside the workspace {root} and its git worktrees. Use a path inside."

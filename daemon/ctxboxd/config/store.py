@@ -1,6 +1,5 @@
 """The settings and rules in force for a workspace, reloaded whenever one of their files changes."""
 
-import os
 from functools import lru_cache
 
 from msgspec import Struct
@@ -17,6 +16,7 @@ from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import Refusal, noting
 from ctxboxd.support.files import ignores_case
+from ctxboxd.support.real_paths import real_path
 
 PROJECT_FILE = ".ctxbox.toml"
 
@@ -93,7 +93,7 @@ class ConfigStore:
         may_allow = (own_file, self.user_file) if trusted else (self.user_file,)
         setters = (file for file in may_allow if ("policy", "allow") in files[file][1])
         sources.append(RuleList(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
-        home = os.path.realpath(caller.home)
+        home = real_path(caller.home)
         if settings.policy.inherit:
             is_allowlist = "*" not in settings.policy.allow
             editor = editor_rules(

@@ -13,6 +13,7 @@ from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import Stamp, is_within, read_small, stamp, within_any
+from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.variables import locate
 
 _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
@@ -63,7 +64,7 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
     located += [*locate(elsewhere, caller.env, caller.home), *_neighbours_secrets(caller.home, workspace)]
-    real = {os.path.realpath(path) for path in located if os.access(path, os.F_OK)}
+    real = {real_path(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return sorted(
         path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path)
@@ -72,15 +73,15 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
 
 def usual_logins(caller: Caller) -> list[str]:
     """Where the usual credential files are, whether they exist or not."""
-    named = locate(_USUAL, caller.env, os.path.realpath(caller.home))
-    return [os.path.realpath(path) if os.path.lexists(path) else path for path in named]
+    named = locate(_USUAL, caller.env, real_path(caller.home))
+    return [real_path(path) if os.path.lexists(path) else path for path in named]
 
 
 def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     """What jobs may read in place of those of these credential files that hold settings too."""
     found = {}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
-        for path in map(os.path.realpath, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
+        for path in map(real_path, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
             if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
                 found[path] = stand_in
     return found
@@ -91,7 +92,7 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
     found = {}
     for variable, entries in (preset.stand_in_variable for preset in PRESETS.values() if copies):
         files = filter(os.path.isfile, locate(entries, caller.env, caller.home))
-        path = next(map(os.path.realpath, files), None)
+        path = next(map(real_path, files), None)
         if path in copies and (variable in caller.env or not is_mounted):
             found[variable] = copies[path]
     return found
@@ -118,9 +119,9 @@ def _neighbours_secrets(home: str, workspace: Workspace) -> list[str]:
     """The .env files of the repositories beside this project, but for one that the project's own is a link to."""
     folder, found = os.path.dirname(workspace.project), []
     with suppress(OSError):
-        others = os.listdir(folder) if is_within(folder, os.path.realpath(home)) else []
+        others = os.listdir(folder) if is_within(folder, real_path(home)) else []
         for other in (f"{folder}/{name}" for name in sorted(others)[:_MOST_NEIGHBOURS]):
             if other not in (workspace.root, workspace.project) and os.access(f"{other}/.git/HEAD", os.F_OK):
                 found += [f"{other}/.env", f"{other}/.env.local"]
-    used = [os.path.realpath(f"{workspace.root}/{name}") for name in (".env", ".env.local")] if found else []
+    used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")] if found else []
     return [path for path in found if path not in used and not os.path.islink(path)]

@@ -12,6 +12,7 @@ from ctxboxd.launcher.spec import Ending
 from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.network.gateway import Traffic
 from ctxboxd.support.files import expand_home, is_within, within_any
+from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.text import clean, printable
 from ctxboxd.support.variables import locate
 
@@ -57,7 +58,7 @@ def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
         for named in filter(
             None, (text for groups in _PATH.findall(re.sub(r"line \d+: ", "", line[:500])) for text in groups)
         ):
-            yield os.path.realpath(os.path.join(base, expand_home(named, scope.caller.home)))
+            yield real_path(os.path.join(base, expand_home(named, scope.caller.home)))
 
 
 def _is_hidden(setup: Setup, path: str) -> bool:
@@ -66,7 +67,7 @@ def _is_hidden(setup: Setup, path: str) -> bool:
 
 def _blocked_path(setup: Setup, output: str, succeeded: bool = False, with_writes: bool = True) -> str | None:
     """A tool that succeeds without its own cache or settings folder has lost nothing."""
-    home = os.path.realpath(setup.request.scope.caller.home)
+    home = real_path(setup.request.scope.caller.home)
     for path in _paths_in(setup, _denials(output)):
         is_harmless = succeeded and is_tool_state(path, home) and not _is_hidden(setup, path)
         if not is_harmless and (cause := _about_path(setup, path, with_writes)):
@@ -94,7 +95,7 @@ def folders_that_look_empty(setup: Setup, code: str) -> list[str]:
 
 
 def _hidden_signing_key(setup: Setup, output: str) -> str | None:
-    folders = (os.path.realpath(f"{setup.request.scope.caller.home}/{name}") for name in (".ssh", ".gnupg"))
+    folders = (real_path(f"{setup.request.scope.caller.home}/{name}") for name in (".ssh", ".gnupg"))
     is_about_key = re.search(r"(?i)gpg|\bkey\b|ssh|agent", output)
     if _UNSIGNED.search(output) and is_about_key and any(_is_hidden(setup, folder) for folder in folders):
         return (
@@ -139,9 +140,7 @@ def _causes(setup: Setup, code: str, output: str, ending: Ending, traffic: Traff
             yield f"{name} has no credentials here; the user can run `ctxbox grant {name}`"
         if grant.failed_read and re.search(grant.failed_read, output):
             files = locate(grant.files, setup.request.scope.caller.env, setup.request.scope.caller.home)
-            yield from (
-                _about_path(setup, path) for path in map(os.path.realpath, files) if _is_hidden(setup, path)
-            )
+            yield from (_about_path(setup, path) for path in map(real_path, files) if _is_hidden(setup, path))
     socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
         own = f" {NO_OWN_SOCKETS}" if setup.backend.unix_sockets == "none" else ""

@@ -41,6 +41,8 @@ class Job:
         self._stopping, self._ended = trio.CancelScope(), trio.Event()
         # Its run, once that has a number.
         self.kept: Kept | None = None
+        # This is called with the ended run, in the thread that stores it.
+        self.on_stored: Callable[[Kept], None] = lambda _: None
 
     async def run(self, on_start: Callable[[Kept], None] = lambda _: None) -> Kept:
         threads = self._shared.threads
@@ -138,7 +140,9 @@ class Job:
         project, succeeded = self.request.scope.workspace.key, capture.kept.record.succeeded
         code, servers = self.request.code, networks.servers(project)
         tried = tried_ports(self.runner.sandbox.setup, code, ending)
-        output = _end_of_output(capture) if tried or servers else ""
+        if tried or servers:
+            await trio.to_thread.run_sync(capture.write_held)
+        output = _end_of_output(capture)
         if member and (cause := about_servers(member, servers, tried, output, succeeded)):
             return cause
         unshared = await networks.unshared_ports(project, member) if tried else {}
@@ -146,6 +150,7 @@ class Job:
 
     def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture, about_ports: str | None) -> None:
         outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
+        capture.write_held()
         sandbox, ending, found = self.runner.sandbox, self.runner.ending, Findings([], False)
         traffic = sandbox.gateway.traffic if sandbox.gateway else Traffic()
         causes = (
@@ -181,6 +186,7 @@ class Job:
             journal.note(
                 scope.data, "ran", f"{record.language}: {record.title}", record.log_detail, record.id
             )
+        self.on_stored(self.kept)
 
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope

@@ -38,6 +38,7 @@ from ctxboxd.sandbox.watching import job_watch
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, link_chain, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
+from ctxboxd.support.real_paths import real_path
 
 
 class Request(Struct, frozen=True):
@@ -132,6 +133,9 @@ class Setup(Struct, frozen=True, kw_only=True):
             max_processes=limits.job_processes + helpers,
             helpers=helpers,
         )
+
+    def new_gateway(self) -> Gateway | None:
+        return Gateway(self.hosts, self.backend.has_namespaces) if self.plan.network == "proxy" else None
 
     @property
     def is_recorded(self) -> bool:
@@ -301,7 +305,7 @@ class Preparer:
             is_recorded = backend.records_writes and scope.settings.sandbox.changes == "record"
             plan = with_empty_folders(plan, scope.workspace, scope.caller, is_recorded)
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
-        needed = [scope.workspace.root, os.path.realpath(home), *OWN_CODE, *in_variables]
+        needed = [scope.workspace.root, real_path(home), *OWN_CODE, *in_variables]
         return showing(plan, needed), [*uneditable, *absent]
 
 

@@ -23,10 +23,15 @@ from ctxboxd.support.errors import Refusal
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS = 5
 _MOST_LAST_PIECES = 8
+# Most scripts end right after they print. Their output is then stored with the run, which saves a thread's turn.
+_SHORT_OUTPUT, _HOLD_SECONDS = 4096, 0.005
 
 
 class Sink(Protocol):
     async def write(self, data: bytes) -> None: ...
+
+    def hold(self, data: bytes) -> None:
+        """Takes the end of the output without waiting for anything."""
 
 
 class MemorySink:
@@ -35,6 +40,9 @@ class MemorySink:
     data = b""
 
     async def write(self, data: bytes) -> None:
+        self.hold(data)
+
+    def hold(self, data: bytes) -> None:
         self.data += data[: _PIPE_BYTES - len(self.data)]
 
     @property
@@ -100,8 +108,7 @@ class Process:
             with trio.move_on_after(seconds) as deadline:
                 await self._await_ending()
             await self._end()
-            # Where orphans can't be tracked, one may still hold a pipe.
-            copying.cancel_scope.relative_deadline = _CLEANUP_SECONDS
+            copying.cancel_scope.cancel()
         if deadline.cancelled_caught:
             return TIMED_OUT
         return self.outcome
@@ -192,15 +199,20 @@ class Process:
 
 async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
     """It is cancelled only once the writers have stopped, so what is then in the pipe is the end of the output."""
+    unwritten = b""
     try:
-        while data := await stream.receive_some(_PIPE_BYTES):
+        while unwritten := await stream.receive_some(_PIPE_BYTES):
+            if len(unwritten) < _SHORT_OUTPUT:
+                await trio.sleep(_HOLD_SECONDS)
             with trio.CancelScope(shield=True):
+                data, unwritten = unwritten, b""
                 await sink.write(data)
     finally:
-        with trio.CancelScope(shield=True), suppress(BlockingIOError):
+        sink.hold(unwritten)
+        with suppress(OSError):
             for _ in range(_MOST_LAST_PIECES):
                 if data := os.read(stream.fileno(), _PIPE_BYTES):
-                    await sink.write(data)
+                    sink.hold(data)
 
 
 class Launcher:

@@ -14,8 +14,9 @@ from ctxboxd.jobs.private_results import private_results
 from ctxboxd.jobs.process import Process
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
+from ctxboxd.languages.language import Launch
 from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.spec import HOLD_FD, PROXY_FD, Spec
+from ctxboxd.launcher.spec import HOLD_FD, Spec
 from ctxboxd.sandbox.network.gateway import Gateway
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.state.overlays import discard_writes
@@ -23,7 +24,8 @@ from ctxboxd.sandbox.state.overlays import discard_writes
 
 def write_files(files: dict[str, str]) -> None:
     for path, content in files.items():
-        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        if not os.path.isdir(folder := os.path.dirname(path)):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(path, "wb") as file:
             file.write(os.fsencode(content))
 
@@ -51,26 +53,31 @@ class Sandbox:
 
     def _take_standby(self) -> Standby | None:
         if standby := self._shared.standbys.take(self.setup):
-            self._clean_up.push_async_callback(standby.close)
+            self._clean_up.push_async_callback(self._shared.standbys.close, standby)
             if standby.has_its_folders():
-                write_files(self.setup.launch_in(standby.scratch).files)
-                self.notes, self.scratch = standby.notes, standby.scratch
+                self.notes, self.scratch, self.gateway = standby.notes, standby.scratch, standby.gateway
+                launch, variables = self._write_inputs()
+                standby.add_variables(launch.env | variables if self.setup.request.path else {})
                 return standby
         return None
+
+    def _write_inputs(self) -> tuple[Launch, dict[str, str]]:
+        """Gives the launch, and the environment variables that tell the script of its input file."""
+        request, given = self.setup.request, Provided({}, {}, [])
+        if request.path:
+            given = provide_file(self._shared.scopes, request, self.scratch)
+        self.input_notes = given.notes
+        write_files((launch := self.setup.launch_in(self.scratch, given.variables)).files)
+        return launch, given.env
 
     def _build(self) -> Spec:
         setup, shared, request = self.setup, self._shared, self.setup.request
         with shared.scratch.new() as self.scratch:
             self._clean_up.push_async_callback(self._remove_if_unused)
-            given = (
-                provide_file(shared.scopes, request, self.scratch) if request.path else Provided({}, {}, [])
-            )
-            env, variables, self.input_notes = given
-            write_files((launch := setup.launch_in(self.scratch, variables)).files)
-            if setup.plan.network == "proxy":
-                self.gateway = Gateway(setup.hosts, setup.backend.has_namespaces)
-                self._clean_up.callback(self.gateway.close)
-                self._passed |= {PROXY_FD: self.gateway.far_end} if self.gateway.far_end else {}
+            launch, env = self._write_inputs()
+            if gateway := setup.new_gateway():
+                self.gateway, self._passed = gateway, gateway.passed()
+                self._clean_up.callback(gateway.close)
             if setup.has_own_loopback and shared.networks.servers(request.scope.workspace.key):
                 self._hold, self._passed[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
             return setup.spec(self.scratch, launch, env, self.gateway, is_held=bool(self._hold))
@@ -124,5 +131,5 @@ class Sandbox:
                 f"warning: what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
             ]
         finally:
-            discard_writes(state, self.scratch)
+            self._shared.standbys.discard_later(state, self.scratch)
         return private_results(setup.request.scope.caller, setup.request.code, kept)

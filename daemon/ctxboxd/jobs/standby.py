@@ -4,7 +4,7 @@ import logging
 import os
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import trio
@@ -14,6 +14,7 @@ from ctxboxd.changes.guard import Guard
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.jobs.process import Launcher, Process
 from ctxboxd.launcher.spec import GATE_FD, Spec
+from ctxboxd.sandbox.network.gateway import Gateway
 from ctxboxd.sandbox.plan import PrivateState, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes
@@ -33,14 +34,23 @@ def _slot(request: Request) -> Slot:
     return request.scope.workspace.root, request.language.name, request.is_plain
 
 
-def _waiting_variables(setup: Setup) -> dict[str, str]:
-    """There are none if the job needs something of its own from the start, or a wrapper must run each time."""
-    has_input = setup.request.path or setup.request.stdin is not None
-    needs_own_start = has_input or setup.plan.network == "proxy" or not setup.cwd.startswith("/")
+def _can_wait(setup: Setup) -> bool:
+    """It can't if the job needs something of its own from the start, or a wrapper must run each time."""
+    needs_own_start = setup.request.stdin is not None or not setup.cwd.startswith("/")
     # A granted folder goes in $TMPDIR, where a process that has already run could have left a link.
     if needs_own_start or setup.granted_folders or not setup.backend.confines or not setup.runtime.is_binary:
-        return {}
-    return setup.request.language.standby_variables(setup.runtime, setup.env)
+        return False
+    return setup.request.language.standby_variables(setup.runtime, setup.env) is not None
+
+
+def _late_variables(scratch: Scratch) -> str:
+    """The file from which a standby adds to its environment, if the line that releases it has a plus."""
+    return f"{scratch.inputs}/.variables"
+
+
+def _waiting_variables(setup: Setup, scratch: Scratch) -> dict[str, str]:
+    own = setup.request.language.standby_variables(setup.runtime, setup.env) or {}
+    return own | {"CTXBOX_STANDBY": _late_variables(scratch)}
 
 
 def _start_conditions(setup: Setup) -> list[object]:
@@ -71,10 +81,13 @@ class Standby:
     scratch: Scratch
     conditions: list[object]
     state: PrivateState | None
+    # Nothing is served on it until there is a job.
+    gateway: Gateway | None
     is_taken: bool = False
     # What its own start did to protected files, for the reply of the job that follows.
     notes: list[str] = field(default_factory=list)
     waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
+    _go: bytes = b"\n"
 
     async def is_ready(self) -> bool:
         with trio.move_on_after(_START_SECONDS), suppress(OSError):
@@ -87,17 +100,17 @@ class Standby:
         own = [self.scratch.inputs, *([self.state.folder_for(self.scratch)] if self.state else [])]
         return all(map(os.path.isdir, own))
 
+    def add_variables(self, variables: dict[str, str]) -> None:
+        """The interpreter puts these in its environment when it is released. Call this from a thread."""
+        if variables:
+            entries = (f"{name}={value}\0" for name, value in variables.items())
+            with open(_late_variables(self.scratch), "wb") as file:
+                file.write(os.fsencode("".join(entries)))
+            self._go = b"+\n"
+
     def release(self) -> None:
         with suppress(OSError):
-            self.gate.send(b"\n")
-
-    async def close(self) -> None:
-        await self.process.close()
-        trio.lowlevel.notify_closing(self.gate)
-        self.gate.close()
-        if self.state:
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(discard_writes, self.state, self.scratch)
+            self.gate.send(self._go)
 
 
 async def _put_right(guard: Guard | None, standby: Standby) -> None:
@@ -114,6 +127,7 @@ class Standbys:
         # Oldest first.
         self._ready: dict[Slot, Standby] = {}
         self._starting: set[Slot] = set()
+        self._discarding: set[Scratch] = set()
         self._lock = threading.Lock()
         self._last_job_ended = 0.0
         self._nursery: trio.Nursery | None = None
@@ -123,17 +137,46 @@ class Standbys:
         return len(self._ready)
 
     async def run(self) -> None:
-        async with trio.open_nursery() as self._nursery:
-            await trio.sleep_forever()
+        try:
+            async with trio.open_nursery() as self._nursery:
+                await trio.sleep_forever()
+        finally:
+            self._nursery = None
 
     def take(self, setup: Setup) -> Standby | None:
         """Call this from a thread. A standby that no longer fits is ended."""
         slot = _slot(setup.request)
-        return self._remove(slot, _start_conditions(setup)) if _waiting_variables(setup) else None
+        return self._remove(slot, _start_conditions(setup)) if _can_wait(setup) else None
 
     def discard_all(self) -> None:
         for slot in list(self._ready):
             self._remove(slot)
+
+    async def close(self, standby: Standby) -> None:
+        await standby.process.close()
+        trio.lowlevel.notify_closing(standby.gate)
+        standby.gate.close()
+        if standby.gateway:
+            standby.gateway.close()
+        if standby.state:
+            self.discard_later(standby.state, standby.scratch)
+
+    def discard_later(self, state: PrivateState, scratch: Scratch) -> None:
+        """Removes a sandbox's upper folders once the reply has gone. Any thread may call this."""
+
+        async def discard() -> None:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(_REPLY_SECONDS)
+                await trio.to_thread.run_sync(discard_writes, state, scratch)
+            self._discarding.discard(scratch)
+
+        def start() -> None:
+            if self._nursery:
+                self._nursery.start_soon(contained, discard)
+
+        if self._nursery and scratch not in self._discarding:
+            self._discarding.add(scratch)
+            self._token.run_sync_soon(start)
 
     def job_started(self, setup: Setup) -> None:
         """In a burst the next call is on its way. Otherwise a new start would only slow this one."""
@@ -154,17 +197,21 @@ class Standbys:
 
     def _replenish(self, setup: Setup, delay: float) -> None:
         slot = _slot(setup.request)
-        is_wanted = setup.request.scope.settings.limits.standbys and _waiting_variables(setup)
+        is_wanted = setup.request.scope.settings.limits.standbys and _can_wait(setup)
         if self._nursery and is_wanted and slot not in self._ready and slot not in self._starting:
             self._starting.add(slot)
             blank = replace(setup, request=replace(setup.request, code=""))
             self._nursery.start_soon(contained, self._keep, slot, blank, delay)
 
     async def _start(self, setup: Setup) -> tuple[Standby, Guard | None]:
+        gateway = setup.new_gateway()
+
         def prepare() -> tuple[Scratch, Spec, list[object], Guard | None]:
             with self._scratch.new() as scratch:
                 conditions = _start_conditions(setup)
-                spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup))
+                spec = setup.spec(
+                    scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway
+                )
                 # Where writes are recorded, a standby's first one waits until it has a job.
                 return (
                     scratch,
@@ -173,11 +220,17 @@ class Standbys:
                     None if setup.is_recorded else self._preparer.guard_for(setup),
                 )
 
-        scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
-        gate, far_gate = socket.socketpair()
-        with far_gate, trio.CancelScope(shield=True):
-            process = await self._launcher.start(spec, {GATE_FD: far_gate.fileno()})
-        return Standby(process, gate, scratch, conditions, setup.plan.state), guard
+        with ExitStack() as on_error:
+            if gateway:
+                on_error.callback(gateway.close)
+            scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
+            gate, far_gate = socket.socketpair()
+            on_error.enter_context(gate)
+            passed = {GATE_FD: far_gate} | (gateway.passed() if gateway else {})
+            with far_gate, trio.CancelScope(shield=True):
+                process = await self._launcher.start(spec, {to: end.fileno() for to, end in passed.items()})
+            on_error.pop_all()
+        return Standby(process, gate, scratch, conditions, setup.plan.state, gateway), guard
 
     async def _keep(self, slot: Slot, setup: Setup, delay: float) -> None:
         try:
@@ -211,7 +264,7 @@ class Standbys:
                 if self._ready.get(slot) is standby:
                     del self._ready[slot]
             if not standby.is_taken:
-                await standby.close()
+                await self.close(standby)
                 if not is_settled:
                     with trio.CancelScope(shield=True):
                         await _put_right(guard, standby)

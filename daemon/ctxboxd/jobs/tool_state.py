@@ -1,6 +1,5 @@
 """Lets a job's tools write their state, by overlay or by the table. Call these from a thread."""
 
-import os
 import shutil
 import stat
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from ctxboxd.sandbox.state.moving import move_tools, users_folders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.table import SHARED_PLACES
 from ctxboxd.support.files import within_any
+from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.variables import locate
 
 
@@ -30,7 +30,7 @@ def overlay_objection(overlays: Overlays, scope: Scope, backend: Backend) -> str
     # Only the record can turn down a write that the overlay would take and hide.
     if backend.has_namespaces and not (backend.records_writes and sandbox.changes == "record"):
         return "jobs' writes aren't recorded"
-    return overlays.objection(backend, os.path.realpath(scope.caller.home))
+    return overlays.objection(backend, real_path(scope.caller.home))
 
 
 def with_tool_state(
@@ -43,12 +43,12 @@ def with_tool_state(
     can_download: Callable[[str], bool],
 ) -> tuple[Plan, dict[str, str]]:
     """Gives the plan with its overlays, and the variables that move what those don't cover."""
-    home = os.path.realpath(scope.caller.home)
+    home = real_path(scope.caller.home)
     folders = users_folders(env, scope.caller.home)
     store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)
     folders[pnpm.ROW] = store.path
     if not within_any(home, plan.writable) and not overlay_objection(overlays, scope, backend):
-        shared = map(os.path.realpath, locate(SHARED_PLACES, env, home))
+        shared = map(real_path, locate(SHARED_PLACES, env, home))
         plan = overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
     moves = move_tools(folders, plan, env, scope.workspace.root, scope.tool_cache, can_download)
     if within_any(f"{home}/.cache", (item.path for item in plan.hidden)):

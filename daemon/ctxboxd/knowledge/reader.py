@@ -19,6 +19,7 @@ from ctxboxd.knowledge.search import Ranking, Searcher, Selected
 from ctxboxd.knowledge.selection import IN_CHECKOUT, select
 from ctxboxd.knowledge.store import Source
 from ctxboxd.support.errors import NoSuchName, Refusal
+from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
@@ -217,7 +218,7 @@ def _hits(
             if path:
                 if (current := _stamp_now(path)) != stamp:
                     stale.setdefault(source, set()).add(path)
-                if current is None or allowed.gate.decide(path, os.path.realpath(path)).effect != "allow":
+                if current is None or allowed.gate.decide(path, real_path(path)).effect != "allow":
                     continue
             if (path or name, first, text) not in seen:
                 seen.add((path or name, first, text))

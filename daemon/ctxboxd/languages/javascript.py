@@ -62,8 +62,8 @@ class OnNodeOrBun(Language):
         style = "module" if script.is_plain else "any"
         return Launch([script.runtime.program, f"{BOOT}/node.cjs", file, style], {file: code})
 
-    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
-        return {"CTXBOX_STANDBY": "1"} if runtime.kind in _READ_AT_START else {}
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
+        return {} if runtime.kind in _READ_AT_START else None
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
         return [f"{cwd}/{name}" for name in _READ_AT_START[runtime.kind]]

@@ -146,9 +146,9 @@ class Language:
         """The statements that the rules need in order to understand a session's later calls, by what they set."""
         return {}
 
-    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
-        """The variables that make the runtime wait for its script. Empty if it can't wait."""
-        return {}
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
+        """What the runtime needs beside CTXBOX_STANDBY to wait for its script, or None if it can't wait."""
+        return None
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
         """The paths that the runtime reads as it starts. A standby is discarded when one changes."""

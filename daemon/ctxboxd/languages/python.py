@@ -10,6 +10,7 @@ from ctxboxd.languages.language import BOOT, Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
 from ctxboxd.support.files import Stamp, stamp
+from ctxboxd.support.real_paths import real_path
 
 _QUESTION = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
 
@@ -49,7 +50,7 @@ class Python(Language):
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
         if kind == "venv":
             return Runtime("python", program, self.activation(search))
-        real_name = os.path.basename(os.path.realpath(program))
+        real_name = os.path.basename(real_path(program))
         may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
         return search.identify("python", program, ["-c", _QUESTION], at_least=(3,), always=may_be_2)
 
@@ -69,8 +70,8 @@ class Python(Language):
             for line in re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
         }
 
-    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
-        return {"CTXBOX_STANDBY": "1"}
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
+        return {}
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
         users = env.get("PYTHONUSERBASE") or f"{env['HOME']}/.local"

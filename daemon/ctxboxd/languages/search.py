@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, parents
+from ctxboxd.support.real_paths import real_path
 
 _MANAGER = re.compile(rb"pyenv|rbenv|nodenv|asdf|mise|volta|rustup")
 _INCIDENTAL_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "LC_CTYPE"}
@@ -102,7 +103,7 @@ def start_of(program: str) -> bytes:
 
 
 def _is_shim(program: str) -> bool:
-    if _MANAGER.search(os.fsencode(os.path.basename(os.path.realpath(program)))):
+    if _MANAGER.search(os.fsencode(os.path.basename(real_path(program)))):
         return True
     folder, start = os.path.dirname(program), start_of(program)
     is_script_in_shims = folder.endswith("/shims") and start.startswith(b"#!")

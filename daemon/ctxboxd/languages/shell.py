@@ -55,5 +55,5 @@ class Shell(Language):
     def carried(self, code: str) -> dict[str, str]:
         return {name: statement for statement, name in _PLAIN_ASSIGNMENT.findall(code)}
 
-    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str]:
-        return {"BASH_ENV": f"{BOOT}/gate.bash"} if runtime.kind == "bash" and "BASH_ENV" not in env else {}
+    def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
+        return {"BASH_ENV": f"{BOOT}/gate.bash"} if runtime.kind == "bash" and "BASH_ENV" not in env else None

@@ -15,8 +15,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # These numbers are the same on every architecture.
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 _SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
-_CLOSE_ON_EXEC, _OPENAT2, _NO_SYMLINKS, _PIDFD_OPEN, _PIDFD_GETFD = 1, 437, 4, 434, 438
-_OPEN_HOW, _PAGE_BYTES = struct.Struct("=QQQ"), 4096
+_CLOSE_ON_EXEC, _PIDFD_OPEN, _PIDFD_GETFD = 1, 434, 438
+_PAGE_BYTES = 4096
 _SET_SIGNAL, _SET_LEASE, _HARMLESS_SIGNAL = 10, 1024, 23
 _NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
 _SECCOMP, _FSTAT, _STATUS_BYTES = (317, 5, 144) if os.uname().machine == "x86_64" else (277, 80, 128)
@@ -86,15 +86,6 @@ def listen_to_calls(program: bytes) -> int:
         return _call("syscall", _SECCOMP, 1, _NEW_LISTENER | _IGNORE_SIGNALS_ONCE_HEARD, header)
     except OSError:
         return _call("syscall", _SECCOMP, 1, _NEW_LISTENER, header)  # That flag came with Linux 5.19.
-
-
-def open_without_links(folder: int, path: str, flags: int) -> int:
-    """Gives a descriptor, or minus the error: ELOOP if a symbolic link is on the way, ENOSYS before Linux 5.6."""
-    if sys.platform != "linux":
-        return -errno.ENOSYS
-    how = _OPEN_HOW.pack(flags | os.O_CLOEXEC, 0, _NO_SYMLINKS)
-    descriptor: int = _libc.syscall(_OPENAT2, folder, os.fsencode(path), how, _OPEN_HOW.size)
-    return descriptor if descriptor >= 0 else -ctypes.get_errno()
 
 
 class MemoryReader:

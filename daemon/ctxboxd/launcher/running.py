@@ -1,6 +1,7 @@
 """A supervisor's work while its job lives: it answers the job's writes, obeys the daemon and checks the limits."""
 
 import os
+import re
 import select
 import socket
 import time
@@ -28,6 +29,7 @@ from ctxboxd.launcher.writes.recorder import Recorder
 from ctxboxd.launcher.writes.watch import Watch
 
 _WATCH_SECONDS = 0.25
+_EXIT_CODE = re.compile(rb'"exit-code": (\d+)')
 
 
 class DaemonLink:
@@ -65,8 +67,18 @@ class RunningJob:
     """A job that has started."""
 
     def __init__(
-        self, job: int, spec: Spec, cgroup: JobCgroup | None, daemon: DaemonLink, listener: int | None
+        self,
+        job: int,
+        spec: Spec,
+        cgroup: JobCgroup | None,
+        daemon: DaemonLink,
+        listener: int | None,
+        status: int | None,
     ) -> None:
+        """`status` is the file that bubblewrap has as FAREWELL_FD."""
+        self._status = status
+        # The script's exit code, if it has ended and left nothing, while its sandbox is still being taken down.
+        self.early_code: int | None = None
         self._job, self._spec, self._cgroup, self._daemon = job, spec, cgroup, daemon
         self._tree, self.recorder = JobTree(spec.helpers), None
         if listener is not None:
@@ -81,6 +93,8 @@ class RunningJob:
         while True:
             pause = None if self._next_check is None else max(0, self._next_check - time.monotonic())
             ready = recorder.serve(sources, pause) if recorder else select.select(sources, [], [], pause)[0]
+            if self.early_code is not None:
+                return Ending(self.early_code, self._cgroup.exceeded() if self._cgroup else "", left=0)
             if child_ended in ready:
                 os.read(child_ended, 4096)
                 if (code := _reap(self._job)) is not None:
@@ -136,10 +150,13 @@ class RunningJob:
         # The watchdog runs beside a cgroup too: a job has the rights to start a process outside it.
         return (self._cgroup and self._cgroup.exceeded()) or _exceeded_limit(self._spec)
 
-    def _note_close(self, pid: int) -> None:
-        """A moment later bubblewrap exits, and the kernel ends all that the script left."""
-        if pid == self._job and self._spec.helpers:
+    def _note_close(self, pid: int) -> bool:
+        """A moment later bubblewrap exits, and the kernel ends all that the script left. Gives whether that is none."""
+        if pid == self._job and self._spec.helpers and self._status is not None:
             self._left = len(self._tree.scripts())
+            if not self._left and (found := _EXIT_CODE.search(os.pread(self._status, 4096, 0))):
+                self.early_code = int(found[1])
+        return self.early_code is not None
 
 
 def _reap(job: int) -> int | None:

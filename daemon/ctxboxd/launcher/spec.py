@@ -13,7 +13,7 @@ SECCOMP_FD = 6
 ARGUMENTS_FD = 7
 HOLD_FD = 8  # bubblewrap starts the script when this closes.
 HIGHEST_FD = 8
-# bubblewrap closes this between the script's end and its own, and the record stops it there.
+# bubblewrap writes the exit code here and closes it, between the script's end and its own. The record stops it there.
 FAREWELL_FD = 960
 
 # After the spec, the daemon may stop an idle standby; then it says that the script has begun, and
@@ -60,7 +60,7 @@ ELSEWHERE = 0
 
 
 class Ending(NamedTuple):
-    """Sent once every process of the job is gone, or when a session is paused after a call."""
+    """Sent once every process of the script is gone, or when a session is paused after a call."""
 
     exit_code: int
     # The key under `limits` that the job went past.

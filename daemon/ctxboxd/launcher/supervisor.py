@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import suppress
 
 from ctxbox.system import SYSTEM
 from ctxboxd.launcher import kernel, processes
@@ -17,6 +18,7 @@ from ctxboxd.launcher.processes import LISTING
 from ctxboxd.launcher.running import DaemonLink, RunningJob
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.spec import (
+    FAREWELL_FD,
     HIGHEST_FD,
     RULESET_FD,
     Ending,
@@ -47,21 +49,28 @@ def supervise(control: int, orders: int, passed: dict[int, int]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     ending, cgroup, daemon = Ending(_COULD_NOT_START), _make_cgroup(spec), DaemonLink(control)
     LISTING.begin(spec.scratch)
-    job, listener = _start(spec, passed, cgroup)
-    if job:
-        LISTING.note_start(job)
-        running = RunningJob(job, spec, cgroup, daemon, listener)
-        try:
-            ending = running.wait(socket.socket(fileno=orders), child_ended)
-        finally:
-            _end_tree(job)
-        if running.recorder:
-            ending = running.recorder.finish(ending)
+    status = kernel.memory_file(b"") if FAREWELL_FD in (spec.documents or ()) else None
+    job, listener = _start(spec, passed | ({} if status is None else {FAREWELL_FD: os.dup(status)}), cgroup)
+    has_told = False
     try:
-        remove_tree(spec.scratch)
-        if cgroup:
-            cgroup.remove()
+        if job:
+            LISTING.note_start(job)
+            running = RunningJob(job, spec, cgroup, daemon, listener, status)
+            try:
+                ending = running.wait(socket.socket(fileno=orders), child_ended)
+                # Taking the namespaces down is half of a short run, so the reply doesn't wait for it.
+                if has_told := running.early_code is not None:
+                    daemon.tell(running.recorder.finish(ending) if running.recorder else ending)
+            finally:
+                _end_tree(job)
+            if running.recorder and not has_told:
+                ending = running.recorder.finish(ending)
     finally:
+        with suppress(OSError):
+            remove_tree(spec.scratch)
+            if cgroup:
+                cgroup.remove()
+    if not has_told:
         daemon.tell(ending)
 
 
@@ -79,7 +88,7 @@ def _descriptors(spec: Spec, passed: dict[int, int]) -> dict[int, int]:
     """What the job gets at each number, parked where putting one in place can't overwrite another."""
     descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
     for number, content in (spec.documents or {}).items():
-        descriptors[number] = kernel.memory_file(content)
+        descriptors[number] = passed.get(number) or kernel.memory_file(content)
     if spec.ruleset:
         descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
     return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from ctxboxd.policy.paths import PathRule
 from ctxboxd.policy.tree import Tree
 from ctxboxd.support.folder_events import FolderEvents
+from ctxboxd.support.real_paths import real_path
 
 _MOST_TREES, _MOST_FROM_ONE_FOLDER, _IDLE_SECONDS = 64, 6, 4 * 3600
 
@@ -36,7 +37,7 @@ class PathFinder:
                 found += tree.matches(is_exact)
                 if self._trees.get(group) is not tree:
                     tree.forget()
-        return [os.path.realpath(path) for path in found if os.path.exists(path)]
+        return [real_path(path) for path in found if os.path.exists(path)]
 
     def forget_idle(self) -> None:
         with self._lock:

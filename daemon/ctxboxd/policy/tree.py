@@ -14,6 +14,7 @@ from ctxboxd.policy.paths import PathRule
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.folder_events import FolderEvents
 from ctxboxd.support.mounts import REPORT_EVERY_CHANGE, kind_at, mounted
+from ctxboxd.support.real_paths import real_path
 
 _MOST_FOLDERS = 2_000_000
 # A change made within a timestamp's granularity of a listing doesn't alter the timestamp.
@@ -64,7 +65,7 @@ class Tree:
         with self._events.lock:
             touched, self._touched, losses = self._touched, set(), self._events.losses
         if not self._folders:
-            is_watchable = kind_at(os.path.realpath(self._top), mounts) in REPORT_EVERY_CHANGE
+            is_watchable = kind_at(real_path(self._top), mounts) in REPORT_EVERY_CHANGE
             self._folders[self._top] = _Folder(
                 tuple(rule.glob.entering() for rule in self._rules), is_watchable
             )
@@ -84,7 +85,7 @@ class Tree:
         self._drop(self._top)
 
     def _own(self, mounts: dict[str, str]) -> list[tuple[str, str]]:
-        top = os.path.realpath(self._top).rstrip("/") + "/"
+        top = real_path(self._top).rstrip("/") + "/"
         return [(path, kind) for path, kind in mounts.items() if path.startswith(top) or top.startswith(path)]
 
     def _note(self, folder: str, name: str, is_folder: bool) -> None:

@@ -10,6 +10,7 @@ from ctxboxd.project.caller import Caller
 from ctxboxd.project.git import GitLayout, find_checkout, read_layout
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
+from ctxboxd.support.real_paths import real_path
 
 
 class Workspace(Struct, frozen=True):
@@ -44,12 +45,12 @@ def key_of(project: str) -> str:
 
 
 def workspace_at(folder: str, home: str) -> Workspace:
-    root = os.path.realpath(folder)
+    root = real_path(folder)
     if not os.path.isdir(root):
         raise Refusal(
             f"The project folder {folder} doesn't exist. Open the project again, or change directory."
         )
-    home = os.path.realpath(home)
+    home = real_path(home)
     checkout = find_checkout(root)
     # A dotfiles repository in HOME doesn't make every folder below it one project.
     git = read_layout(checkout) if checkout and not is_within(home, checkout) else None
@@ -62,14 +63,14 @@ def workspace_at(folder: str, home: str) -> Workspace:
 def find_workspace(caller: Caller) -> Workspace:
     if named := caller.named_project or next(iter(caller.roots), None):
         return workspace_at(os.path.join(caller.cwd, named), caller.home)
-    checkout = find_checkout(os.path.realpath(caller.cwd))
-    usable = checkout and not is_within(os.path.realpath(caller.home), checkout)
+    checkout = find_checkout(real_path(caller.cwd))
+    usable = checkout and not is_within(real_path(caller.home), checkout)
     return workspace_at(checkout if checkout and usable else caller.cwd, caller.home)
 
 
 def worktree_holding(path: str, workspace: Workspace, home: str) -> Workspace:
     """The other worktree of the same repository that `path` is in, or else `workspace`."""
-    checkout = find_checkout(os.path.realpath(path))
+    checkout = find_checkout(real_path(path))
     layout = read_layout(checkout) if checkout else None
     if checkout and layout and workspace.git:
         is_sibling = layout.common_dir == workspace.git.common_dir and layout != workspace.git
@@ -99,7 +100,7 @@ def parse_directory(text: str) -> Directory:
 
 
 def resolve_below(base: str, relative: str, create: bool = False) -> str:
-    path = os.path.realpath(os.path.join(base, relative))
+    path = real_path(os.path.join(base, relative))
     if not is_within(path, base):
         raise Refusal(f"The working directory {relative!r} is a link that leads out of {base}.")
     if create:

@@ -32,13 +32,17 @@ class StreamWriter:
         self._printed_lines = 0
         self.segments: list[Segment] = []
         self.size = 0
-        self.ending = b""
+        self.ending = self._held = b""
 
     async def write(self, data: bytes) -> None:
         await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread)
 
+    def hold(self, data: bytes) -> None:
+        self._held += data
+
     def write_now(self, data: bytes) -> None:
-        if not self._capture.must_withhold():
+        data, self._held = self._held + data, b""
+        if data and not self._capture.must_withhold():
             self._store(self._mask.feed(data))
 
     def _store(self, data: bytes) -> None:
@@ -124,6 +128,10 @@ class Capture:
     def size(self) -> int:
         return self.stdout.size + self.stderr.size
 
+    def write_held(self) -> None:
+        self.stdout.write_now(b"")
+        self.stderr.write_now(b"")
+
     def enforce_cap(self) -> None:
         writers = (self.stdout, self.stderr)
         if sum(max(0, len(writer.segments) - 1) for writer in writers) >= _SEGMENTS_IN_CAP:
@@ -131,6 +139,7 @@ class Capture:
 
     def finish(self) -> list[str]:
         """Gives the notes that the reply must carry."""
+        self.write_held()
         self.stdout.finish()
         self.stderr.finish()
         self.is_deleted = inode_of(self.kept.folder) != os.fstat(self.descriptor).st_ino

@@ -26,18 +26,23 @@ class ReplyWorkers:
         self.digests = WorkerPool(min(os.cpu_count() or 1, 4))
         self.patterns = WorkerPool(4, share=3)
 
+    @staticmethod
+    def at_once(size: int, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
+        """Makes the reply in this thread, or gives None if it needs a worker."""
+        MOST_TO_READ.set(_LARGE_OUTPUT)
+        with suppress(TooHeavy):
+            return make(*arguments) if size <= _LARGE_OUTPUT else None
+        return None
+
     async def digest(
         self, owner: str, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
         """Makes the reply to `size` bytes of output."""
-
-        def within_limit() -> T:
-            MOST_TO_READ.set(_LARGE_OUTPUT)
-            return make(*arguments)
-
-        if size <= _LARGE_OUTPUT:
-            with suppress(TooHeavy):
-                return await trio.to_thread.run_sync(within_limit)
+        if (
+            size <= _LARGE_OUTPUT
+            and (made := await trio.to_thread.run_sync(self.at_once, size, make, *arguments)) is not None
+        ):
+            return made
         # After an upgrade a worker would run the new code, and a finished job must not lose its reply to that.
         if await trio.to_thread.run_sync(was_upgraded):
             return await trio.to_thread.run_sync(make, *arguments)

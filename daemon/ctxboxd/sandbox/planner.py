@@ -16,6 +16,7 @@ from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.sandbox.protected import protected_in
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, outermost, within_any
+from ctxboxd.support.real_paths import real_path
 
 _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
 
@@ -26,9 +27,9 @@ def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> lis
         roots.append(workspace.git.common_dir)
     named = [os.path.normpath(os.path.join(workspace.root, expand_home(path, home))) for path in write]
     for path in named:
-        real = os.path.realpath(path)
+        real = real_path(path)
         holders = [root for root in (*roots, *named) if root != path and is_within(path, root)]
-        if holders and not within_any(real, map(os.path.realpath, holders)):
+        if holders and not within_any(real, map(real_path, holders)):
             raise Refusal(
                 f"sandbox.write names {path}, which is a link to {real} that a script could repoint. "
                 "List the real path instead."
@@ -84,7 +85,7 @@ def make_plan(
     uneditable = [path for path in uneditable if within_any(path, roots)]
     protected = protected_in(workspace, roots, home)
     absent = [path for path in absent_uneditable if within_any(path, roots)]
-    present = [path for path in protected if os.access(path, os.F_OK) and os.path.realpath(path) == path]
+    present = [path for path in protected if os.access(path, os.F_OK) and real_path(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),

@@ -9,6 +9,7 @@ from ctxboxd.editors.table import EDITORS
 from ctxboxd.project.git import GitLayout, config_entries, configured_worktree
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, within_any
+from ctxboxd.support.real_paths import real_path
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.
 _SETTINGS = [".ctxbox.toml", ".idea", ".zed"]
@@ -20,14 +21,21 @@ GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir")
 def protected_in(workspace: Workspace, writable: Sequence[str], home: str) -> tuple[str, ...]:
     """What must not change in the writable folders, present or not."""
     paths = _protected_paths(workspace.root, workspace.git, home) if workspace.writable else []
-    paths += [os.path.realpath(path) for path in paths if os.access(path, os.F_OK, follow_symlinks=False)]
+    paths += [real_path(path) for path in paths if os.access(path, os.F_OK, follow_symlinks=False)]
     return outermost(path for path in paths if within_any(path, writable) and path not in writable)
 
 
 def _protected_paths(root: str, git: GitLayout | None, home: str) -> list[str]:
     """It covers submodules, and repositories one level down."""
     paths = [f"{root}/{name}" for name in _SETTINGS]
-    checkouts = [root, *(folder for folder in _subfolders(root) if os.path.lexists(f"{folder}/.git"))]
+    checkouts = [
+        root,
+        *(
+            folder
+            for folder in _subfolders(root)
+            if os.access(f"{folder}/.git", os.F_OK, follow_symlinks=False)
+        ),
+    ]
     for checkout in checkouts:
         if os.path.isdir(f"{checkout}/.git") and not os.path.islink(f"{checkout}/.git"):
             paths += _git_controls(f"{checkout}/.git", checkout, home)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import BinaryIO
 
+from ctxboxd.support.real_paths import real_path
+
 Stamp = tuple[int, int, int, int] | None
 
 
@@ -16,7 +18,10 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
-    return any(path.startswith(folder) and is_within(path, folder) for folder in folders)
+    folders = tuple(folders)
+    return path.startswith(folders) and any(
+        path.startswith(folder) and is_within(path, folder) for folder in folders
+    )
 
 
 def parents(path: str) -> Iterator[str]:
@@ -128,9 +133,9 @@ def link_chain(path: str) -> list[str]:
     """A path and each place that its symbolic links lead through."""
     chain = [path]
     while len(chain) < 40 and os.path.islink(chain[-1]):
-        folder = os.path.realpath(os.path.dirname(chain[-1]))
+        folder = real_path(os.path.dirname(chain[-1]))
         chain.append(os.path.normpath(os.path.join(folder, os.readlink(chain[-1]))))
-    return [*chain, os.path.realpath(path)]
+    return [*chain, real_path(path)]
 
 
 def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str | None:
@@ -138,7 +143,7 @@ def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str
     writable = tuple(writable)
     for candidate in programs_on(search_path, name):
         steps = link_chain(candidate)
-        steps += [os.path.realpath(folder) for step in steps for folder in parents(step)]
+        steps += [real_path(folder) for step in steps for folder in parents(step)]
         if not any(within_any(step, writable) for step in steps):
             return candidate
     return None

@@ -18,6 +18,7 @@ from ctxboxd.languages.language import Language
 from ctxboxd.languages.table import LANGUAGES, language_named
 from ctxboxd.runs.record import ChangedFile, Kept, Record
 from ctxboxd.runs.replies import run_reply
+from ctxboxd.runs.reply_workers import ReplyWorkers
 from ctxboxd.support.decoding import checked_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import shorten
@@ -169,9 +170,20 @@ async def _execute(
     budget = scope.settings.budget(params.budget)
     if params.background:
         return await _in_background(call, job, params, budget)
+    made: tuple[str, list[str]] | None = None
+
+    def reply_at_once(kept: Kept) -> None:
+        nonlocal made
+        if kept.size <= budget:
+            call.progress.produced = kept.size
+            made = ReplyWorkers.at_once(
+                kept.size, run_reply, kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
+            )
+
+    job.on_stored = reply_at_once
     kept = await job.run()
     arguments = kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
-    return reply_for(kept, *await call.digest(scope, kept.size, run_reply, *arguments))
+    return reply_for(kept, *(made or await call.digest(scope, kept.size, run_reply, *arguments)))
 
 
 @operation(

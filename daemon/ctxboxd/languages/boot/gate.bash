@@ -1,6 +1,9 @@
 # A standby reads this through BASH_ENV, before bash opens its script.
 echo >&3
-read -r -u 3 _ || exit
+read -r -u 3 ctxbox_line || exit
+if [[ $ctxbox_line ]]; then
+    while LC_ALL=C IFS= read -r -d '' ctxbox_line; do export "$ctxbox_line"; done <"$CTXBOX_STANDBY"
+fi
 exec 3<&-
-unset BASH_ENV
+unset BASH_ENV CTXBOX_STANDBY ctxbox_line
 SECONDS=0

@@ -8,20 +8,31 @@ exports.define = (name, load) => {
 };
 
 // A standby says that it is ready, and waits for its script.
-exports.awaitScript = () => {
-  if (!process.env.CTXBOX_STANDBY) return;
+function waitAsStandby(lateVariables) {
   delete process.env.CTXBOX_STANDBY;
   const fs = require("fs");
   process.stdout.write(""); // Setting up the stream and the console takes milliseconds.
   require("util").format("%o", console);
   fs.writeSync(3, "\n");
-  if (!fs.readSync(3, Buffer.alloc(1))) process.exit();
+  const length = fs.readSync(3, Buffer.alloc(2));
+  if (!length) process.exit();
   fs.closeSync(3);
+  if (length === 1) return;
+  for (const [, name, value] of fs.readFileSync(lateVariables, "utf8").matchAll(/([^=]+)=([^\0]*)\0/g)) {
+    process.env[name] = value;
+  }
+}
+
+function defineInput() {
+  for (const name of ["FILE", "FILE_PATH", "FILE_CONTENT"]) {
+    const held = process.env[`CTXBOX_${name}`];
+    if (held) exports.define(name, () => require("fs").readFileSync(held, "utf8"));
+  }
+}
+
+exports.awaitScript = () => {
+  if (process.env.CTXBOX_STANDBY) waitAsStandby(process.env.CTXBOX_STANDBY);
+  defineInput();
 };
 
 for (const name of ["fs", "path", "os", "child_process"]) exports.define(name, () => require(name));
-
-for (const name of ["FILE", "FILE_PATH", "FILE_CONTENT"]) {
-  const held = process.env[`CTXBOX_${name}`];
-  if (held) exports.define(name, () => require("fs").readFileSync(held, "utf8"));
-}

@@ -9,16 +9,23 @@ import sys
 
 def main() -> None:
     file = sys.argv[1]
-    if os.environ.pop("CTXBOX_STANDBY", None):
+    late_variables = os.environ.pop("CTXBOX_STANDBY", None)
+    if late_variables:
         import gc
 
         # Done while idle, these take milliseconds off the script's start and its exit.
         compile("0", file, "exec")
         getattr(gc, "freeze", int)()
         os.write(3, b"\n")
-        if not os.read(3, 1):
+        line = os.read(3, 2)
+        if not line:
             return
         os.close(3)
+        if line.strip():
+            with open(late_variables, "rb") as entries:
+                for entry in entries.read().split(b"\0")[:-1]:
+                    name, _, value = entry.partition(b"=")
+                    os.environb[name] = value
     with open(file, "rb") as script:
         source = script.read()
     module = type(sys)("__main__")
@@ -29,10 +36,10 @@ def main() -> None:
         # The script looks for files beside itself. Process pools then find it by name instead.
         from importlib.machinery import PathFinder
 
-        name = os.path.basename(file)
+        base = os.path.basename(file)
         sys.path.append(os.path.dirname(file))
-        spec = PathFinder.find_spec(name[:-3], sys.path[-1:])
-        here = os.path.join(os.getcwd(), name)
+        spec = PathFinder.find_spec(base[:-3], sys.path[-1:])
+        here = os.path.join(os.getcwd(), base)
         module.__dict__.update(__file__=here, __spec__=spec, __loader__=spec and spec.loader)
     for variable in ("FILE", "FILE_PATH", "FILE_CONTENT"):
         if "CTXBOX_" + variable in os.environ:

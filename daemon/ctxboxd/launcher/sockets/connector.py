@@ -17,6 +17,7 @@ from ctxboxd.launcher.processes import LISTING
 from ctxboxd.launcher.sockets.listeners import DIAGNOSIS, Address, Listener, address_of, listeners
 from ctxboxd.launcher.writes.calls import CWD, WaitingCall
 from ctxboxd.launcher.writes.lookup import walked_path
+from ctxboxd.support.real_paths import open_without_links
 
 _LONGEST_ADDRESS, _NETWORK_COOKIE = 128, 71
 # The kernel turns this into EINTR, or starts the call again, as the signal's handler asks.
@@ -120,7 +121,7 @@ class Connector:
         """While the file is held open, no other can take its inode."""
         path = walked_path(call, CWD, given, follows=True)
         held.callback(os.close, root := os.open(f"/proc/{call.pid}/root", os.O_PATH))
-        if (file := kernel.open_without_links(root, path.lstrip("/") or ".", os.O_PATH)) < 0:
+        if (file := open_without_links(root, path.lstrip("/") or ".", os.O_PATH)) < 0:
             raise _fail(-file)
         held.callback(os.close, file)
         if not stat.S_ISSOCK(os.fstat(file).st_mode):

@@ -5,8 +5,8 @@ import os
 import stat
 from contextlib import ExitStack
 
-from ctxboxd.launcher.kernel import open_without_links
 from ctxboxd.launcher.writes.calls import CWD, WaitingCall
+from ctxboxd.support.real_paths import open_without_links
 
 _MOST_LINKS = 40
 

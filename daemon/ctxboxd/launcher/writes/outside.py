@@ -11,7 +11,9 @@ Act = Literal["change", "write", "make", "make folder"]
 
 
 def _is_in(path: str, folders: tuple[str, ...]) -> bool:
-    return any(path.startswith(folder) and path[len(folder) : len(folder) + 1] in "/" for folder in folders)
+    return path.startswith(folders) and any(
+        path.startswith(folder) and path[len(folder) : len(folder) + 1] in "/" for folder in folders
+    )
 
 
 class StateZones(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
-from ctxboxd.launcher.kernel import open_without_links
+from ctxboxd.support.real_paths import open_without_links
 
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)

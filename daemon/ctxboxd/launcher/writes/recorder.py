@@ -55,13 +55,13 @@ class Recorder:
         scratch: str,
         listener: int,
         ask: Callable[..., Any],
-        on_close: Callable[[int], None],
+        on_close: Callable[[int], bool],
     ) -> None:
         """`ask` puts a question to the daemon, and gives None if that has gone.
 
-        `on_close` is given each process that stops at closing a descriptor.
+        `on_close` is given each process that stops at closing a descriptor, and says whether the job is over.
         """
-        self._tell_of_close = on_close
+        self._tell_of_close, self._is_over = on_close, False
         self._listener, self._ask, self._zones = listener, ask, Zones(watch)
         self._git_view = GitView(*watch.checkout, watch.hidden) if watch.checkout else None
         column = os.uname().machine != "x86_64"
@@ -121,6 +121,8 @@ class Recorder:
                 self._gate.settle_drafts()
             if events == only_a_call and now < deadline:
                 self._answer_next()
+                if self._is_over:
+                    return []
                 continue
             ready = dict(events)
             if ready.pop(self._listener, select.POLLIN) != select.POLLIN:
@@ -383,7 +385,7 @@ class Recorder:
         self._lookup.has_changed_root = True
 
     def _on_close(self, call: WaitingCall, descriptor: int) -> None:
-        self._tell_of_close(call.pid)
+        self._is_over = self._tell_of_close(call.pid)
         self._gate.put_in_place(call, descriptor & 0xFFFFFFFF)
 
     def _on_stat(self, call: WaitingCall, descriptor: int, address: int) -> int | None:

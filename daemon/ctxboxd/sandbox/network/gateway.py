@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from ctxboxd.launcher.spec import PROXY_FD
 from ctxboxd.policy.addresses import LOOPBACK_NAMES, AllowedHost
 from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
 
@@ -60,6 +61,10 @@ class Gateway:
         else:
             self._near = socket.create_server(("127.0.0.1", 0))
             self.port = self._near.getsockname()[1]
+
+    def passed(self) -> dict[int, socket.socket]:
+        """What the sandbox must be started with, by descriptor number."""
+        return {PROXY_FD: self.far_end} if self.far_end else {}
 
     def variables(self) -> dict[str, str]:
         url = f"http://127.0.0.1:{self.port}"

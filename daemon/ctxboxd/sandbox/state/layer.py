@@ -18,6 +18,7 @@ import msgspec
 from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.launcher.writes.places import tree_of
 from ctxboxd.support.files import parents, read_small, write_atomically
+from ctxboxd.support.real_paths import real_path
 
 # It marks a folder that a job made in place of one that it had deleted.
 _OPAQUE = "user.overlay.opaque"
@@ -110,7 +111,7 @@ class Layer:
 
     def folders_in(self, path: str) -> list[str]:
         """The real folders that the layer has in one of its folders."""
-        if os.path.realpath(self.files + path) != self.files + path:
+        if real_path(self.files + path) != self.files + path:
             return []
         found = (f"{path.rstrip('/')}/{name}" for name in _names(self.files + path))
         return [inner for inner in found if _is_folder(_status(self.files + inner))]

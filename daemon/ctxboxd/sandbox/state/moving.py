@@ -6,14 +6,17 @@ import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ctxboxd.launcher.writes.places import Place
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state.table import TOOLS, Tool
-from ctxboxd.support.files import expand_home, read_text_or_empty, stamp, within_any
+from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, stamp, within_any
+from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.variables import locate
+
+Variables = tuple[tuple[str, str], ...]
 
 
 class Moves(NamedTuple):
@@ -24,18 +27,30 @@ class Moves(NamedTuple):
 
 def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
     """The real path of each row's folder, whether it exists or not."""
+    settings = _settings_files(tuple(env.items()), home)
+    found = _chosen_places(tuple(env.items()), home, tuple(map(stamp, settings)))
     real_tops: dict[str, str] = {}
 
     def real(path: str) -> str:
         # Most rows share a few folders at the top of HOME, and it is those that people make links of.
         if not path.startswith(f"{home}/."):
-            return os.path.realpath(path)
+            return real_path(path)
         top, slash, rest = os.path.normpath(path)[len(home) + 1 :].partition("/")
-        real_tops[top] = real_tops.get(top) or os.path.realpath(f"{home}/{top}")
+        real_tops[top] = real_tops.get(top) or real_path(f"{home}/{top}")
         return real_tops[top] + slash + rest
 
-    places = ((tool, _places(tool, env, home)) for tool in TOOLS)
-    return {tool.name: real(found[0]) for tool, found in places if found}
+    return {name: real(path) for name, path in found.items()}
+
+
+@lru_cache(16)
+def _settings_files(env: Variables, home: str) -> list[str]:
+    return locate((file for tool in TOOLS for file in tool.setting[0]), dict(env), home)
+
+
+@lru_cache(16)
+def _chosen_places(env: Variables, home: str, _versions: tuple[Stamp, ...]) -> dict[str, str]:
+    places = ((tool, _places(tool, dict(env), home)) for tool in TOOLS)
+    return {tool.name: found[0] for tool, found in places if found}
 
 
 def _places(tool: Tool, env: dict[str, str], home: str) -> list[str]:

@@ -26,6 +26,7 @@ from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.layer import Layer
 from ctxboxd.support.files import is_within, outermost, parents, within_any
 from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, kind_at, mounted
+from ctxboxd.support.real_paths import real_path
 
 _SETTINGS = """.ssh .gnupg .password-store .config/git .config/systemd .config/autostart .config/environment.d
     .config/fish .local/share/Trash""".split()
@@ -33,7 +34,7 @@ _SETTINGS = """.ssh .gnupg .password-store .config/git .config/systemd .config/a
 _LOGINS = (path[2:] for editor in EDITORS.values() for path in editor.credentials if path.startswith("~/."))
 _SETTINGS += set(map(os.path.dirname, _LOGINS)) - {"", ".config"}
 # The first program in a sandbox may be ctxbox's own, and it starts before Landlock applies.
-_OWN_CODE = tuple(map(os.path.realpath, (PACKAGE_PARENT, sys.base_prefix, sys.executable)))
+_OWN_CODE = tuple(map(real_path, (PACKAGE_PARENT, sys.base_prefix, sys.executable)))
 _MOST_OVERLAYS, _RETRY_SECONDS = 64, 300
 
 
@@ -52,20 +53,15 @@ def _users_settings(home: str) -> Iterator[str]:
     yield from (named := [f"{home}/{name}" for name in _SETTINGS])
     with suppress(OSError), os.scandir(home) as entries:
         linked = [entry for entry in entries if entry.is_symlink()]
-        yield from (os.path.realpath(entry.path) for entry in linked if os.path.isfile(entry.path))
+        yield from (real_path(entry.path) for entry in linked if os.path.isfile(entry.path))
         tops = [entry.path for entry in linked]
-        yield from (
-            os.path.realpath(path) for path in named if within_any(path, tops) or os.path.islink(path)
-        )
+        yield from (real_path(path) for path in named if within_any(path, tops) or os.path.islink(path))
 
 
 def _remove_logins(upper: str, root: str, logins: Iterable[str]) -> None:
     """A tool that rewrites a login often leaves a backup beside it, under a longer name."""
     for path in (upper + login[len(root) :] for login in logins if login.startswith(f"{root}/")):
-        if (
-            os.path.realpath(folder := os.path.dirname(path))
-            == os.path.realpath(upper) + folder[len(upper) :]
-        ):
+        if real_path(folder := os.path.dirname(path)) == real_path(upper) + folder[len(upper) :]:
             for found in filter(os.path.lexists, (path, *glob.glob(f"{glob.escape(path)}[.~]*"))):
                 (remove_tree if stat.S_ISDIR(os.lstat(found).st_mode) else os.unlink)(found)
 

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ctxboxd.support.files import read_text_or_empty
+from ctxboxd.support.real_paths import real_path
 
 # The name of its row in the table of tools.
 ROW = "pnpm-store"
@@ -54,5 +55,5 @@ def store_for(root: str, usual: str, has_mounts: bool) -> Store:
     if projects != [root] or (is_at_root and not (has_mounts and store.endswith("/pnpm/store"))):
         variables["npm_config_store_dir"] = store
     # A script can write the project's record, so that only counts for the store that pnpm makes on another disk.
-    real = os.path.realpath(store)
+    real = real_path(store)
     return Store(real if os.path.basename(real) == ".pnpm-store" else usual, variables)
