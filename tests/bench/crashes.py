@@ -1,4 +1,4 @@
-"""Kills the daemon at random moments during runs, indexing and fetches, and checks what is left.
+"""Kills the daemon at random moments during runs, sessions, undo, indexing and fetches, and checks what is left.
 
 python -m bench.crashes [KILLS]
 """
@@ -24,6 +24,8 @@ from harness import http_server, processes_with, unique_seconds, wait_until
 
 # Enough for several transactions, so that a kill can fall between them.
 FILES, FILLER = 30, "filler text\n" * 8000
+# The call that follows each of these. Any other is made again.
+NEXT = {"write": "undo", "undo": "write", "server": "visit"}
 
 
 class Editor:
@@ -33,15 +35,28 @@ class Editor:
         self.box, self.url, self.wire = box, url, box.bridge()
         self.marker, self.serial = unique_seconds(), count()
         self.open, self.acknowledged, self.interrupted = {}, [], Counter()
+        # The last acknowledged write as (token, run), and each that a kill kept from being undone.
+        self.written, self.to_undo = ("", ""), {}
 
     def begin(self, kind):
         token = f"{kind}{next(self.serial)}x"
         for number in range(FILES if kind == "folder" else 0):
             self.box.write(f"docs/{number}.md", f"{token}\n{FILLER}")
+        for number in range(FILES if kind == "write" else 0):
+            self.box.write(f"edited/{token}/{number}", "before")
+        server = f"sleep {self.marker} & python3 -um http.server 4000 -b 127.0.0.1"
         sleeper = f"import os; os.system('setsid sleep {self.marker}')"
         name, arguments = {
             "run": ("ctx_execute", {"language": "sh", "code": f"seq 20000; echo FATAL {token}"}),
             "sleeper": ("ctx_execute", {"language": "python", "code": sleeper}),
+            "write": ("ctx_execute", {"language": "sh", "code": f"sed -i s/before/after/ edited/{token}/*"}),
+            "undo": ("ctx_undo", {"id": self.written[1]}),
+            "session": ("ctx_execute", {"language": "py", "session": "s", "code": f"print({token!r})"}),
+            "server": (
+                "ctx_execute",
+                {"language": "sh", "code": server, "background": True, "ports": [4000], "until": "Serving"},
+            ),
+            "visit": ("ctx_execute", {"language": "sh", "code": "curl -fsI localhost:4000"}),
             "text": ("ctx_index", {"content": f"{token}\n{FILLER[:5000]}", "source": token}),
             "folder": ("ctx_index", {"path": "docs"}),
             "page": ("ctx_fetch_and_index", {"url": f"{self.url}/{token}", "source": token}),
@@ -57,7 +72,13 @@ class Editor:
             self.interrupted[kind] += 1
         else:
             assert not response["result"]["isError"], response
-            self.acknowledged.append((kind, response["id"], response["result"]["content"][0]["text"]))
+            token, reply = response["id"], response["result"]["content"][0]["text"]
+            self.acknowledged.append((kind, token, reply))
+            if kind == "write":
+                self.written = token, re.search(r"run:\d+", reply)[0]
+                self.to_undo[token] = self.written[1]
+            elif kind == "undo":
+                del self.to_undo[self.written[0]]
         return kind
 
     def work_until_killed(self, seconds):
@@ -73,14 +94,14 @@ class Editor:
                 killed.set()
             threading.Timer(0.05, os.kill, (pid, signal.SIGKILL)).start()
 
-        for kind in ("folder", "sleeper", "run", "text", "page"):
+        for kind in ("folder", "sleeper", "run", "text", "page", "write", "session", "server"):
             self.begin(kind)
         threading.Timer(seconds, kill).start()
         while self.open:
             kind = self.take_answer()
             with sending:
                 if not killed.is_set():
-                    self.begin(kind)
+                    self.begin(NEXT.get(kind, kind))
         wait_until(
             lambda: not any(map(is_alive, [pid, *children])) and not processes_with(f"sleep {self.marker}")
         )
@@ -111,7 +132,12 @@ def check_through_the_editor(editor):
         if kind == "run":
             kept = editor.wire.tool("ctx_read", id=re.search(r"run:\d+", reply)[0], lines="20001")
             assert kept.startswith("exit 0") and f"FATAL {token}" in kept, kept
-        elif kind != "folder":
+        elif kind == "session":
+            assert token in reply, reply
+        elif kind == "write":
+            files = list((editor.box.project / "edited" / token).iterdir())
+            assert len(files) == FILES and {file.read_text() for file in files} == {"before"}, token
+        elif kind in ("text", "page"):
             assert f"--- {token} " in editor.wire.tool("ctx_search", queries=token), token
 
 
@@ -131,6 +157,8 @@ def survive(box, kills):
         for _ in range(kills):
             editor.work_until_killed(chance.uniform(0, 2.5))
             half_done += check_index(editor)
+            while editor.to_undo:
+                editor.wire.tool("ctx_undo", id=editor.to_undo.popitem()[1])
     check_through_the_editor(editor)
     marked = count_marked_runs(editor)
     wait_until(lambda: "incomplete" not in box.cli("sources").stdout, 60)

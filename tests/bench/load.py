@@ -17,6 +17,13 @@ from ctxboxd.launcher.processes import LISTING
 from harness import http_server
 
 CLIENTS, PROJECTS = 32, 8
+FILES = {
+    "md": "%s file",
+    "rs": "/// %s file\nfn main() {}\n",
+    "html": "<h1>Guide</h1><pre>%s file</pre>",
+    "yaml": "openapi: 3.0.0\npaths:\n  /pets:\n    get:\n      summary: %s file\n",
+    "ipynb": '{"cells": [{"cell_type": "markdown", "source": "%s file"}], "nbformat": 4}',
+}
 
 
 class Client:
@@ -25,6 +32,7 @@ class Client:
     def __init__(self, box, number, url):
         self.project, self.name, self.url = f"p{number % PROJECTS}", f"client{number}", url
         self.folder = box.write(box.root / self.project / "name", self.project).parent
+        self.port = 4000 + number
         self.wire, self.chance, self.calls = box.bridge(cwd=self.folder), random.Random(number), 0
         self.wire.tool("ctx_index", content=f"project {self.project}", source="about")
 
@@ -61,8 +69,9 @@ class Client:
         assert f"1  {token} note" in (reply := self.tool("ctx_read", id=self.name)), reply
 
     def file(self, token):
-        (self.folder / f"{self.name}.md").write_text(f"{token} file")
-        self.tool("ctx_index", path=f"{self.name}.md")
+        suffix, form = self.chance.choice(list(FILES.items()))
+        (self.folder / f"{self.name}.{suffix}").write_text(form % token)
+        self.tool("ctx_index", path=f"{self.name}.{suffix}")
         assert f"{token} file" in (reply := self.tool("ctx_search", queries=token)), reply
 
     def page(self, token):
@@ -71,23 +80,35 @@ class Client:
         )
         assert f"{token} page" in reply, reply
 
+    def undo(self, token):
+        (file := self.folder / f"{self.name}.txt").write_text("before")
+        reply = self.tool("ctx_execute", language="sh", code=f"echo {token} > {file.name}")
+        assert "1 modified" in reply and file.read_text() == f"{token}\n", reply
+        reply = self.tool("ctx_undo", id=re.search(r"run:\d+", reply)[0])
+        assert file.read_text() == "before", reply
+
+    def session(self, token):
+        reply = self.tool("ctx_execute", language="py", session="shared", code=f"print({token!r})")
+        assert re.findall(r"client\w+", reply) == [token], reply
+
+    def server(self, token):
+        code = f"socat -d -d TCP-LISTEN:{self.port},fork 'SYSTEM:echo {token}'"
+        given = {"background": True, "ports": [self.port], "until": "listening"}
+        started = self.tool("ctx_execute", language="sh", code=code, **given)
+        reply = self.tool("ctx_execute", language="sh", code=f"cat </dev/tcp/127.0.0.1/{self.port}")
+        assert reply == f"{token}\n", (started, reply)
+        self.tool("ctx_read", id=re.search(r"run:\d+", started)[0], stop=True)
+
     def search(self, token):
         reply = self.tool("ctx_search", queries=["project", f"absent{token}"])
         assert re.findall(r"project (p\d)", reply) == [self.project] and f"absent{token}" in reply, reply
 
     def work(self, until):
-        actions = [
-            self.shell,
-            self.python,
-            self.failure,
-            self.batch,
-            self.refusal,
-            self.note,
-            self.file,
-            self.page,
-        ]
+        shares = {self.shell: 10, self.python: 3, self.failure: 3, self.batch: 1, self.refusal: 3}
+        shares |= {self.undo: 2, self.session: 2, self.server: 1}
+        shares |= {self.note: 7, self.file: 2, self.page: 2, self.search: 64}
         while self.calls < until:
-            (action,) = self.chance.choices([*actions, self.search], [10, 3, 3, 1, 3, 7, 2, 2, 69])
+            (action,) = self.chance.choices([*shares], [*shares.values()])
             action(f"{self.name}n{self.calls}x")
 
 

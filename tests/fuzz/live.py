@@ -17,11 +17,11 @@ from ctxboxd.tools.table import OPERATIONS
 TEXTS = [
     *("", " ", "\0", "a\nb", "\x1b[2J", "\ud83d", "🦉語", "²", "a" * 300, "é/" * 3000, "9" * 5000, "-", "(", "[z-a]"),
     *("\\", "!", "%", '"', ".", "a.md", "a.md/b", "loop", "pipe", "tmp:/a", "pluginData:/a", "run:1", "run:0", "1-"),
-    *("sh", "python", "stdout", "echo a", "tamarind", "http://a.test", "http://[", "http://a.test:99999", "http://xn--"),
+    *("sh", "python", "stdout", "echo a", "tamarind", "session:a", "changes", "a.png", "http://a.test", "http://[", "http://a.test:99999", "http://xn--"),
 ]  # fmt: skip
-NUMBERS = [0, 1, -1, 2, 17, 300, 1.5, 1e308, 2**31, 2**63, 2**64, 10**400]
+NUMBERS = [0, 1, -1, 2, 17, 300, 4000, 1.5, 1e308, 2**31, 2**63, 2**64, 10**400]
 USUAL = {
-    "language": "sh", "code": "echo a", "path": "a.md", "commands": ["echo a"], "id": "run:1", "queries": ["tamarind"],
+    "language": "sh", "code": "echo a | tee made", "path": "a.md", "commands": ["echo a"], "id": "run:1", "queries": ["tamarind"],
     "url": "http://a.test", "command": "ls",
 }  # fmt: skip
 EVENTS = ("PreToolUse", "PostToolUse", "postToolUse", "PostToolUseFailure", "SessionStart", "PreCompact")
@@ -81,6 +81,7 @@ def crashes(box, calls, seed):
     """The distinct failures that the daemon logged."""
     box.configure({"policy.deny": ["WebFetch", "Read(secret)"], "limits.backgroundLifetime": 2000})
     box.write("a.md", "tamarind")
+    box.write("a.png", b"\x89PNG\r\n")
     box.sh("ln -s loop loop; mkfifo pipe")
     chance, socket_path = random.Random(seed), box.socket_path
     with box.wire() as wire:

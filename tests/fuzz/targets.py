@@ -1,7 +1,9 @@
 """For each parser: the pieces that its input is made of, and what must hold for any input."""
 
+import io
 import json
 import re
+import zipfile
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.editors.events import Answer, Surroundings
 from ctxboxd.editors.table import EDITORS
+from ctxboxd.grants.table import PRESETS
 from ctxboxd.hooks.judging import Judge
 from ctxboxd.hooks.payloads import parse_event
 from ctxboxd.knowledge.chunking import chunks
@@ -27,6 +30,7 @@ from ctxboxd.knowledge.hits import QueryResult as Hits
 from ctxboxd.knowledge.hits import render as render_hits
 from ctxboxd.knowledge.query import parse_query
 from ctxboxd.knowledge.words import for_index
+from ctxboxd.languages.javascript_calls import as_call
 from ctxboxd.languages.language import Script
 from ctxboxd.languages.search import Runtime
 from ctxboxd.languages.table import LANGUAGES
@@ -34,6 +38,7 @@ from ctxboxd.policy.addresses import allowed_hosts
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.git import config_entries
+from ctxboxd.project.ignores import ignore_spec, is_ignored
 from ctxboxd.project.workspace import parse_directory
 from ctxboxd.rpc import hook_link
 from ctxboxd.rpc.framing import Fault, Framer, parse
@@ -42,6 +47,7 @@ from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, checked_addres
 from ctxboxd.sandbox.planner import tmp_entries
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
+from ctxboxd.tools.files import picture_reply
 
 HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
 
@@ -72,6 +78,17 @@ def target(pieces):
 
 def text_of(data):
     return data.decode(errors="replace")
+
+
+def check_chunks(data, name):
+    with suppress(Refusal):
+        text = extract(data, name)
+        found, line = list(chunks(text, 16)), 1
+        assert "".join(chunk.text for chunk in found) == text.content
+        for chunk in found:
+            assert 0 < len(chunk.text) <= 64 and chunk.first_line == line and "\0" not in chunk.text
+            assert chunk.heading.encode() is not None and for_index(chunk.text)[0].encode() is not None
+            line += chunk.text.count("\n")
 
 
 def policy(deny=(), allow=("*",)):
@@ -245,14 +262,53 @@ def digest(data):
 )
 def chunking(data):
     for name in ("a.md", "a.rst", "a.json", "a.py", "a.html", "a.log"):
+        check_chunks(data, name)
+
+
+@target(
+    """( ) { } [ ] < > ; , = => :: # @ ` ${ // /* */ ⏎¦¦ class¦ struct¦ impl¦ fn¦ func¦ def¦ end¦ function¦ namespace¦ module¦
+    interface¦ const¦ let¦ var¦ await¦ import¦ from¦ export¦ public¦ void¦f() template<T> #define¦ #if¦ macro_rules! <?php ..."""
+)
+def code(data):
+    for suffix in ("js", "tsx", "go", "rs", "java", "c", "cpp", "cs", "rb", "php"):
+        check_chunks(data, f"a.{suffix}")
+    as_call(text_of(data)).encode()
+
+
+@target(
+    JSON
+    + """ ==¦ ====⏎ ----⏎ [source,a]⏎ :a:¦ {a} ////⏎ paths:⏎ ¦/a:⏎ ¦¦get:⏎ components:⏎ -¦ &a *a ?¦ "cell_type":"code", "source":
+    "outputs": "data": "text/plain": <w:p> </w:p> <w:p><w:r><w:t>a</w:t></w:r></w:p> <w:tbl><w:tr><w:tc> </w:tc></w:tr></w:tbl>
+    <pre> </pre> <td¦rowspan=9> <dt¦class=sig> <b¦role=tab> <ol> <li> <h2> <code>"""
+)
+def documents(data):
+    word, markup = io.BytesIO(), b'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
+    with zipfile.ZipFile(word, "w") as archive:
+        archive.writestr(
+            "word/document.xml", b"<w:document %s><w:body>%s</w:body></w:document>" % (markup, data)
+        )
+    for name, content in {
+        "a.adoc": data,
+        "a.html": data,
+        "a.yaml": b"openapi: 3.0.0\n" + data,
+        "a.json": b'{"openapi":"3.0.0","paths":{' + data,
+        "a.ipynb": b'{"cells":[{%s}],"nbformat":4}' % data,
+        "a.docx": word.getvalue(),
+    }.items():
+        check_chunks(content, name)
+
+
+@target("IHDR IEND VP8¦ VP8L VP8X Exif II* MM \x01 \x00\x00 \x00\x10 \x2a")
+def pictures(data):
+    starts = {
+        "png": b"\x89PNG\r\n\x1a\n",
+        "jpeg": b"\xff\xd8\xff",
+        "gif": b"GIF89a",
+        "webp": b"RIFF\4\0\0\0WEBP",
+    }
+    for kind, start in starts.items():
         with suppress(Refusal):
-            text = extract(data, name)
-            found, line = list(chunks(text, 16)), 1
-            assert "".join(chunk.text for chunk in found) == text.content
-            for chunk in found:
-                assert 0 < len(chunk.text) <= 64 and chunk.first_line == line and "\0" not in chunk.text
-                assert chunk.heading.encode() is not None and for_index(chunk.text)[0].encode() is not None
-                line += chunk.text.count("\n")
+            assert picture_reply("a", kind, start + data + b"IEND\xff\xd9")[1][0] == f"image/{kind}"
 
 
 @target('" * ^ ( ) : :: _ + AND NEAR aB ⏎⏎ ٣ ﬁ İ ค 한 needle')
@@ -266,10 +322,13 @@ def queries(data):
 @target(
     JSON
     + """ = [[ ]] # ; [core] [remote¦" hooksPath sandbox policy limits grant deny hide standbys enabled python grants
-    sandbox.allowHosts= "command": permissions \"\"\""""
+    * ** ! ? [! registry= https:// @ : <settings> </settings> <mirror> </mirror> <url> </url> sandbox.allowHosts= "command": permissions \"\"\""""
 )
 def settings(data):
     config_entries(text_of(data))
+    is_ignored(((PROJECT, ignore_spec(tuple(text_of(data).split("\n")))),), f"{PROJECT}/a/a.a", False)
+    for redact in {redact for preset in PRESETS.values() for redact in preset.stand_ins.values()}:
+        redact(text_of(data))
     for name in (".git/config", ".claude/settings.json", ".ctxbox.toml"):
         commands_in(f"{PROJECT}/{name}", data), restrictions_in(f"{PROJECT}/{name}", data)
     with suppress(Refusal):

@@ -74,7 +74,7 @@ def read_file(
             )
         content = start + file.read(max(size - len(start), 0))
     if kind:
-        return _picture(printable(name), kind, content)
+        return picture_reply(printable(name), kind, content)
     text, encoding, is_binary = decode(content, checked_encoding(selection.encoding))
     if is_binary:
         raise Refusal(
@@ -86,7 +86,7 @@ def read_file(
     return (read_streams(name, headline, [stream], selection, budget) if text else headline), None
 
 
-def _picture(name: str, kind: str, content: bytes) -> tuple[str, tuple[str, bytes]]:
+def picture_reply(name: str, kind: str, content: bytes) -> tuple[str, tuple[str, bytes]]:
     import imagesize  # type: ignore[import-untyped]
 
     width, height = imagesize.get(io.BytesIO(content))
