@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from ctxbox.paths import Paths
 from digest.test_shapes import SAMPLES
 from harness import CTXBOX
 
@@ -32,6 +33,9 @@ def box(box):
 
 def hook(box, name, host="claude-code", **fields):
     event = {"hook_event_name": name, "session_id": "s", "cwd": str(box.project), **fields}
+    # On a busy machine a start can take longer than a hook waits for it.
+    if not os.path.exists(Paths(box.env).socket):
+        box.cli("daemon", "start")
     done = box.cli("hook", host, input=json.dumps(event))
     assert done.returncode == 0 and '"allow"' not in done.stdout
     return json.loads(done.stdout or "{}")

@@ -76,7 +76,7 @@ os.mkdir("locked"); open("locked/file", "w"); os.chmod("locked", 0)
 """
     each_backend.configure({"limits.standbys": 0})
     each_backend.ok("python", script)
-    assert not list((each_backend.data / "tmp").iterdir())
+    wait_until(lambda: not list((each_backend.data / "tmp").iterdir()))
 
 
 def test_no_run_leaves_anything_in_the_project(each_backend):

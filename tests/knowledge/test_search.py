@@ -113,7 +113,7 @@ def test_projects_do_not_see_each_other_and_purge_removes(box):
 def test_a_folder_says_what_was_skipped_and_why(box):
     box.git_repository()
     files = {
-        ".gitignore": "*.log\nbuild/\n",
+        ".gitignore": "[z-a]\n*.log\nbuild/\n",
         "docs/.gitignore": "!keep.log\n",
         "docs/a.png": b"\x89PNG\0plum",
     }

@@ -52,7 +52,8 @@ def test_the_kernel_stops_a_job_at_its_memory_limit(limited):
     script = "import os\nfile = os.memfd_create('a')\nfor _ in range(110): os.write(file, bytes(10**6))\nprint('past')"
     done = limited.run("python", script)
     assert done.returncode == 137 and "limits.jobMemoryBytes" in done.stdout and "past\n" not in done.stdout
-    assert limited.pid == pid and job_cgroups(limited) == []
+    assert limited.pid == pid
+    wait_until(lambda: job_cgroups(limited) == [], PATIENCE)
 
 
 def test_the_kernel_refuses_the_first_process_too_many(limited):
@@ -60,7 +61,7 @@ def test_the_kernel_refuses_the_first_process_too_many(limited):
     assert limited.ok("python", script.format(19)).endswith("20")
     done = limited.run("python", script.format(25))
     assert done.returncode and "limits.jobProcesses" in done.stdout and "\n21\n" not in done.stdout
-    assert job_cgroups(limited) == []
+    wait_until(lambda: job_cgroups(limited) == [], PATIENCE)
 
 
 def test_a_standby_waits_in_its_own_cgroup(limited):

@@ -127,7 +127,7 @@ class Standbys:
         # Oldest first.
         self._ready: dict[Slot, Standby] = {}
         self._starting: set[Slot] = set()
-        self._discarding: set[Scratch] = set()
+        self._discarding: dict[Scratch, PrivateState] = {}
         self._lock = threading.Lock()
         self._last_job_ended = 0.0
         self._nursery: trio.Nursery | None = None
@@ -142,6 +142,9 @@ class Standbys:
                 await trio.sleep_forever()
         finally:
             self._nursery = None
+            with trio.CancelScope(shield=True):
+                for scratch, state in list(self._discarding.items()):
+                    await trio.to_thread.run_sync(discard_writes, state, scratch)
 
     def take(self, setup: Setup) -> Standby | None:
         """Call this from a thread. A standby that no longer fits is ended."""
@@ -168,14 +171,14 @@ class Standbys:
             with trio.CancelScope(shield=True):
                 await trio.sleep(_REPLY_SECONDS)
                 await trio.to_thread.run_sync(discard_writes, state, scratch)
-            self._discarding.discard(scratch)
+            del self._discarding[scratch]
 
         def start() -> None:
             if self._nursery:
                 self._nursery.start_soon(contained, discard)
 
         if self._nursery and scratch not in self._discarding:
-            self._discarding.add(scratch)
+            self._discarding[scratch] = state
             self._token.run_sync_soon(start)
 
     def job_started(self, setup: Setup) -> None:

@@ -24,7 +24,7 @@ _USUAL = "node_modules/ __pycache__/ .venv/ .*_cache/ .tox/ .DS_Store".split()
 def ignore_spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
     usable = []
     for line in lines:
-        with suppress(ValueError):  # git, too, passes over a pattern that it can't read.
+        with suppress(ValueError, re.error):  # git, too, passes over a pattern that it can't read.
             GitIgnoreSpec.from_lines([line])
             usable.append(line)
     return GitIgnoreSpec.from_lines(usable)
