@@ -81,11 +81,11 @@ class Client:
         assert f"{token} page" in reply, reply
 
     def undo(self, token):
-        (file := self.folder / f"{self.name}.txt").write_text("before")
+        file = self.folder / f"{self.name}.txt"
         reply = self.tool("ctx_execute", language="sh", code=f"echo {token} > {file.name}")
-        assert "1 modified" in reply and file.read_text() == f"{token}\n", reply
+        assert "1 added" in reply and file.read_text() == f"{token}\n", reply
         reply = self.tool("ctx_undo", id=re.search(r"run:\d+", reply)[0])
-        assert file.read_text() == "before", reply
+        assert not file.exists(), reply
 
     def session(self, token):
         reply = self.tool("ctx_execute", language="py", session="shared", code=f"print({token!r})")

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
+import os
 import shutil
+import sys
+from base64 import b64decode, b64encode
 
 import pytest
 
 from contract.sample_store import ROOT, SAMPLES, move_paths
 from ctxboxd.knowledge import schema
 from ctxboxd.runs import record
-from harness import http_server
+from harness import http_server, unavailable
 
 
 def test_the_current_format_has_a_sample():
@@ -84,3 +87,22 @@ def test_a_runs_changes(box):
     assert "+new" in box.cli("read", "run:9", "--stream", "changes").stdout
     assert box.cli("undo", "run:9").returncode == 0
     assert box.sh("cat edited folder/removed; readlink link; ls added || true") == "old\ngone\nedited\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only bubblewrap has the overlay")
+def test_tools_state_and_an_ended_session(make_box):
+    box = make_box("bubblewrap")
+    if "--overlay" not in box.sh("bwrap --help"):
+        unavailable("bubblewrap 0.11")
+    data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
+    shutil.copytree(SAMPLES / "state-1", data)
+    move_paths(data, {f"{ROOT}/project": str(box.project)})
+    os.renames(f"{data}/tool-state/files{ROOT}", f"{data}/tool-state/files{box.root}")
+    # State is dropped with the folder that it covers, so the sample is given this machine's inodes.
+    seen, moved = data / "tool-state/seen.json", []
+    for encoded, (_, changed, _) in json.loads(seen.read_text()):
+        path = b64decode(encoded).replace(ROOT.encode(), bytes(box.root))
+        moved.append((b64encode(path).decode(), (os.stat(path).st_ino, changed, 0)))
+    seen.write_text(json.dumps(moved))
+    assert box.ok("shell", "cat ~/.tool/file") == "private"
+    assert "the daemon stopped" in box.run("python", "1", "--session", "data").stderr

@@ -28,7 +28,8 @@ def test_each_language_gets_the_decoded_content(box, language):
     box.which(PROGRAMS[language])
     path = box.write("a b'$.txt", TEXT.encode("gbk"))
     result = box.call("ctx_execute_file", {"path": path.name, "language": language, "code": COPY[language]})
-    assert result["text"] == f"{TEXT}{path}"
+    printed, _, note = result["text"].rpartition("\n")
+    assert printed == f"{TEXT}{path}" and "read as gb18030" in note
 
 
 def test_file_is_an_exact_read_only_copy_that_stays_out_of_the_reply(each_backend):
