@@ -74,24 +74,24 @@ def box(make_box):
     return make_box()
 
 
-def slow_as_root(value, user):
-    return pytest.param(value, marks=[pytest.mark.slow] if user == "root" else [])
+def slow_if(is_slow, value):
+    return pytest.param(value, marks=[pytest.mark.slow] if is_slow else [])
 
 
 @pytest.fixture(
-    params=[slow_as_root((backend, user), user) for backend in BACKENDS for user in USERS], ids="-".join
+    params=[slow_if(user == "root", (backend, user)) for backend in BACKENDS for user in USERS], ids="-".join
 )
 def confined(request, make_box):
     """Each backend, as root and as an ordinary user."""
     return make_box(*request.param)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[slow_if(backend == "landlock", backend) for backend in BACKENDS])
 def each_backend(request, make_box):
     return make_box(request.param, "ordinary")
 
 
-@pytest.fixture(params=[slow_as_root(user, user) for user in USERS])
+@pytest.fixture(params=[slow_if(user == "root", user) for user in USERS])
 def bubblewrapped(request, make_box):
     if sys.platform != "linux":
         pytest.skip("bubblewrap is Linux's")

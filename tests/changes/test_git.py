@@ -175,6 +175,7 @@ def test_a_run_in_another_worktree_is_undone_there(each_backend):
     assert each_backend.sh("git status -s; git log --format=%s", cwd=each_backend.root / "b") == "first\n"
 
 
+@pytest.mark.slow
 def test_a_worktree_made_just_after_a_run_is_untouched(confined):
     project(confined, a="1")
     for number in range(3):

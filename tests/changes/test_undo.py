@@ -169,6 +169,7 @@ def test_the_record_survives_a_kill_of_the_daemon(each_backend):
     assert wait_until(lambda: undo(box).get("id")) and box.sh("git status -s") == ""
 
 
+@pytest.mark.slow
 def test_a_standbys_own_start_is_recorded_with_its_job(each_backend):
     box = each_backend
     project(box, _gitignore=".venv\n")

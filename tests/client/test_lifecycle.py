@@ -3,6 +3,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 from harness import processes_with, unique_seconds, wait_until
 
 
@@ -54,6 +56,7 @@ def test_an_outdated_daemon_leaves_once_its_jobs_end(box):
     assert box.pid != old
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_stop_interrupts(box):
     job = box.start("run", "shell", "touch begun; sleep 1; echo finished")
     wait_until((box.project / "begun").exists)

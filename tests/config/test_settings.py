@@ -44,6 +44,7 @@ def test_a_broken_file_refuses_runs_until_it_is_fixed(box):
     assert box.ok("shell", "echo ok") == "ok"
 
 
+@pytest.mark.slow
 def test_working_directories(box):
     box.write("sub/a")
     (box.project / "out").symlink_to(box.home)
@@ -104,6 +105,7 @@ def test_config_shows_where_each_setting_comes_from(box):
     assert "Did you mean sandbox.network?" in box.cli("config", "sandbox.netwrok").stderr
 
 
+@pytest.mark.slow
 def test_config_sets_a_key_only_at_a_terminal(box):
     file = box.write(
         box.data / "config.toml", "# Mine\nsandbox.hideHome = false  # for now\n\n[limits]\nredirects = 3\n"

@@ -53,6 +53,7 @@ def test_rows_that_end_in_cr_are_numbered_alike_in_the_reply_and_the_read(box):
     assert box.cli("read", "run:1", "--lines", "902").stdout.endswith("\n902  900,Rome\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16", "utf-16-be"])
 def test_output_in_another_encoding_says_how_to_read_it(box, encoding):
     box.write("out", ("report\n" + CHINESE * 3).encode(encoding))
@@ -92,6 +93,7 @@ def test_decoding_gives_back_the_lines(text, encoding):
     )
 
 
+@pytest.mark.slow
 def test_the_command_line_suggests_commands_and_tools_suggest_tools(box):
     box.write("notes.md", "a note on tamarind\n")
     box.cli("index", "notes.md")

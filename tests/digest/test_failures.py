@@ -21,6 +21,7 @@ def run(box, command):
     return box.run("shell", command).stdout
 
 
+@pytest.mark.slow
 def test_hundreds_of_errors_of_one_cause_give_one_traceback(box):
     fixture = "import pytest\n@pytest.fixture\ndef db():\n    return {}['DATABASE_URL']\n"
     box.write(
@@ -52,6 +53,7 @@ def test_a_differing_value_makes_its_own_group_and_a_rerun_is_compared(box):
     assert text.index("--- 1 failure, new") < text.index("expected 77") < text.index("expected 11")
 
 
+@pytest.mark.slow
 def test_a_linter_s_findings_are_counted_by_rule(box):
     box.which("ruff")
     for n in range(60):
@@ -66,6 +68,7 @@ def test_a_linter_s_findings_are_counted_by_rule(box):
     )
 
 
+@pytest.mark.slow
 def test_only_the_same_script_in_the_same_place_is_compared(box):
     script, failures = (
         "cat $(git rev-parse --show-toplevel)/out; exit 1",
@@ -123,6 +126,7 @@ def test_each_form_is_grouped_by_its_values(form):
     assert_quotes_are_true(text, printed)
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(list(FORMS)),
     st.sampled_from([2, 9, 40, 400]),

@@ -41,6 +41,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_damaged_index_is_set_aside_once_and_rebuilt(box, kind):
     path = indexed_and_stopped(box)
@@ -55,6 +56,7 @@ def test_a_damaged_index_is_set_aside_once_and_rebuilt(box, kind):
     assert [aside.read_bytes() for aside in asides] == [damaged] and box.ok("shell", "echo ok") == "ok"
 
 
+@pytest.mark.slow
 def test_an_old_index_survives_cleanup(box):
     os.utime(indexed_and_stopped(box), (0, 0))
     box.configure({"limits.runBytes": 1})
@@ -64,6 +66,7 @@ def test_an_old_index_survives_cleanup(box):
     assert box.found("tamarind") == ["a.md"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_open", [False, True])
 def test_an_index_from_a_newer_version_is_refused_untouched(box, is_open):
     path = indexed_and_stopped(box)
@@ -83,6 +86,7 @@ def test_an_index_from_a_newer_version_is_refused_untouched(box, is_open):
     assert path.read_bytes() == before and not list(path.parent.glob("*damaged*"))
 
 
+@pytest.mark.slow
 def test_damaged_and_newer_run_records(box):
     for word in ("damaged", "newer", "sound"):
         box.ok("shell", f"echo {word}")
@@ -122,6 +126,7 @@ def test_a_run_from_the_future_neither_keeps_old_runs_nor_evicts_new_ones(tmp_pa
     assert [len(list(runs.newest_first(f"{tmp_path}/{project}"))) for project in "abc"] == [0, 2, 2]
 
 
+@pytest.mark.slow
 def test_a_rebuild_that_fails_is_tried_again(box):
     path = indexed_and_stopped(box)
     DAMAGE["junk"](path)

@@ -19,6 +19,7 @@ from harness import unavailable, wait_until
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")
 
 
+@pytest.mark.slow
 def test_a_deleted_socket_or_data_folder(box):
     pid = box.pid
     os.unlink(box.socket_path)
@@ -33,6 +34,7 @@ def test_a_deleted_socket_or_data_folder(box):
     assert "1 document" in wire.tool("ctx_index", content="quince") and box.found("quince")
 
 
+@pytest.mark.slow
 def test_a_data_folder_deleted_under_a_running_job(box):
     job = box.start("run", "shell", "touch begun; until [ -e go ]; do sleep 0.02; done; echo said; exit 3")
     wait_until((box.project / "begun").exists)
@@ -92,6 +94,7 @@ def test_a_full_disk(small_disk, restarts):
     assert box.found("quince") == ["later"]
 
 
+@pytest.mark.slow
 def test_a_read_only_data_folder(make_box):
     box = make_box(user="ordinary")
     box.write("a.md", "tamarind")

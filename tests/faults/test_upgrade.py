@@ -47,6 +47,7 @@ def test_an_upgrade_under_a_running_job(box, site, renamed):
     assert "FATAL at the end" in editor.tool("ctx_read", id="run:1", lines="-1")
 
 
+@pytest.mark.slow
 def test_an_upgrade_is_noticed_with_only_an_editor_connected(box, site):
     editor, old = box.bridge(), box.pid
     upgrade(site)

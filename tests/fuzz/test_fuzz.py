@@ -25,6 +25,7 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
     assert live.crashes(box, 900, seed=1) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "end"),
     [
@@ -44,11 +45,13 @@ def test_input_that_invites_quadratic_work(name, start, repeated, end):
     assert growth.problem_with(TARGETS[name], (start, repeated, end, b""), sizes=(25_000, 250_000)) is None
 
 
+@pytest.mark.slow
 def test_the_bound_on_growth_catches_quadratic_work():
     quadratic = Target(lambda data: [data.count(b"a") for _ in data[::20]], [])
     assert growth.problem_with(quadratic, (b"", b"a", b"", b""), sizes=(25_000, 250_000))
 
 
+@pytest.mark.slow
 def test_a_script_that_would_take_too_long_to_judge_is_refused():
     doubling = "".join(f"x{level}='{f'eval $x{level + 1}; ' * 100}'\n" for level in range(9)) + "eval $x0"
     for code in ("|" * 50_000, doubling, f"x={'a' * 4000}; echo {'$x' * 100_000}"):

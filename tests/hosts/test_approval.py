@@ -40,6 +40,7 @@ def test_an_approval_survives_installing_again_and_goes_with_uninstall(box, host
         )
 
 
+@pytest.mark.slow
 def test_only_a_yes_on_a_terminal_approves(box):
     untouched = tree(box)
     done = box.cli("install", "claude-code", "--approve", input="y\n")
@@ -54,6 +55,7 @@ def test_only_a_yes_on_a_terminal_approves(box):
     assert before(box, "Bash", command="ctxbox install codex --project") == "{}"
 
 
+@pytest.mark.slow
 def test_an_approved_run_is_never_unconfined_and_never_has_every_grant(box):
     (other := box.root / "other").mkdir()
     box.approve("claude-code", "--project")

@@ -162,6 +162,7 @@ def test_advice_comes_once_and_enforcing_traps_nobody(box):
     assert ["deny" in before(box, "Read", file_path="big.csv") for _ in range(2)] == [True, False]
 
 
+@pytest.mark.slow
 def test_the_recap_after_compaction(box):
     for number in range(60):
         box.write(f"docs/{number}.md", "a")
@@ -191,6 +192,7 @@ def test_scripts_follow_the_editor_into_a_worktree(box):
         assert wire.tool("ctx_execute", language="sh", code="touch made; pwd").startswith(f"{folder}\n")
 
 
+@pytest.mark.slow
 def test_the_hook_answers_with_its_input_open_and_steps_aside_for_a_stuck_daemon(box):
     event = json.dumps(
         {"hook_event_name": "preToolUse", "tool_name": "Shell", "tool_input": {"command": "pwd"}}
@@ -222,6 +224,7 @@ def test_the_hook_imports_next_to_nothing(box):
     }
 
 
+@pytest.mark.slow
 def test_fixed_costs_and_stats(box):
     wire = box.bridge()
     assert len(json.dumps(wire.request("tools/list")["result"])) < 7000

@@ -95,6 +95,7 @@ await hooks["tool.execute.after"](call, result); console.log(result.output)"""
     assert "Bash(shipit *)" in printed and "run:1" in printed
 
 
+@pytest.mark.slow
 def test_the_official_typescript_client(box):
     sdk = Path(box.which("tsx")).resolve().parents[2] / "@modelcontextprotocol/sdk/dist/esm"
     script = f"""import {{Client}} from "{sdk}/client/index.js"; import {{StdioClientTransport}} from "{sdk}/client/stdio.js";
@@ -109,6 +110,7 @@ console.log((await client.listTools()).tools.length, result.content[0].text.trim
     assert done.stdout == "10 42 true\n", done.stderr
 
 
+@pytest.mark.slow
 def test_systemd_units_verify_and_socket_activation_works(box):
     box.which("systemd-analyze")
     box.stub("systemctl", 'echo "$@" >> ~/asked')

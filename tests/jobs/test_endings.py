@@ -20,6 +20,7 @@ def test_a_long_job_outlives_the_threads_that_started_it(box):
     assert box.ok("shell", "sleep 15; echo finished") == "finished"
 
 
+@pytest.mark.slow
 def test_descendants_end_at_exit_and_at_the_deadline(confined):
     seconds = unique_seconds()
     assert confined.ok("python", ESCAPEE.format(seconds=seconds)) == "begun"
@@ -44,6 +45,7 @@ def test_descendants_and_scratch_end_with_the_client_or_the_daemon(each_backend,
     assert each_backend.ok("shell", "echo again") == "again"
 
 
+@pytest.mark.slow
 def test_output_before_a_timeout_is_returned_from_buffering_runtimes(box):
     scripts = {
         "ruby": "puts 'begun'; sleep",

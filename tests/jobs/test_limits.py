@@ -16,6 +16,7 @@ from harness import wait_until
 SLEEPERS = "for ((n = 0; n < {}; n++)); do sleep {} & done; wait"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("key", "value", "language", "script"),
     [
@@ -57,6 +58,7 @@ def start_waiting_job(box, name):
     return job
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_and_a_busy_project_does_not_starve_another(box):
     box.configure({"limits.runningJobs": 2, "limits.queuedJobs": 2})
     for name in "abcd":
@@ -104,6 +106,7 @@ async def test_projects_take_turns_and_spare_places_serve_those_crowded_out():
     assert await admitted("abcd" * 9 + "e", places=32, ends=False) == "abcd" * 8
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the monitor reads /proc")
 @pytest.mark.parametrize(
     ("trial", "excesses"),

@@ -58,6 +58,7 @@ def refusal(box, port, **options):
     return box.call_error("ctx_execute", params, **options)
 
 
+@pytest.mark.slow
 def test_the_projects_other_runs_reach_a_server_and_nobody_else_does(bubblewrapped):
     box, port = bubblewrapped, free_port()
     box.ok("python", "pass", "--session", "early")
@@ -81,6 +82,7 @@ def test_the_projects_other_runs_reach_a_server_and_nobody_else_does(bubblewrapp
     assert talk(box, port, "--session", "early") == "A\nB\nbye\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not socket.has_ipv6, reason="there is no IPv6")
 def test_servers_reach_each_other_at_either_address_and_beside_a_proxy(box):
     first, second = free_port(), free_port()
@@ -100,6 +102,7 @@ def test_servers_reach_each_other_at_either_address_and_beside_a_proxy(box):
         assert talk(box, first) == "A\nB\nbye\n"
 
 
+@pytest.mark.slow
 def test_only_a_listed_port_is_published_and_only_while_it_is_listed(bubblewrapped):
     box, port = bubblewrapped, free_port()
     box.write(".ctxbox.toml", f"sandbox.publishPorts = [{port}]")
@@ -126,6 +129,7 @@ def test_only_a_listed_port_is_published_and_only_while_it_is_listed(bubblewrapp
     wait_until(lambda: not is_open_on_host(port))
 
 
+@pytest.mark.slow
 def test_hints_name_the_job_that_has_the_port(box):
     private, declared, actual = free_port(), free_port(), free_port()
     holder = serve(box, private, ports=[])["id"]
@@ -168,6 +172,7 @@ def test_a_process_that_is_left_behind_gets_a_note(each_backend, changes):
         assert "`background`" in box.run("python", "import subprocess as s; s.Popen(['sleep', '99'])").stderr
 
 
+@pytest.mark.slow
 def test_a_reply_outlives_its_server_and_a_reset_stays_one(box):
     port = free_port()
     code = f"""import socket, struct

@@ -43,6 +43,7 @@ class Session:
         assert self.ok(SHOW[self.language]) == "gone"
 
 
+@pytest.mark.slow
 def test_state_is_kept_by_name_and_only_then(each_backend):
     box = each_backend
     box.write("sub/file", "inside")
@@ -68,6 +69,7 @@ def test_state_is_kept_by_name_and_only_then(each_backend):
     assert box.ok("shell", SHOW["shell"], "--session", "s", cwd=elsewhere) == "gone"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("language", "mishaps"),
     [
@@ -140,6 +142,7 @@ def test_an_interpreter_that_really_exits_ends_the_session(box, language, code):
     session.assert_gone("exited with 7")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("language", "endless"),
     [
@@ -163,6 +166,7 @@ def test_a_timeout_interrupts_the_script_and_keeps_the_state(box, language, endl
         assert session.ok("await new Promise((go) => setTimeout(go, 600))") == ""
 
 
+@pytest.mark.slow
 def test_a_script_that_ignores_the_interrupt_costs_the_session(box):
     session, marker = Session(box, "shell").remember(), unique_seconds()
     result = session(f"trap '' INT; sleep {marker}", timeout=200)
@@ -193,6 +197,7 @@ def test_two_calls_at_once_take_turns_and_a_cancelled_one_leaves_no_trace(box):
     assert cancelled["state"] == "cancelled" and "early" in cancelled["text"] and "began" in cancelled["text"]
 
 
+@pytest.mark.slow
 def test_a_killed_daemon_takes_its_sessions_along_and_the_next_says_so(each_backend):
     box, marker = each_backend, unique_seconds()
     session = Session(box, "shell").remember()
@@ -217,6 +222,7 @@ def test_each_call_is_judged_where_the_session_stands(box):
     assert "shipit" in box.refused("python", "system('shipit now')", "--session", "s")
 
 
+@pytest.mark.slow
 def test_a_changed_rule_or_plan_ends_the_session(bubblewrapped):
     box = bubblewrapped
     box.write("secret.txt", "hunter2")
@@ -238,6 +244,7 @@ def test_a_changed_rule_or_plan_ends_the_session(bubblewrapped):
     session.assert_gone("settings changed")
 
 
+@pytest.mark.slow
 def test_each_call_has_its_own_changes_even_through_a_file_held_open(each_backend):
     box = each_backend
     box.git_repository()
@@ -281,6 +288,7 @@ def test_nothing_runs_between_calls(each_backend):
     assert session("sleep 0.1")["changes"] == [{"path": "ticks", "kind": "modified"}]
 
 
+@pytest.mark.slow
 def test_sessions_are_bounded_in_number_time_and_memory(box):
     box.configure({"limits.sessions": 2, "limits.jobMemoryBytes": 150 << 20})
     first, second, _ = (Session(box, "python", name).remember() for name in "abc")
@@ -299,6 +307,7 @@ def test_sessions_are_bounded_in_number_time_and_memory(box):
     first.assert_gone("idle")
 
 
+@pytest.mark.slow
 def test_a_session_is_ended_on_request(box):
     session = Session(box, "shell")
     for stop in (["jobs", "--stop", "session:s"], ["read", "s", "--stop"], ["read", "LAST", "--stop"]):
@@ -328,6 +337,7 @@ def test_each_call_has_its_own_input(box, language):
     assert [session.ok(echo, stdin=text) for text in ("one", "två", None)] == ["one", "två", ""]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["node", "bun"])
 def test_javascript_as_agents_write_it(box, runtime):
     box.configure({"javascript.interpreter": box.which(runtime)})
@@ -384,6 +394,7 @@ def test_a_call_ends_as_a_script_would(box):
     assert (box.project / "left").read_text() == "open"
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_calls_own_processes_and_no_others(box):
     shell, python, marker = Session(box, "shell"), Session(box, "python"), unique_seconds()
     shell("kept=41; exit 1")

@@ -52,6 +52,7 @@ def test_a_script_cannot_tell_the_difference(each_backend, language):
     assert wait_until(from_a_standby, 60) == cold and "bye" in cold[1]
 
 
+@pytest.mark.slow
 def test_a_standby_serves_one_job(bubblewrapped):
     scratch = warm_up(bubblewrapped, "shell")
     assert (
@@ -68,6 +69,7 @@ READERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", READERS)
 def test_a_standby_is_handed_an_input_file(bubblewrapped, language):
     box = bubblewrapped
@@ -83,6 +85,7 @@ def test_a_standby_is_handed_an_input_file(bubblewrapped, language):
     assert box.ok("shell", "echo ${FILE-none}") == "none"
 
 
+@pytest.mark.slow
 def test_a_standby_has_the_projects_proxy(bubblewrapped):
     box = bubblewrapped
     with http_server(lambda _: "tamarind") as server:

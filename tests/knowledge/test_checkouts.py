@@ -21,6 +21,7 @@ def found(box, query, cwd):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["../tree", ".claude/worktrees/tree"])
 def test_each_worktree_searches_its_own_files(box, place):
     box.write("docs/own.md", "apple")
@@ -51,6 +52,7 @@ def test_each_worktree_searches_its_own_files(box, place):
     wait_until(lambda: count(box, "documents") == 4)
 
 
+@pytest.mark.slow
 def test_a_folder_comes_and_goes_with_its_branch(box):
     box.git_repository()
     box.write("deep/docs/a.md", "apple")
@@ -66,6 +68,7 @@ def test_a_folder_comes_and_goes_with_its_branch(box):
         wait_until(lambda word=word: box.found(word))
 
 
+@pytest.mark.slow
 def test_a_name_that_is_not_utf8_does_not_end_the_watch(box):
     box.write("docs/a.md", "apple")
     box.call("ctx_index", {"path": "docs"})
@@ -76,6 +79,7 @@ def test_a_name_that_is_not_utf8_does_not_end_the_watch(box):
     assert "can't be watched" not in box.cli("doctor").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_restarted", [False, True])
 def test_a_renamed_project_keeps_its_runs_and_its_index(box, is_restarted):
     box.write("docs/a.md", "apple")
@@ -118,6 +122,7 @@ def test_secrets_are_left_out_and_named(box):
     assert sorted(box.found("hunter2", limit=20)) == [".env.example", "environment.md", "secrets.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["code"], ["--all"]])
 def test_purged_text_and_its_words_leave_the_disk(box, arguments):
     box.call("ctx_index", {"content": "tamarind quokkas " * 30, "source": "notes"})
@@ -130,6 +135,7 @@ def test_purged_text_and_its_words_leave_the_disk(box, arguments):
     assert box.found("tamarnid") == box.found("amarin") == (["notes"] if arguments == ["code"] else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
@@ -154,6 +160,7 @@ def test_another_encoding_is_named_and_can_be_overridden(box, text, encoding):
     assert "Give an encoding" in box.call_error("ctx_index", {"path": "a.txt", "encoding": "zlib"})
 
 
+@pytest.mark.slow
 def test_the_first_search_after_a_large_switch_or_a_link_has_the_checkouts_own_lines(box):
     box.git_repository()
     for number in range(600):

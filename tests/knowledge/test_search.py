@@ -64,6 +64,7 @@ def test_what_a_query_finds(box):
     assert "ran" in box.found("running") and box.found("retry", source="decoy") == ["decoy"]
 
 
+@pytest.mark.slow
 def test_no_query_text_is_an_error(tmp_path):
     path = str(tmp_path / "store")
     store.create(path)
@@ -84,6 +85,7 @@ def test_no_query_text_is_an_error(tmp_path):
     searcher.db.close()
 
 
+@pytest.mark.slow
 def test_hits_show_their_place_and_share_the_budget(box):
     sections = "".join(
         f"## Part {n}\n{'filler words. ' * 60}the quince {n} is ripe. {'more. ' * 60}\n" for n in range(8)
@@ -98,6 +100,7 @@ def test_hits_show_their_place_and_share_the_budget(box):
     assert "5001  ripe **quince**" in box.call("ctx_search", {"queries": "quince", "source": "run:1"})["text"]
 
 
+@pytest.mark.slow
 def test_projects_do_not_see_each_other_and_purge_removes(box):
     box.cli("index", "-", "--source", "note", input="tamarind")
     other = box.write(box.root / "other/a", "pelican").parent
@@ -145,6 +148,7 @@ def test_a_folder_says_what_was_skipped_and_why(box):
     assert "Refused" in box.call_error("ctx_index", {"path": "docs/vault/a"})
 
 
+@pytest.mark.slow
 def test_the_index_follows_the_disk_and_the_rules(box):
     box.write("docs/a.md", "apple")
     box.write("single.md", "fig")
@@ -169,6 +173,7 @@ def test_the_index_follows_the_disk_and_the_rules(box):
     wait_until(lambda: box.found("cherry") == ["docs/a.md"])
 
 
+@pytest.mark.slow
 def test_one_huge_line_in_each_format(box):
     line = "lorem ipsum " * 625_000 + "marmalade " + "lorem ipsum " * 625_000
     for name, content in {"a.log": line, "a.md": line, "a.json": json.dumps({"text": line})}.items():
@@ -202,6 +207,7 @@ def test_eight_clients_index_and_search_at_once(box):
     wait_until(lambda: sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) == 0)
 
 
+@pytest.mark.slow
 def test_a_purge_of_what_is_not_there_removes_nothing(box):
     box.call("ctx_index", {"content": "tamarind", "source": "notes"})
     box.ok("shell", "true")

@@ -29,6 +29,7 @@ def index_notes(box):
     return box.cli("index", ".", "--wait")
 
 
+@pytest.mark.slow
 def test_without_the_extra_or_a_model_search_is_lexical_and_doctor_says_why(box):
     assert index_notes(box).returncode == 0 and not (box.data / "models").exists()
     box.configure({"search.model": "/no/such/model"})

@@ -17,6 +17,7 @@ def outcome(box):
     ]
 
 
+@pytest.mark.slow
 def test_every_promise_holds_and_the_report_names_nothing_private(each_backend):
     box = each_backend
     box.write(".claude/settings.json", '{"permissions": {"deny": ["Stop tamarind"]}}')

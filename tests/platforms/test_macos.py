@@ -20,6 +20,7 @@ def mac(make_box):
     return box
 
 
+@pytest.mark.slow
 def test_runs_go_through_standbys_and_an_idle_daemon_starts_no_process(mac):
     for number in range(3):
         assert mac.ok("shell", f"echo {number}") == str(number)
@@ -65,6 +66,7 @@ def test_paths_locale_record_and_launch_agent(mac):
     )
 
 
+@pytest.mark.slow
 def test_certificates_come_from_the_system_and_a_closed_port_is_named(mac):
     with http_server(lambda _: "<h1>Tamarind</h1> grows", tls=mac.certificate("localhost")) as server:
         url = f"https://localhost:{server.port}/"

@@ -70,6 +70,7 @@ def older(make_box, backend, abi, settings=None):
     return box
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "abi", "settings"),
     [

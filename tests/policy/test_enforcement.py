@@ -140,6 +140,7 @@ def test_a_job_is_stopped_when_a_hidden_file_is_replaced(bubblewrapped):
     assert b"was replaced" in job.communicate()[0] and job.returncode
 
 
+@pytest.mark.slow
 def test_a_backend_that_cannot_enforce_a_rule_refuses(landlocked):
     landlocked.write("vault/a")
     landlocked.configure({"policy.deny": ["Read(./absent)"]})
@@ -206,6 +207,7 @@ def test_a_script_cannot_grant_even_with_a_terminal_of_its_own(make_box):
     assert not list(box.root.rglob("approvals.json"))
 
 
+@pytest.mark.slow
 def test_pytest_passes_beside_a_denied_folder(each_backend):
     box = each_backend
     box.write("secrets/key", "tamarind")
@@ -236,6 +238,7 @@ for n in range(300):
 """
 
 
+@pytest.mark.slow
 def test_landlock_closes_a_file_in_the_workspace_and_work_goes_on_beside_it(landlocked):
     box = landlocked
     for name in (".env", "app/.env"):
@@ -256,6 +259,7 @@ def test_landlock_closes_a_file_in_the_workspace_and_work_goes_on_beside_it(land
     assert sorted(holders) == [box.project / ".env", box.project / "app/.env"]
 
 
+@pytest.mark.slow
 def test_landlock_opens_what_is_new_beside_a_hidden_file(landlocked):
     box = landlocked
     box.write(".env", "tamarind")

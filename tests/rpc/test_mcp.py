@@ -78,6 +78,7 @@ def test_plain_tools_reply_in_json_and_follow_the_config(box):
     assert "run_python" not in json.dumps(wire.request("tools/list"))
 
 
+@pytest.mark.slow
 def test_replies_are_strict_utf8(box):
     wire = box.bridge()
     box.configure({"maxOutputSize": 5000})
@@ -98,6 +99,7 @@ def test_cancelling_ends_the_script_and_gets_no_response(box):
     assert wire.request("ping") == {"jsonrpc": "2.0", "id": 1, "result": {}}
 
 
+@pytest.mark.slow
 def test_a_session_outlives_the_daemon_and_nothing_runs_twice(box):
     wire, seconds = box.bridge(), unique_seconds()
     box.cli("daemon", "stop")
@@ -123,6 +125,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_bridges_and_their_jobs_end_with_the_editor(box):
     seconds = unique_seconds()
     host = box.start("-c", HOST, CTXBOX, program=sys.executable)

@@ -4,6 +4,8 @@ import os
 import shutil
 import time
 
+import pytest
+
 from harness import wait_until
 
 MEGABYTE = bytes(1 << 20)
@@ -39,6 +41,7 @@ def test_doctor_shows_the_sizes_and_purge_frees_them(box):
     assert "kept" in box.cli("read", "run:1", cwd=box.root / "own").stdout
 
 
+@pytest.mark.slow
 def test_caches_go_by_age_and_then_by_size(box):
     ages = {"newest": 0, "older": 1, "unused": 61, "deleted": 61, "moved": 2}
     data = {name: project_with_a_cache(box, name) for name in ages}

@@ -20,6 +20,7 @@ def kept_bytes(box):
     return sum(path.stat().st_size for path in box.data.glob("projects/*/runs/*/*"))
 
 
+@pytest.mark.slow
 def test_a_run_is_readable_after_a_restart_and_only_in_its_project(box):
     box.run("shell", "seq 30000; echo oops >&2; exit 1")
     box.cli("daemon", "stop")
@@ -62,6 +63,7 @@ def test_only_the_reply_is_shortened(box):
     assert (done.stdout, done.stderr, done.returncode) == (whole, "aside\n", 4)
 
 
+@pytest.mark.slow
 def test_one_budget_holds_on_every_path(box):
     box.configure({"replyBudget": 700})
     replies = [
@@ -123,6 +125,7 @@ def test_twenty_large_jobs_each_get_their_own_answer(box):
         )
 
 
+@pytest.mark.slow
 def test_background_jobs(box):
     seconds = unique_seconds()
     started = box.ok("shell", f"echo listening; sleep {seconds}", "--background")
@@ -140,6 +143,7 @@ def test_background_jobs(box):
     assert re.match(r"interrupted.*\n1  begun", read(box, "run:3"))
 
 
+@pytest.mark.slow
 def test_old_runs_go_and_their_numbers_are_not_reused(box):
     for _ in range(2):
         box.ok("shell", "echo old")

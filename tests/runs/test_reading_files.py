@@ -59,6 +59,7 @@ def test_a_picture_that_a_model_would_reject_is_refused(box):
         assert cause in box.call_error("ctx_read", {"id": "shot.png"})
 
 
+@pytest.mark.slow
 def test_a_file_is_read_like_a_run_but_after_runs_and_sources(box):
     box.write("notes.txt", "".join(f"line {n}\n" for n in range(1, 3001)))
     assert read(box, "notes.txt", lines="7").split("\n") == ["notes.txt · 3,000 lines", "7  line 7"]

@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -99,6 +100,7 @@ def test_a_wait_reports_progress_and_can_be_cancelled(box):
     assert "first\nsecond" in wait(box, wait=20_000)["text"]
 
 
+@pytest.mark.slow
 def test_odd_patterns_and_arguments(box):
     assert start(box, "echo 'ready ('; sleep 99", until="ready (")["matched"]
     box.configure({"maxTimeout": 200})
@@ -107,6 +109,7 @@ def test_odd_patterns_and_arguments(box):
     assert "not a run's id" in box.call_error("ctx_read", {"id": "readme.txt", "wait": 1})
 
 
+@pytest.mark.slow
 @given(st.lists(st.text("ab\n", max_size=6), max_size=8), st.integers(1, 9))
 def test_the_pieces_since_each_mark_add_up_to_the_stream(tmp_path_factory, writes, segment_bytes):
     folder, mark, printed = tmp_path_factory.mktemp("run"), Mark(), b""

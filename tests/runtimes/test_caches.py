@@ -5,6 +5,7 @@ import json
 import tempfile
 import zipfile
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,6 +17,7 @@ def listing(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_go_resolves_from_the_users_module_cache(each_backend):
     box = each_backend
     box.which("go")
@@ -38,6 +40,7 @@ def test_go_resolves_from_the_users_module_cache(each_backend):
     assert listing(box.home / "go") == theirs and set(box.project.iterdir()) == ours
 
 
+@pytest.mark.slow
 def test_cargo_resolves_from_the_users_registry_cache(each_backend):
     box = each_backend
     box.which("cargo")
@@ -67,6 +70,7 @@ def test_cargo_resolves_from_the_users_registry_cache(each_backend):
     assert listing(box.home / ".cargo") == theirs
 
 
+@pytest.mark.slow
 def test_npm_installs_from_the_users_cache_and_a_local_tarball(each_backend):
     box = each_backend
     box.which("npm")

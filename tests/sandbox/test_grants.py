@@ -26,6 +26,7 @@ def kept_text(box):
     )
 
 
+@pytest.mark.slow
 def test_gh_authenticates_only_with_its_grant(box):
     box.which("gh")
     token = "gho_madeUp0123456789"
@@ -210,6 +211,7 @@ def test_kubectl_logs_in_through_its_exec_plugin(box):
         assert server.requests[-1].headers["Authorization"] == "Bearer madeUpToken"
 
 
+@pytest.mark.slow
 def test_a_grant_for_every_project(box):
     (other := box.root / "other").mkdir()
     box.env["MINE_REGION"] = "north"

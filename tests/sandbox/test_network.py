@@ -44,6 +44,7 @@ def test_an_allowed_port_answers_and_its_neighbour_does_not(box):
         assert not neighbour.requests
 
 
+@pytest.mark.slow
 def test_names_go_through_the_callers_own_proxy(box):
     with http_server(lambda request: f"{request.path} {request.body.decode()}") as upstream:
         box.env["http_proxy"] = f"http://me:pw@127.0.0.1:{upstream.port}"
@@ -66,6 +67,7 @@ link.makefile("rb").read()
         assert upstream.requests[0].headers["Proxy-Authorization"] == "Basic bWU6cHc="
 
 
+@pytest.mark.slow
 def test_tls_is_tunnelled(box):
     context = box.certificate("docs.localhost")
     box.env |= dict.fromkeys(

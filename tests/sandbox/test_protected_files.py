@@ -87,6 +87,7 @@ while time.monotonic() < deadline:
 """
 
 
+@pytest.mark.slow
 def test_a_race_with_the_record_meets_the_mount_or_is_warned_of(confined):
     settings(confined)
     text = run(confined, RACE, language="python")["text"]

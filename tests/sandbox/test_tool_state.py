@@ -34,6 +34,7 @@ def failure(box, code):
     return done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_tools_state_lasts_for_this_project_alone(box):
     in_home(box, {".tool/edited": "theirs\n", ".tool/removed": "theirs\n", ".tool/tree/leaf": "theirs\n"})
     look = "cd; grep -r . .tool .newtool .cache .local/share/tool 2>/dev/null | sort"
@@ -82,6 +83,7 @@ def test_jobs_that_overlap_lose_nothing(box):
     assert shared == [*"abc"] and index in shared
 
 
+@pytest.mark.slow
 def test_a_write_that_is_no_tools_state_fails_and_names_the_fix(box):
     in_home(box, {"Documents/notes": "theirs", ".bashrc": "theirs", ".config/git/config": "", "code/b/x": ""})
     for target in ("report.csv", "Documents/notes", "code/b/.env.test"):
@@ -100,6 +102,7 @@ def test_a_write_that_is_no_tools_state_fails_and_names_the_fix(box):
     assert box.sh("cat ~/Documents/notes ~/.real/file ~/.bashrc") == "ours\nours\ntheirs"
 
 
+@pytest.mark.slow
 def test_a_private_write_that_was_meant_for_the_user_is_pointed_out(box):
     box.git_repository()
     box.stub("old", "", folder=".local/bin")
@@ -130,6 +133,7 @@ def test_secrets_stay_hidden_whatever_a_job_leaves_behind(box):
     assert box.sh(f"cd; cat {' '.join(secrets)}") == "a-secret" * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grant", ["maven", "all"])
 def test_a_granted_login_is_not_kept_for_later_jobs(box, grant):
     in_home(box, {".m2/settings.xml": "a-secret\n"})
@@ -155,6 +159,7 @@ def test_a_stopped_job_keeps_its_state_and_leaves_no_folders(box):
     wait_until(lambda: not [*box.data.glob("projects/*/tool-state/pending/*")])
 
 
+@pytest.mark.slow
 def test_a_standby_sees_what_changed_while_it_waited(box):
     in_home(box, {".tool/file": "old"})
     read = "import os; print(open(os.path.expanduser('~/.tool/file')).read().strip())"
