@@ -139,9 +139,12 @@ class Standbys:
     async def run(self) -> None:
         try:
             async with trio.open_nursery() as self._nursery:
-                await trio.sleep_forever()
+                try:
+                    await trio.sleep_forever()
+                finally:
+                    # The nursery takes no new task from the moment that its last one ends.
+                    self._nursery = None
         finally:
-            self._nursery = None
             with trio.CancelScope(shield=True):
                 for scratch, state in list(self._discarding.items()):
                     await trio.to_thread.run_sync(discard_writes, state, scratch)
