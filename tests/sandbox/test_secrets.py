@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from changes.trees import during_a_job, project, run
+from harness import wait_until
 
 PRIVATE = """.bash_history .zsh_history snap/firefox/common/a .var/app/org.mozilla.Thunderbird/a .m2/settings.xml
 .gradle/gradle.properties Library/Mail/a .config/doctl/config.yaml .claude/projects/a/b.jsonl .claude.json
@@ -56,6 +57,7 @@ def test_what_a_job_prints_once_a_mask_is_off_is_withheld(bubblewrapped):
     with during_a_job(
         box, "echo early; (until read -r key < .env; do :; done 2>/dev/null; echo $key) &", "wait"
     ) as result:
+        wait_until(lambda: "early" in box.cli("read", "run:1").stdout.split())
         box.write("new", "tamarind\n").rename(box.project / ".env")
     assert result["failed"] and "early" in result["text"] and "withheld" in result["text"]
     assert "tamarind" not in result["text"] + box.cli("read", "run:1").stdout

@@ -18,12 +18,14 @@ from ctxboxd.support.files import Stamp, expand_home, parents, read_small, read_
 Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 # Outside a repository, nothing says that these are rebuildable.
 _USUAL = "node_modules/ __pycache__/ .venv/ .*_cache/ .tox/ .DS_Store".split()
+# No path is this long, and a pattern's cost grows with the square of its length.
+_LONGEST_PATTERN = 8192
 
 
 @lru_cache(256)
 def ignore_spec(lines: tuple[str, ...]) -> GitIgnoreSpec:
     usable = []
-    for line in lines:
+    for line in (line for line in lines if len(line) <= _LONGEST_PATTERN):
         with suppress(ValueError, re.error):  # git, too, passes over a pattern that it can't read.
             GitIgnoreSpec.from_lines([line])
             usable.append(line)
