@@ -116,3 +116,24 @@ def test_real_programs_that_need_a_socket(make_box, abi):
     assert box.ok("shell", script.replace(" | head -1", " > $TMPDIR/o; head -1 $TMPDIR/o")).split("\n")[
         :3
     ] == ["[1, 2]", "42", "42"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+def test_a_pair_of_datagram_sockets_keeps_messages_apart_and_reaches_nothing_else(make_box, backend):
+    box = older(make_box, backend, 4)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as host:
+        host.bind(path := f"{box.project}/host")
+        os.chmod(path, 0o777)
+        script = f"""
+import os, socket
+near, far = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+near.send(b"a"), near.sendto(b"b", {path!r})
+print(far.recv(9), far.recv(9), os.get_blocking(far.fileno()), far.get_inheritable())
+far.close()
+print(near.connect_ex({path!r}) != 0)
+"""
+        assert box.ok("python", script) == "b'a' b'b' False False\nTrue"
+        assert select.select([host], [], [], 0)[0] == []
+    box.which("socat")
+    assert box.ok("shell", "echo relayed | socat - EXEC:cat") == "relayed"

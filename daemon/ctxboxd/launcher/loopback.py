@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ctxbox.system import SYSTEM
@@ -12,13 +13,16 @@ from ctxboxd.launcher.spec import pack
 
 _GET_OWNING_USER_NAMESPACE = 0xB701
 _LISTENING = "0A"
+Maker = Callable[[], Sequence[socket.socket]]
 
 
 def send_sockets(channel: socket.socket, pid: int, family: int, count: int, *kind: int) -> None:
-    """Sends new sockets of that process's network, or why there are none. Without a `kind`, they are TCP's.
+    """Sends new sockets of that process's network, or why there are none. Without a `kind`, they are TCP's."""
+    _send_made(channel, pid, lambda: [socket.socket(family, *kind) for _ in range(count)])
 
-    A process can't leave a user namespace once it has joined, so a child does the work.
-    """
+
+def _send_made(channel: socket.socket, pid: int, make: Maker) -> None:
+    """A process can't leave a user namespace once it has joined, so a child does the work."""
     try:
         child = os.fork()
     except OSError as error:
@@ -31,21 +35,31 @@ def send_sockets(channel: socket.socket, pid: int, family: int, count: int, *kin
         network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
         kernel.join_namespace(fcntl.ioctl(network, _GET_OWNING_USER_NAMESPACE))
         kernel.join_namespace(network)
-        socket.send_fds(channel, [pack(("",))], [socket.socket(family, *kind).detach() for _ in range(count)])
+        socket.send_fds(channel, [pack(("",))], [made.detach() for made in make()])
     except OSError as error:
         channel.sendall(pack((error.strerror,)))
     finally:
         os._exit(0)
 
 
-def socket_in(pid: int, kind: tuple[int, int, int]) -> socket.socket:
+def _made_in(pid: int, make: Maker) -> Sequence[socket.socket]:
     near, far = socket.socketpair()
     with near:
         with far:
-            send_sockets(far, pid, kind[0], 1, *kind[1:])
-        for descriptor in socket.recv_fds(near, 1024, 1)[1]:
-            return socket.socket(fileno=descriptor)
+            _send_made(far, pid, make)
+        if descriptors := socket.recv_fds(near, 1024, 2)[1]:
+            return [socket.socket(fileno=descriptor) for descriptor in descriptors]
     raise OSError(errno.EACCES, "its network can't be joined")
+
+
+def socket_in(pid: int, kind: tuple[int, int, int]) -> socket.socket:
+    return _made_in(pid, lambda: [socket.socket(*kind)])[0]
+
+
+def pair_in(pid: int, kind: int) -> Sequence[socket.socket]:
+    if os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+        return socket.socketpair(type=kind)
+    return _made_in(pid, lambda: socket.socketpair(type=kind))
 
 
 def listening_ports(pid: int | str = "self") -> set[int]:

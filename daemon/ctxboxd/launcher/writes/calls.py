@@ -50,6 +50,7 @@ CALLS: dict[str, tuple[int, int | None, Callable[..., tuple[Any, ...]]]] = {
     "fchmodat2": (452, 452, lambda *given: ("chmod", *given[:4])),
     "utimensat": (280, 88, lambda at, path, _times, flags, *_: ("set_times", at, path, flags)),
     "connect": (42, 203, lambda *given: ("connect", *given[:3])),
+    "socketpair": (53, 199, lambda family, kind, _protocol, out, *_: ("datagram_pair", family, kind, out)),
     "chroot": (161, 51, lambda *_: ("chroot",)),
     "execve": (59, 221, lambda *_: ("start_program",)),
 }

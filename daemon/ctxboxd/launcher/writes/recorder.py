@@ -17,6 +17,7 @@ from typing import Any
 
 from ctxboxd.launcher import kernel
 from ctxboxd.launcher.sockets.connector import Connector
+from ctxboxd.launcher.sockets.pairs import answer_datagram_pair
 from ctxboxd.launcher.spec import Ending
 from ctxboxd.launcher.writes import calls
 from ctxboxd.launcher.writes.calls import WaitingCall
@@ -166,6 +167,9 @@ class Recorder:
         operation, *arguments = self._operations[call.number](*call.arguments)
         if operation == "connect":
             self._connect(call, *arguments)
+            return
+        if operation == "datagram_pair":
+            answer_datagram_pair(call, *arguments)
             return
         if self._starts_to_pass:
             self._starts_to_pass -= operation == "start_program"

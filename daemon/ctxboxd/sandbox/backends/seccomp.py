@@ -33,7 +33,7 @@ _KERNEL_KEYRING = ("add_key", "request_key", "keyctl")
 _SHARED_IPC = tuple(name for name in _NUMBERS if name.startswith(("shm", "sem", "msg", "mq_")))
 
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
-_STREAM, _SEQPACKET = 1, 5
+_STREAM, _DATAGRAM, _SEQPACKET = 1, 2, 5
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _ACCESS_MODE_AND_TRUNC, _READ_ONLY_TRUNC = 0o1003, 0o1000
 _X32_CALLS = 0x40000000
@@ -93,7 +93,9 @@ def build_filter(
             1, [_STREAM, _SEQPACKET] if unix_sockets == "streams" else [], _ALLOW, denied, mask=0xF
         )
         rules["socket"] = [(_LOAD, 0, 0, 16), *_when(_UNIX, of_unix), *rules["socket"]]
-        rules["socketpair"] = _by_argument(1, [_STREAM, _SEQPACKET], _ALLOW, denied, mask=0xF)
+        # Streams are allowed only along with `stopping_at_sockets`, so the kernel never makes a datagram pair.
+        pairs = [_STREAM, _SEQPACKET, *([_DATAGRAM] if unix_sockets == "streams" else [])]
+        rules["socketpair"] = _by_argument(1, pairs, _ALLOW, denied, mask=0xF)
     if guard_truncation:
         for name, flags in (("open", 1), ("openat", 2)):
             truncating = [_READ_ONLY_TRUNC, _ACCESS_MODE_AND_TRUNC]
@@ -129,6 +131,7 @@ def build_write_filter(
     bodies |= dict.fromkeys(("close", "fstat", "newfstatat"), when_handed)
     bodies["utimensat"] = _by_argument(1, [0], _ALLOW, _NOTIFY) if with_times else go_on
     bodies["connect"] = stop if with_connects else go_on
+    bodies["socketpair"] = go_on
     # The job's other filter ends a call in another architecture's numbers.
     program: list[Instruction] = [(_LOAD, 0, 0, 0)]
     for name, (*numbers, _) in CALLS.items():
@@ -151,3 +154,12 @@ def stopping_at(names: tuple[str, ...], machine: str, program: bytes) -> bytes:
         [(_LOAD, 0, 0, 0), *(step for number in numbers for step in _when(number, _return(_NOTIFY)))]
     )
     return first + (program or _packed(_staying_dumpable(column)))
+
+
+@cache
+def stopping_at_sockets(machine: str, program: bytes) -> bytes:
+    """As `stopping_at`, for each connection and each pair of datagram sockets."""
+    number = _NUMBERS["socketpair"][_ARCHITECTURES[machine][1]]
+    assert number is not None
+    pairs = _when(number, _by_argument(1, [_DATAGRAM], _NOTIFY, _ALLOW, mask=0xF))
+    return _packed([(_LOAD, 0, 0, 0), *pairs]) + stopping_at(("connect",), machine, program)
