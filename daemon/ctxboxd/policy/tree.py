@@ -137,7 +137,8 @@ class Tree:
             for inner in known.below:
                 if not is_same or inner not in below:
                     self._drop(inner)
-            for inner in below.keys() - self._folders.keys():
+            # Subtracting the dictionaries' keys would go through every known folder each time.
+            for inner in [inner for inner in below if inner not in self._folders]:
                 kind = self._mounts.get(inner)
                 self._folders[inner] = _Folder(
                     below[inner], kind in REPORT_EVERY_CHANGE if kind else known.is_watchable
