@@ -39,6 +39,7 @@ def test_odd_calls_and_events_never_crash_the_daemon(box):
         ("proxy", b"", b" ", b"\0"),
         ("hooks", b"", b"/a", b""),
         ("settings", b"", b"a.", b"a=1"),
+        ("settings", b"", b"true", b"a=-"),
     ],
 )
 def test_input_that_invites_quadratic_work(name, start, repeated, end):

@@ -11,6 +11,8 @@ from urllib.parse import urlsplit
 # Some registries put the token in the address, so a path must be made of plain words.
 _PLAIN_PATH = re.compile(r"(?:/(?:[a-z]{1,14}\d?(?:[-_.][a-z]{1,14}\d?)*)?)*")
 _SECRET = re.compile(r"(?i)pass|token|secret|key|auth|credential")
+# No ordinary setting is longer, and looking for addresses in a line takes quadratic time.
+_LONGEST_LINE = 2000
 NOTICE = "ctxbox has left logins out of this copy. For the real file, the user can run `ctxbox grant {}`."
 
 
@@ -36,6 +38,8 @@ def keeping_lines(grant: str, keys: str) -> Redact:
     """For files with one setting on a line. It keeps those that are true or false, or whose key matches `keys`."""
 
     def is_harmless(line: str) -> bool:
+        if len(line) > _LONGEST_LINE:
+            return False
         if re.fullmatch(r"\[[a-z]+\]\s*", line):
             return True
         setting = re.fullmatch(r"""([@\w]\S*?)(?:\s*=\s*|:\s+)(.*?)\s*""", line)
