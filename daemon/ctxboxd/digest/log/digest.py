@@ -26,8 +26,15 @@ _LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
 
 def _since_last_run(streams: list[Stream], failures: list[Failure], question: Question) -> Comparison | None:
     """Compares only runs that were read whole, since a failure that wasn't read would seem to be gone."""
-    earlier = question.find_earlier()
-    if not earlier or not (before := culprits.failures_in(earlier.streams, question.out_of_time)).complete:
+    if not (earlier := question.find_earlier()):
+        return None
+    # Two long logs without failures are the usual case, and their samples tell that much sooner.
+    logs = (
+        read_log(stream, question.terms, question.out_of_time) for stream in earlier.streams if stream.size
+    )
+    if not failures and not any(map(culprits.may_have_failures, logs)):
+        return None
+    if not (before := culprits.failures_in(earlier.streams, question.out_of_time)).complete:
         return None
     forms = {failure.form for failure in failures}
     known = [item for item in before.failures if item.form in forms or not item.is_warning]
