@@ -7,6 +7,7 @@ import tempfile
 
 import pytest
 
+from ctxbox.system import SIMULATED
 from ctxboxd.launcher.kernel import landlock_abi
 from harness import http_server
 
@@ -82,7 +83,10 @@ with contextlib.suppress(OSError):
     print("opened")
 print("tried")
 """
-        assert confined.ok("python", script) == "tried"
+        # Without Landlock nothing closes a FIFO on a read-only mount, and the manual says so.
+        assert confined.ok("python", script) == (
+            "opened\ntried" if "landlock=0" in SIMULATED or not landlock_abi() else "tried"
+        )
         for listener in (local, udp):
             with pytest.raises(BlockingIOError):
                 listener.recv(1, socket.MSG_DONTWAIT)

@@ -180,7 +180,8 @@ class Standbys:
             if self._nursery:
                 self._nursery.start_soon(contained, discard)
 
-        if self._nursery and scratch not in self._discarding:
+        # While the daemon stops no task can start, and `run` removes what is listed here.
+        if scratch not in self._discarding:
             self._discarding[scratch] = state
             self._token.run_sync_soon(start)
 
