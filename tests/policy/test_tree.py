@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pytest
 
+from ctxbox.system import SYSTEM
 from ctxboxd.policy import tree
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.matching import PathFinder
@@ -78,6 +79,6 @@ def test_lost_events_lose_no_secret_and_a_quiet_tree_is_not_looked_at(tmp_path, 
             Policy([RuleList("f", "deny", ("Read(.env)",))], (f"{tmp_path}/d2/{number}",), "/h").paths
         )
     looked_at, real = [], os.stat
-    monkeypatch.setattr(os, "stat", lambda path: looked_at.append(path) or real(path))
+    monkeypatch.setattr(os, "stat", lambda path, **how: looked_at.append(path) or real(path, **how))
     assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
-    assert len(looked_at) < 10 or not os.path.exists("/proc")
+    assert len(looked_at) < 10 or not SYSTEM.has_proc

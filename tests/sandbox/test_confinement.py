@@ -7,8 +7,8 @@ import tempfile
 
 import pytest
 
-from ctxbox.system import SIMULATED
 from ctxboxd.launcher.kernel import landlock_abi
+from ctxboxd.sandbox.backends.rights import usable_abi
 from harness import http_server
 
 CONNECT = """
@@ -83,10 +83,8 @@ with contextlib.suppress(OSError):
     print("opened")
 print("tried")
 """
-        # Without Landlock nothing closes a FIFO on a read-only mount, and the manual says so.
-        assert confined.ok("python", script) == (
-            "opened\ntried" if "landlock=0" in SIMULATED or not landlock_abi() else "tried"
-        )
+        # Before Landlock 2 nothing closes a FIFO on a read-only mount, and the manual says so.
+        assert confined.ok("python", script) == ("tried" if usable_abi() >= 2 else "opened\ntried")
         for listener in (local, udp):
             with pytest.raises(BlockingIOError):
                 listener.recv(1, socket.MSG_DONTWAIT)
