@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 from ctxbox.paths import Paths
-from ctxbox.system import SIMULATED
+from ctxbox.system import SIMULATED, SYSTEM
 from ctxboxd.launcher.scratch import remove_tree
 
 BIN = Path(sys.executable).parent
@@ -327,3 +327,8 @@ def http_server(answer, tls=None):
         server.shutdown()
         server.server_close()
         thread.join()
+
+
+def skip_if_ports_are_hidden(box):
+    if box.account and not SYSTEM.has_proc:
+        pytest.skip("macOS shows an ordinary user none of root's ports, and the test's server is root's")

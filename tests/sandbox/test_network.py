@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import http_server
+from harness import http_server, skip_if_ports_are_hidden
 
 CLIENTS = {
     "curl": ("shell", "curl -fsS URL"),
@@ -23,6 +23,8 @@ def request(box, client, url):
 
 
 def test_an_allowed_port_answers_and_its_neighbour_does_not(box):
+    skip_if_ports_are_hidden(box)
+
     def answer(request):
         return f"{'a' * 40}\trefs/heads/main\n" if "info/refs" in request.path else "hello"
 
