@@ -1,7 +1,7 @@
 """Has a job's supervisor make its connections, where the kernel can't tell its Unix sockets from the host's."""
 
 from ctxboxd.launcher.writes.watch import Watch
-from ctxboxd.sandbox.backends.seccomp import stopping_at_sockets
+from ctxboxd.sandbox.backends.seccomp import stopping_at
 from ctxboxd.sandbox.plan import Invocation, Plan
 
 NO_OWN_SOCKETS = (
@@ -15,4 +15,5 @@ def connecting_watch(plan: Plan, invocation: Invocation, machine: str, has_names
     watch = invocation.watch or Watch(
         b"", (invocation.scratch.root,), plan.writable, has_builder=has_namespaces
     )
-    return watch._replace(filter=stopping_at_sockets(machine, watch.filter), makes_connections=True)
+    stopping = stopping_at(("connect", "socketpair"), machine, watch.filter)
+    return watch._replace(filter=stopping, makes_connections=True)

@@ -93,7 +93,7 @@ def build_filter(
             1, [_STREAM, _SEQPACKET] if unix_sockets == "streams" else [], _ALLOW, denied, mask=0xF
         )
         rules["socket"] = [(_LOAD, 0, 0, 16), *_when(_UNIX, of_unix), *rules["socket"]]
-        # Streams are allowed only along with `stopping_at_sockets`, so the kernel never makes a datagram pair.
+        # Streams are allowed only where the supervisor answers `socketpair`, so the kernel makes no datagram pair.
         pairs = [_STREAM, _SEQPACKET, *([_DATAGRAM] if unix_sockets == "streams" else [])]
         rules["socketpair"] = _by_argument(1, pairs, _ALLOW, denied, mask=0xF)
     if guard_truncation:
@@ -147,19 +147,14 @@ def _staying_dumpable(column: int) -> list[Instruction]:
 
 @cache
 def stopping_at(names: tuple[str, ...], machine: str, program: bytes) -> bytes:
-    """Adds each use of these calls to a filter from `build_write_filter`, or to an empty one."""
+    """Adds these calls to a filter from `build_write_filter`, or to an empty one.
+
+    The job stops at each use of them, but at `socketpair` only for datagrams.
+    """
     column = _ARCHITECTURES[machine][1]
-    numbers = filter(None, (CALLS[name][1] if column else CALLS[name][0] for name in names))
-    first = _packed(
-        [(_LOAD, 0, 0, 0), *(step for number in numbers for step in _when(number, _return(_NOTIFY)))]
-    )
-    return first + (program or _packed(_staying_dumpable(column)))
-
-
-@cache
-def stopping_at_sockets(machine: str, program: bytes) -> bytes:
-    """As `stopping_at`, for each connection and each pair of datagram sockets."""
-    number = _NUMBERS["socketpair"][_ARCHITECTURES[machine][1]]
-    assert number is not None
-    pairs = _when(number, _by_argument(1, [_DATAGRAM], _NOTIFY, _ALLOW, mask=0xF))
-    return _packed([(_LOAD, 0, 0, 0), *pairs]) + stopping_at(("connect",), machine, program)
+    bodies = {"socketpair": _by_argument(1, [_DATAGRAM], _NOTIFY, _ALLOW, mask=0xF)}
+    first: list[Instruction] = [(_LOAD, 0, 0, 0)]
+    for name in names:
+        if isinstance(number := CALLS[name][column], int):
+            first += _when(number, bodies.get(name, _return(_NOTIFY)))
+    return _packed(first) + (program or _packed(_staying_dumpable(column)))
