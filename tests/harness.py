@@ -23,6 +23,8 @@ from ctxbox.system import SIMULATED, SYSTEM
 from ctxboxd.launcher.scratch import remove_tree
 
 BIN = Path(sys.executable).parent
+# macOS shows a user only their own ports, so there the daemon must run as the test's servers do.
+USER_WHO_SEES_OUR_PORTS = "ordinary" if SYSTEM.has_proc else "root"
 CTXBOX = str(BIN / "ctxbox")
 REPOSITORY = Path(__file__).parent.parent
 
@@ -327,8 +329,3 @@ def http_server(answer, tls=None):
         server.shutdown()
         server.server_close()
         thread.join()
-
-
-def skip_if_ports_are_hidden(box):
-    if box.account and not SYSTEM.has_proc:
-        pytest.skip("macOS shows an ordinary user none of root's ports, and the test's server is root's")

@@ -1,6 +1,6 @@
 """Hints name the narrowest fix, and stay away when nothing went wrong."""
 
-from harness import http_server, skip_if_ports_are_hidden
+from harness import USER_WHO_SEES_OUR_PORTS, http_server
 
 
 def test_a_signed_commit_says_that_the_key_is_closed(each_backend):
@@ -23,8 +23,7 @@ def test_a_tools_own_folder_is_named_only_if_the_run_fails(each_backend):
 
 
 def test_a_closed_port_is_named_from_what_the_job_tried(make_box):
-    box = make_box("bubblewrap", "ordinary")
-    skip_if_ports_are_hidden(box)
+    box = make_box("bubblewrap", USER_WHO_SEES_OUR_PORTS)
     dial = "import socket\ntry: socket.create_connection(('127.0.0.1', int(open('port').read())))\n"
     dial += "except OSError: raise SystemExit('ConnectError')"
     box.write("pdm", dial)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import http_server, skip_if_ports_are_hidden
+from harness import USER_WHO_SEES_OUR_PORTS, http_server
 
 CLIENTS = {
     "curl": ("shell", "curl -fsS URL"),
@@ -22,8 +22,8 @@ def request(box, client, url):
     return box.run(language, code.replace("URL", url))
 
 
-def test_an_allowed_port_answers_and_its_neighbour_does_not(box):
-    skip_if_ports_are_hidden(box)
+def test_an_allowed_port_answers_and_its_neighbour_does_not(make_box):
+    box = make_box("bubblewrap", USER_WHO_SEES_OUR_PORTS)
 
     def answer(request):
         return f"{'a' * 40}\trefs/heads/main\n" if "info/refs" in request.path else "hello"
