@@ -86,8 +86,11 @@ class Box:
             process.kill()
             process.communicate()
         self.cli("daemon", "stop", cwd="/")
-        remove_tree(str(self.root))
-        remove_tree(Paths(self.env).short_dir)
+        for folder in (str(self.root), Paths(self.env).short_dir):
+            # A supervisor clears its scratch folder after the reply, and may still be at it.
+            while os.path.exists(folder):
+                with suppress(FileNotFoundError):
+                    remove_tree(folder)
 
     def as_user(self, cwd=None, env=None):
         options = {"cwd": cwd or self.project, "env": {**self.env, **(env or {})}}
