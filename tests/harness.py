@@ -20,7 +20,7 @@ import pytest
 
 from ctxbox.paths import Paths
 from ctxbox.system import SIMULATED, SYSTEM
-from ctxboxd.launcher.scratch import remove_tree
+from ctxboxd.support.safe_path import remove_tree
 
 BIN = Path(sys.executable).parent
 # macOS shows a user only their own ports, so there the daemon must run as the test's servers do.

@@ -8,8 +8,8 @@ from contract.snapshot import recorded
 from ctxbox.parser import build_parser, subcommands
 from ctxboxd.config.layers import USER_ONLY, leaves
 from ctxboxd.config.schema import Limits, Settings
-from ctxboxd.languages.table import find_language
-from ctxboxd.tools.table import OPERATIONS
+from ctxboxd.languages.all_languages import find_language
+from ctxboxd.tools.all_operations import OPERATIONS
 from harness import REPOSITORY
 
 

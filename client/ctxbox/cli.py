@@ -143,7 +143,7 @@ def _hand_to(module: str) -> Callable[[Namespace], int]:
 
 def _doctor(options: Namespace) -> int:
     if options.full:
-        return _hand_to("ctxboxd.commands.full_check")(options)
+        return _hand_to("ctxboxd.cli.full_check")(options)
     return show(call("doctor", {}), options.json)
 
 
@@ -172,11 +172,11 @@ _HANDLERS = {
     "call": _call,
     "check": _check,
     "completion": _completion,
-    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.commands.install")),
+    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.cli.install")),
     "index": _index,
-    "grant": _hand_to("ctxboxd.commands.consent"),
-    "trust": _hand_to("ctxboxd.commands.consent"),
-    "config": _hand_to("ctxboxd.commands.settings"),
+    "grant": _hand_to("ctxboxd.cli.consent"),
+    "trust": _hand_to("ctxboxd.cli.consent"),
+    "config": _hand_to("ctxboxd.cli.settings"),
     "doctor": _doctor,
     "daemon": _daemon,
 }

@@ -9,10 +9,10 @@ import trio
 from ctxbox.paths import Paths
 from ctxboxd.config.scope import Scopes, Visit
 from ctxboxd.config.store import PROJECT_FILE
-from ctxboxd.jobs.background import Background
+from ctxboxd.index.library import Library
+from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sessions.sessions import Sessions
-from ctxboxd.knowledge.library import Library
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
@@ -20,7 +20,7 @@ from ctxboxd.runs.reply_workers import ReplyWorkers
 from ctxboxd.runs.retention import keep_pruned
 from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
-from ctxboxd.support.chores import kept_going
+from ctxboxd.support.background import restarting
 from ctxboxd.support.memory import keep_trimmed
 from ctxboxd.support.watching import FolderWatcher
 from ctxboxd.tools.housekeeping import keep_bounded
@@ -42,7 +42,7 @@ class Daemon:
             scopes=scopes,
             jobs=jobs,
             sessions=Sessions(jobs),
-            background=Background(self._lifetime.working),
+            background=BackgroundJobs(self._lifetime.working),
             runs=runs,
             replies=ReplyWorkers(),
             library=Library(scopes),
@@ -57,9 +57,9 @@ class Daemon:
         self._watch([])
         async with trio.open_nursery() as chores:
             chores.start_soon(self._obey, signals)
-            chores.start_soon(kept_going, partial(keep_pruned, services.runs, services.scopes.config))
+            chores.start_soon(restarting, partial(keep_pruned, services.runs, services.scopes.config))
             for chore in (keep_trimmed, services.usage.keep_saved, partial(keep_bounded, services)):
-                chores.start_soon(kept_going, chore)
+                chores.start_soon(restarting, chore)
             for part in (
                 self._watcher,
                 jobs.standbys,
@@ -67,9 +67,9 @@ class Daemon:
                 services.background,
                 services.sessions,
             ):
-                chores.start_soon(kept_going, part.run)
+                chores.start_soon(restarting, part.run)
             for pool in (services.replies.digests, services.replies.patterns, jobs.checker.workers):
-                chores.start_soon(kept_going, pool.retire_idle)
+                chores.start_soon(restarting, pool.retire_idle)
             await self._server.serve(listener)
             chores.cancel_scope.cancel()
         jobs.launcher.close()

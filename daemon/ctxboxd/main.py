@@ -54,7 +54,7 @@ def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
     import trio
 
     from ctxboxd.assembly import Daemon
-    from ctxboxd.launcher import cgroup
+    from ctxboxd.supervisor import cgroup
 
     gc.freeze()
     gc.enable()

@@ -18,8 +18,8 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from ctxboxd.knowledge.extract import extract
-from ctxboxd.knowledge.formats.base import Unreadable
+from ctxboxd.index.extract import extract
+from ctxboxd.index.formats.base import Unreadable
 
 # A reader opens folded parts and other tabs, and copies neither buttons nor numbers that can't be selected.
 READ_BLOCKS = r"""(() => {

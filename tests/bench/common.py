@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from types import SimpleNamespace
 
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import Box
 
 

@@ -19,7 +19,7 @@ from itertools import count
 import apsw
 
 from bench.common import is_alive, print_table, throwaway_box
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import http_server, processes_with, unique_seconds, wait_until
 
 # Enough for several transactions, so that a kill can fall between them.

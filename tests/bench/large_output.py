@@ -3,7 +3,7 @@
 import random
 
 from bench.common import median_and_p95, print_table, status_mb, throwaway_box, timed
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 
 FATAL = "2026-01-05T10:11:12Z FATAL ledger write lost: shard 7 is read-only"
 

@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from bench.common import print_table, status_mb, throwaway_box
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import http_server
 
 CLIENTS, PROJECTS = 32, 8

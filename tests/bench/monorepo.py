@@ -9,7 +9,7 @@ import time
 
 from bench.common import cpu_seconds, print_table, throwaway_box, timed
 from bench.speed import script, take_turns
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 
 DENIES = ["Read(.env)", "Read(.env.*)", "Read(secrets/**)", "Read(*.pem)"]
 SIZES = {"empty": (0, 0), "large": (22_000, 150_000), "ten times the folders": (220_000, 150_000)}

@@ -13,7 +13,7 @@ from pathlib import Path
 from bench import peers
 from bench.common import cpu_seconds, median_and_p95, print_table, status_mb, throwaway_box, timed
 from ctxboxd.editors.registration import Site
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import CTXBOX
 from scripts import PRINT_42
 

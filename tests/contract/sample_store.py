@@ -13,7 +13,7 @@ from pathlib import Path
 
 import ctxbox
 from bench.common import throwaway_box
-from ctxboxd.knowledge.schema import FORMAT
+from ctxboxd.index.schema import FORMAT
 from harness import http_server, wait_until
 
 SAMPLES = Path(__file__).parent

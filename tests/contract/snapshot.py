@@ -12,10 +12,10 @@ import msgspec
 from bench.common import throwaway_box
 from ctxbox.parser import build_parser, subcommands
 from ctxboxd.config.schema import Settings
-from ctxboxd.grants.table import PRESETS
-from ctxboxd.languages.table import LANGUAGES
+from ctxboxd.grants.presets import PRESETS
+from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.rpc.mcp import HANDSHAKE_VERSIONS, STATELESS_VERSIONS
-from ctxboxd.tools.table import OPERATIONS
+from ctxboxd.tools.all_operations import OPERATIONS
 from harness import http_server
 
 FILE = Path(__file__).with_name("contract.json")

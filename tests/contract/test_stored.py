@@ -10,7 +10,7 @@ from base64 import b64decode, b64encode
 import pytest
 
 from contract.sample_store import ROOT, SAMPLES, move_paths
-from ctxboxd.knowledge import schema
+from ctxboxd.index import schema
 from ctxboxd.runs import record
 from harness import http_server, unavailable
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.digest.conversion import decoded, foreign_encoding, with_rows_as_lines
-from ctxboxd.digest.hints import read_call
+from ctxboxd.digest.read_calls import read_call
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.support.text import clean
 

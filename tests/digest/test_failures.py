@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.digest.question import EarlierRun
+from ctxboxd.digest.request import EarlierRun
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, reply
 

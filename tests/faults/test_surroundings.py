@@ -13,7 +13,7 @@ import trio
 import trio.testing
 
 from ctxboxd.rpc.link import Link
-from ctxboxd.support.chores import kept_going
+from ctxboxd.support.background import restarting
 from harness import unavailable, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")
@@ -201,7 +201,7 @@ def test_a_bug_in_background_work_is_logged_and_the_work_resumes(caplog):
 
     async def daemon():
         with trio.move_on_after(60):
-            await kept_going(chore)
+            await restarting(chore)
 
     trio.run(daemon, clock=trio.testing.MockClock(autojump_threshold=0))
     assert len(attempts) == 2 and "ZeroDivisionError" in caplog.text

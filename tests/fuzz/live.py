@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from bench.common import throwaway_box
 from ctxbox.hook import GREETING
-from ctxboxd.editors.table import EDITORS
-from ctxboxd.tools.table import OPERATIONS
+from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.tools.all_operations import OPERATIONS
 
 TEXTS = [
     *("", " ", "\0", "a\nb", "\x1b[2J", "\ud83d", "🦉語", "²", "a" * 300, "é/" * 3000, "9" * 5000, "-", "(", "[z-a]"),

@@ -12,38 +12,38 @@ import msgspec
 
 from ctxbox.connection import LineBuffer
 from ctxbox.hook import GREETING
-from ctxboxd.changes.contents import commands_in, restrictions_in
 from ctxboxd.config.layers import combine, parse_layer
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import Report, compose
 from ctxboxd.digest.stream import stream_of
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.events import Answer, Surroundings
-from ctxboxd.editors.table import EDITORS
-from ctxboxd.grants.table import PRESETS
-from ctxboxd.hooks.judging import Judge
-from ctxboxd.hooks.payloads import parse_event
-from ctxboxd.knowledge.chunking import chunks
-from ctxboxd.knowledge.extract import extract
-from ctxboxd.knowledge.hits import Found, Hit
-from ctxboxd.knowledge.hits import QueryResult as Hits
-from ctxboxd.knowledge.hits import render as render_hits
-from ctxboxd.knowledge.query import parse_query
-from ctxboxd.knowledge.words import for_index
+from ctxboxd.editors.hooks.judging import Judge
+from ctxboxd.editors.hooks.payloads import parse_event
+from ctxboxd.git.ignore import ignore_spec, is_ignored
+from ctxboxd.git.layout import config_entries
+from ctxboxd.grants.presets import PRESETS
+from ctxboxd.index.chunking import chunks
+from ctxboxd.index.extract import extract
+from ctxboxd.index.hits import Found, Hit
+from ctxboxd.index.hits import QueryResult as Hits
+from ctxboxd.index.hits import render as render_hits
+from ctxboxd.index.query import parse_query
+from ctxboxd.index.words import for_index
+from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.javascript_calls import as_call
 from ctxboxd.languages.language import Script
 from ctxboxd.languages.search import Runtime
-from ctxboxd.languages.table import LANGUAGES
-from ctxboxd.policy.addresses import allowed_hosts
+from ctxboxd.network.addresses import allowed_hosts
+from ctxboxd.network.proxy import PIECE_BYTES, Denied, checked_addresses, feed, target_of
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.project.git import config_entries
-from ctxboxd.project.ignores import ignore_spec, is_ignored
 from ctxboxd.project.workspace import parse_directory
+from ctxboxd.protected.contents import commands_in, restrictions_in
 from ctxboxd.rpc import hook_link
 from ctxboxd.rpc.framing import Fault, Framer, parse
 from ctxboxd.rpc.mcp import root_paths
-from ctxboxd.sandbox.network.requests import PIECE_BYTES, Denied, checked_addresses, feed, target_of
 from ctxboxd.sandbox.planner import tmp_entries
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable

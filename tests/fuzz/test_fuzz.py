@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ctxboxd.config.layers import parse_layer
-from ctxboxd.hooks.judging import Judge
-from ctxboxd.hooks.payloads import parse_event
+from ctxboxd.editors.hooks.judging import Judge
+from ctxboxd.editors.hooks.payloads import parse_event
 from ctxboxd.support.errors import Refusal
 from fuzz import growth, live
 from fuzz.targets import DENYING, PROJECT, TARGETS, Target, policy

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from ctxboxd.launcher.processes import LISTING
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import processes_with, unique_seconds, wait_until
 from scripts import PROGRAMS
 

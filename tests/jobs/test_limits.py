@@ -10,7 +10,7 @@ import trio.testing
 from bench import limits
 from ctxboxd.config.schema import Limits
 from ctxboxd.jobs.queue import JobQueue
-from ctxboxd.launcher.cgroup import is_delegated
+from ctxboxd.supervisor.cgroup import is_delegated
 from harness import wait_until
 
 SLEEPERS = "for ((n = 0; n < {}; n++)); do sleep {} & done; wait"

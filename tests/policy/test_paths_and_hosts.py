@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.config.inherited import editor_rules
-from ctxboxd.policy.addresses import allowed_hosts, kind_of_name
+from ctxboxd.network.addresses import allowed_hosts, domain_matches, kind_of_name
+from ctxboxd.network.proxy import Denied, Target, checked_addresses, target_of
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.rules import RuleList, domain_matches
-from ctxboxd.sandbox.network.requests import Denied, Target, checked_addresses, target_of
+from ctxboxd.policy.rules import RuleList
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import pytest
 import trio
 
 from ctxbox.paths import Paths
-from ctxboxd.jobs.process import Launcher
-from ctxboxd.launcher.kernel import landlock_abi
 from ctxboxd.sandbox.backends.bubblewrap import Bubblewrap
 from ctxboxd.sandbox.backends.landlock import Landlock
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.supervisor.client import Launcher
+from ctxboxd.support.kernel import landlock_abi
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these backends are Linux's")
 

@@ -7,8 +7,8 @@ import tempfile
 
 import pytest
 
-from ctxboxd.launcher.kernel import landlock_abi
 from ctxboxd.sandbox.backends.rights import usable_abi
+from ctxboxd.support.kernel import landlock_abi
 from harness import http_server
 
 CONNECT = """

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from changes.trees import during_a_job, project, run
 from harness import wait_until
+from history.trees import during_a_job, project, run
 
 PRIVATE = """.bash_history .zsh_history snap/firefox/common/a .var/app/org.mozilla.Thunderbird/a .m2/settings.xml
 .gradle/gradle.properties Library/Mail/a .config/doctl/config.yaml .claude/projects/a/b.jsonl .claude.json

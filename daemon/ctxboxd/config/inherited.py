@@ -12,7 +12,7 @@ from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.layers import decode_settings_text
 from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.support.errors import Refusal, noting
+from ctxboxd.support.errors import Refusal, collecting_refusals
 from ctxboxd.support.files import Stamp, read_small, stamp
 
 
@@ -125,7 +125,7 @@ def editor_rules(
     found = EditorRules([], [], [])
 
     def load(file: str) -> EditorSettings:
-        with noting(found.problems):
+        with collecting_refusals(found.problems):
             return load_editor_settings(file)
         return EditorSettings()
 
@@ -147,7 +147,7 @@ def editor_rules(
             if not is_trusted:
                 found.untrusted.append(file)
     if with_legacy:
-        with noting(found.problems):
+        with collecting_refusals(found.problems):
             allowed = (
                 rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
             )

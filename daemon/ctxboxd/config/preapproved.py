@@ -7,10 +7,10 @@ deletes it. A whole set of approvals is taken for ours anywhere, and a part only
 from collections.abc import Iterator
 
 from ctxboxd.config.approvals import EVERYWHERE, read_approvals
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editing import approvals_in
 from ctxboxd.editors.installer import approving, planned
 from ctxboxd.editors.registration import Registration
-from ctxboxd.editors.table import EDITORS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.decoding import decode_settings

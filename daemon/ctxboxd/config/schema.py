@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from msgspec import Meta, Struct, defstruct
 
 from ctxboxd.grants.grant import Grant
-from ctxboxd.grants.table import PRESETS
-from ctxboxd.languages.table import LANGUAGES
-from ctxboxd.policy.addresses import HOST_PATTERN
-from ctxboxd.sandbox.backends.table import BACKENDS
+from ctxboxd.grants.presets import PRESETS
+from ctxboxd.languages.all_languages import LANGUAGES
+from ctxboxd.network.addresses import HOST_PATTERN
+from ctxboxd.sandbox.backends.all_backends import BACKENDS
 from ctxboxd.sandbox.backends.unconfined import Unconfined
 
 Positive = Annotated[int, Meta(ge=1, le=2**53)]

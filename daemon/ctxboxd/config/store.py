@@ -9,12 +9,12 @@ from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_app
 from ctxboxd.config.inherited import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer, restrictions_despite_faults
 from ctxboxd.config.schema import Settings
-from ctxboxd.grants.table import ALL, PRESETS
+from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.support.errors import Refusal, noting
+from ctxboxd.support.errors import Refusal, collecting_refusals
 from ctxboxd.support.files import ignores_case
 from ctxboxd.support.real_paths import real_path
 
@@ -80,7 +80,7 @@ class ConfigStore:
         """One broken file takes nothing away from the others, so that hooks go on refusing what those deny."""
         problems: list[str] = []
         approvals: dict[str, Approval] = {}
-        with noting(problems):
+        with collecting_refusals(problems):
             approvals = read_approvals(self.config_dir)
         everywhere, approval = (approvals.get(place, Approval()) for place in (EVERYWHERE, workspace.project))
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
@@ -117,7 +117,7 @@ class ConfigStore:
     def _load(self, file: str, problems: list[str]) -> tuple[bytes, Layer]:
         """A broken file counts as empty, but for its denies."""
         content = b""
-        with noting(problems):
+        with collecting_refusals(problems):
             content = read_settings_file(file)
             return content, self._parse(content, file)
         return b"", restrictions_despite_faults(content)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ctxboxd.digest.excerpts import excerpt
-from ctxboxd.digest.hints import read_name
 from ctxboxd.digest.log.patterns import Patterns
 from ctxboxd.digest.log.sampling import Sample, sample
 from ctxboxd.digest.quoting import numbered, size_of_lines
+from ctxboxd.digest.read_calls import read_name
 from ctxboxd.digest.reply import Report, compose, whole_reply
 from ctxboxd.digest.terms import mark, pattern_of, relevance, terms_of
 from ctxboxd.support.text import counted, printable, shorten, size_of

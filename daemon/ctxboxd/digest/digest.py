@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ctxboxd.digest.excerpts import LONG_LINE
 from ctxboxd.digest.log.digest import digest_log
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.recognise import recognise
 from ctxboxd.digest.stream import Block, Stream
 from ctxboxd.digest.terms import searched_for
@@ -21,7 +21,7 @@ def _only(stream: Stream, indexes: Sequence[int]) -> Stream:
     return replace(stream, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
 
 
-def digest(stdout: Stream, stderr: Stream, question: Question, room: Room) -> Digest:
+def digest(stdout: Stream, stderr: Stream, question: DigestRequest, room: ByteBudget) -> Digest:
     # A stdout that is small beside stderr is digested with it as a log.
     is_main = stdout.size > min(stderr.size, room.most) // 2
     explains_failure = not question.succeeded and not stderr.size

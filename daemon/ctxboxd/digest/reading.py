@@ -1,15 +1,18 @@
 """Reads kept text by lines or by pattern, a budget at a time."""
 
 import re
+import signal
+import threading
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from ctxboxd.digest.excerpts import excerpt
-from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.quoting import numbered
+from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.stream import Stream
-from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import clean, counted, head, shorten, size_of
 
 _FOOTER_BYTES = 120
@@ -168,3 +171,29 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
         sections[stream.name] = shorten("\n".join([*title, *page.lines, *footer]), share - 1)
         room -= size_of(sections[stream.name]) + 1
     return "\n".join([headline, *(sections[stream.name] for stream in reached)])
+
+
+PATTERN_SECONDS = 10
+
+
+def _give_up(*_: object) -> None:
+    raise Refusal(f"The pattern took over {PATTERN_SECONDS} s. Simplify it, or narrow `lines`.")
+
+
+@contextmanager
+def time_limited() -> Iterator[None]:
+    """The alarm needs a main thread, so a pattern that may be slow must be run in a worker."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGALRM, _give_up)
+    signal.alarm(PATTERN_SECONDS)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
+def read_streams(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
+    with time_limited() if selection.grep else nullcontext():
+        return read(name, headline, streams, selection, budget)

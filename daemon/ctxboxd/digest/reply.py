@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.digest import digest
-from ctxboxd.digest.hints import Reader, read_call
 from ctxboxd.digest.log.digest import rerun_line
-from ctxboxd.digest.question import EarlierRun, Question, Room
+from ctxboxd.digest.read_calls import Reader, read_call
+from ctxboxd.digest.request import ByteBudget, DigestRequest, EarlierRun
 from ctxboxd.digest.severity import assess
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import terms_of
-from ctxboxd.support.errors import TooHeavy
+from ctxboxd.support.errors import NeedsWorker
 from ctxboxd.support.text import clean, counted, human_size, printable, shorten, size_of
 
 log = logging.getLogger(__name__)
@@ -102,13 +102,15 @@ def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
     """The reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
-    question = Question(terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier)
+    question = DigestRequest(
+        terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier
+    )
     whole = whole_reply(report, budget, with_status)
     try:
         if whole is None:
             return _digested(report, question, budget)
         return whole if report.succeeded else _compared(whole, report, question, budget)
-    except TooHeavy:
+    except NeedsWorker:
         raise
     except Exception as error:
         # The job has run, so a bug in reading its output must not cost the caller its status and its id.
@@ -118,20 +120,20 @@ def compose(
         return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
 
 
-def _compared(whole: str, report: Report, question: Question, budget: int) -> str:
+def _compared(whole: str, report: Report, question: DigestRequest, budget: int) -> str:
     """Adds to a failure that is shown whole how it differs from the last run, if there is room."""
     since = rerun_line([report.stdout, report.stderr], question, budget - size_of(whole) - 1)
     headline, _, rest = whole.partition("\n")
     return _join(headline, since, rest) if since else whole
 
 
-def _digested(report: Report, question: Question, budget: int) -> str:
+def _digested(report: Report, question: DigestRequest, budget: int) -> str:
     notes = shorten("\n".join(report.all_notes), budget // 2)
     most_lines = max(report.stdout.lines, report.stderr.lines) + 25
     longest_hint = f"more: {report.read_hint('stderr', lines=f'{most_lines}-{most_lines}')}"
     most = budget - size_of(_join(report.headline, notes, longest_hint))
     unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
-    room = Room(max(most - unusual, most // 2), most)
+    room = ByteBudget(max(most - unusual, most // 2), most)
     body = digest(report.stdout, report.stderr, question, room)
     hint = f"more: {report.read_hint(body.stream, lines=body.read_on)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)

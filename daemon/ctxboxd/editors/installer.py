@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editing import presumed_receipt, with_ours, without_ours
 from ctxboxd.editors.registration import QUICK_PROGRAM, Registration, Site
-from ctxboxd.editors.table import EDITORS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import parents, read_small, write_atomically
 

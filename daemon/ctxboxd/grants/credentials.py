@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache
 
-from ctxboxd.editors.table import EDITORS
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.grants.grant import Grant
+from ctxboxd.grants.presets import PRESETS
 from ctxboxd.grants.stand_ins import Redact, StandIn
-from ctxboxd.grants.table import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.files import Stamp, is_within, read_small, stamp, within_any

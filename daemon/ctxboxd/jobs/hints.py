@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterator
 
-from ctxboxd.grants.table import PRESETS
+from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.network_hints import closed_local_port, network_is_off, package_grant
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.jobs.write_hints import is_tool_state, refused_last, refused_write, unwritable
-from ctxboxd.launcher.spec import Ending
+from ctxboxd.network.gateway import Traffic
 from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS
-from ctxboxd.sandbox.network.gateway import Traffic
+from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.files import expand_home, is_within, within_any
 from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.text import clean, printable
@@ -120,7 +120,9 @@ def _denials(output: str) -> list[str]:
     return [line for line in output.split("\n") if _FILE_TROUBLE.search(line)][-5:]
 
 
-def _causes(setup: Setup, code: str, output: str, ending: Ending, traffic: Traffic) -> Iterator[str | None]:
+def _causes(
+    setup: Setup, code: str, output: str, ending: ExitReport, traffic: Traffic
+) -> Iterator[str | None]:
     downloader = package_grant(setup, output, traffic)
     yield _hidden_signing_key(setup, output)
     yield _blocked_path(setup, output, with_writes=False)
@@ -156,11 +158,11 @@ def hints(
     succeeded: bool,
     stdout_end: bytes,
     stderr_end: bytes,
-    ending: Ending | None,
+    ending: ExitReport | None,
     traffic: Traffic,
 ) -> list[str]:
     """The notes for a run's reply. This looks at the disk, so call it from a thread."""
-    code, config, ending = setup.request.code, setup.request.scope.config, ending or Ending(0)
+    code, config, ending = setup.request.code, setup.request.scope.config, ending or ExitReport(0)
     if succeeded:
         # A user who filters by host expects to hear of a closed port even when the script shrugs it off.
         complaints = re.sub(r"(?im)^\W*(?:npm )?warn.*", "", clean(stderr_end))

@@ -8,22 +8,22 @@ from functools import partial
 import trio
 from msgspec.structs import replace
 
-from ctxboxd.changes.stored import FOLDER
-from ctxboxd.changes.tracker import Findings, Tracker
 from ctxboxd.config.schema import Limits
+from ctxboxd.history.store import FOLDER
+from ctxboxd.history.tracker import Findings, Tracker
 from ctxboxd.jobs.hints import folders_that_look_empty, hints
 from ctxboxd.jobs.leftovers import left_running
 from ctxboxd.jobs.network_hints import refused_hosts, tried_ports
-from ctxboxd.jobs.ports.notes import about_servers, out_of_reach
+from ctxboxd.jobs.port_hints import about_servers, out_of_reach
 from ctxboxd.jobs.prepare import Request, Setup
-from ctxboxd.jobs.process import Outcome
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.runner import Runner
-from ctxboxd.launcher.spec import KILLED, MEMORY
+from ctxboxd.network.gateway import Traffic
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Kept, Record, script_key, title_of
-from ctxboxd.sandbox.network.gateway import Traffic
+from ctxboxd.runs.record import Record, StoredRun, script_key, title_of
+from ctxboxd.supervisor.client import Outcome
+from ctxboxd.supervisor.messages import KILLED, MEMORY
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import clean, printable
@@ -40,11 +40,11 @@ class Job:
         self._outcome: Outcome | None = None
         self._stopping, self._ended = trio.CancelScope(), trio.Event()
         # Its run, once that has a number.
-        self.kept: Kept | None = None
+        self.kept: StoredRun | None = None
         # This is called with the ended run, in the thread that stores it.
-        self.on_stored: Callable[[Kept], None] = lambda _: None
+        self.on_stored: Callable[[StoredRun], None] = lambda _: None
 
-    async def run(self, on_start: Callable[[Kept], None] = lambda _: None) -> Kept:
+    async def run(self, on_start: Callable[[StoredRun], None] = lambda _: None) -> StoredRun:
         threads = self._shared.threads
         async with self._clean_up as clean_up:
             clean_up.callback(self._ended.set)

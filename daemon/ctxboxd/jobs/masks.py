@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import trio
 
-from ctxboxd.jobs.process import Process
 from ctxboxd.sandbox.plan import Hidden
+from ctxboxd.supervisor.client import SandboxProcess
 from ctxboxd.support.files import inode_of
 from ctxboxd.support.text import printable
 
@@ -33,7 +33,7 @@ class Masks:
         self.uncovered = self.uncovered or next(replaced, None)
         return self.uncovered is not None
 
-    async def stop_when_off(self, process: Process) -> None:
+    async def stop_when_off(self, process: SandboxProcess) -> None:
         while not self.uncovered:
             await trio.sleep(_CHECK_SECONDS)
             await trio.to_thread.run_sync(self.is_any_off)

@@ -3,12 +3,12 @@
 import re
 import shlex
 
-from ctxboxd.grants.table import PRESETS
+from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.prepare import Setup
-from ctxboxd.launcher.loopback import listening_ports
-from ctxboxd.launcher.spec import ELSEWHERE, Ending
+from ctxboxd.network.gateway import Traffic
+from ctxboxd.network.namespace import listening_ports
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK, USE_BUBBLEWRAP
-from ctxboxd.sandbox.network.gateway import Traffic
+from ctxboxd.supervisor.messages import ELSEWHERE, ExitReport
 
 _NETWORK_TROUBLE = re.compile(
     r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
@@ -84,7 +84,7 @@ def _is_recorded(setup: Setup) -> bool:
     return setup.backend.has_namespaces and setup.is_recorded
 
 
-def tried_ports(setup: Setup, code: str, ending: Ending | None) -> list[int]:
+def tried_ports(setup: Setup, code: str, ending: ExitReport | None) -> list[int]:
     """The loopback ports that a job connected to or, where that isn't recorded, that its script names."""
     if _is_recorded(setup) and setup.has_own_loopback:
         return [port for port, _ in reversed(ending.dialled) if port != ELSEWHERE] if ending else []
@@ -92,7 +92,7 @@ def tried_ports(setup: Setup, code: str, ending: Ending | None) -> list[int]:
 
 
 def closed_local_port(
-    setup: Setup, code: str, output: str, ending: Ending, grant: str | None = None
+    setup: Setup, code: str, output: str, ending: ExitReport, grant: str | None = None
 ) -> str | None:
     if setup.plan.network == "allow":
         return None
@@ -113,7 +113,7 @@ def closed_local_port(
 
 
 def network_is_off(
-    setup: Setup, code: str, output: str, ending: Ending, grant: str | None, was_socket_denied: bool
+    setup: Setup, code: str, output: str, ending: ExitReport, grant: str | None, was_socket_denied: bool
 ) -> str | None:
     is_troubled, commands = was_socket_denied or _NETWORK_TROUBLE.search(output), dict(ending.dialled)
     grant = grant or (_grant_for(commands.get(ELSEWHERE, "")) if is_troubled else None)

@@ -7,34 +7,34 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ctxboxd.changes.guard import Guard
-from ctxboxd.changes.tracker import Trackers
 from ctxboxd.config.preapproved import standing_approvals, unprompted_danger
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.grants.credentials import stand_in_variables, stand_ins
 from ctxboxd.grants.granting import Granted, Granter
-from ctxboxd.grants.table import ALL, PRESETS
-from ctxboxd.jobs.reach import Reach, package_grants, reach_of
+from ctxboxd.grants.presets import ALL, PRESETS
+from ctxboxd.history.tracker import Trackers
+from ctxboxd.jobs.handlers import job_watch
 from ctxboxd.jobs.tool_state import with_tool_state
+from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.detect import RuntimeCache
 from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
-from ctxboxd.languages.table import LANGUAGES
-from ctxboxd.launcher.spec import Spec
-from ctxboxd.launcher.writes.watch import Watch
-from ctxboxd.policy.addresses import AllowedHost, allowed_hosts
+from ctxboxd.network.addresses import AllowedHost, allowed_hosts
+from ctxboxd.network.gateway import Gateway, local_ports
+from ctxboxd.network.network_access import NetworkAccess, package_grants, reach_of
 from ctxboxd.project.workspace import resolve_below
+from ctxboxd.protected.guard import Guard
+from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.choice import Backends
 from ctxboxd.sandbox.home import rest_of_home
-from ctxboxd.sandbox.network.gateway import Gateway, local_ports
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import make_plan, showing, with_empty_folders, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
 from ctxboxd.sandbox.state.overlays import Overlays
-from ctxboxd.sandbox.state.table import LOCATING_VARIABLES
-from ctxboxd.sandbox.watching import job_watch
+from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES
+from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, link_chain, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
@@ -116,7 +116,7 @@ class Setup(Struct, frozen=True, kw_only=True):
         added: dict[str, str],
         gateway: Gateway | None = None,
         is_held: bool = False,
-    ) -> Spec:
+    ) -> LaunchSpec:
         cwd, limits = self._cwd_in(scratch), self.request.scope.settings.limits
         env = self.env | launch.env | added | {"TMPDIR": scratch.tmp, "PWD": cwd}
         if gateway:
@@ -270,7 +270,7 @@ class Preparer:
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
-    def _can_download(self, scope: Scope, reach: Reach, plan: Plan, grant: str) -> bool:
+    def _can_download(self, scope: Scope, reach: NetworkAccess, plan: Plan, grant: str) -> bool:
         """A registry may be open through sandbox.allowHosts, without its grant."""
         if reach.is_granted(grant) or not reach.has_other_hosts:
             return reach.is_granted(grant)

@@ -5,14 +5,14 @@ import math
 import trio
 
 from ctxboxd.config.scope import Scopes
-from ctxboxd.jobs.ports.network import ProjectNetworks
 from ctxboxd.jobs.prepare import Preparer
-from ctxboxd.jobs.process import Launcher
 from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.script_checker import Checker
 from ctxboxd.jobs.standby import Standbys
+from ctxboxd.network.ports import ProjectNetworks
 from ctxboxd.runs.store import RunStore
 from ctxboxd.sandbox.scratch import ScratchFolders
-from ctxboxd.workers.checker import Checker
+from ctxboxd.supervisor.client import Launcher
 
 
 class JobResources:

@@ -5,13 +5,13 @@ from contextlib import AsyncExitStack
 
 import trio
 
-from ctxboxd.jobs.ports.server import Server
 from ctxboxd.jobs.prepare import Request, Setup
-from ctxboxd.jobs.process import Outcome
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sandbox import Sandbox
-from ctxboxd.launcher.spec import Ending
+from ctxboxd.network.ports import JobServer
 from ctxboxd.runs.capture import Capture
+from ctxboxd.supervisor.client import Outcome
+from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.errors import Refusal
 
 # A browser has this long to take what a server sent before it ended.
@@ -25,9 +25,9 @@ class Runner:
 
     def __init__(self, shared: JobResources) -> None:
         self._shared = shared
-        self.server: Server | None = None
+        self.server: JobServer | None = None
         # The supervisor's report, once the script has ended in any way.
-        self.ending: Ending | None = None
+        self.ending: ExitReport | None = None
         # Whether it was ended on request, by something other than its job.
         self.was_stopped = False
         self.notes: list[str] = []

@@ -8,18 +8,18 @@ import trio
 
 from ctxboxd.jobs.inputs import Provided, provide_file
 from ctxboxd.jobs.masks import Masks
-from ctxboxd.jobs.ports.network import Member, forwarded_ports
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.jobs.private_results import private_results
-from ctxboxd.jobs.process import Process
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
 from ctxboxd.languages.language import Launch
-from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.spec import HOLD_FD, Spec
-from ctxboxd.sandbox.network.gateway import Gateway
+from ctxboxd.network.gateway import Gateway
+from ctxboxd.network.ports import Loopback, forwarded_ports
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.state.overlays import discard_writes
+from ctxboxd.supervisor.client import SandboxProcess
+from ctxboxd.supervisor.messages import HOLD_FD, LaunchSpec
+from ctxboxd.support.safe_path import remove_tree
 
 
 def write_files(files: dict[str, str]) -> None:
@@ -41,8 +41,8 @@ class Sandbox:
         mounted = setup.plan.hidden if setup.backend.has_namespaces else ()
         self.masks = clean_up.enter_context(closing(Masks(mounted)))
         self.gateway: Gateway | None = None
-        self.process: Process | None = None
-        self.member: Member | None = None
+        self.process: SandboxProcess | None = None
+        self.member: Loopback | None = None
         # What a standby's own start did to protected files.
         self.notes: list[str] = []
         self.input_notes: list[str] = []
@@ -70,7 +70,7 @@ class Sandbox:
         write_files((launch := self.setup.launch_in(self.scratch, given.variables)).files)
         return launch, given.env
 
-    def _build(self) -> Spec:
+    def _build(self) -> LaunchSpec:
         setup, shared, request = self.setup, self._shared, self.setup.request
         with shared.scratch.new() as self.scratch:
             self._clean_up.push_async_callback(self._remove_if_unused)
@@ -89,7 +89,7 @@ class Sandbox:
                 await trio.to_thread.run_sync(discard_writes, self.setup.plan.state, self.scratch)
                 await trio.to_thread.run_sync(remove_tree, self.scratch.root)
 
-    async def start(self, name: str, passed: dict[int, socket.socket] | None = None) -> Process:
+    async def start(self, name: str, passed: dict[int, socket.socket] | None = None) -> SandboxProcess:
         """`name` is how hints call a sandbox that outlasts a call, and otherwise empty."""
         if isinstance(self._origin, Standby):
             self.process = self._origin.process
@@ -100,7 +100,7 @@ class Sandbox:
         if self.setup.has_own_loopback:
             request = self.setup.request
             own_ports = {*request.ports, *forwarded_ports(self.setup)}
-            self.member = Member(request.scope.workspace.key, name, self.process.orders, own_ports)
+            self.member = Loopback(request.scope.workspace.key, name, self.process.orders, own_ports)
             self._clean_up.enter_context(self._shared.networks.joined(self.member))
         return self.process
 

@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 import trio
 from msgspec.structs import asdict, replace
 
-from ctxboxd.changes.guard import Guard
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
-from ctxboxd.jobs.process import Launcher, Process
-from ctxboxd.launcher.spec import GATE_FD, Spec
-from ctxboxd.sandbox.network.gateway import Gateway
+from ctxboxd.network.gateway import Gateway
+from ctxboxd.protected.guard import Guard
 from ctxboxd.sandbox.plan import PrivateState, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes
-from ctxboxd.support.chores import contained
+from ctxboxd.supervisor.client import Launcher, SandboxProcess
+from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
+from ctxboxd.support.background import logging_errors
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import inode_of, stamp
 
@@ -75,7 +75,7 @@ def _start_conditions(setup: Setup) -> list[object]:
 class Standby:
     """One waiting interpreter. It serves one job, which must then close it."""
 
-    process: Process
+    process: SandboxProcess
     # The interpreter says here that it is ready, and reads its script when it hears back.
     gate: socket.socket
     scratch: Scratch
@@ -178,7 +178,7 @@ class Standbys:
 
         def start() -> None:
             if self._nursery:
-                self._nursery.start_soon(contained, discard)
+                self._nursery.start_soon(logging_errors, discard)
 
         # While the daemon stops no task can start, and `run` removes what is listed here.
         if scratch not in self._discarding:
@@ -208,12 +208,12 @@ class Standbys:
         if self._nursery and is_wanted and slot not in self._ready and slot not in self._starting:
             self._starting.add(slot)
             blank = replace(setup, request=replace(setup.request, code=""))
-            self._nursery.start_soon(contained, self._keep, slot, blank, delay)
+            self._nursery.start_soon(logging_errors, self._keep, slot, blank, delay)
 
     async def _start(self, setup: Setup) -> tuple[Standby, Guard | None]:
         gateway = setup.new_gateway()
 
-        def prepare() -> tuple[Scratch, Spec, list[object], Guard | None]:
+        def prepare() -> tuple[Scratch, LaunchSpec, list[object], Guard | None]:
             with self._scratch.new() as scratch:
                 conditions = _start_conditions(setup)
                 spec = setup.spec(

@@ -8,15 +8,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE, Scope
-from ctxboxd.launcher.writes.places import Place, tree_of
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state import pnpm
 from ctxboxd.sandbox.state.moving import move_tools, users_folders
 from ctxboxd.sandbox.state.overlays import Overlays
-from ctxboxd.sandbox.state.table import SHARED_PLACES
+from ctxboxd.sandbox.state.tool_folders import SHARED_PLACES
 from ctxboxd.support.files import within_any
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import SafePath, tree_of
 from ctxboxd.support.variables import locate
 
 
@@ -65,7 +65,7 @@ def clear_tool_state(overlays: Overlays, data: str) -> None:
     # A running job may still be planting links in the cache, so it is reached only by descriptor.
     for ending, state in tree_of(cache := f"{data}/{TOOL_CACHE}"):
         if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
-            with Place(cache + ending) as folder:
+            with SafePath(cache + ending) as folder:
                 folder.chmod(0o700)
     with suppress(FileNotFoundError):
         shutil.rmtree(cache)
@@ -74,7 +74,7 @@ def clear_tool_state(overlays: Overlays, data: str) -> None:
 def _is_folder(own: str) -> bool:
     """Makes it if it is missing. A link that a script has put there must not be mounted."""
     try:
-        with Place(f"{own}/-", create_folders=True):
+        with SafePath(f"{own}/-", create_folders=True):
             return True
     except OSError:
         return False

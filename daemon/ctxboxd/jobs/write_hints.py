@@ -4,8 +4,8 @@ import os
 import re
 
 from ctxboxd.jobs.prepare import Setup
-from ctxboxd.launcher.spec import Ending
 from ctxboxd.sandbox.state.moving import users_folders
+from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.files import is_within, parents, within_any
 
 # Folders that hold the state of many tools, and so are too much to open for one.
@@ -70,7 +70,7 @@ def _opening(path: str) -> str:
     )
 
 
-def refused_write(setup: Setup, ending: Ending, output: str, denials: list[str]) -> str | None:
+def refused_write(setup: Setup, ending: ExitReport, output: str, denials: list[str]) -> str | None:
     """A refusal that the job complained of. `denials` is the lines of `output` that speak of one.
 
     A tool that succeeds without its own cache or settings folder has lost nothing.
@@ -92,7 +92,7 @@ def _is_warned_of(path: str, output: str) -> bool:
     return all("warn" in line.lower() for line in output.split("\n") if path in line)
 
 
-def refused_last(setup: Setup, ending: Ending) -> str | None:
+def refused_last(setup: Setup, ending: ExitReport) -> str | None:
     """Some tools give up without saying why. But many try for a history file as they leave, which is no cause."""
     home = os.path.realpath(setup.request.scope.caller.home)
     if not ending.was_last_refused or not is_within(path := ending.refused[-1], home):

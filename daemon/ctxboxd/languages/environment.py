@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from ctxbox.system import SYSTEM
+from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.language import Language
-from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.variables import listed_variables
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.languages.language import Language
-from ctxboxd.languages.table import SHELL, language_named
+from ctxboxd.network.addresses import domain_matches
 from ctxboxd.policy.dangers import Places, dangers, shown
 from ctxboxd.policy.paths import PathRule, path_rules
 from ctxboxd.policy.rules import (
@@ -15,7 +16,6 @@ from ctxboxd.policy.rules import (
     Rule,
     RuleList,
     covers_background,
-    domain_matches,
     doubt_about,
     parse_rule,
 )

@@ -3,7 +3,8 @@
 import re
 from typing import Literal, NamedTuple
 
-from ctxboxd.languages.table import find_language
+from ctxboxd.languages.all_languages import find_language
+from ctxboxd.support.text import matches_wildcards
 
 Effect = Literal["deny", "ask", "allow"]
 TOOLS = ("Bash", "Read", "Edit", "WebFetch", "Run")
@@ -82,7 +83,7 @@ def _tools_named(name: str, source: RuleList) -> list[str]:
     if "*" not in name or source.effect != "allow":
         # An editor's `R*` is meant for Read, but its `*` is meant for everything.
         known = [tool for tool in TOOLS if tool != "Run" or name in ("Run", "*") or not source.is_editors]
-        return [tool for tool in known if _matches_pieces(name.split("*"), tool)]
+        return [tool for tool in known if matches_wildcards(name.split("*"), tool)]
     if source.is_editors and not re.match(r"mcp__[^*]+__", name):
         raise NoEffect("an allow rule must spell out its tool")
     return [name] if name == "*" else []
@@ -120,22 +121,7 @@ def doubt_about(rule: Rule) -> str:
 
 def covers_background(rule: Rule) -> bool:
     match = _PARAMETER.fullmatch(rule.argument or "")
-    return bool(match and match[1] == "run_in_background" and _matches_pieces(match[2].split("*"), "true"))
-
-
-def _matches_pieces(pieces: list[str], text: str) -> bool:
-    """Says, in linear time, whether `text` is the pieces with anything between them."""
-    first, *middle = pieces
-    if not middle:
-        return text == first
-    last, position = middle.pop(), len(first)
-    if not text.startswith(first):
-        return False
-    for piece in middle:
-        if (position := text.find(piece, position)) < 0:
-            return False
-        position += len(piece)
-    return text.endswith(last) and len(text) - len(last) >= position
+    return bool(match and match[1] == "run_in_background" and matches_wildcards(match[2].split("*"), "true"))
 
 
 class CommandPattern:
@@ -153,7 +139,7 @@ class CommandPattern:
         self.is_exact = len(self._pieces) == 1
 
     def matches(self, command: str) -> bool:
-        return command == self._bare or _matches_pieces(self._pieces, command)
+        return command == self._bare or matches_wildcards(self._pieces, command)
 
     def could_begin_with(self, start: str) -> bool:
         first, *rest = self._pieces
@@ -174,24 +160,3 @@ class CommandRules:
     def first_match(self, command: str, must_be_exact: bool = False) -> Rule | None:
         patterns = (pattern for pattern in self.about(command) if pattern.is_exact or not must_be_exact)
         return next((pattern.rule for pattern in patterns if pattern.matches(command)), None)
-
-
-def normal_host(host: str) -> str:
-    host = host.strip("[]").rstrip(".").lower()
-    try:
-        return host if host.isascii() else host.encode("idna").decode()
-    except UnicodeError:
-        return host
-
-
-def domain_matches(pattern: str, host: str) -> bool:
-    """A leading `*.` covers every subdomain but not the domain itself; any other `*` is one label."""
-    pattern, host = normal_host(pattern), normal_host(host)
-    if pattern == "*":
-        return True
-    wanted, labels = pattern.removeprefix("*.").split("."), host.split(".")
-    subdomains = labels[: -len(wanted)]
-    if len(labels) < len(wanted) or bool(subdomains) != pattern.startswith("*.") or not all(subdomains):
-        return False
-    pairs = zip(wanted, labels[-len(wanted) :], strict=True)
-    return all(_matches_pieces(label_pattern.split("*"), label) for label_pattern, label in pairs)

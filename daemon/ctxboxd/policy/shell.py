@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from ctxboxd.languages.syntax import Syntax
 from ctxboxd.policy import foreign
-from ctxboxd.policy.effort import Effort, TooTangled, Variables
+from ctxboxd.policy.parse_budget import Effort, TooComplex, Variables
 from ctxboxd.policy.plumbing import REDIRECTS, Plumbing, heredoc_body
 from ctxboxd.policy.words import (
     UNKNOWN,
@@ -69,7 +69,7 @@ def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str, stdin:
     walker = _Walker(Effort(len(code) + len(stdin)), cwd, home, stdin)
     try:
         walker.script(Word(code), syntax)
-    except (RecursionError, TooTangled):
+    except (RecursionError, TooComplex):
         walker.found.too_tangled = True
         # A hook can't refuse for that alone, so it still needs what can be seen at a glance.
         glanced = (list(dropwhile(_precedes_command, words)) for words in rough_commands(code))
@@ -114,7 +114,7 @@ class _Walker:
         if not text.exact and self._needs_allow:
             self.found.unresolved.append(text.text)
         if self._nesting >= _MOST_NESTED:
-            raise TooTangled
+            raise TooComplex
         outer_source, outer_directory = self._source, self._variables.get("PWD")
         self._nesting += 1
         if syntax is None:

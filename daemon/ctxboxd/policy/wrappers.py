@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
+from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.syntax import DOUBLE, Syntax
-from ctxboxd.languages.table import LANGUAGES
 from ctxboxd.policy.words import UNKNOWN, Word
 
 SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "ash", "mksh", "fish", "rbash"))

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ctxboxd.editors.table import EDITORS
+from ctxboxd.editors.all_editors import EDITORS
 
 
 class Caller(Struct, kw_only=True):

@@ -6,8 +6,8 @@ import re
 
 from msgspec import Struct
 
+from ctxboxd.git.layout import GitLayout, find_checkout, read_layout
 from ctxboxd.project.caller import Caller
-from ctxboxd.project.git import GitLayout, find_checkout, read_layout
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.real_paths import real_path

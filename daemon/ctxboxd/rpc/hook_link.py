@@ -8,8 +8,8 @@ import msgspec
 import trio
 
 from ctxbox.hook import GREETING
-from ctxboxd.editors.table import EDITORS
-from ctxboxd.hooks.answering import Hooks
+from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.editors.hooks.answering import Hooks
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.framing import PARSE_IN_THREAD
 from ctxboxd.support.decoding import decode_json

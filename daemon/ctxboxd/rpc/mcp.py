@@ -18,8 +18,8 @@ from ctxboxd.rpc.framing import Message
 from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.schemas import describe_tool
 from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Reply, Services
-from ctxboxd.tools.table import OPERATIONS
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSIONS = ("2026-07-28",)

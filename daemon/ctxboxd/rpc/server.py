@@ -9,13 +9,13 @@ import trio
 from ctxbox.hook import GREETING
 from ctxbox.peer import peer_uid
 from ctxboxd.config.schema import Limits
-from ctxboxd.hooks.answering import Hooks
+from ctxboxd.editors.hooks.answering import Hooks
 from ctxboxd.rpc.activation import notify_ready
+from ctxboxd.rpc.connection import Connection
 from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
 from ctxboxd.rpc.listener import Claim
-from ctxboxd.rpc.session import Session
-from ctxboxd.support.chores import contained
+from ctxboxd.support.background import logging_errors
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.installation import was_upgraded
@@ -33,7 +33,7 @@ class Server:
         self._services = services
         self._lifetime = lifetime
         self._claim = claim
-        self._sessions: set[Session] = set()
+        self._sessions: set[Connection] = set()
         self._limits = Limits()
         self._config_stamp: Stamp = None
         self._hooks = Hooks(services)
@@ -81,7 +81,7 @@ class Server:
                 self._lifetime.retire()
             config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
             if config_stamp != self._config_stamp:  # The watcher is quicker, when it works.
-                await contained(self.reload)
+                await logging_errors(self.reload)
             try:
                 if holds_lock and not await trio.to_thread.run_sync(self._claim.holds_lock):
                     holds_lock = False
@@ -123,7 +123,7 @@ class Server:
         if start[:1] == GREETING[:1]:
             with self._lifetime.working():
                 return await answer_hook(stream, start, self._hooks, self._limits.request_bytes)
-        session = Session(stream, self._services, self._lifetime, lambda: self._limits)
+        session = Connection(stream, self._services, self._lifetime, lambda: self._limits)
         self._sessions.add(session)
         try:
             await session.serve(start)

@@ -8,7 +8,7 @@ import trio
 from ctxboxd.config.schema import Limits
 from ctxboxd.digest.log.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
-from ctxboxd.runs.record import Kept, Segment, Tail
+from ctxboxd.runs.record import Segment, StoredRun, Tail
 from ctxboxd.support.files import inode_of
 from ctxboxd.support.masking import StreamMask
 
@@ -109,7 +109,7 @@ class StreamWriter:
 class Capture:
     """A run that is being kept, between `RunStore.begin` and `RunStore.end`."""
 
-    def __init__(self, kept: Kept, limits: Limits, secrets: tuple[str, ...]) -> None:
+    def __init__(self, kept: StoredRun, limits: Limits, secrets: tuple[str, ...]) -> None:
         self.kept, self.limits, self.secrets = kept, limits, secrets
         # If the data folder is deleted meanwhile, the same path may come to be another run's.
         self.descriptor = os.open(kept.folder, os.O_RDONLY | os.O_DIRECTORY)

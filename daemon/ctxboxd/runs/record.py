@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ctxboxd.digest.hints import Reader
+from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small, write_atomically
@@ -229,7 +229,7 @@ class ChangedFile(msgspec.Struct):
     kind: Literal["added", "modified", "deleted"]
 
 
-class Kept(NamedTuple):
+class StoredRun(NamedTuple):
     """A run whose output can be read."""
 
     folder: str

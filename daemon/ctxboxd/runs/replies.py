@@ -7,16 +7,15 @@ from contextvars import ContextVar
 
 from ctxboxd.digest.batch import Item, compose_batch, query_section
 from ctxboxd.digest.conversion import decoded, with_rows_as_lines
-from ctxboxd.digest.hints import Reader, read_call
-from ctxboxd.digest.question import EarlierRun
-from ctxboxd.digest.reading import Selection
+from ctxboxd.digest.read_calls import Reader, read_call
+from ctxboxd.digest.reading import PATTERN_SECONDS, Selection, read_streams
 from ctxboxd.digest.reply import Report, compose, encoding_notes
+from ctxboxd.digest.request import EarlierRun
 from ctxboxd.digest.stream import Stream
-from ctxboxd.runs.record import Kept
+from ctxboxd.runs.record import StoredRun
 from ctxboxd.runs.store import last_run_of_same_script
-from ctxboxd.support.errors import TooHeavy
+from ctxboxd.support.errors import NeedsWorker
 from ctxboxd.support.text import clean, head, shorten, size_of, tail
-from ctxboxd.workers.patterns import PATTERN_SECONDS, read_streams
 
 # How large an earlier run may be before comparing with it needs a worker. In a worker there is no limit.
 MOST_TO_READ: ContextVar[float] = ContextVar("most_to_read", default=math.inf)
@@ -28,11 +27,11 @@ def timer(seconds: float) -> Callable[[], bool]:
     return lambda: time.thread_time() > deadline
 
 
-def _readable(kept: Kept) -> list[Stream]:
+def _readable(kept: StoredRun) -> list[Stream]:
     return [with_rows_as_lines(stream) for stream in kept.streams()]
 
 
-def report_of(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
+def report_of(kept: StoredRun, reader: Reader, streams: list[Stream]) -> Report:
     record = kept.record
 
     def find_earlier() -> EarlierRun | None:
@@ -41,7 +40,7 @@ def report_of(kept: Kept, reader: Reader, streams: list[Stream]) -> Report:
         if earlier is None:
             return None
         if sum(stream.size for stream in earlier.streams()) > MOST_TO_READ.get():
-            raise TooHeavy
+            raise NeedsWorker
         return EarlierRun(earlier.record.id, _readable(earlier))
 
     stdout, stderr = map(with_rows_as_lines, streams)
@@ -54,11 +53,13 @@ def _with_encoding_notes(report: Report) -> Report:
     return report._replace(notes=[*encoding_notes(report), *report.notes])
 
 
-def _report_as_printed(kept: Kept, reader: Reader) -> Report:
+def _report_as_printed(kept: StoredRun, reader: Reader) -> Report:
     return _with_encoding_notes(report_of(kept, reader, kept.streams()))
 
 
-def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: float) -> tuple[str, list[str]]:
+def run_reply(
+    kept: StoredRun, reader: Reader, intent: str, budget: int, seconds: float
+) -> tuple[str, list[str]]:
     """The text, and the notes that it leaves for a command's standard error, so as not to spoil a pipe."""
     report = report_of(kept, reader, kept.streams())
     if reader == "command" and report.succeeded:
@@ -69,7 +70,7 @@ def run_reply(kept: Kept, reader: Reader, intent: str, budget: int, seconds: flo
 
 
 def batch_reply(
-    runs: list[tuple[str, Kept | str]], reader: Reader, queries: list[str], budget: int, seconds: float
+    runs: list[tuple[str, StoredRun | str]], reader: Reader, queries: list[str], budget: int, seconds: float
 ) -> str:
     items = [
         Item(label, run if isinstance(run, str) else _report_as_printed(run, reader)) for label, run in runs
@@ -77,13 +78,13 @@ def batch_reply(
     return compose_batch(items, queries, budget, timer(seconds))
 
 
-def search_reply(kept: Kept, reader: Reader, queries: list[str], budget: int) -> str:
+def search_reply(kept: StoredRun, reader: Reader, queries: list[str], budget: int) -> str:
     report, out_of_time = report_of(kept, reader, kept.streams()), timer(PATTERN_SECONDS)
     share = max(budget // len(queries) - 1, 100)
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
 
-def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int) -> str:
+def read_reply(kept: StoredRun, stream: str | None, selection: Selection, budget: int) -> str:
     if encoding := selection.encoding:
         streams = [
             decoded(item, encoding) if stream in (None, item.name) else item for item in kept.streams()
@@ -96,7 +97,7 @@ def read_reply(kept: Kept, stream: str | None, selection: Selection, budget: int
     return read_streams(report.id, headline, streams, selection, budget)
 
 
-def cut_streams(kept: Kept, limit: int) -> tuple[str, str]:
+def cut_streams(kept: StoredRun, limit: int) -> tuple[str, str]:
     """Each stream within `limit`, and a notice: its start and its end, since failures come last."""
     stdout, stderr = _readable(kept)
     return _cut(stdout, kept.record.id, limit), _cut(stderr, kept.record.id, limit)

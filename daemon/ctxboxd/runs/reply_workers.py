@@ -8,9 +8,9 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from ctxboxd.runs.replies import MOST_TO_READ
-from ctxboxd.support.errors import TooHeavy
+from ctxboxd.support.errors import NeedsWorker
 from ctxboxd.support.installation import was_upgraded
-from ctxboxd.workers.pool import WorkerPool
+from ctxboxd.support.workers import WorkerPool
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -30,7 +30,7 @@ class ReplyWorkers:
     def at_once(size: int, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T | None:
         """Makes the reply in this thread, or gives None if it needs a worker."""
         MOST_TO_READ.set(_LARGE_OUTPUT)
-        with suppress(TooHeavy):
+        with suppress(NeedsWorker):
             return make(*arguments) if size <= _LARGE_OUTPUT else None
         return None
 

@@ -13,13 +13,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ctxboxd.config.schema import Limits
-from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import START, Kept, Marks, Record, load, save
+from ctxboxd.runs.record import START, Marks, Record, StoredRun, load, save
 from ctxboxd.support.clock import WaryClock
 from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
+from ctxboxd.support.safe_path import remove_tree
 
 _MOST_FOLLOWED = 1000
 _CLOCK_SLACK, _MOST_LOOKED_BACK, _SCRIPT_START = 600, 300, 4000
@@ -49,7 +49,7 @@ def _is_newer(folder: str) -> bool:
     return False
 
 
-def last_run_of_same_script(kept: Kept) -> Kept | None:
+def last_run_of_same_script(kept: StoredRun) -> StoredRun | None:
     """It looks among the few hundred runs before, and only for one that ran to its end."""
     runs, record = os.path.dirname(kept.folder), kept.record
     earlier = [number for number in _numbers(runs) if number < record.number] if record.script_key else []
@@ -57,7 +57,7 @@ def last_run_of_same_script(kept: Kept) -> Kept | None:
         with suppress(Refusal, OSError):
             other = load(f"{runs}/{number}")
             if other and other.script_key == record.script_key and other.state in ("exited", "captured"):
-                return Kept(f"{runs}/{number}", other)
+                return StoredRun(f"{runs}/{number}", other)
     return None
 
 
@@ -115,7 +115,7 @@ class RunStore:
                 retired = read_text_or_empty(f"{runs}/last")
                 self._last[data] = max([int(retired) if retired.isdecimal() else 0, *_numbers(runs)])
             record.number = self._last[data] = self._last[data] + 1
-            kept = Kept(f"{runs}/{record.number}", record)
+            kept = StoredRun(f"{runs}/{record.number}", record)
             self._live[kept.folder] = record, time.monotonic()
         try:
             os.makedirs(kept.folder, mode=0o700)
@@ -128,7 +128,7 @@ class RunStore:
                 remove_tree(kept.folder)
             raise
 
-    def end(self, capture: Capture, script: str) -> Kept:
+    def end(self, capture: Capture, script: str) -> StoredRun:
         """Stores how the run ended, as its record now says, and gives what a reply needs."""
         folder, record = capture.kept.folder, capture.kept.record
         try:
@@ -143,7 +143,7 @@ class RunStore:
             self._written += _OVERHEAD + _blocks_in(folder) * 512
         if self._written > capture.limits.run_bytes // 16:
             self.has_grown.set()
-        return Kept(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)
+        return StoredRun(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)
 
     def size_while_running(self, folder: str) -> int | None:
         """None once the run is stored. This and the next two don't touch the disk."""
@@ -158,7 +158,7 @@ class RunStore:
         if len(self._shown) > _MOST_FOLLOWED:
             del self._shown[next(iter(self._shown))]
 
-    def find(self, data: str, number: int) -> Kept:
+    def find(self, data: str, number: int) -> StoredRun:
         if kept := self._open(f"{data}/runs/{number}"):
             return kept
         raise NoSuchName(
@@ -166,24 +166,24 @@ class RunStore:
             "`ctxbox jobs --all` lists its runs."
         )
 
-    def newest_first(self, data: str) -> Iterator[Kept]:
+    def newest_first(self, data: str) -> Iterator[StoredRun]:
         """Runs that a newer version kept are left out."""
         for number in reversed(_numbers(f"{data}/runs")):
             with suppress(Refusal):
                 if kept := self._open(f"{data}/runs/{number}"):
                     yield kept
 
-    def running(self, data: str) -> list[Kept]:
+    def running(self, data: str) -> list[StoredRun]:
         folders = [folder for folder in list(self._live) if folder.startswith(f"{data}/")]
         return [kept for kept in map(self._open, folders) if kept and kept.record.state == "running"]
 
-    def _open(self, folder: str) -> Kept | None:
+    def _open(self, folder: str) -> StoredRun | None:
         if live := self._live.get(folder):
-            return Kept(folder, replace(live[0], seconds=time.monotonic() - live[1]))
+            return StoredRun(folder, replace(live[0], seconds=time.monotonic() - live[1]))
         record = load(folder)
         if record and record.state == "running":
             record.state = "interrupted"
-        return Kept(folder, record) if record else None
+        return StoredRun(folder, record) if record else None
 
     def remove(self, data: str, numbers: list[int] | None = None) -> int:
         """Removes the given runs, or all that have ended. Their numbers are never used again."""

@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ctxboxd.launcher.spec import Spec
-from ctxboxd.launcher.writes.outside import StateZones
-from ctxboxd.launcher.writes.watch import Watch
+from ctxboxd.protected.path_rules import Watch
+from ctxboxd.sandbox.denied_writes import StateZones
+from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.files import parents, within_any
 
 # One message carries their listeners, two for each.
@@ -131,8 +131,8 @@ class Invocation(Struct, frozen=True):
     # What the supervisor records, if it does.
     watch: Watch | None = None
 
-    def as_spec(self) -> Spec:
+    def as_spec(self) -> LaunchSpec:
         """Starts it just as it is. A backend adds its confinement to this."""
-        return Spec(
+        return LaunchSpec(
             self.argv, self.env, self.cwd, self.stdin, self.scratch.root, watch=tuple(self.watch or ())
         )

@@ -8,12 +8,12 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ctxboxd.git.ignore import IgnoredPaths
+from ctxboxd.git.layout import find_checkout
 from ctxboxd.project.caller import Caller
-from ctxboxd.project.git import find_checkout
-from ctxboxd.project.ignores import IgnoredPaths
 from ctxboxd.project.workspace import Workspace
+from ctxboxd.protected.locations import protected_in
 from ctxboxd.sandbox.plan import Hidden, Plan
-from ctxboxd.sandbox.protected import protected_in
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, outermost, within_any
 from ctxboxd.support.real_paths import real_path
@@ -117,7 +117,11 @@ def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, is_reco
             return True
         if not workspace.git or checkout != find_checkout(workspace.root):
             return False
-        tracked = () if is_recorded else IgnoredPaths(workspace, caller).tracked
+        tracked = (
+            ()
+            if is_recorded
+            else IgnoredPaths(workspace.root, workspace.git, caller.home, caller.env).tracked
+        )
         return not any(path.startswith(f"{folder}/") for path in tracked)
 
     hidden = (

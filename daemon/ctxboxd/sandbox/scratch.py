@@ -9,13 +9,13 @@ import trio
 from msgspec.structs import replace
 
 from ctxbox.paths import Paths, make_private_dir
-from ctxboxd.launcher.command import PACKAGE_PARENT
-from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.spec import Spec
-from ctxboxd.launcher.writes.watch import Watch
+from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import showing
+from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.support.installation import PACKAGE_PARENT
+from ctxboxd.support.safe_path import remove_tree
 
 # What every sandbox must be able to read, to run ctxbox's own boot code.
 OWN_CODE = (PACKAGE_PARENT, sys.executable, os.path.realpath(sys.executable))
@@ -26,7 +26,7 @@ Captured = tuple[int, str, str]
 class ScratchFolders:
     """Makes the folder that one sandbox has to itself."""
 
-    def __init__(self, paths: Paths, capture: Callable[[Spec, float], Awaitable[Captured]]) -> None:
+    def __init__(self, paths: Paths, capture: Callable[[LaunchSpec, float], Awaitable[Captured]]) -> None:
         """`capture` starts a sandbox and waits up to so many seconds for its end."""
         self._root, self._private = paths.scratch_root, paths.private_folders
         self._capture = capture

@@ -19,7 +19,7 @@ def first_cause(error: BaseException) -> BaseException:
     return error
 
 
-class TooHeavy(Exception):
+class NeedsWorker(Exception):
     """A reply that began in one of the daemon's threads has turned out to need a worker."""
 
 
@@ -28,7 +28,7 @@ class NoSuchName(Refusal):
 
 
 @contextmanager
-def noting(problems: list[str]) -> Iterator[None]:
+def collecting_refusals(problems: list[str]) -> Iterator[None]:
     """Adds a refusal to the list instead of raising it."""
     try:
         yield

@@ -1,5 +1,9 @@
 """Whether ctxbox's files on disk are still the ones that this daemon started from."""
 
+import os
+import sys
+from importlib.util import find_spec
+
 import ctxbox
 from ctxboxd.support.files import stamp
 
@@ -8,3 +12,22 @@ _AT_START = stamp(ctxbox.__file__)
 
 def was_upgraded() -> bool:
     return stamp(ctxbox.__file__) != _AT_START
+
+
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+
+
+def _folder_of(package: str) -> str:
+    found = find_spec(package)
+    return os.path.dirname(os.path.dirname(found.origin)) if found and found.origin else PACKAGE_PARENT
+
+
+def isolated_python(module: str, *packages: str) -> list[str]:
+    """Runs `module.main()`, deaf to the environment and without site-packages' start-up cost.
+
+    `packages` are the others that it may import.
+    """
+    folders = [*dict.fromkeys([PACKAGE_PARENT, *map(_folder_of, packages)])]
+    own = f"sys.argv[1:{len(folders) + 1}]"
+    boot = f"import sys; sys.path += {own}; del {own}; from {module} import main; main()"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", boot, *folders]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 _GO_BETWEENS = ("sh", "bash", "dash", "zsh", "fish", "env")
 
 
-class Invocation(NamedTuple):
+class EditorCommand(NamedTuple):
     """How a process was started."""
 
     words: list[str]
@@ -25,10 +25,10 @@ def editor_of(parent: int) -> int:
     return parent
 
 
-def editors_invocation(parent: int) -> Invocation:
+def editors_invocation(parent: int) -> EditorCommand:
     import psutil
 
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(editor_of(parent))
-        return Invocation(process.cmdline(), process.terminal() is not None)
-    return Invocation([], False)
+        return EditorCommand(process.cmdline(), process.terminal() is not None)
+    return EditorCommand([], False)

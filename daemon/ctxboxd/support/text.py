@@ -87,3 +87,18 @@ def shared_folder(paths: Iterable[str]) -> str:
 def folded(name: str) -> str:
     """The form in which a disk that ignores case, as a Mac's does, compares file names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name.lower())
+
+
+def matches_wildcards(pieces: list[str], text: str) -> bool:
+    """Whether `text` matches a pattern that was split at each `*`. It takes linear time."""
+    first, *middle = pieces
+    if not middle:
+        return text == first
+    last, position = middle.pop(), len(first)
+    if not text.startswith(first):
+        return False
+    for piece in middle:
+        if (position := text.find(piece, position)) < 0:
+            return False
+        position += len(piece)
+    return text.endswith(last) and len(text) - len(last) >= position

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 import trio
 import watchfiles
 
-from ctxboxd.support.chores import contained
+from ctxboxd.support.background import logging_errors
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class FolderWatcher:
         async with trio.open_nursery() as nursery:
             while True:
                 self._replaced, stop = trio.Event(), threading.Event()
-                nursery.start_soon(contained, self._keep_following, self._folders, stop, nursery)
+                nursery.start_soon(logging_errors, self._keep_following, self._folders, stop, nursery)
                 try:
                     await self._replaced.wait()
                 finally:
@@ -78,7 +78,7 @@ class FolderWatcher:
                 if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
                     trio.from_thread.run_sync(self._start_again)
                 if paths := {path for _, path in changes}:
-                    trio.from_thread.run_sync(nursery.start_soon, contained, self._on_change, paths)
+                    trio.from_thread.run_sync(nursery.start_soon, logging_errors, self._on_change, paths)
 
         # The thread has its own limiter, because it is held for as long as the watch lasts.
         limiter = trio.CapacityLimiter(1)

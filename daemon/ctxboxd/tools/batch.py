@@ -8,8 +8,8 @@ from msgspec import Meta, Struct
 
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
-from ctxboxd.languages.table import SHELL, language_named
-from ctxboxd.runs.record import ChangedFile, Kept
+from ctxboxd.languages.all_languages import SHELL, language_named
+from ctxboxd.runs.record import ChangedFile, StoredRun
 from ctxboxd.runs.replies import batch_reply
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
@@ -63,7 +63,7 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
         raise Refusal(
             f"{total} commands are more than limits.batchCommands ({limits.batch_commands}). Split them."
         )
-    outcomes: dict[int, Kept | str] = {}
+    outcomes: dict[int, StoredRun | str] = {}
     waiting = enumerate(params.commands)
 
     async def work() -> None:
@@ -85,7 +85,10 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
 
     # A script is never echoed, so without a label a command goes by its number.
     runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
-    kept, budget = [run for _, run in runs if isinstance(run, Kept)], scope.settings.budget(params.budget)
+    kept, budget = (
+        [run for _, run in runs if isinstance(run, StoredRun)],
+        scope.settings.budget(params.budget),
+    )
     seconds, size = min(map(digest_seconds, kept), default=0), sum(run.size for run in kept)
     reader = call.caller.reader
     text = await call.digest(scope, size, batch_reply, runs, reader, params.queries, budget, seconds)

@@ -10,23 +10,22 @@ from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxbox.system import SIMULATED
-from ctxboxd.commands.service import service_files
+from ctxboxd.cli.service import service_files
 from ctxboxd.config.preapproved import standing_approvals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
-from ctxboxd.editors.firing import last_firing
-from ctxboxd.editors.table import EDITORS
+from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.editors.last_hook_run import last_hook_run
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.tool_state import overlay_objection
-from ctxboxd.languages.table import LANGUAGES, SHELL
-from ctxboxd.launcher.command import PACKAGE_PARENT
+from ctxboxd.languages.all_languages import LANGUAGES, SHELL
 from ctxboxd.project.caller import Caller
+from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.sandbox.backends.backend import Backend
-from ctxboxd.sandbox.backends.table import NATIVE
 from ctxboxd.support.checks import Check, as_text
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
-from ctxboxd.support.installation import was_upgraded
+from ctxboxd.support.installation import PACKAGE_PARENT, was_upgraded
 from ctxboxd.support.text import printable
 from ctxboxd.tools.housekeeping import disk_check
 from ctxboxd.tools.operation import Call, Index, Params, Reply, Services, operation
@@ -135,7 +134,7 @@ def _installation(services: Services, scope: Scope, editor: str, project: str | 
     planned = installer.planned(editor, project, scope.caller.env, scope.caller.home)
     if (state := installer.state(planned, paths.data)) == "absent":
         return None
-    fired = last_firing(paths.data, editor)
+    fired = last_hook_run(paths.data, editor)
     when = f"last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}" if fired else "never fired"
     is_approved = name in standing_approvals(paths.config_dir, scope.workspace, scope.caller).values()
     detail = f"{name}: hook {when}{', runs are approved' if is_approved else ''}"

@@ -7,16 +7,16 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from ctxboxd.config.schema import Port
-from ctxboxd.digest.hints import Reader, read_call
+from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.jobs.job import Job
-from ctxboxd.jobs.ports.network import forwarded_ports
-from ctxboxd.jobs.ports.notes import how_to_reach, on_other_ports
+from ctxboxd.jobs.port_hints import how_to_reach, on_other_ports
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.sessions.call import SessionCall
 from ctxboxd.jobs.sessions.session import Key
+from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
-from ctxboxd.languages.table import LANGUAGES, language_named
-from ctxboxd.runs.record import ChangedFile, Kept, Record
+from ctxboxd.network.ports import forwarded_ports
+from ctxboxd.runs.record import ChangedFile, Record, StoredRun
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.reply_workers import ReplyWorkers
 from ctxboxd.support.decoding import checked_encoding
@@ -74,7 +74,7 @@ class RunReply(Reply, kw_only=True):
     matched: bool | None = None
 
 
-def reply_for(kept: Kept, text: str, asides: Sequence[str] = ()) -> RunReply:
+def reply_for(kept: StoredRun, text: str, asides: Sequence[str] = ()) -> RunReply:
     record = kept.record
     return RunReply(
         text=text,
@@ -89,7 +89,7 @@ def reply_for(kept: Kept, text: str, asides: Sequence[str] = ()) -> RunReply:
     )
 
 
-def digest_seconds(kept: Kept) -> float:
+def digest_seconds(kept: StoredRun) -> float:
     """The timeout covers making the reply too, but the reply always gets a moment."""
     return max(_LEAST_DIGEST_SECONDS, kept.record.timeout / 1000 - kept.record.seconds)
 
@@ -172,7 +172,7 @@ async def _execute(
         return await _in_background(call, job, params, budget)
     made: tuple[str, list[str]] | None = None
 
-    def reply_at_once(kept: Kept) -> None:
+    def reply_at_once(kept: StoredRun) -> None:
         nonlocal made
         if kept.size <= budget:
             call.progress.produced = kept.size

@@ -17,7 +17,7 @@ from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 from ctxboxd.tools.search import Queries, SearchParams, SearchReply, search_index
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.store import Source
+    from ctxboxd.index.store import Source
 
 
 _DAY = 86_400_000
@@ -41,9 +41,9 @@ class FetchReply(SearchReply, kw_only=True):
 
 async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -> tuple["Source", str]:
     """Gives the page's source, and whether that was fetched or cached."""
-    from ctxboxd.knowledge import fetch
-    from ctxboxd.knowledge.formats.base import Unreadable
-    from ctxboxd.knowledge.store import Source
+    from ctxboxd.index import fetch
+    from ctxboxd.index.formats.base import Unreadable
+    from ctxboxd.index.store import Source
 
     url, limits = fetch.parse_url(params.url), scope.settings.limits
     name = check_source_name(params.source or fetch.shown(url))
@@ -86,7 +86,7 @@ async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -
 )
 async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
     scope = await call.scope()
-    await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.knowledge.fetch")
+    await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.index.fetch")
     subject = shorten(printable(params.url.rpartition("@")[2]), 300)
 
     async def work(index: Index) -> FetchReply:

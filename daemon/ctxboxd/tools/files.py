@@ -9,14 +9,13 @@ from ctxboxd.config.gate import ReadGate
 from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.conversion import with_rows_as_lines
-from ctxboxd.digest.reading import Selection
+from ctxboxd.digest.reading import Selection, read_streams
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.project.workspace import worktree_holding
 from ctxboxd.support.decoding import checked_encoding, decode
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import counted, human_size, printable
-from ctxboxd.workers.patterns import read_streams
 
 _PICTURES = {
     "png": rb"\x89PNG\r\n",

@@ -10,10 +10,10 @@ import trio
 
 from ctxboxd.config.schema import Limits
 from ctxboxd.jobs.tool_state import clear_tool_state
-from ctxboxd.launcher.scratch import remove_tree
 from ctxboxd.runs import disk
 from ctxboxd.support.checks import Check
 from ctxboxd.support.errors import Refusal
+from ctxboxd.support.safe_path import remove_tree
 from ctxboxd.support.text import counted, human_size
 from ctxboxd.tools.operation import Services
 

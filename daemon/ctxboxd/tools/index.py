@@ -10,7 +10,7 @@ import trio
 from msgspec import Meta
 
 from ctxboxd.config.scope import Scope
-from ctxboxd.knowledge.secrets import SECRETS
+from ctxboxd.index.secrets import SECRETS
 from ctxboxd.runs import journal
 from ctxboxd.support.decoding import checked_encoding
 from ctxboxd.support.errors import BadArguments, Refusal
@@ -19,9 +19,9 @@ from ctxboxd.support.text import printable, shorten
 from ctxboxd.tools.operation import Call, Encoding, Index, Params, Reply, operation
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.following import Synced
-    from ctxboxd.knowledge.reader import Totals
-    from ctxboxd.knowledge.store import Source
+    from ctxboxd.index.reader import Totals
+    from ctxboxd.index.store import Source
+    from ctxboxd.index.sync import Synced
 
 _MOST_SECRETS = 12
 
@@ -59,7 +59,7 @@ def check_source_name(name: str) -> str:
 
 
 def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
-    from ctxboxd.knowledge.store import Source
+    from ctxboxd.index.store import Source
 
     path, root = scope.absolute_path(params.path or ""), scope.workspace.root
     real = os.path.realpath(path)
@@ -87,9 +87,9 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> "Source":
 
 
 async def _put_content(index: Index, content: str, params: IndexParams) -> tuple["Source", "Synced"]:
-    from ctxboxd.knowledge.following import Synced
-    from ctxboxd.knowledge.formats.base import Unreadable
-    from ctxboxd.knowledge.store import Source
+    from ctxboxd.index.formats.base import Unreadable
+    from ctxboxd.index.store import Source
+    from ctxboxd.index.sync import Synced
 
     data = content.encode()
     name = params.source or f"text-{(await trio.to_thread.run_sync(hashlib.sha256, data)).hexdigest()[:8]}"

@@ -8,7 +8,7 @@ import msgspec
 import trio
 
 from ctxboxd.jobs.sessions.session import Session
-from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.support.text import counted, human_size, printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 from ctxboxd.tools.stopping import end_sessions_named, stop
@@ -67,7 +67,7 @@ def _summary(session: OpenSession, root: str) -> str:
 @operation("jobs", "List the project's running jobs and its sessions, or stop one.")
 async def jobs(call: Call, params: JobsParams) -> Reply:
     scope, runs, sessions = await call.scope(), call.services.runs, call.services.sessions
-    listed: list[Kept] = []
+    listed: list[StoredRun] = []
     if params.stop:
         if not (lines := await end_sessions_named(call, scope, params.stop)):
             lines = await stop(call, scope, await call.find_run(scope, params.stop))

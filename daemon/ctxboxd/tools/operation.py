@@ -9,23 +9,23 @@ import trio
 from msgspec import Meta, Struct
 
 from ctxboxd.config.scope import Scope, Scopes
-from ctxboxd.jobs.background import Background
+from ctxboxd.index.library import Library
+from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sessions.sessions import Sessions
-from ctxboxd.knowledge.library import Library
 from ctxboxd.project.caller import Caller
-from ctxboxd.runs.record import Kept
+from ctxboxd.runs.record import StoredRun
 from ctxboxd.runs.reply_workers import ReplyWorkers
 from ctxboxd.runs.store import RunStore, run_number
 from ctxboxd.runs.usage import Usage
 from ctxboxd.support.errors import BadArguments, Refusal, first_cause
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.support.text import printable, shorten, size_of
-from ctxboxd.workers.pool import WorkerDied
+from ctxboxd.support.workers import WorkerDied
 
 if TYPE_CHECKING:
-    from ctxboxd.knowledge.base import KnowledgeBase
-    from ctxboxd.knowledge.permission import Permission
+    from ctxboxd.index.knowledge_base import KnowledgeBase
+    from ctxboxd.index.permission import Permission
 
 Timeout = Annotated[int, Meta(ge=1, description="In milliseconds")]
 Budget = Annotated[int, Meta(ge=1, description="Reply bytes")]
@@ -38,7 +38,7 @@ class Services(NamedTuple):
 
     scopes: Scopes
     jobs: JobResources
-    background: Background
+    background: BackgroundJobs
     sessions: Sessions
     runs: RunStore
     replies: ReplyWorkers
@@ -99,7 +99,7 @@ class Call:
     async def scope(self, cwd: str | None = None) -> Scope:
         return await trio.to_thread.run_sync(self.services.scopes.resolve, self.caller, cwd)
 
-    async def find_run(self, scope: Scope, run_id: str) -> Kept:
+    async def find_run(self, scope: Scope, run_id: str) -> StoredRun:
         if (number := run_number(run_id)) is None:
             raise BadArguments(f"{run_id[:60]!r} is not a run's id, which looks like run:17.")
         return await trio.to_thread.run_sync(self.services.runs.find, scope.data, number)

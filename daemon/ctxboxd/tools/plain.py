@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
-from ctxboxd.languages.table import language_named
+from ctxboxd.languages.all_languages import language_named
 from ctxboxd.runs.record import ChangedFile
 from ctxboxd.runs.replies import cut_streams
 from ctxboxd.support.errors import Refusal

@@ -9,9 +9,9 @@ import trio
 from msgspec import Meta
 from msgspec.structs import replace
 
-from ctxboxd.changes.listing import read_changes
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import Selection, parse_range
+from ctxboxd.history.diff import read_changes
 from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
@@ -66,7 +66,7 @@ class ReadReply(Reply, kw_only=True):
 
 async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
     async def work(index: Index) -> ReadReply:
-        from ctxboxd.knowledge.documents import read_document
+        from ctxboxd.index.documents import read_document
 
         if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise NoSuchName(name)

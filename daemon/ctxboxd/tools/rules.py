@@ -6,7 +6,7 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from ctxboxd.languages.table import SHELL, language_named
+from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.runs import journal
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation

@@ -5,8 +5,8 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from ctxboxd.digest.hints import Reader
-from ctxboxd.knowledge.hits import QueryResult, render
+from ctxboxd.digest.read_calls import Reader
+from ctxboxd.index.hits import QueryResult, render
 from ctxboxd.runs.replies import search_reply
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import size_of

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.jobs.sessions.session import ON_REQUEST, Session
-from ctxboxd.runs.record import Kept
+from ctxboxd.runs.record import StoredRun
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call
@@ -33,7 +33,7 @@ async def end_sessions_named(call: Call, scope: Scope, name: str) -> list[str]:
     return ended
 
 
-async def stop(call: Call, scope: Scope, kept: Kept) -> list[str]:
+async def stop(call: Call, scope: Scope, kept: StoredRun) -> list[str]:
     """Ends the run's job, or the session that it ran in."""
     ended = await end_sessions(call, scope, lambda session: kept.record.number in session.runs, ON_REQUEST)
     if not ended:

@@ -10,7 +10,10 @@ from typing import Annotated
 import trio
 from msgspec import Meta
 
-from ctxboxd.changes.report import (
+from ctxboxd.config.scope import Scope
+from ctxboxd.digest.read_calls import read_call
+from ctxboxd.history.change_log import ChangeLog
+from ctxboxd.history.report import (
     as_results,
     find_rebuildable,
     ignored_paths,
@@ -18,18 +21,15 @@ from ctxboxd.changes.report import (
     shown_changes,
     summary_of,
 )
-from ctxboxd.changes.repositories import was_only_refreshed
-from ctxboxd.changes.stored import FOLDER, RunChanges, load_changes, without_hidden
-from ctxboxd.changes.undo import Undo
-from ctxboxd.config.scope import Scope
-from ctxboxd.digest.hints import read_call
+from ctxboxd.history.repositories import was_only_refreshed
+from ctxboxd.history.store import FOLDER, RunChanges, load_changes, without_hidden
+from ctxboxd.history.undo import Undo
+from ctxboxd.jobs.handlers import workspace_watch
 from ctxboxd.jobs.sessions.session import Session
-from ctxboxd.launcher.writes.ledger import Ledger
 from ctxboxd.runs import journal
-from ctxboxd.runs.record import Kept, Record
+from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.store import RunStore
-from ctxboxd.sandbox.watching import workspace_watch
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, parents
 from ctxboxd.tools.execute import reply_for
@@ -48,7 +48,7 @@ class UndoParams(Params, kw_only=True):
     force: bool = False
 
 
-def _last_that_changed(runs: RunStore, scope: Scope) -> Kept:
+def _last_that_changed(runs: RunStore, scope: Scope) -> StoredRun:
     for kept in islice(runs.newest_first(scope.data), _MOST_LOOKED_BACK):
         run = load_changes(kept.folder) if kept.record.state != "running" else None
         if run and run.root == scope.workspace.root:
@@ -66,7 +66,9 @@ def _as_recorded(path: str, root: str) -> str:
     return path
 
 
-def _checked(call: Call, scope: Scope, kept: Kept, params: UndoParams) -> tuple[RunChanges, Scope, list[str]]:
+def _checked(
+    call: Call, scope: Scope, kept: StoredRun, params: UndoParams
+) -> tuple[RunChanges, Scope, list[str]]:
     """The run's changes that the rules let the caller see, the scope of its checkout, and the paths to restore."""
     name, scopes = kept.record.id, call.services.scopes
     if kept.record.state == "running":
@@ -115,7 +117,7 @@ def _report(undo: Undo, run: RunChanges, undone: Record, has_restored: bool) -> 
     return "\n".join(lines) + "\n"
 
 
-async def _end_sessions(call: Call, scope: Scope, kept: Kept, run: RunChanges) -> list[str]:
+async def _end_sessions(call: Call, scope: Scope, kept: StoredRun, run: RunChanges) -> list[str]:
     """A session would go on from what it remembers of the files, and could write through those that it holds open."""
     paths = {change.path for change in run.changes}
 
@@ -125,7 +127,7 @@ async def _end_sessions(call: Call, scope: Scope, kept: Kept, run: RunChanges) -
     return await end_sessions(call, scope, is_affected, f"{kept.record.id} was undone")
 
 
-def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Kept:
+def _undo(call: Call, scope: Scope, kept: StoredRun | None, params: UndoParams) -> StoredRun:
     runs = call.services.runs
     with call.services.jobs.preparer.trackers.one_undo_at_a_time:
         kept = kept or _last_that_changed(runs, scope)
@@ -135,7 +137,7 @@ def _undo(call: Call, scope: Scope, kept: Kept | None, params: UndoParams) -> Ke
         record = Record(number=0, language="undo", title=name, started=time.time(), notes=ended)
         capture, files = runs.begin(scope.data, record, limits), []
         rebuildable = partial(find_rebuildable, ignored_paths(scope))
-        ledger = Ledger(f"{capture.kept.folder}/{FOLDER}", run.root, limits.undo_bytes, rebuildable)
+        ledger = ChangeLog(f"{capture.kept.folder}/{FOLDER}", run.root, limits.undo_bytes, rebuildable)
         undo = Undo(run, scope, workspace_watch(scope.workspace, scope.caller.home), ledger, params.force)
         record.state = "interrupted"
         try:

@@ -8,8 +8,8 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
-from ctxboxd.runs.news import Match, is_quick, news_reply, search
-from ctxboxd.runs.record import START, Kept, Marks
+from ctxboxd.runs.new_output import Match, is_quick, news_reply, search
+from ctxboxd.runs.record import START, Marks, StoredRun
 from ctxboxd.support.text import human_size, printable, shorten
 from ctxboxd.tools.operation import Call
 
@@ -26,7 +26,7 @@ class Wait(NamedTuple):
 
 
 class News(NamedTuple):
-    kept: Kept
+    kept: StoredRun
     text: str
     # None without a pattern.
     matched: bool | None
@@ -37,7 +37,7 @@ def _read_so_far(marks: Marks) -> int:
 
 
 async def _search(
-    call: Call, scope: Scope, kept: Kept, marks: Marks, until: str, size: int | None
+    call: Call, scope: Scope, kept: StoredRun, marks: Marks, until: str, size: int | None
 ) -> tuple[Match | None, Marks]:
     """`size` is that of all the output, if it is known."""
     is_small = size is not None and size - sum(mark.offset for mark in marks) <= _MOST_FOR_A_THREAD
@@ -46,7 +46,9 @@ async def _search(
     )
 
 
-async def _watch(call: Call, scope: Scope, kept: Kept, until: str | None, seconds: float) -> Match | None:
+async def _watch(
+    call: Call, scope: Scope, kept: StoredRun, until: str | None, seconds: float
+) -> Match | None:
     runs, deadline = call.services.runs, trio.current_time() + seconds
     marks, searched = runs.shown(kept.folder), 0
     while True:
@@ -65,7 +67,7 @@ async def _watch(call: Call, scope: Scope, kept: Kept, until: str | None, second
         await trio.sleep_until(min(deadline, trio.current_time() + pause))
 
 
-def _verdict(kept: Kept, until: str | None, match: Match | None, seconds: float) -> str:
+def _verdict(kept: StoredRun, until: str | None, match: Match | None, seconds: float) -> str:
     if match:
         return f"matched at {match.stream} line {match.line}"
     pattern = shorten(printable(until or ""), 60)
@@ -77,7 +79,7 @@ def _verdict(kept: Kept, until: str | None, match: Match | None, seconds: float)
 async def wait_for(
     call: Call,
     scope: Scope,
-    kept: Kept,
+    kept: StoredRun,
     wait: Wait,
     budget: int,
     notes: Callable[[bool], Awaitable[list[str]]] | None = None,

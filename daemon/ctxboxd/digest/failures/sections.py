@@ -7,8 +7,8 @@ from ctxboxd.digest.failures.causes import Cause
 from ctxboxd.digest.failures.examples import essential_lines, gist, whole_lines
 from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.names import name_of, names_of
-from ctxboxd.digest.question import Room
 from ctxboxd.digest.quoting import listed, quoted, size_of_lines
+from ctxboxd.digest.request import ByteBudget
 from ctxboxd.support.text import counted, shared_folder, shorten, size_of
 
 Wording = Callable[[Cause], list[str]]
@@ -107,7 +107,7 @@ def tally(causes: list[Cause]) -> str:
     return f"{counts}: {counted(len(causes), 'cause')}"
 
 
-def sections(causes: list[Cause], room: Room) -> list[str]:
+def sections(causes: list[Cause], room: ByteBudget) -> list[str]:
     """Shows `causes`, which come most wanted first. Only what tells them apart may exceed the usual size."""
     shown = _Sections(causes)
     shown.show([0], _ESSENTIAL, room.most * 3 // 4)
@@ -128,7 +128,7 @@ def _first_of_each_kind(causes: list[Cause], indexes: list[int]) -> list[int]:
     return sorted(set(firsts.values()) - {0})
 
 
-def _with_every_cause(shown: _Sections, in_one_line: list[int], room: Room) -> list[str]:
+def _with_every_cause(shown: _Sections, in_one_line: list[int], room: ByteBudget) -> list[str]:
     """Each cause has a line already. What room is left makes fuller examples of them."""
     causes, firsts = shown.causes, _first_of_each_kind(shown.causes, in_one_line)
     # A finding's one line has all that it says, so its code is shown only within the usual size.

@@ -6,13 +6,13 @@ from ctxboxd.digest.failures.failure import Failure
 from ctxboxd.digest.failures.finding import FailureScan
 from ctxboxd.digest.failures.rerun import Comparison, compare
 from ctxboxd.digest.failures.sections import sections, tally
-from ctxboxd.digest.log import culprits, floors
-from ctxboxd.digest.log.floors import ESSENTIAL, NOTABLE
+from ctxboxd.digest.log import relevant_failures, score_boosts
 from ctxboxd.digest.log.lines import read_log
+from ctxboxd.digest.log.score_boosts import ESSENTIAL, NOTABLE
+from ctxboxd.digest.log.scoring import RankedLog, rank
 from ctxboxd.digest.log.selection import Selector
-from ctxboxd.digest.log.worth import RankedLog, rank
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.stream import Stream
 
 # What a byte must be worth to be spent at all, and to be spent beyond the usual size.
@@ -24,7 +24,9 @@ _FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
 _LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
 
 
-def _since_last_run(streams: list[Stream], failures: list[Failure], question: Question) -> Comparison | None:
+def _since_last_run(
+    streams: list[Stream], failures: list[Failure], question: DigestRequest
+) -> Comparison | None:
     """Compares only runs that were read whole, since a failure that wasn't read would seem to be gone."""
     if not (earlier := question.find_earlier()):
         return None
@@ -32,9 +34,9 @@ def _since_last_run(streams: list[Stream], failures: list[Failure], question: Qu
     logs = (
         read_log(stream, question.terms, question.out_of_time) for stream in earlier.streams if stream.size
     )
-    if not failures and not any(map(culprits.may_have_failures, logs)):
+    if not failures and not any(map(relevant_failures.may_have_failures, logs)):
         return None
-    if not (before := culprits.failures_in(earlier.streams, question.out_of_time)).complete:
+    if not (before := relevant_failures.failures_in(earlier.streams, question.out_of_time)).complete:
         return None
     forms = {failure.form for failure in failures}
     known = [item for item in before.failures if item.form in forms or not item.is_warning]
@@ -42,9 +44,9 @@ def _since_last_run(streams: list[Stream], failures: list[Failure], question: Qu
     return compare(earlier.id, known, failures, printed) if known or failures else None
 
 
-def rerun_line(streams: list[Stream], question: Question, room: int) -> str:
+def rerun_line(streams: list[Stream], question: DigestRequest, room: int) -> str:
     """Says how a failure that is shown whole compares with the last run. It is empty if that isn't known."""
-    found = culprits.failures_in(streams, question.out_of_time)
+    found = relevant_failures.failures_in(streams, question.out_of_time)
     failures = [failure for failure in found.failures if not failure.is_warning]
     if not failures or not found.complete:
         return ""
@@ -52,16 +54,16 @@ def rerun_line(streams: list[Stream], question: Question, room: int) -> str:
     return comparison.line(min(room, _COMPARISON_BYTES)) if comparison and room > 60 else ""
 
 
-def digest_log(streams: list[Stream], question: Question, room: Room) -> Digest:
+def digest_log(streams: list[Stream], question: DigestRequest, room: ByteBudget) -> Digest:
     """Shows many failures by cause, and otherwise the lines that are worth most in their own order."""
     streams = [stream for stream in streams if stream.size]
     ranked = rank([read_log(stream, question.terms, question.out_of_time) for stream in streams])
-    suspect = [each.log.stream for each in ranked if culprits.may_have_failures(each.log)]
-    found = culprits.failures_in(suspect, question.out_of_time)
-    failures = culprits.among(found.failures, ranked)
+    suspect = [each.log.stream for each in ranked if relevant_failures.may_have_failures(each.log)]
+    found = relevant_failures.failures_in(suspect, question.out_of_time)
+    failures = relevant_failures.among(found.failures, ranked)
     # A pipe or a later command can hide a failure behind exit 0.
     has_failed = not question.succeeded or any(not failure.is_warning for failure in failures)
-    has_failed |= any(map(floors.ends_in_failure, ranked))
+    has_failed |= any(map(score_boosts.ends_in_failure, ranked))
     if not has_failed:
         room = _room_for_success(ranked, room)
     for each in ranked:
@@ -80,20 +82,20 @@ def digest_log(streams: list[Stream], question: Question, room: Room) -> Digest:
     return body._replace(lines=opening + body.lines)
 
 
-def _room_for_success(ranked: list[RankedLog], room: Room) -> Room:
+def _room_for_success(ranked: list[RankedLog], room: ByteBudget) -> ByteBudget:
     if any(each.log.relevant for each in ranked):
         return room.capped(room.usual)
-    has_errors = any(floors.is_alarm(line) for each in ranked for line in each.log.lines)
+    has_errors = any(score_boosts.is_alarm(line) for each in ranked for line in each.log.lines)
     return room.capped(_SHORT_WITH_ERRORS if has_errors else _SHORT)
 
 
 def _weigh(each: RankedLog, found: FailureScan, has_failed: bool) -> None:
     if has_failed:
-        floors.raise_for_failure(each)
+        score_boosts.raise_for_failure(each)
     else:
         # The model knows only failures, and would find one here too.
         each.drop(lambda _: True)
-        floors.raise_for_success(each)
+        score_boosts.raise_for_success(each)
     for failure in [*found.restated, *found.failures]:
         if failure.stream == each.name:
             each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
@@ -108,14 +110,16 @@ def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
     return sum(size_of_lines(whole_lines(failure).values()) for failure in failures) > _FEW_FAILURES_BYTES
 
 
-def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Question, room: Room) -> Digest:
+def _in_place(
+    ranked: list[RankedLog], failures: list[Failure], question: DigestRequest, room: ByteBudget
+) -> Digest:
     errors = [failure for failure in failures if not failure.is_warning]
     for each in ranked:
         for failure in errors:
             if failure.stream == each.name:
                 each.raise_to(NOTABLE / 4, whole_lines(failure))
                 each.raise_to(ESSENTIAL / 2, essential_lines(failure))
-        floors.raise_for_any_run(each)
+        score_boosts.raise_for_any_run(each)
     selector = Selector(ranked, question.wanted, room.most)
     lines = selector.lines(room.most, _EXTRA_BYTE * min(1, _USUAL_BUDGET / max(room.most, 1)))
     # Once the failed tests are known, other lines must be worth more to be shown beside them.
@@ -137,20 +141,24 @@ def _in_place(ranked: list[RankedLog], failures: list[Failure], question: Questi
 
 
 def _by_cause(
-    ranked: list[RankedLog], causes: list[Cause], found: FailureScan, question: Question, room: Room
+    ranked: list[RankedLog],
+    causes: list[Cause],
+    found: FailureScan,
+    question: DigestRequest,
+    room: ByteBudget,
 ) -> Digest:
     grouped = [*(failure for cause in causes for failure in cause.failures), *found.restated]
     # A runner's closing list has each test as it must be named to run it again, which is worth a few lines.
     listed = [item for item in found.restated if item.form.is_summary and not item.details]
     listed = listed if len(listed) <= _FEW_LISTED else []
     for each in ranked:
-        is_grouped = culprits.repeats_of(grouped, each.name)
-        floors.raise_other_errors(each, is_grouped)
+        is_grouped = relevant_failures.repeats_of(grouped, each.name)
+        score_boosts.raise_other_errors(each, is_grouped)
         each.drop(is_grouped)
-        each.raise_to(NOTABLE, culprits.numbers_of(listed, each.name))
-        floors.raise_for_any_run(each)
+        each.raise_to(NOTABLE, relevant_failures.numbers_of(listed, each.name))
+        score_boosts.raise_for_any_run(each)
     # The other lines get room as far as the model believes that the reason is among them.
-    deserved = int(room.usual * (1 - culprits.share_of_reason(grouped, ranked)))
+    deserved = int(room.usual * (1 - relevant_failures.share_of_reason(grouped, ranked)))
     least = _LEAST_BESIDE_CAUSES + size_of_lines(item.lines[item.headings[0]][:200] for item in listed)
     share = min(max(least, deserved), room.most // 2)
     others = ["--- other lines", *Selector(ranked, question.wanted, share).lines(share, _EXTRA_BYTE)]

@@ -12,8 +12,8 @@ from functools import cache
 from itertools import accumulate
 from operator import sub
 
+from ctxboxd.digest.log.line_features import TRAITS, essence, traits_of
 from ctxboxd.digest.log.lines import RARE, Line, Log
-from ctxboxd.digest.log.traits import TRAITS, essence, traits_of
 from ctxboxd.digest.severity import ERROR, TROUBLE
 
 Features = dict[str, bytes]

@@ -2,7 +2,7 @@
 
 import re
 
-from ctxboxd.digest.log.worth import RankedLog
+from ctxboxd.digest.log.scoring import RankedLog
 from ctxboxd.support.text import indent_of
 
 _TITLE = re.compile(

@@ -6,10 +6,10 @@ import re
 from ctxboxd.digest.excerpts import LONG_LINE, fitted
 from ctxboxd.digest.log import layout
 from ctxboxd.digest.log.blocks import Candidate, fill, size_of_blocks
-from ctxboxd.digest.log.floors import NOTABLE
 from ctxboxd.digest.log.headings import Headings
 from ctxboxd.digest.log.lines import Line, Log
-from ctxboxd.digest.log.worth import RankedLog
+from ctxboxd.digest.log.score_boosts import NOTABLE
+from ctxboxd.digest.log.scoring import RankedLog
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
 from ctxboxd.digest.severity import TROUBLE
 from ctxboxd.support.text import size_of

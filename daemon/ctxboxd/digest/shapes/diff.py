@@ -5,8 +5,8 @@ from collections import Counter
 from typing import Self
 
 from ctxboxd.digest.excerpts import fitted
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, gap, gap_if_any, numbered, quoted, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.folders import NotedPath, by_folder
 from ctxboxd.digest.shapes.patches import Commit, FileDiff, Hunk, Patches
 from ctxboxd.digest.shapes.shape import Shape
@@ -45,7 +45,7 @@ class Diff(Shape):
             return cls(patches)
         return None
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         patches = self._patches
         parts = [counted(len(patches.commits), "commit")] if patches.commits else []
         if patches.files:
@@ -88,7 +88,7 @@ class Diff(Shape):
             parts.append(commit.stat)
         return " · ".join([*parts, f"line {commit.start + 1}"])
 
-    def _commits(self, question: Question, room: int) -> list[str]:
+    def _commits(self, question: DigestRequest, room: int) -> list[str]:
         commits, files = self._patches.commits, dict[int, list[FileDiff]]()
         for file in self._patches.files:
             files.setdefault(file.commit.start if file.commit else -1, []).append(file)

@@ -8,8 +8,8 @@ from typing import Self
 
 from ctxboxd.digest.excerpts import fitted
 from ctxboxd.digest.log.prefixes import TIMESTAMP
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, numbered, quoted, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.outline import headings_of
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
@@ -84,7 +84,7 @@ class Document(Shape):
         step = len(lines) // _MOST_JUDGED + 1
         return cls(lines) if _is_document(lines[::step]) else None
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         headings = headings_of([_LINE_NUMBER.sub("", line, count=1) for line in self._lines])
         passages = self._passages(question, headings, room.most // 2)
         left = room.most - size_of_lines(passages)
@@ -97,7 +97,7 @@ class Document(Shape):
     def _start(self, room: int) -> list[str]:
         return first_that_fit((numbered(at + 1, line) for at, line in enumerate(self._lines)), room)
 
-    def _passages(self, question: Question, headings: dict[int, int], room: int) -> list[str]:
+    def _passages(self, question: DigestRequest, headings: dict[int, int], room: int) -> list[str]:
         """What the intent asks for, each under the headings that it belongs to."""
         shown: dict[int, str] = {}
         for found in most_relevant(self._lines, question.wanted)[:_PASSAGES]:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from typing import Self
 
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, listed, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.folders import NotedPath, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
@@ -99,7 +99,7 @@ class Listing(Shape):
         sentences = {at for at in worded if not _LOOKS_LIKE_A_PATH.search(entries[at].path)}
         return cls([entries[at] for at in entries if at not in sentences], sorted({*strays, *sentences}))
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         entries = [entry._replace(path=entry.path.removeprefix("./")) for entry in self._entries]
         folders = {entry.path.rpartition("/")[0] for entry in entries if "/" in entry.path.rstrip("/")}
         # A folder that has entries of its own is their heading, unless it has something to say itself.

@@ -5,8 +5,8 @@ from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.excerpts import around_match
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, gap_if_any, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.folders import NotedPath, by_folder
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
@@ -89,7 +89,7 @@ class Matches(Shape):
                     return None
         return cls(files, strays, has_context) if _are_hits(files, len(strays)) else None
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         files = self._files
         total = sum(map(len, files.values()))
         title = counted(total, "matching line") + (f" in {counted(len(files), 'file')}" if any(files) else "")
@@ -111,7 +111,7 @@ class Matches(Shape):
         lines += gap_if_any(total - len(shown), "more line")
         return Digest(first_that_fit(lines, room.most), read_on=f"{unshown.at + 1}-" if unshown else "")
 
-    def _choose(self, question: Question, room: int, with_paths: bool) -> dict[int, str]:
+    def _choose(self, question: DigestRequest, room: int, with_paths: bool) -> dict[int, str]:
         """The lines to show, by index: the hits that the intent asks for, then one from each file in turn."""
         every = list(chain.from_iterable(self._files.values()))
         texts = [f"{hit.path} {hit.text[:2000]}" for hit in every] if question.terms else []

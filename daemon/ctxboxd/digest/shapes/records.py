@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from ctxboxd.digest.excerpts import around_match
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.fields import Columns, profile
 from ctxboxd.digest.shapes.json_values import (
     JsonPath,
@@ -115,7 +115,7 @@ class Records(Shape):
         is_mostly_json = sum(len(lines[at]) for at in strays) * 5 < len(text)
         return cls(values, strays) if values and is_mostly_json and at >= len(lines) else None
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         found = self._collection
         kind = f"JSON: {type_of([self._root])}"
         if found and found.is_series:
@@ -146,7 +146,7 @@ def _columns(records: list[Any]) -> Columns:
     return columns
 
 
-def _describe(found: _Collection, question: Question, room: Room) -> list[str]:
+def _describe(found: _Collection, question: DigestRequest, room: ByteBudget) -> list[str]:
     total, size = len(found.records), min(_USUAL_RECORD, room.most // 3)
     asked = _asked_records(found, question, room.most // 2)
     room = room.less(size_of_lines(asked))
@@ -165,7 +165,7 @@ def _describe(found: _Collection, question: Question, room: Room) -> list[str]:
     return [*asked, *lines, *ends]
 
 
-def _asked_records(found: _Collection, question: Question, room: int) -> list[str]:
+def _asked_records(found: _Collection, question: DigestRequest, room: int) -> list[str]:
     """The records that answer the intent, each with the parts of it that match and were cut."""
     if not question.terms:
         return []
@@ -184,11 +184,11 @@ def _asked_records(found: _Collection, question: Question, room: int) -> list[st
     return first_that_fit(lines, room)
 
 
-def _asked_parts(value: Any, question: Question) -> list[tuple[JsonPath, Any]]:
+def _asked_parts(value: Any, question: DigestRequest) -> list[tuple[JsonPath, Any]]:
     parts = list(islice(leaves(value, _DEEPEST), _MOST_LEAVES)) if question.terms else []
     asked = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], question.wanted)
     return [parts[at] for at in asked[:40]]
 
 
-def _around_match(leaf: Any, question: Question) -> str:
+def _around_match(leaf: Any, question: DigestRequest) -> str:
     return brief(around_match(leaf, question.wanted, 240) if isinstance(leaf, str) else leaf, 1000)

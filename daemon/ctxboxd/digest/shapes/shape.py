@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Self
 
-from ctxboxd.digest.question import Digest, Question, Room
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 
 
 class Shape(ABC):
@@ -27,4 +27,4 @@ class Shape(ABC):
         """Returns None if the lines have another shape."""
 
     @abstractmethod
-    def digest(self, question: Question, room: Room) -> Digest: ...
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest: ...

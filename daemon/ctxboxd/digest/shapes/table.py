@@ -12,8 +12,8 @@ from typing import NamedTuple, Self
 
 from ctxboxd.digest.excerpts import fitted
 from ctxboxd.digest.log.prefixes import TIMESTAMP
-from ctxboxd.digest.question import Digest, Question, Room
 from ctxboxd.digest.quoting import first_that_fit, numbered, size_of_lines
+from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
 from ctxboxd.digest.shapes.fields import Columns, profile
 from ctxboxd.digest.shapes.rows import Group, first_and_last, outliers, render
 from ctxboxd.digest.shapes.shape import Shape
@@ -148,7 +148,7 @@ class Table(Shape):
             columns[label] = {row: value(each.cells[at]) for row, each in enumerate(self.rows)}
         return columns
 
-    def digest(self, question: Question, room: Room) -> Digest:
+    def digest(self, question: DigestRequest, room: ByteBudget) -> Digest:
         rows, total, columns = self.rows, len(self.rows), self._columns()
         width = min(_WIDEST, room.most // 4)
 

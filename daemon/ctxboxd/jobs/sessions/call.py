@@ -7,13 +7,13 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.jobs.prepare import Request, Setup
-from ctxboxd.jobs.process import TIMED_OUT, Outcome
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.sessions.session import Key, Session
 from ctxboxd.jobs.sessions.sessions import Sessions
-from ctxboxd.launcher.spec import KILLED
 from ctxboxd.runs.capture import Capture
+from ctxboxd.supervisor.client import TIMED_OUT, Outcome
+from ctxboxd.supervisor.messages import KILLED
 from ctxboxd.support.text import printable
 
 _INTERRUPT_SECONDS = 2

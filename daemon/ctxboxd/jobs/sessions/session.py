@@ -11,11 +11,11 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.jobs.prepare import Request, Setup
-from ctxboxd.jobs.process import Process
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sandbox import Sandbox
 from ctxboxd.jobs.sessions.interpreter import Interpreter
-from ctxboxd.launcher.spec import GATE_FD, Ending
+from ctxboxd.supervisor.client import SandboxProcess
+from ctxboxd.supervisor.messages import GATE_FD, ExitReport
 from ctxboxd.support.files import inode_of
 
 ON_REQUEST = "it was ended on request"
@@ -60,7 +60,7 @@ class Session:
     """`live` owns its sandbox. The other methods are for its calls, and for whoever lists or ends it."""
 
     sandbox: Sandbox
-    process: Process
+    process: SandboxProcess
     interpreter: Interpreter
 
     def __init__(self, setup: Setup, shared: JobResources) -> None:
@@ -72,7 +72,7 @@ class Session:
         # Held while a script runs, so that the sandbox isn't taken down under it.
         self.in_call = trio.Lock()
         self.runs: list[int] = []
-        self.last_report = Ending(0)
+        self.last_report = ExitReport(0)
         self.last_used = time.monotonic()
         self.carried: dict[str, str] = {}
 

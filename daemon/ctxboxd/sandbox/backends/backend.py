@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from ctxboxd.launcher.spec import Spec
 from ctxboxd.sandbox.backends.seccomp import UnixSockets
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.messages import LaunchSpec
 
 
 class Backend:
@@ -62,7 +62,7 @@ class Backend:
     def check(self, plan: Plan, is_recorded: bool) -> None:
         """Raises Refusal for a plan that this backend can't enforce."""
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         """It raises what `check` does."""
         raise NotImplementedError
 

@@ -4,16 +4,15 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ctxboxd.launcher import kernel
-from ctxboxd.launcher.command import isolated_python
-from ctxboxd.launcher.entry import HELD
-from ctxboxd.launcher.spec import ARGUMENTS_FD, FAREWELL_FD, HOLD_FD, RULESET_FD, SECCOMP_FD, Spec
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.bubblewrap_entry import HELD
 from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
 from ctxboxd.sandbox.backends.seccomp import build_filter
 from ctxboxd.sandbox.backends.siblings import beside, entries_of
 from ctxboxd.sandbox.plan import Invocation, Overlay, Plan, Scratch
+from ctxboxd.supervisor.messages import ARGUMENTS_FD, HOLD_FD, RULESET_FD, SECCOMP_FD, STATUS_FD, LaunchSpec
+from ctxboxd.support import kernel
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import (
     inode_of,
@@ -24,6 +23,7 @@ from ctxboxd.support.files import (
     within_any,
     write_atomically,
 )
+from ctxboxd.support.installation import isolated_python
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MOST_MOUNTS = 2000
@@ -98,7 +98,7 @@ class Bubblewrap(Backend):
     def gaps(self) -> list[str]:
         return [NO_OWN_SOCKETS] if self.unix_sockets == "none" else []
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         ruleset, fresh_rights = None, 0
         if self._abi:
             # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
@@ -131,8 +131,8 @@ class Bubblewrap(Backend):
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
         argv += ["--block-fd", str(HOLD_FD)] if invocation.is_held else []
         if invocation.announces_end:
-            argv += ["--json-status-fd", str(FAREWELL_FD)]
-            documents[FAREWELL_FD] = b""
+            argv += ["--json-status-fd", str(STATUS_FD)]
+            documents[STATUS_FD] = b""
         argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
         spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)
@@ -175,7 +175,7 @@ class Bubblewrap(Backend):
         if self._perl and not ports:
             return [self._perl, "-e", _PERL_ENTRY, *arguments], held
         # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
-        python, *boot = isolated_python("ctxboxd.launcher.entry")
+        python, *boot = isolated_python("ctxboxd.sandbox.backends.bubblewrap_entry")
         return [os.path.realpath(python), *boot, ",".join(map(str, ports)), *arguments], held
 
     def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:

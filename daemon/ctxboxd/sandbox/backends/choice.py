@@ -10,15 +10,15 @@ import time
 from collections.abc import Callable, Iterable
 
 from ctxbox.system import SYSTEM
-from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.writes.watch import Watch
+from ctxboxd.protected.path_rules import Watch
+from ctxboxd.sandbox.backends.all_backends import BACKENDS, NATIVE
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.seccomp import build_write_filter
-from ctxboxd.sandbox.backends.table import BACKENDS, NATIVE
 from ctxboxd.sandbox.plan import Plan, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
+from ctxboxd.support.safe_path import remove_tree
 
 _RETRY_SECONDS = 60
 

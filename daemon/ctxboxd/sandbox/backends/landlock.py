@@ -5,14 +5,14 @@ import re
 
 from msgspec.structs import replace
 
-from ctxboxd.launcher.spec import Spec
-from ctxboxd.launcher.writes.steward import spare_paths
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.landlock_emulation import spare_paths
 from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
 from ctxboxd.sandbox.backends.seccomp import build_filter, stopping_at
 from ctxboxd.sandbox.backends.siblings import beside
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, outermost, parents, within_any
 
@@ -71,7 +71,7 @@ class Landlock(Backend):
         gaps.append("bubblewrap closes these gaps; install it with your package manager.")
         return [*gaps, NO_OWN_SOCKETS] if self.unix_sockets == "none" else gaps
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         closed = plan.closed()
         self.check(plan, is_recorded=bool(invocation.watch))
         closed.add(_TERMINALS)

@@ -1,6 +1,6 @@
 """Has a job's supervisor make its connections, where the kernel can't tell its Unix sockets from the host's."""
 
-from ctxboxd.launcher.writes.watch import Watch
+from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.backends.seccomp import stopping_at
 from ctxboxd.sandbox.plan import Invocation, Plan
 

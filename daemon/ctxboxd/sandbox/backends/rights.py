@@ -1,7 +1,7 @@
 """Landlock's access rights, and the version of it that brought each."""
 
 from ctxbox.system import SIMULATED
-from ctxboxd.launcher.kernel import landlock_abi
+from ctxboxd.support.kernel import landlock_abi
 
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
 READ = EXECUTE | READ_FILE | READ_DIR

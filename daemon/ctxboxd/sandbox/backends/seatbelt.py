@@ -3,9 +3,9 @@
 import os
 import zlib
 
-from ctxboxd.launcher.spec import Spec
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.messages import LaunchSpec
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -77,7 +77,7 @@ class Seatbelt(Backend):
             "The names in a hidden folder of the workspace can be listed.",
         ]
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         suffix = f"ctxbox-{zlib.crc32(repr(plan.writable).encode()):08x}"
         own = [
             f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{suffix}"

@@ -5,7 +5,7 @@ import struct
 from functools import cache
 from typing import Literal
 
-from ctxboxd.launcher.writes.calls import CALLS, HANDED_FDS, WRITING
+from ctxboxd.supervisor.syscall import CALLS, HANDED_FDS, WRITING
 from ctxboxd.support.errors import Refusal
 
 # The audit id of each architecture, and its column in the table below.

@@ -1,8 +1,8 @@
 """No sandbox at all. Only the user can ask for this, and every reply says so."""
 
-from ctxboxd.launcher.spec import Spec
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.messages import LaunchSpec
 
 
 class Unconfined(Backend):
@@ -13,5 +13,5 @@ class Unconfined(Backend):
     def gaps(self) -> list[str]:
         return ["Scripts run with all of your rights."]
 
-    def render(self, plan: Plan, invocation: Invocation) -> Spec:
+    def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         return invocation.as_spec()

@@ -15,10 +15,9 @@ from itertools import count, islice
 
 import msgspec
 
-from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.writes.places import tree_of
 from ctxboxd.support.files import parents, read_small, write_atomically
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import remove_tree, tree_of
 
 # It marks a folder that a job made in place of one that it had deleted.
 _OPAQUE = "user.overlay.opaque"

@@ -9,11 +9,11 @@ from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from ctxboxd.launcher.writes.places import Place
 from ctxboxd.sandbox.plan import Plan
-from ctxboxd.sandbox.state.table import TOOLS, Tool
+from ctxboxd.sandbox.state.tool_folders import TOOLS, Tool
 from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, stamp, within_any
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import SafePath
 from ctxboxd.support.variables import locate
 
 Variables = tuple[tuple[str, str], ...]
@@ -105,7 +105,7 @@ def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: li
         for name in glob.glob(pattern, root_dir=users):
             _link(f"{own}/{name.rstrip('/')}", f"{users}/{name.rstrip('/')}")
         for name in glob.glob(pattern.rstrip("/"), root_dir=own):
-            with suppress(OSError), Place(f"{own}/{name}") as link:
+            with suppress(OSError), SafePath(f"{own}/{name}") as link:
                 is_ours = os.readlink(link.name, dir_fd=link.folder) == f"{users}/{name}"
                 if is_ours and not os.path.exists(f"{users}/{name}"):
                     link.remove()
@@ -121,7 +121,7 @@ def _lend_once(users: str, own: str, source: str, list_needed: Callable[[], Iter
     if version := stamp(source):
         with (
             suppress(OSError),
-            Place(f"{own}/.lent-for-{os.path.basename(source)}", create_folders=True) as mark,
+            SafePath(f"{own}/.lent-for-{os.path.basename(source)}", create_folders=True) as mark,
         ):
             with suppress(FileNotFoundError):
                 if os.readlink(mark.name, dir_fd=mark.folder) == str(version):
@@ -134,17 +134,17 @@ def _lend_once(users: str, own: str, source: str, list_needed: Callable[[], Iter
 
 def _link(path: str, target: str) -> None:
     if not os.path.lexists(path):
-        with suppress(OSError), Place(path, create_folders=True) as link:
+        with suppress(OSError), SafePath(path, create_folders=True) as link:
             os.symlink(target, link.name, dir_fd=link.folder)
 
 
 def _copy(source: str, target: str) -> None:
     """A job that is running never sees half of it."""
     with (
-        Place(source) as original,
+        SafePath(source) as original,
         original.open() as content,
-        Place(f"{target}.{os.urandom(4).hex()}", create_folders=True) as draft,
-        Place(target) as place,
+        SafePath(f"{target}.{os.urandom(4).hex()}", create_folders=True) as draft,
+        SafePath(target) as place,
     ):
         with draft.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as copy:
             shutil.copyfileobj(content, copy)

@@ -15,18 +15,18 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from ctxboxd.editors.table import EDITORS
-from ctxboxd.launcher.command import PACKAGE_PARENT
-from ctxboxd.launcher.scratch import remove_tree
-from ctxboxd.launcher.writes.outside import StateZones
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.denied_writes import StateZones
 from ctxboxd.sandbox.plan import Overlay, Plan, PrivateState, Scratch
 from ctxboxd.sandbox.planner import showing
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.layer import Layer
 from ctxboxd.support.files import is_within, outermost, parents, within_any
+from ctxboxd.support.installation import PACKAGE_PARENT
 from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, kind_at, mounted
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import remove_tree
 
 _SETTINGS = """.ssh .gnupg .password-store .config/git .config/systemd .config/autostart .config/environment.d
     .config/fish .local/share/Trash""".split()

@@ -1,0 +1,41 @@
+"""Reads a document's text back out of its chunks. Call this from a thread or a worker."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+import apsw
+
+from ctxboxd.digest.reading import Selection, read_streams
+from ctxboxd.digest.stream import Stream, to_blocks
+from ctxboxd.index import store
+from ctxboxd.index.reader import Document
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.text import counted
+
+_CHUNKS_A_BLOCK = 128
+
+
+def _stream(db: apsw.Connection, document: int, name: str) -> Stream:
+    ids = store.column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
+    if not ids:
+        raise Refusal(f"{name} was indexed anew just now. Read it again.")
+
+    def pieces() -> Iterator[bytes]:
+        query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
+        for start in range(0, len(ids), _CHUNKS_A_BLOCK):
+            some = ids[start : start + _CHUNKS_A_BLOCK]
+            yield "".join(store.column(db, query, some[0], some[-1], document)).encode()
+
+    first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
+    size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
+    ends_line = text.endswith("\n")
+    lines = first_line + text.count("\n") - ends_line
+    return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
+
+
+def read_document(path: str, name: str, document: Document, selection: Selection, budget: int) -> str:
+    with store.explained(path), closing(store.connect_to_read(path)) as db, db:
+        stream = _stream(db, document.id, name)
+        facts = name, counted(stream.lines, "line"), document.encoding and f"read as {document.encoding}"
+        text = read_streams(name, " · ".join(filter(None, facts)), [stream], selection, budget)
+    return text

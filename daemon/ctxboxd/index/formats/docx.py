@@ -1,0 +1,106 @@
+"""A Word file as Markdown, by way of the HTML that mammoth makes of it."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+
+from ctxboxd.index.formats.base import Unreadable, storable
+
+_MOST_XML_BYTES = 50_000_000
+# mammoth holds about a kilobyte for each element and attribute.
+_MOST_NODES = 1_000_000
+_MOST_PARTS = 2000
+_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
+_CODE_STYLE = re.compile(r"(?i)\bcode\b|preformatted|verbatim|^macro")
+_LIST_STYLE = re.compile(r"(?i)list (bullet|number)(?: ([2-5]))?")
+_TOO_LARGE = "a Word file that unpacks to over 50 MB or a million nodes of XML; split it, or save it as text"
+
+
+def is_word(data: bytes, suffix: str, media_type: str) -> bool:
+    """A download often has no name, and then the names in the archive tell."""
+    is_named = suffix in ("docx", "docm", "dotx", "doc") or "word" in media_type
+    return (data.startswith((_ZIP, _OLD_OFFICE)) and is_named) or (
+        data.startswith(_ZIP) and b"word/document" in data[-200_000:]
+    )
+
+
+def _xml_parts(data: bytes) -> dict[str, bytes]:
+    """Counts the bytes as they are unpacked, since the sizes that an archive states may be false."""
+    parts, room, nodes = {}, _MOST_XML_BYTES, 0
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        entries = [entry for entry in archive.infolist() if entry.filename.endswith((".xml", ".rels"))]
+        if len(entries) > _MOST_PARTS:
+            raise Unreadable(f"a Word file of over {_MOST_PARTS:,} parts; split it, or save it as text")
+        for entry in entries:
+            if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError("it is packed in a way that Word never uses")
+            with archive.open(entry) as packed:
+                part = parts[entry.filename] = packed.read(room + 1)
+            room, nodes = room - len(part), nodes + part.count(b"<") - part.count(b"</") + part.count(b"=")
+            if room < 0 or nodes > _MOST_NODES:
+                raise Unreadable(_TOO_LARGE)
+            # Entities are a second way to make much from little. Without its NULs, UTF-16 reads as ASCII.
+            if b"<!DOCTYPE" in part.replace(b"\0", b""):
+                raise ValueError("it declares a DOCTYPE, which Word never does")
+    return parts
+
+
+def _style_rules(styles: bytes) -> Iterator[str]:
+    """mammoth knows Word's own headings by name. A template's are known by their outline level."""
+    from lxml import etree
+
+    def value(style: etree._Element, path: str) -> str:
+        found = style.find(path)
+        return "" if found is None else found.get(f"{_WORD}val", "")
+
+    listed = etree.fromstring(styles).findall(f"{_WORD}style[@{_WORD}type='paragraph']")[:500]
+    by_id = {style.get(f"{_WORD}styleId", ""): style for style in listed}
+    for style in listed:
+        name, level, ancestor = value(style, f"{_WORD}name"), "", style
+        for _ in range(10):
+            level = level or value(ancestor, f"{_WORD}pPr/{_WORD}outlineLvl")
+            ancestor = by_id.get(value(ancestor, f"{_WORD}basedOn"), ancestor)
+        matcher = "p[style-name='{}']".format(re.sub(r"(['\\])", r"\\\1", " ".join(name.split())))
+        if name.lower() == "title":
+            yield f"{matcher} => h1:fresh"
+        elif re.fullmatch("[0-8]", level):
+            yield f"{matcher} => h{min(int(level) + 1, 6)}:fresh"
+        elif _CODE_STYLE.search(name):
+            yield f"{matcher} => pre:separator('\\n')"
+        elif listing := _LIST_STYLE.fullmatch(name):
+            outer, kind = "ul|ol > li > " * (int(listing[2] or 1) - 1), listing[1].lower()
+            yield f"{matcher} => {outer}{'ul' if kind == 'bullet' else 'ol'} > li:fresh"
+
+
+def _html(data: bytes) -> str:
+    import mammoth  # type: ignore[import-untyped]
+
+    parts, checked = _xml_parts(data), io.BytesIO()
+    with zipfile.ZipFile(checked, "w") as archive:
+        for name, part in parts.items():
+            archive.writestr(name, part)
+    rules = _style_rules(parts["word/styles.xml"]) if "word/styles.xml" in parts else ()
+    result = mammoth.convert_to_html(
+        checked, style_map="\n".join(rules), include_embedded_style_map=False, convert_image=lambda _: []
+    )
+    return storable(result.value)
+
+
+def convert(data: bytes) -> str:
+    from ctxboxd.index.formats.html import page
+
+    if data.startswith(_OLD_OFFICE):
+        raise Unreadable("a Word file in the old format or with a password; save it as a plain .docx")
+    try:
+        html = _html(data)
+    except Unreadable:
+        raise
+    except Exception as error:  # A damaged file can fail in any way.
+        raise Unreadable(
+            f"a damaged Word file ({storable(str(error)[:80])}); save it again from Word"
+        ) from None
+    if not (text := page.convert(html, None)).strip():
+        raise Unreadable("a Word file without text, perhaps of pictures alone")
+    return text

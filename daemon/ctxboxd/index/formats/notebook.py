@@ -1,0 +1,105 @@
+"""A Jupyter notebook as Markdown: its cells in order, each with the start of what it printed."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from ctxboxd.index.formats.base import Unreadable, storable
+from ctxboxd.index.formats.fences import closed, fenced
+
+_MOST_OUTPUT_LINES = 20
+_MOST_OUTPUT_CHARACTERS = 1500
+_DATA_ADDRESS = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=]*(?:\n[\w+/=]{60,})*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{200,}={0,2}")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# A picture or a widget leaves such a line as its text.
+_PLACEHOLDER = re.compile(r"\[?<[\w.]+(?: [^<>\n]*)?>\]?")
+
+_Lines = str | list[str]
+
+
+class _Output(msgspec.Struct):
+    text: _Lines = ""
+    data: dict[str, Any] = {}
+    ename: str = ""
+    evalue: str = ""
+
+
+class _Cell(msgspec.Struct):
+    cell_type: str
+    source: _Lines = ""
+    outputs: list[_Output] = []
+    # These two and `worksheets` belong to version 3 of the format.
+    input: _Lines = ""
+    level: int = 1
+
+
+class _Language(msgspec.Struct):
+    name: str | None = None
+    language: str | None = None
+
+
+class _Metadata(msgspec.Struct):
+    language_info: _Language | None = None
+    kernelspec: _Language | None = None
+
+
+class _Sheet(msgspec.Struct):
+    cells: list[_Cell] = []
+
+
+class _Notebook(_Sheet):
+    worksheets: list[_Sheet] = []
+    metadata: _Metadata | None = None
+
+
+def _joined(lines: _Lines) -> str:
+    return _DATA_ADDRESS.sub("data:…", "".join(lines).replace("\r\n", "\n"))
+
+
+def _printed(output: _Output) -> str:
+    if output.ename:
+        return f"{output.ename}: {output.evalue}\n"
+    if output.text:
+        return _joined(output.text)
+    shown = output.data.get("text/markdown") or output.data.get("text/plain") or ""
+    text = _joined(msgspec.convert(shown, _Lines))
+    return "" if not text or _PLACEHOLDER.fullmatch(text) else f"{text}\n"
+
+
+def _short_output(cell: _Cell) -> str:
+    text = _BASE64.sub("…", _COLOUR.sub("", "".join(map(_printed, cell.outputs))))
+    # A progress bar writes each of its states over the last.
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n")]
+    start = "\n".join(lines[:_MOST_OUTPUT_LINES])[:_MOST_OUTPUT_CHARACTERS]
+    return start if start == "\n".join(lines) else f"{start}\n… (cut short; {len(lines):,} lines in all)"
+
+
+def _blocks(notebook: _Notebook) -> Iterator[str]:
+    metadata = notebook.metadata or _Metadata()
+    language = (metadata.language_info or _Language()).name or (metadata.kernelspec or _Language()).language
+    for cell in (cell for sheet in (notebook, *notebook.worksheets) for cell in sheet.cells):
+        source = _joined(cell.source or cell.input).strip("\n")
+        if cell.cell_type == "markdown":
+            yield closed(unicodedata.normalize("NFC", source))
+        elif cell.cell_type == "heading":
+            yield f"{'#' * min(max(cell.level, 1), 6)} {source}"
+        elif source.strip():
+            yield fenced(_BASE64.sub("…", source), (language or "") * (cell.cell_type == "code"))
+        if (output := _short_output(cell)).strip():
+            yield fenced(output, "output")
+
+
+def convert(text: str) -> str:
+    if not text.strip():
+        return ""
+    try:
+        blocks = list(_blocks(msgspec.convert(json.loads(text, strict=False), _Notebook)))
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
+        cause = "a merge conflict" if "\n<<<<<<< " in text else storable(str(error)[:100])
+        raise Unreadable(f"a damaged notebook ({cause}); repair it, or save it again from Jupyter") from None
+    return storable("\n\n".join(filter(str.strip, blocks))) + "\n"

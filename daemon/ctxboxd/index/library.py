@@ -1,0 +1,133 @@
+"""The knowledge bases that the daemon has open. SQLite is loaded when the first one is."""
+
+import importlib
+import os
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+import trio
+
+from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.support.background import logging_errors, restarting
+from ctxboxd.support.errors import first_cause
+from ctxboxd.support.files import stamp
+from ctxboxd.support.workers import WorkerPool
+
+if TYPE_CHECKING:
+    from ctxboxd.index.knowledge_base import KnowledgeBase
+    from ctxboxd.index.permission import Permission
+
+T = TypeVar("T")
+
+_MOST_OPEN = 16
+
+
+class Library:
+    """Opens a project's knowledge base for each call, and keeps the recent ones open."""
+
+    def __init__(self, scopes: Scopes) -> None:
+        self._scopes = scopes
+        self._embedding = WorkerPool(1, niceness=19)
+        self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
+        self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
+        # The least recently used comes first.
+        self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
+        self._in_use: list[str] = []
+        self._nursery: trio.Nursery | None = None
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._nursery:
+            for pool in (self._workers, self._embedding, self._querying):
+                self._nursery.start_soon(restarting, pool.retire_idle)
+            await trio.sleep_forever()
+
+    async def use(
+        self,
+        scope: Scope,
+        work: Callable[["KnowledgeBase", "Permission"], Awaitable[T]],
+        is_exact: bool = True,
+    ) -> tuple[T, list[str]]:
+        """Gives what `work` returns, and the base's warnings. A damaged store is replaced, and `work` done again."""
+        allowed = await trio.to_thread.run_sync(self._permission, scope, is_exact)
+        if scope.data not in self._open:
+            await self._close_moved()
+        with self._opened(scope.data) as base:
+            model = scope.settings.search.model
+            # A folder becomes an absolute path; anything else is a name on Hugging Face.
+            if model and model.startswith(("/", "~", ".")):
+                model = scope.absolute_path(model, ".")
+            base.semantic.use(model, scope.caller.env)
+            base.follower(allowed)
+            generation = base.generation
+            try:
+                result = await work(base, allowed)
+            except Exception as error:
+                if not await base.recover(first_cause(error), generation, allowed):
+                    raise
+                result = await work(base, allowed)
+            return result, base.take_notes(allowed)
+
+    async def _close_moved(self) -> None:
+        """A renamed project's store must not be open under two paths."""
+        for folder in [name for name in self._open if name not in self._in_use]:
+            if not await trio.to_thread.run_sync(os.path.isdir, folder) and (
+                known := self._open.pop(folder, None)
+            ):
+                known[1].cancel()
+                await trio.to_thread.run_sync(known[0].reader.close)
+
+    def _permission(self, scope: Scope, is_exact: bool = True) -> "Permission":
+        """Call this from a thread. It also makes the slow imports, to keep them off the event loop."""
+        for module in ("knowledge_base", "documents"):
+            importlib.import_module(f"ctxboxd.index.{module}")
+        from ctxboxd.index.permission import Permission
+
+        gate, most_bytes = self._scopes.read_gate(scope, is_exact), scope.settings.limits.indexed_file_bytes
+        git = scope.workspace.git
+        head = [stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else []
+        return Permission(
+            gate,
+            most_bytes,
+            scope.workspace,
+            head,
+            lambda: self._permission(self._scopes.with_current_rules(scope)),
+        )
+
+    def vectors_in_use(self, folder: str) -> str | None:
+        return known[0].semantic.vectors if (known := self._open.get(folder)) else None
+
+    @staticmethod
+    def source_names(folder: str) -> list[str]:
+        """Lists the newest sources, or none if the store can't be read. Call this from a thread."""
+        if not os.path.exists(f"{folder}/knowledge.db"):
+            return []
+        from ctxboxd.index.store import read_names
+
+        return read_names(f"{folder}/knowledge.db")
+
+    @contextmanager
+    def _opened(self, folder: str) -> Iterator["KnowledgeBase"]:
+        from ctxboxd.index.knowledge_base import KnowledgeBase
+        from ctxboxd.index.semantic import ModelWorkers
+
+        assert self._nursery is not None
+        if folder not in self._open:
+            model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
+            base = KnowledgeBase(folder, self._workers, model_workers)
+            self._open[folder] = base, trio.CancelScope()
+            self._nursery.start_soon(logging_errors, self._keep, *self._open[folder])
+        self._open[folder] = self._open.pop(folder)
+        self._in_use.append(folder)
+        try:
+            yield self._open[folder][0]
+        finally:
+            self._in_use.remove(folder)
+            for idle in [name for name in list(self._open)[:-_MOST_OPEN] if name not in self._in_use]:
+                self._open.pop(idle)[1].cancel()
+
+    @staticmethod
+    async def _keep(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
+        with scope:
+            await restarting(base.run)
+        await trio.to_thread.run_sync(base.reader.close)

@@ -1,1 +1,0 @@
-"""The supervisor's record of a job's writes. Begin with `recorder`."""

@@ -1,0 +1,1 @@
+"""What a job may reach: hosts through the proxy, servers' ports, and Unix sockets."""

@@ -1,0 +1,101 @@
+"""Connects a job whose network is filtered to its proxy."""
+
+import array
+import socket
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost
+from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
+from ctxboxd.supervisor.messages import PROXY_FD
+
+_USUAL_PORT = 43128
+_MOST_NOTED = 20
+# Connects to a port that one of the project's background jobs holds, or gives None.
+ToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
+
+
+class Traffic:
+    """What a job's proxy let through and turned away."""
+
+    def __init__(self) -> None:
+        self.reached: set[tuple[str, int]] = set()
+        # Why each request was refused, with the host if all that it lacked was to be listed.
+        self.refused: dict[str, str] = {}
+
+    def clear(self) -> None:
+        self.reached.clear()
+        self.refused.clear()
+
+    def note_reached(self, host: str, port: int) -> None:
+        if len(self.reached) < _MOST_NOTED:
+            self.reached.add((host, port))
+
+    def note_refused(self, reason: str, unlisted_host: str) -> None:
+        if len(self.refused) < _MOST_NOTED:
+            self.refused[reason] = unlisted_host
+
+
+def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
+    """This machine's allowed ports. Clients skip a proxy for these, so they appear on the job's own loopback."""
+    ports = {entry.port for entry in hosts if entry.host in LOOPBACK_NAMES and entry.port}
+    return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MOST_LOCAL_PORTS]
+
+
+def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
+    """Where the proxy is on a job's own loopback."""
+    return next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
+
+
+class Gateway:
+    """A job's way to its proxy. With a network namespace, the listeners are made inside it and sent here."""
+
+    def __init__(self, hosts: tuple[AllowedHost, ...], in_namespace: bool) -> None:
+        self._hosts = hosts
+        self.far_end: socket.socket | None = None
+        self.traffic = Traffic()
+        if in_namespace:
+            self._near, self.far_end = socket.socketpair()
+            self.port = proxy_port(hosts)
+        else:
+            self._near = socket.create_server(("127.0.0.1", 0))
+            self.port = self._near.getsockname()[1]
+
+    def passed(self) -> dict[int, socket.socket]:
+        """What the sandbox must be started with, by descriptor number."""
+        return {PROXY_FD: self.far_end} if self.far_end else {}
+
+    def variables(self) -> dict[str, str]:
+        url = f"http://127.0.0.1:{self.port}"
+        local = [entry for entry in self._hosts if entry.host in LOOPBACK_NAMES]
+        are_forwarded = all(entry.port in local_ports(self._hosts) for entry in local)
+        direct = ",".join(LOOPBACK_NAMES) if are_forwarded else ""
+        if any(entry.host.endswith(".localhost") for entry in self._hosts):
+            direct = direct.removeprefix("localhost,")  # Clients take it to cover its subdomains too.
+        settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
+        return settings | {name.upper(): value for name, value in settings.items()} | {"CTXBOX_PROXY": url}
+
+    async def serve(self, caller_env: dict[str, str], to_server: ToServer) -> None:
+        from ctxboxd.network.proxy import Proxy
+
+        if listeners := await self._listeners():
+            await Proxy(self._hosts, caller_env, self.traffic, to_server).serve(listeners[0], listeners[1:])
+
+    async def _listeners(self) -> list[socket.socket]:
+        """The proxy's, then those of the forwarded ports. There are none if the sandbox failed to start."""
+        if self.far_end is None:
+            return [self._near]
+        self.far_end.close()
+        with trio.socket.from_stdlib_socket(self._near) as near:
+            _, attached, _, _ = await near.recvmsg(1, socket.CMSG_SPACE(4 * (2 * MOST_LOCAL_PORTS + 1)))
+        numbers = array.array("i", b"".join(data for _, _, data in attached))
+        listeners = [socket.socket(fileno=number) for number in numbers]
+        for listener in listeners:
+            listener.set_inheritable(False)
+        return listeners
+
+    def close(self) -> None:
+        self._near.close()
+        if self.far_end:
+            self.far_end.close()

@@ -1,0 +1,255 @@
+"""Each project's servers, and their ports on the loopback of each of its sandboxes."""
+
+import errno
+import socket
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from ctxboxd.jobs.prepare import Setup
+from ctxboxd.network.gateway import proxy_port
+from ctxboxd.network.relay import MOST_CONNECTIONS, accept_each, join, reset_on_close
+from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
+from ctxboxd.supervisor.client import MOST_SOCKETS, SupervisorClient
+from ctxboxd.support.errors import Refusal
+
+_ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
+# A connection waits this long for a server that is starting or restarting.
+_PATIENCE_SECONDS, _RETRY_SECONDS = 3, 0.1
+_SETTINGS_SECONDS = 1
+
+
+def listen_on_host(port: int) -> list[socket.socket]:
+    """Raises OSError if the port is taken at either of the loopback's addresses."""
+    listeners = []
+    with ExitStack() as on_error:
+        for family, address in _ADDRESSES:
+            try:
+                listeners.append(on_error.enter_context(socket.create_server((address, port), family=family)))
+            except OSError as error:
+                if family == socket.AF_INET or error.errno == errno.EADDRINUSE:
+                    raise
+        on_error.pop_all()
+    return listeners
+
+
+class JobServer:
+    """It holds its ports from before its job starts until `close`."""
+
+    def __init__(self, ports: tuple[int, ...], is_on_host: bool) -> None:
+        """`is_on_host` is for a job that has the machine's own network, and so needs nothing passed in."""
+        self.ports, self.is_on_host = ports, is_on_host
+        # Its run's id and its supervisor, once it has those.
+        self.name = "a job that is starting"
+        self.orders: SupervisorClient | None = None
+        self.published: dict[int, list[socket.socket]] = {}
+        self.closed = trio.Event()
+        self._spare: dict[int, list[socket.socket]] = {family: [] for family, _ in _ADDRESSES}
+
+    def close(self) -> None:
+        self.closed.set()
+        for held in (*self.published.values(), *self._spare.values()):
+            while held:
+                held.pop().close()
+
+    async def relay(self, listener: socket.socket, port: int, on_silence: Callable[[], None]) -> None:
+        """Passes on the listener's connections, until the server is closed and they have drained."""
+        with listener:
+            async with trio.open_nursery() as nursery:
+                handle, accepting = partial(self._pass_in, port, on_silence), trio.CancelScope()
+                nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MOST_CONNECTIONS), accepting)
+                await self.closed.wait()
+                accepting.cancel()
+
+    async def keep_published(self, listed: Callable[[], tuple[int, ...]]) -> None:
+        """The user may list a port, or take it off the list, while the server runs. `listed` reads the disk."""
+        serving: dict[int, trio.CancelScope] = {}
+
+        async def serve(port: int, scope: trio.CancelScope) -> None:
+            with scope:
+                async with trio.open_nursery() as both:
+                    for listener in self.published[port]:
+                        both.start_soon(self.relay, listener, port, lambda: None)
+            del self.published[port], serving[port]
+
+        async with trio.open_nursery() as nursery:
+            while True:
+                for port in self.published.keys() - serving.keys():
+                    nursery.start_soon(serve, port, serving.setdefault(port, trio.CancelScope()))
+                with trio.move_on_after(_SETTINGS_SECONDS):
+                    await self.closed.wait()
+                    return
+                wanted = set(await trio.to_thread.run_sync(listed)) & set(self.ports)
+                for port in serving.keys() - wanted:
+                    serving[port].cancel()
+                for port in () if self.closed.is_set() else wanted - self.published.keys():
+                    with suppress(OSError):
+                        self.published[port] = listen_on_host(port)
+
+    async def _pass_in(self, port: int, on_silence: Callable[[], None], client: trio.SocketStream) -> None:
+        if inside := await self.connect(port):
+            async with inside:
+                await join(client, inside)
+            return
+        on_silence()
+        # A reset is the nearest thing to the refusal that the client would have met.
+        reset_on_close(client)
+
+    async def connect(self, port: int) -> trio.SocketStream | None:
+        with trio.move_on_after(_PATIENCE_SECONDS):
+            while not self.closed.is_set():
+                for family, address in _ADDRESSES:
+                    with suppress(OSError), ExitStack() as on_error:
+                        link = on_error.enter_context(await self._new_socket(family))
+                        await link.connect((address, port))
+                        on_error.pop_all()
+                        return trio.SocketStream(link)
+                await trio.sleep(_RETRY_SECONDS)
+        return None
+
+    async def _new_socket(self, family: int) -> trio.socket.SocketType:
+        if self.orders is None:
+            raise ConnectionRefusedError
+        if not self._spare[family]:
+            made = await self.orders.sockets(family, MOST_SOCKETS)
+            self._spare[family] += made
+        link = trio.socket.from_stdlib_socket(self._spare[family].pop())
+        if self.closed.is_set():
+            self.close()
+        return link
+
+
+@dataclass(eq=False)
+class Loopback:
+    """A running sandbox that has a loopback of its own."""
+
+    project: str
+    # How a reply names it. It is empty for a job that ends with its call.
+    name: str
+    orders: SupervisorClient
+    # The ports that it has other uses for.
+    own_ports: Iterable[int]
+    # The servers' ports that it tried, and at which nothing listened.
+    unanswered: set[int] = field(default_factory=set)
+    # The servers' ports that it had opened for itself before they did.
+    shadowed: set[int] = field(default_factory=set)
+
+
+async def _listen_inside(orders: SupervisorClient, port: int) -> socket.socket:
+    """Only the sandbox can reach its network, so one listener on every address serves for IPv4 and IPv6."""
+    try:
+        [listener] = await orders.sockets(socket.AF_INET6, 1)
+        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+    except OSError:
+        [listener] = await orders.sockets(socket.AF_INET, 1)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(("", port))
+        listener.listen()
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+class ProjectNetworks:
+    """Projects are told apart by their keys, so a project's worktrees share its ports."""
+
+    def __init__(self) -> None:
+        self._servers: dict[tuple[str, int], JobServer] = {}
+        self._members: set[Loopback] = set()
+        self._new_server = trio.Event()
+
+    def servers(self, project: str) -> dict[int, JobServer]:
+        return {port: server for (owner, port), server in [*self._servers.items()] if owner == project}
+
+    def claim(self, setup: Setup) -> JobServer:
+        """Reserves the request's ports, or refuses. `release` must follow."""
+        scope, ports = setup.request.scope, setup.request.ports
+        server = JobServer(ports, is_on_host=not setup.has_own_loopback)
+        try:
+            for port in ports:
+                self._check(setup, port)
+                if server.is_on_host:
+                    _listen_or_refuse(port)[0].close()
+                elif port in scope.settings.sandbox.publish_ports:
+                    server.published[port] = _listen_or_refuse(port)
+        except Refusal:
+            server.close()
+            raise
+        self._servers |= {(scope.workspace.key, port): server for port in ports}
+        self._new_server.set()
+        self._new_server = trio.Event()
+        return server
+
+    def release(self, server: JobServer) -> None:
+        self._servers = {place: other for place, other in self._servers.items() if other is not server}
+        server.close()
+
+    def _check(self, setup: Setup, port: int) -> None:
+        if not setup.backend.has_namespaces and setup.plan.network != "allow":
+            raise Refusal(
+                f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job a loopback of "
+                f"its own. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."
+            )
+        if holder := self._servers.get((setup.request.scope.workspace.key, port)):
+            raise Refusal(f"Port {port} is taken by {holder.name}. Stop that, or use another port.")
+        if port in forwarded_ports(setup):
+            raise Refusal(
+                f"Port {port} is taken: it leads out of the sandbox, for sandbox.allowHosts or a grant. Use another."
+            )
+
+    @contextmanager
+    def joined(self, member: Loopback) -> Iterator[None]:
+        self._members.add(member)
+        try:
+            yield
+        finally:
+            self._members.remove(member)
+
+    async def link(self, member: Loopback, task_status: trio.TaskStatus[None]) -> None:
+        """Gives the member a listener for each of its project's servers. It has started once those of now are there."""
+        linked: set[tuple[int, JobServer]] = set()
+        has_started = False
+        async with trio.open_nursery() as relays:
+            while True:
+                new_server, present = self._new_server, set(self.servers(member.project).items())
+                for port, server in present - linked:
+                    if server.is_on_host or port in member.own_ports:
+                        continue
+                    try:
+                        listener = await _listen_inside(member.orders, port)
+                    except OSError:
+                        member.shadowed.add(port)
+                    else:
+                        member.shadowed.discard(port)
+                        relays.start_soon(server.relay, listener, port, partial(member.unanswered.add, port))
+                linked = present
+                if not has_started:
+                    has_started = True
+                    task_status.started()
+                await new_server.wait()
+
+    async def unshared_ports(self, project: str, asker: Loopback | None) -> dict[int, str]:
+        """The ports on which the project's other lasting sandboxes listen for themselves alone, with their names."""
+        others = [
+            each for each in self._members if each.project == project and each.name and each is not asker
+        ]
+        found = {port: other.name for other in others for port in await other.orders.listening_ports()}
+        return {port: name for port, name in found.items() if port not in self.servers(project)}
+
+
+def forwarded_ports(setup: Setup) -> tuple[int, ...]:
+    return (*setup.plan.local_ports, proxy_port(setup.hosts)) if setup.plan.network == "proxy" else ()
+
+
+def _listen_or_refuse(port: int) -> list[socket.socket]:
+    try:
+        return listen_on_host(port)
+    except OSError:
+        raise Refusal(
+            f"Port {port} is taken on this machine, by another program or another project's job. Use another port."
+        ) from None

@@ -1,0 +1,183 @@
+"""What the content of a protected file would make another program do. When unsure, it counts. No I/O."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ctxboxd.config.approvals import fingerprint
+from ctxboxd.config.inherited import parse_editor_settings
+from ctxboxd.config.layers import ADDITIVE, decode_settings_text, is_stricter_switch, parse_layer
+from ctxboxd.config.store import PROJECT_FILE
+from ctxboxd.editors import jsonc
+from ctxboxd.editors.claude_code import PROJECT_SETTINGS
+from ctxboxd.git.layout import config_entries
+from ctxboxd.support.decoding import parse_toml
+from ctxboxd.support.errors import Refusal
+
+# Git has too many keys that run a program to list them, so these are the ones known not to.
+_HARMLESS_GIT_KEY = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|precomposeunicode|symlinks|abbrev"
+    r"|autocrlf|eol|safecrlf|quotepath|sparsecheckout(cone)?|untrackedcache|whitespace|compression|longpaths"
+    r"|preloadindex|commitgraph|multipackindex|commentchar|trustctime)"
+    r"|(user|author|committer)\.(name|email)|(color|advice|column|pack|index|status|feature|grep)\.[\w.]+"
+    r"|extensions\.(objectformat|worktreeconfig|refstorage|partialclone|relativeworktrees)|init\.defaultbranch"
+    r"|gc\.(auto|autodetach|autopacklimit|writecommitgraph)|maintenance\.auto|lfs\.repositoryformatversion"
+    r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.(prune|prunetags|parallel)"
+    r"|rebase\.(autostash|autosquash|updaterefs|stat)|rerere\.(enabled|autoupdate)|(commit|tag)\.gpgsign|commit\.verbose"
+    r"|merge\.(ff|conflictstyle|renames|renamelimit|log|autostash)|log\.(date|decorate|follow|abbrevcommit)"
+    r"|diff\.(algorithm|renames|renamelimit|context|colormoved|noprefix|mnemonicprefix|submodule|ignoresubmodules)"
+    r"|(branch|tag)\.sort|branch\.autosetup(merge|rebase)|remote\.pushdefault|checkout\.defaultremote"
+    r"|branch\..+\.(remote|merge|rebase|pushremote|description|vscode-merge-base|gh-merge-base)"
+    r"|remote\..+\.(url|pushurl|fetch|push|mirror|prune|tagopt|promisor|partialclonefilter|gh-resolved)"
+    r"|submodule\.(recurse|(.+\.)?(url|active|branch|ignore|shallow))"
+)
+_HARMLESS_GIT_ENTRY = re.compile(r"submodule\..+\.update=(checkout|rebase|merge|none)|core\.fsmonitor=false")
+# A remote helper's address, an option in place of an address, or a protocol that needs a helper.
+_UNSAFE_ADDRESS = re.compile(r"::|^-|^(?!(https?|ssh|git|file)://)[\w+.-]+://")
+
+_RISKY_KEY = re.compile(
+    r"(?i)command|hook|exec|helper|plugin|notify|shell|terminal|runtime|program|script(?<!vascript)(?<!pescript)(?!ion)"
+    r"|server|mcp|tool|task|launch|configurations|binary|interpreter|provider|proxy|extraenv|path|args|dir(s|ectories)?$"
+    r"|allow|approv|trust|permission|sandbox|secur|yolo|bypass|danger|auth(?!or)|credential|refresh"
+    r"|(^|\.)(env|bash|cmd|run\w*|lsp|formatter|agent)$"
+)
+# Whatever their values, these only change how text is shown, or make the rules stricter.
+_HARMLESS_KEY = re.compile(
+    r"(editor|files|search|explorer|workbench|cSpell)(\..*)?|\[[^\]]*\].*\.editor\..*|\$schema|(unwantedR|r)ecommendations"
+    r"|permissions\.(deny|ask)|disallowedTools|excludeTools|tools\.exclude|model|description|version|(t?ui\.)?theme"
+)
+_DENYING_KEY = re.compile(r"\.(deny|ask|excludeTools|disallowedTools|tools\.exclude)$")
+_PLAIN_VALUE = re.compile(r"[\w,#-]{0,200}|[\d.]+")
+_RISKY_TEXT = re.compile(
+    r"(?i)command|hook|exec|helper|plugin|notify|runmanager|\b(tool|task|script|program)|&#"
+)
+# In an editor's commands, agents and skills: a command that runs as the file loads, or tools that need no prompt.
+_RISKY_MARKDOWN = re.compile(r"!`[^`]*`?|```!.*?(?:```|\Z)|!\{[^}]*\}?", re.DOTALL)
+_RISKY_HEADER = re.compile(r"(?i)allowed.?tools|hooks|permission|mcp|bash|\\")
+_PROSE = (".md", ".mdc", ".markdown")
+_INERT = (
+    ".sample",
+    ".txt",
+    ".png",
+    ".svg",
+    ".jpg",
+    ".gitignore",
+    ".gitkeep",
+    ".gitattributes",
+    ".code-snippets",
+)
+# Programs save through such a name, and the file is judged when it gets its real one.
+_TEMPORARY = re.compile(
+    r"sed\w{6}|\.?tmp\.?\w{6,}|.*\.(json|toml)\.(\w{6}|new|old)|.*\.(tmp[\w.-]*|lock|bak|orig|swp)(?<!\.[jt]s)(?<!\.json)|.*~"
+)
+
+
+def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
+    """What in a protected file could make a program run something, or allow more. `root` is the workspace."""
+    folder, name = os.path.split(path)
+    try:
+        text = decode_settings_text(content)
+    except UnicodeError:
+        text = content.decode(errors="backslashreplace")
+    # ctxbox obeys only content that the user has trusted.
+    is_passed_over = name in (PROJECT_FILE, "gitdir") or name.endswith(_INERT) or _TEMPORARY.fullmatch(name)
+    if folder.endswith(".d") and text.strip():
+        return {text}  # By custom, a hook runs all that is in such a folder, whatever its name.
+    if is_passed_over or not text.strip():
+        return set()
+    if name == "commondir":
+        return set() if content == b"../..\n" and os.path.dirname(folder).endswith("/worktrees") else {text}
+    if name in ("config", "config.worktree") and "/hooks" not in folder:
+        return set(
+            _git_commands(
+                content.decode(errors="backslashreplace"), folder, root or path.partition("/.git/")[0]
+            )
+        )
+    if (settings := _settings_in(path, text)) is not None:
+        return set(_risky_settings(settings, ""))
+    if name.endswith(_PROSE):
+        header = re.match(r"\s*---.*?\n---", text, re.DOTALL)
+        return {
+            *_RISKY_MARKDOWN.findall(text),
+            *([header[0]] if header and _RISKY_HEADER.search(header[0]) else []),
+        }
+    return {text} if not name.endswith((".xml", ".iml")) or _RISKY_TEXT.search(name + text) else set()
+
+
+def restrictions_in(path: str, content: bytes) -> set[str]:
+    """The rules in a file that restrict jobs, as the daemon itself reads them. A broken file has none."""
+    try:
+        if path.endswith(f"/{PROJECT_FILE}"):
+            layer = parse_layer(content, path)
+            listed = {f"{key} {rule}" for key in ADDITIVE for rule in layer.get(key, ())}
+            # An allowlist holds only while the file is trusted, and any change of the file ends that.
+            is_allowlist = "*" not in layer.get(("policy", "allow"), ["*"])
+            switches = {f"{key}" for key, value in layer.items() if is_stricter_switch(key, value)}
+            return listed | switches | ({fingerprint(content)} if is_allowlist else set())
+        if path.endswith(PROJECT_SETTINGS):
+            settings = parse_editor_settings(content, path)
+            return {*settings.deny, *(f"ask {rule}" for rule in (*settings.permissions.ask, *settings.deny))}
+    except Refusal:
+        return set()
+    return set(_other_editors_denies(_settings_in(path, content.decode(errors="replace")), ""))
+
+
+def _settings_in(path: str, text: str) -> object:
+    """None for a file that isn't JSON or TOML."""
+    with suppress(ValueError, RecursionError):
+        if path.endswith((".json", ".jsonc")):
+            return jsonc.get(text, [])
+        if path.endswith(".toml"):
+            return parse_toml(text)
+    return None
+
+
+def _other_editors_denies(value: object, key: str) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
+            yield from _other_editors_denies(item, f"{key}.{name}".rstrip("."))
+    elif value in ("deny", "ask") or _DENYING_KEY.search(key):
+        yield f"{key}={value}"
+
+
+def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
+    # git joins such a line to the next, or reads it differently, so what follows may be in another section.
+    yield from [text] if re.search(r"\\\r?\n|\r(?!\n)|\0", text) else []
+    for key, value in config_entries(text):
+        if key == "core.worktree":
+            inside = os.path.normpath(os.path.join(folder, value)).removeprefix(f"{root}/")
+            is_harmless = not re.search(r"^/|(^|/)\.|\\", inside)
+        elif key.endswith(("url", "remote", "pushdefault")) and _UNSAFE_ADDRESS.search(
+            value.replace("\\", "")
+        ):
+            is_harmless = False
+        else:
+            is_harmless = bool(
+                _HARMLESS_GIT_KEY.fullmatch(key) or _HARMLESS_GIT_ENTRY.fullmatch(f"{key}={value}")
+            )
+        yield from [] if is_harmless else [f"{key}={value}"]
+
+
+def _risky_settings(value: object, key: str, is_risky: bool = False) -> Iterator[str]:
+    """Each risky setting as one piece, so that its parts can't be put together anew, but one can be taken out."""
+    is_server = isinstance(value, dict) and ("command" in value or "url" in value)
+    if value in ({}, [], None) or (_HARMLESS_KEY.fullmatch(key) and not is_server):
+        return
+    if isinstance(value, dict):
+        is_whole = is_server or (
+            is_risky
+            and key != "permissions"
+            and not all(isinstance(item, dict | list) for item in value.values())
+        )
+        for name, item in () if is_whole else value.items():
+            yield from _risky_settings(
+                item, f"{key}.{name}".lstrip("."), is_risky or bool(_RISKY_KEY.search(name))
+            )
+        yield from [f"{key}={json.dumps(value, sort_keys=True, default=str)}"] if is_whole else []
+    elif isinstance(value, list) and (not is_risky or "allow" in key.lower() or isinstance(value[0], dict)):
+        for item in value:
+            yield from _risky_settings(item, key, is_risky)
+    elif is_risky or (isinstance(value, str) and not _PLAIN_VALUE.fullmatch(value)):
+        yield f"{key}={json.dumps(value, sort_keys=True, default=str)}"

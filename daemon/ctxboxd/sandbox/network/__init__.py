@@ -1,1 +1,0 @@
-"""The proxy through which a job reaches the hosts that it is allowed."""

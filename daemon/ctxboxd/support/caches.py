@@ -1,0 +1,22 @@
+"""Decides which files a tool can make again, from a path's names alone.
+
+Each function takes a path relative to the workspace, so a project below a folder called `.cache` is no cache.
+A path that isn't listed here is assumed to be the user's own work.
+"""
+
+import re
+
+_CACHES = r"__pycache__|\.cache|\.\w+_cache|\.hypothesis|\.coverage|\.DS_Store"
+_PACKAGES_AND_BUILDS = r"node_modules|site-packages|\.venv|\.tox|target/(?:debug|release)"
+_IN_CACHE = re.compile(rf"(?:^|/)(?:{_CACHES})(?:/|\Z)")
+_IN_REBUILDABLE = re.compile(rf"(?:^|/)(?:{_CACHES}|{_PACKAGES_AND_BUILDS})(?:/|\Z)")
+
+
+def is_cache(relative_path: str) -> bool:
+    """Whether the path is, or is inside, something that a tool refills without being asked."""
+    return bool(_IN_CACHE.search(relative_path))
+
+
+def is_rebuildable(relative_path: str) -> bool:
+    """Whether the path is, or is inside, a cache or something that an install or a build brings back."""
+    return bool(_IN_REBUILDABLE.search(relative_path))

@@ -1,0 +1,113 @@
+"""Starts workers on demand, and lets them go when idle."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, TypeVarTuple, cast
+from weakref import WeakValueDictionary
+
+import trio
+
+from ctxboxd.support.errors import Refusal
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+_COMMAND = (sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd.support.worker_main")
+
+
+class WorkerDied(Refusal):
+    """A worker was killed, or could not start."""
+
+
+@dataclass
+class _Worker:
+    process: trio.Process
+    # Closing this pipe ends the worker, so that it can't outlive the daemon.
+    lifeline: int
+    idle_since: float = 0
+
+    async def ask(self, question: bytes) -> bytes:
+        assert self.process.stdin and self.process.stdout
+        await self.process.stdin.send_all(len(question).to_bytes(8, "big") + question)
+        answer = bytearray()
+        while len(answer) < 8 + int.from_bytes(answer[:8], "big"):
+            if not (more := await self.process.stdout.receive_some(1 << 20)):
+                raise trio.BrokenResourceError
+            answer += more
+        return bytes(answer[8:])
+
+    async def end(self) -> None:
+        os.close(self.lifeline)
+        self.process.kill()
+        with trio.CancelScope(shield=True):
+            await self.process.wait()
+            assert self.process.stdio
+            await self.process.stdio.aclose()
+
+
+class WorkerPool:
+    """Runs functions in a limited number of helper processes, which it starts on demand."""
+
+    def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
+        """`share` is how many calls of one owner may hold or await a worker, so that others soon get one."""
+        self._places = trio.CapacityLimiter(size)
+        self._share = share or size
+        self._shares: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
+        self._niceness = niceness
+        self._idle_seconds = idle_seconds
+        self._idle: list[_Worker] = []
+        self._used = trio.Event()
+
+    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments, owner: str = "") -> T:
+        """`function` must be importable by name. Cancelling the call kills its worker."""
+        share = self._shares.setdefault(owner, trio.CapacityLimiter(self._share))
+        async with share, self._places:
+            worker = await self._take()
+            try:
+                answer = await worker.ask(pickle.dumps((function, arguments)))
+            except BaseException as error:
+                await worker.end()
+                if isinstance(error, trio.BrokenResourceError):
+                    raise WorkerDied(
+                        "A ctxbox worker died, perhaps for lack of memory. See daemon.log."
+                    ) from None
+                raise
+            worker.idle_since = trio.current_time()
+            self._idle.append(worker)
+            self._used.set()
+        result, failure = pickle.loads(answer)
+        if failure:
+            raise failure
+        return cast(T, result)
+
+    async def retire_idle(self) -> None:
+        while True:
+            await self._used.wait()
+            await trio.sleep(self._idle_seconds / 4)
+            while self._idle and trio.current_time() - self._idle[0].idle_since > self._idle_seconds:
+                await self._idle.pop(0).end()
+            if not self._idle:
+                self._used = trio.Event()
+
+    async def _take(self) -> _Worker:
+        while self._idle:
+            if (worker := self._idle.pop()).process.poll() is None:
+                return worker
+            await worker.end()
+        theirs, ours = os.pipe()
+        argv = [*_COMMAND, str(theirs), str(self._niceness)]
+        try:
+            pipe = subprocess.PIPE
+            process = await trio.lowlevel.open_process(
+                argv, stdin=pipe, stdout=pipe, pass_fds=[theirs], start_new_session=True
+            )
+        except BaseException:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        return _Worker(process, ours)

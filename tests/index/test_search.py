@@ -1,0 +1,217 @@
+import json
+import os
+import sqlite3
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ctxboxd.index import store, writer
+from ctxboxd.index.search import Searcher, Selected
+from harness import wait_until
+
+NOTES = {
+    "ran": "Yesterday the job ran twice.",
+    "hook": "Call useEffect after the first render.",
+    "cluster": "The kubernetes cluster has three nodes.",
+    "names": "Set max_retry_count, or pass --dry-run, or call os.path.join.",
+    "decoy": "The path to join the dry season run: retry at max count.",
+    "zh": "数据库连接失败时，猫会自动重试。",
+    "ja": "設定ファイルを読み込みます。",
+    "ko": "데이터베이스를 다시 시작합니다.",
+    "fr": "Le café est fermé.",
+}
+
+
+def hits(box, query, **params):
+    return box.call("ctx_search", {"queries": query, **params})["results"][0]["hits"]
+
+
+def stored_texts(box):
+    (path,) = box.data.glob("projects/*/knowledge.db")
+    with sqlite3.connect(path) as db:
+        texts = "".join(row[0] for row in db.execute("SELECT text FROM chunks"))
+    db.close()
+    return texts
+
+
+def test_what_a_query_finds(box):
+    for name, text in NOTES.items():
+        box.write(name, text)
+    box.call("ctx_index", {"path": "."})
+    expected = {
+        "running job": "ran",
+        "useEff": "hook",
+        "effect": "hook",
+        "kuberentes": "cluster",
+        "kubernetis": "cluster",
+        "max_retry_count": "names",
+        "--dry-run": "names",
+        "os.path.join": "names",
+        "maxRetryCount": "names",
+        "猫": "zh",
+        "试": "zh",
+        "连接": "zh",
+        "为什么数据库连不上": "zh",
+        "設定": "ja",
+        "데이터베이스": "ko",
+        "CAFE": "fr",
+    }
+    results = box.call("ctx_search", {"queries": list(expected)})["results"]
+    assert {result["query"]: [hit["source"] for hit in result["hits"]][:1] for result in results} == {
+        query: [name] for query, name in expected.items()
+    }
+    assert "ran" in box.found("running") and box.found("retry", source="decoy") == ["decoy"]
+
+
+@pytest.mark.slow
+def test_no_query_text_is_an_error(tmp_path):
+    path = str(tmp_path / "store")
+    store.create(path)
+    searcher = Searcher(store.connect(path))
+    writer.put_text(path, store.Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
+    writer.put_text(path, store.Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
+
+    @given(
+        st.text()
+        | st.lists(st.sampled_from([*"\"'*^:()-+_{}\0 ", "AND", "NEAR", "NOT ", "body:", "猫", "run"])).map(
+            "".join
+        )
+    )
+    def any_query(text):
+        assert all(0 <= score <= 1 for score in searcher.rank(text, Selected(), 5).scores.values())
+
+    any_query()
+    searcher.db.close()
+
+
+@pytest.mark.slow
+def test_hits_show_their_place_and_share_the_budget(box):
+    sections = "".join(
+        f"## Part {n}\n{'filler words. ' * 60}the quince {n} is ripe. {'more. ' * 60}\n" for n in range(8)
+    )
+    box.write("docs/guide.md", f"# Guide\n{sections}")
+    assert "quince" not in box.call("ctx_index", {"path": "docs"})["text"]
+    text = box.call("ctx_search", {"queries": "quince", "limit": 8, "budget": 1400})["text"]
+    assert len(text.encode()) <= 1400 and text.count("the quince") == 8
+    assert "docs/guide.md · lines 4-5 · Guide > Part 1" in text
+    assert "4  ## Part 1" in box.call("ctx_read", {"id": "docs/guide.md", "lines": "4-5"})["text"]
+    box.ok("shell", "seq 5000; echo ripe quince")
+    assert "5001  ripe **quince**" in box.call("ctx_search", {"queries": "quince", "source": "run:1"})["text"]
+
+
+@pytest.mark.slow
+def test_projects_do_not_see_each_other_and_purge_removes(box):
+    box.cli("index", "-", "--source", "note", input="tamarind")
+    other = box.write(box.root / "other/a", "pelican").parent
+    box.cli("index", ".", cwd=other)
+    assert "no hits" in box.cli("search", "tamarind", cwd=other).stdout
+    box.cli("daemon", "stop")
+    assert box.found("tamarind") == ["note"] and box.cli("sources").stdout.startswith("note  text")
+    assert box.cli("purge", "nothing").returncode == box.cli("purge").returncode == 1
+    box.cli("purge", "note")
+    assert box.found("tamarind") == [] and box.call("sources")["sources"] == []
+
+
+def test_a_folder_says_what_was_skipped_and_why(box):
+    box.git_repository()
+    files = {
+        ".gitignore": "[z-a]\n*.log\nbuild/\n",
+        "docs/.gitignore": "!keep.log\n",
+        "docs/a.png": b"\x89PNG\0plum",
+    }
+    files |= dict.fromkeys(
+        ("docs/keep.log", "docs/a.log", "docs/build/a", "docs/vault/a", "docs/.env", "docs/no.txt"), "plum"
+    )
+    for name, content in (
+        files | {"docs/big": "plum " * 300, "docs/zh.txt": "李子 plum".encode("gbk")}
+    ).items():
+        box.write(name, content)
+    box.write(box.home / ".netrc", "plum")
+    box.sh("ln -s ~/.netrc docs/link; mkfifo docs/pipe")
+    box.configure({"policy.deny": ["Read(vault/**)"], "limits.indexedFileBytes": 1000})
+    reply = box.call("ctx_index", {"path": "docs", "exclude": "no.*"})["text"]
+    reasons = (
+        "2 (ignored)",
+        "binary",
+        "Read(vault/**)",
+        "secrets",
+        "excluded",
+        "indexedFileBytes",
+        "closed",
+        "regular",
+    )
+    assert all(reason in reply for reason in reasons), reply
+    assert sorted(box.found("plum", limit=20)) == ["docs/keep.log", "docs/zh.txt"] and box.found("李子")
+    assert box.call("ctx_index", {"path": "docs", "exclude": "no.*"})["changed"] == 0
+    assert box.call("ctx_index", {"path": "docs/a.png"})["failed"]
+    assert "Refused" in box.call_error("ctx_index", {"path": "docs/vault/a"})
+
+
+@pytest.mark.slow
+def test_the_index_follows_the_disk_and_the_rules(box):
+    box.write("docs/a.md", "apple")
+    box.write("single.md", "fig")
+    box.git_repository()
+    for path in ("docs", "single.md"):
+        box.call("ctx_index", {"path": path})
+    box.write("docs/new/deep/b.md", "banana")
+    os.rename(box.write("saved", "guava"), box.project / "single.md")
+    wait_until(lambda: "banana" in stored_texts(box) and "guava" in stored_texts(box))
+    box.sh("git checkout -qb other; git mv docs/a.md docs/moved.md; git commit -qm moved")
+    wait_until(lambda: box.found("apple") == ["docs/moved.md"])
+    box.sh("git checkout -q -; rm -r docs/new")
+    assert box.found("banana") == []
+    wait_until(lambda: box.found("apple") == ["docs/a.md"])
+    box.cli("daemon", "stop")
+    box.write("docs/a.md", "cherry")
+    wait_until(lambda: box.found("cherry") == ["docs/a.md"])
+    box.configure({"policy.deny": ["Read(a.md)"]})
+    assert box.found("cherry") == [] and "cherry" not in box.cli("read", "docs/a.md").stdout
+    wait_until(lambda: "cherry" not in stored_texts(box))
+    box.configure({"policy.deny": []})
+    wait_until(lambda: box.found("cherry") == ["docs/a.md"])
+
+
+@pytest.mark.slow
+def test_one_huge_line_in_each_format(box):
+    line = "lorem ipsum " * 625_000 + "marmalade " + "lorem ipsum " * 625_000
+    for name, content in {"a.log": line, "a.md": line, "a.json": json.dumps({"text": line})}.items():
+        box.write(name, content)
+    assert box.call("ctx_index", {"path": "."})["chunks"] > 3 * 7500
+    snippets = [hit["snippet"] for hit in hits(box, "marmalade")]
+    assert len(snippets) == 3 and all("marmalade" in text and len(text) <= 1000 for text in snippets)
+
+
+@pytest.mark.slow
+def test_eight_clients_index_and_search_at_once(box):
+    wires = [box.bridge(handshake=False) for _ in range(8)]
+
+    def everyone(name, arguments):
+        for client, wire in enumerate(wires):
+            wire.ask("tools/call", {"name": name, "arguments": arguments(client)})
+        return [wire.receive()["result"] for wire in wires]
+
+    for client in range(8):
+        for note in range(300):
+            box.write(f"c{client}/{note}.md", f"note c{client}n{note}x")
+    assert not any(
+        result["isError"] for result in everyone("ctx_index", lambda client: {"path": f"c{client}"})
+    )
+    for note in range(0, 300, 20):
+        everyone("ctx_index", lambda client, note=note: {"content": f"extra {client} {note}"})
+        results = everyone("ctx_search", lambda client, note=note: {"queries": f"c{client}n{note}x"})
+        assert all(
+            f"c{client}/{note}.md" in result["content"][0]["text"] for client, result in enumerate(results)
+        )
+    wait_until(lambda: sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) == 0)
+
+
+@pytest.mark.slow
+def test_a_purge_of_what_is_not_there_removes_nothing(box):
+    box.call("ctx_index", {"content": "tamarind", "source": "notes"})
+    box.ok("shell", "true")
+    for arguments in (["/"], ["nosuch", "--runs"], ["nosuch", "--all"], ["run:9", "--all"], ["run:x"]):
+        assert box.cli("purge", *arguments).returncode == 1
+    assert "notes" in box.cli("sources").stdout and "run:1" in box.cli("jobs", "--all").stdout
+    assert box.cli("purge", "notes", "--runs").stdout == "removed 1 source and 1 run\n"
