@@ -1,36 +1,53 @@
-"""Failures that are meant for the caller. Each message names the cause and the next step."""
+"""Errors that are meant for the caller, and the one way to go on after an error that isn't."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# The errors that mean that a path is missing, or closed to this user.
+UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
+
 
 class Refusal(Exception):
-    """The request was understood and will not be carried out."""
+    """The request was understood and will not be carried out. The message names the cause and the next step."""
 
 
 class BadArguments(Refusal):
     """The request's arguments don't fit the operation."""
 
 
+class NoSuchName(Refusal):
+    """No run or source has that name. The caller may have meant another kind of thing, such as a file."""
+
+
+class NeedsWorker(Exception):
+    """A reply that began in one of the daemon's threads is too much work for it, and must move to a worker."""
+
+
 def first_cause(error: BaseException) -> BaseException:
-    """What went wrong in a nursery, without the groups around it."""
+    """Returns the first error of a nursery, without the exception groups around it."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error
 
 
-class NeedsWorker(Exception):
-    """A reply that began in one of the daemon's threads has turned out to need a worker."""
-
-
-class NoSuchName(Refusal):
-    """Nothing of the kind has that name, so the caller may mean something of another kind."""
-
-
 @contextmanager
 def collecting_refusals(problems: list[str]) -> Iterator[None]:
-    """Adds a refusal to the list instead of raising it."""
+    """Adds a refusal's message to the list instead of raising it."""
     try:
         yield
     except Refusal as refusal:
         problems.append(str(refusal))
+
+
+@contextmanager
+def logging_failure(action: str, expected: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """Goes on after an OSError, and logs it as "ACTION failed" unless it is one of those `expected`."""
+    try:
+        yield
+    except expected:
+        pass
+    except OSError as error:
+        # A supervisor seldom gets here, and importing this early would make each one larger.
+        import logging
+
+        logging.getLogger("ctxboxd").warning("%s failed: %s", action, error)
