@@ -1,3 +1,3 @@
 """The thin client. It uses the standard library alone, so that it starts quickly."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
