@@ -1,6 +1,11 @@
-"""What differs between Linux and macOS, short of the system calls themselves.
+"""The facts that differ between Linux and macOS. The system calls that differ stay with their callers.
 
-For tests, CTXBOX_SIMULATE may list `macos` or only `macos-processes`, and `landlock=N` for an older kernel.
+Tests and benchmarks set CTXBOX_SIMULATE, a comma-separated list, to make Linux act as another system:
+
+    macos             everything in `MacOS` below
+    macos-processes   only macOS's handling of processes and sockets
+    no-interception   Linux without seccomp notifications, so that a job's writes are not recorded
+    landlock=N        a kernel whose Landlock ABI is N
 """
 
 import os
@@ -10,32 +15,41 @@ SIMULATED = [word for word in os.environ.get("CTXBOX_SIMULATE", "").split(",") i
 
 
 class System:
-    """Linux's answers."""
+    """The facts for Linux. Subclasses override those that differ."""
 
     name = "Linux"
-    # With /proc comes the adoption of orphans, and with seccomp the record of writes.
-    has_proc = has_seccomp = True
-    # Whether a socket may be closed while it is on its way to another process.
+    # Whether /proc exists. A system that has it also lets a supervisor adopt a job's orphans.
+    has_proc = True
+    # Whether a supervisor can intercept a job's syscalls, which it must do to record the job's writes.
+    has_seccomp = "no-interception" not in SIMULATED
+    # Whether the sender may close a socket that it has passed to another process, before that has received it.
     keeps_sockets_in_flight = True
     has_keychain = False
     service_manager = "systemd"
     utf8_locale = "C.UTF-8"
-    # Where programs keep things, and the variable that moves each.
-    settings, data, caches = "~/.config", "~/.local/share", "~/.cache"
-    settings_variable, data_variable = "XDG_CONFIG_HOME", "XDG_DATA_HOME"
+    # Where programs keep their files, and the environment variables that override that.
+    settings = "~/.config"
+    data = "~/.local/share"
+    caches = "~/.cache"
+    settings_variable = "XDG_CONFIG_HOME"
+    data_variable = "XDG_DATA_HOME"
+    # The folder of the Claude Code settings that an administrator manages.
     claude_managed = "/etc/claude-code"
-    # The next step after EPERM on one of the user's own files.
+    # What to advise after EPERM on one of the user's own files.
     if_not_permitted = ""
 
     def settings_folder(self, env: "dict[str, str] | os._Environ[str]", home: str) -> str:
-        return env.get(self.settings_variable) or home + self.settings[1:]
+        return env.get(self.settings_variable) or home + self.settings.removeprefix("~")
 
     def data_folder(self, env: "dict[str, str] | os._Environ[str]", home: str) -> str:
-        return env.get(self.data_variable) or home + self.data[1:]
+        return env.get(self.data_variable) or home + self.data.removeprefix("~")
 
 
 class MacProcesses(System):
-    has_proc = keeps_sockets_in_flight = False
+    """Linux's paths and sandbox, with macOS's handling of processes and sockets. It is only ever simulated."""
+
+    has_proc = False
+    keeps_sockets_in_flight = False
 
 
 class MacOS(MacProcesses):
@@ -55,5 +69,12 @@ class MacOS(MacProcesses):
     )
 
 
-_IS_MAC = sys.platform == "darwin" or "macos" in SIMULATED
-SYSTEM = MacOS() if _IS_MAC else MacProcesses() if "macos-processes" in SIMULATED else System()
+def _current_system() -> System:
+    if sys.platform == "darwin" or "macos" in SIMULATED:
+        return MacOS()
+    if "macos-processes" in SIMULATED:
+        return MacProcesses()
+    return System()
+
+
+SYSTEM = _current_system()
