@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 # The errors that mean that a path is missing, or closed to this user.
 UNREADABLE = (FileNotFoundError, NotADirectoryError, PermissionError)
@@ -39,15 +40,27 @@ def collecting_refusals(problems: list[str]) -> Iterator[None]:
         problems.append(str(refusal))
 
 
-@contextmanager
-def logging_failure(action: str, expected: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+class logging_failure:
     """Goes on after an OSError, and logs it as "ACTION failed" unless it is one of those `expected`."""
-    try:
-        yield
-    except expected:
-        pass
-    except OSError as error:
-        # A supervisor seldom gets here, and importing this early would make each one larger.
-        import logging
 
-        logging.getLogger("ctxboxd").warning("%s failed: %s", action, error)
+    def __init__(self, action: str, expected: tuple[type[Exception], ...] = ()) -> None:
+        self._action, self._expected = action, expected
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        if isinstance(error, self._expected):
+            return True
+        if isinstance(error, OSError):
+            _log_once(self._action, error.strerror or str(error))
+        return isinstance(error, OSError)
+
+
+@lru_cache(256)
+def _log_once(action: str, cause: str) -> None:
+    """Repeats are left out, because a job could otherwise fill the log by failing in a loop."""
+    # A supervisor seldom gets here, and importing this early would make each one larger.
+    import logging
+
+    logging.getLogger("ctxboxd").warning("%s failed: %s", action, cause)
