@@ -100,6 +100,37 @@ def test_a_renamed_project_keeps_its_runs_and_its_index(box, is_restarted):
     assert "Nothing is indexed" in box.cli("search", "tamarind", cwd=box.root / "stranger").stdout
 
 
+def test_the_index_holds_what_git_lists_and_follows_its_rules(box):
+    box.git_repository()
+    box.write(".gitignore", "build/\n")
+    box.write(box.home / ".config/git/ignore", "private.md\n")
+    names = "a.md b.md private.md build/forced.md build/late.md .cache/forced.md .cache/a.md node_modules/forced.md"
+    for name in names.split():
+        box.write(f"src/{name}", "plum")
+    box.sh("git add -f src/*/forced.md src/.cache/forced.md")
+    box.call("ctx_index", {"path": "src"})
+
+    def indexed():
+        return {name.removeprefix("src/") for name in box.found("plum", limit=20)}
+
+    expected = {"a.md", "b.md", "build/forced.md", ".cache/forced.md"}
+    assert indexed() == expected
+    for command, toggled in {
+        "echo a.md > .git/info/exclude": "a.md",
+        "echo b.md >> .gitignore": "b.md",
+        "git add -f src/build/late.md": "build/late.md",
+        "git config core.excludesFile /dev/null": "private.md",
+        "echo '!b.md' > src/.gitignore": "b.md",
+    }.items():
+        box.sh(command)
+        expected ^= {toggled}
+        wait_until(lambda expected=expected: indexed() == expected)
+
+    box.write("build/docs/page.md", "quince")
+    box.call("ctx_index", {"path": "build"})
+    assert box.found("quince") == ["build/docs/page.md"]
+
+
 def test_secrets_are_left_out_and_named(box):
     secrets = (
         ".envrc prod.env .env.local .npmrc server.key terraform.tfstate id_ed25519 config/secrets.yml".split()

@@ -1,13 +1,21 @@
-"""Reads git's index file, in versions 2 to 4, and sets one flag in it. No I/O."""
+"""Reads git's index file, in versions 2 to 4, and sets the skip-worktree flag in it. No I/O.
 
-from collections.abc import Iterator
+Supervisors import this module, so it uses only the standard library.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-# An entry has this much of the file's status, with its mode inside. Its object's id, flags and path follow.
-_STATUS_BYTES, _MODE_AT = 40, 24
 _HEADER_BYTES = 12
-# Bits in the first byte of the flags, and in that of the extended flags.
-_ASSUME_UNCHANGED, _EXTENDED, _STAGE, _SKIP_WORKTREE = 0x80, 0x40, 0x30, 0x40
+# An entry begins with the file's stat data, which includes its mode. The object id, flags and path follow.
+_STAT_BYTES = 40
+_MODE_OFFSET = 24
+# Bits in the first byte of an entry's flags.
+_ASSUME_UNCHANGED = 0x80
+_EXTENDED = 0x40
+_STAGE = 0x30
+# A bit in the first byte of its extended flags.
+_SKIP_WORKTREE = 0x40
 
 
 class IndexEntry(NamedTuple):
@@ -16,6 +24,7 @@ class IndexEntry(NamedTuple):
     staged: bytes
     # The flags that a user can set: assume-unchanged, and then the extended ones such as skip-worktree.
     marks: tuple[int, int]
+    # The entry's offsets in the file.
     start: int
     end: int
 
@@ -25,52 +34,103 @@ class IndexEntry(NamedTuple):
 
 
 def _id_size(index: bytes) -> int:
-    """20 bytes, or 32 in a SHA-256 repository. The first entry shows which, as it gives its path's length."""
-    at = _HEADER_BYTES + _STATUS_BYTES + 20
+    """Returns the size of an object id: 20 bytes, or 32 in a SHA-256 repository.
+
+    The first entry shows which, because its flags hold the length of its path.
+    """
+    at = _HEADER_BYTES + _STAT_BYTES + 20
     flags = int.from_bytes(index[at : at + 2])
     path = at + (4 if flags >> 8 & _EXTENDED else 2) + (index[7:8] == b"\4")
     return 20 if index.find(b"\0", path) == path + (flags & 0xFFF) else 32
 
 
 def entries(index: bytes) -> Iterator[IndexEntry]:
-    """They come in order of path. It stops at anything that isn't an entry."""
-    is_packed, size, start, path = index[7:8] == b"\4", _id_size(index), _HEADER_BYTES, b""
-    for _ in range(int.from_bytes(index[8:12]) if index.startswith(b"DIRC") else 0):
-        if (flags := start + _STATUS_BYTES + size) + 5 > len(index):
+    """Yields the entries in order of path, and stops at anything that isn't one."""
+    if not index.startswith(b"DIRC"):
+        return
+    is_compressed = index[7:8] == b"\4"
+    size = _id_size(index)
+    start = _HEADER_BYTES
+    path = b""
+    for _ in range(int.from_bytes(index[8:12])):
+        if (flags := start + _STAT_BYTES + size) + 5 > len(index):
             return
         is_extended = index[flags] & _EXTENDED
         at, dropped = flags + (4 if is_extended else 2), len(path)
-        if is_packed:  # A path is the one before it, less some bytes and with a new ending.
+        if (
+            is_compressed
+        ):  # Version 4 stores how many bytes to drop from the previous path, then a new ending.
             dropped, at = index[at] & 0x7F, at + 1
             while index[at - 1] & 0x80 and at < min(len(index), flags + 12):
                 dropped, at = (dropped + 1) << 7 | index[at] & 0x7F, at + 1
         if (last := index.find(b"\0", at)) < 0:
             return
         path = path[: len(path) - dropped] + index[at:last]
-        end = last + 1 if is_packed else start + (last - start + 8) // 8 * 8
-        mode = index[start + _MODE_AT : start + _MODE_AT + 4]
+        end = last + 1 if is_compressed else start + (last - start + 8) // 8 * 8
+        mode = index[start + _MODE_OFFSET : start + _MODE_OFFSET + 4]
         staged = mode + index[flags - size : flags] + bytes([index[flags] & _STAGE])
         marks = index[flags] & _ASSUME_UNCHANGED, index[flags + 2] if is_extended else 0
         yield IndexEntry(path, staged, marks, start, end)
         start = end
 
 
+def tracked_paths(read: Callable[[str], bytes]) -> list[bytes]:
+    """Returns every path in the index, split or not. `read` returns a file in the git folder, or b"" for none."""
+    index = read("index")
+    paths = []
+    end = _HEADER_BYTES
+    for entry in entries(index):
+        end = entry.end
+        # In a split index, an entry without a path only updates one of the shared index.
+        if entry.path:
+            paths.append(entry.path)
+    # The `link` extension comes first. It holds the shared index's id, then a bitmap of its deleted entries.
+    if index.startswith(b"link", end):
+        link = index[end + 8 : end + 8 + int.from_bytes(index[end + 4 : end + 8])]
+        for size in (20, 32):
+            shared = [entry.path for entry in entries(read(f"sharedindex.{link[:size].hex()}"))]
+            deleted = _set_bits(link[size:], len(shared))
+            paths += [path for number, path in enumerate(shared) if number not in deleted]
+    return paths
+
+
+def _set_bits(bitmap: bytes, limit: int) -> set[int]:
+    """Returns the positions of the ones in an EWAH bitmap, as far as `limit`."""
+    end = min(8 + 8 * int.from_bytes(bitmap[4:8]), len(bitmap))
+    ones: set[int] = set()
+    position = literals_left = 0
+    for offset in range(8, end, 8):
+        word = int.from_bytes(bitmap[offset : offset + 8])
+        if literals_left:
+            ones.update(position + bit for bit in range(64) if word >> bit & 1)
+            position += 64
+            literals_left -= 1
+        else:
+            # A marker word has a bit, the number of words filled with that bit, and the number of literal words.
+            run_end = position + 64 * (word >> 1 & 0xFFFFFFFF)
+            if word & 1:
+                ones.update(range(position, min(run_end, limit)))
+            position = run_end
+            literals_left = word >> 33
+        if position >= limit:
+            break
+    return ones
+
+
 def with_skipping(index: bytes, chosen: list[IndexEntry], is_skipped: bool) -> bytes:
-    """The index with the skip-worktree flag of those entries set or cleared."""
+    """Returns the index with the skip-worktree flag of the chosen entries set or cleared."""
     import hashlib
 
     size, edited = _id_size(index), bytearray(index)
     for entry in reversed(chosen):
-        flags = entry.start + _STATUS_BYTES + size
+        flags = entry.start + _STAT_BYTES + size
         was_extended = index[flags] & _EXTENDED
         others = int.from_bytes(index[flags + 2 : flags + 4]) & ~(_SKIP_WORKTREE << 8) if was_extended else 0
         extended = others | (_SKIP_WORKTREE << 8 if is_skipped else 0)
         first = index[flags] & ~_EXTENDED | (_EXTENDED if extended else 0)
-        new = (
-            index[entry.start : flags]
-            + bytes([first, index[flags + 1]])
-            + extended.to_bytes(2) * bool(extended)
-        )
+        new = index[entry.start : flags] + bytes([first, index[flags + 1]])
+        if extended:
+            new += extended.to_bytes(2)
         if index[7] == 4:
             new += index[flags + (4 if was_extended else 2) : entry.end]
         else:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 import trio
 
 from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.git.config import config_variables
 from ctxboxd.support.background import logging_errors, restarting
 from ctxboxd.support.errors import first_cause
 from ctxboxd.support.files import stamp
@@ -83,15 +84,15 @@ class Library:
             importlib.import_module(f"ctxboxd.index.{module}")
         from ctxboxd.index.permission import Permission
 
-        gate, most_bytes = self._scopes.read_gate(scope, is_exact), scope.settings.limits.indexed_file_bytes
         git = scope.workspace.git
-        head = [stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else []
         return Permission(
-            gate,
-            most_bytes,
-            scope.workspace,
-            head,
-            lambda: self._permission(self._scopes.with_current_rules(scope)),
+            gate=self._scopes.read_gate(scope, is_exact),
+            max_file_bytes=scope.settings.limits.indexed_file_bytes,
+            workspace=scope.workspace,
+            home=scope.caller.home,
+            git_env=config_variables(scope.caller.env),
+            head=[stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else [],
+            renewed=lambda: self._permission(self._scopes.with_current_rules(scope)),
         )
 
     def vectors_in_use(self, folder: str) -> str | None:

@@ -14,8 +14,11 @@ class Permission(NamedTuple):
     """What one caller's rules allow at this moment."""
 
     gate: ReadGate
-    most_bytes: int
+    max_file_bytes: int
     workspace: Workspace
+    # The caller's home folder and variables, which say where git's global config is.
+    home: str
+    git_env: dict[str, str]
     # It changes when git moves the checkout to another commit.
     head: object
     # Reads that caller's rules again, for work that goes on after the call. Call it from a thread.
@@ -29,6 +32,10 @@ class Permission(NamedTuple):
     def checkout(self) -> str:
         """The main checkout isn't known by its path, so that it can be renamed."""
         return MAIN if self.root == self.workspace.project else self.root
+
+    def lists_same_files(self, other: "Permission") -> bool:
+        """Whether a scan for one of these callers also serves the other."""
+        return (self.gate, self.home, self.git_env) == (other.gate, other.home, other.git_env)
 
     def checkout_of(self, source: Source) -> str:
         return self.checkout if source.within else EVERYWHERE

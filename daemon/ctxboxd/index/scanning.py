@@ -1,22 +1,28 @@
-"""Lists the files of a source on disk, honouring .gitignore and the rules. Call this from a thread."""
+"""Lists the files of a source on disk, less what git ignores and the rules deny. Call this from a thread."""
 
 import os
 import stat
 from itertools import takewhile
 
-from ctxboxd.config.gate import ReadGate
-from ctxboxd.git.ignore import Ignores, ignore_spec, is_ignored, with_ignore_file
-from ctxboxd.git.layout import find_checkout, read_layout
+from ctxboxd.git.ignore import IgnoredPaths, ignore_spec
+from ctxboxd.git.layout import claimed_layout, find_checkout, read_layout
 from ctxboxd.index.formats.base import BINARY
+from ctxboxd.index.permission import Permission
 from ctxboxd.index.secrets import SECRETS, is_named_like_a_secret
 from ctxboxd.index.store import Source
 from ctxboxd.index.writer import File
-from ctxboxd.support.files import is_within, parents
+from ctxboxd.support.caches import is_rebuildable
+from ctxboxd.support.files import parents
 from ctxboxd.support.mounts import reports_every_change
 
-_NEVER = frozenset((".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".DS_Store"))
-# In a folder these aren't even read, as they can be most of its bytes.
-_BINARY = tuple(
+_IGNORED = "ignored"
+_EXCLUDED = "excluded"
+# These are left out even if git tracks them. A committed node_modules is still other people's code.
+_NEVER_INDEXED = frozenset((".git", ".hg", ".svn", "node_modules"))
+# A change to one of these can change what is ignored anywhere below it.
+_RULE_FILES = ("/.gitignore", "/.git")
+# In a folder, files with these suffixes aren't even read, because they can be most of its bytes.
+_BINARY_SUFFIXES = tuple(
     f".{suffix}"
     for suffix in """png jpg jpeg gif webp ico bmp tiff psd mp3 mp4 mov wav ogg woff woff2 ttf otf eot zip gz tgz bz2 xz
     zst lz4 lzma 7z rar tar jar war whl class so dylib dll exe o a wasm pyc mo sqlite parquet onnx""".split()
@@ -24,87 +30,109 @@ _BINARY = tuple(
 
 
 def file_stamp(status: os.stat_result) -> str:
+    """Returns a text that changes when the file does. The store keeps it."""
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 class Scan:
     """One listing of a source: the files to index, the folders to watch, and what was left out."""
 
-    def __init__(self, source: Source, gate: ReadGate, most_bytes: int) -> None:
-        self.source, self.gate, self._most_bytes = source, gate, most_bytes
-        self._root, self._real_root = source.location, os.path.realpath(source.location)
+    def __init__(self, source: Source, allowed: Permission) -> None:
+        self.source = source
+        self.allowed = allowed
+        self._root = source.location
+        self._real_root = os.path.realpath(source.location)
         self.files: list[File] = []
-        # Each folder, with the patterns that git ignores in it.
-        self.folders: dict[str, Ignores] = {}
-        # If the source is a single file or is absent, this holds the paths to look out for.
-        self.only: set[str] | None = None
-        # Whether file events tell of every change to it.
-        self.is_watchable = reports_every_change(self._root)
+        self.folders: set[str] = set()
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
+        # Whether file events report every change to the source. On a network drive they don't.
+        self.is_watchable = reports_every_change(self._root)
+        # For a single file or an absent folder, the only paths whose changes matter.
+        self._awaited_paths: set[str] = set()
+        # For a folder that exists, git's rules.
+        self._ignored: IgnoredPaths | None = None
         if source.kind == "file":
             self._watch_for(self._root, self._real_root)
-            self._consider(source.name, self._root, self._real_root)
+            self._add_file(source.name, self._root, self._real_root)
         elif os.path.isdir(self._root):
-            self._walk()
+            checkout = find_checkout(self._root)
+            git = claimed_layout(checkout) if checkout else None
+            self._ignored = IgnoredPaths(self._root, git, allowed.home, allowed.git_env)
+            self._walk(self._ignored)
         else:
             self._watch_for(self._root)
 
     def is_affected_by(self, path: str) -> bool:
-        if self.skipped.get(path) in ("ignored", "excluded") and not path.endswith("/.gitignore"):
+        """Whether a file event for this path can change the listing."""
+        if self.skipped.get(path) in (_IGNORED, _EXCLUDED) and not path.endswith("/.gitignore"):
             return False
-        inside = os.path.dirname(path) in self.folders if self.only is None else path in self.only
-        return inside or path in self.folders
+        if self._ignored is None:
+            return path in self._awaited_paths or path in self.folders
+        return os.path.dirname(path) in self.folders or path in self.folders
 
-    def look_again_at(self, paths: set[str]) -> list[str] | None:
-        """Leaves only these in `files`, and gives their names. None means that the source must be listed anew."""
-        if self.only is not None or any(
-            path in self.folders or path.endswith(("/.gitignore", "/.git")) for path in paths
-        ):
+    def ignore_rules_changed(self) -> bool:
+        """Whether git's rules have changed in a file that isn't watched, such as info/exclude."""
+        return self._ignored is not None and self._ignored.has_changed()
+
+    def rescan(self, paths: set[str]) -> list[str] | None:
+        """Looks at these paths again, leaves only them in `files`, and returns their documents' names.
+
+        Returns None if that isn't enough, and the whole source must be listed again.
+        """
+        if self._ignored is None or any(path in self.folders or path.endswith(_RULE_FILES) for path in paths):
             return None
         self.files = []
         for path in paths:
             self.skipped.pop(path, None)
-            is_link, ignores = os.path.islink(path), self.folders.get(os.path.dirname(path), ())
-            if os.path.lexists(path) and self._take(
-                path, os.path.isdir(path) and not is_link, is_link, ignores
-            ):
+            if not os.path.lexists(path):
+                continue
+            is_link = os.path.islink(path)
+            is_folder = os.path.isdir(path) and not is_link
+            if self._visit(self._ignored, path, is_folder, is_link):
                 return None
         return [name for name in map(self._name_of, paths) if _is_utf8(name)]
 
     def _watch_for(self, *paths: str) -> None:
-        """Another branch may lack the folders above them too, so the nearest that exists is watched."""
-        self.only = {step for path in paths for step in (path, *takewhile(_is_absent, parents(path)))}
-        self.folders = {next(filter(os.path.isdir, parents(path)), "/"): () for path in paths}
+        """Watches the nearest existing folder above each path, since another branch may lack the ones between."""
+        for path in paths:
+            absent = takewhile(lambda folder: not os.path.isdir(folder), parents(path))
+            self._awaited_paths.update([path, *absent])
+            self.folders.add(next(filter(os.path.isdir, parents(path)), "/"))
 
-    def _walk(self) -> None:
-        waiting = [(self._root, _inherited(self._root))]
-        for folder, inherited in waiting:
+    def _walk(self, ignored: IgnoredPaths) -> None:
+        waiting = [self._root]
+        for folder in waiting:
             try:
                 entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
             except OSError as error:
-                self.skipped[folder], entries = error.strerror or "unreadable", []
+                self.skipped[folder] = error.strerror or "unreadable"
+                entries = []
             if folder != self._root and _is_worktree(folder, entries):
                 self.skipped[folder] = "another worktree"
                 continue
-            has_own = any(entry.name == ".gitignore" for entry in entries)
-            ignores = self.folders[folder] = with_ignore_file(inherited, folder) if has_own else inherited
+            self.folders.add(folder)
             for entry in entries:
-                if self._take(entry.path, entry.is_dir(follow_symlinks=False), entry.is_symlink(), ignores):
-                    waiting.append((entry.path, ignores))
+                if self._visit(ignored, entry.path, entry.is_dir(follow_symlinks=False), entry.is_symlink()):
+                    waiting.append(entry.path)
 
     def _relative(self, path: str) -> str:
         return path[len(self._root.rstrip("/")) + 1 :]
 
     def _name_of(self, path: str) -> str:
-        return ("" if self.source.name == "." else f"{self.source.name.rstrip('/')}/") + self._relative(path)
+        prefix = "" if self.source.name == "." else f"{self.source.name.rstrip('/')}/"
+        return prefix + self._relative(path)
 
-    def _take(self, path: str, is_folder: bool, is_link: bool, ignores: Ignores) -> bool:
-        """Gives True for a folder that is to be entered."""
+    def _visit(self, ignored: IgnoredPaths, path: str, is_folder: bool, is_link: bool) -> bool:
+        """Adds the path to `files` or to `skipped`, or returns True for a folder that is to be entered."""
         relative = self._relative(path)
-        if path.rpartition("/")[2] in _NEVER or is_ignored(ignores, path, is_folder):
-            self.skipped[path] = "ignored"
-        elif reason := _why_left_out(self.source, relative, is_folder):
+        if (
+            path.rpartition("/")[2] in _NEVER_INDEXED
+            or ignored.ignores(path, is_folder)
+            or (is_rebuildable(relative) and not ignored.is_tracked(path))
+        ):
+            self.skipped[path] = _IGNORED
+        elif reason := _why_excluded(self.source, relative, is_folder):
             self.skipped[path] = reason
         elif is_folder:
             return True
@@ -113,11 +141,12 @@ class Scan:
             # The folder that was named counts too, since `.kube` is what makes its `config` a secret.
             named = relative if self.source.name == "." else f"{os.path.basename(self._root)}/{relative}"
             is_secret = is_named_like_a_secret(named) or (is_link and is_named_like_a_secret(real))
-            self._consider(self._name_of(path), path, real, is_secret)
+            self._add_file(self._name_of(path), path, real, is_secret)
         return False
 
-    def _consider(self, name: str, path: str, real: str, is_secret: bool = False) -> None:
-        decision = self.gate.decide(path, real)
+    def _add_file(self, name: str, path: str, real: str, is_secret: bool = False) -> None:
+        """Adds the file to `files`, or else the reason why it can't be indexed to `skipped`."""
+        decision = self.allowed.gate.decide(path, real)
         try:
             status = os.stat(path)
         except OSError as error:
@@ -127,30 +156,16 @@ class Scan:
             self.skipped[path] = f"denied by {decision.rule.text}" if decision.rule else "closed to scripts"
         elif is_secret:
             self.skipped[path] = SECRETS
+        elif stat.S_ISDIR(status.st_mode):
+            self.skipped[path] = "a link to a folder"
         elif not stat.S_ISREG(status.st_mode):
-            self.skipped[path] = (
-                "a link to a folder" if stat.S_ISDIR(status.st_mode) else "not a regular file"
-            )
-        elif self.only is None and name.lower().endswith(_BINARY):
+            self.skipped[path] = "not a regular file"
+        elif self.source.kind == "folder" and name.lower().endswith(_BINARY_SUFFIXES):
             self.skipped[path] = BINARY
-        elif status.st_size > self._most_bytes:
-            self.skipped[path] = f"over limits.indexedFileBytes ({self._most_bytes:,})"
+        elif status.st_size > self.allowed.max_file_bytes:
+            self.skipped[path] = f"over limits.indexedFileBytes ({self.allowed.max_file_bytes:,})"
         else:
             self.files.append(File(name, path, file_stamp(status), status.st_size))
-
-
-def _inherited(root: str) -> Ignores:
-    """A folder that git ignores was asked for by name, so the patterns above it don't count."""
-    if (checkout := find_checkout(root)) is None:
-        return ()
-    ignores = with_ignore_file((), checkout, ".git/info/exclude")
-    for folder in reversed([folder for folder in parents(root) if is_within(folder, checkout)]):
-        ignores = with_ignore_file(ignores, folder)
-    return () if root != checkout and is_ignored(ignores, root, True) else ignores
-
-
-def _is_absent(folder: str) -> bool:
-    return not os.path.isdir(folder)
 
 
 def _is_worktree(folder: str, entries: list[os.DirEntry[str]]) -> bool:
@@ -162,8 +177,8 @@ def _is_utf8(name: str) -> bool:
     return name.encode(errors="replace").decode() == name
 
 
-def _why_left_out(source: Source, relative: str, is_folder: bool) -> str | None:
-    is_included = is_folder or not source.include or ignore_spec(source.include).match_file(relative)
-    if not is_included or ignore_spec(source.exclude).match_file(f"{relative}/" if is_folder else relative):
-        return "excluded"
+def _why_excluded(source: Source, relative: str, is_folder: bool) -> str | None:
+    is_included = is_folder or not source.include or ignore_spec(source.include).covers(relative)
+    if not is_included or ignore_spec(source.exclude).covers(relative, is_folder):
+        return _EXCLUDED
     return None if _is_utf8(relative) else "a name that is not UTF-8"

@@ -31,7 +31,7 @@ def _matching(db: apsw.Connection, checkout: str, glob: str) -> list[int]:
     rows: list[tuple[int, str, str]] = list(db.execute(query, (checkout,)))
     for prefix, is_by_path in (("", False), ("", True), ("**/", False)):
         spec = ignore_spec(tuple(prefix + each for each in globs))
-        if found := {number for number, name, path in rows if spec.match_file(path if is_by_path else name)}:
+        if found := {number for number, name, path in rows if spec.covers(path if is_by_path else name)}:
             break
     return [document for document, _, _ in rows if (document in found) != glob.startswith("!")]
 

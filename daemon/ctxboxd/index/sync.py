@@ -41,6 +41,11 @@ class Synced(NamedTuple):
     skipped: dict[str, str]
 
 
+def _unwatched_changes(scans: dict[str, Scan]) -> set[str]:
+    """Returns the sources that may have changed in a way that no file event reports. Call this from a thread."""
+    return {name for name, scan in scans.items() if not scan.is_watchable or scan.ignore_rules_changed()}
+
+
 class Follower:
     """`run` takes in the files that change. It follows the rules of the checkout's latest caller."""
 
@@ -86,17 +91,11 @@ class Follower:
         reader, checkout, last = self._base.reader, allowed.checkout_of(source), self._scans.get(source.name)
 
         def look() -> tuple[Scan, list[str] | None]:
-            is_alike = (
-                last
-                and source.indexed
-                and (replace(last.source, indexed=source.indexed), last.gate) == (source, allowed.gate)
-            )
-            names = last.look_again_at(paths) if last and is_alike and paths else None
-            return (
-                (last, names)
-                if last and names is not None
-                else (Scan(source, allowed.gate, allowed.most_bytes), None)
-            )
+            if last and paths and source.indexed and last.allowed.lists_same_files(allowed):
+                is_same_source = replace(last.source, indexed=source.indexed) == source
+                if is_same_source and (names := last.rescan(paths)) is not None:
+                    return last, names
+            return Scan(source, allowed), None
 
         earlier = await trio.to_thread.run_sync(
             lambda: [old.at(allowed.root) for old in reader.sources(source.name)]
@@ -106,7 +105,10 @@ class Follower:
         if found is not last:
             self._scans[source.name] = found
             self._rewatch()
-        changes, limits = changes_for(found.files, stored, source.recipe), (allowed.gate, allowed.most_bytes)
+        changes, limits = (
+            changes_for(found.files, stored, source.recipe),
+            (allowed.gate, allowed.max_file_bytes),
+        )
         done = fresh = 0
 
         async def write(batches: Iterable[list[File]], as_of: Source, gone: list[str]) -> None:
@@ -184,7 +186,7 @@ class Follower:
         self._wake.set()
 
     def follow(self, allowed: Permission) -> None:
-        if allowed.gate != self._allowed.gate:
+        if not allowed.lists_same_files(self._allowed):
             self.mark_stale()
         self._allowed = allowed
 
@@ -198,8 +200,8 @@ class Follower:
             or (self._watcher.problem and time.monotonic() > self._next_comparison)
         ):
             self.mark_stale()
-        elif unwatchable := {name for name, found in self._scans.items() if not found.is_watchable}:
-            self.mark_stale(unwatchable)
+        elif self._scans and (names := await trio.to_thread.run_sync(_unwatched_changes, self._scans.copy())):
+            self.mark_stale(names)
         if has_switched:
             self._patient_until = trio.current_time() + _SWITCH_SECONDS
         # A file that never stops changing must not keep a call waiting, so later marks don't count.
