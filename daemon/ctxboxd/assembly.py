@@ -52,7 +52,7 @@ class Daemon:
 
     async def run(self, listener: socket.socket, signals: AsyncIterator[int]) -> None:
         services, jobs = self._services, self._services.jobs
-        await jobs.launcher.warm_up()
+        await jobs.launcher.ensure_running()
         await trio.to_thread.run_sync(jobs.scratch.clear_leftovers)
         self._watch([])
         async with trio.open_nursery() as chores:

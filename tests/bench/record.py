@@ -1,4 +1,4 @@
-"""What recording a job's writes costs, against the same sandbox with sandbox.changes = "off".
+"""What recording a job's writes costs, against the same sandbox with no syscall intercepted and no changes reported.
 
 python -m bench.record SOURCE_FOLDER WHEELS
 
@@ -21,6 +21,8 @@ def compare(title, backend, script, rounds, source=None, between="true", setting
         for mode in times:
             box = stack.enter_context(throwaway_box())
             box.configure({"sandbox.backend": backend, "sandbox.changes": mode, **(settings or {})})
+            if mode == "off":
+                box.env["CTXBOX_SIMULATE"] = "no-interception"
             if source:
                 shutil.copytree(source, box.project, dirs_exist_ok=True, symlinks=True)
             box.sh("git init -q .; echo '/env/' >> .git/info/exclude")

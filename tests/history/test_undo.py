@@ -204,7 +204,7 @@ def test_the_fallback_compares_and_undoes_nothing_unasked(box, setting):
 LISTENING = """
 import os, sys
 from ctxboxd.support import kernel
-os.set_inheritable(kernel.listen_to_calls(bytes.fromhex("060000000000ff7f")), True)
+os.set_inheritable(kernel.intercept_syscalls(bytes.fromhex("060000000000ff7f")), True)
 os.execv(sys.argv[1], sys.argv[1:])
 """
 

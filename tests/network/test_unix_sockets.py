@@ -75,7 +75,7 @@ def older(make_box, backend, abi, settings=None):
     ("backend", "abi", "settings"),
     [
         ("bubblewrap", 1, {}),
-        ("bubblewrap", 4, {"sandbox.network": "allow", "sandbox.changes": "off"}),
+        ("bubblewrap", 4, {"sandbox.network": "allow", "sandbox.changes": "compare"}),
         ("landlock", 4, {}),
     ],
 )

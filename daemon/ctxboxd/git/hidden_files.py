@@ -1,4 +1,4 @@
-"""Lets git work beside hidden files, which it could neither read nor pass over.
+"""The syscall handler that lets git work beside hidden files, which it could otherwise neither read nor pass over.
 
 In the index that the job reads they are marked skip-worktree, and in its info/exclude they are ignored.
 The mark is taken off again before an index is saved, so the user's own git never sees it.
@@ -8,37 +8,47 @@ import os
 import re
 from contextlib import suppress
 from itertools import takewhile
+from typing import NamedTuple
 
 from ctxboxd.git import index_file
-from ctxboxd.supervisor.syscall import Syscall
+from ctxboxd.supervisor.handler import Handler, JobContext, Result, Stops
+from ctxboxd.supervisor.syscall import Rename, Syscall
 from ctxboxd.support import kernel
 from ctxboxd.support.safe_path import SafePath
 
 
-def _read(path: str) -> tuple[bytes, os.stat_result]:
-    with SafePath(path) as place, place.open() as file:
-        return file.read(), os.fstat(file.fileno())
+class HiddenFilesSettings(NamedTuple):
+    # The checkout's top folder, its index, and its info/exclude.
+    top: str
+    index_path: str
+    exclude_path: str
+    hidden: tuple[str, ...]
+
+    @property
+    def stops(self) -> Stops:
+        return Stops.WRITES | Stops.PLAIN_READS
+
+    def start(self, job: JobContext) -> Handler:
+        return HiddenFiles(self)
 
 
-class GitView:
-    """One checkout's index and info/exclude, as a job sees them."""
+class HiddenFiles(Handler):
+    def __init__(self, settings: HiddenFilesSettings) -> None:
+        self._index, self._exclude = settings.index_path, settings.exclude_path
+        inside = (path for path in settings.hidden if path.startswith(f"{settings.top}/"))
+        # Each is relative to the checkout, and ends in a slash.
+        self._prefixes = tuple(os.fsencode(f"{path[len(settings.top) + 1 :]}/") for path in inside)
 
-    def __init__(self, top: str, index: str, exclude: str, hidden: tuple[str, ...]) -> None:
-        self.index, self._exclude = index, exclude
-        self._names = tuple(
-            os.fsencode(f"{path[len(top) + 1 :]}/") for path in hidden if path.startswith(f"{top}/")
-        )
+    def may_answer_read(self, spelling: str) -> bool:
+        return spelling.endswith(("index", "exclude"))
 
-    def serve(self, call: Syscall, path: str, flags: int) -> int | None:
-        """Opens the job's version of the path, if it has one."""
-        if path not in (self.index, self._exclude):
+    def open_to_read(self, call: Syscall, path: str, flags: int) -> Result:
+        if path not in (self._index, self._exclude):
             return None
         content, status = _read(path)
         if path == self._exclude:
-            patterns = (
-                re.sub(rb"[\\*?\[ ]", rb"\\\g<0>", name[:-1]) for name in self._names if b"\n" not in name
-            )
-            content += b"".join(b"\n/%s\n" % pattern for pattern in patterns)
+            names = (prefix[:-1] for prefix in self._prefixes if b"\n" not in prefix)
+            content += b"".join(b"\n/%s\n" % re.sub(rb"[\\*?\[ ]", rb"\\\g<0>", name) for name in names)
         elif hidden := self._hidden_entries(content):
             content = index_file.with_skipping(content, hidden, is_skipped=True)
         else:
@@ -47,26 +57,34 @@ class GitView:
         try:
             # git compares its entries' times with that of the index.
             os.utime(memory, ns=(status.st_atime_ns, status.st_mtime_ns))
-            return call.hand_over(memory, flags)
+            return call.add_descriptor(memory, flags, is_tracked=True)
         finally:
             os.close(memory)
 
-    def before_saving(self, lock: str) -> None:
-        """`lock` is about to become the index."""
-        with suppress(FileNotFoundError):
-            users = {entry.path for entry in self._hidden_entries(_read(self.index)[0]) if entry.is_skipped}
-            content, status = _read(lock)
-            if ours := [
-                entry
-                for entry in self._hidden_entries(content)
-                if entry.is_skipped and entry.path not in users
-            ]:
-                with SafePath(lock) as place, place.open(os.O_WRONLY | os.O_TRUNC) as file:
-                    file.write(index_file.with_skipping(content, ours, is_skipped=False))
-                    file.flush()
-                    os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+    def rename(self, call: Syscall, rename: Rename) -> None:
+        if rename.new == self._index and rename.old == f"{self._index}.lock":
+            with suppress(FileNotFoundError):
+                self._remove_our_marks(rename.old)
+
+    def _remove_our_marks(self, new_index: str) -> None:
+        marked_by_user = {
+            entry.path for entry in self._hidden_entries(_read(self._index)[0]) if entry.is_skipped
+        }
+        content, status = _read(new_index)
+        marked = (entry for entry in self._hidden_entries(content) if entry.is_skipped)
+        if ours := [entry for entry in marked if entry.path not in marked_by_user]:
+            with SafePath(new_index) as lock, lock.open(os.O_WRONLY | os.O_TRUNC) as file:
+                file.write(index_file.with_skipping(content, ours, is_skipped=False))
+                file.flush()
+                os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
 
     def _hidden_entries(self, index: bytes) -> list[index_file.IndexEntry]:
-        last = max(self._names, default=b"") + b"\xff"
-        early = takewhile(lambda entry: entry.path < last, index_file.entries(index))
-        return [entry for entry in early if (entry.path + b"/").startswith(self._names)]
+        # Entries are sorted by path, so those after the last hidden one needn't be parsed.
+        last = max(self._prefixes, default=b"") + b"\xff"
+        candidates = takewhile(lambda entry: entry.path < last, index_file.entries(index))
+        return [entry for entry in candidates if (entry.path + b"/").startswith(self._prefixes)]
+
+
+def _read(path: str) -> tuple[bytes, os.stat_result]:
+    with SafePath(path) as entry, entry.open() as file:
+        return file.read(), os.fstat(file.fileno())

@@ -1,4 +1,4 @@
-"""The earlier content of the files that one run changes, within a limit."""
+"""Keeps the earlier content of the files that one run changes, within a byte limit."""
 
 import fcntl
 import heapq
@@ -6,30 +6,32 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
-from ctxboxd.support.safe_path import BULK, FileState, SafePath
+from ctxboxd.history.checksums import is_bulk
+from ctxboxd.support.errors import UNREADABLE, logging_failure
+from ctxboxd.support.safe_path import FileState, SafePath
 
-# Given paths, it names those folders and files among or above them that a tool could make again.
-FindRebuildable = Callable[[list[str]], list[str]]
+# Takes paths, and returns the files and folders among or above them that git ignores.
+FindIgnored = Callable[[list[str]], list[str]]
 
-_CLONE = 0x40049409
-_BLOCK = 4096
-# A write in place may change just a page of a database, so its copy may take only this share of the limit.
-_LARGEST_COPY = 0.25
+FICLONE = 0x40049409
+_BLOCK_BYTES = 4096
+# A write in place may change just one page of a database, so its backup may take only this share of the limit.
+_MAX_SHARE_FOR_COPY = 0.25
 
 
 def copy_content(source: BinaryIO, target: BinaryIO) -> None:
     try:
-        fcntl.ioctl(target, _CLONE, source.fileno())
-    except OSError:
+        fcntl.ioctl(target, FICLONE, source.fileno())
+    except OSError:  # Most file systems can't clone, and each says so with another errno.
         while piece := source.read(1 << 20):
             target.write(piece)
         target.flush()
 
 
 def copy_file(source: BinaryIO, path: str, modified: int) -> None:
-    """The copy gets the original's time last of all, so one that was cut short never passes for whole."""
+    """Copies to a new file. That gets the original's time last of all, so a partial copy never passes `is_intact`."""
     with open(path, "xb") as target:
         try:
             copy_content(source, target)
@@ -39,35 +41,53 @@ def copy_file(source: BinaryIO, path: str, modified: int) -> None:
             raise
 
 
-class Backups:
-    """Keeps each file under a number. When room runs out, rebuildable files go first, and large before small."""
+def is_intact(backup: str, state: FileState) -> bool:
+    """Whether a backup still has that content. Someone may have written to it through another hard link."""
+    with logging_failure("checking a backup", UNREADABLE):
+        status = os.lstat(backup)
+        return stat.S_ISREG(status.st_mode) and (status.st_size, status.st_mtime_ns) == (
+            state.size,
+            state.modified,
+        )
+    return False
 
-    def __init__(self, folder: str, most_bytes: int, find_rebuildable: FindRebuildable) -> None:
-        self._folder, self._most_bytes, self._find_rebuildable = folder, most_bytes, find_rebuildable
-        self._room = most_bytes
-        # Files are ranked only once room is short. In the heap, the first to go comes first.
+
+class _Priority(NamedTuple):
+    """The backup with the lowest priority is dropped first: ignored files before others, and large before small."""
+
+    is_unignored: bool
+    minus_size: int
+
+
+class Backups:
+    """The backups of one run. Each is a file that is named after its number."""
+
+    def __init__(self, folder: str, root: str, max_bytes: int, find_ignored: FindIgnored) -> None:
+        self._folder, self._root, self._max_bytes, self._find_ignored = folder, root, max_bytes, find_ignored
+        self._free_bytes = max_bytes
+        # Ranking asks the daemon what git ignores, so it waits until space runs out. These are (path, size, number).
         self._unranked: list[tuple[str, int, int]] = []
-        self._ranked: list[tuple[bool, int, int]] = []
-        self._rebuildable: set[str] = set()
-        # The number of each file that is kept as a hard link, by inode.
+        self._heap: list[tuple[_Priority, int]] = []
+        self._ignored: set[str] = set()
+        # The number of each backup that is a hard link, by inode.
         self._linked: dict[int, int] = {}
 
-    def keep(self, number: int, path: str, place: SafePath, state: FileState, is_going: bool) -> None:
-        """`is_going` says that the name is about to be removed, so that a hard link can save the content."""
-        size = max(state.size, _BLOCK)
-        links = os.lstat(place.name, dir_fd=place.folder).st_nlink
-        may_link = is_going and (links == 1 or bool(BULK.search(path)))
-        may_copy = is_going or state.size <= self._most_bytes * _LARGEST_COPY
-        if not may_copy or not self._make_room(path, size):
+    def keep(self, number: int, path: str, entry: SafePath, state: FileState, is_being_removed: bool) -> None:
+        """Backs a file up, if there is space. One that is about to be removed needs only a hard link."""
+        size = max(state.size, _BLOCK_BYTES)
+        links = os.lstat(entry.name, dir_fd=entry.folder).st_nlink
+        may_link = is_being_removed and (links == 1 or is_bulk(path, self._root))
+        may_copy = is_being_removed or state.size <= self._max_bytes * _MAX_SHARE_FOR_COPY
+        if not may_copy or not self._make_space(path, size):
             return
-        if not (may_link and self._link(number, place, state)):
-            with place.open() as source:
+        if not (may_link and self._link(number, entry, state)):
+            with entry.open() as source:
                 copy_file(source, f"{self._folder}/{number}", state.modified)
-        self._room -= size
+        self._free_bytes -= size
         self._unranked.append((path, size, number))
 
-    def unlink_from(self, inode: int) -> None:
-        """A kept hard link must not see a write to the same file under another name."""
+    def detach_from(self, inode: int) -> None:
+        """Turns a hard-linked backup into a copy, before the same file is written under another name."""
         if (number := self._linked.pop(inode, None)) is not None:
             with suppress(FileNotFoundError), open(f"{self._folder}/{number}", "rb") as source:
                 self.drop(number)
@@ -77,48 +97,37 @@ class Backups:
         with suppress(FileNotFoundError):
             os.unlink(f"{self._folder}/{number}")
 
-    def _link(self, number: int, place: SafePath, state: FileState) -> bool:
+    def _link(self, number: int, entry: SafePath, state: FileState) -> bool:
         try:
-            os.link(place.name, f"{self._folder}/{number}", src_dir_fd=place.folder, follow_symlinks=False)
+            os.link(entry.name, f"{self._folder}/{number}", src_dir_fd=entry.folder, follow_symlinks=False)
         except OSError:
-            return False  # ctxbox's data is on another file system.
+            return False  # ctxbox's data is on another file system, or this one has no hard links.
         self._linked[state.inode] = number
         return True
 
-    def _make_room(self, path: str, size: int) -> bool:
-        if size <= self._room or size > self._most_bytes:
-            return size <= self._room
-        if unknown := list(filter(self._is_own_work, [path, *(name for name, _, _ in self._unranked)])):
-            self._rebuildable.update(self._find_rebuildable(unknown))
+    def _make_space(self, path: str, size: int) -> bool:
+        """Drops backups of lower priority, if that frees enough for this one. Returns whether it fits."""
+        if size <= self._free_bytes or size > self._max_bytes:
+            return size <= self._free_bytes
+        if unknown := list(filter(self._is_unignored, [path, *(name for name, _, _ in self._unranked)])):
+            self._ignored.update(self._find_ignored(unknown))
         for name, kept_size, number in self._unranked:
-            heapq.heappush(self._ranked, (self._is_own_work(name), -kept_size, number))
+            heapq.heappush(self._heap, (_Priority(self._is_unignored(name), -kept_size), number))
         self._unranked = []
-        rank, giving_way, freed = (self._is_own_work(path), -size), [], 0
-        while self._room + freed < size and self._ranked and self._ranked[0][:2] < rank:
-            giving_way.append(heapq.heappop(self._ranked))
-            freed -= giving_way[-1][1]
-        fits = self._room + freed >= size
-        for entry in giving_way:
-            if fits:
-                self.drop(entry[2])
-            else:
-                heapq.heappush(self._ranked, entry)
-        self._room += freed if fits else 0
-        return fits
+        wanted, victims, freed = _Priority(self._is_unignored(path), -size), [], 0
+        while self._free_bytes + freed < size and self._heap and self._heap[0][0] < wanted:
+            victims.append(victim := heapq.heappop(self._heap))
+            freed -= victim[0].minus_size
+        if self._free_bytes + freed < size:
+            for victim in victims:
+                heapq.heappush(self._heap, victim)
+            return False
+        for _, number in victims:
+            self.drop(number)
+        self._free_bytes += freed
+        return True
 
-    def _is_own_work(self, path: str) -> bool:
-        while path and path not in self._rebuildable:
+    def _is_unignored(self, path: str) -> bool:
+        while path and path not in self._ignored:
             path = path.rpartition("/")[0]
         return not path
-
-
-def is_intact(copy: str, state: FileState) -> bool:
-    """Whether the kept file still has that content. Someone may have written to it through another hard link."""
-    try:
-        status = os.lstat(copy)
-    except OSError:
-        return False
-    return stat.S_ISREG(status.st_mode) and (status.st_size, status.st_mtime_ns) == (
-        state.size,
-        state.modified,
-    )

@@ -15,7 +15,7 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.history.backups import copy_file
 from ctxboxd.history.change_log import ChangeLog
-from ctxboxd.protected.path_rules import Zones
+from ctxboxd.protected.path_rules import PathRules
 from ctxboxd.support.safe_path import FileState, SafePath, state_of
 
 MOST_FILES = 100_000
@@ -39,7 +39,7 @@ class Comparisons:
 class Comparison:
     """The workspace as it was before a job. Its files are copied when they first appear or change, not for each job."""
 
-    def __init__(self, scope: Scope, zones: Zones, others: Comparisons) -> None:
+    def __init__(self, scope: Scope, zones: PathRules, others: Comparisons) -> None:
         self._root, self._zones = scope.workspace.root, zones
         self._most_bytes = scope.settings.limits.undo_bytes
         self._folder = f"{scope.data}/copies/{hashlib.sha256(os.fsencode(self._root)).hexdigest()[:16]}"
@@ -89,7 +89,7 @@ class Comparison:
             if len(found) > MOST_FILES:
                 return None
         for path in self._ignored.tracked - found.keys():
-            if self._zones.is_recorded(path) and not self._zones.is_hidden(path):
+            if self._zones.is_in_workspace(path) and not self._zones.is_hidden(path):
                 with suppress(OSError):
                     found |= {path: _scanned(path, os.lstat(path))} if state_of(path) else {}
         return found

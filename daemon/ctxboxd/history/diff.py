@@ -14,6 +14,7 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import Selection, read_streams
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import current_state, is_same
 from ctxboxd.history.report import (
     concerns_a_file,
     ignored_paths,
@@ -26,7 +27,7 @@ from ctxboxd.history.report import (
 from ctxboxd.history.store import RunChanges, load_changes, without_hidden
 from ctxboxd.runs.record import StoredRun
 from ctxboxd.support.masking import mask, secret_values
-from ctxboxd.support.safe_path import FileState, SafePath, is_same, state_of
+from ctxboxd.support.safe_path import FileState, SafePath
 from ctxboxd.support.text import counted, human_size
 
 _LARGEST_COMPARED, _MOST_BYTES, _MOST_SECONDS = 1 << 20, 16 << 20, 10
@@ -92,7 +93,7 @@ def _diff(run: RunChanges, change: Change, gate: ReadGate) -> Iterator[str]:
     if change.path.endswith("/.git") or gate.decide(change.path, change.path).effect != "allow":
         return
     with suppress(OSError):
-        if after and not is_same(state_of(change.path, with_checksum=True), after):
+        if after and not is_same(current_state(change.path, run.root), after):
             yield "It has changed since this run, so what the run wrote can't be shown."
             return
     old = _content(before, run.copy_of(change)) if run.can_restore(change) else None

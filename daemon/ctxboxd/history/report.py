@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Literal
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import is_same
 from ctxboxd.history.repositories import repository_of
 from ctxboxd.history.store import RunChanges
 from ctxboxd.runs.record import ChangedFile
-from ctxboxd.support.safe_path import BULK, FileState, is_same
+from ctxboxd.support.safe_path import FileState
 from ctxboxd.support.text import size_of, tail
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def ignored_paths(scope: Scope, removed: dict[str, str] | None = None) -> "Ignor
     )
 
 
-def find_rebuildable(ignored: "IgnoredPaths", paths: list[str]) -> list[str]:
+def ignored_among(ignored: "IgnoredPaths", paths: list[str]) -> list[str]:
     parts = (ignored.ignored_part(path) for path in paths if "/.git/" not in path)
     return list(set(filter(None, parts)))
 
@@ -63,8 +64,7 @@ def shown_changes(run: RunChanges, scope: Scope) -> list[Change]:
         gone = (change for change in files if change.path.endswith("/.gitignore") and not change.after)
         ignored = ignored_paths(scope, {change.path: run.copy_of(change) for change in gone})
         for change in files:
-            could_be_tracked = change.before and not BULK.search(change.path)
-            if not ignored.ignored_part(change.path) or (could_be_tracked and change.path in ignored.tracked):
+            if not ignored.ignored_part(change.path) or (change.before and change.path in ignored.tracked):
                 shown.append(change)
     return sorted(shown, key=lambda change: change.path)
 

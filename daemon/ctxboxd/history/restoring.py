@@ -9,9 +9,10 @@ from typing import BinaryIO, NamedTuple
 
 from ctxboxd.history.backups import copy_content
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import is_checksummed
 from ctxboxd.history.report import has_same_content
 from ctxboxd.history.store import RunChanges
-from ctxboxd.support.safe_path import FileState, SafePath, is_summed
+from ctxboxd.support.safe_path import FileState, SafePath
 
 HOLDS_MORE = "the folder holds other files"
 _BEHIND_A_LINK = "a link or a file is where its folder was"
@@ -128,7 +129,7 @@ class Restorer:
                 place.remove()
             try:
                 with place.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as target:
-                    _fill(target, source, change)
+                    _fill(target, source, change, self._run.root)
             except OSError:
                 place.remove()
                 raise
@@ -138,7 +139,7 @@ class Restorer:
             if not change.before or os.fstat(target.fileno()).st_ino != change.before.inode:
                 raise OSError(errno.EBUSY, "it was replaced during the undo")
             target.truncate()
-            _fill(target, source, change)
+            _fill(target, source, change, self._run.root)
 
     def _kept(self, change: Change) -> BinaryIO:
         if not os.access(copy := self._run.copy_of(change), os.R_OK):
@@ -151,10 +152,10 @@ class Restorer:
                 place.remove()
 
 
-def _fill(target: BinaryIO, source: BinaryIO, change: Change) -> None:
+def _fill(target: BinaryIO, source: BinaryIO, change: Change, root: str) -> None:
     assert change.before
     copy_content(source, target)
     os.fchmod(target.fileno(), stat.S_IMODE(change.before.mode))
     # Most files get the present time, so that build tools notice. The rest are known by theirs.
-    if not is_summed(change.path, change.before):
+    if not is_checksummed(change.path, change.before, root):
         os.utime(target.fileno(), ns=(change.before.modified, change.before.modified))

@@ -16,10 +16,11 @@ from typing import Any, BinaryIO
 from ctxboxd.history import change_log
 from ctxboxd.history.backups import is_intact
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import checksum
 from ctxboxd.policy.decide import Policy
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small
-from ctxboxd.support.safe_path import FileState, checksum
+from ctxboxd.support.safe_path import FileState
 from ctxboxd.support.text import printable
 
 FOLDER = "changes"
@@ -115,11 +116,12 @@ def _from_journal(folder: str, content: bytes) -> RunChanges | None:
             rows.append(json.loads(line))
     if not rows:
         return None
+    root = _checked(rows[0])["root"]
     found = (
-        change_log.settled(folder, path, _state(old), number)
+        change_log.change_since(folder, root, path, _state(old), number)
         for number, (path, old) in enumerate(chain(*rows[1:]))
     )
-    return RunChanges(folder, _checked(rows[0])["root"], True, list(filter(None, found)), {})
+    return RunChanges(folder, root, True, list(filter(None, found)), {})
 
 
 def without_hidden(

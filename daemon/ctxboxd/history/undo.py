@@ -9,15 +9,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from ctxboxd.config.scope import Scope
 from ctxboxd.history import repositories
 from ctxboxd.history.change_log import Change, ChangeLog
+from ctxboxd.history.checksums import current_state, is_same
 from ctxboxd.history.report import has_same_content, ignored_paths, is_gits_own, is_restorable, moved_to
 from ctxboxd.history.restoring import HOLDS_MORE, Restorer, Step, is_folder
 from ctxboxd.history.store import RunChanges
-from ctxboxd.protected.guard import was_held
-from ctxboxd.protected.judge import DROPS_A_RULE, ProtectedFiles
-from ctxboxd.protected.path_rules import Watch
-from ctxboxd.protected.protected_writes import Version, version_of
+from ctxboxd.protected.checked_changes import Version, version_of
+from ctxboxd.protected.guard import was_held_back
+from ctxboxd.protected.judge import Judge
+from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.support.files import is_within, within_any
-from ctxboxd.support.safe_path import FileState, SafePath, is_same, state_of
+from ctxboxd.support.safe_path import FileState, SafePath
 
 CHANGED_SINCE = "changed since (`force` overrides)"
 _NOT_KEPT = "no copy was kept (limits.undoBytes)"
@@ -29,9 +30,11 @@ _OUR_LOCK = b"ctxbox undo\n"
 class Undo:
     """One undo. Its own writes go into `ledger`, so that it can be undone in turn."""
 
-    def __init__(self, run: RunChanges, scope: Scope, watch: Watch, ledger: ChangeLog, force: bool) -> None:
+    def __init__(
+        self, run: RunChanges, scope: Scope, paths: WorkspacePaths, ledger: ChangeLog, force: bool
+    ) -> None:
         self._run, self._scope, self._ledger, self._force = run, scope, ledger, force
-        self._protected, self._restorer = ProtectedFiles(watch), Restorer(run)
+        self._protected, self._restorer = Judge(paths), Restorer(run)
         # The mode that each folder is to end with.
         self._modes: dict[str, int] = {}
         # The paths that were not put back, for each reason.
@@ -109,12 +112,12 @@ class Undo:
             ):
                 with suppress(OSError), SafePath(change.path) as place:
                     if place.state() == change.after:
-                        self._ledger.writing(change.path)
+                        self._ledger.before_write(change.path)
                         place.chmod(change.after.mode | 0o700)
                         self._modes[change.path] = change.after.mode
 
     def _rule_against(self, change: Change) -> str:
-        if not self._protected.zones.is_recorded(change.path):
+        if not self._protected.rules.is_in_workspace(change.path):
             return "outside the workspace"
         decision = self._scope.config.policy.on_path("Edit", change.path)
         return "" if decision.effect == "allow" else f"covered by {decision.rule}"
@@ -123,7 +126,7 @@ class Undo:
         """Gives the step, or the reason to leave the path, or None if it is as it was already."""
         path, before = change.path, change.before
         try:
-            now = FileState(self._modes[path]) if path in self._modes else state_of(path, with_checksum=True)
+            now = FileState(self._modes[path]) if path in self._modes else current_state(path, self._run.root)
             if is_same(now, before):
                 return None
             is_untouched = self._is_as_left(change, now)
@@ -135,8 +138,8 @@ class Undo:
                 return "it was not a file, a link or a folder"
             if not self._run.can_restore(change) and not has_same_content(before, now):
                 other = moved_to(self._run, change)
-                is_there = other and is_same(state_of(other.path, with_checksum=True), other.after)
-                is_usable = other and is_there and not self._protected.zones.is_protected(path)
+                is_there = other and is_same(current_state(other.path, self._run.root), other.after)
+                is_usable = other and is_there and not self._protected.rules.is_protected(path)
                 return Step(change, now, other.path) if other and is_usable else _NOT_KEPT
             is_same_file = bool(before and now and stat.S_ISREG(now.mode) and now.inode == before.inode)
             is_shared = is_same_file and os.lstat(path).st_nlink > 1
@@ -160,23 +163,18 @@ class Undo:
     def _objection(self, change: Change, is_untouched: bool) -> str:
         """Undo is the agent's to call, so it may not undo the user's own changes to a protected file."""
         before = change.before
-        if not self._protected.zones.is_protected(change.path) or is_folder(before):
+        if not self._protected.rules.is_protected(change.path) or is_folder(before):
             return ""
         present = version_of(change.path)
-        wanted: Version = before and (before.mode, os.fsencode(before.detail))
+        wanted = Version(before.mode, os.fsencode(before.detail)) if before else None
         if before and stat.S_ISREG(before.mode):
-            is_kept = self._run.can_restore(change)
-            wanted = (
-                before.mode,
-                (version_of(self._run.copy_of(change) if is_kept else change.path) or (0, b""))[1],
-            )
-        objection = self._protected.objection(change.path, present, present, wanted)
-        is_safe = (
-            is_untouched
-            and objection != DROPS_A_RULE
-            and not (wanted and was_held(self._scope.data, wanted[1]))
-        )
-        return f"protected, and {objection}" if objection and not is_safe else ""
+            source = version_of(self._run.copy_of(change) if self._run.can_restore(change) else change.path)
+            wanted = Version(before.mode, source.content if source else b"")
+        if not (objection := self._protected.objection(change.path, present, present, wanted)):
+            return ""
+        was_planted = wanted and was_held_back(self._scope.data, wanted.content)
+        is_safe = is_untouched and not objection.drops_a_deny and not was_planted
+        return "" if is_safe else f"protected, and {objection.reason}"
 
     def _with_copies(self, steps: list[Step]) -> list[Step]:
         """Keeps what is about to be replaced. What can't be kept stays, unless it is surely just a tool's output."""
@@ -187,10 +185,10 @@ class Undo:
         staying = moving | {change.path for change, now, *_ in steps if has_same_content(change.before, now)}
         for step in steps:
             path = step.change.path
-            self._ledger.restoring(path, is_going=path not in staying and not step.is_shared)
+            self._ledger.before_restore(path, is_being_removed=path not in staying and not step.is_shared)
         for step in steps:
             path = step.change.path
-            is_lost = path not in staying and not self._ledger.is_kept(path)
+            is_lost = path not in staying and not self._ledger.has_backup(path)
             if is_lost and not self._force and not (is_all_back and ignored.ignored_part(path)):
                 self.left[_TOO_LARGE].append(path)
             else:
@@ -211,7 +209,7 @@ class Undo:
             if (
                 is_within(path, repository)
                 and path not in changed
-                and not is_same(state_of(path, True), state)
+                and not is_same(current_state(path, self._run.root), state)
             ):
                 return f"{run.name(path)} is {CHANGED_SINCE}"
         known = {*run.heads, f"{git.git_dir}/HEAD" if git else ""}
@@ -231,7 +229,7 @@ class Undo:
                 steps.append(step)
             elif step and not repositories.is_incidental(change.path):
                 return f"{self._run.name(change.path)} is {step}"
-            elif step and self._protected.zones.is_protected(change.path):
+            elif step and self._protected.rules.is_protected(change.path):
                 singly_left.append((step, change.path))
         core = [step.change for step in steps if not repositories.is_incidental(step.change.path)]
         changed = {change.path for change in changes}
@@ -246,7 +244,7 @@ class Undo:
                         locks.enter_context(_locked(change.path))
                 self._restorer.prepare(steps, repository)
                 for step in steps:
-                    self._ledger.restoring(step.change.path, is_going=False)
+                    self._ledger.before_restore(step.change.path, is_being_removed=False)
                 self._take(steps)
         except OSError as error:
             return (

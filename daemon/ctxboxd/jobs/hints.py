@@ -8,8 +8,8 @@ from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.network_hints import closed_local_port, network_is_off, package_grant
 from ctxboxd.jobs.prepare import Setup
 from ctxboxd.jobs.write_hints import is_tool_state, refused_last, refused_write, unwritable
-from ctxboxd.network.gateway import Traffic
-from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS
+from ctxboxd.network.network_access import Traffic
+from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.files import expand_home, is_within, within_any
 from ctxboxd.support.real_paths import real_path
@@ -48,7 +48,7 @@ def _about_path(setup: Setup, path: str, with_writes: bool = True) -> str | None
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         return f"{path} is read-only {why}"
     # Where there is a record, it says which writes were refused.
-    return unwritable(setup, path) if with_writes and not setup.is_recorded else None
+    return unwritable(setup, path) if with_writes and not setup.interception.covers_writes else None
 
 
 def _paths_in(setup: Setup, lines: list[str]) -> Iterator[str]:
@@ -145,7 +145,7 @@ def _causes(
             yield from (_about_path(setup, path) for path in map(real_path, files) if _is_hidden(setup, path))
     socket_denied = bool(_denials(output) and _SOCKET_CALL.search(output))
     if socket_denied and re.search(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:", code + output):
-        own = f" {NO_OWN_SOCKETS}" if setup.backend.unix_sockets == "none" else ""
+        own = f" {NO_OWN_SOCKETS}" if not setup.backend.allows_unix_sockets else ""
         yield f"this machine's Unix sockets are closed to scripts.{own}"
     yield network_is_off(setup, code, output, ending, downloader, socket_denied)
     yield _hidden_by_another_name(setup, output)

@@ -9,8 +9,9 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.schema import Limits
+from ctxboxd.history.recorder import WhichAreIgnored
 from ctxboxd.history.store import FOLDER
-from ctxboxd.history.tracker import Findings, Tracker
+from ctxboxd.history.tracker import ChangeSummary, Tracker
 from ctxboxd.jobs.hints import folders_that_look_empty, hints
 from ctxboxd.jobs.leftovers import left_running
 from ctxboxd.jobs.network_hints import refused_hosts, tried_ports
@@ -18,12 +19,15 @@ from ctxboxd.jobs.port_hints import about_servers, out_of_reach
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.runner import Runner
-from ctxboxd.network.gateway import Traffic
+from ctxboxd.network.network_access import Traffic
+from ctxboxd.protected.checked_changes import JudgeChange
+from ctxboxd.protected.guard import Guard, Verdict
+from ctxboxd.protected.protected_writes import HeldBackChanges
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Record, StoredRun, script_key, title_of
 from ctxboxd.supervisor.client import Outcome
-from ctxboxd.supervisor.messages import KILLED, MEMORY
+from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT, Begin
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import clean, printable
@@ -38,6 +42,7 @@ class Job:
         # Everything acquired goes on this stack, and is released in reverse order.
         self._clean_up = AsyncExitStack()
         self._outcome: Outcome | None = None
+        self._guard: Guard | None = None
         self._stopping, self._ended = trio.CancelScope(), trio.Event()
         # Its run, once that has a number.
         self.kept: StoredRun | None = None
@@ -54,8 +59,8 @@ class Job:
             self.kept = capture.kept
             on_start(self.kept)
             with self._stopping:
-                record = f"{self.kept.folder}/{FOLDER}", capture.limits.undo_bytes
-                self._outcome = await self.runner.run(capture, record, tracker.answer)
+                begin = Begin(f"{self.kept.folder}/{FOLDER}", capture.limits.undo_bytes)
+                self._outcome = await self.runner.run(capture, begin, partial(self._answer, tracker))
         return self.kept
 
     async def stop(self) -> None:
@@ -75,7 +80,10 @@ class Job:
         try:
             self._check_script()
             setup = (preparer := self._shared.preparer).prepare(self.request)
-            tracker = preparer.trackers.start(self.request.scope, setup.watch, preparer.guard_for(setup))
+            self._guard = preparer.guard_for(setup)
+            tracker = self._shared.history.track(
+                self.request.scope, setup.workspace_paths, setup.interception
+            )
             setup = self.runner.prepare(setup, self._clean_up, self._check_script)
         except Refusal as refusal:
             raise self._logged(refusal) from None
@@ -151,24 +159,33 @@ class Job:
     def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture, about_ports: str | None) -> None:
         outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
         capture.write_held()
-        sandbox, ending, found = self.runner.sandbox, self.runner.ending, Findings([], False)
+        sandbox, ending, found = self.runner.sandbox, self.runner.ending, ChangeSummary()
         traffic = sandbox.gateway.traffic if sandbox.gateway else Traffic()
         causes = (
             refused_hosts(setup, traffic, _end_of_output(capture), record.succeeded)
             if sandbox.gateway
             else []
         )
-        notes = [*sandbox.notes, *(f"sandbox: {cause}" for cause in (*causes, about_ports) if cause)]
+        notes = [
+            *map(str, sandbox.notes),
+            *(f"sandbox: {cause}" for cause in (*causes, about_ports) if cause),
+        ]
         asides = self.runner.notes
         try:
             # A cancelled job may have changed files too.
-            found = tracker.finish(capture.kept.folder, ending.held if ending else ())
-            record.changed = mask(found.summary, setup.secrets)
-            record.fault = "a change was held back" * found.has_held_back
+            verdict = self._check_protected_files(setup, capture.kept.folder)
+            found = tracker.finish(capture.kept.folder)
+            record.changed = mask(found.text, setup.secrets)
+            record.fault = "a change was held back" if verdict.has_held_back else ""
             if sandbox.masks.is_any_off():
                 record.fault = "a hidden file was uncovered"
                 notes.append(sandbox.masks.note)
-            record.notes += [*setup.backend.warnings, *found.notes, *notes, *self.runner.keep_tool_state()]
+            record.notes += [
+                *([f"warning: {setup.backend.warning}"] if setup.backend.warning else []),
+                *map(str, verdict.notes),
+                *notes,
+                *self.runner.keep_tool_state(),
+            ]
             if outcome and (outcome.exceeded or outcome.is_lost):
                 record.notes.append(_ending_note(outcome, scope.settings.limits))
             elif outcome and setup.backend.confines and not notes and not record.fault:
@@ -177,7 +194,7 @@ class Job:
             if not any("is hidden by" in note for note in record.notes):
                 asides += folders_that_look_empty(setup, self.request.code)
             if ending and record.state == "exited":
-                asides += left_running(self.request, ending.left)
+                asides += left_running(self.request, ending.processes_left)
         finally:
             record.notes += asides
             self.kept = self._shared.runs.end(capture, self.request.code)._replace(
@@ -187,6 +204,23 @@ class Job:
                 scope.data, "ran", f"{record.language}: {record.title}", record.log_detail, record.id
             )
         self.on_stored(self.kept)
+
+    def _answer(self, tracker: Tracker, question: object) -> object:
+        """Passes a question of one of the supervisor's handlers to its subject."""
+        if isinstance(question, WhichAreIgnored):
+            return tracker.answer(question)
+        assert isinstance(question, JudgeChange) and self._guard
+        return self._guard.answer(question)
+
+    def _check_protected_files(self, setup: Setup, run_folder: str) -> Verdict:
+        if self._guard is None:
+            return Verdict()
+        if not setup.interception.covers_writes:
+            return self._guard.put_back_changes()
+        report = self.runner.ending
+        return self._guard.after_interception(
+            report.of_handler(HeldBackChanges).changes if report else (), run_folder
+        )
 
     def _logged(self, refusal: Refusal) -> Refusal:
         request, scope = self.request, self.request.scope
@@ -216,7 +250,7 @@ def _time_limit(request: Request) -> tuple[int, list[str]]:
 def _ending_note(outcome: Outcome, limits: Limits) -> str:
     if outcome.is_lost:
         return "stopped: the job's supervisor was killed, and the job with it; run it again"
-    most = limits.job_memory_bytes if outcome.exceeded == MEMORY else limits.job_processes
+    most = limits.job_memory_bytes if outcome.exceeded == MEMORY_LIMIT else limits.job_processes
     # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
     label = "stopped" if outcome.exit_code == KILLED else "warning"
     return f"{label}: the job went past limits.{outcome.exceeded} ({most:,}); use less, or raise it"

@@ -5,10 +5,11 @@ import shlex
 
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.prepare import Setup
-from ctxboxd.network.gateway import Traffic
+from ctxboxd.network.connect_log import ELSEWHERE, ConnectAttempts
 from ctxboxd.network.namespace import listening_ports
+from ctxboxd.network.network_access import Traffic
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK, USE_BUBBLEWRAP
-from ctxboxd.supervisor.messages import ELSEWHERE, ExitReport
+from ctxboxd.supervisor.messages import ExitReport
 
 _NETWORK_TROUBLE = re.compile(
     r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
@@ -81,13 +82,17 @@ def refused_hosts(setup: Setup, traffic: Traffic, output: str, succeeded: bool) 
 
 def _is_recorded(setup: Setup) -> bool:
     """Whether the job's ending lists all that it tried to connect to."""
-    return setup.backend.has_namespaces and setup.is_recorded
+    return setup.backend.has_namespaces and setup.interception.covers_writes
 
 
 def tried_ports(setup: Setup, code: str, ending: ExitReport | None) -> list[int]:
     """The loopback ports that a job connected to or, where that isn't recorded, that its script names."""
     if _is_recorded(setup) and setup.has_own_loopback:
-        return [port for port, _ in reversed(ending.dialled) if port != ELSEWHERE] if ending else []
+        return (
+            [port for port in reversed(ending.of_handler(ConnectAttempts).commands) if port != ELSEWHERE]
+            if ending
+            else []
+        )
     return [*map(int, _LOCAL_PORT.findall(code))] if "localhost" in code or "127.0.0.1" in code else []
 
 
@@ -96,7 +101,10 @@ def closed_local_port(
 ) -> str | None:
     if setup.plan.network == "allow":
         return None
-    ports, commands = [*map(int, _LOCAL_PORT.findall(code + output))], dict(ending.dialled)
+    ports, commands = (
+        [*map(int, _LOCAL_PORT.findall(code + output))],
+        ending.of_handler(ConnectAttempts).commands,
+    )
     if _is_recorded(setup):
         # Without a word of it in the output, a port that was tried is more likely the job's own server.
         is_troubled = grant or _NETWORK_TROUBLE.search(output)
@@ -115,7 +123,10 @@ def closed_local_port(
 def network_is_off(
     setup: Setup, code: str, output: str, ending: ExitReport, grant: str | None, was_socket_denied: bool
 ) -> str | None:
-    is_troubled, commands = was_socket_denied or _NETWORK_TROUBLE.search(output), dict(ending.dialled)
+    is_troubled, commands = (
+        was_socket_denied or _NETWORK_TROUBLE.search(output),
+        ending.of_handler(ConnectAttempts).commands,
+    )
     grant = grant or (_grant_for(commands.get(ELSEWHERE, "")) if is_troubled else None)
     # Under another ecosystem's grant there is a proxy, but this package manager has been told to stay offline.
     if grant and setup.plan.network != "allow" and grant not in setup.registries:

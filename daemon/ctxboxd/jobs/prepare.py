@@ -12,8 +12,7 @@ from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.grants.credentials import stand_in_variables, stand_ins
 from ctxboxd.grants.granting import Granted, Granter
 from ctxboxd.grants.presets import ALL, PRESETS
-from ctxboxd.history.tracker import Trackers
-from ctxboxd.jobs.handlers import job_watch
+from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
 from ctxboxd.jobs.tool_state import with_tool_state
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.detect import RuntimeCache
@@ -21,19 +20,22 @@ from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, Script
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.network.addresses import AllowedHost, allowed_hosts
-from ctxboxd.network.gateway import Gateway, local_ports
-from ctxboxd.network.network_access import NetworkAccess, package_grants, reach_of
+from ctxboxd.network.gateway import Gateway
+from ctxboxd.network.network_access import NetworkAccess, filtered_access, local_ports, proxy_port
 from ctxboxd.project.workspace import resolve_below
-from ctxboxd.protected.guard import Guard
-from ctxboxd.protected.path_rules import Watch
+from ctxboxd.protected.guard import ActiveGuards, Guard
+from ctxboxd.protected.locations import paths_in_sandbox, protected_in
+from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.choice import Backends
 from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import make_plan, showing, with_empty_folders, writable_roots
-from ctxboxd.sandbox.scratch import OWN_CODE, Captured, ScratchFolders
+from ctxboxd.sandbox.scratch import OWN_CODE, ScratchFolders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES
+from ctxboxd.supervisor.client import Captured
+from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, link_chain, trusted_program, within_any
@@ -82,8 +84,9 @@ class Setup(Struct, frozen=True, kw_only=True):
     granted_folders: dict[str, dict[str, str]]
     # Where the credentials that grants open are, or would be. What a job writes there is not kept.
     logins: tuple[str, ...]
-    # What to record and protect. None where the workspace is read-only.
-    watch: Watch | None
+    # This is None where the workspace is read-only.
+    workspace_paths: WorkspacePaths | None
+    interception: Interception
 
     def script_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Script:
         return Script(
@@ -124,9 +127,9 @@ class Setup(Struct, frozen=True, kw_only=True):
             for language in LANGUAGES:
                 env |= language.proxy_variables(env)
         port = gateway.port if gateway else None
-        watch, helpers = self.watch if self.is_recorded else None, self.backend.helpers
+        helpers = self.backend.helpers
         invocation = Invocation(
-            launch.argv, env, cwd, scratch, launch.stdin, port, is_held, bool(watch), watch
+            launch.argv, env, cwd, scratch, launch.stdin, port, is_held, self.interception
         )
         return self.backend.render(self.plan, invocation)._replace(
             max_memory=limits.job_memory_bytes,
@@ -138,8 +141,9 @@ class Setup(Struct, frozen=True, kw_only=True):
         return Gateway(self.hosts, self.backend.has_namespaces) if self.plan.network == "proxy" else None
 
     @property
-    def is_recorded(self) -> bool:
-        return bool(self.watch and self.watch.filter)
+    def forwarded_ports(self) -> tuple[int, ...]:
+        """The ports on the job's loopback that lead out of its sandbox."""
+        return (*self.plan.local_ports, proxy_port(self.hosts)) if self.plan.network == "proxy" else ()
 
     @property
     def has_own_loopback(self) -> bool:
@@ -155,7 +159,7 @@ class Preparer:
     def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
         self.overlays = Overlays(scratch, scopes.paths.data)
-        self.runtimes, self.trackers = RuntimeCache(), Trackers()
+        self.runtimes, self._guards = RuntimeCache(), ActiveGuards()
         self._scopes, self._scratch, self._granter = scopes, scratch, Granter()
 
     def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
@@ -183,15 +187,15 @@ class Preparer:
         backend = self.backend_for(scope, [*roots, *scope.own_writable])
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, [*roots, *scope.own_writable])
-        reach = reach_of(scope, backend, [host for hosts in granted.hosts.values() for host in hosts])
+        access = _network_access(scope, backend, [host for hosts in granted.hosts.values() for host in hosts])
         env = job_environment(
-            caller, LOCATING_VARIABLES, [*sandbox.env, *reach.passed_variables], granted.env
+            caller, LOCATING_VARIABLES, [*sandbox.env, *access.passed_variables], granted.env
         )
         plan, uneditable = self._plan(scope, backend, roots, granted, env)
-        plan = replace(plan, network=reach.network, local_ports=local_ports(reach.hosts))
+        plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
         if backend.confines:
-            env |= sandbox_variables(env, reach.is_online)
-            can_download = partial(self._can_download, scope, reach, plan)
+            env |= sandbox_variables(env, lambda each: access.is_online(each.package_grant))
+            can_download = partial(self._can_download, scope, access, plan)
             plan, moved = with_tool_state(self.overlays, scope, backend, plan, env, uneditable, can_download)
             env |= moved
         else:
@@ -213,22 +217,25 @@ class Preparer:
         copies = {
             item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None
         }
+        plan = showing(
+            plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code]
+        )
+        paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend)
         return Setup(
             request=request,
             backend=backend,
-            plan=showing(
-                plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code]
-            ),
+            plan=plan,
             runtime=runtime,
             env=env | {"PATH": ":".join([env["PATH"], *tools])},
             cwd=cwd,
-            hosts=reach.hosts,
-            registries={name: allowed_hosts(granted.hosts[name]) for name in reach.package_grants},
+            hosts=access.hosts,
+            registries={name: allowed_hosts(granted.hosts[name]) for name in access.package_grants},
             secrets=secret_values(granted.env),
             granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
             granted_folders=granted.folders,
             logins=tuple(granted.logins),
-            watch=job_watch(scope.workspace, caller.home, plan, backend, sandbox.changes == "record"),
+            workspace_paths=paths,
+            interception=choose_handlers(sandbox, backend, plan, scope.workspace, paths),
         )
 
     def guard_for(self, setup: Setup) -> Guard | None:
@@ -249,9 +256,9 @@ class Preparer:
                 return None if code else content.encode()
             return None
 
-        if setup.watch is None or not setup.backend.confines:
+        if setup.workspace_paths is None or not setup.backend.confines:
             return None
-        return Guard(setup.request.scope, setup.plan, setup.watch, self.trackers.guards, committed)
+        return Guard(setup.request.scope, setup.plan, setup.workspace_paths, self._guards, committed)
 
     def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> Granted:
         if ALL in scope.config.grants:
@@ -263,18 +270,18 @@ class Preparer:
         ]
         if not backend.filters_hosts:
             # Most runs download nothing, so these stay offline with a hint, where other grants are refused.
-            offline = package_grants(scope)
+            offline = _package_grants(scope)
             grants = [
                 grant._replace(hosts=(), named_hosts=None) if grant.name in offline else grant
                 for grant in grants
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
-    def _can_download(self, scope: Scope, reach: NetworkAccess, plan: Plan, grant: str) -> bool:
+    def _can_download(self, scope: Scope, access: NetworkAccess, plan: Plan, grant: str) -> bool:
         """A registry may be open through sandbox.allowHosts, without its grant."""
-        if reach.is_granted(grant) or not reach.has_other_hosts:
-            return reach.is_granted(grant)
-        return reach.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
+        if access.is_granted(grant) or not access.has_other_hosts:
+            return access.is_granted(grant)
+        return access.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
 
     def _plan(
         self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
@@ -292,7 +299,7 @@ class Preparer:
         uneditable, absent = find(edit_rules), [path for path in named if not os.path.lexists(path)]
         plan = make_plan(
             scope.workspace,
-            home,
+            lambda writable: protected_in(scope.workspace, writable, home),
             roots=roots,
             hidden=hidden,
             stand_ins={path: copy.text for path, copy in copies.items()},
@@ -302,11 +309,26 @@ class Preparer:
             own_writable=scope.own_writable,
         )
         if backend.has_namespaces:
-            is_recorded = backend.records_writes and scope.settings.sandbox.changes == "record"
-            plan = with_empty_folders(plan, scope.workspace, scope.caller, is_recorded)
+            intercepts_writes = may_intercept_writes(scope.settings.sandbox, backend)
+            plan = with_empty_folders(plan, scope.workspace, scope.caller, intercepts_writes)
         in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
         needed = [scope.workspace.root, real_path(home), *OWN_CODE, *in_variables]
         return showing(plan, needed), [*uneditable, *absent]
+
+
+def _package_grants(scope: Scope) -> tuple[str, ...]:
+    known = scope.settings.known_grants
+    return tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
+
+
+def _network_access(scope: Scope, backend: Backend, granted_hosts: list[str]) -> NetworkAccess:
+    sandbox, for_packages = scope.settings.sandbox, _package_grants(scope)
+    if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
+        return NetworkAccess("allow")
+    has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(for_packages))
+    return filtered_access(
+        [*sandbox.allow_hosts, *granted_hosts], for_packages, has_other_hosts, backend.filters_hosts
+    )
 
 
 def _sealed(plan: Plan) -> Plan:

@@ -14,7 +14,9 @@ from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
 from ctxboxd.languages.language import Launch
 from ctxboxd.network.gateway import Gateway
-from ctxboxd.network.ports import Loopback, forwarded_ports
+from ctxboxd.network.ports import Loopback
+from ctxboxd.runs.notes import Note
+from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.supervisor.client import SandboxProcess
@@ -44,7 +46,7 @@ class Sandbox:
         self.process: SandboxProcess | None = None
         self.member: Loopback | None = None
         # What a standby's own start did to protected files.
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.input_notes: list[str] = []
         # Closing it lets the script begin, once the project's servers have their ports in the sandbox.
         self._hold: socket.socket | None = None
@@ -99,8 +101,8 @@ class Sandbox:
         self._clean_up.push_async_callback(self.process.close)
         if self.setup.has_own_loopback:
             request = self.setup.request
-            own_ports = {*request.ports, *forwarded_ports(self.setup)}
-            self.member = Loopback(request.scope.workspace.key, name, self.process.orders, own_ports)
+            own_ports = {*request.ports, *self.setup.forwarded_ports}
+            self.member = Loopback(request.scope.workspace.key, name, self.process.supervisor, own_ports)
             self._clean_up.enter_context(self._shared.networks.joined(self.member))
         return self.process
 
@@ -121,11 +123,13 @@ class Sandbox:
 
     def keep_tool_state(self) -> list[str]:
         """Gives notes for the reply. While a process of the job may be left, its folders aren't safe to walk."""
-        setup, state, ending = self.setup, self.setup.plan.state, self.process and self.process.ending
+        setup, state, ending = self.setup, self.setup.plan.state, self.process and self.process.report
         if not (state and ending):
             return []
         try:
-            kept = self._shared.preparer.overlays.keep(state, self.scratch, setup.logins, ending.removed)
+            kept = self._shared.preparer.overlays.keep(
+                state, self.scratch, setup.logins, ending.of_handler(DeniedPaths).removed_overlays
+            )
         except OSError as error:
             return [
                 f"warning: what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"

@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.protected.guard import Guard
+from ctxboxd.runs.notes import Note
 from ctxboxd.sandbox.plan import PrivateState, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes
@@ -85,7 +86,7 @@ class Standby:
     gateway: Gateway | None
     is_taken: bool = False
     # What its own start did to protected files, for the reply of the job that follows.
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
     _go: bytes = b"\n"
 
@@ -116,7 +117,7 @@ class Standby:
 async def _put_right(guard: Guard | None, standby: Standby) -> None:
     if guard:
         with suppress(OSError):
-            standby.notes += (await trio.to_thread.run_sync(guard.hold_back))[0]
+            standby.notes += (await trio.to_thread.run_sync(guard.put_back_changes)).notes
 
 
 class Standbys:
@@ -219,12 +220,12 @@ class Standbys:
                 spec = setup.spec(
                     scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway
                 )
-                # Where writes are recorded, a standby's first one waits until it has a job.
+                # Where writes are intercepted, a standby's first one waits until it has a job.
                 return (
                     scratch,
                     spec,
                     conditions,
-                    None if setup.is_recorded else self._preparer.guard_for(setup),
+                    None if setup.interception.covers_writes else self._preparer.guard_for(setup),
                 )
 
         with ExitStack() as on_error:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE, Scope
+from ctxboxd.jobs.handlers import may_intercept_writes
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state import pnpm
@@ -27,9 +28,9 @@ def overlay_objection(overlays: Overlays, scope: Scope, backend: Backend) -> str
         return "sandbox.overlayHome is false"
     if not scope.workspace.writable:
         return "the workspace holds your home folder"
-    # Only the record can turn down a write that the overlay would take and hide.
-    if backend.has_namespaces and not (backend.records_writes and sandbox.changes == "record"):
-        return "jobs' writes aren't recorded"
+    # Only the supervisor can turn down a write that the overlay would take and hide.
+    if backend.has_namespaces and not may_intercept_writes(sandbox, backend):
+        return "jobs' writes aren't intercepted"
     return overlays.objection(backend, real_path(scope.caller.home))
 
 

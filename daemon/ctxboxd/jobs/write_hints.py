@@ -4,6 +4,7 @@ import os
 import re
 
 from ctxboxd.jobs.prepare import Setup
+from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.sandbox.state.moving import users_folders
 from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.files import is_within, parents, within_any
@@ -76,7 +77,11 @@ def refused_write(setup: Setup, ending: ExitReport, output: str, denials: list[s
     A tool that succeeds without its own cache or settings folder has lost nothing.
     """
     home, complaints = os.path.realpath(setup.request.scope.caller.home), "\n".join(denials)
-    refused = [path for path in reversed(ending.refused) if ending.exit_code or not is_tool_state(path, home)]
+    refused = [
+        path
+        for path in reversed(ending.of_handler(DeniedPaths).paths)
+        if ending.exit_code or not is_tool_state(path, home)
+    ]
     named = [path for path in refused if os.path.basename(path) in complaints]
     named += [path for path in refused if path in output and not _is_warned_of(path, output)]
     # Some tools wrap their messages, even inside a path.
@@ -95,7 +100,9 @@ def _is_warned_of(path: str, output: str) -> bool:
 def refused_last(setup: Setup, ending: ExitReport) -> str | None:
     """Some tools give up without saying why. But many try for a history file as they leave, which is no cause."""
     home = os.path.realpath(setup.request.scope.caller.home)
-    if not ending.was_last_refused or not is_within(path := ending.refused[-1], home):
+    if not ending.of_handler(DeniedPaths).was_last_action or not is_within(
+        path := ending.of_handler(DeniedPaths).paths[-1], home
+    ):
         return None
     is_history = os.path.dirname(path) == home and setup.plan.state and is_tool_state(path, home)
     # A tool of the table works without writing the user's folder, though it may try.

@@ -2,50 +2,12 @@
 
 import array
 import socket
-from collections.abc import Awaitable, Callable
 
 import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost
-from ctxboxd.sandbox.plan import MOST_LOCAL_PORTS
+from ctxboxd.network.network_access import MAX_LOCAL_PORTS, ConnectToServer, Traffic, local_ports, proxy_port
 from ctxboxd.supervisor.messages import PROXY_FD
-
-_USUAL_PORT = 43128
-_MOST_NOTED = 20
-# Connects to a port that one of the project's background jobs holds, or gives None.
-ToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
-
-
-class Traffic:
-    """What a job's proxy let through and turned away."""
-
-    def __init__(self) -> None:
-        self.reached: set[tuple[str, int]] = set()
-        # Why each request was refused, with the host if all that it lacked was to be listed.
-        self.refused: dict[str, str] = {}
-
-    def clear(self) -> None:
-        self.reached.clear()
-        self.refused.clear()
-
-    def note_reached(self, host: str, port: int) -> None:
-        if len(self.reached) < _MOST_NOTED:
-            self.reached.add((host, port))
-
-    def note_refused(self, reason: str, unlisted_host: str) -> None:
-        if len(self.refused) < _MOST_NOTED:
-            self.refused[reason] = unlisted_host
-
-
-def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
-    """This machine's allowed ports. Clients skip a proxy for these, so they appear on the job's own loopback."""
-    ports = {entry.port for entry in hosts if entry.host in LOOPBACK_NAMES and entry.port}
-    return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MOST_LOCAL_PORTS]
-
-
-def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
-    """Where the proxy is on a job's own loopback."""
-    return next(port for port in range(_USUAL_PORT, 65536) if port not in local_ports(hosts))
 
 
 class Gateway:
@@ -76,7 +38,7 @@ class Gateway:
         settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
         return settings | {name.upper(): value for name, value in settings.items()} | {"CTXBOX_PROXY": url}
 
-    async def serve(self, caller_env: dict[str, str], to_server: ToServer) -> None:
+    async def serve(self, caller_env: dict[str, str], to_server: ConnectToServer) -> None:
         from ctxboxd.network.proxy import Proxy
 
         if listeners := await self._listeners():
@@ -88,7 +50,7 @@ class Gateway:
             return [self._near]
         self.far_end.close()
         with trio.socket.from_stdlib_socket(self._near) as near:
-            _, attached, _, _ = await near.recvmsg(1, socket.CMSG_SPACE(4 * (2 * MOST_LOCAL_PORTS + 1)))
+            _, attached, _, _ = await near.recvmsg(1, socket.CMSG_SPACE(4 * (2 * MAX_LOCAL_PORTS + 1)))
         numbers = array.array("i", b"".join(data for _, _, data in attached))
         listeners = [socket.socket(fileno=number) for number in numbers]
         for listener in listeners:

@@ -1,52 +1,85 @@
-"""Which hosts a job may reach, and so which package managers are online."""
+"""Which hosts a job may reach, and which it did. No I/O."""
 
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, NamedTuple
 
-from ctxboxd.config.scope import Scope
-from ctxboxd.grants.presets import ALL
-from ctxboxd.languages.language import Language
-from ctxboxd.network.addresses import AllowedHost, allowed_hosts
-from ctxboxd.sandbox.backends.backend import Backend
+import trio
 
+from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts
+
+# One message carries the listeners of all forwarded ports, two for each.
+MAX_LOCAL_PORTS = 100
+_USUAL_PROXY_PORT = 43128
+_MAX_NOTED = 20
 _PROXY_VARIABLES = [f"{name}_proxy" for name in ("http", "https", "all", "no")]
 _PROXY_VARIABLES += [name.upper() for name in _PROXY_VARIABLES]
 
+# Connects to a port that one of the project's background jobs holds. Returns None for any other port.
+ConnectToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
+
 
 class NetworkAccess(NamedTuple):
-    network: Literal["deny", "allow", "proxy"]
+    mode: Literal["deny", "allow", "proxy"]
     hosts: tuple[AllowedHost, ...] = ()
+    # The grants of package managers that the project has, such as pip and npm.
     package_grants: tuple[str, ...] = ()
     # Whether some hosts are open for another reason than a package grant.
     has_other_hosts: bool = False
 
     @property
     def passed_variables(self) -> list[str]:
-        return _PROXY_VARIABLES if self.network == "allow" else []
+        """The caller's proxy settings, which only a job with the open network can use."""
+        return _PROXY_VARIABLES if self.mode == "allow" else []
 
-    def is_granted(self, grant: str) -> bool:
-        return self.network == "allow" or grant in self.package_grants
+    def is_granted(self, package_grant: str) -> bool:
+        return self.mode == "allow" or package_grant in self.package_grants
 
-    def is_online(self, language: Language) -> bool:
-        """Another language's registry is no reason for its tools to try theirs."""
-        return self.has_other_hosts or self.is_granted(language.package_grant)
+    def is_online(self, package_grant: str) -> bool:
+        """Whether that package manager should try its registry. Another one's grant is no reason to."""
+        return self.has_other_hosts or self.is_granted(package_grant)
 
     def covers_any(self, hosts: list[str]) -> bool:
         wanted = allowed_hosts(hosts)
         return any(entry.covers(host, port or 443) for entry in self.hosts for host, port in wanted)
 
 
-def package_grants(scope: Scope) -> tuple[str, ...]:
-    known = scope.settings.known_grants
-    return tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
+def filtered_access(
+    entries: Sequence[str], package_grants: tuple[str, ...], has_other_hosts: bool, can_filter: bool
+) -> NetworkAccess:
+    """Returns the access of a job without the open network. `entries` come from sandbox.allowHosts and from grants."""
+    # Even where its settings name no host, a package manager needs the proxy, which can then say what it wanted.
+    if entries or (can_filter and package_grants):
+        return NetworkAccess("proxy", allowed_hosts(entries), package_grants, has_other_hosts)
+    return NetworkAccess("deny")
 
 
-def reach_of(scope: Scope, backend: Backend, granted_hosts: list[str]) -> NetworkAccess:
-    sandbox, for_packages = scope.settings.sandbox, package_grants(scope)
-    if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
-        return NetworkAccess("allow")
-    hosts = allowed_hosts([*sandbox.allow_hosts, *granted_hosts])
-    # Even where its settings name no host, a package manager needs the proxy to say which one it wanted.
-    if not hosts and not (backend.filters_hosts and for_packages):
-        return NetworkAccess("deny")
-    has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(for_packages))
-    return NetworkAccess("proxy", hosts, for_packages, has_other_hosts)
+def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
+    """Returns this machine's allowed ports. Clients skip a proxy for these, so they appear on the job's loopback."""
+    ports = {entry.port for entry in hosts if entry.host in LOOPBACK_NAMES and entry.port}
+    return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MAX_LOCAL_PORTS]
+
+
+def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
+    """Returns the proxy's port on a job's own loopback."""
+    return next(port for port in range(_USUAL_PROXY_PORT, 65536) if port not in local_ports(hosts))
+
+
+class Traffic:
+    """What a job's proxy let through and turned away."""
+
+    def __init__(self) -> None:
+        self.reached: set[tuple[str, int]] = set()
+        # Maps the reason for each refusal to the host, if listing that host would be enough, and otherwise to "".
+        self.refused: dict[str, str] = {}
+
+    def clear(self) -> None:
+        self.reached.clear()
+        self.refused.clear()
+
+    def note_reached(self, host: str, port: int) -> None:
+        if len(self.reached) < _MAX_NOTED:
+            self.reached.add((host, port))
+
+    def note_refused(self, reason: str, unlisted_host: str) -> None:
+        if len(self.refused) < _MAX_NOTED:
+            self.refused[reason] = unlisted_host

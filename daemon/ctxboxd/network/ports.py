@@ -2,18 +2,16 @@
 
 import errno
 import socket
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import trio
 
-from ctxboxd.jobs.prepare import Setup
-from ctxboxd.network.gateway import proxy_port
+from ctxboxd.network.namespace import ListPorts, OpenSockets
 from ctxboxd.network.relay import MOST_CONNECTIONS, accept_each, join, reset_on_close
-from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
-from ctxboxd.supervisor.client import MOST_SOCKETS, SupervisorClient
+from ctxboxd.supervisor.client import MAX_PASSED_SOCKETS, SupervisorClient
 from ctxboxd.support.errors import Refusal
 
 _ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
@@ -44,7 +42,7 @@ class JobServer:
         self.ports, self.is_on_host = ports, is_on_host
         # Its run's id and its supervisor, once it has those.
         self.name = "a job that is starting"
-        self.orders: SupervisorClient | None = None
+        self.supervisor: SupervisorClient | None = None
         self.published: dict[int, list[socket.socket]] = {}
         self.closed = trio.Event()
         self._spare: dict[int, list[socket.socket]] = {family: [] for family, _ in _ADDRESSES}
@@ -111,10 +109,10 @@ class JobServer:
         return None
 
     async def _new_socket(self, family: int) -> trio.socket.SocketType:
-        if self.orders is None:
+        if self.supervisor is None:
             raise ConnectionRefusedError
         if not self._spare[family]:
-            made = await self.orders.sockets(family, MOST_SOCKETS)
+            made = await _open_sockets(self.supervisor, family, MAX_PASSED_SOCKETS)
             self._spare[family] += made
         link = trio.socket.from_stdlib_socket(self._spare[family].pop())
         if self.closed.is_set():
@@ -129,7 +127,7 @@ class Loopback:
     project: str
     # How a reply names it. It is empty for a job that ends with its call.
     name: str
-    orders: SupervisorClient
+    supervisor: SupervisorClient
     # The ports that it has other uses for.
     own_ports: Iterable[int]
     # The servers' ports that it tried, and at which nothing listened.
@@ -138,13 +136,13 @@ class Loopback:
     shadowed: set[int] = field(default_factory=set)
 
 
-async def _listen_inside(orders: SupervisorClient, port: int) -> socket.socket:
+async def _listen_inside(supervisor: SupervisorClient, port: int) -> socket.socket:
     """Only the sandbox can reach its network, so one listener on every address serves for IPv4 and IPv6."""
     try:
-        [listener] = await orders.sockets(socket.AF_INET6, 1)
+        [listener] = await _open_sockets(supervisor, socket.AF_INET6, 1)
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     except OSError:
-        [listener] = await orders.sockets(socket.AF_INET, 1)
+        [listener] = await _open_sockets(supervisor, socket.AF_INET, 1)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(("", port))
@@ -166,41 +164,36 @@ class ProjectNetworks:
     def servers(self, project: str) -> dict[int, JobServer]:
         return {port: server for (owner, port), server in [*self._servers.items()] if owner == project}
 
-    def claim(self, setup: Setup) -> JobServer:
-        """Reserves the request's ports, or refuses. `release` must follow."""
-        scope, ports = setup.request.scope, setup.request.ports
-        server = JobServer(ports, is_on_host=not setup.has_own_loopback)
+    def claim(
+        self, project: str, server: JobServer, publish: Collection[int], forwarded: Collection[int]
+    ) -> None:
+        """Reserves a server's ports, or refuses. `release` must follow.
+
+        The user's browser may reach those in `publish`. The job can't have those in `forwarded`, which lead out of it.
+        """
         try:
-            for port in ports:
-                self._check(setup, port)
+            for port in server.ports:
+                if holder := self._servers.get((project, port)):
+                    raise Refusal(f"Port {port} is taken by {holder.name}. Stop that, or use another port.")
+                if port in forwarded:
+                    raise Refusal(
+                        f"Port {port} is taken: it leads out of the sandbox, for sandbox.allowHosts or a grant. "
+                        "Use another."
+                    )
                 if server.is_on_host:
                     _listen_or_refuse(port)[0].close()
-                elif port in scope.settings.sandbox.publish_ports:
+                elif port in publish:
                     server.published[port] = _listen_or_refuse(port)
         except Refusal:
             server.close()
             raise
-        self._servers |= {(scope.workspace.key, port): server for port in ports}
+        self._servers |= {(project, port): server for port in server.ports}
         self._new_server.set()
         self._new_server = trio.Event()
-        return server
 
     def release(self, server: JobServer) -> None:
         self._servers = {place: other for place, other in self._servers.items() if other is not server}
         server.close()
-
-    def _check(self, setup: Setup, port: int) -> None:
-        if not setup.backend.has_namespaces and setup.plan.network != "allow":
-            raise Refusal(
-                f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job a loopback of "
-                f"its own. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."
-            )
-        if holder := self._servers.get((setup.request.scope.workspace.key, port)):
-            raise Refusal(f"Port {port} is taken by {holder.name}. Stop that, or use another port.")
-        if port in forwarded_ports(setup):
-            raise Refusal(
-                f"Port {port} is taken: it leads out of the sandbox, for sandbox.allowHosts or a grant. Use another."
-            )
 
     @contextmanager
     def joined(self, member: Loopback) -> Iterator[None]:
@@ -221,7 +214,7 @@ class ProjectNetworks:
                     if server.is_on_host or port in member.own_ports:
                         continue
                     try:
-                        listener = await _listen_inside(member.orders, port)
+                        listener = await _listen_inside(member.supervisor, port)
                     except OSError:
                         member.shadowed.add(port)
                     else:
@@ -238,12 +231,25 @@ class ProjectNetworks:
         others = [
             each for each in self._members if each.project == project and each.name and each is not asker
         ]
-        found = {port: other.name for other in others for port in await other.orders.listening_ports()}
+        found = {port: other.name for other in others for port in await ports_listening_in(other.supervisor)}
         return {port: name for port, name in found.items() if port not in self.servers(project)}
 
 
-def forwarded_ports(setup: Setup) -> tuple[int, ...]:
-    return (*setup.plan.local_ports, proxy_port(setup.hosts)) if setup.plan.network == "proxy" else ()
+async def ports_listening_in(supervisor: SupervisorClient) -> set[int]:
+    ports, _ = await supervisor.request(ListPorts())
+    return ports or set()
+
+
+async def _open_sockets(supervisor: SupervisorClient, family: int, count: int) -> list[socket.socket]:
+    """Returns new TCP sockets in a sandbox's network namespace, once that exists. Raises OSError if it never will."""
+    while supervisor.is_open:
+        problem, descriptors = await supervisor.request(OpenSockets(int(family), count))
+        if descriptors:
+            return [socket.socket(fileno=descriptor) for descriptor in descriptors]
+        if problem is not None:
+            raise OSError(0, problem or "too many open files")
+        await trio.sleep(0.002)
+    raise OSError(0, "the job has ended")
 
 
 def _listen_or_refuse(port: int) -> list[socket.socket]:

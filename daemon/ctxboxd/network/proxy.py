@@ -12,7 +12,7 @@ import h11
 import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, kind_of, kind_of_name
-from ctxboxd.network.gateway import ToServer, Traffic
+from ctxboxd.network.network_access import ConnectToServer, Traffic
 from ctxboxd.network.relay import MOST_CONNECTIONS, accept_each, copy, join
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 
@@ -99,7 +99,7 @@ class Proxy:
         allowed: tuple[AllowedHost, ...],
         caller_env: dict[str, str],
         traffic: Traffic,
-        to_server: ToServer,
+        to_server: ConnectToServer,
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env

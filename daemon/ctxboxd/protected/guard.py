@@ -1,4 +1,8 @@
-"""Compares the protected files before and after a run. Call these from a thread."""
+"""The daemon's watch over one job's protected files. Call these from a thread.
+
+Where writes are intercepted, it judges each change that the supervisor asks about. Elsewhere it compares the files
+before and after the job, and puts back what it would have refused.
+"""
 
 import logging
 import os
@@ -6,164 +10,207 @@ import shlex
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 from weakref import WeakSet
 
 from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.scope import Scope
-from ctxboxd.protected.judge import DROPS_A_RULE, ProtectedFiles
+from ctxboxd.protected.checked_changes import HeldBack, JudgeChange, Version, version_of
+from ctxboxd.protected.judge import Judge, Objection
 from ctxboxd.protected.locations import GIT_CONTROLS, protected_in
-from ctxboxd.protected.path_rules import Watch
-from ctxboxd.protected.protected_writes import Version, version_of
+from ctxboxd.protected.path_rules import WorkspacePaths
+from ctxboxd.runs.notes import Note
 from ctxboxd.sandbox.plan import Plan
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import inode_of, parents, within_any, write_atomically
 from ctxboxd.support.safe_path import SafePath
 from ctxboxd.support.text import printable
 
 log = logging.getLogger(__name__)
 
-# Checkouts and packages that editors keep among their settings; they aren't settings.
+# Editors keep checkouts and packages in these folders among their settings.
 _NOT_SETTINGS = {"worktrees", "node_modules"}
-_MOST_REPORTED = 8
-_UNDER_A_RULE = "an Edit rule covers it"
-Snapshot = dict[str, Version]
+_MAX_HELD_BACK_NAMED, _MAX_CHANGES_NAMED = 5, 8
+_UNDER_A_RULE = Objection("an Edit rule covers it")
+_UNREADABLE = Version(0, b"")
 
 
-class Guards:
+class Verdict(NamedTuple):
+    """What a job's reply must say of protected files."""
+
+    notes: Sequence[Note] = ()
+    has_held_back: bool = False
+
+
+class ActiveGuards:
     """The guards of the jobs that are running."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self.active: WeakSet[Guard] = WeakSet()
+        self.guards: WeakSet[Guard] = WeakSet()
 
 
 class Guard:
     """Remembers the protected files as they were when a sandbox started."""
 
     def __init__(
-        self, scope: Scope, plan: Plan, watch: Watch, guards: Guards, committed: Callable[[str], bytes | None]
+        self,
+        scope: Scope,
+        plan: Plan,
+        paths: WorkspacePaths,
+        active: ActiveGuards,
+        committed: Callable[[str], bytes | None],
     ) -> None:
-        """`committed` gives a file's content in the commit that is checked out."""
-        self._scope, self._plan, self._guards, self._committed = scope, plan, guards, committed
-        self._files = ProtectedFiles(watch)
-        # A locked folder can be large, and the lock holds for as long as the folder is the same one.
+        """`committed` returns a file's content in the commit that is checked out."""
+        self._scope, self._plan, self._active, self._committed = scope, plan, active, committed
+        self._judge = Judge(paths)
+        # A locked folder isn't read: it can be large, and its lock holds for as long as it is the same folder.
         self._locked = {
-            (path, inode) for path, inode in plan.read_only if path in watch.locked and os.path.isdir(path)
+            (path, inode) for path, inode in plan.read_only if path in paths.locked and os.path.isdir(path)
         }
-        with guards.lock:
+        with active.lock:
             self._before = self._snapshot(plan.protected)
-            guards.active.add(self)
+            active.guards.add(self)
 
-    def warnings(self) -> list[str]:
-        """For a job whose writes were recorded. Any other change is taken to be the user's, and is left alone."""
-        return _reported(
-            f"warning: protected file {path} changed during the run, and {objection}. The job is not known to have "
-            "done it, so it was left; check it if it wasn't you"
-            for path, _, objection in self._differences()
-            if objection
-        )
+    def answer(self, question: JudgeChange) -> str:
+        objection = self._judge.objection(*question)
+        return objection.reason if objection else ""
 
-    def hold_back(self) -> tuple[list[str], bool]:
-        """For a job whose writes weren't recorded. Gives the notes, and whether a change had to be held back."""
+    def after_interception(self, held_back: Sequence[HeldBack], run_folder: str) -> Verdict:
+        """Reports what the supervisor refused. Any other change is taken to be the user's, and is left alone."""
+        named = held_back[:_MAX_HELD_BACK_NAMED]
+        notes = [
+            self._held_back_note(change, f"{run_folder}/held-{number}")
+            for number, change in enumerate(named, 1)
+        ]
+        if more := len(held_back) - len(named):
+            notes.append(Note("held back", f"{more} more changes to protected files"))
+        warnings = [
+            Note(
+                "warning",
+                f"protected file {path} changed during the run, and {objection.reason}. The job is not known to have "
+                "done it, so it was left; check it if it wasn't you",
+            )
+            for path, _, objection in self._harmful_changes()
+        ]
+        return Verdict([*notes, *_logged(warnings)], bool(held_back))
+
+    def put_back_changes(self) -> Verdict:
+        """Reverts the harmful changes of a job whose writes weren't intercepted."""
         notes, warnings = [], []
-        with self._guards.lock:
-            for path, new, objection in self._differences():
-                is_checked_out = (
-                    objection and objection != DROPS_A_RULE and new and new[1] == self._committed(path)
-                )
-                if objection == _UNDER_A_RULE:
-                    warnings.append(f"warning: {path} appeared during the run, though {objection}")
-                elif objection and not is_checked_out:
-                    notes.append(
-                        f"held back: {path} changed during the run, and {objection}; {self._put_back(path, new)}"
+        with self._active.lock:
+            for path, new, objection in self._harmful_changes():
+                if objection is _UNDER_A_RULE:
+                    warnings.append(
+                        Note("warning", f"{path} appeared during the run, though {objection.reason}")
                     )
-        return _reported([*notes, *warnings]), bool(notes)
+                # A checkout may bring the committed version, unless that drops a deny.
+                elif objection.drops_a_deny or not new or new.content != self._committed(path):
+                    remedy = self._put_back(path, new)
+                    notes.append(
+                        Note("held back", f"{path} changed during the run, and {objection.reason}; {remedy}")
+                    )
+        return Verdict(_logged([*notes, *warnings]), bool(notes))
 
-    def _differences(self) -> Iterator[tuple[str, Version, str]]:
+    def _held_back_note(self, change: HeldBack, copy_prefix: str) -> Note:
+        remedy = "The user can make this change in their own terminal"
+        if change.content:
+            copy = f"{copy_prefix}-{os.path.basename(change.path)[:100]}"
+            with logging_failure("keeping a change that was held back"):
+                write_atomically(copy, change.content)
+                remedy += f"; what the job wrote is in {copy}"
+        name = change.path.removeprefix(f"{self._scope.workspace.root}/")
+        return Note("held back", printable(f"the change to {name}, as {change.reason}. {remedy}"))
+
+    def _harmful_changes(self) -> Iterator[tuple[str, Version | None, Objection]]:
         plan, scope = self._plan, self._scope
         after = self._snapshot(
             {*plan.protected, *protected_in(scope.workspace, plan.writable, scope.caller.home)}
         )
         for path in sorted(self._before.keys() | after.keys()):
-            if (old := self._before.get(path)) != (new := after.get(path)):
-                is_named_by_rule = self._files.zones.is_uneditable(path)
-                objection = _UNDER_A_RULE if is_named_by_rule else self._files.objection(path, old, old, new)
+            old, new = self._before.get(path), after.get(path)
+            if old == new:
+                continue
+            if self._judge.rules.is_uneditable(path):
+                yield path, new, _UNDER_A_RULE
+            elif objection := self._judge.objection(path, old, old, new):
                 yield path, new, objection
 
-    def _put_back(self, path: str, new: Version) -> str:
-        """Deletes nothing. Gives what the user can do."""
-        old, aside = (
-            self._before.get(path),
-            f"{path}.ctxbox-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.sample",
-        )
+    def _put_back(self, path: str, new: Version | None) -> str:
+        """Moves the new version aside and restores the old one. Returns what the user can do."""
+        old = self._before.get(path)
+        aside = f"{path}.ctxbox-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}.sample"
         try:
             if new:
-                remember_held(self._scope.data, new[1])
+                _remember_held_back(self._scope.data, new.content)
             _restore(path, aside, old)
         except OSError as error:
             return f"it could not be put right ({error.strerror}), so check it now"
         # Another job's guard may have taken the planted content for the user's.
-        for guard in self._guards.active:
+        for guard in self._active.guards:
             if guard._before.get(path) == new:
                 guard._before[path] = old
         if not new:
             return "it was put back. If you removed it, remove it again when no job is running"
-        command = f"mv {shlex.quote(aside)} {shlex.quote(path)}"
-        return f"it was moved aside. If the user wants it, they can run: {command}"
+        return f"it was moved aside. If the user wants it, they can run: mv {shlex.quote(aside)} {shlex.quote(path)}"
 
-    def _snapshot(self, paths: Iterable[str]) -> Snapshot:
-        """It never follows a link that a script could have made; the link itself is the entry."""
-        waiting = []
+    def _snapshot(self, paths: Iterable[str]) -> dict[str, Version | None]:
+        """Reads the files at and below the paths. A symlink that a script could have made is itself the entry."""
+        pending = []
         for path in paths:
             if os.access(path, os.F_OK, follow_symlinks=False) and (path, inode_of(path)) not in self._locked:
-                inside = (above for above in parents(path) if within_any(above, self._plan.writable))
-                waiting.append([path, *filter(os.path.islink, inside)][-1])
-        snapshot: Snapshot = {}
-        for path in waiting:
+                writable_parents = (
+                    parent for parent in parents(path) if within_any(parent, self._plan.writable)
+                )
+                pending.append([path, *filter(os.path.islink, writable_parents)][-1])
+        snapshot: dict[str, Version | None] = {}
+        for path in pending:
             try:
-                if (version := version_of(path)) and stat.S_ISDIR(version[0]):
+                if (version := version_of(path)) and stat.S_ISDIR(version.mode):
                     names = GIT_CONTROLS if path.endswith("/.git") else os.listdir(path)
-                    waiting += [
-                        f"{path}/{name}"
-                        for name in names
-                        if name not in _NOT_SETTINGS and not name.endswith(".sample")
-                    ]
+                    settings = (
+                        name for name in names if name not in _NOT_SETTINGS and not name.endswith(".sample")
+                    )
+                    pending += [f"{path}/{name}" for name in settings]
                 elif version:
                     snapshot[path] = version
             except OSError:
-                snapshot[path] = (0, b"")  # What can't be read counts as something unknown.
+                snapshot[path] = _UNREADABLE
         return snapshot
 
 
-def _restore(path: str, aside: str, old: Version) -> None:
+def _restore(path: str, aside: str, old: Version | None) -> None:
     with SafePath(os.path.dirname(path), create_folders=True) as folder:
         if (state := folder.state()) and stat.S_ISDIR(state.mode) and not state.mode & stat.S_IWUSR:
             folder.chmod(state.mode | stat.S_IWUSR)
-    with SafePath(path, create_folders=True) as place, SafePath(aside) as other:
+    with SafePath(path, create_folders=True) as entry, SafePath(aside) as other:
         with suppress(FileNotFoundError):
-            place.move_to(other)
-        if old and stat.S_ISLNK(old[0]):
-            os.symlink(old[1], place.name, dir_fd=place.folder)
-        elif old and stat.S_ISREG(old[0]):
-            with place.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
-                file.write(old[1])
-                os.fchmod(file.fileno(), stat.S_IMODE(old[0]))
+            entry.move_to(other)
+        if old and stat.S_ISLNK(old.mode):
+            os.symlink(old.content, entry.name, dir_fd=entry.folder)
+        elif old and stat.S_ISREG(old.mode):
+            with entry.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                file.write(old.content)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.mode))
 
 
-def _reported(notes: Iterable[str]) -> list[str]:
-    notes = [printable(note) for note in notes]
+def _logged(notes: list[Note]) -> list[Note]:
+    """Logs all of the notes, and returns as many as a reply should have."""
+    notes = [note._replace(text=printable(note.text)) for note in notes]
     for note in notes:
         log.warning("%s", note)
-    more = len(notes) - _MOST_REPORTED
-    return notes if more <= 0 else [*notes[:_MOST_REPORTED], f"warning: {more} more protected files changed"]
+    if (more := len(notes) - _MAX_CHANGES_NAMED) > 0:
+        return [*notes[:_MAX_CHANGES_NAMED], Note("warning", f"{more} more protected files changed")]
+    return notes
 
 
-def remember_held(data: str, content: bytes) -> None:
-    """Another run may have kept this content as a file's earlier one, and undoing that mustn't bring it back."""
+def _remember_held_back(data: str, content: bytes) -> None:
+    """Another run may have backed this content up as a file's earlier one, and undoing that mustn't bring it back."""
     os.makedirs(f"{data}/held", mode=0o700, exist_ok=True)
     write_atomically(f"{data}/held/{fingerprint(content)}", b"")
 
 
-def was_held(data: str, content: bytes) -> bool:
+def was_held_back(data: str, content: bytes) -> bool:
     return os.path.exists(f"{data}/held/{fingerprint(content)}")

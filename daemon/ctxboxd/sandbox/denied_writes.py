@@ -1,19 +1,22 @@
-"""Looks at a job's writes outside the workspace: which count as tools' state, and which are refused."""
+"""The syscall handler that notes the writes which the sandbox denies, so that a hint can name the path.
+
+It also fails two kinds of write that the sandbox itself would let through: creating a path that a rule names but that
+doesn't exist yet, and a write that the overlay of HOME would take and hide. For the second, the overlay is the
+boundary. A script that races this check still writes only its private copy.
+"""
 
 import errno
 import os
 import stat
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-_MOST_REFUSALS = 20
-# What a call does at its path: it needs something there, takes either, or needs the name to be free.
-Act = Literal["change", "write", "make", "make folder"]
+from ctxboxd.supervisor.handler import Access, Handler, JobContext, Result, Stops
+from ctxboxd.supervisor.syscall import Rename, Syscall
+from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.kernel import os_error
+from ctxboxd.support.safe_path import UNREACHABLE, state_of
 
-
-def _is_in(path: str, folders: tuple[str, ...]) -> bool:
-    return path.startswith(folders) and any(
-        path.startswith(folder) and path[len(folder) : len(folder) + 1] in "/" for folder in folders
-    )
+_MAX_NOTED = 20
 
 
 class StateZones(NamedTuple):
@@ -39,75 +42,126 @@ class StateZones(NamedTuple):
         return is_folder and is_on_the_way and path.startswith(f"{self.home}/")
 
 
-class Outside:
-    """Notes the writes that the sandbox turns down, and refuses those that an overlay would swallow.
+class DeniedPaths(NamedTuple):
+    """The paths outside the workspace that a job failed to write, with the latest last."""
 
-    The overlay is the boundary. A script that races this check still writes only its private copy.
-    """
+    paths: tuple[str, ...] = ()
+    # Whether the job wrote nothing and started no program after the last of them.
+    was_last_action: bool = False
+    # The overlays whose own folders the job has removed.
+    removed_overlays: tuple[str, ...] = ()
 
-    def __init__(
-        self,
-        writable: tuple[str, ...],
-        shared: tuple[str, ...],
-        zones: StateZones | None,
-        overlays: tuple[str, ...],
-    ) -> None:
-        """`shared` is the read-only entries of a /tmp that is the job's own, or /tmp itself where it isn't."""
-        self._writable, self._shared, self._zones = (*writable, "/dev", "/proc"), shared, zones
-        # The latest comes last.
-        self.refused: dict[str, None] = {}
-        self.was_last_refused = False
-        self._overlays, self.removed = overlays, set[str]()
 
-    def check(self, pid: int, path: str, act: Act) -> None:
-        self.was_last_refused, zones = False, self._zones
-        if path[0] != "/" or _is_in(path, self._writable) or (zones and zones.keeps(path, is_folder=False)):
+class DeniedWritesSettings(NamedTuple):
+    writable: tuple[str, ...] = ()
+    # What is hidden inside the writable folders, and what Edit rules cover there.
+    hidden: tuple[str, ...] = ()
+    uneditable: tuple[str, ...] = ()
+    # The read-only entries of a /tmp that is the job's own, or /tmp itself where it isn't.
+    read_only_tmp: tuple[str, ...] = ()
+    zones: StateZones | None = None
+    overlays: tuple[str, ...] = ()
+
+    @property
+    def stops(self) -> Stops:
+        return Stops.WRITES | Stops.SET_TIMES if self.zones else Stops.WRITES
+
+    def start(self, job: JobContext) -> Handler:
+        return DeniedWrites(self, job.scratch)
+
+
+class DeniedWrites(Handler):
+    def __init__(self, settings: DeniedWritesSettings, scratch: str) -> None:
+        self._settings = settings
+        self._writable = tuple(f"{path}/" for path in (*settings.writable, scratch, "/dev", "/proc"))
+        self._closed = tuple(f"{path}/" for path in (*settings.hidden, *settings.uneditable))
+        # This is used as an ordered set.
+        self._denied: dict[str, None] = {}
+        self._was_last_action = False
+        self._removed_overlays: set[str] = set()
+
+    def job_started(self, pid: int) -> None:
+        """Holds the job's mounts until after the reply, since unmounting an overlay syncs its whole file system."""
+        if self._settings.zones:
+            with logging_failure("holding a job's mounts", errnos=UNREACHABLE):
+                os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+
+    def finish(self, paused: list[int] | None) -> DeniedPaths:
+        denied, self._denied = tuple(self._denied), {}
+        return DeniedPaths(denied, self._was_last_action and bool(denied), tuple(self._removed_overlays))
+
+    def execve(self, call: Syscall) -> None:
+        self._was_last_action = False
+
+    def check_write(self, call: Syscall, path: str, access: Access) -> None:
+        self._was_last_action = False
+        if f"{path}/".startswith(self._closed):
+            if access.needs_free_name and state_of(path):
+                raise os_error(errno.EEXIST)
+            raise os_error(errno.EACCES if _is_in(path, self._settings.hidden) else errno.EROFS)
+        if access not in (Access.LINK_FROM, Access.RENAME_TO):
+            self._check_outside(call.pid, path, access)
+
+    def rename(self, call: Syscall, rename: Rename) -> Result:
+        if not f"{rename.new}/".startswith(self._writable):
+            is_folder = stat.S_ISDIR(_mode_seen_by(call.pid, rename.old) or 0)
+            self._check_outside(
+                call.pid, rename.new, Access.CREATE_FOLDER if is_folder else Access.CREATE_OR_CHANGE
+            )
+        # An overlay is a mount point. On EXDEV `mv` and its like copy, whereas on the kernel's EBUSY they give up.
+        is_overlay = rename.old in self._settings.overlays or rename.new in self._settings.overlays
+        return -errno.EXDEV if is_overlay else None
+
+    def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
+        """An overlay's folder can't be removed, so an empty one only seems to be. Then `rm -r` works."""
+        if not is_folder or path not in self._settings.overlays or os.listdir(f"/proc/{call.pid}/root{path}"):
+            return None
+        self._removed_overlays.add(path)
+        return 0
+
+    def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> Result:
+        if path not in self._removed_overlays:
+            return None
+        self._removed_overlays.remove(path)
+        return 0
+
+    def _check_outside(self, pid: int, path: str, access: Access) -> None:
+        zones = self._settings.zones
+        if (
+            path[0] != "/"
+            or f"{path}/".startswith(self._writable)
+            or (zones and zones.keeps(path, is_folder=False))
+        ):
             return
-        if _is_in(path, ("/tmp",)) and not _is_in(path, self._shared):
+        if _is_in(path, ("/tmp",)) and not _is_in(path, self._settings.read_only_tmp):
             return
-        # These calls fail for a reason of their own, which tools rely on.
-        if (mode := mode_for(pid, path)) is None:
-            if act == "change" or mode_for(pid, path.rpartition("/")[0]) is None:
+        # A call that fails with ENOENT or EEXIST must go on doing so, as tools rely on that.
+        if (mode := _mode_seen_by(pid, path)) is None:
+            if access is Access.CHANGE or _mode_seen_by(pid, path.rpartition("/")[0]) is None:
                 return
-        elif act in ("make", "make folder"):
+        elif access.needs_free_name:
             return
-        if zones and zones.keeps(path, act == "make folder" or stat.S_ISDIR(mode or 0)):
+        if zones and zones.keeps(path, access is Access.CREATE_FOLDER or stat.S_ISDIR(mode or 0)):
             return
         self._note(path)
         if zones and zones.covers(path):
-            raise OSError(errno.EROFS, "not a tool's state")
-
-    def removes_mount(self, pid: int, path: str) -> bool:
-        """A kept folder is a mount and can't go, so emptying it counts as that. Then `rm -r` works."""
-        if path not in self._overlays or os.listdir(f"/proc/{pid}/root{path}"):
-            return False
-        self.removed.add(path)
-        return True
-
-    def check_rename(self, pid: int, old: str, new: str) -> None:
-        self.check(pid, old, "change")
-        self.check(pid, new, "make folder" if stat.S_ISDIR(mode_for(pid, old) or 0) else "write")
-        # On this error `mv` and its like copy, where on the kernel's own they give up.
-        if old in self._overlays or new in self._overlays:
-            raise OSError(errno.EXDEV, "a mount")
-
-    def remakes_mount(self, path: str) -> bool:
-        was_removed = path in self.removed
-        self.removed.discard(path)
-        return was_removed
+            raise os_error(errno.EROFS)
 
     def _note(self, path: str) -> None:
-        # Python tries this for each module that it imports, and goes on without.
+        # Python tries to write its bytecode for each module that it imports, and goes on without.
         if "/__pycache__" not in path:
-            self.refused.pop(path, None)
-            self.refused[path], self.was_last_refused = None, True
-            if len(self.refused) > _MOST_REFUSALS:
-                del self.refused[next(iter(self.refused))]
+            self._denied.pop(path, None)
+            self._denied[path], self._was_last_action = None, True
+            if len(self._denied) > _MAX_NOTED:
+                del self._denied[next(iter(self._denied))]
 
 
-def mode_for(pid: int, path: str) -> int | None:
-    """The mode of what the job sees at the path, or None if it sees nothing."""
-    try:
+def _is_in(path: str, folders: tuple[str, ...]) -> bool:
+    return path.startswith(folders) and any(f"{path}/".startswith(f"{folder}/") for folder in folders)
+
+
+def _mode_seen_by(pid: int, path: str) -> int | None:
+    """Returns the mode of what the job sees at the path, or None if it sees nothing."""
+    with logging_failure("looking at a job's path", errnos=UNREACHABLE):
         return os.lstat(f"/proc/{pid}/root{path}").st_mode
-    except OSError:
-        return None
+    return None

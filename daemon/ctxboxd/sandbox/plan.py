@@ -5,13 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.denied_writes import StateZones
+from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.files import parents, within_any
-
-# One message carries their listeners, two for each.
-MOST_LOCAL_PORTS = 100
 
 
 class Hidden(Struct, frozen=True, order=True):
@@ -80,6 +77,10 @@ class Plan(Struct, frozen=True, kw_only=True):
     # Folders of the project's cache, each after the user's path at which the job sees it.
     swapped: tuple[tuple[str, str], ...] = ()
 
+    @property
+    def overlays(self) -> tuple[Overlay, ...]:
+        return self.state.overlays if self.state else ()
+
     def is_overlaid(self, path: str) -> bool:
         """Whether the job sees the path through an overlay, and not through a mount that lies on one."""
         if self.state is None or within_any(path, (*self.writable, *self.state.read_only)):
@@ -125,14 +126,10 @@ class Invocation(Struct, frozen=True):
     scratch: Scratch
     stdin: str = os.devnull
     proxy_port: int | None = None
-    # With namespaces: whether the script waits for HOLD_FD, and whether its end is announced on FAREWELL_FD.
+    # Whether the script must wait until HOLD_FD closes. Only a backend with namespaces is asked for this.
     is_held: bool = False
-    announces_end: bool = False
-    # What the supervisor records, if it does.
-    watch: Watch | None = None
+    interception: Interception = Interception()
 
     def as_spec(self) -> LaunchSpec:
-        """Starts it just as it is. A backend adds its confinement to this."""
-        return LaunchSpec(
-            self.argv, self.env, self.cwd, self.stdin, self.scratch.root, watch=tuple(self.watch or ())
-        )
+        """Returns the launch with no confinement. A backend adds its own to this."""
+        return LaunchSpec(self.argv, self.env, self.cwd, self.stdin, self.scratch.root, self.interception)

@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.git.layout import find_checkout
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
-from ctxboxd.protected.locations import protected_in
 from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, outermost, within_any
@@ -55,7 +54,7 @@ def showing(plan: Plan, paths: Iterable[str], texts: Iterable[str] = ()) -> Plan
 
 def make_plan(
     workspace: Workspace,
-    home: str,
+    find_protected: Callable[[list[str]], tuple[str, ...]],
     *,
     roots: list[str],
     hidden: list[str],
@@ -83,7 +82,7 @@ def make_plan(
     hidden = all_but(outermost(hidden), private)
     roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
     uneditable = [path for path in uneditable if within_any(path, roots)]
-    protected = protected_in(workspace, roots, home)
+    protected = find_protected(roots)
     absent = [path for path in absent_uneditable if within_any(path, roots)]
     present = [path for path in protected if os.access(path, os.F_OK) and real_path(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
@@ -106,10 +105,10 @@ def make_plan(
     )
 
 
-def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, is_recorded: bool) -> Plan:
+def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, intercepts_writes: bool) -> Plan:
     """Shows the workspace's hidden folders as empty, unless git would then take files in them for deleted.
 
-    With the record, the workspace's own repository is shown an index that skips those files.
+    Where writes are intercepted, the workspace's own repository is shown an index that skips those files.
     """
 
     def may_look_empty(folder: str) -> bool:
@@ -119,7 +118,7 @@ def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, is_reco
             return False
         tracked = (
             ()
-            if is_recorded
+            if intercepts_writes
             else IgnoredPaths(workspace.root, workspace.git, caller.home, caller.env).tracked
         )
         return not any(path.startswith(f"{folder}/") for path in tracked)

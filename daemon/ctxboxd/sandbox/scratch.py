@@ -9,18 +9,17 @@ import trio
 from msgspec.structs import replace
 
 from ctxbox.paths import Paths, make_private_dir
-from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import showing
+from ctxboxd.supervisor.client import Captured
+from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.installation import PACKAGE_PARENT
 from ctxboxd.support.safe_path import remove_tree
 
 # What every sandbox must be able to read, to run ctxbox's own boot code.
 OWN_CODE = (PACKAGE_PARENT, sys.executable, os.path.realpath(sys.executable))
-# A command's exit code, stdout and stderr.
-Captured = tuple[int, str, str]
 
 
 class ScratchFolders:
@@ -62,7 +61,7 @@ class ScratchFolders:
         env: dict[str, str],
         cwd: str,
         seconds: float = 20,
-        watch: Callable[[Scratch], Watch] | None = None,
+        interception: Callable[[Scratch], Interception] | None = None,
     ) -> Captured:
         """Runs one of ctxbox's own commands, with no network."""
         plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
@@ -72,7 +71,7 @@ class ScratchFolders:
                 env={**env, "TMPDIR": scratch.tmp},
                 cwd=cwd,
                 scratch=scratch,
-                watch=watch(scratch) if watch else None,
+                interception=interception(scratch) if interception else backend.interception(plan),
             )
             spec = backend.render(plan, invocation)
             return trio.from_thread.run(self._capture, spec, seconds)

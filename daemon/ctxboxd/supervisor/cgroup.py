@@ -2,12 +2,13 @@
 
 import os
 
-from ctxboxd.supervisor.messages import MEMORY, PROCESSES
+from ctxboxd.supervisor.messages import MEMORY_LIMIT, PROCESS_LIMIT
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 
 _MOUNT = "/sys/fs/cgroup"
 _CONTROLLERS = {"memory", "pids"}
 _DAEMON, _JOB = "daemon", "job-"
-_MOST_TASKS = 1 << 22
+PID_MAX_LIMIT = 1 << 22
 
 
 def _read(folder: str, name: str) -> list[str]:
@@ -21,18 +22,17 @@ def _write(folder: str, name: str, value: int | str) -> None:
 
 
 def is_delegated(folder: str) -> bool:
-    """A terminal's or an editor's cgroup may be writable too, but is not ours to rearrange."""
-    try:
+    """Whether the cgroup is the daemon's alone. A terminal's may be writable too, but is not ours to rearrange."""
+    with logging_failure("reading the daemon's cgroup", UNREADABLE):
         is_alone = _read(folder, "cgroup.procs") == [str(os.getpid())]
         has_controllers = _CONTROLLERS.issubset(_read(folder, "cgroup.controllers"))
-    except OSError:
-        return False
-    return is_alone and has_controllers and os.access(f"{folder}/cgroup.subtree_control", os.W_OK)
+        return is_alone and has_controllers and os.access(f"{folder}/cgroup.subtree_control", os.W_OK)
+    return False
 
 
 def claim() -> str:
-    """Called before the daemon has children. The folder in which jobs get their cgroups, or "" for none."""
-    try:
+    """Returns the folder in which jobs get their cgroups, or "". Call it before the daemon has children."""
+    with logging_failure("setting up cgroups", expected=(FileNotFoundError,)):
         with open("/proc/self/cgroup") as memberships:
             own = [_MOUNT + line[3:].rstrip("\n") for line in memberships if line.startswith("0::")]
         if not own or not is_delegated(own[0]):
@@ -42,8 +42,7 @@ def claim() -> str:
         _write(f"{own[0]}/{_DAEMON}", "cgroup.procs", os.getpid())
         _write(own[0], "cgroup.subtree_control", " ".join(f"+{name}" for name in _CONTROLLERS))
         return own[0]
-    except OSError:
-        return ""
+    return ""
 
 
 class JobCgroup:
@@ -55,8 +54,8 @@ class JobCgroup:
         try:
             _write(self._folder, "memory.max", memory)
             _write(self._folder, "memory.oom.group", 1)
-            _write(self._folder, "pids.max", min(tasks, _MOST_TASKS))
-            # Else a job past its limit would go on in swap.
+            _write(self._folder, "pids.max", min(tasks, PID_MAX_LIMIT))
+            # Otherwise a job past its limit would go on in swap.
             if os.path.exists(f"{self._folder}/memory.swap.max"):
                 _write(self._folder, "memory.swap.max", 0)
         except OSError:
@@ -68,8 +67,8 @@ class JobCgroup:
 
     def exceeded(self) -> str:
         if self._count("memory.events", "oom") and self._count("memory.events", "oom_kill"):
-            return MEMORY
-        return PROCESSES if self._count("pids.events", "max") else ""
+            return MEMORY_LIMIT
+        return PROCESS_LIMIT if self._count("pids.events", "max") else ""
 
     def _count(self, file: str, event: str) -> int:
         words = _read(self._folder, file)

@@ -1,110 +1,328 @@
-"""The daemon's end of the launcher: starts a sandboxed process and sees it to its end."""
+"""The daemon's side of the launcher and of each supervisor: it starts a sandbox and follows it to its end."""
 
 import array
+import errno
 import fcntl
 import os
 import socket
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import trio
-from msgspec import Struct
 
 from ctxbox.system import SYSTEM
-from ctxboxd.sandbox.scratch import Captured
 from ctxboxd.supervisor.messages import (
-    BEGIN,
-    FREEZE,
     HIGHEST_FD,
-    INTERRUPT,
     KILLED,
-    LISTENING,
-    PAUSE,
-    SOCKETS,
+    Answer,
+    Begin,
     ExitReport,
+    Freeze,
+    Interrupt,
     LaunchSpec,
-    pack,
-    unpack,
+    NamespaceRequest,
+    Pause,
+    encode,
+    take_message,
 )
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.installation import isolated_python
 
-MOST_SOCKETS = 16
-_REPLY_SECONDS = 60
-
-
-class SupervisorClient:
-    """One order at a time. Once the supervisor has gone, each gives an empty answer."""
-
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = trio.socket.from_stdlib_socket(channel)
-        self._turn = trio.Lock()
-        self.is_open = True
-
-    async def pause(self) -> ExitReport | None:
-        """Stops every process, and finishes the record of a session's call."""
-        reply, _ = await self._give(PAUSE)
-        return ExitReport(*reply) if reply else None
-
-    async def interrupt(self, with_copies: bool) -> None:
-        """`with_copies` is for an interpreter that may have gone on in a fork of itself."""
-        await self._give(INTERRUPT, with_copies)
-
-    async def listening_ports(self) -> set[int]:
-        return set((await self._give(LISTENING))[0])
-
-    async def sockets(self, family: int, count: int) -> list[socket.socket]:
-        """New TCP sockets in the sandbox's own network. It waits for that to exist, and raises OSError without it."""
-        while self.is_open:
-            reply, descriptors = await self._give(SOCKETS, int(family), count)
-            if descriptors:
-                return [socket.socket(fileno=descriptor) for descriptor in descriptors]
-            if reply:
-                raise OSError(0, reply[0] or "too many open files")
-            await trio.sleep(0.002)
-        raise OSError(0, "the job has ended")
-
-    def close(self) -> None:
-        self.is_open = False
-        self._channel.close()
-
-    async def _give(self, *order: object) -> tuple[tuple[Any, ...], list[int]]:
-        heard, descriptors = b"", array.array("i")
-        async with self._turn:
-            # A reply that was left unread would be taken for the next order's.
-            with trio.move_on_after(_REPLY_SECONDS, shield=True), suppress(OSError, trio.ClosedResourceError):
-                await self._channel.send(pack(order))
-                while (reply := unpack(heard)) is None:
-                    more, attached, _, _ = await self._channel.recvmsg(
-                        1 << 16, socket.CMSG_SPACE(4 * MOST_SOCKETS), getattr(socket, "MSG_CMSG_CLOEXEC", 0)
-                    )
-                    descriptors.frombytes(b"".join(data for _, _, data in attached))
-                    if not more:
-                        raise ConnectionResetError
-                    heard += more
-                return reply, [*descriptors]
-        self.is_open = False
-        return (), []
-
-
+MAX_PASSED_SOCKETS = 16
 _PIPE_BYTES = 1 << 18
-_CLEANUP_SECONDS = 5
-_MOST_LAST_PIECES = 8
-# Most scripts end right after they print. Their output is then stored with the run, which saves a thread's turn.
-_SHORT_OUTPUT, _HOLD_SECONDS = 4096, 0.005
+_CLEANUP_SECONDS, _REPLY_SECONDS = 5, 60
+_MAX_FINAL_READS = 8
+# Most scripts end right after they print. Short output therefore waits a moment, so that it can be stored
+# together with the run, which saves a trip to a thread.
+_SHORT_OUTPUT_BYTES, _SHORT_OUTPUT_SECONDS = 4096, 0.005
+
+# Answers a question of one of the supervisor's handlers. It is called in a thread.
+Answerer = Callable[[object], object]
 
 
 class Sink(Protocol):
+    """Takes one stream of a job's output."""
+
     async def write(self, data: bytes) -> None: ...
 
     def hold(self, data: bytes) -> None:
         """Takes the end of the output without waiting for anything."""
 
 
-class MemorySink:
+class Outcome(NamedTuple):
+    """How a script ended, as the daemon saw it."""
+
+    exit_code: int
+    timed_out: bool = False
+    # The key under `limits` that the job exceeded, or "".
+    exceeded: str = ""
+    # Whether the supervisor was killed, and the job with it.
+    is_lost: bool = False
+
+
+TIMED_OUT = Outcome(124, timed_out=True)
+
+
+class Captured(NamedTuple):
+    """The result of one of ctxbox's own short commands."""
+
+    exit_code: int
+    stdout: str
+    stderr: str
+
+
+class Launcher:
+    """The daemon's handle on the launcher process, which is started again if it dies."""
+
+    def __init__(self, cgroups: str, handler_modules: Sequence[str] = ()) -> None:
+        """`cgroups` is the folder in which jobs get their cgroups, or "" where none is delegated."""
+        self.cgroups, self._handler_modules = cgroups, handler_modules
+        self._socket: trio.socket.SocketType | None = None
+        self._process: trio.Process | None = None
+        self._lock = trio.Lock()
+
+    async def start(self, spec: LaunchSpec, extra: dict[int, int] | None = None) -> "SandboxProcess":
+        """Starts a sandbox. `extra` maps descriptor numbers in the job to ours, which stay the caller's to close."""
+        with ExitStack() as far_ends, ExitStack() as on_error:
+            control, far_control = _socket_pair(on_error, far_ends)
+            requests, far_requests = _socket_pair(on_error, far_ends)
+            stdout, far_stdout = _pipe(on_error, far_ends)
+            stderr, far_stderr = _pipe(on_error, far_ends)
+            await self._fork_supervisor(
+                [far_control, far_requests], {1: far_stdout, 2: far_stderr, **(extra or {})}
+            )
+            on_error.pop_all()
+        process = SandboxProcess(control, requests, stdout, stderr, spec.scratch)
+        try:
+            await process.send(spec._replace(cgroups=self.cgroups))
+        except BaseException as error:
+            await process.close()
+            if isinstance(error, trio.BrokenResourceError):
+                raise Refusal(
+                    "The job could not be started: the system is short of processes or memory."
+                ) from None
+            raise
+        return process
+
+    async def capture(self, spec: LaunchSpec, seconds: float) -> Captured:
+        """Runs one of ctxbox's own short commands to its end."""
+        stdout, stderr = _MemorySink(), _MemorySink()
+        process = await self.start(spec)
+        try:
+            outcome = await process.follow(stdout, stderr, seconds, Begin())
+        finally:
+            await process.close()
+        return Captured(
+            outcome.exit_code, stdout.text, stderr.text or ("it timed out" if outcome.timed_out else "")
+        )
+
+    async def ensure_running(self) -> trio.socket.SocketType:
+        async with self._lock:
+            if self._socket is None or self._process is None or self._process.poll() is not None:
+                self.close()
+                near, far = socket.socketpair()
+                with far:
+                    argv = [
+                        *isolated_python("ctxboxd.supervisor.launcher", "ctxbox", "psutil"),
+                        *self._handler_modules,
+                    ]
+                    self._process = await trio.lowlevel.open_process(
+                        argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
+                    )
+                self._socket = trio.socket.from_stdlib_socket(near)
+            return self._socket
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = None
+
+    async def _fork_supervisor(self, its_sockets: list[int], passed: dict[int, int]) -> None:
+        launcher = await self.ensure_running()
+        descriptors = array.array("i", [*its_sockets, *passed.values()])
+        async with self._lock:
+            numbers = bytes(passed.keys()).ljust(HIGHEST_FD, b"\0")
+            await launcher.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
+            if not SYSTEM.keeps_sockets_in_flight:
+                with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+                    await launcher.recv(1)
+
+
+class SandboxProcess:
+    """A sandbox that has been started. Whoever holds one must call `close`, which ends all of its processes."""
+
+    def __init__(
+        self, control: socket.socket, requests: socket.socket, stdout: int, stderr: int, scratch: str
+    ) -> None:
+        self.supervisor = SupervisorClient(requests)
+        # This comes once every process of the job is gone, unless the supervisor is killed.
+        self.report: ExitReport | None = None
+        self._scratch = scratch
+        self._control = trio.socket.from_stdlib_socket(control)
+        self._stdout, self._stderr = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
+        self._received = bytearray()
+        self._answerer: Answerer | None = None
+        self._is_gone = False
+
+    async def send(self, message: object) -> None:
+        await trio.SocketStream(self._control).send_all(encode(message))
+
+    async def freeze(self) -> None:
+        """Stops all of its processes until `follow`."""
+        await self.send(Freeze())
+
+    def has_ended(self) -> bool:
+        return self._is_gone or self._control.is_readable()
+
+    async def follow(
+        self, stdout: Sink, stderr: Sink, seconds: float, begin: Begin, answerer: Answerer | None = None
+    ) -> Outcome:
+        """Begins the script, and copies its output until it ends or is killed after `seconds`."""
+        async with trio.open_nursery() as copying:
+            await self._begin(begin, answerer, copying, stdout, stderr)
+            with trio.move_on_after(seconds) as deadline:
+                await self._wait_for_report()
+            await self._end()
+            copying.cancel_scope.cancel()
+        return TIMED_OUT if deadline.cancelled_caught else self.outcome
+
+    async def follow_call(
+        self,
+        stdout: Sink,
+        stderr: Sink,
+        begin: Begin,
+        answerer: Answerer,
+        call: Callable[[], Awaitable[bool]],
+    ) -> ExitReport | None:
+        """Copies a session's output during `call`, which returns whether the interpreter is ready for another.
+
+        Returns the supervisor's report if the session is now paused, and None if it has ended. Don't cancel this.
+        """
+        report = None
+        calling, listening = trio.CancelScope(), trio.CancelScope()
+
+        async def listen() -> None:
+            with listening:
+                await self._wait_for_report()
+            calling.cancel()
+
+        async with trio.open_nursery() as copying:
+            await self._begin(begin, answerer, copying, stdout, stderr)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(listen)
+                with calling:
+                    report = await self.supervisor.pause() if await call() else None
+                listening.cancel()
+            if report is None or self._is_gone:
+                report = None
+                await self._end()
+            copying.cancel_scope.cancel()
+        return report
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.report is None:
+            return Outcome(KILLED, is_lost=True)
+        return Outcome(self.report.exit_code, exceeded=self.report.exceeded)
+
+    async def close(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._end()
+        self._is_gone = True
+        for resource in (self._control, self.supervisor, self._stdout, self._stderr):
+            resource.close()
+
+    def stop(self) -> None:
+        """Tells the supervisor to kill the job, without waiting for that."""
+        self._answerer = None
+        with logging_failure("stopping a job", errnos=(errno.ENOTCONN, errno.EBADF)):
+            self._control.shutdown(socket.SHUT_WR)
+
+    async def _begin(
+        self, begin: Begin, answerer: Answerer | None, copying: trio.Nursery, stdout: Sink, stderr: Sink
+    ) -> None:
+        self._answerer = answerer
+        with suppress(trio.BrokenResourceError):
+            await self.send(begin)
+        copying.start_soon(_copy, self._stdout, stdout)
+        copying.start_soon(_copy, self._stderr, stderr)
+
+    async def _end(self) -> None:
+        if not self._is_gone:
+            self.stop()
+            with trio.move_on_after(_CLEANUP_SECONDS):
+                await self._wait_for_report()
+
+    async def _wait_for_report(self) -> None:
+        """Answers the supervisor's questions until it sends its report or goes."""
+        with suppress(ConnectionError):
+            while self.report is None:
+                if (message := take_message(self._received)) is None:
+                    if not (more := await self._control.recv(_PIPE_BYTES)):
+                        break
+                    self._received += more
+                elif isinstance(message, ExitReport):
+                    self.report = message
+                elif self._answerer:
+                    value = await trio.to_thread.run_sync(self._answerer, message)
+                    with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                        await self.send(Answer(value))
+        if self.report is None and not SYSTEM.has_proc:
+            from ctxboxd.supervisor.psutil_listing import PsutilListing
+
+            await trio.to_thread.run_sync(PsutilListing().kill_strays, self._scratch)
+        self._is_gone = True
+
+
+class SupervisorClient:
+    """Sends one supervisor requests, one at a time."""
+
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = trio.socket.from_stdlib_socket(channel)
+        self._lock = trio.Lock()
+        self.is_open = True
+
+    async def pause(self) -> ExitReport | None:
+        report: ExitReport | None = (await self.request(Pause()))[0]
+        return report
+
+    async def request(self, request: Pause | Interrupt | NamespaceRequest) -> tuple[Any, list[int]]:
+        """Returns the answer's value and the descriptors that came with it. The value is None if the job has ended."""
+        received, descriptors = bytearray(), array.array("i")
+        async with self._lock:
+            # The wait is shielded, and no request follows a timeout, so that no reply is taken for the next request's.
+            with (
+                trio.move_on_after(_REPLY_SECONDS, shield=True),
+                logging_failure(
+                    "a request to a supervisor", expected=(ConnectionError, trio.ClosedResourceError)
+                ),
+            ):
+                if not self.is_open:
+                    return None, []
+                await self._channel.send(encode(request))
+                while (answer := take_message(received)) is None:
+                    more, attached, _, _ = await self._channel.recvmsg(
+                        1 << 16,
+                        socket.CMSG_SPACE(4 * MAX_PASSED_SOCKETS),
+                        getattr(socket, "MSG_CMSG_CLOEXEC", 0),
+                    )
+                    descriptors.frombytes(b"".join(data for _, _, data in attached))
+                    if not more:
+                        raise ConnectionResetError
+                    received += more
+                return answer.value, [*descriptors]
+            self.is_open = False
+        return None, []
+
+    def close(self) -> None:
+        self.is_open = False
+        self._channel.close()
+
+
+class _MemorySink:
     """Keeps the start of a stream."""
 
     data = b""
@@ -120,239 +338,24 @@ class MemorySink:
         return self.data.decode(errors="replace")
 
 
-class Outcome(Struct, frozen=True):
-    exit_code: int
-    timed_out: bool = False
-    # The key under `limits` that the job went past.
-    exceeded: str = ""
-    # Whether the supervisor was killed, and the job with it.
-    is_lost: bool = False
-
-
-TIMED_OUT = Outcome(124, timed_out=True)
-
-
-class SandboxProcess:
-    """A started sandbox. Whoever holds one must call `close`, which ends its whole tree."""
-
-    def __init__(
-        self, control: socket.socket, orders: socket.socket, stdout: int, stderr: int, scratch: str
-    ) -> None:
-        self.orders, self._scratch = SupervisorClient(orders), scratch
-        self._control = trio.socket.from_stdlib_socket(control)
-        self._streams = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
-        self._heard = bytearray()
-        # It comes once every process of the job is gone, unless the supervisor is killed.
-        self.ending: ExitReport | None = None
-        self._answer: Callable[..., object] | None = None
-        self._gone = False
-
-    async def send(self, data: bytes) -> None:
-        await trio.SocketStream(self._control).send_all(data)
-
-    async def freeze(self) -> None:
-        """Stops every process of it, until `follow`."""
-        await self.send(FREEZE)
-
-    def has_ended(self) -> bool:
-        return self._gone or self._control.is_readable()
-
-    async def follow(
-        self,
-        stdout: Sink,
-        stderr: Sink,
-        seconds: float,
-        record: tuple[str, int] = ("", 0),
-        answer: Callable[..., object] | None = None,
-    ) -> Outcome:
-        """Copies the output until the job ends, or is ended at its deadline.
-
-        `record` is the folder for the job's changes and the room in it. `answer` takes the supervisor's questions.
-        """
-        self._answer = answer
-        with suppress(trio.BrokenResourceError):
-            await self.send(BEGIN + pack(record))
-        async with trio.open_nursery() as copying:
-            copying.start_soon(_copy, self._streams[0], stdout)
-            copying.start_soon(_copy, self._streams[1], stderr)
-            with trio.move_on_after(seconds) as deadline:
-                await self._await_ending()
-            await self._end()
-            copying.cancel_scope.cancel()
-        if deadline.cancelled_caught:
-            return TIMED_OUT
-        return self.outcome
-
-    async def follow_call(
-        self,
-        stdout: Sink,
-        stderr: Sink,
-        record: tuple[str, int],
-        answer: Callable[..., object],
-        call: Callable[[], Awaitable[bool]],
-    ) -> ExitReport | None:
-        """Copies a session's output during `call`, which says whether the interpreter is ready for another.
-
-        Gives the supervisor's report if the session is now paused, and None if it has ended. Don't cancel this.
-        """
-        self._answer, report = answer, None
-        calling, listening = trio.CancelScope(), trio.CancelScope()
-
-        async def listen() -> None:
-            with listening:
-                await self._await_ending()
-            calling.cancel()
-
-        with suppress(trio.BrokenResourceError):
-            await self.send(BEGIN + pack(record))
-        async with trio.open_nursery() as copying:
-            copying.start_soon(_copy, self._streams[0], stdout)
-            copying.start_soon(_copy, self._streams[1], stderr)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(listen)
-                with calling:
-                    report = await self.orders.pause() if await call() else None
-                listening.cancel()
-            if report is None or self._gone:
-                report = None
-                await self._end()
-            copying.cancel_scope.cancel()
-        return report
-
-    @property
-    def outcome(self) -> Outcome:
-        if self.ending is None:
-            return Outcome(KILLED, is_lost=True)
-        return Outcome(self.ending.exit_code, exceeded=self.ending.exceeded)
-
-    async def close(self) -> None:
-        with trio.CancelScope(shield=True):
-            await self._end()
-        self._gone = True
-        self._control.close()
-        self.orders.close()
-        for stream in self._streams:
-            stream.close()
-
-    def stop(self) -> None:
-        self._answer = None
-        with suppress(OSError):
-            self._control.shutdown(socket.SHUT_WR)
-
-    async def _end(self) -> None:
-        if not self._gone:
-            self.stop()
-            with trio.move_on_after(_CLEANUP_SECONDS):
-                await self._await_ending()
-
-    async def _await_ending(self) -> None:
-        with suppress(ConnectionError):
-            while self.ending is None:
-                if (message := unpack(self._heard)) is None:
-                    if not (more := await self._control.recv(_PIPE_BYTES)):
-                        break
-                    self._heard += more
-                    continue
-                del self._heard[: 4 + int.from_bytes(self._heard[:4], "big")]
-                if isinstance(message[0], int):
-                    self.ending = ExitReport(*message)
-                elif self._answer:
-                    answer = await trio.to_thread.run_sync(self._answer, *message)
-                    with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                        await self.send(pack((answer,)))
-        if self.ending is None and not SYSTEM.has_proc:
-            from ctxboxd.supervisor.psutil_listing import PsutilListing
-
-            await trio.to_thread.run_sync(PsutilListing().end_strays, self._scratch)
-        self._gone = True
-
-
 async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
-    """It is cancelled only once the writers have stopped, so what is then in the pipe is the end of the output."""
+    """Copies a pipe into a sink. It is cancelled only after the writers have stopped, and then takes what is left."""
     unwritten = b""
     try:
         while unwritten := await stream.receive_some(_PIPE_BYTES):
-            if len(unwritten) < _SHORT_OUTPUT:
-                await trio.sleep(_HOLD_SECONDS)
+            if len(unwritten) < _SHORT_OUTPUT_BYTES:
+                await trio.sleep(_SHORT_OUTPUT_SECONDS)
             with trio.CancelScope(shield=True):
                 data, unwritten = unwritten, b""
                 await sink.write(data)
     finally:
         sink.hold(unwritten)
-        with suppress(OSError):
-            for _ in range(_MOST_LAST_PIECES):
+        with logging_failure(
+            "reading the end of a job's output", expected=(BlockingIOError,), errnos=(errno.EBADF,)
+        ):
+            for _ in range(_MAX_FINAL_READS):
                 if data := os.read(stream.fileno(), _PIPE_BYTES):
                     sink.hold(data)
-
-
-class Launcher:
-    """The daemon's handle on the launcher process, which is started again if it dies."""
-
-    def __init__(self, cgroups: str) -> None:
-        # The folder in which jobs get their cgroups, or "" where none is delegated.
-        self.cgroups = cgroups
-        self._link: trio.socket.SocketType | None = None
-        self._process: trio.Process | None = None
-        self._turn = trio.Lock()
-
-    async def start(self, spec: LaunchSpec, extra: dict[int, int] | None = None) -> SandboxProcess:
-        """`extra` maps descriptor numbers in the job to ours. They stay the caller's to close."""
-        with ExitStack() as far_ends, ExitStack() as on_error:
-            control, far_control = _socket_pair(on_error, far_ends)
-            orders, far_orders = _socket_pair(on_error, far_ends)
-            stdout, far_stdout = _pipe(on_error, far_ends)
-            stderr, far_stderr = _pipe(on_error, far_ends)
-            await self._request([far_control, far_orders], {1: far_stdout, 2: far_stderr, **(extra or {})})
-            on_error.pop_all()
-        process = SandboxProcess(control, orders, stdout, stderr, spec.scratch)
-        try:
-            await process.send(pack(spec._replace(cgroups=self.cgroups)))
-        except BaseException as error:
-            await process.close()
-            if isinstance(error, trio.BrokenResourceError):
-                raise Refusal(
-                    "The job could not be started: the system is short of processes or memory."
-                ) from None
-            raise
-        return process
-
-    async def capture(self, spec: LaunchSpec, seconds: float) -> Captured:
-        """Runs one of ctxbox's own short commands to its end."""
-        stdout, stderr = MemorySink(), MemorySink()
-        process = await self.start(spec)
-        try:
-            outcome = await process.follow(stdout, stderr, seconds)
-        finally:
-            await process.close()
-        return outcome.exit_code, stdout.text, stderr.text or ("it timed out" if outcome.timed_out else "")
-
-    async def warm_up(self) -> trio.socket.SocketType:
-        async with self._turn:
-            if self._link is None or self._process is None or self._process.poll() is not None:
-                self.close()
-                near, far = socket.socketpair()
-                with far:
-                    argv = isolated_python("ctxboxd.supervisor.launcher", "ctxbox", "psutil")
-                    self._process = await trio.lowlevel.open_process(
-                        argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
-                    )
-                self._link = trio.socket.from_stdlib_socket(near)
-            return self._link
-
-    def close(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link = None
-
-    async def _request(self, supervisors: list[int], passed: dict[int, int]) -> None:
-        link = await self.warm_up()
-        descriptors = array.array("i", [*supervisors, *passed.values()])
-        async with self._turn:
-            numbers = bytes(passed.keys()).ljust(HIGHEST_FD, b"\0")
-            await link.sendmsg([numbers], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, descriptors)])
-            if not SYSTEM.keeps_sockets_in_flight:
-                with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
-                    await link.recv(1)
 
 
 def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int]:
@@ -361,11 +364,12 @@ def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int
 
 
 def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:
-    """Each end is closed by its stack."""
+    """Returns both ends of a new pipe. Each is closed by its stack."""
     near, far = os.pipe()
     reading.callback(os.close, near)
     writing.callback(os.close, far)
     if sys.platform == "linux":
-        with suppress(OSError):
+        # The kernel says EPERM once a user's pipes have grown to their limit.
+        with logging_failure("enlarging a pipe", expected=(PermissionError,)):
             fcntl.fcntl(near, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
     return near, far

@@ -1,101 +1,152 @@
-"""What the daemon and a job's supervisor tell each other."""
+"""The messages between the daemon and a job's supervisor. Each is a named tuple.
 
-import marshal
+On the control socket, the daemon sends a LaunchSpec, perhaps Freeze, and then Begin. The supervisor's handlers may then
+ask questions, each of which gets an Answer. The supervisor's last message is an ExitReport.
+
+On the request socket, the daemon may send Pause, Interrupt or a NamespaceRequest at any time. Each gets one reply.
+"""
+
+import io
 import os
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import pickle
+import socket
+import sys
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-# Descriptors that a job's first program finds open, beside the standard three.
-GATE_FD = 3  # A standby waits here for its script.
-PROXY_FD = 4  # The sandbox's listening sockets go to the daemon through here.
+from ctxboxd.supervisor.handler import Interception
+from ctxboxd.support.kernel import Ruleset
+
+# The descriptors that a job's first program may find open, beside the standard three.
+GATE_FD = 3  # A standby or a session waits here for its script.
+PROXY_FD = 4  # The sandbox sends its listening sockets to the daemon through this one.
 RULESET_FD = 5
 SECCOMP_FD = 6
 ARGUMENTS_FD = 7
-HOLD_FD = 8  # bubblewrap starts the script when this closes.
+HOLD_FD = 8  # bubblewrap starts the script when this one closes.
 HIGHEST_FD = 8
-# bubblewrap writes the exit code here and closes it, between the script's end and its own. The record stops it there.
+# bubblewrap writes the script's exit code here and closes it, just before it exits itself. The number is one of
+# TRACKED_FDS, so the supervisor sees that close.
 STATUS_FD = 960
 
-# After the spec, the daemon may stop an idle standby; then it says that the script has begun, and
-# where the record goes. From then on the supervisor may ask questions, each a message that starts with text.
-FREEZE, BEGIN = b"f", b"b"
-# What the daemon may order on a second socket. Each order gets one reply. After PAUSE, a session can BEGIN again.
-PAUSE, INTERRUPT, SOCKETS, LISTENING = "pause", "interrupt", "sockets", "listening"
-
-# The keys under `limits` that a job can go past, and its exit code then.
-MEMORY, PROCESSES = "jobMemoryBytes", "jobProcesses"
+# The keys under `limits` that a job can exceed, and the exit code of a job that was killed.
+MEMORY_LIMIT, PROCESS_LIMIT = "jobMemoryBytes", "jobProcesses"
 KILLED = 137
 
-# Landlock: the file rights that are restricted, the scopes, and (path, rights) for what is allowed.
-Ruleset = tuple[int, int, list[tuple[str, int]]]
-
-
-# A change that was held back: its path, the reason, and the content that the job wanted there.
-Held = tuple[str, str, bytes | None]
+_LENGTH_BYTES = 4
+Report = TypeVar("Report")
 
 
 class LaunchSpec(NamedTuple):
+    """All that a supervisor needs to start a job."""
+
     argv: list[str]
     env: dict[str, str]
     cwd: str
     stdin: str
     scratch: str
-    # Content to offer at fixed descriptors.
-    documents: dict[int, bytes] | None = None
+    interception: Interception = Interception()
+    # In-memory files that the first program finds open, by descriptor number.
+    memory_files: dict[int, bytes] | None = None
     ruleset: Ruleset | None = None
-    # With a filter, the supervisor's child confines itself; without, it passes the ruleset on.
+    # With a seccomp filter, the supervisor's child confines itself. Without one, bubblewrap gets the ruleset.
     seccomp: bytes | None = None
     max_memory: int = 0
     max_processes: int = 0
-    # The folder in which the job gets a cgroup of its own.
+    # The folder in which the job gets a cgroup of its own, or "" where none is delegated.
     cgroups: str = ""
-    # The fields of a `Watch`, if the job's writes are to be recorded.
-    watch: tuple[Any, ...] = ()
-    # The number of processes that are the sandbox's own.
+    # The number of processes that belong to the sandbox and not to the script.
     helpers: int = 0
 
 
-# In place of a port: another machine, or a name server.
-ELSEWHERE = 0
+class Freeze(NamedTuple):
+    """Stops every process of an idle standby until Begin."""
+
+
+class Begin(NamedTuple):
+    """Says that a script has begun. A session gets one for each call."""
+
+    # Where the run's changes are kept, and how many bytes of backups may go there.
+    changes_folder: str = ""
+    max_backup_bytes: int = 0
+
+
+class Answer(NamedTuple):
+    """The reply to a question or a request."""
+
+    value: Any = None
+
+
+class Pause(NamedTuple):
+    """Stops every process of a session after a call. The answer is that call's ExitReport."""
+
+
+class Interrupt(NamedTuple):
+    """Sends SIGINT to a session's interpreter, and to the processes that its current call started."""
+
+    # True for an interpreter that may be running the script in a fork of itself.
+    include_forks: bool
+
+
+class NamespaceRequest(Protocol):
+    """A request for something that must be done inside the sandbox's namespaces."""
+
+    def answer(self, channel: socket.socket, pid: int) -> None:
+        """Sends one Answer. `pid` is a process in those namespaces."""
 
 
 class ExitReport(NamedTuple):
-    """Sent once every process of the script is gone, or when a session is paused after a call."""
+    """How a script ended. It is sent once all of its processes are gone, or when its session has paused."""
 
     exit_code: int
-    # The key under `limits` that the job went past.
+    # The key under `limits` that the job exceeded, or "".
     exceeded: str = ""
-    held: Sequence[Held] = ()
-    # The latest paths outside the workspace that it failed to write, and whether it wrote nothing after them.
-    refused: Sequence[str] = ()
-    was_last_refused: bool = False
-    # The overlays whose own folders it has removed.
-    removed: Sequence[str] = ()
-    # The loopback ports that it tried, or ELSEWHERE, each with the command that did so. The latest comes last.
-    dialled: Sequence[tuple[int, str]] = ()
     # How many processes the script left running, if that is known.
-    left: int | None = None
-    # Of a paused session: its resident bytes, and the files in the workspace that it holds open for writing.
+    processes_left: int | None = None
+    # The resident bytes of a paused session.
     memory: int = 0
-    open_files: Sequence[str] = ()
+    handler_reports: tuple[object, ...] = ()
+
+    def of_handler(self, kind: type[Report]) -> Report:
+        """Returns a handler's report, or an empty one if that handler was off."""
+        return next((report for report in self.handler_reports if isinstance(report, kind)), kind())
 
 
-def pack(message: tuple[Any, ...]) -> bytes:
-    body = marshal.dumps(tuple(message))
-    return len(body).to_bytes(4, "big") + body
+class _MessageReader(pickle.Unpickler):
+    """Builds named tuples of modules that are already loaded, and nothing else, so a message can't run code."""
+
+    def find_class(self, module: str, name: str) -> type:
+        found = getattr(sys.modules.get(module), name, None)
+        if not (module.startswith("ctxboxd.") and isinstance(found, type) and issubclass(found, tuple)):
+            raise pickle.UnpicklingError(f"{module}.{name} is not a message type of this process")
+        return found
 
 
-def unpack(data: bytes | bytearray) -> tuple[Any, ...] | None:
-    """The message, once all of it has arrived."""
-    if len(data) < 4 or len(data) < 4 + int.from_bytes(data[:4], "big"):
+def encode(message: object) -> bytes:
+    body = pickle.dumps(message)
+    return len(body).to_bytes(_LENGTH_BYTES) + body
+
+
+def _missing_bytes(data: bytearray) -> int:
+    """Returns how many more bytes the first message needs, or its length does. It is negative if more has arrived."""
+    body = int.from_bytes(data[:_LENGTH_BYTES]) if len(data) >= _LENGTH_BYTES else 0
+    return _LENGTH_BYTES + body - len(data)
+
+
+def take_message(data: bytearray) -> Any:
+    """Removes the first message from `data` and returns it. Returns None until all of it has arrived."""
+    if (missing := _missing_bytes(data)) > 0:
         return None
-    return tuple(marshal.loads(data[4:]))
+    body = data[_LENGTH_BYTES : len(data) + missing]
+    del data[: len(data) + missing]
+    return _MessageReader(io.BytesIO(body)).load()
 
 
-def read_message(descriptor: int) -> tuple[Any, ...] | None:
-    """Read one message and not a byte more. None if the sender left first."""
-    data, wanted = b"", 4
-    while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
-        data += more
-        wanted = 4 + int.from_bytes(data[:4], "big") if len(data) >= 4 else 4
-    return unpack(data)
+def read_message(descriptor: int) -> Any:
+    """Reads one message and not a byte more. Returns None if the sender has gone."""
+    data = bytearray()
+    try:
+        while (missing := _missing_bytes(data)) and (more := os.read(descriptor, missing)):
+            data += more
+    except ConnectionError:
+        return None
+    return take_message(data)

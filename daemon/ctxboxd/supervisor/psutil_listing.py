@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 def _ask(pid: int, question: Callable[[psutil.Process], T], otherwise: T) -> T:
+    """Returns `otherwise` for a process that has ended or is another user's."""
     try:
         return question(psutil.Process(pid))
     except (psutil.Error, OSError):
@@ -23,7 +24,7 @@ def _session_of(pid: int) -> int:
 
 
 class PsutilListing(ProcListing):
-    """No process adopts orphans there. A job's own are told by their session, or by the $TMPDIR that they inherit."""
+    """No process can adopt orphans there, so a job's are recognised by their session, or by their $TMPDIR."""
 
     def __init__(self) -> None:
         self._scratch, self._job = "", 0
@@ -39,12 +40,8 @@ class PsutilListing(ProcListing):
 
     def descendants(self, root: int, spare: Iterable[int] = ()) -> list[int]:
         def below(pid: int) -> list[int]:
-            return [
-                child.pid
-                for child in _ask(
-                    pid, lambda process: process.children(recursive=True), list[psutil.Process]()
-                )
-            ]
+            children: list[psutil.Process] = _ask(pid, lambda process: process.children(recursive=True), [])
+            return [child.pid for child in children]
 
         spared = {pid for top in spare for pid in (top, *below(top))}
         return [pid for pid in below(root) if pid not in spared]
@@ -57,24 +54,28 @@ class PsutilListing(ProcListing):
         new = present - self._others - self._members.keys()
         parents = {pid: _ask(pid, psutil.Process.ppid, 0) for pid in sorted(new)}
         strays = [pid for pid in parents if self._is_stray(pid, sessions)]
-        while (
-            found := [pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)]
-            or strays
-        ):
+        while True:
+            found = [
+                pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)
+            ] or strays
+            if not found:
+                break
             self._members |= dict.fromkeys(found)
-            parents, strays = (
-                {pid: parents[pid] for pid in parents if pid not in found},
-                [*{*strays} - {*found}],
-            )
+            parents = {pid: parent for pid, parent in parents.items() if pid not in found}
+            strays = [pid for pid in strays if pid not in found]
         self._others |= parents.keys()
         return [*self._members]
 
     def _is_stray(self, pid: int, sessions: set[int]) -> bool:
         if _session_of(pid) in sessions:
             return True
-        return bool(self._scratch) and _ask(pid, psutil.Process.environ, dict[str, str]()).get(
-            "TMPDIR", ""
-        ).startswith(f"{self._scratch}/")
+        if not self._scratch:
+            return False
+        return (
+            _ask(pid, psutil.Process.environ, dict[str, str]())
+            .get("TMPDIR", "")
+            .startswith(f"{self._scratch}/")
+        )
 
     def command_of(self, pid: int) -> object:
         return _ask(pid, psutil.Process.cmdline, list[str]())
@@ -85,8 +86,8 @@ class PsutilListing(ProcListing):
     def resident_bytes(self, pids: list[int]) -> dict[int, int]:
         return {pid: _ask(pid, lambda process: process.memory_info().rss, 0) for pid in pids}
 
-    def end_strays(self, scratch: str) -> None:
-        """For a job whose supervisor was killed."""
+    def kill_strays(self, scratch: str) -> None:
+        """Kills what is left of a job whose supervisor was killed."""
         self._scratch = scratch
         for pid in [pid for pid in psutil.pids() if self._is_stray(pid, set())]:
             for each in (pid, *self.descendants(pid)):
@@ -94,7 +95,7 @@ class PsutilListing(ProcListing):
 
 
 def listening_ports() -> set[int]:
-    """Those of this user's processes. macOS shows no others without root."""
+    """Returns the ports of this user's processes. macOS shows no others without root."""
 
     def ports_of(process: psutil.Process) -> set[int]:
         return {

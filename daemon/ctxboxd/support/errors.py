@@ -41,10 +41,12 @@ def collecting_refusals(problems: list[str]) -> Iterator[None]:
 
 
 class logging_failure:
-    """Goes on after an OSError, and logs it as "ACTION failed" unless it is one of those `expected`."""
+    """Goes on after an OSError, and logs it as "ACTION failed" unless its class or its errno is expected."""
 
-    def __init__(self, action: str, expected: tuple[type[Exception], ...] = ()) -> None:
-        self._action, self._expected = action, expected
+    def __init__(
+        self, action: str, expected: tuple[type[Exception], ...] = (), errnos: tuple[int, ...] = ()
+    ) -> None:
+        self._action, self._expected, self._errnos = action, expected, errnos
 
     def __enter__(self) -> None:
         pass
@@ -52,7 +54,7 @@ class logging_failure:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
         if isinstance(error, self._expected):
             return True
-        if isinstance(error, OSError):
+        if isinstance(error, OSError) and error.errno not in self._errnos:
             _log_once(self._action, error.strerror or str(error))
         return isinstance(error, OSError)
 

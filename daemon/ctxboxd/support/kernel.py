@@ -1,4 +1,4 @@
-"""The Linux system calls that Python doesn't wrap."""
+"""The Linux syscalls that Python doesn't wrap. Each function raises OSError unless it says otherwise."""
 
 import ctypes
 import errno
@@ -7,21 +7,32 @@ import os
 import stat
 import struct
 import sys
+from typing import NamedTuple
 
-from ctxboxd.supervisor.messages import Ruleset
+from ctxboxd.support.errors import UNREADABLE, logging_failure
+from ctxboxd.support.syscalls import NUMBERS, THIS_MACHINE
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
-# These numbers are the same on every architecture.
-CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
-_SET_PDEATHSIG, _SET_SECCOMP, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 22, 36, 38
-_CLOSE_ON_EXEC, _PIDFD_OPEN, _PIDFD_GETFD = 1, 434, 438
+PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
+SECCOMP_SET_MODE_FILTER, SECCOMP_MODE_FILTER = 1, 2
+SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 8, 32
+LANDLOCK_CREATE_RULESET_VERSION = LANDLOCK_RULE_PATH_BENEATH = 1
+LINUX_CAPABILITY_VERSION_3 = 0x20080522
+F_SETSIG, F_SETLEASE = 10, 1024
+SIGKILL, SIGURG = 9, 23
+MFD_CLOEXEC = 1
+RESOLVE_NO_SYMLINKS = 4
+OPEN_HOW = struct.Struct("=QQQ")
+
 _PAGE_BYTES = 4096
-_SET_SIGNAL, _SET_LEASE, _HARMLESS_SIGNAL = 10, 1024, 23
-_NEW_LISTENER, _IGNORE_SIGNALS_ONCE_HEARD = 8, 32
-_SECCOMP, _FSTAT, _STATUS_BYTES = (317, 5, 144) if os.uname().machine == "x86_64" else (277, 80, 128)
-# Execute, write, read, truncate and ioctl: the only Landlock rights that apply to a single file.
+_STAT_BYTES = 144 if THIS_MACHINE == "x86_64" else 128
+# Execute, write, read, truncate and ioctl are the only Landlock rights that apply to a single file.
 _FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15
+
+
+def os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
 
 
 def _call(function: str, *arguments: int | bytes | None) -> int:
@@ -33,16 +44,35 @@ def _call(function: str, *arguments: int | bytes | None) -> int:
     return result
 
 
+def _syscall(name: str, *arguments: int | bytes | None) -> int:
+    return _call("syscall", NUMBERS[name], *arguments)
+
+
+# Landlock and seccomp
+
+
+class Ruleset(NamedTuple):
+    """A Landlock ruleset. Rights and scopes are the kernel's bit masks."""
+
+    # The file rights that are denied wherever no rule allows them.
+    handled: int
+    scoped: int
+    # Each path, with the rights that are allowed below it.
+    rules: list[tuple[str, int]]
+
+
 def landlock_abi() -> int:
-    """The kernel's Landlock version; 0 where it has none."""
+    """Returns the kernel's Landlock version, or 0 if it has none."""
+    if sys.platform != "linux":
+        return 0
     try:
-        return _call("syscall", CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+        return _syscall("landlock_create_ruleset", None, 0, LANDLOCK_CREATE_RULESET_VERSION)
     except OSError:
         return 0
 
 
-def allow(ruleset: int, path: str, rights: int) -> None:
-    """A link is never followed, so a script can't redirect a rule by planting one."""
+def add_rule(ruleset: int, path: str, rights: int) -> None:
+    """Allows `rights` below a path. A symlink gets no rule, so a script can't redirect one by planting a link."""
     try:
         target = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -51,106 +81,131 @@ def allow(ruleset: int, path: str, rights: int) -> None:
         mode = os.fstat(target).st_mode
         rights = rights if stat.S_ISDIR(mode) else rights & _FILE_RIGHTS
         if rights and not stat.S_ISLNK(mode):
-            _call("syscall", ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, target), 0)
+            _syscall(
+                "landlock_add_rule",
+                ruleset,
+                LANDLOCK_RULE_PATH_BENEATH,
+                struct.pack("=Qi", rights, target),
+                0,
+            )
     finally:
         os.close(target)
 
 
 def build_ruleset(description: Ruleset) -> int:
-    handled, scoped, rules = description
-    attributes = struct.pack("=QQQ", handled, 0, scoped)
-    ruleset = _call("syscall", CREATE_RULESET, attributes, len(attributes), 0)
-    for path, rights in rules:
-        allow(ruleset, path, rights & handled)
+    """Returns the descriptor of a new Landlock ruleset."""
+    attributes = struct.pack("=QQQ", description.handled, 0, description.scoped)
+    ruleset = _syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+    for path, rights in description.rules:
+        add_rule(ruleset, path, rights & description.handled)
     return ruleset
 
 
 def enforce_ruleset(ruleset: int) -> None:
-    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call("syscall", RESTRICT_SELF, ruleset, 0)
+    _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
 
 
 def enforce_seccomp(program: bytes) -> None:
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
-    _call("prctl", _SET_SECCOMP, 2, header, 0, 0)
+    _call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, header, 0, 0)
 
 
-def listen_to_calls(program: bytes) -> int:
-    """Installs a seccomp filter that stops at some calls, and gives the descriptor on which they are heard."""
-    _call("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+def intercept_syscalls(program: bytes) -> int:
+    """Installs a seccomp filter that stops at some syscalls, and returns the descriptor on which they arrive."""
+    _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     instructions = ctypes.create_string_buffer(program)
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    flags = SECCOMP_FILTER_FLAG_NEW_LISTENER
     try:
-        return _call("syscall", _SECCOMP, 1, _NEW_LISTENER | _IGNORE_SIGNALS_ONCE_HEARD, header)
-    except OSError:
-        return _call("syscall", _SECCOMP, 1, _NEW_LISTENER, header)  # That flag came with Linux 5.19.
+        return _syscall(
+            "seccomp", SECCOMP_SET_MODE_FILTER, flags | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, header
+        )
+    except OSError:  # The second flag needs Linux 5.19.
+        return _syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags, header)
 
 
-class MemoryReader:
-    """Reads other processes' memory. A job waits for this at each write, so its buffers are made once."""
-
-    def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_PAGE_BYTES)
-        self._view = memoryview(self._buffer)
-        self._here = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), _PAGE_BYTES)
-        self._there = (ctypes.c_size_t * 2)()
-
-    def read(self, pid: int, address: int, size: int) -> bytes:
-        """It gives less than `size` at the end of a page."""
-        self._there[:] = [address, min(size, _PAGE_BYTES - address % _PAGE_BYTES)]
-        if (count := _libc.process_vm_readv(pid, self._here, 1, self._there, 1, 0)) < 0:
-            raise OSError(ctypes.get_errno(), "the process's memory can't be read")
-        return bytes(self._view[:count])
+def drop_capabilities() -> None:
+    """Drops every capability. With no_new_privs set, even root can't win them back through exec."""
+    _call("capset", struct.pack("=Ii", LINUX_CAPABILITY_VERSION_3, 0), bytes(24))
 
 
-def raw_status(descriptor: int) -> bytes:
-    """What fstat writes into a process's memory."""
-    status = ctypes.create_string_buffer(_STATUS_BYTES)
-    if _libc.syscall(_FSTAT, descriptor, status) < 0:
-        raise OSError(ctypes.get_errno(), "it has no status")
+# Files and sockets
+
+
+def open_without_links(folder: int, path: str, flags: int) -> int:
+    """Returns a descriptor, or minus the errno: ELOOP if a symlink is on the way, and ENOSYS before Linux 5.6."""
+    if sys.platform != "linux":
+        return -errno.ENOSYS
+    how = OPEN_HOW.pack(flags | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS)
+    descriptor: int = _libc.syscall(NUMBERS["openat2"], folder, os.fsencode(path), how, OPEN_HOW.size)
+    return descriptor if descriptor >= 0 else -ctypes.get_errno()
+
+
+def raw_fstat(descriptor: int) -> bytes:
+    """Returns the bytes that fstat writes into its caller's memory."""
+    status = ctypes.create_string_buffer(_STAT_BYTES)
+    if _libc.syscall(NUMBERS["fstat"], descriptor, status) < 0:
+        raise os_error(ctypes.get_errno())
     return status.raw
 
 
 def has_writers(reader: int) -> bool:
     """Whether any process has the file open for writing. The kernel grants a read lease only if none has."""
-    # A writer that comes during the lease would send SIGIO, which kills. SIGURG is ignored.
-    fcntl.fcntl(reader, _SET_SIGNAL, _HARMLESS_SIGNAL)
+    # A writer that came during the lease would send us SIGIO, which kills. SIGURG is ignored by default.
+    fcntl.fcntl(reader, F_SETSIG, SIGURG)
     try:
-        fcntl.fcntl(reader, _SET_LEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(reader, F_SETLEASE, fcntl.F_RDLCK)
     except BlockingIOError:
         return True
-    fcntl.fcntl(reader, _SET_LEASE, fcntl.F_UNLCK)
+    fcntl.fcntl(reader, F_SETLEASE, fcntl.F_UNLCK)
     return False
 
 
-def drop_capabilities() -> None:
-    """With no_new_privs set, even root can't win them back through exec."""
-    _call("capset", struct.pack("=Ii", 0x20080522, 0), bytes(24))
-
-
 def memory_file(content: bytes) -> int:
-    """Portable builds of Python, such as conda's, lack os.memfd_create."""
-    descriptor = _call("memfd_create", b"ctxbox", _CLOSE_ON_EXEC)
+    """Returns a memfd with that content. Portable builds of Python, such as conda's, lack os.memfd_create."""
+    descriptor = _call("memfd_create", b"ctxbox", MFD_CLOEXEC)
     os.pwrite(descriptor, content, 0)
     return descriptor
 
 
-def copy_descriptor(pid: int, descriptor: int) -> int:
-    process = _call("syscall", _PIDFD_OPEN, pid, 0)
-    try:
-        return _call("syscall", _PIDFD_GETFD, process, descriptor, 0)
-    finally:
-        os.close(process)
-
-
-def connect(link: int, address: bytes) -> int:
-    """Takes the address as a program gives it, and gives 0 or minus the error."""
-    while _libc.connect(link, address, len(address)) < 0:
+def connect(descriptor: int, sockaddr: bytes) -> int:
+    """Connects a socket to a raw address, and returns 0 or minus the errno."""
+    while _libc.connect(descriptor, sockaddr, len(sockaddr)) < 0:
         if (code := ctypes.get_errno()) != errno.EINTR:
             return -code
     return 0
+
+
+# Processes
+
+
+class MemoryReader:
+    """Reads other processes' memory. A job waits for this at each write, so the buffers are made only once."""
+
+    def __init__(self) -> None:
+        self._buffer = ctypes.create_string_buffer(_PAGE_BYTES)
+        self._view = memoryview(self._buffer)
+        self._local = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), _PAGE_BYTES)
+        self._remote = (ctypes.c_size_t * 2)()
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        """Returns up to `size` bytes. It stops at the end of a page, since the next one may not be mapped."""
+        self._remote[:] = [address, min(size, _PAGE_BYTES - address % _PAGE_BYTES)]
+        if (count := _libc.process_vm_readv(pid, self._local, 1, self._remote, 1, 0)) < 0:
+            raise os_error(ctypes.get_errno())
+        return bytes(self._view[:count])
+
+
+def copy_descriptor(pid: int, descriptor: int) -> int:
+    """Returns a copy of another process's descriptor."""
+    process = _syscall("pidfd_open", pid, 0)
+    try:
+        return _syscall("pidfd_getfd", process, descriptor, 0)
+    finally:
+        os.close(process)
 
 
 def join_namespace(descriptor: int) -> None:
@@ -158,17 +213,18 @@ def join_namespace(descriptor: int) -> None:
 
 
 def adopt_orphans() -> None:
-    _call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
-    _call("prctl", _SET_PDEATHSIG, 9, 0, 0, 0)
+    _call("prctl", PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
 
 
 def yield_when_memory_is_short() -> None:
-    """Children inherit this, so the kernel kills a job before it kills the user's editor."""
-    try:
-        with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
-            score.write(b"500")
-    except OSError:
-        pass  # Not Linux, or the score is higher already.
+    """Raises this process's OOM score. Children inherit it, so the kernel kills a job before the user's editor."""
+    # The file is missing on macOS, and the write is refused if the score is higher already.
+    with (
+        logging_failure("raising the OOM score", UNREADABLE),
+        open("/proc/self/oom_score_adj", "wb", 0) as score,
+    ):
+        score.write(b"500")

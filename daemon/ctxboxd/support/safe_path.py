@@ -1,23 +1,19 @@
-"""Reaches files by descriptor, never through a link. Code outside the sandbox can then not be steered by a job."""
+"""Reaches files by descriptor, never through a symlink, so that a job can't steer code outside the sandbox."""
 
 import errno
 import os
-import re
 import stat
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
-from ctxboxd.support.real_paths import open_without_links
+from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.kernel import open_without_links, os_error
 
-_FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
-_NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
-_LARGEST_SUMMED = 4 << 20
-# Folders that tools fill, with more files than are worth reading to the end.
-BULK = re.compile(
-    r"/(?:node_modules|site-packages|__pycache__|\.venv|target/(?:debug|release)|\.git/objects)/"
-)
+_FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+# The errors that mean that nothing can be reached at a path without following a symlink.
+NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+# Those, and the errors of a path that is closed or too long. A job can cause any of them at will.
+UNREACHABLE = (*NOT_THERE, errno.EACCES, errno.ENAMETOOLONG)
 
 
 class FileState(NamedTuple):
@@ -27,7 +23,7 @@ class FileState(NamedTuple):
     size: int = 0
     modified: int = 0
     inode: int = 0
-    # A link's target, or a checksum of a file's content, where that was worked out.
+    # A symlink's target or, if one was worked out, a checksum of a file's content.
     detail: str = ""
 
     @staticmethod
@@ -38,32 +34,14 @@ class FileState(NamedTuple):
         return FileState(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino, target)
 
 
-def _open_folder(path: str, create: bool) -> int:
-    if (folder := open_without_links(-1, path, _FOLDER)) >= 0:
-        return folder
-    if -folder in _NOT_THERE and not create:
-        raise OSError(-folder, os.strerror(-folder))
-    # Only Linux 5.6 and later have that call, and it can't make what is missing.
-    folder = os.open("/", _FOLDER)
-    for name in filter(None, path.split("/")):
-        try:
-            if create and not os.access(name, os.F_OK, dir_fd=folder):
-                os.mkdir(name, dir_fd=folder)
-            below = os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=folder)
-        finally:
-            os.close(folder)
-        folder = below
-    return folder
-
-
 class SafePath:
-    """A name in a folder that is held open. Use it in a `with` block."""
+    """A name in a folder that is held open, so that renaming a parent can't redirect it. Use it in a `with` block."""
 
     __slots__ = ("folder", "name")
 
     def __init__(self, path: str, create_folders: bool = False) -> None:
-        above, _, self.name = path.rpartition("/")
-        self.folder = _open_folder(above or "/", create_folders)
+        parent, _, self.name = path.rpartition("/")
+        self.folder = _open_folder(parent or "/", create_folders)
 
     def __enter__(self) -> "SafePath":
         return self
@@ -106,84 +84,75 @@ class SafePath:
         (os.rmdir if is_folder else os.unlink)(self.name, dir_fd=self.folder)
 
 
-def state_of(path: str, with_checksum: bool = False) -> FileState | None:
+def _open_folder(path: str, create: bool) -> int:
+    if (folder := open_without_links(-1, path, _FOLDER_FLAGS)) >= 0:
+        return folder
+    if -folder in NOT_THERE and not create:
+        raise os_error(-folder)
+    # Only Linux 5.6 and later have that syscall, and it can't make what is missing.
+    folder = os.open("/", _FOLDER_FLAGS)
+    for name in filter(None, path.split("/")):
+        try:
+            if create and not os.access(name, os.F_OK, dir_fd=folder):
+                os.mkdir(name, dir_fd=folder)
+            below = os.open(name, _FOLDER_FLAGS | os.O_NOFOLLOW, dir_fd=folder)
+        finally:
+            os.close(folder)
+        folder = below
+    return folder
+
+
+def state_of(path: str) -> FileState | None:
     try:
-        with SafePath(path) as place:
-            state = place.state()
-            if with_checksum and state and is_summed(path, state):
-                with suppress(PermissionError), place.open() as file:
-                    return state._replace(detail=checksum(file))
-            return state
+        with SafePath(path) as entry:
+            return entry.state()
     except OSError as error:
-        if error.errno not in _NOT_THERE:
+        if error.errno not in NOT_THERE:
             raise
         return None
 
 
-def is_summed(path: str, state: FileState) -> bool:
-    """Whether a file is told from its other versions by content. The rest go by size and time."""
-    return stat.S_ISREG(state.mode) and state.size <= _LARGEST_SUMMED and not BULK.search(path)
-
-
-def checksum(file: BinaryIO) -> str:
-    """It only has to notice an honest edit, and hashlib would make every supervisor larger."""
-    first, second = 0, 1
-    while piece := file.read(1 << 20):
-        first, second = zlib.crc32(piece, first), zlib.adler32(piece, second)
-    return f"{first:08x}{second:08x}"
-
-
-def is_same(one: FileState | None, other: FileState | None) -> bool:
-    if one is None or other is None or one.mode != other.mode:
-        return one == other
-    if one.detail and other.detail:
-        return (one.size, one.detail) == (other.size, other.detail)
-    return (one.size, one.modified) == (other.size, other.modified)
-
-
 def tree_of(path: str) -> Iterator[tuple[str, FileState]]:
-    """What is at the path and below it, parents first. Each comes as the ending to add to `path`."""
-    waiting = [""]
-    for ending in waiting:
-        try:
-            with SafePath(path + ending) as place:
-                if (state := place.state()) is None:
-                    continue
-                yield ending, state
-                if stat.S_ISDIR(state.mode):
-                    waiting += [f"{ending}/{name}" for name in place.names()]
-        except OSError:
-            pass
+    """Yields what is at the path and below it, parents first. Each comes as the suffix to add to `path`."""
+    suffixes = [""]
+    for suffix in suffixes:
+        with logging_failure("listing a tree", errnos=UNREACHABLE), SafePath(path + suffix) as entry:
+            if (state := entry.state()) is None:
+                continue
+            yield suffix, state
+            if stat.S_ISDIR(state.mode):
+                suffixes += [f"{suffix}/{name}" for name in entry.names()]
 
 
 def remove_tree(path: str) -> None:
-    """Remove `path` however deep or locked it is. No process may still be writing there."""
+    """Removes a folder, however deep it is and whatever its modes are. No process may still be writing there."""
     try:
-        folder = _enter(path, None)
+        folder = _open_up(path, None)
     except FileNotFoundError:
         return
     # One descriptor walks down and back up, so neither depth nor path length is a limit.
     trail: list[tuple[str, list[str]]] = []
     try:
-        waiting = _remove_files(folder)
-        while waiting or trail:
-            if waiting:
-                name = waiting.pop()
-                trail.append((name, waiting))
-                folder, left = _enter(name, folder), folder
-                os.close(left)
-                waiting = _remove_files(folder)
+        subfolders = _remove_files(folder)
+        while subfolders or trail:
+            if subfolders:
+                name = subfolders.pop()
+                trail.append((name, subfolders))
+                folder, previous = _open_up(name, folder), folder
+                os.close(previous)
+                subfolders = _remove_files(folder)
             else:
-                name, waiting = trail.pop()
-                folder, left = os.open("..", os.O_RDONLY, dir_fd=folder), folder
-                os.close(left)
+                name, subfolders = trail.pop()
+                folder, previous = os.open("..", os.O_RDONLY, dir_fd=folder), folder
+                os.close(previous)
                 os.rmdir(name, dir_fd=folder)
     finally:
         os.close(folder)
     os.rmdir(path)
 
 
-def _enter(name: str, parent: int | None) -> int:
+def _open_up(name: str, parent: int | None) -> int:
+    """Opens a folder, and gives its owner full rights to it."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     try:
         folder = os.open(name, flags, dir_fd=parent)
@@ -196,7 +165,7 @@ def _enter(name: str, parent: int | None) -> int:
 
 
 def _remove_files(folder: int) -> list[str]:
-    """Unlink all but the subfolders, and return their names."""
+    """Unlinks all but the subfolders, and returns their names."""
     subfolders = []
     for entry in list(os.scandir(folder)):
         if entry.is_dir(follow_symlinks=False):

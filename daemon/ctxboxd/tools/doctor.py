@@ -89,7 +89,7 @@ def _sandboxes(services: Services, scope: Scope) -> tuple[list[Check], str | Non
         preparer.check_unprompted(scope, backend)
         if scope.settings.language(SHELL.name).enabled:
             setup = preparer.prepare(Request(scope, SHELL, ""))
-            backend.check(setup.plan, setup.is_recorded)
+            backend.check(setup.plan, setup.interception)
     except Refusal as refusal:
         return [*checks, Check("sandbox", "fail", str(refusal))], None
     gaps = backend.gaps()
@@ -110,7 +110,7 @@ def _tool_state(objection: str) -> Check:
 
 
 def _changes(backend: Backend, wanted: str) -> Check:
-    if wanted == "record" and backend.records_writes:
+    if wanted == "record" and backend.can_intercept:
         return Check("changes", "ok", "each job's writes are recorded, and can be undone")
     if wanted == "off":
         return Check("changes", "warn", 'not reported, and can\'t be undone (sandbox.changes = "off")')

@@ -15,7 +15,7 @@ from ctxboxd.jobs.sessions.call import SessionCall
 from ctxboxd.jobs.sessions.session import Key
 from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
-from ctxboxd.network.ports import forwarded_ports
+from ctxboxd.network.ports import ports_listening_in
 from ctxboxd.runs.record import ChangedFile, Record, StoredRun
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.reply_workers import ReplyWorkers
@@ -130,12 +130,14 @@ async def _in_background(call: Call, job: Job, params: ExecuteParams, budget: in
         return reply_for(kept, shorten("\n".join([*notes, *kept.record.notes]), budget))
 
     async def while_running(has_matched: bool) -> list[str]:
-        if has_matched and server and server.orders:
+        if has_matched and server and server.supervisor:
             others = call.services.jobs.networks.servers(job.request.scope.workspace.key).keys() - {
                 *server.ports
             }
             listening = (
-                await server.orders.listening_ports() - others - {*forwarded_ports(job.runner.sandbox.setup)}
+                await ports_listening_in(server.supervisor)
+                - others
+                - {*job.runner.sandbox.setup.forwarded_ports}
             )
             return [*on_other_ports(server, listening), *notes]
         return notes

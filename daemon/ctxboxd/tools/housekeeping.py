@@ -37,7 +37,7 @@ def _remove(paths: list[str]) -> None:
 def clear_caches(services: Services, data: str) -> None:
     """Call this from a thread, and only while none of the project's jobs runs."""
     clear_tool_state(services.jobs.preparer.overlays, data)
-    with services.jobs.preparer.trackers.comparisons.lock:
+    with services.jobs.history.comparisons.lock:
         _remove(disk.entries(data, disk.KINDS["copies for comparing"]))
 
 

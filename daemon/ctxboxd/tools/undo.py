@@ -1,7 +1,6 @@
 """ctx_undo."""
 
 import os
-import re
 import time
 from functools import partial
 from itertools import islice
@@ -13,9 +12,10 @@ from msgspec import Meta
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.read_calls import read_call
 from ctxboxd.history.change_log import ChangeLog
+from ctxboxd.history.recorder import OpenFiles
 from ctxboxd.history.report import (
     as_results,
-    find_rebuildable,
+    ignored_among,
     ignored_paths,
     names_of,
     shown_changes,
@@ -24,20 +24,19 @@ from ctxboxd.history.report import (
 from ctxboxd.history.repositories import was_only_refreshed
 from ctxboxd.history.store import FOLDER, RunChanges, load_changes, without_hidden
 from ctxboxd.history.undo import Undo
-from ctxboxd.jobs.handlers import workspace_watch
 from ctxboxd.jobs.sessions.session import Session
+from ctxboxd.protected.locations import workspace_paths
 from ctxboxd.runs import journal
 from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.store import RunStore
+from ctxboxd.support.caches import is_cache
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, parents
 from ctxboxd.tools.execute import reply_for
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 from ctxboxd.tools.stopping import end_sessions
 
-# Nobody means to undo a run that only filled these.
-_CACHE = re.compile(r"/(__pycache__|\.\w+_cache|\.cache|\.hypothesis|\.git/objects)(/|$)|/\.coverage$")
 _MOST_LOOKED_BACK = 500
 _MOST_NAMED, _NAMES_BYTES = 50, 1500
 
@@ -52,7 +51,12 @@ def _last_that_changed(runs: RunStore, scope: Scope) -> StoredRun:
     for kept in islice(runs.newest_first(scope.data), _MOST_LOOKED_BACK):
         run = load_changes(kept.folder) if kept.record.state != "running" else None
         if run and run.root == scope.workspace.root:
-            changes = (change for change in run.changes if not _CACHE.search(change.path))
+            changes = (
+                change
+                for change in run.changes
+                if not is_cache(change.path.removeprefix(run.root))
+                and "/.git/objects/" not in f"{change.path}/"
+            )
             if any(not was_only_refreshed(run, change) for change in changes):
                 return kept
     raise Refusal("No kept run has changed a file in this workspace, so there is nothing to undo.")
@@ -122,23 +126,25 @@ async def _end_sessions(call: Call, scope: Scope, kept: StoredRun, run: RunChang
     paths = {change.path for change in run.changes}
 
     def is_affected(session: Session) -> bool:
-        return kept.record.number in session.runs or not paths.isdisjoint(session.last_report.open_files)
+        return kept.record.number in session.runs or not paths.isdisjoint(
+            session.last_report.of_handler(OpenFiles).paths
+        )
 
     return await end_sessions(call, scope, is_affected, f"{kept.record.id} was undone")
 
 
 def _undo(call: Call, scope: Scope, kept: StoredRun | None, params: UndoParams) -> StoredRun:
     runs = call.services.runs
-    with call.services.jobs.preparer.trackers.one_undo_at_a_time:
+    with call.services.jobs.history.undo_lock:
         kept = kept or _last_that_changed(runs, scope)
         run, scope, paths = _checked(call, scope, kept, params)
         ended = trio.from_thread.run(_end_sessions, call, scope, kept, run)
         limits, name = scope.settings.limits, kept.record.id
         record = Record(number=0, language="undo", title=name, started=time.time(), notes=ended)
         capture, files = runs.begin(scope.data, record, limits), []
-        rebuildable = partial(find_rebuildable, ignored_paths(scope))
+        rebuildable = partial(ignored_among, ignored_paths(scope))
         ledger = ChangeLog(f"{capture.kept.folder}/{FOLDER}", run.root, limits.undo_bytes, rebuildable)
-        undo = Undo(run, scope, workspace_watch(scope.workspace, scope.caller.home), ledger, params.force)
+        undo = Undo(run, scope, workspace_paths(scope.workspace, scope.caller.home), ledger, params.force)
         record.state = "interrupted"
         try:
             try:

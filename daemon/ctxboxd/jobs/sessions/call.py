@@ -12,8 +12,8 @@ from ctxboxd.jobs.runner import Runner
 from ctxboxd.jobs.sessions.session import Key, Session
 from ctxboxd.jobs.sessions.sessions import Sessions
 from ctxboxd.runs.capture import Capture
-from ctxboxd.supervisor.client import TIMED_OUT, Outcome
-from ctxboxd.supervisor.messages import KILLED
+from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome
+from ctxboxd.supervisor.messages import KILLED, Begin, Interrupt
 from ctxboxd.support.text import printable
 
 _INTERRUPT_SECONDS = 2
@@ -80,9 +80,7 @@ class SessionCall(Runner):
         directory = setup.cwd if request.cwd else session.interpreter.directory or setup.cwd
         return replace(own, request=request, cwd=directory, secrets=tuple({*own.secrets, *setup.secrets}))
 
-    async def run(
-        self, capture: Capture, record: tuple[str, int], answer: Callable[..., object]
-    ) -> Outcome | None:
+    async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
         assert self._session
         session, done = self._session, trio.Event()
         session.runs.append(capture.kept.record.number)
@@ -92,7 +90,7 @@ class SessionCall(Runner):
         async def see_through() -> None:
             nonlocal outcome
             with trio.CancelScope(shield=True):
-                outcome = await self._follow(session, capture, record, answer)
+                outcome = await self._follow(session, capture, begin, answerer)
             done.set()
 
         async with trio.open_nursery() as nursery:
@@ -104,7 +102,7 @@ class SessionCall(Runner):
         return outcome
 
     async def _follow(
-        self, session: Session, capture: Capture, record: tuple[str, int], answer: Callable[..., object]
+        self, session: Session, capture: Capture, begin: Begin, answerer: Answerer
     ) -> Outcome | None:
         process, sandbox, report = session.process, self.sandbox, None
         async with session.in_call, trio.open_nursery() as companions:
@@ -115,9 +113,11 @@ class SessionCall(Runner):
             if sandbox.masks.hidden:
                 companions.start_soon(sandbox.masks.stop_when_off, process)
             if not session.reason:
-                report = await process.follow_call(capture.stdout, capture.stderr, record, answer, self._call)
+                report = await process.follow_call(
+                    capture.stdout, capture.stderr, begin, answerer, self._call
+                )
             companions.cancel_scope.cancel()
-        self.ending, self.was_stopped = report or process.ending, bool(session.reason) and not report
+        self.ending, self.was_stopped = report or process.report, bool(session.reason) and not report
         was_interrupted = self._patience.cancelled_caught
         if report and not report.exceeded and self._exit_code is not None:
             session.last_report = report
@@ -136,7 +136,9 @@ class SessionCall(Runner):
         with self._patience:
             self._exit_code = await interpreter.exit_code()
             return True
-        await self._session.process.orders.interrupt(self._session.setup.request.language.session_forks)
+        await self._session.process.supervisor.request(
+            Interrupt(self._session.setup.request.language.session_forks)
+        )
         with trio.move_on_after(_INTERRUPT_SECONDS):
             self._exit_code = await interpreter.exit_code()
         return self._exit_code is not None

@@ -1,10 +1,13 @@
-"""What ctxbox asks of a sandbox backend, with the answers that suit most."""
+"""The base class of the sandbox backends, with the defaults that suit most of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ctxboxd.sandbox.backends.seccomp import UnixSockets
+from ctxboxd.network.unix_sockets import UnixSocketsSettings
+from ctxboxd.sandbox.backends.syscall_filter import UnixSocketKinds
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.supervisor.seccomp import intercepting
 
 
 class Backend:
@@ -19,53 +22,67 @@ class Backend:
     has_namespaces = False
     # Whether `Plan.network` may be "proxy".
     filters_hosts = False
-    # The backend's own processes in each job, which don't count against its limit.
+    # How many processes of each job are the backend's own. They don't count against the job's limit.
     helpers = 0
-    # Whether `Plan.read_only` holds. Where it doesn't, those files are compared after the run.
-    guards_workspace = False
-    # Whether the OS tells a job's own Unix sockets from the host's. If not, a trial shows whether the supervisor can.
+    # Whether the OS enforces `Plan.read_only`.
+    locks_protected_files = False
+    # Whether the OS tells a job's own Unix sockets from the host's.
     tells_sockets_apart = True
+    # The trial run sets these two: whether a supervisor can intercept a job's syscalls here, and whether it can and
+    # must make the job's connections, because the OS doesn't tell sockets apart.
+    can_intercept = False
     makes_connections = False
-    # Whether a trial has shown that the supervisor can record a job's writes here.
-    records_writes = False
-    # What every reply must say, and what an editor's session is told at its start.
-    warnings: tuple[str, ...] = ()
+    # What every reply must warn of, and what an editor's session is told at its start.
+    warning = ""
     briefing = ""
-
-    @property
-    def unix_sockets(self) -> UnixSockets:
-        """The kinds that a job may make."""
-        return "all" if self.tells_sockets_apart else "streams" if self.makes_connections else "none"
 
     @classmethod
     def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
-        """The caller's copy of the program that the backend needs, if it needs one."""
+        """Returns the caller's copy of the program that the backend needs, if it needs one."""
         return None
 
     @classmethod
     def for_this_machine(cls, program: str | None, data: str) -> "Backend":
-        """`data` is ctxbox's data folder. Raises Refusal, saying what the machine lacks."""
+        """Returns the backend, or raises Refusal with what the machine lacks. `data` is ctxbox's data folder."""
         return cls()
 
     def diagnose(self, complaint: str) -> str:
-        """The likely cause of a failed trial run, and its fix."""
+        """Returns the likely cause of a failed trial run, and its fix."""
         return ""
 
     def explain(self, denials: list[str], plan: Plan) -> str | None:
-        """A limit of this backend's own that would cause these complaints of a job, and its fix."""
+        """Returns a limit of this backend's own that would cause these error lines of a job, and its fix."""
         return None
 
     def gaps(self) -> list[str]:
-        """What this backend can't give on this machine."""
+        """Returns a sentence for each thing that this backend can't do on this machine."""
         raise NotImplementedError
 
-    def check(self, plan: Plan, is_recorded: bool) -> None:
+    def check(self, plan: Plan, interception: Interception) -> None:
         """Raises Refusal for a plan that this backend can't enforce."""
 
+    def interception(
+        self, plan: Plan, handlers: Sequence[HandlerSettings] = (), workspace: tuple[str, ...] = ()
+    ) -> Interception:
+        """Returns the Interception with these handlers, and after them those that the backend itself needs."""
+        if self.makes_connections:
+            handlers = [*handlers, UnixSocketsSettings(None if self.has_namespaces else plan.writable)]
+        return intercepting(handlers, self.has_namespaces, workspace)
+
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        """It raises what `check` does."""
+        """Returns the launch that confines the invocation to the plan. It raises what `check` does."""
         raise NotImplementedError
 
     def listed_entries(self, plan: Plan) -> list[object]:
-        """What `render` finds on the disk and names one by one. A standby is discarded when that changes."""
+        """Returns what `render` finds on the disk and names one by one. A standby is discarded when that changes."""
         return []
+
+    @property
+    def allows_unix_sockets(self) -> bool:
+        return self.tells_sockets_apart or self.makes_connections
+
+    def unix_socket_kinds(self, interception: Interception) -> UnixSocketKinds:
+        """Returns the kinds that a job may make. Streams are safe only while the supervisor makes each connection."""
+        if self.tells_sockets_apart:
+            return "all"
+        return "streams" if interception.has(UnixSocketsSettings) else "none"

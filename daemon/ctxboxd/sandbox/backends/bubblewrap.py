@@ -4,15 +4,22 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
+from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.bubblewrap_entry import HELD
-from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
-from ctxboxd.sandbox.backends.seccomp import build_filter
 from ctxboxd.sandbox.backends.siblings import beside, entries_of
-from ctxboxd.sandbox.plan import Invocation, Overlay, Plan, Scratch
-from ctxboxd.supervisor.messages import ARGUMENTS_FD, HOLD_FD, RULESET_FD, SECCOMP_FD, STATUS_FD, LaunchSpec
-from ctxboxd.support import kernel
+from ctxboxd.sandbox.backends.syscall_filter import build_filter
+from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
+from ctxboxd.supervisor.messages import (
+    ARGUMENTS_FD,
+    HOLD_FD,
+    PROXY_FD,
+    RULESET_FD,
+    SECCOMP_FD,
+    STATUS_FD,
+    LaunchSpec,
+)
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import (
     inode_of,
@@ -24,6 +31,8 @@ from ctxboxd.support.files import (
     write_atomically,
 )
 from ctxboxd.support.installation import isolated_python
+from ctxboxd.support.kernel import Ruleset
+from ctxboxd.support.syscalls import NUMBERS
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MOST_MOUNTS = 2000
@@ -33,15 +42,15 @@ _ISOLATION = (
     *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
 )
 
-# The Landlock half of launcher/entry.py in Perl, which starts in a sixth of the time.
+# The Landlock half of bubblewrap_entry.py in Perl, which starts in a sixth of the time.
 _PERL_ENTRY = f"""
 ($rights, $count) = splice @ARGV, 0, 2;
 for (splice @ARGV, 0, $count) {{
     sysopen($mount, $_, 0) or die "ctxbox: $_: $!\\n";
     $rule = pack("Ql", $rights, fileno $mount);
-    syscall({kernel.ADD_RULE}, {RULESET_FD}, 1, $rule, 0) == 0 or die "ctxbox: Landlock: $!\\n";
+    syscall({NUMBERS["landlock_add_rule"]}, {RULESET_FD}, 1, $rule, 0) == 0 or die "ctxbox: Landlock: $!\\n";
 }}
-syscall({kernel.RESTRICT_SELF}, {RULESET_FD}, 0) == 0 or die "ctxbox: Landlock: $!\\n";
+syscall({NUMBERS["landlock_restrict_self"]}, {RULESET_FD}, 0) == 0 or die "ctxbox: Landlock: $!\\n";
 open($ruleset, "<&={RULESET_FD}") and close $ruleset or die "ctxbox: $!\\n";
 for (grep /^{HELD}/, keys %ENV) {{ $ENV{{substr $_, {len(HELD)}}} = delete $ENV{{$_}} }}
 exec {{$ARGV[0]}} @ARGV;
@@ -52,7 +61,7 @@ exit 127;
 
 class Bubblewrap(Backend):
     name, platform, helpers = "bubblewrap", "linux", 2
-    has_namespaces = filters_hosts = guards_workspace = True
+    has_namespaces = filters_hosts = locks_protected_files = True
 
     def __init__(self, program: str, abi: int, machine: str, masks: str, perl: str | None) -> None:
         """`masks` is the folder for the empty file and folder that are mounted over hidden paths."""
@@ -96,7 +105,7 @@ class Bubblewrap(Backend):
         return "reinstall or update bubblewrap"
 
     def gaps(self) -> list[str]:
-        return [NO_OWN_SOCKETS] if self.unix_sockets == "none" else []
+        return [] if self.allows_unix_sockets else [NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         ruleset, fresh_rights = None, 0
@@ -111,40 +120,41 @@ class Bubblewrap(Backend):
                 restricted |= rights.READ_FILE
                 rules += [(path, rights.READ_FILE) for path in (invocation.scratch.inputs, *beside(by_rule))]
                 rules += [(path, rights.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
-            ruleset = (restricted, rights.scopes(self._abi), rules)
+            ruleset = Ruleset(restricted, rights.scopes(self._abi), rules)
             fresh_rights = (rights.WRITE | rights.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
         # These exist only inside the sandbox, so their rules can't be added before.
-        fresh = ["/dev", "/proc", *outermost(each.path for each in _overlays(plan))]
+        fresh = ["/dev", "/proc", *outermost(each.path for each in plan.overlays)]
         entry, env = self._entry(invocation.env, ports, fresh_rights, fresh)
 
         hidden_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
         for name, value in env.items():
             hidden_arguments += ["--setenv", name, value]
-        documents = {
+        memory_files = {
             ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in hidden_arguments),
             SECCOMP_FD: build_filter(
-                self._machine, ip_sockets=True, unix_sockets=self.unix_sockets, ipc=True
+                self._machine,
+                ip_sockets=True,
+                unix_sockets=self.unix_socket_kinds(invocation.interception),
+                ipc=True,
             ),
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
         argv += ["--block-fd", str(HOLD_FD)] if invocation.is_held else []
-        if invocation.announces_end:
+        if invocation.interception.covers_writes:
             argv += ["--json-status-fd", str(STATUS_FD)]
-            documents[STATUS_FD] = b""
+            memory_files[STATUS_FD] = b""
         argv += ["--args", str(ARGUMENTS_FD), "--seccomp", str(SECCOMP_FD), "--", *entry, *invocation.argv]
         # bubblewrap itself is unconfined, so the job's variables (LD_PRELOAD, say) must not reach it.
-        spec = invocation.as_spec()._replace(argv=argv, documents=documents, ruleset=ruleset)
-        if self.makes_connections:
-            spec = spec._replace(watch=tuple(connecting_watch(plan, invocation, self._machine, True)))
+        spec = invocation.as_spec()._replace(argv=argv, memory_files=memory_files, ruleset=ruleset)
         return spec._replace(env={"PATH": os.defpath}, cwd="/")
 
     def listed_entries(self, plan: Plan) -> list[object]:
         by_rule, folders = self._hidden_outside(plan)
         folders += _holders(plan)
         # An overlay goes on showing a folder that it has once looked up, even after the user replaces it.
-        mounted = (*plan.closed(), *plan.writable, *(each.path for each in _overlays(plan)))
+        mounted = (*plan.closed(), *plan.writable, *(each.path for each in plan.overlays))
         passed = (
             sorted({path for inner in mounted for path in (inner, *parents(inner))}) if plan.state else []
         )
@@ -176,7 +186,14 @@ class Bubblewrap(Backend):
             return [self._perl, "-e", _PERL_ENTRY, *arguments], held
         # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
         python, *boot = isolated_python("ctxboxd.sandbox.backends.bubblewrap_entry")
-        return [os.path.realpath(python), *boot, ",".join(map(str, ports)), *arguments], held
+        return [
+            os.path.realpath(python),
+            *boot,
+            str(PROXY_FD),
+            str(RULESET_FD),
+            ",".join(map(str, ports)),
+            *arguments,
+        ], held
 
     def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
         scratch = invocation.scratch
@@ -213,10 +230,6 @@ class Bubblewrap(Backend):
         # A mount covers what was below it, so parents go first.
         arguments = [word for path in sorted(mounts) for word in (*mounts[path], path)]
         return arguments + [word for path in emptied for word in ("--remount-ro", path)]
-
-
-def _overlays(plan: Plan) -> tuple[Overlay, ...]:
-    return plan.state.overlays if plan.state else ()
 
 
 def _overlay_mounts(plan: Plan, scratch: Scratch) -> dict[str, list[str]]:

@@ -1,21 +1,20 @@
 """The first program inside bubblewrap. It does what can't be done before the namespaces exist.
 
-Arguments: the ports to listen on for the daemon, the Landlock rights for the sandbox's own mounts (0 without
-Landlock), the number of those mounts, their paths, then the command.
+Its arguments are PROXY_FD, RULESET_FD, the ports to listen on for the daemon, the Landlock rights for the sandbox's own
+mounts (0 without Landlock), the number of those mounts, their paths, and then the command.
 """
 
 import os
 import signal
 import sys
 
-from ctxboxd.supervisor.messages import PROXY_FD, RULESET_FD
 from ctxboxd.support import kernel
 
 # Prefixes the variables that are meant for the command and must not affect this program.
 HELD = "CTXBOX_HELD_"
 
 
-def _hand_over_listeners(proxy_port: int, *forwarded: int) -> None:
+def _hand_over_listeners(proxy_fd: int, proxy_port: int, *forwarded: int) -> None:
     """The daemon accepts on these, so the sandbox needs no relay and no route out."""
     import socket
 
@@ -24,19 +23,19 @@ def _hand_over_listeners(proxy_port: int, *forwarded: int) -> None:
         listeners += [socket.create_server(("::1", port), family=socket.AF_INET6) for port in forwarded]
     except OSError:
         pass  # No IPv6 here.
-    with socket.socket(fileno=PROXY_FD) as daemon:
+    with socket.socket(fileno=proxy_fd) as daemon:
         socket.send_fds(daemon, [b"."], [listener.fileno() for listener in listeners])
 
 
 def main() -> None:
-    ports, rights, count, *rest = sys.argv[1:]
+    proxy_fd, ruleset_fd, ports, rights, count, *rest = sys.argv[1:]
     mounts, command = rest[: int(count)], rest[int(count) :]
     if ports:
-        _hand_over_listeners(*map(int, ports.split(",")))
+        _hand_over_listeners(int(proxy_fd), *map(int, ports.split(",")))
     if int(rights):
         for mount in mounts:
-            kernel.allow(RULESET_FD, mount, int(rights))
-        kernel.enforce_ruleset(RULESET_FD)
+            kernel.add_rule(int(ruleset_fd), mount, int(rights))
+        kernel.enforce_ruleset(int(ruleset_fd))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.environ.pop("LC_CTYPE", None)  # Python's own addition; the caller's is held.

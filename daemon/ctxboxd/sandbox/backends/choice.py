@@ -8,14 +8,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from ctxbox.system import SYSTEM
-from ctxboxd.protected.path_rules import Watch
 from ctxboxd.sandbox.backends.all_backends import BACKENDS, NATIVE
 from ctxboxd.sandbox.backends.backend import Backend
-from ctxboxd.sandbox.backends.seccomp import build_write_filter
+from ctxboxd.sandbox.denied_writes import DeniedWritesSettings
 from ctxboxd.sandbox.plan import Plan, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
+from ctxboxd.supervisor.handler import Interception
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.safe_path import remove_tree
@@ -23,13 +24,13 @@ from ctxboxd.support.safe_path import remove_tree
 _RETRY_SECONDS = 60
 
 # Prints what it got past. A sandbox that works prints only that it wrote its own folder and reached
-# its own socket, and a supervisor that hears its writes refuses the second write.
+# its own socket, and a supervisor that intercepts its writes refuses the second write.
 _TRIAL = """
 import os, sys, _socket
 outside, path, port = sys.argv[1:]
 attempts = {
     "ok": lambda: open(os.environ["TMPDIR"] + "/a", "w"),
-    "unwatched": lambda: open(os.environ["TMPDIR"] + "/closed", "w"),
+    "unintercepted": lambda: open(os.environ["TMPDIR"] + "/closed", "w"),
     "writes": lambda: open(outside, "w"),
     "host sockets": lambda: _socket.socket(_socket.AF_UNIX).connect(path),
     "the network": lambda: _socket.socket().connect(("127.0.0.1", int(port))),
@@ -90,18 +91,18 @@ class Backends:
             return f'it does not exist on this system; set sandbox.backend = "{NATIVE[0]}" or "auto"'
         try:
             backend = kind.for_this_machine(program, self._data)
-            # Another program's listener, a strict ptrace setting or a setuid bwrap all rule the record out.
-            if _may_record():
+            # Another program's listener, a strict ptrace setting or a setuid bwrap all rule interception out.
+            if _kernel_can_intercept():
                 backend.makes_connections = not backend.tells_sockets_apart
-                code, passed, _ = self._attempt_escapes(backend, _trial_watch)
-                backend.records_writes = code == 0 and passed in (["ok"], ["ok", "own sockets"])
-                backend.makes_connections &= backend.records_writes and "own sockets" in passed
-                if backend.records_writes:
+                code, passed, _ = self._attempt_escapes(backend, partial(_trial_interception, backend))
+                backend.can_intercept = code == 0 and passed in (["ok"], ["ok", "own sockets"])
+                backend.makes_connections &= backend.can_intercept and "own sockets" in passed
+                if backend.can_intercept:
                     return backend
             code, passed, complaint = self._attempt_escapes(backend)
         except Refusal as refusal:
             return str(refusal).rstrip(".")
-        if code == 0 and set(passed) - {"own sockets"} == {"ok", "unwatched"}:
+        if code == 0 and set(passed) - {"own sockets"} == {"ok", "unintercepted"}:
             return backend
         if leaks := [leak for leak in passed if leak in ("writes", "host sockets", "the network")]:
             return f"a trial run showed that it doesn't stop {' or '.join(leaks)}"
@@ -109,7 +110,7 @@ class Backends:
         return "; ".join(filter(None, [problem, backend.diagnose(complaint)]))
 
     def _attempt_escapes(
-        self, backend: Backend, watch: Callable[[Scratch], Watch] | None = None
+        self, backend: Backend, interception: Callable[[Scratch], Interception] | None = None
     ) -> tuple[int, list[str], str]:
         with (
             self._scratch.new() as host,
@@ -122,16 +123,18 @@ class Backends:
             loopback.listen()
             targets = [f"{host.tmp}/a", local.getsockname(), str(loopback.getsockname()[1])]
             argv = [sys.executable, "-I", "-S", "-c", _TRIAL, *targets]
-            code, passed, complaint = self._scratch.run_in_new(backend, Plan(), argv, {}, "/", watch=watch)
+            code, passed, complaint = self._scratch.run_in_new(
+                backend, Plan(), argv, {}, "/", interception=interception
+            )
             remove_tree(host.root)
         return code, passed.splitlines(), complaint
 
 
-def _may_record() -> bool:
+def _kernel_can_intercept() -> bool:
     """A supervisor can hand a file to its job from Linux 5.9."""
     return SYSTEM.has_seccomp and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
 
 
-def _trial_watch(scratch: Scratch) -> Watch:
-    program = build_write_filter(os.uname().machine, with_plain_reads=False)
-    return Watch(program, (f"{scratch.tmp}/closed",), uneditable=(f"{scratch.tmp}/closed",))
+def _trial_interception(backend: Backend, scratch: Scratch) -> Interception:
+    closed = (f"{scratch.tmp}/closed",)
+    return backend.interception(Plan(), [DeniedWritesSettings(uneditable=closed)], workspace=closed)

@@ -2,19 +2,20 @@
 
 import os
 import re
+from collections.abc import Sequence
 
-from msgspec.structs import replace
-
+from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
-from ctxboxd.sandbox.backends.landlock_emulation import spare_paths
-from ctxboxd.sandbox.backends.own_sockets import NO_OWN_SOCKETS, connecting_watch
-from ctxboxd.sandbox.backends.seccomp import build_filter, stopping_at
+from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
 from ctxboxd.sandbox.backends.siblings import beside
+from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan
+from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, outermost, parents, within_any
+from ctxboxd.support.kernel import Ruleset
 
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 # POSIX semaphores live here, and no process pool starts without them.
@@ -46,7 +47,9 @@ class Landlock(Backend):
     def explain(self, denials: list[str], plan: Plan) -> str | None:
         if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
             return f"landlock can't allow a pseudo-terminal. {USE_BUBBLEWRAP}"
-        for guarded in _guarded(plan)[:1] if any("denied" in line.lower() for line in denials) else ():
+        for guarded in (
+            _denied_in_writable(plan)[:1] if any("denied" in line.lower() for line in denials) else ()
+        ):
             return (
                 f"in {os.path.dirname(guarded)}, which holds a denied path, landlock allows no socket or FIFO (use "
                 f"$TMPDIR), and a program that was moved there starts only in the next run. {USE_BUBBLEWRAP}"
@@ -69,29 +72,22 @@ class Landlock(Backend):
         if self._abi < rights.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
         gaps.append("bubblewrap closes these gaps; install it with your package manager.")
-        return [*gaps, NO_OWN_SOCKETS] if self.unix_sockets == "none" else gaps
+        return gaps if self.allows_unix_sockets else [*gaps, NO_OWN_SOCKETS]
+
+    def interception(
+        self, plan: Plan, handlers: Sequence[HandlerSettings] = (), workspace: tuple[str, ...] = ()
+    ) -> Interception:
+        if workspace and (folders := _folders_without_rule(plan)):
+            denied = (*_denied_in_writable(plan), *plan.uneditable)
+            handlers = [*handlers, LandlockEmulationSettings(folders, plan.writable, denied)]
+        return super().interception(plan, handlers, workspace)
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        closed = plan.closed()
-        self.check(plan, is_recorded=bool(invocation.watch))
-        closed.add(_TERMINALS)
+        self.check(plan, invocation.interception)
+        closed = {*plan.closed(), _TERMINALS}
         writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES]
-        if invocation.watch and (stewarded := _stewarded(plan)):
-            spares = f"{invocation.scratch.root}/spares"
-            writable += _make_spares(spares)
-            watch = invocation.watch._replace(
-                filter=stopping_at(("open", "openat"), self._machine, invocation.watch.filter),
-                stewarded=stewarded,
-                with_rules=tuple(
-                    found[1]
-                    for path, found in beside(_guarded(plan)).items()
-                    if found and within_any(path, stewarded)
-                ),
-                spares=spares,
-            )
-            invocation = replace(invocation, watch=watch)
-        if self.makes_connections:
-            invocation = replace(invocation, watch=connecting_watch(plan, invocation, self._machine, False))
+        if invocation.interception.has(LandlockEmulationSettings):
+            writable += make_spares(invocation.scratch.root)
         rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]
         rules += [(path, rights.READ) for path in beside(closed)]
         rules += [(path, rights.READ | rights.WRITE) for path in writable]
@@ -100,50 +96,45 @@ class Landlock(Backend):
         seccomp = build_filter(
             self._machine,
             ip_sockets=plan.network == "allow",
-            unix_sockets=self.unix_sockets,
+            unix_sockets=self.unix_socket_kinds(invocation.interception),
             ipc=False,
             guard_truncation=self._abi < rights.HAS_TRUNCATE,
         )
-        ruleset = (rights.READ | rights.restricted_writes(self._abi), rights.scopes(self._abi), rules)
+        ruleset = Ruleset(rights.READ | rights.restricted_writes(self._abi), rights.scopes(self._abi), rules)
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:
-        return [*beside(plan.closed()).items(), *beside(_guarded(plan)).items()]
+        return [*beside(plan.closed()).items(), *beside(_denied_in_writable(plan)).items()]
 
-    def check(self, plan: Plan, is_recorded: bool) -> None:
+    def check(self, plan: Plan, interception: Interception) -> None:
         if plan.network == "proxy":
             raise Refusal(
                 f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}"
             )
-        for path in _guarded(plan):
-            if not is_recorded or path in plan.private:
-                lack = "" if is_recorded else ", unless the job's writes are recorded (sandbox.changes)"
-                raise Refusal(f"Landlock can't close {path} inside a writable folder{lack}. {USE_BUBBLEWRAP}")
+        for path in _denied_in_writable(plan):
+            if path in plan.private:
+                raise Refusal(f"Landlock can't close {path} inside a writable folder. {USE_BUBBLEWRAP}")
+            if not interception.has(LandlockEmulationSettings):
+                raise Refusal(
+                    f"Landlock can't close {path} inside a writable folder, unless the job's writes are intercepted "
+                    f'(not with sandbox.changes = "compare"). {USE_BUBBLEWRAP}'
+                )
 
 
-def _guarded(plan: Plan) -> tuple[str, ...]:
+def _denied_in_writable(plan: Plan) -> tuple[str, ...]:
     """What lies in a writable folder, and must not be read or must not be written."""
     present = (path for path in plan.uneditable if plan.denies_edits and os.path.lexists(path))
     return outermost(path for path in (*plan.closed(), *present) if within_any(path, plan.writable))
 
 
-def _stewarded(plan: Plan) -> tuple[str, ...]:
-    above = {folder for path in _guarded(plan) for folder in parents(path)}
+def _folders_without_rule(plan: Plan) -> tuple[str, ...]:
+    above = {folder for path in _denied_in_writable(plan) for folder in parents(path)}
     return tuple(sorted(folder for folder in above if within_any(folder, plan.writable)))
 
 
 def _whole_trees(plan: Plan) -> list[str]:
     """The largest trees in which all may be written."""
-    if not (guarded := _guarded(plan)):
+    if not (guarded := _denied_in_writable(plan)):
         return [*plan.writable]
     entries = (path for path in beside(guarded) if within_any(path, plan.writable))
-    return [*all_but(plan.writable, _stewarded(plan)), *entries]
-
-
-def _make_spares(folder: str) -> list[str]:
-    files, folders = spare_paths(folder, False), spare_paths(folder, True)
-    for path in (folder, *folders):
-        os.mkdir(path, 0o700)
-    for path in files:
-        os.mknod(path, 0o600)
-    return [*files, *folders]
+    return [*all_but(plan.writable, _folders_without_rule(plan)), *entries]

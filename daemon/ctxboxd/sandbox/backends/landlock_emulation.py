@@ -1,137 +1,125 @@
-"""Makes a job's changes in the folders that Landlock must keep closed, because a hidden or read-only path lies below.
+"""The syscall handler that makes a job's changes in the folders above a denied path, where Landlock allows none.
 
-Landlock gives rights to whole trees, so there each entry has a rule of its own and the folder has none. The kernel then
-refuses every change in it, and only this module makes any. Rules can't be added to a running job, so a new entry is one
-of the spares, which were given theirs at the start. What has no rule is opened here too, but can't be executed.
+Landlock gives rights only to whole trees. So a folder with a denied path below it gets no rule, and each of its other
+entries gets its own. The kernel then refuses every change in that folder, and this handler makes them instead.
+
+Rules can't be added later. So empty spare files and folders are given rules beforehand, and one is renamed into place
+when the job creates an entry. Once they run out, new entries are opened here, but can't be executed.
 """
 
 import errno
 import os
 import stat
-from contextlib import suppress
+from typing import NamedTuple
 
-from ctxboxd.protected.path_rules import Watch
-from ctxboxd.supervisor.syscall import Syscall
-from ctxboxd.support.safe_path import SafePath, state_of
+from ctxboxd.supervisor.handler import Handler, JobContext, Result, Stops
+from ctxboxd.supervisor.syscall import RENAME_NOREPLACE, Rename, Syscall
+from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.kernel import os_error
+from ctxboxd.support.safe_path import UNREACHABLE, SafePath, state_of
 
-SPARE_FILES, SPARE_FOLDERS, _KEPT_FOR_PROGRAMS = 48, 16, 16
-_NO_REPLACE = 1
-_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_SYNC
-
-
-def spare_paths(folder: str, are_folders: bool) -> list[str]:
-    return [
-        f"{folder}/{'fd'[are_folders]}{at}" for at in range(SPARE_FOLDERS if are_folders else SPARE_FILES)
-    ]
+_SPARE_FILES, _SPARE_FOLDERS = 48, 16
+# The last few spare files are kept for programs, which can't run without a rule.
+_SPARES_FOR_PROGRAMS = 16
+_PASSED_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_TRUNC | os.O_SYNC
 
 
-def _fail(code: int) -> OSError:
-    return OSError(code, os.strerror(code))
+def _spare_paths(scratch: str) -> tuple[list[str], list[str]]:
+    files = [f"{scratch}/spares/f{number}" for number in range(_SPARE_FILES)]
+    return files, [f"{scratch}/spares/d{number}" for number in range(_SPARE_FOLDERS)]
 
 
-class Steward:
-    """Each method gives its call's result, or None for a call that isn't its business."""
+def make_spares(scratch: str) -> list[str]:
+    """Makes the spare files and folders, and returns their paths. The backend must give each a rule."""
+    files, folders = _spare_paths(scratch)
+    for path in (f"{scratch}/spares", *folders):
+        os.mkdir(path, 0o700)
+    for path in files:
+        os.mknod(path, 0o600)
+    return [*files, *folders]
 
-    def __init__(self, watch: Watch) -> None:
-        self._folders = frozenset(watch.stewarded)
-        self._tops, self._with_rules = tuple(f"{path}/" for path in watch.stewarded), set(watch.with_rules)
-        self._writable = tuple(f"{path}/" for path in watch.writable)
-        # On some disks, other capitals name the same file.
-        self._guarded = tuple(f"{path.lower()}/" for path in (*watch.hidden, *watch.uneditable))
-        self._fixed = {path.lower() for path in watch.stewarded}
-        self._spares = {kind: spare_paths(watch.spares, kind) for kind in (False, True)}
 
-    def _has_no_rule(self, path: str) -> bool:
-        """Whether it is, or is in, an entry that came after the job's start and is no spare."""
-        while path.startswith(self._tops) and path not in self._folders:
-            if (above := path.rpartition("/")[0]) in self._folders:
-                return not os.path.lexists(path) or os.lstat(path).st_ino not in self._with_rules
-            path = above
-        return False
+class LandlockEmulationSettings(NamedTuple):
+    # The folders that have no rule, because they are above a denied path.
+    folders: tuple[str, ...]
+    writable: tuple[str, ...]
+    denied: tuple[str, ...]
 
-    def _is_guarded(self, path: str) -> bool:
-        return f"{path.lower()}/".startswith(self._guarded)
+    @property
+    def stops(self) -> Stops:
+        return Stops.WRITES | Stops.ALL_OPENS
 
-    def _is_mine(self, *paths: str) -> bool:
-        """It raises the error for a change that no job may make."""
-        if not any(path.rpartition("/")[0] in self._folders or self._has_no_rule(path) for path in paths):
-            return False
-        for path in paths:
-            if self._is_guarded(path):
-                raise _fail(errno.EACCES)
-            if not path.startswith(self._writable):
-                raise _fail(errno.EXDEV)
-        return True
+    def start(self, job: JobContext) -> Handler:
+        return LandlockEmulation(self, job)
 
-    def may_concern(self, given: str) -> bool:
-        """A quick test of a path as the job spells it, which spares most reads a lookup."""
-        return given[:1] != "/" or given.startswith(self._tops)
 
-    def open_to_read(self, call: Syscall, path: str, flags: int) -> int | None:
-        return (
-            self.open(call, path, flags, 0)
-            if self._has_no_rule(path) and not self._is_guarded(path)
-            else None
-        )
+class LandlockEmulation(Handler):
+    def __init__(self, settings: LandlockEmulationSettings, job: JobContext) -> None:
+        self._folders = frozenset(settings.folders)
+        self._folder_prefixes = tuple(f"{path}/" for path in settings.folders)
+        self._writable = tuple(f"{path}/" for path in settings.writable)
+        # These two are in lower case, because on some disks other capitals name the same file.
+        self._denied = tuple(f"{path.lower()}/" for path in settings.denied)
+        self._immovable = {path.lower() for path in settings.folders}
+        self._spare_files, self._spare_folders = _spare_paths(job.scratch)
+        self._inodes_with_rules: set[int] = set()
+        for path in filter(self._is_entry, job.landlock_paths):
+            with logging_failure("looking at a path with a Landlock rule", errnos=UNREACHABLE):
+                self._inodes_with_rules.add(os.lstat(path).st_ino)
 
-    def open(self, call: Syscall, path: str, flags: int, mode: int) -> int | None:
-        if flags & os.O_PATH or flags & os.O_DIRECTORY or not self._is_mine(path):
+    def may_answer_read(self, spelling: str) -> bool:
+        return spelling[:1] != "/" or spelling.startswith(self._folder_prefixes)
+
+    def open_to_read(self, call: Syscall, path: str, flags: int) -> Result:
+        # After a failure here, the kernel gives the job its own error.
+        with logging_failure("opening a file for a job", errnos=(*UNREACHABLE, errno.EXDEV, errno.EINVAL)):
+            if self._has_no_rule(path) and not self._is_denied(path):
+                return self.open_to_write(call, path, flags, 0, None)
+        return None
+
+    def open_to_write(self, call: Syscall, path: str, flags: int, mode: int, exists: bool | None) -> Result:
+        if flags & (os.O_PATH | os.O_DIRECTORY) or not self._takes_over(path):
             return None
-        with SafePath(path) as place:
-            if (present := place.state()) is None and flags & os.O_CREAT:
-                place.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
-                if mode & stat.S_IXUSR or len(self._spares[False]) > _KEPT_FOR_PROGRAMS:
-                    self.equip(path)
+        with SafePath(path) as entry:
+            if (present := entry.state()) is None and flags & os.O_CREAT:
+                entry.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
+                if mode & stat.S_IXUSR or len(self._spare_files) > _SPARES_FOR_PROGRAMS:
+                    self._swap_in_spare(path, self._spare_files)
             elif present is None or flags & os.O_EXCL or not stat.S_ISREG(present.mode):
                 return None
-            with place.open(flags & _KEPT_FLAGS) as file:
+            with entry.open(flags & _PASSED_FLAGS) as file:
                 if present is None:
-                    os.fchmod(file.fileno(), mode & 0o777 & ~int(call.status("Umask"), 8))
+                    os.fchmod(file.fileno(), call.with_umask(mode))
                 os.set_blocking(file.fileno(), not flags & os.O_NONBLOCK)
-                return call.hand_over(file.fileno(), flags, is_followed=False)
+                return call.add_descriptor(file.fileno(), flags)
 
-    def make_folder(self, call: Syscall, path: str, mode: int) -> int | None:
-        if state_of(path) or not self._is_mine(path):
+    def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> Result:
+        if state_of(path) or not self._takes_over(path):
             return None
-        with SafePath(path) as place:
-            os.mkdir(place.name, mode & 0o777 & ~int(call.status("Umask"), 8), dir_fd=place.folder)
-        self.equip(path)
+        with SafePath(path) as entry:
+            os.mkdir(entry.name, call.with_umask(mode), dir_fd=entry.folder)
+        self.made_folder(path)
         return 0
 
-    def equip(self, path: str) -> None:
-        """Puts a spare in place of a new, empty entry."""
-        if path.rpartition("/")[0] not in self._folders:
-            return
-        with suppress(OSError, IndexError), SafePath(path) as place:
-            made = place.state()
-            if not made or made.size:
-                return
-            with SafePath(self._spares[stat.S_ISDIR(made.mode)].pop()) as spare:
-                # The job can reach the spares, so one may no longer be empty.
-                if (found := spare.state()) and not (
-                    spare.names() if stat.S_ISDIR(made.mode) else found.size
-                ):
-                    spare.move_to(place)
-                    self._with_rules.add(os.lstat(path).st_ino)
-                    place.chmod(made.mode)
-                    os.utime(place.name, dir_fd=place.folder, follow_symlinks=False)
+    def made_folder(self, path: str) -> None:
+        self._swap_in_spare(path, self._spare_folders)
 
-    def symlink(self, target: str, path: str) -> int | None:
-        if not self._is_mine(path):
+    def symlink(self, call: Syscall, target: str, path: str) -> Result:
+        if not self._takes_over(path):
             return None
-        with SafePath(path) as place:
-            os.symlink(target, place.name, dir_fd=place.folder)
+        with SafePath(path) as entry:
+            os.symlink(target, entry.name, dir_fd=entry.folder)
         return 0
 
-    def remove(self, path: str, is_folder: bool) -> int | None:
-        if not self._is_mine(path):
+    def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
+        if not self._takes_over(path):
             return None
-        with SafePath(path) as place:
-            place.remove(is_folder)
+        with SafePath(path) as entry:
+            entry.remove(is_folder)
         return 0
 
-    def link(self, old: str, new: str) -> int | None:
-        if not self._is_mine(old, new):
+    def link(self, call: Syscall, old: str, new: str) -> Result:
+        if not self._takes_over(old, new):
             return None
         with SafePath(old) as source, SafePath(new) as target:
             os.link(
@@ -143,13 +131,62 @@ class Steward:
             )
         return 0
 
-    def rename(self, old: str, new: str, flags: int) -> int | None:
-        if not self._is_mine(old, new):
+    def rename(self, call: Syscall, rename: Rename) -> Result:
+        old, new = rename.old, rename.new
+        if not self._takes_over(old, new):
             return None
-        if self._fixed & {old.lower(), new.lower()}:
-            raise _fail(errno.EBUSY)
-        if flags & ~_NO_REPLACE or (flags and state_of(new)):
-            raise _fail(errno.EEXIST if flags == _NO_REPLACE else errno.EINVAL)
+        if self._immovable & {old.lower(), new.lower()}:
+            return -errno.EBUSY
+        if rename.flags & ~RENAME_NOREPLACE:
+            return -errno.EINVAL
+        if rename.flags and state_of(new):
+            return -errno.EEXIST
         with SafePath(old) as source, SafePath(new) as target:
             source.move_to(target)
         return 0
+
+    def _takes_over(self, *paths: str) -> bool:
+        """Whether only this handler can make a call on these paths. Raises the error for one that no job may make."""
+        if not any(self._is_entry(path) or self._has_no_rule(path) for path in paths):
+            return False
+        for path in paths:
+            if self._is_denied(path):
+                raise os_error(errno.EACCES)
+            if not path.startswith(self._writable):
+                raise os_error(errno.EXDEV)
+        return True
+
+    def _is_entry(self, path: str) -> bool:
+        return path.rpartition("/")[0] in self._folders
+
+    def _has_no_rule(self, path: str) -> bool:
+        """Whether the path is, or is in, an entry that came after the job's start and is no spare."""
+        while path.startswith(self._folder_prefixes) and path not in self._folders:
+            if self._is_entry(path):
+                return not os.path.lexists(path) or os.lstat(path).st_ino not in self._inodes_with_rules
+            path = path.rpartition("/")[0]
+        return False
+
+    def _is_denied(self, path: str) -> bool:
+        return f"{path.lower()}/".startswith(self._denied)
+
+    def _swap_in_spare(self, path: str, spares: list[str]) -> None:
+        """Replaces a new, empty entry by a spare, if one is left."""
+        if not spares or not self._is_entry(path):
+            return
+        # The scratch folder may be on another file system, which gives EXDEV.
+        with (
+            logging_failure("using a spare file", errnos=(*UNREACHABLE, errno.EXDEV)),
+            SafePath(path) as entry,
+        ):
+            made = entry.state()
+            if not made or made.size:
+                return
+            with SafePath(spares.pop()) as spare:
+                # The job can reach the spares, so one may no longer be empty.
+                found = spare.state()
+                if found and not (spare.names() if stat.S_ISDIR(made.mode) else found.size):
+                    spare.move_to(entry)
+                    self._inodes_with_rules.add(os.lstat(path).st_ino)
+                    entry.chmod(made.mode)
+                    os.utime(entry.name, dir_fd=entry.folder, follow_symlinks=False)

@@ -67,7 +67,7 @@ _TLS_AND_DNS = """\
 
 class Seatbelt(Backend):
     name, platform = "seatbelt", "darwin"
-    filters_hosts = guards_workspace = True
+    filters_hosts = locks_protected_files = True
 
     def gaps(self) -> list[str]:
         return [

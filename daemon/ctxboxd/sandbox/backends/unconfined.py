@@ -7,7 +7,7 @@ from ctxboxd.supervisor.messages import LaunchSpec
 
 class Unconfined(Backend):
     name, confines = "none", False
-    warnings = ('warning: ran unconfined, without a sandbox (sandbox.mode = "none")',)
+    warning = 'ran unconfined, without a sandbox (sandbox.mode = "none")'
     briefing = "Warning: the sandbox is off, so scripts run unconfined."
 
     def gaps(self) -> list[str]:
