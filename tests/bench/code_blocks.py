@@ -98,7 +98,8 @@ def browser():
         options = ["--headless", "--remote-debugging-pipe", "--host-resolver-rules=MAP * ~NOTFOUND"]
         options += ["--no-proxy-server", "--window-size=1600,1000", f"--user-data-dir={home}"]
         # Chromium refuses to start its sandbox as root.
-        options += ["--no-sandbox"] * (os.getuid() == 0)
+        if os.getuid() == 0:
+            options.append("--no-sandbox")
         process = subprocess.Popen(
             ["sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1', "sh", program, *options],
             stdin=their_input,
@@ -124,16 +125,16 @@ def as_signature(code):
     return as_pasted(code).replace("\u200b", "").strip()
 
 
-def pages_of(folder, most):
+def pages_of(folder, limit):
     pages = sorted(path for path in folder.rglob("*.html") if path.is_file())
     random.Random(0).shuffle(pages)
     # A page that only leads to another would take the browser away.
-    return [path for path in pages if not re.search(rb'(?i)http-equiv="?refresh', path.read_bytes())][:most]
+    return [path for path in pages if not re.search(rb'(?i)http-equiv="?refresh', path.read_bytes())][:limit]
 
 
-def measure(chromium, folder, most_pages, most_shown):
+def measure(chromium, folder, max_pages, max_shown):
     counts, seconds = Counter(), 0.0
-    for path in pages_of(folder, most_pages):
+    for path in pages_of(folder, max_pages):
         data, started = path.read_bytes(), time.process_time()
         try:
             text = extract(data, path.name, url=f"https://docs.test/{path.relative_to(folder)}").content
@@ -148,7 +149,7 @@ def measure(chromium, folder, most_pages, most_shown):
             counts.update({kind: wanted.total(), f"exact {kind}": wanted.total() - missed.total()})
             for code in missed:
                 counts["listed"] += 1
-                if counts["listed"] <= most_shown:
+                if counts["listed"] <= max_shown:
                     print(f"missed in {path}: {code[:400]!r}")
     figures = (counts[name] for name in ("pages", "blocks", "exact blocks", "signatures", "exact signatures"))
     speed = counts["bytes"] / 1e6 / (seconds or 1)

@@ -29,10 +29,8 @@ def measure(questions, project, model):
                     wire.request, "ctx_search", {"caller": box.caller, "queries": each["query"]}
                 )
                 files = [hit["source"] for hit in reply["result"]["results"][0]["hits"]]
-                among_five, first = (
-                    among_five + (each["file"] in files),
-                    first + (files[:1] == [each["file"]]),
-                )
+                among_five += each["file"] in files
+                first += files[:1] == [each["file"]]
                 times.append(took)
     return [project.name, len(questions), among_five, first, indexing, median_and_p95(times)[0]]
 

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from bench.common import print_table, throwaway_box
-from bench.search_quality import ndcg, use_model
+from bench.search_quality import index_project, ndcg, use_model
 
 
 def questions_and_answers(folders):
@@ -27,12 +27,10 @@ def measure(folders, model):
         use_model(box, model)
         for number, (_, answer) in enumerate(pairs):
             box.write(f"{number}.md", answer)
-        box.cli("index", ".", *["--wait"] * bool(model)).check_returncode()
+        index_project(box, model)
         ranked = ([*dict.fromkeys(box.found(question, limit=20))] for question, _ in pairs)
-        return [
-            len(pairs),
-            f"{sum(ndcg(names, [f'{number}.md']) for number, names in enumerate(ranked)) / len(pairs):.3f}",
-        ]
+        total = sum(ndcg(names, [f"{number}.md"]) for number, names in enumerate(ranked))
+    return [len(pairs), f"{total / len(pairs):.3f}"]
 
 
 if __name__ == "__main__":

@@ -23,6 +23,13 @@ def use_model(box, model):
         box.configure({"search.model": model})
 
 
+def index_project(box, model):
+    arguments = ["index", "."]
+    if model:
+        arguments.append("--wait")
+    box.cli(*arguments).check_returncode()
+
+
 def measure(folder, split, model):
     documents, queries = (
         [*map(json.loads, (folder / name).open())] for name in ("docs.jsonl", "queries.jsonl")
@@ -32,15 +39,14 @@ def measure(folder, split, model):
         use_model(box, model)
         for document in documents:
             box.write(f"{document['id']}.md", f"# {document['title']}\n\n{document['text']}\n")
-        box.cli("index", ".", *["--wait"] * bool(model)).check_returncode()
+        index_project(box, model)
         total = 0
         with box.wire() as wire:
             for query in queries:
                 params = {"caller": box.caller, "queries": [query["text"]], "limit": 20}
                 hits = wire.request("ctx_search", params)["result"]["results"][0]["hits"]
-                total += ndcg(
-                    list(dict.fromkeys(hit["source"].removesuffix(".md") for hit in hits)), query["relevant"]
-                )
+                ranked = dict.fromkeys(hit["source"].removesuffix(".md") for hit in hits)
+                total += ndcg(list(ranked), query["relevant"])
     return [folder.name, split, len(queries), f"{total / len(queries):.3f}"]
 
 

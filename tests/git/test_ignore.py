@@ -138,7 +138,7 @@ def random_tree(machine, chance):
         path = chance.choice(folders) / chance.choice(NAMES)
         if path.exists():
             continue
-        if chance.random() < 0.25:
+        if chance.random() < 0.25 or len(folders) == 1:
             path.mkdir()
             folders.append(path)
         else:

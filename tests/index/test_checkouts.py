@@ -22,15 +22,15 @@ def found(box, query, cwd):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", ["../tree", ".claude/worktrees/tree"])
-def test_each_worktree_searches_its_own_files(box, place):
+@pytest.mark.parametrize("location", ["../tree", ".claude/worktrees/tree"])
+def test_each_worktree_searches_its_own_files(box, location):
     box.write("docs/own.md", "apple")
     box.write("docs/same.md", "quince")
     box.git_repository()
     box.call("ctx_index", {"path": "."})
     box.call("ctx_index", {"content": "tamarind", "source": "notes"})
-    box.sh(f"git worktree add -q {place}")
-    main, tree = box.project, (box.project / place).resolve()
+    box.sh(f"git worktree add -q {location}")
+    main, tree = box.project, (box.project / location).resolve()
     box.write(tree / "docs/own.md", "banana")
 
     assert [found(box, word, tree) for word in ("apple", "banana", "quince", "tamarind")] == [
@@ -47,7 +47,7 @@ def test_each_worktree_searches_its_own_files(box, place):
     wait_until(lambda: found(box, "cherry", tree))
     assert not found(box, "cherry", main)
 
-    box.sh(f"git worktree remove --force {place}")
+    box.sh(f"git worktree remove --force {location}")
     assert [found(box, word, main) for word in ("apple", "quince")] == [["docs/own.md"], ["docs/same.md"]]
     wait_until(lambda: count(box, "documents") == 4)
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.index.chunking import chunks
-from ctxboxd.index.code.grammars import GRAMMARS
-from ctxboxd.index.code.roles import role_of
 from ctxboxd.index.extract import Text, extract
+from ctxboxd.index.grammars import GRAMMARS
+from ctxboxd.index.rerank import role_of
 
 # Each has a comment above the definition, and `marker` in its body.
 SAMPLES = {

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.index import store, writer
-from ctxboxd.index.search import Searcher, Selected
+from ctxboxd.index.permission import Source
+from ctxboxd.index.search import DocumentFilter, Searcher
 from harness import wait_until
 
 NOTES = {
@@ -69,8 +70,8 @@ def test_no_query_text_is_an_error(tmp_path):
     path = str(tmp_path / "store")
     store.create(path)
     searcher = Searcher(store.connect(path))
-    writer.put_text(path, store.Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
-    writer.put_text(path, store.Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
+    writer.put_text(path, Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
+    writer.put_text(path, Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
 
     @given(
         st.text()
@@ -79,14 +80,14 @@ def test_no_query_text_is_an_error(tmp_path):
         )
     )
     def any_query(text):
-        assert all(0 <= score <= 1 for score in searcher.rank(text, Selected(), 5).scores.values())
+        assert all(0 <= score <= 1 for score in searcher.rank(text, DocumentFilter(), 5).scores.values())
 
     any_query()
     searcher.db.close()
 
 
 @pytest.mark.slow
-def test_hits_show_their_place_and_share_the_budget(box):
+def test_hits_show_their_lines_and_share_the_budget(box):
     sections = "".join(
         f"## Part {n}\n{'filler words. ' * 60}the quince {n} is ripe. {'more. ' * 60}\n" for n in range(8)
     )

@@ -1,1 +1,6 @@
-"""The knowledge base: extract, chunk, store, search, fetch and watch."""
+"""The search index of a project's code and documents.
+
+Files go through `scanning`, `extract`, `chunking` and `writer`, and `sync` keeps them current. A query goes
+through `reader`, `search`, `semantic`, `rerank` and `hits`. `knowledge_base` ties these together for one
+project.
+"""

@@ -1,4 +1,4 @@
-"""Divides a text into chunks that, joined, are that text again. No I/O."""
+"""Divides a text into chunks, which joined together are that text again. No I/O."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from ctxboxd.index import outline
-from ctxboxd.index.code.definitions import definitions_in
+from ctxboxd.index.definitions import definitions_in
 from ctxboxd.index.extract import Text
+from ctxboxd.index.formats import asciidoc, json_paths, markdown, openapi, rst
 from ctxboxd.index.formats.base import Cut
 
 CHARACTERS_PER_TOKEN = 4
+# Where a long section is split, best first.
 _BREAKS = ("\n\n", "\n", "。", ". ", ",", " ")
-_ONLY_A_TITLE = re.compile(
+_ONLY_TITLE = re.compile(
     r"\s*(?:#+ [^\n]*|(?:[=*#-]+\n)?[^\n]*\n[=\-~^*#]+|[\[{]?\s*(?:\"[^\"]*\"\s*:\s*[\[{])?)\s*"
 )
 
@@ -23,24 +24,28 @@ class Chunk(NamedTuple):
     first_line: int
     last_line: int
     text: str
-    # Of code: the names that it defines.
+    # For code, the names that it defines.
     names: tuple[str, ...] = ()
 
 
 def _sections(content: str, cuts: list[Cut], joins_titles: bool) -> Iterator[tuple[int, int, str]]:
-    """A section with nothing but its title goes with the next one, if that is a part of it."""
-    start, last = 0, Cut(len(content), "")
+    """Yields the start, end and heading of each section.
+
+    With `joins_titles`, a section that is only a title is joined to its first subsection.
+    """
+    start = 0
+    last = Cut(len(content), "")
     for cut, following in pairwise([Cut(0, ""), *cuts, last]):
         is_short = joins_titles and following.offset - cut.offset < 400
-        leads_in = following is not last and following.heading.startswith(cut.heading)
-        joins_next = is_short and leads_in and _ONLY_A_TITLE.fullmatch(content, cut.offset, following.offset)
+        is_parent = following is not last and following.heading.startswith(cut.heading)
+        joins_next = is_short and is_parent and _ONLY_TITLE.fullmatch(content, cut.offset, following.offset)
         if following.offset > start and not joins_next:
             yield start, following.offset, cut.heading
             start = following.offset
 
 
-def _break_before(content: str, start: int, size: int, fences: list[tuple[int, int]]) -> int:
-    """Finds the best place to end a chunk, which is never inside a code block that would fit in one."""
+def _chunk_end(content: str, start: int, size: int, fences: list[tuple[int, int]]) -> int:
+    """Returns the best offset at which to end a chunk. That is never inside a code block that would fit in one."""
     limit = start + size
     for mark in _BREAKS:
         if (found := content.rfind(mark, start + size // 3, limit)) >= 0:
@@ -54,14 +59,43 @@ def _break_before(content: str, start: int, size: int, fences: list[tuple[int, i
 
 
 def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
-    content, size, line = text.content, chunk_size * CHARACTERS_PER_TOKEN, 1
-    fences = outline.unbreakable_spans(text)
+    """Yields the text's chunks in order. `chunk_size` is their largest size, in tokens."""
+    content = text.content
+    size = chunk_size * CHARACTERS_PER_TOKEN
+    fences = unbreakable_spans(text)
     is_code = text.format == "code"
-    cuts, names = definitions_in(content, text.suffix, size) if is_code else (outline.cuts_of(text, size), [])
+    if is_code:
+        cuts, names = definitions_in(content, text.suffix, size)
+    else:
+        cuts = cuts_of(text, size)
+        names = []
+    line = 1
     for start, end, heading in _sections(content, cuts, joins_titles=not is_code):
         while start < end:
-            stop = end if end - start <= size else _break_before(content, start, size, fences)
+            stop = end if end - start <= size else _chunk_end(content, start, size, fences)
             piece = content[start:stop]
             own = tuple(name for _, name in names[bisect_left(names, (start,)) : bisect_left(names, (stop,))])
             yield Chunk(heading, line, line + piece.rstrip("\n").count("\n"), piece, own)
             line, start = line + piece.count("\n"), stop
+
+
+def cuts_of(text: Text, size: int) -> list[Cut]:
+    """Returns where the sections begin, for any format but code. `size` is a chunk's largest size in characters."""
+    if text.format == "json":
+        return json_paths.cuts(text.content, size)
+    if text.format == "openapi":
+        return openapi.cuts(text.content) or json_paths.cuts(text.content, size)
+    if text.format == "asciidoc":
+        return asciidoc.scan(text.content).cuts
+    if text.format == "markdown":
+        return list(markdown.cuts(text.content))
+    if text.format == "rst":
+        return list(rst.cuts(text.content))
+    return []
+
+
+def unbreakable_spans(text: Text) -> list[tuple[int, int]]:
+    """Returns the start and end of each block of code in a document, in order and without overlap."""
+    if text.format == "asciidoc":
+        return asciidoc.scan(text.content).listings
+    return markdown.fenced_spans(text.content) if text.format == "markdown" else []

@@ -8,16 +8,17 @@ from ctxboxd.index.formats import docx, notebook, openapi
 from ctxboxd.index.formats.base import BINARY, Unreadable
 from ctxboxd.support.decoding import decode
 
-# HTML and notebooks become Markdown, so no `Text` has those two.
+# HTML and notebooks are converted to Markdown, so a `Text` never has those two formats.
 Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
 
-_CODE = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
+_CODE_SUFFIXES = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
     java kt cs swift scala sh bash
     zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto bzl nix ps1 cfg conf"""
-# These stand for a suffix in files that have none: a build file's name, and the interpreter on a script's first line.
+# A file without a known suffix is recognised by its name, or by the interpreter on its first line.
 _BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
 _RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
 _INTERPRETERS = {"python": "py", "node": "js", "ruby": "rb", "php": "php"}
+_HTML_START = re.compile(r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b")
 _ASCIIDOC = re.compile(r"(?m)\A(?://.*\n|\s)*+= \S|^(?:\[(?:verse|source,.*)\]$|(?:ifn?def|include)::\S*\[)")
 _SUFFIXES: dict[str, Format] = {
     **dict.fromkeys(("md", "markdown", "mdx", "mdc"), "markdown"),
@@ -27,7 +28,7 @@ _SUFFIXES: dict[str, Format] = {
     "ipynb": "notebook",
     **dict.fromkeys(("rst", "rest"), "rst"),
     **dict.fromkeys(("csv", "tsv", "log", "jsonl", "ndjson"), "text"),
-    **dict.fromkeys(_CODE.split(), "code"),
+    **dict.fromkeys(_CODE_SUFFIXES.split(), "code"),
 }
 _MEDIA_TYPES: dict[str, Format] = {
     "markdown": "markdown",
@@ -40,15 +41,18 @@ _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 
 
 class Text(NamedTuple):
+    """A document's text, ready to be chunked."""
+
     content: str
     format: Format
     # For code: the file's suffix, without its dot.
     suffix: str = ""
-    # What the bytes were read as, if not UTF-8.
+    # The encoding that the bytes were read in, if it wasn't UTF-8.
     encoding: str = ""
 
 
-def _stated_format(suffix: str, media_type: str, start: str) -> Format:
+def _basic_format(suffix: str, media_type: str, start: str) -> Format:
+    """Returns the format that the media type states, or else the suffix, or else the start of the text."""
     by_name = _SUFFIXES.get(suffix)
     if by_type := next((kind for word, kind in _MEDIA_TYPES.items() if word in media_type), None):
         return "notebook" if (by_type, by_name) == ("json", "notebook") else by_type
@@ -57,9 +61,7 @@ def _stated_format(suffix: str, media_type: str, start: str) -> Format:
         return "markdown"
     if by_name:
         return by_name
-    if media_type != "text/plain" and re.match(
-        r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b", start
-    ):
+    if media_type != "text/plain" and _HTML_START.match(start):
         return "html"
     if _ASCIIDOC.search(start):
         return "asciidoc"
@@ -67,6 +69,7 @@ def _stated_format(suffix: str, media_type: str, start: str) -> Format:
 
 
 def _implied_suffix(name: str, text: str) -> str | None:
+    """Returns the suffix of the language that a build file or a script is written in."""
     name = name.lower().rpartition("/")[2]
     if name in _RUBY_FILES:
         return "rb"
@@ -76,8 +79,9 @@ def _implied_suffix(name: str, text: str) -> str | None:
     return "sh" if _BUILD_FILES.match(name) else None
 
 
-def _format(suffix: str, media_type: str, text: str) -> Format:
-    kind = _stated_format(suffix, media_type, text[:500])
+def _detect_format(suffix: str, media_type: str, text: str) -> Format:
+    """Returns the format, and recognises notebooks and OpenAPI among JSON and YAML."""
+    kind = _basic_format(suffix, media_type, text[:500])
     if kind == "json":
         if re.match(r'\s*\{\s*"cells"\s*:\s*\[', text) and '"nbformat"' in text and '"cell_type"' in text:
             return "notebook"
@@ -88,8 +92,8 @@ def _format(suffix: str, media_type: str, text: str) -> Format:
     return kind
 
 
-def _known(charset: str | None) -> tuple[str, str] | None:
-    """A server may name anything as its charset, and chardet takes only the names that it knows."""
+def _known_charset(charset: str | None) -> tuple[str, str] | None:
+    """Returns the encodings to try first for a server's charset, or None if chardet doesn't know that name."""
     from chardet.registry import lookup_encoding
 
     return ("utf-8", charset) if charset and charset.isprintable() and lookup_encoding(charset) else None
@@ -103,7 +107,10 @@ def extract(
     url: str | None = None,
     encoding: str | None = None,
 ) -> Text:
-    """`charset` is what a server claims, and `encoding` what the caller knows."""
+    """Returns a document's text, or raises `Unreadable`.
+
+    `charset` is the encoding that a server claims, and `encoding` one that the caller knows to be right.
+    """
     suffix = name.lower().removesuffix(".txt").rpartition(".")[2] if "." in name else ""
     if data[:1024].lstrip().startswith(b"%PDF-"):
         from ctxboxd.index.formats import pdf
@@ -111,20 +118,23 @@ def extract(
         return Text(pdf.convert(data), "markdown")
     if docx.is_word(data, suffix, media_type):
         return Text(docx.convert(data), "markdown")
-    text, encoding, is_binary = decode(data, encoding, _known(charset))
+    text, encoding, is_binary = decode(data, encoding, _known_charset(charset))
     if is_binary:
         raise Unreadable(BINARY)
     text = text.rstrip("\0\x1a").replace("\0", "")
     # A lone CR ends a line only in files that have no other line ends.
     text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
-    suffix = suffix if suffix in _SUFFIXES else _implied_suffix(name, text) or suffix
-    kind = _format(suffix, media_type, text)
+    if suffix not in _SUFFIXES:
+        suffix = _implied_suffix(name, text) or suffix
+    kind = _detect_format(suffix, media_type, text)
     if kind == "html":
         from ctxboxd.index.formats.html import page
 
-        text, kind = page.convert(text, url), "markdown"
+        text = page.convert(text, url)
+        kind = "markdown"
     elif kind == "notebook":
-        text, kind = notebook.convert(text), "markdown"
+        text = notebook.convert(text)
+        kind = "markdown"
     elif kind != "code":
         text = unicodedata.normalize("NFC", text)
     if "\\u" in text and (kind == "json" or (kind == "openapi" and openapi.is_json(text))):
@@ -135,7 +145,7 @@ def extract(
 
 
 def _unescape(match: re.Match[str]) -> str:
-    """Letters written as escapes must be searchable; what JSON needs escaped stays so."""
+    """Turns JSON's Unicode escapes into letters, so that they can be found. What JSON needs escaped stays so."""
     if match[0] == "\\\\":
         return match[0]
     text = bytes.fromhex(match[0].replace("\\u", "")).decode("utf-16-be", errors="replace")

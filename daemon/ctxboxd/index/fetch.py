@@ -1,8 +1,9 @@
-"""Downloads a page, checking the rules and the address at every hop."""
+"""Downloads and indexes a page, or finds it cached. The rules and the address are checked at every redirect."""
 
 import glob
 import re
 import ssl
+import time
 import zlib
 from collections.abc import Callable
 from email.utils import format_datetime, parsedate_to_datetime
@@ -11,14 +12,18 @@ from typing import NamedTuple
 
 import httpx
 import trio
+from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxbox.system import SYSTEM
+from ctxboxd.index.formats.base import Unreadable
+from ctxboxd.index.knowledge_base import KnowledgeBase
+from ctxboxd.index.permission import Source, check_source_name
 from ctxboxd.network.addresses import Kind, kind_of, kind_of_name
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 from ctxboxd.support.errors import BadArguments, Refusal
 
-_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _HEADERS = {
     "User-Agent": f"ctxbox/{__version__}",
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
@@ -26,17 +31,17 @@ _HEADERS = {
 }
 
 
-class Rules(NamedTuple):
+class FetchRules(NamedTuple):
     # Raises Refusal for a host that may not be fetched.
     check_host: Callable[[str], None]
     env: dict[str, str]
-    most_bytes: int
-    most_redirects: int
+    max_bytes: int
+    max_redirects: int
 
 
 class Page(NamedTuple):
     url: str
-    # None if the server says that the cached page still holds.
+    # None if the server says that the cached page is unchanged.
     body: bytes | None
     media_type: str = ""
     charset: str | None = None
@@ -54,17 +59,23 @@ def parse_url(text: str) -> httpx.URL:
     raise BadArguments(f"{text[:200]!r} is not an http:// or https:// URL. For a local file, use ctx_index.")
 
 
-def shown(url: httpx.URL) -> str:
+def without_login(url: httpx.URL) -> str:
     return str(url.copy_with(userinfo=b""))
 
 
 async def checked_route(
     host: str, port: int, proxied: bool, came_from: Kind | None, resolver: Resolver
 ) -> tuple[list[str], Kind]:
-    """Returns the addresses to dial (none, through a proxy), and what kind of place the host is."""
+    """Returns the addresses to connect to, and the kind of address that the host has.
+
+    Through a proxy there are no addresses. `came_from` is the kind of the host that redirected here.
+    """
     named = kind_of_name(host)
     addresses = [] if proxied or named == "forbidden" else await resolver(host, port)
-    kinds: set[Kind] = {*map(kind_of, addresses), *([named] if named else [])} or {"public"}
+    kinds: set[Kind] = set(map(kind_of, addresses))
+    if named:
+        kinds.add(named)
+    kinds = kinds or {"public"}
     if "forbidden" in kinds:
         raise Refusal(f"Refused: {host} is a link-local or metadata address, which is never fetched.")
     if came_from == "public" and kinds != {"public"}:
@@ -75,7 +86,7 @@ async def checked_route(
 
 
 @lru_cache(4)
-def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
+def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
     if SYSTEM.has_keychain and not (file or folder):
         import truststore
 
@@ -83,70 +94,75 @@ def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context(cafile=file, capath=folder)
     # A portable build of Python may look where this system keeps no certificates.
     usual = ssl.get_default_verify_paths().capath
-    has_some = (
-        file or folder or context.cert_store_stats()["x509_ca"] or (usual and glob.glob(f"{usual}/*.0"))
-    )
-    return context if has_some else httpx.create_ssl_context(trust_env=False)
+    if file or folder or context.cert_store_stats()["x509_ca"] or (usual and glob.glob(f"{usual}/*.0")):
+        return context
+    return httpx.create_ssl_context(trust_env=False)
 
 
-async def fetch(url: httpx.URL, rules: Rules, validators: dict[str, dict[str, str]]) -> Page:
-    """`validators` has the conditional headers for the URL that is cached."""
+async def download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict[str, str]]) -> Page:
+    """Returns the page, after any redirects. `validators` maps the cached URL to its conditional headers."""
     came_from: Kind | None = None
     try:
-        with trio.fail_after(_SECONDS):
-            for _ in range(rules.most_redirects + 1):
+        with trio.fail_after(_TIMEOUT_SECONDS):
+            for _ in range(rules.max_redirects + 1):
                 rules.check_host(url.host)
                 port = url.port or (443 if url.scheme == "https" else 80)
                 proxy = proxy_for(url.scheme, url.host, port, rules.env)
-                host, conditions = url.raw_host.decode(), validators.get(shown(url), {})
+                host = url.raw_host.decode()
+                conditions = validators.get(without_login(url), {})
                 addresses, came_from = await checked_route(host, port, bool(proxy), came_from, resolve)
                 answer = await _get(url, addresses, proxy.geturl() if proxy else None, rules, conditions)
                 if isinstance(answer, Page):
                     return answer
                 url = answer
     except (trio.TooSlowError, httpx.TimeoutException):
-        raise Refusal(f"{shown(url)} didn't answer within {_SECONDS} s. Try again later.") from None
+        raise Refusal(
+            f"{without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later."
+        ) from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, zlib.error) as error:
         raise Refusal(
-            f"Can't fetch {shown(url)}: {_cause(error)}. Check the URL, your network and your proxy settings."
+            f"Can't fetch {without_login(url)}: {_first_message(error)}. "
+            "Check the URL, your network and your proxy settings."
         ) from None
-    raise Refusal(f"Gave up at {shown(url)} after {rules.most_redirects} redirects (limits.redirects).")
+    raise Refusal(
+        f"Gave up at {without_login(url)} after {rules.max_redirects} redirects (limits.redirects)."
+    )
 
 
-def _cause(error: BaseException) -> str:
-    """httpx and trio wrap an error, such as a certificate's, in several that say nothing."""
+def _first_message(error: BaseException) -> str:
+    """Returns the error's message, from inside the empty errors that httpx and trio wrap it in."""
     while not str(error) and (inner := error.__cause__ or error.__context__):
         error = inner
     return str(error) or type(error).__name__
 
 
 async def _get(
-    url: httpx.URL, addresses: list[str], proxy: str | None, rules: Rules, conditions: dict[str, str]
+    url: httpx.URL, addresses: list[str], proxy: str | None, rules: FetchRules, conditions: dict[str, str]
 ) -> Page | httpx.URL:
+    """Makes one request, and returns the page or the URL that it redirects to."""
     certificates = rules.env.get("SSL_CERT_FILE"), rules.env.get("SSL_CERT_DIR")
-    tls = (
-        await trio.to_thread.run_sync(_tls, *certificates)
-        if url.scheme == "https"
-        else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    )
+    if url.scheme == "https":
+        tls = await trio.to_thread.run_sync(_tls_context, *certificates)
+    else:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     headers = {**_HEADERS, **conditions, "Host": url.netloc.decode()}
-    timeout = httpx.Timeout(_SECONDS, connect=10)
+    timeout = httpx.Timeout(_TIMEOUT_SECONDS, connect=10)
     async with httpx.AsyncClient(proxy=proxy, verify=tls, trust_env=False, timeout=timeout) as client:
-        # The address that was checked is the one dialled; the name still picks the certificate.
+        # We connect to the very address that was checked. The name still picks the certificate.
         targets = [url.copy_with(host=address) for address in addresses] or [url]
         extensions = {"sni_hostname": url.raw_host.decode()} if addresses else {}
         while True:
             target = targets.pop(0)
             try:
                 async with client.stream("GET", target, headers=headers, extensions=extensions) as response:
-                    return await _answer(url, response, rules.most_bytes, bool(conditions))
+                    return await _read_response(url, response, rules.max_bytes, bool(conditions))
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 if not targets:
                     raise
 
 
-def _wait(retry_after: str) -> str:
-    """The header holds seconds or a date. Anything else is the server's own text, and isn't passed on."""
+def _retry_advice(retry_after: str) -> str:
+    """Returns a sentence for a Retry-After of seconds or a date. Any other text of the server's isn't passed on."""
     if re.fullmatch(r"[0-9]{1,10}(?:\.[0-9]{1,6})?", retry_after):
         return f" Try again in {retry_after} s (Retry-After)."
     try:
@@ -156,38 +172,99 @@ def _wait(retry_after: str) -> str:
 
 
 def _window_bits(encoding: str, first_byte: int) -> int:
-    """Some servers send deflate without zlib's header. No packer begins a raw stream as zlib or gzip begin."""
+    """Returns zlib's `wbits` for a body.
+
+    Some servers send deflate without zlib's header. No compressor begins a raw stream the way zlib or gzip
+    begin.
+    """
     has_header = encoding != "deflate" or first_byte & 0x0F == 8 or first_byte == 0x1F
     return zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS
 
 
-async def _answer(
-    url: httpx.URL, response: httpx.Response, most_bytes: int, conditional: bool
+async def _read_response(
+    url: httpx.URL, response: httpx.Response, max_bytes: int, conditional: bool
 ) -> Page | httpx.URL:
     headers = response.headers
     if response.has_redirect_location:
         return parse_url(str(url.join(headers["location"])))
     if response.status_code == 304 and conditional:
-        return Page(shown(url), None)
+        return Page(without_login(url), None)
     if not response.is_success:
         raise Refusal(
-            f"{shown(url)} answered {response.status_code} {response.reason_phrase}. Nothing was indexed."
-            + _wait(headers.get("retry-after", "").strip())
+            f"{without_login(url)} answered {response.status_code} {response.reason_phrase}. Nothing was indexed."
+            + _retry_advice(headers.get("retry-after", "").strip())
         )
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
-        raise Refusal(f"{shown(url)} is compressed with {encoding}, which is unsupported.")
-    unpacker, body = None, bytearray()
+        raise Refusal(f"{without_login(url)} is compressed with {encoding}, which is unsupported.")
+    decompressor = None
+    body = bytearray()
     async for data in response.aiter_raw():
         if encoding != "identity" and data:
-            unpacker = unpacker or zlib.decompressobj(_window_bits(encoding, data[0]))
-            data = unpacker.decompress(data, most_bytes + 1 - len(body))
+            decompressor = decompressor or zlib.decompressobj(_window_bits(encoding, data[0]))
+            data = decompressor.decompress(data, max_bytes + 1 - len(body))
         body += data
-        if len(body) > most_bytes:
+        if len(body) > max_bytes:
             raise Refusal(
-                f"{shown(url)} is over limits.fetchedBodyBytes ({most_bytes:,}). Download it, and index the file."
+                f"{without_login(url)} is over limits.fetchedBodyBytes ({max_bytes:,}). "
+                "Download it, and index the file."
             )
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
-    given = headers.get("etag", ""), headers.get("last-modified", "")
-    validators = (value if value.isascii() else "" for value in given)
-    return Page(shown(url), bytes(body), media_type, response.charset_encoding, *validators)
+    validators = headers.get("etag", ""), headers.get("last-modified", "")
+    etag, last_modified = (value if value.isascii() else "" for value in validators)
+    return Page(without_login(url), bytes(body), media_type, response.charset_encoding, etag, last_modified)
+
+
+class IndexedPage(NamedTuple):
+    source: Source
+    is_cached: bool
+    # The words for the reply and the log, such as "cached 5 min ago".
+    status: str
+
+
+def page_source(address: str, name: str | None, chunk_size: int) -> Source:
+    """Returns the source for a page that is yet to be fetched."""
+    location = without_login(parse_url(address))
+    return Source(
+        name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size
+    )
+
+
+async def index_page(
+    base: KnowledgeBase,
+    address: str,
+    wanted: Source,
+    rules: FetchRules,
+    max_age_ms: int | None,
+    report: Callable[[str], None],
+) -> IndexedPage:
+    """Indexes a page, unless the cached copy is young enough or unchanged. A `max_age_ms` of None skips the cache."""
+    url = parse_url(address)
+    rules.check_host(url.host)
+    cached = None
+    validators = {}
+    for old in await trio.to_thread.run_sync(base.reader.sources, wanted.name):
+        is_same_page = (old.kind, old.location, old.chunk_size) == ("url", wanted.location, wanted.chunk_size)
+        if is_same_page and max_age_ms is not None:
+            cached = old
+            rules.check_host(parse_url(old.final_url).host)
+            if 0 <= (age := time.time() - old.indexed) * 1000 < max_age_ms:
+                return IndexedPage(old, True, f"cached {age / 60:.0f} min ago")
+            conditions = {"If-None-Match": old.etag, "If-Modified-Since": old.last_modified}
+            validators = {old.final_url: {header: value for header, value in conditions.items() if value}}
+    report("downloading")
+    page = await download(url, rules, validators)
+    if page.body is None and cached:
+        await base.define(replace(cached, indexed=time.time()))
+        return IndexedPage(cached, True, "cached, and unchanged")
+    report("indexing")
+    source = replace(
+        wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified
+    )
+    try:
+        await base.put_text(source, page.body or b"", page.media_type, page.charset)
+    except Unreadable as why:
+        raise Refusal(
+            f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version."
+        ) from None
+    return IndexedPage(source, False, "fetched")

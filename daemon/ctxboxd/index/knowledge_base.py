@@ -1,7 +1,9 @@
-"""One project's knowledge base: its store, and a follower for each checkout that uses it."""
+"""One project's index: its store, its search by meaning, and a `Syncer` for each checkout that uses it."""
 
+import hashlib
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -10,19 +12,21 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from ctxboxd.index import store, writer
+from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.hits import Found
-from ctxboxd.index.migration import migrate
-from ctxboxd.index.permission import Permission
-from ctxboxd.index.reader import MOST_SEARCHES, Reader
+from ctxboxd.index.permission import Permission, Source, check_source_name
+from ctxboxd.index.reader import MAX_SEARCHES, StoreReader
 from ctxboxd.index.semantic import ModelWorkers, SemanticSearch
-from ctxboxd.index.store import Damaged, Outdated, Source
-from ctxboxd.index.sync import PATIENCE_SECONDS, Follower, Synced
+from ctxboxd.index.store import Damaged, Outdated
+from ctxboxd.index.sync import CATCH_UP_SECONDS, Syncer, SyncResult
+from ctxboxd.index.writer import migrate
 from ctxboxd.support.background import logging_errors
+from ctxboxd.support.errors import Refusal
 from ctxboxd.support.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
-_MOST_FOLLOWED = 8
+_MAX_SYNCERS = 8
 _NOT_ERASED = (
     "warning: the index couldn't be rewritten, so the text may still be on disk. Free some space, then purge."
 )
@@ -32,143 +36,181 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class KnowledgeBase:
-    """One project's index. Calls search and add to it."""
+    """Searches and changes one project's index. `run` does its background work."""
 
     def __init__(self, folder: str, workers: WorkerPool, model_workers: ModelWorkers) -> None:
         self.path = f"{folder}/{store.FILE_NAME}"
-        self.reader = Reader(self.path)
-        # The keys are the warnings for the next reply.
+        self.reader = StoreReader(self.path)
+        # The warnings for the next reply, as an ordered set.
         self.notes: dict[str, None] = {}
         # How often the store has been set aside or migrated.
         self.generation = 0
         self._recovering = trio.Lock()
-        self._searching = trio.CapacityLimiter(MOST_SEARCHES)
+        self._searching = trio.CapacityLimiter(MAX_SEARCHES)
         self._workers = workers
         self.semantic = SemanticSearch(self.path, model_workers)
-        self._turns: dict[str, trio.Lock] = {}
-        # By their checkouts' roots. The least recently used comes first.
-        self._followers: dict[str, tuple[Follower, trio.CancelScope]] = {}
-        self._new_followers = trio.open_memory_channel[str](_MOST_FOLLOWED * 100)
+        self._source_locks: dict[str, trio.Lock] = {}
+        # The syncers, by their checkouts' roots. The least recently used comes first.
+        self._syncers: dict[str, tuple[Syncer, trio.CancelScope]] = {}
+        self._new_roots, self._roots_to_start = trio.open_memory_channel[str](_MAX_SYNCERS * 100)
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.semantic.run)
-            async for root in self._new_followers[1]:
-                if root in self._followers:
-                    nursery.start_soon(logging_errors, self._follow, root, *self._followers[root])
+            async for root in self._roots_to_start:
+                if root in self._syncers:
+                    nursery.start_soon(logging_errors, self._run_syncer, root, *self._syncers[root])
 
-    async def _follow(self, root: str, follower: Follower, scope: trio.CancelScope) -> None:
+    async def _run_syncer(self, root: str, follower: Syncer, scope: trio.CancelScope) -> None:
         try:
             with scope:
                 await follower.run()
                 await self.tidy()
         finally:
-            if self._followers.get(root) == (follower, scope):
-                del self._followers[root]
+            if self._syncers.get(root) == (follower, scope):
+                del self._syncers[root]
 
-    def follower(self, allowed: Permission) -> Follower:
-        if (known := self._followers.pop(allowed.root, None)) is None:
-            known = Follower(self, allowed), trio.CancelScope()
-            self._new_followers[0].send_nowait(allowed.root)
-        self._followers[allowed.root] = known
-        for root in [*self._followers][:-_MOST_FOLLOWED]:
-            self._followers.pop(root)[1].cancel()
-        known[0].follow(allowed)
-        return known[0]
+    def follower(self, allowed: Permission) -> Syncer:
+        """Returns the syncer of the caller's checkout, and starts one if there is none."""
+        root = allowed.root
+        if root in self._syncers:
+            follower, scope = self._syncers.pop(root)
+        else:
+            follower, scope = Syncer(self, allowed), trio.CancelScope()
+            self._new_roots.send_nowait(root)
+        self._syncers[root] = follower, scope
+        for oldest in [*self._syncers][:-_MAX_SYNCERS]:
+            _, scope = self._syncers.pop(oldest)
+            scope.cancel()
+        follower.use_rules(allowed)
+        return follower
 
     async def search(
         self, queries: list[str], source: str | None, limit: int, allowed: Permission
     ) -> tuple[list[Found], bool]:
-        """Gives the hits, and whether all known changes had been taken in."""
-        look = partial(self.reader.search, queries, source, limit, allowed, self.semantic.rerank)
+        """Returns each query's hits, and whether all known changes had been indexed."""
+        search_store = partial(self.reader.search, queries, source, limit, allowed, self.semantic.rerank)
         follower = self.follower(allowed)
         is_fresh = await follower.freshen()
-        found, stale = await trio.to_thread.run_sync(look, limiter=self._searching)
+        found, stale = await trio.to_thread.run_sync(search_store, limiter=self._searching)
         if stale:
             for name, paths in stale.items():
                 follower.mark_changed(name, paths)
-            if is_fresh := await follower.freshen(PATIENCE_SECONDS if is_fresh else 0):
-                found, _ = await trio.to_thread.run_sync(look, limiter=self._searching)
+            if is_fresh := await follower.freshen(CATCH_UP_SECONDS if is_fresh else 0):
+                found, _ = await trio.to_thread.run_sync(search_store, limiter=self._searching)
         return found, is_fresh
 
     async def write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T:
+        """Calls a function of `writer` on this store, in a worker."""
         return await self._workers.run(function, self.path, *arguments, owner=self.path)
 
     async def put_text(
         self, source: Source, data: bytes, media_type: str = "", charset: str | None = None
     ) -> None:
-        async with self.turn(source.name):
+        """Replaces a source with one document, such as a text or a downloaded page."""
+        async with self.source_lock(source.name):
             replaced = await trio.to_thread.run_sync(self.reader.sources, source.name)
             await self.write(writer.put_text, source, data, media_type, charset)
-        await self._changed(relist=any(old.is_on_disk for old in replaced))
+        await self._after_change(sources_changed=any(old.is_on_disk for old in replaced))
+
+    async def put_content(self, content: str, name: str | None, chunk_size: int) -> tuple[Source, SyncResult]:
+        """Indexes a text that the caller gave. Without a name, it is named after its hash."""
+        data = content.encode()
+        name = name or f"text-{(await trio.to_thread.run_sync(hashlib.sha256, data)).hexdigest()[:8]}"
+        check_source_name(name)
+        source = Source(name=name, kind="text", encoding="utf-8", chunk_size=chunk_size, indexed=time.time())
+        try:
+            await self.put_text(source, data)
+        except Unreadable as why:
+            raise Refusal(f"Nothing was indexed: the content is {why}.") from None
+        return source, SyncResult(changed=1, removed=0, skipped={})
 
     async def define(self, source: Source) -> None:
+        """Replaces a source's definition, and leaves its documents as they are."""
         await self.write(writer.define, source)
 
+    async def purge_as_asked(self, name: str, everything: bool, root: str) -> int:
+        """Purges the source that a user named, or all, and returns how many. A name must exist even with all."""
+        sources = await trio.to_thread.run_sync(self.reader.sources)
+        named = [source for source in sources if source.is_called(name, root)]
+        if name and not named:
+            raise Refusal(
+                f"There is no source {name[:200]!r}, so nothing was removed. `ctxbox sources` lists them."
+            )
+        chosen = sources if everything else named
+        await self.purge([source.name for source in chosen])
+        if everything:
+            await trio.to_thread.run_sync(store.remove_set_aside, os.path.dirname(self.path))
+        return len(chosen)
+
     async def purge(self, names: list[str]) -> None:
-        async with AsyncExitStack() as turns:
+        """Removes these sources, and erases their text from the disk."""
+        async with AsyncExitStack() as locks:
             for name in sorted(set(names)):
-                await turns.enter_async_context(self.turn(name))
+                await locks.enter_async_context(self.source_lock(name))
             if not await self.write(writer.purge, names):
                 self.notes[_NOT_ERASED] = None
-        await self._changed(relist=True)
+        await self._after_change(sources_changed=True)
 
-    async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> Synced:
+    async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> SyncResult:
+        """Indexes a file or a folder in the caller's checkout now, and in the other checkouts soon."""
         own = self.follower(allowed)
-        async with self.turn(source.name):
+        async with self.source_lock(source.name):
             try:
                 return await own.sync(source, report)
             finally:
-                for other, _ in self._followers.values():
+                for other, _ in self._syncers.values():
                     if other is not own:
                         other.mark_stale({source.name})
+                # If the store is damaged or outdated, the sync's own error says so.
                 with trio.CancelScope(shield=True), suppress(Damaged, Outdated):
-                    await self._changed(relist=True)
+                    await self._after_change(sources_changed=True)
 
-    def turn(self, name: str) -> trio.Lock:
-        """Whoever changes a source, in any checkout, holds this."""
-        self._turns = {key: lock for key, lock in self._turns.items() if lock.locked()}
-        return self._turns.setdefault(name, trio.Lock())
+    def source_lock(self, name: str) -> trio.Lock:
+        """Returns the lock that must be held to change a source, in any checkout."""
+        self._source_locks = {key: lock for key, lock in self._source_locks.items() if lock.locked()}
+        return self._source_locks.setdefault(name, trio.Lock())
 
-    async def _changed(self, relist: bool) -> None:
-        listed = await trio.to_thread.run_sync(self.reader.write_list) if relist else None
-        for follower, _ in self._followers.values():
+    async def _after_change(self, sources_changed: bool) -> None:
+        """Wakes the background work. `sources_changed` says that a file or folder may have been added or removed."""
+        listed = await trio.to_thread.run_sync(self.reader.save_source_list) if sources_changed else None
+        for follower, _ in self._syncers.values():
             if listed is not None:
                 follower.keep_only(listed)
-            follower.tidy_soon()
+            follower.wake()
         self.semantic.wake()
 
     async def tidy(self) -> None:
         """Forgets the files of worktrees that are gone, and empties the write-ahead log."""
         if await trio.to_thread.run_sync(self.reader.exists):
-            for source, checkout in await trio.to_thread.run_sync(self.reader.abandoned):
-                async with self.turn(source):
+            for source, checkout in await trio.to_thread.run_sync(self.reader.deleted_worktrees):
+                async with self.source_lock(source):
                     await self.write(writer.forget_checkout, source, checkout)
-            await trio.to_thread.run_sync(writer.tidy, self.path)
+            await trio.to_thread.run_sync(writer.checkpoint, self.path)
 
     async def recover(self, error: BaseException, generation: int, allowed: Permission) -> bool:
-        """Migrates an old store, or replaces a damaged one. Says whether work begun at `generation` may try again.
+        """Migrates an old store, or replaces a damaged one. Returns whether work begun at `generation` may try again.
 
-        Of several calls that meet the same damage, one acts, and the rest may fail in any way meanwhile.
+        When several calls meet the same damage, one repairs it. The others may fail in any way meanwhile.
         """
         with trio.CancelScope(shield=True):
             async with self._recovering:
                 if isinstance(error, Damaged | Outdated) and generation == self.generation:
-                    await self._put_right(error, allowed)
-                    for follower, _ in self._followers.values():
+                    await self._migrate_or_replace(error, allowed)
+                    for follower, _ in self._syncers.values():
                         follower.mark_stale()
                     self.generation += 1
         return generation != self.generation
 
-    async def _put_right(self, error: BaseException, allowed: Permission) -> None:
+    async def _migrate_or_replace(self, error: BaseException, allowed: Permission) -> None:
         if isinstance(error, Outdated):
             try:
                 await self.write(migrate, await trio.to_thread.run_sync(allowed.all_checkouts))
-                await trio.to_thread.run_sync(self.reader.write_list)
+                await trio.to_thread.run_sync(self.reader.save_source_list)
                 return
             except Damaged as damage:
                 error = damage
-        aside = await trio.to_thread.run_sync(self.reader.start_anew)
+        aside = await trio.to_thread.run_sync(self.reader.replace_damaged)
         note = (
             f"{error} It was set aside as {os.path.basename(aside)}. "
             "Files and folders are indexed again; text and pages must be given again."
@@ -177,5 +219,9 @@ class KnowledgeBase:
         self.notes[f"warning: {note}"] = None
 
     def take_notes(self, allowed: Permission) -> list[str]:
-        notes, self.notes = list(self.notes), {}
-        return [*notes, behind] if (behind := self.follower(allowed).behind) else notes
+        """Returns the warnings for this caller's reply. All but a failed refresh are given only once."""
+        notes = list(self.notes)
+        self.notes = {}
+        if warning := self.follower(allowed).failure_warning:
+            notes.append(warning)
+        return notes

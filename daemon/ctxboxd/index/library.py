@@ -1,15 +1,16 @@
-"""The knowledge bases that the daemon has open. SQLite is loaded when the first one is."""
+"""Keeps the knowledge bases of recently used projects open. SQLite is imported only when the first is opened."""
 
 import importlib
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import trio
 
 from ctxboxd.config.scope import Scope, Scopes
 from ctxboxd.git.config import config_variables
+from ctxboxd.index.permission import Permission
 from ctxboxd.support.background import logging_errors, restarting
 from ctxboxd.support.errors import first_cause
 from ctxboxd.support.files import stamp
@@ -17,23 +18,29 @@ from ctxboxd.support.workers import WorkerPool
 
 if TYPE_CHECKING:
     from ctxboxd.index.knowledge_base import KnowledgeBase
-    from ctxboxd.index.permission import Permission
 
 T = TypeVar("T")
 
-_MOST_OPEN = 16
+
+class _OpenBase(NamedTuple):
+    base: "KnowledgeBase"
+    # Cancelling this closes the base.
+    scope: trio.CancelScope
+
+
+_MAX_OPEN = 16
 
 
 class Library:
-    """Opens a project's knowledge base for each call, and keeps the recent ones open."""
+    """Lends each call its project's knowledge base. It owns the workers that all projects share."""
 
     def __init__(self, scopes: Scopes) -> None:
         self._scopes = scopes
         self._embedding = WorkerPool(1, niceness=19)
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
         self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
-        # The least recently used comes first.
-        self._open: dict[str, tuple[KnowledgeBase, trio.CancelScope]] = {}
+        # By each project's data folder. The least recently used comes first.
+        self._open: dict[str, _OpenBase] = {}
         self._in_use: list[str] = []
         self._nursery: trio.Nursery | None = None
 
@@ -46,10 +53,14 @@ class Library:
     async def use(
         self,
         scope: Scope,
-        work: Callable[["KnowledgeBase", "Permission"], Awaitable[T]],
+        work: Callable[["KnowledgeBase", Permission], Awaitable[T]],
         is_exact: bool = True,
     ) -> tuple[T, list[str]]:
-        """Gives what `work` returns, and the base's warnings. A damaged store is replaced, and `work` done again."""
+        """Returns the result of `work`, and the base's warnings.
+
+        If the store turns out to be damaged or outdated, it is repaired and `work` is done again. `is_exact` is
+        passed to `Scopes.read_gate`.
+        """
         allowed = await trio.to_thread.run_sync(self._permission, scope, is_exact)
         if scope.data not in self._open:
             await self._close_moved()
@@ -70,19 +81,18 @@ class Library:
             return result, base.take_notes(allowed)
 
     async def _close_moved(self) -> None:
-        """A renamed project's store must not be open under two paths."""
+        """Closes the bases whose folders are gone, so that a renamed project's store isn't open under two paths."""
         for folder in [name for name in self._open if name not in self._in_use]:
-            if not await trio.to_thread.run_sync(os.path.isdir, folder) and (
-                known := self._open.pop(folder, None)
-            ):
-                known[1].cancel()
-                await trio.to_thread.run_sync(known[0].reader.close)
+            if await trio.to_thread.run_sync(os.path.isdir, folder):
+                continue
+            if moved := self._open.pop(folder, None):
+                moved.scope.cancel()
+                await trio.to_thread.run_sync(moved.base.reader.close)
 
-    def _permission(self, scope: Scope, is_exact: bool = True) -> "Permission":
-        """Call this from a thread. It also makes the slow imports, to keep them off the event loop."""
-        for module in ("knowledge_base", "documents"):
-            importlib.import_module(f"ctxboxd.index.{module}")
-        from ctxboxd.index.permission import Permission
+    def _permission(self, scope: Scope, is_exact: bool = True) -> Permission:
+        """Reads the caller's rules. Call this from a thread."""
+        # This import is slow, so it is made here and not on the event loop.
+        importlib.import_module("ctxboxd.index.knowledge_base")
 
         git = scope.workspace.git
         return Permission(
@@ -96,11 +106,12 @@ class Library:
         )
 
     def vectors_in_use(self, folder: str) -> str | None:
-        return known[0].semantic.vectors if (known := self._open.get(folder)) else None
+        """Returns the path of the vectors that a project's model uses now, if its base is open."""
+        return known.base.semantic.vectors if (known := self._open.get(folder)) else None
 
     @staticmethod
     def source_names(folder: str) -> list[str]:
-        """Lists the newest sources, or none if the store can't be read. Call this from a thread."""
+        """Returns the newest sources' names, or none if the store can't be read. Call this from a thread."""
         if not os.path.exists(f"{folder}/knowledge.db"):
             return []
         from ctxboxd.index.store import read_names
@@ -116,19 +127,19 @@ class Library:
         if folder not in self._open:
             model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
             base = KnowledgeBase(folder, self._workers, model_workers)
-            self._open[folder] = base, trio.CancelScope()
-            self._nursery.start_soon(logging_errors, self._keep, *self._open[folder])
+            self._open[folder] = _OpenBase(base, trio.CancelScope())
+            self._nursery.start_soon(logging_errors, self._run_until_closed, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)
         try:
-            yield self._open[folder][0]
+            yield self._open[folder].base
         finally:
             self._in_use.remove(folder)
-            for idle in [name for name in list(self._open)[:-_MOST_OPEN] if name not in self._in_use]:
-                self._open.pop(idle)[1].cancel()
+            for idle in [name for name in list(self._open)[:-_MAX_OPEN] if name not in self._in_use]:
+                self._open.pop(idle).scope.cancel()
 
     @staticmethod
-    async def _keep(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
+    async def _run_until_closed(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
         with scope:
             await restarting(base.run)
         await trio.to_thread.run_sync(base.reader.close)

@@ -1,6 +1,7 @@
-"""The daemon's queries of a store. Call them from a thread."""
+"""Reads a store for the daemon: its sources, its documents and the hits for a query. Call these from a thread."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,54 +10,61 @@ from typing import NamedTuple
 
 import apsw
 
+from ctxboxd.git.ignore import ignore_spec
 from ctxboxd.index import store
 from ctxboxd.index.hits import Found, Hit, QueryResult
-from ctxboxd.index.permission import Permission
-from ctxboxd.index.rerank import Scores, arranged
+from ctxboxd.index.permission import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source
+from ctxboxd.index.rerank import Scores, final_order
 from ctxboxd.index.scanning import file_stamp
-from ctxboxd.index.schema import EVERYWHERE, MAIN
-from ctxboxd.index.search import Ranking, Searcher, Selected
-from ctxboxd.index.selection import IN_CHECKOUT, select
-from ctxboxd.index.store import Source
+from ctxboxd.index.search import DocumentFilter, Ranking, Searcher
+from ctxboxd.index.store import column
 from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
-MOST_SEARCHES = 2
-_PLACED = "places CROSS JOIN documents ON documents.id = document"
-# Makes the final scores from the query, its lexical ranking and the documents searched.
-Rerank = Callable[[str, Ranking, Selected], Scores]
+MAX_SEARCHES = 2
+_FILES_AND_DOCUMENTS = "places CROSS JOIN documents ON documents.id = document"
+# A condition on `places`. The query's first parameter is the checkout.
+_IN_CHECKOUT = f"checkout IN (?1, '{ALL_CHECKOUTS}')"
+# Makes new scores from the query, its ranking by words, and the documents that were searched.
+Rerank = Callable[[str, Ranking, DocumentFilter], Scores]
 
 
-class Stored(NamedTuple):
+class StoredFile(NamedTuple):
+    """What the store knows of a file from when it last read it."""
+
     path: str | None
     stamp: str | None
     recipe: str | None
     skipped: str | None
 
 
-class Document(NamedTuple):
+class IndexedDocument(NamedTuple):
+    """A document, as `ctx_read` needs it."""
+
     id: int
     source: str
     path: str | None
+    # Whether the file has changed since it was indexed.
     has_changed: bool
     size: int
     encoding: str
 
 
 class Totals(NamedTuple):
+    """How much of a source one checkout has."""
+
     documents: int
     chunks: int
     size: int
 
     def __str__(self) -> str:
-        return (
-            f"{counted(self.documents, 'document')}, {counted(self.chunks, 'chunk')}, {human_size(self.size)}"
-        )
+        counts = f"{counted(self.documents, 'document')}, {counted(self.chunks, 'chunk')}"
+        return f"{counts}, {human_size(self.size)}"
 
 
-class Reader:
+class StoreReader:
     """Answers questions about one store, over a few connections that it keeps open."""
 
     def __init__(self, path: str) -> None:
@@ -69,21 +77,22 @@ class Reader:
         with self._lock:
             for searcher in self._idle:
                 searcher.db.close(force=True)
-            self._idle, self._inode = [], None
+            self._idle = []
+            self._inode = None
 
-    def start_anew(self) -> str:
-        with self._lock, store.explained(self.path):
+    def replace_damaged(self) -> str:
+        with self._lock, store.translating_errors(self.path):
             self.close()
-            return store.start_anew(self.path)
+            return store.replace_damaged(self.path)
 
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
     @contextmanager
-    def _borrowed(self) -> Iterator[Searcher]:
-        """Creates the store if need be. All reads inside see one moment of it."""
-        with store.explained(self.path):
-            searcher, inode = self._take()
+    def _searcher(self) -> Iterator[Searcher]:
+        """Lends a connection, on which all reads see one moment of the store. It creates the store if need be."""
+        with store.translating_errors(self.path):
+            searcher, inode = self._acquire()
             try:
                 with searcher.db:
                     store.check_format(searcher.db)
@@ -91,12 +100,13 @@ class Reader:
             finally:
                 with self._lock:
                     is_current = inode == self._inode and not searcher.db.readonly("main")
-                    if is_current and len(self._idle) < MOST_SEARCHES:
+                    if is_current and len(self._idle) < MAX_SEARCHES:
                         self._idle.append(searcher)
                     else:
                         searcher.db.close(force=True)
 
-    def _take(self) -> tuple[Searcher, int]:
+    def _acquire(self) -> tuple[Searcher, int]:
+        """Returns an idle or new connection, and the inode of the store that it is open on."""
         with self._lock:
             if not self.exists():
                 self.close()
@@ -105,72 +115,79 @@ class Reader:
                 self.close()
                 store.check_before_opening(self.path)
                 self._inode = inode
-            return self._idle.pop() if self._idle else Searcher(store.connect_to_read(self.path)), inode
+            searcher = self._idle.pop() if self._idle else Searcher(store.connect_to_read(self.path))
+            return searcher, inode
 
     def health(self) -> str:
+        """Checks the store, and returns a line for `ctxbox doctor`."""
         if not self.exists():
             return "nothing is indexed in this project"
-        with self._borrowed() as searcher:
+        with self._searcher() as searcher:
             if (verdict := searcher.db.execute("PRAGMA integrity_check(1)").get) != "ok":
                 raise store.Damaged(f"The index {self.path} is damaged ({verdict}).")
             sources = counted(len(store.sources_in(searcher.db)), "source")
         return f"{sources}, {human_size(os.path.getsize(self.path))}, integrity check passed"
 
     def sources(self, name: str | None = None) -> list[Source]:
-        with self._borrowed() as searcher:
+        """Returns all sources, or the one with that name."""
+        with self._searcher() as searcher:
             return store.sources_in(searcher.db, name)
 
-    def write_list(self) -> set[str]:
+    def save_source_list(self) -> set[str]:
         """Records which sources are on disk, and returns their names."""
         on_disk = [source for source in self.sources() if source.is_on_disk]
-        store.write_list(self.path, on_disk)
+        store.save_source_list(self.path, on_disk)
         return {source.name for source in on_disk}
 
-    def documents(self, source: str, checkout: str, names: list[str] | None = None) -> dict[str, Stored]:
-        """Without `names`, it gives all."""
-        among = "?3 IS NULL" if names is None else "places.name IN (SELECT value FROM json_each(?3))"
-        query = f"""SELECT places.name, path, stamp, recipe, skipped FROM {_PLACED}
-            WHERE places.source = ?1 AND checkout = ?2 AND {among}"""
-        with self._borrowed() as searcher:
-            rows = searcher.db.execute(
-                query, (source, checkout, None if names is None else store.as_json(names))
-            )
-            return {name: Stored(*rest) for name, *rest in rows}
+    def files(self, source: str, checkout: str, names: list[str] | None = None) -> dict[str, StoredFile]:
+        """Returns a source's files in one checkout by name: those in `names`, or else all."""
+        query = f"""SELECT places.name, path, stamp, recipe, skipped FROM {_FILES_AND_DOCUMENTS}
+            WHERE places.source = ? AND checkout = ?"""
+        parameters = [source, checkout]
+        if names is not None:
+            query += " AND places.name IN (SELECT value FROM json_each(?))"
+            parameters.append(store.as_json(names))
+        with self._searcher() as searcher:
+            return {name: StoredFile(*rest) for name, *rest in searcher.db.execute(query, parameters)}
 
-    def abandoned(self) -> list[tuple[str, str]]:
-        """Each source and worktree whose files are still listed, though the worktree is gone."""
+    def deleted_worktrees(self) -> list[tuple[str, str]]:
+        """Returns (source, worktree) for each worktree that is gone but still has files in the store."""
         query = "SELECT DISTINCT source, checkout FROM places WHERE checkout NOT IN (?, ?)"
-        with self._borrowed() as searcher:
-            listed = list(searcher.db.execute(query, (MAIN, EVERYWHERE)))
+        with self._searcher() as searcher:
+            listed = list(searcher.db.execute(query, (MAIN_CHECKOUT, ALL_CHECKOUTS)))
         return [(source, checkout) for source, checkout in listed if not os.path.isdir(checkout)]
 
     def totals(self, source: str, checkout: str) -> Totals:
         count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
-        query = f"""SELECT count(*), total({count}), total(size) FROM {_PLACED}
-            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL"""
-        with self._borrowed() as searcher:
+        query = f"""SELECT count(*), total({count}), total(size) FROM {_FILES_AND_DOCUMENTS}
+            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL"""
+        with self._searcher() as searcher:
             return Totals(*map(int, searcher.db.execute(query, (checkout, source)).get))
 
     def encodings(self, source: str, checkout: str) -> dict[str, str]:
-        """Of the source's documents that weren't read as UTF-8, by their names."""
-        query = f"""SELECT places.name, encoding FROM {_PLACED}
-            WHERE {IN_CHECKOUT} AND places.source = ?2 AND encoding != '' """
-        with self._borrowed() as searcher:
+        """Returns the encoding of each of the source's documents that wasn't read as UTF-8, by name."""
+        query = f"""SELECT places.name, encoding FROM {_FILES_AND_DOCUMENTS}
+            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND encoding != '' """
+        with self._searcher() as searcher:
             return dict(searcher.db.execute(query, (checkout, source)))
 
     def has_text(self, checkout: str) -> bool:
-        query = f"SELECT 1 FROM {_PLACED} WHERE {IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
-        with self._borrowed() as searcher:
+        """Whether the checkout has any document to search."""
+        query = f"SELECT 1 FROM {_FILES_AND_DOCUMENTS} WHERE {_IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
+        with self._searcher() as searcher:
             return bool(searcher.db.execute(query, (checkout,)).get)
 
-    def document(self, name: str, checkout: str) -> "Document":
-        query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_PLACED}
-            WHERE {IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
-        inside = f"""SELECT places.name FROM {_PLACED}
-            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
-        with self._borrowed() as searcher:
-            for number, source, path, stamp, *facts in list(searcher.db.execute(query, (checkout, name))):
-                return Document(number, source, path, bool(path) and _stamp_now(path) != stamp, *facts)
+    def document(self, name: str, checkout: str) -> IndexedDocument:
+        """Finds a document by its name or its path."""
+        query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_FILES_AND_DOCUMENTS}
+            WHERE {_IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
+        inside = f"""SELECT places.name FROM {_FILES_AND_DOCUMENTS}
+            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
+        with self._searcher() as searcher:
+            if row := searcher.db.execute(query, (checkout, name)).get:
+                number, source, path, stamp, size, encoding = row
+                has_changed = bool(path) and _current_stamp(path) != stamp
+                return IndexedDocument(number, source, path, has_changed, size, encoding)
             if example := searcher.db.execute(inside, (checkout, name)).get:
                 raise Refusal(f"{name} is a folder. Give one of its files, such as {example}.")
         raise NoSuchName(name)
@@ -179,25 +196,25 @@ class Reader:
         self, queries: list[str], source: str | None, limit: int, allowed: Permission, rerank: Rerank
     ) -> tuple[list[Found], dict[str, set[str]]]:
         """Returns each query's hits, and by source the paths that have changed since they were indexed."""
-        found, stale = [], dict[str, set[str]]()
-        with self._borrowed() as searcher:
+        found = []
+        stale = dict[str, set[str]]()
+        with self._searcher() as searcher:
             searcher.notice_changes()
-            if (asked := (allowed.checkout, source)) not in searcher.selections:
-                searcher.selections = dict([*searcher.selections.items()][-4:]) | {
-                    asked: select(searcher.db, *asked)
-                }
-            selected = searcher.selections[asked]
+            if (asked := (allowed.checkout, source)) not in searcher.filters:
+                searcher.filters = dict([*searcher.filters.items()][-4:])
+                searcher.filters[asked] = _filter_for(searcher.db, allowed.checkout, source)
+            selected = searcher.filters[asked]
             for query in queries:
                 ranking = searcher.rank(query, selected, limit)
                 scores = rerank(query, ranking, selected)
-                scores = arranged(scores, searcher.origins(scores), query, searcher.code_share)
+                scores = final_order(scores, searcher.origins(scores), query, searcher.code_share)
                 hits = list(islice(_hits(searcher.db, scores, allowed, stale), limit))
                 answer = QueryResult(query, hits, ranking.corrections)
                 found.append(Found(answer, ranking.terms, ranking.name))
         return found, stale
 
 
-def _stamp_now(path: str) -> str | None:
+def _current_stamp(path: str) -> str | None:
     try:
         return file_stamp(os.stat(path))
     except OSError:
@@ -207,19 +224,75 @@ def _stamp_now(path: str) -> str | None:
 def _hits(
     db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[str, set[str]]
 ) -> Iterator[Hit]:
-    """The disk and the rules are asked each time, so a deleted or denied file never waits for a watcher."""
+    """Yields the hits in order, and adds the files that have changed to `stale`.
+
+    It asks the disk and the rules each time, so a deleted or denied file is never shown while a watcher lags.
+    """
     query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text
-        FROM chunks CROSS JOIN places USING (document) WHERE {IN_CHECKOUT} AND id = ?2"""
+        FROM chunks CROSS JOIN places USING (document) WHERE {_IN_CHECKOUT} AND id = ?2"""
     seen = set()
     for chunk, score in scores.items():
-        for source, name, path, stamp, heading, first, last, text in list(
-            db.execute(query, (allowed.checkout, chunk))
-        ):
+        rows = list(db.execute(query, (allowed.checkout, chunk)))
+        for source, name, path, stamp, heading, first, last, text in rows:
             if path:
-                if (current := _stamp_now(path)) != stamp:
+                if (current := _current_stamp(path)) != stamp:
                     stale.setdefault(source, set()).add(path)
                 if current is None or allowed.gate.decide(path, real_path(path)).effect != "allow":
                     continue
             if (path or name, first, text) not in seen:
                 seen.add((path or name, first, text))
                 yield Hit(name, heading, first, last, round(score, 4), text)
+
+
+_BRACES = re.compile(r"([^{]*)\{([^{}]*)\}(.*)")
+_MAX_GLOBS = 64
+
+
+def _expand_braces(glob: str) -> list[str]:
+    globs = [glob]
+    while len(globs) < _MAX_GLOBS and _BRACES.fullmatch(globs[0]):
+        parts = (match.groups() for match in map(_BRACES.fullmatch, globs) if match)
+        globs = [f"{before}{each}{after}" for before, choices, after in parts for each in choices.split(",")]
+    return globs
+
+
+def _documents_matching(db: apsw.Connection, checkout: str, glob: str) -> list[int]:
+    """Returns the documents that a glob matches or, with a leading `!`, all the others.
+
+    The glob is tried against their names, then against their absolute paths, then from any folder.
+    """
+    globs = [each.removeprefix("./") for each in _expand_braces(glob.removeprefix("!"))]
+    query = f"SELECT document, name, coalesce(path, name) FROM places WHERE {_IN_CHECKOUT}"
+    rows: list[tuple[int, str, str]] = list(db.execute(query, (checkout,)))
+    for prefix, is_by_path in (("", False), ("", True), ("**/", False)):
+        spec = ignore_spec(tuple(prefix + each for each in globs))
+        if found := {number for number, name, path in rows if spec.covers(path if is_by_path else name)}:
+            break
+    return [document for document, _, _ in rows if (document in found) != glob.startswith("!")]
+
+
+def _documents_named(db: apsw.Connection, checkout: str, name: str) -> list[int]:
+    """Returns the documents that a `source` argument means: a source, a file, a folder, a glob or part of a name."""
+    query = f"SELECT document FROM places WHERE {_IN_CHECKOUT} AND "
+    folder = f"{name.removeprefix('./').rstrip('/')}/"
+    found = (
+        column(db, f"{query} ?2 IN (source, name, path)", checkout, name)
+        or column(db, f"{query} (instr(name, ?2) = 1 OR instr(path, ?2) = 1)", checkout, folder)
+        or (_documents_matching(db, checkout, name) if re.search(r"^!|[*?\[{]", name) else [])
+        or column(db, f"{query} instr(lower(name), lower(?2))", checkout, name.removeprefix("./"))
+    )
+    # A folder may be absent from this branch or this worktree.
+    if found or column(db, "SELECT 1 FROM sources WHERE name = ?", name):
+        return found
+    known = ", ".join(f'"{each}"' for each in column(db, "SELECT name FROM sources LIMIT 8")) or "none"
+    raise Refusal(f"No indexed source matches {name[:200]!r}. The sources include: {known}.")
+
+
+def _filter_for(db: apsw.Connection, checkout: str, source: str | None) -> DocumentFilter:
+    """Returns the documents that a search from this checkout looks at."""
+    if source:
+        return DocumentFilter(tuple(_documents_named(db, checkout, source)), is_inverted=False)
+    # Checkouts share most of their files, so it is shorter to list the documents that only the others have.
+    elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {_IN_CHECKOUT}
+        AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {_IN_CHECKOUT})"""
+    return DocumentFilter(tuple(column(db, elsewhere, checkout)))

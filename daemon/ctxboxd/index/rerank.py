@@ -1,29 +1,89 @@
-"""Puts scored chunks in their final order: source before tests and docs unless those are asked for, and many files
-before many parts of one. No I/O."""
+"""Puts scored chunks in their final order. No I/O.
 
+Source comes before tests and docs, unless the query asks for those, and many files come before many parts of
+one.
+"""
+
+import re
 from collections import Counter
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
-from ctxboxd.index.code.roles import Role, roles_asked_for
+Role = Literal["source", "test", "docs", "example", "generated"]
 
+_GENERATED = re.compile(
+    r"(?i)(?:^|/)(?:vendor|third_party|dist|locales?|i18n)/|\.min\.\w+$|[._]pb2?\.\w+$|[._]generated\.|\.(?:lock|map|po|snap)$"
+    r"|(?:^|/)(?:package-lock\.json|go\.sum)$"
+)
+# A folder called `test` deep inside a package is usually a library for writing tests.
+_TEST = re.compile(
+    r"(?i:(?:^|/)(?:tests|__tests__|testsuite|testdata|specs|e2e|fixtures|benches|[\w-]+[._-]tests?)/)"
+    r"|(?i:(?:^|(?:^|/)src/|^(?:packages|crates|modules)/[^/]+/)(?:test|testing|spec|t)/)"
+    r"|(?:^|/)(?:test_[^/]*|conftest\.py|tests\.\w+)$|[._-](?:tests?|spec)\.\w+$|[a-z0-9](?:Tests?|TestCase|Spec|IT)\.\w+$"
+)
+_EXAMPLE = re.compile(
+    r"(?i)(?:^|(?:^|/)(?:packages|crates|docs?)/(?:[^/]+/)?|^[^/]+/)(?:examples?|samples?|demos?|benchmarks?)/"
+)
+_DOCS = re.compile(r"(?i)(?:^|/)(?:docs?|documentation|website)/")
+_ASKS_FOR: dict[Role, re.Pattern[str]] = {
+    "test": re.compile(
+        r"(?i)^\W*(?:(?:unit|the|a|which|where (?:is|are)(?: the)?) )*(?:tests?|specs?|fixtures?)\b"
+        r"|\b(?:tests?|specs?|tested)\W*$"
+        r"|\b(?:tests?|specs?) (?:for|of|that|covering|cases?)\b|\btest_\w|\b(?-i:Test[A-Z]|[A-Z]\w+Test\b)"
+    ),
+    "docs": re.compile(
+        r"(?i)\b(?:docs|documentation|readme|guide|tutorial|manual|change ?log|release notes)\b"
+        r"|^\W*how (?:do|can|should) (?:i|we|you)\b|^\W*how to\b"
+    ),
+    "example": re.compile(r"(?i)\b(?:examples?|samples?|demos?|benchmarks?)\b"),
+}
+
+
+@lru_cache(1 << 14)
+def role_of(name: str, is_code: bool) -> Role:
+    """Returns what a file is for, judging by its path."""
+    if _GENERATED.search(name):
+        return "generated"
+    if _DOCS.search(name) and not is_code:
+        return "docs"
+    if _TEST.search(name):
+        return "test"
+    if _EXAMPLE.search(name):
+        return "example"
+    return "source" if is_code and not _DOCS.search(name) else "docs"
+
+
+def roles_asked_for(query: str) -> set[Role]:
+    return {role for role, pattern in _ASKS_FOR.items() if pattern.search(query[:2000])}
+
+
+# The score of each chunk, by its id.
 Scores = dict[int, float]
 
-_WEIGHTS: dict[Role, float] = {"source": 1.0, "test": 0.55, "docs": 0.6, "example": 0.55, "generated": 0.4}
+_ROLE_WEIGHTS: dict[Role, float] = {
+    "source": 1.0,
+    "test": 0.55,
+    "docs": 0.6,
+    "example": 0.55,
+    "generated": 0.4,
+}
+# When a query asks for one role, such as tests, this is the factor for the others.
 _NOT_ASKED_FOR = 0.8
-# With less code than this, an index is a manual that has a few scripts in it.
-LEAST_CODE_SHARE = 0.1
-# What each further hit in one file is worth, against the one before it.
-_AGAIN_IN_CODE, _AGAIN_IN_PROSE = 0.5, 0.9
+# If a smaller share of its documents is code, an index is a manual with a few scripts, and roles don't count.
+MIN_CODE_SHARE = 0.1
+# The factor for each further hit in one file.
+_REPEAT_IN_CODE = 0.5
+_REPEAT_IN_PROSE = 0.9
 
 
-class Origin(NamedTuple):
+class ChunkOrigin(NamedTuple):
     """The document that a chunk is from."""
 
     document: int
     name: str
     is_code: bool
     size: int
-    # None for text and pages, which somebody chose one by one.
+    # None for a text or a page, since somebody chose to index that very one.
     role: Role | None
 
 
@@ -31,21 +91,22 @@ def best_first(scores: Scores) -> Scores:
     return dict(sorted(scores.items(), key=lambda item: -item[1]))
 
 
-def _weights(query: str) -> dict[Role | None, float]:
+def _role_weights(query: str) -> dict[Role | None, float]:
     asked = roles_asked_for(query)
     others = _NOT_ASKED_FOR if asked else 1
-    return {role: 1 if role in asked else weight * others for role, weight in _WEIGHTS.items()}
+    return {role: 1 if role in asked else weight * others for role, weight in _ROLE_WEIGHTS.items()}
 
 
-def arranged(scores: Scores, origins: dict[int, Origin], query: str, code_share: float) -> Scores:
-    """The scores fall from 1."""
+def final_order(scores: Scores, origins: dict[int, ChunkOrigin], query: str, code_share: float) -> Scores:
+    """Returns the final scores, best first and falling from 1."""
     has_source = any(origin.role == "source" for origin in origins.values())
-    weights = _weights(query) if has_source and code_share >= LEAST_CODE_SHARE else {}
-    earlier, final = Counter[str](), {}
+    weights = _role_weights(query) if has_source and code_share >= MIN_CODE_SHARE else {}
+    hits_in = Counter[str]()
+    final = {}
     for chunk, score in best_first(scores).items():
         if origin := origins.get(chunk):
-            again = _AGAIN_IN_CODE if origin.is_code else _AGAIN_IN_PROSE
-            final[chunk] = score * weights.get(origin.role, 1) * again ** min(earlier[origin.name], 3)
-            earlier[origin.name] += 1
+            repeat = _REPEAT_IN_CODE if origin.is_code else _REPEAT_IN_PROSE
+            final[chunk] = score * weights.get(origin.role, 1) * repeat ** min(hits_in[origin.name], 3)
+            hits_in[origin.name] += 1
     best = max(final.values(), default=1) or 1
     return {chunk: score / best for chunk, score in best_first(final).items()}

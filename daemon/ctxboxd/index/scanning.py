@@ -7,10 +7,9 @@ from itertools import takewhile
 from ctxboxd.git.ignore import IgnoredPaths, ignore_spec
 from ctxboxd.git.layout import claimed_layout, find_checkout, read_layout
 from ctxboxd.index.formats.base import BINARY
-from ctxboxd.index.permission import Permission
+from ctxboxd.index.permission import Permission, Source
 from ctxboxd.index.secrets import SECRETS, is_named_like_a_secret
-from ctxboxd.index.store import Source
-from ctxboxd.index.writer import File
+from ctxboxd.index.writer import ScannedFile
 from ctxboxd.support.caches import is_rebuildable
 from ctxboxd.support.files import parents
 from ctxboxd.support.mounts import reports_every_change
@@ -42,7 +41,7 @@ class Scan:
         self.allowed = allowed
         self._root = source.location
         self._real_root = os.path.realpath(source.location)
-        self.files: list[File] = []
+        self.files: list[ScannedFile] = []
         self.folders: set[str] = set()
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
@@ -165,7 +164,7 @@ class Scan:
         elif status.st_size > self.allowed.max_file_bytes:
             self.skipped[path] = f"over limits.indexedFileBytes ({self.allowed.max_file_bytes:,})"
         else:
-            self.files.append(File(name, path, file_stamp(status), status.st_size))
+            self.files.append(ScannedFile(name, path, file_stamp(status), status.st_size))
 
 
 def _is_worktree(folder: str, entries: list[os.DirEntry[str]]) -> bool:

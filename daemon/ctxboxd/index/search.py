@@ -5,64 +5,91 @@ Call this from a thread.
 
 import difflib
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.index.code.roles import role_of
-from ctxboxd.index.headings import headed_by
-from ctxboxd.index.indexing import short_name
-from ctxboxd.index.matching import MOST_SCORED, Table
+from ctxboxd.index.matching import MAX_SCORED_ROWS, FullTextTable, headed_by
 from ctxboxd.index.query import Query, parse_query, phrase
-from ctxboxd.index.rerank import LEAST_CODE_SHARE, Origin, Scores, best_first
+from ctxboxd.index.rerank import MIN_CODE_SHARE, ChunkOrigin, Scores, best_first, role_of
 from ctxboxd.index.store import as_json, column
 from ctxboxd.index.words import (
     IRREGULAR_FORMS,
     STOP_WORDS,
     definition_token,
     one_edit_away,
+    short_name,
     spelling_token,
     symbol_token,
     words_in,
 )
 
+# The least number of candidates that each step keeps.
+_DEPTH = 100
+# Reciprocal rank fusion: its constant, and the weights of the hits on longer words that contain a query's word.
+# The first weight is for a word that isn't in the index, and the second for one that is but has few hits.
 _RRF_K = 20
-_NEIGHBOUR_WEIGHT, _FEEDBACK_WEIGHT = 0.25, 0.35
-_FEEDBACK_CHUNKS, _FEEDBACK_WORDS, _FEEDBACK_FROM = 4, 10, 5
-_PARTIAL_WEIGHT, _WHOLE_WORD_WEIGHT = 1.0, 0.2
-_DEPTH, _MOST_COMPLETIONS, _MOST_DEFINITIONS, _MOST_OF_ONE_NAME = 100, 40, 40, 600
-# The whole file's share in the score of a chunk of code, and how many of the best files get a chunk for certain.
-_FILE_SHARE, _BEST_FILES = 0.55, 20
-# What it adds to define a name in a question, or the one that is all of the query, and to be in a file that it names.
-_DEFINES, _DEFINES_ALL, _IN_NAMED_FILE = 0.15, 2.5, 0.3
+_PARTIAL_WEIGHT = 1.0
+_WHOLE_WORD_WEIGHT = 0.2
+_MAX_COMPLETIONS = 40
+# The weight of two query words that stand side by side in a chunk.
+_NEIGHBOUR_WEIGHT = 0.25
+
+# Pseudo-relevance feedback: a long question is also scored by the words that its best hits share.
+_FEEDBACK_WEIGHT = 0.35
+_FEEDBACK_CHUNKS = 4
+_FEEDBACK_WORDS = 10
+_FEEDBACK_MIN_QUERY_WORDS = 5
+
+# In a long document, a short chunk is marked down by a power of its size. Sizes are in bytes.
+_LONG_DOCUMENT = 20_000
+_SHORT_CHUNK = 1000
+_SHORT_CHUNK_EXPONENT = 0.3
+
+# The whole file's share in the score of a chunk of code, and how many of the best files always get a candidate.
+_FILE_SHARE = 0.55
+_BEST_FILES = 20
+# BM25 marks a long file down more than it deserves, since more happens in it. A power of its size gives some back.
+_SIZE_EXPONENT = 0.06
+_SMALL_FILE = 2000
+_LARGE_FILE = 100_000
+# The bonuses for defining a name in the query, for defining the name that is the whole query, and for being in a
+# file that the query names.
+_DEFINITION_BONUS = 0.15
+_ONLY_NAME_BONUS = 2.5
+_NAMED_FILE_BONUS = 0.3
+# The share of a definition's bonus that needs the exact spelling.
 _EXACT_SHARE = 0.8
-_SCRAP, _SCRAP_EXPONENT, _LONG_DOCUMENT = 1000, 0.3, 20_000
-# BM25 marks a long file down more than it deserves, since more happens in it.
-_SIZE_EXPONENT, _SMALL_FILE, _LARGE_FILE = 0.06, 2000, 100_000
+# If a name has more definitions than this, only those that are already candidates get the bonus.
+_MAX_DEFINITIONS = 40
+_MAX_DEFINITIONS_OF_ONLY_NAME = 600
 
 
-class Selected(NamedTuple):
-    """The documents to search: those that are listed or, with `are_left_out`, all the others."""
+class DocumentFilter(NamedTuple):
+    """The documents to search: those that are listed or, if `is_inverted`, all the others."""
 
     documents: tuple[int, ...] = ()
-    are_left_out: bool = True
+    is_inverted: bool = True
 
     def condition(self, rows: str) -> str:
-        """`rows` gives the rowids, from the list at {}."""
-        if self.are_left_out and not self.documents:
+        """Returns the filter as SQL. `rows` is the query for the rowids of the documents that are put at its {}."""
+        if self.is_inverted and not self.documents:
             return ""
-        return (
-            f"AND +rowid {'NOT' * self.are_left_out} IN ({rows.format(','.join(map(str, self.documents)))})"
-        )
+        operator = "NOT IN" if self.is_inverted else "IN"
+        return f"AND +rowid {operator} ({rows.format(_id_list(self.documents))})"
 
 
 class Ranking(NamedTuple):
+    """The result of searching for one query by its words."""
+
     # Chunk ids, best first, with scores that fall from 1.
     scores: Scores
     # What to look for in a hit's text.
     terms: list[str]
+    # The word that was searched for in place of each typo.
     corrections: dict[str, str]
     # Whether the query is a name or a fragment of one, where only the letters count.
     is_literal: bool
@@ -82,11 +109,12 @@ class Searcher:
         self._version = -1
         # The share of the documents that are code.
         self.code_share = 0.0
-        # What the latest checkouts and `source` arguments selected. Working that out looks at every document.
-        self.selections: dict[tuple[str, str | None], Selected] = {}
-        self._chunks = Table(db, "stems", "5, 1, 1, 0")
-        self._files = Table(db, "files", "6, 3, 1")
-        self._origins: dict[int, Origin] = {}
+        # The latest filters, by checkout and `source` argument. Working one out looks at every document.
+        self.filters: dict[tuple[str, str | None], DocumentFilter] = {}
+        # The numbers are the BM25 weights of each table's columns.
+        self._chunks = FullTextTable(db, "stems", "5, 1, 1, 0")
+        self._files = FullTextTable(db, "files", "6, 3, 1")
+        self._origins: dict[int, ChunkOrigin] = {}
         self._tokenizer = db.fts5_tokenizer("porter", ["unicode61", "remove_diacritics", "2"])
         self._forms = {self._stem(form): group for group in IRREGULAR_FORMS for form in group}
 
@@ -95,67 +123,72 @@ class Searcher:
         return "".join(str(token[-1]) for token in tokens)
 
     def notice_changes(self) -> None:
-        """Call this before ranking."""
+        """Drops what is cached if the store has changed. Call this before ranking."""
         if (version := self.db.pragma("data_version")) != self._version:
-            self._version, self.selections = version, {}
-            self._chunks.forget(self.db.execute("SELECT count(*) FROM chunks").get)
-            self._files.forget(self.db.execute("SELECT count(*) FROM files_docsize").get)
+            self._version = version
+            self.filters = {}
+            self._chunks.reset(self.db.execute("SELECT count(*) FROM chunks").get)
+            self._files.reset(self.db.execute("SELECT count(*) FROM files_docsize").get)
             documents = self.db.execute("SELECT count(*) FROM documents WHERE skipped IS NULL").get
             self.code_share = self._files.total / (documents or 1)
 
-    def rank(self, text: str, selected: Selected, limit: int) -> Ranking:
-        self._chunks.within, self._files.within = selected.condition(_CHUNKS_OF), selected.condition("{}")
+    def rank(self, text: str, selected: DocumentFilter, limit: int) -> Ranking:
+        """Scores the chunks for one query, of which the caller wants `limit` hits."""
+        self._chunks.row_filter = selected.condition(_CHUNKS_OF)
+        self._files.row_filter = selected.condition("{}")
         self._origins = {}
         query, depth = parse_query(text), max(_DEPTH, 3 * limit)
 
-        unknown = [word for word in query.words if not self._chunks_with(word) and not self._variants(word)]
+        unknown = [
+            word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)
+        ]
         partial = {word: found for word in unknown if (found := self._completions(word))}
         corrections = {
             word: fixed for word in unknown[:6] if word not in partial and (fixed := self._correct(word))
         }
         words = [corrections.get(word, word) for word in query.words]
-        words += [form for word in words for form in self._variants(word)]
+        words += [form for word in words for form in self._irregular_forms(word)]
         phrases = self._phrases(query, words, [word for word in unknown if len(word) == 2])
-        by_stem = self._by_stem(query, phrases, depth)
+        by_stems = self._by_stems(query, phrases, depth)
         if self._files.total:
-            by_stem = self._with_evidence_of_code(by_stem, query, phrases)
+            by_stems = self._add_code_scores(by_stems, query, phrases)
 
-        if headed := headed_by(self.db, text, query, self._chunks.within):
-            best = max(by_stem.values(), default=0) or 1
-            by_stem = best_first(
-                by_stem | {at: by_stem.get(at, 0) + best * fit for at, fit in headed.items()}
-            )
+        if headed := headed_by(self.db, text, query, self._chunks.row_filter):
+            best = max(by_stems.values(), default=0) or 1
+            boosted = {chunk: by_stems.get(chunk, 0) + best * score for chunk, score in headed.items()}
+            by_stems = best_first(by_stems | boosted)
 
-        lists = [(1.0, by_stem)]
+        lists = [(1.0, by_stems)]
         if partial:
             weight = _PARTIAL_WEIGHT * min(1.0, 2 * len(partial) / len(query.words))
-            lists.append(
-                (weight, self._holding([word for found in partial.values() for word in found], depth))
-            )
-        elif len(by_stem) < limit and not headed:
+            longer = [word for found in partial.values() for word in found]
+            lists.append((weight, self._by_words(longer, depth)))
+        elif len(by_stems) < limit and not headed:
             longer = [found for word in query.words[:6] for found in self._completions(word)]
-            lists.append((_WHOLE_WORD_WEIGHT, self._holding(longer, depth)))
+            lists.append((_WHOLE_WORD_WEIGHT, self._by_words(longer, depth)))
         if query.symbols and not any(scores for _, scores in lists):
-            lists.append((1.0, self._containing(query.symbols[0], depth)))
-        is_name = len(text.split()) == 1 and bool(query.identifiers or query.symbols)
-        is_name |= bool(headed) or (bool(partial) and len(query.words) <= 2 * len(partial))
+            lists.append((1.0, self._by_substring(query.symbols[0], depth)))
+        is_literal = len(text.split()) == 1 and bool(query.identifiers or query.symbols)
+        is_literal |= bool(headed) or (bool(partial) and len(query.words) <= 2 * len(partial))
         terms = [*words, *(self._stem(word) for word in words), *query.unspaced, *query.symbols]
         name = [*query.names][-1] if query.is_one_name and query.names else ""
-        scores, terms = _fuse(lists), [*dict.fromkeys(filter(None, terms))]
-        return Ranking(scores, terms, corrections, is_name, name, self._is_about_code(scores))
+        terms = [*dict.fromkeys(filter(None, terms))]
+        scores = _fuse(lists)
+        return Ranking(scores, terms, corrections, is_literal, name, self._is_about_code(scores))
 
-    def origins(self, chunks: Scores) -> dict[int, Origin]:
+    def origins(self, chunks: Scores) -> dict[int, ChunkOrigin]:
+        """Returns the origin of these chunks, and of all that were asked about since `rank` began."""
         query = """SELECT chunks.id, document, name, source, is_code, size, documents.digest IS NOT NULL
             FROM chunks JOIN documents ON documents.id = document WHERE chunks.id IN (SELECT value FROM json_each(?))"""
         if missing := [chunk for chunk in chunks if chunk not in self._origins]:
-            for chunk, document, name, source, is_code, size, is_file in self.db.execute(
-                query, (as_json(missing),)
-            ):
+            rows = self.db.execute(query, (as_json(missing),))
+            for chunk, document, name, source, is_code, size, is_file in rows:
                 role = role_of(short_name(name, source), bool(is_code)) if is_file else None
-                self._origins[chunk] = Origin(document, name, bool(is_code), size, role)
+                self._origins[chunk] = ChunkOrigin(document, name, bool(is_code), size, role)
         return self._origins
 
     def _phrases(self, query: Query, words: list[str], prefixes: list[str]) -> list[str]:
+        """Returns the FTS5 phrases to search for."""
         distinct = {self._stem(word): phrase(word) for word in words}
         phrases = [*distinct.values(), *(phrase(*parts) for parts in query.identifiers)]
         phrases += [phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*" for pair in query.unspaced]
@@ -168,68 +201,76 @@ class Searcher:
             ]
         return [*phrases, *(f"{phrase(prefix)}*" for prefix in prefixes)]
 
-    def _by_stem(self, query: Query, phrases: list[str], depth: int) -> Scores:
+    def _by_stems(self, query: Query, phrases: list[str], depth: int) -> Scores:
+        """Scores chunks by BM25. For prose it adds neighbouring words and feedback from the best hits."""
         scores = self._chunks.best(phrases, depth)
-        # In code, words side by side and the words of the best hits cost time and find nothing more.
+        # In code those two cost time and find nothing more.
         if len(scores) < 2 or self._is_about_code(scores):
             return scores
         if query.neighbours:
             pairs = [
-                phrase(*two) for two in query.neighbours if min(map(self._chunks_with, two)) <= MOST_SCORED
+                phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= MAX_SCORED_ROWS
             ]
             scores = _blend(scores, self._chunks.top(pairs, depth), _NEIGHBOUR_WEIGHT)
-        if len(query.words) >= _FEEDBACK_FROM and len(scores) > _FEEDBACK_CHUNKS:
-            related = self._chunks.best(self._feedback(scores), 3 * depth)
+        if len(query.words) >= _FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
+            related = self._chunks.best(self._feedback_phrases(scores), 3 * depth)
             weight = _FEEDBACK_WEIGHT * max(scores.values()) / max(related.values(), default=1)
             scores = _blend(scores, related, weight)
-        return scores if query.is_one_name else self._with_scraps_marked_down(scores)
+        return scores if query.is_one_name else self._mark_down_short_chunks(scores)
 
-    def _with_scraps_marked_down(self, scores: Scores) -> Scores:
-        """BM25 favours a manual's shortest sections, such as an attribute's line, which seldom answer a question."""
+    def _mark_down_short_chunks(self, scores: Scores) -> Scores:
+        """Corrects BM25's liking for a manual's shortest sections, which seldom answer a question."""
         query = f"""SELECT chunks.id, octet_length(text) FROM chunks CROSS JOIN documents ON documents.id = document
             WHERE chunks.id IN (SELECT value FROM json_each(?)) AND size > {_LONG_DOCUMENT} AND NOT is_code"""
         sizes = self.db.execute(query, (as_json([*scores]),))
-        shares = {chunk: (size / _SCRAP) ** _SCRAP_EXPONENT for chunk, size in sizes if size < _SCRAP}
+        shares = {
+            chunk: (size / _SHORT_CHUNK) ** _SHORT_CHUNK_EXPONENT
+            for chunk, size in sizes
+            if size < _SHORT_CHUNK
+        }
         return best_first({chunk: score * shares.get(chunk, 1) for chunk, score in scores.items()})
 
     def _is_about_code(self, scores: Scores) -> bool:
         origins = self.origins(scores) if self._files.total else {}
         return bool(origins) and sum(origins[chunk].is_code for chunk in [*scores][:10]) >= 3
 
-    def _with_evidence_of_code(self, scores: Scores, query: Query, phrases: list[str]) -> Scores:
-        files, defining = self._files.best(phrases, 3 * _DEPTH), self._defining(query, scores)
-        wanted = {*[*files][: _BEST_FILES // 2], *self._best_sources(files)}
+    def _add_code_scores(self, scores: Scores, query: Query, phrases: list[str]) -> Scores:
+        """Mixes into each chunk of code the score of its whole file, and a bonus for the names that it defines."""
+        files = self._files.best(phrases, 3 * _DEPTH)
+        bonuses = self._definition_bonuses(query, scores)
+        # The best files and the definitions become candidates, if they aren't yet.
+        wanted = {*[*files][: _BEST_FILES // 2], *self._best_source_files(files)}
         wanted -= {origin.document for origin in self.origins(scores).values()}
-        if wanted or defining.keys() - scores.keys():
-            rows = (
-                f"{_CHUNKS_OF.format(','.join(map(str, wanted)))} OR id IN ({','.join(map(str, defining))})"
-            )
-            rarer = self._chunks.split(phrases, 2 * MOST_SCORED)[0]
-            scores = self._chunks.top(rarer, 3 * _DEPTH, f"AND +rowid IN ({rows})") | scores
-        scores = dict.fromkeys(defining, 0.0) | scores
-        origins, best = self.origins(scores), max(scores.values(), default=0) or 1
-        # Some file of code is always the best of its kind, so files count only as much as the best chunk of code does.
+        if wanted or bonuses.keys() - scores.keys():
+            rows = f"{_CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
+            rare, _ = self._chunks.split(phrases, 2 * MAX_SCORED_ROWS)
+            scores = self._chunks.top(rare, 3 * _DEPTH, f"AND +rowid IN ({rows})") | scores
+        scores = dict.fromkeys(bonuses, 0.0) | scores
+        origins = self.origins(scores)
+        best = max(scores.values(), default=0) or 1
+        # Some file is always the best one, even if all fit badly. So files count only as much as the best code does.
         best_code = max((score for chunk, score in scores.items() if origins[chunk].is_code), default=0)
-        per_file_score = best_code / best / max(files.values(), default=1)
+        file_scale = best_code / best / max(files.values(), default=1)
 
         @cache
-        def evidence(origin: Origin) -> float:
-            size: float = (
-                min(max(origin.size, _SMALL_FILE), _LARGE_FILE) / _SMALL_FILE / 5
-            ) ** _SIZE_EXPONENT
-            whole = files.get(origin.document, 0) * per_file_score * size
-            return _FILE_SHARE * whole + _IN_NAMED_FILE * query.names_file(origin.name)
+        def file_score(origin: ChunkOrigin) -> float:
+            size = min(max(origin.size, _SMALL_FILE), _LARGE_FILE)
+            size_factor: float = (size / _SMALL_FILE / 5) ** _SIZE_EXPONENT
+            score = _FILE_SHARE * (files.get(origin.document, 0) * file_scale * size_factor)
+            return score + _NAMED_FILE_BONUS if query.names_file(origin.name) else score
 
-        def worth(chunk: int) -> float:
-            own, origin = scores[chunk] / best, origins[chunk]
-            return (
-                (1 - _FILE_SHARE) * own + evidence(origin) + defining.get(chunk, 0) if origin.is_code else own
-            )
+        def chunk_score(chunk: int) -> float:
+            own = scores[chunk] / best
+            if not origins[chunk].is_code:
+                return own
+            return (1 - _FILE_SHARE) * own + file_score(origins[chunk]) + bonuses.get(chunk, 0)
 
-        return best_first({chunk: worth(chunk) for chunk in scores})
+        return best_first({chunk: chunk_score(chunk) for chunk in scores})
 
-    def _best_sources(self, files: Scores) -> list[int]:
-        """Tests can fill the top of the list, and they are marked down later."""
+    def _best_source_files(self, files: Scores) -> list[int]:
+        """Returns the best files that are source, since tests can fill the top of the list until they are marked
+        down.
+        """
         query = "SELECT value, name, source FROM json_each(?) JOIN documents ON documents.id = value"
         rows = self.db.execute(query, (as_json([*files][:_DEPTH]),))
         found = [
@@ -237,69 +278,78 @@ class Searcher:
         ]
         return found[:_BEST_FILES]
 
-    def _defining(self, query: Query, scored: Scores) -> Scores:
-        """The chunks that define a name in the query. Another spelling, or a common name, counts for less."""
+    def _definition_bonuses(self, query: Query, candidates: Scores) -> Scores:
+        """Returns a bonus for each chunk that defines a name in the query.
+
+        Another spelling, or a name with many definitions, counts for less.
+        """
         found: defaultdict[int, float] = defaultdict(float)
-        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.within} LIMIT {MOST_SCORED}"
+        matching = (
+            f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {MAX_SCORED_ROWS}"
+        )
+        max_new = _MAX_DEFINITIONS_OF_ONLY_NAME if query.is_one_name else _MAX_DEFINITIONS
         for name, certainty in query.names.items():
-            exact, any_spelling = (
-                column(self.db, matching, phrase(token(name))) for token in (spelling_token, definition_token)
-            )
+            exact = column(self.db, matching, phrase(spelling_token(name)))
+            any_spelling = column(self.db, matching, phrase(definition_token(name)))
             # In a manual that has a few scripts, a plain word is not meant as the name of one of their functions.
-            certainty *= (
-                min(1, self.code_share / LEAST_CODE_SHARE) if name.isalpha() and name.islower() else 1
-            )
+            if name.isalpha() and name.islower():
+                certainty *= min(1, self.code_share / MIN_CODE_SHARE)
             for share, chunks in ((_EXACT_SHARE, exact or any_spelling), (1 - _EXACT_SHARE, any_spelling)):
-                weight = _DEFINES_ALL if query.is_one_name else _DEFINES / (len(chunks) or 1) ** 0.5
-                is_all_wanted = len(chunks) <= (_MOST_OF_ONE_NAME if query.is_one_name else _MOST_DEFINITIONS)
-                for chunk in chunks if is_all_wanted else scored.keys() & chunks:
-                    found[chunk] += weight * certainty * share
+                bonus = (
+                    _ONLY_NAME_BONUS if query.is_one_name else _DEFINITION_BONUS / (len(chunks) or 1) ** 0.5
+                )
+                rewarded = chunks if len(chunks) <= max_new else candidates.keys() & chunks
+                for chunk in rewarded:
+                    found[chunk] += bonus * certainty * share
         return found
 
-    def _feedback(self, scores: Scores) -> list[str]:
+    def _feedback_phrases(self, scores: Scores) -> list[str]:
         """Returns words that the best hits share, since a long question's other answers tend to use them too."""
         weights: defaultdict[str, float] = defaultdict(float)
-        holders: Counter[str] = Counter()
+        chunk_counts: Counter[str] = Counter()
         for chunk in list(scores)[:_FEEDBACK_CHUNKS]:
             text = self.db.execute("SELECT text FROM chunks WHERE id = ?", (chunk,)).get
             words = words_in(text.lower())
             counts = Counter(word for word in words if len(word) > 3 and word not in STOP_WORDS)
-            holders.update(counts.keys())
+            chunk_counts.update(counts.keys())
             for word, count in counts.items():
                 weights[word] += count / (counts.total() + 20)
-        shared = [word for word in weights if holders[word] > 1]
+        shared = [word for word in weights if chunk_counts[word] > 1]
         shared = sorted(shared, key=lambda word: -weights[word])[: 2 * _FEEDBACK_WORDS]
         shared.sort(key=lambda word: -weights[word] * self._chunks.rarity(phrase(word)))
         return list({self._stem(word): phrase(word) for word in shared[:_FEEDBACK_WORDS]}.values())
 
-    def _chunks_with(self, word: str) -> int:
+    def _frequency(self, word: str) -> int:
         return self._chunks.frequency(phrase(word))
 
-    def _variants(self, word: str) -> list[str]:
+    def _irregular_forms(self, word: str) -> list[str]:
+        """Returns the word's other forms that the index has, such as "ran" for "run"."""
         stem = self._stem(word)
         return [
-            form for form in self._forms.get(stem, ()) if self._stem(form) != stem and self._chunks_with(form)
+            form for form in self._forms.get(stem, ()) if self._stem(form) != stem and self._frequency(form)
         ]
 
     def _completions(self, fragment: str) -> list[str]:
-        """The indexed words that hold the fragment, the shortest first."""
+        """Returns the indexed words that contain the fragment, the shortest first."""
         query = "SELECT word FROM (SELECT word FROM fragments WHERE fragments MATCH ? LIMIT 1000) ORDER BY length(word)"
         found = column(self.db, query, phrase(fragment)) if len(fragment) >= 3 else []
-        return [*islice(filter(self._chunks_with, found), _MOST_COMPLETIONS)]
+        return [*islice(filter(self._frequency, found), _MAX_COMPLETIONS)]
 
-    def _holding(self, words: list[str], depth: int) -> Scores:
+    def _by_words(self, words: list[str], depth: int) -> Scores:
+        """Scores the chunks that have any of the words. Those that define one come first."""
         scores = self._chunks.top([*map(phrase, words)], depth)
         if not scores or not self._files.total:
             return scores
-        defining = self._chunks.top([phrase(definition_token(word)) for word in words], depth)
-        return best_first(scores | {chunk: scores.get(chunk, 0) + max(scores.values()) for chunk in defining})
+        bonuses = self._chunks.top([phrase(definition_token(word)) for word in words], depth)
+        return best_first(scores | {chunk: scores.get(chunk, 0) + max(scores.values()) for chunk in bonuses})
 
-    def _containing(self, symbol: str, depth: int) -> Scores:
-        """For a symbol that the index has no token for, such as one character."""
-        query = f"SELECT id, 1.0 FROM chunks WHERE instr(text, ?) {self._chunks.within} LIMIT ?"
+    def _by_substring(self, symbol: str, depth: int) -> Scores:
+        """Finds a symbol that the index has no token for, such as a single character."""
+        query = f"SELECT id, 1.0 FROM chunks WHERE instr(text, ?) {self._chunks.row_filter} LIMIT ?"
         return dict(self.db.execute(query, (symbol, depth)))
 
     def _correct(self, word: str) -> str | None:
+        """Returns the commonest indexed word of which this one may be a misspelling."""
         if not 4 <= len(word) <= 30 or not word.isalpha():
             return None
         edits = as_json(list(one_edit_away(word)))
@@ -307,10 +357,9 @@ class Searcher:
         if not near and len(word) >= 7:
             query = """SELECT word FROM words WHERE word >= ?1 AND word < ?1 || char(1114111)
                 AND abs(length(word) - ?2) <= 2 AND word NOT GLOB '*[0-9]*' LIMIT 3000"""
-            near = difflib.get_close_matches(
-                word, column(self.db, query, word[:2], len(word)), n=1, cutoff=0.8
-            )
-        return max(filter(self._chunks_with, near), key=self._chunks_with, default=None)
+            alike = column(self.db, query, word[:2], len(word))
+            near = difflib.get_close_matches(word, alike, n=1, cutoff=0.8)
+        return max(filter(self._frequency, near), key=self._frequency, default=None)
 
 
 def _blend(scores: Scores, bonus: Scores, weight: float) -> Scores:
@@ -318,10 +367,18 @@ def _blend(scores: Scores, bonus: Scores, weight: float) -> Scores:
 
 
 def _fuse(lists: list[tuple[float, Scores]]) -> Scores:
+    """Joins weighted rankings by reciprocal rank fusion, and scales the best score to 1."""
     filled = [(weight, scores) for weight, scores in lists if scores]
-    fused: Scores = filled[0][1] if len(filled) == 1 else {}
-    for weight, scores in filled if len(filled) > 1 else ():
-        for rank, chunk in enumerate(scores):
-            fused[chunk] = fused.get(chunk, 0) + weight / (_RRF_K + rank)
+    fused: Scores = {}
+    if len(filled) == 1:
+        _, fused = filled[0]
+    else:
+        for weight, scores in filled:
+            for rank, chunk in enumerate(scores):
+                fused[chunk] = fused.get(chunk, 0) + weight / (_RRF_K + rank)
     best = max(fused.values(), default=1) or 1
     return {chunk: score / best for chunk, score in best_first(fused).items()}
+
+
+def _id_list(ids: Iterable[int]) -> str:
+    return ",".join(map(str, ids))

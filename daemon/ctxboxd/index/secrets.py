@@ -1,7 +1,8 @@
-"""The files that a folder's index leaves out because they are likely to hold secrets. No I/O."""
+"""Recognises the files that are likely to hold secrets, which a folder's index leaves out. No I/O."""
 
 import re
 
+# The reason that a reply gives for such a file.
 SECRETS = "likely to hold secrets"
 _NAMES = re.compile(
     r"""(?ix)(?:^|/)(?:
@@ -18,12 +19,13 @@ _NAMES = re.compile(
       | (?:client_secret|service[-_]?account)[^/]*\.json | \.docker/config\.json | \.kube/config
     )$"""
 )
-_ONLY_A_PATTERN = re.compile(
+_TEMPLATE = re.compile(
     r"(?i)[._-](?:example|sample|template|dist|defaults?)(?:\.[^/]*)?$|(?:^|/)(?:example|sample)\.[^/]*$"
 )
-_MARK_OF_A_COPY = re.compile(r"(?i)(?:(?<=/)|^)#(?=[^/]*#$)|(?:[~#]|\.(?:bak|backup|old|orig|save|swp))$")
-# openssl writes a key after its parameters or attributes, and Composer's auth.json has too common a name to go by.
-_LOGIN = re.compile(
+_BACKUP_MARK = re.compile(r"(?i)(?:(?<=/)|^)#(?=[^/]*#$)|(?:[~#]|\.(?:bak|backup|old|orig|save|swp))$")
+# openssl may write parameters or attributes before a key. Composer's auth.json is recognised by its content,
+# because its name is too common.
+_KEY_OR_LOGIN = re.compile(
     rb"""(?s)(?:\A\s*(?:(?:-----BEGIN |Bag Attributes|Key Attributes).*?)?|"private_key": ?")"""
     rb"""-----BEGIN [A-Z ]*PRIVATE KEY"""
     rb"""|\A\s*\{\s*"(?:http-basic|bearer|(?:github|gitlab|bitbucket)-(?:oauth|token))"\s*:"""
@@ -31,10 +33,11 @@ _LOGIN = re.compile(
 
 
 def is_named_like_a_secret(path: str) -> bool:
-    is_listed = _NAMES.search(path) or _NAMES.search(_MARK_OF_A_COPY.sub("", path))
-    return bool(is_listed) and not _ONLY_A_PATTERN.search(path)
+    """Whether the path has a secret's name, or is a backup of one. A template such as `.env.example` is no secret."""
+    is_listed = _NAMES.search(path) or _NAMES.search(_BACKUP_MARK.sub("", path))
+    return bool(is_listed) and not _TEMPLATE.search(path)
 
 
 def holds_a_secret(data: bytes) -> bool:
-    """Only a file that is a key or a login counts, not a page or a test that quotes one."""
-    return bool(_LOGIN.search(data, 0, 1024))
+    """Whether the file is itself a key or a login. A page or a test that only quotes one doesn't count."""
+    return bool(_KEY_OR_LOGIN.search(data, 0, 1024))

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import os
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
@@ -12,17 +13,20 @@ import trio
 
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.rerank import Scores, best_first
-from ctxboxd.index.search import Ranking, Selected
-from ctxboxd.index.vector_files import MODEL_FILES, obtain_model, open_vectors, set_aside_if_damaged
-from ctxboxd.support.errors import Refusal
+from ctxboxd.index.search import DocumentFilter, Ranking
+from ctxboxd.index.vector_files import WEIGHTS_FILE, obtain_model, open_vectors, set_aside_if_damaged
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import stamp
 from ctxboxd.support.text import human_size
 from ctxboxd.support.workers import WorkerPool
 
-# The model has read prose. Given more weight in code, it pushes the right file out of the first five.
-_WEIGHT, _WEIGHT_BESIDE_NAMES, _WEIGHT_IN_CODE = 0.7, 0.5, 0.25
-# Something is always nearest. Below this, a chunk with none of the query's words is no hit.
-_LEAST_SIMILAR = 0.2
+# The model's share of a score. It was trained on prose: with more weight in code, it pushes the right file out of
+# the first five.
+_WEIGHT = 0.7
+_WEIGHT_BESIDE_NAMES = 0.5
+_WEIGHT_IN_CODE = 0.25
+# Some chunk is always the nearest. Below this similarity, one with none of the query's words is no hit.
+_MIN_SIMILARITY = 0.2
 _RETRY_SECONDS = 60
 _QUERY_SECONDS = 10
 _DOWNLOAD_VARIABLES = ("HF_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -36,6 +40,11 @@ class ModelWorkers(NamedTuple):
     models_dir: str
 
 
+class _ModelPaths(NamedTuple):
+    folder: str
+    vectors: str
+
+
 def in_worker(function: str, *arguments: Any) -> Any:
     """Calls a function of vectors.py by name, so that the daemon never imports numpy or the model's libraries."""
     try:
@@ -44,29 +53,32 @@ def in_worker(function: str, *arguments: Any) -> Any:
         raise Refusal(f"{type(error).__name__}: {error}") from None
 
 
-def _holds_a_name(query: str) -> bool:
-    has_humps = any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split())
-    return has_humps or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
+def _has_identifier(query: str) -> bool:
+    has_camel_case = any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split())
+    return (
+        has_camel_case
+        or len(parse_query(query).words) == 1
+        or any(mark in query for mark in ("_", "::", "()"))
+    )
 
 
 def fuse(query: str, ranking: Ranking, similar: Scores) -> Scores:
+    """Mixes the scores by words with the model's similarities."""
     lexical = ranking.scores
     similar = {
-        chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _LEAST_SIMILAR
+        chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _MIN_SIMILARITY
     }
     if not similar:
         return lexical
-    weight = (
-        _WEIGHT_IN_CODE
-        if ranking.is_about_code
-        else _WEIGHT_BESIDE_NAMES
-        if _holds_a_name(query)
-        else _WEIGHT
-    )
+    weight = _WEIGHT
+    if ranking.is_about_code:
+        weight = _WEIGHT_IN_CODE
+    elif _has_identifier(query):
+        weight = _WEIGHT_BESIDE_NAMES
     best = max(similar.values())
     floor = min(sorted(similar.values(), reverse=True)[:100][-1], best - 0.15)
     scaled = {chunk: max(0.0, (value - floor) / (best - floor)) for chunk, value in similar.items()}
-    # A chunk too new to have a vector stands on its words alone.
+    # A chunk that is too new to have a vector is scored by its words alone.
     fused = {
         chunk: (1 - weight) * lexical.get(chunk, 0) + weight * scaled.get(chunk, lexical.get(chunk, 0))
         for chunk in (*lexical, *scaled)
@@ -75,10 +87,13 @@ def fuse(query: str, ranking: Ranking, similar: Scores) -> Scores:
 
 
 def _size_below(folder: str) -> int:
-    with suppress(OSError):
-        paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
-        return sum(os.lstat(path).st_size for path in paths)
-    return 0
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            # A download renames its files as they finish.
+            with logging_failure("measuring the model's download", expected=(FileNotFoundError,)):
+                size += os.lstat(f"{parent}/{name}").st_size
+    return size
 
 
 class SemanticSearch:
@@ -90,28 +105,36 @@ class SemanticSearch:
         self._env: dict[str, str] = {}
         self.model: str | None = None
         self.problem: str | None = None
-        # The model's folder and its vectors' file, once the model is here.
-        self._ready: tuple[str, str] | None = None
+        # None until the model is on disk and has embedded its first batch.
+        self._ready: _ModelPaths | None = None
         self._failed_at = 0.0
         self._working = trio.CancelScope()
-        self._wake, self.done = trio.Event(), trio.Event()
+        self._wake = trio.Event()
+        # It is set when all chunks are embedded, or the model has failed.
+        self.done = trio.Event()
 
     def use(self, model: str | None, env: dict[str, str], retry: bool = False) -> None:
+        """Switches to the caller's model. One that has failed is tried again after a while, or at once with `retry`."""
         self._env = {
             name: value for name, value in env.items() if name.upper().startswith(_DOWNLOAD_VARIABLES)
         }
         may_retry = retry or time.monotonic() - self._failed_at > _RETRY_SECONDS
         if model != self.model or (self.problem and may_retry):
-            self.model, self.problem, self._ready = model, None, None
+            self.model = model
+            self.problem = None
+            self._ready = None
             self._working.cancel()
             self.wake()
 
     @property
     def vectors(self) -> str | None:
-        return self._ready and self._ready[1]
+        """The path of the vectors' database, once it is known."""
+        return self._ready.vectors if self._ready else None
 
     def wake(self) -> None:
-        self.done = trio.Event() if self.done.is_set() else self.done
+        """Has new chunks embedded."""
+        if self.done.is_set():
+            self.done = trio.Event()
         self._wake.set()
 
     async def run(self) -> None:
@@ -128,28 +151,32 @@ class SemanticSearch:
                 self.done.set()
 
     def _fail(self, error: Exception) -> None:
-        self.problem, self._ready, self._failed_at = str(error), None, time.monotonic()
+        self.problem = str(error)
+        self._ready = None
+        self._failed_at = time.monotonic()
 
     async def _embed(self, model: str) -> None:
         workers, ready = self._workers.embedding, self._ready
         if ready is None:
             folder = await workers.run(obtain_model, model, self._workers.models_dir, self._env)
-            version = await trio.to_thread.run_sync(stamp, f"{folder}/{MODEL_FILES[1]}")
+            version = await trio.to_thread.run_sync(stamp, f"{folder}/{WEIGHTS_FILE}")
+            # Other weights in the same folder, known by their size and time, get vectors of their own.
             name = hashlib.sha256(repr((folder, version and version[1:3])).encode()).hexdigest()[:12]
-            ready = folder, f"{os.path.dirname(self._store)}/vectors-{name}.db"
-            await workers.run(set_aside_if_damaged, ready[1])
+            ready = _ModelPaths(folder, f"{os.path.dirname(self._store)}/vectors-{name}.db")
+            await workers.run(set_aside_if_damaged, ready.vectors)
         last: int | None = 0
         while last is not None and await trio.Path(self._store).exists():
-            last = await workers.run(in_worker, "embed_next", self._store, ready[1], ready[0], last)
+            last = await workers.run(in_worker, "embed_next", self._store, ready.vectors, ready.folder, last)
             self._ready = ready
 
-    def rerank(self, query: str, ranking: Ranking, selected: Selected) -> Scores:
+    def rerank(self, query: str, ranking: Ranking, selected: DocumentFilter) -> Scores:
         """Returns the final scores, or the lexical ones if the model fails. Call this from a thread."""
         if (ready := self._ready) is None or ranking.is_literal:
             return ranking.scores
 
         async def ask() -> Any:
-            arguments = (self._store, ready[1], ready[0], query[:2000], list(ranking.scores), *selected)
+            paths = self._store, ready.vectors, ready.folder
+            arguments = *paths, query[:2000], list(ranking.scores), selected.documents, selected.is_inverted
             with trio.move_on_after(_QUERY_SECONDS):
                 return await self._workers.querying.run(in_worker, "similarities", *arguments)
             return None
@@ -160,17 +187,32 @@ class SemanticSearch:
             self._fail(error)
             return ranking.scores
 
+    async def wait_until_done(self, report: Callable[[str], None]) -> None:
+        """Returns when every chunk is embedded or the model has failed. It reports the status each second."""
+        while self.model and not self.done.is_set():
+            status = await trio.to_thread.run_sync(self.status)
+            report(status or "")
+            with trio.move_on_after(1):
+                await self.done.wait()
+
+    async def wait_for_vectors(self) -> None:
+        """Returns when it is known which vectors belong to the model, or that none do."""
+        while not (self.vectors or self.done.is_set()):  # noqa: ASYNC110
+            await trio.sleep(0.05)
+
     def status(self) -> str | None:
-        """Says how far embedding has come. Call this from a thread."""
-        if self.model is None or self.problem:
-            return self.problem and f"warning: search is lexical, because {self.problem}"
+        """Returns how far embedding has come, or None without a model. Call this from a thread."""
+        if self.problem:
+            return f"warning: search is lexical, because {self.problem}"
+        if self.model is None:
+            return None
         if (ready := self._ready) is None:
             if not os.path.exists(self._store):
                 return f"{self.model}: nothing to embed yet"
             downloaded = _size_below(f"{self._workers.models_dir}/models--{self.model.replace('/', '--')}")
             so_far = f", {human_size(downloaded)} so far" if downloaded else ""
             return f"{self.model}: getting the model{so_far}"
-        with suppress(apsw.Error), closing(open_vectors(self._store, ready[1])) as db:
+        with suppress(apsw.Error), closing(open_vectors(self._store, ready.vectors)) as db:
             query = "SELECT count(*), total(digest IN (SELECT digest FROM vectors)) FROM chunks"
             total, done = db.execute(query).get
             return f"{self.model}: {done:,.0f} of {total:,} chunks embedded"

@@ -1,58 +1,25 @@
-"""A project's SQLite store: its sources, and opening it. Call these functions from a thread or a worker."""
+"""Creates, opens and checks a project's SQLite store. Call these functions from a thread or a worker."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import quote
 
 import apsw
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.index import schema
-from ctxboxd.index.schema import FORMAT
-from ctxboxd.support.errors import Refusal
+from ctxboxd.index.permission import Source
+from ctxboxd.index.schema import FORMAT, SCHEMA, TABLES, TABLES_OF_FORMAT_1
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
 FILE_NAME = "knowledge.db"
-DEFAULT_CHUNK_SIZE = 500
-# Raise this when files are chunked differently, and each is then read again.
-_CHUNKING = 2
 
+# These errors are the disk's or another process's doing, and say nothing about the store itself.
 _UNUSABLE = (apsw.IOError, apsw.ReadOnlyError, apsw.CantOpenError, apsw.PermissionsError, apsw.BusyError)
-
-
-class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Something that was indexed under one name: a text, a file, a folder or a page."""
-
-    name: str
-    kind: Literal["text", "file", "folder", "url"]
-    # The path, or the URL that was asked for.
-    location: str = ""
-    # That path from its checkout's root, if it is in one. Each of the project's checkouts then has its own.
-    within: str = ""
-    encoding: str = ""
-    chunk_size: int = DEFAULT_CHUNK_SIZE
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    # When it was last indexed whole; 0 if that has never finished.
-    indexed: float = 0
-    final_url: str = ""
-    etag: str = ""
-    last_modified: str = ""
-
-    @property
-    def is_on_disk(self) -> bool:
-        return self.kind in ("file", "folder")
-
-    @property
-    def recipe(self) -> str:
-        """All that decides a file's chunks, beside its content."""
-        return f"{_CHUNKING}:{self.chunk_size}:{self.encoding}:"
-
-    def at(self, root: str) -> "Source":
-        return replace(self, location=os.path.normpath(f"{root}/{self.within}")) if self.within else self
 
 
 class Outdated(Refusal):
@@ -64,7 +31,8 @@ class Damaged(Refusal):
 
 
 @contextmanager
-def explained(path: str) -> Iterator[None]:
+def translating_errors(path: str) -> Iterator[None]:
+    """Turns SQLite's errors into `Damaged`, or into a refusal that says what to do."""
     try:
         yield
     except (apsw.CorruptError, apsw.NotADBError, UnicodeDecodeError, msgspec.DecodeError) as error:
@@ -85,13 +53,12 @@ def explained(path: str) -> Iterator[None]:
 
 
 def _is_sound(path: str) -> bool:
+    """Whether the store has all its tables and passes SQLite's check. One that can't be checked counts as sound."""
     try:
         with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
             tables = set(column(db, "SELECT name FROM sqlite_schema"))
             db.execute("SELECT count(definition) FROM sources").fetchall()
-            is_whole = tables >= (
-                schema.TABLES if db.pragma("user_version") > 1 else schema.TABLES_OF_FORMAT_1
-            )
+            is_whole = tables >= (TABLES if db.pragma("user_version") > 1 else TABLES_OF_FORMAT_1)
             return is_whole and db.execute("PRAGMA integrity_check(1)").get == "ok"
     except _UNUSABLE:
         return True
@@ -99,7 +66,7 @@ def _is_sound(path: str) -> bool:
         return False
 
 
-def _check_format(version: int, path: str) -> None:
+def _check_version(version: int, path: str) -> None:
     if version < 1:
         raise Damaged(f"{path} is not a ctxbox index.")
     if version > FORMAT:
@@ -109,8 +76,9 @@ def _check_format(version: int, path: str) -> None:
 
 
 def check_format(db: apsw.Connection) -> None:
+    """Raises unless the store has the current format."""
     try:
-        _check_format(version := db.pragma("user_version"), db.filename)
+        _check_version(version := db.pragma("user_version"), db.filename)
     except Refusal:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # Even closing it could write.
         raise
@@ -121,16 +89,19 @@ def check_format(db: apsw.Connection) -> None:
 
 
 def check_before_opening(path: str) -> None:
-    """SQLite may write as it opens. Call this only while no connection is open: closing a file drops its locks."""
+    """Checks the format from the file's header, because SQLite may write to a file as it opens it.
+
+    Call this only while no connection is open, since closing a file drops the process's locks on it.
+    """
     with open(path, "rb") as file:
         header = file.read(100)
     if not header.startswith(b"SQLite format 3\0") or len(header) < 100:
         raise Damaged(f"The index {path} is damaged (it has no SQLite header).")
-    _check_format(int.from_bytes(header[60:64], "big"), path)
+    _check_version(int.from_bytes(header[60:64], "big"), path)
 
 
-def _draft(path: str) -> str:
-    """Makes a new store beside `path`, in which the sources on disk are defined but not yet indexed."""
+def _create_draft(path: str) -> str:
+    """Makes a new store beside `path` and returns its path. The saved sources are defined in it, but not indexed."""
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     draft = f"{path}.new"
     _remove(draft, f"{draft}-journal")
@@ -138,8 +109,8 @@ def _draft(path: str) -> str:
     with closing(apsw.Connection(draft)) as db:
         db.pragma("auto_vacuum", "incremental")
         with db:
-            db.execute(schema.ALL)
-            for source in _listed(path):
+            db.execute(SCHEMA)
+            for source in _saved_sources(path):
                 define(db, source)
         db.pragma("journal_mode", "wal")
     return draft
@@ -152,37 +123,37 @@ def _remove(*paths: str) -> None:
 
 
 def create(path: str) -> None:
-    """The store appears whole, so a file without a format can only be a damaged one."""
-    draft = _draft(path)
+    """Creates an empty store. It appears complete, so a file without a format can only be a damaged one."""
+    draft = _create_draft(path)
     _remove(f"{path}-wal", f"{path}-shm")
     os.rename(draft, path)
 
 
-def start_anew(path: str) -> str:
+def replace_damaged(path: str) -> str:
     """Sets the store aside once a new one is ready, and returns where it went."""
-    draft = _draft(path)
+    draft = _create_draft(path)
     aside = set_aside(path)
     os.rename(draft, path)
     return aside
 
 
-def _list_file(path: str) -> str:
+def _source_list_path(path: str) -> str:
     return f"{os.path.dirname(path)}/sources.json"
 
 
-def _listed(path: str) -> list[Source]:
+def _saved_sources(path: str) -> list[Source]:
     try:
-        return msgspec.json.decode(read_small(_list_file(path)) or b"[]", type=list[Source])
+        return msgspec.json.decode(read_small(_source_list_path(path)) or b"[]", type=list[Source])
     except (msgspec.DecodeError, UnicodeDecodeError):
         return []
 
 
-def write_list(path: str, on_disk: list[Source]) -> None:
-    """Lists the sources in a file apart from the store, so that a damaged store can be rebuilt."""
+def save_source_list(path: str, on_disk: list[Source]) -> None:
+    """Saves the sources in a file apart from the store, so that a damaged store can be rebuilt."""
     unfinished = [replace(source, indexed=0) for source in on_disk]
-    with suppress(OSError):
-        if _listed(path) != unfinished:
-            write_atomically(_list_file(path), msgspec.json.encode(unfinished))
+    with logging_failure("saving the list of indexed sources"):
+        if _saved_sources(path) != unfinished:
+            write_atomically(_source_list_path(path), msgspec.json.encode(unfinished))
 
 
 def connect(path: str) -> apsw.Connection:
@@ -199,9 +170,9 @@ def connect(path: str) -> apsw.Connection:
 
 
 def connect_to_read(path: str) -> apsw.Connection:
-    """On a full or read-only disk SQLite can't make its side files, but the store itself can still be read.
+    """Opens the store even on a full or read-only disk, where SQLite can't make its side files.
 
-    Such a connection is `readonly` and blind to later writes, so it must not be kept.
+    Such a connection is `readonly` and doesn't see later writes, so it must not be kept.
     """
     try:
         return connect(path)
@@ -217,6 +188,7 @@ def uri(path: str, option: str) -> str:
 
 @contextmanager
 def writing(db: apsw.Connection) -> Iterator[None]:
+    """Runs the block as one write transaction."""
     db.execute("BEGIN IMMEDIATE")
     try:
         check_format(db)
@@ -229,40 +201,49 @@ def writing(db: apsw.Connection) -> Iterator[None]:
 
 
 def rewrite(db: apsw.Connection) -> None:
-    """Leaves nothing that was deleted in the file or in its write-ahead log."""
+    """Rewrites a database, so that nothing deleted stays in its file or its write-ahead log."""
     db.execute("VACUUM")
     db.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
 
 
 def as_json(values: Sequence[object]) -> str:
-    """A list as one parameter, for json_each."""
+    """Returns a list as one SQL parameter, for json_each."""
     return msgspec.json.encode(values).decode()
 
 
 def column(db: apsw.Connection, query: str, *values: str | int) -> list[Any]:
+    """Returns the first column of a query's rows."""
     return [row[0] for row in db.execute(query, values)]
 
 
 def define(db: apsw.Connection, source: Source) -> None:
+    """Adds or replaces a source's definition."""
     db.execute("REPLACE INTO sources VALUES (?, ?)", (source.name, msgspec.json.encode(source).decode()))
 
 
 def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
+    """Returns all sources, or the one with that name."""
     where, values = ("WHERE name = ?", (name,)) if name is not None else ("ORDER BY name", ())
     rows = db.execute(f"SELECT definition FROM sources {where}", values)
     return [msgspec.json.decode(definition, type=Source) for (definition,) in rows]
 
 
 def read_names(path: str) -> list[str]:
+    """Returns the names of the newest sources, or none if the store can't be read."""
     with suppress(apsw.Error), closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
         return column(db, "SELECT name FROM sources ORDER BY rowid DESC LIMIT 50")
     return []
 
 
 def set_aside(path: str) -> str:
-    """Renames a database with its side files, and gives its new name."""
+    """Renames a damaged database and its side files, and returns its new name."""
     aside = damaged_name(path)
     for suffix in ("-wal", "-shm", ""):
         with suppress(FileNotFoundError):
             os.rename(path + suffix, aside + suffix)
     return aside
+
+
+def remove_set_aside(folder: str) -> None:
+    """Deletes the damaged databases that were set aside, which still hold their text."""
+    _remove(*glob.glob(f"{glob.escape(folder)}/*.db.damaged-*"))

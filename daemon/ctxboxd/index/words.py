@@ -1,20 +1,27 @@
-"""Prepares text for the full-text tables, and queries to match it. No I/O."""
+"""Turns text into the words and tokens of the full-text tables, for documents and queries alike. No I/O."""
 
+import os
 import re
 import unicodedata
 import zlib
+from collections.abc import Iterable
 from functools import lru_cache
 from operator import add
+from typing import NamedTuple
 
-UNSPACED = re.compile(
+from ctxboxd.index.chunking import Chunk
+
+# Chinese, Japanese, Korean and Thai, which don't put spaces between all their words.
+UNSPACED_SCRIPT = re.compile(
     r"[\u3005\u3040-\u30fa\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\u0e00-\u0e7f\U00020000-\U0002ffff]+"
 )
 _WORD = re.compile(r"[^\W_]+")
 _SIGN = r"[-+*/%&|^~!=<>?:.@$]"
 OPERATOR = re.compile(rf"{_SIGN}(?<!{_SIGN}.){_SIGN}{{1,3}}+(?!{_SIGN})")
-MARKED_NAME = re.compile(r"\b(?:[A-Za-z]#|[A-Za-z]+\+\+)(?![#+]|(?<=#)\w)")
+# Names such as C# and C++.
+NAME_WITH_SYMBOL = re.compile(r"\b(?:[A-Za-z]#|[A-Za-z]+\+\+)(?![#+]|(?<=#)\w)")
 _TO_SPACES = bytes(byte if chr(byte).isalnum() or byte > 127 else 32 for byte in range(256))
-_HUMP = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
+_CAMEL_CASE_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 
 STOP_WORDS = frozenset(
     """a about above after again all also am an and any anyone are as at be because been being between both but by
@@ -23,7 +30,7 @@ STOP_WORDS = frozenset(
     some such than that the their them then there these they this those through to too under until up upon very was
     we were what when where whether which while who whom why will with would you your""".split()
 )
-# What the Porter stemmer doesn't join.
+# Forms of one word that the Porter stemmer doesn't reduce to one stem.
 _IRREGULAR = """run/ran begin/began/begun break/broke/broken bring/brought build/built buy/bought catch/caught
     choose/chose/chosen come/came deal/dealt draw/drew/drawn drive/drove/driven eat/ate/eaten fall/fell/fallen feed/fed
     feel/felt fight/fought find/found fly/flew/flown forget/forgot/forgotten freeze/froze/frozen give/gave/given
@@ -39,61 +46,68 @@ _IRREGULAR = """run/ran begin/began/begun break/broke/broken bring/brought build
 IRREGULAR_FORMS = tuple(tuple(group.split("/")) for group in _IRREGULAR.split())
 
 
-def _pairs(run: re.Match[str]) -> str:
-    """Each character begins one token, so a prefix search finds a word of one character too."""
+def _character_pairs(run: re.Match[str]) -> str:
+    """Returns a run of characters as overlapping pairs.
+
+    Each character begins one token, so a prefix search also finds a word of one character.
+    """
     return f" {' '.join(map(add, run[0], run[0][1:] + ' '))} "
 
 
 def segmented(text: str) -> str:
-    return text if text.isascii() else UNSPACED.sub(_pairs, unicodedata.normalize("NFKC", text))
+    """Returns the text with its unspaced scripts split into tokens."""
+    return (
+        text if text.isascii() else UNSPACED_SCRIPT.sub(_character_pairs, unicodedata.normalize("NFKC", text))
+    )
 
 
 def words_in(text: str) -> list[str]:
     return text.encode().translate(_TO_SPACES).decode().split() if text.isascii() else _WORD.findall(text)
 
 
-def humps(word: str) -> list[str]:
-    return _HUMP.split(word)
+def split_camel_case(word: str) -> list[str]:
+    return _CAMEL_CASE_BOUNDARY.split(word)
 
 
+@lru_cache(1 << 10)
 def symbol_token(symbol: str) -> str:
-    """The tokenizer drops punctuation, so `C++` and `<=>` are indexed under words that stand for them."""
+    """Returns the word that stands for `C++` or `<=>` in the index, since the tokenizer drops punctuation."""
     return f"0{symbol.lower().encode().hex()}0"
 
 
 def definition_token(name: str) -> str:
-    """One word for all of a name's spellings. Its digits keep it from the stemmer, and apart from the text's words."""
+    """Returns one token for all spellings of a defined name, such as max_retry and maxRetry.
+
+    Its digits keep the stemmer from changing it, and keep it apart from the text's own words.
+    """
     return f"1{''.join(words_in(name)).lower()}1"
 
 
 def spelling_token(name: str) -> str:
-    """One word for a name exactly as it is spelt, so that `Model` is told from `model`."""
+    """Returns a token for a defined name exactly as it is spelt, so that `Model` differs from `model`."""
     return f"2{zlib.crc32(name.encode()):x}2"
 
 
 def for_index(text: str) -> tuple[str, set[str]]:
-    """Returns the text for the stem table, with camelCase also taken apart, and its distinct words."""
+    """Returns the text to index, with camelCase parts and symbols' tokens added, and its distinct words."""
     text = segmented(text)
     distinct = set(words_in(text))
-    parts = filter(None, map(_parted, distinct))
-    symbols = {*OPERATOR.findall(text), *(MARKED_NAME.findall(text) if "#" in text or "++" in text else ())}
-    return " ".join([text, *parts, *map(_symbol_token, symbols)]), distinct
+    parts = filter(None, map(_camel_case_parts, distinct))
+    symbols = set(OPERATOR.findall(text))
+    if "#" in text or "++" in text:
+        symbols.update(NAME_WITH_SYMBOL.findall(text))
+    return " ".join([text, *parts, *map(symbol_token, symbols)]), distinct
 
 
 def longer_words(words: set[str]) -> set[str]:
-    """Those that are worth finding by a fragment or a misspelling, in lower case."""
+    """Returns, in lower case, the words that are worth finding by a fragment or a misspelling."""
     return {word.lower() for word in words if 3 < len(word) <= 64}
 
 
 @lru_cache(1 << 16)
-def _parted(word: str) -> str:
-    is_mixed_case = (
-        3 < len(word) <= 64 and word[0].isalpha() and not word[1:].islower() and not word.isupper()
-    )
-    return " ".join(humps(word)) if is_mixed_case else ""
-
-
-_symbol_token = lru_cache(1 << 10)(symbol_token)
+def _camel_case_parts(word: str) -> str:
+    is_mixed_case = word[0].isalpha() and not word[1:].islower() and not word.isupper()
+    return " ".join(split_camel_case(word)) if is_mixed_case and 3 < len(word) <= 64 else ""
 
 
 def one_edit_away(word: str) -> set[str]:
@@ -104,3 +118,65 @@ def one_edit_away(word: str) -> set[str]:
     inserted = {start + letter + rest for start, rest in splits for letter in letters}
     replaced = {start + letter + rest[1:] for start, rest in splits for letter in letters}
     return deleted | swapped | inserted | replaced
+
+
+# Only this much of a file goes into the `files` table. The rest says little about what the file is for.
+_MAX_FILE_CHARACTERS = 400_000
+
+
+class ChunkRow(NamedTuple):
+    """One chunk's columns in `stems`."""
+
+    heading: str
+    body: str
+    defined: str
+
+
+class FileRow(NamedTuple):
+    """The columns in `files` of one document of code."""
+
+    path: str
+    names: str
+    body: str
+
+
+class FullTextEntry(NamedTuple):
+    """All that the full-text tables hold of one document."""
+
+    rows: list[ChunkRow]
+    # The `name` column of each row.
+    name: str
+    # None unless the document is code.
+    file_row: FileRow | None
+    words: set[str]
+
+
+def short_name(name: str, source: str) -> str:
+    """Returns a document's name without the folders above its source, which say nothing about it.
+
+    Only a source outside the project has those, because it is named by its whole path.
+    """
+    if not name.startswith("/"):
+        return name
+    return name.removeprefix(os.path.dirname(source.rstrip("/"))).lstrip("/")
+
+
+def full_text_entry(name: str, chunks: Iterable[Chunk], is_code: bool) -> FullTextEntry:
+    rows = []
+    names = list[str]()
+    words = set[str]()
+    for chunk in chunks:
+        body, own = for_index(chunk.text)
+        words |= own
+        heading = for_index(chunk.heading)[0] if is_code else segmented(chunk.heading)
+        defined = " ".join(f"{definition_token(each)} {spelling_token(each)}" for each in chunk.names)
+        rows.append(ChunkRow(heading, body, defined))
+        names += chunk.names
+    path, own = for_index(os.path.splitext(name)[0])
+    stem = os.path.splitext(os.path.basename(name))[0]
+    if not is_code:
+        return FullTextEntry(rows, segmented(stem), None, words)
+    text = " ".join(row.body for row in rows)[:_MAX_FILE_CHARACTERS]
+    return FullTextEntry(
+        rows, for_index(stem)[0], FileRow(path, for_index(" ".join(names))[0], text), words | own
+    )

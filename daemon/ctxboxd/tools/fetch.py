@@ -1,26 +1,24 @@
-"""ctx_fetch_and_index."""
+"""ctx_fetch_and_index: indexes a web page, and can search it in the same call."""
 
 import importlib
-import time
 from typing import TYPE_CHECKING, Annotated
 
 import trio
 from msgspec import Meta
-from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.runs import journal
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted, human_size, printable, shorten, size_of
-from ctxboxd.tools.index import ChunkSize, SourceName, check_source_name
+from ctxboxd.tools.index import ChunkSize, SourceName
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 from ctxboxd.tools.search import Queries, SearchParams, SearchReply, search_index
 
 if TYPE_CHECKING:
-    from ctxboxd.index.store import Source
+    from ctxboxd.index.fetch import IndexedPage
 
 
-_DAY = 86_400_000
+_DAY_MS = 86_400_000
 
 
 class FetchParams(Params, kw_only=True):
@@ -29,7 +27,7 @@ class FetchParams(Params, kw_only=True):
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
     force: Annotated[bool, Meta(description="Ignore the cache")] = False
-    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in ms; default 24 h")] = _DAY
+    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in ms; default 24 h")] = _DAY_MS
 
 
 class FetchReply(SearchReply, kw_only=True):
@@ -39,44 +37,27 @@ class FetchReply(SearchReply, kw_only=True):
     chunks: int
 
 
-async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -> tuple["Source", str]:
-    """Gives the page's source, and whether that was fetched or cached."""
-    from ctxboxd.index import fetch
-    from ctxboxd.index.formats.base import Unreadable
-    from ctxboxd.index.store import Source
+async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParams) -> "IndexedPage":
+    """Indexes the page under the caller's rules, and notes the outcome in the project's log."""
+    from ctxboxd.index.fetch import FetchRules, index_page, page_source
 
-    url, limits = fetch.parse_url(params.url), scope.settings.limits
-    name = check_source_name(params.source or fetch.shown(url))
-    wanted = Source(name=name, kind="url", location=fetch.shown(url), chunk_size=params.chunk_size)
-    most = limits.fetched_body_bytes, limits.redirects
-    rules = fetch.Rules(lambda host: scope.config.policy.on_host(host).enforce(), scope.caller.env, *most)
-    rules.check_host(url.host)
-    cached, validators = None, {}
-    for old in await trio.to_thread.run_sync(index.base.reader.sources, name):
-        is_same_page = (old.kind, old.location, old.chunk_size) == ("url", wanted.location, wanted.chunk_size)
-        if is_same_page and not params.force:
-            cached = old
-            rules.check_host(fetch.parse_url(old.final_url).host)
-            if 0 <= (age := time.time() - old.indexed) * 1000 < params.ttl:
-                return old, f"cached {age / 60:.0f} min ago"
-            conditions = {"If-None-Match": old.etag, "If-Modified-Since": old.last_modified}
-            validators = {old.final_url: {header: value for header, value in conditions.items() if value}}
-    call.progress.say("downloading")
-    page = await fetch.fetch(url, rules, validators)
-    if page.body is None and cached:
-        await index.base.define(replace(cached, indexed=time.time()))
-        return cached, "cached, and unchanged"
-    call.progress.say("indexing")
-    source = replace(
-        wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified
+    rules = FetchRules(
+        check_host=lambda host: scope.config.policy.on_host(host).enforce(),
+        env=scope.caller.env,
+        max_bytes=scope.settings.limits.fetched_body_bytes,
+        max_redirects=scope.settings.limits.redirects,
     )
+    # What stands before an @ may be a password.
+    subject = shorten(printable(params.url.rpartition("@")[2]), 300)
+    max_age = None if params.force else params.ttl
     try:
-        await index.base.put_text(source, page.body or b"", page.media_type, page.charset)
-    except Unreadable as why:
-        raise Refusal(
-            f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version."
-        ) from None
-    return source, "fetched"
+        wanted = page_source(params.url, params.source, params.chunk_size)
+        page = await index_page(index.base, params.url, wanted, rules, max_age, call.progress.say)
+    except Refusal as refusal:
+        await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, printable(str(refusal)))
+        raise
+    await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, page.status)
+    return page
 
 
 @operation(
@@ -86,36 +67,30 @@ async def _obtain(call: Call, scope: Scope, index: Index, params: FetchParams) -
 )
 async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
     scope = await call.scope()
+    # httpx is slow to import, so that is kept off the event loop.
     await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.index.fetch")
-    subject = shorten(printable(params.url.rpartition("@")[2]), 300)
 
     async def work(index: Index) -> FetchReply:
-        try:
-            source, how = await _obtain(call, scope, index, params)
-        except Refusal as refusal:
-            reason = printable(str(refusal))
-            await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, reason)
-            raise
-        await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, how)
-        totals = await trio.to_thread.run_sync(index.base.reader.totals, source.name, index.allowed.checkout)
-        encodings = await trio.to_thread.run_sync(
-            index.base.reader.encodings, source.name, index.allowed.checkout
-        )
-        call.progress.produced = totals.size if how == "fetched" else 0
+        source, is_cached, status = await _index_page(call, scope, index, params)
+        reader, checkout = index.base.reader, index.allowed.checkout
+        totals = await trio.to_thread.run_sync(reader.totals, source.name, checkout)
+        encodings = await trio.to_thread.run_sync(reader.encodings, source.name, checkout)
+        call.progress.produced = 0 if is_cached else totals.size
         named = f' as "{source.name}"' if source.name != source.final_url else ""
         budget = scope.settings.budget()
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
         sizes += "".join(f", read as {encoding}" for encoding in encodings.values())
-        text = shorten(f"{source.final_url} · {how} · indexed{named}: {sizes}", budget // 2)
-        skipped = [rule for rule in scope.config.policy.skipped if rule.startswith("WebFetch")]
-        text += "".join(f"\n{shorten(f'warning: {printable(rule)}', budget // 4)}" for rule in skipped[:1])
+        text = shorten(f"{source.final_url} · {status} · indexed{named}: {sizes}", budget // 2)
+        if skipped := [rule for rule in scope.config.policy.skipped if rule.startswith("WebFetch")]:
+            text += "\n" + shorten(f"warning: {printable(skipped[0])}", budget // 4)
         reply = FetchReply(
-            text=text, source=source.name, url=source.final_url, cached=how != "fetched", chunks=totals.chunks
+            text=text, source=source.name, url=source.final_url, cached=is_cached, chunks=totals.chunks
         )
         if params.queries:
             wanted = SearchParams(queries=params.queries, source=source.name)
             found = await search_index(index, wanted, budget - size_of(text) - 1, call.caller.reader)
-            reply.text, reply.results = f"{text}\n{found.text}", found.results
+            reply.text = f"{text}\n{found.text}"
+            reply.results = found.results
         return reply
 
     return await call.with_index(scope, work)

@@ -1,4 +1,4 @@
-"""ctx_search."""
+"""ctx_search: searches the project's index, or the output of one run."""
 
 from typing import Annotated
 
@@ -31,16 +31,13 @@ class SearchReply(Reply, kw_only=True):
 
 
 async def search_index(index: Index, params: SearchParams, budget: int, reader: Reader) -> SearchReply:
-    base, empty = index.base, [QueryResult(query, []) for query in params.queries]
+    base = index.base
+    empty = [QueryResult(query, []) for query in params.queries]
     if not await trio.to_thread.run_sync(lambda: base.reader.exists() and base.reader.sources()):
         return SearchReply(text=f"Nothing is indexed in this project. {_HOW_TO_INDEX[reader]}", results=empty)
     found, is_fresh = await base.search(params.queries, params.source, params.limit, index.allowed)
-    has_hits = any(item.answer.hits for item in found)
-    if (
-        is_fresh
-        and not has_hits
-        and not await trio.to_thread.run_sync(base.reader.has_text, index.allowed.checkout)
-    ):
+    found_nothing = is_fresh and not any(item.answer.hits for item in found)
+    if found_nothing and not await trio.to_thread.run_sync(base.reader.has_text, index.allowed.checkout):
         text = f"There are no hits, as this checkout has none of the indexed files. {_HOW_TO_INDEX[reader]}"
         return SearchReply(text=text, results=empty)
     note = "" if is_fresh else "\nnote: changed files are still being indexed"
@@ -58,10 +55,11 @@ async def search(call: Call, params: SearchParams) -> Reply:
     if not params.queries:
         raise BadArguments("`queries` is empty. Give at least one.")
     scope = await call.scope()
-    budget, reader = scope.settings.budget(params.budget), call.caller.reader
+    budget = scope.settings.budget(params.budget)
+    reader = call.caller.reader
     if params.source and params.source.startswith("run:"):
-        kept = await call.find_run(scope, params.source)
-        arguments = kept, reader, params.queries, budget
+        run = await call.find_run(scope, params.source)
+        arguments = run, reader, params.queries, budget
         text = await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
         return SearchReply(text=text)
     return await call.with_index(

@@ -1,7 +1,5 @@
-"""sources, sources.wait and purge: what a project has indexed, and removing it."""
+"""sources, sources.wait and purge: list what a project has indexed, wait for its embedding, and remove things."""
 
-import glob
-import os
 import time
 
 import trio
@@ -14,28 +12,30 @@ from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 from ctxboxd.tools.stopping import end_sessions
 
 
-class Listed(Struct):
+class ListedSource(Struct):
     name: str
     kind: str
     location: str
     documents: int
     chunks: int
     bytes: int
-    # None while it is incomplete.
+    # The time when it was indexed, or None while it is incomplete.
     indexed: float | None
 
 
 class SourcesReply(Reply, kw_only=True):
-    sources: list[Listed]
+    sources: list[ListedSource]
     embedding: str | None
 
 
 def _describe(index: Index) -> SourcesReply:
-    listed, lines = [], []
-    for source in index.base.reader.sources() if index.base.reader.exists() else ():
+    listed = []
+    lines = []
+    stored = index.base.reader.sources() if index.base.reader.exists() else []
+    for source in stored:
         totals = index.base.reader.totals(source.name, index.allowed.checkout)
         location = source.final_url or source.at(index.allowed.root).location
-        listed.append(Listed(source.name, source.kind, location, *totals, source.indexed or None))
+        listed.append(ListedSource(source.name, source.kind, location, *totals, source.indexed or None))
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(source.indexed))
         lines.append(f"{source.name}  {source.kind}  {totals}  {when if source.indexed else 'incomplete'}")
     if embedding := index.base.semantic.status():
@@ -58,28 +58,15 @@ async def wait_for_embedding(call: Call, params: Params) -> Reply:
     async def work(index: Index) -> Reply:
         semantic = index.base.semantic
         semantic.use(semantic.model, call.caller.env, retry=True)
-        while semantic.model and not semantic.done.is_set():
-            status = await trio.to_thread.run_sync(semantic.status)
-            call.progress.say(status or "")
-            with trio.move_on_after(1):
-                await semantic.done.wait()
+        await semantic.wait_until_done(call.progress.say)
         status = await trio.to_thread.run_sync(semantic.status)
         return Reply(text=printable(status or ""), failed=bool(semantic.problem))
 
     return await call.with_index(await call.scope(), work)
 
 
-def _remove_damaged(data: str) -> None:
-    """A store that was set aside still holds its text."""
-    for path in glob.glob(f"{glob.escape(data)}/*.db.damaged-*"):
-        os.unlink(path)
-
-
-async def _learn_vectors(index: Index) -> Reply:
-    """Only once the model has been found is it known which vectors are its own."""
-    semantic = index.base.semantic
-    while not (semantic.vectors or semantic.done.is_set()):  # noqa: ASYNC110
-        await trio.sleep(0.05)
+async def _wait_for_vectors(index: Index) -> Reply:
+    await index.base.semantic.wait_for_vectors()
     return Reply(text="")
 
 
@@ -94,7 +81,9 @@ class PurgeParams(Params, kw_only=True):
 async def purge(call: Call, params: PurgeParams) -> Reply:
     if not (params.source or params.runs or params.all or params.caches):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, --caches, or --all.")
-    scope, name, runs = await call.scope(), params.source or "", call.services.runs
+    scope = await call.scope()
+    name = params.source or ""
+    runs = call.services.runs
     if params.caches and (busy := runs.running(scope.data)):
         raise Refusal(
             f"{busy[0].record.id} is using the caches, so nothing was removed. Wait for it, or stop it."
@@ -104,32 +93,19 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     source = "" if numbers else name
 
     async def remove_sources(index: Index) -> Reply:
-        listed = await trio.to_thread.run_sync(index.base.reader.sources)
-        wanted = {source, source.removeprefix("./").rstrip("/")} - {""}
-        named = [
-            item
-            for item in listed
-            if wanted & {item.name, item.name.rstrip("/"), item.at(index.allowed.root).location}
-        ]
-        if source and not named:
-            raise Refusal(
-                f"There is no source {source[:200]!r}, so nothing was removed. `ctxbox sources` lists them."
-            )
-        await index.base.purge(names := [item.name for item in (listed if params.all else named)])
-        if params.all:
-            await trio.to_thread.run_sync(_remove_damaged, scope.data)
-        return Reply(text=f"removed {counted(len(names), 'source')}")
+        count = await index.base.purge_as_asked(source, params.all, index.allowed.root)
+        return Reply(text=f"removed {counted(count, 'source')}")
 
     reply = await call.with_index(scope, remove_sources) if source or params.all else Reply(text="")
     if params.runs or params.all or numbers:
-        count = await trio.to_thread.run_sync(
-            runs.remove, scope.data, None if params.runs or params.all else numbers
-        )
+        chosen = None if params.runs or params.all else numbers
+        count = await trio.to_thread.run_sync(runs.remove, scope.data, chosen)
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
     if params.caches:
         ended = await end_sessions(call, scope, lambda _: True, "the project's caches were purged")
         if scope.settings.search.model:
-            await call.with_index(scope, _learn_vectors)
+            # The vectors of the model in use are kept, so it must be known which those are.
+            await call.with_index(scope, _wait_for_vectors)
         freed = await trio.to_thread.run_sync(free, call.services, scope.data)
         reply.text += f"{' and' if reply.text else 'removed'} {freed}"
         reply.text = "\n".join([reply.text, *ended])

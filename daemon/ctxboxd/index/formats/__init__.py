@@ -1,1 +1,1 @@
-"""One module for each format of document. Each gives its text, its cuts, or both. No I/O."""
+"""One module for each format of document. Each converts it to Markdown, or finds its sections. No I/O."""

@@ -4,32 +4,43 @@ from typing import NamedTuple
 
 from ctxboxd.support.errors import Refusal
 
-SEPARATOR = " > "
-LONGEST_TITLE = 120
+HEADING_SEPARATOR = " > "
+MAX_TITLE_LENGTH = 120
 BINARY = "binary, which is unsupported"
 
 
 class Unreadable(Refusal):
-    """A file or page has no text to index. The message says why, and reads on from "the file is"."""
+    """A file or page has no text to index. The message says why, and completes the sentence "The file is …"."""
 
 
 class Cut(NamedTuple):
+    """The offset at which a section begins, and its heading."""
+
     offset: int
     heading: str
 
 
-class Trail:
-    """The titles of the sections that enclose the current place in a text."""
+class HeadingPath:
+    """Tracks the titles of the enclosing sections while a text is read from the top."""
 
     def __init__(self) -> None:
         self._open: list[tuple[int, str]] = []
 
     def enter(self, level: int, title: str) -> str:
-        self._open = [entry for entry in self._open if entry[0] < level]
-        self._open.append((level, title.strip()[:LONGEST_TITLE]))
-        return SEPARATOR.join(title for _, title in self._open)
+        """Begins a section, and returns its full heading, such as "Setup > Linux"."""
+        self._open = [(outer, name) for outer, name in self._open if outer < level]
+        self._open.append((level, title.strip()[:MAX_TITLE_LENGTH]))
+        return HEADING_SEPARATOR.join(title for _, title in self._open)
 
 
 def storable(text: str) -> str:
-    """Escapes in a file can make NULs and halves of surrogate pairs, which the index can't hold."""
+    """Returns the text without NULs and lone surrogates. Escapes in a file can make those, and SQLite can't hold
+    them.
+    """
     return text.replace("\0", "").encode(errors="replace").decode()
+
+
+def line_above(text: str, offset: int) -> tuple[int, str]:
+    """Returns the start and the text of the line before the one that begins at `offset`."""
+    start = text.rfind("\n", 0, max(offset - 1, 0)) + 1
+    return start, text[start : max(offset - 1, start)]

@@ -1,4 +1,4 @@
-"""A Word file as Markdown, by way of the HTML that mammoth makes of it."""
+"""Converts a Word file to Markdown, by way of the HTML that mammoth makes of it."""
 
 import io
 import re
@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from ctxboxd.index.formats.base import Unreadable, storable
 
-_MOST_XML_BYTES = 50_000_000
+_MAX_XML_BYTES = 50_000_000
 # mammoth holds about a kilobyte for each element and attribute.
-_MOST_NODES = 1_000_000
-_MOST_PARTS = 2000
-_ZIP, _OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
+_MAX_NODES = 1_000_000
+_MAX_PARTS = 2000
+_ZIP_MAGIC = b"PK\x03\x04"
+_OLD_OFFICE_MAGIC = b"\xd0\xcf\x11\xe0"
 _WORD = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _CODE_STYLE = re.compile(r"(?i)\bcode\b|preformatted|verbatim|^macro")
 _LIST_STYLE = re.compile(r"(?i)list (bullet|number)(?: ([2-5]))?")
@@ -19,36 +20,42 @@ _TOO_LARGE = "a Word file that unpacks to over 50 MB or a million nodes of XML; 
 
 
 def is_word(data: bytes, suffix: str, media_type: str) -> bool:
-    """A download often has no name, and then the names in the archive tell."""
+    """Whether the data is a Word file. A download often has no name, so the names in its archive count too."""
     is_named = suffix in ("docx", "docm", "dotx", "doc") or "word" in media_type
-    return (data.startswith((_ZIP, _OLD_OFFICE)) and is_named) or (
-        data.startswith(_ZIP) and b"word/document" in data[-200_000:]
-    )
+    if data.startswith(_ZIP_MAGIC):
+        return is_named or b"word/document" in data[-200_000:]
+    return is_named and data.startswith(_OLD_OFFICE_MAGIC)
 
 
 def _xml_parts(data: bytes) -> dict[str, bytes]:
-    """Counts the bytes as they are unpacked, since the sizes that an archive states may be false."""
-    parts, room, nodes = {}, _MOST_XML_BYTES, 0
+    """Returns the archive's XML files. It counts bytes as they are unpacked, since the stated sizes may be false."""
+    parts = {}
+    bytes_left = _MAX_XML_BYTES
+    nodes = 0
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         entries = [entry for entry in archive.infolist() if entry.filename.endswith((".xml", ".rels"))]
-        if len(entries) > _MOST_PARTS:
-            raise Unreadable(f"a Word file of over {_MOST_PARTS:,} parts; split it, or save it as text")
+        if len(entries) > _MAX_PARTS:
+            raise Unreadable(f"a Word file of over {_MAX_PARTS:,} parts; split it, or save it as text")
         for entry in entries:
             if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is packed in a way that Word never uses")
             with archive.open(entry) as packed:
-                part = parts[entry.filename] = packed.read(room + 1)
-            room, nodes = room - len(part), nodes + part.count(b"<") - part.count(b"</") + part.count(b"=")
-            if room < 0 or nodes > _MOST_NODES:
+                part = parts[entry.filename] = packed.read(bytes_left + 1)
+            bytes_left = bytes_left - len(part)
+            nodes = nodes + part.count(b"<") - part.count(b"</") + part.count(b"=")
+            if bytes_left < 0 or nodes > _MAX_NODES:
                 raise Unreadable(_TOO_LARGE)
-            # Entities are a second way to make much from little. Without its NULs, UTF-16 reads as ASCII.
+            # Entities can expand without limit too. The NULs are dropped so that UTF-16 is checked as well.
             if b"<!DOCTYPE" in part.replace(b"\0", b""):
                 raise ValueError("it declares a DOCTYPE, which Word never does")
     return parts
 
 
 def _style_rules(styles: bytes) -> Iterator[str]:
-    """mammoth knows Word's own headings by name. A template's are known by their outline level."""
+    """Yields mammoth's rules for the file's headings, code and lists.
+
+    mammoth knows Word's own headings by name. A template's headings are known by their outline level.
+    """
     from lxml import etree
 
     def value(style: etree._Element, path: str) -> str:
@@ -58,7 +65,9 @@ def _style_rules(styles: bytes) -> Iterator[str]:
     listed = etree.fromstring(styles).findall(f"{_WORD}style[@{_WORD}type='paragraph']")[:500]
     by_id = {style.get(f"{_WORD}styleId", ""): style for style in listed}
     for style in listed:
-        name, level, ancestor = value(style, f"{_WORD}name"), "", style
+        name = value(style, f"{_WORD}name")
+        level = ""
+        ancestor = style
         for _ in range(10):
             level = level or value(ancestor, f"{_WORD}pPr/{_WORD}outlineLvl")
             ancestor = by_id.get(value(ancestor, f"{_WORD}basedOn"), ancestor)
@@ -70,7 +79,8 @@ def _style_rules(styles: bytes) -> Iterator[str]:
         elif _CODE_STYLE.search(name):
             yield f"{matcher} => pre:separator('\\n')"
         elif listing := _LIST_STYLE.fullmatch(name):
-            outer, kind = "ul|ol > li > " * (int(listing[2] or 1) - 1), listing[1].lower()
+            outer = "ul|ol > li > " * (int(listing[2] or 1) - 1)
+            kind = listing[1].lower()
             yield f"{matcher} => {outer}{'ul' if kind == 'bullet' else 'ol'} > li:fresh"
 
 
@@ -91,7 +101,7 @@ def _html(data: bytes) -> str:
 def convert(data: bytes) -> str:
     from ctxboxd.index.formats.html import page
 
-    if data.startswith(_OLD_OFFICE):
+    if data.startswith(_OLD_OFFICE_MAGIC):
         raise Unreadable("a Word file in the old format or with a password; save it as a plain .docx")
     try:
         html = _html(data)

@@ -1,21 +1,24 @@
-"""Cuts JSON by key path, as it is written, so that digits and line numbers stay."""
+"""Cuts JSON by key path. The text isn't reformatted, so its digits and line numbers stay as they are."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ctxboxd.index.formats.base import LONGEST_TITLE, SEPARATOR, Cut, storable
+from ctxboxd.index.formats.base import HEADING_SEPARATOR, MAX_TITLE_LENGTH, Cut, storable
 
-# Strings, which stay; then comments and Markdown fences, which people leave in JSON files.
-_JSON_ASIDES = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?://|```)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
-_SPACE = re.compile(r"[\s,:]*")
+# A string is matched so that it is kept. People leave comments and Markdown fences in JSON files.
+_STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?://|```)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
+_SEPARATORS = re.compile(r"[\s,:]*")
 
 
+# Only the end of each value is wanted, so objects and numbers aren't built.
 _DECODER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, strict=False)
 
 
-class Member(NamedTuple):
+class JsonMember(NamedTuple):
+    """One member of an object or array, with the offsets of its start, its value and its end."""
+
     # An object's key, or an array's index in brackets.
     name: str
     start: int
@@ -23,41 +26,49 @@ class Member(NamedTuple):
     end: int
 
 
-def without_asides(text: str) -> str:
-    """Blanks out what isn't JSON, so that every offset stays."""
+def without_comments(text: str) -> str:
+    """Replaces comments and fences with spaces, so that every offset stays as it was."""
     if "//" in text or "/*" in text or "```" in text:
-        return _JSON_ASIDES.sub(lambda match: match[1] or " " * len(match[0]), text)
+        return _STRING_OR_COMMENT.sub(lambda match: match[1] or " " * len(match[0]), text)
     return text
 
 
-def skip(text: str, position: int) -> int:
-    return match.end() if (match := _SPACE.match(text, position)) else position
+def skip_separators(text: str, position: int) -> int:
+    return match.end() if (match := _SEPARATORS.match(text, position)) else position
 
 
-def members(text: str, opening: int) -> Iterator[Member]:
-    """Raises ValueError if this isn't JSON. A member that begins a line starts where that line does."""
-    position, index = skip(text, opening + 1), 0
+def members(text: str, opening: int) -> Iterator[JsonMember]:
+    """Yields the members of the object or array at `opening`, or raises ValueError if it isn't JSON.
+
+    A member that is first on its line starts where that line does.
+    """
+    position = skip_separators(text, opening + 1)
+    index = 0
     while text[position : position + 1] not in ("]", "}"):
         name, value = f"[{index}]", position
         if text[opening] == "{":
             key, after = _DECODER.raw_decode(text, position)
-            name, value = storable(str(key)[:LONGEST_TITLE]), skip(text, after)
+            name = storable(str(key)[:MAX_TITLE_LENGTH])
+            value = skip_separators(text, after)
         end = _DECODER.raw_decode(text, value)[1]
         line_start = text.rfind("\n", max(0, position - 200), position) + 1
         start = line_start if line_start and not text[line_start:position].strip() else position
-        yield Member(name, start, value, end)
-        position, index = skip(text, end), index + 1
+        yield JsonMember(name, start, value, end)
+        position, index = skip_separators(text, end), index + 1
 
 
 def cuts(text: str, size: int) -> list[Cut]:
-    """Gives none if this isn't JSON."""
-    text, found = without_asides(text), list[Cut]()
+    """Returns the cuts for chunks of `size` characters, or none if the text isn't JSON."""
+    text, found = without_comments(text), list[Cut]()
 
     def divide(opening: int, path: str, depth: int) -> None:
-        group_start, in_object = None, text[opening] == "{"
+        group_start = None
+        in_object = text[opening] == "{"
         for member in members(text, opening):
-            own_path = path + SEPARATOR * (in_object and bool(path)) + member.name
-            is_container, is_large = text[member.value] in "[{", member.end - member.start > size
+            separator = HEADING_SEPARATOR if in_object and path else ""
+            own_path = path + separator + member.name
+            is_container = text[member.value] in "[{"
+            is_large = member.end - member.start > size
             is_section = is_container and in_object and depth < 2 and member.end - member.value > 16
             if is_large or is_section:
                 found.append(Cut(member.start, own_path))
@@ -68,7 +79,7 @@ def cuts(text: str, size: int) -> list[Cut]:
                 found.append(Cut(member.start, path if in_object else own_path))
                 group_start = member.start
 
-    opening = skip(text, 0)
+    opening = skip_separators(text, 0)
     try:
         if text[opening : opening + 1] in ("[", "{"):
             divide(opening, "", 0)

@@ -1,4 +1,4 @@
-"""A Jupyter notebook as Markdown: its cells in order, each with the start of what it printed."""
+"""Converts a Jupyter notebook to Markdown: its cells in order, each with the start of its output."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 
 from ctxboxd.index.formats.base import Unreadable, storable
-from ctxboxd.index.formats.fences import closed, fenced
+from ctxboxd.index.formats.markdown import fenced, with_fence_closed
 
-_MOST_OUTPUT_LINES = 20
-_MOST_OUTPUT_CHARACTERS = 1500
-_DATA_ADDRESS = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=]*(?:\n[\w+/=]{60,})*")
+_MAX_OUTPUT_LINES = 20
+_MAX_OUTPUT_CHARACTERS = 1500
+_DATA_URL = re.compile(r"data:[\w/+.;=-]{0,100};base64,[\w+/=]*(?:\n[\w+/=]{60,})*")
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{200,}={0,2}")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # A picture or a widget leaves such a line as its text.
@@ -22,34 +22,34 @@ _PLACEHOLDER = re.compile(r"\[?<[\w.]+(?: [^<>\n]*)?>\]?")
 _Lines = str | list[str]
 
 
-class _Output(msgspec.Struct):
+class _CellOutput(msgspec.Struct):
     text: _Lines = ""
     data: dict[str, Any] = {}
     ename: str = ""
     evalue: str = ""
 
 
-class _Cell(msgspec.Struct):
+class _NotebookCell(msgspec.Struct):
     cell_type: str
     source: _Lines = ""
-    outputs: list[_Output] = []
+    outputs: list[_CellOutput] = []
     # These two and `worksheets` belong to version 3 of the format.
     input: _Lines = ""
     level: int = 1
 
 
-class _Language(msgspec.Struct):
+class _KernelLanguage(msgspec.Struct):
     name: str | None = None
     language: str | None = None
 
 
 class _Metadata(msgspec.Struct):
-    language_info: _Language | None = None
-    kernelspec: _Language | None = None
+    language_info: _KernelLanguage | None = None
+    kernelspec: _KernelLanguage | None = None
 
 
 class _Sheet(msgspec.Struct):
-    cells: list[_Cell] = []
+    cells: list[_NotebookCell] = []
 
 
 class _Notebook(_Sheet):
@@ -58,10 +58,10 @@ class _Notebook(_Sheet):
 
 
 def _joined(lines: _Lines) -> str:
-    return _DATA_ADDRESS.sub("data:…", "".join(lines).replace("\r\n", "\n"))
+    return _DATA_URL.sub("data:…", "".join(lines).replace("\r\n", "\n"))
 
 
-def _printed(output: _Output) -> str:
+def _printed(output: _CellOutput) -> str:
     if output.ename:
         return f"{output.ename}: {output.evalue}\n"
     if output.text:
@@ -71,25 +71,28 @@ def _printed(output: _Output) -> str:
     return "" if not text or _PLACEHOLDER.fullmatch(text) else f"{text}\n"
 
 
-def _short_output(cell: _Cell) -> str:
+def _short_output(cell: _NotebookCell) -> str:
     text = _BASE64.sub("…", _COLOUR.sub("", "".join(map(_printed, cell.outputs))))
     # A progress bar writes each of its states over the last.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n")]
-    start = "\n".join(lines[:_MOST_OUTPUT_LINES])[:_MOST_OUTPUT_CHARACTERS]
+    start = "\n".join(lines[:_MAX_OUTPUT_LINES])[:_MAX_OUTPUT_CHARACTERS]
     return start if start == "\n".join(lines) else f"{start}\n… (cut short; {len(lines):,} lines in all)"
 
 
 def _blocks(notebook: _Notebook) -> Iterator[str]:
     metadata = notebook.metadata or _Metadata()
-    language = (metadata.language_info or _Language()).name or (metadata.kernelspec or _Language()).language
+    language = (metadata.language_info or _KernelLanguage()).name or (
+        metadata.kernelspec or _KernelLanguage()
+    ).language
     for cell in (cell for sheet in (notebook, *notebook.worksheets) for cell in sheet.cells):
         source = _joined(cell.source or cell.input).strip("\n")
         if cell.cell_type == "markdown":
-            yield closed(unicodedata.normalize("NFC", source))
+            yield with_fence_closed(unicodedata.normalize("NFC", source))
         elif cell.cell_type == "heading":
             yield f"{'#' * min(max(cell.level, 1), 6)} {source}"
         elif source.strip():
-            yield fenced(_BASE64.sub("…", source), (language or "") * (cell.cell_type == "code"))
+            label = language if language and cell.cell_type == "code" else ""
+            yield fenced(_BASE64.sub("…", source), label)
         if (output := _short_output(cell)).strip():
             yield fenced(output, "output")
 

@@ -1,4 +1,4 @@
-"""A PDF's text, with a heading for each page."""
+"""Converts a PDF to Markdown, with a heading for each page."""
 
 import io
 import logging

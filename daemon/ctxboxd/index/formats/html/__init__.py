@@ -1,1 +1,1 @@
-"""Turns a page into Markdown. `page.convert` is the way in."""
+"""Converts a web page to Markdown. `page.convert` is the entry point."""

@@ -1,1 +1,0 @@
-"""Source code: its definitions, and what a file is for."""
