@@ -40,7 +40,9 @@ def test_a_runs_changes_are_reported_and_undone(confined):
     )
     after = picture(box.project)
     assert not undo(box)["failed"] and picture(box.project) == before
-    assert "run:1, whose changes are now back" in undo(box)["text"] and picture(box.project) == after
+    assert (
+        "redid run:1: its changes are in place again" in undo(box)["text"] and picture(box.project) == after
+    )
 
 
 def test_the_line_is_for_files_that_git_does_not_ignore(box):

@@ -1,1 +1,1 @@
-"""What a job wrote, the earlier content, and undo. Protected files are one use of it. Begin with `tracker`."""
+"""What each run changed, the backups, and undo. `recorder` writes the record, and `undo_request` begins an undo."""

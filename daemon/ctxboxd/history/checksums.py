@@ -49,3 +49,8 @@ def is_same(one: FileState | None, other: FileState | None) -> bool:
     if one.detail and other.detail:
         return (one.size, one.detail) == (other.size, other.detail)
     return (one.size, one.modified) == (other.size, other.modified)
+
+
+def has_same_content(one: FileState | None, other: FileState | None) -> bool:
+    """Whether two regular files differ in their mode at most."""
+    return bool(one and other and stat.S_ISREG(other.mode) and is_same(one, other._replace(mode=one.mode)))

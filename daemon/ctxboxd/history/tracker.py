@@ -1,25 +1,17 @@
 """The daemon's side of one job's history: it learns what the job changed, for the reply. Call these from a thread."""
 
 import threading
-from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.git.ignore import IgnoredPaths
-from ctxboxd.history.comparison import MOST_FILES, Comparison, Comparisons
+from ctxboxd.history.comparison import MAX_FILES, Comparison, Comparisons
 from ctxboxd.history.recorder import RecorderSettings, WhichAreIgnored
-from ctxboxd.history.report import as_results, ignored_among, ignored_paths, shown_changes, summary_of
+from ctxboxd.history.report import ChangeSummary as ChangeSummary
+from ctxboxd.history.report import ignored_among, ignored_paths, summarize
 from ctxboxd.history.store import FOLDER, load_changes, without_hidden
 from ctxboxd.protected.path_rules import PathRules, WorkspacePaths
-from ctxboxd.runs.record import UNKNOWN, ChangedFile
 from ctxboxd.supervisor.handler import Interception
-
-
-class ChangeSummary(NamedTuple):
-    # The short form, such as "2 modified (a.py, b.py)", and the files one by one.
-    text: str = ""
-    files: Sequence[ChangedFile] = ()
 
 
 class History:
@@ -51,9 +43,8 @@ class Tracker:
 
     def finish(self, run_folder: str) -> ChangeSummary:
         if self._comparison and not self._comparison.finish(f"{run_folder}/{FOLDER}"):
-            return ChangeSummary(f"{UNKNOWN}, since the workspace has over {MOST_FILES:,} files to compare")
+            reason = f"unknown, since the workspace has over {MAX_FILES:,} files to compare"
+            return ChangeSummary(reason, is_known=False)
         if (run := load_changes(run_folder, has_just_ended=True)) is None:
             return ChangeSummary()
-        run = without_hidden(run, self._scope.config.policy, is_for_good=True)
-        files = shown_changes(run, self._scope)
-        return ChangeSummary(summary_of(run, files), as_results(run, files))
+        return summarize(without_hidden(run, self._scope.config.policy, delete_backups=True), self._scope)

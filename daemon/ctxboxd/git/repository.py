@@ -1,0 +1,80 @@
+"""Reads a repository's HEADs, index files and object store without running git. Call these from a thread."""
+
+import glob
+import mmap
+import os
+import re
+
+from ctxboxd.git import index_file
+from ctxboxd.support.errors import UNREADABLE, logging_failure
+from ctxboxd.support.files import open_regular, read_text_or_empty
+from ctxboxd.support.safe_path import UNREACHABLE, SafePath
+
+# An object's id at the start of a ref or of a line of packed-refs, or after the first id of a reflog's line.
+_OBJECT_ID = re.compile(rb"(?m)(?:^\^?|(?<=[0-9a-f]{40}) )([0-9a-f]{64}|[0-9a-f]{40})\b")
+_SUBMODULE_MODE = (0o160000).to_bytes(4)
+_MAX_ALTERNATE_DEPTH = 5
+
+
+def checked_out_branches(git_dir: str) -> dict[str, str]:
+    """Maps each worktree's HEAD file to the file of the branch that it names."""
+    heads = [f"{git_dir}/HEAD", *glob.glob(f"{glob.escape(git_dir)}/worktrees/*/HEAD")]
+    return {head: f"{git_dir}/{os.fsdecode(_read(head)).removeprefix('ref:').strip()}" for head in heads}
+
+
+def stage_the_same(one: str, other: str) -> bool:
+    """Whether two index files differ in nothing but what git remembers of the files' status."""
+
+    def staged(index: str) -> list[object]:
+        return [(entry.path, entry.staged, entry.marks) for entry in index_file.entries(_read(index))]
+
+    return os.path.isfile(one) and os.path.isfile(other) and staged(one) == staged(other)
+
+
+def objects_in_index(index: str) -> set[bytes]:
+    """Returns the ids of the staged files. A submodule's commit is in another repository, and is left out."""
+    staged = (entry.staged for entry in index_file.entries(_read(index)))
+    return {each[4:-1] for each in staged if not each.startswith(_SUBMODULE_MODE)}
+
+
+def objects_in_refs(path: str) -> set[bytes]:
+    """Returns the ids that a ref, a reflog or packed-refs names."""
+    return {bytes.fromhex(name.decode()) for name in _OBJECT_ID.findall(_read(path)) if name.strip(b"0")}
+
+
+def missing_objects(ids: set[bytes], objects_dir: str, depth: int = 0) -> set[bytes]:
+    """Returns those ids that are neither loose, nor packed, nor in an alternate store."""
+    ids = {each for each in ids if not os.path.exists(f"{objects_dir}/{each.hex()[:2]}/{each.hex()[2:]}")}
+    for pack_index in glob.glob(f"{glob.escape(objects_dir)}/pack/*.idx"):
+        if ids and os.path.exists(f"{pack_index.removesuffix('.idx')}.pack"):
+            with (
+                logging_failure(f"reading {pack_index}", (*UNREADABLE, ValueError)),
+                open_regular(pack_index) as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                ids = {each for each in ids if not _is_in_pack(each, content)}
+    if ids and depth < _MAX_ALTERNATE_DEPTH:
+        for alternate in read_text_or_empty(f"{objects_dir}/info/alternates").splitlines():
+            ids = missing_objects(ids, os.path.join(objects_dir, alternate), depth + 1)
+    return ids
+
+
+def _is_in_pack(object_id: bytes, pack_index: mmap.mmap) -> bool:
+    """After an 8-byte header, a pack's index counts the ids up to each first byte, and then lists them in order."""
+
+    def count_below(first_byte: int) -> int:
+        return int.from_bytes(pack_index[4 + 4 * first_byte : 8 + 4 * first_byte]) if first_byte else 0
+
+    start, size = 8 + 4 * 256, len(object_id)
+    low, high = count_below(object_id[0]), count_below(object_id[0] + 1)
+    return pack_index.find(object_id, start + low * size, start + high * size) >= 0
+
+
+def _read(path: str) -> bytes:
+    with (
+        logging_failure(f"reading {path}", errnos=UNREACHABLE),
+        SafePath(path) as entry,
+        entry.open() as file,
+    ):
+        return file.read()
+    return b""
