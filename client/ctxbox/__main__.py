@@ -1,12 +1,13 @@
-"""Also runs as a plain file under `python -I -S`, which is how installed hooks start."""
+"""Runs the client. Installed hooks run this as a plain file under `python -I -S`, for the quickest start."""
 
 import sys
 
 if not __package__:
     folder = __file__.rsplit("/", 2)[0]
-    # The copy in share/ keeps its path when an upgrade brings another version of Python.
+    # Hooks name a copy of this file in share/, whose path survives an upgrade to another version of Python.
     if folder.endswith("/share"):
-        folder = f"{folder[:-6]}/lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"
+        prefix = folder.removesuffix("/share")
+        folder = f"{prefix}/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
     sys.path.append(folder)
 
 from ctxbox.main import main

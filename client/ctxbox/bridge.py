@@ -8,7 +8,7 @@ import select
 import sys
 import time
 
-from ctxbox.connection import CLOSING, INTERRUPTED, Connection, LineBuffer, caller, connect
+from ctxbox.connection import CLOSING, INTERRUPTED, DaemonConnection, LineBuffer, caller, connect
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
 
@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from ctxbox.connection import Json
 
 _SERVER_ERROR = -32000
+_FINISH_SECONDS = 1.5
 
 
 def _messages(line: bytes) -> list[Json]:
-    """Returns the objects on a line. It is left to the daemon to say what is wrong with a bad line."""
+    """Returns the JSON objects on a line. A bad line has none, and the daemon will say what is wrong with it."""
     try:
         parsed = json.loads(line.decode(errors="replace"))
     except (ValueError, RecursionError):
@@ -28,7 +29,7 @@ def _messages(line: bytes) -> list[Json]:
     return [item for item in (parsed if isinstance(parsed, list) else [parsed]) if isinstance(item, dict)]
 
 
-def _emit(line: bytes) -> None:
+def _send_to_editor(line: bytes) -> None:
     sys.stdout.buffer.write(line + b"\n")
     sys.stdout.buffer.flush()
 
@@ -37,14 +38,17 @@ class Bridge:
     """Passes lines between an editor and the daemon, and reconnects when the daemon is replaced."""
 
     def __init__(self) -> None:
-        self.daemon: Connection | None = None
+        self.daemon: DaemonConnection | None = None
+        # The editor's `initialize` parameters, which each new daemon is told.
         self._handshake: Json | None = None
+        # The requests in flight, by the repr of their id.
         self._unanswered: dict[str, Json] = {}
 
     def from_editor(self, line: bytes) -> None:
+        """Sends one of the editor's lines to the daemon."""
         messages = _messages(line)
         try:
-            self._deliver(line)
+            self._send_to_daemon(line)
         except ClientError as error:
             print(f"ctxbox: {error}", file=sys.stderr)
             self._fail([item for item in messages if "id" in item and "method" in item], str(error))
@@ -58,11 +62,13 @@ class Bridge:
             elif method == "notifications/cancelled" and isinstance(params, dict):
                 self._unanswered.pop(repr(params.get("requestId")), None)
 
-    def from_daemon(self, daemon: Connection) -> None:
+    def from_daemon(self, daemon: DaemonConnection) -> None:
+        """Reads from the daemon once, and passes its lines to the editor."""
         lines = daemon.receive()
         if lines is None:
             self._fail(self._disconnect(daemon), INTERRUPTED)
-        for line in lines or ():
+            return
+        for line in lines:
             messages = _messages(line)
             if messages and messages[0].get("method") == CLOSING:
                 for request in self._disconnect(daemon):
@@ -71,9 +77,9 @@ class Bridge:
             for message in messages:
                 if "method" not in message:
                     self._unanswered.pop(repr(message.get("id")), None)
-            _emit(line)
+            _send_to_editor(line)
 
-    def _deliver(self, line: bytes) -> None:
+    def _send_to_daemon(self, line: bytes) -> None:
         while True:
             if self.daemon is None:
                 session = {"caller": caller(), "initialize": self._handshake}
@@ -87,7 +93,8 @@ class Bridge:
                 while self.daemon is daemon:
                     self.from_daemon(daemon)
 
-    def _disconnect(self, daemon: Connection) -> list[Json]:
+    def _disconnect(self, daemon: DaemonConnection) -> list[Json]:
+        """Closes the connection, and returns the requests that it left unanswered."""
         daemon.socket.close()
         self.daemon = None
         requests = list(self._unanswered.values())
@@ -98,18 +105,20 @@ class Bridge:
     def _fail(requests: list[Json], reason: str) -> None:
         for request in requests:
             error = {"code": _SERVER_ERROR, "message": reason}
-            _emit(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error}).encode())
+            _send_to_editor(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error}).encode())
 
     def finish(self) -> None:
-        """Give calls piped in just before the end of input a moment; then the rest are cancelled."""
-        deadline = time.monotonic() + 1.5
+        """Waits briefly for answers to calls that were piped in just before the end of input."""
+        deadline = time.monotonic() + _FINISH_SECONDS
         while self.daemon and self._unanswered and (left := deadline - time.monotonic()) > 0:
             if select.select([self.daemon.socket], [], [], left)[0]:
                 self.from_daemon(self.daemon)
 
 
 def serve() -> int:
-    bridge, editor = Bridge(), LineBuffer()
+    """Relays until standard input ends, and returns the exit code."""
+    bridge = Bridge()
+    input_lines = LineBuffer()
     try:
         while True:
             daemon = bridge.daemon
@@ -118,7 +127,7 @@ def serve() -> int:
                 bridge.from_daemon(daemon)
             if 0 in ready:
                 data = os.read(0, 1 << 18)
-                for line in editor.feed(data or b"\n"):
+                for line in input_lines.feed(data or b"\n"):
                     if line.strip():
                         bridge.from_editor(line)
                 if not data:

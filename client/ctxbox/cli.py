@@ -5,29 +5,60 @@ import os
 import sys
 from argparse import Namespace
 from binascii import a2b_base64
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, BinaryIO, NoReturn
 
-from ctxbox import lifecycle
-from ctxbox.completion import completion_script
-from ctxbox.connection import RemoteError, call
-from ctxbox.parser import build_parser, parse
+from ctxbox.connection import RemoteError, call, daemon_status, stop_daemon
+from ctxbox.parser import completion_script, parse
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
-from ctxbox.terminal import complain, progress_line, show
 
-# As env(1) and timeout(1) do, so that it stands apart from the codes that scripts commonly use.
-COULD_NOT_RUN = 125
+# env(1) and timeout(1) use this exit code too, since scripts seldom do.
+_COULD_NOT_RUN = 125
+# A shell reports these for a process that SIGINT or SIGPIPE ended.
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+
+def _show(result: dict[str, Any], as_json: bool) -> int:
+    """Prints a method's result, and returns the exit code that it stands for."""
+    if as_json:
+        print(json.dumps(result, ensure_ascii=False))
+    elif text := result["text"]:
+        print(text, end="" if text.endswith("\n") else "\n")
+    return int(result.get("exitCode") or result["failed"])
+
+
+def _warn(message: str) -> None:
+    print(f"ctxbox: {message}", file=sys.stderr)
+
+
+@contextmanager
+def _progress_line() -> Iterator[Callable[[dict[str, Any]], None] | None]:
+    """Yields a function that shows progress on one line, which is cleared at the end. Off a terminal, yields None."""
+
+    def draw(text: str) -> None:
+        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    if not sys.stderr.isatty():
+        yield None
+        return
+    try:
+        yield lambda update: draw(f"{update['message']} ({update['progress']:.0f} s)")
+    finally:
+        draw("")
 
 
 def _given(options: Namespace, *names: str) -> dict[str, Any]:
+    """Returns those of the named options that have a value."""
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
 def _text_or_stdin(argument: str | None) -> str:
-    if argument not in (None, "-"):
-        raw = os.fsencode(argument or "")
+    """Returns the argument, or standard input if the argument is missing or `-`."""
+    if argument is not None and argument != "-":
+        raw = os.fsencode(argument)
     elif argument is None and sys.stdin.isatty():
         raise ClientError("Give the text as an argument, or `-` to read it from standard input.")
     else:
@@ -45,7 +76,8 @@ def _json_argument(argument: str | None) -> Any:
         raise ClientError(f"The argument is not valid JSON: {error}") from None
 
 
-def _passed_input(code: str | None) -> str:
+def _script_input(code: str | None) -> str:
+    """Returns the input for `run --stdin` to pass on to the script."""
     if code in (None, "-"):
         raise ClientError("With --stdin, standard input is the script's, so give the script as an argument.")
     try:
@@ -60,27 +92,31 @@ def _run(options: Namespace) -> int:
     params = _given(options, "language", "timeout", "cwd", "path", "intent", "budget", "background")
     params |= _given(options, "session", "until", "ports", "encoding")
     if options.stdin:
-        params["stdin"] = _passed_input(options.code)
+        params["stdin"] = _script_input(options.code)
     method = "ctx_execute_file" if options.path else "ctx_execute"
     # Raw output is exact, so it needs no note on how to read it.
     reader = "tool" if options.raw else "command"
     params["code"] = _text_or_stdin(options.code)
-    with progress_line() if options.until else nullcontext() as on_progress:
+    with _progress_line() if options.until else nullcontext() as on_progress:
         result = call(method, params, on_progress, reader=reader)
     if not options.raw or options.json:
         return _show_run(result, options.json)
-    _print_whole(result["id"], "stdout", sys.stdout.buffer)
-    _print_whole(result["id"], "stderr", sys.stderr.buffer)
-    for note in [*(["timed out"] if result["timedOut"] else []), *result["notes"]]:
-        complain(note)
+    _print_stream(result["id"], "stdout", sys.stdout.buffer)
+    _print_stream(result["id"], "stderr", sys.stderr.buffer)
+    if result["timedOut"]:
+        _warn("timed out")
+    for note in result["notes"]:
+        _warn(note)
     return int(result["exitCode"] or result["failed"])
 
 
 def _show_run(result: dict[str, Any], as_json: bool) -> int:
-    code = show(result, as_json)
-    for note in result["notes"] if not as_json and not result["failed"] else ():
-        if note not in result["text"]:
-            complain(note)
+    """Prints a run's result. After a success, the notes that the text leaves out go to standard error."""
+    code = _show(result, as_json)
+    if not as_json and not result["failed"]:
+        for note in result["notes"]:
+            if note not in result["text"]:
+                _warn(note)
     return code
 
 
@@ -89,11 +125,12 @@ def _undo(options: Namespace) -> int:
     return _show_run(call("ctx_undo", {"paths": paths, **_given(options, "id", "force")}), options.json)
 
 
-def _print_whole(run_id: str, stream: str, output: BinaryIO) -> None:
+def _print_stream(run_id: str, stream: str, output: BinaryIO) -> None:
+    """Copies all that was kept of one of a run's streams to `output`."""
     offset = 0
     while (piece := call("runs.bytes", {"id": run_id, "stream": stream, "offset": offset}))["data"]:
         if piece["offset"] > offset:
-            complain(f"{piece['offset'] - offset:,} bytes of {stream} weren't kept (limits.outputBytes)")
+            _warn(f"{piece['offset'] - offset:,} bytes of {stream} weren't kept (limits.outputBytes)")
         offset = piece["offset"] + output.write(a2b_base64(piece["data"]))
     output.flush()
 
@@ -102,7 +139,7 @@ def _batch(options: Namespace) -> int:
     commands = options.commands if options.commands not in ([], ["-"]) else _json_argument("-")
     params = commands if isinstance(commands, dict) else {"commands": commands}
     params |= _given(options, "queries", "concurrency", "timeout", "cwd", "budget")
-    return show(call("ctx_batch_execute", params), options.json)
+    return _show(call("ctx_batch_execute", params), options.json)
 
 
 def _call(options: Namespace) -> int:
@@ -119,50 +156,48 @@ def _index(options: Namespace) -> int:
         params["content"] = _text_or_stdin("-")
     else:
         params["path"] = os.path.abspath(options.path)
-    with progress_line() as on_progress:
+    with _progress_line() as on_progress:
         result = call("ctx_index", params, on_progress)
         if options.wait and (embedded := call("sources.wait", {}, on_progress))["text"]:
             result["text"] += f"\n{embedded['text']}"
             result["failed"] |= embedded["failed"]
-    return show(result, options.json)
+    return _show(result, options.json)
 
 
 def _check(options: Namespace) -> int:
     params = {"command": _text_or_stdin(options.script), **_given(options, "language")}
-    return show(call("check", params), options.json)
+    return _show(call("check", params), options.json)
 
 
-def _hand_to(module: str) -> Callable[[Namespace], int]:
-    """For commands that must not be RPC methods: they run as the user's own process, on their terminal."""
-
-    def become(_options: Namespace) -> int:
-        os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", module, *sys.argv[1:]])
-
-    return become
+def _exec_module(module: str) -> NoReturn:
+    """Replaces this process with one of the daemon package's commands, passing on the arguments."""
+    os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", module, *sys.argv[1:]])
 
 
 def _doctor(options: Namespace) -> int:
     if options.full:
-        return _hand_to("ctxboxd.cli.full_check")(options)
-    return show(call("doctor", {}), options.json)
+        _exec_module("ctxboxd.cli.self_test")
+    return _show(call("doctor", {}), options.json)
 
 
 def _completion(options: Namespace) -> int:
-    print(completion_script(build_parser(), options.shell))
+    print(completion_script(options.shell))
     return 0
 
 
 def _daemon(options: Namespace) -> int:
-    action = {"start": lifecycle.start, "stop": lifecycle.stop, "status": lifecycle.status}[options.action]
-    return show(action(Paths(os.environ)), options.json)
+    if options.action == "start":
+        return _show(call("daemon.status", {}), options.json)
+    action = stop_daemon if options.action == "stop" else daemon_status
+    return _show(action(Paths(os.environ)), options.json)
 
 
 def _forward(options: Namespace) -> int:
-    """A command whose arguments are those of one method."""
+    """Runs a command whose options are exactly the parameters of one method."""
     names = vars(options).keys() - {"command", "rpc_method", "json"}
-    with progress_line() as on_progress:
+    with _progress_line() as on_progress:
         result = call(options.rpc_method, _given(options, *names), on_progress)
-    return show(result, options.json)
+    return _show(result, options.json)
 
 
 _HANDLERS = {
@@ -172,31 +207,40 @@ _HANDLERS = {
     "call": _call,
     "check": _check,
     "completion": _completion,
-    **dict.fromkeys(("install", "uninstall", "service"), _hand_to("ctxboxd.cli.install")),
     "index": _index,
-    "grant": _hand_to("ctxboxd.cli.consent"),
-    "trust": _hand_to("ctxboxd.cli.consent"),
-    "config": _hand_to("ctxboxd.cli.settings"),
     "doctor": _doctor,
     "daemon": _daemon,
+}
+# These commands must not be RPC methods. They run as the user's own process, on the user's terminal.
+_LOCAL_COMMANDS = {
+    "install": "ctxboxd.cli.install",
+    "uninstall": "ctxboxd.cli.install",
+    "service": "ctxboxd.cli.install",
+    "grant": "ctxboxd.cli.consent",
+    "trust": "ctxboxd.cli.consent",
+    "config": "ctxboxd.cli.settings",
 }
 
 
 def run(arguments: list[str]) -> int:
+    """Runs a command line, and returns its exit code."""
     options = parse(arguments)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
+        if options.command in _LOCAL_COMMANDS:
+            _exec_module(_LOCAL_COMMANDS[options.command])
         code = _HANDLERS.get(options.command, _forward)(options)
         sys.stdout.flush()
         return code
     except BrokenPipeError:
+        # Otherwise the interpreter would fail again as it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 141
+        return _BROKEN_PIPE
     except (ClientError, OSError) as error:
-        complain(str(error))
+        _warn(str(error))
         if getattr(options, "json", False):
             detail = error.error if isinstance(error, RemoteError) else {"message": str(error)}
             print(json.dumps({"error": detail}))
-        return COULD_NOT_RUN if options.command == "run" else 1
+        return _COULD_NOT_RUN if options.command == "run" else 1
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED

@@ -7,12 +7,13 @@ anything goes wrong it steps aside, and the editor's own rules apply.
 import os
 import select
 import time
+from _socket import SHUT_WR
 
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError, dial, dial_or_start
 
-# The table of editors, each with what it expects from a hook that has nothing to say. All else about
-# one is in the module of its name in ctxboxd/editors.
+# Every supported editor, with the output that it expects from a hook that has nothing to say. Everything
+# else about an editor is in the module of its name in ctxboxd/editors.
 NO_OPINION = {
     "claude-code": b"",
     "gemini": b"{}\n",
@@ -22,23 +23,29 @@ NO_OPINION = {
     "opencode": b"{}\n",
     "copilot": b"",
 }
-# What a hook's connection begins with; no JSON does. The header's length and the header follow.
+# A hook's connection begins with these bytes, which no JSON does. The header's length and the header follow.
 GREETING = b"\0hook"
-# A daemon that is at work sends a space now and then. Editors end a hook after ten seconds.
-_SILENT_SECONDS, _MOST_SECONDS = 1.5, 8.0
+# A busy daemon sends a space now and then, so one that is silent for this long is stuck.
+_MAX_SILENCE_SECONDS = 1.5
+# Editors kill a hook after ten seconds.
+_MAX_SECONDS = 8.0
 _START_SECONDS = 2.0
-_SET_ASIDE = b"[ctxbox left out "
+# The start of the marker that `set_aside` leaves in a command's output.
+_SET_ASIDE_MARKER = b"[ctxbox left out "
 
 
-def _exchange(editor: str, event: bytearray) -> bytes:
-    paths, latest = Paths(os.environ), time.monotonic() + _MOST_SECONDS
-    daemon = dial(paths, _SILENT_SECONDS) or dial_or_start(paths, _START_SECONDS)
+def _ask_daemon(editor: str, event: bytearray) -> bytes:
+    """Relays standard input to the daemon, copying it to `event`. Returns the answer, or b"" if none came."""
+    paths = Paths(os.environ)
+    deadline = time.monotonic() + _MAX_SECONDS
+    daemon = dial(paths, _MAX_SILENCE_SECONDS) or dial_or_start(paths, _START_SECONDS)
     variables = (name + b"=" + value for name, value in os.environb.items())
     header = b"\0".join([editor.encode(), b"%d" % os.getppid(), os.getcwdb(), *variables])
     daemon.sendall(GREETING + len(header).to_bytes(4, "big") + header)
-    answer, sources = b"", [daemon.fileno(), 0]
-    # Some editors never close the input, so it is the daemon that says when the event is whole.
-    while (left := min(latest - time.monotonic(), _SILENT_SECONDS)) > 0:
+    answer = b""
+    sources = [daemon.fileno(), 0]
+    # Some editors never close standard input, so the daemon decides when the event is complete.
+    while (left := min(deadline - time.monotonic(), _MAX_SILENCE_SECONDS)) > 0:
         if not (ready := select.select(sources, [], [], left)[0]):
             break
         if ready != [0]:
@@ -52,30 +59,31 @@ def _exchange(editor: str, event: bytearray) -> bytes:
             daemon.sendall(data)
         else:
             sources.remove(0)
-            daemon.shutdown(1)
+            daemon.shutdown(SHUT_WR)
     return b""
 
 
-def _without_an_answer(event: bytearray) -> bytes:
-    """If an output was set aside for a digest that hasn't come, the model must get it back."""
+def _fallback_answer(event: bytearray) -> bytes:
+    """Returns an answer that restores output which was set aside for a digest, or b"" if there is none."""
     while select.select([0], [], [], 0 if event else 0.2)[0] and (data := os.read(0, 1 << 18)):
         event += data
-    if _SET_ASIDE not in event:
+    if _SET_ASIDE_MARKER not in event:
         return b""
-    from ctxbox.set_aside import restored
+    from ctxbox.set_aside import restoring_answer
 
     try:
-        return restored(bytes(event))
+        return restoring_answer(bytes(event))
     except (ValueError, LookupError, TypeError, AttributeError):
-        return b""  # The words were in some other kind of event.
+        return b""  # The marker's text happened to be in some other kind of event.
 
 
 def forward(editor: str) -> None:
+    """Answers the event on standard input, and exits the process."""
     event = bytearray()
     try:
-        answer = _exchange(editor, event)
+        answer = _ask_daemon(editor, event)
     except (OSError, ClientError):
         answer = b""
     with open(1, "wb") as output:
-        output.write(answer or _without_an_answer(event) or NO_OPINION[editor])
-    os._exit(0)  # The interpreter's tidy exit would take longer than the exchange did.
+        output.write(answer or _fallback_answer(event) or NO_OPINION[editor])
+    os._exit(0)  # The interpreter's normal shutdown would take longer than the exchange did.

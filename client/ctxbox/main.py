@@ -1,4 +1,4 @@
-"""The `ctxbox` entry point. Editors' commands skip the argument parser, which is slow to import."""
+"""The `ctxbox` entry point. The commands that editors run skip the argument parser, which is slow to import."""
 
 import os
 import sys
@@ -12,10 +12,10 @@ def main() -> None:
         if arguments[1] in NO_OPINION:
             forward(arguments[1])
         elif not arguments[1].startswith("-"):
-            # Not the parser's code 2, which would make an editor block the call.
+            # The parser would exit with 2, which makes an editor block the tool call.
             sys.exit(f"ctxbox: unknown editor. Use one of: {', '.join(NO_OPINION)}.")
     if len(arguments) == 3 and arguments[0] == "--set-aside":
-        # This runs after every command that fails in Claude Code, and few of them print much.
+        # This runs after every command that fails in Claude Code, so a short output must cost no import.
         if os.fstat(1).st_size > 10_000:
             from ctxbox.set_aside import set_aside
 

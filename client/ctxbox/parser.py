@@ -1,4 +1,4 @@
-"""The commands, their flags and their help."""
+"""The commands, their flags and their help, and the shell completion that is made from them."""
 
 import os
 from argparse import (
@@ -29,8 +29,9 @@ def subcommands(parser: ArgumentParser) -> dict[str, ArgumentParser]:
 
 
 def parse(arguments: list[str]) -> Namespace:
-    """Flags may stand between a command's operands, which argparse allows only for a parser without subcommands."""
+    """Parses a command line, in which flags may stand between operands."""
     parser = build_parser()
+    # argparse allows such intermixing only in a parser that has no subcommands.
     if arguments and "--" not in arguments and (command := subcommands(parser).get(arguments[0])):
         return command.parse_intermixed_args(arguments[1:], Namespace(command=arguments[0]))
     return parser.parse_args(arguments)
@@ -45,19 +46,21 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ctxbox {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    for add_group in (_add_running, _add_knowledge, _add_rules, _add_upkeep):
+    for add_group in (_add_run_commands, _add_index_commands, _add_rule_commands, _add_setup_commands):
         add_group(_Commands(commands))
     return parser
 
 
 class _Commands:
+    """Adds subcommands to the parser, each with an example."""
+
     def __init__(self, commands: "_SubParsersAction[ArgumentParser]") -> None:
         self._commands = commands
 
     def __call__(
-        self, name: str, summary: str, example: str, method: str = "", reports: bool = True
+        self, name: str, summary: str, example: str, method: str = "", has_json: bool = True
     ) -> ArgumentParser:
-        """Adds a command. With a `method`, its arguments go to that method as they are."""
+        """Adds a command. With a `method`, its options are passed to that RPC method as they are."""
         added = self._commands.add_parser(
             name,
             help=summary,
@@ -66,7 +69,7 @@ class _Commands:
             formatter_class=RawDescriptionHelpFormatter,
         )
         added.set_defaults(rpc_method=method)
-        if reports:
+        if has_json:
             added.add_argument("--json", action="store_true", help="print the structured result")
         return added
 
@@ -75,7 +78,7 @@ def _add_budget(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
 
 
-def _add_running(command: _Commands) -> None:
+def _add_run_commands(command: _Commands) -> None:
     run = command("run", "run a script in the sandbox; exits with its code", "python 'print(6 * 7)'")
     run.add_argument("language", help="such as shell, python or javascript")
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
@@ -152,7 +155,7 @@ def _add_running(command: _Commands) -> None:
     jobs.add_argument("--stop", metavar="ID", help="end this background job, or session:NAME")
 
 
-def _add_knowledge(command: _Commands) -> None:
+def _add_index_commands(command: _Commands) -> None:
     index = command("index", "index a file, a folder or standard input", "docs --include '*.md'")
     index.add_argument("path", help="a file or folder, or - for standard input")
     index.add_argument("--encoding", metavar="NAME", help="of the files, such as cp1251; default: detected")
@@ -192,7 +195,7 @@ def _add_knowledge(command: _Commands) -> None:
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
 
 
-def _add_rules(command: _Commands) -> None:
+def _add_rule_commands(command: _Commands) -> None:
     check = command(
         "check", "show what the rules decide for a command, and why", "'git push origin main'", "check"
     )
@@ -204,19 +207,19 @@ def _add_rules(command: _Commands) -> None:
     log.add_argument("--limit", type=int, metavar="N", help="how many to show; default 50")
 
     grant = command(
-        "grant", "give this project's scripts one tool's credentials and hosts", "gh", reports=False
+        "grant", "give this project's scripts one tool's credentials and hosts", "gh", has_json=False
     )
     grant.add_argument("name", nargs="?", help="a preset, your own, or all; without it, they are listed")
     grant.add_argument("--user", action="store_true", help="for every project")
     grant.add_argument(
         "--host", dest="hosts", action="append", metavar="HOST", help="open this host too; repeatable"
     )
-    trust = command("trust", "let this project's own settings count, as they are now", "", reports=False)
+    trust = command("trust", "let this project's own settings count, as they are now", "", has_json=False)
     for consent in (grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
 
-def _add_upkeep(command: _Commands) -> None:
+def _add_setup_commands(command: _Commands) -> None:
     doctor = command(
         "doctor", "check the installation, and name the fix for each problem", "--full", "doctor"
     )
@@ -249,20 +252,55 @@ def _add_upkeep(command: _Commands) -> None:
         installer.add_argument("--dry-run", action="store_true", help="show the changes and make none")
 
     hook = command(
-        "hook", "answer an editor's hook event from standard input", "claude-code < event.json", reports=False
+        "hook",
+        "answer an editor's hook event from standard input",
+        "claude-code < event.json",
+        has_json=False,
     )
     hook.add_argument("editor", choices=NO_OPINION)
 
     completion = command(
-        "completion", "print a shell's completion script", "bash >> ~/.bashrc", reports=False
+        "completion", "print a shell's completion script", "bash >> ~/.bashrc", has_json=False
     )
     completion.add_argument("shell", choices=["bash", "zsh", "fish"])
 
     daemon = command("daemon", "start, stop or inspect the daemon", "status")
     daemon.add_argument("action", choices=["start", "stop", "status"])
 
-    command("mcp", "serve MCP on standard input and output", "", reports=False)
+    command("mcp", "serve MCP on standard input and output", "", has_json=False)
 
     call = command("call", "call a JSON-RPC method and print its result", "daemon.status")
     call.add_argument("method")
     call.add_argument("params", nargs="?", default="{}", help="a JSON object, or - for standard input")
+
+
+def _completions(parser: ArgumentParser) -> str:
+    """Returns a parser's flags and choices, separated by spaces."""
+    return " ".join(
+        str(word) for action in parser._actions for word in action.option_strings or action.choices or ()
+    )
+
+
+def completion_script(shell: str) -> str:
+    parser = build_parser()
+    commands = subcommands(parser)
+    if shell == "fish":
+        lines = [f"complete -c ctxbox -n __fish_use_subcommand -f -a '{' '.join(commands)}'"]
+        lines += [
+            f"complete -c ctxbox -n '__fish_seen_subcommand_from {name}' -a '{_completions(command)}'"
+            for name, command in commands.items()
+        ]
+        return "\n".join(lines)
+    lines = [
+        "_ctxbox() {",
+        f"    local offered='{_completions(parser)}'",
+        '    [ "$COMP_CWORD" -gt 1 ] && case "${COMP_WORDS[1]}" in',
+        *(f"        {name}) offered='{_completions(command)}' ;;" for name, command in commands.items()),
+        "    esac",
+        '    COMPREPLY=($(compgen -W "$offered" -- "${COMP_WORDS[COMP_CWORD]}"))',
+        "}",
+        "complete -o default -F _ctxbox ctxbox",
+    ]
+    if shell == "zsh":
+        lines.insert(0, "autoload -U +X bashcompinit && bashcompinit")
+    return "\n".join(lines)

@@ -5,11 +5,12 @@ import os
 from ctxbox.system import SYSTEM
 
 # sun_path holds 104 bytes on macOS and 108 on Linux.
-_LONGEST_SOCKET_PATH = 100
+_MAX_SOCKET_PATH = 100
 # A job's temporary folder must leave room for the job's own socket names.
-_LONGEST_SCRATCH_ROOT = 52
+_MAX_SCRATCH_ROOT = 52
 _SHELL_SAFE = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789/._-")
 
+# The environment variables that move ctxbox's folders.
 LOCATING_VARIABLES = ("CTXBOX_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
 
 
@@ -21,10 +22,8 @@ class Paths:
         if env.get("CTXBOX_HOME"):
             config = data = env["CTXBOX_HOME"]
         else:
-            config, data = (
-                f"{SYSTEM.settings_folder(env, home)}/ctxbox",
-                f"{SYSTEM.data_folder(env, home)}/ctxbox",
-            )
+            config = f"{SYSTEM.settings_folder(env, home)}/ctxbox"
+            data = f"{SYSTEM.data_folder(env, home)}/ctxbox"
         self.config_dir = os.path.realpath(config)
         self.data = os.path.realpath(data)
         self.config_file = f"{self.config_dir}/config.toml"
@@ -34,7 +33,7 @@ class Paths:
 
     @property
     def short_dir(self) -> str:
-        """Stands in for the data folder where that path is too long or needs quoting."""
+        """The folder for the socket and scratch folders, if the data folder's path is too long or needs quoting."""
         from zlib import crc32
 
         return f"{os.path.realpath('/tmp')}/ctxbox-{os.getuid()}-{crc32(os.fsencode(self.data)):08x}"
@@ -42,23 +41,26 @@ class Paths:
     @property
     def socket(self) -> str:
         path = f"{self.data}/run/daemon.sock"
-        return path if len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH else f"{self.short_dir}/daemon.sock"
+        return path if len(os.fsencode(path)) <= _MAX_SOCKET_PATH else f"{self.short_dir}/daemon.sock"
 
     @property
     def scratch_root(self) -> str:
+        """The folder that holds each job's temporary folder."""
         path = f"{self.data}/tmp"
-        fits = len(path) <= _LONGEST_SCRATCH_ROOT and _SHELL_SAFE.issuperset(path)
+        fits = len(path) <= _MAX_SCRATCH_ROOT and _SHELL_SAFE.issuperset(path)
         return path if fits else f"{self.short_dir}/tmp"
 
     @property
     def private_folders(self) -> tuple[str, ...]:
         """ctxbox's own folders, which no job may read."""
-        short = [self.short_dir] if self.short_dir in self.socket + self.scratch_root else []
-        return tuple(sorted({self.config_dir, self.data, *short}))
+        folders = {self.config_dir, self.data}
+        if self.socket.startswith(self.short_dir) or self.scratch_root.startswith(self.short_dir):
+            folders.add(self.short_dir)
+        return tuple(sorted(folders))
 
 
 def make_private_dir(path: str) -> None:
-    """Create a folder that only this user can enter; refuse one that someone else put there."""
+    """Creates a folder that only this user can enter, and refuses one that someone else put there."""
     os.makedirs(path, mode=0o700, exist_ok=True)
     status = os.lstat(path)
     if status.st_uid != os.getuid() or os.path.islink(path):

@@ -6,10 +6,9 @@ import time
 from _socket import AF_UNIX, SOCK_STREAM, socket
 
 from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
-from ctxbox.peer import peer_uid
 
 # The daemon outlives its first client, so it gets only what locates its own code, files and models.
-_INHERITED = (
+_INHERITED_VARIABLES = (
     *LOCATING_VARIABLES,
     "HOME",
     "PYTHONPATH",
@@ -21,6 +20,18 @@ _INHERITED = (
 
 class ClientError(Exception):
     """A failure whose message names the cause and the next step."""
+
+
+def peer_uid(connection: socket) -> int:
+    """Returns the user id of the process at the other end of a Unix socket."""
+    if sys.platform == "darwin":
+        credentials = connection.getsockopt(0, 1, 76)  # SOL_LOCAL, LOCAL_PEERCRED, sizeof(struct xucred)
+    else:
+        from _socket import SO_PEERCRED, SOL_SOCKET
+
+        credentials = connection.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)  # sizeof(struct ucred)
+    # Both structures keep the uid in their second 32-bit field.
+    return int.from_bytes(credentials[4:8], sys.byteorder)
 
 
 def dial(paths: Paths, timeout: float) -> socket | None:
@@ -38,8 +49,8 @@ def dial(paths: Paths, timeout: float) -> socket | None:
     return connection
 
 
-def spawn_daemon(paths: Paths) -> int:
-    """Start a detached daemon and return its pid. Of several, the one that gets the lock stays."""
+def _spawn_daemon(paths: Paths) -> int:
+    """Starts a detached daemon and returns its pid. If several start at once, the one that gets the lock stays."""
     try:
         make_private_dir(paths.data)
         log = os.open(paths.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
@@ -47,7 +58,7 @@ def spawn_daemon(paths: Paths) -> int:
         raise ClientError(
             f"Can't use the data folder {paths.data}: {error}. Make it writable, or set CTXBOX_HOME."
         ) from None
-    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
     if "CTXBOX_HOME" in env:
         env["CTXBOX_HOME"] = paths.data
     pid = os.fork()
@@ -68,16 +79,18 @@ def spawn_daemon(paths: Paths) -> int:
 
 
 def dial_or_start(paths: Paths, timeout: float) -> socket:
+    """Connects to the daemon, starting one if none is alive."""
     deadline = time.monotonic() + timeout
-    starting = 0
+    child = None
     while (connection := dial(paths, timeout)) is None:
-        if starting:
-            ended, status = os.waitpid(starting, os.WNOHANG)
+        if child:
+            ended, status = os.waitpid(child, os.WNOHANG)
             if ended and status:
                 raise ClientError(f"The daemon failed to start: {last_log_line(paths)} (see {paths.log})")
-            starting = 0 if ended else starting
+            if ended:  # Another daemon got the lock first.
+                child = None
         elif not lock_is_held(paths):
-            starting = spawn_daemon(paths)
+            child = _spawn_daemon(paths)
         if time.monotonic() > deadline:
             raise ClientError(
                 f"No daemon answered at {paths.socket} within {timeout:.0f} s. "
@@ -88,7 +101,7 @@ def dial_or_start(paths: Paths, timeout: float) -> socket:
 
 
 def lock_is_held(paths: Paths) -> bool:
-    """Says whether some daemon is alive, even if it is still starting, leaving or stuck."""
+    """Returns whether some daemon is alive, even one that is starting, stopping or stuck."""
     import fcntl
 
     try:
@@ -97,7 +110,8 @@ def lock_is_held(paths: Paths) -> bool:
     except BlockingIOError:
         return True
     except OSError:
-        pass
+        # The lock file can't be opened. If a daemon can't use it either, starting one reports why.
+        return False
     return False
 
 

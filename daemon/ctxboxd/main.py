@@ -1,4 +1,4 @@
-"""`ctxboxd`: puts the parts together and runs them."""
+"""`ctxboxd`: takes the lock and the socket, sets up the process, and runs the daemon."""
 
 import argparse
 import gc
@@ -12,8 +12,7 @@ from logging.handlers import RotatingFileHandler
 
 from ctxbox import __version__
 from ctxbox.paths import Paths
-from ctxboxd.rpc.activation import from_launchd, from_systemd
-from ctxboxd.rpc.listener import Claim
+from ctxboxd.rpc.listener import Claim, from_launchd, from_systemd
 
 
 def main() -> None:
@@ -24,18 +23,18 @@ def main() -> None:
     parser.add_argument("--launchd", action="store_true", help="take the socket from launchd")
     options = parser.parse_args()
     paths = Paths(os.environ)
-    claim = Claim(paths)
+    lock = Claim(paths)
     try:
         passed = from_launchd() if options.launchd else from_systemd()
-        # A client's look at the lock holds it for an instant, and a service may follow a draining daemon.
-        if not claim.acquire(patience=30 if passed else 0.2):
+        # A client that checks the lock holds it for an instant. A service may have to wait for a draining daemon.
+        if not lock.acquire(timeout=30 if passed else 0.2):
             print("ctxboxd: another daemon is running", file=sys.stderr)
             return
-        listener = passed or claim.bind()
+        listener = passed or lock.bind()
         _set_up_process(paths)
     except OSError as error:
         sys.exit(f"ctxboxd: can't use {paths.data}: {error}. Make it writable, or set CTXBOX_HOME.")
-    _run(paths, claim, listener)
+    _run(paths, lock, listener)
 
 
 def _set_up_process(paths: Paths) -> None:
@@ -47,10 +46,10 @@ def _set_up_process(paths: Paths) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
 
 
-def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
-    # Imports make no garbage, so looking for some would only slow the start.
+def _run(paths: Paths, lock: Claim, listener: socket.socket) -> None:
+    # Imports make no garbage, so collecting would only slow the start.
     gc.disable()
-    # Imported only now, so that the losers of a race to start leave quickly.
+    # These are imported only now, so that a daemon which didn't get the lock exits quickly.
     import trio
 
     from ctxboxd.assembly import Daemon
@@ -62,10 +61,10 @@ def _run(paths: Paths, claim: Claim, listener: socket.socket) -> None:
 
     async def run() -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-            await Daemon(paths, claim, cgroups).run(listener, signals)
+            await Daemon(paths, lock, cgroups).run(listener, signals)
 
-    # Threads hand the interpreter back sooner, so a small call isn't held up by a large one.
+    # Threads release the GIL sooner, so that a small call isn't held up by a large one.
     sys.setswitchinterval(0.001)
     trio.run(run)
-    # Everything is stored by now, and a watcher's thread may be deep in native code.
+    # Everything is stored by now. A normal exit isn't safe, as a file watcher's thread may be in native code.
     os._exit(0)

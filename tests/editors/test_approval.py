@@ -12,13 +12,13 @@ APPROVABLE = [name for name, editor in EDITORS.items() if editor.can_approve]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("host", APPROVABLE)
-def test_an_approval_survives_installing_again_and_goes_with_uninstall(box, host):
+@pytest.mark.parametrize("editor", APPROVABLE)
+def test_an_approval_survives_installing_again_and_goes_with_uninstall(box, editor):
     for scope in ([], ["--project"]):
         untouched = tree(box)
-        box.cli("install", host, *scope)
+        box.cli("install", editor, *scope)
         plain = tree(box)
-        box.approve(host, *scope)
+        box.approve(editor, *scope)
         approved = tree(box)
         added = b"".join(
             content for path, content in approved.items() if content and content != plain.get(path)
@@ -29,11 +29,11 @@ def test_an_approval_survives_installing_again_and_goes_with_uninstall(box, host
             and b"fetch_and" not in added
             and b"undo" not in added
         )
-        assert "wrote" not in box.cli("install", host, *scope).stdout and tree(box) == approved
+        assert "wrote" not in box.cli("install", editor, *scope).stdout and tree(box) == approved
         report = box.call("doctor", {"runtimes": False})
         assert [check["status"] for check in report["checks"] if check["name"] == "editors"] == ["ok"]
         assert "runs are approved" in report["text"]
-        box.cli("uninstall", host, *scope)
+        box.cli("uninstall", editor, *scope)
         assert (
             tree(box) == untouched
             and "runs are approved" not in box.call("doctor", {"runtimes": False})["text"]
@@ -103,14 +103,14 @@ def test_a_tool_that_the_user_has_hidden_is_not_recommended(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("host", ["claude-code", "codex", "opencode"])
-def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, host):
-    box.approve(host, "--project")
+@pytest.mark.parametrize("editor", ["claude-code", "codex", "opencode"])
+def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, editor):
+    box.approve(editor, "--project")
     box.project = box.project.rename(box.root / "moved")
     box.configure({"sandbox.mode": "none"})
-    assert f"ctxbox uninstall {host} --project" in box.refused("shell", "true")
+    assert f"ctxbox uninstall {editor} --project" in box.refused("shell", "true")
     assert (
-        "withdrawn" in box.cli("uninstall", host, "--project").stdout
+        "withdrawn" in box.cli("uninstall", editor, "--project").stdout
         and box.run("shell", "true").returncode == 0
     )
     assert not any(b"ctx_" in content for content in tree(box).values() if content)

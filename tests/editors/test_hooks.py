@@ -1,4 +1,4 @@
-"""Each host's events, through the installed command."""
+"""Each editor's events, through the installed command."""
 
 import json
 import os
@@ -31,12 +31,12 @@ def box(box):
     return box
 
 
-def hook(box, name, host="claude-code", **fields):
+def hook(box, name, editor="claude-code", **fields):
     event = {"hook_event_name": name, "session_id": "s", "cwd": str(box.project), **fields}
     # On a busy machine a start can take longer than a hook waits for it.
     if not os.path.exists(Paths(box.env).socket):
         box.cli("daemon", "start")
-    done = box.cli("hook", host, input=json.dumps(event))
+    done = box.cli("hook", editor, input=json.dumps(event))
     assert done.returncode == 0 and '"allow"' not in done.stdout
     return json.loads(done.stdout or "{}")
 
@@ -45,11 +45,11 @@ def before(box, tool, **given):
     return json.dumps(hook(box, "PreToolUse", tool_name=tool, tool_input=given))
 
 
-@pytest.mark.parametrize("host", DIALECTS)
-def test_each_host(box, host):
-    pre, post, start, shell = DIALECTS[host]
+@pytest.mark.parametrize("editor", DIALECTS)
+def test_each_editor(box, editor):
+    pre, post, start, shell = DIALECTS[editor]
     box.configure({"policy.deny": ["Bash(shipit *)"]})
-    denied = hook(box, pre, host, tool_name=shell, tool_input={"command": "true && shipit now"})
+    denied = hook(box, pre, editor, tool_name=shell, tool_input={"command": "true && shipit now"})
     verdict = (
         denied.get("hookSpecificOutput", {}).get("permissionDecision")
         or denied.get("decision")
@@ -57,8 +57,8 @@ def test_each_host(box, host):
         or (denied.get("deny") and "deny")
     )
     assert "Bash(shipit *)" in json.dumps(denied) and verdict == "deny"
-    assert hook(box, pre, host, tool_name=shell, tool_input={"command": "pwd"}) == {}
-    assert "ctx_execute" in (opening := json.dumps(hook(box, start, host))) and len(opening) < 1000
+    assert hook(box, pre, editor, tool_name=shell, tool_input={"command": "pwd"}) == {}
+    assert "ctx_execute" in (opening := json.dumps(hook(box, start, editor))) and len(opening) < 1000
 
     responses = {
         "claude-code": {"stdout": LONG, "stderr": ""},
@@ -69,15 +69,15 @@ def test_each_host(box, host):
     fields = {
         "tool_name": shell,
         "tool_input": {"command": "make"},
-        "tool_response": responses.get(host, LONG),
+        "tool_response": responses.get(editor, LONG),
     }
-    if host == "cursor":
+    if editor == "cursor":
         fields = {
             "tool_name": "MCP:build",
             "tool_output": json.dumps({"content": [{"type": "text", "text": LONG}]}),
         }
-    replaced = json.dumps(hook(box, post, host, **fields))
-    if host == "vscode":
+    replaced = json.dumps(hook(box, post, editor, **fields))
+    if editor == "vscode":
         assert replaced == "{}"
     else:
         assert "901  FATAL link step died" in replaced and len(replaced) < 2000
@@ -236,11 +236,11 @@ def test_fixed_costs_and_stats(box):
 
 
 def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
-    def is_replaced(stdout, host="claude-code", **extra):
-        event, tool = ("AfterTool", "run_shell_command") if host == "gemini" else ("PostToolUse", "Bash")
-        response = {"llmContent": stdout} if host == "gemini" else {"stdout": stdout, "stderr": "", **extra}
+    def is_replaced(stdout, editor="claude-code", **extra):
+        event, tool = ("AfterTool", "run_shell_command") if editor == "gemini" else ("PostToolUse", "Bash")
+        response = {"llmContent": stdout} if editor == "gemini" else {"stdout": stdout, "stderr": "", **extra}
         return bool(
-            hook(box, event, host, tool_name=tool, tool_input={"command": "tool"}, tool_response=response)
+            hook(box, event, editor, tool_name=tool, tool_input={"command": "tool"}, tool_response=response)
         )
 
     for shape in ("Diff", "Matches", "Document"):

@@ -27,21 +27,21 @@ def tree(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("host", EDITORS)
-def test_install_can_be_repeated_and_undone(box, host):
+@pytest.mark.parametrize("editor", EDITORS)
+def test_install_can_be_repeated_and_undone(box, editor):
     for scope, existing in (([], False), (["--project"], False), ([], True)):
-        for item in planned(host, None, box.env, str(box.home)) if existing else ():
+        for item in planned(editor, None, box.env, str(box.home)) if existing else ():
             if not item.script:
                 box.write(
                     item.file,
                     '# mine\nmodel = "a"\n[mcp_servers.b]\ncommand = "b"' if "toml" in item.file else THEIRS,
                 )
         before = tree(box)
-        assert "ctxbox" in box.cli("install", host, "--dry-run", *scope).stdout and tree(box) == before
-        assert box.cli("install", host, *scope).returncode == 0
+        assert "ctxbox" in box.cli("install", editor, "--dry-run", *scope).stdout and tree(box) == before
+        assert box.cli("install", editor, *scope).returncode == 0
         installed = tree(box)
-        assert "wrote" not in box.cli("install", host, *scope).stdout and tree(box) == installed != before
-        assert box.cli("uninstall", host, *scope).returncode == 0
+        assert "wrote" not in box.cli("install", editor, *scope).stdout and tree(box) == installed != before
+        assert box.cli("uninstall", editor, *scope).returncode == 0
         assert tree(box) == before
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.events import Surroundings
-from ctxboxd.editors.hooks.payloads import parse_event
+from ctxboxd.editors.hooks.context import parse_event
 from editors.test_hooks import LONG, hook
 
 SECRET = "hidden words\n" * 2000
@@ -33,14 +33,14 @@ NOTICES = {
 }
 
 
-@pytest.mark.parametrize("host", NOTICES)
-def test_only_the_editors_own_file_is_believed(box, host):
+@pytest.mark.parametrize("editor", NOTICES)
+def test_only_the_editors_own_file_is_believed(box, editor):
     def answer(path):
         call = {"tool_name": "Bash", "tool_input": {"command": "make"}, "tool_response": notice(str(path))}
-        return json.dumps(hook(box, "PostToolUse", host, **call), ensure_ascii=False)
+        return json.dumps(hook(box, "PostToolUse", editor, **call), ensure_ascii=False)
 
     box.env["TMPDIR"] = str(box.home / "tmp")
-    place, notice = box.home / NOTICES[host][0], NOTICES[host][1]
+    place, notice = box.home / NOTICES[editor][0], NOTICES[editor][1]
     box.write(place, LONG)
     digest = answer(place)
     assert (

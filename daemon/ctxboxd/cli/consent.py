@@ -1,15 +1,14 @@
-"""`ctxbox grant` and `ctxbox trust`. They widen the sandbox, so they are no RPC methods: they ask on a terminal."""
+"""`ctxbox grant` and `ctxbox trust`. They widen the sandbox, so they ask the user on a terminal."""
 
 import os
 import re
-import sys
 from argparse import Namespace
 
 from msgspec.structs import replace
 
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
-from ctxboxd.cli.terminal import confirm
+from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.inherited import load_editor_settings, project_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
@@ -25,27 +24,29 @@ from ctxboxd.support.text import printable
 from ctxboxd.support.variables import locate
 
 
-def _set_grant(store: ConfigStore, place: str, name: str, hosts: list[str] | None) -> None:
-    """Without `hosts`, it takes the grant back, and the hosts that were added to it."""
-
-    def change(old: Approval) -> Approval:
-        grants = tuple(other for other in old.grants if other != name)
-        added = {other: listed for other, listed in old.hosts.items() if other != name}
-        if hosts is not None and (own := tuple(dict.fromkeys([*old.hosts.get(name, ()), *hosts]))):
-            added[name] = own
-        return replace(old, grants=grants if hosts is None else (*grants, name), hosts=added)
-
-    update_approval(store.config_dir, place, change)
+def _without_grant(approval: Approval, name: str) -> Approval:
+    """Returns the approval without a grant, or the hosts that were added to it."""
+    grants = tuple(other for other in approval.grants if other != name)
+    hosts = {other: added for other, added in approval.hosts.items() if other != name}
+    return replace(approval, grants=grants, hosts=hosts)
 
 
-def _what_it_opens(name: str, config: Config, caller: Caller, workspace: Workspace, more: list[str]) -> str:
+def _with_grant(approval: Approval, name: str, new_hosts: list[str]) -> Approval:
+    others = _without_grant(approval, name)
+    added = tuple(dict.fromkeys([*approval.hosts.get(name, ()), *new_hosts]))
+    hosts = others.hosts | {name: added} if added else others.hosts
+    return replace(others, grants=(*others.grants, name), hosts=hosts)
+
+
+def _what_it_opens(
+    name: str, config: Config, caller: Caller, workspace: Workspace, new_hosts: list[str]
+) -> str:
+    """Describes the variables, files and hosts that a grant gives to scripts."""
     if name == ALL:
         return "  your whole environment, every credential file, and the whole network"
-    grant, writable = (
-        config.settings.known_grants[name],
-        writable_roots(workspace, config.settings.sandbox.write, caller.home),
-    )
-    hosts = [*Granter().hosts(grant, caller, writable), *config.added_hosts.get(name, ()), *more]
+    grant = config.settings.known_grants[name]
+    writable = writable_roots(workspace, config.settings.sandbox.write, caller.home)
+    hosts = [*Granter().hosts(grant, caller, writable), *config.added_hosts.get(name, ()), *new_hosts]
     files = filter(os.path.exists, locate(grant.files, caller.env, caller.home))
     parts = {"variables": grant.env, "files": list(files), "hosts": hosts}
     return "\n".join(
@@ -55,35 +56,38 @@ def _what_it_opens(name: str, config: Config, caller: Caller, workspace: Workspa
 
 def _listing(config: Config) -> str:
     def state(name: str) -> str:
+        if name not in config.grants:
+            return "-"
         added = config.added_hosts.get(name)
-        return (
-            "-" if name not in config.grants else f"granted, with {', '.join(added)}" if added else "granted"
-        )
+        return f"granted, with {', '.join(added)}" if added else "granted"
 
     return "\n".join(f"{name:<10}{state(name)}" for name in (*config.settings.known_grants, ALL))
 
 
-def _revoke(store: ConfigStore, caller: Caller, workspace: Workspace, name: str, place: str) -> str:
-    _set_grant(store, place, name, None)
+def _revoke(store: ConfigStore, caller: Caller, workspace: Workspace, name: str, project: str) -> str:
+    """Takes a grant back for one project or for all, and says if something else still gives it."""
+    update_approval(store.config_dir, project, lambda old: _without_grant(old, name))
     if name not in store.for_workspace(workspace, caller, workspace.root).grants:
         return f"Revoked {name}."
     approvals = read_approvals(store.config_dir)
-    for other, how, flag in ((EVERYWHERE, "every", " --user"), (workspace.project, "this", "")):
+    for other, which, flag in ((EVERYWHERE, "every", " --user"), (workspace.project, "this", "")):
         if name in approvals.get(other, Approval()).grants:
-            return f"{name} is still granted to {how} project. To take that back: ctxbox grant {name}{flag} --revoke"
+            return f"{name} is still granted to {which} project. To take that back: ctxbox grant {name}{flag} --revoke"
     return f"{name} is still granted by `grants` in a config file."
 
 
 def _grant(store: ConfigStore, caller: Caller, workspace: Workspace, options: Namespace) -> str:
-    name, hosts, place = options.name, options.hosts or [], EVERYWHERE if options.user else workspace.project
+    name = options.name
+    hosts = options.hosts or []
+    project = EVERYWHERE if options.user else workspace.project
     if hosts and (name in (None, ALL) or options.revoke):
         raise Refusal("--host adds a host to one grant, as in `ctxbox grant pip --host files.example.org`.")
     if name and options.revoke:
-        return _revoke(store, caller, workspace, name, place)
+        return _revoke(store, caller, workspace, name, project)
     config = store.for_workspace(workspace, caller, workspace.root)
     if name is None:
         return _listing(config)
-    # A grant that only this project defines would stop every other project's runs.
+    # With --user, a grant that only this project defines would be unknown elsewhere, and stop all runs there.
     known = (store.for_user() if options.user else config.settings).known_grants
     if name != ALL and name not in known:
         raise Refusal(
@@ -96,9 +100,9 @@ def _grant(store: ConfigStore, caller: Caller, workspace: Workspace, options: Na
             )
     opens = _what_it_opens(name, config, caller, workspace, hosts)
     confirm(
-        f"Every script that an agent runs in {place or 'any project'} will get:\n{opens}", f"Grant {name}?"
+        f"Every script that an agent runs in {project or 'any project'} will get:\n{opens}", f"Grant {name}?"
     )
-    _set_grant(store, place, name, hosts)
+    update_approval(store.config_dir, project, lambda old: _with_grant(old, name, hosts))
     return f"Granted {name}. To undo: ctxbox grant {name}{' --user' if options.user else ''} --revoke"
 
 
@@ -106,10 +110,11 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
     if revoke:
         update_approval(store.config_dir, workspace.project, lambda old: replace(old, trusted=()))
         return f"{workspace.project} is no longer trusted."
+    # The fingerprint of each thing to be trusted, with the text that the user is shown for it.
     shown: dict[str, str] = {}
     file = f"{workspace.root}/{PROJECT_FILE}"
     if content := read_settings_file(file):
-        parse_layer(content, file)
+        parse_layer(content, file)  # This refuses a file with mistakes.
         text = decode_settings_text(content).replace("\r\n", "\n").strip()
         shown[fingerprint(content)] = f"{file}:\n{text}"
     for file in project_settings((workspace.root, workspace.project), workspace.repository):
@@ -124,15 +129,14 @@ def _trust(store: ConfigStore, workspace: Workspace, revoke: bool) -> str:
 
 def main() -> None:
     options = build_parser().parse_args()
-    store, caller = ConfigStore(Paths(os.environ)), Caller(cwd=os.getcwd(), env=dict(os.environ))
-    try:
+    with exiting_on_error():
+        store = ConfigStore(Paths(os.environ))
+        caller = this_process()
         workspace = find_workspace(caller)
         if options.command == "grant":
             print(printable(_grant(store, caller, workspace, options)))
         else:
             print(printable(_trust(store, workspace, options.revoke)))
-    except (Refusal, OSError) as error:
-        sys.exit(f"ctxbox: {printable(str(error))}")
 
 
 if __name__ == "__main__":

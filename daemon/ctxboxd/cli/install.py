@@ -1,35 +1,100 @@
-"""`ctxbox install`, `uninstall` and `service`. They run as the user's own process, not in the daemon."""
+"""`ctxbox install`, `ctxbox uninstall` and `ctxbox service`."""
 
 import difflib
 import json
 import os
-import sys
 from argparse import Namespace
+from collections.abc import Collection
+from typing import NamedTuple
 
-from ctxbox import lifecycle
-from ctxbox.connection import call
+from msgspec.structs import replace
+
+from ctxbox.connection import call, daemon_status, stop_daemon
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
 from ctxbox.system import SYSTEM
-from ctxboxd.cli import preapproval, service
+from ctxboxd.cli.service import install_service, service_files, uninstall_service
+from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
+from ctxboxd.config.approvals import EVERYWHERE, Approval, read_approvals, update_approval
 from ctxboxd.config.preapproved import given_by, standing_approvals
-from ctxboxd.editors import installer
+from ctxboxd.config.store import ConfigStore
 from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.editors.editor import Editor
+from ctxboxd.editors.events import Surroundings
+from ctxboxd.editors.installer import FileEdit, apply_edits, approving, plan_edits, planned, state
+from ctxboxd.editors.registration import APPROVED_TOOLS, Registration
 from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import find_workspace
+from ctxboxd.project.workspace import Workspace, find_workspace
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
 
 _DRY_RUN = "Dry run: nothing was changed."
-# What a command returns: the files that it concerns, and the lines to print.
-Done = tuple[list[str], list[str]]
 
 
-def _diff(change: installer.FileEdit) -> list[str]:
-    old, new = (change.before or "").splitlines(), (change.after or "").splitlines()
-    return list(difflib.unified_diff(old, new, change.file, change.file, n=0, lineterm=""))
+class _InstallReport(NamedTuple):
+    # The files that were changed, or in a dry run would be.
+    files: list[str]
+    lines: list[str]
+
+
+def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Workspace, paths: Paths) -> None:
+    """Tells the user what `--approve` allows and which of their rules it bypasses, and asks."""
+    settings = ConfigStore(paths).for_workspace(workspace, caller, workspace.root).settings
+    instance = Surroundings(caller.env, caller.home, workspace.root, paths.data)
+    network = (
+        "the whole network" if settings.sandbox.network == "allow" else "the hosts that you allow or grant"
+    )
+    lines = [
+        f"{editor.name} will call these without asking, in {'every project' if where == EVERYWHERE else where}:",
+        f"  {', '.join(APPROVED_TOOLS)}",
+        f"They run any script that ctxbox's rules allow, in its sandbox. It can change the project, read most of "
+        f"your files and reach {network}.",
+        "This doesn't approve fetching or undo. A run with no sandbox, or with the grant `all`, will be refused.",
+        f"These rules of {editor.name} won't apply to them:",
+        "  its prompt before a command or an edit, and any flag that forbids one",
+        *(f"  {rule}" for rule in editor.bypassed_rules(instance, settings.policy.inherit)),
+        f"To deny a command or a path to scripts, add it to policy.deny in {paths.config_file}.",
+    ]
+    confirm("\n".join(lines), "Approve them?", "lets an agent run scripts without asking")
+
+
+def _record_approval(config_dir: str, where: str, items: list[Registration], installation: str) -> None:
+    """Notes which files get an approval, so that the daemon knows where to look for it."""
+    added = {item.file: installation for item in approving(items)}
+    update_approval(config_dir, where, lambda old: replace(old, preapproved=old.preapproved | added))
+
+
+def _projects_with_approvals(config_dir: str) -> list[str]:
+    return [project for project, approval in read_approvals(config_dir).items() if approval.preapproved]
+
+
+def _forget_approvals(config_dir: str, projects: Collection[str], items: list[Registration]) -> None:
+    files = {item.file for item in approving(items)}
+
+    def without_files(old: Approval) -> Approval:
+        others = {file: name for file, name in old.preapproved.items() if file not in files}
+        return replace(old, preapproved=others)
+
+    for project in set(projects) & set(_projects_with_approvals(config_dir)):
+        update_approval(config_dir, project, without_files)
+
+
+def _diff(edit: FileEdit) -> list[str]:
+    old, new = (edit.before or "").splitlines(), (edit.after or "").splitlines()
+    return list(difflib.unified_diff(old, new, edit.file, edit.file, n=0, lineterm=""))
+
+
+def _apply(edits: list[FileEdit], options: Namespace, paths: Paths) -> _InstallReport:
+    """Makes the edits, or in a dry run shows them."""
+    changed = [edit for edit in edits if edit.before != edit.after]
+    files = [edit.file for edit in changed]
+    if options.dry_run:
+        return _InstallReport(files, [*(line for edit in changed for line in _diff(edit)), _DRY_RUN])
+    apply_edits(edits, paths.data, installing=options.command == "install")
+    lines = [f"{'removed' if edit.after is None else 'wrote'} {edit.file}" for edit in changed]
+    return _InstallReport(files, lines)
 
 
 def _sandbox_warnings() -> list[str]:
@@ -40,33 +105,26 @@ def _sandbox_warnings() -> list[str]:
     return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
 
 
-def _applied(found: list[installer.FileEdit], options: Namespace, paths: Paths) -> Done:
-    changed = [change for change in found if change.before != change.after]
-    files = [change.file for change in changed]
-    if options.dry_run:
-        return (files, [*(line for change in changed for line in _diff(change)), _DRY_RUN])
-    installer.apply(found, paths.data, options.command == "install")
-    return (files, [f"{'removed' if change.after is None else 'wrote'} {change.file}" for change in changed])
-
-
-def _install(options: Namespace, caller: Caller, paths: Paths) -> Done:
-    editor, workspace = EDITORS[options.editor], find_workspace(caller)
+def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+    editor = EDITORS[options.editor]
+    workspace = find_workspace(caller)
     if options.approve and not editor.can_approve:
         raise Refusal(
             f"ctxbox can't approve its tools in {editor.name}. Install it without --approve, and allow them there."
         )
     installation = f"{editor.name} --project" if options.project else editor.name
-    place = editor.approval_place(workspace.project, options.project)
-    project, places = workspace.root if options.project else None, (place,) if options.approve else ()
-    planned = installer.planned(editor.name, project, caller.env, caller.home, places)
+    project = workspace.root if options.project else None
+    where = editor.approval_place(workspace.project, options.project)
+    items = planned(editor.name, project, caller.env, caller.home, (where,) if options.approve else ())
     if options.approve and not options.dry_run:
-        installer.changes(planned, paths.data, installing=True)  # Nobody should be asked in vain.
-        preapproval.ask(editor, place, caller, workspace, paths)
-        preapproval.record(paths.config_dir, place, planned, installation)
-    files, lines = _applied(installer.changes(planned, paths.data, installing=True), options, paths)
+        plan_edits(items, paths.data, installing=True)  # A bad file is refused before the user is asked.
+        _confirm_approval(editor, where, caller, workspace, paths)
+        _record_approval(paths.config_dir, where, items, installation)
+    report = _apply(plan_edits(items, paths.data, installing=True), options, paths)
     if options.dry_run:
-        return (files, lines)
-    lines += [*_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
+        return report
+
+    lines = [*report.lines, *_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
     if options.approve:
         lines.append(
             "Running, reading and searching are approved, unless a rule of your own names those tools."
@@ -78,64 +136,69 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> Done:
         lines.append(
             f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve"
         )
-    return (files, [*lines, f"Next: {editor.next_step}"])
+    return _InstallReport(report.files, [*lines, f"Next: {editor.next_step}"])
 
 
-def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> Done:
-    editor, workspace = EDITORS[options.editor], find_workspace(caller)
-    site = editor.name, workspace.root if options.project else None, caller.env, caller.home
-    others = () if options.project else preapproval.recorded_places(paths.config_dir)
-    places = tuple(dict.fromkeys([editor.approval_place(workspace.project, options.project), *others]))
-    planned = installer.planned(*site, places)
-    if options.project and installer.state(installer.planned(*site), paths.data) == "absent":
-        # An approval in the user's own files is then some other installation's.
-        planned = [item for item in planned if is_within(item.file, workspace.root)]
-    was_approved = any(any(given_by(item)) for item in installer.approving(planned))
-    found = installer.changes(planned, paths.data, installing=False)
-    files, lines = _applied(found, options, paths)
+def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+    editor = EDITORS[options.editor]
+    workspace = find_workspace(caller)
+    project = workspace.root if options.project else None
+    approved_in = [editor.approval_place(workspace.project, options.project)]
+    if not options.project:
+        approved_in += _projects_with_approvals(paths.config_dir)
+    items = planned(editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in)))
+    if project and state(planned(editor.name, project, caller.env, caller.home), paths.data) == "absent":
+        # Nothing is installed in this project, so an approval in the user's files is another installation's.
+        items = [item for item in items if is_within(item.file, project)]
+    was_approved = any(any(given_by(item)) for item in approving(items))
+    edits = plan_edits(items, paths.data, installing=False)
+    report = _apply(edits, options, paths)
     if options.dry_run:
-        return (files, lines)
-    preapproval.forget(paths.config_dir, places, planned)
+        return report
+
+    _forget_approvals(paths.config_dir, approved_in, items)
+    files, lines = report
     if was_approved and files:
         lines.append(
             f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it."
         )
-    hook_files = {item.file for item in planned if item.hooks}
-    if editor.step_after_uninstall and any(
-        change.after for change in found if change.file in hook_files & {*files}
-    ):
+    changed_hook_files = {item.file for item in items if item.hooks and item.file in files}
+    has_other_hooks = any(edit.after for edit in edits if edit.file in changed_hook_files)
+    if editor.step_after_uninstall and has_other_hooks:
         lines.append(f"Next: {editor.step_after_uninstall}")
-    return (files, lines or [f"ctxbox was not installed in {editor.name}."])
+    return _InstallReport(files, lines or [f"ctxbox was not installed in {editor.name}."])
 
 
-def _service(options: Namespace, caller: Caller, paths: Paths) -> Done:
-    units = service.service_files(paths, caller.env, caller.home)
+def _service(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+    units = service_files(paths, caller.env, caller.home)
     if options.dry_run:
-        return (list(units), [*(f"# {path}\n{content}" for path, content in units.items()), _DRY_RUN])
+        contents = [f"# {path}\n{content}" for path, content in units.items()]
+        return _InstallReport(list(units), [*contents, _DRY_RUN])
     if options.action == "uninstall":
-        problem, lines = service.uninstall_service(units), [f"removed {path}" for path in units]
-    elif lifecycle.status(paths).get("jobs"):
+        problem = uninstall_service(units)
+        lines = [f"removed {path}" for path in units]
+    elif daemon_status(paths).get("jobs"):
         raise Refusal(
             "The daemon has jobs running, and must stop to hand over its socket. Try again when they end."
         )
     else:
-        lifecycle.stop(paths)
-        problem, lines = service.install_service(units, paths), [f"wrote {path}" for path in units]
-        lines += [f"note: {SYSTEM.if_not_permitted}"] if SYSTEM.if_not_permitted else []
+        stop_daemon(paths)
+        problem = install_service(units, paths)
+        lines = [f"wrote {path}" for path in units]
+        if SYSTEM.if_not_permitted:
+            lines.append(f"note: {SYSTEM.if_not_permitted}")
     if problem:
         lines.append(f"warning: {problem}. ctxbox still starts on demand.")
-    return (list(units), lines)
+    return _InstallReport(list(units), lines)
 
 
 def main() -> None:
     options = build_parser().parse_args()
-    act = {"install": _install, "uninstall": _uninstall, "service": _service}[options.command]
-    try:
-        files, lines = act(options, Caller(cwd=os.getcwd(), env=dict(os.environ)), Paths(os.environ))
-    except (Refusal, ClientError, OSError) as error:
-        sys.exit(f"ctxbox: {printable(str(error))}")
-    text = printable("\n".join(lines))
-    print(json.dumps({"text": text, "failed": False, "files": files}) if options.json else text)
+    command = {"install": _install, "uninstall": _uninstall, "service": _service}[options.command]
+    with exiting_on_error():
+        report = command(options, this_process(), Paths(os.environ))
+    text = printable("\n".join(report.lines))
+    print(json.dumps({"text": text, "failed": False, "files": report.files}) if options.json else text)
 
 
 if __name__ == "__main__":

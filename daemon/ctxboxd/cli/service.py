@@ -2,6 +2,7 @@
 
 import os
 import plistlib
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from ctxbox.system import SYSTEM
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import write_atomically
 
-_COMMAND = ("-P", "-X", "utf8", "-m", "ctxboxd")
+_PYTHON_ARGUMENTS = ("-P", "-X", "utf8", "-m", "ctxboxd")
 
 
 def _template(name: str) -> str:
@@ -20,31 +21,35 @@ def _template(name: str) -> str:
 
 
 def _quoted(word: str) -> str:
+    """Quotes a word for a systemd unit file."""
     return '"' + word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'
 
 
-def systemd_units(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
+def _systemd_units(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
+    """Returns each unit's file name and content."""
     if not all(text.isprintable() for text in (python, socket, *env.values())):
         raise Refusal(
             "A path holds a control character, which a unit file can't. Move ctxbox or CTXBOX_HOME."
         )
     values = {
-        "COMMAND": " ".join([_quoted(python), *_COMMAND]),
+        "COMMAND": " ".join([_quoted(python), *_PYTHON_ARGUMENTS]),
         "ENVIRONMENT": " ".join(_quoted(f"{name}={value}") for name, value in env.items()),
         "SOCKET": socket.replace("%", "%%"),
     }
 
     def filled(name: str) -> str:
-        pieces = _template(f"systemd/{name}").partition("\n")[2].split("@")
-        return "".join(values[piece] if index % 2 else piece for index, piece in enumerate(pieces))
+        # The first line only says that the file is a template.
+        _, _, template = _template(f"systemd/{name}").partition("\n")
+        return re.sub(r"@(\w+)@", lambda found: values[found[1]], template)
 
     return {name: filled(name) for name in ("ctxbox.socket", "ctxbox.service")}
 
 
 def launch_agent(python: str, socket: str, log: str, env: dict[str, str]) -> dict[str, str]:
+    """Returns the LaunchAgent's file name and content."""
     agent = plistlib.loads(_template("launchd/ctxbox.plist").encode())
     agent |= {
-        "ProgramArguments": [python, *_COMMAND, "--launchd"],
+        "ProgramArguments": [python, *_PYTHON_ARGUMENTS, "--launchd"],
         "EnvironmentVariables": env,
         "StandardErrorPath": log,
     }
@@ -53,20 +58,20 @@ def launch_agent(python: str, socket: str, log: str, env: dict[str, str]) -> dic
 
 
 def service_files(paths: Paths, env: dict[str, str], home: str) -> dict[str, str]:
-    located = {"HOME": home} | {name: env[name] for name in LOCATING_VARIABLES if env.get(name)}
-    located |= {"CTXBOX_HOME": paths.data} if "CTXBOX_HOME" in located else {}
+    """Returns the path and content of each file that this system's service manager needs."""
+    variables = {"HOME": home} | {name: env[name] for name in LOCATING_VARIABLES if env.get(name)}
+    if "CTXBOX_HOME" in variables:
+        variables["CTXBOX_HOME"] = paths.data  # The variable may hold a relative path.
     if SYSTEM.service_manager == "launchd":
-        folder, units = (
-            f"{home}/Library/LaunchAgents",
-            launch_agent(sys.executable, paths.socket, paths.log, located),
-        )
+        folder = f"{home}/Library/LaunchAgents"
+        units = launch_agent(sys.executable, paths.socket, paths.log, variables)
     else:
         folder = f"{env.get('XDG_CONFIG_HOME') or f'{home}/.config'}/systemd/user"
-        units = systemd_units(sys.executable, paths.socket, located)
+        units = _systemd_units(sys.executable, paths.socket, variables)
     return {f"{folder}/{name}": content for name, content in units.items()}
 
 
-def _manage(units: dict[str, str], installing: bool) -> str | None:
+def _tell_manager(units: dict[str, str], installing: bool) -> str | None:
     """Tells the service manager about the units, and returns what went wrong, if anything did."""
     systemctl = ["systemctl", "--user"]
     if SYSTEM.service_manager == "launchd":
@@ -78,22 +83,26 @@ def _manage(units: dict[str, str], installing: bool) -> str | None:
         commands = [[*systemctl, "disable", "--now", "ctxbox.socket", "ctxbox.service"]]
     if not shutil.which(commands[0][0]):
         return f"{commands[0][0]} is not on PATH"
-    last = [subprocess.run(command, capture_output=True, text=True) for command in commands][-1]
-    return f"`{' '.join(commands[-1])}` failed: {last.stderr.strip()}" if last.returncode else None
+    # Only the last command must succeed: `bootout` fails if the agent wasn't loaded.
+    for command in commands:
+        done = subprocess.run(command, capture_output=True, text=True)
+    return f"`{' '.join(commands[-1])}` failed: {done.stderr.strip()}" if done.returncode else None
 
 
 def install_service(units: dict[str, str], paths: Paths) -> str | None:
+    """Writes and enables the units. Returns what the service manager objected to, if anything."""
     make_private_dir(paths.data)
     make_private_dir(os.path.dirname(paths.socket))
     for path, content in units.items():
         os.makedirs(os.path.dirname(path), exist_ok=True)
         write_atomically(path, content.encode(), 0o644)
-    return _manage(units, installing=True)
+    return _tell_manager(units, installing=True)
 
 
 def uninstall_service(units: dict[str, str]) -> str | None:
+    """Disables and removes the units. Returns what the service manager objected to, if anything."""
     present = [path for path in units if os.path.exists(path)]
-    problem = _manage(units, installing=False) if present else None
+    problem = _tell_manager(units, installing=False) if present else None
     for path in present:
         os.unlink(path)
     return problem

@@ -1,4 +1,4 @@
-"""`ctxbox config`. Changing a setting can widen the sandbox, so it is no RPC method: it asks on a terminal."""
+"""`ctxbox config`. Changing a setting can widen the sandbox, so it asks the user on a terminal."""
 
 import difflib
 import json
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ctxbox.parser import parse
 from ctxbox.paths import Paths
-from ctxboxd.cli.terminal import confirm
+from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.inherited import read_settings_file
 from ctxboxd.config.layers import ADDITIVE, USER_ONLY, decode_settings_text, leaves, parse_layer, to_settings
@@ -32,14 +32,17 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import write_atomically
 from ctxboxd.support.text import printable
 
-Key = tuple[str, ...]
+# A setting's dotted name, split at the dots.
+_KeyPath = tuple[str, ...]
 _DEFAULTS = dict(leaves(msgspec.to_builtins(Settings())))
+# The command may begin with a verb, as `git config` does. This is how many words may follow each, or no verb.
+_WORD_COUNTS = {"get": (0, 1), "set": (2,), "unset": (1,), None: (0, 1, 2)}
 
 
-class Effective(NamedTuple):
+class _EffectiveSetting(NamedTuple):
     key: str
     value: Any
-    # Where the value comes from. With none, it is the default.
+    # The files that the value comes from. If there are none, it is the default.
     files: list[str]
 
 
@@ -47,52 +50,60 @@ def _as_toml(value: Any) -> str:
     return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _unknown(key: Key) -> Refusal:
+def _unknown(key: _KeyPath) -> Refusal:
     close = difflib.get_close_matches(".".join(key), [*map(".".join, _DEFAULTS)], 1)
     next_step = f"Did you mean {close[0]}?" if close else "`ctxbox config` lists them."
     return Refusal(f"There is no setting {'.'.join(key)[:80]!r}. {next_step}")
 
 
 def _show(
-    store: ConfigStore, workspace: Workspace, caller: Caller, prefix: Key
-) -> tuple[str, list[Effective]]:
+    store: ConfigStore, workspace: Workspace, caller: Caller, prefix: _KeyPath
+) -> tuple[str, list[_EffectiveSetting]]:
+    """Returns the settings whose keys begin with `prefix`, as text and as a list."""
     config = store.for_workspace(workspace, caller, workspace.root)
     files = (store.user_file, f"{workspace.root}/{PROJECT_FILE}")
     layers = {file: parse_layer(read_settings_file(file), file) for file in files}
     found = []
     for key, value in leaves(msgspec.to_builtins(config.settings)):
-        setters = [file for file in files if key in layers[file]]
-        setters = [file for file in setters if file == store.user_file or ".".join(key) not in config.ignored]
-        if key[: len(prefix)] == prefix:
-            found.append(Effective(".".join(key), value, setters if key in ADDITIVE else setters[-1:]))
+        if key[: len(prefix)] != prefix:
+            continue
+        name = ".".join(key)
+        obeyed = (store.user_file,) if name in config.ignored else files
+        setters = [file for file in obeyed if key in layers[file]]
+        found.append(_EffectiveSetting(name, value, setters if key in ADDITIVE else setters[-1:]))
     if not found:
         raise _unknown(prefix)
-    lines = [
-        f"{f'{key} = {_as_toml(value)}':<44}  # {', '.join(files) or 'default'}"
-        for key, value, files in found
-    ]
+    lines = []
+    for setting in found:
+        assignment = f"{setting.key} = {_as_toml(setting.value)}"
+        lines.append(f"{assignment:<44}  # {', '.join(setting.files) or 'default'}")
     return "\n".join([*lines, *(f"# {note}" for note in config.trust_notes)]), found
 
 
-def _value(key: Key, text: str) -> Any:
-    """Quotes may be left out around text, and brackets around a list. Only a rule may have a comma of its own."""
-    usual = _DEFAULTS.get(key, ())
-    is_list = isinstance(usual, tuple | list)
+def _parse_value(key: _KeyPath, text: str) -> Any:
+    """Parses a value as TOML, in which quotes around text and brackets around a list may be left out.
+
+    A list without brackets is split at commas, except in `policy`, since a rule may contain one.
+    """
+    default = _DEFAULTS.get(key, ())
+    is_list = isinstance(default, tuple | list)
     try:
         [value] = parse_toml(f"value = {text}").values()
     except ValueError:
         if is_list and text.lstrip().startswith("["):
             raise Refusal("""Write a list with each text in quotes, as in '["a", "b"]'.""") from None
         if is_list and "," in text and key[0] != "policy":
-            return [item for part in text.split(",") if part.strip() for item in _value(key, part.strip())]
+            return [
+                item for part in text.split(",") if part.strip() for item in _parse_value(key, part.strip())
+            ]
         value = text
-    if (usual is None or isinstance(usual, str)) and not isinstance(value, str):
+    if (default is None or isinstance(default, str)) and not isinstance(value, str):
         return text
     return [value] if is_list and not isinstance(value, list) else value
 
 
-def _edited(content: bytes, file: str, key: Key, value: Any) -> bytes:
-    """None takes the key out. Comments and layout stay."""
+def _edited(content: bytes, file: str, key: _KeyPath, value: Any) -> bytes:
+    """Returns a file's content with the key set, or removed if `value` is None. Comments and layout stay."""
     try:
         table: Any = tomlkit.parse(decode_settings_text(content))
         document = table
@@ -104,9 +115,11 @@ def _edited(content: bytes, file: str, key: Key, value: Any) -> bytes:
             table[key[-1]] = value
     except (ValueError, TypeError, AttributeError, tomlkit.exceptions.TOMLKitError) as error:
         raise Refusal(f"{file} can't be read ({error}). Correct it in an editor.") from None
-    edited = tomlkit.dumps(document).encode()
-    if value is None:
-        return edited  # Whatever else is wrong with the file, taking a key out is a way to mend it.
+    return tomlkit.dumps(document).encode()
+
+
+def _check_new_value(edited: bytes, file: str, key: _KeyPath, value: Any) -> None:
+    """Raises Refusal if runs would be refused once the file had this content."""
     try:
         layer = parse_layer(edited, file)
     except Refusal as refusal:
@@ -116,90 +129,94 @@ def _edited(content: bytes, file: str, key: Key, value: Any) -> bytes:
     if key == ("sandbox", "backend") and value not in ("auto", Unconfined.name, *NATIVE):
         raise Refusal(f"Nothing was changed. This system has only {' and '.join(NATIVE)}.")
     if key in (("policy", "deny"), ("policy", "allow")):
-        for problem in Policy(
-            [RuleList(file, "deny" if key[1] == "deny" else "allow", tuple(layer.get(key, ())))], ("/",), "/"
-        ).problems:
-            raise Refusal(f"Nothing was changed. {problem.removesuffix(' Nothing runs until it is fixed.')}")
-    return edited
+        rules = RuleList(file, "deny" if key[1] == "deny" else "allow", tuple(layer.get(key, ())))
+        if problems := Policy([rules], ("/",), "/").problems:
+            raise Refusal(
+                f"Nothing was changed. {problems[0].removesuffix(' Nothing runs until it is fixed.')}"
+            )
 
 
-def _change(store: ConfigStore, workspace: Workspace, key: Key, text: str | None, in_project: bool) -> str:
-    name, file = ".".join(key), f"{workspace.root}/{PROJECT_FILE}" if in_project else store.user_file
+def _write(file: str, content: bytes, new_mode: int | None) -> None:
+    """Writes through any link. Without `new_mode`, the file keeps its mode."""
+    real = os.path.realpath(file)
+    os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
+    write_atomically(real, content, new_mode or stat.S_IMODE(os.stat(real).st_mode), sync=True)
+
+
+def _extend_trust(config_dir: str, project: str, before: bytes, after: bytes) -> bool:
+    """Trusts a project's edited file if the user has now seen all of it, and returns whether they have."""
+    if before and fingerprint(before) not in read_approvals(config_dir).get(project, Approval()).trusted:
+        return False
+    update_approval(config_dir, project, lambda old: replace(old, trusted=(*old.trusted, fingerprint(after))))
+    return True
+
+
+def _change(
+    store: ConfigStore, workspace: Workspace, key: _KeyPath, text: str | None, in_project: bool
+) -> str:
+    """Sets a key, or unsets it if `text` is None, once the user has confirmed. Returns what to print."""
+    name = ".".join(key)
+    file = f"{workspace.root}/{PROJECT_FILE}" if in_project else store.user_file
     if text is not None and key not in _DEFAULTS and not (key[0] == "grant" and len(key) == 3):
         raise _unknown(key)
     if in_project and key in USER_ONLY and text is not None:
         raise Refusal(f"{name} is for the whole daemon, so leave out --project.")
-    # A project's link could lead anywhere, while people do keep their own settings in a folder of dotfiles.
+    # A link in a project could lead anywhere. The user's own file may be a link, as dotfile managers make them.
     if in_project and os.path.islink(file):
         raise Refusal(f"{file} is a link. Change the file that it leads to in an editor.")
-    before, value = read_settings_file(file), None if text is None else _value(key, text)
-    if (after := _edited(before, file, key, value)) == before:
+    before = read_settings_file(file)
+    value = None if text is None else _parse_value(key, text)
+    after = _edited(before, file, key, value)
+    # Unsetting isn't checked, since it is a way to mend a file that has other mistakes too.
+    if value is not None:
+        _check_new_value(after, file, key, value)
+    if after == before:
         if key not in _DEFAULTS and key[0] != "grant":
             raise _unknown(key)
         return f"{file} needs no change."
     if key == ("grants",) and value:
         known = {ALL, *store.for_user().known_grants, *to_settings(parse_layer(after, file)).known_grants}
-        for unknown in set(value) - known:
-            raise Refusal(f"There is no grant {unknown!r}. `ctxbox grant` lists them.")
+        if unknown := [grant for grant in value if grant not in known]:
+            raise Refusal(f"There is no grant {unknown[0]!r}. `ctxbox grant` lists them.")
+
     diff = difflib.unified_diff(decode_settings_text(before).splitlines(), after.decode().splitlines(), n=0)
-    confirm(
-        "\n".join([f"In {file}:", *(line for line in [*diff][2:] if line[0] != "@")]),
-        "Change it?",
-        "changes a setting",
-    )
-    real = os.path.realpath(file)
-    os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
-    write_atomically(
-        real,
-        after,
-        stat.S_IMODE(os.stat(real).st_mode) if before else 0o644 if in_project else 0o600,
-        sync=True,
-    )
-    done = (
-        f"{name} is no longer set in {file}."
-        if value is None
-        else f"Set {name} = {_as_toml(value)} in {file}."
-    )
-    if not in_project:
-        return done
-    # The user has now seen all that the file holds, unless it held something that they hadn't trusted.
-    if (
-        before
-        and fingerprint(before)
-        not in read_approvals(store.config_dir).get(workspace.project, Approval()).trusted
-    ):
+    changed_lines = [line for line in list(diff)[2:] if not line.startswith("@")]
+    confirm("\n".join([f"In {file}:", *changed_lines]), "Change it?", "changes a setting")
+    new_mode = 0o644 if in_project else 0o600
+    _write(file, after, None if before else new_mode)
+    done = f"Set {name} = {_as_toml(value)} in {file}."
+    if value is None:
+        done = f"{name} is no longer set in {file}."
+    if in_project and not _extend_trust(store.config_dir, workspace.project, before, after):
         return f"{done} What it widens counts after `ctxbox trust`."
-    update_approval(
-        store.config_dir,
-        workspace.project,
-        lambda old: replace(old, trusted=(*old.trusted, fingerprint(after))),
-    )
     return done
 
 
-def _act(options: Namespace) -> tuple[str, list[Effective]]:
-    verb, words = (
-        (options.words[0], options.words[1:])
-        if options.words[:1] in (["get"], ["set"], ["unset"])
-        else ("", options.words)
-    )
-    words = words[0].split("=", 1) if len(words) == 1 else words
-    is_unset = options.unset or verb == "unset"
-    if len(words) not in ((1,) if is_unset else (2,) if verb == "set" else (0, 1) if verb else (0, 1, 2)):
+def _run(options: Namespace) -> tuple[str, list[_EffectiveSetting]]:
+    """Returns the text to print, and the settings that it shows."""
+    words = list(options.words)
+    verb = words.pop(0) if words and words[0] in _WORD_COUNTS else None
+    if options.unset:
+        verb = "unset"
+    if len(words) == 1:
+        words = words[0].split("=", 1)
+    if len(words) not in _WORD_COUNTS[verb]:
         raise Refusal("Give a key to show it, a key and one value to set it, or a key with --unset.")
-    store, caller = ConfigStore(Paths(os.environ)), Caller(cwd=os.getcwd(), env=dict(os.environ))
-    workspace, key = find_workspace(caller), tuple(words[0].split(".")) if words else ()
-    if is_unset or len(words) == 2:
-        return _change(store, workspace, key, None if is_unset else words[1], options.project), []
+    store = ConfigStore(Paths(os.environ))
+    caller = this_process()
+    workspace = find_workspace(caller)
+    key = tuple(words[0].split(".")) if words else ()
+    if verb == "unset":
+        return _change(store, workspace, key, None, options.project), []
+    if len(words) == 2:
+        return _change(store, workspace, key, words[1], options.project), []
     return _show(store, workspace, caller, key)
 
 
 def main() -> None:
     options = parse(sys.argv[1:])
-    try:
-        text, found = _act(options)
-    except (Refusal, OSError) as error:
-        sys.exit(f"ctxbox: {printable(str(error))}")
+    with exiting_on_error():
+        text, found = _run(options)
     result = {"text": printable(text), "failed": False, "settings": [each._asdict() for each in found]}
     print(json.dumps(result) if options.json else result["text"])
 

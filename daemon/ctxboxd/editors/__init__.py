@@ -1,1 +1,1 @@
-"""One module for each editor, listed in `table`, and the installer that they share."""
+"""One module for each editor, listed in `all_editors`, and the installer that they share."""

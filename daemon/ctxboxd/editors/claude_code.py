@@ -1,21 +1,58 @@
-"""Claude Code. ctxbox also obeys its permission rules, which `config/inherited.py` reads."""
+"""Claude Code. ctxbox also obeys its permission rules, which `config/inherited.py` reads.
+
+Claude Code truncates a failed command's output before any hook sees it. So ctxbox gives its shell an exit
+handler, `ctxbox/set_aside.py`, which saves that output first. The handler acts only on a command that the hook
+has listed as awaited. A background command therefore keeps its output, and so does any command that a broken
+hook or a dead daemon didn't see.
+"""
 
 import glob
+import os
 import re
+import shlex
+import shutil
+import time
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
 
-from ctxbox.saved import lies_at
-from ctxbox.set_aside import copy_ending, marked_copy
+from ctxbox.saved import matches_tail
+from ctxbox.set_aside import command_key, copy_named_in, copy_pattern
 from ctxbox.system import SYSTEM
-from ctxboxd.editors import claude_shell
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Event, Surroundings, text_at, texts_of, unwrapped, value_at
-from ctxboxd.editors.outputs import Delivery, Output, Saved, plain_output, whole_number
-from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, grouped
-from ctxboxd.editors.settings import flag_values, has_our_hook, settings_in, unreadable, users_hooks
-from ctxboxd.support.files import read_text_or_empty, stamp
+from ctxboxd.editors.events import (
+    Delivery,
+    Event,
+    SavedOutput,
+    Surroundings,
+    ToolOutput,
+    as_int,
+    as_strings,
+    common_output,
+    first_text,
+    parse_if_json,
+    value_at,
+)
+from ctxboxd.editors.registration import (
+    APPROVED_TOOLS,
+    QUICK_PROGRAM,
+    SERVER_NAME,
+    AllowEntries,
+    Registration,
+    ServerEntry,
+    Site,
+    hook_groups,
+)
+from ctxboxd.editors.settings import (
+    SettingsFiles,
+    flag_values,
+    has_our_hook,
+    read_settings,
+    unreadable_rules,
+    users_hooks,
+)
+from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import read_text_or_empty
 from ctxboxd.support.processes import editors_invocation
 
 MANAGED_DIR = SYSTEM.claude_managed
@@ -24,64 +61,127 @@ _PRIVATE = (
     ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
 )
 _HOOKED_TOOLS = "Bash|Read|Grep|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
+
+# What Claude Code writes around a tool's output.
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})(?:\n|$)")
-_CUT = re.compile(r"\n\.\.\. \[\d+ characters truncated\] \.\.\.\n")
+_TRUNCATED = re.compile(r"\n\.\.\. \[\d+ characters truncated\] \.\.\.\n")
 _SAVED_RESULT = re.compile(r"Error: result \(.{,80}\) exceeds maximum .{,40} saved to (/.+)\.\n")
-_MOST_SHOWN, _LONGEST_NOTICE = 30_000, 500
+# How many characters of a result it shows to the model.
+_MAX_SHELL_SHOWN = 30_000
+_MAX_MCP_SHOWN = 50_000
+_MAX_NOTICE = 500
+
+# An id that can be used in a file's name.
+_SAFE_ID = re.compile(r"[\w-]{1,100}")
+_STALE_SESSION_SECONDS = 2 * 86_400
 
 
 def user_files(env: dict[str, str], home: str) -> tuple[str, str]:
-    """The user's settings, and the file in which the editor keeps its state and MCP servers."""
-    moved = env.get("CLAUDE_CONFIG_DIR")
-    return f"{moved or f'{home}/.claude'}/settings.json", f"{moved or home}/.claude.json"
+    """Returns the user's settings file, and the file in which the editor keeps its state and MCP servers."""
+    if moved := env.get("CLAUDE_CONFIG_DIR"):
+        return f"{moved}/settings.json", f"{moved}/.claude.json"
+    return f"{home}/.claude/settings.json", f"{home}/.claude.json"
 
 
-def _settings(around: Surroundings) -> dict[str, Any]:
-    projects = (f"{around.root}/{name}" for name in PROJECT_SETTINGS)
-    return settings_in(
-        [f"{MANAGED_DIR}/managed-settings.json", user_files(around.env, around.home)[0], *projects]
+def _settings(instance: Surroundings) -> SettingsFiles:
+    user_settings, _ = user_files(instance.env, instance.home)
+    project_settings = (f"{instance.root}/{name}" for name in PROJECT_SETTINGS)
+    return read_settings([f"{MANAGED_DIR}/managed-settings.json", user_settings, *project_settings])
+
+
+def _is_server_disabled(instance: Surroundings) -> bool:
+    """Returns whether the user has switched ctxbox off for this project with `/mcp`."""
+    _, state_file = user_files(instance.env, instance.home)
+    state = read_text_or_empty(state_file)
+    # The file can be megabytes long, so it is parsed only if it may matter.
+    if '"disabledMcpServers"' not in state:
+        return False
+    disabled = value_at(parse_if_json(state), "projects", instance.root, "disabledMcpServers")
+    return SERVER_NAME in as_strings(disabled)
+
+
+def _lacks_later_hooks(instance: Surroundings) -> bool:
+    """Returns whether the user has removed a hook that follows a command, so that none would restore its output."""
+    settings = _settings(instance)
+    has_later = has_our_hook(settings, "PostToolUse") and has_our_hook(settings, "PostToolUseFailure")
+    return has_our_hook(settings, "PreToolUse") and not has_later
+
+
+def _exit_handler(awaited: str) -> str:
+    """Returns the handler for bash and zsh. It prints nothing, keeps the exit code, and yields to the user's trap."""
+
+    def on_exit(script_variable: str) -> str:
+        # zsh also runs the handler when a subshell exits, in the middle of the command.
+        helper = f'{shlex.join([*QUICK_PROGRAM, "--set-aside", awaited])} "${{{script_variable}-}}"'
+        return f"{{ case $?:${{ZSH_SUBSHELL-0}} in [1-9]*:0) {helper} || : ;; esac; }} 2>/dev/null"
+
+    for_zsh = f"__ctxbox_exit() {{ {on_exit('ZSH_EXECUTION_STRING')}; }}; zshexit_functions+=(__ctxbox_exit)"
+    return (
+        f'\nif [ -n "${{ZSH_VERSION-}}" ]; then eval {shlex.quote(for_zsh)}\n'
+        f'elif [ -z "$(trap -p EXIT)" ]; then trap {shlex.quote(on_exit("BASH_EXECUTION_STRING"))} EXIT; fi\n'
     )
 
 
-def _is_switched_off(around: Surroundings) -> bool:
-    """`/mcp` notes that in the editor's state file, which can be megabytes long."""
-    state = read_text_or_empty(user_files(around.env, around.home)[1])
-    project = value_at(unwrapped(state), "projects", around.root) if '"disabledMcpServers"' in state else None
-    return NAME in texts_of(value_at(project, "disabledMcpServers"))
+def _install_exit_handler(awaited: str, env_file: str) -> None:
+    """Appends the handler to the session's CLAUDE_ENV_FILE, which the editor runs before each command."""
+    handler = _exit_handler(awaited)
+    if matches_tail(env_file, "session-env/*/*.sh") and handler not in read_text_or_empty(env_file):
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        with open(os.open(env_file, flags, 0o600), "wb") as file:
+            file.write(os.fsencode(handler))
 
 
-def _lacks_later_hooks(around: Surroundings) -> bool:
-    """If the user has taken out a hook that follows a command, nothing would give a set-aside output back."""
-    settings = _settings(around)
-    before, *later = (
-        has_our_hook(settings, event) for event in ("PreToolUse", "PostToolUse", "PostToolUseFailure")
-    )
-    return before and not all(later)
+def _remove_stale_sessions(folder: str) -> None:
+    for session in os.scandir(folder):
+        if session.stat().st_mtime < time.time() - _STALE_SESSION_SECONDS:
+            shutil.rmtree(session.path)
 
 
-def _saved_ending(event: Event) -> str:
-    """The agent may read only its own session's results."""
+def _update_awaited(awaited: str, event: Event, wants_output: bool) -> None:
+    """Lists a foreground command that is about to run, and takes any other command off the list."""
+
+    def add(name: str) -> None:
+        os.makedirs(awaited, mode=0o700, exist_ok=True)
+        Path(awaited, name).touch()
+
+    entry = f"{command_key(event.command)}.command"
+    if wants_output and not value_at(event.payload, "tool_input", "run_in_background"):
+        add(entry)
+        return
+    if _SAFE_ID.fullmatch(task := first_text(event.response, "backgroundTaskId")):
+        add(f"{task}.background")
+    os.unlink(f"{awaited}/{entry}")
+
+
+def _results_pattern(event: Event) -> str:
+    """Returns where the editor saves this session's results. The agent may not read another session's."""
     return f"projects/*/{glob.escape(event.session)}/tool-results/*"
 
 
-def _shell_output(event: Event, output: Output) -> Output | None:
+def _is_too_large_to_show(file: str) -> bool:
+    try:
+        return os.path.getsize(file) > _MAX_SHELL_SHOWN
+    except OSError:
+        return False  # The file won't be opened either, so there will be no digest.
+
+
+def _shell_output(event: Event, output: ToolOutput) -> ToolOutput | None:
+    """Adds a command's exit code, and the file that has its whole output."""
     response = event.response
     if value_at(response, "backgroundTaskId") or value_at(response, "interrupted"):
         return None
-    if ending := _EXIT_CODE.match(output.stdout) if event.moment == "failed" else None:
-        output = output._replace(stdout=output.stdout[ending.end() :], exit_code=int(ending[1]), fault="")
-    elif event.moment == "after" and not output.has_failed:
-        # It takes exit 1 of grep, diff and the like for a success, and says what it means.
-        meaning = text_at(response, "returnCodeInterpretation")
-        output = output._replace(exit_code=1 if meaning else 0)
+    if event.phase == "failed" and (header := _EXIT_CODE.match(output.stdout)):
+        output = output._replace(stdout=output.stdout[header.end() :], exit_code=int(header[1]), fault="")
+    elif event.phase == "after" and not output.has_failed:
+        # The editor takes exit 1 from grep, diff and the like for a success, and says what it means.
+        output = output._replace(exit_code=1 if first_text(response, "returnCodeInterpretation") else 0)
     if value_at(response, "persistedOutputPath"):
-        size = whole_number(response.get("persistedOutputSize")) or 0
-        saved = Saved(text_at(response, "persistedOutputPath"), _saved_ending(event), size)
-        return output._replace(is_cut=True, is_fragment=True, saved=saved)
-    if (copy := marked_copy(output.stdout)) and lies_at(copy, copy_ending(event.command)):
-        saved = Saved(copy, copy_ending(event.command))
-        is_cut = event.moment == "failed" or (stamp(copy) or (0, 0))[1] > _MOST_SHOWN
-        return output._replace(is_cut=is_cut, is_fragment=True, saved=saved)
+        path = first_text(response, "persistedOutputPath")
+        size = as_int(response.get("persistedOutputSize")) or 0
+        return output.saved_in(SavedOutput(path, _results_pattern(event), size))
+    if (copy := copy_named_in(output.stdout)) and matches_tail(copy, pattern := copy_pattern(event.command)):
+        is_truncated = event.phase == "failed" or _is_too_large_to_show(copy)
+        return output._replace(is_truncated=is_truncated, is_fragment=True, saved=SavedOutput(copy, pattern))
     return output
 
 
@@ -89,11 +189,12 @@ class ClaudeCode(Editor):
     protected = (".claude", ".mcp.json")
     credentials = (
         *(f"{folder}/{name}" for folder in ("~/.claude", "$CLAUDE_CONFIG_DIR") for name in _PRIVATE.split()),
-        *("~/.claude.json", "~/.claude.json.backup"),
+        "~/.claude.json",
+        "~/.claude.json.backup",
     )
     next_step = "Start a new session, and if it asks whether to use the ctxbox server, say yes."
     project_variable = "CLAUDE_PROJECT_DIR"
-    moments = {
+    phases = {
         "sessionstart": "start", "userpromptsubmit": "prompt", "precompact": "compact",
         "pretooluse": "before", "posttooluse": "after", "posttoolusefailure": "failed",
     }  # fmt: skip
@@ -101,81 +202,93 @@ class ClaudeCode(Editor):
         "bash": "shell", "read": "read", "grep": "search", "edit": "edit", "write": "edit", "multiedit": "edit",
         "notebookedit": "edit", "webfetch": "fetch",
     }  # fmt: skip
-    takes_advice_before = confines_shell = True
+    takes_advice_before = True
+    confines_shell = True
 
-    def registrations(self, site: Site) -> list[Registration]:
-        hooks = grouped(site.handler, "PreToolUse PostToolUse", _HOOKED_TOOLS)
-        hooks |= grouped(site.handler, "PostToolUseFailure", "Bash") | grouped(site.handler, "SessionStart")
-        settings, servers = user_files(site.env, site.home)
+    def registrations(self, target: Site) -> list[Registration]:
+        hooks = hook_groups(target.handler, "PreToolUse", "PostToolUse", matcher=_HOOKED_TOOLS)
+        hooks |= hook_groups(target.handler, "PostToolUseFailure", matcher="Bash")
+        hooks |= hook_groups(target.handler, "SessionStart")
         # Without alwaysLoad, the model has to search for our tools before it can call one.
-        server = "mcpServers", {"type": "stdio", **site.server, "alwaysLoad": True}
-        rules = [f"mcp__{NAME}__{tool}" for tool in APPROVED_TOOLS]
-        allowed = (Allowed(("permissions", "allow"), rules),) if site.approved_in else ()
-        if not site.project:
-            return [Registration(servers, server), Registration(settings, hooks=hooks, allowed=allowed)]
-        shared, personal = (f"{site.project}/{name}" for name in PROJECT_SETTINGS)
-        return [
-            Registration(f"{site.project}/.mcp.json", server),
-            Registration(shared, hooks=hooks),
-            *([Registration(personal, allowed=allowed)] if allowed else []),
-        ]
+        server = ServerEntry("mcpServers", {"type": "stdio", **target.server, "alwaysLoad": True})
+        rules = [f"mcp__{SERVER_NAME}__{tool}" for tool in APPROVED_TOOLS]
+        allowed = (AllowEntries(("permissions", "allow"), rules),) if target.approved_in else ()
+        if not target.project:
+            settings, state = user_files(target.env, target.home)
+            return [Registration(state, server), Registration(settings, hooks=hooks, allowed=allowed)]
+        shared, personal = (f"{target.project}/{name}" for name in PROJECT_SETTINGS)
+        found = [Registration(f"{target.project}/.mcp.json", server), Registration(shared, hooks=hooks)]
+        if allowed:
+            found.append(Registration(personal, allowed=allowed))
+        return found
 
-    def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
-        settings = _settings(around)
-        found = [*unreadable(settings), *users_hooks(settings, "PreToolUse")]
-        for file, held in settings.items():
-            for effect in () if inherits else ("deny", "ask"):
-                found += [
-                    f"{effect} {rule} ({file})" for rule in texts_of(value_at(held, "permissions", effect))
-                ]
-            if value_at(held, "sandbox", "enabled"):
+    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+        settings = _settings(instance)
+        found = [*unreadable_rules(settings), *users_hooks(settings, "PreToolUse")]
+        for file, content in settings.items():
+            if not inherits:
+                for effect in ("deny", "ask"):
+                    rules = as_strings(value_at(content, "permissions", effect))
+                    found += [f"{effect} {rule} ({file})" for rule in rules]
+            if value_at(content, "sandbox", "enabled"):
                 found.append(f"its own sandbox, and the paths and hosts that it closes ({file})")
         return found
 
-    def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
-        lists = (value_at(held, "permissions", "deny") for held in _settings(around).values())
-        denied = [rule for rules in lists for rule in texts_of(rules)]
-        words = editors_invocation(around.parent).words
-        denied += flag_values(words, "--disallowedTools", "--disallowed-tools")
-        is_left_out = "--strict-mcp-config" in words and not flag_values(words, "--mcp-config")
-        if f"mcp__{NAME}" in denied or is_left_out or _is_switched_off(around):
+    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+        words = editors_invocation(instance.parent).words
+        denied = flag_values(words, "--disallowedTools", "--disallowed-tools")
+        for content in _settings(instance).values():
+            denied += as_strings(value_at(content, "permissions", "deny"))
+        loads_no_servers = "--strict-mcp-config" in words and not flag_values(words, "--mcp-config")
+        server = f"mcp__{SERVER_NAME}"
+        if server in denied or loads_no_servers or _is_server_disabled(instance):
             return tools
-        return [tool for tool in tools if any(fnmatchcase(f"mcp__{NAME}__{tool}", rule) for rule in denied)]
+        return [tool for tool in tools if any(fnmatchcase(f"{server}__{tool}", rule) for rule in denied)]
 
-    def follow(self, event: Event, around: Surroundings, wants_output: bool) -> str:
-        if event.moment != "start" or not _lacks_later_hooks(around):
-            claude_shell.follow(event, around, wants_output)
+    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+        if not _SAFE_ID.fullmatch(event.session):
+            return ""
+        awaited = f"{instance.data}/awaited/{event.session}"
+        # If any of this fails, the output is left as the editor gives it.
+        with logging_failure("listing Claude Code's awaited commands", expected=(FileNotFoundError,)):
+            if event.phase == "start":
+                if not _lacks_later_hooks(instance):
+                    _install_exit_handler(awaited, instance.env.get("CLAUDE_ENV_FILE", ""))
+                    _remove_stale_sessions(os.path.dirname(awaited))
+            elif event.tool == "shell":
+                _update_awaited(awaited, event, wants_output)
         return ""
 
-    def output(self, event: Event, around: Surroundings) -> Output | None:
-        if (output := plain_output(event)) is None or event.payload.get("is_interrupt"):
+    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+        if (output := common_output(event)) is None or event.payload.get("is_interrupt"):
             return None
-        is_cut = event.moment == "failed" and bool(_CUT.search(output.stdout))
+        is_fragment = event.phase == "failed" and bool(_TRUNCATED.search(output.stdout))
+        max_shown = _MAX_SHELL_SHOWN if event.tool == "shell" else _MAX_MCP_SHOWN
         output = output._replace(
-            seconds=round((whole_number(event.payload.get("duration_ms")) or 0) / 1000, 1),
-            is_cut=is_cut or len(output.stdout) > (_MOST_SHOWN if event.tool == "shell" else 50_000),
-            is_fragment=is_cut,
+            seconds=round((as_int(event.payload.get("duration_ms")) or 0) / 1000, 1),
+            is_truncated=is_fragment or len(output.stdout) > max_shown,
+            is_fragment=is_fragment,
         )
         if event.tool == "shell":
             return _shell_output(event, output)
         if notice := _SAVED_RESULT.match(output.stdout):
-            return output._replace(
-                is_cut=True, is_fragment=True, saved=Saved(notice[1], _saved_ending(event))
-            )
+            return output.saved_in(SavedOutput(notice[1], _results_pattern(event)))
         return output
 
-    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
-        if event.moment == "after":
+    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+        if event.phase == "after":
             return "replace"
         return "beside" if output.saved else "none"
 
-    def replaced(self, event: Event, text: str) -> object:
+    def replacement(self, event: Event, text: str) -> object:
         if not isinstance(event.response, dict) or "stdout" not in event.response:
-            return super().replaced(event, text)
-        # While the `persisted` keys stay, it shows only the start of what it is given.
+            return super().replacement(event, text)
+        # While the `persisted` keys remain, the editor shows only the start of the new output.
         kept = {key: value for key, value in event.response.items() if not key.startswith("persisted")}
         # A command's errors are in stdout, and stderr has the editor's own notices.
-        notice = text_at(kept, "stderr") if len(text_at(kept, "stderr")) <= _LONGEST_NOTICE else ""
+        notice = first_text(kept, "stderr")
+        if len(notice) > _MAX_NOTICE:
+            notice = ""
         return {"interrupted": False, "isImage": False, **kept, "stdout": text, "stderr": notice}
 
 

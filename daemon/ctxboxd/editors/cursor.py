@@ -1,9 +1,17 @@
 """Cursor."""
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Answer, Event, Json, Surroundings, unwrapped
-from ctxboxd.editors.outputs import Delivery, Output, in_shape_of
-from ctxboxd.editors.registration import Registration, Site
+from ctxboxd.editors.events import (
+    Answer,
+    Delivery,
+    Event,
+    Json,
+    Surroundings,
+    ToolOutput,
+    parse_if_json,
+    with_text,
+)
+from ctxboxd.editors.registration import Registration, ServerEntry, Site
 
 
 class Cursor(Editor):
@@ -17,36 +25,38 @@ class Cursor(Editor):
         "~/Library/Application Support/Cursor",
     )
     can_approve = False
-    moments = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
+    # Some of Cursor's events are about one kind of tool and name no tool, so the event's name stands for it.
+    phases = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
     tools = {
         "shell": "shell", "beforeshellexecution": "shell", "beforereadfile": "read", "strreplace": "edit",
         "delete": "edit", "afterfileedit": "edit",
     }  # fmt: skip
 
-    def registrations(self, site: Site) -> list[Registration]:
-        folder, handler = f"{site.project or site.home}/.cursor", {"command": site.handler["command"]}
+    def registrations(self, target: Site) -> list[Registration]:
+        folder = f"{target.project or target.home}/.cursor"
+        handler = {"command": target.handler["command"]}
         hooks = dict.fromkeys(("preToolUse", "postToolUse", "sessionStart", "preCompact"), handler)
         return [
-            Registration(f"{folder}/mcp.json", ("mcpServers", site.server)),
+            Registration(f"{folder}/mcp.json", ServerEntry("mcpServers", target.server)),
             Registration(f"{folder}/hooks.json", hooks=hooks, required={"version": 1}),
         ]
 
-    def sent(self, payload: Json, env: dict[str, str]) -> bool:
-        """Cursor also runs the hooks that were set up for Claude Code."""
+    def is_sender(self, payload: Json, env: dict[str, str]) -> bool:
+        # Cursor also runs the hooks that were set up for Claude Code.
         return "cursor_version" in payload
 
     def adapted(self, event: Event) -> Event:
-        return event._replace(response=unwrapped(event.response)) if event.moment == "after" else event
+        return event._replace(response=parse_if_json(event.response)) if event.phase == "after" else event
 
-    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
-        return "replace" if event.tool == "mcp" and event.moment == "after" else "none"
+    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+        return "replace" if event.tool == "mcp" and event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
         if answer.deny:
             return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
         reply: Json = {"additional_context": answer.context} if answer.context else {}
         if answer.output:
-            reply["updated_mcp_tool_output"] = in_shape_of(event.response, answer.output)
+            reply["updated_mcp_tool_output"] = with_text(event.response, answer.output)
         return reply
 
 

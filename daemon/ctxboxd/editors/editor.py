@@ -1,90 +1,112 @@
-"""What ctxbox asks of an editor, with the answers that suit most.
-
-A module may read its editor's files to answer, so ask from a thread.
-"""
+"""The base class of editors. Its methods may read the editor's files, so call them from a thread."""
 
 from collections.abc import Collection
 
-from ctxboxd.editors.events import Answer, Event, Json, Moment, Surroundings, Tool
-from ctxboxd.editors.outputs import Delivery, Output, in_shape_of, plain_output
+from ctxboxd.editors.events import (
+    Answer,
+    Delivery,
+    Event,
+    Json,
+    Phase,
+    Surroundings,
+    ToolKind,
+    ToolOutput,
+    common_output,
+    with_text,
+)
 from ctxboxd.editors.registration import Registration, Site
+
+_USUAL_MAX_SHOWN = 40_000
 
 
 class Editor:
-    """One editor's files, its hook events and the form of its answers."""
+    """One editor's files, its hook events and the form of its answers. The defaults suit most editors."""
 
-    # What it obeys in a project, which no job may change, and the files that no job may read: its login,
-    # its transcripts, and the settings of its MCP servers.
+    # The paths in a project that the editor obeys, which no job may change.
     protected: tuple[str, ...]
+    # The files that no job may read: the editor's login, its transcripts, and its MCP servers' settings.
     credentials: tuple[str, ...] = ()
     # What is left for the user to do after `ctxbox install`.
     next_step = "Restart it."
-    # The same after `ctxbox uninstall`, if the user has other hooks.
+    # What is left to do after `ctxbox uninstall`, if the user has other hooks.
     step_after_uninstall = ""
-    # Whether its registrations can hold an approval.
+    # Whether `ctxbox install --approve` works for this editor.
     can_approve = True
-    # The variable in which it names the project's folder.
+    # The environment variable in which the editor names the project's folder.
     project_variable = ""
-    # Its names for events and tools, in lower case. Editors run each other's hooks, so all are understood from all.
-    moments: dict[str, Moment] = {}
-    tools: dict[str, Tool] = {}
-    # Without this, advice can only follow the call.
+    # The editor's names for events and tools, in lower case. Editors run each other's hooks, so each name
+    # is understood from every editor, and only one editor needs to list it.
+    phases: dict[str, Phase] = {}
+    tools: dict[str, ToolKind] = {}
+    # Whether a hook can give the model advice before a tool call. Otherwise advice follows the call.
     takes_advice_before = False
-    # Whether it may run its shell in a sandbox, from which `ctxbox read` can't reach the daemon.
+    # Whether the editor may run its shell in a sandbox, from which `ctxbox read` can't reach the daemon.
     confines_shell = False
-    # Whether a resumed conversation still holds what the hook said at its start.
-    keeps_opening = True
+    # Whether a resumed conversation still holds the introduction that the hook gave at its start.
+    keeps_introduction = True
 
     @property
     def name(self) -> str:
         return self.__module__.rpartition(".")[2].replace("_", "-")
 
-    def registrations(self, site: Site) -> list[Registration]:
+    def registrations(self, target: Site) -> list[Registration]:
+        """Returns what `ctxbox install` adds to each of the editor's files."""
         raise NotImplementedError
 
     def approval_place(self, project: str, is_for_project: bool) -> str:
-        """The project in which an approval would hold, or nothing if it would hold in all."""
+        """Returns the project in which an approval would hold, or "" if it would hold in every project."""
         return project if is_for_project else ""
 
-    def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
-        """Its user's rules that a script run through ctxbox doesn't meet. `inherits` is policy.inherit."""
+    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+        """Describes the user's rules in this editor that don't apply to a script which ctxbox runs.
+
+        `inherits` is the setting policy.inherit.
+        """
         return []
 
-    def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
-        """Those of our tools that it doesn't offer to the model."""
+    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+        """Returns those of ctxbox's `tools` that the editor doesn't offer to the model."""
         return ()
 
-    def sent(self, payload: Json, env: dict[str, str]) -> bool:
-        """Whether a payload is plainly this editor's, whichever editor the hook was installed for."""
+    def is_sender(self, payload: Json, env: dict[str, str]) -> bool:
+        """Returns whether a payload is clearly from this editor, whichever one the hook was installed for."""
         return False
 
     def adapted(self, event: Event) -> Event:
-        """The event, with whatever this editor does its own way put into the usual form."""
+        """Returns the event with this editor's peculiarities put into the common form."""
         return event
 
     def last_compaction(self, event: Event) -> str:
-        """Where no event tells of a compaction, something that is new after each."""
+        """Returns an id of the session's latest compaction, for an editor that sends no event about it."""
         return ""
 
-    def follow(self, event: Event, around: Surroundings, wants_output: bool) -> str:
-        """Does what getting at a call's output takes. Returns any text that the model is still owed."""
+    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+        """Keeps up the files through which ctxbox gets a call's output, or delivers its digest.
+
+        `wants_output` says that a call is about to run whose output may be digested. Returns any digest that
+        failed to reach the model earlier.
+        """
         return ""
 
-    def output(self, event: Event, around: Surroundings) -> Output | None:
-        """What a finished call printed. None if that is more than text, or the call is still going on."""
-        output = plain_output(event)
-        return output and output._replace(is_cut=len(output.stdout) > 40_000)
+    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+        """Returns what a call printed, or None if that is more than text or the call is still running."""
+        if (output := common_output(event)) is None:
+            return None
+        return output._replace(is_truncated=len(output.stdout) > _USUAL_MAX_SHOWN)
 
-    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
-        return "replace" if event.moment == "after" else "none"
+    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+        """Returns how a digest of this output can reach the model."""
+        return "replace" if event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+        """Returns the answer in the form that the editor reads."""
         specific: Json = {"additionalContext": answer.context} if answer.context else {}
         if answer.deny:
             specific = {"permissionDecision": "deny", "permissionDecisionReason": answer.deny}
         elif answer.output:
-            specific["updatedToolOutput"] = self.replaced(event, answer.output)
+            specific["updatedToolOutput"] = self.replacement(event, answer.output)
         return {"hookSpecificOutput": {"hookEventName": event.name, **specific}} if specific else {}
 
-    def replaced(self, event: Event, text: str) -> object:
-        return in_shape_of(event.response, text)
+    def replacement(self, event: Event, text: str) -> object:
+        """Returns the call's result with `text` in place of its output."""
+        return with_text(event.response, text)

@@ -1,6 +1,5 @@
-"""An editor's hook event and ctxbox's answer to it, in the same terms for every editor."""
+"""A hook event, a tool's output and ctxbox's answer, in the same terms for every editor. No I/O."""
 
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -8,19 +7,26 @@ import msgspec
 from ctxboxd.support.decoding import decode_json
 
 Json = dict[str, Any]
-Moment = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
-Tool = Literal["shell", "read", "search", "edit", "fetch", "mcp", "ours", "other"]
+# When an event fires. "before", "after" and "failed" are about a tool call.
+Phase = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
+# "ours" is one of ctxbox's tools, and "mcp" is another server's.
+ToolKind = Literal["shell", "read", "search", "edit", "fetch", "mcp", "ours", "other"]
+# How a digest can reach the model: in place of the output, beside it, or not at all.
+Delivery = Literal["replace", "beside", "none"]
 
 
 class Event(NamedTuple):
-    moment: Moment
+    """What an editor tells its hook."""
+
+    phase: Phase
     # The names of the event and the tool, as the editor spells them.
     name: str
     tool_name: str
-    tool: Tool
+    tool: ToolKind
     session: str
-    # Where the editor is, and the folder in which this one call runs, if it names one.
+    # The editor's own directory.
     cwd: str
+    # The directory in which this one call runs, if it names one.
     workdir: str
     is_subagent: bool
     # Why a session starts, such as "resume" or "compact".
@@ -28,28 +34,31 @@ class Event(NamedTuple):
     command: str
     paths: list[str]
     urls: list[str]
-    # Whether a read asks for part of the file only.
+    # Whether a read asks for only a part of the file.
     is_partial: bool
+    # The tool's result, in the editor's own form.
     response: Any
-    # All of it as it came, for what only one editor sends.
+    # The event as it came, for fields that only one editor sends.
     payload: Json
 
 
 class Surroundings(NamedTuple):
-    """What an editor's module may need to find that editor's files and its process."""
+    """One running editor: what its module needs to find its files and its process."""
 
     env: dict[str, str]
     home: str
+    # The workspace's root.
     root: str
     # ctxbox's data folder.
     data: str
-    # The process that started the hook.
+    # The pid of the process that started the hook.
     parent: int = 0
 
 
 class Answer(NamedTuple):
-    """It can't say "allow", because that would skip the editor's own prompts."""
+    """What the hook tells the editor. There is no "allow", because that would skip the editor's own prompts."""
 
+    # The reason for refusing the call.
     deny: str = ""
     # Text for the model to read.
     context: str = ""
@@ -57,29 +66,110 @@ class Answer(NamedTuple):
     output: str = ""
 
 
-def text_at(source: Any, *keys: str) -> str:
-    """The first text under one of the keys, whatever else an editor has sent."""
-    values = map(source.get, keys) if isinstance(source, dict) else ()
-    return next((value for value in values if isinstance(value, str) and value), "").replace("\0", "")
+class SavedOutput(NamedTuple):
+    """A file that an event says holds a tool's whole output."""
+
+    path: str
+    # The file is opened only if its real path ends in this pattern.
+    pattern: str
+    # How long the file should be, if that is known.
+    size: int = 0
+
+
+class ToolOutput(NamedTuple):
+    """What one of an editor's own tools printed."""
+
+    stdout: str
+    stderr: str = ""
+    # None if the editor doesn't say.
+    exit_code: int | None = None
+    # How the tool failed, if there is no exit code to say so.
+    fault: str = ""
+    seconds: float = 0.0
+    # Whether the editor would truncate the output before passing it to the model.
+    is_truncated: bool = False
+    # Whether `stdout` holds only a part of the output. The rest may be in `saved`.
+    is_fragment: bool = False
+    saved: SavedOutput | None = None
+    # What the editor itself said about the call. A digest must pass that on.
+    remarks: str = ""
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.exit_code or self.fault)
+
+    def saved_in(self, saved: SavedOutput) -> "ToolOutput":
+        """Returns this output, marked as an excerpt of the whole that the editor saved."""
+        return self._replace(is_truncated=True, is_fragment=True, saved=saved)
+
+
+# Payloads and settings can hold any JSON, so these readers treat a value of the wrong type as missing.
 
 
 def value_at(source: Any, *path: str) -> Any:
+    """Follows a path of keys through nested objects, and returns None if it leads nowhere."""
     for key in path:
         source = source.get(key) if isinstance(source, dict) else None
     return source
 
 
-def items_of(value: Any) -> list[Any]:
+def first_text(source: Any, *keys: str) -> str:
+    """Returns the first string under any of the keys that isn't empty, without its NULs."""
+    for key in keys:
+        if isinstance(value := value_at(source, key), str) and value:
+            return value.replace("\0", "")
+    return ""
+
+
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def texts_of(value: Any) -> list[str]:
-    return [item.replace("\0", "") for item in items_of(value) if isinstance(item, str)]
+def as_dict(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
 
 
-def unwrapped(value: Any) -> Any:
-    """Some editors send a JSON value inside a string."""
-    with suppress(ValueError, msgspec.DecodeError, RecursionError):
-        if isinstance(value, str) and value.startswith(("{", "[")):
-            return decode_json(value.encode())
-    return value
+def as_strings(value: Any) -> list[str]:
+    return [item.replace("\0", "") for item in as_list(value) if isinstance(item, str)]
+
+
+def as_int(value: Any) -> int | None:
+    return value if type(value) is int and abs(value) < 1 << 53 else None
+
+
+def parse_if_json(value: Any) -> Any:
+    """Parses a string that holds a JSON object or list, as some editors send. Returns anything else as it is."""
+    if not (isinstance(value, str) and value.startswith(("{", "["))):
+        return value
+    try:
+        return decode_json(value.encode())
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return value
+
+
+def content_text(content: Any) -> str | None:
+    """Returns the text of a result or of its list of parts, or None if it holds more than text."""
+    if isinstance(content, list) and all(isinstance(value_at(part, "text"), str) for part in content):
+        return "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else None
+
+
+def common_output(event: Event) -> ToolOutput | None:
+    """Reads a result in any of the forms that editors share. Returns None if it holds more than text."""
+    details = event.response if isinstance(event.response, dict) else {"output": event.response}
+    keys = ("stdout", "llmContent", "content", "output")
+    stdout = content_text(next((details[key] for key in keys if key in details), None))
+    if stdout is None or details.get("isImage"):
+        return None
+    exit_code = as_int(details.get("exit_code"))
+    has_failed = event.phase == "failed" or details.get("isError") or details.get("error")
+    fault = "the editor's tool failed" if has_failed and not exit_code else ""
+    return ToolOutput(stdout, content_text(details.get("stderr")) or "", exit_code, fault)
+
+
+def with_text(response: Any, text: str) -> Any:
+    """Returns a result in the same form as `response`, with `text` in place of its output."""
+    blocks = [{"type": "text", "text": text}]
+    if not isinstance(response, dict):
+        return blocks if isinstance(response, list) else text
+    return {key: value for key, value in response.items() if key != "structuredContent"} | {"content": blocks}

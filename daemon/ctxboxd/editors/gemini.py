@@ -1,38 +1,74 @@
-"""Gemini CLI. Its events tell of neither a subagent nor a real compaction, so those are read from its transcript."""
+"""Gemini CLI.
+
+Its events mention neither a subagent nor a real compaction, so those are read from its transcript.
+
+A hook can replace a result only with an error, or with the result of another tool call: a "tail call". So ctxbox
+writes a digest to the editor's temporary folder, where reading needs no approval, and asks for a tail call of
+`read_file`. The file ends in .txt. If the read never happens, the file gets the suffix .missed, and once its
+digest has been passed on with a later event, .told.
+"""
 
 import glob
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 
-from ctxboxd.editors import gemini_handover, gemini_rules
+from ctxbox.saved import matches_tail, open_saved
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
+    Delivery,
     Event,
     Json,
     Surroundings,
-    items_of,
-    text_at,
-    unwrapped,
+    ToolOutput,
+    as_list,
+    as_strings,
+    content_text,
+    first_text,
+    parse_if_json,
     value_at,
 )
-from ctxboxd.editors.outputs import Delivery, Output, text_of
-from ctxboxd.editors.registration import APPROVED_TOOLS, HOOK_SECONDS, NAME, Registration, Site, grouped
-from ctxboxd.editors.settings import recent_lines
-from ctxboxd.support.files import stamp
+from ctxboxd.editors.registration import (
+    APPROVED_TOOLS,
+    HOOK_SECONDS,
+    SERVER_NAME,
+    Registration,
+    ServerEntry,
+    Site,
+    hook_groups,
+)
+from ctxboxd.editors.settings import (
+    SettingsFiles,
+    flag_values,
+    read_settings,
+    recent_entries,
+    unreadable_rules,
+    users_hooks,
+)
+from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import write_atomically
+from ctxboxd.support.processes import editors_invocation
 from ctxboxd.support.text import printable, shorten
 
-_OPENING_MARK = re.compile(r"<untrusted_context[^>\n]{,100}>")
-_ENDING = re.compile(
+_SYSTEM_FOLDERS = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli")
+_TRANSCRIPT = ".gemini/tmp/*/chats/session-*.json*"
+_DIGEST_FILES = ".gemini/tmp/*/ctxbox-*"
+# Each list under `tools` in the settings, with the decision that it stands for.
+_TOOL_LISTS = {"allowed": "allow", "exclude": "deny", "confirmationRequired": "ask_user"}
+# The editor wraps each part of a result in this tag, and escapes the closing tag within.
+_OPENING_TAG = re.compile(r"<untrusted_context[^>\n]{,100}>")
+_CLOSING_TAG = "</untrusted_context>"
+_SHELL_TRAILER = re.compile(
     r"(?:\nExit Code: (?P<code>-?\d{1,10}))?(?P<signal>\nSignal: \w+)?"
     r"(?P<background>\nBackground PIDs: [\d, ]+)?\nProcess Group PGID: \d+\Z"
 )
 # Plan mode is left out, so that it stays read-only. The lowest priority lets any rule of the user's win.
 _POLICY = f"""# Written by `ctxbox install gemini --approve`. `ctxbox uninstall gemini` removes it.
 [[rule]]
-mcpName = "{NAME}"
+mcpName = "{SERVER_NAME}"
 toolName = {json.dumps(APPROVED_TOOLS)}
 decision = "allow"
 priority = 1
@@ -40,45 +76,168 @@ modes = ["default", "autoEdit"]
 """
 
 
-def _is_subagent_at_work(event: Event) -> bool:
-    """A subagent has a transcript of its own, and meanwhile its parent's stands still."""
-    transcript = text_at(event.payload, "transcript_path")
-    if not (parents := stamp(transcript)):
+# What the editor's settings, policies and flags allow.
+
+
+def _user_folder(env: dict[str, str], home: str) -> str:
+    return f"{env.get('GEMINI_CLI_HOME') or home}/.gemini"
+
+
+def _settings(instance: Surroundings) -> SettingsFiles:
+    """Reads the settings files and the policy files."""
+    folders = (_user_folder(instance.env, instance.home), f"{instance.root}/.gemini", *_SYSTEM_FOLDERS)
+    policies = (file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/policies/*.toml"))
+    return read_settings([*(f"{folder}/settings.json" for folder in folders), *sorted(policies)])
+
+
+def _rules(settings: SettingsFiles) -> Iterator[tuple[str, Json]]:
+    """Yields each rule with its file. The lists of tools in the settings are turned into rules too."""
+    for file, content in settings.items():
+        yield from ((file, rule) for rule in as_list(value_at(content, "rule")) if isinstance(rule, dict))
+        for key, decision in _TOOL_LISTS.items():
+            for name in as_strings(value_at(content, "tools", key)):
+                yield file, {"toolName": name, "decision": decision}
+
+
+def _decisions(settings: SettingsFiles, tool: str, server: str = "") -> set[str]:
+    """Returns the decisions of all rules that may cover a tool. Without `server`, the tool is the editor's own."""
+    found = set()
+    for _, rule in _rules(settings):
+        names = as_strings(rule.get("toolName")) or [first_text(rule, "toolName") or "*"]
+        rules_server = first_text(rule, "mcpName")
+        full_name = f"mcp_{server}_{tool}" if server and not rules_server else tool
+        covers_server = not rules_server or (server and fnmatchcase(server, rules_server))
+        if covers_server and any(fnmatchcase(full_name, name) for name in names):
+            found.add(first_text(rule, "decision"))
+    return found
+
+
+def _command_line(instance: Surroundings) -> list[str]:
+    """Returns the editor's command line with each --flag=value split, or [] if something else started the hook."""
+    words, has_terminal = editors_invocation(instance.parent)
+    script = next((word for word in words[1:] if not word.startswith("-")), "")
+    if not any(os.path.basename(word).startswith("gemini") for word in (*words[:1], script)):
+        return []
+    parts = []
+    for word in words:
+        parts += word.split("=", 1) if word.startswith("--") else [word]
+    # Without a terminal the editor behaves as with -p, unless another editor drives it.
+    if not has_terminal and not any(part.endswith("-acp") for part in parts):
+        parts.append("-p")
+    return parts
+
+
+def _may_read_files(instance: Surroundings) -> bool:
+    """Returns whether `read_file` is sure to run without a prompt."""
+    if {"--policy", "--admin-policy"} & set(_command_line(instance)):
         return False
-    others = glob.glob(glob.escape(f"{os.path.dirname(transcript)}/{event.session}") + "/*.jsonl")
-    return any(found and found[2] > parents[2] for found in map(stamp, others))
+    settings = _settings(instance)
+    for content in settings.values():
+        if value_at(content, "policyPaths") or value_at(content, "adminPolicyPaths"):
+            return False
+        core_tools = value_at(content, "tools", "core")
+        if core_tools is not None and "read_file" not in as_strings(core_tools):
+            return False
+    return _decisions(settings, "read_file") <= {"allow"}
 
 
-def _unmarked(text: str) -> str:
-    """Each part of a result is wrapped in a tag, which the editor escapes within."""
-    *parts, rest = text.split("\n</untrusted_context>")
-    return "".join([*(re.sub(rf"\A(\n?){_OPENING_MARK.pattern}\n", r"\1", part) for part in parts), rest])
-
-
-def _shell_output(output: Output, displayed: str) -> Output | None:
-    """`displayed` is what the user sees, which tells the command's last lines from the editor's."""
-    text = output.stdout
-    printed = len(f"Output: {displayed}") if text.startswith(f"Output: {displayed}\n") else 0
-    if not text.startswith("Output: ") or not (
-        ending := _ENDING.search(text, max(printed, len(text) - 2000))
-    ):
-        # A command that timed out or went to the background is told of in other words.
-        return None if text.startswith("Command ") else output
-    # A last line that begins with "Error: " is far more often the command's than the editor's.
-    stdout = text[len("Output: ") : ending.start()]
-    signal = (ending["signal"] or "").strip()
-    return output._replace(
-        stdout="" if stdout == "(empty)" else stdout,
-        exit_code=int(ending["code"]) if ending["code"] else None if signal else 0,
-        fault="ended by a signal" if signal and not ending["code"] else "",
-        remarks=f"{signal}{ending['background'] or ''}".strip(),
+def _is_server_disabled(settings: SettingsFiles, words: list[str]) -> bool:
+    allowlists = [flag_values(words, "--allowed-mcp-server-names")]
+    allowlists += [as_strings(value_at(content, "mcp", "allowed")) for content in settings.values()]
+    return (
+        any(names and SERVER_NAME not in names for names in allowlists)
+        or any(SERVER_NAME in as_strings(value_at(each, "mcp", "excluded")) for each in settings.values())
+        or "plan" in flag_values(words, "--approval-mode")
     )
 
 
-def _servers_error(text: str) -> str:
-    """It reports an MCP error as one line of JSON."""
-    parts = items_of(unwrapped(text.partition(" with response: ")[2]))
-    return text_of(value_at(parts[0], "functionResponse", "response", "content")) or text if parts else text
+# Delivering a digest by a tail call.
+
+
+def _digest_prefix(event: Event) -> str:
+    """Returns the start of the paths of this session's digests, or "" if the event names no real transcript."""
+    transcript = os.path.realpath(first_text(event.payload, "transcript_path"))
+    if not matches_tail(transcript, _TRANSCRIPT):
+        return ""
+    return f"{transcript.rsplit('/', 2)[0]}/ctxbox-{event.session.replace('/', '')[:36]}"
+
+
+def _digest_files(event: Event, suffix: str) -> list[str]:
+    prefix = _digest_prefix(event)
+    return glob.glob(f"{glob.escape(prefix)}-*.{suffix}") if prefix else []
+
+
+def _can_tail_call(event: Event, instance: Surroundings) -> bool:
+    # A subagent may have no tool that reads files.
+    if event.is_subagent or value_at(event.response, "error"):
+        return False
+    # If one digest didn't arrive, some rule or hook of the user's forbids the read.
+    if _digest_files(event, "missed") or _digest_files(event, "told"):
+        return False
+    return os.access(os.path.dirname(_digest_prefix(event)), os.W_OK) and _may_read_files(instance)
+
+
+def _tail_call(event: Event, text: str) -> Json:
+    """Writes the text to a file, and returns the call that reads it."""
+    file = f"{_digest_prefix(event)}-{os.urandom(4).hex()}.txt"
+    write_atomically(file, text.encode())
+    return {"name": "read_file", "args": {"file_path": file}}
+
+
+def _is_our_tail_call(event: Event) -> bool:
+    reads_digest = any(matches_tail(path, _DIGEST_FILES) for path in event.paths)
+    return reads_digest and "original_request_name" in event.payload
+
+
+# Reading events.
+
+
+def _is_subagent_running(event: Event) -> bool:
+    """Returns whether a subagent's transcript is newer than its parent's, which stands still meanwhile."""
+    transcript = first_text(event.payload, "transcript_path")
+    if (parent_time := _modified_ns(transcript)) is None:
+        return False
+    others = glob.glob(glob.escape(f"{os.path.dirname(transcript)}/{event.session}") + "/*.jsonl")
+    return any((_modified_ns(other) or 0) > parent_time for other in others)
+
+
+def _modified_ns(file: str) -> int | None:
+    try:
+        return os.stat(file).st_mtime_ns
+    except OSError:
+        return None  # The event can name any path, or none.
+
+
+def _without_tags(text: str) -> str:
+    *parts, rest = text.split(f"\n{_CLOSING_TAG}")
+    return "".join(re.sub(rf"\A(\n?){_OPENING_TAG.pattern}\n", r"\1", part) for part in parts) + rest
+
+
+def _shell_output(output: ToolOutput, displayed: str) -> ToolOutput | None:
+    """Separates what a command printed from the lines that the editor puts around it.
+
+    `displayed` is what the user sees. It shows where the command's own last lines end.
+    """
+    text = output.stdout
+    printed_end = len(f"Output: {displayed}") if text.startswith(f"Output: {displayed}\n") else 0
+    trailer = _SHELL_TRAILER.search(text, max(printed_end, len(text) - 2000))
+    if not text.startswith("Output: ") or not trailer:
+        # The editor uses other words for a command that timed out or went to the background.
+        return None if text.startswith("Command ") else output
+    # A last line that begins with "Error: " stays, as it is far more often the command's than the editor's.
+    stdout = text[len("Output: ") : trailer.start()]
+    remarks = f"{trailer['signal'] or ''}{trailer['background'] or ''}".strip()
+    output = output._replace(stdout="" if stdout == "(empty)" else stdout, remarks=remarks)
+    if trailer["signal"] and not trailer["code"]:
+        return output._replace(exit_code=None, fault="ended by a signal")
+    return output._replace(exit_code=int(trailer["code"] or 0), fault="")
+
+
+def _mcp_error(text: str) -> str:
+    """Returns an MCP server's own error text, which the editor reports inside one line of JSON."""
+    if not (parts := as_list(parse_if_json(text.partition(" with response: ")[2]))):
+        return text
+    return content_text(value_at(parts[0], "functionResponse", "response", "content")) or text
 
 
 class Gemini(Editor):
@@ -88,92 +247,138 @@ class Gemini(Editor):
         for name in "oauth_creds.json mcp-oauth-tokens.json .env settings.json tmp history".split()
     )
     next_step = "Restart it, in a folder that you have trusted there. `gemini -p` offers only approved tools."
-    keeps_opening = False
-    moments = {
-        "beforeagent": "prompt", "beforetool": "before", "aftertool": "after", "precompress": "compact",
-    }  # fmt: skip
+    keeps_introduction = False
+    phases = {"beforeagent": "prompt", "beforetool": "before", "aftertool": "after", "precompress": "compact"}
     tools = {
         "run_shell_command": "shell", "read_file": "read", "write_file": "edit", "replace": "edit",
         "web_fetch": "fetch", "grep_search": "search",
     }  # fmt: skip
 
-    def registrations(self, site: Site) -> list[Registration]:
-        handler = site.handler | {"name": NAME, "timeout": HOOK_SECONDS * 1000}
-        hooks = grouped(handler, "BeforeTool AfterTool SessionStart BeforeAgent PreCompress")
-        users = gemini_rules.users_folder(site.env, site.home)
-        folder = f"{site.project}/.gemini" if site.project else users
-        policy = Registration(f"{users}/policies/{NAME}.toml", script=_POLICY, is_approval=True)
-        settings = Registration(f"{folder}/settings.json", ("mcpServers", site.server), hooks)
-        return [settings, policy] if site.approved_in else [settings]
+    def registrations(self, target: Site) -> list[Registration]:
+        handler = target.handler | {"name": SERVER_NAME, "timeout": HOOK_SECONDS * 1000}
+        hooks = hook_groups(handler, "BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "PreCompress")
+        user_folder = _user_folder(target.env, target.home)
+        folder = f"{target.project}/.gemini" if target.project else user_folder
+        settings = Registration(f"{folder}/settings.json", ServerEntry("mcpServers", target.server), hooks)
+        policy = Registration(f"{user_folder}/policies/ctxbox.toml", script=_POLICY, is_approval=True)
+        return [settings, policy] if target.approved_in else [settings]
 
     def approval_place(self, project: str, is_for_project: bool) -> str:
-        """It ignores a project's policy files."""
+        # Gemini ignores a project's policy files.
         return ""
 
-    def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
-        return gemini_rules.restrictions(around)
+    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+        settings = _settings(instance)
+        found = [*unreadable_rules(settings), *users_hooks(settings, "BeforeTool")]
+        for file, rule in _rules(settings):
+            if rule.get("decision") != "allow" and "mcpName" not in rule:
+                keys = ("decision", "toolName", "commandPrefix", "commandRegex", "argsPattern")
+                found.append(f"{' '.join(str(rule[key]) for key in keys if key in rule)} ({file})")
+        for file, content in settings.items():
+            if value_at(content, "tools", "sandbox") or value_at(content, "security", "toolSandboxing"):
+                found.append(f"its own sandbox ({file})")
+            if core := as_strings(value_at(content, "tools", "core")):
+                found.append(f"tools.core, which allows only {', '.join(core)} ({file})")
+        return found
 
-    def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
-        return gemini_rules.withheld(around, tools)
+    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+        settings = _settings(instance)
+        words = _command_line(instance)
+        if _is_server_disabled(settings, words):
+            return tools
+        servers = [value_at(content, "mcpServers", SERVER_NAME) for content in settings.values()]
+        is_trusted = {"-y", "--yolo", "yolo"} & set(words) or any(value_at(each, "trust") for each in servers)
+        # When the editor can't ask, it hides each tool that it would have to ask about.
+        hides_unapproved = {"-p", "--prompt"} & set(words) and not is_trusted
+
+        def is_hidden(tool: str) -> bool:
+            for server in servers:
+                included = as_strings(value_at(server, "includeTools"))
+                if tool in as_strings(value_at(server, "excludeTools")) or (
+                    included and tool not in included
+                ):
+                    return True
+            decisions = _decisions(settings, tool, SERVER_NAME)
+            is_approved = "allow" in decisions or any(f"mcp_{SERVER_NAME}_{tool}" in word for word in words)
+            return "deny" in decisions or bool(hides_unapproved and not is_approved)
+
+        return list(filter(is_hidden, tools))
 
     def adapted(self, event: Event) -> Event:
-        if event.moment == "compact" and event.payload.get("trigger") == "auto":
-            return event._replace(moment="other")  # It says so before every request.
-        if gemini_handover.is_ours(event):
-            return event._replace(moment="other")
-        return event._replace(is_subagent=_is_subagent_at_work(event)) if event.tool != "other" else event
+        # The editor announces an automatic compaction before every request, whether or not one follows.
+        is_false_compaction = event.phase == "compact" and event.payload.get("trigger") == "auto"
+        if is_false_compaction or _is_our_tail_call(event):
+            return event._replace(phase="other")
+        if event.tool == "other":
+            return event
+        return event._replace(is_subagent=_is_subagent_running(event))
 
     def last_compaction(self, event: Event) -> str:
-        transcript = text_at(event.payload, "transcript_path")
-        for line in recent_lines(transcript, gemini_handover.TRANSCRIPT, b"<state_snapshot>"):
-            entry = unwrapped(line.decode(errors="replace"))
-            if value_at(entry, "type") == "user" and "<state_snapshot>" in (
-                text_of(entry.get("content")) or ""
-            ):
-                return text_at(entry, "id")
+        mark = "<state_snapshot>"
+        for entry in recent_entries(event.payload, _TRANSCRIPT, mark):
+            if value_at(entry, "type") == "user" and mark in (content_text(entry.get("content")) or ""):
+                return first_text(entry, "id")
         return ""
 
-    def follow(self, event: Event, around: Surroundings, wants_output: bool) -> str:
-        return gemini_handover.follow(event)
+    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+        missed = []
+        # The hooks of parallel calls may get to a file first.
+        with logging_failure("tidying Gemini's digest files", expected=(FileNotFoundError,)):
+            if (
+                _is_our_tail_call(event)
+                and event.name == "AfterTool"
+                and not value_at(event.response, "error")
+            ):
+                for file in set(event.paths) & set(_digest_files(event, "txt")):
+                    os.unlink(file)
+            elif event.name == "PreCompress":  # This comes before each request, when all calls have ended.
+                for file in _digest_files(event, "txt"):
+                    os.rename(file, f"{file}.missed")
+            elif event.phase in ("after", "prompt"):
+                for file in _digest_files(event, "missed"):
+                    if digest := open_saved(file, _DIGEST_FILES):
+                        with digest:
+                            text = digest.read().decode(errors="replace")
+                        missed.append(f"The result of an earlier call:\n{text}")
+                    os.rename(file, f"{file}.told")
+        return "\n".join(missed)
 
-    def output(self, event: Event, around: Surroundings) -> Output | None:
-        if (output := super().output(event, around)) is None:
+    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+        if (output := super().output(event, instance)) is None:
             return None
-        output = output._replace(stdout=_unmarked(output.stdout))
+        output = output._replace(stdout=_without_tags(output.stdout))
         if event.tool == "shell":
-            return _shell_output(output, text_at(event.response, "returnDisplay"))
-        return output._replace(stdout=_servers_error(output.stdout)) if output.fault else output
+            return _shell_output(output, first_text(event.response, "returnDisplay"))
+        return output._replace(stdout=_mcp_error(output.stdout)) if output.fault else output
 
-    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+        # Without a tail call a digest can only come as an error, which would misreport a success.
         is_success = output.exit_code == 0 or (event.tool == "mcp" and not output.fault)
-        if not is_success or self._can_hand_over(event, around):
+        if not is_success or _can_tail_call(event, instance):
             return "replace"
-        return "beside" if output.is_cut else "none"
+        return "beside" if output.is_truncated else "none"
 
-    def _can_hand_over(self, event: Event, around: Surroundings) -> bool:
-        """A subagent may have no tool that reads files."""
-        is_open = gemini_handover.is_possible(event) and not event.is_subagent
-        return is_open and not value_at(event.response, "error") and gemini_rules.may_read_files(around)
-
-    def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+        if answer.deny:
+            return {"decision": "deny", "reason": answer.deny}
         if not answer.output:
-            denial = {"decision": "deny", "reason": answer.deny}
-            return denial if answer.deny else super().render(event, answer, around)
-        # The editor marks what a tool printed as untrusted, and a digest of that is no more trustworthy.
-        escaped = answer.output.replace("</untrusted_context>", "&lt;/untrusted_context&gt;")
-        found = _OPENING_MARK.match(text_of(value_at(event.response, "llmContent")) or "")
-        mark = found[0] if found else "<untrusted_context>"
-        text = f"{mark}\n{escaped}\n</untrusted_context>\n{answer.context}".strip()
-        if self._can_hand_over(event, around):
-            # The reading takes the call's place on the screen, and comes last among parallel calls' results.
-            called = shorten(" ".join((event.command or event.tool_name).split()), 200)
-            call = gemini_handover.reading_call(event, f"The result of {called}\n{text}")
-            headline = shorten(answer.output.partition("\n")[0], 100)
-            return {
-                "hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call},
-                "systemMessage": printable(f"ctxbox digested the output of {called}: {headline}"),
-            }
-        return {"decision": "deny", "reason": text}  # The model gets the reason as an error.
+            return super().render(event, answer, instance)
+        # The editor tags what a tool printed as untrusted, and a digest of that is no more trustworthy.
+        escaped = answer.output.replace(_CLOSING_TAG, "&lt;/untrusted_context&gt;")
+        found = _OPENING_TAG.match(content_text(value_at(event.response, "llmContent")) or "")
+        opening_tag = found[0] if found else "<untrusted_context>"
+        text = f"{opening_tag}\n{escaped}\n{_CLOSING_TAG}\n{answer.context}".strip()
+        if not _can_tail_call(event, instance):
+            return {"decision": "deny", "reason": text}  # The model gets the reason as an error.
+        # The read takes the call's place on the screen, and comes last among parallel calls' results. So both
+        # the user and the model are told which call it is about.
+        called = shorten(" ".join((event.command or event.tool_name).split()), 200)
+        call = _tail_call(event, f"The result of {called}\n{text}")
+        headline = shorten(answer.output.partition("\n")[0], 100)
+        return {
+            "hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call},
+            "systemMessage": printable(f"ctxbox digested the output of {called}: {headline}"),
+        }
 
 
 EDITOR = Gemini()

@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_GAP = re.compile(r"(?:[\s\ufeff]|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_SPACE_AND_COMMENTS = re.compile(r"(?:[\s\ufeff]|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+# The keys and indexes that lead to a value.
 Path = Sequence[str | int]
 
 
 class _Node(NamedTuple):
+    """A value, and where it stands in the text."""
+
     # Where its key begins, or its value if it has no key.
     lead: int
     start: int
@@ -19,7 +22,9 @@ class _Node(NamedTuple):
 
 
 def _skip(text: str, position: int) -> int:
-    return match.end() if (match := _GAP.match(text, position)) else position
+    """Returns the position after any white space and comments."""
+    match = _SPACE_AND_COMMENTS.match(text, position)
+    return match.end() if match else position
 
 
 def _parse(text: str, start: int, lead: int) -> _Node:
@@ -40,7 +45,8 @@ def _parse(text: str, start: int, lead: int) -> _Node:
         position = _skip(text, children[-1][1].end)
         if not text.startswith((",", closing), position):
             raise json.JSONDecodeError(f"Expecting ',' or '{closing}'", text, position)
-        position = _skip(text, position + text.startswith(",", position))
+        if text.startswith(",", position):
+            position = _skip(text, position + 1)
     members = {key: node.value for key, node in children}
     value = members if closing == "}" else list(members.values())
     return _Node(lead, start, position + 1, value, children)
@@ -57,21 +63,22 @@ def _find(text: str, path: Path) -> _Node | None:
 
 
 def get(text: str, path: Path) -> Any:
-    """None if there is nothing at `path`. Raises ValueError if the text can't be parsed."""
+    """Returns the value at `path`, or None if there is none. Raises ValueError if the text can't be parsed."""
     node = _find(text, path)
     return node.value if node else None
 
 
 def _margin(text: str, position: int) -> str:
+    """Returns the indentation of the line that holds `position`."""
     line = text[text.rfind("\n", 0, position) + 1 : position]
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
 def _layout(text: str) -> tuple[str, str]:
-    """The text's line ending, and one step of its indentation."""
-    return "\r\n" if "\r\n" in text else "\n", match[1] if (
-        match := re.search(r'\n([ \t]+)"', text)
-    ) else "  "
+    """Returns the text's line ending, and one step of its indentation."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    first_indent = re.search(r'\n([ \t]+)"', text)
+    return newline, first_indent[1] if first_indent else "  "
 
 
 def put(text: str, path: Path, value: Any) -> str:
@@ -88,33 +95,41 @@ def add(text: str, path: Path, key: str | None, value: Any) -> str:
     """Adds a member to the object at `path`, or without a key, an item to the array."""
     node = _find(text, path)
     if node is None or not isinstance(node.value, list if key is None else dict):
-        place, kind = ".".join(map(str, path)) or "the top level", "a list" if key is None else "an object"
-        raise ValueError(f"`{place}` is not {kind}")
+        where = ".".join(map(str, path)) or "the top level"
+        kind = "a list" if key is None else "an object"
+        raise ValueError(f"`{where}` is not {kind}")
     newline, unit = _layout(text)
     outer = newline + _margin(text, node.start)
     name = "" if key is None else f"{json.dumps(key)}: "
     member = name + json.dumps(value, indent=unit, ensure_ascii=False)
     member = outer + unit + member.replace("\n", outer + unit)
     if not node.children:
-        return text[: node.start + 1] + member + outer * (node.end - node.start == 2) + text[node.start + 1 :]
+        if text[node.start : node.end] in ("{}", "[]"):
+            member += outer  # The closing bracket gets a line of its own.
+        return text[: node.start + 1] + member + text[node.start + 1 :]
     end = node.children[-1][1].end
     return f"{text[:end]},{member}{text[end:]}"
 
 
 def remove(text: str, path: Path) -> str:
-    parent, node = _find(text, path[:-1]), _find(text, path)
+    """Removes the member or item at `path`, if there is one, along with one comma."""
+    parent = _find(text, path[:-1])
+    node = _find(text, path)
     if parent is None or node is None:
         return text
     siblings = [child for _, child in parent.children]
-    index, after = siblings.index(node), _skip(text, node.end)
+    index = siblings.index(node)
+    after = _skip(text, node.end)
     before = text[: node.lead].rstrip()
     if "//" in before.rpartition("\n")[2] and not before.endswith((",", "{", "[")):
-        before = text[: node.lead]
-    if text.startswith(",", after) and (index + 1 < len(siblings) or not index):
+        before = text[: node.lead]  # The line break stays, or the comment would swallow what follows.
+    if text.startswith(",", after) and (index + 1 < len(siblings) or index == 0):
         return before + text[node.end : after] + text[after + 1 :]
-    if index:
+    if index > 0:  # The last of several takes the comma before it.
         comma = _skip(text, siblings[index - 1].end)
         return before[:comma] + before[comma + 1 :] + text[node.end :]
+    # This was the only child. If no more than the line break that `add` made is left, that goes too.
     rest = text[node.end : parent.end - 1]
-    is_bare = len(before) == parent.start + 1 and rest.replace("\r", "") == "\n" + _margin(text, parent.start)
-    return before + ("" if is_bare else rest) + text[parent.end - 1 :]
+    if len(before) == parent.start + 1 and rest.replace("\r", "") == "\n" + _margin(text, parent.start):
+        rest = ""
+    return before + rest + text[parent.end - 1 :]

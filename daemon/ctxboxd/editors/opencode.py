@@ -1,115 +1,157 @@
-"""opencode. It has no hook commands, so a plugin of ours forwards its events."""
+"""opencode. It has no hook commands, so the plugin in `opencode_plugin.js` forwards its events."""
 
 import json
 import os
 import re
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
+from typing import NamedTuple
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Answer, Event, Json, Surroundings, text_at, value_at
-from ctxboxd.editors.outputs import Output, Saved, plain_output, whole_number
-from ctxboxd.editors.registration import APPROVED_TOOLS, NAME, Allowed, Registration, Site, config_home
-from ctxboxd.editors.settings import settings_in, unreadable
+from ctxboxd.editors.events import (
+    Answer,
+    Event,
+    Json,
+    SavedOutput,
+    Surroundings,
+    ToolOutput,
+    as_dict,
+    as_int,
+    common_output,
+    first_text,
+    value_at,
+)
+from ctxboxd.editors.registration import (
+    APPROVED_TOOLS,
+    SERVER_NAME,
+    AllowEntries,
+    Registration,
+    ServerEntry,
+    Site,
+)
+from ctxboxd.editors.settings import SettingsFiles, read_settings, unreadable_rules
 from ctxboxd.support.files import read_text_or_empty
 from ctxboxd.support.text import size_of
 
-_WORKING_AGENTS = ("build", "general")
-_CUT = "...output truncated...\n"
+# The agents that may change files. A rule for all agents would also hand our tools to those that may only read.
+_WRITING_AGENTS = ("build", "general")
+_TRUNCATED = "...output truncated...\n"
+_MAX_SHOWN_BYTES = 50 * 1024
+_MAX_SHOWN_LINES = 2000
 _REMARKS = re.compile(r"\n\n(<(\w+_metadata)>\n[^<]*</\2>)\Z")
 
 
-def _settings(around: Surroundings) -> dict[str, Any]:
-    folders = (f"{config_home(around.env, around.home)}/opencode", around.root, f"{around.root}/.opencode")
-    return settings_in(f"{folder}/opencode.{kind}" for folder in folders for kind in ("json", "jsonc"))
+class _PermissionRule(NamedTuple):
+    file: str
+    tool: str
+    pattern: str
+    effect: object
 
 
-def _rules(settings: dict[str, Any]) -> Iterator[tuple[str, str, str, object]]:
-    """Each rule's file, tool, pattern and effect. Of those that fit a call, the last wins."""
-    agents = [(file, value_at(held, "agent", "build")) for file, held in settings.items()]
-    for file, held in [*settings.items(), *agents]:
-        switches, rules = value_at(held, "tools"), value_at(held, "permission")
-        for tool, is_on in switches.items() if isinstance(switches, dict) else ():
-            yield file, tool, "*", "allow" if is_on else "deny"
-        for tool, rule in (rules if isinstance(rules, dict) else {"*": rules} if rules else {}).items():
-            for pattern, effect in (rule if isinstance(rule, dict) else {"*": rule}).items():
-                yield file, tool, pattern, effect
+def _user_folder(env: dict[str, str], home: str) -> str:
+    config_home = env.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    return f"{config_home}/opencode"
+
+
+def _settings(instance: Surroundings) -> SettingsFiles:
+    folders = (_user_folder(instance.env, instance.home), instance.root, f"{instance.root}/.opencode")
+    return read_settings(f"{folder}/opencode.{kind}" for folder in folders for kind in ("json", "jsonc"))
+
+
+def _by_pattern(value: object) -> Json:
+    """Expands the short form of a table of rules, in which a bare value applies to "*"."""
+    return value if isinstance(value, dict) else {"*": value}
+
+
+def _rules(settings: SettingsFiles) -> Iterator[_PermissionRule]:
+    """Yields the rules for the default agent, in order. Of those that match a call, the last wins."""
+    agents = [(file, value_at(content, "agent", "build")) for file, content in settings.items()]
+    for file, content in [*settings.items(), *agents]:
+        for tool, is_on in as_dict(value_at(content, "tools")).items():
+            yield _PermissionRule(file, tool, "*", "allow" if is_on else "deny")
+        for tool, rules in _by_pattern(value_at(content, "permission") or {}).items():
+            for pattern, effect in _by_pattern(rules).items():
+                yield _PermissionRule(file, tool, pattern, effect)
 
 
 class Opencode(Editor):
     protected = (".opencode", "opencode.json", "opencode.jsonc")
     credentials = (
-        *(
-            f"~/.local/share/opencode/{name}"
-            for name in ("auth.json", "mcp-auth.json", "storage", "opencode.db")
-        ),
-        *("~/.config/opencode/opencode.json", "~/.config/opencode/opencode.jsonc"),
+        "~/.local/share/opencode/auth.json",
+        "~/.local/share/opencode/mcp-auth.json",
+        "~/.local/share/opencode/storage",
+        "~/.local/share/opencode/opencode.db",
+        "~/.config/opencode/opencode.json",
+        "~/.config/opencode/opencode.jsonc",
     )
     next_step = (
         "Restart it. Unless your `permission` settings say otherwise, it calls any MCP tool without asking."
     )
     tools = {"patch": "edit"}
-    keeps_opening = False
+    keeps_introduction = False
 
-    def registrations(self, site: Site) -> list[Registration]:
-        server: Json = {"type": "local", "command": [*site.program, "mcp"]}
-        if site.located:
-            server["environment"] = site.located
-        with open(os.path.join(os.path.dirname(__file__), "opencode_plugin.js")) as plugin:
-            script = plugin.read().replace('["ctxbox"]', json.dumps(site.hook_program))
-        users = f"{config_home(site.env, site.home)}/opencode"
-        folder = f"{site.project}/.opencode" if site.project else users
-        settings = f"{site.project or folder}/opencode.json"
-        if os.path.exists(f"{settings}c") and f'"{NAME}"' not in read_text_or_empty(settings):
+    def registrations(self, target: Site) -> list[Registration]:
+        server: Json = {"type": "local", "command": [*target.program, "mcp"]}
+        if target.locating_env:
+            server["environment"] = target.locating_env
+        template = Path(__file__).with_name("opencode_plugin.js").read_text()
+        plugin = template.replace('["ctxbox"]', json.dumps(target.hook_program))
+        folder = f"{target.project}/.opencode" if target.project else _user_folder(target.env, target.home)
+        settings = f"{target.project or folder}/opencode.json"
+        # The user's opencode.jsonc is preferred, unless ctxbox is in opencode.json already.
+        if os.path.exists(f"{settings}c") and f'"{SERVER_NAME}"' not in read_text_or_empty(settings):
             settings += "c"
-        # A rule for all agents would also hand our tools to those that may only read.
-        rules = {f"{NAME}_{tool}": "allow" for tool in APPROVED_TOOLS}
-        allowed = tuple(Allowed(("agent", agent, "permission"), rules) for agent in _WORKING_AGENTS)
+        rules = {f"{SERVER_NAME}_{tool}": "allow" for tool in APPROVED_TOOLS}
+        allowed = tuple(AllowEntries(("agent", agent, "permission"), rules) for agent in _WRITING_AGENTS)
         return [
-            Registration(settings, ("mcp", server), allowed=allowed if site.approved_in else ()),
-            Registration(f"{folder}/plugins/{NAME}.js", script=script),
+            Registration(settings, ServerEntry("mcp", server), allowed=allowed if target.approved_in else ()),
+            Registration(f"{folder}/plugins/ctxbox.js", script=plugin),
         ]
 
-    def bypassed_rules(self, around: Surroundings, inherits: bool) -> list[str]:
-        settings = _settings(around)
-        rules = (rule for rule in _rules(settings) if rule[3] != "allow")
-        found = [f"{effect} {tool} {pattern} ({file})" for file, tool, pattern, effect in rules]
-        return [*found, "its default prompts for .env files and other folders", *unreadable(settings)]
+    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+        settings = _settings(instance)
+        rules = (rule for rule in _rules(settings) if rule.effect != "allow")
+        found = [f"{rule.effect} {rule.tool} {rule.pattern} ({rule.file})" for rule in rules]
+        return [*found, "its default prompts for .env files and other folders", *unreadable_rules(settings)]
 
-    def withheld(self, around: Surroundings, tools: Collection[str]) -> Collection[str]:
-        settings = _settings(around)
-        if any(value_at(held, "mcp", NAME, "enabled") is False for held in settings.values()):
+    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+        settings = _settings(instance)
+        if any(value_at(content, "mcp", SERVER_NAME, "enabled") is False for content in settings.values()):
             return tools
-        rules = [(name, effect) for _, name, pattern, effect in _rules(settings) if pattern == "*"]
-        last = {
-            tool: effect for name, effect in rules for tool in tools if fnmatchcase(f"{NAME}_{tool}", name)
-        }
-        return [tool for tool in tools if last.get(tool) == "deny"]
+        last_effect = {}
+        for rule in _rules(settings):
+            for tool in tools:
+                if rule.pattern == "*" and fnmatchcase(f"{SERVER_NAME}_{tool}", rule.tool):
+                    last_effect[tool] = rule.effect
+        return [tool for tool in tools if last_effect.get(tool) == "deny"]
 
     def adapted(self, event: Event) -> Event:
-        """Only by its result can a server's tool be told from one of the editor's own."""
-        is_servers = event.tool == "other" and isinstance(value_at(event.response, "content"), list)
-        return event._replace(tool="mcp") if is_servers else event
+        # Only the form of its result tells an MCP server's tool from one of the editor's own.
+        is_mcp = event.tool == "other" and isinstance(value_at(event.response, "content"), list)
+        return event._replace(tool="mcp") if is_mcp else event
 
-    def output(self, event: Event, around: Surroundings) -> Output | None:
-        if (output := plain_output(event)) is None:
+    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+        if (output := common_output(event)) is None:
             return None
         if event.tool == "shell" and (remarks := _REMARKS.search(output.stdout[-1000:])):
+            stdout = output.stdout.removesuffix(remarks[0])
             fault = "stopped by the editor" if output.exit_code is None else ""
-            output = output._replace(
-                stdout=output.stdout.removesuffix(remarks[0]), remarks=remarks[1], fault=fault
-            )
+            output = output._replace(stdout=stdout, remarks=remarks[1], fault=fault)
+        # The plugin sends its own copy of the output if the editor's is incomplete.
         if isinstance(whole := value_at(event.response, "whole"), str):
-            return output._replace(stdout=whole, is_cut=True)
-        if event.tool == "shell" and output.stdout.startswith(_CUT):
-            size = whole_number(value_at(event.response, "size")) or 0
-            saved = Saved(text_at(event.response, "outputPath"), "opencode/tool-output/tool_*", size)
-            return output._replace(is_cut=True, is_fragment=True, saved=saved)
-        return output._replace(is_cut=size_of(output.stdout) > 50 * 1024 or output.stdout.count("\n") >= 2000)
+            return output._replace(stdout=whole, is_truncated=True)
+        if event.tool == "shell" and output.stdout.startswith(_TRUNCATED):
+            path = first_text(event.response, "outputPath")
+            size = as_int(value_at(event.response, "size")) or 0
+            return output.saved_in(SavedOutput(path, "opencode/tool-output/tool_*", size))
+        is_long = size_of(output.stdout) > _MAX_SHOWN_BYTES or output.stdout.count("\n") >= _MAX_SHOWN_LINES
+        return output._replace(is_truncated=is_long)
 
-    def render(self, event: Event, answer: Answer, around: Surroundings) -> Json:
-        return {key: value for key, value in answer._asdict().items() if value}
+    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+        # Installed plugins read these keys.
+        reply = {"deny": answer.deny, "context": answer.context, "output": answer.output}
+        return {key: value for key, value in reply.items() if value}
 
 
 EDITOR = Opencode()

@@ -1,4 +1,4 @@
-"""What ctxbox adds to an editor's settings, and the parts that editors build it from. No I/O."""
+"""What ctxbox adds to an editor's settings, and the parts that each editor's module builds that from."""
 
 import os
 import re
@@ -8,31 +8,40 @@ from typing import Any, NamedTuple
 
 import ctxbox
 from ctxbox.paths import LOCATING_VARIABLES
-from ctxboxd.editors.events import Json
+from ctxboxd.editors.events import Json, value_at
 
-NAME = "ctxbox"
+SERVER_NAME = "ctxbox"
 HOOK_SECONDS = 10
-_PACKAGE = os.path.dirname(ctxbox.__file__)
-_IS_LAID_OUT_AS_USUAL = (
-    "{}/lib/python{}.{}/site-packages/ctxbox".format(sys.prefix, *sys.version_info) == _PACKAGE
-)
-_LASTING = f"{sys.prefix}/share/ctxbox/__main__.py"
-QUICK_PROGRAM = (
-    sys.executable,
-    "-I",
-    "-S",
-    _LASTING if _IS_LAID_OUT_AS_USUAL and os.path.exists(_LASTING) else f"{_PACKAGE}/__main__.py",
-)
-# What `--approve` covers. A fetch runs outside the sandbox and an undo discards work, so neither is here.
+# The tools that `--approve` covers. A fetch runs outside the sandbox and an undo discards work, so both are left out.
 APPROVED_TOOLS = (
     "ctx_execute", "ctx_execute_file", "ctx_batch_execute", "run_python", "run_javascript",
     "ctx_read", "ctx_index", "ctx_search",
 )  # fmt: skip
 # Editors block a call when its hook fails in certain ways, as it would once ctxbox had been deleted.
-_NEVER_FAILING = ("/bin/sh", "-c", '"$@" || :', "-")
+_IGNORE_FAILURE = ("/bin/sh", "-c", '"$@" || :', "-")
 
 
-class Allowed(NamedTuple):
+def _client_script() -> str:
+    """Returns the client's __main__.py. The copy in share/ is better, as its path has no Python version in it."""
+    package = os.path.dirname(ctxbox.__file__)
+    usual = f"{sys.prefix}/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages/ctxbox"
+    shared = f"{sys.prefix}/share/ctxbox/__main__.py"
+    return shared if package == usual and os.path.exists(shared) else f"{package}/__main__.py"
+
+
+# The command that starts the client quickest, since it skips site-packages' start-up code.
+QUICK_PROGRAM = (sys.executable, "-I", "-S", _client_script())
+
+
+class ServerEntry(NamedTuple):
+    """ctxbox's entry among an editor's MCP servers."""
+
+    # The top-level key of the object that lists the servers.
+    section: str
+    entry: Json
+
+
+class AllowEntries(NamedTuple):
     """Entries for one of an editor's lists or tables of what needs no prompt."""
 
     path: tuple[str, ...]
@@ -40,64 +49,71 @@ class Allowed(NamedTuple):
 
 
 class Registration(NamedTuple):
-    """Our additions to one settings file."""
+    """ctxbox's additions to one settings file."""
 
     file: str
-    # The object that lists MCP servers, and our entry in it.
-    server: tuple[str, Json] | None = None
-    # Our entry for each event's list under "hooks".
+    server: ServerEntry | None = None
+    # For each event, the entry for its list under "hooks".
     hooks: Json | None = None
     # Top-level keys that the file must have.
     required: Json | None = None
-    # Or the whole content of a file that is ours alone.
+    allowed: tuple[AllowEntries, ...] = ()
+    # In place of all the above, the whole content of a file that is ctxbox's alone.
     script: str | None = None
-    allowed: tuple[Allowed, ...] = ()
-    # Whether `script` is an approval.
+    # Whether `script` approves ctxbox's tools.
     is_approval: bool = False
 
 
 class Site(NamedTuple):
-    """Whose settings to change, and how they reach ctxbox."""
+    """Whose settings to change, and how they will start ctxbox."""
 
     editor: str
     # The project's folder, or None for the user's own settings.
     project: str | None
     env: dict[str, str]
     home: str
+    # The command that runs `ctxbox`.
     program: list[str]
-    # The places in which our tools are approved, as `Editor.approval_place` gives them.
+    # Where ctxbox's tools are approved, as `Editor.approval_place` returns it.
     approved_in: tuple[str, ...] = ()
 
     @property
-    def located(self) -> dict[str, str]:
-        """Editors pass on only some variables, and a daemon in another folder would have other rules."""
+    def locating_env(self) -> dict[str, str]:
+        """The variables that move ctxbox's folders, which must be written into the settings.
+
+        Editors pass on only some variables, and a daemon in another folder would have other rules.
+        """
         return {name: self.env[name] for name in LOCATING_VARIABLES if self.env.get(name)}
 
     @property
     def server(self) -> Json:
+        """The usual form of an MCP server's entry."""
         server: Json = {"command": self.program[0], "args": [*self.program[1:], "mcp"]}
-        return server | {"env": self.located} if self.located else server
+        if self.locating_env:
+            server["env"] = self.locating_env
+        return server
 
     @property
     def hook_program(self) -> list[str]:
-        settings = [f"{name}={value}" for name, value in self.located.items()]
-        return [*(["env", *settings] if settings else []), *QUICK_PROGRAM]
+        """The command that runs `ctxbox` for a hook."""
+        if assignments := [f"{name}={value}" for name, value in self.locating_env.items()]:
+            return ["env", *assignments, *QUICK_PROGRAM]
+        return list(QUICK_PROGRAM)
 
     @property
     def handler(self) -> Json:
-        command = shlex.join([*_NEVER_FAILING, *self.hook_program, "hook", self.editor])
+        """The usual form of a hook's entry."""
+        command = shlex.join([*_IGNORE_FAILURE, *self.hook_program, "hook", self.editor])
         return {"type": "command", "command": command, "timeout": HOOK_SECONDS}
 
 
-def config_home(env: dict[str, str], home: str) -> str:
-    return env.get("XDG_CONFIG_HOME") or f"{home}/.config"
-
-
-def grouped(handler: Json, events: str, matcher: str = "") -> Json:
+def hook_groups(handler: Json, *events: str, matcher: str = "") -> Json:
+    """Returns an entry for each event in Claude Code's form, where handlers are grouped under a tool matcher."""
     group = {"matcher": matcher, "hooks": [handler]} if matcher else {"hooks": [handler]}
-    return dict.fromkeys(events.split(), group)
+    return dict.fromkeys(events, group)
 
 
 def is_our_hook(entry: Any) -> bool:
-    command = entry.get("command") if isinstance(entry, dict) else None
+    """Returns whether any release of ctxbox installed this handler."""
+    command = value_at(entry, "command")
     return isinstance(command, str) and bool(re.search(r"ctxbox\S* hook [\w-]+$", command))

@@ -1,70 +1,93 @@
-"""Reads an editor's own settings, to learn what it offers and forbids. Call these from a thread."""
+"""Reads an editor's own settings, flags and transcripts. Call these from a thread."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ctxbox.saved import open_saved
 from ctxboxd.editors import jsonc
-from ctxboxd.editors.events import items_of, text_at, value_at
+from ctxboxd.editors.events import as_list, first_text, parse_if_json, value_at
 from ctxboxd.editors.registration import is_our_hook
 from ctxboxd.support.decoding import decode_settings, parse_toml
 from ctxboxd.support.files import read_small
 
-_RECENT_BYTES = 2 << 20
+# Each settings file's path, with its parsed content.
+SettingsFiles = dict[str, Any]
+
+_TRANSCRIPT_TAIL_BYTES = 2 << 20
 
 
-def settings_in(files: Iterable[str]) -> dict[str, Any]:
-    """What each JSON or TOML file holds. One that exists and can't be read holds None."""
-    found: dict[str, Any] = {}
+def parse_settings(file: str, text: str) -> Any:
+    """Parses TOML or JSON with comments, going by the file's name. Raises ValueError for bad text."""
+    return parse_toml(text) if file.endswith(".toml") else jsonc.get(text, [])
+
+
+def read_settings(files: Iterable[str]) -> SettingsFiles:
+    """Reads each file. A missing or empty one is left out, and one that can't be read has None as its content."""
+    found: SettingsFiles = {}
     for file in files:
         try:
             if (text := decode_settings(read_small(file) or b"")).strip():
-                found[file] = parse_toml(text) if file.endswith(".toml") else jsonc.get(text, [])
+                found[file] = parse_settings(file, text)
         except (OSError, ValueError, RecursionError):
             found[file] = None
     return found
 
 
-def unreadable(settings: dict[str, Any]) -> list[str]:
-    return [f"any in {file}, which can't be read" for file, held in settings.items() if held is None]
+def unreadable_rules(settings: SettingsFiles) -> list[str]:
+    """Returns a line of `Editor.bypassed_rules` for each file that couldn't be read."""
+    return [f"any in {file}, which can't be read" for file, content in settings.items() if content is None]
 
 
-def _handlers(settings: dict[str, Any], event: str) -> Iterator[tuple[str, Any]]:
-    for file, held in settings.items():
-        for group in items_of(value_at(held, "hooks", event)):
-            yield from ((file, handler) for handler in items_of(value_at(group, "hooks")) or [group])
+def _handlers(settings: SettingsFiles, event: str) -> Iterator[tuple[str, Any]]:
+    """Yields each of an event's hook handlers with its file, whether or not the handlers are in groups."""
+    for file, content in settings.items():
+        for group in as_list(value_at(content, "hooks", event)):
+            for handler in as_list(value_at(group, "hooks")) or [group]:
+                yield file, handler
 
 
-def has_our_hook(settings: dict[str, Any], event: str) -> bool:
+def has_our_hook(settings: SettingsFiles, event: str) -> bool:
     return any(is_our_hook(handler) for _, handler in _handlers(settings, event))
 
 
-def users_hooks(settings: dict[str, Any], event: str) -> list[str]:
-    """The user's own hooks before a tool. They would see a script for ctxbox as no shell command."""
-    theirs = ((file, handler) for file, handler in _handlers(settings, event) if not is_our_hook(handler))
+def users_hooks(settings: SettingsFiles, event: str) -> list[str]:
+    """Returns a line of `Editor.bypassed_rules` for each of the user's own hooks on an event.
+
+    A hook that checks shell commands won't take a call of ctxbox's tools for one.
+    """
     return [
         f"the hook {command} ({file})"
-        for file, handler in theirs
-        if (command := text_at(handler, "command", "bash"))
+        for file, handler in _handlers(settings, event)
+        if not is_our_hook(handler) and (command := first_text(handler, "command", "bash"))
     ]
 
 
 def flag_values(words: list[str], *flags: str) -> list[str]:
-    """What follows any of the flags on a command line, up to the next flag, split at commas and spaces."""
-    values, is_taking = [], False
+    """Returns what follows any of the flags on a command line, up to the next flag, split at commas and spaces."""
+    values = []
+    follows_flag = False
     for word in words:
         if word.startswith("-"):
             flag, _, word = word.partition("=")
-            is_taking = flag in flags
-        values += word.replace(",", " ").split() if is_taking else []
+            follows_flag = flag in flags
+        if follows_flag:
+            values += word.replace(",", " ").split()
     return values
 
 
-def recent_lines(transcript: str, ending: str, holding: bytes) -> list[bytes]:
-    """Those of a transcript's latest lines that hold some bytes, newest first."""
-    if (file := open_saved(transcript, ending)) is None:
-        return []
+def recent_entries(event_payload: Any, pattern: str, containing: str) -> Iterator[Any]:
+    """Yields the latest entries that contain some text, newest first, from the transcript that an event names.
+
+    The transcript is read only if its real path ends in `pattern`.
+    """
+    if (file := open_saved(first_text(event_payload, "transcript_path"), pattern)) is None:
+        return
     with file:
-        file.seek(max(0, file.seek(0, 2) - _RECENT_BYTES))
-        recent = file.read(_RECENT_BYTES)
-    return [line for line in reversed(recent.split(b"\n")) if holding in line] if holding in recent else []
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TRANSCRIPT_TAIL_BYTES))
+        tail = file.read(_TRANSCRIPT_TAIL_BYTES)
+    if (wanted := containing.encode()) not in tail:
+        return
+    for line in reversed(tail.split(b"\n")):
+        if wanted in line:
+            yield parse_if_json(line.decode(errors="replace"))

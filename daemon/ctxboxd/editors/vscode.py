@@ -2,9 +2,8 @@
 
 from ctxbox.system import SYSTEM
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Event, Surroundings
-from ctxboxd.editors.outputs import Delivery, Output
-from ctxboxd.editors.registration import NAME, Registration, Site
+from ctxboxd.editors.events import Delivery, Event, Surroundings, ToolOutput
+from ctxboxd.editors.registration import Registration, ServerEntry, Site
 
 
 class VsCode(Editor):
@@ -22,18 +21,21 @@ class VsCode(Editor):
     can_approve = False
     takes_advice_before = True
 
-    def registrations(self, site: Site) -> list[Registration]:
-        apps = SYSTEM.settings_folder(site.env, site.home)
-        settings, copilot = f"{apps}/Code/User", f"{site.home}/.copilot"
-        if site.project:
-            settings, copilot = f"{site.project}/.vscode", f"{site.project}/.github"
-        hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), site.handler)
+    def registrations(self, target: Site) -> list[Registration]:
+        if target.project:
+            servers_folder = f"{target.project}/.vscode"
+            hooks_folder = f"{target.project}/.github/hooks"
+        else:
+            servers_folder = f"{SYSTEM.settings_folder(target.env, target.home)}/Code/User"
+            hooks_folder = f"{target.home}/.copilot/hooks"
+        server = ServerEntry("servers", {"type": "stdio", **target.server})
+        hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), target.handler)
         return [
-            Registration(f"{settings}/mcp.json", ("servers", {"type": "stdio", **site.server})),
-            Registration(f"{copilot}/hooks/{NAME}.json", hooks=hooks),
+            Registration(f"{servers_folder}/mcp.json", server),
+            Registration(f"{hooks_folder}/ctxbox.json", hooks=hooks),
         ]
 
-    def delivery(self, event: Event, output: Output, around: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
         return "none"
 
 

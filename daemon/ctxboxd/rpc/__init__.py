@@ -1,1 +1,1 @@
-"""The socket, its framing, and the two dialects spoken on it: plain JSON-RPC and MCP."""
+"""The daemon's socket, and the three protocols spoken on it: plain JSON-RPC, MCP, and the hook's."""

@@ -1,4 +1,4 @@
-"""One connection: its calls run side by side, and end when it does."""
+"""One client's JSON-RPC connection. Its calls run concurrently, and end when it does."""
 
 import os
 import socket
@@ -15,34 +15,37 @@ from ctxbox import __version__
 from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, typed
-from ctxboxd.rpc.framing import PARSE_IN_THREAD, Fault, Framer, Message, Parsed, parse
+from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, validated
+from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, Fault, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.link import Link
-from ctxboxd.rpc.mcp import Attachment, McpSession
+from ctxboxd.rpc.mcp import BridgeHello, McpSession
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Services
 
-_MOST_CALLS = 1024
-_FAREWELL_SECONDS = 8
+_MAX_OPEN_CALLS = 1024
+# How long an exiting daemon tries to send its last responses.
+_CLOSING_SECONDS = 8
 
 
 class Hello(msgspec.Struct):
+    """The parameters of daemon.hello."""
+
     version: str
-    mcp: Attachment | None = None
+    mcp: BridgeHello | None = None
 
 
 async def _parsed(line: bytes | Fault, depth: int) -> Parsed:
     if isinstance(line, Fault):
         return line
-    if len(line) > PARSE_IN_THREAD:
+    if len(line) > MAX_INLINE_PARSE_BYTES:
         return await trio.to_thread.run_sync(parse, line, depth)
     return parse(line, depth)
 
 
-class Connection:
+class ClientConnection:
     """One client's connection. It speaks plain JSON-RPC, or MCP once a bridge has said hello."""
 
     def __init__(
@@ -52,31 +55,35 @@ class Connection:
         self._services = services
         self._lifetime = lifetime
         self._limits = limits
-        self._link = Link(stream)
+        self._sender = Link(stream)
+        # Each open call's cancel scope, with its request's id. The id is UNSET if no response is wanted.
         self._calls: dict[trio.CancelScope, Any] = {}
-        # Only a client that said hello knows to send again what a leaving daemon didn't begin.
-        self._greeted = False
+        # Only a client that said hello knows to resend the requests that an exiting daemon didn't begin.
+        self._said_hello = False
         self.mcp: McpSession | None = None
-        plain: dict[str, Method] = {name: partial(self._operate, item) for name, item in OPERATIONS.items()}
-        own = {"daemon.hello": self._hello, "daemon.status": self._status, "daemon.stop": self._stop}
-        self._methods = plain | own
+        self._methods: dict[str, Method] = {
+            **{name: partial(self._call_operation, operation) for name, operation in OPERATIONS.items()},
+            "daemon.hello": self._hello,
+            "daemon.status": self._status,
+            "daemon.stop": self._stop,
+        }
 
     async def serve(self, start: bytes) -> None:
-        """`start` is what has been read already."""
-        with self._link.alive:
+        """Answers requests until the client or the daemon goes. `start` is what has been read already."""
+        with self._sender.alive:
             async with trio.open_nursery() as calls:
                 reading = trio.CancelScope()
-                calls.start_soon(self._interrupt_at_end, reading)
+                calls.start_soon(self._interrupt_at_exit, reading)
                 with reading:
                     await self._read(calls, start)
-                    await self._outlast_half_close(calls)
-                    self._link.alive.cancel()
-            if self._greeted:
-                await self._link.notify(CLOSING)
+                    await self._wait_if_half_closed(calls)
+                    self._sender.alive.cancel()
+            if self._said_hello:
+                await self._sender.notify(CLOSING)
 
-    async def _interrupt_at_end(self, reading: trio.CancelScope) -> None:
-        await self._lifetime.over.wait()
-        self._link.alive.relative_deadline = _FAREWELL_SECONDS
+    async def _interrupt_at_exit(self, reading: trio.CancelScope) -> None:
+        await self._lifetime.interrupted.wait()
+        self._sender.alive.relative_deadline = _CLOSING_SECONDS
         for scope in (reading, *self._calls):
             scope.cancel()
 
@@ -91,44 +98,46 @@ class Connection:
                     await trio.lowlevel.checkpoint()
                 data = bytes(await self._stream.receive_some(1 << 18))
 
-    async def _outlast_half_close(self, calls: trio.Nursery) -> None:
-        """A client that closed only its sending side, as `nc` does, still gets its answers."""
+    async def _wait_if_half_closed(self, calls: trio.Nursery) -> None:
+        """Waits for the open calls of a client that has closed only its sending side, as `nc` does."""
+        # An empty send fails once the client has closed both sides. The error differs between systems.
         with suppress(OSError):
-            while len(calls.child_tasks) > 1:
+            while len(calls.child_tasks) > 1:  # The one that remains is `_interrupt_at_exit`.
                 await self._stream.socket.send(b"", getattr(socket, "MSG_NOSIGNAL", 0))
                 await trio.sleep(0.05)
 
     async def _begin(self, calls: trio.Nursery, parsed: Parsed) -> None:
+        """Starts a task that answers one line's request or batch."""
         batch: list[Message | Fault] = parsed if isinstance(parsed, list) else [parsed]
         if isinstance(parsed, Message) and self._handle_control(parsed):
             return
-        if self._lifetime.leaving.is_set() and self._greeted:
+        if self._lifetime.leaving.is_set() and self._said_hello:
             return
         # An answer that the client hasn't read yet counts as open, and so does each call of a batch.
-        if max(len(calls.child_tasks) - 1, len(self._calls)) + len(batch) > _MOST_CALLS:
-            text = f"A connection can have {_MOST_CALLS} calls open. Wait for some answers."
-            given = None if isinstance(parsed, list) or parsed.id is msgspec.UNSET else parsed.id
-            await self._link.send(
-                self._in_dialect(Fault(codes.ERROR_INVALID_REQUEST, text, given).response())
-            )
+        if max(len(calls.child_tasks) - 1, len(self._calls)) + len(batch) > _MAX_OPEN_CALLS:
+            text = f"A connection can have {_MAX_OPEN_CALLS} calls open. Wait for some answers."
+            request_id = None if isinstance(parsed, list) or parsed.id is msgspec.UNSET else parsed.id
+            response = Fault(codes.ERROR_INVALID_REQUEST, text, request_id).response()
+            await self._sender.send(self._for_client(response))
             return
-        # Registered before the task starts, so that a cancel in the very next line finds it.
+        # The calls are registered before the task starts, so that a cancellation on the very next line finds them.
         scopes = [trio.CancelScope() for _ in batch]
         self._calls |= {scope: item.id for scope, item in zip(scopes, batch, strict=True)}
         calls.start_soon(self._answer, batch, scopes, isinstance(parsed, list))
 
     def _handle_control(self, message: Message) -> bool:
-        """Handles a message that is about other calls, and says whether this was one."""
-        if message.method is None and self.mcp:
-            self.mcp.take_answer(message)
-        elif message.method == "notifications/cancelled" and isinstance(message.params, dict):
+        """Handles a response to a request of ours, or a cancellation. Returns whether the message was either."""
+        if message.method is None:
+            if self.mcp:
+                self.mcp.take_response(message)
+            return True
+        if message.method == "notifications/cancelled" and isinstance(message.params, dict):
             for scope, request_id in self._calls.items():
                 if request_id == message.params.get("requestId"):
                     self._calls[scope] = msgspec.UNSET  # A cancelled call gets no response.
                     scope.cancel()
-        else:
-            return message.method is None
-        return True
+            return True
+        return False
 
     async def _answer(
         self, batch: list[Message | Fault], scopes: list[trio.CancelScope], as_list: bool
@@ -148,39 +157,42 @@ class Connection:
             for index in range(1, len(batch)):
                 nursery.start_soon(answer_one, index)
             await answer_one(0)
-        if wanted := [self._in_dialect(response) for response in responses if response]:
-            await self._link.send(wanted if as_list else wanted[0])
+        if wanted := [self._for_client(response) for response in responses if response]:
+            await self._sender.send(wanted if as_list else wanted[0])
 
-    def _in_dialect(self, response: Json) -> Json:
-        return self.mcp.in_its_revision(response) if self.mcp else response
+    def _for_client(self, response: Json) -> Json:
+        return self.mcp.for_revision(response) if self.mcp else response
 
     async def _dispatch(self, message: Message) -> Json:
+        # A call about the daemon itself doesn't keep it from being idle.
         if (message.method or "").startswith("daemon."):
             return await dispatch(self._methods, message)
         with self._lifetime.working():
             return await dispatch(self._methods, message)
 
-    async def _operate(self, operation: Operation, params: Json) -> Any:
+    async def _call_operation(self, operation: Operation, params: Json) -> Any:
         if "caller" not in params:
             raise BadArguments(
                 '`caller` is missing. Add {"cwd": "/your/project", "env": {"PATH": …, "HOME": …}}.'
             )
-        caller = typed(params.pop("caller"), Caller, "`caller`")
-        async with self._link.reporting(typed(params.pop("_meta", {}), dict, "`_meta`")) as progress:
+        caller = validated(params.pop("caller"), Caller, "`caller`")
+        meta = validated(params.pop("_meta", {}), dict, "`_meta`")
+        async with self._sender.reporting_progress(meta) as progress:
             return await operation.invoke(Call(self._services, caller, progress), operation.parse(params))
 
     async def _hello(self, params: Json) -> Json:
-        hello = typed(params, Hello, "daemon.hello request")
-        self._greeted = True
+        hello = validated(params, Hello, "daemon.hello request")
+        self._said_hello = True
         if is_newer(hello.version) or await trio.to_thread.run_sync(was_upgraded):
-            self._lifetime.retire()
+            self._lifetime.exit_when_idle()
         if hello.mcp:
-            self.mcp = McpSession(self._services, self._link, hello.mcp)
+            self.mcp = McpSession(self._services, self._sender, hello.mcp)
             self._methods = self.mcp.methods()
         return {"version": __version__, "leaving": self._lifetime.leaving.is_set()}
 
     async def _status(self, _params: Json) -> Json:
-        queue, path = self._services.jobs.queue, self._services.scopes.paths.socket
+        queue = self._services.jobs.queue
+        path = self._services.scopes.paths.socket
         return {
             "text": f"running: ctxbox {__version__}, pid {os.getpid()}, {queue.running} jobs, socket {path}",
             "failed": False,

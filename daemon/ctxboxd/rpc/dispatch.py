@@ -1,4 +1,7 @@
-"""Dispatch through jsonrpcserver, whose own async entry point needs asyncio."""
+"""Calls a method through jsonrpcserver, and turns its errors into responses.
+
+jsonrpcserver's own async entry point needs asyncio, so this uses the functions below that.
+"""
 
 import errno
 import logging
@@ -25,7 +28,7 @@ Method = Callable[[Json], Awaitable[Any]]
 T = TypeVar("T")
 
 REFUSED = -32000
-_LONGEST_ERROR = 2000
+_MAX_ERROR_BYTES = 2000
 _NEXT_STEP = {
     errno.ENOSPC: "Free some disk space; `ctxbox purge --runs` removes kept output.",
     errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
@@ -37,7 +40,7 @@ _NEXT_STEP = {
 
 
 def explain(error: BaseException) -> str:
-    """Words an error for the caller. Anything but a refusal or an OS error is a bug, and is logged."""
+    """Returns an error's message for the caller. Anything but a refusal or an OS error is a bug, and is logged."""
     error = first_cause(error)
     if isinstance(error, Refusal):
         text = str(error)
@@ -47,7 +50,7 @@ def explain(error: BaseException) -> str:
     else:
         log.error("unexpected failure", exc_info=error)
         text = f"ctxbox failed unexpectedly ({error!r}). The details are in daemon.log in its data folder."
-    return shorten(printable(text), _LONGEST_ERROR)
+    return shorten(printable(text), _MAX_ERROR_BYTES)
 
 
 def _code_for(error: BaseException) -> int:
@@ -56,7 +59,8 @@ def _code_for(error: BaseException) -> int:
     return REFUSED if isinstance(error, Refusal | OSError) else codes.ERROR_INTERNAL_ERROR
 
 
-def typed(value: Any, kind: type[T], what: str) -> T:
+def validated(value: Any, kind: type[T], what: str) -> T:
+    """Converts part of a request to a type, or raises BadArguments that names it as `what`."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

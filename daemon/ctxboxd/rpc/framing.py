@@ -12,15 +12,16 @@ from ctxboxd.support.decoding import decode_json
 
 Id = int | float | str | None
 
-# A longer line would hold up the event loop.
-PARSE_IN_THREAD = 1 << 18
-_EDGE = 512
+# Parsing a longer line would hold up the event loop.
+MAX_INLINE_PARSE_BYTES = 1 << 18
+# How much of each end of a line is searched for its id.
+_END_BYTES = 512
 _ID = rb'"id"\s*:\s*(-?\d{1,18}|"[^"\\]{0,200}")'
 _LEADING_ID = re.compile(rb'\s*\{(?:\s*"\w+"\s*:\s*"[^"\\]*"\s*,)*\s*' + _ID)
 _TRAILING_ID = re.compile(_ID + rb'(?:\s*,\s*"\w+"\s*:\s*"[^"\\]*")*\s*\}\s*$')
 _STRING = re.compile(rb'"[^"]*"')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'[]{}"'))
-_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
 class Message(Struct):
@@ -39,7 +40,7 @@ class Message(Struct):
 
 
 class Fault(Struct):
-    """Input that can't be dispatched."""
+    """The JSON-RPC error for a request that can't be dispatched or finished."""
 
     code: int
     message: str
@@ -60,6 +61,7 @@ class Framer:
         self._dropped = 0
 
     def feed(self, data: bytes, limit: int) -> list[bytes | Fault]:
+        """Returns the lines that `data` completes, with an error in place of each that is over `limit` bytes."""
         found: list[bytes | Fault] = []
         *complete, rest = data.split(b"\n")
         for piece in complete:
@@ -69,23 +71,24 @@ class Framer:
                     f"The request is {len(self._line) + self._dropped:,} bytes, over limits.requestBytes "
                     f"({limit:,}). Put large input in a file, and pass its path."
                 )
-                found.append(Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(bytes(self._line))))
+                found.append(Fault(codes.ERROR_INVALID_REQUEST, message, _find_id(bytes(self._line))))
             elif self._line and not self._line.isspace():
                 found.append(bytes(self._line))
-            self._line, self._dropped = bytearray(), 0
+            self._line = bytearray()
+            self._dropped = 0
         self._add(rest, limit)
         return found
 
     def _add(self, piece: bytes, limit: int) -> None:
         self._line += piece
-        if (self._dropped or len(self._line) > limit) and len(self._line) > 2 * _EDGE:
-            self._dropped += len(self._line) - 2 * _EDGE
-            del self._line[_EDGE:-_EDGE]
+        if (self._dropped or len(self._line) > limit) and len(self._line) > 2 * _END_BYTES:
+            self._dropped += len(self._line) - 2 * _END_BYTES
+            del self._line[_END_BYTES:-_END_BYTES]
 
 
-def sniff_id(line: bytes) -> Id:
+def _find_id(line: bytes) -> Id:
     """Finds the id of a request that won't be parsed, so that its sender isn't left waiting."""
-    match = _LEADING_ID.match(line[:_EDGE]) or _TRAILING_ID.search(line[-_EDGE:])
+    match = _LEADING_ID.match(line[:_END_BYTES]) or _TRAILING_ID.search(line[-_END_BYTES:])
     try:
         return msgspec.json.decode(match[1], type=int | str) if match else None
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -93,11 +96,12 @@ def sniff_id(line: bytes) -> Id:
 
 
 def nests_deeper(line: bytes, limit: int) -> bool:
+    """Returns whether JSON nests deeper than `limit`, without parsing it."""
     if line.count(b"[") + line.count(b"{") <= limit:
         return False
     skeleton = line.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_BRACKETS)
     brackets = _STRING.sub(b"", skeleton).replace(b'"', b"")
-    return max(accumulate(map(_STEP.__getitem__, brackets)), default=0) > limit
+    return max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > limit
 
 
 def _message(value: Any) -> Message | Fault:
@@ -110,9 +114,10 @@ def _message(value: Any) -> Message | Fault:
 
 
 def parse(line: bytes, depth_limit: int) -> Parsed:
+    """Returns a line's message or its batch, with an error in place of whatever isn't valid."""
     if nests_deeper(line, depth_limit):
         message = f"The request nests deeper than limits.jsonDepth ({depth_limit}). Flatten it."
-        return Fault(codes.ERROR_INVALID_REQUEST, message, sniff_id(line))
+        return Fault(codes.ERROR_INVALID_REQUEST, message, _find_id(line))
     try:
         value = decode_json(line)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:

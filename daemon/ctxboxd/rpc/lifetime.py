@@ -8,7 +8,7 @@ import trio
 
 import ctxbox
 
-# This is less than the client's PATIENCE, so that a call made meanwhile waits for the next daemon.
+# A client waits longer than this to connect, so a call that is made meanwhile reaches the next daemon.
 DRAIN_SECONDS = 20
 
 
@@ -17,7 +17,10 @@ def _release(version: str) -> list[int]:
 
 
 def is_newer(client_version: str) -> bool:
-    """An older client never evicts a newer daemon, so two installations don't take turns."""
+    """Returns whether a client is newer than this daemon.
+
+    Only a newer client makes a daemon exit, so that two installations don't keep replacing each other's.
+    """
     return _release(client_version) > _release(ctxbox.__version__)
 
 
@@ -25,32 +28,36 @@ class Lifetime:
     """Counts the work in progress, and tells the rest of the daemon when to wind down and stop."""
 
     def __init__(self) -> None:
-        # From `leaving` on, no new call begins. At `over`, those still running are interrupted.
+        # Once this is set, no new call begins.
         self.leaving = trio.Event()
-        self.over = trio.Event()
+        # Once this is set, the calls that are still running are interrupted.
+        self.interrupted = trio.Event()
         self._work = 0
-        self._leave_when_idle = False
+        self._exits_when_idle = False
 
     @contextmanager
     def working(self) -> Iterator[None]:
+        """Marks work that keeps the daemon from being idle."""
         self._work += 1
         try:
             yield
         finally:
             self._work -= 1
-            if self._leave_when_idle and not self._work:
+            if self._exits_when_idle and not self._work:
                 self.stop()
 
     def stop(self) -> None:
+        """Makes the daemon exit now."""
         self.leaving.set()
-        self.over.set()
+        self.interrupted.set()
 
     def drain(self) -> None:
+        """Makes the daemon take no new calls, and exit when the running ones end."""
         self.leaving.set()
-        self.retire()
+        self.exit_when_idle()
 
-    def retire(self) -> None:
-        """Go on serving, and leave at the first moment with nothing to do."""
-        self._leave_when_idle = True
+    def exit_when_idle(self) -> None:
+        """Lets the daemon go on taking calls, and makes it exit as soon as it is idle."""
+        self._exits_when_idle = True
         if not self._work:
             self.stop()

@@ -29,13 +29,13 @@ class Link:
 
     def __init__(self, stream: trio.SocketStream) -> None:
         self._stream = stream
-        self._turn = trio.StrictFIFOLock()
+        self._lock = trio.StrictFIFOLock()
         # Cancelled when the client can no longer be reached.
         self.alive = trio.CancelScope()
 
     async def send(self, message: Any) -> None:
         line = _encoded(message) + b"\n"
-        async with self._turn:
+        async with self._lock:
             try:
                 with trio.fail_after(_STALL_SECONDS):
                     await self._stream.send_all(line)
@@ -51,9 +51,11 @@ class Link:
         await self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
 
     @asynccontextmanager
-    async def reporting(self, meta: dict[str, Any]) -> AsyncIterator[Progress]:
-        """Sends progress notifications meanwhile, if the request asked for them."""
-        progress, token, done = Progress(), meta.get("progressToken"), trio.Event()
+    async def reporting_progress(self, meta: dict[str, Any]) -> AsyncIterator[Progress]:
+        """Sends progress notifications while the block runs, if the request's `_meta` asks for them."""
+        progress = Progress()
+        token = meta.get("progressToken")
+        done = trio.Event()
         if not isinstance(token, int | str):
             yield progress
             return
@@ -66,7 +68,7 @@ class Link:
                     return
                 seconds = round(trio.current_time() - started, 1)
                 update = {"progressToken": token, "progress": seconds, "message": progress.message}
-                # Half a line on the wire would spoil the next message.
+                # A cancelled send could leave half a line on the wire, which would spoil the next message.
                 with trio.move_on_after(_STALL_SECONDS, shield=True):
                     await self.notify("notifications/progress", update)
 

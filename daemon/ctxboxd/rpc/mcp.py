@@ -1,4 +1,4 @@
-"""The MCP dialect: the revisions that open with `initialize`, and 2026-07-28, which has no handshake."""
+"""MCP: the revisions that open with `initialize`, and 2026-07-28, which has no handshake."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from ctxbox import __version__
 from ctxboxd.config.schema import Settings
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.dispatch import Json, Method, explain, typed
+from ctxboxd.rpc.dispatch import Json, Method, explain, validated
 from ctxboxd.rpc.framing import Message
 from ctxboxd.rpc.link import Link
-from ctxboxd.rpc.schemas import describe_tool
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Reply, Services
@@ -25,10 +24,11 @@ HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSIONS = ("2026-07-28",)
 _META = "io.modelcontextprotocol/"
 _UNSUPPORTED_VERSION = -32022
-_SERVER = {"name": "ctxbox", "version": __version__}
-_FRESH = {"ttlMs": 0, "cacheScope": "private"}
+_SERVER_INFO = {"name": "ctxbox", "version": __version__}
+_NO_CACHING = {"ttlMs": 0, "cacheScope": "private"}
 _ROOTS_ID = "ctxbox-roots"
 _ROOTS_SECONDS = 3
+_SCHEMA_KEYS = ("type", "description", "enum", "properties", "items", "required")
 
 
 class Initialize(Struct, rename="camel"):
@@ -36,7 +36,7 @@ class Initialize(Struct, rename="camel"):
     capabilities: Json = {}
 
 
-class Attachment(Struct):
+class BridgeHello(Struct):
     """What a bridge says when it connects. After a restart, that includes the editor's handshake."""
 
     caller: Caller
@@ -50,11 +50,43 @@ class ToolCall(Struct, rename="camel"):
     meta: Json = field(default_factory=dict, name="_meta")
 
 
+def _describe_tool(operation: Operation) -> dict[str, Any]:
+    """Returns a tool's entry for tools/list. Its schema comes from the type that checks its arguments."""
+    schema = msgspec.json.schema(operation.params)
+    tool = {
+        "name": operation.name,
+        "description": operation.description,
+        "inputSchema": _compact(schema, schema["$defs"]),
+    }
+    return tool | {"annotations": operation.hints} if operation.hints else tool
+
+
+def _compact(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    """Returns a minimal schema, since every byte costs context and some models reject references and unions."""
+    if "$ref" in schema:
+        return _compact({**definitions[schema["$ref"].rpartition("/")[2]], "description": None}, definitions)
+    if "anyOf" in schema:
+        first = next(option for option in schema["anyOf"] if option.get("type") != "null")
+        return _compact({"description": schema.get("description"), **first}, definitions)
+    compact = {key: schema[key] for key in _SCHEMA_KEYS if schema.get(key)}
+    if "enum" in compact:
+        compact["type"] = "string"
+    if "items" in compact:
+        compact["items"] = _compact(compact["items"], definitions)
+    if "properties" in compact:
+        compact["properties"] = {
+            name: _compact(item, definitions) for name, item in schema["properties"].items()
+        }
+    return compact
+
+
 def root_paths(answer: Any) -> list[str]:
     """Returns the local folders in a `roots/list` result."""
     roots = answer.get("roots") if isinstance(answer, dict) else None
+    if not isinstance(roots, list):
+        return []
     paths = []
-    for root in roots if isinstance(roots, list) else ():
+    for root in roots:
         try:
             uri = urlsplit(root["uri"])
             path = unquote(uri.path)
@@ -69,43 +101,48 @@ def root_paths(answer: Any) -> list[str]:
 class McpSession:
     """Answers one editor's MCP requests, and remembers its handshake and its roots."""
 
-    def __init__(self, services: Services, link: Link, attachment: Attachment) -> None:
+    def __init__(self, services: Services, sender: Link, hello: BridgeHello) -> None:
         self._services = services
-        self._link = link
-        self._caller = attachment.caller
-        capabilities = (attachment.initialize or {}).get("capabilities")
-        self._shook_hands = attachment.initialize is not None
-        self._version = (attachment.initialize or {}).get("protocolVersion")
+        self._sender = sender
+        self._caller = hello.caller
+        handshake = hello.initialize or {}
+        capabilities = handshake.get("capabilities")
+        self._shook_hands = hello.initialize is not None
+        self._version = handshake.get("protocolVersion")
         self._offers_roots = isinstance(capabilities, dict) and "roots" in capabilities
         self._roots: list[str] | None = None
         self._roots_answered: trio.Event | None = None
+        # The tools that the editor was last told of.
         self._listed: list[Operation] | None = None
 
     def methods(self) -> dict[str, Method]:
         return {
             "initialize": self._initialize,
             "ping": self._nothing,
-            "server/discover": _version_checked(self._discover, _FRESH),
-            "tools/list": _version_checked(self._list_tools, _FRESH),
+            "server/discover": _version_checked(self._discover, _NO_CACHING),
+            "tools/list": _version_checked(self._list_tools, _NO_CACHING),
             "tools/call": _version_checked(self._call_tool, {}),
             "notifications/initialized": self._nothing,
             "notifications/roots/list_changed": self._forget_roots,
         }
 
-    def in_its_revision(self, response: Json) -> Json:
-        """Where a request's id can't be told, JSON-RPC has null. From 2025-11-25, MCP leaves the id out instead."""
-        keeps_null = self._version in HANDSHAKE_VERSIONS[:-1]
-        return {key: value for key, value in response.items() if keeps_null or (key, value) != ("id", None)}
+    def for_revision(self, response: Json) -> Json:
+        """Removes a null id, which JSON-RPC gives for an unknown one, unless the revision is before 2025-11-25."""
+        if response["id"] is not None or self._version in HANDSHAKE_VERSIONS[:-1]:
+            return response
+        return {key: value for key, value in response.items() if key != "id"}
 
-    def take_answer(self, message: Message) -> None:
+    def take_response(self, message: Message) -> None:
+        """Takes the editor's response to our roots/list request."""
         if message.id == _ROOTS_ID and self._roots_answered is not None:
             self._roots = root_paths(message.result)
             self._roots_answered.set()
 
     async def settings_changed(self) -> None:
-        if self._shook_hands and self._listed is not None and self._listed != await self._offered():
+        """Tells the editor if the list of tools has changed."""
+        if self._shook_hands and self._listed is not None and self._listed != await self._offered_tools():
             self._listed = None
-            await self._link.notify("notifications/tools/list_changed")
+            await self._sender.notify("notifications/tools/list_changed")
 
     async def _nothing(self, _params: Json) -> Json:
         return {}
@@ -114,20 +151,21 @@ class McpSession:
         self._roots = self._roots_answered = None
 
     async def _initialize(self, params: Json) -> Json:
-        asked = typed(params, Initialize, "initialize request")
-        self._shook_hands, self._offers_roots = True, "roots" in asked.capabilities
-        known = asked.protocol_version in HANDSHAKE_VERSIONS
-        self._version = asked.protocol_version if known else HANDSHAKE_VERSIONS[-1]
+        request = validated(params, Initialize, "initialize request")
+        self._shook_hands = True
+        self._offers_roots = "roots" in request.capabilities
+        known = request.protocol_version in HANDSHAKE_VERSIONS
+        self._version = request.protocol_version if known else HANDSHAKE_VERSIONS[-1]
         return {
             "protocolVersion": self._version,
             "capabilities": {"tools": {"listChanged": True}},
-            "serverInfo": _SERVER,
+            "serverInfo": _SERVER_INFO,
         }
 
     async def _discover(self, _params: Json) -> Json:
         return {"supportedVersions": STATELESS_VERSIONS, "capabilities": {"tools": {}}}
 
-    async def _offered(self) -> list[Operation]:
+    async def _offered_tools(self) -> list[Operation]:
         try:
             settings = (await Call(self._services, self._rooted_caller()).scope()).settings
         except (Refusal, OSError):
@@ -136,19 +174,19 @@ class McpSession:
         return [tool for tool in tools if tool.language is None or settings.language(tool.language).enabled]
 
     async def _list_tools(self, _params: Json) -> Json:
-        self._listed = await self._offered()
-        return {"tools": [describe_tool(operation) for operation in self._listed]}
+        self._listed = await self._offered_tools()
+        return {"tools": [_describe_tool(operation) for operation in self._listed]}
 
     async def _call_tool(self, params: Json) -> Json:
-        asked = typed(params, ToolCall, "tools/call request")
-        operation = OPERATIONS.get(asked.name)
+        request = validated(params, ToolCall, "tools/call request")
+        operation = OPERATIONS.get(request.name)
         if operation is None or operation.hints is None:
-            raise BadArguments(f"Unknown tool {asked.name[:80]!r}. tools/list names the tools.")
-        if question := await self._learn_roots(asked):
+            raise BadArguments(f"Unknown tool {request.name[:80]!r}. tools/list names the tools.")
+        if question := await self._learn_roots(request):
             return question
         try:
-            arguments = operation.parse(asked.arguments or {})
-            async with self._link.reporting(asked.meta) as progress:
+            arguments = operation.parse(request.arguments or {})
+            async with self._sender.reporting_progress(request.meta) as progress:
                 call = Call(self._services, self._rooted_caller(), progress)
                 reply = await operation.invoke(call, arguments)
         except Exception as error:
@@ -160,19 +198,22 @@ class McpSession:
     def _rooted_caller(self) -> Caller:
         return replace(self._caller, roots=self._roots) if self._roots else self._caller
 
-    async def _learn_roots(self, asked: ToolCall) -> Json | None:
-        """In 2026-07-28 a server can't send requests, so the question is returned as the result."""
+    async def _learn_roots(self, request: ToolCall) -> Json | None:
+        """Asks the editor for its open folders, if the project isn't known otherwise.
+
+        In 2026-07-28 a server can't send requests, so this returns the question, to be sent as the call's result.
+        """
         if self._caller.named_project:
             return None
-        capabilities = asked.meta.get(f"{_META}clientCapabilities")
-        if _ROOTS_ID in asked.input_responses:
-            self._roots = root_paths(asked.input_responses[_ROOTS_ID])
+        capabilities = request.meta.get(f"{_META}clientCapabilities")
+        if _ROOTS_ID in request.input_responses:
+            self._roots = root_paths(request.input_responses[_ROOTS_ID])
         elif isinstance(capabilities, dict) and "roots" in capabilities:
             return {"resultType": "input_required", "inputRequests": {_ROOTS_ID: {"method": "roots/list"}}}
         elif self._offers_roots and self._roots is None:
             if (answered := self._roots_answered) is None:
                 answered = self._roots_answered = trio.Event()
-                await self._link.send({"jsonrpc": "2.0", "id": _ROOTS_ID, "method": "roots/list"})
+                await self._sender.send({"jsonrpc": "2.0", "id": _ROOTS_ID, "method": "roots/list"})
             with trio.move_on_after(_ROOTS_SECONDS):
                 await answered.wait()
             self._roots = self._roots or []
@@ -183,7 +224,7 @@ def _version_checked(handler: Callable[[Json], Awaitable[Json]], caching: Json) 
     """Refuses an unknown protocol version, and adds the result fields that 2026-07-28 requires."""
 
     async def method(params: Json) -> Json:
-        meta = typed(params.get("_meta") or {}, dict, "_meta")
+        meta = validated(params.get("_meta") or {}, dict, "_meta")
         version = meta.get(f"{_META}protocolVersion")
         if version is None or version in HANDSHAKE_VERSIONS:
             return await handler(params)
@@ -192,7 +233,7 @@ def _version_checked(handler: Callable[[Json], Awaitable[Json]], caching: Json) 
             raise JsonRpcError(_UNSUPPORTED_VERSION, "Unsupported protocol version", versions)
         if not isinstance(meta.get(f"{_META}clientCapabilities"), dict):
             raise BadArguments(f"In {version}, `_meta` needs {_META}clientCapabilities. It may be {{}}.")
-        envelope = {"resultType": "complete", **caching, "_meta": {f"{_META}serverInfo": _SERVER}}
+        envelope = {"resultType": "complete", **caching, "_meta": {f"{_META}serverInfo": _SERVER_INFO}}
         return envelope | await handler(params)
 
     return method

@@ -7,14 +7,13 @@ import socket
 import trio
 
 from ctxbox.hook import GREETING
-from ctxbox.peer import peer_uid
+from ctxbox.startup import peer_uid
 from ctxboxd.config.schema import Limits
 from ctxboxd.editors.hooks.answering import Hooks
-from ctxboxd.rpc.activation import notify_ready
-from ctxboxd.rpc.connection import Connection
+from ctxboxd.rpc.connection import ClientConnection
 from ctxboxd.rpc.hook_link import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
-from ctxboxd.rpc.listener import Claim
+from ctxboxd.rpc.listener import Claim, notify_ready
 from ctxboxd.support.background import logging_errors
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
@@ -27,19 +26,19 @@ _CHECK_SECONDS = 2
 
 
 class Server:
-    """Listens on the socket, and hands each connection to a session or to the hooks."""
+    """Listens on the socket, and serves each connection as JSON-RPC or as a hook's."""
 
-    def __init__(self, services: Services, lifetime: Lifetime, claim: Claim) -> None:
+    def __init__(self, services: Services, lifetime: Lifetime, lock: Claim) -> None:
         self._services = services
         self._lifetime = lifetime
-        self._claim = claim
-        self._sessions: set[Connection] = set()
+        self._lock = lock
+        self._clients: set[ClientConnection] = set()
         self._limits = Limits()
         self._config_stamp: Stamp = None
         self._hooks = Hooks(services)
 
     async def reload(self) -> None:
-        """Take up changed settings where no call would: request limits, and editors' tool lists."""
+        """Applies the settings that calls don't read for themselves: request limits, and editors' tool lists."""
         self._config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
         try:
             self._limits = (await trio.to_thread.run_sync(self._services.scopes.config.for_user)).limits
@@ -47,27 +46,28 @@ class Server:
             log.warning("%s", refusal)
         async with trio.open_nursery() as nursery:
             nursery.cancel_scope.relative_deadline = 5
-            for session in self._sessions:
-                if session.mcp:
-                    nursery.start_soon(session.mcp.settings_changed)
+            for client in self._clients:
+                if client.mcp:
+                    nursery.start_soon(client.mcp.settings_changed)
 
     async def serve(self, listener: socket.socket) -> None:
+        """Accepts connections until the daemon is leaving, and then gives the open ones time to finish."""
         await self.reload()
         notify_ready()
-        async with trio.open_nursery() as sessions:
+        async with trio.open_nursery() as connections:
             async with trio.open_nursery() as accepting:
-                accepting.start_soon(self._keep_listening, listener, sessions)
+                accepting.start_soon(self._keep_listening, listener, connections)
                 await self._lifetime.leaving.wait()
                 accepting.cancel_scope.cancel()
-            await trio.to_thread.run_sync(self._claim.unbind)
+            await trio.to_thread.run_sync(self._lock.unbind)
             with trio.move_on_after(DRAIN_SECONDS):
-                await self._lifetime.over.wait()
+                await self._lifetime.interrupted.wait()
             self._lifetime.stop()
 
-    async def _keep_listening(self, listener: socket.socket, sessions: trio.Nursery) -> None:
+    async def _keep_listening(self, listener: socket.socket, connections: trio.Nursery) -> None:
         while True:
             async with trio.open_nursery() as accepting:
-                accepting.start_soon(self._accept, listener, sessions)
+                accepting.start_soon(self._accept, listener, connections)
                 listener = await self._poll_disk()
                 accepting.cancel_scope.cancel()
 
@@ -78,22 +78,22 @@ class Server:
             await trio.sleep(_CHECK_SECONDS)
             # An editor's connection lasts all day, so no new client may come to report an upgrade.
             if await trio.to_thread.run_sync(was_upgraded):
-                self._lifetime.retire()
+                self._lifetime.exit_when_idle()
             config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
-            if config_stamp != self._config_stamp:  # The watcher is quicker, when it works.
+            if config_stamp != self._config_stamp:  # The file watcher is quicker, but it may not work.
                 await logging_errors(self.reload)
             try:
-                if holds_lock and not await trio.to_thread.run_sync(self._claim.holds_lock):
+                if holds_lock and not await trio.to_thread.run_sync(self._lock.holds_lock):
                     holds_lock = False
                     log.warning("the data folder was deleted; leaving when idle")
-                    self._lifetime.retire()
-                if holds_lock and await trio.to_thread.run_sync(self._claim.lost_socket):
-                    return await trio.to_thread.run_sync(self._claim.bind)
+                    self._lifetime.exit_when_idle()
+                if holds_lock and await trio.to_thread.run_sync(self._lock.lost_socket):
+                    return await trio.to_thread.run_sync(self._lock.bind)
             except OSError as error:
                 log.warning("can't make the socket again (%s); leaving when idle", error)
-                self._lifetime.retire()
+                self._lifetime.exit_when_idle()
 
-    async def _accept(self, listener: socket.socket, sessions: trio.Nursery) -> None:
+    async def _accept(self, listener: socket.socket, connections: trio.Nursery) -> None:
         with trio.socket.from_stdlib_socket(listener) as accepting:
             while True:
                 try:
@@ -102,30 +102,31 @@ class Server:
                     log.warning("can't accept a connection: %s", error)
                     await trio.sleep(0.2)
                 else:
-                    sessions.start_soon(self._converse, connection)
+                    connections.start_soon(self._serve_connection, connection)
 
-    async def _converse(self, connection: trio.socket.SocketType) -> None:
+    async def _serve_connection(self, connection: trio.socket.SocketType) -> None:
         with connection:
             try:
                 if peer_uid(connection) == os.getuid():  # type: ignore[arg-type]
-                    await self._speak(trio.SocketStream(connection))
+                    await self._serve_stream(trio.SocketStream(connection))
             except* (trio.BrokenResourceError, Refusal):
-                pass  # Only a hook ends this way, and its client steps aside.
+                pass  # Only a hook's connection ends this way, and its client then answers "no opinion".
             except* Exception:
                 log.exception("a connection failed")
 
-    async def _speak(self, stream: trio.SocketStream) -> None:
+    async def _serve_stream(self, stream: trio.SocketStream) -> None:
+        """Chooses the protocol by the first byte that the client sends."""
         start = b""
-        while not start and not self._lifetime.over.is_set():
+        while not start and not self._lifetime.interrupted.is_set():
             with trio.move_on_after(1):
                 if not (start := bytes(await stream.receive_some(1 << 18))):
                     return
         if start[:1] == GREETING[:1]:
             with self._lifetime.working():
                 return await answer_hook(stream, start, self._hooks, self._limits.request_bytes)
-        session = Connection(stream, self._services, self._lifetime, lambda: self._limits)
-        self._sessions.add(session)
+        client = ClientConnection(stream, self._services, self._lifetime, lambda: self._limits)
+        self._clients.add(client)
         try:
-            await session.serve(start)
+            await client.serve(start)
         finally:
-            self._sessions.discard(session)
+            self._clients.discard(client)

@@ -1,4 +1,4 @@
-"""What a hook makes of one of the editor's own tool calls. It looks at files, so use it from a thread."""
+"""Analyses a call of one of the editor's own tools. It looks at files, so use it from a thread."""
 
 import glob
 import math
@@ -6,6 +6,7 @@ import os
 import re
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ctxboxd.editors.events import Event
@@ -18,17 +19,35 @@ from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import folded
 
-_LARGE_FILE = 64 << 10
+_LARGE_FILE_BYTES = 64 << 10
+_PATH_MAX = 4096
+_MAX_GLOB_MATCHES = 200
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
-_ONLY_LOOKS = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
-_LONGEST_PATH, _MOST_GLOBBED = 4096, 200
-_LOG = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
-_LONG_LOG = re.compile(
+_READ_ONLY = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
+_SETTINGS_BY_VARIABLE = re.compile(r"CTXBOX_HOME\W*/(config|approvals)")
+_LOG_FILE = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
+_LOG_COMMAND = re.compile(
     r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b"
 )
-_SETTINGS_BY_VARIABLE = re.compile(r"CTXBOX_HOME\W*/(config|approvals)")
-_LIMITED = re.compile(r" (?:-n|-\d|--tail|--since|--max-count|--lines)")
-_SAVES = re.compile(r" (?:-\w*[oOI]|--output|--head|--remote-name)")
+_LOG_LIMIT_FLAG = re.compile(r" (?:-n|-\d|--tail|--since|--max-count|--lines)")
+# With one of these flags, curl doesn't print the body.
+_CURL_QUIET_FLAG = re.compile(r" (?:-\w*[oOI]|--output|--head|--remote-name)")
+_FILE_READING_TOOL = re.compile(r"(?i)(read|get|view|open)_?\w*file")
+
+
+class Flood(NamedTuple):
+    """Something that is likely to fill the model's context, and which of ctxbox's tools to use instead."""
+
+    cause: str
+    tool: str
+    usage: str
+
+
+_DOWNLOAD = Flood("a download", "ctx_fetch_and_index", "with queries")
+_LARGE_FILE = Flood(
+    "a large file", "ctx_execute_file", "to pull out what you need, or read just a range of lines"
+)
+_LONG_LOG = Flood("a long log", "ctx_execute", "with an intent")
 
 
 class Judge:
@@ -46,89 +65,104 @@ class Judge:
         self._printed = [path for item in printing for path in operands(item)]
 
     def widening(self, config_dir: str) -> str | None:
-        """The agent may not do with its own tools what only the user may do."""
-        event, commands = self._event, self._script.commands
-        if any(map(widens_sandbox, commands)):
+        """Returns a refusal if the call would widen the sandbox, which only the user may do."""
+        if any(map(widens_sandbox, self._script.commands)):
             return f"Refused: {SELF_WIDENING}. Ask the user to run it."
-        touched = [*self._written, *(self.paths if event.tool == "edit" else ())]
-        acts = [command for command in commands if program_name(command.words[0]) not in _ONLY_LOOKS]
-        touched += [path for command in acts for path in operands(command)]
-        folders = (config_dir, config_dir.replace(self._home, "~", 1), "CTXBOX_HOME")
-        files = (f"{folder}/{file}" for folder in folders for file in ("config.toml", "approvals.json"))
-        is_named = bool(acts) and any(file in event.command for file in files)
-        is_computed = not all(map(_is_known, touched)) and _SETTINGS_BY_VARIABLE.search(event.command)
-        spelled = folded if self._policy.ignores_case else str
-        real = (spelled(os.path.realpath(path)) for path in filter(_is_known, touched))
-        is_touched = any(is_within(path, spelled(config_dir)) for path in real)
-        if is_named or is_computed or is_touched:
+        if self._may_change_settings(config_dir):
             return "Refused: only the user may change ctxbox's own settings. Tell them what you need."
         return None
 
+    def _may_change_settings(self, config_dir: str) -> bool:
+        event = self._event
+        writers = [each for each in self._script.commands if program_name(each.words[0]) not in _READ_ONLY]
+        folders = (config_dir, config_dir.replace(self._home, "~", 1), "CTXBOX_HOME")
+        files = (f"{folder}/{file}" for folder in folders for file in ("config.toml", "approvals.json"))
+        if writers and any(file in event.command for file in files):
+            return True
+        touched = self._edited_paths() + [path for command in writers for path in operands(command)]
+        if not all(map(_is_known, touched)) and _SETTINGS_BY_VARIABLE.search(event.command):
+            return True
+        comparable = folded if self._policy.ignores_case else str
+        real_paths = (comparable(os.path.realpath(path)) for path in filter(_is_known, touched))
+        return any(is_within(path, comparable(config_dir)) for path in real_paths)
+
+    def _edited_paths(self) -> list[str]:
+        return self._written + self.paths if self._event.tool == "edit" else self._written
+
+    def _read_paths(self) -> list[str]:
+        paths = [*self._printed, *self._script.read]
+        if self._event.tool in ("read", "search"):
+            paths += self.paths
+        if self._event.tool == "search":
+            # Searching a folder may read any file in it, so a made-up name stands for those.
+            paths += [f"{path}/_" for path in self.paths if os.path.isdir(path)]
+        return paths
+
     def denial(self) -> Decision | None:
-        """Only an explicit deny: `ask` and the allowlist are the editor's business."""
-        event, policy = self._event, self._policy
+        """Returns the decision of a deny rule that the call breaks. Ask and allow rules are left to the editor."""
+        policy = self._policy
         decisions = [policy.on_commands("deny", self._script)]
-        reads = [
-            *self._printed,
-            *self._script.read,
-            *(self.paths if event.tool in ("read", "search") else ()),
-        ]
-        # To search a folder is to read any file in it.
-        reads += [f"{path}/_" for path in self.paths if event.tool == "search" and os.path.isdir(path)]
-        edits = self._written + (self.paths if event.tool == "edit" else [])
-        for tool, paths in (("Read", reads), ("Edit", edits)) if policy.paths else ():
-            known = filter(_is_known, paths)
-            decisions += [policy.on_path(tool, path, os.path.realpath(path)) for path in known]
-        for url in event.urls if event.tool == "fetch" else ():
-            with suppress(ValueError):
-                decisions.append(policy.on_host(urlsplit(url).hostname or ""))
+        if policy.paths:
+            for tool, paths in (("Read", self._read_paths()), ("Edit", self._edited_paths())):
+                known = filter(_is_known, paths)
+                decisions += [policy.on_path(tool, path, os.path.realpath(path)) for path in known]
+        if self._event.tool == "fetch":
+            for url in self._event.urls:
+                with suppress(ValueError):  # The editor can't fetch a malformed URL either.
+                    decisions.append(policy.on_host(urlsplit(url).hostname or ""))
         return next((item for item in decisions if item and item.effect == "deny" and item.rule), None)
 
-    def flood(self) -> tuple[str, str] | None:
-        """What about the call is likely to fill the context, and what to use instead."""
+    def flood(self) -> Flood | None:
+        """Returns what about the call is likely to fill the model's context, if anything is."""
         event = self._event
-        download = "a download", "ctx_fetch_and_index with queries"
-        large = "a large file", "ctx_execute_file to pull out what you need, or read just a range of lines"
         if event.tool == "fetch":
-            return download
+            return _DOWNLOAD
         if event.tool == "read":
-            return large if not event.is_partial and any(map(_is_large_text, self.paths)) else None
+            return _LARGE_FILE if not event.is_partial and any(map(_is_large_text, self.paths)) else None
         if self._script.pipelines or self._script.written:
             return None
         for command in self._script.commands:
             program = program_name(command.words[0])
             text = " ".join([program, *(word.text for word in command.words[1:])])
             if _prints_a_download(program, text):
-                return download
+                return _DOWNLOAD
             if program == "cat" and any(map(_is_large_text, operands(command))):
-                return large
-            if _LONG_LOG.match(text) and not _LIMITED.search(text):
-                return "a long log", "ctx_execute with an intent"
+                return _LARGE_FILE
+            if _LOG_COMMAND.match(text) and not _LOG_LIMIT_FLAG.search(text):
+                return _LONG_LOG
         return None
 
     def bytes_read_to_edit(self) -> float:
-        """How much of files the call may print. The agent can only edit what it has seen whole."""
+        """Returns the size of the files that the call may print for the agent to edit, or infinity if unknown.
+
+        The agent can edit only what it has seen whole, so such output must not be digested.
+        """
         if self._event.tool == "mcp":
-            return math.inf if re.search(r"(?i)(read|get|view|open)_?\w*file", self._event.tool_name) else 0
+            return math.inf if _FILE_READING_TOOL.search(self._event.tool_name) else 0
         # `sed -i` prints nothing, and nobody edits a log.
-        paths = [path for path in self._printed if path not in self._written and not _LOG.search(path)]
+        paths = [path for path in self._printed if path not in self._written and not _LOG_FILE.search(path)]
         if not all(map(_is_known, paths)):
             return math.inf
-        files = (file for path in paths for file in {path, *islice(glob.iglob(path), _MOST_GLOBBED)})
+        files = (file for path in paths for file in {path, *islice(glob.iglob(path), _MAX_GLOB_MATCHES)})
         return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
 
 
 def _prints_a_download(program: str, command: str) -> bool:
     if program == "wget":
         return bool(re.search(r"O ?-( |$)", command))
-    return program == "curl" and not _SAVES.search(command)
+    return program == "curl" and not _CURL_QUIET_FLAG.search(command)
 
 
 def _is_known(path: str) -> bool:
-    """Whether the script spells it out, and a file could have it."""
-    return UNKNOWN not in path and len(path) <= _LONGEST_PATH
+    """Returns whether the script spells the path out, and it is short enough to name a file."""
+    return UNKNOWN not in path and len(path) <= _PATH_MAX
 
 
 def _is_large_text(path: str) -> bool:
     is_media = path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf"))
-    return not is_media and _is_known(path) and os.path.isfile(path) and os.path.getsize(path) > _LARGE_FILE
+    return (
+        not is_media
+        and _is_known(path)
+        and os.path.isfile(path)
+        and os.path.getsize(path) > _LARGE_FILE_BYTES
+    )

@@ -1,4 +1,4 @@
-"""Keeps what an editor's own tool returned, as a run. Call this from a thread."""
+"""Stores the output of one of an editor's own tools as a run, if that is of use. Call this from a thread."""
 
 import os
 import time
@@ -10,59 +10,67 @@ from ctxbox.saved import open_saved
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.shapes.recognise import recognise
 from ctxboxd.digest.stream import BLOCK_BYTES, stream_of
-from ctxboxd.editors.hooks.hook_context import Occasion
-from ctxboxd.editors.outputs import Delivery, Output, Saved
+from ctxboxd.editors.events import Delivery, SavedOutput, ToolOutput
+from ctxboxd.editors.hooks.context import HookContext
 from ctxboxd.runs.record import Record, StoredRun, script_key, segments, title_of
 from ctxboxd.runs.store import RunStore
 from ctxboxd.support.masking import secret_values
 
 _PARTIAL = "partial: the editor passed on only a part of this output, and the lines are counted in that part"
 # No editor shows more than this of an output.
-_MOST_SHOWN = 1 << 18
+_MAX_SHOWN_BYTES = 1 << 18
 
 
-class Captured(NamedTuple):
-    """A long output that has been kept, and whose digest the model is to get."""
+class CapturedOutput(NamedTuple):
+    """A long output that has been stored, and whose digest the model is to get."""
 
-    kept: StoredRun
-    output: Output
+    run: StoredRun
+    output: ToolOutput
     delivery: Delivery
-    # A file that has all of it, where the agent can read that more easily than it can run `ctxbox read`.
+    # A file with the whole output, if the agent can read that more easily than it can run `ctxbox read`.
     file: str
 
 
-def _opened(scope: Scope, saved: Saved) -> BinaryIO | None:
+def _open_if_allowed(scope: Scope, saved: SavedOutput) -> BinaryIO | None:
+    """Opens the editor's saved output, unless a rule restricts reading it."""
     decision = scope.config.policy.on_path("Read", saved.path, os.path.realpath(saved.path))
-    return None if decision.effect != "allow" and decision.rule else open_saved(saved.path, saved.ending)
+    return None if decision.effect != "allow" and decision.rule else open_saved(saved.path, saved.pattern)
 
 
-def _is_needed_whole(occasion: Occasion, output: Output, stdout: BinaryIO, size: int) -> bool:
-    """A digest of a file, a diff, matches or source only makes the agent ask again."""
-    share_of_files = occasion.judge.bytes_read_to_edit() / max(size, 1)
-    if output.is_cut or share_of_files:
-        return not output.is_cut or share_of_files >= 0.5
-    stream = stream_of("stdout", stdout.read(_MOST_SHOWN))
+def _is_needed_whole(context: HookContext, output: ToolOutput, stdout: BinaryIO, size: int) -> bool:
+    """Returns whether the output is a file, a diff, matches or source, whose digest would make the agent ask again."""
+    file_bytes = context.call.bytes_read_to_edit()
+    if output.is_truncated:
+        # The agent won't see all of it anyway, so only output that is mostly files is left alone.
+        return file_bytes >= max(size, 1) / 2
+    if file_bytes:
+        return True
+    stream = stream_of("stdout", stdout.read(_MAX_SHOWN_BYTES))
     stdout.seek(0)
     shape = recognise(stream, explains_failure=output.has_failed and not output.stderr)
     return shape is not None and shape.is_read_verbatim
 
 
-def _matters_to_recap(occasion: Occasion, output: Output, key: str) -> bool:
-    """A failure does, and so does the run that mends it. A search that finds nothing is no failure."""
-    failing, has_failed = occasion.conversation.failing, output.has_failed
-    if occasion.event.tool != "shell" or (output.exit_code == 1 and not output.stdout + output.stderr):
+def _matters_to_recap(context: HookContext, output: ToolOutput, key: str) -> bool:
+    """Returns whether a command failed, or succeeded after failing. It updates the set of failing commands."""
+    # A silent exit 1 is a search that found nothing.
+    if context.event.tool != "shell" or (output.exit_code == 1 and not output.stdout + output.stderr):
         return False
-    matters = has_failed or (output.exit_code == 0 and key in failing)
-    (failing.add if has_failed else failing.discard)(key)
-    return matters
+    failing = context.conversation.failing
+    if output.has_failed:
+        failing.add(key)
+        return True
+    was_failing = key in failing
+    failing.discard(key)
+    return was_failing and output.exit_code == 0
 
 
-def _keep(runs: RunStore, occasion: Occasion, output: Output, stdout: BinaryIO, key: str) -> StoredRun:
-    scope, event = occasion.scope, occasion.event
+def _store(runs: RunStore, context: HookContext, output: ToolOutput, stdout: BinaryIO, key: str) -> StoredRun:
+    scope, event = context.scope, context.event
     secrets = secret_values(scope.caller.env) if scope.config.grants else ()
     record = Record(
         number=0,
-        language=occasion.editor.name,
+        language=context.editor.name,
         title=title_of(event.command or event.tool_name, secrets),
         started=time.time() - output.seconds,
         notes=[_PARTIAL] if output.is_fragment else [],
@@ -73,41 +81,47 @@ def _keep(runs: RunStore, occasion: Occasion, output: Output, stdout: BinaryIO, 
         while piece := stdout.read(BLOCK_BYTES):
             capture.stdout.write_now(piece)
         capture.stderr.write_now(output.stderr.encode())
-        record.exit_code, record.fault, record.seconds = output.exit_code, output.fault, output.seconds
+        record.exit_code = output.exit_code
+        record.fault = output.fault
+        record.seconds = output.seconds
         record.state = "captured" if record.exit_code is None else "exited"
     finally:
-        kept = runs.end(capture, event.command)
-    return kept
+        run = runs.end(capture, event.command)
+    return run
 
 
-def _own_file(kept: StoredRun) -> str:
-    files = [*segments(kept.folder, "stdout"), *segments(kept.folder, "stderr")]
+def _only_file(run: StoredRun) -> str:
+    """Returns the file that holds all of a run's output, or "" if that is spread over several."""
+    files = [*segments(run.folder, "stdout"), *segments(run.folder, "stderr")]
     return files[0].path if len(files) == 1 else ""
 
 
-def keep_if_useful(runs: RunStore, occasion: Occasion) -> Captured | None:
-    """A failure is kept for the recap, and an oversized result for its digest."""
-    editor, event, scope = occasion.editor, occasion.event, occasion.scope
-    is_finished_call = event.moment in ("after", "failed") and event.tool in ("shell", "mcp")
-    if not is_finished_call or (output := editor.output(event, occasion.around)) is None:
+def capture_output(runs: RunStore, context: HookContext) -> CapturedOutput | None:
+    """Stores a failure for the recap, and a long output for its digest. Returns only the latter."""
+    editor, event, scope = context.editor, context.event, context.scope
+    is_finished_call = event.phase in ("after", "failed") and event.tool in ("shell", "mcp")
+    if not is_finished_call or (output := editor.output(event, context.instance)) is None:
         return None
     with ExitStack() as opened:
-        whole = _opened(scope, output.saved) if output.saved else None
+        whole = _open_if_allowed(scope, output.saved) if output.saved else None
         stdout = opened.enter_context(whole or BytesIO(output.stdout.encode()))
         size = stdout.seek(0, os.SEEK_END)
         stdout.seek(0)
         if output.saved and whole:
             output = output._replace(is_fragment=size < output.saved.size)
-        # If the file can't be had, the editor's own notice is the best that there is.
-        is_long = size + len(output.stderr.encode()) > scope.settings.budget() and (whole or not output.saved)
-        is_digested = is_long and not _is_needed_whole(occasion, output, stdout, size)
-        delivery = editor.delivery(event, output, occasion.around) if is_digested else "none"
-        key = script_key(editor.name, event.command, occasion.workdir) if event.command else ""
-        if not _matters_to_recap(occasion, output, key) and delivery == "none":
+        is_long = size + len(output.stderr.encode()) > scope.settings.budget()
+        # If the saved file can't be opened, the editor's own notice serves the model better than a digest of it.
+        is_lost = output.saved and not whole
+        delivery: Delivery = "none"
+        if is_long and not is_lost and not _is_needed_whole(context, output, stdout, size):
+            delivery = editor.delivery(event, output, context.instance)
+        key = script_key(editor.name, event.command, context.workdir) if event.command else ""
+        if not _matters_to_recap(context, output, key) and delivery == "none":
             return None
-        kept = _keep(runs, occasion, output, stdout, key)
-    # A digest must never stand in for output that can't be read later.
-    if kept.tails or delivery == "none":
+        run = _store(runs, context, output, stdout, key)
+    # Tails are what couldn't be written to disk. A digest must never replace output that can't be read later.
+    if run.tails or delivery == "none":
         return None
-    file = output.saved.path if output.saved else _own_file(kept) if editor.confines_shell else ""
-    return Captured(kept, output, delivery, file)
+    if output.saved:
+        return CapturedOutput(run, output, delivery, output.saved.path)
+    return CapturedOutput(run, output, delivery, _only_file(run) if editor.confines_shell else "")
