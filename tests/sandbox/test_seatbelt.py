@@ -1,5 +1,9 @@
-"""Seatbelt can't run on Linux, so these go as far as its profile and command line."""
+"""Seatbelt can't run on Linux, so these tests check its command line, and evaluate its profile with a model."""
 
+import re
+from fnmatch import fnmatchcase
+
+import pytest
 from msgspec.structs import replace
 
 from ctxboxd.sandbox.backends.seatbelt import Seatbelt, build_profile
@@ -16,20 +20,83 @@ PLAN = Plan(
 COMMAND = Invocation(argv=["/bin/sh", "-x"], env={"A": "1"}, cwd=ROOT, scratch=Scratch("/data/tmp/1"))
 
 
-def last_rule(path, operation, plan=PLAN):
-    """The action of the last path rule for this operation that covers `path`."""
-    profile, parameters = build_profile(plan, COMMAND, [])
-    verdict = None
-    for line in profile.splitlines():
-        head = line.partition(" (")[0].split()
-        if any(
-            word == operation or (word.endswith("*") and operation.startswith(word[:-1])) for word in head
-        ):
-            for place, name in parameters.items():
-                below = path.startswith(f"{place}/") and f'(subpath (param "{name}"))' in line
-                if below or (path == place and f'(literal (param "{name}"))' in line):
-                    verdict = head[0][1:]
-    return verdict
+def parse(profile):
+    """Returns a profile's rules as nested lists of words."""
+    stack = [[]]
+    for token in re.findall(r'[()]|#?"[^"]*"|[^\s()]+', profile):
+        if token == "(":
+            stack.append([])
+        elif token == ")":
+            finished = stack.pop()
+            stack[-1].append(finished)
+        else:
+            stack[-1].append(token.lstrip("#").strip('"'))
+    [rules] = stack
+    return rules
+
+
+def evaluate(profile, parameters, operation, path, is_dir=False):
+    """Returns "allow" or "deny", as Seatbelt would decide for an operation on a path.
+
+    The last matching rule that names the operation in full decides. Only if there is none does the last matching
+    rule with a `*` decide, and after that the default.
+    """
+    paths = {name: value for value, name in parameters.items()}
+
+    def matches(condition):
+        match condition:
+            case [kind, ["param", name]]:
+                return matches([kind, paths[name]])
+            case ["literal", value]:
+                return path == value
+            case ["subpath", value]:
+                return path.startswith(f"{value}/")
+            case ["regex", pattern]:
+                return bool(re.search(pattern, path))
+            case ["vnode-type", "DIRECTORY"]:
+                return is_dir
+            case ["require-all", *parts]:
+                return all(map(matches, parts))
+            case ["require-any", *parts]:
+                return any(map(matches, parts))
+            case ["extension", _] | ["remote" | "local", "ip", _]:
+                return False
+        raise AssertionError(f"the model doesn't know the filter {condition}")
+
+    by_name = by_wildcard = default = None
+    for action, *words in parse(profile):
+        operations = [word for word in words if isinstance(word, str)]
+        filters = [word for word in words if isinstance(word, list)]
+        if operations == ["default"]:
+            default = action
+        if not any(fnmatchcase(operation, pattern) for pattern in operations):
+            continue
+        if filters and not any(map(matches, filters)):
+            continue
+        if operation in operations:
+            by_name = action
+        else:
+            by_wildcard = action
+    return by_name or by_wildcard or default
+
+
+def verdict(operation, path, plan=PLAN, is_dir=False):
+    return evaluate(*build_profile(plan, COMMAND, []), operation, path, is_dir)
+
+
+@pytest.mark.parametrize(
+    ("rules", "expected"),
+    [
+        ("", "deny"),
+        ("(allow file-read*)", "allow"),
+        ("(allow file-read*) (deny file-read*)", "deny"),
+        ("(deny file-read-data) (allow file-read-data)", "allow"),
+        ("(deny file-read-data) (allow file-read*)", "deny"),
+        ('(deny file-read-data (literal "/other")) (allow file-read*)', "allow"),
+    ],
+)
+def test_the_model_puts_a_named_operation_before_a_wildcard(rules, expected):
+    assert evaluate(f"(deny default) {rules}", {}, "file-read-data", "/file") == expected
 
 
 def test_paths_travel_as_parameters(monkeypatch):
@@ -42,21 +109,39 @@ def test_paths_travel_as_parameters(monkeypatch):
     assert profile.count("(") == profile.count(")")
 
 
-def test_the_last_matching_rule_gives_the_plan():
-    assert last_rule(f"{ROOT}/a.txt", "file-write-data") == "allow"
-    assert last_rule("/Users/a/other", "file-write-data") is None
-    assert last_rule(f"{ROOT}/.git/hooks/pre-commit", "file-write-create") == "deny"
-    assert last_rule(f"{ROOT}/.mcp.json", "file-write-create") == "deny"
-    assert last_rule(f"{ROOT}/.git", "file-write-unlink") == "deny"
-    assert last_rule(f"{ROOT}/.git/index", "file-write-unlink") == "allow"
-    assert last_rule("/Users/a/.ssh/id", "file-read-data") == "deny"
-    assert last_rule("/Users/a/.ssh/id", "file-read-metadata") is None
-    assert last_rule("/data/config.toml", "file-read-data") == "deny"
-    assert last_rule("/data/projects/p/cache/x", "file-write-data") == "allow"
-    assert last_rule("/data/tmp/1/in/script", "file-read-data") == "allow"
-    assert last_rule("/data/tmp/1/in/script", "file-write-data") == "deny"
-    assert last_rule("/data/tmp/1/tmp/s", "network-outbound") == "allow"
-    assert last_rule("/data/run/daemon.sock", "network-outbound") is None
+@pytest.mark.parametrize(
+    ("operation", "path", "expected"),
+    [
+        ("file-write-data", f"{ROOT}/a.txt", "allow"),
+        ("file-read-data", "/Users/a/other", "allow"),
+        ("file-write-data", "/Users/a/other", "deny"),
+        ("file-write-create", f"{ROOT}/.git/hooks/pre-commit", "deny"),
+        ("file-write-data", f"{ROOT}/.git/hooks/pre-commit", "deny"),
+        ("file-write-create", f"{ROOT}/.mcp.json", "deny"),
+        ("file-write-unlink", f"{ROOT}/.git", "deny"),
+        ("file-write-unlink", f"{ROOT}/.git/index", "allow"),
+        ("file-read-data", "/Users/a/.ssh/id", "deny"),
+        ("file-read-metadata", "/Users/a/.ssh/id", "allow"),
+        ("file-read-data", "/data/config.toml", "deny"),
+        ("file-read-data", "/data/projects/p/cache/x", "allow"),
+        ("file-write-data", "/data/projects/p/cache/x", "allow"),
+        ("file-read-data", "/data/tmp/1/in/script", "allow"),
+        ("file-write-data", "/data/tmp/1/in/script", "deny"),
+        ("file-read-data", "/data/tmp/1/tmp/file", "allow"),
+        ("network-outbound", "/data/tmp/1/tmp/s", "allow"),
+        ("network-outbound", "/data/run/daemon.sock", "deny"),
+        ("file-read-data", "/dev/ttys001", "deny"),
+    ],
+)
+def test_the_profile_enforces_the_plan(operation, path, expected):
+    assert verdict(operation, path) == expected
+
+
+@pytest.mark.parametrize("folder", [ROOT, "/data/projects/p/cache"])
+def test_a_hidden_file_in_a_writable_folder_stays_closed(folder):
+    plan = replace(PLAN, hidden=(Hidden(f"{folder}/.env", False, 7),))
+    assert verdict("file-read-data", f"{folder}/.env", plan) == "deny"
+    assert verdict("file-write-data", f"{folder}/.env", plan) == "deny"
 
 
 def test_the_network_opens_only_on_request():
@@ -64,11 +149,14 @@ def test_the_network_opens_only_on_request():
     assert '(remote ip "*:*")' in build_profile(replace(PLAN, network="allow"), COMMAND, [])[0]
 
 
-def test_what_deny_default_leaves_open_is_closed_and_a_hidden_folder_can_be_listed():
-    profile, names = build_profile(
-        replace(PLAN, hidden=(*PLAN.hidden, Hidden(f"{ROOT}/keys", True, 7))), COMMAND, []
-    )
+def test_what_deny_default_leaves_open_is_closed():
+    profile, _ = build_profile(PLAN, COMMAND, [])
     assert profile.index("(deny process-info*)") < profile.index("(allow process-info* (target")
     assert "(deny system-fcntl (fcntl-command 80 110))" in profile
-    [listing] = (line for line in profile.splitlines() if "vnode-type DIRECTORY" in line)
-    assert f'"{names[f"{ROOT}/keys"]}"' in listing and f'"{names["/Users/a/.ssh"]}"' not in listing
+
+
+def test_a_hidden_folder_can_be_listed_only_in_the_workspace():
+    plan = replace(PLAN, hidden=(*PLAN.hidden, Hidden(f"{ROOT}/keys", True, 7)))
+    assert verdict("file-read-data", f"{ROOT}/keys", plan, is_dir=True) == "allow"
+    assert verdict("file-read-data", f"{ROOT}/keys/id", plan) == "deny"
+    assert verdict("file-read-data", "/Users/a/.ssh", plan, is_dir=True) == "deny"

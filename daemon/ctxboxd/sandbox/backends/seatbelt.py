@@ -1,7 +1,11 @@
-"""The macOS backend. Its profile and command line are tested; it has not yet run on a Mac."""
+"""The macOS backend, which turns a plan into a Seatbelt profile for `sandbox-exec`.
+
+Its profile and command line are tested, but it has not yet run on a Mac.
+"""
 
 import os
 import zlib
+from collections.abc import Sequence
 
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan
@@ -9,12 +13,15 @@ from ctxboxd.supervisor.messages import LaunchSpec
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
-# Apple's mktemp and xcrun ignore $TMPDIR. This variable gives them a subfolder of each of the user's own folders, so
-# that a job can't change xcrun's cache of programs for the user. The numbers are confstr's names for those folders.
-_SUFFIX, _USERS_TMP, _USERS_CACHE = "DIRHELPER_USER_DIR_SUFFIX", 65537, 65538
+# Apple's mktemp and xcrun ignore $TMPDIR, and use the user's temporary and cache folders. This variable moves them to
+# a subfolder of each, so that a job can't change the cache of programs that xcrun uses outside the sandbox.
+_SUFFIX_VARIABLE = "DIRHELPER_USER_DIR_SUFFIX"
+# The names of those two folders for confstr(3).
+_CS_DARWIN_USER_TEMP_DIR = 65537
+_CS_DARWIN_USER_CACHE_DIR = 65538
 
-# The keychain's services are left out on purpose. `deny default` covers neither other processes' details nor the two
-# fcntl commands, which change a file through a descriptor that is open for reading.
+# The keychain's services are left out on purpose. Two things are denied by name because `deny default` doesn't cover
+# them: other processes' details, and fcntl commands 80 and 110, which change a file through a read-only descriptor.
 _BASE = """\
 (version 1)
 (deny default)
@@ -66,8 +73,10 @@ _TLS_AND_DNS = """\
 
 
 class Seatbelt(Backend):
-    name, platform = "seatbelt", "darwin"
-    filters_hosts = locks_protected_files = True
+    name = "seatbelt"
+    platform = "darwin"
+    filters_hosts = True
+    locks_protected_files = True
 
     def gaps(self) -> list[str]:
         return [
@@ -79,53 +88,70 @@ class Seatbelt(Backend):
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         suffix = f"ctxbox-{zlib.crc32(repr(plan.writable).encode()):08x}"
-        own = [
+        temporary = [
             f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{suffix}"
-            for name in (_USERS_TMP, _USERS_CACHE)
+            for name in (_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR)
         ]
-        profile, parameters = build_profile(plan, invocation, own)
+        profile, parameters = build_profile(plan, invocation, temporary)
         definitions = [f"-D{name}={path}" for path, name in parameters.items()]
         argv = [PROGRAM, "-p", profile, *definitions, "--", *invocation.argv]
-        return invocation.as_spec()._replace(argv=argv, env=invocation.env | {_SUFFIX: suffix})
+        return invocation.as_spec()._replace(argv=argv, env=invocation.env | {_SUFFIX_VARIABLE: suffix})
 
 
 def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> tuple[str, dict[str, str]]:
-    """The profile, and the parameter name of each path. No path is ever part of the profile's text."""
-    parameters: dict[str, str] = {}
+    """Returns the profile, and the name of the parameter that stands for each path in it.
 
-    def filters(paths: list[str], match: str = "subpath") -> str:
+    `temporary` are more folders that the job may write. No path is ever part of the profile's text, so a file's
+    name can't add a rule.
+
+    Seatbelt obeys the last rule that matches, but a rule that names the operation in full beats any rule that
+    covers it with a `*`. So only `allow file-read-data`, not `allow file-read*`, can undo `deny file-read-data`.
+    """
+    parameters: dict[str, str] = {}
+    rules = [_BASE]
+
+    def filters(paths: Sequence[str], match: str = "subpath") -> str:
         names = [parameters.setdefault(path, f"P{len(parameters)}") for path in paths]
         # `literal` beside `subpath` also covers a path that doesn't exist yet.
         kinds = dict.fromkeys(("literal", match))
         return " ".join(f'({kind} (param "{name}"))' for name in names for kind in kinds)
 
-    def rule(action: str, paths: list[str], match: str = "subpath") -> str:
-        return f"({action} {filters(paths, match)})\n" if paths else ""
+    def add_rule(action: str, paths: Sequence[str], match: str = "subpath") -> None:
+        if paths:  # A rule without a filter would apply to every path.
+            rules.append(f"({action} {filters(paths, match)})\n")
 
+    add_rule("allow file-write*", [*plan.writable, *temporary])
+
+    # ctxbox's own folders are closed, except for the parts that belong to this job.
     scratch = invocation.scratch
-    own = [path for path in plan.writable if any(path.startswith(f"{top}/") for top in plan.private)]
-    frozen = list(dict.fromkeys([*plan.protected, *(path for path, _ in plan.read_only)]))
-    reachable = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
+    reopened = [path for path in plan.writable if any(path.startswith(f"{top}/") for top in plan.private)]
+    add_rule("deny file-read-data file-write*", plan.private)
+    add_rule("allow file-read-data", [scratch.inputs])
+    add_rule("allow file-read-data file-write*", [*reopened, scratch.tmp])
+    add_rule("allow network-bind network-inbound network-outbound", [scratch.tmp])
+
+    # A protected `.git` is locked only if the plan also makes it read-only.
+    read_only = [path for path, _ in plan.read_only]
+    locked = dict.fromkeys([*plan.protected, *read_only])
+    add_rule("deny file-write*", [path for path in locked if not path.endswith("/.git")])
+    add_rule("deny file-write*", [path for path in read_only if path.endswith("/.git")])
+
+    # Tools that walk the project, such as pytest, give up at a path that they can't stat or list. So metadata
+    # stays readable, and so do the names in a hidden folder of the workspace.
     hidden = [item.path for item in plan.hidden]
-    listable = [item.path for item in plan.hidden if item.is_dir and item.inode]
-    # The last rule that matches decides, but one that spells out the operation comes before any with a `*`.
-    profile = [
-        _BASE,
-        rule("allow file-write*", [*plan.writable, *temporary]),
-        rule("deny file-read-data file-write*", list(plan.private)),
-        rule("allow file-read-data", [scratch.inputs]),
-        rule("allow file-read-data file-write*", [*own, scratch.tmp]),
-        rule("allow network-bind network-inbound network-outbound", [scratch.tmp]),
-        rule("deny file-write*", [path for path in frozen if not path.endswith("/.git")]),
-        rule("deny file-write*", [path for path, _ in plan.read_only if path.endswith("/.git")]),
-        # Tools that walk the project, such as pytest, give up at what they can't look at or list.
-        rule("deny file-read-data file-read-xattr file-write* file-link file-clone", hidden),
-        f"(allow file-read-data (require-all (vnode-type DIRECTORY) (require-any {filters(listable)})))\n"
-        if listable
-        else "",
-        rule("deny file-write-unlink", sorted({*plan.pinned(), *plan.writable}), "literal"),
-        _OPEN_NETWORK if plan.network == "allow" else "",
-        _TLS_AND_DNS if plan.network != "deny" else "",
-        *(f'(allow network-outbound (remote ip "localhost:{port:d}"))\n' for port in reachable),
-    ]
-    return "".join(profile), parameters
+    add_rule("deny file-read-data file-read-xattr file-write* file-link file-clone", hidden)
+    if listable := [item.path for item in plan.hidden if item.is_dir and item.inode]:
+        folders = f"(require-all (vnode-type DIRECTORY) (require-any {filters(listable)}))"
+        rules.append(f"(allow file-read-data {folders})\n")
+
+    # Renaming a folder would carry the paths below it out of their rules.
+    add_rule("deny file-write-unlink", sorted({*plan.pinned(), *plan.writable}), "literal")
+
+    if plan.network == "allow":
+        rules.append(_OPEN_NETWORK)
+    if plan.network != "deny":
+        rules.append(_TLS_AND_DNS)
+    if invocation.proxy_port:
+        for port in (invocation.proxy_port, *plan.local_ports):
+            rules.append(f'(allow network-outbound (remote ip "localhost:{port:d}"))\n')
+    return "".join(rules), parameters
