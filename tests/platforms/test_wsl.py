@@ -1,11 +1,12 @@
-"""WSL2: watchfiles would poll there, and Windows drives report no change that Windows makes."""
+"""On WSL2, watchfiles polls unless told not to, and a Windows drive reports none of the changes that Windows makes."""
 
 import sys
 
 from harness import wait_until
 
+# Starts a daemon as on WSL2. The folder DRIVE looks like a Windows drive, and sends no events.
 AS_ON_WSL = """
-import platform, runpy, watchfiles.main
+import runpy, watchfiles.main
 from ctxboxd.support import mounts, watching
 watchfiles.main._auto_force_polling = lambda: True
 native, real = watchfiles.main.RustNotify, mounts.mounted
