@@ -1,3 +1,5 @@
+"""The fixtures that make a `Box`, for each sandbox backend and each kind of user."""
+
 import os
 import subprocess
 import sys
@@ -7,7 +9,7 @@ from hypothesis import settings
 
 from ctxbox.system import SIMULATED
 from ctxboxd.sandbox.backends.rights import OLDEST_USABLE, usable_abi
-from harness import CTXBOX, Box, unavailable
+from harness import CTXBOX, IN_CI, NEED_AN_ORDINARY_USER, Box, can_run_as_nobody, unavailable
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
 settings.register_profile("long", max_examples=20_000, deadline=None, database=None)
@@ -15,11 +17,24 @@ settings.load_profile(os.environ.get("CTXBOX_FUZZ", "quick"))
 
 BACKENDS = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
 USERS = ["root", "ordinary"] if os.getuid() == 0 else ["ordinary"]
+# The property on the report of a test that asked for an ordinary user and got root.
+RAN_AS_ROOT = ("ran as", "root")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    count = sum(RAN_AS_ROOT in getattr(report, "user_properties", ()) for report in reports)
+    if count:
+        terminalreporter.write_line(
+            f"{count} tests for an ordinary user ran as root, because `nobody` can't run {CTXBOX}. "
+            "To change that, set PYTHON and VENV to paths outside HOME.",
+            yellow=True,
+        )
 
 
 @pytest.fixture(autouse=True)
 def throwaway_home(tmp_path, monkeypatch):
-    """Even a test that starts no daemon can't reach the real home."""
+    """Keeps every test away from the real HOME, even one that starts no daemon."""
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", os.path.expanduser("~/.rustup")))
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("CTXBOX_HOME", str(tmp_path / "ctxbox"))
@@ -32,33 +47,44 @@ def anyio_backend():
 
 @pytest.fixture(scope="session")
 def working_backends():
-    found = (
-        {"seatbelt"} if sys.platform == "darwin" else {"landlock"} if usable_abi() >= OLDEST_USABLE else set()
-    )
+    """The names of the sandbox backends that work on this machine."""
+    if sys.platform == "darwin":
+        return {"seatbelt"}
+    working = set()
+    if usable_abi() >= OLDEST_USABLE:
+        working.add("landlock")
     trial = "bwrap --unshare-all --ro-bind / / --proc /proc true"
-    return found | (
-        {"bubblewrap"} if subprocess.run(trial, shell=True, capture_output=True).returncode == 0 else set()
-    )
+    if subprocess.run(trial, shell=True, capture_output=True).returncode == 0:
+        working.add("bubblewrap")
+    return working
+
+
+def fall_back_to_root(test):
+    """Notes that `test` runs as root in place of an ordinary user, or stops it if that won't do."""
+    if IN_CI or test.originalname in NEED_AN_ORDINARY_USER:
+        unavailable(f"{test.name}: an ordinary user who can run {CTXBOX}")
+    test.user_properties.append(RAN_AS_ROOT)
 
 
 @pytest.fixture
-def make_box(working_backends):
+def make_box(request, working_backends):
+    """A function that makes boxes, which are closed when the test ends.
+
+    `user` matters only when the tests run as root. Then "ordinary" runs ctxbox as `nobody`, if it can.
+    """
     boxes = []
 
     def make(backend=None, user="root", all_in_home=False):
-        if backend == "landlock" and SIMULATED and backend not in working_backends:
-            pytest.skip("the simulated kernel has no Landlock backend")
         if backend and backend not in working_backends:
+            if backend == "landlock" and SIMULATED:
+                pytest.skip("the simulated kernel has no Landlock backend")
             unavailable(backend)
-        box = Box(user == "ordinary", all_in_home)
-        try:
-            if box.account:
-                box.command(CTXBOX, "--version").check_returncode()
-        except (PermissionError, subprocess.CalledProcessError):
-            box.account = None
-            unavailable("a Python and a checkout that an ordinary user can read")
-        finally:
-            boxes.append(box)
+        as_nobody = user == "ordinary" and os.getuid() == 0
+        if as_nobody and not can_run_as_nobody():
+            fall_back_to_root(request.node)
+            as_nobody = False
+        box = Box(ordinary=as_nobody, all_in_home=all_in_home)
+        boxes.append(box)
         box.backend = backend
         if backend:
             box.configure({"sandbox.backend": backend})
@@ -71,6 +97,7 @@ def make_box(working_backends):
 
 @pytest.fixture
 def box(make_box):
+    """The default backend, as the user who runs the tests."""
     return make_box()
 
 
@@ -88,18 +115,21 @@ def confined(request, make_box):
 
 @pytest.fixture(params=[slow_if(backend == "landlock", backend) for backend in BACKENDS])
 def each_backend(request, make_box):
+    """Each backend, as an ordinary user."""
     return make_box(request.param, "ordinary")
 
 
 @pytest.fixture(params=[slow_if(user == "root", user) for user in USERS])
 def bubblewrapped(request, make_box):
+    """bubblewrap, as root and as an ordinary user."""
     if sys.platform != "linux":
-        pytest.skip("bubblewrap is Linux's")
+        pytest.skip("bubblewrap needs Linux")
     return make_box("bubblewrap", request.param)
 
 
 @pytest.fixture
 def landlocked(make_box):
+    """Landlock, as an ordinary user."""
     if sys.platform != "linux":
-        pytest.skip("Landlock is Linux's")
+        pytest.skip("Landlock needs Linux")
     return make_box("landlock", "ordinary")

@@ -1,16 +1,12 @@
-"""Run by tests/vm/run: the toolchains' basics on Debian's own kernel and bubblewrap."""
+"""Basic builds on Debian's own kernel and bubblewrap. tests/vm/run runs these in its virtual machine."""
 
 
 def test_a_c_project_builds_and_is_committed(each_backend):
     box = each_backend
     box.write("a.c", '#include <stdio.h>\nint main() { puts("built"); }\n')
     box.git_repository()
-    assert (
-        box.ok(
-            "shell", "make -s a && ./a && git add a && git commit -qm built && git log -1 --format=%s"
-        ).split()[:2]
-        == ["built"] * 2
-    )
+    script = "make -s a && ./a && git add a && git commit -qm built && git log -1 --format=%s"
+    assert box.ok("shell", script).split()[:2] == ["built", "built"]
 
 
 def test_npm_installs_a_local_package(each_backend):

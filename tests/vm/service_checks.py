@@ -1,4 +1,4 @@
-"""Run by tests/vm/run, as the only user of a throwaway machine: these install a real systemd service."""
+"""These tests install a real systemd service, so only tests/vm/run runs them, in its throwaway machine."""
 
 import os
 import pwd
@@ -9,7 +9,7 @@ import pytest
 
 from harness import Box, processes_with, unique_seconds, wait_until
 
-PATIENCE = 120  # The processor is emulated.
+TIMEOUT_SECONDS = 120  # The processor is emulated, and slow.
 
 
 @pytest.fixture(scope="module")
@@ -32,28 +32,28 @@ def limited(served, request):
     return served
 
 
-def unit(box, name):
+def unit_property(box, name):
     return box.sh(f"systemctl --user show ctxbox.service --value -p {name}").strip()
 
 
 def job_cgroups(box):
-    return list(Path("/sys/fs/cgroup" + unit(box, "ControlGroup")).glob("job-*"))
+    return list(Path("/sys/fs/cgroup" + unit_property(box, "ControlGroup")).glob("job-*"))
 
 
 def test_systemd_starts_the_daemon_and_delegates_a_cgroup(served):
-    assert served.ok("python", "print(6 * 7)") == "42" and served.pid == int(unit(served, "MainPID"))
+    assert served.ok("python", "print(6 * 7)") == "42" and served.pid == int(unit_property(served, "MainPID"))
     assert "limited by a cgroup" in served.call("doctor", {"runtimes": False})["text"]
 
 
 def test_the_kernel_stops_a_job_at_its_memory_limit(limited):
     pid = limited.pid
     assert limited.ok("python", "held = b'x' * 80_000_000; print('within')") == "within"
-    # A memory file belongs to no process's size, so only a cgroup can see it.
+    # A memfd's pages count toward no process's resident size, so only a cgroup can see them.
     script = "import os\nfile = os.memfd_create('a')\nfor _ in range(110): os.write(file, bytes(10**6))\nprint('past')"
     done = limited.run("python", script)
     assert done.returncode == 137 and "limits.jobMemoryBytes" in done.stdout and "past\n" not in done.stdout
     assert limited.pid == pid
-    wait_until(lambda: job_cgroups(limited) == [], PATIENCE)
+    wait_until(lambda: job_cgroups(limited) == [], TIMEOUT_SECONDS)
 
 
 def test_the_kernel_refuses_the_first_process_too_many(limited):
@@ -61,31 +61,34 @@ def test_the_kernel_refuses_the_first_process_too_many(limited):
     assert limited.ok("python", script.format(19)).endswith("20")
     done = limited.run("python", script.format(25))
     assert done.returncode and "limits.jobProcesses" in done.stdout and "\n21\n" not in done.stdout
-    wait_until(lambda: job_cgroups(limited) == [], PATIENCE)
+    wait_until(lambda: job_cgroups(limited) == [], TIMEOUT_SECONDS)
 
 
 def test_a_standby_waits_in_its_own_cgroup(limited):
     limited.configure({"limits.standbys": 4})
     first = limited.ok("shell", "cat /proc/self/cgroup")
-    wait_until(lambda: limited.call("daemon.status")["standbys"] and job_cgroups(limited), PATIENCE)
+    wait_until(lambda: limited.call("daemon.status")["standbys"] and job_cgroups(limited), TIMEOUT_SECONDS)
     waiting = [path.name for path in job_cgroups(limited)]
     second = limited.ok("shell", "cat /proc/self/cgroup")
     assert "/job-" in first and second != first and second.rpartition("/")[2] in waiting
 
 
 def test_systemd_restarts_a_killed_daemon(limited):
-    editor, pid, seconds = limited.bridge(), limited.pid, unique_seconds()
+    editor = limited.bridge()
+    pid = limited.pid
+    seconds = unique_seconds()
     editor.tool("ctx_execute", language="sh", code=f"sleep {seconds}", background=True)
-    wait_until(lambda: processes_with(seconds), PATIENCE)
+    wait_until(lambda: processes_with(seconds), TIMEOUT_SECONDS)
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not processes_with(seconds), PATIENCE)
+    wait_until(lambda: not processes_with(seconds), TIMEOUT_SECONDS)
     assert "/job-" in editor.tool("ctx_execute", language="sh", code="cat /proc/self/cgroup")
-    assert limited.pid == int(unit(limited, "MainPID")) != pid
+    assert limited.pid == int(unit_property(limited, "MainPID")) != pid
 
 
 def test_stopping_the_service_lets_a_job_finish(limited):
-    job = limited.start("run", "shell", f"touch {(begun := unique_seconds())}; sleep 3; echo finished")
-    wait_until((limited.project / begun).exists, PATIENCE)
+    begun = unique_seconds()
+    job = limited.start("run", "shell", f"touch {begun}; sleep 3; echo finished")
+    wait_until((limited.project / begun).exists, TIMEOUT_SECONDS)
     limited.sh("systemctl --user stop ctxbox.service")
     assert job.communicate()[0] == b"finished\n" and limited.ok("shell", "echo again") == "again"
 
