@@ -5,6 +5,16 @@ permissions:
   contents: read
 
 jobs:
+  lint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: PYTHON=python VENV="$RUNNER_TEMP/lint" scripts/lint
+
   main:
     strategy:
       fail-fast: false
@@ -18,7 +28,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - name: Try the promises on the machine as it comes
+      - name: Run the self-test on the machine as it comes
         run: |
           python -m venv "$RUNNER_TEMP/ctxbox"
           "$RUNNER_TEMP/ctxbox/bin/pip" install .
@@ -26,7 +36,7 @@ jobs:
       - name: Install bubblewrap
         if: runner.os == 'Linux'
         run: sudo apt-get update && sudo apt-get install -y bubblewrap
-      - name: Allow bubblewrap its namespaces, as doctor advises
+      - name: Let bubblewrap create namespaces, as doctor advises
         if: matrix.os == 'ubuntu-24.04'
         run: |
           echo 'abi <abi/4.0>, profile bwrap /usr/bin/bwrap flags=(unconfined) { userns, }' | sudo tee /etc/apparmor.d/bwrap
