@@ -12,6 +12,7 @@ from harness import wait_until
 
 @pytest.fixture
 def site(box):
+    """A copy of the installed packages, which the box's programs use in place of the originals."""
     site = box.root / "site"
     for package in (ctxbox, ctxboxd):
         shutil.copytree(Path(package.__file__).parent, site / package.__name__)
@@ -20,24 +21,33 @@ def site(box):
 
 
 def upgrade(site, renamed=()):
-    """Version 99 may have renamed functions that the old daemon asks its workers for."""
-    for path in site.rglob("*.py"):
-        text = path.read_text().replace(f'__version__ = "{ctxbox.__version__}"', '__version__ = "99.0.0"')
+    """Replaces every file with that of a version 99, in which the `renamed` functions have other names.
+
+    The old daemon calls its workers' functions by name, and new workers load the new files.
+    """
+    sources = {path: path.read_text() for path in site.rglob("*.py")}
+    for name in renamed:
+        assert any(f"def {name}(" in text for text in sources.values()), f"there is no function {name}"
+    for path, text in sources.items():
+        text = text.replace(f'__version__ = "{ctxbox.__version__}"', '__version__ = "99.0.0"')
         for name in renamed:
             text = text.replace(name, f"{name}_99")
         path.unlink()
         path.write_text(text)
 
 
-@pytest.mark.parametrize("renamed", [(), ("run_reply", "put_text")], ids=["same insides", "other insides"])
+@pytest.mark.parametrize(
+    "renamed", [(), ("run_reply", "put_text")], ids=["same functions", "renamed functions"]
+)
 @pytest.mark.slow
 def test_an_upgrade_under_a_running_job(box, site, renamed):
-    editor, old = box.bridge(), box.pid
+    editor = box.bridge()
+    old_pid = box.pid
     script = "touch begun; until [ -e go ]; do sleep 0.02; done; seq 100000; echo FATAL at the end; exit 3"
     job = box.start("run", "shell", script)
     wait_until((box.project / "begun").exists)
     upgrade(site, renamed)
-    assert box.ok("shell", "echo meanwhile") == "meanwhile" and box.pid == old
+    assert box.ok("shell", "echo meanwhile") == "meanwhile" and box.pid == old_pid
     assert "new daemon starts when" in box.call("doctor", {"runtimes": False})["text"]
     assert ("was upgraded" if renamed else "1 document") in editor.tool("ctx_index", content="tamarind")
     box.write("go")
@@ -49,7 +59,8 @@ def test_an_upgrade_under_a_running_job(box, site, renamed):
 
 @pytest.mark.slow
 def test_an_upgrade_is_noticed_with_only_an_editor_connected(box, site):
-    editor, old = box.bridge(), box.pid
+    editor = box.bridge()
+    old_pid = box.pid
     upgrade(site)
     wait_until(lambda: box.cli("daemon", "status").returncode == 1)
-    assert editor.tool("ctx_execute", language="sh", code="echo ok") == "ok\n" and box.pid != old
+    assert editor.tool("ctx_execute", language="sh", code="echo ok") == "ok\n" and box.pid != old_pid

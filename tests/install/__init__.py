@@ -1,1 +1,1 @@
-"""Installing as a user would. It downloads the dependencies each time, so it is not part of the suite."""
+"""Checks that install ctxbox as a user would. They download its dependencies, so pytest doesn't run them."""

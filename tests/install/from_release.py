@@ -1,4 +1,4 @@
-"""Uses a released commit as an ordinary user, upgrades it to the last commit, and checks what it stored and installed.
+"""Installs and uses a release as an ordinary user, upgrades to the last commit, and checks that nothing was lost.
 
 python -m install.from_release COMMIT
 """
@@ -11,12 +11,12 @@ from contextlib import closing
 from pathlib import Path
 
 from contract.snapshot import breaks, recorded
+from ctxbox import __version__
 from harness import Wire, wait_until
-from install.matrix import FAILING, build, new_user
+from install.matrix import FAILING_SCRIPT, assert_hook_denies, build, new_user
 
 EDITORS = ("claude-code", "gemini", "codex", "opencode", "cursor", "vscode")
 CTXBOX = "~/venv/bin/ctxbox"
-EVENT = {"hook_event_name": "PreToolUse", "tool_name": "Bash", "tool_input": {"command": "shipit"}}
 
 
 def install(box, commit):
@@ -25,12 +25,13 @@ def install(box, commit):
 
 
 def editors_files(box):
+    """Returns the files in HOME that `ctxbox install` could have written."""
     found = (path for path in box.home.glob(".*/**/*") if path.is_file() and ".cache" not in path.parts)
     return sorted([*found, *box.home.glob(".claude.json")])
 
 
 def start_server(box):
-    """As Claude Code does, from what the installer wrote."""
+    """Starts the MCP server as Claude Code would, from the entry that the installer wrote."""
     entry = json.loads((box.home / ".claude.json").read_text())["mcpServers"]["ctxbox"]
     process = box.start(*entry["args"], program=entry["command"])
     wire = Wire(process.stdout, process.stdin, process)
@@ -38,25 +39,38 @@ def start_server(box):
     return wire
 
 
-def use(box):
+def daemon_status(box):
+    """Asks without starting or replacing a daemon."""
+    return json.loads(box.sh(f"{CTXBOX} daemon status --json || true"))
+
+
+def use_the_release(box):
     box.configure({"policy.deny": ["Bash(shipit)"]})
     box.write("docs/a.md", "# Retries\n\nA failed call is tried again.\n")
     for editor in EDITORS:
         box.sh(f"{CTXBOX} install {editor}")
-    box.sh(f"{CTXBOX} run python {shlex.quote(FAILING)} || true")
+    box.sh(f"{CTXBOX} run python {shlex.quote(FAILING_SCRIPT)} || true")
     box.sh(f"{CTXBOX} index docs; echo tamarind | {CTXBOX} index - --source notes")
+    box.write("draft.txt", "before")
+    box.sh(f"{CTXBOX} run shell 'echo after > draft.txt'")
 
 
-def check(box, open_window):
-    wait_until(lambda: "ctx_undo" in json.dumps(open_window.request("tools/list")), 60)
-    for wire in (open_window, start_server(box)):
+def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
+    """`open_editor` is the MCP server of an editor that has stayed open since before the upgrade."""
+    wait_until(lambda: daemon_status(box).get("pid") != old_pid, 60)
+    for wire in (open_editor, start_server(box)):
+        tools = wire.request("tools/list")["result"]["tools"]
+        assert {tool["name"] for tool in tools} == set(recorded()["tools"])
         assert "4001  FATAL ledger is off" in wire.tool("ctx_read", id="run:1", grep="FATAL")
         assert "tried again" in wire.tool("ctx_search", queries="retries")
         assert "--- notes" in wire.tool("ctx_search", queries="tamarind")
         assert wire.tool("ctx_execute", language="sh", code="echo new") == "new\n"
-    for file in (".claude/settings.json", ".codex/hooks.json"):
-        hook = json.loads((box.home / file).read_text())["hooks"]["PreToolUse"][0]["hooks"][0]
-        assert '"deny"' in box.sh(hook["command"], input=json.dumps(EVENT)), file
+    assert daemon_status(box)["version"] == __version__
+    if release_had_undo:
+        box.sh(f"{CTXBOX} undo run:2")
+        assert (box.project / "draft.txt").read_text() == "before"
+    assert_hook_denies(box, ".claude/settings.json")
+    assert_hook_denies(box, ".codex/hooks.json")
     for editor in EDITORS:
         box.sh(f"{CTXBOX} uninstall {editor}")
     assert editors_files(box) == []
@@ -72,10 +86,11 @@ def main(release):
             assert list(breaks(promised, recorded())) == []
             box.sh("python3 -m venv venv", cwd=box.home)
             install(box, release)
-            use(box)
-            open_window = start_server(box)
+            use_the_release(box)
+            open_editor = start_server(box)
+            old_pid = daemon_status(box)["pid"]
             install(box, last)
-            check(box, open_window)
+            check_after_upgrade(box, open_editor, old_pid, release_had_undo="ctx_undo" in promised["tools"])
     print(f"What {release} promised, stored and installed works in {last[:7]}")
 
 

@@ -1,4 +1,4 @@
-"""Checks that no user needs a compiler: on each platform, all that isn't pure Python comes as a wheel.
+"""Checks that no user needs a compiler: on each platform, every compiled dependency comes as a wheel.
 
 python -m install.wheels
 """
@@ -17,27 +17,26 @@ OLDEST_AND_NEWEST = ("3.11", "3.14")
 FROM_SOURCE = ("jsonrpcserver",)
 
 
-def problem_with(platform, python):
-    command = [
-        BIN / "uv",
-        "pip",
-        "compile",
-        "--quiet",
-        REPOSITORY / "pyproject.toml",
-        "--only-binary",
-        ":all:",
-    ]
-    command += [word for name in FROM_SOURCE for word in ("--no-binary", name)]
+def resolve(platform, python, *options):
+    """Has uv choose the dependencies' versions for another platform, without installing them."""
+    command = [BIN / "uv", "pip", "compile", "--quiet", REPOSITORY / "pyproject.toml", *options]
     command += ["--python", sys.executable, "--python-platform", platform, "--python-version", python]
-    done = subprocess.run(
-        command, env=os.environ | {"MACOSX_DEPLOYMENT_TARGET": "13.0"}, capture_output=True, text=True
-    )
-    if done.returncode:
-        return done.stderr
+    env = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "13.0"}
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def problem_with(platform, python):
+    """Returns why installing there would need a compiler, or "" if it wouldn't."""
+    exceptions = [f"--no-binary={name}" for name in FROM_SOURCE]
+    wheels = resolve(platform, python, "--only-binary=:all:", *exceptions)
+    if wheels.returncode:
+        return wheels.stderr
     # uv steps back to an older release that has a wheel, where pip would take the newest and compile it.
-    newest = subprocess.run([*command[:5], *command[-6:]], capture_output=True, text=True)
-    behind = {line for line in newest.stdout.splitlines() if "==" in line} - set(done.stdout.splitlines())
-    return newest.stderr or (f"pip would compile {', '.join(sorted(behind))}" if behind else "")
+    newest = resolve(platform, python)
+    if newest.returncode:
+        return newest.stderr
+    compiled = {line for line in newest.stdout.splitlines() if "==" in line} - set(wheels.stdout.splitlines())
+    return f"pip would compile {', '.join(sorted(compiled))}" if compiled else ""
 
 
 if __name__ == "__main__":
