@@ -1,1 +1,1 @@
-"""What later versions owe to this one: its public contract, and what it stored."""
+"""Checks that this version keeps the public contract, and opens the data that earlier versions stored."""

@@ -1,4 +1,4 @@
-"""Writes a small store with everything that ctxbox keeps. Run it once for each new format; never rewrite an old one.
+"""Writes a sample of everything that ctxbox stores. Run it once for each new format, and never rewrite an old sample.
 
 python -m contract.sample_store
 """
@@ -22,8 +22,11 @@ ROOT = "/sample-root"
 PAGE = "<html><body><h1>Guide</h1><p>Lanterns are lit at dusk.</p></body></html>"
 
 
-def move_paths(folder, moves):
-    for path in (path for path in folder.rglob("*") if path.is_file() and ".db-" not in path.name):
+def replace_paths(folder, moves):
+    """Replaces each old path in `moves` with its new one, in all the files and databases below `folder`."""
+    for path in folder.rglob("*"):
+        if not path.is_file() or ".db-" in path.name:
+            continue
         for old, new in moves.items():
             if path.suffix == ".db":
                 with closing(sqlite3.connect(path, isolation_level=None)) as db:
@@ -39,6 +42,7 @@ def confirm(box, *arguments):
 
 
 def fill(box):
+    """Uses every feature that stores something."""
     box.configure(
         {"limits.outputBytes": 4096, "policy.deny": ["Bash(shipit *)"], "grant.own.env": ["OWN_TOKEN"]}
     )
@@ -83,7 +87,7 @@ def main():
         for name in ("home", "data", "project"):
             shutil.copytree(box.root / name, sample / name, ignore=transient)
     installed = {str(Path(ctxbox.__file__).parent.parent): "/installed/lib", sys.prefix: "/installed"}
-    move_paths(sample, {str(box.root): ROOT, **installed})
+    replace_paths(sample, {str(box.root): ROOT, **installed})
     (project,) = sample.glob("data/projects/*")
     project = project.rename(project.with_name("project"))
     with closing(sqlite3.connect(project / "knowledge.db")) as db:

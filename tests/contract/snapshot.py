@@ -1,4 +1,6 @@
-"""The public contract as data. After adding to it, record that; a break is refused.
+"""Describes the public contract as data, and records it in contract.json.
+
+Run this after adding to the contract. It refuses to record a change that would break a caller.
 
 python -m contract.snapshot
 """
@@ -19,7 +21,7 @@ from ctxboxd.tools.all_operations import OPERATIONS
 from harness import http_server
 
 FILE = Path(__file__).with_name("contract.json")
-# Keys that restrict what is accepted, each with the test that a new value is no stricter than the old.
+# The JSON Schema keywords that restrict input. Each function says whether a new value is no stricter than the old.
 RESTRICTIONS = {
     **dict.fromkeys(("minimum", "minLength", "minItems"), lambda old, new: new <= old),
     **dict.fromkeys(("maximum", "maxLength", "maxItems"), lambda old, new: new >= old),
@@ -30,7 +32,7 @@ RESTRICTIONS = {
 
 
 def plain_schema(schema, definitions):
-    """Without references or prose, which may change freely."""
+    """Returns a JSON Schema with its references resolved, and without descriptions, which may change freely."""
     if "$ref" in schema:
         return plain_schema(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if "anyOf" in schema:
@@ -38,15 +40,16 @@ def plain_schema(schema, definitions):
             plain_schema(option, definitions) for option in schema["anyOf"] if option.get("type") != "null"
         ]
         types = [kind for option in options for kind in option.get("type", ())]
-        return options[0] | ({"type": types} if types else {})
+        return options[0] | {"type": types} if types else options[0]
     plain = {key: schema[key] for key in (*RESTRICTIONS, "default") if schema.get(key) is not None}
-    plain |= {"type": [schema["type"]]} if "type" in schema else {}
+    if "type" in schema:
+        plain["type"] = [schema["type"]]
     for key in ("items", "additionalProperties"):
-        plain |= {key: plain_schema(schema[key], definitions)} if schema.get(key) else {}
-    properties = {
-        name: plain_schema(item, definitions) for name, item in schema.get("properties", {}).items()
-    }
-    return plain | ({"properties": properties} if properties else {})
+        if schema.get(key):
+            plain[key] = plain_schema(schema[key], definitions)
+    if properties := schema.get("properties"):
+        plain["properties"] = {name: plain_schema(item, definitions) for name, item in properties.items()}
+    return plain
 
 
 def schema_of(kind):
@@ -54,20 +57,39 @@ def schema_of(kind):
     return plain_schema(schema, schema["$defs"])
 
 
-def command_line(parser):
+def describe_argument(action):
+    if action.nargs == 0:
+        facts = {"takes": "nothing"}
+    elif action.type is int:
+        facts = {"takes": "a number"}
+    else:
+        facts = {"takes": "text"}
+    if action.choices:
+        facts["enum"] = list(action.choices)
+    if action.nargs in ("*", "+") or "Append" in type(action).__name__:
+        facts["repeats"] = True
+    return facts
+
+
+def describe_command(parser):
+    """Returns a command's flags, its operands by position, and which of those are required."""
     flags, operands, required = {}, {}, []
     for action in parser._actions:
-        facts = {"takes": "nothing" if action.nargs == 0 else "a number" if action.type is int else "text"}
-        facts |= {"enum": list(action.choices)} if action.choices else {}
-        facts |= {"repeats": True} if action.nargs in ("*", "+") or "Append" in type(action).__name__ else {}
-        flags |= {flag: facts for flag in action.option_strings if flag not in ("-h", "--help")}
-        operands |= {} if action.option_strings else {str(len(operands) + 1): facts}
+        if action.dest == "help":
+            continue
+        if action.option_strings:
+            name = action.option_strings[0]
+            flags |= dict.fromkeys(action.option_strings, describe_argument(action))
+        else:
+            name = str(len(operands) + 1)
+            operands[name] = describe_argument(action)
         if action.required and action.nargs != "*":
-            required.append(action.option_strings[0] if action.option_strings else str(len(operands)))
+            required.append(name)
     return {"flags": flags, "operands": operands, "required": required}
 
 
 def shape_of(value):
+    """Returns a JSON value with each leaf replaced by the name of its type. An unknown type is {}."""
     if isinstance(value, dict):
         return {key: shape_of(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -76,7 +98,7 @@ def shape_of(value):
 
 
 def real_results(box):
-    """The calls use the accepted aliases too."""
+    """Calls every method, and returns the results by name. Some calls use aliases, which must keep working too."""
     box.which("node")
     box.write("a.md", "tamarind")
     with http_server(lambda _: "quince") as server, box.wire() as wire:
@@ -107,12 +129,13 @@ def real_results(box):
 
 
 def current(box):
+    """Returns the contract of the installed ctxbox."""
     tools = box.bridge().request("tools/list")["result"]["tools"]
     methods = {name: {"result": shape_of(result)} for name, result in real_results(box).items()}
     for name, operation in OPERATIONS.items():
         methods[name]["params"] = schema_of(operation.params)
     return {
-        "commands": {name: command_line(parser) for name, parser in subcommands(build_parser()).items()},
+        "commands": {name: describe_command(parser) for name, parser in subcommands(build_parser()).items()},
         "methods": methods,
         "tools": {tool["name"]: plain_schema(tool["inputSchema"], {}) for tool in tools},
         "config": schema_of(Settings),
@@ -123,15 +146,20 @@ def current(box):
 
 
 def breaks(old, new, path=()):
-    """What a program written against `old` could trip over in `new`."""
+    """Yields each change from contract `old` to `new` that could break a program written against `old`."""
     where = " ".join(path)
     if isinstance(old, dict) and isinstance(new, dict):
+        # Among an object's properties or a result's fields, a key such as "pattern" is a name, not a keyword.
         restrictions = {} if path[-1:] == ("properties",) or "result" in path else RESTRICTIONS
         for key in restrictions.keys() & new.keys():
-            if not (restrictions[key](old[key], new[key]) if key in old else new[key] == []):
+            is_no_stricter = restrictions[key](old[key], new[key]) if key in old else new[key] == []
+            if not is_no_stricter:
                 yield f"{where}: {key} is stricter"
         for key in old.keys() - restrictions.keys():
-            yield from breaks(old[key], new[key], (*path, key)) if key in new else [f"{where}: {key} is gone"]
+            if key in new:
+                yield from breaks(old[key], new[key], (*path, key))
+            else:
+                yield f"{where}: {key} is gone"
     elif isinstance(old, list) and isinstance(new, list) and path[-1] != "default":
         yield from (f"{where}: {item} is gone" for item in old if item not in new)
     elif old not in (new, {}):
@@ -139,12 +167,17 @@ def breaks(old, new, path=()):
 
 
 def recorded():
+    """Returns the contract in contract.json."""
     return json.loads(FILE.read_text())
 
 
-if __name__ == "__main__":
-    with throwaway_box() as subject:
-        contract = current(subject)
-    if broken := list(breaks(recorded(), contract)) if FILE.exists() else []:
+def main():
+    with throwaway_box() as box:
+        contract = current(box)
+    if broken := list(breaks(recorded(), contract)):
         sys.exit("\n".join(broken))
     FILE.write_text(json.dumps(contract, indent=1, sort_keys=True) + "\n")
+
+
+if __name__ == "__main__":
+    main()

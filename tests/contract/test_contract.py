@@ -1,3 +1,5 @@
+"""The installed ctxbox keeps the contract that contract.json records."""
+
 from functools import reduce
 
 import pytest
@@ -8,7 +10,7 @@ from contract.snapshot import breaks, current, recorded
 def test_the_contract_is_kept_and_recorded(box):
     contract = current(box)
     assert list(breaks(recorded(), contract)) == []
-    assert contract == recorded(), "it has grown; in tests/, run python -m contract.snapshot"
+    assert contract == recorded(), "The contract has grown. In tests/, run python -m contract.snapshot"
 
 
 @pytest.mark.parametrize(
@@ -38,5 +40,8 @@ def test_what_counts_as_a_break(path, value, is_break):
     changed = recorded()
     *above, last = path.split()
     holder = reduce(dict.__getitem__, above, changed)
-    holder.pop(last) if value is None else holder.update({last: value})
+    if value is None:
+        del holder[last]
+    else:
+        holder[last] = value
     assert bool(list(breaks(recorded(), changed))) == is_break

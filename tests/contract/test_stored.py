@@ -1,4 +1,4 @@
-"""What each released format stored opens, whole, in this version."""
+"""This version opens the sample of each released storage format, and loses nothing in it."""
 
 import hashlib
 import json
@@ -9,7 +9,7 @@ from base64 import b64decode, b64encode
 
 import pytest
 
-from contract.sample_store import ROOT, SAMPLES, move_paths
+from contract.sample_store import ROOT, SAMPLES, replace_paths
 from ctxboxd.index import schema
 from ctxboxd.runs import record
 from harness import http_server, unavailable
@@ -21,8 +21,9 @@ def test_the_current_format_has_a_sample():
 
 @pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))
 def box(box, request):
+    """A box that starts from one of the samples."""
     shutil.copytree(SAMPLES / request.param, box.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    move_paths(box.root, {ROOT: str(box.root)})
+    replace_paths(box.root, {ROOT: str(box.root)})
     # How a project's folder is named is part of the format.
     key = hashlib.sha256(bytes(box.project)).hexdigest()[:16]
     (box.data / "projects/project").rename(box.data / f"projects/project-{key}")
@@ -82,7 +83,7 @@ def test_settings_approvals_and_install_receipts(box):
 def test_a_runs_changes(box):
     shutil.copytree(SAMPLES / "changes-1/run", next(box.data.glob("projects/*/runs")) / "9")
     shutil.copytree(SAMPLES / "changes-1/project", box.project, dirs_exist_ok=True)
-    move_paths(box.root, {ROOT: str(box.root)})
+    replace_paths(box.root, {ROOT: str(box.root)})
     box.sh("chmod 644 edited added")
     assert "+new" in box.cli("read", "run:9", "--stream", "changes").stdout
     assert box.cli("undo", "run:9").returncode == 0
@@ -96,10 +97,11 @@ def test_tools_state_and_an_ended_session(make_box):
         unavailable("bubblewrap 0.11")
     data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
     shutil.copytree(SAMPLES / "state-1", data)
-    move_paths(data, {f"{ROOT}/project": str(box.project)})
+    replace_paths(data, {f"{ROOT}/project": str(box.project)})
     os.renames(f"{data}/tool-state/files{ROOT}", f"{data}/tool-state/files{box.root}")
-    # State is dropped with the folder that it covers, so the sample is given this machine's inodes.
-    seen, moved = data / "tool-state/seen.json", []
+    # State is dropped when the folder that it covers has been replaced, so the sample needs this machine's inodes.
+    seen = data / "tool-state/seen.json"
+    moved = []
     for encoded, (_, changed, _) in json.loads(seen.read_text()):
         path = b64decode(encoded).replace(ROOT.encode(), bytes(box.root))
         moved.append((b64encode(path).decode(), (os.stat(path).st_ino, changed, 0)))
