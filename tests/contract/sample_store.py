@@ -13,7 +13,6 @@ from pathlib import Path
 
 import ctxbox
 from bench.common import throwaway_box
-from ctxboxd.index.schema import FORMAT
 from harness import http_server, wait_until
 
 SAMPLES = Path(__file__).parent
@@ -77,7 +76,8 @@ def fill(box):
 
 
 def main():
-    sample = SAMPLES / f"format-{FORMAT}"
+    number = len(list(SAMPLES.glob("format-*"))) + 1
+    sample = SAMPLES / f"format-{number}"
     transient = shutil.ignore_patterns(
         "daemon.*", "run", "tmp", "masks", "seen", "tool-state", "cache", ".gitconfig"
     )

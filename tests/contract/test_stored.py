@@ -15,8 +15,14 @@ from ctxboxd.runs import record
 from harness import http_server, unavailable
 
 
-def test_the_current_format_has_a_sample():
-    assert (SAMPLES / f"format-{max(schema.FORMAT, record.FORMAT)}").is_dir()
+def test_the_current_index_format_has_a_sample():
+    # SQLite keeps `user_version` at this offset of its header. Opening the database could change the sample.
+    formats = {int.from_bytes(path.read_bytes()[60:64]) for path in SAMPLES.rglob("knowledge.db")}
+    assert schema.FORMAT in formats
+
+
+def test_the_current_run_format_has_a_sample():
+    assert record.FORMAT in {json.loads(path.read_text())["format"] for path in SAMPLES.rglob("run.json")}
 
 
 @pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))
