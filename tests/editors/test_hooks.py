@@ -26,7 +26,7 @@ LONG = "".join(f"step {n} done\n" for n in range(900)) + "FATAL link step died\n
 
 @pytest.fixture
 def box(box):
-    """A hook steps aside if it is kept waiting, so on a busy machine the daemon must be warm."""
+    """Warms the daemon up, since on a busy machine a hook would give up waiting for a cold one."""
     box.call("doctor", {"runtimes": False})
     return box
 
@@ -213,6 +213,9 @@ def test_the_hook_imports_next_to_nothing(box):
     box.cli("daemon", "start")
     imports = box.command(sys.executable, "-X", "importtime", CTXBOX, "hook", "codex", input="{}").stderr
     names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert {name for name in names if name.startswith("ctxbox.")} == {
+        f"ctxbox.{name}" for name in ("main", "hook", "paths", "startup", "system")
+    }
     assert "ctxbox.hook" in names and not names & {
         "json",
         "socket",

@@ -85,7 +85,7 @@ def test_a_saved_file_that_is_too_short_is_called_partial(box):
 
 @pytest.fixture
 def shell(box):
-    """Runs a command as Claude Code does, and gives what it printed."""
+    """Returns a function that runs a command as Claude Code does, and returns its exit code and output."""
     env_file = box.write(box.home / ".claude/session-env/s/sessionstart-hook-0.sh")
     box.env["CLAUDE_ENV_FILE"] = str(env_file)
     hook(box, "SessionStart")
@@ -113,15 +113,10 @@ def test_only_an_awaited_long_failure_is_set_aside(box, shell):
         == shell("sort -m log; exit 4", run_in_background=True)
         == (4, LONG)
     )
-    code, remnant = shell(command := "sort -m log; exit 5")
-    assert (
-        code == 5
-        and len(remnant) < 1100
-        and remnant.startswith("step 0")
-        and remnant.endswith("cleaning up\n")
-    )
+    code, stub = shell(command := "sort -m log; exit 5")
+    assert code == 5 and len(stub) < 1100 and stub.startswith("step 0") and stub.endswith("cleaning up\n")
 
-    failure = {"tool_name": "Bash", "tool_input": {"command": command}, "error": f"Exit code 5\n{remnant}"}
+    failure = {"tool_name": "Bash", "tool_input": {"command": command}, "error": f"Exit code 5\n{stub}"}
     digest = hook(box, "PostToolUseFailure", **failure)["hookSpecificOutput"]["additionalContext"]
     assert "exit 5 · 1,801 lines" in digest and "901  FATAL link step died" in digest
     assert (
@@ -141,15 +136,15 @@ def test_only_an_awaited_long_failure_is_set_aside(box, shell):
     st.integers(0, 255),
 )
 def test_geminis_wrapping_is_taken_off_exactly(printed, code):
-    ending = f"\nExit Code: {code}" * bool(code) + "\nProcess Group PGID: 7"
+    ending = (f"\nExit Code: {code}" if code else "") + "\nProcess Group PGID: 7"
     content = f"<untrusted_context>\nOutput: {printed or '(empty)'}{ending}\n</untrusted_context>"
     call = {
         "tool_name": "run_shell_command",
         "tool_response": {"llmContent": content, "returnDisplay": printed},
     }
     event = parse_event({"hook_event_name": "AfterTool", **call})
-    around = Surroundings({}, "/nowhere", "/nowhere", "/nowhere")
-    output = EDITORS["gemini"].output(event, around)
+    instance = Surroundings({}, "/nowhere", "/nowhere", "/nowhere")
+    output = EDITORS["gemini"].output(event, instance)
     assert (output.stdout, output.exit_code) == (printed, code)
-    delivery = EDITORS["gemini"].delivery(event, output, around)
+    delivery = EDITORS["gemini"].delivery(event, output, instance)
     assert delivery == ("replace" if code else "none")

@@ -74,7 +74,7 @@ class Site(NamedTuple):
     home: str
     # The command that runs `ctxbox`.
     program: list[str]
-    # Where ctxbox's tools are approved, as `Editor.approval_place` returns it.
+    # The projects in which ctxbox's tools are approved. "" stands for every project.
     approved_in: tuple[str, ...] = ()
 
     @property
