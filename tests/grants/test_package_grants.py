@@ -79,7 +79,7 @@ def test_the_default_index_is_learnt_with_no_pip_on_path(box):
 )  # fmt: skip
 def test_hosts_are_read_from_settings_as_people_write_them(grant, file, text, answer, hosts):
     user = UserTools(
-        {"HOST": "set.test"}, "/home", lambda *_, **__: answer, lambda *files: text * (file in files)
+        {"HOST": "set.test"}, "/home", lambda *_, **__: answer, lambda *files: text if file in files else ""
     )
     assert PRESETS[grant].named_hosts(user) == hosts
 

@@ -1,4 +1,4 @@
-"""Decisions on text. Nothing here is run."""
+"""The rules' decisions on scripts. No script here is run."""
 
 import pytest
 from hypothesis import given
@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.support.errors import Refusal
 
 
 def policy(deny=(), allow=("*",), ask=()):
@@ -200,10 +199,8 @@ def test_any_text_gets_a_decision(code, language):
 
 @given(st.sampled_from(["Bash", "Read", "Edit", "WebFetch", "Run", "x"]), st.text("*/.~!\\[]():a -"))
 def test_any_rule_is_understood_or_reported(tool, argument):
-    try:
-        rules = policy(deny=[f"{tool}({argument})"])
-    except Refusal:
-        return
+    rules = policy(deny=[f"{tool}({argument})"])
+    assert rules.problems or any(rule.effect == "deny" for rule in rules.rules)
     decisions = [
         rules.on_path("Read", "/home/me/project/a"),
         rules.on_host("a.org"),

@@ -9,7 +9,7 @@ from ctxboxd.policy.rules import RuleList
 
 
 def policy(effect, rules, ignores_case=False, anchor=""):
-    """An allow is tried under an allowlist that names the other tools too, and anything else where all is allowed."""
+    """Returns a policy with these rules of the editor's. Allow rules join an allowlist, and others join `*`."""
     own = ("Read(./none)", "WebFetch(domain:none.test)") if effect == "allow" else ("*",)
     sources = [RuleList("editor", effect, tuple(rules), anchor, True), RuleList("own", "allow", own)]
     return Policy(sources, ("/p",), "/h", ignores_case)
@@ -113,7 +113,7 @@ def test_a_rule_means_what_the_page_says(row):
 def test_lists_and_files_combine():
     def combined(*lists):
         return Policy(
-            [RuleList(str(at), *each, is_editors=True) for at, each in enumerate(lists)], ("/p",), "/h"
+            [RuleList(str(at), *each, from_editor=True) for at, each in enumerate(lists)], ("/p",), "/h"
         )
 
     narrow = ("allow", ("Bash(gsutil ls)",))

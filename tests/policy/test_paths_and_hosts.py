@@ -77,12 +77,12 @@ async def test_address_rules(anyio_backend, entry, host, port, address, reached)
         return [address]
 
     try:
-        dialled = await checked_addresses(
+        addresses = await checked_addresses(
             Target(host, port, None), allowed_hosts([entry]), stub_resolver, False
         )
     except Denied:
-        dialled = []
-    assert dialled == [address] * reached
+        addresses = []
+    assert addresses == ([address] if reached else [])
 
 
 def test_other_spellings_of_an_address():

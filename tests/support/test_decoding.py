@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.support.decoding import decode
-from ctxboxd.support.masking import MASK, StreamMask
 
 SAMPLES = {
     "café": ["latin-1", "utf-8", "utf-8-sig", "utf-16", "utf-32"],
@@ -47,14 +46,6 @@ def test_binary_is_recognised(data):
 
 
 @given(st.binary(), st.sampled_from([None, "gbk", "utf-16"]))
-def test_any_bytes_decode(data, declared):
-    assert decode(data, declared).text.encode() is not None
-
-
-@given(st.lists(st.sampled_from([b"s3cret-token", b"s3c", b" ", b"token"])).map(b"".join), st.integers(1, 9))
-def test_a_secret_is_masked_however_the_stream_is_cut(data, step):
-    mask = StreamMask(["s3cret-token"])
-    shown = (
-        b"".join(mask.feed(data[start : start + step]) for start in range(0, len(data), step)) + mask.flush()
-    )
-    assert shown == data.replace(b"s3cret-token", MASK.encode())
+def test_any_bytes_decode_to_valid_unicode(data, declared):
+    text = decode(data, declared).text
+    assert text.encode(errors="replace").decode() == text

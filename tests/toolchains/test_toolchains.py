@@ -27,7 +27,7 @@ class User:
         self.box, self.opened = box, []
 
     def run(self, command):
-        """Gives the output, and the advice that it took to get there."""
+        """Returns the output, and the advice that it took to get there."""
         followed = []
         while True:
             done = self.box.run("shell", f"set -e\n{command}", "--timeout", "150000")

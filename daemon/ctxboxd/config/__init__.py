@@ -1,1 +1,1 @@
-"""Settings: their schema, how the layers combine, and the files that hold them."""
+"""Settings and rules: their schema, the files that hold them, and which are in force for a call."""

@@ -1,4 +1,4 @@
-"""What the user has trusted and granted, for each project. Only a terminal command writes it."""
+"""Reads and writes approvals.json: what the user has trusted and granted. Only a terminal command writes it."""
 
 import fcntl
 import hashlib
@@ -11,7 +11,7 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small, write_atomically
 
 FILE_NAME = "approvals.json"
-# The key of what holds in every project.
+# The key of the approval that holds in every project. Every other key is a project's path.
 EVERYWHERE = ""
 
 
@@ -21,9 +21,10 @@ class Approval(msgspec.Struct, frozen=True):
     # Fingerprints of the content that was shown and approved.
     trusted: tuple[str, ...] = ()
     grants: tuple[str, ...] = ()
-    # What the user has added to each grant's own hosts.
+    # The hosts that `ctxbox grant NAME --host` has added, by the grant's name.
     hosts: dict[str, tuple[str, ...]] = {}
-    # Editors' files to which an approval was written, each with what follows `ctxbox install` for it.
+    # The editors' files that `ctxbox install --approve` wrote to. Each has the arguments of that install, such as
+    # "claude-code --project".
     preapproved: dict[str, str] = {}
 
 
@@ -40,6 +41,7 @@ def read_approvals(folder: str) -> dict[str, Approval]:
 
 
 def update_approval(folder: str, project: str, change: Callable[[Approval], Approval]) -> None:
+    """Replaces a project's approval with `change(approval)`, under a lock against other commands."""
     os.makedirs(folder, mode=0o700, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
     try:

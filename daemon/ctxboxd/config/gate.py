@@ -1,4 +1,4 @@
-"""Opens a file for a caller only if the rules let the caller read it."""
+"""Checks the rules before the daemon itself reads a file for a caller."""
 
 import os
 from typing import BinaryIO, NamedTuple
@@ -14,14 +14,17 @@ class ReadGate(NamedTuple):
     """Decides which files the daemon may read for one caller, and opens them. Call it from a thread."""
 
     policy: Policy
-    # Real paths that no job may read: credentials, ctxbox's own data, and the targets of denied links.
+    # The real paths that no job may read: credentials, ctxbox's own data, and the targets of denied links.
     closed: tuple[str, ...]
 
     def closes(self, real: str) -> bool:
-        spelled = folded if self.policy.ignores_case else str
-        return f"{spelled(real)}/".startswith((*(f"{spelled(path)}/" for path in self.closed), "/proc/"))
+        """Returns whether a real path is in /proc, or at or below one of the `closed` paths."""
+        comparable = folded if self.policy.ignores_case else str
+        prefixes = (*(f"{comparable(path)}/" for path in self.closed), "/proc/")
+        return f"{comparable(real)}/".startswith(prefixes)
 
     def decide(self, path: str, real: str) -> Decision:
+        """Judges a read of `path`, which is `real` once its links are resolved."""
         decision = self.policy.on_path("Read", path, real)
         if decision.effect == "allow" and self.closes(real):
             reason = "it is closed to scripts: a credential, a denied path or ctxbox's own data"
@@ -29,6 +32,7 @@ class ReadGate(NamedTuple):
         return decision
 
     def open(self, path: str) -> BinaryIO:
+        """Opens a regular file for reading, or raises Refusal."""
         self.decide(path, os.path.realpath(path)).enforce()
         try:
             file = open_regular(path)

@@ -1,4 +1,4 @@
-"""Claude Code's permission rules, which `policy.inherit` takes from each of its settings files."""
+"""Reads the permission rules in Claude Code's settings files, which count while `policy.inherit` is on."""
 
 import errno
 import os
@@ -23,6 +23,8 @@ class _Permissions(msgspec.Struct, frozen=True):
 
 
 class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
+    """The part of one settings file that holds rules."""
+
     permissions: _Permissions = _Permissions()
     allowed_tools: tuple[str, ...] = ()
     disallowed_tools: tuple[str, ...] = ()
@@ -38,7 +40,7 @@ class EditorSettings(msgspec.Struct, frozen=True, rename="camel"):
 
     @property
     def allow_fingerprint(self) -> str:
-        """Covers the allow rules alone, because the editor rewrites the rest of the file all the time."""
+        """A hash of the allow rules alone, because the editor rewrites the rest of the file all the time."""
         return fingerprint(msgspec.json.encode(sorted(self.allow)))
 
 
@@ -51,12 +53,13 @@ class EditorRules(NamedTuple):
 
 
 def read_settings_file(path: str) -> bytes:
+    """Returns a file's content, which is empty if it is missing. Raises Refusal if it can't be read."""
     try:
         return read_small(path) or b""
     except OSError as error:
-        advice = (
-            error.errno == errno.EPERM and SYSTEM.if_not_permitted
-        ) or "Nothing runs until it can be read."
+        advice = "Nothing runs until it can be read."
+        if error.errno == errno.EPERM and SYSTEM.if_not_permitted:
+            advice = SYSTEM.if_not_permitted
         raise Refusal(f"Can't read {path}: {error.strerror}. {advice}") from None
 
 
@@ -70,14 +73,15 @@ def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
         ) from None
 
 
-def _sources(
-    file: str, anchor: str, settings: EditorSettings, with_allow: bool = True, also_in: str = ""
+def _rule_lists(
+    file: str, settings: EditorSettings, anchor: str = "", with_allow: bool = True, extra_root: str = ""
 ) -> list[RuleList]:
     sources = [
-        RuleList(file, "deny", settings.deny, anchor, True, also_in),
-        RuleList(file, "ask", settings.permissions.ask, anchor, True, also_in),
-        RuleList(file, "allow", settings.allow if with_allow else (), anchor, True),
+        RuleList(file, "deny", settings.deny, anchor, from_editor=True, extra_root=extra_root),
+        RuleList(file, "ask", settings.permissions.ask, anchor, from_editor=True, extra_root=extra_root),
     ]
+    if with_allow:
+        sources.append(RuleList(file, "allow", settings.allow, anchor, from_editor=True))
     return [source for source in sources if source.texts]
 
 
@@ -87,7 +91,10 @@ def load_editor_settings(file: str) -> EditorSettings:
 
 @lru_cache(16)
 def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]:
-    """Reads a project's allow rules from the editor's state file, which can be megabytes long."""
+    """Reads a project's allow rules from ~/.claude.json, which can be megabytes long.
+
+    `_version` is there only so that a changed file misses the cache.
+    """
     try:
         state: Any = msgspec.json.decode(read_small(file, 1 << 28) or b"{}")
         allowed = state.get("projects", {}).get(project, {}).get("allowedTools", ())
@@ -99,6 +106,7 @@ def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]
 
 
 def _managed_files(folder: str) -> list[str]:
+    """Returns the settings files that an administrator may have installed."""
     if not os.path.isdir(folder):
         return []
     drop_ins = f"{folder}/managed-settings.d"
@@ -108,9 +116,12 @@ def _managed_files(folder: str) -> list[str]:
 
 
 def project_settings(checkouts: tuple[str, ...], repository: str | None) -> dict[str, str]:
-    """Each file with its folder. The personal one at the repository's top holds in all its subfolders."""
+    """Returns the paths of a project's settings files, each with the folder that it belongs to."""
     files = {f"{checkout}/{name}": checkout for checkout in checkouts for name in PROJECT_SETTINGS}
-    return files | ({f"{repository}/{PROJECT_SETTINGS[1]}": repository} if repository else {})
+    if repository:
+        # The personal settings at the top of a repository hold in all its subfolders.
+        files[f"{repository}/{PROJECT_SETTINGS[1]}"] = repository
+    return files
 
 
 def editor_rules(
@@ -122,6 +133,11 @@ def editor_rules(
     managed_dir: str = MANAGED_DIR,
     repository: str | None = None,
 ) -> EditorRules:
+    """Returns the rules of the managed, the user's and the project's settings files.
+
+    A project's allow rules count only if their fingerprint is in `trusted`. `with_legacy` adds the allow rules that
+    older versions of the editor kept in ~/.claude.json.
+    """
     found = EditorRules([], [], [])
 
     def load(file: str) -> EditorSettings:
@@ -131,25 +147,25 @@ def editor_rules(
 
     managed_only = False
     for file in _managed_files(managed_dir):
-        managed_only |= (settings := load(file)).allow_managed_permission_rules_only
-        found.sources.extend(_sources(file, "", settings))
+        settings = load(file)
+        managed_only |= settings.allow_managed_permission_rules_only
+        found.sources.extend(_rule_lists(file, settings))
     if managed_only:
         return found
-    user_file, state = user_files(env, home)
-    found.sources.extend(_sources(user_file, os.path.dirname(user_file), load(user_file)))
+    user_file, state_file = user_files(env, home)
+    found.sources.extend(_rule_lists(user_file, load(user_file), anchor=os.path.dirname(user_file)))
     for file, folder in project_settings(checkouts, repository).items():
         if file != user_file:
             settings = load(file)
             is_trusted = not settings.allow or settings.allow_fingerprint in trusted
-            found.sources.extend(
-                _sources(file, "", settings, is_trusted, "" if folder in checkouts else folder)
-            )
+            extra_root = "" if folder in checkouts else folder
+            found.sources.extend(_rule_lists(file, settings, with_allow=is_trusted, extra_root=extra_root))
             if not is_trusted:
                 found.untrusted.append(file)
     if with_legacy:
         with collecting_refusals(found.problems):
-            allowed = (
-                rule for checkout in checkouts for rule in _legacy_allowed(state, stamp(state), checkout)
-            )
-            found.sources.append(RuleList(state, "allow", tuple(allowed), "", True))
+            allowed: tuple[str, ...] = ()
+            for checkout in checkouts:
+                allowed += _legacy_allowed(state_file, stamp(state_file), checkout)
+            found.sources.append(RuleList(state_file, "allow", allowed, from_editor=True))
     return found

@@ -1,4 +1,4 @@
-"""Parsing a config file, and laying a project's over the user's."""
+"""Parses a config file, and merges a project's file into the user's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +9,12 @@ from ctxboxd.config.schema import Settings
 from ctxboxd.support.decoding import parse_toml
 from ctxboxd.support.errors import Refusal
 
+# The values that one file sets, by their dotted key, such as ("sandbox", "network").
 Layer = dict[tuple[str, ...], Any]
 
-# Lists that only ever tighten, so every layer adds to them.
+# An entry in these lists can only restrict, so every file adds to them, trusted or not.
 ADDITIVE = {("policy", "deny"), ("sandbox", "hide")}
+# An untrusted project may lower these.
 _LOWERABLE = {"defaultTimeout", "maxTimeout", "maxOutputSize", "replyBudget", "limits"}
 # These govern the whole daemon or delete stored work, so no project has a say in them.
 USER_ONLY = {
@@ -28,6 +30,7 @@ def decode_settings_text(content: bytes) -> str:
 
 
 def parse_layer(content: bytes, file: str) -> Layer:
+    """Parses and validates a config file. Raises Refusal, with the name `file`, if it is wrong."""
     try:
         table = parse_toml(decode_settings_text(content))
         msgspec.convert(table, Settings)
@@ -37,8 +40,8 @@ def parse_layer(content: bytes, file: str) -> Layer:
     return dict(leaves(table))
 
 
-def restrictions_despite_faults(content: bytes) -> Layer:
-    """The denies of a file that is sound as TOML, though some other key in it is wrong."""
+def salvage_restrictions(content: bytes) -> Layer:
+    """Returns the denies and hidden paths of a file that is valid TOML, though some other key in it is wrong."""
     try:
         found = leaves(parse_toml(decode_settings_text(content)))
         return {key: msgspec.convert(value, list[str]) for key, value in found if key in ADDITIVE}
@@ -47,6 +50,7 @@ def restrictions_despite_faults(content: bytes) -> Layer:
 
 
 def leaves(table: dict[str, Any], prefix: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields each value of a nested table, with the names that lead to it."""
     for name, value in table.items():
         if isinstance(value, dict):
             yield from leaves(value, (*prefix, name))
@@ -85,4 +89,5 @@ def _tightens(key: tuple[str, ...], value: Any, current: Any) -> bool:
 
 
 def is_stricter_switch(key: tuple[str, ...], value: Any) -> bool:
+    """Returns whether a setting disables a language or hides HOME."""
     return (key[1:] == ("enabled",) and value is False) or (key == ("sandbox", "hideHome") and value is True)

@@ -1,10 +1,9 @@
-"""Whether `ctxbox install --approve` stands in some editor. Call these from a thread.
+"""Finds out whether an editor lets runs start without a prompt, as after `ctxbox install --approve`.
 
-The editors' files decide, so an approval counts after its project was moved or cloned, and ends when the user
-deletes it. A whole set of approvals is taken for ours anywhere, and a part only in a file that we wrote it to.
+The editors' own files decide. So an approval still counts after its project was moved or cloned, and ends when the
+user deletes it. A complete set of approvals counts in any file, and a partial set only in a file that ctxbox wrote
+to. This reads the disk, so call it from a thread.
 """
-
-from collections.abc import Iterator
 
 from ctxboxd.config.approvals import EVERYWHERE, read_approvals
 from ctxboxd.editors.all_editors import EDITORS
@@ -14,25 +13,28 @@ from ctxboxd.editors.registration import Registration
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.decoding import decode_settings
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import read_small
 
 
 def given_by(item: Registration) -> list[bool]:
-    """A file that names our tools and can't be parsed may give them all."""
-    try:
+    """Returns, for each approval that a registration would write, whether its file has it."""
+    with logging_failure(f"reading {item.file}", expected=UNREADABLE):
         text = decode_settings(read_small(item.file) or b"")
-    except OSError:
-        return [False]
-    try:
-        return approvals_in(text, item)
-    except (ValueError, RecursionError):
-        return ["ctx_execute" in text]
+        try:
+            return approvals_in(text, item)
+        except (ValueError, RecursionError):
+            # A file that can't be parsed, and that names our tools, may approve them all.
+            return ["ctx_execute" in text]
+    return [False]
 
 
-def _standing(config_dir: str, workspace: Workspace, caller: Caller) -> Iterator[tuple[str, str]]:
+def standing_approvals(config_dir: str, workspace: Workspace, caller: Caller) -> dict[str, str]:
+    """Returns each file that lets this project's runs skip the prompt, with its arguments to `ctxbox install`."""
     approvals = read_approvals(config_dir)
-    places = (approvals[place] for place in (EVERYWHERE, workspace.project) if place in approvals)
-    written = [(file, name) for approval in places for file, name in approval.preapproved.items()]
+    relevant = (approvals[key] for key in (EVERYWHERE, workspace.project) if key in approvals)
+    written = [(file, name) for approval in relevant for file, name in approval.preapproved.items()]
+    found: dict[str, str] = {}
     for editor in EDITORS.values():
         for project in dict.fromkeys((None, workspace.root, workspace.project)):
             installation = f"{editor.name} --project" if project else editor.name
@@ -40,30 +42,23 @@ def _standing(config_dir: str, workspace: Workspace, caller: Caller) -> Iterator
             for item in approving(planned(editor.name, project, caller.env, caller.home, (place,))):
                 for file, name in written:
                     if name == installation and any(given_by(item._replace(file=file))):
-                        yield file, installation
+                        found.setdefault(file, installation)
                 if item.file not in dict(written) and all(given_by(item)):
-                    yield item.file, installation
-
-
-def standing_approvals(config_dir: str, workspace: Workspace, caller: Caller) -> dict[str, str]:
-    """Each file that spares this project's runs the prompt, with what follows `ctxbox install` for it."""
-    found: dict[str, str] = {}
-    for file, installation in _standing(config_dir, workspace, caller):
-        found.setdefault(file, installation)
+                    found.setdefault(item.file, installation)
     return found
 
 
-def unprompted_danger(standing: dict[str, str], is_confined: bool) -> str:
-    """Why a run that has no sandbox, or has the grant `all`, is refused."""
-    danger, mend = (
-        ("has the grant `all`", "take that back (`ctxbox grant all --revoke`, or `grants` in a config file)")
-        if is_confined
-        else ("would have no sandbox", 'set sandbox.mode = "auto"')
-    )
-    again = "; ".join(
-        f"ctxbox uninstall {name} && ctxbox install {name}" for name in dict.fromkeys(standing.values())
-    )
+def unprompted_danger(approved: dict[str, str], is_confined: bool) -> str:
+    """Returns the refusal for a pre-approved run that has no sandbox, or has the grant `all`."""
+    if is_confined:
+        danger = "has the grant `all`"
+        fix = "take that back (`ctxbox grant all --revoke`, or `grants` in a config file)"
+    else:
+        danger = "would have no sandbox"
+        fix = 'set sandbox.mode = "auto"'
+    installations = dict.fromkeys(approved.values())
+    reinstall = "; ".join(f"ctxbox uninstall {name} && ctxbox install {name}" for name in installations)
     return (
-        f"This run {danger}, and runs are approved to start without a prompt (in {', '.join(standing)}). "
-        f"Ask the user to {mend}, or to withdraw the approval: {again}"
+        f"This run {danger}, and runs are approved to start without a prompt (in {', '.join(approved)}). "
+        f"Ask the user to {fix}, or to withdraw the approval: {reinstall}"
     )

@@ -17,11 +17,11 @@ Text = Annotated[str, Meta(pattern=r"^[^\x00]+$")]
 Host = Annotated[str, Meta(pattern=HOST_PATTERN)]
 Port = Annotated[int, Meta(ge=1024, le=65535)]
 MIB = 1 << 20
-SMALLEST_BUDGET = 256
+MIN_BUDGET = 256
 
 
 class Section(Struct, frozen=True, kw_only=True, rename="camel", forbid_unknown_fields=True):
-    pass
+    """A table of a config file. Its keys are in camelCase, and an unknown one is an error."""
 
 
 class LanguageSettings(Section, frozen=True):
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     BackendName = str
     LanguageSections = Section
 else:
-    # These follow from the tables, which a type checker can't read.
+    # These types are built from the lists of backends and languages, which a type checker can't follow.
     BackendName = Literal["auto", *BACKENDS]
     _SECTIONS = [(language.name, LanguageSettings, LanguageSettings()) for language in LANGUAGES]
     LanguageSections = defstruct("LanguageSections", _SECTIONS, bases=(Section,))
@@ -50,6 +50,10 @@ class SandboxSettings(Section, frozen=True):
     overlay_home: bool = True
     allow_hosts: tuple[Host, ...] = ()
     publish_ports: tuple[Port, ...] = ()
+    # "record" intercepts a job's writes where the system allows it. "compare" never intercepts a syscall, as on
+    # macOS, and compares the files before and after. "off" drops only the reports of changes and undo: protected
+    # files are still checked at each write, a deny inside the workspace still holds under Landlock, and the overlay
+    # of HOME and the hints stay.
     changes: Literal["record", "compare", "off"] = "record"
 
     @property
@@ -71,7 +75,9 @@ class SearchSettings(Section, frozen=True):
     model: Text | None = None
 
 
-class OwnGrant(Section, frozen=True):
+class CustomGrant(Section, frozen=True):
+    """A `[grant.NAME]` section."""
+
     env: tuple[Text, ...] = ()
     files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = ()
     hosts: tuple[Host, ...] = ()
@@ -105,31 +111,30 @@ class Limits(Section, frozen=True):
 
 
 class Settings(LanguageSections, frozen=True):
-    """A whole config file, or several laid over each other."""
+    """A whole config file, or several merged."""
 
     default_timeout: Positive = 60_000
     max_timeout: Positive = 300_000
     max_output_size: Annotated[int, Meta(ge=1)] = 131_072
-    reply_budget: Annotated[int, Meta(ge=SMALLEST_BUDGET)] = 8192
+    reply_budget: Annotated[int, Meta(ge=MIN_BUDGET)] = 8192
     working_directory: Text = "workspace:/"
     sandbox: SandboxSettings = SandboxSettings()
     policy: PolicySettings = PolicySettings()
     hooks: HookSettings = HookSettings()
     search: SearchSettings = SearchSettings()
     grants: tuple[Text, ...] = ()
-    grant: dict[str, OwnGrant] = {}
+    grant: dict[str, CustomGrant] = {}
     limits: Limits = Limits()
 
     @property
     def known_grants(self) -> dict[str, Grant]:
-        """The presets and the user's own, which may replace them."""
-        return PRESETS | {
-            name: Grant(name, own.env, own.files, own.hosts) for name, own in self.grant.items()
-        }
+        """The preset grants and the custom ones. A custom grant replaces a preset of the same name."""
+        custom = {name: Grant(name, each.env, each.files, each.hosts) for name, each in self.grant.items()}
+        return PRESETS | custom
 
     def budget(self, asked: int | None = None) -> int:
-        """Returns the size of a reply, in bytes."""
-        return min(max(asked or self.reply_budget, SMALLEST_BUDGET), self.max_output_size)
+        """Returns a reply's budget in bytes: what the caller asked for or the default, within the limits."""
+        return min(max(asked or self.reply_budget, MIN_BUDGET), self.max_output_size)
 
     def language(self, name: str) -> LanguageSettings:
         settings: LanguageSettings = getattr(self, name)

@@ -1,13 +1,14 @@
-"""The settings and rules in force for a workspace, reloaded whenever one of their files changes."""
+"""Loads the settings and rules in force for a workspace, from the user's, the project's and the editor's files."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
 from ctxboxd.config.inherited import editor_rules, read_settings_file
-from ctxboxd.config.layers import Layer, combine, parse_layer, restrictions_despite_faults
+from ctxboxd.config.layers import Layer, combine, parse_layer, salvage_restrictions
 from ctxboxd.config.schema import Settings
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
@@ -27,7 +28,7 @@ class Config(Struct, frozen=True):
     settings: Settings
     policy: Policy
     grants: tuple[str, ...] = ()
-    # What the project asks for and doesn't get, because it isn't trusted or that isn't its to set.
+    # The project's settings that are not in force, because it isn't trusted or only the user may set them.
     ignored: tuple[str, ...] = ()
     # What `ctxbox grant --host` has added to each grant.
     added_hosts: dict[str, tuple[str, ...]] = {}
@@ -36,6 +37,7 @@ class Config(Struct, frozen=True):
 
     @property
     def trust_notes(self) -> list[str]:
+        """A note for the reply, if some of the project's settings are not in force."""
         if not self.ignored:
             return []
         return [
@@ -44,16 +46,22 @@ class Config(Struct, frozen=True):
 
 
 def _hiding_rule(path: str) -> str:
-    """In `sandbox.hide`, a path means what it means to a shell, not what it means in a rule."""
+    """Returns the deny rule for a path in `sandbox.hide`, which means what it would mean to a shell."""
     if path.startswith("/"):
         return f"Read(/{path})"
     return f"Read({path})" if path.startswith(("~", "./")) else f"Read(./{path})"
 
 
-def _restrictions(file: str, layer: Layer) -> list[RuleList]:
-    hidden = tuple(map(_hiding_rule, layer.get(("sandbox", "hide"), ())))
-    denied = tuple(layer.get(("policy", "deny"), ()))
-    return [RuleList(file, "deny", denied), RuleList(f"{file} (sandbox.hide)", "deny", hidden)]
+class _ConfigFile(NamedTuple):
+    path: str
+    # Empty if the file is missing or broken. A broken file's layer has only its restrictions.
+    content: bytes
+    layer: Layer
+
+    def deny_lists(self) -> list[RuleList]:
+        denied = tuple(self.layer.get(("policy", "deny"), ()))
+        hidden = tuple(map(_hiding_rule, self.layer.get(("sandbox", "hide"), ())))
+        return [RuleList(self.path, "deny", denied), RuleList(f"{self.path} (sandbox.hide)", "deny", hidden)]
 
 
 class ConfigStore:
@@ -67,32 +75,43 @@ class ConfigStore:
         self._policy = lru_cache(128)(Policy)
 
     def for_user(self) -> Settings:
-        return self._combine(read_settings_file(self.user_file), b"", "", False)[0]
+        """Returns the user's settings, without any project's."""
+        settings, _ = self._combine(read_settings_file(self.user_file), b"", "", False)
+        return settings
 
     def for_workspace(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
-        """`origin` is where the editor was started: moving to a worktree must not shed its denies."""
+        """Returns the config in force, or raises Refusal if a file or a rule is broken.
+
+        `origin` is the checkout in which the editor was started. Its denies still hold in another worktree.
+        """
         config = self.despite_problems(workspace, caller, origin)
         if config.problems:
             raise Refusal(config.problems[0])
         return config
 
     def despite_problems(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
-        """One broken file takes nothing away from the others, so that hooks go on refusing what those deny."""
+        """Returns the config in force, with what is broken listed in its `problems`.
+
+        A broken file takes nothing away from the others, so that hooks go on refusing what those deny.
+        """
         problems: list[str] = []
         approvals: dict[str, Approval] = {}
         with collecting_refusals(problems):
             approvals = read_approvals(self.config_dir)
-        everywhere, approval = (approvals.get(place, Approval()) for place in (EVERYWHERE, workspace.project))
+        everywhere = approvals.get(EVERYWHERE, Approval())
+        approval = approvals.get(workspace.project, Approval())
+
+        # Settings come from the user's file and the current checkout's. Denies come from the other checkouts' too.
         checkouts = tuple(dict.fromkeys((workspace.root, origin, workspace.project)))
-        project_files = [f"{checkout}/{PROJECT_FILE}" for checkout in checkouts]
-        files = {file: self._load(file, problems) for file in (self.user_file, *project_files)}
-        own_file, own = project_files[0], files[project_files[0]][0]
-        trusted = bool(own) and fingerprint(own) in approval.trusted
-        settings, ignored = self._combine(files[self.user_file][0], own, own_file, trusted)
-        sources = [source for file, (_, layer) in files.items() for source in _restrictions(file, layer)]
-        may_allow = (own_file, self.user_file) if trusted else (self.user_file,)
-        setters = (file for file in may_allow if ("policy", "allow") in files[file][1])
+        user = self._load(self.user_file, problems)
+        project, *others = [self._load(f"{checkout}/{PROJECT_FILE}", problems) for checkout in checkouts]
+        trusted = bool(project.content) and fingerprint(project.content) in approval.trusted
+        settings, ignored = self._combine(user.content, project.content, project.path, trusted)
+        sources = [source for file in (user, project, *others) for source in file.deny_lists()]
+        may_allow = (project, user) if trusted else (user,)
+        setters = (file.path for file in may_allow if ("policy", "allow") in file.layer)
         sources.append(RuleList(next(setters, "the default policy.allow"), "allow", settings.policy.allow))
+
         home = real_path(caller.home)
         if settings.policy.inherit:
             is_allowlist = "*" not in settings.policy.allow
@@ -101,7 +120,8 @@ class ConfigStore:
             )
             sources += editor.sources
             problems += editor.problems
-            ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted if is_allowlist)
+            if is_allowlist:
+                ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted)
 
         grants = tuple(dict.fromkeys((*settings.grants, *everywhere.grants, *approval.grants)))
         problems += (
@@ -114,13 +134,13 @@ class ConfigStore:
         policy = self._policy(tuple(sources), checkouts, home, ignores_case(workspace.root))
         return Config(settings, policy, grants, ignored, added, (*problems, *policy.problems))
 
-    def _load(self, file: str, problems: list[str]) -> tuple[bytes, Layer]:
-        """A broken file counts as empty, but for its denies."""
+    def _load(self, path: str, problems: list[str]) -> _ConfigFile:
+        """Reads one config file. If it is broken, the reason is added to `problems`."""
         content = b""
         with collecting_refusals(problems):
-            content = read_settings_file(file)
-            return content, self._parse(content, file)
-        return b"", restrictions_despite_faults(content)
+            content = read_settings_file(path)
+            return _ConfigFile(path, content, self._parse(content, path))
+        return _ConfigFile(path, b"", salvage_restrictions(content))
 
     def _combine_uncached(
         self, user: bytes, project: bytes, file: str, trusted: bool

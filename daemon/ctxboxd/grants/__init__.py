@@ -1,1 +1,1 @@
-"""One module for each preset grant, listed in `table`, and what a project's grants give its jobs."""
+"""Grants, which open one tool's credentials and hosts to a project's jobs. Start at `grant` and `presets`."""

@@ -1,9 +1,8 @@
-"""The credential files that are hidden from jobs unless a grant opens them."""
+"""Lists the credential files that are hidden from jobs unless a grant opens them."""
 
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 from functools import lru_cache
 
 from ctxboxd.editors.all_editors import EDITORS
@@ -12,10 +11,12 @@ from ctxboxd.grants.presets import PRESETS
 from ctxboxd.grants.stand_ins import Redact, StandIn
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import Stamp, is_within, read_small, stamp, within_any
 from ctxboxd.support.real_paths import real_path
 from ctxboxd.support.variables import locate
 
+# These paths are relative to HOME, and * stands for a space.
 _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
     .local/share/keyrings .local/share/kwalletd Library/Keychains .pgpass .my.cnf .mylogin.cnf .vault-token .s3cfg
     .boto .env .terraform.d/credentials.tfrc.json .terraformrc .pulumi/credentials.json
@@ -40,7 +41,7 @@ _MAC_APPLICATIONS = (
 )
 # Agents that ctxbox doesn't install into keep transcripts and MCP servers' keys too.
 _OTHER_AGENTS = ".config/Claude .codeium/windsurf .continue .aider.conf.yml .config/goose"
-# In these lists, * stands for a space.
+# Every path that is hidden by default. Each begins with ~ or a variable.
 _USUAL = (
     *(path for preset in PRESETS.values() for path in preset.files),
     *(path for editor in EDITORS.values() for path in editor.credentials),
@@ -51,19 +52,19 @@ _USUAL = (
     *(f"~/Library/Application Support/{name}".replace("*", " ") for name in _MAC_APPLICATIONS.split()),
     "$HISTFILE",
 )
-_MOST_NEIGHBOURS = 200
+_MAX_SIBLINGS = 200
 
 
 def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspace) -> list[str]:
-    """Real paths of the usual credential files that exist, and of the files of the `known` grants."""
-    own = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
-    in_home, elsewhere = _grouped(tuple(own))
+    """Returns the real paths of the credential files that exist: the usual ones, and those of the `known` grants."""
+    custom = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
+    in_home, elsewhere = _split_by_location(tuple(custom))
     try:
         present = os.listdir(caller.home)
-    except OSError:
+    except OSError:  # The listing is only a shortcut, so without it every path is tried.
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
-    located += [*locate(elsewhere, caller.env, caller.home), *_neighbours_secrets(caller.home, workspace)]
+    located += [*locate(elsewhere, caller.env, caller.home), *_sibling_env_files(caller.home, workspace)]
     real = {real_path(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return sorted(
@@ -71,14 +72,14 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     )
 
 
-def usual_logins(caller: Caller) -> list[str]:
-    """Where the usual credential files are, whether they exist or not."""
+def usual_credential_paths(caller: Caller) -> list[str]:
+    """Returns the paths of the usual credential files, whether they exist or not."""
     named = locate(_USUAL, caller.env, real_path(caller.home))
     return [real_path(path) if os.path.lexists(path) else path for path in named]
 
 
 def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
-    """What jobs may read in place of those of these credential files that hold settings too."""
+    """Returns the redacted copy of each hidden file that has one, by the file's real path."""
     found = {}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
         for path in map(real_path, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
@@ -88,40 +89,59 @@ def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
 
 
 def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool) -> dict[str, str]:
-    """The text that each variable's file must have, where a tool wouldn't find its stand-in at the usual path."""
+    """Returns the redacted copies that tools must be pointed at, by the variable that does so.
+
+    `copies` has each copy's text by the real file's path. One that `is_mounted` over that file needs a variable
+    only if the caller had set it.
+    """
+    if not copies:
+        return {}
     found = {}
-    for variable, entries in (preset.stand_in_variable for preset in PRESETS.values() if copies):
-        files = filter(os.path.isfile, locate(entries, caller.env, caller.home))
-        path = next(map(real_path, files), None)
-        if path in copies and (variable in caller.env or not is_mounted):
-            found[variable] = copies[path]
+    for preset in PRESETS.values():
+        if variable := preset.stand_in_variable:
+            files = filter(os.path.isfile, locate(variable.files, caller.env, caller.home))
+            path = next(map(real_path, files), None)
+            if path in copies and (variable.name in caller.env or not is_mounted):
+                found[variable.name] = copies[path]
     return found
 
 
 @lru_cache(32)
 def _redacted(redact: Redact, path: str, _version: Stamp) -> StandIn | None:
-    try:
+    with logging_failure(f"reading {path}", expected=UNREADABLE):
         return redact(os.fsdecode(read_small(path) or b""))
-    except OSError:
-        return None
+    return None
 
 
 @lru_cache(16)
-def _grouped(own: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
-    """The entries in HOME by their first name, so that one listing rules most of them out, and then the rest."""
-    entries, in_home = (*_USUAL, *own), defaultdict(list)
-    for name in (entry[2:] for entry in entries if entry.startswith("~/")):
-        in_home[name.partition("/")[0]].append(name)
-    return dict(in_home), [entry for entry in entries if not entry.startswith("~/")]
+def _split_by_location(custom: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
+    """Returns the credential paths in HOME, and those elsewhere.
+
+    Those in HOME are grouped by their first name, so that one listing of HOME rules most of them out.
+    """
+    in_home = defaultdict(list)
+    elsewhere = []
+    for entry in (*_USUAL, *custom):
+        if entry.startswith("~/"):
+            relative = entry.removeprefix("~/")
+            in_home[relative.partition("/")[0]].append(relative)
+        else:
+            elsewhere.append(entry)
+    return dict(in_home), elsewhere
 
 
-def _neighbours_secrets(home: str, workspace: Workspace) -> list[str]:
-    """The .env files of the repositories beside this project, but for one that the project's own is a link to."""
-    folder, found = os.path.dirname(workspace.project), []
-    with suppress(OSError):
-        others = os.listdir(folder) if is_within(folder, real_path(home)) else []
-        for other in (f"{folder}/{name}" for name in sorted(others)[:_MOST_NEIGHBOURS]):
+def _sibling_env_files(home: str, workspace: Workspace) -> list[str]:
+    """Returns the .env files of the repositories beside this project, except any that its own .env links to."""
+    folder = os.path.dirname(workspace.project)
+    if not is_within(folder, real_path(home)):
+        return []
+    found = []
+    with logging_failure(f"listing {folder}", expected=UNREADABLE):
+        for name in sorted(os.listdir(folder))[:_MAX_SIBLINGS]:
+            other = f"{folder}/{name}"
             if other not in (workspace.root, workspace.project) and os.access(f"{other}/.git/HEAD", os.F_OK):
                 found += [f"{other}/.env", f"{other}/.env.local"]
-    used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")] if found else []
+    if not found:
+        return []
+    used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")]
     return [path for path in found if path not in used and not os.path.islink(path)]

@@ -1,4 +1,4 @@
-"""GitHub's command line."""
+"""The grant for gh, GitHub's command line."""
 
 import re
 
@@ -14,46 +14,56 @@ def _hosts_file(user: UserTools) -> str:
     return user.read(*(f"{folder}/hosts.yml" for folder in _FOLDERS))
 
 
-def _logins(user: UserTools) -> set[str]:
-    """The hosts that the user has logged in to."""
+def _logged_in_hosts(user: UserTools) -> set[str]:
+    """Returns the hosts in gh's hosts.yml."""
     return set(re.findall(r"(?m)^([\w.-]+(?::\d+)?):\s*$", _hosts_file(user)))
 
 
 def _current_host(user: UserTools) -> str:
-    logins = _logins(user)
+    logins = _logged_in_hosts(user)
     return user.env.get("GH_HOST") or (logins.pop() if len(logins) == 1 else _PUBLIC)
 
 
 def _token_variables(host: str) -> tuple[str, str]:
-    is_run_by_github = host in (_PUBLIC, "github.localhost") or host.endswith(".ghe.com")
-    return (
-        ("GH_TOKEN", "GITHUB_TOKEN")
-        if is_run_by_github
-        else ("GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
-    )
+    """Returns the variables in which gh looks for a host's token."""
+    if host in (_PUBLIC, "github.localhost") or host.endswith(".ghe.com"):
+        return "GH_TOKEN", "GITHUB_TOKEN"
+    return "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN"
 
 
-def _rivals(user: UserTools) -> set[str]:
-    """The other hosts to which gh would send the current one's token, if that were in a variable."""
+def _hosts_sharing_token(user: UserTools) -> set[str]:
+    """Returns the other hosts to which gh would send the current host's token, if that were in a variable."""
     current = _current_host(user)
-    return {host for host in _logins(user) - {current} if _token_variables(host) == _token_variables(current)}
+    return {
+        host
+        for host in _logged_in_hosts(user) - {current}
+        if _token_variables(host) == _token_variables(current)
+    }
 
 
 def _login(user: UserTools) -> Login:
-    names = _token_variables(host := _current_host(user))
+    host = _current_host(user)
+    names = _token_variables(host)
     if any(map(user.env.get, names)):
         return Login()
     token = user.ask("gh", "auth", "token", "--hostname", host).strip()
-    # gh ignores this variable, which is there so that the token is masked.
-    name = "CTXBOX_GH_TOKEN" if _rivals(user) and token in _hosts_file(user) else names[0]
-    return Login({name: token} if token else {})
+    if not token:
+        return Login()
+    if _hosts_sharing_token(user) and token in _hosts_file(user):
+        # gh finds the token in its file. It ignores this variable, which only gets the token masked in output.
+        return Login({"CTXBOX_GH_TOKEN": token})
+    return Login({names[0]: token})
 
 
 def _hosts(user: UserTools) -> list[str]:
     current = _current_host(user)
-    is_from_keyring = _rivals(user) and _token_variables(current)[0] in _login(user).env
-    hosts = [current, *(_logins(user) - _rivals(user) if is_from_keyring else _logins(user))]
-    # There the API and the downloads are on subdomains.
+    reachable = _logged_in_hosts(user)
+    sharing = _hosts_sharing_token(user)
+    if sharing and _token_variables(current)[0] in _login(user).env:
+        # A token from the keyring has to go in a variable, so the hosts that would also receive it stay closed.
+        reachable -= sharing
+    hosts = [current, *reachable]
+    # On ghe.com, the API and the downloads are on subdomains.
     return [*hosts, *(f"*.{host}" for host in hosts if host.endswith(".ghe.com"))]
 
 

@@ -1,4 +1,4 @@
-"""What ctxbox asks of a grant."""
+"""Defines a grant, and helps one to find hosts in a tool's settings."""
 
 import re
 from collections.abc import Callable
@@ -11,47 +11,58 @@ URL_HOST = r"https?://(?:[^/\s]*@)?([\w.-]+(?::\d+)?)"
 
 
 class UserTools(NamedTuple):
-    """The user's own programs and settings, outside the sandbox. Nothing that a script wrote is among them."""
+    """Access to the user's own programs and settings, outside the sandbox. It skips whatever a job can write."""
 
     env: dict[str, str]
     home: str
-    # Runs a program, with any keyword as a variable, and gives its output, or "" if it is missing or fails.
+    # ask(program, *arguments, **variables) returns a program's output, or "" if it is missing or fails.
     ask: Callable[..., str]
-    # Gives the text of settings files.
+    # read(*paths) returns the text of those files, joined. A path may begin with ~ or $VARIABLE.
     read: Callable[..., str]
 
 
 class Login(NamedTuple):
-    """What lets a job act as the user does outside."""
+    """The variables and temporary files that let a job log in as the user does outside."""
 
     env: dict[str, str] = {}
-    # For each of these variables, the text of a file that it is to name. The file lasts as long as the job.
+    # The text of each temporary file, by the variable that will hold its path. It lasts as long as the job.
     files: dict[str, str] = {}
-    # Likewise for a folder that the job may write, with its files by name.
+    # The same for temporary folders, which the job may write. Each has its files' text by their names.
     folders: dict[str, dict[str, str]] = {}
+
+
+class SettingsVariable(NamedTuple):
+    """A variable that tells a tool which settings file to read."""
+
+    name: str
+    # The files that the tool looks for. It reads the first that exists.
+    files: tuple[str, ...]
 
 
 class Grant(NamedTuple):
     """The variables, credential files and hosts that one tool needs."""
 
     name: str
+    # Patterns for the variables to pass.
     env: tuple[str, ...] = ()
+    # The files and folders that are hidden without the grant. A path may begin with ~ or $VARIABLE.
     files: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()
-    # These ask the user's tools for a login, and for more hosts. Asking for hosts makes no network call.
+    # Fetches a login that the tool couldn't get from inside the sandbox.
     login: Callable[[UserTools], Login] | None = None
+    # Finds more hosts in the user's settings. It must make no network call.
     named_hosts: Callable[[UserTools], list[str]] | None = None
-    # Settings files that hold no login, but on which the tools' answers depend.
+    # Settings files that hold no login. A change to one, or to one of `files`, discards the tools' cached answers.
     settings: tuple[str, ...] = ()
-    # For a package manager: a pattern that finds its failed download in a job's output.
+    # For a package manager: a pattern that finds a failed download in a job's output.
     failed_download: str = ""
-    # And a pattern for the start of the commands that download for it, after any interpreter and without folders.
+    # For a package manager: a pattern for the start of its commands, without any interpreter or folder.
     downloaders: str = ""
-    # For those of `files` that hold settings too: what makes the copy that jobs read without the grant.
+    # For each of `files` that also holds settings, the function that makes its redacted copy.
     stand_ins: dict[str, Redact] = {}
-    # A variable that points the tool at such a copy, with the files that it replaces. The first that exists counts.
-    stand_in_variable: tuple[str, tuple[str, ...]] = ("", ())
-    # A pattern for the tool's failure to read one of `files`, where its message names none.
+    # How to point the tool at that copy where it isn't at the usual path.
+    stand_in_variable: SettingsVariable | None = None
+    # A pattern for the tool's failure to read one of `files`, if its message doesn't name the file.
     failed_read: str = ""
     # Whether the program of this name is useless without the grant, so that a hint should suggest it.
     is_required: bool = False
@@ -64,10 +75,11 @@ def without_comments(text: str) -> str:
 
 
 def hosts_in_settings(text: str, key: str) -> list[str]:
-    """The hosts of the URLs on each line in which the pattern `key` stands before any comment."""
+    """Returns the hosts of the URLs on the lines that match the pattern `key`. Comments are ignored."""
     lines = without_comments(text).splitlines()
     return [host for line in lines if re.search(key, line) for host in re.findall(URL_HOST, line)]
 
 
 def variables_as_settings(env: dict[str, str]) -> str:
+    """Returns variables as NAME=value lines, so that they can be searched like a settings file."""
     return "\n".join(f"{name}={value}" for name, value in env.items())

@@ -1,19 +1,22 @@
-"""What a project's grants give a job. It may run the user's own programs, so call it from a thread."""
+"""Works out what a project's grants give a job. It may run the user's own programs, so call it from a thread."""
 
+import logging
 import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ctxboxd.grants.credentials import usual_logins
+from ctxboxd.grants.credentials import usual_credential_paths
 from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
-from ctxboxd.support.variables import listed_variables, locate
+from ctxboxd.support.variables import locate, matching_variables
 
-# An answer lives in memory only, and for less time than a refreshed token does.
+log = logging.getLogger(__name__)
+
+# A fetched login is cached in memory only, and for less time than a refreshed token lasts.
 _LOGIN_SECONDS = 120
 # Hosts change only with the settings, and asking can take seconds.
 _HOSTS_SECONDS = 3600
@@ -21,21 +24,50 @@ _ASK_SECONDS = 20
 
 
 class Granted(NamedTuple):
+    """The variables, hosts and files that a job's grants give it."""
+
     env: dict[str, str]
-    # By the name of the grant that opens them.
+    # The hosts that each grant opens, by its name.
     hosts: dict[str, list[str]]
     # The credential files that stay hidden.
     hidden: list[str]
-    # The granted credential files that exist, and all the places where one could be.
+    # The granted credential files that exist.
     opened: Sequence[str] = ()
+    # Every path at which a granted credential file could be, whether it exists or not.
     logins: Sequence[str] = ()
     # As in `Login`.
     files: dict[str, str] = {}
     folders: dict[str, dict[str, str]] = {}
 
 
+class _CachedAnswer(NamedTuple):
+    expires: float
+    output: str
+
+
+def _output_of(argv: list[str], env: dict[str, str]) -> str:
+    """Runs one of the user's programs, and returns its output, or "" if it fails."""
+    try:
+        done = subprocess.run(
+            argv,
+            env=env,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ASK_SECONDS,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        log.warning("running %s failed: %s", argv[0], error)
+        return ""
+    return done.stdout.decode(errors="replace").replace("\0", "") if done.returncode == 0 else ""
+
+
 def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
-    """Nothing that a script could have written may be run or obeyed outside the sandbox."""
+    """Returns the environment without the paths that a job can write.
+
+    It is for a program outside the sandbox, which must not run or obey anything that a script left there.
+    """
     cleaned = {}
     for name, value in env.items():
         items = value.split(":")
@@ -48,47 +80,60 @@ def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -
 
 
 def _with_their_files(paths: list[str]) -> list[str]:
+    """Returns the paths, and the files directly inside those that are folders."""
     entries = (entry for path in paths if os.path.isdir(path) for entry in os.scandir(path))
     return [*paths, *(entry.path for entry in entries if entry.is_file())]
 
 
 class Granter:
-    """Works out what grants give, and remembers for a while what the user's tools answered."""
+    """Works out what grants give, and caches what the user's tools answered.
+
+    In each method, `writable` lists the folders that jobs can write. Nothing in them is run or read.
+    """
 
     def __init__(self) -> None:
-        self._answers: dict[object, tuple[float, str]] = {}
+        self._answers: dict[object, _CachedAnswer] = {}
 
     def everything(self, caller: Caller, writable: list[str]) -> Granted:
-        env = listed_variables(caller.env, ["*"])
+        """Returns what the grant `all` gives."""
+        env = matching_variables(caller.env, ["*"])
         for grant in PRESETS.values():
-            env |= self._login(grant, caller, writable).env if grant.uses_keyring else {}
-        return Granted(env, {}, [], logins=usual_logins(caller))
+            if grant.uses_keyring:
+                env |= self._login(grant, caller, writable).env
+        return Granted(env, {}, [], logins=usual_credential_paths(caller))
 
     def only(
         self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
     ) -> Granted:
-        env, logins, files = dict[str, str](), list[str](), dict[str, str]()
-        folders = dict[str, dict[str, str]]()
+        """Returns what these grants give. The `credentials` that they don't open stay hidden."""
+        env: dict[str, str] = {}
+        logins: list[str] = []
+        files: dict[str, str] = {}
+        folders: dict[str, dict[str, str]] = {}
         hosts = {grant.name: self.hosts(grant, caller, writable) for grant in grants}
         for grant in grants:
             login = self._login(grant, caller, writable)
-            env |= listed_variables(caller.env, grant.env) | login.env
-            files, folders = files | login.files, folders | login.folders
+            env |= matching_variables(caller.env, grant.env) | login.env
+            files |= login.files
+            folders |= login.folders
             logins += map(os.path.realpath, locate(grant.files, caller.env, caller.home))
         opened = [*filter(os.path.exists, logins)]
         return Granted(env, hosts, all_but(credentials, opened), opened, logins, files, folders)
 
     def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
+        """Returns a grant's fixed hosts, and those that the user's settings name."""
         user = self._user_tools(grant, caller, writable, _HOSTS_SECONDS)
         named = sorted(set(grant.named_hosts(user))) if grant.named_hosts else []
         return list(dict.fromkeys([*grant.hosts, *named]))
 
     def _login(self, grant: Grant, caller: Caller, writable: list[str]) -> Login:
-        return (
-            grant.login(self._user_tools(grant, caller, writable, _LOGIN_SECONDS)) if grant.login else Login()
-        )
+        if not grant.login:
+            return Login()
+        return grant.login(self._user_tools(grant, caller, writable, _LOGIN_SECONDS))
 
     def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], seconds: int) -> UserTools:
+        """Returns the user's tools for one grant. Their answers are cached for `seconds`."""
+
         def is_safe(path: str) -> bool:
             return path.startswith("/") and not within_any(os.path.realpath(path), writable)
 
@@ -100,32 +145,21 @@ class Granter:
             if (program := trusted_program(caller.search_path, name, writable)) is None:
                 return ""
             env = _without_unsafe_paths(caller.env, is_safe)
-            relevant = listed_variables(env, [*grant.env, "HOME"])
-            versions = map(
-                stamp, _with_their_files(locate((*grant.files, *grant.settings), caller.env, caller.home))
-            )
+            relevant = matching_variables(env, [*grant.env, "HOME"])
+            settings = _with_their_files(locate((*grant.files, *grant.settings), caller.env, caller.home))
             argv = [program, *arguments]
-            return self._remembered((*argv, repr(relevant), *versions), argv, env | variables, seconds)
+            key = (*argv, repr(relevant), *map(stamp, settings))
+            return self._cached_output(key, argv, env | variables, seconds)
 
         return UserTools(caller.env, caller.home, ask, read)
 
-    def _remembered(self, key: object, argv: list[str], env: dict[str, str], seconds: int) -> str:
+    def _cached_output(self, key: object, argv: list[str], env: dict[str, str], seconds: int) -> str:
+        # Several threads use the cache, so it is replaced rather than changed.
         now = time.monotonic()
-        self._answers = {key: old for key, old in self._answers.items() if now < old[0]}
+        self._answers = {key: old for key, old in self._answers.items() if now < old.expires}
         if answer := self._answers.get(key):
-            return answer[1]
-        try:
-            done = subprocess.run(
-                argv,
-                env=env,
-                cwd="/",
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_ASK_SECONDS,
-                start_new_session=True,
-            )
-            printed = done.stdout.decode(errors="replace").replace("\0", "") if done.returncode == 0 else ""
-        except (OSError, subprocess.TimeoutExpired):
-            printed = ""
-        self._answers = self._answers | {key: (now + (seconds if printed else _LOGIN_SECONDS), printed)}
-        return printed
+            return answer.output
+        output = _output_of(argv, env)
+        lifetime = seconds if output else _LOGIN_SECONDS  # A failure is soon tried again.
+        self._answers = self._answers | {key: _CachedAnswer(now + lifetime, output)}
+        return output

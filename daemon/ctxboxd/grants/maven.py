@@ -1,4 +1,4 @@
-"""The repositories and mirrors of the user's Maven."""
+"""The grant for the repositories and mirrors of the user's Maven."""
 
 import re
 from xml.etree import ElementTree
@@ -7,13 +7,14 @@ from ctxboxd.grants.grant import URL_HOST, Grant, UserTools
 from ctxboxd.grants.stand_ins import NOTICE, StandIn, is_plain_url
 
 _SETTINGS = "~/.m2/settings.xml"
-# Offline, Maven uses a download only if it knows the id of the repository that it came from.
-_HARMLESS = """localRepository interactiveMode offline pluginGroups pluginGroup mirrors mirror id name mirrorOf url
+# The ids are kept because, offline, Maven uses a download only if it knows the id of its repository.
+_HARMLESS_TAGS = """localRepository interactiveMode offline pluginGroups pluginGroup mirrors mirror id name mirrorOf url
     blocked layout profiles profile activation activeByDefault jdk repositories repository pluginRepositories
     pluginRepository releases snapshots enabled updatePolicy checksumPolicy activeProfiles activeProfile""".split()
 
 
 def _parsed(text: str) -> ElementTree.Element | None:
+    """Returns the root of a settings.xml without namespaces or attributes, or None if the text isn't one."""
     try:
         root = ElementTree.fromstring(text.removeprefix("\ufeff").strip())
     except (ElementTree.ParseError, ValueError):
@@ -28,16 +29,20 @@ def _without_logins(text: str) -> StandIn | None:
         return None
     is_whole = "<!" not in text
     for element in list(root.iter()):
-        for child in [child for child in element if child.tag not in _HARMLESS]:
+        for child in [child for child in element if child.tag not in _HARMLESS_TAGS]:
             element.remove(child)
             is_whole = False
         if element.tag == "url" and not is_plain_url((element.text or "").strip()):
-            element.text, is_whole = "https://left-out.invalid/", False
+            element.text = "https://left-out.invalid/"
+            is_whole = False
     return StandIn(f"<!-- {NOTICE.format('maven')} -->\n{ElementTree.tostring(root, 'unicode')}\n", is_whole)
 
 
 def _hosts(user: UserTools) -> list[str]:
-    """Where no mirror stands for it, the central repository is named only by the first refused download."""
+    """Returns the hosts in the user's and the system's settings.
+
+    The central repository is in neither. Unless a mirror replaces it, the first refused download names it.
+    """
     about = user.ask("mvn", "--version", "--batch-mode")
     system = (f"{folder}/conf/settings.xml" for folder in re.findall(r"Maven home: (/.*)", about))
     roots = (root for file in (_SETTINGS, *system) if (root := _parsed(user.read(file))) is not None)

@@ -1,4 +1,4 @@
-"""The registries of the user's npm, pnpm and yarn."""
+"""The grant for the registries of the user's npm, pnpm and yarn."""
 
 import re
 import tempfile
@@ -7,12 +7,13 @@ from string import Template
 from ctxboxd.grants.grant import (
     URL_HOST,
     Grant,
+    SettingsVariable,
     UserTools,
     hosts_in_settings,
     variables_as_settings,
     without_comments,
 )
-from ctxboxd.grants.stand_ins import keeping_lines
+from ctxboxd.grants.stand_ins import line_redactor
 
 _PNPM_FOLDERS = ("~/.config/pnpm", "$XDG_CONFIG_HOME/pnpm", "~/Library/Preferences/pnpm")
 _FILES = (
@@ -20,14 +21,14 @@ _FILES = (
     *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("rc", "auth.ini")),
 )
 _SETTINGS = ("~/.yarnrc", *(f"{folder}/config.yaml" for folder in _PNPM_FOLDERS))
-# With other answers to these, pnpm takes the project's packages for outdated and installs them anew.
-_REDACT = keeping_lines(
+# The copy keeps pnpm's layout settings. If they differed, pnpm would install the project's packages anew.
+_REDACT = line_redactor(
     "npm",
     r"(?:@[\w.-]+:)?registry|npmRegistryServer|prefix|cache|save-prefix|fetch-[\w-]+|node-?[lL]inker|[\w-]+-dir|\w+Folder"
     r"|(?:public-)?hoist-pattern(?:\[\])?|(?:package-)?import-method|(?:min|minimum)-release-age",
 )
-# Otherwise the question makes npm look for an update and write a log, and Corepack download a package manager.
-_QUIETLY = {
+# Without these, `config get` makes npm look for an update and write a log, and Corepack download a package manager.
+_NO_SIDE_EFFECTS = {
     "npm_config_update_notifier": "false",
     "npm_config_logs_max": "0",
     "COREPACK_ENABLE_NETWORK": "0",
@@ -36,17 +37,18 @@ _QUIETLY = {
 
 def _hosts(user: UserTools) -> list[str]:
     def registry_of(program: str, key: str = "registry") -> list[str]:
-        # Even this question makes a cache folder, which mustn't appear in HOME.
+        # Even `config get` makes a cache folder, which mustn't appear in HOME.
         with tempfile.TemporaryDirectory() as cache:
-            variables = _QUIETLY | {"npm_config_cache": cache, "YARN_CACHE_FOLDER": cache}
+            variables = _NO_SIDE_EFFECTS | {"npm_config_cache": cache, "YARN_CACHE_FOLDER": cache}
             return re.findall(URL_HOST, user.ask(program, "config", "get", key, **variables))
 
     settings = Template(without_comments(user.read(*_FILES, *_SETTINGS))).safe_substitute(user.env)
+    hosts = registry_of("npm") or registry_of("pnpm")
     # yarn names its own default even where it would use the registry in .npmrc.
-    has_registry = re.search(r"(?m)^\s*registry\s*=", settings)
+    if not re.search(r"(?m)^\s*registry\s*=", settings):
+        hosts += registry_of("yarn") or registry_of("yarn", "npmRegistryServer")
     return [
-        *(registry_of("npm") or registry_of("pnpm")),
-        *([] if has_registry else registry_of("yarn") or registry_of("yarn", "npmRegistryServer")),
+        *hosts,
         *hosts_in_settings(settings, r"""(?i)registry(server)?["']?\s*[=: ]"""),
         *hosts_in_settings(variables_as_settings(user.env), r"(?i)^(p?npm_config|yarn)_\S*registry\w*="),
     ]
@@ -62,7 +64,7 @@ GRANT = Grant(
     named_hosts=_hosts,
     settings=_SETTINGS,
     stand_ins={file: _REDACT for file in _FILES if not file.endswith("auth.ini")},
-    stand_in_variable=("NPM_CONFIG_USERCONFIG", ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")),
+    stand_in_variable=SettingsVariable("NPM_CONFIG_USERCONFIG", ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")),
     downloaders=r"p?np[mx]|yarn|corepack|bunx|bun (?:add|i|install|update|x)",
     failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
     r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError"

@@ -1,4 +1,4 @@
-"""The Python package indexes of the user's pip, uv and Poetry."""
+"""The grant for the package indexes of the user's pip, uv and Poetry."""
 
 import re
 import sys
@@ -6,12 +6,13 @@ import sys
 from ctxboxd.grants.grant import (
     URL_HOST,
     Grant,
+    SettingsVariable,
     UserTools,
     hosts_in_settings,
     variables_as_settings,
     without_comments,
 )
-from ctxboxd.grants.stand_ins import keeping_lines
+from ctxboxd.grants.stand_ins import line_redactor
 
 # Runs pip from the wheel that comes with Python, for a user whose only pip is in a project's environment.
 _BUNDLED_PIP = """import ensurepip, glob, runpy, sys, sysconfig
@@ -25,14 +26,14 @@ _PIP_SETTINGS = (
     *(f"{folder}/pip/pip.conf" for folder in reversed(_CONFIG_FOLDERS)),
     "~/.pip/pip.conf",
 )
-_REDACT = keeping_lines("pip", r"index[-_]url|trusted[-_]host|cache[-_]dir|retries|timeout")
+_REDACT = line_redactor("pip", r"index[-_]url|trusted[-_]host|cache[-_]dir|retries|timeout")
 _UV_SETTINGS = (*(f"{folder}/uv/uv.toml" for folder in (*_CONFIG_FOLDERS, "/etc")), "$UV_CONFIG_FILE")
 _POETRY_FOLDERS = (*(f"{folder}/pypoetry" for folder in _CONFIG_FOLDERS), "$POETRY_CONFIG_DIR")
 _POETRY_SETTINGS = tuple(f"{folder}/config.toml" for folder in _POETRY_FOLDERS)
 
 
-def _pips_hosts(user: UserTools) -> list[str]:
-    """Its help names the index in force, which is otherwise stated nowhere when it is the default."""
+def _pip_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts of pip's indexes. The default index is stated only in pip's help."""
     for pip in _PIPS:
         if usage := user.ask(*pip, "install", "--help", COLUMNS="1000", PIP_NO_COLOR="1"):
             index = re.findall(rf"(?s)--index-url <url>.{{,200}}?\(default\s+{URL_HOST}", usage)
@@ -41,7 +42,7 @@ def _pips_hosts(user: UserTools) -> list[str]:
     return []
 
 
-def _uvs_hosts(user: UserTools) -> list[str]:
+def _uv_hosts(user: UserTools) -> list[str]:
     settings = f"{without_comments(user.read(*_UV_SETTINGS))}\n{variables_as_settings(user.env)}"
     named = hosts_in_settings(
         settings, r"""^UV_\w*(INDEX|LINKS)\w*=|(?<!publish-)\b(url|find-links)\s*=|^\s*["']"""
@@ -53,11 +54,11 @@ def _uvs_hosts(user: UserTools) -> list[str]:
 
 
 def _hosts(user: UserTools) -> list[str]:
-    poetrys = f"{user.read(*_POETRY_SETTINGS)}\n{variables_as_settings(user.env)}"
+    poetry_settings = f"{user.read(*_POETRY_SETTINGS)}\n{variables_as_settings(user.env)}"
     return [
-        *_pips_hosts(user),
-        *_uvs_hosts(user),
-        *hosts_in_settings(poetrys, r"^POETRY_REPOSITORIES_\w+=|\burl\s*="),
+        *_pip_hosts(user),
+        *_uv_hosts(user),
+        *hosts_in_settings(poetry_settings, r"^POETRY_REPOSITORIES_\w+=|\burl\s*="),
     ]
 
 
@@ -71,7 +72,7 @@ GRANT = Grant(
     ),
     named_hosts=_hosts,
     settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
-    stand_in_variable=("PIP_CONFIG_FILE", _PIP_SETTINGS),
+    stand_in_variable=SettingsVariable("PIP_CONFIG_FILE", _PIP_SETTINGS),
     downloaders=r"pip[\d.]*|__pip-runner__|uvx?|poetry|pdm|pipenv|hatch",
     failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"
     r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed"

@@ -1,22 +1,274 @@
-"""Every preset grant. A package manager's registries are not listed, but asked of the user's own tool."""
+"""Lists every preset grant, and defines the short ones. A longer one has a module of its own.
 
-from ctxboxd.grants import (
-    aws,
-    bundler,
-    cargo,
-    composer,
-    gcloud,
-    gh,
-    git,
-    go,
-    gradle,
-    kubectl,
-    maven,
-    npm,
-    pip,
+A package manager's registries aren't written here. They are read from the user's settings, or asked of the tool.
+"""
+
+import glob
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from ctxboxd.grants import aws, gh, maven, npm, pip
+from ctxboxd.grants.grant import (
+    URL_HOST,
+    Grant,
+    Login,
+    SettingsVariable,
+    UserTools,
+    hosts_in_settings,
+    variables_as_settings,
+)
+from ctxboxd.grants.stand_ins import NOTICE, StandIn, line_redactor
+from ctxboxd.support.variables import matching_variables
+
+# The name of the grant that opens everything.
+ALL = "all"
+
+
+# Google Cloud
+
+_GCLOUD_LOGIN_FILES = (
+    "credentials.db",
+    "access_tokens.db",
+    "active_config",
+    "configurations/config_*",
+    "gce",
+    "*.json",
 )
 
-_MODULES = (gh, aws, gcloud, kubectl, git, npm, pip, cargo, go, maven, gradle, bundler, composer)
-PRESETS = {module.GRANT.name: module.GRANT for module in _MODULES}
-# The grant that opens everything.
-ALL = "all"
+
+def _gcloud_login(user: UserTools) -> Login:
+    """Returns a copy of gcloud's folder, which gcloud must write in order to log in.
+
+    A token in the environment won't do, because it would override any account that a script picks.
+    """
+    folder = user.env.get("CLOUDSDK_CONFIG") or f"{user.home}/.config/gcloud"
+    names = (name for pattern in _GCLOUD_LOGIN_FILES for name in glob.glob(pattern, root_dir=folder))
+    contents = {name: user.read(f"{folder}/{name}") for name in names}
+    # A folder that jobs can write reads as empty here, and needs no copy.
+    return Login(folders={"CLOUDSDK_CONFIG": contents} if any(contents.values()) else {})
+
+
+_GCLOUD = Grant(
+    "gcloud",
+    env=("CLOUDSDK_*", "GOOGLE_*", "GCLOUD_*"),
+    files=("~/.config/gcloud", "$CLOUDSDK_CONFIG", "$GOOGLE_APPLICATION_CREDENTIALS"),
+    hosts=("*.googleapis.com", "accounts.google.com"),
+    login=_gcloud_login,
+    is_required=True,
+)
+
+
+# Kubernetes
+
+
+def _kubectl_hosts(user: UserTools) -> list[str]:
+    return re.findall(rf"""server"?:\s*['"]?{URL_HOST}""", user.read("~/.kube/config", "$KUBECONFIG"))
+
+
+_KUBECTL = Grant(
+    "kubectl",
+    env=("KUBECONFIG",),
+    files=("~/.kube", "$KUBECONFIG"),
+    named_hosts=_kubectl_hosts,
+    is_required=True,
+)
+
+
+# git over HTTPS
+
+_GIT_STORES = ("~/.git-credentials", "~/.config/git/credentials", "$XDG_CONFIG_HOME/git/credentials")
+# After a login, git tells each credential helper to store it, and the store can't be written from a sandbox. So
+# this helper replaces the user's own: it passes `get` on to them, and ignores everything else.
+_GIT_READ_ONLY_HELPER = (
+    '!f() { rest=${GIT_CONFIG_PARAMETERS#"$CTXBOX_GIT_HELPERS"}; '
+    '[ "$1" = get ] && GIT_CONFIG_PARAMETERS=${rest# } git credential fill || cat >/dev/null; }; f'
+)
+_GIT_HELPER_VARIABLES = dict.fromkeys(
+    ("GIT_CONFIG_PARAMETERS", "CTXBOX_GIT_HELPERS"),
+    f"'credential.helper=' 'credential.helper={_GIT_READ_ONLY_HELPER}'",
+)
+
+
+def _git_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts in git's credential store, which writes a port's colon as %3a."""
+    return re.findall(URL_HOST, re.sub(r"(?im)%3a(?=\d+(?:/|$))", ":", user.read(*_GIT_STORES)))
+
+
+_GIT = Grant(
+    "git",
+    env=("GIT_AUTHOR_*", "GIT_COMMITTER_*", "GIT_SSL_CAINFO", "GIT_CONFIG_GLOBAL"),
+    files=(*_GIT_STORES, "~/.netrc"),
+    hosts=("github.com", "gitlab.com", "bitbucket.org", "codeberg.org"),
+    login=lambda _: Login(_GIT_HELPER_VARIABLES),
+    named_hosts=_git_hosts,
+)
+
+
+# Cargo
+
+
+def _cargo_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts of the registries that the user has set up or used."""
+    folder = user.env.get("CARGO_HOME", f"{user.home}/.cargo")
+    indexes = glob.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
+    used = [os.path.basename(os.path.dirname(index)).rpartition("-")[0] for index in indexes]
+    variables = variables_as_settings(matching_variables(user.env, ["CARGO_REGISTRIES_*"]))
+    settings = f"{user.read(f'{folder}/config.toml', f'{folder}/config')}\n{variables}"
+    return [
+        *used,
+        *re.findall(URL_HOST, user.read(*indexes)),
+        *hosts_in_settings(settings, r"(?i)(index|registry)\s*="),
+    ]
+
+
+_CARGO = Grant(
+    "cargo",
+    env=("CARGO_REGISTRY_*", "CARGO_REGISTRIES_*"),
+    files=("~/.cargo/credentials.toml", "~/.cargo/credentials", "$CARGO_HOME/credentials.toml"),
+    named_hosts=_cargo_hosts,
+    downloaders=r"cargo",
+    failed_download=r"you're using offline mode|offline mode \(via `--offline|but --offline was specified"
+    r"|failed to update registry `|failed to (?:get|download) (?:from )?`",
+)
+
+
+# Go
+
+_GO_SETTINGS = (
+    "~/.config/go/env",
+    "$XDG_CONFIG_HOME/go/env",
+    "~/Library/Application Support/go/env",
+    "$GOENV",
+)
+
+
+def _go_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts of the module proxies, the checksum database and the private modules."""
+    answers = user.ask("go", "env", "GOPROXY", "GOSUMDB", "GOPRIVATE", GOTOOLCHAIN="local")
+    # Each answer is a list of URLs or of bare paths. The database may be followed by its key.
+    entries = (entry for entry in re.split(r"[\s,|]+", answers) if not entry.startswith("file:"))
+    named = (re.match(URL_HOST, entry if "://" in entry else f"https://{entry}") for entry in entries)
+    return [found[1] for found in named if found and re.search(r"[.:]\w+$", found[1])]
+
+
+_GO = Grant(
+    "go",
+    env=tuple("GOPROXY GOSUMDB GOPRIVATE GONOPROXY GONOSUMDB GOINSECURE GOENV".split()),
+    named_hosts=_go_hosts,
+    settings=_GO_SETTINGS,
+    downloaders=r"go",
+    failed_download=r"module lookup disabled by GOPROXY=off|(?m:^go: .*(?:Get \"http|reading http))",
+)
+
+
+# Gradle
+
+_GRADLE_PROPERTIES = ("~/.gradle/gradle.properties", "$GRADLE_USER_HOME/gradle.properties")
+_GRADLE_REDACT = line_redactor("gradle", r"(?:org\.gradle\.(?!project\.)|android\.|kotlin\.)\S+")
+
+
+def _gradle_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts that the user's Gradle adds to every build. A project's own are added with --host."""
+    folder = glob.escape(user.env.get("GRADLE_USER_HOME", f"{user.home}/.gradle"))
+    scripts = user.read(*glob.glob(f"{folder}/init.gradle*"), *glob.glob(f"{folder}/init.d/*"))
+    # This removes comments. One counts only after a space, so that the // of a URL starts none.
+    code = re.sub(r"(?ms)(?:^|\s)(?://[^\n]*|/\*.*?\*/)", " ", scripts)
+    properties = user.read(*_GRADLE_PROPERTIES)
+    named = hosts_in_settings(properties, r"(?i)^[^=]*(repo|mirror|maven|artifactory|nexus)")
+    return [*re.findall(URL_HOST, code), *named]
+
+
+_GRADLE = Grant(
+    "gradle",
+    env=("GRADLE_*", "ORG_GRADLE_PROJECT_*"),
+    files=_GRADLE_PROPERTIES,
+    named_hosts=_gradle_hosts,
+    failed_download=r"Could not (?:GET|HEAD|get resource) 'http|org\.gradle\.wrapper\.Download"
+    r"|No cached version of .* available for offline|Plugin \[id: .*\] was not found",
+    stand_ins=dict.fromkeys(_GRADLE_PROPERTIES, _GRADLE_REDACT),
+)
+
+
+# RubyGems and Bundler
+
+_BUNDLER_CONFIG = ("$BUNDLE_USER_CONFIG", "$BUNDLE_USER_HOME/config", "~/.bundle/config")
+_BUNDLER_REDACT = line_redactor(
+    "bundler", r"BUNDLE_(?:PATH|BIN|JOBS|RETRY|WITH|WITHOUT|(?:BUILD|MIRROR|GEM)__\S+)"
+)
+
+
+def _bundler_hosts(user: UserTools) -> list[str]:
+    settings = f"{user.read(*_BUNDLER_CONFIG)}\n{variables_as_settings(user.env)}"
+    # A login's key is its host, with two underscores for a dot and three for a dash.
+    logins = re.findall(r"""(?m)^BUNDLE_([A-Z0-9_]+__[A-Z]{2,})(?:: |=)["']?[^\s:/]+:[^/\s]""", settings)
+    return [
+        *re.findall(URL_HOST, user.ask("gem", "sources", "--list")),
+        *hosts_in_settings(settings, r"^BUNDLE_MIRROR__"),
+        *(key.replace("___", "-").replace("__", ".").lower() for key in logins),
+    ]
+
+
+_BUNDLER = Grant(
+    "bundler",
+    env=("BUNDLE_*", "GEM_HOST_API_KEY"),
+    files=(*_BUNDLER_CONFIG, "~/.gem/credentials", "~/.local/share/gem/credentials"),
+    named_hosts=_bundler_hosts,
+    settings=("~/.gemrc", "~/.config/gem/gemrc", "/etc/gemrc"),
+    stand_in_variable=SettingsVariable("BUNDLE_USER_CONFIG", _BUNDLER_CONFIG),
+    downloaders=r"gem|bundler? (?:add|install|lock|update)",
+    failed_download=r"Could not (?:fetch specs from|reach host|download gem)|Bundler::HTTPError"
+    r"|Gem::RemoteFetcher::\w+Error|Unable to download data from|rubygems/search\?q=Failed\+to\+open\+TCP",
+    stand_ins=dict.fromkeys(_BUNDLER_CONFIG, _BUNDLER_REDACT),
+)
+
+
+# Composer
+
+_COMPOSER_FOLDERS = ("~/.composer", "~/.config/composer", "$XDG_CONFIG_HOME/composer", "$COMPOSER_HOME")
+_COMPOSER_LOGINS = tuple(f"{folder}/auth.json" for folder in _COMPOSER_FOLDERS)
+
+
+def _composer_hosts(user: UserTools) -> list[str]:
+    """Returns the hosts of Composer's repositories. It writes to its folder when asked, so it is given a copy."""
+    configs = (user.read(f"{folder}/config.json") for folder in reversed(_COMPOSER_FOLDERS))
+    config = next(filter(None, configs), "{}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_bytes(os.fsencode(config))
+        variables = {
+            "COMPOSER_HOME": folder,
+            "COMPOSER_DISABLE_NETWORK": "1",
+            "COMPOSER_CACHE_DIR": "/dev/null",
+        }
+        listing = user.ask(
+            "composer", "config", "--global", "--list", "--no-plugins", "--no-interaction", **variables
+        )
+    return hosts_in_settings(listing, r"^\[repositories\..*\.url\]")
+
+
+def _composer_without_logins(text: str) -> StandIn | None:
+    if "{" not in text[:10]:
+        return None
+    return StandIn(f'{{"_comment": "{NOTICE.format("composer")}"}}\n')
+
+
+_COMPOSER = Grant(
+    "composer",
+    env=("COMPOSER_*",),
+    files=_COMPOSER_LOGINS,
+    named_hosts=_composer_hosts,
+    settings=tuple(f"{folder}/config.json" for folder in _COMPOSER_FOLDERS),
+    failed_read=r"json_decode\(\): Argument #1 .* bool given in \S+/Composer/",
+    downloaders=r"composer",
+    failed_download=r"curl error \d+ while downloading|Network disabled, request canceled|In CurlDownloader\.php"
+    r"""|The "http\S+" file could not be downloaded""",
+    stand_ins=dict.fromkeys(_COMPOSER_LOGINS, _composer_without_logins),
+)
+
+
+_GRANTS = (
+    *(gh.GRANT, aws.GRANT, _GCLOUD, _KUBECTL, _GIT),
+    *(npm.GRANT, pip.GRANT, _CARGO, _GO, maven.GRANT, _GRADLE, _BUNDLER, _COMPOSER),
+)
+PRESETS = {grant.name: grant for grant in _GRANTS}

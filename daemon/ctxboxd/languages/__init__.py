@@ -1,1 +1,1 @@
-"""One module for each language, listed in `table`, and what they share."""
+"""One module for each language. `language` has their base class, and `all_languages` lists them."""

@@ -1,4 +1,4 @@
-"""Every language. Settings, schemas, `doctor` and a job's environment all follow from this table."""
+"""Lists every language. Settings, schemas, `doctor` and a job's environment all follow from this list."""
 
 from ctxboxd.languages import (
     c,
@@ -42,10 +42,12 @@ _BY_NAME = {name: language for language in LANGUAGES for name in (language.name,
 
 
 def find_language(name: str) -> Language | None:
+    """Returns the language with this name or alias, or None."""
     return _BY_NAME.get(name.strip().lower())
 
 
 def language_named(name: str) -> Language:
+    """Returns the language with this name or alias, or raises BadArguments."""
     if language := find_language(name):
         return language
     known = ", ".join(language.name for language in LANGUAGES)

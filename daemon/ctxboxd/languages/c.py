@@ -2,14 +2,14 @@
 
 import re
 
-from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import Language, Launch, Script
+from ctxboxd.languages.language import OUTPUT, Language, Launch, Script, compiled_launch
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, Syntax
 
 _SEARCH_PATHS = "CPATH C_INCLUDE_PATH CPLUS_INCLUDE_PATH LIBRARY_PATH"
 _INCLUDE = re.compile(r"#[ \t]*+(?:include|import|embed)\w*+[ \t]*+([^\n]*)")
-_CHANGES_BY_ITSELF = re.compile(r"__(DATE|TIME|TIMESTAMP)__|__has_include|\.incbin|\.include")
-# A file of its own, because a header included above the script would defeat its feature macros.
+# With these, the same code can compile to a different program.
+_UNCACHEABLE = re.compile(r"__(DATE|TIME|TIMESTAMP)__|__has_include|\.incbin|\.include")
+# This is compiled as a separate file, because a header included above the script would defeat its feature macros.
 _SUPPORT = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,11 +26,14 @@ static const char *text_of(const char *variable) {
 }
 """
 # Output that is still in a buffer would be lost at a timeout or a crash.
-_START = "__attribute__((constructor(101))) static void start(void) { setvbuf(stdout, NULL, _IOLBF, 0);"
+_CONSTRUCTOR_START = (
+    "__attribute__((constructor(101))) static void start(void) { setvbuf(stdout, NULL, _IOLBF, 0);"
+)
 
 
 class C(Language):
-    name, suffix = "c", ".c"
+    name = "c"
+    suffix = ".c"
     programs: tuple[str, ...] = ("cc", "gcc", "clang")
     package = "a C compiler (gcc and libc6-dev)"
     passed_variables = _SEARCH_PATHS
@@ -51,35 +54,23 @@ class C(Language):
     )
 
     def mentions(self, code: str, variable: str) -> bool:
-        """FILE is the name of a type here, so that one is only in the environment."""
+        """In C, FILE is the name of a type, so that variable is only in the environment."""
         return variable != "FILE" and super().mentions(code, variable)
 
     def launch(self, script: Script) -> Launch:
-        file, support, header = (
-            script.file(self.suffix),
-            script.file(f"-support{self.suffix}"),
-            script.file(".h"),
-        )
+        file = script.file(self.suffix)
+        support = script.file(f"-support{self.suffix}")
+        header = script.file(".h")
         definitions = "".join(f"const char *{name};" for name in script.variables)
         reads = "".join(f'{name} = text_of("CTXBOX_{name}");' for name in script.variables)
         files = {
             file: re.sub("^#!", "//", script.code),
-            support: f"{_SUPPORT}{definitions}{_START}{reads}}}\n",
+            support: f"{_SUPPORT}{definitions}{_CONSTRUCTOR_START}{reads}}}\n",
             header: "".join(f"extern const char *{name};\n" for name in script.variables),
         }
-        build = [
-            script.runtime.program,
-            *self.flags,
-            "-O1",
-            "-pthread",
-            "-iquote",
-            script.cwd,
-            "-include",
-            header,
-        ]
-        build += ["-o", OUTPUT, file, support, "-lm"]
-        is_standard = all(
-            re.match(f"<({self.standard_header})>", name) for name in _INCLUDE.findall(script.code)
-        )
-        reads_more = script.env.keys() & _SEARCH_PATHS.split() or _CHANGES_BY_ITSELF.search(script.code)
-        return compiled(script, files, build, () if is_standard and not reads_more else None)
+        build = [script.runtime.program, *self.flags, "-O1", "-pthread", "-iquote", script.cwd]
+        build += ["-include", header, "-o", OUTPUT, file, support, "-lm"]
+        included = _INCLUDE.findall(script.code)
+        is_standard = all(re.match(f"<({self.standard_header})>", name) for name in included)
+        reads_more = script.env.keys() & _SEARCH_PATHS.split() or _UNCACHEABLE.search(script.code)
+        return compiled_launch(script, files, build, () if is_standard and not reads_more else None)

@@ -6,30 +6,34 @@ import re
 
 from msgspec.structs import replace
 
-from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Script
+from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
 
 # The namespaces that a new console project imports.
 _USINGS = """System System.Collections.Generic System.IO System.Linq System.Net.Http System.Threading
     System.Threading.Tasks"""
+_COMPILER_FLAGS = "-nologo -warn:0 -nullable:annotations -unsafe -debug:embedded -codepage:65001".split()
 
 
 def _newest(pattern: str) -> str:
+    """Returns the path with the highest version number among those that match a glob, or ""."""
     return max(glob.glob(pattern), key=lambda path: [*map(int, re.findall(r"\d+", path))], default="")
 
 
 def _toolchain(root: str) -> tuple[str, str]:
-    """The compiler, and the folder of the standard library's reference assemblies. Each is "" if missing."""
+    """Returns the compiler, and the folder of the reference assemblies. Each is "" if missing."""
     root = glob.escape(root)
     compiler = _newest(f"{root}/sdk/*/Roslyn/bincore/csc.dll")
     return compiler, _newest(f"{root}/packs/Microsoft.NETCore.App.Ref/*/ref/net*")
 
 
 class CSharp(Language):
-    name, aliases, suffix = "csharp", ("cs", "c#"), ".cs"
-    programs, package = ("dotnet",), "the .NET SDK, 6 or later (dotnet-sdk)"
+    name = "csharp"
+    aliases = ("cs", "c#")
+    suffix = ".cs"
+    programs = ("dotnet",)
+    package = "the .NET SDK, 6 or later (dotnet-sdk)"
     passed_variables = "DOTNET_ROOT DOTNET_SYSTEM_GLOBALIZATION_INVARIANT"
     syntax = Syntax(
         call=r"\bProcess\.Start\s*\((?!\s*new\b)|\bnew\s+(?:[\w.]+\.)?ProcessStartInfo\s*(?:\(\s*\)\s*\{|\((?!\s*\))|\{)"
@@ -43,16 +47,19 @@ class CSharp(Language):
     )
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
-        code, listing, complaint = search.ask([program, "--list-sdks"])
+        code, listing, stderr = search.ask([program, "--list-sdks"])
         for root in re.findall(r"\[(/.*)/sdk\]", listing):
             if all(_toolchain(root)):
                 return Runtime("csc", f"{root}/dotnet", loader=root)
-        search.reject(program, complaint if code else "it has a runtime, but no SDK")
+        search.reject(program, stderr if code else "it has a runtime, but no SDK")
         return None
 
     def launch(self, script: Script) -> Launch:
-        dotnet, (compiler, references) = script.runtime.program, _toolchain(script.runtime.loader)
-        file, support, config = script.file(self.suffix), script.file("-support.cs"), script.file(".json")
+        dotnet = script.runtime.program
+        compiler, references = _toolchain(script.runtime.loader)
+        file = script.file(self.suffix)
+        support = script.file("-support.cs")
+        config = script.file(".json")
         usings = "".join(f"global using {name};" for name in (*_USINGS.split(), "static CtxboxInput"))
         read = 'public static readonly string {0} = File.ReadAllText(Environment.GetEnvironmentVariable("CTXBOX_{0}"));'
         framework = {"name": "Microsoft.NETCore.App", "version": f"{references.rpartition('/net')[2]}.0"}
@@ -62,28 +69,10 @@ class CSharp(Language):
             config: json.dumps({"runtimeOptions": {"framework": framework, "rollForward": "Major"}}),
         }
         program = f"{OUTPUT}/{SCRIPT_NAME}.dll"
-        build = [
-            "/bin/sh",
-            "-c",
-            'mkdir "$0" && exec "$@"',
-            OUTPUT,
-            dotnet,
-            "exec",
-            compiler,
-            "-nologo",
-            "-warn:0",
-        ]
-        build += [
-            "-nullable:annotations",
-            "-unsafe",
-            "-debug:embedded",
-            "-codepage:65001",
-            f"-out:{program}",
-            file,
-            support,
-        ]
+        build = ["/bin/sh", "-c", 'mkdir "$0" && exec "$@"', OUTPUT, dotnet, "exec", compiler]
+        build += [*_COMPILER_FLAGS, f"-out:{program}", file, support]
         build += [f'-reference:"{path}"' for path in sorted(glob.glob(f"{glob.escape(references)}/*.dll"))]
         run = [dotnet, "exec", "--runtimeconfig", config, program]
-        launch = compiled(script, files, build, (compiler, references), run)
+        launch = compiled_launch(script, files, build, (compiler, references), run)
         # Diagnostics would open a Unix socket, which a job can't have on most kernels.
         return replace(launch, env={"DOTNET_EnableDiagnostics": "0"})

@@ -1,45 +1,63 @@
-"""Finds the runtime for a language, and remembers it. It reads the disk, so call it from a thread."""
+"""Finds the runtime for a language, and caches it. This reads the disk, so call it from a thread."""
 
 import os
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ctxboxd.languages.language import Language
-from ctxboxd.languages.search import Runtime, Search, start_of
+from ctxboxd.languages.language import Language, UserPin
+from ctxboxd.languages.search import Runtime, Search, first_bytes
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, expand_home, programs_on, stamp
 
 _SHARED_PINS = (".tool-versions", "mise.toml", ".mise.toml")
-_MISE_PIN = ("MISE_CONFIG_DIR", ".config/mise", "config.toml")
-_MOST_CACHED = 256
+_MISE_PIN = UserPin("MISE_CONFIG_DIR", ".config/mise", "config.toml")
+_MAX_CACHED = 256
+
+
+class _CachedRuntime(NamedTuple):
+    runtime: Runtime
+    program_stamp: Stamp
+    # The stamps of the paths that `_deciding_paths` lists.
+    stamps: list[Stamp]
 
 
 class RuntimeCache:
     """The runtimes found so far. Each holds until a program is installed, removed or selected."""
 
     def __init__(self) -> None:
-        self._found: dict[str, tuple[list[Stamp], Stamp, Runtime]] = {}
+        self._found: dict[str, _CachedRuntime] = {}
 
     def find(self, language: Language, configured: str | None, search: Search) -> Runtime:
-        """A miss is never cached, so a runtime works as soon as it is installed."""
-        home = search.env["HOME"]
+        """Returns a language's runtime, or raises Refusal. `configured` is its `interpreter` setting.
+
+        A miss is never cached, so a runtime works as soon as it is installed.
+        """
         key = repr((language.name, configured, search.root, search.cwd, search.env, search.is_plain))
-        watched = [*search.env["PATH"].split(":"), *search.anywhere_above(*language.pins, *_SHARED_PINS)]
-        watched += [f"{home}/.tool-versions", *search.upwards(*language.project_folders)]
-        for variable, usual, file in (_MISE_PIN, *language.user_pins):
-            watched.append(f"{search.env.get(variable, f'{home}/{usual}')}/{file}")
-        stamps = [stamp(path) for path in watched]
-        if (entry := self._found.get(key)) and entry[:2] == (stamps, stamp(entry[2].program)):
-            return entry[2]
+        stamps = [stamp(path) for path in _deciding_paths(language, search)]
+        cached = self._found.get(key)
+        if cached and cached.stamps == stamps and cached.program_stamp == stamp(cached.runtime.program):
+            return cached.runtime
         runtime = _first_usable(language, configured, search)
-        runtime = replace(runtime, is_binary=not start_of(runtime.program).startswith(b"#!"))
-        if len(self._found) >= _MOST_CACHED:
+        runtime = replace(runtime, is_binary=not first_bytes(runtime.program).startswith(b"#!"))
+        if len(self._found) >= _MAX_CACHED:
             self.forget()
-        self._found[key] = stamps, stamp(runtime.program), runtime
+        self._found[key] = _CachedRuntime(runtime, stamp(runtime.program), stamps)
         return runtime
 
     def forget(self) -> None:
         self._found.clear()
+
+
+def _deciding_paths(language: Language, search: Search) -> list[str]:
+    """Returns the folders and files in which a change could select another runtime."""
+    home = search.env["HOME"]
+    paths = [*search.env["PATH"].split(":"), *search.anywhere_above(*language.pins, *_SHARED_PINS)]
+    paths += [f"{home}/.tool-versions", *search.upwards(*language.project_folders)]
+    for pin in (_MISE_PIN, *language.user_pins):
+        folder = search.env.get(pin.variable, f"{home}/{pin.default_folder}")
+        paths.append(f"{folder}/{pin.file}")
+    return paths
 
 
 def _first_usable(language: Language, configured: str | None, search: Search) -> Runtime:

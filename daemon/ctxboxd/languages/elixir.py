@@ -1,4 +1,4 @@
-"""Elixir. A capitalised name can't be a variable there, so it gets file_path and file_content."""
+"""Elixir. A variable can't begin with a capital there, so scripts get file_path and file_content."""
 
 import re
 
@@ -7,8 +7,11 @@ from ctxboxd.languages.syntax import DOUBLE, SINGLE, TRIPLE, Syntax
 
 
 class Elixir(Language):
-    name, aliases, suffix = "elixir", ("exs",), ".exs"
-    programs, package = ("elixir",), "Elixir (elixir)"
+    name = "elixir"
+    aliases = ("exs",)
+    suffix = ".exs"
+    programs = ("elixir",)
+    package = "Elixir (elixir)"
     passed_variables = "MIX_HOME ERL_LIBS"
     definition = '{name} = File.read!("{file}"); _ = {name}; '
     syntax = Syntax(

@@ -1,4 +1,4 @@
-"""A job's environment: those of the caller's variables that are listed, and what tools need in a sandbox."""
+"""Builds a job's environment, from the caller's variables that may pass and those that tools need in a sandbox."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ from ctxbox.system import SYSTEM
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.language import Language
 from ctxboxd.project.caller import Caller
-from ctxboxd.support.variables import listed_variables
+from ctxboxd.support.variables import matching_variables
 
 _COMMON = """PATH HOME USER LOGNAME TERM TZ LANG LANGUAGE LOCALE_ARCHIVE XDG_CONFIG_HOME XDG_DATA_HOME
     LD_LIBRARY_PATH SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE CONDA_PREFIX JAVA_HOME
@@ -18,11 +18,15 @@ _PASSED_PATTERNS = ("LC_*", "ASDF_*_VERSION", "MISE_*_VERSION")
 def job_environment(
     caller: Caller, names: Iterable[str], patterns: Iterable[str], granted: dict[str, str]
 ) -> dict[str, str]:
+    """Returns the caller's variables that a job gets, with the `granted` ones added.
+
+    Beside those that always pass, it gets those in `names` and those that match `patterns`.
+    """
     passed = _PASSED.union(names)
     env = {name: value for name, value in caller.env.items() if name in passed}
     for language in LANGUAGES:
         env |= language.passed_options(caller.env)
-    env |= listed_variables(caller.env, (*_PASSED_PATTERNS, *patterns)) | granted
+    env |= matching_variables(caller.env, (*_PASSED_PATTERNS, *patterns)) | granted
     env["HOME"] = caller.home
     env.setdefault("PATH", "/usr/local/bin:/usr/bin:/bin")
     if not env.keys() & {"LANG", "LC_ALL", "LC_CTYPE"}:
@@ -33,8 +37,10 @@ def job_environment(
 
 
 def sandbox_variables(env: dict[str, str], is_online: Callable[[Language], bool]) -> dict[str, str]:
-    """Offline, tools are told to use what they have at once, and not to retry."""
+    """Returns the variables that tools need in a sandbox. Offline, they say to use caches and not to retry."""
     added: dict[str, str] = {}
     for language in LANGUAGES:
-        added |= language.tool_variables | ({} if is_online(language) else language.offline_variables)
+        added |= language.tool_variables
+        if not is_online(language):
+            added |= language.offline_variables
     return {name: value.format(before=env.get(name, "")).strip() for name, value in added.items()}

@@ -4,13 +4,12 @@ import json
 import os
 import re
 
-from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import Language, Launch, Script
+from ctxboxd.languages.language import OUTPUT, Language, Launch, Script, compiled_launch
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, Syntax
 from ctxboxd.support.files import stamp
 
 _PACKAGE = re.compile(r"^[ \t]*+package\s+\w+", re.MULTILINE)
-_STANDARD = re.compile(
+_STANDARD_PACKAGE = re.compile(
     r"(archive|bufio|bytes|cmp|compress|container|context|crypto|database|encoding|errors|flag|fmt|go|hash|html|image|io"
     r"|iter|log|maps|math|mime|net|os|path|reflect|regexp|runtime|slices|sort|strconv|strings|sync|syscall|text|time"
     r"|unicode|unsafe)(/|$)"
@@ -20,8 +19,11 @@ _READER = """func ctxboxRead(path string) string {
 
 
 class Go(Language):
-    name, aliases, suffix = "go", ("golang",), ".go"
-    programs, package = ("go",), "Go (golang-go)"
+    name = "go"
+    aliases = ("golang",)
+    suffix = ".go"
+    programs = ("go",)
+    package = "Go (golang-go)"
     package_grant = "go"
     passed_variables = "GOROOT GOTOOLCHAIN GOFLAGS CGO_ENABLED"
     offline_variables = {"GOPROXY": "off", "GOSUMDB": "off"}
@@ -30,7 +32,8 @@ class Go(Language):
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
         start = package.end() if (package := _PACKAGE.search(code)) else 0
-        imported = f'{code[:start]}{"; " * bool(start)}import ctxboxOS "os";{code[start:]}'
+        separator = "; " if package else ""
+        imported = f'{code[:start]}{separator}import ctxboxOS "os";{code[start:]}'
         definitions = (f'var {name} = ctxboxRead("{file}")' for name, file in variables.items())
         return "\n".join([imported, _READER, *definitions])
 
@@ -43,8 +46,8 @@ class Go(Language):
         }
         declarations = re.findall(r"\bimport\s*(?:\([^)]*\)?|[^\n;]*)", script.code)
         imports = re.findall(r'["`]([^"`]*)["`]', " ".join(declarations))
-        stands_alone = not script.variables and all(map(_STANDARD.match, imports))
+        stands_alone = not script.variables and all(map(_STANDARD_PACKAGE.match, imports))
         # go.mod chooses the language version, and may choose the toolchain.
         toolchain = stamp(f"{script.cwd}/go.mod"), script.env.get("GOTOOLCHAIN")
         build = [script.runtime.program, "build", "-overlay", overlay, "-o", OUTPUT, name]
-        return compiled(script, files, build, toolchain if stands_alone else None)
+        return compiled_launch(script, files, build, toolchain if stands_alone else None)

@@ -4,14 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import SCRIPT_NAME, Language, Launch, Script
+from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import read_text_or_empty
 
 _SYNTAX = Syntax(
@@ -21,7 +20,7 @@ _SYNTAX = Syntax(
     between_arguments=r"\bList\.of\(|\bArrays\.asList\(|\bnew\s+String\s*\[\]\s*\{|\}",
 )
 _NOT_CODE = re.compile(f"{_SYNTAX.string}|{SLASHES}", re.DOTALL)
-_LANDMARKS = re.compile(
+_STRUCTURE = re.compile(
     r"[{}]|\b(?P<public>public)\b|(?<![.\w])(?:class|interface|enum|record)\s+(?P<type>[\w$]+)|\bvoid\s+(?P<main>main)\s*\("
 )
 _PACKAGE = re.compile(r"\bpackage\s+([\w.]+)\s*;")
@@ -37,52 +36,65 @@ public class CtxboxInput {
 """
 
 
-class _Outline(NamedTuple):
+class _TopLevelTypes(NamedTuple):
     main_class: str
-    # Each public top-level type, with the place of its `public`.
+    # The offset of the word `public`, for each public type by its name.
     public: dict[str, int]
 
 
-def _without_text(code: str) -> str:
-    """The code with its comments and strings blanked, so that all else keeps its place."""
+def _blank_non_code(code: str) -> str:
+    """Returns the code with spaces in place of its comments and strings, so that offsets stay the same."""
     return _NOT_CODE.sub(lambda text: " " * len(text[0]), code)
 
 
-def _outline(bare: str) -> _Outline:
-    depth, current, modifier, main, public = 0, SCRIPT_NAME, None, "", dict[str, int]()
-    for mark in _LANDMARKS.finditer(bare):
-        if mark["main"] and depth == 0:
-            return _Outline(SCRIPT_NAME, {})  # From Java 25, a file needs no class, and is named as one.
-        if mark["main"] and depth == 1:
+def _top_level_types(bare: str) -> _TopLevelTypes:
+    """Finds the main class and the public types in code that has no comments or strings."""
+    depth = 0
+    current = SCRIPT_NAME
+    main = ""
+    public: dict[str, int] = {}
+    modifier = None  # The offset of a `public` whose type hasn't been reached yet.
+    for token in _STRUCTURE.finditer(bare):
+        if token["main"] and depth == 0:
+            # From Java 25, `main` needs no class around it. The class is then named after the file.
+            return _TopLevelTypes(SCRIPT_NAME, {})
+        if token["main"] and depth == 1:
             main = main or current
-        elif mark["public"] and depth == 0:
-            modifier = mark.start()
-        elif mark["type"] and depth == 0:
-            current = mark["type"]
-            public |= {} if modifier is None else {current: modifier}
+        elif token["public"] and depth == 0:
+            modifier = token.start()
+        elif token["type"] and depth == 0:
+            current = token["type"]
+            if modifier is not None:
+                public[current] = modifier
             modifier = None
-        depth += (mark[0] == "{") - (mark[0] == "}")
-    return _Outline(main or current, public)
+        elif token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+    return _TopLevelTypes(main or current, public)
 
 
 def _uses_project(bare: str, cwd: str) -> bool:
-    """Whether the code names a class or a package that the compiler could find in the working directory."""
-    with suppress(OSError):
-        entries, words = set(os.listdir(cwd)), set(re.findall(r"[\w$]+", bare))
-        packages = set(re.findall(r"(?<![\w.])(\w++)\s*+[.;]", bare))
-        return bool(
-            entries & {*packages, *(word + suffix for word in words for suffix in (".java", ".class"))}
-        )
+    """Returns whether the code names a class or a package that the compiler could find in the working directory."""
+    with logging_failure(f"listing {cwd}", expected=UNREADABLE):
+        entries = set(os.listdir(cwd))
+        packages = re.findall(r"(?<![\w.])(\w++)\s*+[.;]", bare)
+        words = set(re.findall(r"[\w$]+", bare))
+        files = (word + suffix for word in words for suffix in (".java", ".class"))
+        return not entries.isdisjoint([*packages, *files])
     return True
 
 
 def _class_path(script: Script) -> Iterator[str]:
-    """Only the javac command expands `lib/*`, and a Java runtime may have the compiler without that command."""
+    """Yields the entries of CLASSPATH, with each `lib/*` expanded.
+
+    Only the javac command expands those, and a Java runtime may have the compiler without that command.
+    """
     for entry in script.env.get("CLASSPATH", ".").split(":"):
-        is_wildcard = os.path.basename(entry) == "*"
-        yield from (
-            glob.glob(f"{glob.escape(entry[:-1])}*.jar", root_dir=script.cwd) if is_wildcard else [entry]
-        )
+        if os.path.basename(entry) == "*":
+            yield from glob.glob(f"{glob.escape(entry[:-1])}*.jar", root_dir=script.cwd)
+        else:
+            yield entry
 
 
 _BUILD_OPTIONS = ("MAVEN_OPTS", "GRADLE_OPTS")
@@ -90,10 +102,14 @@ _HARMLESS_OPTION = re.compile(r"""-X[\w:+=.-]+|-D(?:user\.\w+|file\.encoding|mav
 
 
 class Java(Language):
-    name, suffix, syntax = "java", ".java", _SYNTAX
-    programs, package, pins = ("java",), "a JDK, 11 or later (default-jdk-headless)", (".java-version",)
+    name = "java"
+    suffix = ".java"
+    syntax = _SYNTAX
+    programs = ("java",)
+    package = "a JDK, 11 or later (default-jdk-headless)"
+    pins = (".java-version",)
     passed_variables = "CLASSPATH ANDROID_HOME"
-    # A daemon of Gradle's would end with the job, and on an open network it could be the user's unconfined one.
+    # A Gradle daemon would end with the job. And on an open network, Gradle could reach the user's unconfined one.
     tool_variables = {"GRADLE_OPTS": "{before} -Dorg.gradle.daemon=false"}
 
     def passed_options(self, caller_env: dict[str, str]) -> dict[str, str]:
@@ -102,16 +118,15 @@ class Java(Language):
         return {name: options for name, options in kept.items() if options}
 
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
-        """Java ignores the usual variables."""
-        proxy, direct = urlsplit(env["CTXBOX_PROXY"]), env["no_proxy"]
+        """Java ignores http_proxy and the like, so Maven and Gradle get system properties."""
+        proxy = urlsplit(env["CTXBOX_PROXY"])
         options = [
             f"-D{scheme}.proxyHost={proxy.hostname} -D{scheme}.proxyPort={proxy.port}"
             for scheme in ("http", "https")
         ]
-        options += [
-            "-Daether.connector.http.useSystemProperties=true",
-            *([] if direct else ["-Dhttp.nonProxyHosts="]),
-        ]
+        options.append("-Daether.connector.http.useSystemProperties=true")
+        if not env["no_proxy"]:
+            options.append("-Dhttp.nonProxyHosts=")
         return {name: " ".join([env.get(name, ""), *options]).strip() for name in _BUILD_OPTIONS}
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
@@ -122,13 +137,13 @@ class Java(Language):
         return Runtime(kind, program)
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
-        start = package.end() if (package := _PACKAGE.search(_without_text(code))) else 0
+        start = package.end() if (package := _PACKAGE.search(_blank_non_code(code))) else 0
         return f"{code[:start]}import static ctxbox.CtxboxInput.*; {re.sub('^#!', '//', code[start:])}"
 
     def launch(self, script: Script) -> Launch:
         code = re.sub("^#!", "//", script.code)
-        bare = _without_text(code)
-        main_class, public = _outline(bare)
+        bare = _blank_non_code(code)
+        main_class, public = _top_level_types(bare)
         # The compiler wants a public type in a file of its name, so only one can stay public.
         for start in list(public.values())[1:]:
             code = f"{code[:start]}{' ' * len('public')}{code[start + len('public') :]}"
@@ -146,6 +161,5 @@ class Java(Language):
         build = [*java, "-XX:TieredStopAtLevel=1", "-m", "jdk.compiler/com.sun.tools.javac.Main"]
         build += ["-encoding", "UTF-8", "-proc:none", "-nowarn", "-cp", class_path, "-d", OUTPUT, *files]
         depends_on = None if "CLASSPATH" in script.env or _uses_project(bare, script.cwd) else ()
-        return compiled(
-            script, files, build, depends_on, [*java, "-cp", f"{OUTPUT}:{class_path}", main_class]
-        )
+        run = [*java, "-cp", f"{OUTPUT}:{class_path}", main_class]
+        return compiled_launch(script, files, build, depends_on, run)

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from ctxboxd.languages.language import BOOT, Language, Launch, Script
+from ctxboxd.languages.language import BOOT, Language, Launch, Script, UserPin
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
 
-NODE_QUESTION = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
+NODE_PROBE = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
 # Bun would otherwise download what a script imports, and read .env into its variables.
 _BUN_FLAGS = ("--no-install", "--env-file=/dev/null")
 _CHILD_PROCESS = re.compile(r"\b(\w++) (?:= require\(|from )['\"](?:node:)?child_process")
@@ -23,15 +23,20 @@ _READ_AT_START = {
 
 
 def _imported_calls(code: str) -> Iterator[str]:
-    aliases = _CHILD_PROCESS.findall(code)
-    return (rf"\b{alias}\.(?:exec|spawn)\s*\(" for alias in aliases[:3])
+    """Yields patterns for calls through the script's own names for child_process."""
+    for alias in _CHILD_PROCESS.findall(code)[:3]:
+        yield rf"\b{alias}\.(?:exec|spawn)\s*\("
 
 
-class OnNodeOrBun(Language):
+class NodeOrBunLanguage(Language):
     """What JavaScript and TypeScript share."""
 
-    pins, project_folders = (".node-version", ".nvmrc"), ("node_modules/.bin",)
-    user_pins = (("NODENV_ROOT", ".nodenv", "version"), ("VOLTA_HOME", ".volta", "tools/user/platform.json"))
+    pins = (".node-version", ".nvmrc")
+    project_folders = ("node_modules/.bin",)
+    user_pins = (
+        UserPin("NODENV_ROOT", ".nodenv", "version"),
+        UserPin("VOLTA_HOME", ".volta", "tools/user/platform.json"),
+    )
     syntax = Syntax(
         call=r"(?:\b(?:execSync|execFileSync|spawnSync|execFile|execAsync|execa(?:Sync|Command)?)"
         rf"|(?:\b(?:child_process|childProcess|cp|Bun)\.|{BARE})(?:exec|spawn)"
@@ -46,12 +51,13 @@ class OnNodeOrBun(Language):
     )
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
-        return search.identify(kind, program, NODE_QUESTION) if kind == "node" else Runtime(kind, program)
+        return search.identify(kind, program, NODE_PROBE) if kind == "node" else Runtime(kind, program)
 
     def launch(self, script: Script) -> Launch:
-        file, code, program = script.file(self.suffix), script.code, script.runtime.program
+        file = script.file(self.suffix)
+        code = script.code
         if script.runtime.kind == "bun":
-            return Launch([program, *_BUN_FLAGS, f"{BOOT}/bun.cjs", file], {file: code})
+            return Launch([script.runtime.program, *_BUN_FLAGS, f"{BOOT}/bun.cjs", file], {file: code})
         if "import.meta" in code:
             here = f"{script.cwd}/{os.path.basename(file)}"
             meta = {"url": f"file://{quote(here)}", "filename": here, "dirname": script.cwd, "main": True}
@@ -69,10 +75,14 @@ class OnNodeOrBun(Language):
         return [f"{cwd}/{name}" for name in _READ_AT_START[runtime.kind]]
 
 
-class JavaScript(OnNodeOrBun):
-    name, aliases, suffix = "javascript", ("js", "node"), ".mjs"
-    programs, package = ("bun", "node"), "Node.js (nodejs) or Bun"
-    package_grant, has_sessions = "npm", True
+class JavaScript(NodeOrBunLanguage):
+    name = "javascript"
+    aliases = ("js", "node")
+    suffix = ".mjs"
+    programs = ("bun", "node")
+    package = "Node.js (nodejs) or Bun"
+    package_grant = "npm"
+    has_sessions = True
     passed_variables = (
         "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     )

@@ -6,6 +6,7 @@ generator with a step for each top-level await, so that `boot/session.cjs` can i
 
 import json
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import tree_sitter_javascript
 from tree_sitter import Language, Node, Parser
@@ -13,7 +14,9 @@ from tree_sitter import Language, Node, Parser
 _GRAMMAR = Language(tree_sitter_javascript.language())
 _FUNCTIONS = ("function_declaration", "generator_function_declaration")
 _OWN_SCOPE = (*_FUNCTIONS, "function_expression", "generator_function", "arrow_function", "method_definition")
-_UNPARSED = 'console.error("ctxbox: this syntax is too new for a session, so its declarations are not kept");'
+_UNPARSED_WARNING = (
+    'console.error("ctxbox: this syntax is too new for a session, so its declarations are not kept");'
+)
 
 
 def _text(node: Node | None) -> str:
@@ -21,32 +24,44 @@ def _text(node: Node | None) -> str:
 
 
 def _bound_names(pattern: Node) -> Iterator[str]:
-    waiting = [pattern]
-    for node in waiting:
+    """Yields the names that a declaration binds, through any destructuring."""
+    queue = [pattern]
+    for node in queue:
         if node.type in ("identifier", "shorthand_property_identifier_pattern"):
             yield _text(node)
         elif inner := node.child_by_field_name("left") or node.child_by_field_name("value"):
-            waiting.append(inner)
+            queue.append(inner)
         else:
-            waiting += node.named_children
+            queue += node.named_children
 
 
-class _Call:
+class _Edit(NamedTuple):
+    """Replaces the source's bytes from `start` to `end` with `text`."""
+
+    start: int
+    end: int
+    text: str
+
+
+class _Rewriter:
+    """Collects the edits to a script. In the code that they add, `ctxbox$` holds the helpers of boot/session.cjs."""
+
     def __init__(self, may_exit: bool) -> None:
         self._may_exit = may_exit
         self.names: list[str] = []
-        # Functions are assigned first of all, as they would be hoisted.
-        self.opening = ""
-        # Each is the start and end of some bytes, and the text to put in their place.
-        self.edits: list[tuple[int, int, str]] = []
+        # Code that goes before the script. It holds the imports and functions, which JavaScript would hoist.
+        self.prologue = ""
+        self.edits: list[_Edit] = []
 
     def _replace(self, node: Node, text: str) -> None:
-        self.edits.append((node.start_byte, node.end_byte, text + "\n" * _text(node).count("\n")))
+        self.edits.append(_Edit(node.start_byte, node.end_byte, text + "\n" * _text(node).count("\n")))
 
     def _wrap(self, node: Node, before: str, after: str) -> None:
-        self.edits += [(node.start_byte, node.start_byte, before), (node.end_byte, node.end_byte, after)]
+        self.edits.append(_Edit(node.start_byte, node.start_byte, before))
+        self.edits.append(_Edit(node.end_byte, node.end_byte, after))
 
     def statement(self, node: Node) -> None:
+        """Rewrites a top-level statement so that what it declares outlasts the call."""
         name = node.child_by_field_name("name")
         if node.type == "import_statement":
             self._import(node)
@@ -55,20 +70,21 @@ class _Call:
         elif node.type in ("lexical_declaration", "variable_declaration"):
             self._variables(node)
         elif node.type in _FUNCTIONS and name:
-            # Under another name, it doesn't hide a later call's version from this call's other functions.
+            # The function is renamed, so that this call's other functions see a later call's version of it.
             self.names.append(own := _text(name))
-            self.opening += f"{own} = ctxbox$.named(ctxbox${own}, {json.dumps(own)});"
+            self.prologue += f"{own} = ctxbox$.named(ctxbox${own}, {json.dumps(own)});"
             self._replace(name, f"ctxbox${own}")
         elif node.type == "class_declaration":
             self.names.append(_text(name))
             self._wrap(node, f"{_text(name)} = ", ";")
         elif _text(node).rstrip(";")[1:-1] == "use strict":
-            self.opening = f'"use strict";{self.opening}'
+            self.prologue = f'"use strict";{self.prologue}'
         elif node.type == "hash_bang_line":
             self._replace(node, "")
 
     def _variables(self, node: Node) -> None:
-        keyword, declarators = node.children[0], [each for each in node.children if each.type.endswith("tor")]
+        keyword = node.children[0]
+        declarators = [each for each in node.children if each.type == "variable_declarator"]
         self._replace(keyword, "void (")
         for each in declarators:
             self.names += _bound_names(each.children[0])
@@ -91,27 +107,31 @@ class _Call:
         parts = {each.type: each for each in node.named_children}
         attributes = parts.get("import_attribute")
         options = f", {{with: {' '.join(_text(attributes.children[-1]).split())}}}" if attributes else ""
-        targets, wanted = "", list[str]()
-        for part in parts["import_clause"].named_children if "import_clause" in parts else ():
+        targets = ""
+        wanted: list[str] = []
+        clause = parts["import_clause"].named_children if "import_clause" in parts else []
+        for part in clause:
             if part.type == "namespace_import":
                 self.names.append(whole := _text(part.named_children[-1]))
                 targets += f"{whole} = "
             elif part.type != "comment":
                 listed = (each.named_children for each in part.named_children if each.type != "comment")
                 pairs = [(_text(each[0]), _text(each[-1])) for each in listed]
-                pairs += [("default", _text(part))] if part.type == "identifier" else []
+                if part.type == "identifier":
+                    pairs.append(("default", _text(part)))
                 wanted += [exported.strip("'\"") for exported, _ in pairs]
                 self.names += [local for _, local in pairs]
                 targets += f"{{{', '.join(map(': '.join, pairs))}}} = "
         source = _text(node.child_by_field_name("source"))
-        self.opening += (
+        self.prologue += (
             f"void ({targets}ctxbox$.having({json.dumps(wanted)}, yield ctxbox$.import({source}{options})));"
         )
         self._replace(node, ";")
 
     def expressions(self, statement: Node) -> None:
-        waiting = [(statement, True)]
-        for node, is_top_level in waiting:
+        """Rewrites the imports, top-level awaits, unawaited calls and catch clauses inside a statement."""
+        queue = [(statement, True)]
+        for node, is_top_level in queue:
             if node.type == "import" and node.is_named:
                 self._replace(node, "ctxbox$.import")
             elif node.type == "meta_property" and _text(node).startswith("import"):
@@ -127,25 +147,29 @@ class _Call:
             ):
                 self._wrap(node.children[0], "ctxbox$.dropped(", ")")
             elif node.type == "catch_clause" and self._may_exit:
-                # A function may be sent to a browser as text, so this must be harmless there.
+                # This lets process.exit pass through a catch clause. A function may be sent to a browser as text,
+                # so the call must be harmless there.
                 self._wrap(node.children[-1].children[0], "", "globalThis.ctxbox$leave?.();")
-            waiting += [(each, is_top_level and node.type not in _OWN_SCOPE) for each in node.named_children]
+            queue += [(each, is_top_level and node.type not in _OWN_SCOPE) for each in node.named_children]
 
 
 def as_call(code: str) -> str:
-    """Gives JSON: the names to declare, and an expression for the generator."""
-    source, call = code.encode(), _Call("process.exit" in code)
+    """Returns JSON with the names to declare, and the script as an expression for a generator."""
+    source = code.encode()
+    rewriter = _Rewriter(may_exit="process.exit" in code)
     root = Parser(_GRAMMAR).parse(source).root_node
     if root.has_error:
-        # The runtime's own message is the best one, if the script really is wrong.
-        call.opening = _UNPARSED
-    for statement in () if root.has_error else root.named_children:
-        call.expressions(statement)
-        call.statement(statement)
-    pieces, done = [], 0
-    for start, end, text in sorted(call.edits, key=lambda edit: edit[:2]):
-        pieces += [source[done:start].decode(), text]
-        done = max(done, end)
-    body = call.opening + "".join(pieces) + source[done:].decode()
+        # The script runs unchanged. If it really is wrong, the runtime's own message is the best one.
+        rewriter.prologue = _UNPARSED_WARNING
+    else:
+        for statement in root.named_children:
+            rewriter.expressions(statement)
+            rewriter.statement(statement)
+    pieces = []
+    done = 0
+    for edit in sorted(rewriter.edits, key=lambda edit: (edit.start, edit.end)):
+        pieces += [source[done : edit.start].decode(), edit.text]
+        done = max(done, edit.end)
+    body = rewriter.prologue + "".join(pieces) + source[done:].decode()
     wrapped = f"(async function* (ctxbox$, setTimeout, setInterval) {{{body}\n}})"
-    return json.dumps({"names": call.names, "code": wrapped})
+    return json.dumps({"names": rewriter.names, "code": wrapped})

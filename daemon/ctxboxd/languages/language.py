@@ -1,20 +1,23 @@
-"""What ctxbox asks of a language, with the answers that suit most."""
+"""The base class of languages, and the launch of a script that has to be compiled first."""
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
-from typing import final
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, final
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import Syntax
-from ctxboxd.support.files import programs_on
+from ctxboxd.support.files import programs_on, stamp
 
+# The folder of the small programs that start a script or serve a session.
 BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
 SCRIPT_NAME = "ctxbox_script"
-# Such a script goes on reading its own source while it runs.
+# A Perl or Ruby script with a data section goes on reading its own source while it runs.
 _HAS_DATA_SECTION = re.compile(r"(?m)^__(?:END|DATA)__")
 
 
@@ -36,6 +39,7 @@ class Script(Struct, frozen=True, kw_only=True):
     stdin: str | None = None
 
     def file(self, suffix: str) -> str:
+        """Returns the path for one of the script's files, such as its source."""
         return f"{self.inputs}/{SCRIPT_NAME}{suffix}"
 
 
@@ -48,83 +52,100 @@ class Launch(Struct, frozen=True):
     env: dict[str, str] = {}
 
 
-class Language:
-    """How one language's program is found and handed a script.
+class UserPin(NamedTuple):
+    """The file in which a version manager keeps the user's default version."""
 
-    A script behaves as if it were saved in its working directory, but nothing is written there. Nothing
-    adds a line above the code, so line numbers stay the caller's own.
+    # The variable that moves the manager's folder, and the folder's usual path in HOME.
+    variable: str
+    default_folder: str
+    file: str
+
+
+class Language:
+    """Says how one language's program is found and handed a script. The defaults suit most languages.
+
+    A script behaves as if it were saved in its working directory, but nothing is written there. Nothing adds a line
+    above the code, so line numbers stay the caller's own.
     """
 
     name: str
     aliases: tuple[str, ...] = ()
-    # The first that is found wins. If none is, the user is told to install `package`.
+    # The programs to look for, best first. If none is found, the user is told to install `package`.
     programs: tuple[str, ...]
     package: str
     suffix: str
-    # What goes between the program and the script. After a last "-", the script comes on stdin.
+    # The arguments between the program and the script. If the last is "-", the script is sent on stdin.
     arguments: tuple[str, ...] = ()
     # How a script starts other programs. None for the shell, which the rules parse in full.
     syntax: Syntax | None
     # Files in a project that tell a version manager which version to use.
     pins: tuple[str, ...] = ()
-    # Its choice for the whole user: a variable that moves its folder, the usual folder in HOME, and the file.
-    user_pins: tuple[tuple[str, str, str], ...] = ()
+    # The files in which a version manager keeps the user's default version.
+    user_pins: tuple[UserPin, ...] = ()
     # Folders in a project that may hold the program.
     project_folders: tuple[str, ...] = ()
     # Whether its scripts get each language's `activation`, as a terminal in the project would have.
     activates_project = False
     # The caller's variables that every job gets, so that a shell script can use this language too.
     passed_variables = ""
-    # What every sandboxed job gets so that this language's tools work: always, and without a network.
-    # {before} is the variable's own earlier value.
+    # The variables that every sandboxed job gets, so that this language's tools work. In a value, {before} stands
+    # for the variable's earlier value.
     tool_variables: dict[str, str] = {}
+    # The same, for a job that has no network.
     offline_variables: dict[str, str] = {}
-    # The package grant that puts its tools online. Another language's doesn't.
+    # The grant that lets this language's tools download, and so lifts `offline_variables`.
     package_grant = ""
-    # Code that defines the variable {name} from {file}, a path that is safe unquoted. It is empty where boot
-    # code does that. It is left out for a script that matches `own_definition`.
+    # Code that sets the variable {name} to the text of {file}, a path that needs no quoting. It is empty where a
+    # boot program defines the variables.
     definition = ""
+    # A pattern for a script's own definition of {name}. Such a script doesn't get ours.
     own_definition = "(?!)"
-    # For a script that comes on stdin itself: code that opens {file} there once it has been read.
+    # Code that reopens stdin from {file}, for a script that is itself sent on stdin and also has input.
     reopening_stdin = ""
-    # Whether it has a `launch_session`, and whether that program may go on in a copy of itself.
-    has_sessions = session_forks = False
+    # Whether `launch_session` is implemented.
+    has_sessions = False
+    # Whether a session may continue in a forked child, as bash's does after `exit`.
+    session_forks = False
 
     def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
-        """The programs to try, each with the name that it was found under."""
+        """Yields the programs to try, each as the name that was looked for and the path that was found."""
         names = self.programs[-1:] if search.is_plain else self.programs
         return ((name, found) for name in names for found in programs_on(search.env["PATH"], name))
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
-        """None passes on to the next candidate."""
+        """Returns the runtime for a candidate, or None to go on to the next."""
         return Runtime(kind, program)
 
     def activation(self, search: Search) -> dict[str, str]:
-        """The variables that put the project's own environment of this language in force."""
+        """Returns the variables that activate the project's own environment, such as a Python venv."""
         return {}
 
     def project_tools(self, search: Search) -> list[str]:
-        """The project's own folders of commands, which go last on every job's PATH."""
+        """Returns the project's own folders of commands, which go last on every job's PATH."""
         return []
 
     def passed_options(self, caller_env: dict[str, str]) -> dict[str, str]:
-        """The harmless part of the caller's variables that may hold a password too."""
+        """Returns the harmless options in those of the caller's variables that could also hold a password."""
         return {}
 
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:
-        """What the runtime needs to use a job's proxy, beyond the usual variables."""
+        """Returns the variables that the runtime needs to use a job's proxy, beyond the usual ones."""
         return {}
 
     def mentions(self, code: str, variable: str) -> bool:
+        """Returns whether the code uses a variable such as FILE_CONTENT, so that it has to be defined."""
         return bool(re.search(rf"\b{variable}\b", code))
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
+        """Returns the code with a definition of each variable. `variables` has the file that holds each one's text."""
         definitions = (self.definition.format(name=name, file=file) for name, file in variables.items())
         return "".join(definitions) + code
 
     def launch(self, script: Script) -> Launch:
+        """Returns the command that runs a script. Callers use `plan_launch`, which adds variables and stdin."""
         file = script.file(self.suffix)
-        argv, files = [script.runtime.program, *self.arguments], {file: script.code}
+        argv = [script.runtime.program, *self.arguments]
+        files = {file: script.code}
         if argv[-1] != "-":
             return Launch([*argv, file], files)
         if script.stdin is None:
@@ -135,40 +156,81 @@ class Language:
         return Launch(argv, {file: reopening + script.code}, stdin=file)
 
     def launch_session(self, script: Script) -> Launch:
-        """Starts a program that runs one call after another, as `jobs/interpreter.py` describes."""
+        """Returns the command for a session: a program in boot/ that runs one call after another."""
         raise NotImplementedError
 
     def session_code(self, code: str) -> str:
-        """What that program is given for a call."""
+        """Returns a call's code in the form that the session's program takes."""
         return code
 
     def carried(self, code: str) -> dict[str, str]:
-        """The statements that the rules need in order to understand a session's later calls, by what they set."""
+        """Returns the statements that the rules need in order to judge a session's later calls.
+
+        An example is `import subprocess as sp`. Each is keyed by what it sets, so that a later one replaces it.
+        """
         return {}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
-        """What the runtime needs beside CTXBOX_STANDBY to wait for its script, or None if it can't wait."""
+        """Returns the variables that make the runtime wait for its script, or None if it can't be a standby.
+
+        CTXBOX_STANDBY is set for every standby, and needn't be among them.
+        """
         return None
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
-        """The paths that the runtime reads as it starts. A standby is discarded when one changes."""
+        """Returns the paths that the runtime reads as it starts. A standby is discarded when one changes."""
         return []
 
     @final
     def plan_launch(self, script: Script) -> Launch:
-        launch, file = self._launch_with_variables(script), script.file(".stdin")
+        """Returns the command that runs a script, with its variables defined and its stdin connected."""
+        launch = self._launch_with_variables(script)
         if script.stdin is None:
             return launch
+        file = script.file(".stdin")
         stdin = file if launch.stdin == os.devnull else launch.stdin
         return replace(launch, files=launch.files | {file: script.stdin}, stdin=stdin)
 
     def _launch_with_variables(self, script: Script) -> Launch:
         if not script.variables:
             return self.launch(script)
-        own = [
-            name for name in script.variables if re.search(self.own_definition.format(name=name), script.code)
-        ]
-        variables = {name: file for name, file in script.variables.items() if name not in own}
+        variables = {
+            name: file
+            for name, file in script.variables.items()
+            if not re.search(self.own_definition.format(name=name), script.code)
+        }
         code = self.with_variables(script.code, variables)
         launch = self.launch(replace(script, code=code, variables=variables))
         return replace(launch, env=launch.env | {f"CTXBOX_{name}": file for name, file in variables.items()})
+
+
+# Stands for the built file or folder in the commands that `compiled_launch` is given.
+OUTPUT = "\0"
+
+
+def compiled_launch(
+    script: Script,
+    files: dict[str, str],
+    build: list[str],
+    depends_on: Sequence[object] | None,
+    run: Sequence[str] = (OUTPUT,),
+    stdin: str = os.devnull,
+) -> Launch:
+    """Returns a launch that runs `build`, unless its result is cached, and then `run`.
+
+    `depends_on` is whatever else affects the build, beside the code and the compiler. It is None if that can't be
+    listed, as for a script that uses the project's files. Such a script is built on every run, and so is one whose
+    compiler a version manager picks. `stdin` is the build's input.
+    """
+    runtime = script.runtime
+    destination = f"{script.tmp}/build/{SCRIPT_NAME}"
+    if depends_on is not None and "/shims/" not in runtime.program:
+        inputs = repr((runtime, stamp(runtime.program), script.code, [*script.variables], depends_on))
+        destination = f"{script.cache}/programs/{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+    commands = f"{_as_shell(build)} <{shlex.quote(stdin)}", _as_shell(run)
+    return Launch(["/bin/sh", f"{BOOT}/build-and-run.sh", destination, *commands], files)
+
+
+def _as_shell(argv: Sequence[str]) -> str:
+    """Quotes a command for build-and-run.sh, with its variable $output in place of OUTPUT."""
+    return " ".join('"$output"'.join(map(shlex.quote, word.split(OUTPUT))) for word in argv)

@@ -5,8 +5,11 @@ from ctxboxd.languages.syntax import BARE, Syntax
 
 
 class Perl(Language):
-    name, aliases, suffix = "perl", ("pl",), ".pl"
-    programs, package = ("perl",), "Perl (perl)"
+    name = "perl"
+    aliases = ("pl",)
+    suffix = ".pl"
+    programs = ("perl",)
+    package = "Perl (perl)"
     arguments = ("-I.", f"-I{BOOT}", "-MCtxboxUnbuffered", "-")
     passed_variables = "PERL5LIB"
     definition = (

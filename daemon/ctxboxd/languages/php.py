@@ -7,8 +7,10 @@ from ctxboxd.languages.syntax import BARE, HASH, SLASHES, Syntax
 
 
 class Php(Language):
-    name, suffix = "php", ".php"
-    programs, package = ("php",), "PHP (php-cli)"
+    name = "php"
+    suffix = ".php"
+    programs = ("php",)
+    package = "PHP (php-cli)"
     passed_variables = "PHP_INI_SCAN_DIR COMPOSER_HOME"
     syntax = Syntax(
         call=rf"{BARE}(?:system|exec|shell_exec|passthru|popen|proc_open)\s*\(",
@@ -21,11 +23,12 @@ class Php(Language):
     )
 
     def launch(self, script: Script) -> Launch:
-        file, code = script.file(self.suffix), re.sub(r"\A(#![^\n]*)?(\s*)<\?php\b", r"\2", script.code)
+        file = script.file(self.suffix)
+        code = re.sub(r"\A(#![^\n]*)?(\s*)<\?php\b", r"\2", script.code)
         starts_as_text = re.match(r"\s*<|[^;'\"$]*<\?php\s", code)
         boot = "".join(
-            f"${name} = file_get_contents('{held}'); define('{name}', ${name}); "
-            for name, held in script.variables.items()
+            f"${name} = file_get_contents('{path}'); define('{name}', ${name}); "
+            for name, path in script.variables.items()
         )
         # Evaluated code has the working directory as its __DIR__.
         boot += "$argc = 1; eval(file_get_contents(array_pop($argv)));"

@@ -6,16 +6,17 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from ctxboxd.languages.language import BOOT, Language, Launch, Script
+from ctxboxd.languages.language import BOOT, Language, Launch, Script, UserPin
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.real_paths import real_path
 
-_QUESTION = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
+_PROBE = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
 
 
 def _imported_calls(code: str) -> Iterator[str]:
+    """Yields patterns for calls through the script's own names for subprocess and its functions."""
     for alias in re.findall(r"import subprocess as (\w+)", code)[:3]:
         yield rf"\b{alias}\.(?:run|call)\s*\("
     imported = " ".join(re.findall(r"from (?:subprocess|os) import (.*)", code))
@@ -23,11 +24,18 @@ def _imported_calls(code: str) -> Iterator[str]:
 
 
 class Python(Language):
-    name, aliases, suffix = "python", ("py", "python3"), ".py"
-    programs, package, pins = ("python", "python3"), "Python 3 (python3)", (".python-version",)
-    user_pins, project_folders = (("PYENV_ROOT", ".pyenv", "version"),), (".venv/bin", "venv/bin")
-    arguments, has_sessions = (f"{BOOT}/python_main.py",), True
-    package_grant, offline_variables = "pip", {"UV_OFFLINE": "1", "PIP_RETRIES": "0"}
+    name = "python"
+    aliases = ("py", "python3")
+    suffix = ".py"
+    programs = ("python", "python3")
+    package = "Python 3 (python3)"
+    pins = (".python-version",)
+    user_pins = (UserPin("PYENV_ROOT", ".pyenv", "version"),)
+    project_folders = (".venv/bin", "venv/bin")
+    arguments = (f"{BOOT}/python_main.py",)
+    has_sessions = True
+    package_grant = "pip"
+    offline_variables = {"UV_OFFLINE": "1", "PIP_RETRIES": "0"}
     passed_variables = "PYTHONPATH PYTHONHOME PYTHONUSERBASE VIRTUAL_ENV PYENV_ROOT PYENV_VERSION WORKON_HOME"
     syntax = Syntax(
         call=r"(?:\bos\.(?:system|popen|exec[lv]p?e?)|\bpty\.spawn|\bcreate_subprocess_(?:shell|exec)|\bPopen"
@@ -52,7 +60,7 @@ class Python(Language):
             return Runtime("python", program, self.activation(search))
         real_name = os.path.basename(real_path(program))
         may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
-        return search.identify("python", program, ["-c", _QUESTION], at_least=(3,), always=may_be_2)
+        return search.identify("python", program, ["-c", _PROBE], at_least=(3,), needs_version=may_be_2)
 
     def activation(self, search: Search) -> dict[str, str]:
         venv = _working_venv(search)
@@ -65,17 +73,15 @@ class Python(Language):
         return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs], {})
 
     def carried(self, code: str) -> dict[str, str]:
-        return {
-            line: line
-            for line in re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
-        }
+        imports = re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
+        return {line: line for line in imports}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
         return {}
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:
-        users = env.get("PYTHONUSERBASE") or f"{env['HOME']}/.local"
-        prefixes = (os.path.dirname(os.path.dirname(runtime.program)), users, "/usr/local")
+        user_base = env.get("PYTHONUSERBASE") or f"{env['HOME']}/.local"
+        prefixes = (os.path.dirname(os.path.dirname(runtime.program)), user_base, "/usr/local")
         installed = _package_folders(prefixes, tuple(stamp(f"{prefix}/lib") for prefix in prefixes))
         added = filter(None, env.get("PYTHONPATH", "").split(":"))
         return [*installed, *(os.path.join(cwd, path) for path in added)]
@@ -92,5 +98,6 @@ def _working_venv(search: Search) -> str | None:
 
 @lru_cache(64)
 def _package_folders(prefixes: tuple[str, ...], _versions: tuple[Stamp, ...]) -> list[str]:
+    """Returns the site-packages folders. `_versions` is there only so that a new one misses the cache."""
     patterns = (f"{glob.escape(prefix)}/lib/python3*/*-packages" for prefix in prefixes)
     return [path for pattern in patterns for path in glob.glob(pattern)]

@@ -1,12 +1,15 @@
-"""R."""
+"""R, run with Rscript."""
 
 from ctxboxd.languages.language import Language
 from ctxboxd.languages.syntax import Syntax
 
 
 class R(Language):
-    name, aliases, suffix = "r", ("rscript",), ".R"
-    programs, package = ("Rscript",), "R (r-base-core)"
+    name = "r"
+    aliases = ("rscript",)
+    suffix = ".R"
+    programs = ("Rscript",)
+    package = "R (r-base-core)"
     passed_variables = "R_HOME R_LIBS R_LIBS_USER R_LIBS_SITE"
     definition = (
         "{name} <- rawToChar(readBin('{file}', 'raw', file.size('{file}'))); Encoding({name}) <- 'UTF-8'; "

@@ -1,17 +1,22 @@
 """Ruby. It takes the working directory as the folder of a script that comes on stdin."""
 
-from ctxboxd.languages.language import BOOT, Language
+from ctxboxd.languages.language import BOOT, Language, UserPin
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import BARE, Syntax
 
 
 class Ruby(Language):
-    name, aliases, suffix = "ruby", ("rb",), ".rb"
-    programs, package, pins = ("ruby",), "Ruby (ruby)", (".ruby-version",)
-    user_pins = (("RBENV_ROOT", ".rbenv", "version"),)
+    name = "ruby"
+    aliases = ("rb",)
+    suffix = ".rb"
+    programs = ("ruby",)
+    package = "Ruby (ruby)"
+    pins = (".ruby-version",)
+    user_pins = (UserPin("RBENV_ROOT", ".rbenv", "version"),)
     arguments = ("-I.", f"-r{BOOT}/unbuffered.rb", "-")
     passed_variables = "GEM_PATH BUNDLE_PATH RUBYLIB RBENV_ROOT RBENV_VERSION"
-    definition, own_definition = "{name} = File.read('{file}', encoding: 'UTF-8'); ", r"{name}\s*=[^=~]"
+    definition = "{name} = File.read('{file}', encoding: 'UTF-8'); "
+    own_definition = r"{name}\s*=[^=~]"
     reopening_stdin = "STDIN.reopen('{file}'); "
     syntax = Syntax(
         call=rf"(?:(?:{BARE}|\b(?:Kernel|Process|PTY)\.)(?:system|exec|spawn)|\bIO\.popen|\bOpen3\.\w+)"
@@ -24,5 +29,5 @@ class Ruby(Language):
     )
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
-        question = "puts JSON.dump([RbConfig.ruby,RUBY_VERSION,ENV.to_h])"
-        return search.identify(kind, program, ["-rjson", "-e", question])
+        probe = "puts JSON.dump([RbConfig.ruby,RUBY_VERSION,ENV.to_h])"
+        return search.identify(kind, program, ["-rjson", "-e", probe])

@@ -3,20 +3,24 @@
 import os
 import re
 
-from ctxboxd.languages.compiling import OUTPUT, compiled
-from ctxboxd.languages.language import Language, Launch, Script
+from ctxboxd.languages.language import OUTPUT, Language, Launch, Script, UserPin, compiled_launch
 from ctxboxd.languages.search import Runtime, Search
 from ctxboxd.languages.syntax import DOUBLE, SLASHES, Syntax
 
-_READS_MORE = re.compile(r"\bmod\s+\w+\s*;|\b(include\w*|(option_)?env)!|#\[link")
+# With these, the build depends on more than the script.
+_UNCACHEABLE = re.compile(r"\bmod\s+\w+\s*;|\b(include\w*|(option_)?env)!|#\[link")
 
 
 class Rust(Language):
-    name, aliases, suffix = "rust", ("rs",), ".rs"
-    programs, package, pins = ("rustc",), "Rust (rustc, or rustup)", ("rust-toolchain", "rust-toolchain.toml")
+    name = "rust"
+    aliases = ("rs",)
+    suffix = ".rs"
+    programs = ("rustc",)
+    package = "Rust (rustc, or rustup)"
+    pins = ("rust-toolchain", "rust-toolchain.toml")
     package_grant = "cargo"
     passed_variables = "RUSTUP_HOME RUSTUP_TOOLCHAIN RUSTC_WRAPPER RUSTFLAGS"
-    user_pins = (("RUSTUP_HOME", ".rustup", "settings.toml"),)
+    user_pins = (UserPin("RUSTUP_HOME", ".rustup", "settings.toml"),)
     offline_variables = {"CARGO_NET_OFFLINE": "true"}
     definition = '\nconst {name}: &str = include_str!("{file}");'
     own_definition = r"(?:let|const|static)\s+(?:mut\s+)?{name}\b"
@@ -28,12 +32,12 @@ class Rust(Language):
     )
 
     def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
-        """Goes past rustup's proxy to the compiler that it picks."""
+        """Resolves rustup's proxy to the compiler that it would pick."""
         if not os.path.exists(f"{os.path.dirname(program)}/rustup"):
             return Runtime(kind, program)
-        code, sysroot, complaint = search.ask([program, "--print", "sysroot"])
+        code, sysroot, stderr = search.ask([program, "--print", "sysroot"])
         if code:
-            search.reject(program, complaint)
+            search.reject(program, stderr)
             return None
         real = f"{sysroot.strip()}/bin/rustc"
         return Runtime(kind, real if os.access(real, os.X_OK) else program)
@@ -42,7 +46,8 @@ class Rust(Language):
         return code + super().with_variables("", variables)
 
     def launch(self, script: Script) -> Launch:
-        file, flags = script.file(self.suffix), ["--edition=2021", "--crate-name=script", "-Awarnings"]
+        file = script.file(self.suffix)
+        flags = ["--edition=2021", "--crate-name=script", "-Awarnings"]
         build = [script.runtime.program, *flags, "-o", OUTPUT, "-"]
-        depends_on = None if _READS_MORE.search(script.code) else ()
-        return compiled(script, {file: script.code}, build, depends_on, stdin=file)
+        depends_on = None if _UNCACHEABLE.search(script.code) else ()
+        return compiled_launch(script, {file: script.code}, build, depends_on, stdin=file)

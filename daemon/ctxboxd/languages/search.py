@@ -1,18 +1,18 @@
-"""Looking for a language's program as the caller's own shell would, through version managers too."""
+"""Looks for a language's program as the caller's own shell would, through version managers too."""
 
 import json
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec import Struct
 
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.files import is_within, parents
 from ctxboxd.support.real_paths import real_path
 
-_MANAGER = re.compile(rb"pyenv|rbenv|nodenv|asdf|mise|volta|rustup")
+_VERSION_MANAGER = re.compile(rb"pyenv|rbenv|nodenv|asdf|mise|volta|rustup")
+# Any shell script changes these, so they don't count as set by a version manager.
 _INCIDENTAL_VARIABLES = {"_", "PWD", "OLDPWD", "SHLVL", "TMPDIR", "LC_CTYPE"}
 
 
@@ -22,7 +22,7 @@ class Runtime(Struct, frozen=True):
     # The usual name of the program, such as "node", for a language that has several.
     kind: str
     program: str
-    # What a version manager or a virtual environment adds.
+    # The variables that a version manager or a virtual environment adds.
     env: dict[str, str] = {}
     # A package that the program loads to run the script.
     loader: str = ""
@@ -32,7 +32,7 @@ class Runtime(Struct, frozen=True):
 
 
 class Search(Struct):
-    """Where to look for a runtime, and why the candidates so far were passed over."""
+    """One search for a runtime: where to look, and why the candidates so far were rejected."""
 
     root: str
     cwd: str
@@ -40,39 +40,41 @@ class Search(Struct):
     pins: tuple[str, ...]
     # run_python and run_javascript take the usual program from PATH, whatever the project has.
     is_plain: bool
-    # Runs a command in the sandbox, and gives its exit code, stdout and stderr.
+    # Runs a command in the sandbox, and returns its exit code, stdout and stderr.
     ask: Callable[[list[str]], tuple[int, str, str]]
     rejected: list[str] = []
 
     def upwards(self, *names: str) -> list[str]:
-        """Those names in the working directory, and in each folder above it up to the workspace."""
+        """Returns paths with these names in the working directory, and in each folder above it up to the workspace."""
         folders = [folder for folder in (self.cwd, *parents(self.cwd)) if is_within(folder, self.root)]
         return [f"{folder}/{name}" for folder in folders or [self.root] for name in names]
 
     def anywhere_above(self, *names: str) -> list[str]:
+        """Returns paths with these names in the working directory, and in every folder above it."""
         return [f"{folder}/{name}" for folder in (self.cwd, *parents(self.cwd)) for name in names]
 
     def identify(
         self,
         kind: str,
         program: str,
-        question: list[str],
+        probe: list[str],
         at_least: tuple[int, ...] = (),
-        always: bool = False,
+        needs_version: bool = False,
     ) -> Runtime | None:
-        """Asks a version manager's shim for the real program, so that later runs can skip the shim.
+        """Returns the runtime for a program, or None if it fails or is older than `at_least`.
 
-        The arguments in `question` print [executable, version, environment] as JSON. With `always`, a
-        program that is no shim is asked too, to learn its version.
+        A version manager's shim is asked for the real program, so that later runs can skip the shim. The arguments
+        in `probe` make it print [executable, version, environment] as JSON. With `needs_version`, a program that
+        isn't a shim is asked too.
         """
         is_shim = _is_shim(program)
-        if not is_shim and not always:
+        if not is_shim and not needs_version:
             return Runtime(kind, program)
-        code, answer, complaint = self.ask([program, *question])
+        code, answer, stderr = self.ask([program, *probe])
         if code:
-            self.reject(program, complaint)
+            self.reject(program, stderr)
             return None
-        *chatter, last = answer.strip().split("\n")
+        *extra_output, last = answer.strip().split("\n")
         try:
             real, version_text, env = json.loads(last)
             version = tuple(map(int, re.findall(r"\d+", version_text)[:2]))
@@ -82,29 +84,32 @@ class Search(Struct):
             self.rejected.append(f"{program} is version {'.'.join(map(str, version))}, which is too old")
             return None
         # A shim that does more than pick a version has to run every time.
-        if not is_shim or chatter or complaint or not os.access(real, os.X_OK):
+        if not is_shim or extra_output or stderr or not os.access(real, os.X_OK):
             return Runtime(kind, program, version=version)
         changed = {name for name in env if self.env.get(name) != env[name]} - _INCIDENTAL_VARIABLES
         return Runtime(kind, real, {name: env[name] for name in sorted(changed)}, version=version)
 
-    def reject(self, program: str, complaint: str) -> None:
-        reason = f"{program} failed: {' '.join(complaint.split())[:300]}"
+    def reject(self, program: str, stderr: str) -> None:
+        """Records that a program failed, or raises Refusal if the project's pinned version is missing."""
+        reason = f"{program} failed: {' '.join(stderr.split())[:300]}"
         pins = list(filter(os.path.exists, self.anywhere_above(*self.pins)))
-        if pins and "not installed" in complaint:
+        if pins and "not installed" in stderr:
             # Running some other version would give a believable, wrong answer.
             raise Refusal(f"{reason}. Install the version that {pins[0]} asks for.")
         self.rejected.append(reason)
 
 
-def start_of(program: str) -> bytes:
-    with suppress(OSError), open(program, "rb") as file:
+def first_bytes(program: str) -> bytes:
+    """Returns the start of a program's file, which is empty if it can't be read."""
+    with logging_failure(f"reading {program}", expected=UNREADABLE), open(program, "rb") as file:
         return file.read(2048)
     return b""
 
 
 def _is_shim(program: str) -> bool:
-    if _MANAGER.search(os.fsencode(os.path.basename(real_path(program)))):
+    """Returns whether a program is a version manager's shim, which picks the real program on each run."""
+    if _VERSION_MANAGER.search(os.fsencode(os.path.basename(real_path(program)))):
         return True
-    folder, start = os.path.dirname(program), start_of(program)
+    folder, start = os.path.dirname(program), first_bytes(program)
     is_script_in_shims = folder.endswith("/shims") and start.startswith(b"#!")
-    return is_script_in_shims and bool(_MANAGER.search(start + os.fsencode(folder)))
+    return is_script_in_shims and bool(_VERSION_MANAGER.search(start + os.fsencode(folder)))

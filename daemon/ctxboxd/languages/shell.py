@@ -8,8 +8,8 @@ from ctxboxd.languages.language import BOOT, SCRIPT_NAME, Language, Launch, Scri
 from ctxboxd.languages.search import Runtime
 from ctxboxd.support.errors import Refusal
 
-_ASKS_WHERE_IT_IS = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")
-_LONGEST_ARGUMENT = 100_000
+_USES_OWN_PATH = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")
+_MAX_ARGUMENT_BYTES = 100_000
 _PLAIN_ASSIGNMENT = re.compile(
     r"""(?m)(?:^|[;&])[ \t]*+(?:(?:export|readonly|declare|typeset)(?: -\w+)? +)?"""
     r"""((\w++)=(?:'[^'\n]*+'|"[^"`(\\\n]*+"|[\w$~./:@+-])*+)(?=[ \t]*+(?:$|[;&#]))"""
@@ -21,20 +21,26 @@ def _with_unix_line_ends(code: str) -> str:
 
 
 class Shell(Language):
-    name, aliases, suffix = "shell", ("bash", "sh"), ".sh"
-    programs, package = ("bash", "sh"), "bash"
-    syntax, activates_project = None, True
-    has_sessions = session_forks = True
+    name = "shell"
+    aliases = ("bash", "sh")
+    suffix = ".sh"
+    programs = ("bash", "sh")
+    package = "bash"
+    syntax = None
+    activates_project = True
+    has_sessions = True
+    session_forks = True
     definition = "{name}=$(cat {file}; echo .); {name}=${{{name}%.}}; "
 
     def with_variables(self, code: str, variables: dict[str, str]) -> str:
-        """FILE and FILE_PATH are short enough to be in the environment already."""
+        """Defines FILE_CONTENT only. FILE and FILE_PATH are short, so they are in the environment already."""
         file = variables.get("FILE_CONTENT")
         return super().with_variables(code, {"FILE_CONTENT": file} if file else {})
 
     def launch(self, script: Script) -> Launch:
         code = _with_unix_line_ends(script.code)
-        if _ASKS_WHERE_IT_IS.search(code) and len(code.encode()) < _LONGEST_ARGUMENT and "\0" not in code:
+        if _USES_OWN_PATH.search(code) and len(code.encode()) < _MAX_ARGUMENT_BYTES and "\0" not in code:
+            # With -c, the script's $0 can be a path in the working directory, where no file has to exist.
             here = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}"
             return Launch([script.runtime.program, "-c", "--", code, here], {}, env={"BASH_SOURCE": here})
         return super().launch(replace(script, code=code))
@@ -42,12 +48,9 @@ class Shell(Language):
     def launch_session(self, script: Script) -> Launch:
         if script.runtime.kind == "sh":
             raise Refusal("A shell session needs bash. Install it, or leave out `session`.")
-        here, boot = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}", f"{BOOT}/session.bash"
-        return Launch(
-            [script.runtime.program, "-c", 'eval "$(<"$1")"', here, boot, script.inputs],
-            {},
-            env={"BASH_SOURCE": here},
-        )
+        here = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}"
+        argv = [script.runtime.program, "-c", 'eval "$(<"$1")"', here, f"{BOOT}/session.bash", script.inputs]
+        return Launch(argv, {}, env={"BASH_SOURCE": here})
 
     def session_code(self, code: str) -> str:
         return _with_unix_line_ends(code)

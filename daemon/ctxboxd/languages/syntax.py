@@ -3,14 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-# No opening mark is looked for inside what an earlier, unclosed one has scanned: that would be quadratic.
+# Patterns for string literals and comments. None searches again inside what an unclosed one has scanned, because
+# that would take quadratic time.
 DOUBLE, SINGLE, BACKTICK = (rf"(?<!\\){quote}(?:[^{quote}\\]|\\.)*+{quote}" for quote in "\"'`")
 ONE_LINE = "|".join(rf"(?<!\\){quote}(?:[^{quote}\\\n]|\\.)*+{quote}" for quote in "'\"")
 TRIPLE = r"""\"\"\".*?\"\"\"|'''.*?'''"""
 BLOCK_COMMENT = r"/\*.*?(?:\*/|(?P<unclosed>\Z))"
 HASH, SLASHES = r"(?<!\$)#[^\n]*", rf"//[^\n]*|{BLOCK_COMMENT}"
-# Stands before a function's name, where that is neither a method nor a definition.
+# Goes before a function's name, to rule out a method or a definition of that name.
 BARE = r"(?<![\w.$>:])(?<!def )(?<!sub )(?<!function )"
+# Never matches.
 NOTHING = "(?!)"
 
 
@@ -21,8 +23,9 @@ class Syntax(NamedTuple):
     call: str
     comment: str = HASH
     string: str = f"{DOUBLE}|{SINGLE}"
-    # An expression inside a string, and what a string's opening must hold for those to count.
+    # An expression inside a string, such as ${name}.
     interpolation: str = NOTHING
+    # The prefix or quote of the strings in which such expressions count, such as Python's f.
     interpolating: str = "\"|'''"
     # What else may stand between a call's arguments, apart from commas and brackets.
     between_arguments: str = NOTHING
@@ -35,5 +38,5 @@ class Syntax(NamedTuple):
     arguments_end_with_line: bool = False
     # Whether the arguments are joined with spaces and split again, so that one may hold several words.
     joins_arguments: bool = False
-    # Finds more calls from a script's imports, where it gives them names of its own.
+    # Takes a script, and returns more patterns like `call` for the names that its imports introduce.
     imported_calls: Callable[[str], Iterable[str]] | None = None

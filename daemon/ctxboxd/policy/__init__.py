@@ -1,1 +1,1 @@
-"""Rules in, a decision out. Nothing here does I/O."""
+"""Permission rules: their grammar, what a script would run, and whether that is allowed. Start at `decide`."""

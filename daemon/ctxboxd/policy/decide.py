@@ -1,4 +1,4 @@
-"""The one decision in front of every operation: a deny wins, then an ask, then an allow."""
+"""Decides whether a script, a path or a host is allowed. A deny rule wins, then an ask rule, then an allow rule."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.languages.language import Language
 from ctxboxd.network.addresses import domain_matches
-from ctxboxd.policy.dangers import Places, dangers, shown
+from ctxboxd.policy.dangers import UserFolders, command_text, first_danger
 from ctxboxd.policy.paths import PathRule, path_rules
 from ctxboxd.policy.rules import (
     CommandRules,
@@ -16,7 +16,7 @@ from ctxboxd.policy.rules import (
     Rule,
     RuleList,
     covers_background,
-    doubt_about,
+    likely_mistake,
     parse_rule,
 )
 from ctxboxd.policy.shell import Analysis, Command, analyse
@@ -25,23 +25,28 @@ from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.errors import Refusal
 
 BUILT_IN = "ctxbox's built-in rules"
-_GIT_VALUED = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
-# They steer the script and do nothing else, so an allowlist needn't name them.
-_STEERING = frozenset(": true false cd pushd popd set shift exit return break continue wait test [".split())
-_TOO_TANGLED = (
+# These only control the script's flow, so an allowlist doesn't have to name them.
+_CONTROL_BUILTINS = frozenset(
+    ": true false cd pushd popd set shift exit return break continue wait test [".split()
+)
+_TOO_COMPLEX = (
     "the script can't be checked: it nests too deeply, has very many syntax errors, or has a huge line in an "
     "unquoted heredoc; split it up"
 )
 _UNRESOLVABLE = (
     "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
 )
+# Under an allowlist, these may be set before a command without a rule that names them.
 _HARMLESS_VARIABLE = re.compile(
     r"NO_COLOR|FORCE_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG|VERBOSE|TZ|TERM|COLUMNS|LINES|LANG|LC_\w+|(NODE|RAILS|RACK|MIX)_ENV"
     r"|RUST_(LOG|BACKTRACE)|GOOS|GOARCH|CGO_ENABLED|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
 )
-# Usually in the environment already, so that merely assigning one changes what later commands do.
-_STEERS_PROGRAMS = re.compile(r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)")
+# These are usually exported already, so merely assigning one changes what later commands do.
+_INFLUENTIAL_VARIABLE = re.compile(
+    r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)"
+)
 
 
 class Decision(NamedTuple):
@@ -62,6 +67,7 @@ class Decision(NamedTuple):
         return f"{subject} {verb[self.effect]} {self.rule}"
 
     def enforce(self) -> None:
+        """Raises Refusal unless the decision is to allow."""
         if self.effect != "allow":
             advice = " ctxbox can't ask, so use the editor's own tool." if self.effect == "ask" else ""
             raise Refusal(f"Refused: {self.explanation}.{advice}")
@@ -81,32 +87,38 @@ class Policy:
     def __init__(
         self, sources: Iterable[RuleList], workspaces: tuple[str, ...], home: str, ignores_case: bool = False
     ) -> None:
-        """`workspaces` are the project's checkouts in play, the current one first.
+        """`workspaces` are the checkouts in which relative paths apply, with the current one first.
 
         `ignores_case` is for a disk on which `.ENV` opens `.env`, and `GIT` runs git.
         """
-        self._places, self.ignores_case = Places(home, workspaces[0]), ignores_case
+        self._folders = UserFolders(home, workspaces[0])
+        self.ignores_case = ignores_case
         self.rules: list[Rule] = []
         self.paths: list[PathRule] = []
-        # Rules that can't be read: those that must stop every run, and an editor's allows, which needn't.
+        # A message for each rule that can't be parsed. Nothing may run while there is one.
         self.problems: list[str] = []
+        # The same for an editor's allow rules. Dropping one of those is safe, so runs go on.
         self.warnings: list[str] = []
-        # An editor's rules that have no effect, each with the reason.
+        # A message for each rule that has no effect, or probably has none.
         self.skipped: list[str] = []
         for source in sources:
             parsed = list(self._parse(source))
             self.rules += parsed
-            self.skipped += (
-                f"{rule} may have no effect: {why}" for rule in parsed if (why := doubt_about(rule))
-            )
+            for rule in parsed:
+                if mistake := likely_mistake(rule):
+                    self.skipped.append(f"{rule} may have no effect: {mistake}")
             about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
-            places = (*workspaces, source.also_in) if source.also_in else workspaces
-            self.paths += path_rules(about_paths, source.anchor, places, home, ignores_case)
+            roots = (*workspaces, source.extra_root) if source.extra_root else workspaces
+            self.paths += path_rules(about_paths, source.anchor, roots, home, ignores_case)
         self._commands = {
-            effect: CommandRules(self._named(effect, "Bash")) for effect in (*_RESTRICTING, "allow")
+            effect: CommandRules(self._rules_for(effect, "Bash")) for effect in (*_RESTRICTING, "allow")
         }
-        self._open = next(iter(self._named("allow", "*")), None)
-        self._whole = [rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None]
+        # The allow rule `*`. Without it, the allow rules are an allowlist.
+        self._allow_all = next(iter(self._rules_for("allow", "*")), None)
+        # The rules that cover a whole tool or a whole language.
+        self._blanket_rules = [
+            rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None
+        ]
 
     def _parse(self, source: RuleList) -> Iterator[Rule]:
         for text in source.texts:
@@ -116,84 +128,91 @@ class Policy:
                 self.skipped.append(f"{text[:100]} in {source.file} has no effect: {why}")
             except ValueError as error:
                 problem = f"{source.file}: can't read the {source.effect} rule {text[:100]!r}: {error}"
-                if source.effect != "allow" or not source.is_editors:
+                if source.effect != "allow" or not source.from_editor:
                     self.problems.append(f"{problem}. Nothing runs until it is fixed.")
                 else:
                     self.warnings.append(problem)
 
-    def _named(self, effect: Effect, tool: str) -> list[Rule]:
+    def _rules_for(self, effect: Effect, tool: str) -> list[Rule]:
         return [rule for rule in self.rules if rule.effect == effect and rule.tool == tool]
 
     def analyse(self, language: Language, code: str, cwd: str | None, stdin: str = "") -> Analysis:
-        return analyse(language.syntax, code, cwd, self._places.home, stdin)
+        return analyse(language.syntax, code, cwd, self._folders.home, stdin)
 
     def runs_its_input(self, name: str, code: str) -> bool:
+        """Returns whether a script in the language `name` may run its standard input as code."""
         return self.analyse(language_named(name), code, None).runs_its_input
 
     @property
     def deciding_rules(self) -> list[Rule]:
-        """Where all is allowed, one more allow changes nothing."""
-        return [rule for rule in self.rules if rule.effect != "allow" or not self._open]
+        """The rules that can affect a decision. Where `*` allows everything, no other allow rule can."""
+        return [rule for rule in self.rules if rule.effect != "allow" or not self._allow_all]
 
     def on_script(
         self, name: str, code: str, cwd: str | None, background: bool = False, stdin: str = ""
     ) -> Decision:
-        """`name` is that of the script's language."""
+        """Judges a script in the language `name`, with each command that it would run."""
         language = language_named(name)
-        analysis, is_shell = self.analyse(language, code, cwd, stdin), language.syntax is None
-        for reason, part in dangers(analysis, code, self._places):
-            return _denied(part, f"{reason} ({BUILT_IN})")
-        if analysis.too_tangled:
-            return _denied("", _TOO_TANGLED)
+        is_shell = language.syntax is None
+        analysis = self.analyse(language, code, cwd, stdin)
+        if danger := first_danger(analysis, code, self._folders):
+            return _denied(danger.excerpt, f"{danger.reason} ({BUILT_IN})")
+        if analysis.too_complex:
+            return _denied("", _TOO_COMPLEX)
         for effect in _RESTRICTING:
-            if rule := self._on_language(effect, language):
+            if rule := self._language_rule(effect, language):
                 return Decision(effect, name, rule)
             if decision := self.on_commands(effect, analysis, background):
                 return decision
-        if rule := self._open or self._on_language("allow", language if is_shell else None):
+        if rule := self._allow_all or self._language_rule("allow", language if is_shell else None):
             return Decision("allow", code if is_shell else name, rule)
-        rule = self._on_language("allow", language)
+        rule = self._language_rule("allow", language)
         if not is_shell and not rule:
             return _not_allowed(name, f"Run({name})")
-        if self._on_language("allow", SHELL):
+        if self._language_rule("allow", SHELL):
             return Decision("allow", name, rule)
         return self._by_allowlist(analysis, Decision("allow", name, rule, "it runs no command"))
 
-    def _on_language(self, effect: Effect, language: Language | None) -> Rule | None:
-        """Finds the rule that covers a whole language or, for None, all of them."""
+    def _language_rule(self, effect: Effect, language: Language | None) -> Rule | None:
+        """Returns the rule that covers a whole language or, for None, every language."""
 
         def covers(rule: Rule) -> bool:
             if rule.tool == "Bash":
                 return language is SHELL
             return rule.tool in ("Run", "*") and rule.argument in (None, language and language.name)
 
-        return next((rule for rule in self._whole if rule.effect == effect and covers(rule)), None)
+        return next((rule for rule in self._blanket_rules if rule.effect == effect and covers(rule)), None)
 
     def on_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
+        """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
         rules = self._commands[effect]
-        if background and (rule := next(filter(covers_background, self._named(effect, "Bash")), None)):
+        if background and (rule := next(filter(covers_background, self._rules_for(effect, "Bash")), None)):
             return Decision(effect, "background", rule)
         for command in analysis.commands:
             for spelling in _spellings(command, self.ignores_case):
                 if rule := rules.first_match(spelling):
-                    return Decision(effect, shown(command), rule)
-        matches = ((text, rules.first_match(text)) for text in analysis.pipelines)
-        return next((Decision(effect, text, rule) for text, rule in matches if rule), None)
+                    return Decision(effect, command_text(command), rule)
+        for pipeline in analysis.pipelines:
+            if rule := rules.first_match(pipeline):
+                return Decision(effect, pipeline, rule)
+        return None
 
     def _by_allowlist(self, analysis: Analysis, allowed: Decision) -> Decision:
-        for text in analysis.unresolved:
-            return _denied(text, _UNRESOLVABLE)
-        for name in filter(_STEERS_PROGRAMS.fullmatch, analysis.assigned):
-            return _denied(f"{name}=", "it changes what later commands do, and no rule allows that")
+        """Allows a script only if an allow rule matches each command. `allowed` is returned if it has none."""
+        if analysis.unresolved:
+            return _denied(analysis.unresolved[0], _UNRESOLVABLE)
+        for name in analysis.assigned:
+            if _INFLUENTIAL_VARIABLE.fullmatch(name):
+                return _denied(f"{name}=", "it changes what later commands do, and no rule allows that")
         for command in analysis.commands:
             words = [word.text if word.exact else UNKNOWN for word in command.words]
             names = ((item, item.partition("=")[0]) for item in command.assignments)
             risky = [item for item, name in names if not _HARMLESS_VARIABLE.fullmatch(name)]
-            if not command.needs_allow or (words[0] in _STEERING and not risky):
+            if not command.needs_allow or (words[0] in _CONTROL_BUILTINS and not risky):
                 continue
             text = " ".join([*risky, *words])
             if words[0] == UNKNOWN or self._could_be_restricted(text):
-                return _denied(shown(command), _UNRESOLVABLE)
+                return _denied(command_text(command), _UNRESOLVABLE)
             # A rule for all of `find` is meant for finding, so deleting needs a rule with the exact text.
             deletes = program_name(command.words[0]) == "find" and "-delete" in words
             if (rule := self._commands["allow"].first_match(text, must_be_exact=deletes)) is None:
@@ -202,34 +221,41 @@ class Policy:
         return allowed
 
     def _could_be_restricted(self, command: str) -> bool:
-        """Says whether the part of a command that isn't known yet could make it match a deny or an ask."""
+        """Returns whether the part of a command that isn't known yet could make it match a deny or an ask."""
         known, unknown, _ = command.partition(UNKNOWN)
-        patterns = (pattern for effect in _RESTRICTING for pattern in self._commands[effect].about(known))
+        patterns = (
+            pattern for effect in _RESTRICTING for pattern in self._commands[effect].candidates(known)
+        )
         return bool(unknown) and any(pattern.could_begin_with(known) for pattern in patterns)
 
     def restricted_paths(self, tool: str) -> list[PathRule]:
+        """Returns the deny and ask rules of Read or of Edit."""
         return [item for item in self.paths if item.rule.tool == tool and item.rule.effect != "allow"]
 
     def _path_rules(self, effect: Effect, *tools: str) -> list[PathRule]:
         return [item for item in self.paths if item.rule.effect == effect and item.rule.tool in tools]
 
     def on_path(self, tool: str, *spellings: str) -> Decision:
-        """`spellings` are a path as given and with its links resolved: a deny on either wins."""
+        """Judges a Read or an Edit of a path. A rule that restricts reading restricts editing too.
+
+        `spellings` are the path as given and with its links resolved. A deny on either one wins.
+        """
         for effect in _RESTRICTING:
             for item in self._path_rules(effect, tool, "Read"):
                 if item.rule.argument is None or any(map(item.covers, spellings)):
                     return Decision(effect, spellings[0], item.rule)
-        allows = self._path_rules("allow", "Read") if tool == "Read" and not self._open else []
+        allows = self._path_rules("allow", "Read") if tool == "Read" and not self._allow_all else []
         if not allows or all(any(item.covers(path) for item in allows) for path in spellings):
             return Decision("allow", spellings[0])
         return _denied(spellings[0], "policy.allow lists what may be read, and this is not in it")
 
     def on_host(self, host: str) -> Decision:
+        """Judges a host. An allowlist restricts hosts only if it has a WebFetch rule."""
         for effect in (*_RESTRICTING, "allow"):
-            for rule in self._named(effect, "WebFetch"):
+            for rule in self._rules_for(effect, "WebFetch"):
                 if domain_matches(rule.argument or "*", host):
                     return Decision(effect, host, rule)
-        if self._open or not self._named("allow", "WebFetch"):
+        if self._allow_all or not self._rules_for("allow", "WebFetch"):
             return Decision("allow", host)
         return _not_allowed(host, f"WebFetch(domain:{host})")
 
@@ -240,7 +266,8 @@ def _spellings(command: Command, ignores_case: bool) -> Iterator[str]:
     if words[-1] == UNKNOWN and len(words) > 1:
         yield " ".join(words[:-1])
     yield " ".join(words)
-    program, rest = program_name(command.words[0]), words[1:]
+    program = program_name(command.words[0])
+    rest = words[1:]
     if ignores_case and program != program.lower():
         yield " ".join([program, *rest])
         program = program.lower()
@@ -252,7 +279,7 @@ def _spellings(command: Command, ignores_case: bool) -> Iterator[str]:
             after_option = "=" not in word
             continue
         # After an option, a word may be its value or the subcommand. Git's options that take a value are known.
-        is_gits_value = program == "git" and after_option and rest[index - 1] in _GIT_VALUED
+        is_gits_value = program == "git" and after_option and rest[index - 1] in _GIT_OPTIONS_WITH_VALUE
         if index and not is_gits_value:
             yield " ".join([program, *rest[index:]])
         if not after_option or (program == "git" and not is_gits_value):

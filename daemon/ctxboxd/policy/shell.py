@@ -1,33 +1,106 @@
-"""Finds every command that a script would run, wherever it stands."""
+"""Finds every command that a script would run, however it is nested or wrapped.
+
+The script is parsed with tree-sitter and walked in order. `words` expands each word, `wrappers` finds the command
+inside another, and `stdin` finds scripts that are piped to an interpreter.
+"""
 
 import re
+import time
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import dropwhile, takewhile
 from os.path import join, normpath
 from typing import NamedTuple
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from ctxboxd.languages.syntax import Syntax
-from ctxboxd.policy import foreign
-from ctxboxd.policy.parse_budget import Effort, TooComplex, Variables
-from ctxboxd.policy.plumbing import REDIRECTS, Plumbing, heredoc_body
+from ctxboxd.policy import other_languages
+from ctxboxd.policy.stdin import REDIRECTS, StdinTracker, heredoc_body
 from ctxboxd.policy.words import (
     UNKNOWN,
     Word,
     assigned_value,
+    expand_words,
+    node_text,
     substitutions_in,
-    text_of,
     unescape_backticks,
-    words_of,
 )
-from ctxboxd.policy.wrappers import ASSIGNMENT, SHELLS, Inner, program_name, rough_commands, unwrap
+from ctxboxd.policy.wrappers import ASSIGNMENT, SHELLS, Wrapped, guess_commands, program_name, unwrap
 
 _KEYWORDS = frozenset(("{", "}", "!", "if", "then", "elif", "else", "do", "while", "until"))
 _NOT_ARGUMENTS = ("variable_assignment", "comment", *REDIRECTS)
 _SUBSHELLS = ("subshell", "command_substitution", "pipeline", "function_definition")
-_MOST_NESTED, _MOST_LOOP_VALUES = 12, 8
 _CONDITIONS = re.compile(rb"\b(?:if|case|test|return|while|for)\b|\[|&&|\|\||\(\(")
+_MAX_NESTING = 12
+_MAX_LOOP_VALUES = 8
+
+# A script's budget is a fixed amount, and more for each of its characters.
+_STEPS, _STEPS_PER_CHARACTER = 200_000, 30
+_PARSE_SECONDS, _PARSE_SECONDS_PER_CHARACTER = 0.5, 1e-5
+# A source up to this size parses quickly whatever it holds.
+_SMALL_SOURCE_BYTES = 1000
+_PIECE_BYTES = 256
+
+
+class _TooComplex(Exception):
+    """The script can't be analysed within its budget."""
+
+
+@cache
+def _bash() -> Language:
+    return Language(tree_sitter_bash.language())
+
+
+class _ParseBudget:
+    """The steps and parsing time left for one script, so that none can hold the daemon up.
+
+    Running out of either raises `_TooComplex`.
+    """
+
+    def __init__(self, script_size: int) -> None:
+        self._steps = _STEPS + _STEPS_PER_CHARACTER * script_size
+        self._seconds = _PARSE_SECONDS + _PARSE_SECONDS_PER_CHARACTER * script_size
+        self._parser = Parser(_bash())
+
+    def spend(self, steps: int) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise _TooComplex
+
+    def parse(self, source: bytes) -> Node:
+        self.spend(50 + len(source))
+        if len(source) <= _SMALL_SOURCE_BYTES:
+            return self._parser.parse(source).root_node
+        # Many syntax errors, or many variables on one line of a heredoc, take quadratic time. So a trial parse is
+        # fed the source in pieces, which lets us cut it short.
+        deadline = time.thread_time() + self._seconds
+
+        def piece(offset: int, _point: object) -> bytes:
+            return source[offset : offset + _PIECE_BYTES] if time.thread_time() < deadline else b""
+
+        self._parser.parse(piece)
+        self._seconds = deadline - time.thread_time()
+        if self._seconds <= 0:
+            raise _TooComplex
+        return self._parser.parse(source).root_node
+
+
+class _Variables:
+    """The variables that a script has assigned so far. Reading one costs budget, since values can multiply."""
+
+    def __init__(self, budget: _ParseBudget, **known: str) -> None:
+        self._budget = budget
+        self._values = known
+
+    def get(self, name: str, default: str = UNKNOWN) -> str:
+        value = self._values.get(name, default)
+        self._budget.spend(len(value) // 16)
+        return value
+
+    def set(self, name: str, value: str) -> None:
+        self._values[name] = value[:4000]
 
 
 class Command(NamedTuple):
@@ -37,7 +110,7 @@ class Command(NamedTuple):
     assignments: list[str]
     # Where it runs, if that can be told.
     cwd: str | None
-    # False where an allowlist is satisfied by the wrapper around it or the command inside it.
+    # False if an allowlist need only match the wrapper around this command, or the command inside it.
     needs_allow: bool
 
     @property
@@ -54,39 +127,41 @@ class Analysis:
     # Absolute paths that redirections write to, and read from.
     written: list[str] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
-    # Variables set for the rest of the script.
+    # The variables that are set for the rest of the script.
     assigned: list[str] = field(default_factory=list)
-    # What could run something that can't be seen from here.
+    # The parts that could run a command that their text doesn't show, such as `eval "$x"`.
     unresolved: list[str] = field(default_factory=list)
     fork_bombs: list[str] = field(default_factory=list)
     # Whether the analysis was given up part way.
-    too_tangled: bool = False
+    too_complex: bool = False
     # Whether an interpreter may take its code from the script's standard input.
     runs_its_input: bool = False
 
 
 def analyse(syntax: Syntax | None, code: str, cwd: str | None, home: str, stdin: str = "") -> Analysis:
-    walker = _Walker(Effort(len(code) + len(stdin)), cwd, home, stdin)
+    """Analyses a script. `syntax` is that of its language, or None for the shell."""
+    walker = _Walker(_ParseBudget(len(code) + len(stdin)), cwd, home, stdin)
     try:
         walker.script(Word(code), syntax)
-    except (RecursionError, TooComplex):
-        walker.found.too_tangled = True
-        # A hook can't refuse for that alone, so it still needs what can be seen at a glance.
-        glanced = (list(dropwhile(_precedes_command, words)) for words in rough_commands(code))
-        walker.found.commands += [Command(words, [], None, True) for words in glanced if words]
-    walker.found.runs_its_input = walker.plumbing.has_used_own_input
-    return walker.found
+    except (RecursionError, _TooComplex):
+        walker.analysis.too_complex = True
+        # A hook doesn't refuse a script for its complexity alone, so it still needs a guess at the commands.
+        guessed = (list(dropwhile(_precedes_command, words)) for words in guess_commands(code))
+        walker.analysis.commands += [Command(words, [], None, True) for words in guessed if words]
+    walker.analysis.runs_its_input = walker.stdin_tracker.has_used_script_input
+    return walker.analysis
 
 
 def _precedes_command(word: Word) -> bool:
     return word.text in _KEYWORDS or bool(ASSIGNMENT.match(word.text))
 
 
-def _up_to_its_close(substitution: str) -> str:
-    """Keeps whole lines until as many parentheses have closed as opened."""
+def _until_closed(substitution: str) -> str:
+    """Returns the first lines of a `$(…)`, until as many parentheses have closed as opened."""
     size = depth = 0
     for line in substitution.split("\n"):
-        size, depth = size + len(line) + 1, depth + line.count("(") - line.count(")")
+        size += len(line) + 1
+        depth += line.count("(") - line.count(")")
         if depth <= 0:
             break
     return substitution[: size - 1]
@@ -95,11 +170,11 @@ def _up_to_its_close(substitution: str) -> str:
 class _Walker:
     """Goes through a shell script in order, following its variables and its directory."""
 
-    def __init__(self, effort: Effort, cwd: str | None, home: str, stdin: str) -> None:
-        self.found = Analysis()
-        self._effort = effort
-        self._variables = Variables(effort, HOME=home, PWD=cwd or UNKNOWN)
-        self.plumbing = Plumbing(self._words, stdin)
+    def __init__(self, budget: _ParseBudget, cwd: str | None, home: str, stdin: str) -> None:
+        self.analysis = Analysis()
+        self._budget = budget
+        self._variables = _Variables(budget, HOME=home, PWD=cwd or UNKNOWN)
+        self.stdin_tracker = StdinTracker(self._words, stdin)
         self._functions: set[str] = set()
         self._source = b""
         self._nesting = 0
@@ -111,54 +186,60 @@ class _Walker:
         return None if UNKNOWN in (directory := self._variables.get("PWD")) else directory
 
     def script(self, text: Word, syntax: Syntax | None = None, first_substitution: bool = False) -> None:
+        """Walks a script, which may be nested in another.
+
+        With `first_substitution`, the text begins with a `$(…)`, and whatever follows that is ignored.
+        """
         if not text.exact and self._needs_allow:
-            self.found.unresolved.append(text.text)
-        if self._nesting >= _MOST_NESTED:
-            raise TooComplex
+            self.analysis.unresolved.append(text.text)
+        if self._nesting >= _MAX_NESTING:
+            raise _TooComplex
         outer_source, outer_directory = self._source, self._variables.get("PWD")
         self._nesting += 1
         if syntax is None:
             self._shell(text.text, first_substitution)
         else:
-            self._effort.spend(len(text.text))
-            for command in foreign.commands_in(syntax, text.text):
+            self._budget.spend(len(text.text))
+            for command in other_languages.commands_in(syntax, text.text):
                 self.script(Word(command))
         self._nesting -= 1
         self._source = outer_source
         self._variables.set("PWD", outer_directory)
 
     def _shell(self, text: str, first_substitution: bool) -> None:
-        text = text.replace(UNKNOWN, foreign.UNKNOWN_VARIABLE).replace("\r\n", "\n")
+        text = text.replace(UNKNOWN, other_languages.UNKNOWN_VARIABLE).replace("\r\n", "\n")
         self._source = text.encode(errors="replace")
-        root = self._effort.parse(self._source)
+        root = self._budget.parse(self._source)
         opening = root.descendant_for_byte_range(0, 2) if first_substitution else None
         if opening and opening.parent and opening.parent.type == "command_substitution":
             root = opening.parent
         self._visit(root)
-        for broken in [root] if root.is_error else [child for child in root.children if child.has_error]:
-            self.found.unresolved.append(text_of(broken))
-            for words in rough_commands(text_of(broken)):
+        unparsed = [root] if root.is_error else [child for child in root.children if child.has_error]
+        for broken in unparsed:
+            self.analysis.unresolved.append(node_text(broken))
+            for words in guess_commands(node_text(broken)):
                 self._command(words, [], None)
 
     def _visit(self, node: Node) -> None:
         kind = node.type
         if kind == "command":
-            self._simple(node)
+            self._simple_command(node)
         elif kind == "for_statement" and not self._in_loop:
             self._loop(node)
-        elif kind == "command_substitution" and (text := text_of(node).strip()).startswith("`"):
+        elif kind == "command_substitution" and (text := node_text(node).strip()).startswith("`"):
             self.script(Word(unescape_backticks(text[1:-1])))
         elif kind != "heredoc_body":
-            self._take_note(node)
+            self._record(node)
             self._visit_children(node)
 
-    def _take_note(self, node: Node) -> None:
+    def _record(self, node: Node) -> None:
+        """Records what a node itself does, apart from its children."""
         match node.type:
             case "pipeline":
-                self.plumbing.note_pipeline(node)
-                self.found.pipelines.append(" ".join(text_of(node)[:2000].split()))
+                self.stdin_tracker.note_pipeline(node)
+                self.analysis.pipelines.append(" ".join(node_text(node)[:2000].split()))
             case "redirected_statement":
-                self.plumbing.note_redirected(node)
+                self.stdin_tracker.note_redirected(node)
             case "variable_assignment":
                 self._assign(node)
             case "function_definition":
@@ -170,120 +251,138 @@ class _Walker:
             case "declaration_command" | "unset_command":
                 self._declaration(node)
             case "word" | "regex" | "extglob_pattern" if re.search(rb"`|\$\(", node.text or b""):
-                self._substitutions(text_of(node))
+                self._substitutions(node_text(node))
 
     def _visit_children(self, node: Node) -> None:
         directory = self._variables.get("PWD")
-        waiting = node.named_children[::-1]
-        # A chain nests to the left, as deep as it is long.
-        while waiting and node.type == waiting[-1].type == "list":
-            waiting += reversed(waiting.pop().named_children)
-        for child in reversed(waiting):
+        stack = node.named_children[::-1]
+        # A chain of && or || nests as deep as it is long, so it is flattened to avoid deep recursion.
+        while stack and node.type == stack[-1].type == "list":
+            stack += reversed(stack.pop().named_children)
+        for child in reversed(stack):
             self._visit(child)
         if node.type in _SUBSHELLS:
             self._variables.set("PWD", directory)
 
     def _substitutions(self, text: str) -> None:
-        """The grammar misses these in some places, such as backticks in a heredoc."""
+        """Walks the command substitutions that the grammar leaves as text, such as backticks in a heredoc."""
         for found in substitutions_in(text):
             if isinstance(found, str):
                 self.script(Word(found))
             else:
-                self.script(Word(_up_to_its_close(text[found : found + 4000])), first_substitution=True)
+                self.script(Word(_until_closed(text[found : found + 4000])), first_substitution=True)
 
     def _words(self, nodes: list[Node]) -> list[Word]:
-        return words_of(nodes, self._source, self._variables.get)
+        return expand_words(nodes, self._source, self._variables.get)
 
     def _assign(self, node: Node) -> None:
-        name = text_of(node.children[0]).partition("[")[0]
+        name = node_text(node.children[0]).partition("[")[0]
         earlier = self._variables.get(name, "") if node.children[1].type == "+=" else ""
         value = assigned_value(node.child_by_field_name("value"), self._variables.get)
         self._variables.set(name, earlier + value)
-        self.found.assigned.append(name)
+        self.analysis.assigned.append(name)
 
     def _declaration(self, node: Node) -> None:
-        keyword, parts = text_of(node.children[0]), [text_of(child) for child in node.named_children]
+        keyword = node_text(node.children[0])
+        parts = [node_text(child) for child in node.named_children]
         if keyword == "unset":
             self._functions.clear()
         elif keyword == "export" or any(re.match(r"-\w*[xn]", part) for part in parts):
             # An exported variable reaches every later command, as if it stood before each.
             exported = [part if "=" in part else f"{part}=" for part in parts if not part.startswith("-")]
-            self.found.commands.append(Command([Word(":")], exported, self._cwd, self._needs_allow))
+            self.analysis.commands.append(Command([Word(":")], exported, self._cwd, self._needs_allow))
 
     def _loop(self, node: Node) -> None:
-        name, values = text_of(node.named_children[0]), node.children_by_field_name("value")
-        self.found.assigned.append(name)
+        """Walks the body of a `for` loop once for each of its first values."""
+        name = node_text(node.named_children[0])
+        values = node.children_by_field_name("value")
+        self.analysis.assigned.append(name)
         for value in values:
             self._visit(value)
         self._in_loop = True
-        for word in self._words(values)[:_MOST_LOOP_VALUES] or [Word(UNKNOWN)]:
+        for word in self._words(values)[:_MAX_LOOP_VALUES] or [Word(UNKNOWN)]:
             self._variables.set(name, UNKNOWN if "*" in word.text else word.text)
             self._visit(node.named_children[-1])
         self._in_loop = False
 
     def _function(self, node: Node) -> None:
-        name, body = text_of(node.named_children[0]), node.named_children[-1].text or b""
+        """Records a function's name, and whether it is a fork bomb."""
+        name = node_text(node.named_children[0])
+        body = node.named_children[-1].text or b""
         if node.parent and node.parent.type == "program":
             self._functions.add(name)
         own = re.escape(name.encode())
-        multiplies = re.search(rb"(?:^|[\s;{(|&])%s\s*(?:&|\|\s*%s(?!\w))" % (own, own), body)
-        if multiplies and not _CONDITIONS.search(body):
-            self.found.fork_bombs.append(text_of(node))
+        forks_itself = re.search(rb"(?:^|[\s;{(|&])%s\s*(?:&|\|\s*%s(?!\w))" % (own, own), body)
+        if forks_itself and not _CONDITIONS.search(body):
+            self.analysis.fork_bombs.append(node_text(node))
 
     def _redirect(self, node: Node) -> None:
         operator = next((child.type for child in node.children if not child.is_named), "")
-        paths = self.found.written if ">" in operator else self.found.read
+        paths = self.analysis.written if ">" in operator else self.analysis.read
         for target in self._words(node.children_by_field_name("destination")[:1]):
             if not (operator in (">&", "<&") and re.fullmatch(r"\d+-?|-", target.text)):
                 paths.append(normpath(join(self._cwd or UNKNOWN, target.text)))
 
-    def _simple(self, node: Node) -> None:
+    def _simple_command(self, node: Node) -> None:
         for child in node.named_children:
-            # An assignment before a command holds for that command alone.
-            for part in child.named_children if child.type == "variable_assignment" else [child]:
-                self._visit(part)
+            # An assignment before a command holds for that command alone, so only its parts are visited.
+            if child.type == "variable_assignment":
+                for part in child.named_children:
+                    self._visit(part)
+            else:
+                self._visit(child)
         parts = [child for child in node.children if child.type not in _NOT_ARGUMENTS]
-        # The grammar files the arguments that follow a redirection under it.
-        for redirect in self.plumbing.redirects_of(node):
+        # The grammar makes the arguments that follow a redirection its children.
+        for redirect in self.stdin_tracker.redirects_of(node):
             parts += redirect.children_by_field_name("destination")[1:]
             parts += redirect.children_by_field_name("argument")
-        assignments = [text_of(child) for child in node.named_children if child.type == "variable_assignment"]
+        assignments = [
+            node_text(child) for child in node.named_children if child.type == "variable_assignment"
+        ]
         self._command(self._words(parts), assignments, node)
 
     def _command(self, words: list[Word], assignments: list[str], node: Node | None) -> None:
-        self._effort.spend(5 + len(words))
+        """Records a command, and then each command or script that it wraps."""
+        self._budget.spend(5 + len(words))
         start = len(list(takewhile(_precedes_command, words)))
         assignments = [*assignments, *(word.text for word in words[:start] if "=" in word.text)]
         if not (words := words[start:]):
             return
-        inners = []
-        for inner in unwrap(words):
-            self._effort.spend(len(inner.words or ()))
-            inners.append(inner)
-        by_name = words[0].exact and not re.match(r"(?!/usr/bin/|/bin/).*/", words[0].text)
-        passes_through = by_name and bool(inners) and all(inner.needs == "inner" for inner in inners)
+        wrapped_commands = []
+        for wrapped in unwrap(words):
+            self._budget.spend(len(wrapped.words or ()))
+            wrapped_commands.append(wrapped)
+        # A program such as ./timeout could be anything, so it doesn't count as the wrapper of that name.
+        is_plain_name = words[0].exact and not re.match(r"(?!/usr/bin/|/bin/).*/", words[0].text)
+        passes_through = (
+            is_plain_name
+            and bool(wrapped_commands)
+            and all(wrapped.needs == "inner" for wrapped in wrapped_commands)
+        )
         needs_allow = self._needs_allow and not passes_through and words[0].text not in self._functions
-        self.found.commands.append(Command(words, assignments, self._cwd, needs_allow))
+        self.analysis.commands.append(Command(words, assignments, self._cwd, needs_allow))
         if words[0].text in ("cd", "pushd", "popd"):
             self._change_directory(words)
-        for inner in inners:
-            outer, self._needs_allow = self._needs_allow, self._needs_allow and inner.needs != "outer"
-            self._inner(inner, assignments, node)
+        for wrapped in wrapped_commands:
+            outer = self._needs_allow
+            self._needs_allow = outer and wrapped.needs != "outer"
+            self._wrapped(wrapped, assignments, node)
             self._needs_allow = outer
         if node and program_name(words[0]) in (*SHELLS, "source", "."):
             for source in (child for child in node.named_children if child.type == "process_substitution"):
-                self.script(self.plumbing.substituted(source))
+                self.script(self.stdin_tracker.output_of_substitution(source))
 
-    def _inner(self, inner: Inner, assignments: list[str], node: Node | None) -> None:
-        if inner.words is not None:
-            self._command(inner.words, assignments, node)
+    def _wrapped(self, wrapped: Wrapped, assignments: list[str], node: Node | None) -> None:
+        if wrapped.words is not None:
+            self._command(wrapped.words, assignments, node)
             return
         if assignments:
-            self.found.commands.append(Command([Word(":")], assignments, self._cwd, self._needs_allow))
-        self.script(inner.script or self.plumbing.input_of(node), inner.syntax)
+            self.analysis.commands.append(Command([Word(":")], assignments, self._cwd, self._needs_allow))
+        self.script(wrapped.script or self.stdin_tracker.input_of(node), wrapped.syntax)
 
     def _change_directory(self, words: list[Word]) -> None:
         targets = [word.text for word in words[1:] if word.text == "-" or not word.text.startswith("-")]
-        target = next(iter(targets), self._variables.get("HOME") if words[0].text == "cd" else "-")
+        default = self._variables.get("HOME") if words[0].text == "cd" else "-"
+        target = targets[0] if targets else default
         known = target != "-" and UNKNOWN not in target and (self._cwd or target.startswith("/"))
         self._variables.set("PWD", normpath(join(self._cwd or "/", target)) if known else UNKNOWN)

@@ -1,4 +1,4 @@
-"""What a shell word comes to, as far as can be told without running anything."""
+"""Expands shell words, as far as that is possible without running anything."""
 
 import codecs
 import re
@@ -9,15 +9,17 @@ from tree_sitter import Node
 
 # Stands for text that only the running script knows.
 UNKNOWN = "\0"
-_SPLIT = "\1"
+# Marks a space in an unquoted variable's value, where the shell splits the word.
+_FIELD_SEPARATOR = "\1"
 _BRACES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _SUBSTITUTION = re.compile(r"\\.|`((?:[^`\\]|\\.)*)`|(\$\((?!\())", re.DOTALL)
-_NAMING = re.compile(
+# A substitution whose value can be guessed, such as $(which git).
+_PRINTS_ITS_ARGUMENT = re.compile(
     r"(?:\$\(|`)\s*(?:echo|printf|which|command -v|type -[pP]) +(['\"]?)([\w ./=-]+)\1\s*[)`]"
 )
 
 
-# Gives a variable's value, or else the second argument.
+# Takes a variable's name and a default, and returns the value.
 Lookup = Callable[[str, str], str]
 _LITERALS = ("word", "number", "variable_name", "$", "==", "=~", "test_operator")
 
@@ -30,11 +32,13 @@ class Word(NamedTuple):
     exact: bool = True
 
 
-def text_of(node: Node) -> str:
+def node_text(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
 
 
 def unescape_c(text: str) -> str:
+    """Decodes C's backslash escapes, as in $'…' and in most languages' strings."""
+
     def one(match: re.Match[str]) -> str:
         try:
             return codecs.decode(match[0], "unicode_escape")
@@ -58,7 +62,8 @@ def substitutions_in(text: str) -> Iterator[str | int]:
 
 
 def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
-    kind, text = node.type, text_of(node)
+    """Returns the value of one part of a word. `quoted` keeps a variable's value from being split."""
+    kind, text = node.type, node_text(node)
     if kind in _LITERALS and not node.named_child_count:
         unescaped = re.sub(r"\\(.)", lambda match: match[1].strip("\n"), text, flags=re.DOTALL)
         return Word(unescaped, exact="`" not in text)
@@ -76,15 +81,18 @@ def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
     if named := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?[-=?]([\w ./-]*))?\}", text.strip()):
         name = named[1] or named[2]
         guess = " " if name == "IFS" else variable(name, named[3] or UNKNOWN)
-    elif naming := _NAMING.fullmatch(text.strip()):
-        guess = naming[2]
+    elif printed := _PRINTS_ITS_ARGUMENT.fullmatch(text.strip()):
+        guess = printed[2]
     elif text.strip() in ("$(pwd)", "`pwd`"):
         guess = variable("PWD", UNKNOWN)
-    return Word(guess if quoted else guess.replace(" ", _SPLIT), exact=False)
+    return Word(guess if quoted else guess.replace(" ", _FIELD_SEPARATOR), exact=False)
 
 
 def _double_quoted(node: Node, variable: Lookup) -> Word:
-    raw, pieces, done, exact = node.text or b"", [], 1, True
+    raw = node.text or b""
+    pieces = []
+    done = 1  # The offset up to which `raw` has been read, starting after the opening quote.
+    exact = True
 
     def literal(end: int) -> str:
         text = raw[done:end].decode(errors="replace")
@@ -94,7 +102,8 @@ def _double_quoted(node: Node, variable: Lookup) -> Word:
         if child.type != "string_content":
             start = child.end_byte - node.start_byte - len((child.text or b"").lstrip())
             pieces += [literal(start), _value(child, variable, True).text]
-            done, exact = child.end_byte - node.start_byte, False
+            done = child.end_byte - node.start_byte
+            exact = False
     return Word("".join([*pieces, literal(-1)]), exact)
 
 
@@ -102,20 +111,22 @@ def assigned_value(node: Node | None, variable: Lookup) -> str:
     return _value(node, variable, quoted=True).text if node else ""
 
 
-def words_of(nodes: list[Node], source: bytes, variable: Lookup) -> list[Word]:
+def expand_words(nodes: list[Node], source: bytes, variable: Lookup) -> list[Word]:
+    """Returns the words that these nodes expand to."""
     words: list[Word] = []
-    for touching in _touching(nodes, source):
-        parts = [_value(node, variable, quoted=False) for node in touching]
-        text, first = "".join(part.text for part in parts), text_of(touching[0])
+    for group in _adjacent_groups(nodes, source):
+        parts = [_value(node, variable, quoted=False) for node in group]
+        text = "".join(part.text for part in parts)
+        first = node_text(group[0])
         if first == "~" or first.startswith("~/"):
             text = variable("HOME", UNKNOWN) + text[1:]
-        is_quoted = all(node.type == "string" or re.search("['\"]", text_of(node)) for node in touching)
-        words += _expanded(Word(text, all(part.exact for part in parts)), is_quoted)
+        is_quoted = all(node.type == "string" or re.search("['\"]", node_text(node)) for node in group)
+        words += _split(Word(text, all(part.exact for part in parts)), is_quoted)
     return words
 
 
-def _touching(nodes: list[Node], source: bytes) -> list[list[Node]]:
-    """The grammar splits some words that the shell doesn't, as at a line continuation."""
+def _adjacent_groups(nodes: list[Node], source: bytes) -> list[list[Node]]:
+    """Groups the nodes that make one shell word. The grammar splits some, as at a line continuation."""
     groups: list[list[Node]] = []
     for node in nodes:
         if groups and not source[groups[-1][-1].end_byte : node.start_byte].replace(b"\\\n", b""):
@@ -125,13 +136,13 @@ def _touching(nodes: list[Node], source: bytes) -> list[list[Node]]:
     return groups
 
 
-def _expanded(word: Word, is_quoted: bool) -> list[Word]:
+def _split(word: Word, is_quoted: bool) -> list[Word]:
     """Expands braces, or splits the value of an unquoted variable."""
     if not is_quoted and (braces := _BRACES.search(word.text)):
         start, end = word.text[: braces.start()], word.text[braces.end() :]
         texts = [start + choice + end for choice in braces[1].split(",")[:50]]
-    elif _SPLIT in word.text or (not word.text and not word.exact):
-        texts = word.text.split(_SPLIT)
+    elif _FIELD_SEPARATOR in word.text or (not word.text and not word.exact):
+        texts = word.text.split(_FIELD_SEPARATOR)
     else:
         return [word]
     return [Word(text, False) for text in texts if text]

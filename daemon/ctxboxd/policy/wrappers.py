@@ -1,4 +1,4 @@
-"""Programs whose job is to run another command, and how to find that command in their arguments."""
+"""Finds the command inside a wrapper: a program such as `sudo`, `xargs` or `sh -c` that runs another."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
 Needs = Literal["inner", "outer", "both"]
 
 
-class Inner(NamedTuple):
+class Wrapped(NamedTuple):
     """What a wrapper runs: a command as words, a script, or (if neither is set) a script on stdin."""
 
     needs: Needs
@@ -29,7 +29,7 @@ class Inner(NamedTuple):
 class _Wrapper(NamedTuple):
     needs: Needs
     # The options that take a value, and the number of operands that come before the command.
-    valued: str = ""
+    value_options: str = ""
     operands: int = 0
 
 
@@ -62,12 +62,15 @@ _WRAPPERS = {
     "parallel": _Wrapper("both", "-j -P -n -N -a --jobs"),
     **dict.fromkeys(("npx", "bunx", "pnpx", "uvx"), _Wrapper("outer", "-p --package --from --with")),
 }
+# Programs that wrap a command only after one of these subcommands, as in `uv run pytest`.
 _SUBCOMMAND_WRAPPERS = {
     **dict.fromkeys(("uv", "poetry", "pipenv", "pdm", "hatch", "pipx", "conda", "rye"), ("run",)),
     **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("exec", "dlx", "x")),
     **dict.fromkeys(("bundle", "pyenv", "rbenv", "asdf", "mise"), ("exec",)),
 }
-_RUNNER = _Wrapper("outer", "-p -n -w --package --with --python --project --directory --name --filter")
+_PACKAGE_RUNNER = _Wrapper(
+    "outer", "-p -n -w --package --with --python --project --directory --name --filter"
+)
 # Options whose value is itself a shell script.
 _SCRIPT_OPTIONS = {
     **dict.fromkeys(("flock", "su", "runuser", "script", "npx", "sg"), ("-c", "--command", "--call")),
@@ -91,120 +94,135 @@ def _joined(words: list[Word]) -> Word:
 
 
 def _after_options(arguments: list[Word], wrapper: _Wrapper) -> list[Word]:
-    valued, operands, index = wrapper.valued.split(), wrapper.operands, 0
+    """Returns the arguments that follow a wrapper's own options and operands."""
+    value_options = wrapper.value_options.split()
+    operands = wrapper.operands
+    index = 0
     while index < len(arguments):
         text = arguments[index].text
         if text.startswith("-"):
-            is_cluster = re.fullmatch(r"-[A-Za-z0]+", text) and not text.startswith(tuple(valued))
-            index += 2 if text in valued or (is_cluster and f"-{text[-1]}" in valued) else 1
+            # In a cluster such as -Eu, only the last option can take the next word as its value.
+            is_cluster = re.fullmatch(r"-[A-Za-z0]+", text) and not text.startswith(tuple(value_options))
+            if text in value_options or (is_cluster and f"-{text[-1]}" in value_options):
+                index += 1
         elif operands:
-            operands, index = operands - 1, index + 1
+            operands -= 1
         else:
             break
+        index += 1
     return arguments[index:]
 
 
-def _shell(arguments: list[Word]) -> Iterator[Inner]:
+def _unwrap_shell(arguments: list[Word]) -> Iterator[Wrapped]:
     rest = _after_options(arguments, _Wrapper("inner", "-o -O --rcfile --init-file"))
     while rest and rest[0].text.startswith("+"):
-        rest = _after_options(rest[1 + (rest[0].text in ("+o", "+O")) :], _Wrapper("inner", "-o -O"))
+        skipped = 2 if rest[0].text in ("+o", "+O") else 1
+        rest = _after_options(rest[skipped:], _Wrapper("inner", "-o -O"))
     options = arguments[: len(arguments) - len(rest)]
     flags = "".join(word.text for word in options if re.fullmatch(r"-[A-Za-z]+", word.text))
     if "c" in flags:
-        yield Inner("inner", script=rest[0] if rest else Word(UNKNOWN, False))
-        if len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text):
-            runs_its_arguments = re.match(r'(exec )?"?\$', rest[0].text)
-            yield from (Inner("outer", rest[start:]) for start in (1, 2) if runs_its_arguments)
+        yield Wrapped("inner", script=rest[0] if rest else Word(UNKNOWN, False))
+        uses_arguments = len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text)
+        if uses_arguments and re.match(r'(exec )?"?\$', rest[0].text):
+            # As in sh -c '"$@"' _ ls, the script runs its arguments, which begin at $0 or at $1.
+            yield Wrapped("outer", rest[1:])
+            yield Wrapped("outer", rest[2:])
     elif "--version" in (word.text for word in arguments) or "n" in flags:
         return
     elif not rest or rest[0].text == "/dev/stdin" or "s" in flags:
-        yield Inner("inner")
+        yield Wrapped("inner")
 
 
-def _find(arguments: list[Word]) -> Iterator[Inner]:
+def _unwrap_find(arguments: list[Word]) -> Iterator[Wrapped]:
     for index, word in enumerate(arguments):
         if word.text in ("-exec", "-execdir", "-ok", "-okdir"):
             rest = (arguments[at] for at in range(index + 1, len(arguments)))
             command = takewhile(lambda item: item.text not in (";", "+"), rest)
-            yield Inner("both", [Word(item.text, item.exact and "{}" not in item.text) for item in command])
+            yield Wrapped("both", [Word(item.text, item.exact and "{}" not in item.text) for item in command])
 
 
-def _interpreter(program: str, arguments: list[Word]) -> Iterator[Inner]:
+def _unwrap_interpreter(program: str, arguments: list[Word]) -> Iterator[Wrapped]:
+    """Yields the code that an interpreter is given with a flag, as in `python -c`, or reads from stdin."""
     if program in ("awk", "gawk", "mawk"):
-        yield from (Inner("outer", script=word, syntax=_AWK) for word in arguments if "system" in word.text)
+        yield from (Wrapped("outer", script=word, syntax=_AWK) for word in arguments if "system" in word.text)
     for name, flag, syntax in _INTERPRETERS:
         if not name.fullmatch(program):
             continue
         for word, code in pairwise(arguments):
             if flag.fullmatch(word.text):
-                yield Inner("outer", script=code, syntax=syntax)
+                yield Wrapped("outer", script=code, syntax=syntax)
         names_a_file = bool(arguments) and not arguments[0].text.startswith("-")
         if not names_a_file and not any(flag.fullmatch(word.text) for word in arguments):
-            yield Inner("outer", syntax=syntax)
+            yield Wrapped("outer", syntax=syntax)
 
 
-def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Inner]:
+def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Wrapped]:
     texts = [word.text for word in arguments]
     if program == "git" and not {"rebase", "submodule"} & set(texts):
         return
     for index, word in enumerate(arguments):
         option, equals, value = word.text.partition("=")
         if option in _SCRIPT_OPTIONS[program] or (program == "script" and re.fullmatch(r"-[a-z]+c", option)):
-            rest = _after_options(arguments[index + 1 :], _RUNNER)
+            rest = _after_options(arguments[index + 1 :], _PACKAGE_RUNNER)
             script = Word(value, word.exact) if equals else _joined(rest if option == "foreach" else rest[:1])
-            yield Inner("both", script=script)
+            yield Wrapped("both", script=script)
 
 
-def unwrap(words: list[Word]) -> Iterator[Inner]:
+def unwrap(words: list[Word]) -> Iterator[Wrapped]:
+    """Yields each command or script that this command runs in turn."""
     program, arguments = program_name(words[0]), words[1:]
     texts = [word.text for word in arguments]
     if program in SHELLS:
-        yield from _shell(arguments)
+        yield from _unwrap_shell(arguments)
     elif program in ("source", ".") and texts == ["/dev/stdin"]:
-        yield Inner("inner")
+        yield Wrapped("inner")
     elif program == "eval":
-        yield Inner("inner", script=_joined(arguments[texts[:1] == ["--"] :]))
-    elif program == "trap" and len(rest := _after_options(arguments, _RUNNER)) > 1:
-        yield Inner("inner", script=rest[0])
+        yield Wrapped("inner", script=_joined(arguments[1:] if texts[:1] == ["--"] else arguments))
+    elif program == "trap" and len(rest := _after_options(arguments, _PACKAGE_RUNNER)) > 1:
+        yield Wrapped("inner", script=rest[0])
     elif program == "alias":
-        yield from (Inner("both", script=Word(word.text.partition("=")[2], word.exact)) for word in arguments)
+        yield from (
+            Wrapped("both", script=Word(word.text.partition("=")[2], word.exact)) for word in arguments
+        )
     elif program == "find":
-        yield from _find(arguments)
+        yield from _unwrap_find(arguments)
     elif program == "command" and texts[:1] in (["-v"], ["-V"]):
         return
     elif program == "env" and (splits := [at for at, text in enumerate(texts) if _SPLIT_OPTION.match(text)]):
         given = " ".join([_SPLIT_OPTION.sub("", texts[splits[0]]), *texts[splits[0] + 1 :]])
-        yield Inner("both", script=_joined(arguments)._replace(text=given))
+        yield Wrapped("both", script=_joined(arguments)._replace(text=given))
     else:
-        yield from _interpreter(program, arguments)
-        yield from _scripts_in_options(program, arguments) if program in _SCRIPT_OPTIONS else ()
-        yield from _by_table(program, arguments)
+        yield from _unwrap_interpreter(program, arguments)
+        if program in _SCRIPT_OPTIONS:
+            yield from _scripts_in_options(program, arguments)
+        yield from _unwrap_listed(program, arguments)
 
 
-def _by_table(program: str, arguments: list[Word]) -> Iterator[Inner]:
+def _unwrap_listed(program: str, arguments: list[Word]) -> Iterator[Wrapped]:
+    """Yields what git, or a program in one of the tables of wrappers, runs."""
     texts = [word.text for word in arguments]
     if program == "git":
         if texts[:2] == ["bisect", "run"]:
-            yield Inner("both", arguments[2:])
+            yield Wrapped("both", arguments[2:])
         for text in texts:
             if alias := re.fullmatch(r"alias\.[\w-]+=(!?)(.*)", text, re.DOTALL):
-                yield Inner("both", script=Word(alias[2] if alias[1] else f"git {alias[2]}"))
+                yield Wrapped("both", script=Word(alias[2] if alias[1] else f"git {alias[2]}"))
     elif program in _SUBCOMMAND_WRAPPERS:
-        rest = _after_options(arguments, _RUNNER)
+        rest = _after_options(arguments, _PACKAGE_RUNNER)
         if rest and rest[0].text in _SUBCOMMAND_WRAPPERS[program]:
-            yield Inner("outer", _after_options(rest[1:], _RUNNER))
+            yield Wrapped("outer", _after_options(rest[1:], _PACKAGE_RUNNER))
     elif (wrapper := _WRAPPERS.get(program)) and (rest := _after_options(arguments, wrapper)):
         if program in ("watch", "parallel"):
             text, exact = _joined(rest)
-            yield Inner("both", script=Word(text.removeprefix("::: ").replace(" ::: ", " "), exact))
+            yield Wrapped("both", script=Word(text.removeprefix("::: ").replace(" ::: ", " "), exact))
         elif program == "xargs":
-            yield Inner("inner" if len(rest) == len(arguments) else "both", [*rest, Word(UNKNOWN, False)])
+            yield Wrapped("inner" if len(rest) == len(arguments) else "both", [*rest, Word(UNKNOWN, False)])
         else:
-            yield Inner(wrapper.needs, rest)
+            yield Wrapped(wrapper.needs, rest)
 
 
-def rough_commands(text: str) -> Iterator[list[Word]]:
-    """Splits text that the grammar can't parse. Whatever stands between separators may be a command."""
+def guess_commands(text: str) -> Iterator[list[Word]]:
+    """Splits text that the grammar can't parse at each separator, and yields every piece as a possible command."""
     for piece in re.split(r"[\n;&|()`]", text):
         piece = re.sub(r"^\s*\{([^\s,]*+,\S*)\}", lambda braces: braces[1].replace(",", " "), piece)
         try:

@@ -1,4 +1,4 @@
-"""The caller's side of a request."""
+"""Describes the client that sent a request."""
 
 import os
 import pwd
@@ -10,7 +10,7 @@ from ctxboxd.editors.all_editors import EDITORS
 
 
 class Caller(Struct, kw_only=True):
-    """Every request brings its own directory and environment; the daemon's never reach a job."""
+    """A client's directory and environment. Every request brings its own, and the daemon's never reach a job."""
 
     cwd: str
     env: dict[str, str] = {}
@@ -30,7 +30,9 @@ class Caller(Struct, kw_only=True):
     @property
     def home(self) -> str:
         home = self.env.get("HOME", "")
-        return home.rstrip("/") or "/" if home.startswith("/") else pwd.getpwuid(os.getuid()).pw_dir
+        if not home.startswith("/"):
+            return pwd.getpwuid(os.getuid()).pw_dir
+        return home.rstrip("/") or "/"
 
     @property
     def search_path(self) -> str:
@@ -39,6 +41,7 @@ class Caller(Struct, kw_only=True):
     @property
     def named_project(self) -> str | None:
         """The project's folder, where the editor names it in a variable."""
-        variables = filter(None, (editor.project_variable for editor in EDITORS.values()))
-        named = map(self.env.get, variables)
-        return next(filter(None, named), None)
+        for editor in EDITORS.values():
+            if editor.project_variable and (folder := self.env.get(editor.project_variable)):
+                return folder
+        return None

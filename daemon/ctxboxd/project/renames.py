@@ -1,4 +1,7 @@
-"""Lets a project's data follow its folder when that is renamed or moved on the same disk. Call this from a thread."""
+"""Moves a project's data when its folder is renamed or moved on the same disk. Call this from a thread.
+
+For each project, the folder `seen/` has a symbolic link to its last path, named after its inode and birth time.
+"""
 
 import ctypes
 import os
@@ -7,45 +10,55 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ctxboxd.project.workspace import key_of
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 
-_AT_CWD, _BIRTH_TIME, _STATX_BYTES, _BIRTH_OFFSET = -100, 0x800, 256, 80
+_AT_FDCWD = -100
+_STATX_BTIME = 0x800
+# The size of `struct statx`, and the offset of its stx_btime.
+_STATX_BYTES = 256
+_STX_BTIME_OFFSET = 80
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
 def _identity(folder: str) -> str | None:
-    """A new folder often gets the inode of one that was deleted, so only the time of its birth tells them apart."""
-    status, answer = os.stat(folder), ctypes.create_string_buffer(_STATX_BYTES)
+    """Returns a name for a folder that survives a rename, or None if the disk keeps no birth times.
+
+    The inode alone won't do, because a new folder often gets the inode of one that was deleted.
+    """
+    status = os.stat(folder)
     if born := getattr(status, "st_birthtime", None):
         return f"{status.st_ino}-{born}"
-    if not _statx or _statx(_AT_CWD, os.fsencode(folder), 0, _BIRTH_TIME, answer):
+    buffer = ctypes.create_string_buffer(_STATX_BYTES)
+    if not _statx or _statx(_AT_FDCWD, os.fsencode(folder), 0, _STATX_BTIME, buffer):
         return None
-    seconds, nanoseconds = struct.unpack_from("=qI", answer, _BIRTH_OFFSET)
-    is_known = struct.unpack_from("=I", answer)[0] & _BIRTH_TIME and seconds
-    return f"{status.st_ino}-{seconds}.{nanoseconds}" if is_known else None
+    [stx_mask] = struct.unpack_from("=I", buffer)
+    seconds, nanoseconds = struct.unpack_from("=qI", buffer, _STX_BTIME_OFFSET)
+    if not stx_mask & _STATX_BTIME or not seconds:
+        return None
+    return f"{status.st_ino}-{seconds}.{nanoseconds}"
 
 
 def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
-    """Each project's link, and where the project was."""
+    """Yields each project's link in `seen/`, with the path at which the project was last seen."""
     with suppress(FileNotFoundError), os.scandir(f"{os.path.dirname(projects_dir)}/seen") as links:
         yield from [(link.path, os.readlink(link.path)) for link in links if link.is_symlink()]
 
 
 def follow_rename(project: str, projects_dir: str) -> None:
-    """Each folder that has been seen has a link, named after its identity, to the path that it had then."""
-    with suppress(OSError):
+    """Records where a project is. If it was last seen elsewhere, its data folder is renamed to match."""
+    with logging_failure(f"recording where {project} is", expected=UNREADABLE):
         if (identity := _identity(project)) is None:
             return
         link = f"{os.path.dirname(projects_dir)}/seen/{identity}"
-        earlier = os.readlink(link) if os.path.islink(link) else None
-        if earlier == project:
+        old_path = os.readlink(link) if os.path.islink(link) else None
+        if old_path == project:
             return
-        if earlier:
-            # Whatever has taken the old path may have used its data since.
-            if not os.path.lexists(earlier) and not os.path.lexists(
-                data := f"{projects_dir}/{key_of(project)}"
-            ):
+        if old_path:
+            data = f"{projects_dir}/{key_of(project)}"
+            # If another folder has taken the old path, it may have used the data since, and keeps it.
+            if not os.path.lexists(old_path) and not os.path.lexists(data):
                 with suppress(FileNotFoundError):
-                    os.rename(f"{projects_dir}/{key_of(earlier)}", data)
+                    os.rename(f"{projects_dir}/{key_of(old_path)}", data)
             os.unlink(link)
         with suppress(FileExistsError):
             os.mkdir(os.path.dirname(link), 0o700)

@@ -1,4 +1,4 @@
-"""Choosing the workspace of a call, and the directory that its script runs in."""
+"""Chooses the workspace of a call, and the directory that its script runs in. Call this from a thread."""
 
 import hashlib
 import os
@@ -10,7 +10,10 @@ from ctxboxd.git.layout import GitLayout, find_checkout, read_layout
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
+from ctxboxd.support.processes import editor_pid
 from ctxboxd.support.real_paths import real_path
+
+_MAX_EDITORS = 200
 
 
 class Workspace(Struct, frozen=True):
@@ -20,6 +23,7 @@ class Workspace(Struct, frozen=True):
     # The main checkout. A repository's worktrees are one project, and share its runs and index.
     project: str
     git: GitLayout | None
+    # False if the workspace is HOME or a folder above it.
     writable: bool
 
     @property
@@ -39,7 +43,7 @@ class Workspace(Struct, frozen=True):
 
 
 def key_of(project: str) -> str:
-    """Names the project's folder among ctxbox's data."""
+    """Returns the name of the folder in which ctxbox keeps a project's data."""
     name = re.sub(r"[^A-Za-z0-9_-]", "", os.path.basename(project))[:24]
     return f"{name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}".lstrip("-")
 
@@ -61,15 +65,17 @@ def workspace_at(folder: str, home: str) -> Workspace:
 
 
 def find_workspace(caller: Caller) -> Workspace:
+    """Returns the first of: the folder that the editor names, the caller's git checkout, the caller's directory."""
     if named := caller.named_project or next(iter(caller.roots), None):
         return workspace_at(os.path.join(caller.cwd, named), caller.home)
     checkout = find_checkout(real_path(caller.cwd))
-    usable = checkout and not is_within(real_path(caller.home), checkout)
-    return workspace_at(checkout if checkout and usable else caller.cwd, caller.home)
+    if checkout and not is_within(real_path(caller.home), checkout):
+        return workspace_at(checkout, caller.home)
+    return workspace_at(caller.cwd, caller.home)
 
 
 def worktree_holding(path: str, workspace: Workspace, home: str) -> Workspace:
-    """The other worktree of the same repository that `path` is in, or else `workspace`."""
+    """Returns the other worktree of the same repository that `path` is in, or else `workspace`."""
     checkout = find_checkout(real_path(path))
     layout = read_layout(checkout) if checkout else None
     if checkout and layout and workspace.git:
@@ -80,13 +86,15 @@ def worktree_holding(path: str, workspace: Workspace, home: str) -> Workspace:
 
 
 class Directory(Struct, frozen=True):
-    """A `workingDirectory` or `cwd`: a relative path below one of three places."""
+    """A parsed `workingDirectory` or `cwd`."""
 
+    # "workspace", "tmp" or "pluginData".
     place: str
     relative: str
 
 
 def parse_directory(text: str) -> Directory:
+    """Parses a directory such as `tmp:/a` or `src`. Raises Refusal if it is absolute or leads out of its base."""
     place, relative = "workspace", text
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]*):(?=[/\\]|$)", text):
         place, relative = scheme[1], text[scheme.end() :].lstrip("/")
@@ -100,6 +108,7 @@ def parse_directory(text: str) -> Directory:
 
 
 def resolve_below(base: str, relative: str, create: bool = False) -> str:
+    """Returns the real path of a working directory. Raises Refusal unless it is a folder inside `base`."""
     path = real_path(os.path.join(base, relative))
     if not is_within(path, base):
         raise Refusal(f"The working directory {relative!r} is a link that leads out of {base}.")
@@ -108,3 +117,26 @@ def resolve_below(base: str, relative: str, create: bool = False) -> str:
     if not os.path.isdir(path):
         raise Refusal(f"The working directory {path} is not a folder. Create it, or choose another.")
     return path
+
+
+class EditorWorktrees:
+    """Remembers which worktree each editor's hooks last reported, so that its MCP calls follow it there."""
+
+    def __init__(self) -> None:
+        # The worktree's root, by the project and the editor's pid.
+        self._roots: dict[tuple[str, int], str] = {}
+
+    def _knows(self, project: str) -> bool:
+        return any(known == project for known, _ in self._roots)
+
+    def report(self, parent: int, workspace: Workspace) -> None:
+        """Records the workspace that a hook ran in. `parent` is the pid of the hook's parent."""
+        if workspace.root != workspace.project or self._knows(workspace.project):
+            reported = self._roots | {(workspace.project, editor_pid(parent)): workspace.root}
+            self._roots = dict(list(reported.items())[-_MAX_EDITORS:])
+
+    def root_for(self, parent: int, project: str) -> str | None:
+        """Returns the worktree that was last reported by the editor behind the process `parent`."""
+        if not parent or not self._knows(project):
+            return None
+        return self._roots.get((project, editor_pid(parent)))

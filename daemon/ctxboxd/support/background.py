@@ -1,4 +1,4 @@
-"""Background work that no call waits for. A bug in it is logged, and never takes the daemon down."""
+"""Runs background work that no call waits for. A bug in it is logged, and never takes the daemon down."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -12,15 +12,16 @@ Arguments = TypeVarTuple("Arguments")
 _RESTART_SECONDS = 5
 
 
-async def logging_errors(chore: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+async def logging_errors(task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+    """Runs a task, and logs any exception instead of raising it."""
     try:
-        await chore(*arguments)
+        await task(*arguments)
     except Exception:
         log.exception("background work failed")
 
 
-async def restarting(chore: Callable[[], Awaitable[object]]) -> None:
-    """Runs a chore for as long as the daemon lives, and starts it again if it ends."""
+async def restarting(task: Callable[[], Awaitable[object]]) -> None:
+    """Runs a task for as long as the daemon lives, and starts it again if it ends."""
     while True:
-        await logging_errors(chore)
+        await logging_errors(task)
         await trio.sleep(_RESTART_SECONDS)

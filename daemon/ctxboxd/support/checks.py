@@ -1,4 +1,4 @@
-"""One line of `doctor`'s report."""
+"""The results of `doctor`'s checks, and their layout as text."""
 
 from typing import Literal
 
@@ -8,6 +8,8 @@ from ctxboxd.support.text import printable
 
 
 class Check(Struct):
+    """One line of the report."""
+
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str

@@ -1,4 +1,4 @@
-"""Reading text as people save it. No I/O."""
+"""Decodes text, JSON and TOML as people and editors save them. No I/O."""
 
 import codecs
 import json
@@ -19,36 +19,47 @@ _MANY_KEY_PARTS = re.compile(
 
 class Decoded(NamedTuple):
     text: str
-    # Empty for UTF-8. Any other is a guess or the caller's word, so replies name it.
+    # Empty for UTF-8. Any other encoding was guessed or given by the caller, so replies name it.
     encoding: str
     is_binary: bool
 
 
 def decode(data: bytes, encoding: str | None = None, among: Sequence[str] | None = None) -> Decoded:
-    """`encoding` overrides the guess, and `among` limits it."""
+    """Decodes a file's content. Without an `encoding` it guesses one, from `among` if that is given."""
+    name = encoding or _guess_encoding(data, among)
+    is_binary = _looks_binary(data, name)
+    text = "" if is_binary else _decode_leniently(data, name)
+    is_utf8 = not name or name in ("ascii", "utf-8", "utf-8-sig")
+    return Decoded(text, "" if is_utf8 else name, is_binary)
+
+
+def _guess_encoding(data: bytes, among: Sequence[str] | None) -> str:
+    """Returns the name of the likeliest encoding, or "" if none fits."""
     import chardet
 
     era = chardet.EncodingEra.ALL if among else chardet.EncodingEra.MODERN_WEB
-    name = (
-        encoding
-        or chardet.detect(
-            data, encoding_era=era, max_bytes=len(data) or 1, compat_names=False, include_encodings=among
-        )["encoding"]
+    guess = chardet.detect(
+        data, encoding_era=era, max_bytes=len(data) or 1, compat_names=False, include_encodings=among
     )
-    # chardet gives no name for a log that is full of colour codes either, and takes some binary files for UTF-16.
-    start = data[:32768].decode(name or "utf-8", errors="replace").removeprefix("\ufeff")[:8192]
-    if name:
-        is_binary = ("\0" if name.startswith(("utf-16", "utf-32")) else "\0\0") in (
-            start.rstrip("\0") or start
-        )
-    else:
-        is_binary = "\0" in start or "\ufffd" in start
-    text = "" if is_binary else data.decode(name or "utf-8", errors="replace").removeprefix("\ufeff")
-    return Decoded(text, "" if name in ("ascii", "utf-8", "utf-8-sig") else name or "", is_binary)
+    return guess["encoding"] or ""
+
+
+def _decode_leniently(data: bytes, encoding: str) -> str:
+    return data.decode(encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+
+
+def _looks_binary(data: bytes, encoding: str) -> bool:
+    # chardet can't decide this. It finds no encoding for a log that is full of colour codes, and it takes some
+    # binary files for UTF-16.
+    start = _decode_leniently(data[:32768], encoding)[:8192]
+    if not encoding:
+        return "\0" in start or "\ufffd" in start
+    marker = "\0" if encoding.startswith(("utf-16", "utf-32")) else "\0\0"
+    return marker in (start.rstrip("\0") or start)
 
 
 def checked_encoding(name: str | None) -> str | None:
-    """Gives Python's own name for a caller's encoding."""
+    """Returns Python's own name for an encoding that a caller gave, or raises BadArguments."""
     try:
         b"a".decode(name or "utf-8", "replace")  # This refuses the codecs that aren't for text, such as zlib.
         return codecs.lookup(name).name if name else None
@@ -60,11 +71,12 @@ def checked_encoding(name: str | None) -> str | None:
 
 
 def decode_settings(data: bytes) -> str:
+    """Decodes an editor's settings file, which may be UTF-8, UTF-16 or UTF-32."""
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def decode_json(data: bytes) -> Any:
-    """The strings in it are always valid Unicode."""
+    """Parses JSON. A lone surrogate becomes "?", so that every string is valid Unicode."""
     try:
         return msgspec.json.decode(data)
     except msgspec.DecodeError:
@@ -75,7 +87,8 @@ def decode_json(data: bytes) -> Any:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError. tomllib takes quadratic time and memory over a key of many parts."""
+    """Parses TOML, or raises ValueError."""
+    # tomllib takes quadratic time and memory over a key of many parts.
     if _MANY_KEY_PARTS.search(text):
         raise ValueError("a key has over 50 dotted parts")
     return tomllib.loads(text)

@@ -9,19 +9,23 @@ _SECRET_NAME = re.compile(
     r"(?i)token|secret|passw|passphrase|credential|cookie|(?:^|_|api)(?:key|auth|pass|pat|dsn)(?:_|$)"
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_SHORTEST_SECRET = 6
+_MIN_SECRET_LENGTH = 6
 
 
 def secret_values(env: dict[str, str]) -> tuple[str, ...]:
     """Returns the values of the variables that look like secrets, and the passwords in URLs."""
     candidates = (value for name, value in env.items() if _SECRET_NAME.search(name))
+    # A value that is a path, as in TOKEN_FILE=/run/token, is not itself a secret.
     named = (value for value in candidates if not re.fullmatch(r"(/[\w.@ -]+){2,}", value))
     in_urls = (password for value in env.values() for password in _URL_PASSWORD.findall(value))
-    return tuple(sorted({value for value in (*named, *in_urls) if len(value) >= _SHORTEST_SECRET}))
+    return tuple(sorted({value for value in (*named, *in_urls) if len(value) >= _MIN_SECRET_LENGTH}))
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    """Puts the longest first, so that a secret inside another doesn't leave the rest of that one showing."""
+    """Returns each secret as it is and as JSON escapes it.
+
+    The longest come first, so that masking a secret inside another doesn't leave the rest of that one showing.
+    """
     spellings = {spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1])}
     return sorted(filter(None, spellings), key=len, reverse=True)
 
@@ -37,21 +41,22 @@ class StreamMask:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         self._secrets = [secret.encode() for secret in _spellings(secrets)]
-        self._held = b""
+        self._pending = b""
 
     def feed(self, data: bytes) -> bytes:
+        """Returns the masked bytes that are safe to pass on, and keeps the rest for the next call."""
         if not self._secrets:
             return data
-        data = self._held + data
-        cut = min(_start_of_prefix(data, secret) for secret in self._secrets)
+        data = self._pending + data
+        cut = min(_start_of_partial_match(data, secret) for secret in self._secrets)
         while (earlier := min(_start_if_spanning(data, secret, cut) for secret in self._secrets)) < cut:
             cut = earlier
-        self._held = data[cut:]
+        self._pending = data[cut:]
         return self._replace(data[:cut])
 
     def flush(self) -> bytes:
-        held, self._held = self._held, b""
-        return self._replace(held)
+        pending, self._pending = self._pending, b""
+        return self._replace(pending)
 
     def _replace(self, data: bytes) -> bytes:
         for secret in self._secrets:
@@ -59,7 +64,8 @@ class StreamMask:
         return data
 
 
-def _start_of_prefix(data: bytes, secret: bytes) -> int:
+def _start_of_partial_match(data: bytes, secret: bytes) -> int:
+    """Returns the offset from which the end of the data could be the start of the secret, or the data's length."""
     start = max(0, len(data) - len(secret) + 1)
     while (start := data.find(secret[:1], start)) >= 0:
         if secret.startswith(data[start:]):
@@ -69,6 +75,7 @@ def _start_of_prefix(data: bytes, secret: bytes) -> int:
 
 
 def _start_if_spanning(data: bytes, secret: bytes, cut: int) -> int:
+    """Returns the offset of an occurrence of the secret that `cut` would split, or else `cut`."""
     found = data.find(secret, max(0, cut - len(secret) + 1), cut + len(secret) - 1)
     # Output that repeats a secret without end must still be let through.
     return found if 0 <= found < cut and len(data) - found < 1 << 16 else cut

@@ -8,7 +8,10 @@ _TRIM_SECONDS = 5
 
 
 async def keep_trimmed() -> None:
-    """glibc keeps the holes that many threads' buffers leave, so a busy daemon would seem to leak."""
+    """Calls malloc_trim every few seconds.
+
+    glibc keeps the holes that many threads' buffers leave, so a busy daemon would otherwise seem to leak.
+    """
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         await trio.sleep(_TRIM_SECONDS)

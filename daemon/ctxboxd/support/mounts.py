@@ -1,4 +1,4 @@
-"""The file systems that folders lie on. Call these from a thread."""
+"""Finds out which kind of file system a folder is on. Call these from a thread."""
 
 import os
 import re
@@ -8,8 +8,9 @@ from ctxbox.system import SYSTEM
 from ctxboxd.support.files import parents
 
 LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "bcachefs", "tmpfs")
-# On the rest, such as NFS and WSL's Windows drives, a change that is made from elsewhere brings no event.
-REPORT_EVERY_CHANGE = (*LOCAL_FILE_SYSTEMS, "overlay", "ecryptfs", "apfs", "hfs")
+# These report every change. On others, such as NFS and WSL's Windows drives, a change that is made from elsewhere
+# brings no event.
+WATCHABLE_FILE_SYSTEMS = (*LOCAL_FILE_SYSTEMS, "overlay", "ecryptfs", "apfs", "hfs")
 
 
 @lru_cache(1)
@@ -21,21 +22,23 @@ def _parsed(table: bytes) -> dict[str, str]:
 
 
 def mounted() -> dict[str, str]:
-    """Each mount's kind of file system, by its path. Every run asks, and on Linux psutil would take much longer."""
+    """Returns the type of each mounted file system, by its mount point."""
     if not SYSTEM.has_proc:
         import psutil
 
         return {each.mountpoint: each.fstype for each in psutil.disk_partitions(all=True)}
+    # Every run asks for this, and psutil would take much longer.
     with open("/proc/self/mounts", "rb") as table:
         return _parsed(table.read())
 
 
 def kind_at(folder: str, mounts: dict[str, str]) -> str:
+    """Returns the type of the file system that a real path is on."""
     return next((mounts[path] for path in (folder, *parents(folder)) if path in mounts), "")
 
 
 def reports_every_change(top: str) -> bool:
-    """Whether file events tell of all that happens in a folder and below it."""
+    """Returns whether file events report every change in a folder and below it."""
     mounts, top = mounted(), os.path.realpath(top)
     below = (kind for path, kind in mounts.items() if path.startswith(f"{top}/"))
-    return all(kind in REPORT_EVERY_CHANGE for kind in (kind_at(top, mounts), *below))
+    return all(kind in WATCHABLE_FILE_SYSTEMS for kind in (kind_at(top, mounts), *below))

@@ -1,10 +1,10 @@
-"""Making a program's bytes safe to show, and measuring and cutting text by its UTF-8 size."""
+"""Makes a program's output safe to show, and measures, cuts and compares text. Sizes are in UTF-8 bytes."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 
-# Colours and cursor moves but the one to the left; then titles, links and other strings; then the short escapes.
+# Matches colours and cursor moves (except a move to the left), titles and links, and the short escapes.
 _ESCAPE = re.compile(
     r"\x1b(?!\[\d{0,5}D)(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
 )
@@ -15,7 +15,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def clean(data: bytes) -> str:
-    """What a terminal would be left showing, as plain text with the same lines."""
+    """Returns the plain text that a terminal would be left showing, with the same lines."""
     text = data.decode(errors="replace")
     if not _CONTROL.search(text):
         return text
@@ -28,18 +28,20 @@ def clean(data: bytes) -> str:
 
 
 def _overwritten(line: str) -> str:
-    """Text that follows a move to the left replaces all that the cursor went back over."""
+    """Applies a line's moves to the left. The text after one replaces all that the cursor went back over."""
     first, *rest = _LEFT.split(line)
-    shown, back = list(first), 0
+    shown = list(first)
+    back = 0
     for count, text in zip(rest[::2], rest[1::2], strict=True):
         back += int(count or 1)
         if text:
-            shown[max(len(shown) - back, 0) :], back = text, 0
+            shown[max(len(shown) - back, 0) :] = text
+            back = 0
     return "".join(shown)
 
 
 def printable(text: str) -> str:
-    """For messages that quote paths or other outside text, which may not even be valid Unicode."""
+    """Replaces control characters and invalid Unicode with "?", for a message that quotes outside text."""
     return _CONTROL.sub("?", text.encode(errors="replace").decode())
 
 
@@ -48,15 +50,20 @@ def size_of(text: str) -> int:
 
 
 def head(text: str, size: int) -> str:
+    """Returns as much of the text's start as fits in `size` bytes."""
     return text[: max(size, 0)].encode()[: max(size, 0)].decode(errors="ignore")
 
 
 def tail(text: str, size: int) -> str:
+    """Returns as much of the text's end as fits in `size` bytes."""
     return text[-size:].encode()[-size:].decode(errors="ignore") if size > 0 else ""
 
 
 def shorten(text: str, size: int) -> str:
-    return text if size_of(text) <= size else head(text, size - 3) + "…" * (size >= 3)
+    """Cuts text to at most `size` bytes, and ends it with "…" if anything was cut."""
+    if size_of(text) <= size:
+        return text
+    return head(text, size - 3) + "…" if size >= 3 else ""
 
 
 def human_size(size: float) -> str:
@@ -68,6 +75,7 @@ def human_size(size: float) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Returns a number with its noun, such as "1 file" or "1,200 files"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -76,7 +84,7 @@ def indent_of(line: str) -> int:
 
 
 def shared_folder(paths: Iterable[str]) -> str:
-    """The deepest folder that all the paths are in, with its slash."""
+    """Returns the deepest folder that all the paths are in, with its slash."""
     ordered = sorted(paths) or [""]
     folder = ordered[0][: ordered[0].rfind("/", 0, -1) + 1]
     while not ordered[-1].startswith(folder):
@@ -85,12 +93,12 @@ def shared_folder(paths: Iterable[str]) -> str:
 
 
 def folded(name: str) -> str:
-    """The form in which a disk that ignores case, as a Mac's does, compares file names."""
+    """Returns the form in which a disk that ignores case, as a Mac's does, compares file names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name.lower())
 
 
 def matches_wildcards(pieces: list[str], text: str) -> bool:
-    """Whether `text` matches a pattern that was split at each `*`. It takes linear time."""
+    """Returns whether `text` matches a pattern that was split at each `*`. It takes linear time."""
     first, *middle = pieces
     if not middle:
         return text == first

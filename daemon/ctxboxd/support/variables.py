@@ -1,10 +1,11 @@
-"""Picking values out of a caller's environment."""
+"""Selects and expands the variables of a caller's environment."""
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 
-def listed_variables(env: dict[str, str], patterns: Iterable[str]) -> dict[str, str]:
+def matching_variables(env: dict[str, str], patterns: Iterable[str]) -> dict[str, str]:
+    """Returns the variables whose names match one of the glob patterns."""
     patterns = tuple(patterns)
     prefixes = tuple(pattern.split("*")[0].split("?")[0] for pattern in patterns)
     candidates = (name for name in env if name.startswith(prefixes) and name and "=" not in name)
@@ -12,10 +13,19 @@ def listed_variables(env: dict[str, str], patterns: Iterable[str]) -> dict[str, 
 
 
 def locate(entries: Iterable[str], env: dict[str, str], home: str) -> list[str]:
-    """Absolute paths for entries that begin with `~` or a variable. An unset variable gives none."""
+    """Expands a leading `~` or `$VARIABLE` in each entry, and returns the absolute paths outside /dev.
+
+    A variable may list several paths, as PATH does. An unset one yields none.
+    """
     paths = []
     for entry in entries:
         start, slash, rest = entry.partition("/")
-        bases = [home] if start == "~" else env.get(start[1:], "").split(":") if start[:1] == "$" else [start]
-        paths += [base + slash + rest for base in bases if base or not start]
+        if start == "~":
+            bases = [home]
+        elif start.startswith("$"):
+            bases = env.get(start[1:], "").split(":")
+        else:
+            paths.append(entry)
+            continue
+        paths += [base + slash + rest for base in bases if base]
     return [path for path in paths if path.startswith("/") and not path.startswith("/dev/")]

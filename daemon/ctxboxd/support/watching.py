@@ -1,4 +1,4 @@
-"""File change notifications for a set of folders that changes over time."""
+"""Watches a set of folders for changes. The set itself can change over time."""
 
 import logging
 import os
@@ -12,7 +12,9 @@ from ctxboxd.support.background import logging_errors
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS, _RACE_SECONDS = 30, 0.5
+# How long to wait before watching again, after a lasting failure and after a passing one.
+_RETRY_SECONDS = 30
+_QUICK_RETRY_SECONDS = 0.5
 
 
 def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
@@ -49,34 +51,35 @@ class FolderWatcher:
         self._on_change = on_change
         self._on_state = on_state
         self._folders: frozenset[str] = frozenset()
-        self._replaced = trio.Event()
+        self._restart = trio.Event()
         self.problem: str | None = None
 
     def watch(self, folders: Iterable[str]) -> None:
+        """Replaces the set of folders that are watched."""
         if (wanted := frozenset(folders)) != self._folders:
             self._folders = wanted
-            self._replaced.set()
+            self._restart.set()
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             while True:
-                self._replaced, stop = trio.Event(), threading.Event()
-                nursery.start_soon(logging_errors, self._keep_following, self._folders, stop, nursery)
+                self._restart, stop = trio.Event(), threading.Event()
+                nursery.start_soon(logging_errors, self._watch_until_stopped, self._folders, stop, nursery)
                 try:
-                    await self._replaced.wait()
+                    await self._restart.wait()
                 finally:
                     stop.set()
 
-    async def _keep_following(
+    async def _watch_until_stopped(
         self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
     ) -> None:
-        def follow() -> None:
+        def forward_changes() -> None:
             for turn, changes in enumerate(_changes(folders, stop)):
                 if turn == 0:
                     trio.from_thread.run_sync(self._set_problem, None)
                 # A folder that is removed loses its watch, even if it is made again at once.
                 if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
-                    trio.from_thread.run_sync(self._start_again)
+                    trio.from_thread.run_sync(self._request_restart)
                 if paths := {path for _, path in changes}:
                     trio.from_thread.run_sync(nursery.start_soon, logging_errors, self._on_change, paths)
 
@@ -84,20 +87,20 @@ class FolderWatcher:
         limiter = trio.CapacityLimiter(1)
         while not stop.is_set():
             try:
-                return await trio.to_thread.run_sync(follow, abandon_on_cancel=True, limiter=limiter)
+                return await trio.to_thread.run_sync(forward_changes, abandon_on_cancel=True, limiter=limiter)
             except FileNotFoundError:
-                await trio.sleep(_RACE_SECONDS)  # A folder went between being listed and being watched.
+                await trio.sleep(_QUICK_RETRY_SECONDS)  # A folder was removed just before its watch began.
             except (OSError, RuntimeError, ValueError) as error:
                 if "decode path" in str(error):  # watchfiles gives up at a name that isn't UTF-8.
-                    await trio.sleep(_RACE_SECONDS)
+                    await trio.sleep(_QUICK_RETRY_SECONDS)
                     continue
                 if self.problem is None and not stop.is_set():
                     log.warning("can't watch files: %s", error)
                     self._set_problem(str(error).partition(". ")[0][:100])
                 await trio.sleep(_RETRY_SECONDS)
 
-    def _start_again(self) -> None:
-        self._replaced.set()
+    def _request_restart(self) -> None:
+        self._restart.set()
 
     def _set_problem(self, problem: str | None) -> None:
         self.problem = problem

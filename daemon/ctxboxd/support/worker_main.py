@@ -1,4 +1,4 @@
-"""A worker: calls the functions that the daemon sends, one at a time."""
+"""The program of a worker process. It calls the functions that the daemon sends, one at a time."""
 
 import fcntl
 import gc
@@ -13,7 +13,7 @@ from ctxboxd.support.kernel import yield_when_memory_is_short
 
 
 def _die_with_daemon(lifeline: int) -> None:
-    """The pipe's closing raises SIGIO, which ends this process even inside a regular expression."""
+    """Makes the closing of the daemon's pipe raise SIGIO, which ends this process even in a regular expression."""
     if sys.platform == "darwin":  # There it is ignored by default.
         signal.signal(signal.SIGIO, lambda *_: os._exit(0))
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
@@ -23,7 +23,7 @@ def _die_with_daemon(lifeline: int) -> None:
 def main() -> None:
     lifeline, niceness = map(int, sys.argv[1:])
     _die_with_daemon(lifeline)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The daemon drains first, then ends us.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The daemon finishes its calls first, then ends us.
     os.nice(niceness)
     gc.set_threshold(50_000)  # The work makes many objects and few cycles.
     yield_when_memory_is_short()

@@ -1,4 +1,4 @@
-"""Starts workers on demand, and lets them go when idle."""
+"""Runs functions in worker processes, so that heavy work never holds up the event loop."""
 
 import os
 import pickle
@@ -30,15 +30,16 @@ class _Worker:
     lifeline: int
     idle_since: float = 0
 
-    async def ask(self, question: bytes) -> bytes:
+    async def ask(self, request: bytes) -> bytes:
+        """Sends a pickled call and returns the pickled result. Each is preceded by its length in 8 bytes."""
         assert self.process.stdin and self.process.stdout
-        await self.process.stdin.send_all(len(question).to_bytes(8, "big") + question)
-        answer = bytearray()
-        while len(answer) < 8 + int.from_bytes(answer[:8], "big"):
+        await self.process.stdin.send_all(len(request).to_bytes(8, "big") + request)
+        response = bytearray()
+        while len(response) < 8 + int.from_bytes(response[:8], "big"):
             if not (more := await self.process.stdout.receive_some(1 << 20)):
                 raise trio.BrokenResourceError
-            answer += more
-        return bytes(answer[8:])
+            response += more
+        return bytes(response[8:])
 
     async def end(self) -> None:
         os.close(self.lifeline)
@@ -53,22 +54,22 @@ class WorkerPool:
     """Runs functions in a limited number of helper processes, which it starts on demand."""
 
     def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
-        """`share` is how many calls of one owner may hold or await a worker, so that others soon get one."""
-        self._places = trio.CapacityLimiter(size)
-        self._share = share or size
-        self._shares: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
+        """`share` is how many calls of one owner may hold or await a worker, so that other owners soon get one."""
+        self._slots = trio.CapacityLimiter(size)
+        self._max_per_owner = share or size
+        self._owner_slots: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
         self._niceness = niceness
         self._idle_seconds = idle_seconds
         self._idle: list[_Worker] = []
         self._used = trio.Event()
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments, owner: str = "") -> T:
-        """`function` must be importable by name. Cancelling the call kills its worker."""
-        share = self._shares.setdefault(owner, trio.CapacityLimiter(self._share))
-        async with share, self._places:
+        """Calls a function in a worker. It must be importable by name. Cancelling the call kills its worker."""
+        share = self._owner_slots.setdefault(owner, trio.CapacityLimiter(self._max_per_owner))
+        async with share, self._slots:
             worker = await self._take()
             try:
-                answer = await worker.ask(pickle.dumps((function, arguments)))
+                response = await worker.ask(pickle.dumps((function, arguments)))
             except BaseException as error:
                 await worker.end()
                 if isinstance(error, trio.BrokenResourceError):
@@ -79,12 +80,13 @@ class WorkerPool:
             worker.idle_since = trio.current_time()
             self._idle.append(worker)
             self._used.set()
-        result, failure = pickle.loads(answer)
+        result, failure = pickle.loads(response)
         if failure:
             raise failure
         return cast(T, result)
 
     async def retire_idle(self) -> None:
+        """Ends the workers that have been idle for too long. It runs until it is cancelled."""
         while True:
             await self._used.wait()
             await trio.sleep(self._idle_seconds / 4)
@@ -94,20 +96,21 @@ class WorkerPool:
                 self._used = trio.Event()
 
     async def _take(self) -> _Worker:
+        """Returns an idle worker, or starts one."""
         while self._idle:
             if (worker := self._idle.pop()).process.poll() is None:
                 return worker
             await worker.end()
-        theirs, ours = os.pipe()
-        argv = [*_COMMAND, str(theirs), str(self._niceness)]
+        read_end, write_end = os.pipe()
+        argv = [*_COMMAND, str(read_end), str(self._niceness)]
         try:
             pipe = subprocess.PIPE
             process = await trio.lowlevel.open_process(
-                argv, stdin=pipe, stdout=pipe, pass_fds=[theirs], start_new_session=True
+                argv, stdin=pipe, stdout=pipe, pass_fds=[read_end], start_new_session=True
             )
         except BaseException:
-            os.close(ours)
+            os.close(write_end)
             raise
         finally:
-            os.close(theirs)
-        return _Worker(process, ours)
+            os.close(read_end)
+        return _Worker(process, write_end)

@@ -7,6 +7,7 @@ if [ ! -e "$kept" ]; then
     eval "$2" || exit
     # Another run must never find half a program.
     mkdir -p "${kept%/*}" && mv "$output" "$unfinished" && mv "$unfinished" "$kept" || exit
+    # Keep only the 50 newest programs.
     (cd "${kept%/*}" && ls -t | tail -n +51 | xargs rm -rf)
 fi
 # A folder's files are opened only as they are needed, and by then the cache may have dropped them.

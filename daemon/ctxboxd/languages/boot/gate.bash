@@ -1,4 +1,6 @@
-# A standby reads this through BASH_ENV, before bash opens its script.
+# Makes bash a standby. It is read through BASH_ENV, before bash opens its script. It reports on descriptor 3 that
+# it is ready, and waits there for a line. A line that isn't empty means that the file $CTXBOX_STANDBY has more
+# variables.
 echo >&3
 read -r -u 3 ctxbox_line || exit
 if [[ $ctxbox_line ]]; then

@@ -1,4 +1,5 @@
-// What a script may use without declaring it. Each is loaded on first use, and can be redeclared.
+// Defines the globals that a script may use without declaring them. Each is loaded on first use, and can be
+// redeclared.
 "use strict";
 
 exports.define = (name, load) => {
@@ -7,7 +8,8 @@ exports.define = (name, load) => {
   Object.defineProperty(globalThis, name, { configurable: true, get: () => settle(load()), set: settle });
 };
 
-// A standby says that it is ready, and waits for its script.
+// Reports on descriptor 3 that this standby is ready, and waits there for a line. A line that isn't empty means
+// that the file `lateVariables` has more variables.
 function waitAsStandby(lateVariables) {
   delete process.env.CTXBOX_STANDBY;
   const fs = require("fs");
@@ -25,8 +27,8 @@ function waitAsStandby(lateVariables) {
 
 function defineInput() {
   for (const name of ["FILE", "FILE_PATH", "FILE_CONTENT"]) {
-    const held = process.env[`CTXBOX_${name}`];
-    if (held) exports.define(name, () => require("fs").readFileSync(held, "utf8"));
+    const file = process.env[`CTXBOX_${name}`];
+    if (file) exports.define(name, () => require("fs").readFileSync(file, "utf8"));
   }
 }
 

@@ -27,6 +27,7 @@ main.path = process.cwd();
 main.paths = Module._nodeModulePaths(process.cwd());
 process.mainModule = main;
 
+// Returns the source as the body of a CommonJS module, or null if it isn't valid as one.
 function asCommonJs(source) {
   const code = source.replace(/^#!/, "//");
   const body = /\bawait\b/.test(code) ? `(async()=>{${code}\n})()` : code;
@@ -75,8 +76,8 @@ function runAsModule(source) {
   import(data.script).then(() => process.off("beforeExit", unsettled));
 }
 
-// Outside a "type": "module" package, tsx loads the project's files as CommonJS, and a module
-// could not import their names.
+// Returns the source as tsx compiles it to CommonJS, or null if it must run as a module. Outside a "type": "module"
+// package, tsx loads the project's files as CommonJS, and a module could not import their names.
 function compiledByTsx(source) {
   for (let folder = process.cwd(), last; folder !== last; last = folder, folder = path.dirname(folder)) {
     const manifest = path.join(folder, "package.json");

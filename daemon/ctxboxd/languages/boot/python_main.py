@@ -16,6 +16,7 @@ def main() -> None:
         # Done while idle, these take milliseconds off the script's start and its exit.
         compile("0", file, "exec")
         getattr(gc, "freeze", int)()
+        # Report that this standby is ready, and wait. A line that isn't empty announces more variables.
         os.write(3, b"\n")
         line = os.read(3, 2)
         if not line:
@@ -43,8 +44,8 @@ def main() -> None:
         module.__dict__.update(__file__=here, __spec__=spec, __loader__=spec and spec.loader)
     for variable in ("FILE", "FILE_PATH", "FILE_CONTENT"):
         if "CTXBOX_" + variable in os.environ:
-            with open(os.environ.pop("CTXBOX_" + variable), encoding="utf-8", newline="") as held:
-                module.__dict__[variable] = held.read()
+            with open(os.environ.pop("CTXBOX_" + variable), encoding="utf-8", newline="") as value_file:
+                module.__dict__[variable] = value_file.read()
     sys.modules["__ctxbox_boot__"] = sys.modules["__main__"]
     sys.modules["__main__"] = module
     try:
@@ -52,8 +53,9 @@ def main() -> None:
     except SystemExit:
         raise
     except BaseException as error:
-        theirs = error.__traceback__ and error.__traceback__.tb_next
-        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+        # Leave this file's frame out of the traceback.
+        traceback = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
 
 

@@ -1,6 +1,7 @@
-"""Runs one call after another in the same __main__. Its argument is the folder of their files.
+"""Runs a Python session: one call after another in the same __main__. Its argument is the folder of their files.
 
-This file runs on the user's Python 3, whatever its age, so it keeps to old syntax.
+The daemon sends each call's name on descriptor 3, and gets back the exit code and the working directory. This file
+runs on the user's Python 3, whatever its age, so it keeps to old syntax.
 """
 
 import fcntl
@@ -11,11 +12,11 @@ import signal
 import sys
 
 # Scripts seldom close or reuse descriptors this high.
-GATE, STDOUT, STDERR = (fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 200) for number in (3, 1, 2))
+CONTROL, STDOUT, STDERR = (fcntl.fcntl(number, fcntl.F_DUPFD_CLOEXEC, 200) for number in (3, 1, 2))
 INPUTS, ENCODING, PID = sys.argv.pop(), sys.stdout.encoding, os.getpid()
 main = type(sys)("__main__")
 streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-# A stream that a script has put in place of ours would close ours if it were collected.
+# Keeps alive the streams that scripts put in place of ours. If one were collected, it would close ours.
 replaced = {None, sys.stdout}
 
 
@@ -27,6 +28,7 @@ def is_open(stream: object) -> bool:
 
 
 def restore_output() -> None:
+    """Undoes whatever the last call did to stdout and stderr."""
     for name, number, saved in (("stdout", 1, STDOUT), ("stderr", 2, STDERR)):
         os.dup2(saved, number)
         replaced.add(getattr(sys, name, None))
@@ -37,7 +39,7 @@ def restore_output() -> None:
 
 
 def flush_output() -> None:
-    """A script's exit would flush the files that it left open, too."""
+    """Flushes the standard streams and the files that the script left open, as its exit would."""
     own = [value for value in main.__dict__.copy().values() if issubclass(type(value), io.IOBase)]
     for stream in filter(is_open, (*own, sys.stdout, sys.stderr, *streams.values())):
         try:  # noqa: SIM105 (a script's own contextlib.py may be first on the path)
@@ -60,8 +62,8 @@ def execute(call: str) -> None:
         source = script.read()
     code = compile(source, call + ".py", "exec")
     if os.path.exists(call + ".cwd"):
-        with open(call + ".cwd", "rb") as directory:
-            os.chdir(directory.read())
+        with open(call + ".cwd", "rb") as cwd_file:
+            os.chdir(cwd_file.read())
     if b"__file__" in source:  # Only then, since a process pool would try to run that file.
         main.__file__ = os.path.join(os.getcwd(), "ctxbox_script.py")
     importlib.invalidate_caches()
@@ -72,26 +74,27 @@ def execute(call: str) -> None:
         signal.signal(signal.SIGINT, lambda *_: None)
 
 
-def status_of(call: str) -> int:
+def run_call(call: str) -> int:
+    """Runs a call, and returns its exit code."""
     try:
         execute(call)
-    except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return (leaving.code or 0) % 256
-        os.write(STDERR, str(leaving.code).encode(errors="replace") + b"\n")
+    except SystemExit as exit_request:
+        if exit_request.code is None or isinstance(exit_request.code, int):
+            return (exit_request.code or 0) % 256
+        os.write(STDERR, str(exit_request.code).encode(errors="replace") + b"\n")
         return 1
     except BaseException as error:
         flush_output()
         restore_output()
-        theirs = error.__traceback__
-        while theirs and theirs.tb_frame.f_globals is globals():
-            theirs = theirs.tb_next
-        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+        traceback = error.__traceback__
+        while traceback and traceback.tb_frame.f_globals is globals():
+            traceback = traceback.tb_next
+        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
 
 
-def directory() -> bytes:
+def working_directory() -> bytes:
     try:
         return os.getcwdb()
     except OSError:
@@ -103,14 +106,14 @@ def serve() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
     sys.argv[0] = sys.path[0] = ""
     sys.modules["__ctxbox_boot__"], sys.modules["__main__"] = sys.modules["__main__"], main
-    for name in iter(lambda: os.read(GATE, 100).decode().strip(), ""):
+    for name in iter(lambda: os.read(CONTROL, 100).decode().strip(), ""):
         restore_output()
         open_input(os.path.join(INPUTS, name + ".stdin"))
-        status = status_of(os.path.join(INPUTS, name))
+        status = run_call(os.path.join(INPUTS, name))
         flush_output()
         if os.getpid() != PID:  # A forked child has reached the script's end.
             os._exit(status)
-        os.write(GATE, b"%d %s\n\0" % (status, directory()))
+        os.write(CONTROL, b"%d %s\n\0" % (status, working_directory()))
 
 
 serve()

@@ -1,5 +1,5 @@
-# Runs one call after another in the same shell. $2 is the folder of their files.
-#
+# Runs a shell session: one call after another in the same shell. $2 is the folder of their files.
+# The daemon sends each call's name on descriptor 247, and gets back its exit code and working directory.
 # Nothing can stop bash from exiting after `exit`, `set -e` or an unset variable. So the exit handler
 # goes on in a subshell, which has the same variables, functions and directory.
 exec 247<&3 248>&1 249>&2 3<&-

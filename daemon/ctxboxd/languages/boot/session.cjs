@@ -1,5 +1,5 @@
-// Runs one call after another on Node or Bun. Its argument is the folder of their files.
-// Each call is a generator that languages/javascript_calls.py has made of the script.
+// Runs a JavaScript session on Node or Bun: one call after another. Its argument is the folder of their files. Each
+// call is a generator that languages/javascript_calls.py has made of the script.
 "use strict";
 const EventEmitter = require("events");
 const fs = require("fs");
@@ -9,12 +9,13 @@ const vm = require("vm");
 require("./globals.cjs");
 
 const [inputs] = process.argv.splice(2);
-const GATE = 3;
-// Watching a step for an interrupt starts a thread, which a long loop of awaits would feel.
-const MOST_WATCHED_STEPS = 2000;
-// Only an empty event loop shows that a call's work is done. Something lasting, such as a server, keeps it from
-// emptying, so a call waits only so long, and less once that has been seen.
-const PATIENCE_MS = 1500, BESIDE_LASTING_MS = 30;
+// The daemon sends each call's name on this descriptor, and gets back the exit code and the working directory.
+const CONTROL = 3;
+// Making a step interruptible starts a thread, which would slow down a long loop of awaits.
+const MAX_INTERRUPTIBLE_STEPS = 2000;
+// A call's work is done when the event loop is empty. An open handle, such as a server, keeps it from emptying. So
+// a call waits for a limited time, and for a shorter one once such a handle has been seen.
+const DRAIN_MS = 1500, SHORT_DRAIN_MS = 30;
 const { setTimeout, clearTimeout, setInterval, setImmediate, console } = globalThis;
 const exit = process.exit.bind(process);
 const turn = () => new Promise((resolve) => setImmediate(resolve));
@@ -22,16 +23,16 @@ const pipes = () => [1, 2].map((number) => fs.fstatSync(number).ino).join();
 const ownPipes = pipes();
 for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
 
-// The call that is running: `end` gives it its exit code.
+// The call that is running. Its `end` takes the exit code.
 let call = null;
-const LEAVING = Symbol("process.exit");
+const EXIT_REQUEST = Symbol("process.exit");
 
 function fail(error) {
-  if (error === LEAVING) return;
+  if (error === EXIT_REQUEST) return;
   if (error?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED") return call?.end(130);
   if (typeof error?.stack === "string") {
-    const theirs = error.stack.split("\n").filter((line) => !/^\s+at .*(session\.cjs|node:vm|evalmachine)/.test(line));
-    Reflect.set(error, "stack", theirs.join("\n"));
+    const frames = error.stack.split("\n").filter((line) => !/^\s+at .*(session\.cjs|node:vm|evalmachine)/.test(line));
+    Reflect.set(error, "stack", frames.join("\n"));
   }
   console.error(error);
   call?.end(1);
@@ -40,18 +41,20 @@ process.on("uncaughtException", fail).on("unhandledRejection", fail).on("SIGINT"
 process.exit = (code) => {
   call?.end(Number(code ?? process.exitCode ?? 0));
   globalThis.ctxbox$leave = () => {
-    throw LEAVING;
+    throw EXIT_REQUEST;
   };
   ctxbox$leave();
 };
-// As with a real exit, no handler may see it. The script's `catch` clauses begin with ctxbox$leave.
+// As with a real exit, no handler may catch the request. The script's `catch` clauses begin with ctxbox$leave,
+// which throws it again.
 const { catch: caught } = Promise.prototype;
 Promise.prototype.catch = function (handle) {
   if (typeof handle !== "function") return caught.call(this, handle);
-  return caught.call(this, (error) => (error === LEAVING ? Promise.reject(error) : handle(error)));
+  return caught.call(this, (error) => (error === EXIT_REQUEST ? Promise.reject(error) : handle(error)));
 };
 
-// A script's name for something that the runtime has too, such as URL, must not replace it for libraries.
+// A script may declare a name that the runtime has too, such as URL. That must not replace it for libraries, so
+// such a name is declared in a nested scope.
 const EVALUATOR = "(function (ctxbox$code) { return eval(ctxbox$code) })";
 const builtIn = new Set(Object.getOwnPropertyNames(globalThis));
 let evaluate = vm.runInThisContext(EVALUATOR);
@@ -85,7 +88,8 @@ function openInput(path) {
   Object.defineProperty(process, "stdin", { get, configurable: true });
 }
 
-function surroundings(own) {
+// Sets the globals that a file would have, and returns the arguments of the call's generator.
+function prepareCall(own) {
   const here = `${process.cwd()}/ctxbox_script.js`;
   const module = { exports: {}, filename: here };
   const require = Object.defineProperty(Module.createRequire(here), "main", { value: module });
@@ -121,9 +125,9 @@ const isWaiting = (timer) => !timer._destroyed && timer.hasRef();
 const hasRequests = () => process.getActiveResourcesInfo?.().some((kind) => /Req|ConnectWrap/.test(kind));
 
 const keepAlive = setInterval(() => {}, 1 << 30); // A promise that never settles is then a timeout.
-let hasLastingWork = false;
+let hasOpenHandles = false;
 
-// A call always waits for its timeouts, and for the promises and children that it kept no hold of.
+// Waits for a call's timeouts, and for the promises and child processes that it neither awaited nor stored.
 async function settled(own) {
   while (own.promises.length) await Promise.all(own.promises.splice(0));
   let wake, isEmpty = false;
@@ -134,16 +138,16 @@ async function settled(own) {
   };
   process.once("beforeExit", onEmpty);
   keepAlive.unref();
-  const patience = hasLastingWork ? BESIDE_LASTING_MS : PATIENCE_MS;
-  for (let busyAt = Date.now(); !isEmpty && call === own && Date.now() - busyAt < patience; ) {
+  const drainMs = hasOpenHandles ? SHORT_DRAIN_MS : DRAIN_MS;
+  for (let busyAt = Date.now(); !isEmpty && call === own && Date.now() - busyAt < drainMs; ) {
     await new Promise((resolve) => setTimeout((wake = resolve), 2).unref());
     if ([...own.timeouts].some(isWaiting) || hasRequests()) busyAt = Date.now();
   }
   keepAlive.ref();
   process.off("beforeExit", onEmpty);
   if (call !== own) return;
-  if (!isEmpty && !hasLastingWork) console.error("ctxbox: something is still open or not awaited, and goes on only during later calls");
-  hasLastingWork = !isEmpty;
+  if (!isEmpty && !hasOpenHandles) console.error("ctxbox: something is still open or not awaited, and goes on only during later calls");
+  hasOpenHandles = !isEmpty;
 }
 
 async function run(path, own) {
@@ -153,16 +157,16 @@ async function run(path, own) {
   const filename = `call-${path.split("/").pop()}.js`;
   new vm.Script(code, { filename }); // Unlike eval, this says where a syntax error is.
   names.forEach(declare);
-  const steps = evaluate(`${code}\n//# sourceURL=${filename}`)(...surroundings(own));
+  const steps = evaluate(`${code}\n//# sourceURL=${filename}`)(...prepareCall(own));
   for (let step = {}, count = 0; !step.done && call === own; count++) {
     const next = (globalThis.ctxbox$step = () => steps.next(step.value));
-    step = await (count < MOST_WATCHED_STEPS ? vm.runInThisContext("ctxbox$step()", { breakOnSigint: true }) : next());
+    step = await (count < MAX_INTERRUPTIBLE_STEPS ? vm.runInThisContext("ctxbox$step()", { breakOnSigint: true }) : next());
   }
   if (call === own) await settled(own);
   own.end(Number(process.exitCode ?? 0));
 }
 
-function statusOf(path) {
+function runCall(path) {
   return new Promise((resolve) => {
     const own = (call = { timers: new Set(), timeouts: new Set(), promises: [] });
     own.end = (status) => {
@@ -194,9 +198,9 @@ function directory() {
 }
 
 function nextCall() {
-  for (const heard = Buffer.alloc(100); ; ) {
+  for (const buffer = Buffer.alloc(100); ; ) {
     try {
-      return heard.toString("utf8", 0, fs.readSync(GATE, heard)).trim();
+      return buffer.toString("utf8", 0, fs.readSync(CONTROL, buffer)).trim();
     } catch (error) {
       if (error.code !== "EINTR") throw error;
     }
@@ -205,13 +209,13 @@ function nextCall() {
 
 (async () => {
   for (let name; (name = nextCall()); ) {
-    // An interrupt that came too late for the last call is heard here, and dropped.
+    // An interrupt that came too late for the last call is received here, and dropped.
     await turn().then(turn);
     process.exitCode = 0;
-    const status = await statusOf(`${inputs}/${name}`);
+    const status = await runCall(`${inputs}/${name}`);
     await turn();
     if (hasLostOutput()) exit(status);
-    fs.writeSync(GATE, `${status} ${directory()}\n\0`);
+    fs.writeSync(CONTROL, `${status} ${directory()}\n\0`);
   }
   exit(0);
 })();

@@ -1,4 +1,4 @@
-"""What the finder remembers is always what a new look would find."""
+"""The path finder's cached result always equals that of a fresh walk."""
 
 import os
 import random
@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 
 from ctxbox.system import SYSTEM
-from ctxboxd.policy import tree
+from ctxboxd.policy import path_finder
 from ctxboxd.policy.decide import Policy
-from ctxboxd.policy.matching import PathFinder
+from ctxboxd.policy.path_finder import PathFinder
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.support.files import outermost
 
@@ -30,35 +30,33 @@ def by_walking(policy, top):
     return found
 
 
-def change(chance, top):
+def change(rng, top):
     def somewhere():
-        return f"{chance.choice(sorted(folder for folder, _, _ in os.walk(top)))}/{chance.choice(NAMES)}"
+        return f"{rng.choice(sorted(folder for folder, _, _ in os.walk(top)))}/{rng.choice(NAMES)}"
 
     def replace(path):
         shutil.rmtree(path)
         os.makedirs(f"{path}/b/secrets")
 
-    acts = [os.mkdir] * 3 + [lambda path: open(path, "x").close(), os.unlink, shutil.rmtree, replace]
+    actions = [os.mkdir] * 3 + [lambda path: open(path, "x").close(), os.unlink, shutil.rmtree, replace]
     with suppress(OSError):
-        chance.choice([*acts, *[lambda path: os.rename(path, somewhere())] * 3])(somewhere())
+        rng.choice([*actions, *[lambda path: os.rename(path, somewhere())] * 3])(somewhere())
 
 
 @pytest.mark.parametrize("watches", ["enough", "too few", "none"])
 def test_each_change_shows_at_once(tmp_path, monkeypatch, watches):
     (top := tmp_path / "above/project").mkdir(parents=True)
-    policy, finder, chance = (
-        Policy([RuleList("f", "deny", DENIES)], (str(top),), "/h"),
-        PathFinder(),
-        random.Random(1),
-    )
+    policy = Policy([RuleList("f", "deny", DENIES)], (str(top),), "/h")
+    finder = PathFinder()
+    rng = random.Random(1)
     if watches == "none":
-        monkeypatch.setattr(tree, "REPORT_EVERY_CHANGE", ())
+        monkeypatch.setattr(path_finder, "WATCHABLE_FILE_SYSTEMS", ())
     elif watches == "too few":
         opened = finder._events._open
         monkeypatch.setattr(finder._events, "_open", lambda: min(opened(), 4))
     for turn in range(400):
-        for _ in range(chance.randrange(4)):
-            change(chance, top)
+        for _ in range(rng.randrange(4)):
+            change(rng, top)
         if turn % 150 == 149:
             os.rename(top.parent, tmp_path / str(turn))
             (top / "a/b/key").mkdir(parents=True)
