@@ -2,50 +2,52 @@
 
 import socket
 from collections.abc import AsyncIterator
-from functools import partial
 
 import trio
 
 from ctxbox.paths import Paths
 from ctxboxd.config.scope import Scopes, Visit
 from ctxboxd.config.store import PROJECT_FILE
+from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sessions.sessions import Sessions
+from ctxboxd.jobs.sessions.session import Sessions
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import Claim
 from ctxboxd.rpc.server import Server
-from ctxboxd.runs.reply_workers import ReplyWorkers
-from ctxboxd.runs.retention import keep_pruned
+from ctxboxd.runs.replies import ReplyWorkers
 from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
 from ctxboxd.support.background import restarting
 from ctxboxd.support.memory import keep_trimmed
 from ctxboxd.support.watching import FolderWatcher
-from ctxboxd.tools.housekeeping import keep_bounded
 from ctxboxd.tools.operation import Services
 
 
 class Daemon:
-    """The running daemon: its services, its server, and the chores that no call waits for."""
+    """The running daemon: its services, its server, and the background tasks that no call waits for."""
 
     def __init__(self, paths: Paths, claim: Claim, cgroups: str) -> None:
         self._paths = paths
         self._lifetime = Lifetime()
         self._watcher = FolderWatcher(self._files_changed)
+        # The folders on the PATH of recent callers.
         self._search_folders: set[str] = set()
-        scopes = Scopes(paths, lambda places: trio.from_thread.run_sync(self._watch, places))
+        scopes = Scopes(paths, lambda visits: trio.from_thread.run_sync(self._watch, visits))
         runs = RunStore(paths.projects)
         jobs = JobResources(scopes, runs, cgroups)
+        sessions = Sessions(jobs)
+        library = Library(scopes)
         self._services = Services(
             scopes=scopes,
             jobs=jobs,
-            sessions=Sessions(jobs),
+            sessions=sessions,
             background=BackgroundJobs(self._lifetime.working),
             runs=runs,
             replies=ReplyWorkers(),
-            library=Library(scopes),
+            library=library,
+            housekeeper=Housekeeper(jobs, sessions, library),
             usage=Usage(f"{paths.data}/usage.json"),
         )
         self._server = Server(self._services, self._lifetime, claim)
@@ -55,36 +57,40 @@ class Daemon:
         await jobs.launcher.ensure_running()
         await trio.to_thread.run_sync(jobs.scratch.clear_leftovers)
         self._watch([])
-        async with trio.open_nursery() as chores:
-            chores.start_soon(self._obey, signals)
-            chores.start_soon(restarting, partial(keep_pruned, services.runs, services.scopes.config))
-            for chore in (keep_trimmed, services.usage.keep_saved, partial(keep_bounded, services)):
-                chores.start_soon(restarting, chore)
-            for part in (
-                self._watcher,
-                jobs.standbys,
-                services.library,
-                services.background,
-                services.sessions,
-            ):
-                chores.start_soon(restarting, part.run)
-            for pool in (services.replies.digests, services.replies.patterns, jobs.checker.workers):
-                chores.start_soon(restarting, pool.retire_idle)
+        tasks = (
+            services.housekeeper.keep_runs_pruned,
+            services.housekeeper.keep_caches_pruned,
+            keep_trimmed,
+            services.usage.keep_saved,
+            self._watcher.run,
+            jobs.standbys.run,
+            services.library.run,
+            services.background.run,
+            services.sessions.run,
+            services.replies.digests.retire_idle,
+            services.replies.patterns.retire_idle,
+            jobs.checker.workers.retire_idle,
+        )
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._handle_signals, signals)
+            for task in tasks:
+                nursery.start_soon(restarting, task)
             await self._server.serve(listener)
-            chores.cancel_scope.cancel()
+            nursery.cancel_scope.cancel()
         jobs.launcher.close()
 
-    async def _obey(self, signals: AsyncIterator[int]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[int]) -> None:
         """The first signal lets running jobs finish; a second ends them."""
         async for _ in signals:
             if self._lifetime.leaving.is_set():
                 self._lifetime.stop()
             self._lifetime.drain()
 
-    def _watch(self, places: list[Visit]) -> None:
-        entries = {folder for _, search_path in places for folder in search_path.split(":")}
+    def _watch(self, visits: list[Visit]) -> None:
+        """Watches the user's settings, and the workspace and PATH of each recent call."""
+        entries = {folder for _, search_path in visits for folder in search_path.split(":")}
         self._search_folders = {folder for folder in entries if folder.startswith("/")}
-        self._watcher.watch([self._paths.config_dir, *(root for root, _ in places), *self._search_folders])
+        self._watcher.watch([self._paths.config_dir, *(root for root, _ in visits), *self._search_folders])
 
     async def _files_changed(self, paths: set[str]) -> None:
         if any(path.rpartition("/")[0] in self._search_folders for path in paths):

@@ -35,3 +35,13 @@ def test_a_closed_port_is_named_from_what_the_job_tried(make_box):
             f"echo 'expected ECONNREFUSED {server.url}, see https://docs.test/'; mkdir ~/a 2>&-; /bin/false"
         )
         assert "sandbox:" not in box.run("shell", quoted).stdout
+
+
+def test_a_hidden_folder_is_named_once(bubblewrapped):
+    box = bubblewrapped
+    box.write("vault/key", "tamarind")
+    box.configure({"policy.deny": ["Read(./vault/**)"]})
+    listed = box.run("python", "import os; print(os.listdir('vault'))")
+    assert listed.stdout == "[]\n" and listed.stderr.count("is hidden by") == 1
+    failed = box.run("python", "open('vault' + '/key')").stdout
+    assert failed.count("is hidden by") == 1 and "sandbox: " in failed

@@ -80,12 +80,12 @@ def test_a_rule_added_while_a_job_waits_applies_to_it(box):
     assert b"Bash(touch *)" in waiting.communicate()[1] and not (box.project / "ran").exists()
 
 
-async def admitted(projects, places, ends):
-    """The projects of the jobs that get a place, in order. Jobs arrive in order, and end at once or never."""
+async def admitted(projects, slots, ends):
+    """The projects of the jobs that get a slot, in order. Jobs arrive in order, and end at once or never."""
     queue, order, arrived = JobQueue(), [], trio.Event()
 
     async def job(project):
-        async with queue.place(project, Limits(running_jobs=places)):
+        async with queue.slot(project, Limits(running_jobs=slots)):
             order.append(project)
             await (arrived if ends else trio.Event()).wait()
 
@@ -100,10 +100,10 @@ async def admitted(projects, places, ends):
 
 
 @pytest.mark.anyio
-async def test_projects_take_turns_and_spare_places_serve_those_crowded_out():
-    assert await admitted("aaaabbc", places=1, ends=True) == "abcabaa"
-    assert await admitted("a" * 40 + "bbcdefg", places=32, ends=False) == "a" * 32 + "bcde"
-    assert await admitted("abcd" * 9 + "e", places=32, ends=False) == "abcd" * 8
+async def test_projects_take_turns_and_spare_slots_serve_those_crowded_out():
+    assert await admitted("aaaabbc", slots=1, ends=True) == "abcabaa"
+    assert await admitted("a" * 40 + "bbcdefg", slots=32, ends=False) == "a" * 32 + "bcde"
+    assert await admitted("abcd" * 9 + "e", slots=32, ends=False) == "abcd" * 8
 
 
 @pytest.mark.slow
@@ -122,5 +122,5 @@ def test_default_limits_to_the_byte(trial, excesses):
 
 def test_every_limit_has_a_trial():
     untried = set(Limits.__struct_fields__) - {trial.__name__ for trial in limits.TRIALS}
-    # queued_jobs fills the running places first, and the tests of standbys, undo, sessions and housekeeping have the others.
+    # queued_jobs fills the running slots first, and the tests of standbys, undo, sessions and housekeeping have the others.
     assert untried == {"running_jobs", "standbys", "undo_bytes", "session_idle", "cache_days", "cache_bytes"}

@@ -26,7 +26,7 @@ def with_standbys(monkeypatch):
 
 
 def warm_up(box, language):
-    """Gives the scratch folder of the standby that then waits."""
+    """Returns the scratch folder of the standby that then waits."""
     box.ok(language, PRINT_42[language])
     wait_until(lambda: box.call("daemon.status")["standbys"] == len(list((box.data / "tmp").iterdir())) == 1)
     (scratch,) = (box.data / "tmp").iterdir()

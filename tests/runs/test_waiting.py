@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.runs.record import Mark, open_since
+from ctxboxd.runs.record import Position, open_since
 from harness import wait_until
 
 # Each step of the script waits for the test to make a file.
@@ -71,7 +71,7 @@ def test_a_server_that_dies_while_awaited_reads_as_a_failure(box):
     assert b"SIGKILL" in waiting.communicate()[0] and waiting.returncode == 1
 
 
-def test_long_news_is_digested_with_true_line_numbers(box):
+def test_long_new_output_is_digested_with_true_line_numbers(box):
     failing = "for n in $(seq 40); do echo \"FAILED tests/test_a.py::test_$n - KeyError: 'id'\"; done"
     code = f"seq -f 'old %g' 3000; step a; seq -f 'new %g' 9000; {failing}; seq 900; exit 1"
     first = start(box, code, until="old 1500$", budget=2000)["text"]
@@ -111,16 +111,18 @@ def test_odd_patterns_and_arguments(box):
 
 @pytest.mark.slow
 @given(st.lists(st.text("ab\n", max_size=6), max_size=8), st.integers(1, 9))
-def test_the_pieces_since_each_mark_add_up_to_the_stream(tmp_path_factory, writes, segment_bytes):
-    folder, mark, printed = tmp_path_factory.mktemp("run"), Mark(), b""
+def test_the_pieces_since_each_position_add_up_to_the_stream(tmp_path_factory, writes, segment_bytes):
+    folder, position, printed = tmp_path_factory.mktemp("run"), Position(), b""
     for written in map(str.encode, writes):
         printed += written
         for offset in range(0, len(printed), segment_bytes):
             name = f"stdout.{offset}.{printed.count(10, 0, offset) + 1}"
             (folder / name).write_bytes(printed[offset : offset + segment_bytes])
-        stream, after = open_since(str(folder), "stdout", mark)
+        stream, after = open_since(str(folder), "stdout", position)
         text = b"\n".join(block.data for block in stream.blocks()) + b"\n" * stream.ends_line
-        assert text == (printed[mark.offset :] if written else b"")
-        assert not written or next(stream.blocks()).first_line == printed.count(10, 0, mark.offset) + 1
-        assert after.end == len(printed) and after.offset >= printed.rfind(b"\n") + 1
-        mark = after
+        assert text == (printed[position.line_start :] if written else b"")
+        assert (
+            not written or next(stream.blocks()).first_line == printed.count(10, 0, position.line_start) + 1
+        )
+        assert after.end == len(printed) and after.line_start >= printed.rfind(b"\n") + 1
+        position = after

@@ -1,1 +1,1 @@
-"""A script's run, from the request to the clean-up. Begin with `job`."""
+"""A script's run, from the request to the clean-up. Start reading at `Job.run` in job.py."""

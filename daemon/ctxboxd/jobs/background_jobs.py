@@ -1,14 +1,18 @@
-"""Jobs that go on after their call has been answered."""
+"""Jobs that go on after their call has been answered, and what that answer says about them."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 
 import trio
 
+from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.jobs.job import Job
-from ctxboxd.jobs.queue import spare_places
-from ctxboxd.runs.record import StoredRun
+from ctxboxd.jobs.queue import spare_slots
+from ctxboxd.jobs.resources import JobResources
+from ctxboxd.network.ports import JobServer, ports_listening_in
+from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.support.errors import Refusal
 
 log = logging.getLogger(__name__)
@@ -18,9 +22,9 @@ class BackgroundJobs:
     """Runs jobs in tasks of its own, and stops one on request."""
 
     def __init__(self, working: Callable[[], AbstractContextManager[None]]) -> None:
-        """`working` keeps the daemon from leaving as if idle."""
+        """While inside `working`, the daemon doesn't count as idle, and so doesn't exit."""
         self._working = working
-        self._held: set[Job] = set()
+        self._jobs: set[Job] = set()
         self._nursery: trio.Nursery | None = None
 
     async def run(self) -> None:
@@ -28,32 +32,85 @@ class BackgroundJobs:
             await trio.sleep_forever()
 
     async def start(self, job: Job) -> StoredRun:
-        places = job.request.scope.settings.limits.running_jobs
-        # Some places stay free, so that servers left running can't block every call.
-        if len(self._held) >= places - spare_places(places):
+        """Starts the job, and returns its run as soon as that has a number."""
+        slots = job.request.scope.settings.limits.running_jobs
+        # Some slots stay free, so that servers left running can't block every call.
+        if len(self._jobs) >= slots - spare_slots(slots):
             raise Refusal(
-                f"{len(self._held)} background jobs are running in all projects, the most that "
+                f"{len(self._jobs)} background jobs are running in all projects, the most that "
                 "limits.runningJobs allows. Stop one: see `ctxbox jobs`."
             )
         assert self._nursery is not None
-        self._held.add(job)
-        kept = await self._nursery.start(self._see_through, job)
-        assert isinstance(kept, StoredRun)
-        return kept
+        self._jobs.add(job)
+        run = await self._nursery.start(self._run_job, job)
+        assert isinstance(run, StoredRun)
+        return run
 
-    async def _see_through(self, job: Job, task_status: trio.TaskStatus[StoredRun]) -> None:
+    async def stop(self, run: StoredRun) -> None:
+        """Stops the run's job. It does nothing if the run has ended."""
+        if job := next((job for job in self._jobs if job.stored and job.stored.folder == run.folder), None):
+            await job.stop()
+        elif run.record.state == "running" and not run.record.background:
+            raise Refusal(f"{run.record.id} is not a background job. Cancel the call that started it.")
+
+    async def _run_job(self, job: Job, task_status: trio.TaskStatus[StoredRun]) -> None:
         try:
             with self._working():
                 await job.run(on_start=task_status.started)
         except Exception:
-            if job.kept is None:
+            if job.stored is None:
                 raise  # Its caller is still waiting, and is told.
             log.exception("a background job failed")
         finally:
-            self._held.remove(job)
+            self._jobs.remove(job)
 
-    async def stop(self, kept: StoredRun) -> None:
-        if job := next((job for job in self._held if job.kept and job.kept.folder == kept.folder), None):
-            await job.stop()
-        elif kept.record.state == "running" and not kept.record.background:
-            raise Refusal(f"{kept.record.id} is not a background job. Cancel the call that started it.")
+
+def how_to_follow(record: Record, reader: Reader) -> list[Note]:
+    """Returns the lines that say how to read a background job, wait for it and stop it."""
+    minutes = record.timeout / 60_000
+    lifetime = f"{minutes:g} min" if minutes >= 2 else f"{record.timeout / 1000:g} s"
+    wait = "wait=MS or until=REGEX" if reader == "tool" else "--wait MS or --until REGEX"
+    stop = "stop=true" if reader == "tool" else "--stop"
+    return [
+        Note("plain", f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops"),
+        Note("plain", f"read: {read_call(reader, record.id)} · wait: add {wait} · stop: add {stop}"),
+    ]
+
+
+def how_to_reach(server: JobServer, config_file: str) -> list[Note]:
+    """Returns the lines that say who can reach a server's ports."""
+    if server.is_on_host:
+        text = (
+            f"the network is open, so port {_listed(server.ports)} is this machine's own: "
+            "any program with the network can reach it, other projects' jobs too"
+        )
+        return [Note("note", text)]
+    lines = []
+    for port in server.ports:
+        browser = " and the user's browser" if port in server.published else ""
+        lines.append(f"this project's other runs{browser} reach it at localhost:{port}")
+    if private := [port for port in server.ports if port not in server.published]:
+        lines.append(
+            f"for their browser, the user can add {_listed(private)} to sandbox.publishPorts in {config_file}, "
+            "or in .ctxbox.toml with `ctxbox trust`; it needs no restart"
+        )
+    return [Note("plain", line) for line in lines]
+
+
+async def wrong_port_notes(job: Job, resources: JobResources) -> list[Note]:
+    """Returns a note if a server that has said that it is ready listens only on ports that aren't in `ports`."""
+    server = job.runner.server
+    if server is None or server.supervisor is None:
+        return []
+    # The daemon listens in the sandbox too, for the other servers and for the proxy.
+    other_servers = resources.networks.servers(job.request.scope.workspace.key).keys() - set(server.ports)
+    forwarded = set(job.runner.sandbox.setup.forwarded_ports)
+    listening = await ports_listening_in(server.supervisor) - other_servers - forwarded
+    if not listening or listening & set(server.ports):
+        return []
+    text = f"it listens on {_listed(sorted(listening))}, and only {_listed(server.ports)} is in `ports`"
+    return [Note("note", text)]
+
+
+def _listed(ports: Iterable[int]) -> str:
+    return ", ".join(map(str, ports))

@@ -4,225 +4,138 @@ import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import replace
 
-from ctxboxd.config.schema import Limits
 from ctxboxd.history.recorder import WhichAreIgnored
 from ctxboxd.history.store import FOLDER
 from ctxboxd.history.tracker import ChangeSummary, Tracker
-from ctxboxd.jobs.hints import folders_that_look_empty, hints
-from ctxboxd.jobs.leftovers import left_running
-from ctxboxd.jobs.network_hints import refused_hosts, tried_ports
-from ctxboxd.jobs.port_hints import about_servers, out_of_reach
+from ctxboxd.jobs.hints.all_hints import hints_for
+from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.runner import Runner
+from ctxboxd.jobs.sandbox import Runner
 from ctxboxd.network.network_access import Traffic
 from ctxboxd.protected.checked_changes import JudgeChange
 from ctxboxd.protected.guard import Guard, Verdict
 from ctxboxd.protected.protected_writes import HeldBackChanges
 from ctxboxd.runs import journal
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import Record, StoredRun, script_key, title_of
+from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Record, State, StoredRun, script_key, title_of
 from ctxboxd.supervisor.client import Outcome
-from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT, Begin
+from ctxboxd.supervisor.messages import Begin
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
-from ctxboxd.support.text import clean, printable
+from ctxboxd.support.text import printable
+
+_MAX_RULE_WARNINGS = 3
+
+
+class _Prepared(NamedTuple):
+    """What a job has once it is ready to start."""
+
+    setup: Setup
+    # None where there are no protected files to watch.
+    guard: Guard | None
+    tracker: Tracker
+    capture: Capture
+
+    def answer(self, question: object) -> object:
+        """Passes a question of one of the supervisor's handlers to its subject."""
+        if isinstance(question, WhichAreIgnored):
+            return self.tracker.answer(question)
+        assert isinstance(question, JudgeChange) and self.guard
+        return self.guard.answer(question)
 
 
 class Job:
-    """One run of a script. It owns all that the run acquires, and gives it back however the run ends."""
+    """One run of a script. It owns all that the run acquires, and releases it however the run ends."""
 
-    def __init__(self, request: Request, shared: JobResources, runner: Runner | None = None) -> None:
-        self.request, self.runner = request, runner or Runner(shared)
-        self._shared = shared
+    def __init__(self, request: Request, resources: JobResources, runner: Runner | None = None) -> None:
+        self.request = request
+        self.runner = runner or Runner(resources)
+        # Its run, once that has a number.
+        self.stored: StoredRun | None = None
+        # This is called with the ended run, in the thread that stores it.
+        self.on_stored: Callable[[StoredRun], None] = lambda _: None
+        self._resources = resources
         # Everything acquired goes on this stack, and is released in reverse order.
         self._clean_up = AsyncExitStack()
         self._outcome: Outcome | None = None
-        self._guard: Guard | None = None
-        self._stopping, self._ended = trio.CancelScope(), trio.Event()
-        # Its run, once that has a number.
-        self.kept: StoredRun | None = None
-        # This is called with the ended run, in the thread that stores it.
-        self.on_stored: Callable[[StoredRun], None] = lambda _: None
+        self._stopping = trio.CancelScope()
+        self._ended = trio.Event()
 
     async def run(self, on_start: Callable[[StoredRun], None] = lambda _: None) -> StoredRun:
-        threads = self._shared.threads
+        """Runs the script and stores its run. `on_start` is called as soon as the run has a number."""
         async with self._clean_up as clean_up:
             clean_up.callback(self._ended.set)
-            await self._wait_for_a_place()
-            setup, tracker, capture = await trio.to_thread.run_sync(self._prepare, limiter=threads)
-            clean_up.push_async_exit(partial(self._finish, setup, tracker, capture, time.monotonic()))
-            self.kept = capture.kept
-            on_start(self.kept)
+            await self._wait_in_queue()
+            prepared = await trio.to_thread.run_sync(self._prepare, limiter=self._resources.threads)
+            clean_up.push_async_exit(partial(self._finish, prepared, time.monotonic()))
+            capture = prepared.capture
+            self.stored = capture.run
+            on_start(self.stored)
             with self._stopping:
-                begin = Begin(f"{self.kept.folder}/{FOLDER}", capture.limits.undo_bytes)
-                self._outcome = await self.runner.run(capture, begin, partial(self._answer, tracker))
-        return self.kept
+                begin = Begin(f"{capture.run.folder}/{FOLDER}", capture.limits.undo_bytes)
+                self._outcome = await self.runner.run(capture, begin, prepared.answer)
+        return self.stored
 
     async def stop(self) -> None:
+        """Kills the script, and returns when its run is stored."""
         self._stopping.cancel()
         await self._ended.wait()
 
-    async def _wait_for_a_place(self) -> None:
-        scope, shared = self.request.scope, self._shared
-        has_waited = await self.runner.wait_for_turn(self.request, self._clean_up)
-        place = shared.queue.place(scope.workspace.key, scope.settings.limits)
-        if await self._clean_up.enter_async_context(place) or has_waited:
+    # Before the script
+
+    async def _wait_in_queue(self) -> None:
+        scope = self.request.scope
+        waited_for_turn = await self.runner.wait_for_turn(self.request, self._clean_up)
+        slot = self._resources.queue.slot(scope.workspace.key, scope.settings.limits)
+        waited_for_slot = await self._clean_up.enter_async_context(slot)
+        if waited_for_turn or waited_for_slot:
             # The rules may have changed while the job waited.
-            scope = await trio.to_thread.run_sync(shared.scopes.with_current_rules, scope)
+            scope = await trio.to_thread.run_sync(self._resources.scopes.with_current_rules, scope)
             self.request = replace(self.request, scope=scope)
 
-    def _prepare(self) -> tuple[Setup, Tracker, Capture]:
+    def _prepare(self) -> _Prepared:
+        """Checks the script, gets its sandbox ready and numbers its run. Call this from a thread."""
+        resources, scope = self._resources, self.request.scope
         try:
             self._check_script()
-            setup = (preparer := self._shared.preparer).prepare(self.request)
-            self._guard = preparer.guard_for(setup)
-            tracker = self._shared.history.track(
-                self.request.scope, setup.workspace_paths, setup.interception
-            )
+            setup = resources.preparer.prepare(self.request)
+            guard = resources.preparer.guard_for(setup)
+            tracker = resources.history.track(scope, setup.workspace_paths, setup.interception)
             setup = self.runner.prepare(setup, self._clean_up, self._check_script)
         except Refusal as refusal:
-            raise self._logged(refusal) from None
-        capture = self._begin_keeping(setup)
+            raise self._log_refusal(refusal) from None
+        record = _new_record(self.request, setup.secrets)
+        capture = resources.runs.begin(scope.data, record, scope.settings.limits, setup.secrets)
         capture.must_withhold = self.runner.sandbox.masks.is_any_off
         if self.runner.server:
-            self.runner.server.name = capture.kept.record.id
-        return setup, tracker, capture
+            self.runner.server.name = record.id
+        return _Prepared(setup, guard, tracker, capture)
 
     def _check_script(self) -> None:
+        """Refuses a script that is too large, or that the rules don't allow."""
         request, scope = self.request, self.request.scope
-        if (size := len(request.code.encode())) > (most := scope.settings.limits.script_bytes):
+        if (size := len(request.code.encode())) > (limit := scope.settings.limits.script_bytes):
             raise Refusal(
-                f"The script is {size:,} bytes, over limits.scriptBytes ({most:,}). Put its data in a file."
+                f"The script is {size:,} bytes, over limits.scriptBytes ({limit:,}). Put its data in a file."
             )
-        check, policy, name = self._shared.checker.run_from_thread, scope.config.policy, request.language.name
-        is_code = request.stdin and check(request.code, policy.runs_its_input, name, request.code)
-        stdin = (request.stdin or "") if is_code else ""
-        for code, directory in self.runner.readings(request):
-            check(code + stdin, policy.on_script, name, code, directory, request.background, stdin).enforce()
+        check = self._resources.checker.run_from_thread
+        policy, language = scope.config.policy, request.language.name
+        # The rules apply to standard input too, if the script runs it as code.
+        stdin = ""
+        if request.stdin and check(request.code, policy.runs_its_input, language, request.code):
+            stdin = request.stdin
+        for code, cwd in self.runner.scripts_to_check(request):
+            check(code + stdin, policy.on_script, language, code, cwd, request.background, stdin).enforce()
 
-    def _begin_keeping(self, setup: Setup) -> Capture:
-        request, scope = self.request, self.request.scope
-        timeout, notes = _time_limit(request)
-        place: tuple[str | None, ...] = scope.workspace.root, scope.start_directory(request.cwd), request.path
-        # Earlier keys had no part for these, and must still match.
-        place += (request.stdin, request.session) if request.stdin or request.session else ()
-        record = Record(
-            number=0,
-            language=request.language.name,
-            title=title_of(request.label or request.code, setup.secrets),
-            started=time.time(),
-            background=request.background,
-            timeout=timeout,
-            notes=[
-                *notes,
-                *(f"warning: {printable(warning)}" for warning in scope.config.policy.warnings[:3]),
-            ],
-            script_key=script_key(request.language.name, request.code, *place),
-        )
-        return self._shared.runs.begin(scope.data, record, scope.settings.limits, setup.secrets)
-
-    async def _finish(
-        self, setup: Setup, tracker: Tracker, capture: Capture, started: float, *exception: object
-    ) -> None:
-        record, outcome = capture.kept.record, self._outcome
-        record.seconds = time.monotonic() - started
-        if outcome:
-            record.exit_code, record.state = outcome.exit_code, "timed out" if outcome.timed_out else "exited"
-        elif self._stopping.cancel_called or self.runner.was_stopped:
-            record.state = "stopped"
-        else:
-            has_failed = isinstance(exception[1], Exception)
-            record.state = "interrupted" if has_failed or self.request.background else "cancelled"
-        with trio.CancelScope(shield=True):
-            about_ports = await self._about_ports(capture) if outcome else None
-            await trio.to_thread.run_sync(self._end_keeping, setup, tracker, capture, about_ports)
-
-    async def _about_ports(self, capture: Capture) -> str | None:
-        """Why the script couldn't reach a server of the project's, if it tried."""
-        networks, member, ending = self._shared.networks, self.runner.sandbox.member, self.runner.ending
-        project, succeeded = self.request.scope.workspace.key, capture.kept.record.succeeded
-        code, servers = self.request.code, networks.servers(project)
-        tried = tried_ports(self.runner.sandbox.setup, code, ending)
-        if tried or servers:
-            await trio.to_thread.run_sync(capture.write_held)
-        output = _end_of_output(capture)
-        if member and (cause := about_servers(member, servers, tried, output, succeeded)):
-            return cause
-        unshared = await networks.unshared_ports(project, member) if tried else {}
-        return out_of_reach(tried, code, output, succeeded, unshared)
-
-    def _end_keeping(self, setup: Setup, tracker: Tracker, capture: Capture, about_ports: str | None) -> None:
-        outcome, scope, record = self._outcome, self.request.scope, capture.kept.record
-        capture.write_held()
-        sandbox, ending, found = self.runner.sandbox, self.runner.ending, ChangeSummary()
-        traffic = sandbox.gateway.traffic if sandbox.gateway else Traffic()
-        causes = (
-            refused_hosts(setup, traffic, _end_of_output(capture), record.succeeded)
-            if sandbox.gateway
-            else []
-        )
-        notes = [
-            *map(str, sandbox.notes),
-            *(f"sandbox: {cause}" for cause in (*causes, about_ports) if cause),
-        ]
-        asides = self.runner.notes
-        try:
-            # A cancelled job may have changed files too.
-            verdict = self._check_protected_files(setup, capture.kept.folder)
-            found = tracker.finish(capture.kept.folder)
-            record.changed = mask(found.text, setup.secrets)
-            record.fault = "a change was held back" if verdict.has_held_back else ""
-            if sandbox.masks.is_any_off():
-                record.fault = "a hidden file was uncovered"
-                notes.append(sandbox.masks.note)
-            record.notes += [
-                *([f"warning: {setup.backend.warning}"] if setup.backend.warning else []),
-                *map(str, verdict.notes),
-                *notes,
-                *self.runner.keep_tool_state(),
-            ]
-            if outcome and (outcome.exceeded or outcome.is_lost):
-                record.notes.append(_ending_note(outcome, scope.settings.limits))
-            elif outcome and setup.backend.confines and not notes and not record.fault:
-                ends = capture.stdout.ending, capture.stderr.ending
-                record.notes += hints(setup, record.succeeded, *ends, ending, traffic)
-            if not any("is hidden by" in note for note in record.notes):
-                asides += folders_that_look_empty(setup, self.request.code)
-            if ending and record.state == "exited":
-                asides += left_running(self.request, ending.processes_left)
-        finally:
-            record.notes += asides
-            self.kept = self._shared.runs.end(capture, self.request.code)._replace(
-                changes=found.files, asides=asides
-            )
-            journal.note(
-                scope.data, "ran", f"{record.language}: {record.title}", record.log_detail, record.id
-            )
-        self.on_stored(self.kept)
-
-    def _answer(self, tracker: Tracker, question: object) -> object:
-        """Passes a question of one of the supervisor's handlers to its subject."""
-        if isinstance(question, WhichAreIgnored):
-            return tracker.answer(question)
-        assert isinstance(question, JudgeChange) and self._guard
-        return self._guard.answer(question)
-
-    def _check_protected_files(self, setup: Setup, run_folder: str) -> Verdict:
-        if self._guard is None:
-            return Verdict()
-        if not setup.interception.covers_writes:
-            return self._guard.put_back_changes()
-        report = self.runner.ending
-        return self._guard.after_interception(
-            report.of_handler(HeldBackChanges).changes if report else (), run_folder
-        )
-
-    def _logged(self, refusal: Refusal) -> Refusal:
+    def _log_refusal(self, refusal: Refusal) -> Refusal:
+        """Adds the refusal to the project's log. Returns it as the caller should see it, with secrets masked."""
         request, scope = self.request, self.request.scope
         secrets = secret_values(scope.caller.env)
         reason = mask(printable(str(refusal)), secrets)
@@ -230,27 +143,115 @@ class Job:
         journal.note(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
         return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
 
+    # After the script
 
-def _end_of_output(capture: Capture) -> str:
-    return clean(capture.stdout.ending + b"\n" + capture.stderr.ending)
+    async def _finish(
+        self, prepared: _Prepared, started: float, _type: object, error: object, _traceback: object
+    ) -> None:
+        record = prepared.capture.run.record
+        record.seconds = time.monotonic() - started
+        record.exit_code = self._outcome.exit_code if self._outcome else None
+        record.state = self._final_state(error)
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._store, prepared)
+
+    def _final_state(self, error: object) -> State:
+        if self._outcome:
+            return "timed out" if self._outcome.timed_out else "exited"
+        if self._stopping.cancel_called or self.runner.was_stopped:
+            return "stopped"
+        # Only the daemon's end cancels a background job.
+        return "interrupted" if isinstance(error, Exception) or self.request.background else "cancelled"
+
+    def _store(self, prepared: _Prepared) -> None:
+        """Finds out what the job did, and stores its run even if that fails. Call this from a thread."""
+        setup, _, tracker, capture = prepared
+        record, sandbox = capture.run.record, self.runner.sandbox
+        changes = ChangeSummary()
+        notes: list[Note] = []
+        capture.write_held()
+        try:
+            # A cancelled job may have changed files too.
+            verdict = self._check_protected_files(prepared)
+            changes = tracker.finish(capture.run.folder)
+            record.changed, record.changes_known = mask(changes.text, setup.secrets), changes.is_known
+            if sandbox.masks.is_any_off():
+                record.fault = "a hidden file was uncovered"
+            elif verdict.has_held_back:
+                record.fault = "a change was held back"
+
+            if setup.backend.warning:
+                notes.append(Note("warning", setup.backend.warning))
+            notes += [*verdict.notes, *sandbox.standby_notes]
+            overlay_writes = self.runner.keep_tool_state()
+            notes += hints_for(self._ended_run(prepared, verdict, overlay_writes))
+        finally:
+            notes = sorted([*self.runner.notes, *notes], key=lambda note: note.is_aside)
+            stored = self._resources.runs.end(capture, self.request.code, notes)
+            self.stored = stored._replace(changes=changes.files)
+            subject = f"{record.language}: {record.title}"
+            journal.note(self.request.scope.data, "ran", subject, record.log_detail, record.id)
+        self.on_stored(self.stored)
+
+    def _check_protected_files(self, prepared: _Prepared) -> Verdict:
+        if prepared.guard is None:
+            return Verdict()
+        if not prepared.setup.interception.covers_writes:
+            return prepared.guard.put_back_changes()
+        report = self.runner.report
+        held_back = report.of_handler(HeldBackChanges).changes if report else ()
+        return prepared.guard.after_interception(held_back, prepared.capture.run.folder)
+
+    def _ended_run(self, prepared: _Prepared, verdict: Verdict, overlay_writes: list[str]) -> EndedRun:
+        sandbox, networks = self.runner.sandbox, self._resources.networks
+        project = self.request.scope.workspace.key
+        return EndedRun(
+            setup=prepared.setup,
+            outcome=self._outcome,
+            report=self.runner.report,
+            stdout_end=prepared.capture.stdout.last_bytes,
+            stderr_end=prepared.capture.stderr.last_bytes,
+            has_held_back=verdict.has_held_back or bool(sandbox.standby_notes),
+            uncovered_file=sandbox.masks.uncovered,
+            overlay_writes=overlay_writes,
+            traffic=sandbox.gateway.traffic if sandbox.gateway else Traffic(),
+            loopback=sandbox.loopback,
+            servers=networks.servers(project),
+            find_unshared_ports=lambda: trio.from_thread.run(
+                networks.unshared_ports, project, sandbox.loopback
+            ),
+        )
 
 
-def _time_limit(request: Request) -> tuple[int, list[str]]:
-    """The limit in milliseconds, and a note if it is less than was asked."""
+def _new_record(request: Request, secrets: tuple[str, ...]) -> Record:
+    scope = request.scope
+    timeout, notes = _timeout(request)
+    notes += (Note("warning", printable(text)) for text in scope.config.policy.warnings[:_MAX_RULE_WARNINGS])
+    context = [scope.workspace.root, scope.start_directory(request.cwd), request.path]
+    # These are added only when they are used, so that the keys of runs stored by older versions still match.
+    if request.stdin or request.session:
+        context += [request.stdin, request.session]
+    return Record(
+        number=0,
+        language=request.language.name,
+        title=title_of(request.label or request.code, secrets),
+        started=time.time(),
+        background=request.background,
+        timeout=timeout,
+        notes=[str(note) for note in notes],
+        script_key=script_key(request.language.name, request.code, *context),
+    )
+
+
+def _timeout(request: Request) -> tuple[int, list[Note]]:
+    """Returns the job's timeout in milliseconds, and a note if that is less than was asked."""
     settings = request.scope.settings
-    usual, most, key = settings.default_timeout, settings.max_timeout, "maxTimeout"
     if request.background:
-        usual = most = settings.limits.background_lifetime
+        default = maximum = settings.limits.background_lifetime
         key = "limits.backgroundLifetime"
-    if request.timeout is not None and request.timeout > most:
-        return most, [f"note: timeout clamped to {most} ms ({key})"]
-    return min(request.timeout or usual, most), []
-
-
-def _ending_note(outcome: Outcome, limits: Limits) -> str:
-    if outcome.is_lost:
-        return "stopped: the job's supervisor was killed, and the job with it; run it again"
-    most = limits.job_memory_bytes if outcome.exceeded == MEMORY_LIMIT else limits.job_processes
-    # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
-    label = "stopped" if outcome.exit_code == KILLED else "warning"
-    return f"{label}: the job went past limits.{outcome.exceeded} ({most:,}); use less, or raise it"
+    else:
+        default, maximum = settings.default_timeout, settings.max_timeout
+        key = "maxTimeout"
+    if request.timeout is not None and request.timeout > maximum:
+        return maximum, [Note("note", f"timeout clamped to {maximum} ms ({key})")]
+    return min(request.timeout or default, maximum), []

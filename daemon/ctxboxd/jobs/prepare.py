@@ -1,4 +1,4 @@
-"""From a request to its setup: backend, plan, runtime and environment. Call these from a thread."""
+"""Works out a request's setup: its backend, plan, runtime and environment. Call these from a thread."""
 
 import os
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ class Request(Struct, frozen=True):
     timeout: int | None = None
     background: bool = False
     label: str | None = None
-    # run_python and run_javascript: python3 or node from PATH, and JavaScript as an ES module.
+    # True for run_python and run_javascript, which use python3 or node from PATH, and JavaScript as an ES module.
     is_plain: bool = False
     # The file that ctx_execute_file hands to the script.
     path: str | None = None
@@ -74,13 +74,14 @@ class Setup(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     # An absolute path, or one relative to the run's scratch folder.
     cwd: str
-    # What its proxy lets it reach, if its plan gives it one.
+    # The hosts that the job's proxy lets it reach, if it has a proxy.
     hosts: tuple[AllowedHost, ...]
-    # Those of them that each package grant opens.
+    # The hosts that each package grant opens, by the grant's name.
     registries: dict[str, tuple[AllowedHost, ...]]
     secrets: tuple[str, ...]
-    # The text of files that grants and stand-ins add, by the variable that names each.
+    # The text of each file that a grant or a stand-in adds, by the environment variable that will name it.
     granted_files: dict[str, str]
+    # The same for folders, each with the text of its files by name.
     granted_folders: dict[str, dict[str, str]]
     # Where the credentials that grants open are, or would be. What a job writes there is not kept.
     logins: tuple[str, ...]
@@ -103,7 +104,9 @@ class Setup(Struct, frozen=True, kw_only=True):
         )
 
     def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
-        script, language = self.script_in(scratch, variables), self.request.language
+        """Returns the command that runs the script, with the files and variables that it and the grants need."""
+        script = self.script_in(scratch, variables)
+        language = self.request.language
         launch = language.launch_session(script) if self.request.session else language.plan_launch(script)
         paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
         files = {paths[variable]: text for variable, text in self.granted_files.items()}
@@ -116,12 +119,14 @@ class Setup(Struct, frozen=True, kw_only=True):
         self,
         scratch: Scratch,
         launch: Launch,
-        added: dict[str, str],
+        added_env: dict[str, str],
         gateway: Gateway | None = None,
         is_held: bool = False,
     ) -> LaunchSpec:
-        cwd, limits = self._cwd_in(scratch), self.request.scope.settings.limits
-        env = self.env | launch.env | added | {"TMPDIR": scratch.tmp, "PWD": cwd}
+        """Returns what a supervisor needs to start the sandbox. With `is_held`, the script waits for HOLD_FD."""
+        cwd = self._cwd_in(scratch)
+        limits = self.request.scope.settings.limits
+        env = self.env | launch.env | added_env | {"TMPDIR": scratch.tmp, "PWD": cwd}
         if gateway:
             env |= gateway.variables()
             for language in LANGUAGES:
@@ -154,122 +159,98 @@ class Setup(Struct, frozen=True, kw_only=True):
 
 
 class Preparer:
-    """Works out setups, with what earlier ones have taught it about this machine."""
+    """Works out setups. It caches what it learns of this machine's backends, runtimes and logins."""
 
     def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
         self.overlays = Overlays(scratch, scopes.paths.data)
-        self.runtimes, self._guards = RuntimeCache(), ActiveGuards()
-        self._scopes, self._scratch, self._granter = scopes, scratch, Granter()
+        self.runtimes = RuntimeCache()
+        self._scopes = scopes
+        self._scratch = scratch
+        self._guards = ActiveGuards()
+        self._granter = Granter()
 
     def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
         writable = [*writable, *scope.workspace.writable_folders]
         return self.backends.choose(scope.settings.sandbox.wanted_backend, scope.caller.search_path, writable)
 
     def check_unprompted(self, scope: Scope, backend: Backend) -> None:
-        """Refuses a run that little would hold, if nobody would be asked about it either."""
+        """Refuses a run without a sandbox, or with every grant, if an editor would run it without asking."""
         if not backend.confines or ALL in scope.config.grants:
             standing = standing_approvals(self._scopes.paths.config_dir, scope.workspace, scope.caller)
             if standing:
                 raise Refusal(unprompted_danger(standing, backend.confines))
 
     def prepare(self, request: Request) -> Setup:
-        scope, language = request.scope, request.language
-        sandbox, caller, chosen = scope.settings.sandbox, scope.caller, scope.settings.language(language.name)
-        if not chosen.enabled:
-            raise Refusal(
-                f"{language.name} is disabled ({language.name}.enabled = false). Use another language."
-            )
+        """Returns the request's setup, or refuses it."""
+        scope, caller = request.scope, request.scope.caller
+        _check_enabled(request)
         for folder in scope.own_writable:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         cwd = _working_directory(request)
-        roots = writable_roots(scope.workspace, sandbox.write, caller.home)
-        backend = self.backend_for(scope, [*roots, *scope.own_writable])
+
+        roots = writable_roots(scope.workspace, scope.settings.sandbox.write, caller.home)
+        writable = [*roots, *scope.own_writable]
+        backend = self.backend_for(scope, writable)
         self.check_unprompted(scope, backend)
-        granted = self._granted(scope, backend, [*roots, *scope.own_writable])
-        access = _network_access(scope, backend, [host for hosts in granted.hosts.values() for host in hosts])
-        env = job_environment(
-            caller, LOCATING_VARIABLES, [*sandbox.env, *access.passed_variables], granted.env
-        )
-        plan, uneditable = self._plan(scope, backend, roots, granted, env)
-        plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
-        if backend.confines:
-            env |= sandbox_variables(env, lambda each: access.is_online(each.package_grant))
-            can_download = partial(self._can_download, scope, access, plan)
-            plan, moved = with_tool_state(self.overlays, scope, backend, plan, env, uneditable, can_download)
-            env |= moved
-        else:
-            _check_unconfined(plan, granted)
+        granted = self._granted(scope, backend, writable)
+        access = _network_access(scope, backend, granted)
+        plan, env = self._plan_and_environment(scope, backend, roots, granted, access)
 
-        def ask(argv: list[str]) -> Captured:
-            # A version manager obeys files in the project, so it is as untrusted as a script.
-            sealed = showing(_sealed(plan), link_chain(argv[0]))
-            return self._scratch.run_in_new(backend, sealed, argv, env, search.cwd)
+        search = self._runtime_search(request, backend, plan, env, cwd)
+        interpreter = scope.settings.language(request.language.name).interpreter
+        runtime = self.runtimes.find(request.language, interpreter, search)
+        granted_files = _stand_in_files(scope, backend, plan) | granted.files
+        needed = [*link_chain(runtime.program), runtime.loader, request.path or ""]
+        plan = showing(plan, needed, [request.code])
 
-        root = scope.workspace.root
-        search = Search(root, cwd if cwd.startswith("/") else root, env, language.pins, request.is_plain, ask)
-        runtime = self.runtimes.find(language, chosen.interpreter, search)
-        env = env | runtime.env
-        for each in LANGUAGES if language.activates_project else ():
-            env |= each.activation(search)
-        # Last on PATH, the project's other tools supply what is missing and shadow nothing.
-        tools = filter(os.path.isdir, (folder for each in LANGUAGES for folder in each.project_tools(search)))
-        copies = {
-            item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None
-        }
-        plan = showing(
-            plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code]
-        )
         paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend)
         return Setup(
             request=request,
             backend=backend,
             plan=plan,
             runtime=runtime,
-            env=env | {"PATH": ":".join([env["PATH"], *tools])},
+            env=_with_project_tools(env | runtime.env, request.language, search),
             cwd=cwd,
             hosts=access.hosts,
             registries={name: allowed_hosts(granted.hosts[name]) for name in access.package_grants},
             secrets=secret_values(granted.env),
-            granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
+            granted_files=granted_files,
             granted_folders=granted.folders,
             logins=tuple(granted.logins),
             workspace_paths=paths,
-            interception=choose_handlers(sandbox, backend, plan, scope.workspace, paths),
+            interception=choose_handlers(scope.settings.sandbox, backend, plan, scope.workspace, paths),
         )
 
     def guard_for(self, setup: Setup) -> Guard | None:
-        def committed(path: str) -> bytes | None:
-            # A git that a script had put on PATH could vouch for anything.
-            if git := trusted_program(setup.request.scope.caller.search_path, "git", setup.plan.writable):
-                argv = [
-                    git,
-                    "-C",
-                    os.path.dirname(path),
-                    "cat-file",
-                    "blob",
-                    f"HEAD:./{os.path.basename(path)}",
-                ]
-                code, content, _ = self._scratch.run_in_new(
-                    setup.backend, _sealed(setup.plan), argv, setup.env, "/"
-                )
-                return None if code else content.encode()
-            return None
-
+        """Starts to watch the setup's protected files. Returns None without a sandbox or a writable workspace."""
         if setup.workspace_paths is None or not setup.backend.confines:
             return None
+        committed = partial(self._committed_content, setup)
         return Guard(setup.request.scope, setup.plan, setup.workspace_paths, self._guards, committed)
 
+    def _committed_content(self, setup: Setup, path: str) -> bytes | None:
+        # A git that a script had put on PATH could vouch for anything.
+        if not (git := trusted_program(setup.request.scope.caller.search_path, "git", setup.plan.writable)):
+            return None
+        folder, name = os.path.split(path)
+        argv = [git, "-C", folder, "cat-file", "blob", f"HEAD:./{name}"]
+        result = self._scratch.run_in_new(setup.backend, _read_only(setup.plan), argv, setup.env, "/")
+        return None if result.exit_code else result.stdout.encode()
+
     def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> Granted:
+        """Returns the variables, hosts and files that the project's grants open."""
         if ALL in scope.config.grants:
             return self._granter.everything(scope.caller, writable)
-        known, added = scope.settings.known_grants, scope.config.added_hosts
+        known = scope.settings.known_grants
+        added = scope.config.added_hosts
         grants = [
             known[name]._replace(hosts=(*known[name].hosts, *added.get(name, ())))
             for name in scope.config.grants
         ]
         if not backend.filters_hosts:
-            # Most runs download nothing, so these stay offline with a hint, where other grants are refused.
+            # Such a backend refuses a grant that has hosts. But most runs download nothing, so a package grant
+            # only loses its hosts, and a hint explains a download that fails.
             offline = _package_grants(scope)
             grants = [
                 grant._replace(hosts=(), named_hosts=None) if grant.name in offline else grant
@@ -277,32 +258,38 @@ class Preparer:
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
-    def _can_download(self, scope: Scope, access: NetworkAccess, plan: Plan, grant: str) -> bool:
-        """A registry may be open through sandbox.allowHosts, without its grant."""
-        if access.is_granted(grant) or not access.has_other_hosts:
-            return access.is_granted(grant)
-        return access.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
+    def _plan_and_environment(
+        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, access: NetworkAccess
+    ) -> tuple[Plan, dict[str, str]]:
+        """Returns the parts of the plan and the environment that are the same for every script."""
+        passed = [*scope.settings.sandbox.env, *access.passed_variables]
+        env = job_environment(scope.caller, LOCATING_VARIABLES, passed, granted.env)
+        plan, uneditable = self._plan_files(scope, backend, roots, granted, env)
+        plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
+        if not backend.confines:
+            _check_unconfined(plan, granted)
+            return plan, env
+        env |= sandbox_variables(env, lambda language: access.is_online(language.package_grant))
+        can_download = partial(self._can_download, scope, access, plan)
+        plan, tool_env = with_tool_state(self.overlays, scope, backend, plan, env, uneditable, can_download)
+        return plan, env | tool_env
 
-    def _plan(
+    def _plan_files(
         self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
     ) -> tuple[Plan, list[str]]:
-        """Gives the files' part of the plan, and all that Edit rules cover, in the workspace or not."""
-        policy, home, find = scope.config.policy, scope.caller.home, self._scopes.finder.find
-        hidden = [*find(policy.restricted_paths("Read"))]
-        if scope.settings.sandbox.hide_home:
-            hidden += rest_of_home(home, [*roots, *granted.opened, *OWN_CODE], scope.workspace, env)
-        copies = stand_ins([path for path in granted.hidden if not within_any(path, hidden)], scope.caller)
-        shown = [path for path, copy in copies.items() if copy.is_whole and not backend.has_namespaces]
-        hidden += [*all_but(granted.hidden, [*copies]), *(path for path in copies if path not in shown)]
-        edit_rules = policy.restricted_paths("Edit")
+        """Returns a plan with only its paths set, and all that Edit rules cover, in the workspace or not."""
+        home = scope.caller.home
+        hidden, stand_in_texts = self._hidden_paths(scope, backend, roots, granted, env)
+        edit_rules = scope.config.policy.restricted_paths("Edit")
+        uneditable = self._scopes.finder.find(edit_rules)
         named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
-        uneditable, absent = find(edit_rules), [path for path in named if not os.path.lexists(path)]
+        absent = [path for path in named if not os.path.lexists(path)]
         plan = make_plan(
             scope.workspace,
             lambda writable: protected_in(scope.workspace, writable, home),
             roots=roots,
             hidden=hidden,
-            stand_ins={path: copy.text for path, copy in copies.items()},
+            stand_ins=stand_in_texts,
             uneditable=uneditable,
             absent_uneditable=absent,
             private=self._scopes.paths.private_folders,
@@ -315,27 +302,88 @@ class Preparer:
         needed = [scope.workspace.root, real_path(home), *OWN_CODE, *in_variables]
         return showing(plan, needed), [*uneditable, *absent]
 
+    def _hidden_paths(
+        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
+    ) -> tuple[list[str], dict[str, str]]:
+        """Returns the paths to hide, and the text without secrets that stands in for some credential files."""
+        hidden = list(self._scopes.finder.find(scope.config.policy.restricted_paths("Read")))
+        if scope.settings.sandbox.hide_home:
+            shown = [*roots, *granted.opened, *OWN_CODE]
+            hidden += rest_of_home(scope.caller.home, shown, scope.workspace, env)
+        copies = stand_ins([path for path in granted.hidden if not within_any(path, hidden)], scope.caller)
+        hidden += all_but(granted.hidden, list(copies))
+        # Where no copy can be mounted over it, a file that has no secret in it stays readable.
+        hidden += (path for path, copy in copies.items() if backend.has_namespaces or not copy.is_whole)
+        return hidden, {path: copy.text for path, copy in copies.items()}
+
+    def _can_download(self, scope: Scope, access: NetworkAccess, plan: Plan, grant: str) -> bool:
+        """Returns whether a package grant's registry is open, by that grant or through sandbox.allowHosts."""
+        if access.is_granted(grant):
+            return True
+        if not access.has_other_hosts:
+            return False
+        return access.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
+
+    def _runtime_search(
+        self, request: Request, backend: Backend, plan: Plan, env: dict[str, str], cwd: str
+    ) -> Search:
+        """Returns where to look for the language's runtime, with a way to ask a version manager."""
+        root = request.scope.workspace.root
+        folder = cwd if cwd.startswith("/") else root
+
+        def run_confined(argv: list[str]) -> Captured:
+            # A version manager obeys files in the project, so it is as untrusted as a script.
+            confined = showing(_read_only(plan), link_chain(argv[0]))
+            return self._scratch.run_in_new(backend, confined, argv, env, folder)
+
+        return Search(root, folder, env, request.language.pins, request.is_plain, run_confined)
+
+
+def _check_enabled(request: Request) -> None:
+    name = request.language.name
+    if not request.scope.settings.language(name).enabled:
+        raise Refusal(f"{name} is disabled ({name}.enabled = false). Use another language.")
+
+
+def _with_project_tools(env: dict[str, str], language: Language, search: Search) -> dict[str, str]:
+    """Returns the environment with the project's virtual environment and its other tools on PATH."""
+    if language.activates_project:
+        for each in LANGUAGES:
+            env = env | each.activation(search)
+    # These go last on PATH, so that they supply what is missing and shadow nothing.
+    folders = [folder for each in LANGUAGES for folder in each.project_tools(search) if os.path.isdir(folder)]
+    return env | {"PATH": ":".join([env["PATH"], *folders])}
+
+
+def _stand_in_files(scope: Scope, backend: Backend, plan: Plan) -> dict[str, str]:
+    """Returns the text of each stand-in that a tool finds through a variable, by that variable."""
+    texts = {item.path: item.stand_in for item in plan.hidden if item.stand_in is not None}
+    return stand_in_variables(texts if backend.confines else {}, scope.caller, backend.has_namespaces)
+
 
 def _package_grants(scope: Scope) -> tuple[str, ...]:
+    """Returns the project's grants that are for a package manager."""
     known = scope.settings.known_grants
     return tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
 
 
-def _network_access(scope: Scope, backend: Backend, granted_hosts: list[str]) -> NetworkAccess:
-    sandbox, for_packages = scope.settings.sandbox, _package_grants(scope)
+def _network_access(scope: Scope, backend: Backend, granted: Granted) -> NetworkAccess:
+    sandbox = scope.settings.sandbox
     if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
         return NetworkAccess("allow")
-    has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(for_packages))
-    return filtered_access(
-        [*sandbox.allow_hosts, *granted_hosts], for_packages, has_other_hosts, backend.filters_hosts
-    )
+    hosts = [*sandbox.allow_hosts, *(host for hosts in granted.hosts.values() for host in hosts)]
+    package_grants = _package_grants(scope)
+    has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(package_grants))
+    return filtered_access(hosts, package_grants, has_other_hosts, backend.filters_hosts)
 
 
-def _sealed(plan: Plan) -> Plan:
+def _read_only(plan: Plan) -> Plan:
+    """Returns the plan with nothing writable, for one of ctxbox's own commands."""
     return replace(plan, writable=(), read_only=(), denies_edits=False, state=None, swapped=())
 
 
 def _check_unconfined(plan: Plan, granted: Granted) -> None:
+    """Refuses a run without a sandbox if a Read or Edit rule would need one."""
     denied = [item.path for item in plan.hidden if not within_any(item.path, granted.hidden)]
     if denied or plan.denies_edits:
         raise Refusal(
@@ -345,6 +393,7 @@ def _check_unconfined(plan: Plan, granted: Granted) -> None:
 
 
 def _working_directory(request: Request) -> str:
+    """Returns the directory as `Setup.cwd` has it."""
     directory = request.scope.directory(request.cwd)
     if directory.place == "workspace":
         return resolve_below(request.scope.workspace.root, directory.relative)

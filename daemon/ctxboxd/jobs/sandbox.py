@@ -1,30 +1,304 @@
-"""One sandbox and all that it holds, for one job or for a session's many."""
+"""A running sandbox with all that it holds, and the Runner that runs one script in it."""
 
 import os
+import re
+import shutil
 import socket
-from contextlib import AsyncExitStack, closing, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, closing
+from typing import NamedTuple
 
 import trio
 
-from ctxboxd.jobs.inputs import Provided, provide_file
-from ctxboxd.jobs.masks import Masks
-from ctxboxd.jobs.prepare import Setup
-from ctxboxd.jobs.private_results import private_results
+from ctxboxd.config.scope import Scopes
+from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
 from ctxboxd.languages.language import Launch
 from ctxboxd.network.gateway import Gateway
-from ctxboxd.network.ports import Loopback
+from ctxboxd.network.ports import JobServer, Loopback
+from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.notes import Note
+from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 from ctxboxd.sandbox.denied_writes import DeniedPaths
-from ctxboxd.sandbox.plan import Scratch
+from ctxboxd.sandbox.plan import Hidden, Scratch
 from ctxboxd.sandbox.state.overlays import discard_writes
-from ctxboxd.supervisor.client import SandboxProcess
-from ctxboxd.supervisor.messages import HOLD_FD, LaunchSpec
+from ctxboxd.supervisor.client import Answerer, Outcome, SandboxProcess
+from ctxboxd.supervisor.messages import HOLD_FD, Begin, ExitReport, LaunchSpec
+from ctxboxd.support.decoding import decode
+from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
+from ctxboxd.support.files import inode_of
 from ctxboxd.support.safe_path import remove_tree
+
+# A browser has this long to take what a server sent before it ended.
+_DRAIN_SECONDS = 2
+_MASK_CHECK_SECONDS = 0.1
+_MAX_FILES_HELD_OPEN = 64
+_MAX_ENV_VALUE_BYTES = 100_000
+_MAX_FILE_CONTENT_BYTES = 100 << 20
+
+
+class Runner:
+    """Runs one script in a sandbox of its own. `SessionCall` overrides it to use a session's.
+
+    A job calls the public methods in the order in which they are written here.
+    """
+
+    sandbox: "Sandbox"
+
+    def __init__(self, resources: JobResources) -> None:
+        self._resources = resources
+        # Set if the request has `ports`.
+        self.server: JobServer | None = None
+        # The supervisor's report, once the script has ended in any way.
+        self.report: ExitReport | None = None
+        # Whether the script was ended on request, by something other than its job.
+        self.was_stopped = False
+        self.notes: list[Note] = []
+
+    async def wait_for_turn(self, request: Request, clean_up: AsyncExitStack) -> bool:
+        """Waits until the script may use its sandbox. Returns whether it had to wait."""
+        return False
+
+    def scripts_to_check(self, request: Request) -> list[tuple[str, str | None]]:
+        """Returns each text that the rules must allow, with the directory in which it starts."""
+        return [(request.code, request.scope.start_directory(request.cwd))]
+
+    def prepare(self, setup: Setup, clean_up: AsyncExitStack, check_script: Callable[[], None]) -> Setup:
+        """Gets the sandbox ready. Returns the setup that the script really has. Call this from a thread."""
+        if setup.request.ports:
+            self.server = self._claim_ports(setup)
+            clean_up.callback(self._release_ports)
+        self.sandbox = Sandbox(setup, self._resources, clean_up)
+        self.notes += self.sandbox.input_notes
+        return setup
+
+    async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
+        """Runs the script to its end. `begin` and `answerer` are as in `SandboxProcess.follow`."""
+        sandbox, record = self.sandbox, capture.run.record
+        process = await sandbox.start(record.id if record.background else "")
+        self._resources.standbys.job_started(sandbox.setup)
+        try:
+            async with trio.open_nursery() as publishing:
+                if self.server and not self.server.is_on_host:
+                    self.server.supervisor = process.supervisor
+                    publishing.start_soon(self.server.keep_published, self._ports_to_publish)
+                async with trio.open_nursery() as nursery:
+                    await sandbox.serve(nursery)
+                    sandbox.masks.watch(nursery, process)
+                    outcome = await process.follow(
+                        capture.stdout, capture.stderr, record.timeout / 1000, begin, answerer
+                    )
+                    nursery.cancel_scope.cancel()
+                self._release_ports()
+                publishing.cancel_scope.relative_deadline = _DRAIN_SECONDS
+        finally:
+            await process.close()
+            self.report = process.report
+            # This comes before the run is stored, since whoever waits for that may ask for the ports at once.
+            self._release_ports()
+        self._resources.standbys.job_ended(sandbox.setup)
+        return outcome
+
+    def keep_tool_state(self) -> list[str]:
+        """As in `Sandbox.keep_tool_state`, but a failure becomes a note. Call this from a thread."""
+        try:
+            return self.sandbox.keep_tool_state()
+        except OSError as error:
+            text = f"what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
+            self.notes.append(Note("warning", text))
+            return []
+
+    def _claim_ports(self, setup: Setup) -> JobServer:
+        if not setup.backend.has_namespaces and setup.plan.network != "allow":
+            raise Refusal(
+                f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job a loopback of "
+                f"its own. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."
+            )
+        scope = setup.request.scope
+        server = JobServer(setup.request.ports, is_on_host=not setup.has_own_loopback)
+        publish = scope.settings.sandbox.publish_ports
+        trio.from_thread.run_sync(
+            self._resources.networks.claim, scope.workspace.key, server, publish, setup.forwarded_ports
+        )
+        return server
+
+    def _release_ports(self) -> None:
+        if self.server:
+            self._resources.networks.release(self.server)
+
+    def _ports_to_publish(self) -> tuple[int, ...]:
+        """Returns sandbox.publishPorts as it is now. While the settings can't be read, no port is published."""
+        try:
+            scope = self._resources.scopes.with_current_rules(self.sandbox.setup.request.scope)
+        except (Refusal, OSError):
+            return ()
+        return scope.settings.sandbox.publish_ports
+
+
+class Sandbox:
+    """The sandbox of one job or one session. What it acquires goes on `clean_up`.
+
+    Make it in a thread, which takes a standby or prepares a new one. Then call `start` and `serve`.
+    """
+
+    scratch: Scratch
+
+    def __init__(self, setup: Setup, resources: JobResources, clean_up: AsyncExitStack) -> None:
+        self.setup = setup
+        self._resources = resources
+        self._clean_up = clean_up
+        self._project = setup.request.scope.workspace.key
+        # Only a mount can come off its file; the other backends hide by rule.
+        mounted = setup.plan.hidden if setup.backend.has_namespaces else ()
+        self.masks = clean_up.enter_context(closing(MaskWatcher(mounted)))
+        self.gateway: Gateway | None = None
+        self.process: SandboxProcess | None = None
+        self.loopback: Loopback | None = None
+        # What a standby's own start did to protected files.
+        self.standby_notes: list[Note] = []
+        self.input_notes: list[Note] = []
+        # Closing this lets the script begin, once the project's servers have their ports in the sandbox.
+        self._hold: socket.socket | None = None
+        # The sockets that the sandbox inherits, by their descriptor number there.
+        self._inherited: dict[int, socket.socket] = {}
+        self._origin = self._take_standby() or self._prepare_new()
+
+    async def start(self, name: str, inherited: dict[int, socket.socket] | None = None) -> SandboxProcess:
+        """Starts the sandbox's processes. Hints use `name` for a sandbox that outlasts a call; otherwise it is ""."""
+        if isinstance(self._origin, Standby):
+            self.process = self._origin.process
+        else:
+            sockets = self._inherited | (inherited or {})
+            descriptors = {number: end.fileno() for number, end in sockets.items()}
+            self.process = await self._resources.launcher.start(self._origin, descriptors)
+        self._clean_up.push_async_callback(self.process.close)
+        if self.setup.has_own_loopback:
+            own_ports = {*self.setup.request.ports, *self.setup.forwarded_ports}
+            self.loopback = Loopback(self._project, name, self.process.supervisor, own_ports)
+            self._clean_up.enter_context(self._resources.networks.joined(self.loopback))
+        return self.process
+
+    async def serve(self, nursery: trio.Nursery) -> None:
+        """Connects the sandbox to what it may reach, for as long as the nursery lasts, and lets its script begin."""
+        if self.gateway:
+            nursery.start_soon(
+                self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server
+            )
+        if self.loopback:
+            await nursery.start(self._resources.networks.link, self.loopback)
+        if self._hold:
+            self._hold.close()
+        if isinstance(self._origin, Standby):
+            self._origin.release()
+
+    def keep_tool_state(self) -> list[str]:
+        """Keeps what the job wrote to the overlay on HOME, and returns those paths. Call this from a thread."""
+        state = self.setup.plan.state
+        report = self.process.report if self.process else None
+        # Without a report a process of the job may be left, and then its folders aren't safe to walk.
+        if not (state and report):
+            return []
+        removed = report.of_handler(DeniedPaths).removed_overlays
+        try:
+            return self._resources.preparer.overlays.keep(state, self.scratch, self.setup.logins, removed)
+        finally:
+            self._resources.standbys.discard_later(state, self.scratch)
+
+    def _take_standby(self) -> Standby | None:
+        request, standbys = self.setup.request, self._resources.standbys
+        if request.session or (standby := standbys.take(self.setup)) is None:
+            return None
+        self._clean_up.push_async_callback(standbys.close, standby)
+        if not standby.has_its_folders():
+            return None
+        self.standby_notes = standby.notes
+        self.scratch = standby.scratch
+        self.gateway = standby.gateway
+        launch, file_env = self._write_inputs()
+        if request.path:
+            standby.add_variables(launch.env | file_env)
+        return standby
+
+    def _prepare_new(self) -> LaunchSpec:
+        with self._resources.scratch.new() as self.scratch:
+            self._clean_up.push_async_callback(self._remove_if_never_started)
+            launch, file_env = self._write_inputs()
+            if gateway := self.setup.new_gateway():
+                self.gateway = gateway
+                self._inherited = gateway.passed()
+                self._clean_up.callback(gateway.close)
+            if self.setup.has_own_loopback and self._resources.networks.servers(self._project):
+                self._hold, self._inherited[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
+            return self.setup.spec(self.scratch, launch, file_env, self.gateway, is_held=bool(self._hold))
+
+    def _write_inputs(self) -> tuple[Launch, dict[str, str]]:
+        """Writes the script and its input file. Returns the launch, and the variables that name that file."""
+        input_file = _InputFile({}, {}, [])
+        if self.setup.request.path:
+            input_file = _copy_input_file(self._resources.scopes, self.setup.request, self.scratch)
+        self.input_notes = input_file.notes
+        launch = self.setup.launch_in(self.scratch, input_file.variable_files)
+        write_files(launch.files)
+        return launch, input_file.env
+
+    async def _remove_if_never_started(self) -> None:
+        """Removes the folders. Once the job has started, its supervisor and `keep_tool_state` do that."""
+        if self.process is None:
+            with (
+                trio.CancelScope(shield=True),
+                logging_failure("removing a scratch folder", expected=(FileNotFoundError,)),
+            ):
+                await trio.to_thread.run_sync(discard_writes, self.setup.plan.state, self.scratch)
+                await trio.to_thread.run_sync(remove_tree, self.scratch.root)
+
+    async def _connect_to_server(self, port: int) -> trio.SocketStream | None:
+        server = self._resources.networks.servers(self._project).get(port)
+        return await server.connect(port) if server and not server.is_on_host else None
+
+
+class MaskWatcher:
+    """Notices when a hidden file is replaced by rename, as editors save. The mount that masks it then comes off."""
+
+    def __init__(self, hidden: Iterable[Hidden]) -> None:
+        self._hidden = [item for item in hidden if item.inode]
+        self._descriptors = hold_open([item.path for item in self._hidden])
+        # The first file that was found to be replaced.
+        self.uncovered: str | None = None
+
+    def is_any_off(self) -> bool:
+        """Looks at the files again. Call this from a thread."""
+        replaced = (item.path for item in self._hidden if inode_of(item.path) not in (item.inode, None))
+        self.uncovered = self.uncovered or next(replaced, None)
+        return self.uncovered is not None
+
+    def watch(self, nursery: trio.Nursery, process: SandboxProcess) -> None:
+        """Kills the job if a mask comes off while the nursery lasts."""
+        if self._hidden:
+            nursery.start_soon(self._stop_when_off, process)
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    async def _stop_when_off(self, process: SandboxProcess) -> None:
+        while not self.uncovered:
+            await trio.sleep(_MASK_CHECK_SECONDS)
+            await trio.to_thread.run_sync(self.is_any_off)
+        process.stop()
+
+
+def hold_open(paths: list[str]) -> list[int]:
+    """Returns descriptors for the first few paths. While a file is open, no new one can reuse its inode number."""
+    descriptors = []
+    for path in paths[:_MAX_FILES_HELD_OPEN]:
+        with logging_failure("holding a hidden or protected file open", expected=UNREADABLE):
+            descriptors.append(os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK)))
+    return descriptors
 
 
 def write_files(files: dict[str, str]) -> None:
+    """Writes each text to its path, and makes any missing folders."""
     for path, content in files.items():
         if not os.path.isdir(folder := os.path.dirname(path)):
             os.makedirs(folder, mode=0o700, exist_ok=True)
@@ -32,108 +306,45 @@ def write_files(files: dict[str, str]) -> None:
             file.write(os.fsencode(content))
 
 
-class Sandbox:
-    """Make it in a thread, then `start` it and let it `serve`. What it acquires goes on `clean_up`."""
+class _InputFile(NamedTuple):
+    """How a script of ctx_execute_file gets FILE, FILE_PATH and FILE_CONTENT."""
 
-    scratch: Scratch
+    # Those that fit in the environment.
+    env: dict[str, str]
+    # Those that the script names, each with the file that holds its value.
+    variable_files: dict[str, str]
+    notes: list[Note]
 
-    def __init__(self, setup: Setup, shared: JobResources, clean_up: AsyncExitStack) -> None:
-        self.setup, self._shared, self._clean_up = setup, shared, clean_up
-        # Only a mount can come off its file; the other backends go by rule.
-        mounted = setup.plan.hidden if setup.backend.has_namespaces else ()
-        self.masks = clean_up.enter_context(closing(Masks(mounted)))
-        self.gateway: Gateway | None = None
-        self.process: SandboxProcess | None = None
-        self.member: Loopback | None = None
-        # What a standby's own start did to protected files.
-        self.notes: list[Note] = []
-        self.input_notes: list[str] = []
-        # Closing it lets the script begin, once the project's servers have their ports in the sandbox.
-        self._hold: socket.socket | None = None
-        self._passed: dict[int, socket.socket] = {}
-        self._origin = (not setup.request.session and self._take_standby()) or self._build()
 
-    def _take_standby(self) -> Standby | None:
-        if standby := self._shared.standbys.take(self.setup):
-            self._clean_up.push_async_callback(self._shared.standbys.close, standby)
-            if standby.has_its_folders():
-                self.notes, self.scratch, self.gateway = standby.notes, standby.scratch, standby.gateway
-                launch, variables = self._write_inputs()
-                standby.add_variables(launch.env | variables if self.setup.request.path else {})
-                return standby
-        return None
+def _copy_input_file(scopes: Scopes, request: Request, scratch: Scratch) -> _InputFile:
+    """Copies the file of a ctx_execute_file into the sandbox, if the rules let the caller read it."""
+    path = request.scope.absolute_path(request.path or "", request.cwd)
+    gate = scopes.read_gate(request.scope)
+    extension = re.search(r"(\.[A-Za-z0-9_+-]{1,12}){0,2}$", os.path.basename(path))
+    copy = f"{scratch.inputs}/input{extension[0] if extension else ''}"
+    with gate.open(path) as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as target:
+        shutil.copyfileobj(source, target, 1 << 20)
 
-    def _write_inputs(self) -> tuple[Launch, dict[str, str]]:
-        """Gives the launch, and the environment variables that tell the script of its input file."""
-        request, given = self.setup.request, Provided({}, {}, [])
-        if request.path:
-            given = provide_file(self._shared.scopes, request, self.scratch)
-        self.input_notes = given.notes
-        write_files((launch := self.setup.launch_in(self.scratch, given.variables)).files)
-        return launch, given.env
-
-    def _build(self) -> LaunchSpec:
-        setup, shared, request = self.setup, self._shared, self.setup.request
-        with shared.scratch.new() as self.scratch:
-            self._clean_up.push_async_callback(self._remove_if_unused)
-            launch, env = self._write_inputs()
-            if gateway := setup.new_gateway():
-                self.gateway, self._passed = gateway, gateway.passed()
-                self._clean_up.callback(gateway.close)
-            if setup.has_own_loopback and shared.networks.servers(request.scope.workspace.key):
-                self._hold, self._passed[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
-            return setup.spec(self.scratch, launch, env, self.gateway, is_held=bool(self._hold))
-
-    async def _remove_if_unused(self) -> None:
-        """Once the job has started, its supervisor removes the scratch folder, and its end the upper folders."""
-        if self.process is None:
-            with trio.CancelScope(shield=True), suppress(OSError):
-                await trio.to_thread.run_sync(discard_writes, self.setup.plan.state, self.scratch)
-                await trio.to_thread.run_sync(remove_tree, self.scratch.root)
-
-    async def start(self, name: str, passed: dict[int, socket.socket] | None = None) -> SandboxProcess:
-        """`name` is how hints call a sandbox that outlasts a call, and otherwise empty."""
-        if isinstance(self._origin, Standby):
-            self.process = self._origin.process
-        else:
-            numbers = {to: end.fileno() for to, end in (self._passed | (passed or {})).items()}
-            self.process = await self._shared.launcher.start(self._origin, numbers)
-        self._clean_up.push_async_callback(self.process.close)
-        if self.setup.has_own_loopback:
-            request = self.setup.request
-            own_ports = {*request.ports, *self.setup.forwarded_ports}
-            self.member = Loopback(request.scope.workspace.key, name, self.process.supervisor, own_ports)
-            self._clean_up.enter_context(self._shared.networks.joined(self.member))
-        return self.process
-
-    async def serve(self, companions: trio.Nursery) -> None:
-        """Connects it to what it may reach, for as long as the nursery lasts, and lets its script begin."""
-        if self.gateway:
-            companions.start_soon(self.gateway.serve, self.setup.request.scope.caller.env, self._to_server)
-        if self.member:
-            await companions.start(self._shared.networks.link, self.member)
-        if self._hold:
-            self._hold.close()
-        if isinstance(self._origin, Standby):
-            self._origin.release()
-
-    async def _to_server(self, port: int) -> trio.SocketStream | None:
-        server = self._shared.networks.servers(self.setup.request.scope.workspace.key).get(port)
-        return await server.connect(port) if server and not server.is_on_host else None
-
-    def keep_tool_state(self) -> list[str]:
-        """Gives notes for the reply. While a process of the job may be left, its folders aren't safe to walk."""
-        setup, state, ending = self.setup, self.setup.plan.state, self.process and self.process.report
-        if not (state and ending):
-            return []
-        try:
-            kept = self._shared.preparer.overlays.keep(
-                state, self.scratch, setup.logins, ending.of_handler(DeniedPaths).removed_overlays
+    values = {"FILE": copy, "FILE_PATH": path}
+    notes = []
+    if request.language.mentions(request.code, "FILE_CONTENT"):
+        if os.path.getsize(copy) > _MAX_FILE_CONTENT_BYTES:
+            raise Refusal(
+                f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead."
             )
-        except OSError as error:
-            return [
-                f"warning: what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
-            ]
-        finally:
-            self._shared.standbys.discard_later(state, self.scratch)
-        return private_results(setup.request.scope.caller, setup.request.code, kept)
+        with open(copy, "rb") as file:
+            values["FILE_CONTENT"], encoding, _ = decode(file.read(), request.encoding)
+        if encoding and not request.encoding:
+            text = f"FILE_CONTENT was read as {encoding}; `encoding` overrides that"
+            notes.append(Note("note", text, is_aside=True))
+
+    env, variable_files = {}, {}
+    for name, value in values.items():
+        # A character takes up to four bytes.
+        if len(value) * 4 < _MAX_ENV_VALUE_BYTES and "\0" not in value:
+            env[name] = value
+        if request.language.mentions(request.code, name):
+            variable_files[name] = f"{scratch.inputs}/{name}.txt"
+            with open(variable_files[name], "wb") as value_file:
+                value_file.write(value.encode(errors="replace"))
+    return _InputFile(env, variable_files, notes)

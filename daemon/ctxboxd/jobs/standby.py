@@ -1,11 +1,13 @@
-"""Interpreters that already wait inside their sandbox, so that a job needn't wait for one to start."""
+"""Standbys: interpreters that are started in their sandbox ahead of time, so that a job needn't wait for one."""
 
+import errno
 import logging
 import os
 import socket
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import trio
 from msgspec.structs import asdict, replace
@@ -20,23 +22,33 @@ from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.supervisor.client import Launcher, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
 from ctxboxd.support.background import logging_errors
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import inode_of, stamp
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS, _START_SECONDS = 300, 10
-_BURST_SECONDS, _REPLY_SECONDS = 0.05, 0.004
-# A workspace, a language, and `Request.is_plain`. Each has at most one standby.
-Slot = tuple[str, str, bool]
+_IDLE_SECONDS = 300
+_START_SECONDS = 10
+# Jobs that follow each other this closely are a burst.
+_BURST_SECONDS = 0.05
+# Work that could slow a reply is put off for this long.
+_REPLY_SECONDS = 0.004
 
 
-def _slot(request: Request) -> Slot:
-    return request.scope.workspace.root, request.language.name, request.is_plain
+class _StandbyKey(NamedTuple):
+    """There is at most one standby for each of these."""
+
+    root: str
+    language: str
+    is_plain: bool
 
 
-def _can_wait(setup: Setup) -> bool:
-    """It can't if the job needs something of its own from the start, or a wrapper must run each time."""
+def _key_of(request: Request) -> _StandbyKey:
+    return _StandbyKey(request.scope.workspace.root, request.language.name, request.is_plain)
+
+
+def _can_use_standby(setup: Setup) -> bool:
+    """Returns False if the job needs something of its own from the start, or a wrapper must run each time."""
     needs_own_start = setup.request.stdin is not None or not setup.cwd.startswith("/")
     # A granted folder goes in $TMPDIR, where a process that has already run could have left a link.
     if needs_own_start or setup.granted_folders or not setup.backend.confines or not setup.runtime.is_binary:
@@ -44,26 +56,26 @@ def _can_wait(setup: Setup) -> bool:
     return setup.request.language.standby_variables(setup.runtime, setup.env) is not None
 
 
-def _late_variables(scratch: Scratch) -> str:
-    """The file from which a standby adds to its environment, if the line that releases it has a plus."""
+def _variables_file(scratch: Scratch) -> str:
+    """Returns the file of variables that a standby reads if the line that releases it has a plus."""
     return f"{scratch.inputs}/.variables"
 
 
 def _waiting_variables(setup: Setup, scratch: Scratch) -> dict[str, str]:
     own = setup.request.language.standby_variables(setup.runtime, setup.env) or {}
-    return own | {"CTXBOX_STANDBY": _late_variables(scratch)}
+    return own | {"CTXBOX_STANDBY": _variables_file(scratch)}
 
 
 def _start_conditions(setup: Setup) -> list[object]:
-    """All that goes into starting an interpreter. A job gets a standby only if none of it has changed."""
+    """Returns all that goes into starting an interpreter. A job gets a standby only if none of it has changed."""
     plan, scope = setup.plan, setup.request.scope
-    read = setup.request.language.read_at_start(setup.runtime, setup.env, setup.cwd)
-    # A file that was replaced twice can have its old inode again, but not its old mask or lock.
+    read_at_start = setup.request.language.read_at_start(setup.runtime, setup.env, setup.cwd)
+    # A file that was replaced twice can have its old inode number again, but the mount on it is gone.
     masked = [
         *(item.path for item in plan.hidden if item.inode),
         *filter(os.path.isfile, dict(plan.read_only)),
     ]
-    stamps = [*map(stamp, (setup.runtime.program, *read, *masked))]
+    stamps = [*map(stamp, (setup.runtime.program, *read_at_start, *masked))]
     # A folder that was deleted and made again is another folder to a process that is already in it.
     inodes = [*map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))]
     entries = setup.backend.listed_entries(plan)
@@ -77,9 +89,10 @@ class Standby:
     """One waiting interpreter. It serves one job, which must then close it."""
 
     process: SandboxProcess
-    # The interpreter says here that it is ready, and reads its script when it hears back.
+    # The interpreter sends a byte here when it is ready, and reads its script when it gets a line back.
     gate: socket.socket
     scratch: Scratch
+    # As `_start_conditions` returned them.
     conditions: list[object]
     state: PrivateState | None
     # Nothing is served on it until there is a job.
@@ -87,36 +100,43 @@ class Standby:
     is_taken: bool = False
     # What its own start did to protected files, for the reply of the job that follows.
     notes: list[Note] = field(default_factory=list)
+    # This is cancelled when the standby is taken or discarded.
     waiting: trio.CancelScope = field(default_factory=trio.CancelScope)
-    _go: bytes = b"\n"
+    _release_line: bytes = b"\n"
 
     async def is_ready(self) -> bool:
-        with trio.move_on_after(_START_SECONDS), suppress(OSError):
+        with (
+            trio.move_on_after(_START_SECONDS),
+            logging_failure("waiting for a standby", expected=(ConnectionError,), errnos=(errno.EBADF,)),
+        ):
             await trio.lowlevel.wait_readable(self.gate)
             return bool(self.gate.recv(1))
         return False
 
     def has_its_folders(self) -> bool:
-        """Something may have cleared them while it waited. Call this from a thread."""
-        own = [self.scratch.inputs, *([self.state.folder_for(self.scratch)] if self.state else [])]
-        return all(map(os.path.isdir, own))
+        """Returns False if its folders were deleted while it waited. Call this from a thread."""
+        if self.state and not os.path.isdir(self.state.folder_for(self.scratch)):
+            return False
+        return os.path.isdir(self.scratch.inputs)
 
     def add_variables(self, variables: dict[str, str]) -> None:
-        """The interpreter puts these in its environment when it is released. Call this from a thread."""
+        """Has the interpreter put these in its environment when it is released. Call this from a thread."""
         if variables:
             entries = (f"{name}={value}\0" for name, value in variables.items())
-            with open(_late_variables(self.scratch), "wb") as file:
+            with open(_variables_file(self.scratch), "wb") as file:
                 file.write(os.fsencode("".join(entries)))
-            self._go = b"+\n"
+            self._release_line = b"+\n"
 
     def release(self) -> None:
-        with suppress(OSError):
-            self.gate.send(self._go)
+        """Lets the interpreter run its script. If it has died, its job learns that from the supervisor."""
+        with logging_failure("releasing a standby", expected=(ConnectionError,)):
+            self.gate.send(self._release_line)
 
 
-async def _put_right(guard: Guard | None, standby: Standby) -> None:
+async def _put_back_changes(guard: Guard | None, standby: Standby) -> None:
+    """Reverts what the standby's start did to protected files."""
     if guard:
-        with suppress(OSError):
+        with logging_failure("checking protected files after a standby's start"):
             standby.notes += (await trio.to_thread.run_sync(guard.put_back_changes)).notes
 
 
@@ -124,10 +144,12 @@ class Standbys:
     """Starts a standby after each job that could have used one, and keeps it until a job takes it."""
 
     def __init__(self, launcher: Launcher, scratch: ScratchFolders, preparer: Preparer) -> None:
-        self._launcher, self._scratch, self._preparer = launcher, scratch, preparer
-        # Oldest first.
-        self._ready: dict[Slot, Standby] = {}
-        self._starting: set[Slot] = set()
+        self._launcher = launcher
+        self._scratch = scratch
+        self._preparer = preparer
+        # The oldest is first.
+        self._ready: dict[_StandbyKey, Standby] = {}
+        self._starting: set[_StandbyKey] = set()
         self._discarding: dict[Scratch, PrivateState] = {}
         self._lock = threading.Lock()
         self._last_job_ended = 0.0
@@ -151,13 +173,14 @@ class Standbys:
                     await trio.to_thread.run_sync(discard_writes, state, scratch)
 
     def take(self, setup: Setup) -> Standby | None:
-        """Call this from a thread. A standby that no longer fits is ended."""
-        slot = _slot(setup.request)
-        return self._remove(slot, _start_conditions(setup)) if _can_wait(setup) else None
+        """Returns a standby that fits the setup, and ends one that no longer does. Call this from a thread."""
+        if not _can_use_standby(setup):
+            return None
+        return self._remove(_key_of(setup.request), _start_conditions(setup))
 
     def discard_all(self) -> None:
-        for slot in list(self._ready):
-            self._remove(slot)
+        for key in list(self._ready):
+            self._remove(key)
 
     async def close(self, standby: Standby) -> None:
         await standby.process.close()
@@ -187,7 +210,7 @@ class Standbys:
             self._token.run_sync_soon(start)
 
     def job_started(self, setup: Setup) -> None:
-        """In a burst the next call is on its way. Otherwise a new start would only slow this one."""
+        """Starts the next standby at once in a burst. Otherwise it waits for the job's end, so as not to slow it."""
         if trio.current_time() - self._last_job_ended < _BURST_SECONDS:
             self._replenish(setup, delay=0)
 
@@ -195,21 +218,22 @@ class Standbys:
         self._last_job_ended = trio.current_time()
         self._replenish(setup, delay=_REPLY_SECONDS)
 
-    def _remove(self, slot: Slot, conditions: list[object] | None = None) -> Standby | None:
+    def _remove(self, key: _StandbyKey, conditions: list[object] | None = None) -> Standby | None:
+        """Returns the standby if it was started under these conditions. Otherwise its task ends it."""
         with self._lock:
-            if (standby := self._ready.pop(slot, None)) is None:
+            if (standby := self._ready.pop(key, None)) is None:
                 return None
             standby.is_taken = standby.conditions == conditions and not standby.process.has_ended()
         self._token.run_sync_soon(standby.waiting.cancel)
         return standby if standby.is_taken else None
 
     def _replenish(self, setup: Setup, delay: float) -> None:
-        slot = _slot(setup.request)
-        is_wanted = setup.request.scope.settings.limits.standbys and _can_wait(setup)
-        if self._nursery and is_wanted and slot not in self._ready and slot not in self._starting:
-            self._starting.add(slot)
+        key = _key_of(setup.request)
+        is_wanted = setup.request.scope.settings.limits.standbys and _can_use_standby(setup)
+        if self._nursery and is_wanted and key not in self._ready and key not in self._starting:
+            self._starting.add(key)
             blank = replace(setup, request=replace(setup.request, code=""))
-            self._nursery.start_soon(logging_errors, self._keep, slot, blank, delay)
+            self._nursery.start_soon(logging_errors, self._start_and_own, key, blank, delay)
 
     async def _start(self, setup: Setup) -> tuple[Standby, Guard | None]:
         gateway = setup.new_gateway()
@@ -221,12 +245,8 @@ class Standbys:
                     scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway
                 )
                 # Where writes are intercepted, a standby's first one waits until it has a job.
-                return (
-                    scratch,
-                    spec,
-                    conditions,
-                    None if setup.interception.covers_writes else self._preparer.guard_for(setup),
-                )
+                guard = None if setup.interception.covers_writes else self._preparer.guard_for(setup)
+                return scratch, spec, conditions, guard
 
         with ExitStack() as on_error:
             if gateway:
@@ -234,13 +254,15 @@ class Standbys:
             scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
             gate, far_gate = socket.socketpair()
             on_error.enter_context(gate)
-            passed = {GATE_FD: far_gate} | (gateway.passed() if gateway else {})
+            inherited = {GATE_FD: far_gate} | (gateway.passed() if gateway else {})
+            descriptors = {number: end.fileno() for number, end in inherited.items()}
             with far_gate, trio.CancelScope(shield=True):
-                process = await self._launcher.start(spec, {to: end.fileno() for to, end in passed.items()})
+                process = await self._launcher.start(spec, descriptors)
             on_error.pop_all()
         return Standby(process, gate, scratch, conditions, setup.plan.state, gateway), guard
 
-    async def _keep(self, slot: Slot, setup: Setup, delay: float) -> None:
+    async def _start_and_own(self, key: _StandbyKey, setup: Setup, delay: float) -> None:
+        """Starts a standby, and owns it until a job takes it or it is discarded."""
         try:
             await trio.sleep(delay)
             standby, guard = await self._start(setup)
@@ -248,13 +270,13 @@ class Standbys:
             log.warning("no standby for %s: %s", setup.request.language.name, error)
             return
         finally:
-            self._starting.discard(slot)
+            self._starting.discard(key)
         with self._lock:
-            self._ready[slot] = standby
+            self._ready[key] = standby
             surplus = list(self._ready)[: -setup.request.scope.settings.limits.standbys]
         for oldest in surplus:
             self._remove(oldest)
-        is_settled = False
+        is_checked = False
         try:
             with (
                 standby.waiting,
@@ -264,15 +286,15 @@ class Standbys:
                 if await standby.is_ready() and not standby.is_taken:
                     # An interpreter's start can run the project's code, which must not go on unwatched.
                     await standby.process.freeze()
-                    await _put_right(guard, standby)
-                    is_settled = True
+                    await _put_back_changes(guard, standby)
+                    is_checked = True
                     await trio.sleep_forever()
         finally:
             with self._lock:
-                if self._ready.get(slot) is standby:
-                    del self._ready[slot]
+                if self._ready.get(key) is standby:
+                    del self._ready[key]
             if not standby.is_taken:
                 await self.close(standby)
-                if not is_settled:
+                if not is_checked:
                     with trio.CancelScope(shield=True):
-                        await _put_right(guard, standby)
+                        await _put_back_changes(guard, standby)

@@ -43,7 +43,7 @@ def with_tool_state(
     uneditable: list[str],
     can_download: Callable[[str], bool],
 ) -> tuple[Plan, dict[str, str]]:
-    """Gives the plan with its overlays, and the variables that move what those don't cover."""
+    """Returns the plan with its overlays, and the variables that move what those don't cover."""
     home = real_path(scope.caller.home)
     folders = users_folders(env, scope.caller.home)
     store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)

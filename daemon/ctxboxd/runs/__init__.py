@@ -1,1 +1,1 @@
-"""Kept runs: their output and records on disk, and the replies made from them."""
+"""Stored runs: their output and records on disk, and the replies made from them."""

@@ -1,4 +1,4 @@
-"""Writes a run's output to disk as it comes, within the cap."""
+"""Writes a run's output to disk as it comes. Past limits.outputBytes, the middle of the output is dropped."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -8,121 +8,140 @@ import trio
 from ctxboxd.config.schema import Limits
 from ctxboxd.digest.log.sampling import lines_holding
 from ctxboxd.digest.stream import BLOCK_BYTES
+from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import Segment, StoredRun, Tail
 from ctxboxd.support.files import inode_of
 from ctxboxd.support.masking import StreamMask
 
-_SEGMENTS_IN_CAP = 16
-_WORTH_SAVING = (b"fatal", b"panic")
-_MOST_SAVED = 20
-_ENDING_BYTES = 8192
+_MAX_SEGMENTS = 16
+# Lines with these words are kept even when the output around them is dropped.
+_FATAL_WORDS = (b"fatal", b"panic")
+_MAX_FATAL_LINES = 20
+_TAIL_BYTES = 8192
 
 
 class StreamWriter:
-    """Writes one stream as a row of segments, with secrets masked."""
+    """Writes one stream as a series of segment files, with secrets masked."""
 
     def __init__(self, capture: "Capture", name: str, secrets: Iterable[str]) -> None:
         self._capture = capture
         self._name = name
         self._mask = StreamMask(secrets)
         self._file: int | None = None
-        self._room = 0
+        self._bytes_left_in_segment = 0
         self._line = 1
-        self._saved = 0
+        self._fatal_lines_kept = 0
         self._printed_lines = 0
+        self._held = b""
         self.segments: list[Segment] = []
         self.size = 0
-        self.ending = self._held = b""
+        # The end of the stream. It is here even if the disk is full.
+        self.last_bytes = b""
 
     async def write(self, data: bytes) -> None:
-        await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread)
+        await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread_limiter)
 
     def hold(self, data: bytes) -> None:
+        """Keeps the data in memory until the next write."""
         self._held += data
 
     def write_now(self, data: bytes) -> None:
-        data, self._held = self._held + data, b""
+        """Writes what is held, and then the data. Call this from a thread."""
+        data = self._held + data
+        self._held = b""
         if data and not self._capture.must_withhold():
             self._store(self._mask.feed(data))
-
-    def _store(self, data: bytes) -> None:
-        """A full disk costs the output, not the job."""
-        self.ending = (self.ending + data[-_ENDING_BYTES:])[-_ENDING_BYTES:]
-        self._printed_lines += data.count(b"\n")
-        try:
-            while data and not self._capture.failure:
-                if self._file is None or not self._room:
-                    self._begin_segment()
-                assert self._file is not None
-                written = os.write(self._file, data[: self._room])
-                self._line += data.count(b"\n", 0, written)
-                self._room -= written
-                self.size += written
-                data = data[written:]
-        except OSError as error:
-            self._capture.failure = error.strerror or str(error)
 
     def finish(self) -> None:
         self._store(self._mask.flush())
         self._close()
 
     def tail(self) -> Tail:
-        whole_lines = self.ending
-        if len(whole_lines) == _ENDING_BYTES:
+        """Returns the last whole lines of the stream."""
+        whole_lines = self.last_bytes
+        if len(whole_lines) == _TAIL_BYTES:
             whole_lines = whole_lines.partition(b"\n")[2] or whole_lines
         return Tail(whole_lines, first_line=self._printed_lines - whole_lines.count(b"\n") + 1)
+
+    def drop_middle(self) -> None:
+        """Deletes the middle segment. Each fatal line in it stays, as a segment of its own."""
+        segment = self.segments.pop(len(self.segments) // 2)
+        with open(segment.path, "rb") as file:
+            os.unlink(segment.path)
+            offset, line = segment.offset, segment.first_line
+            while self._fatal_lines_kept < _MAX_FATAL_LINES and (
+                piece := file.read(BLOCK_BYTES) + file.readline(1000)
+            ):
+                self._keep_fatal_lines(piece, offset, line)
+                offset += len(piece)
+                line += piece.count(b"\n")
+
+    def _keep_fatal_lines(self, piece: bytes, offset: int, first_line: int) -> None:
+        lowered = piece.lower()
+        spans = sorted({span for word in _FATAL_WORDS for span in lines_holding(lowered, word)})
+        for start, end in spans[: _MAX_FATAL_LINES - self._fatal_lines_kept]:
+            _, file = self._create(offset + start, first_line + piece.count(b"\n", 0, start))
+            os.write(file, piece[start : end + 1][:2000])
+            os.close(file)
+            self._fatal_lines_kept += 1
+
+    def _store(self, data: bytes) -> None:
+        self.last_bytes = (self.last_bytes + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self._printed_lines += data.count(b"\n")
+        try:
+            while data and not self._capture.write_error:
+                if self._file is None or not self._bytes_left_in_segment:
+                    self._begin_segment()
+                assert self._file is not None
+                written = os.write(self._file, data[: self._bytes_left_in_segment])
+                self._line += data.count(b"\n", 0, written)
+                self._bytes_left_in_segment -= written
+                self.size += written
+                data = data[written:]
+        except OSError as error:
+            # On a full disk the job goes on, and its reply says that output was lost.
+            self._capture.write_error = error.strerror or str(error)
+
+    def _begin_segment(self) -> None:
+        self._close()
+        segment, self._file = self._create(self.size, self._line)
+        self.segments.append(segment)
+        self._bytes_left_in_segment = self._capture.segment_bytes
+        self._capture.enforce_size_limit()
+
+    def _create(self, offset: int, line: int) -> tuple[Segment, int]:
+        name = f"{self._name}.{offset}.{line}"
+        file = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600, dir_fd=self._capture.folder_fd)
+        return Segment(offset, line, f"{self._capture.run.folder}/{name}"), file
 
     def _close(self) -> None:
         if self._file is not None:
             os.close(self._file)
         self._file = None
 
-    def _create(self, offset: int, line: int) -> tuple[Segment, int]:
-        name, flags = f"{self._name}.{offset}.{line}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        file = os.open(name, flags, 0o600, dir_fd=self._capture.descriptor)
-        return Segment(offset, line, f"{self._capture.kept.folder}/{name}"), file
-
-    def _begin_segment(self) -> None:
-        self._close()
-        segment, self._file = self._create(self.size, self._line)
-        self.segments.append(segment)
-        self._room = self._capture.segment_bytes
-        self._capture.enforce_cap()
-
-    def drop_middle(self) -> None:
-        """A fatal line in the dropped part stays, as a segment of its own."""
-        segment = self.segments.pop(len(self.segments) // 2)
-        with open(segment.path, "rb") as file:
-            os.unlink(segment.path)
-            offset, line = segment.offset, segment.first_line
-            while self._saved < _MOST_SAVED and (piece := file.read(BLOCK_BYTES) + file.readline(1000)):
-                lowered = piece.lower()
-                found = sorted({span for word in _WORTH_SAVING for span in lines_holding(lowered, word)})
-                for start, end in found[: _MOST_SAVED - self._saved]:
-                    _, saved = self._create(offset + start, line + piece.count(b"\n", 0, start))
-                    os.write(saved, piece[start : end + 1][:2000])
-                    os.close(saved)
-                    self._saved += 1
-                offset, line = offset + len(piece), line + piece.count(b"\n")
-
 
 class Capture:
-    """A run that is being kept, between `RunStore.begin` and `RunStore.end`."""
+    """A run whose output is being written, between `RunStore.begin` and `RunStore.end`."""
 
-    def __init__(self, kept: StoredRun, limits: Limits, secrets: tuple[str, ...]) -> None:
-        self.kept, self.limits, self.secrets = kept, limits, secrets
-        # If the data folder is deleted meanwhile, the same path may come to be another run's.
-        self.descriptor = os.open(kept.folder, os.O_RDONLY | os.O_DIRECTORY)
+    def __init__(self, run: StoredRun, limits: Limits, secrets: tuple[str, ...]) -> None:
+        self.run = run
+        self.limits = limits
+        self.secrets = secrets
+        # Files are made through this descriptor. If the data folder is deleted, another run may get the same path.
+        self.folder_fd = os.open(run.folder, os.O_RDONLY | os.O_DIRECTORY)
         self.is_deleted = False
-        # Is asked after each piece has been read, since the job may by then have seen a hidden file.
+        # This is called after each piece of output has been read, since the job may by then have seen a hidden file.
         self.must_withhold: Callable[[], bool] = lambda: False
-        self.segment_bytes = max(1, limits.output_bytes // _SEGMENTS_IN_CAP)
+        self.segment_bytes = max(1, limits.output_bytes // _MAX_SEGMENTS)
         # A job's output never waits for the threads that other calls share.
-        self.thread = trio.CapacityLimiter(1)
-        # Why output stopped being kept.
-        self.failure = ""
+        self.thread_limiter = trio.CapacityLimiter(1)
+        self.write_error = ""
         self.stdout = StreamWriter(self, "stdout", secrets)
         self.stderr = StreamWriter(self, "stderr", secrets)
+
+    @property
+    def kept(self) -> StoredRun:
+        return self.run
 
     @property
     def size(self) -> int:
@@ -132,27 +151,26 @@ class Capture:
         self.stdout.write_now(b"")
         self.stderr.write_now(b"")
 
-    def enforce_cap(self) -> None:
+    def enforce_size_limit(self) -> None:
         writers = (self.stdout, self.stderr)
-        if sum(max(0, len(writer.segments) - 1) for writer in writers) >= _SEGMENTS_IN_CAP:
+        if sum(max(0, len(writer.segments) - 1) for writer in writers) >= _MAX_SEGMENTS:
             max(writers, key=lambda writer: len(writer.segments)).drop_middle()
 
-    def finish(self) -> list[str]:
-        """Gives the notes that the reply must carry."""
+    def finish(self) -> list[Note]:
+        """Closes the files. Returns a warning if output was lost."""
         self.write_held()
         self.stdout.finish()
         self.stderr.finish()
-        self.is_deleted = inode_of(self.kept.folder) != os.fstat(self.descriptor).st_ino
-        os.close(self.descriptor)
+        self.is_deleted = inode_of(self.run.folder) != os.fstat(self.folder_fd).st_ino
+        os.close(self.folder_fd)
         if self.is_deleted:
-            return [
-                "warning: this run's folder was deleted, so its output is not kept; only the end is shown"
-            ]
-        if self.failure:
-            lost = f"output past {self.size:,} bytes was not kept ({self.failure}), and only the end is shown"
-            return [f"warning: {lost}. Free some disk space."]
+            lost = "this run's folder was deleted, so its output is not kept"
+            return [Note("warning", f"{lost}; only the end is shown")]
+        if self.write_error:
+            lost = f"output past {self.size:,} bytes was not kept ({self.write_error})"
+            return [Note("warning", f"{lost}, and only the end is shown. Free some disk space.")]
         return []
 
     def tails(self) -> tuple[Tail, Tail] | None:
-        """The ends of the streams, if the disk doesn't have them."""
-        return (self.stdout.tail(), self.stderr.tail()) if self.is_deleted or self.failure else None
+        """Returns the ends of both streams, if the disk doesn't have them."""
+        return (self.stdout.tail(), self.stderr.tail()) if self.is_deleted or self.write_error else None

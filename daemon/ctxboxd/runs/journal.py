@@ -1,4 +1,4 @@
-"""A project's record of what ran and what was refused: one JSON object a line. Call these from a thread."""
+"""A project's log of what ran and what was refused, with one JSON object a line. Call these from a thread."""
 
 import os
 import time
@@ -7,10 +7,11 @@ from typing import Literal
 
 import msgspec
 
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import read_small
 
 Kind = Literal["ran", "refused", "fetched", "edited"]
-_LARGEST = 2 << 20
+_ROTATE_AT_BYTES = 2 << 20
 
 
 class LogEntry(msgspec.Struct, omit_defaults=True):
@@ -23,23 +24,23 @@ class LogEntry(msgspec.Struct, omit_defaults=True):
 
 
 def note(project: str, kind: Kind, subject: str, detail: str, run_id: str = "") -> None:
-    """A full disk must not turn a result into an error."""
+    """Adds an entry to the log in the folder `project`. It never raises, so a full disk can't fail a call."""
     line = msgspec.json.encode(LogEntry(round(time.time(), 3), kind, subject, detail, run_id)) + b"\n"
     path = f"{project}/log.jsonl"
-    with suppress(OSError):
+    with logging_failure("writing to a project's log"):
         if not os.path.isdir(project):
             os.makedirs(project, mode=0o700, exist_ok=True)
         with open(path, "ab", buffering=0) as file:
             file.write(line)
-            if file.tell() > _LARGEST:
+            if file.tell() > _ROTATE_AT_BYTES:
                 os.replace(path, f"{path}.1")
 
 
 def events(project: str) -> list[LogEntry]:
-    """Oldest first. A line cut short by a crash is passed over."""
+    """Returns the entries, oldest first. A line that a crash cut short is skipped."""
     found = []
     for name in ("log.jsonl.1", "log.jsonl"):
-        for line in (read_small(f"{project}/{name}", 4 * _LARGEST) or b"").splitlines():
+        for line in (read_small(f"{project}/{name}", 4 * _ROTATE_AT_BYTES) or b"").splitlines():
             with suppress(msgspec.MsgspecError, UnicodeDecodeError):
                 found.append(msgspec.json.decode(line, type=LogEntry))
     return found

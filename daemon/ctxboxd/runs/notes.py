@@ -4,12 +4,14 @@ from typing import Literal, NamedTuple
 
 
 class Note(NamedTuple):
-    """One such line. A reply, and a stored run, show it as "kind: text"."""
+    """One such line. A reply, and a stored run, show it as "kind: text", or as the bare text if it is "plain"."""
 
-    kind: Literal["note", "warning", "sandbox", "stopped", "held back", "changed"]
+    kind: Literal["plain", "note", "warning", "sandbox", "stopped", "held back", "changed"]
     text: str
     # Whether the command line puts it on standard error after a success, so that it doesn't spoil a pipe.
     is_aside: bool = False
+    # Set where two hints can say the same thing. A reply has only the first hint on each topic.
+    topic: Literal["hidden path"] | None = None
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.text}"
+        return self.text if self.kind == "plain" else f"{self.kind}: {self.text}"

@@ -1,7 +1,7 @@
-"""One kept run as it lies on disk: a folder with `run.json` and the segments of its two streams.
+"""One stored run: a folder with `run.json` and the segments of its two streams. Call these from a thread.
 
-A segment is named STREAM.OFFSET.LINE, after its first byte's place in the stream, so the output of
-a run that was cut short reads as well as any other. Call these from a thread.
+A segment is a file named STREAM.OFFSET.LINE, after the position of its first byte in the stream. No index is needed,
+so the output of a run that was cut short can be read like any other.
 """
 
 import hashlib
@@ -15,14 +15,13 @@ import msgspec
 
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
+from ctxboxd.runs.notes import Note
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small, write_atomically
 from ctxboxd.support.masking import mask
 from ctxboxd.support.text import printable, shorten
 
 FORMAT = 1
-# How `Record.changed` begins if the changes could not be found.
-UNKNOWN = "unknown"
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
@@ -43,12 +42,14 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
     seconds: float = 0.0
     timeout: int = 0
     notes: list[str] = []
-    # Equal for runs of the same script in the same place. Empty for a run that has no such key.
+    # A hash that is equal for runs of the same script in the same directory, or "".
     script_key: str = ""
     # Why the run is a failure whatever its exit code, such as "a change was held back".
     fault: str = ""
-    # The files that it changed, in short. Empty if git ignores them all.
+    # A summary of the files that it changed. It is empty if git ignores them all.
     changed: str = ""
+    # If this is false, `changed` says why the changes could not be found.
+    changes_known: bool = True
 
     @property
     def id(self) -> str:
@@ -66,28 +67,32 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
             return self.fault or "output of the editor's tool"
         if self.state == "interrupted":
             return "interrupted: the daemon stopped"
-        signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""
-        words = {
-            "exited": f"exit {self.exit_code}{signal}",
-            "timed out": f"timed out at {self.timeout} ms, partial output",
-        }
-        # Not every editor says how long its own tool took.
-        duration = f" · {self.seconds:.1f} s" if self.seconds else ""
-        return f"{words.get(self.state, self.state)}{self.fault and f', but {self.fault}'}{duration}"
+        status: str = self.state
+        if self.state == "exited":
+            signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""
+            status = f"exit {self.exit_code}{signal}"
+        elif self.state == "timed out":
+            status = f"timed out at {self.timeout} ms, partial output"
+        if self.fault:
+            status += f", but {self.fault}"
+        if self.seconds:  # Not every editor says how long its own tool took.
+            status += f" · {self.seconds:.1f} s"
+        return status
 
     @property
     def log_detail(self) -> str:
-        return "; ".join([self.status, *([f"changed: {self.changed}"] if self.changed else []), *self.notes])[
-            :1000
-        ]
+        """The run's line in `ctxbox log`, after its title."""
+        changed = [f"changed: {self.changed}"] if self.changed else []
+        return "; ".join([self.status, *changed, *self.notes])[:1000]
 
-    def change_notes(self, reader: Reader) -> list[str]:
+    def change_notes(self, reader: Reader) -> list[Note]:
+        """Returns a note on what the run changed and how to undo it, if it changed anything."""
+        if not self.changed:
+            return []
+        if not self.changes_known:
+            return [Note("changed", self.changed)]
         undo = f'ctx_undo(id="{self.id}")' if reader == "tool" else f"ctxbox undo {self.id}"
-        return (
-            [f"changed: {self.changed}{'' if self.changed.startswith(UNKNOWN) else f' · {undo}'}"]
-            if self.changed
-            else []
-        )
+        return [Note("changed", f"{self.changed} · {undo}")]
 
     @property
     def summary(self) -> str:
@@ -96,15 +101,18 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
 
 def title_of(text: str, secrets: tuple[str, ...]) -> str:
+    """Returns the start of a script or label as one short line, with secrets masked."""
     return shorten(printable(" ".join(mask(text, secrets)[:400].split())), 120)
 
 
 def script_key(*parts: str | None) -> str:
-    """`parts` are the script, and all that says where it ran."""
+    """Returns a hash of a script and of where it ran, by which a rerun finds the run before it."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 class Segment(NamedTuple):
+    """One file of a stream, with the position of its first byte."""
+
     offset: int
     first_line: int
     path: str
@@ -112,17 +120,20 @@ class Segment(NamedTuple):
     skipped: int = 0
 
 
-class Mark(NamedTuple):
-    """How far a stream has been read: to `end`, in the line of that number, which starts at `offset`."""
+class Position(NamedTuple):
+    """How far a stream has been read."""
 
-    offset: int = 0
+    # The offset and the number of the line in which reading stopped.
+    line_start: int = 0
     line: int = 1
+    # The offset after the last byte that was read.
     end: int = 0
 
 
 STREAMS = ("stdout", "stderr")
-Marks = tuple[Mark, Mark]
-START: Marks = Mark(), Mark()
+# One for each of STREAMS.
+Positions = tuple[Position, Position]
+START: Positions = Position(), Position()
 
 
 def save(folder: str, record: Record) -> None:
@@ -134,6 +145,7 @@ class _Versioned(msgspec.Struct):
 
 
 def load(folder: str) -> Record | None:
+    """Returns a run's record, or None if there is none. Refuses one that is in a newer format."""
     if (content := read_small(f"{folder}/run.json")) is None:
         return None
     number = int(os.path.basename(folder))
@@ -142,24 +154,36 @@ def load(folder: str) -> Record | None:
             raise Refusal(
                 f"run:{number} was kept by a newer ctxbox. It was left untouched; upgrade to read it."
             )
-        return msgspec.json.decode(content, type=Record)
+        record = msgspec.json.decode(content, type=Record)
     except (msgspec.MsgspecError, UnicodeDecodeError):
         # A power cut can leave this, and the output beside it is still worth reading.
-        note = "warning: this run's record is damaged, so how it ended is unknown"
+        note = Note("warning", "this run's record is damaged, so how it ended is unknown")
         started = os.path.getmtime(folder)
         return Record(
-            number=number, language="", title="", started=started, state="interrupted", notes=[note]
+            number=number, language="", title="", started=started, state="interrupted", notes=[str(note)]
         )
+    # Version 0.1 had no `changesKnown`, and stored these words instead.
+    if record.changed.startswith("unknown, since "):
+        record.changes_known = False
+    return record
 
 
 def segments(folder: str, stream: str) -> list[Segment]:
+    """Returns a stream's segments in order."""
     names = filter(None, map(_SEGMENT.fullmatch, os.listdir(folder)))
     own = (name for name in names if name[1] == stream)
     return sorted(Segment(int(name[2]), int(name[3]), f"{folder}/{name[0]}") for name in own)
 
 
-def _pieces(stretch: list[tuple[Segment, int]]) -> Iterator[bytes]:
-    for segment, size in stretch:
+class _Extent(NamedTuple):
+    """A segment, with the size that it had when the stream was opened."""
+
+    segment: Segment
+    size: int
+
+
+def _pieces(extents: list[_Extent]) -> Iterator[bytes]:
+    for segment, size in extents:
         try:
             with open(segment.path, "rb", buffering=0) as file:
                 file.seek(segment.skipped)
@@ -170,49 +194,66 @@ def _pieces(stretch: list[tuple[Segment, int]]) -> Iterator[bytes]:
             return  # A running job has just dropped it; what follows would be misnumbered.
 
 
-def _blocks(stretches: list[list[tuple[Segment, int]]]) -> Iterator[Block]:
+def _blocks(stretches: list[list[_Extent]]) -> Iterator[Block]:
     for stretch in stretches:
-        yield from to_blocks(_pieces(stretch), stretch[0][0].first_line)
+        yield from to_blocks(_pieces(stretch), stretch[0].segment.first_line)
 
 
-def open_since(folder: str, name: str, mark: Mark) -> tuple[Stream, Mark]:
-    """The stream from the mark's line on, as it is now even if its job goes on writing, and the mark at its end.
-
-    It is empty if nothing has been printed since the mark.
-    """
-    stretches: list[list[tuple[Segment, int]]] = []
-    end, kept = mark.offset, 0
+def _stretches_since(folder: str, name: str, position: Position) -> list[list[_Extent]]:
+    """Returns the stream from the position's line on, in stretches with no gap inside them."""
+    stretches: list[list[_Extent]] = []
+    end = position.line_start
     for segment in segments(folder, name):
         try:
             size = os.path.getsize(segment.path)
         except FileNotFoundError:
             continue
-        if (skipped := mark.offset - segment.offset) > 0:
-            segment, size = Segment(mark.offset, mark.line, segment.path, skipped), size - skipped
+        if (skipped := position.line_start - segment.offset) > 0:
+            segment = Segment(position.line_start, position.line, segment.path, skipped)
+            size -= skipped
         if size <= 0:
             continue
         if not stretches or segment.offset != end:
             stretches.append([])
-        stretches[-1].append((segment, size))
-        end, kept = segment.offset + size, kept + size
-    if end <= mark.end:
-        return stream_of(name, b""), mark
-    last = stretches[-1][-1]
-    at, line_start, line = last[0].offset, last[0].offset, last[0].first_line
-    for piece in _pieces([last]):
-        line_start = at + piece.rfind(b"\n") + 1 if b"\n" in piece else line_start
-        at, line = at + len(piece), line + piece.count(b"\n")
-    size, ends_line = end - mark.offset, line_start == end
-    stream = Stream(name, partial(_blocks, stretches), size, line - ends_line, ends_line, size - kept)
-    return stream, Mark(line_start, line, end)
+        stretches[-1].append(_Extent(segment, size))
+        end = segment.offset + size
+    return stretches
 
 
-def read_bytes(folder: str, stream: str, offset: int, most: int) -> tuple[int, bytes]:
-    """The next kept bytes from `offset` on, and the offset at which they begin."""
+def _end_of(extent: _Extent) -> Position:
+    offset = line_start = extent.segment.offset
+    line = extent.segment.first_line
+    for piece in _pieces([extent]):
+        if b"\n" in piece:
+            line_start = offset + piece.rfind(b"\n") + 1
+        offset += len(piece)
+        line += piece.count(b"\n")
+    return Position(line_start, line, extent.segment.offset + extent.size)
+
+
+def open_since(folder: str, name: str, position: Position) -> tuple[Stream, Position]:
+    """Returns the stream from the position's line on, and the position of its end.
+
+    The stream doesn't grow if its job goes on writing. It is empty if nothing has been printed since the position.
+    """
+    stretches = _stretches_since(folder, name, position)
+    last = stretches[-1][-1] if stretches else None
+    if last is None or last.segment.offset + last.size <= position.end:
+        return stream_of(name, b""), position
+    end = _end_of(last)
+    size = end.end - position.line_start
+    lost_bytes = size - sum(extent.size for stretch in stretches for extent in stretch)
+    ends_line = end.line_start == end.end
+    lines = end.line - 1 if ends_line else end.line
+    return Stream(name, partial(_blocks, stretches), size, lines, ends_line, lost_bytes), end
+
+
+def read_bytes(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[int, bytes]:
+    """Returns the offset of the next stored bytes at or after `offset`, and those bytes."""
     for segment in segments(folder, stream):
         with open(segment.path, "rb") as file:
             file.seek(max(0, offset - segment.offset))
-            if data := file.read(most):
+            if data := file.read(max_bytes):
                 return max(offset, segment.offset), data
     return offset, b""
 
@@ -234,24 +275,27 @@ class StoredRun(NamedTuple):
 
     folder: str
     record: Record
-    # Only a run that has just ended has these: the ends of any output that could not be stored, the start
-    # of its script, the size of its output, and the files that it changed.
+    # The other fields are set only for a run that has just ended. `tails` is there if its output couldn't be stored.
     tails: tuple[Tail, Tail] | None = None
+    # The start of its script.
     script: str = ""
+    # The bytes of its output.
     size: int = 0
     changes: Sequence[ChangedFile] = ()
-    # Those of its notes that the command line puts on standard error after a success.
-    asides: Sequence[str] = ()
+    # The record's notes without the asides. None means all of them.
+    inline_notes: list[str] | None = None
 
     def streams(self) -> list[Stream]:
-        """stdout and stderr, as they were printed."""
+        """Returns stdout and stderr, as they were printed."""
         if self.tails:
             return [stream_of("stdout", *self.tails[0]), stream_of("stderr", *self.tails[1])]
-        return [open_since(self.folder, name, Mark())[0] for name in STREAMS]
+        return [open_since(self.folder, name, Position())[0] for name in STREAMS]
 
     def printed_bytes(self) -> int:
         last = (found[-1] for name in STREAMS if (found := segments(self.folder, name)))
         return sum(segment.offset + os.path.getsize(segment.path) for segment in last)
 
-    def ends(self) -> Marks:
-        return open_since(self.folder, "stdout", Mark())[1], open_since(self.folder, "stderr", Mark())[1]
+    def end_positions(self) -> Positions:
+        return open_since(self.folder, "stdout", Position())[1], open_since(
+            self.folder, "stderr", Position()
+        )[1]

@@ -1,11 +1,11 @@
-"""Numbers, finds and retires the kept runs of every project. Call these from a thread."""
+"""Numbers, finds and removes the stored runs of every project. Call these from a thread."""
 
 import glob
 import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,21 +14,25 @@ from msgspec.structs import replace
 
 from ctxboxd.config.schema import Limits
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import START, Marks, Record, StoredRun, load, save
+from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import START, Positions, Record, StoredRun, load, save
 from ctxboxd.support.clock import WaryClock
-from ctxboxd.support.errors import NoSuchName, Refusal
+from ctxboxd.support.errors import NoSuchName, Refusal, logging_failure
 from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
 from ctxboxd.support.safe_path import remove_tree
 
-_MOST_FOLLOWED = 1000
-_CLOCK_SLACK, _MOST_LOOKED_BACK, _SCRIPT_START = 600, 300, 4000
+_MAX_POSITIONS_REMEMBERED = 1000
+_MAX_RUNS_SEARCHED = 300
+_CLOCK_SLACK_SECONDS = 600
+_SCRIPT_START_CHARS = 4000
 # What a run's folder takes on disk, beside its files.
-_OVERHEAD = 4 << 10
+_FOLDER_BYTES = 4 << 10
 _RUN_ID = re.compile(r"(?:run:)?(\d{1,15})")
 
 
 def run_number(text: str) -> int | None:
+    """Returns 17 for "run:17" or "17", and None for anything that isn't a run's id."""
     return int(match[1]) if (match := _RUN_ID.fullmatch(text.strip())) else None
 
 
@@ -39,33 +43,42 @@ def _numbers(runs: str) -> list[int]:
         return []
 
 
-def _is_newer(folder: str) -> bool:
+def _has_newer_format(folder: str) -> bool:
     try:
-        load(folder)
+        with logging_failure("reading a run's record"):
+            load(folder)
     except Refusal:
         return True
-    except OSError:
-        pass
     return False
 
 
-def last_run_of_same_script(kept: StoredRun) -> StoredRun | None:
-    """It looks among the few hundred runs before, and only for one that ran to its end."""
-    runs, record = os.path.dirname(kept.folder), kept.record
-    earlier = [number for number in _numbers(runs) if number < record.number] if record.script_key else []
-    for number in reversed(earlier[-_MOST_LOOKED_BACK:]):
-        with suppress(Refusal, OSError):
+def last_run_of_same_script(run: StoredRun) -> StoredRun | None:
+    """Returns the last run of the same script that reached its end, if it is among the few hundred before."""
+    if not run.record.script_key:
+        return None
+    runs = os.path.dirname(run.folder)
+    earlier = [number for number in _numbers(runs) if number < run.record.number]
+    for number in reversed(earlier[-_MAX_RUNS_SEARCHED:]):
+        with logging_failure("reading a run's record", expected=(Refusal, FileNotFoundError)):
             other = load(f"{runs}/{number}")
-            if other and other.script_key == record.script_key and other.state in ("exited", "captured"):
+            if other and other.script_key == run.record.script_key and other.state in ("exited", "captured"):
                 return StoredRun(f"{runs}/{number}", other)
     return None
 
 
 class _OnDisk(NamedTuple):
+    """What pruning needs to know of a run. These sort by age."""
+
     ended: float
     number: int
     data: str
     size: int
+
+
+class _LiveRun(NamedTuple):
+    record: Record
+    # By the monotonic clock.
+    started: float
 
 
 def _blocks_in(folder: str) -> int:
@@ -77,23 +90,26 @@ def _blocks_in(folder: str) -> int:
 
 
 def _on_disk(data: str) -> list[_OnDisk]:
-    """Whatever the clock said, no run is from the future, or older than the one before it."""
-    runs, following = [], time.time()
-    future = following + _CLOCK_SLACK
+    """Returns a project's runs. Whatever the clock said, none is dated in the future or before the one it follows."""
+    runs = []
+    ended = time.time()
+    future = ended + _CLOCK_SLACK_SECONDS
     for number in reversed(_numbers(f"{data}/runs")):
-        with suppress(OSError):
+        with logging_failure("measuring a run", expected=(FileNotFoundError,)):
             folder = os.stat(path := f"{data}/runs/{number}")
             blocks = folder.st_blocks + _blocks_in(path)
-            following = following if folder.st_mtime > future else folder.st_mtime
-            runs.append(_OnDisk(following, number, data, blocks * 512))
+            if folder.st_mtime <= future:  # Otherwise it takes the date of the next run.
+                ended = folder.st_mtime
+            runs.append(_OnDisk(ended, number, data, blocks * 512))
     return list(accumulate(reversed(runs), lambda last, run: run._replace(ended=max(last.ended, run.ended))))
 
 
 class RunStore:
-    """The kept runs of all projects. In its methods, `data` is one project's folder among ctxbox's data."""
+    """The stored runs of all projects. In its methods, `data` is one project's folder among ctxbox's data."""
 
     def __init__(self, projects_dir: str) -> None:
         self._projects_dir = projects_dir
+        # The highest run number of each project.
         self._last: dict[str, int] = {}
         self._lock = threading.Lock()
         self.clock = WaryClock()
@@ -101,10 +117,10 @@ class RunStore:
         self.has_grown = threading.Event()
         self._written = 0
         # The runs of this daemon that haven't ended, by folder.
-        self._live: dict[str, tuple[Record, float]] = {}
+        self._live: dict[str, _LiveRun] = {}
         self._captures: dict[str, Capture] = {}
         # How far callers have been shown the runs that they last waited for, oldest first.
-        self._shown: dict[str, Marks] = {}
+        self._shown: dict[str, Positions] = {}
 
     def begin(self, data: str, record: Record, limits: Limits, secrets: tuple[str, ...] = ()) -> Capture:
         """Numbers a run and opens it for output. `end` must follow."""
@@ -112,100 +128,116 @@ class RunStore:
         with self._lock:
             # After the data folder was deleted, a second daemon may have numbered runs here too.
             if data not in self._last or os.path.exists(f"{runs}/{self._last[data] + 1}"):
-                retired = read_text_or_empty(f"{runs}/last")
-                self._last[data] = max([int(retired) if retired.isdecimal() else 0, *_numbers(runs)])
+                removed = read_text_or_empty(f"{runs}/last")
+                self._last[data] = max([int(removed) if removed.isdecimal() else 0, *_numbers(runs)])
             record.number = self._last[data] = self._last[data] + 1
-            kept = StoredRun(f"{runs}/{record.number}", record)
-            self._live[kept.folder] = record, time.monotonic()
+            run = StoredRun(f"{runs}/{record.number}", record)
+            self._live[run.folder] = _LiveRun(record, time.monotonic())
         try:
-            os.makedirs(kept.folder, mode=0o700)
-            save(kept.folder, record)
-            capture = self._captures[kept.folder] = Capture(kept, limits, secrets)
+            os.makedirs(run.folder, mode=0o700)
+            save(run.folder, record)
+            capture = self._captures[run.folder] = Capture(run, limits, secrets)
             return capture
         except OSError:
-            del self._live[kept.folder]
-            with suppress(OSError):
-                remove_tree(kept.folder)
+            del self._live[run.folder]
+            with logging_failure("removing a run that couldn't begin", expected=(FileNotFoundError,)):
+                remove_tree(run.folder)
             raise
 
-    def end(self, capture: Capture, script: str) -> StoredRun:
-        """Stores how the run ended, as its record now says, and gives what a reply needs."""
-        folder, record = capture.kept.folder, capture.kept.record
+    def end(self, capture: Capture, script: str, notes: Sequence[Note] = ()) -> StoredRun:
+        """Stores the run's record as it now is, with these notes added. Returns the run, ready for a reply."""
+        folder, record = capture.run.folder, capture.run.record
+        record.notes = [mask(note, capture.secrets) for note in record.notes]
+        inline_notes = list(record.notes)
+
+        def add(notes: Sequence[Note]) -> None:
+            for note in notes:
+                record.notes.append(text := mask(str(note), capture.secrets))
+                if not note.is_aside:
+                    inline_notes.append(text)
+
         try:
-            record.notes = [mask(note, capture.secrets) for note in (*record.notes, *capture.finish())]
+            add(notes)
+            add(capture.finish())
             if not capture.is_deleted:
                 save(folder, record)
         except OSError as error:
-            record.notes.append(f"warning: how this run ended could not be kept: {error.strerror}")
+            add([Note("warning", f"how this run ended could not be kept: {error.strerror}")])
         finally:
             del self._live[folder], self._captures[folder]
-        with suppress(OSError):
-            self._written += _OVERHEAD + _blocks_in(folder) * 512
+        with logging_failure("measuring a run", expected=(FileNotFoundError,)):
+            self._written += _FOLDER_BYTES + _blocks_in(folder) * 512
         if self._written > capture.limits.run_bytes // 16:
             self.has_grown.set()
-        return StoredRun(folder, record, capture.tails(), script[:_SCRIPT_START], capture.size)
+        script = script[:_SCRIPT_START_CHARS]
+        return StoredRun(folder, record, capture.tails(), script, capture.size, inline_notes=inline_notes)
+
+    # These three methods don't touch the disk, so they need no thread.
 
     def size_while_running(self, folder: str) -> int | None:
-        """None once the run is stored. This and the next two don't touch the disk."""
+        """Returns the bytes that a run has printed so far, or None once it is stored."""
         return capture.size if (capture := self._captures.get(folder)) else None
 
-    def shown(self, folder: str) -> Marks:
+    def shown(self, folder: str) -> Positions:
+        """Returns how much of a run's output has been shown to callers."""
         return self._shown.get(folder, START)
 
-    def note_shown(self, folder: str, marks: Marks) -> None:
+    def mark_shown(self, folder: str, positions: Positions) -> None:
         before = self._shown.pop(folder, START)
-        self._shown[folder] = max(before[0], marks[0]), max(before[1], marks[1])
-        if len(self._shown) > _MOST_FOLLOWED:
+        self._shown[folder] = max(before[0], positions[0]), max(before[1], positions[1])
+        if len(self._shown) > _MAX_POSITIONS_REMEMBERED:
             del self._shown[next(iter(self._shown))]
 
     def find(self, data: str, number: int) -> StoredRun:
-        if kept := self._open(f"{data}/runs/{number}"):
-            return kept
+        if run := self._open(f"{data}/runs/{number}"):
+            return run
         raise NoSuchName(
             f"This project has no run:{number}; it may have expired (limits.runDays, limits.runBytes). "
             "`ctxbox jobs --all` lists its runs."
         )
 
     def newest_first(self, data: str) -> Iterator[StoredRun]:
-        """Runs that a newer version kept are left out."""
+        """Yields a project's runs, except those in a newer format."""
         for number in reversed(_numbers(f"{data}/runs")):
             with suppress(Refusal):
-                if kept := self._open(f"{data}/runs/{number}"):
-                    yield kept
+                if run := self._open(f"{data}/runs/{number}"):
+                    yield run
 
     def running(self, data: str) -> list[StoredRun]:
         folders = [folder for folder in list(self._live) if folder.startswith(f"{data}/")]
-        return [kept for kept in map(self._open, folders) if kept and kept.record.state == "running"]
+        return [run for run in map(self._open, folders) if run and run.record.state == "running"]
 
     def _open(self, folder: str) -> StoredRun | None:
         if live := self._live.get(folder):
-            return StoredRun(folder, replace(live[0], seconds=time.monotonic() - live[1]))
+            return StoredRun(folder, replace(live.record, seconds=time.monotonic() - live.started))
         record = load(folder)
         if record and record.state == "running":
             record.state = "interrupted"
         return StoredRun(folder, record) if record else None
 
     def remove(self, data: str, numbers: list[int] | None = None) -> int:
-        """Removes the given runs, or all that have ended. Their numbers are never used again."""
-        runs, removed = f"{data}/runs", 0
+        """Removes the given runs, or all that have ended, and returns how many. No number is used again."""
+        runs = f"{data}/runs"
+        removed = 0
         if present := _numbers(runs):
-            with suppress(OSError):  # On a full disk, making room matters more.
+            # On a full disk this fails, and the runs must still be removed.
+            with logging_failure("saving the last run's number"):
                 write_atomically(f"{runs}/last", b"%d" % max(present[-1], self._last.get(data, 0)))
         for number in present if numbers is None else sorted(set(numbers) & set(present)):
-            if f"{runs}/{number}" not in self._live and not _is_newer(f"{runs}/{number}"):
+            if f"{runs}/{number}" not in self._live and not _has_newer_format(f"{runs}/{number}"):
                 remove_tree(f"{runs}/{number}")
                 removed += 1
         return removed
 
-    def prune(self, oldest: float, most_bytes: int) -> None:
+    def prune(self, oldest: float, max_bytes: int) -> None:
         """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
         projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
-        doomed: dict[str, list[int]] = {}
+        expired: dict[str, list[int]] = {}
         total = self._written = 0
         newest_first = sorted((run for data in projects for run in _on_disk(data)), reverse=True)
         for index, run in enumerate(newest_first):
             total += run.size
-            if run.ended < oldest or (total > most_bytes and index):
-                doomed.setdefault(run.data, []).append(run.number)
-        for data, numbers in doomed.items():
+            if run.ended < oldest or (total > max_bytes and index):
+                expired.setdefault(run.data, []).append(run.number)
+        for data, numbers in expired.items():
             self.remove(data, numbers)

@@ -3,27 +3,33 @@
 import logging
 import os
 import time
-from contextlib import suppress
 
 import msgspec
 import trio
 
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
 log = logging.getLogger(__name__)
 
 # Editors cut a tool's output at about this size, so no more than this can have been saved.
-HOST_LIMIT = 30_000
+EDITOR_OUTPUT_LIMIT = 30_000
 _SAVE_SECONDS = 5
 _DAYS_KEPT = 400
 
 
 class Tally(msgspec.Struct):
+    """A number of calls, and their sizes in bytes."""
+
     calls: int = 0
     produced: int = 0
     # What an editor would have put in the context.
     shown: int = 0
     returned: int = 0
+
+    @property
+    def saved(self) -> int:
+        return self.shown - self.returned
 
     def add(self, other: "Tally") -> None:
         for name in self.__struct_fields__:
@@ -37,7 +43,7 @@ class Usage:
         self._path = path
         self._changed = trio.Event()
         self.days: dict[str, dict[str, Tally]] = {}
-        with suppress(OSError):
+        with logging_failure("reading the usage counts"):
             try:
                 self.days = msgspec.json.decode(read_small(path) or b"{}", type=dict[str, dict[str, Tally]])
             except (msgspec.MsgspecError, UnicodeDecodeError):
@@ -45,9 +51,9 @@ class Usage:
                 log.warning("the usage counts could not be read, and were set aside as %s", aside)
 
     def count(self, tool: str, produced: int, returned: int) -> None:
-        """A read or a search produces nothing new, so all that it returns counts against the saving."""
+        """Counts one call. A read or a search produces nothing, so all that it returns reduces the saving."""
         today = self.days.setdefault(time.strftime("%Y-%m-%d"), {})
-        today.setdefault(tool, Tally()).add(Tally(1, produced, min(produced, HOST_LIMIT), returned))
+        today.setdefault(tool, Tally()).add(Tally(1, produced, min(produced, EDITOR_OUTPUT_LIMIT), returned))
         self._changed.set()
 
     async def keep_saved(self) -> None:
@@ -58,5 +64,8 @@ class Usage:
             finally:
                 self._changed = trio.Event()
                 content = msgspec.json.encode(dict(sorted(self.days.items())[-_DAYS_KEPT:]))
-                with trio.CancelScope(shield=True), suppress(OSError):
+                with (
+                    trio.CancelScope(shield=True),
+                    logging_failure("saving the usage counts", expected=(FileNotFoundError,)),
+                ):
                     await trio.to_thread.run_sync(write_atomically, self._path, content)

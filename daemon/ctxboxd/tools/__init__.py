@@ -1,1 +1,1 @@
-"""One module for each operation. `table` lists them for JSON-RPC, MCP and the docs."""
+"""One module for each operation. `all_operations` lists them for JSON-RPC, MCP and the docs."""

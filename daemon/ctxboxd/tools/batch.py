@@ -1,4 +1,4 @@
-"""ctx_batch_execute."""
+"""ctx_batch_execute: runs several scripts, and gives one reply for all."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -51,6 +51,26 @@ class BatchReply(Reply, kw_only=True):
     commands: list[CommandResult]
 
 
+async def _run_command(call: Call, params: BatchParams, command: BatchItem) -> StoredRun | str:
+    """Returns the command's run, or the reason why it couldn't run."""
+    try:
+        language = language_named(command.language or SHELL.name)
+        code = command.command or command.code or ""
+        # Rules may have changed while the earlier commands ran.
+        scope = await call.scope(params.cwd)
+        request = Request(scope, language, code, params.cwd, params.timeout, label=command.label)
+        return await Job(request, call.services.jobs).run()
+    except (Refusal, OSError) as error:
+        return printable(str(error))
+
+
+def _result(label: str, run: StoredRun | str) -> CommandResult:
+    if isinstance(run, str):
+        return CommandResult(label, error=run)
+    record = run.record
+    return CommandResult(label, record.id, record.exit_code, record.state == "timed out", changes=run.changes)
+
+
 @operation(
     "ctx_batch_execute",
     "Run several sandboxed commands in one call. A failure doesn't stop the rest.",
@@ -58,7 +78,8 @@ class BatchReply(Reply, kw_only=True):
 )
 async def batch_execute(call: Call, params: BatchParams) -> Reply:
     scope = await call.scope(params.cwd)
-    total, limits = len(params.commands), scope.settings.limits
+    total = len(params.commands)
+    limits = scope.settings.limits
     if total > limits.batch_commands:
         raise Refusal(
             f"{total} commands are more than limits.batchCommands ({limits.batch_commands}). Split them."
@@ -69,36 +90,20 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     async def work() -> None:
         for index, command in waiting:
             call.progress.say(f"command {index + 1} of {total}")
-            try:
-                language = language_named(command.language or SHELL.name)
-                code = command.command or command.code or ""
-                # Rules may have changed while the earlier commands ran.
-                current = await call.scope(params.cwd)
-                request = Request(current, language, code, params.cwd, params.timeout, label=command.label)
-                outcomes[index] = await Job(request, call.services.jobs).run()
-            except (Refusal, OSError) as refusal:
-                outcomes[index] = printable(str(refusal))
+            outcomes[index] = await _run_command(call, params, command)
 
     async with trio.open_nursery() as nursery:
         for _ in range(min(params.concurrency, total, limits.running_jobs)):
             nursery.start_soon(work)
 
     # A script is never echoed, so without a label a command goes by its number.
-    runs = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
-    kept, budget = (
-        [run for _, run in runs if isinstance(run, StoredRun)],
-        scope.settings.budget(params.budget),
+    labelled = [(command.label or "", outcomes[index]) for index, command in enumerate(params.commands)]
+    runs = [run for _, run in labelled if isinstance(run, StoredRun)]
+    budget = scope.settings.budget(params.budget)
+    seconds = min(map(digest_seconds, runs), default=0)
+    size = sum(run.size for run in runs)
+    text = await call.digest(
+        scope, size, batch_reply, labelled, call.caller.reader, params.queries, budget, seconds
     )
-    seconds, size = min(map(digest_seconds, kept), default=0), sum(run.size for run in kept)
-    reader = call.caller.reader
-    text = await call.digest(scope, size, batch_reply, runs, reader, params.queries, budget, seconds)
-    results = [
-        CommandResult(label, error=run)
-        if isinstance(run, str)
-        else CommandResult(
-            label, run.record.id, run.record.exit_code, run.record.state == "timed out", changes=run.changes
-        )
-        for label, run in runs
-    ]
-    has_failed = len(kept) < total or not all(run.record.succeeded for run in kept)
-    return BatchReply(text=text, failed=has_failed, commands=results)
+    has_failed = len(runs) < total or not all(run.record.succeeded for run in runs)
+    return BatchReply(text=text, failed=has_failed, commands=[_result(label, run) for label, run in labelled])

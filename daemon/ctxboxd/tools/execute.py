@@ -1,4 +1,4 @@
-"""ctx_execute and ctx_execute_file."""
+"""ctx_execute and ctx_execute_file: run one script."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,25 +7,24 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from ctxboxd.config.schema import Port
-from ctxboxd.digest.read_calls import Reader, read_call
+from ctxboxd.config.scope import Scope
+from ctxboxd.jobs.background_jobs import how_to_follow, how_to_reach, wrong_port_notes
 from ctxboxd.jobs.job import Job
-from ctxboxd.jobs.port_hints import how_to_reach, on_other_ports
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.sessions.call import SessionCall
-from ctxboxd.jobs.sessions.session import Key
+from ctxboxd.jobs.sessions.session import SessionKey
 from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
-from ctxboxd.network.ports import ports_listening_in
-from ctxboxd.runs.record import ChangedFile, Record, StoredRun
-from ctxboxd.runs.replies import run_reply
-from ctxboxd.runs.reply_workers import ReplyWorkers
+from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import ChangedFile, StoredRun
+from ctxboxd.runs.replies import ReplyText, ReplyWorkers, run_reply
+from ctxboxd.runs.waiting import Wait
 from ctxboxd.support.decoding import checked_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import shorten
 from ctxboxd.tools.operation import Budget, Call, Encoding, Params, Pattern, Reply, Timeout, operation
-from ctxboxd.tools.waiting import Wait, wait_for
 
-_LEAST_DIGEST_SECONDS = 1.5
+_MIN_DIGEST_SECONDS = 1.5
 
 Cwd = Annotated[str, Meta(description="In the project or a worktree")]
 SessionName = Annotated[str, Meta(min_length=1, max_length=100)]
@@ -49,7 +48,7 @@ class ExecuteParams(Params, kw_only=True):
 
 
 class ExecuteFileParams(Params, kw_only=True):
-    # The tool list is short of room, so these are described only in ctx_execute.
+    # These are described only in ctx_execute, to keep the list of tools short.
     language: str
     code: str
     intent: str = ""
@@ -70,12 +69,13 @@ class RunReply(Reply, kw_only=True):
     seconds: float
     notes: list[str]
     changes: Sequence[ChangedFile]
-    # With `until`.
+    # This is set only with `until`.
     matched: bool | None = None
 
 
-def reply_for(kept: StoredRun, text: str, asides: Sequence[str] = ()) -> RunReply:
-    record = kept.record
+def reply_for(run: StoredRun, text: str, asides: Sequence[str] = ()) -> RunReply:
+    """Returns the result of a call that ran a script. `asides` is as in `ReplyText`."""
+    record = run.record
     return RunReply(
         text=text,
         failed=record.state != "running" and not record.succeeded,
@@ -85,28 +85,16 @@ def reply_for(kept: StoredRun, text: str, asides: Sequence[str] = ()) -> RunRepl
         timed_out=record.state == "timed out",
         seconds=round(record.seconds, 3),
         notes=[*asides, *record.notes],
-        changes=kept.changes,
+        changes=run.changes,
     )
 
 
-def digest_seconds(kept: StoredRun) -> float:
-    """The timeout covers making the reply too, but the reply always gets a moment."""
-    return max(_LEAST_DIGEST_SECONDS, kept.record.timeout / 1000 - kept.record.seconds)
+def digest_seconds(run: StoredRun) -> float:
+    """Returns the time allowed for a digest: what is left of the run's timeout, but never less than a moment."""
+    return max(_MIN_DIGEST_SECONDS, run.record.timeout / 1000 - run.record.seconds)
 
 
-def _how_to_go_on(record: Record, reader: Reader) -> list[str]:
-    minutes = record.timeout / 60_000
-    lifetime = f"{minutes:g} min" if minutes >= 2 else f"{record.timeout / 1000:g} s"
-    started = f"{record.id} runs in the background, for up to {lifetime} or until the daemon stops"
-    wait, stop = (
-        ("wait=MS or until=REGEX", "stop=true")
-        if reader == "tool"
-        else ("--wait MS or --until REGEX", "--stop")
-    )
-    return [started, f"read: {read_call(reader, record.id)} · wait: add {wait} · stop: add {stop}"]
-
-
-def _check(params: ExecuteParams, language: Language) -> None:
+def _check_arguments(params: ExecuteParams, language: Language) -> None:
     if (params.until or params.ports) and not params.background:
         raise BadArguments(
             f"`{'until' if params.until else 'ports'}` is for a background job. Add `background`."
@@ -116,45 +104,58 @@ def _check(params: ExecuteParams, language: Language) -> None:
             "A session is paused between its calls, so it can't run in the `background`. Leave one out."
         )
     if params.session and not language.has_sessions:
-        able = ", ".join(each.name for each in LANGUAGES if each.has_sessions)
+        supported = ", ".join(each.name for each in LANGUAGES if each.has_sessions)
         raise BadArguments(
-            f"There are no sessions for {language.name}. Use one of {able}, or leave out `session`."
+            f"There are no sessions for {language.name}. Use one of {supported}, or leave out `session`."
         )
 
 
-async def _in_background(call: Call, job: Job, params: ExecuteParams, budget: int) -> RunReply:
-    kept, server = await call.services.background.start(job), job.runner.server
-    notes = _how_to_go_on(kept.record, call.caller.reader)
-    notes += how_to_reach(server, call.services.scopes.paths.config_file) if server else ()
+async def _run_in_background(call: Call, job: Job, params: ExecuteParams, budget: int) -> RunReply:
+    run = await call.services.background.start(job)
+    notes = how_to_follow(run.record, call.caller.reader)
+    if job.runner.server:
+        notes += how_to_reach(job.runner.server, call.services.scopes.paths.config_file)
     if not params.until:
-        return reply_for(kept, shorten("\n".join([*notes, *kept.record.notes]), budget))
+        return reply_for(run, shorten("\n".join([*map(str, notes), *run.record.notes]), budget))
 
-    async def while_running(has_matched: bool) -> list[str]:
-        if has_matched and server and server.supervisor:
-            others = call.services.jobs.networks.servers(job.request.scope.workspace.key).keys() - {
-                *server.ports
-            }
-            listening = (
-                await ports_listening_in(server.supervisor)
-                - others
-                - {*job.runner.sandbox.setup.forwarded_ports}
-            )
-            return [*on_other_ports(server, listening), *notes]
-        return notes
+    async def notes_while_running(has_matched: bool) -> list[Note]:
+        return [*await wrong_port_notes(job, call.services.jobs), *notes] if has_matched else notes
 
-    news = await wait_for(
-        call, job.request.scope, kept, Wait(params.until, None, params.intent), budget, while_running
-    )
-    reply = reply_for(news.kept, news.text)
-    reply.matched = news.matched
+    wait = Wait(params.until, None, budget, params.intent, notes_while_running=notes_while_running)
+    result = await call.wait_for(job.request.scope, run, wait)
+    reply = reply_for(result.run, result.text)
+    reply.matched = result.matched
     return reply
+
+
+async def _run_to_end(call: Call, scope: Scope, job: Job, intent: str, budget: int) -> RunReply:
+    reader = call.caller.reader
+    reply: ReplyText | None = None
+
+    def reply_if_short(run: StoredRun) -> None:
+        """Makes the reply in the thread that stored the run, which saves a trip to another."""
+        nonlocal reply
+        if run.size <= budget:
+            call.progress.produced = run.size
+            reply = ReplyWorkers.in_this_thread(
+                run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
+            )
+
+    job.on_stored = reply_if_short
+    run = await job.run()
+    if reply is None:
+        reply = await call.digest(
+            scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
+        )
+    return reply_for(run, reply.text, reply.asides)
 
 
 async def _execute(
     call: Call, params: ExecuteParams, path: str | None = None, encoding: str | None = None
 ) -> RunReply:
-    _check(params, language := language_named(params.language))
-    scope, shared = await call.scope(params.cwd), call.services.jobs
+    language = language_named(params.language)
+    _check_arguments(params, language)
+    scope = await call.scope(params.cwd)
     request = Request(
         scope,
         language,
@@ -168,24 +169,12 @@ async def _execute(
         ports=tuple(dict.fromkeys(params.ports)),
         session=params.session,
     )
-    job = Job(request, shared, SessionCall(shared, call.services.sessions) if params.session else None)
+    resources = call.services.jobs
+    job = Job(request, resources, SessionCall(resources, call.services.sessions) if params.session else None)
     budget = scope.settings.budget(params.budget)
     if params.background:
-        return await _in_background(call, job, params, budget)
-    made: tuple[str, list[str]] | None = None
-
-    def reply_at_once(kept: StoredRun) -> None:
-        nonlocal made
-        if kept.size <= budget:
-            call.progress.produced = kept.size
-            made = ReplyWorkers.at_once(
-                kept.size, run_reply, kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
-            )
-
-    job.on_stored = reply_at_once
-    kept = await job.run()
-    arguments = kept, call.caller.reader, params.intent, budget, digest_seconds(kept)
-    return reply_for(kept, *(made or await call.digest(scope, kept.size, run_reply, *arguments)))
+        return await _run_in_background(call, job, params, budget)
+    return await _run_to_end(call, scope, job, params.intent, budget)
 
 
 @operation(
@@ -198,10 +187,10 @@ async def _execute(
 async def execute(call: Call, params: ExecuteParams) -> Reply:
     if not params.session:
         return await _execute(call, params)
-    # The session's own turn needs the call's scope, and finding that takes each call a different time.
-    async with call.services.sessions.turn(
-        Key(f"from {call.caller.cwd}", language_named(params.language).name, params.session)
-    ):
+    # Calls must run in the order in which they came. The session's own lock needs the call's scope, and finding
+    # that takes a varying time, so they first queue on a lock that goes by the caller's directory.
+    key = SessionKey(f"from {call.caller.cwd}", language_named(params.language).name, params.session)
+    async with call.services.sessions.turn(key):
         return await _execute(call, params)
 
 
@@ -212,6 +201,6 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
     execute.hints,
 )
 async def execute_file(call: Call, params: ExecuteFileParams) -> Reply:
-    shared = asdict(params)
-    path, encoding = shared.pop("path"), shared.pop("encoding")
-    return await _execute(call, ExecuteParams(**shared), path, encoding)
+    common = asdict(params)
+    del common["path"], common["encoding"]
+    return await _execute(call, ExecuteParams(**common), params.path, params.encoding)

@@ -1,8 +1,9 @@
-"""Reads a workspace file for ctx_read: text by lines, and a picture whole. Call these from a thread or a worker."""
+"""Reads a workspace file for ctx_read: text by lines, or a whole picture. Call these from a thread or a worker."""
 
 import io
 import os
 import re
+from typing import NamedTuple
 
 from ctxbox.saved import path_of
 from ctxboxd.config.gate import ReadGate
@@ -17,21 +18,34 @@ from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import counted, human_size, printable
 
-_PICTURES = {
+_PICTURE_SIGNATURES = {
     "png": rb"\x89PNG\r\n",
     "jpeg": rb"\xff\xd8\xff",
     "gif": rb"GIF8[79]a",
     "webp": rb"(?s)RIFF.{4}WEBP",
 }
 # A model's API rejects a larger picture, and then every later request of that conversation.
-_MOST_PIXELS_A_SIDE = 8000
+_MAX_PIXELS_A_SIDE = 8000
 
 
-def locate(scope: Scope, name: str) -> tuple[str, str] | None:
-    """The path that the name means and the checkout that holds it, or None if no such file exists."""
+class WorkspaceFile(NamedTuple):
+    path: str
+    # The root of the checkout that holds it.
+    root: str
+
+
+class Picture(NamedTuple):
+    mime_type: str
+    content: bytes
+
+
+def locate(scope: Scope, name: str) -> WorkspaceFile | None:
+    """Returns the file that the name means, or None if there is none. Refuses one outside the workspace."""
     if "\0" in name or not name:
         return None
-    bases = [*([scope.caller.cwd] if scope.caller.reader == "command" else []), scope.workspace.root]
+    bases = [scope.workspace.root]
+    if scope.caller.reader == "command":
+        bases.insert(0, scope.caller.cwd)
     paths = [os.path.normpath(os.path.join(base, expand_home(name, scope.caller.home))) for base in bases]
     for path in paths:
         root = worktree_holding(path, scope.workspace, scope.caller.home).root
@@ -44,24 +58,27 @@ def locate(scope: Scope, name: str) -> tuple[str, str] | None:
         elif os.path.isdir(path):
             raise Refusal(f"{name} is a folder. Give one of its files.")
         elif os.path.lexists(path):
-            return path, root
+            return WorkspaceFile(path, root)
     return None
 
 
 def read_file(
     name: str,
-    place: tuple[str, str],
+    found: WorkspaceFile,
     gate: ReadGate,
     selection: Selection,
     budget: int,
     limits: Limits,
-) -> tuple[str, tuple[str, bytes] | None]:
-    """Gives the reply's text and, for a picture, its media type and content."""
-    with gate.open(place[0]) as file:
-        if not is_within(path_of(file.fileno()), place[1]):  # A script may have swapped a link in.
+) -> tuple[str, Picture | None]:
+    """Returns the reply's text, and the picture if the file is one."""
+    with gate.open(found.path) as file:
+        if not is_within(path_of(file.fileno()), found.root):  # A script may have swapped a link in.
             raise Refusal(f"{name} leads out of the workspace, so it was not read.")
-        start, size = file.read(16), os.fstat(file.fileno()).st_size
-        kind = next((kind for kind, signature in _PICTURES.items() if re.match(signature, start)), None)
+        start = file.read(16)
+        size = os.fstat(file.fileno()).st_size
+        kind = next(
+            (kind for kind, signature in _PICTURE_SIGNATURES.items() if re.match(signature, start)), None
+        )
         if kind and size > limits.image_bytes:
             raise Refusal(
                 f"{name} is {size:,} bytes, over limits.imageBytes ({limits.image_bytes:,}). "
@@ -80,27 +97,27 @@ def read_file(
             f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF."
         )
     stream = with_rows_as_lines(stream_of("text", text.encode(errors="replace")))
-    facts = printable(name), counted(stream.lines, "line"), encoding and f"read as {encoding}"
-    headline = " · ".join(filter(None, facts))
+    headline = f"{printable(name)} · {counted(stream.lines, 'line')}"
+    if encoding:
+        headline += f" · read as {encoding}"
     return (read_streams(name, headline, [stream], selection, budget) if text else headline), None
 
 
-def picture_reply(name: str, kind: str, content: bytes) -> tuple[str, tuple[str, bytes]]:
+def picture_reply(name: str, kind: str, content: bytes) -> tuple[str, Picture]:
+    """Returns a line that describes the picture, and the picture. Refuses one that a model's API would reject."""
     import imagesize  # type: ignore[import-untyped]
 
     width, height = imagesize.get(io.BytesIO(content))
-    is_cut = {
+    is_truncated = {
         "png": b"IEND" not in content,
         "jpeg": b"\xff\xd9" not in content,
         "webp": len(content) < 8 + int.from_bytes(content[4:8], "little"),
     }
-    if min(width, height) < 1 or is_cut.get(kind):
+    if min(width, height) < 1 or is_truncated.get(kind):
         raise Refusal(f"{name} is a damaged or unfinished {kind.upper()} file. Save it again.")
-    if max(width, height) > _MOST_PIXELS_A_SIDE:
+    if max(width, height) > _MAX_PIXELS_A_SIDE:
         raise Refusal(
-            f"{name} is {width}x{height}, over the {_MOST_PIXELS_A_SIDE:,} pixels a side that models take. Scale it."
+            f"{name} is {width}x{height}, over the {_MAX_PIXELS_A_SIDE:,} pixels a side that models take. Scale it."
         )
-    return f"{name} · {kind.upper()}, {width}x{height}, {human_size(len(content))}", (
-        f"image/{kind}",
-        content,
-    )
+    text = f"{name} · {kind.upper()}, {width}x{height}, {human_size(len(content))}"
+    return text, Picture(f"image/{kind}", content)

@@ -1,4 +1,4 @@
-"""jobs: a project's running jobs, sessions and recent runs."""
+"""jobs: lists a project's running jobs, sessions and recent runs, or stops one."""
 
 import time
 from itertools import islice
@@ -11,9 +11,8 @@ from ctxboxd.jobs.sessions.session import Session
 from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.support.text import counted, human_size, printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation
-from ctxboxd.tools.stopping import end_sessions_named, stop
 
-_MOST_LISTED = 200
+_MAX_LISTED = 200
 
 
 class JobsParams(Params, kw_only=True):
@@ -40,11 +39,11 @@ class JobsReply(Reply, kw_only=True):
 
 def _as_result(record: Record) -> dict[str, Any]:
     fields = msgspec.to_builtins(record)
-    del fields["scriptKey"]
+    del fields["scriptKey"], fields["changesKnown"]
     return {"id": record.id, **fields}
 
 
-def _describe(session: Session, is_busy: bool) -> OpenSession:
+def _describe(session: Session) -> OpenSession:
     return OpenSession(
         id=f"session:{session.key.name}",
         name=session.key.name,
@@ -52,39 +51,42 @@ def _describe(session: Session, is_busy: bool) -> OpenSession:
         workspace=session.key.root,
         runs=len(session.runs),
         memory_bytes=session.last_report.memory,
-        idle_seconds=None if is_busy else round(time.monotonic() - session.last_used),
+        idle_seconds=None if session.in_call.locked() else round(time.monotonic() - session.last_used),
     )
 
 
 def _summary(session: OpenSession, root: str) -> str:
     state = "running" if session.idle_seconds is None else f"idle for {session.idle_seconds} s"
     facts = f"{session.language}: {counted(session.runs, 'run')}, {human_size(session.memory_bytes)}"
-    return printable(
-        f"{session.id}  {state}  {facts}{'' if session.workspace == root else f', in {session.workspace}'}"
-    )
+    if session.workspace != root:
+        facts += f", in {session.workspace}"
+    return printable(f"{session.id}  {state}  {facts}")
 
 
 @operation("jobs", "List the project's running jobs and its sessions, or stop one.")
 async def jobs(call: Call, params: JobsParams) -> Reply:
-    scope, runs, sessions = await call.scope(), call.services.runs, call.services.sessions
-    listed: list[StoredRun] = []
+    scope = await call.scope()
+    store, sessions = call.services.runs, call.services.sessions
+    runs: list[StoredRun] = []
     if params.stop:
-        if not (lines := await end_sessions_named(call, scope, params.stop)):
-            lines = await stop(call, scope, await call.find_run(scope, params.stop))
-            listed = [await call.find_run(scope, params.stop)]
+        ended = await sessions.end_by_name(scope, params.stop)
+        if not ended:
+            ended = await call.stop(scope, await call.find_run(scope, params.stop))
+            runs = [await call.find_run(scope, params.stop)]
     elif params.all:
-        newest = islice(runs.newest_first(scope.data), _MOST_LISTED)
-        listed = await trio.to_thread.run_sync(lambda: list(newest))
+        runs = await trio.to_thread.run_sync(
+            lambda: list(islice(store.newest_first(scope.data), _MAX_LISTED))
+        )
     else:
-        listed = await trio.to_thread.run_sync(runs.running, scope.data)
-    still_open = [_describe(each, each.in_call.locked()) for each in sessions.of_project(scope.data)]
-    if not params.stop:
-        lines = [_summary(session, scope.workspace.root) for session in still_open]
+        runs = await trio.to_thread.run_sync(store.running, scope.data)
+    open_sessions = [_describe(session) for session in sessions.of_project(scope.data)]
+
     servers = call.services.jobs.networks.servers(scope.workspace.key)
     ports = {server.name: f"  (port {', '.join(map(str, server.ports))})" for server in servers.values()}
-    records = [kept.record for kept in listed]
-    text = "\n".join([*(record.summary + ports.get(record.id, "") for record in records), *lines])
-    nothing = "No runs yet." if params.all else "No jobs are running."
-    return JobsReply(
-        text=text or nothing, jobs=[_as_result(record) for record in records], sessions=still_open
-    )
+    lines = [run.record.summary + ports.get(run.record.id, "") for run in runs]
+    if params.stop:
+        lines += map(str, ended)
+    else:
+        lines += (_summary(session, scope.workspace.root) for session in open_sessions)
+    text = "\n".join(lines) or ("No runs yet." if params.all else "No jobs are running.")
+    return JobsReply(text=text, jobs=[_as_result(run.record) for run in runs], sessions=open_sessions)

@@ -9,15 +9,18 @@ import trio
 from msgspec import Meta, Struct
 
 from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sessions.sessions import Sessions
+from ctxboxd.jobs.sessions.session import Sessions
 from ctxboxd.project.caller import Caller
+from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import StoredRun
-from ctxboxd.runs.reply_workers import ReplyWorkers
+from ctxboxd.runs.replies import ReplyWorkers
 from ctxboxd.runs.store import RunStore, run_number
 from ctxboxd.runs.usage import Usage
+from ctxboxd.runs.waiting import Wait, Waiter, WaitResult
 from ctxboxd.support.errors import BadArguments, Refusal, first_cause
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.support.text import printable, shorten, size_of
@@ -43,6 +46,7 @@ class Services(NamedTuple):
     runs: RunStore
     replies: ReplyWorkers
     library: Library
+    housekeeper: Housekeeper
     usage: Usage
 
 
@@ -58,6 +62,7 @@ class Progress:
         self.message = message
 
 
+# Each operation's arguments are a subclass of this, from which its schema is made.
 class Params(Struct, kw_only=True, forbid_unknown_fields=True):
     pass
 
@@ -107,8 +112,25 @@ class Call:
     async def digest(
         self, scope: Scope, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
-        self.progress.produced, self.progress.message = size, "reading the output"
+        """Makes the reply to `size` bytes of output, in a worker if that is much."""
+        self.progress.produced = size
+        self.progress.say("reading the output")
         return await self.services.replies.digest(scope.data, size, make, *arguments)
+
+    async def wait_for(self, scope: Scope, run: StoredRun, wait: Wait) -> WaitResult:
+        """Waits for the run to end or to print a pattern."""
+        runs, workers = self.services.runs, self.services.replies
+        waiter = Waiter(runs, workers, scope.data, scope.settings, self.caller.reader, self.progress.say)
+        result = await waiter.wait(run, wait)
+        self.progress.produced = result.new_bytes
+        return result
+
+    async def stop(self, scope: Scope, run: StoredRun) -> list[Note]:
+        """Ends the run's background job, or the session that it ran in. Returns a line for a session."""
+        if ended := await self.services.sessions.end_by_run(scope.data, run.record.number):
+            return ended
+        await self.services.background.stop(run)
+        return []
 
     async def with_index(
         self, scope: Scope, work: Callable[[Index], Awaitable[R]], is_exact: bool = True
@@ -121,18 +143,19 @@ class Call:
         return reply
 
 
-Handler = Callable[[Call, Any], Awaitable[Reply]]
+OperationFunction = Callable[[Call, Any], Awaitable[Reply]]
 _UPGRADED = (
     "ctxbox was upgraded while jobs were running, and this call needs the new daemon. That starts when they "
     "end: try again then, or stop them (see `ctxbox jobs`)."
 )
 _ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
-_LISTS = ("queries", "include", "exclude", "ports")
+_LIST_ARGUMENTS = ("queries", "include", "exclude", "ports")
 
 
 def _canonical(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments without nulls or aliases, and with a list wherever one value was given for a list."""
     named = {_ALIASES.get(name, name): value for name, value in arguments.items() if value is not None}
-    for name in _LISTS:
+    for name in _LIST_ARGUMENTS:
         if isinstance(named.get(name), str | int):
             named[name] = [named[name]]
     if isinstance(commands := named.get("commands"), list | str):
@@ -154,10 +177,10 @@ class Operation:
     name: str
     description: str
     params: type[Params]
-    handler: Handler
+    handler: OperationFunction
     # MCP annotations. None for an operation that only JSON-RPC offers.
     hints: dict[str, bool] | None = None
-    # Listed only while this language is enabled.
+    # If this is set, MCP lists the tool only while that language is enabled.
     language: str | None = None
 
     async def invoke(self, call: Call, params: Params) -> Reply:
@@ -179,13 +202,14 @@ class Operation:
             return msgspec.convert(_canonical(arguments), self.params, strict=False)
         except (msgspec.ValidationError, OverflowError) as error:
             fields = msgspec.structs.fields(self.params)
-            takes = ", ".join(item.name + ("" if item.required else "?") for item in fields) or "no arguments"
+            names = [item.name if item.required else f"{item.name}?" for item in fields]
+            takes = ", ".join(names) or "no arguments"
             problem = str(error).replace("$.", "")[:300]
             raise BadArguments(f"Bad arguments for {self.name}: {problem}. It takes {takes}.") from None
 
 
 def operation(
     name: str, description: str, hints: dict[str, bool] | None = None
-) -> Callable[[Handler], Operation]:
+) -> Callable[[OperationFunction], Operation]:
     """Makes an operation of a function. Its arguments are those of the function's `params`."""
     return lambda handler: Operation(name, description, handler.__annotations__["params"], handler, hints)

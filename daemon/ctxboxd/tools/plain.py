@@ -31,26 +31,39 @@ class PlainReply(Reply, kw_only=True):
     changes: Sequence[ChangedFile] = ()
 
 
-async def _run(language: str, call: Call, params: PlainParams) -> Reply:
-    changes: Sequence[ChangedFile] = ()
+async def _run_script(call: Call, language: str, params: PlainParams) -> PlainReply:
+    """Returns the reply without its text."""
     try:
         scope = await call.scope()
         request = Request(scope, language_named(language), params.code, timeout=params.timeout, is_plain=True)
-        kept = await Job(request, call.services.jobs).run()
+        run = await Job(request, call.services.jobs).run()
     except Refusal as refusal:
-        reply = PlainReply(text="", exit_code=-1, error=printable(str(refusal)))
-    else:
-        record, most = kept.record, scope.settings.max_output_size
-        reply = PlainReply(
-            text="", exit_code=record.exit_code or 0, notes=[*record.notes, *record.change_notes("tool")]
-        )
-        reply.stdout, reply.stderr = await call.digest(scope, kept.size, cut_streams, kept, most)
-        reply.timed_out, changes = record.state == "timed out", kept.changes
-        reply.error = record.status if reply.timed_out or record.fault else None
-    always = ("exitCode", "stdout", "stderr")
-    shown = {name: value for name, value in msgspec.to_builtins(reply).items() if value or name in always}
-    text, failed = msgspec.json.encode(shown).decode(), bool(reply.exit_code or reply.error)
-    return replace(reply, text=text, failed=failed, changes=changes)
+        return PlainReply(text="", exit_code=-1, error=printable(str(refusal)))
+    record = run.record
+    stdout, stderr = await call.digest(scope, run.size, cut_streams, run, scope.settings.max_output_size)
+    timed_out = record.state == "timed out"
+    return PlainReply(
+        text="",
+        exit_code=record.exit_code or 0,
+        stdout=stdout,
+        stderr=stderr,
+        timed_out=timed_out,
+        error=record.status if timed_out or record.fault else None,
+        notes=[*record.notes, *map(str, record.change_notes("tool"))],
+        changes=run.changes,
+    )
+
+
+async def _run(language: str, call: Call, params: PlainParams) -> Reply:
+    reply = await _run_script(call, language, params)
+    # The notes already name the changed files.
+    fields = msgspec.to_builtins(replace(reply, changes=()))
+    shown = {
+        name: value for name, value in fields.items() if value or name in ("exitCode", "stdout", "stderr")
+    }
+    return replace(
+        reply, text=msgspec.json.encode(shown).decode(), failed=bool(reply.exit_code or reply.error)
+    )
 
 
 def _operation(language: str, what: str) -> Operation:

@@ -12,18 +12,17 @@ from msgspec.structs import replace
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import Selection, parse_range
 from ctxboxd.history.diff import read_changes
-from ctxboxd.runs.record import read_bytes
+from ctxboxd.runs.record import StoredRun, read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
+from ctxboxd.runs.waiting import Wait
 from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
 from ctxboxd.tools.files import locate, read_file
 from ctxboxd.tools.operation import Call, Encoding, Image, Index, Params, Pattern, Reply, operation
-from ctxboxd.tools.stopping import end_sessions_named, stop
-from ctxboxd.tools.waiting import Wait, wait_for
 
 StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
-_LARGE_DOCUMENT = 1 << 20
+_MAX_DOCUMENT_BYTES_IN_THREAD = 1 << 20
 
 
 class ReadParams(Params, kw_only=True):
@@ -48,15 +47,16 @@ class ReadParams(Params, kw_only=True):
 
     @property
     def selects(self) -> bool:
+        """Whether it asks for a particular part or form of the output."""
         return bool(self.lines or self.grep or self.stream or self.encoding)
 
 
 class ReadReply(Reply, kw_only=True):
     id: str
-    # How the run stands. The read itself succeeded, whatever this says, unless it waited for a run that failed.
+    # The state of the run. Whatever it is, the read counts as a success, unless it waited for a run that failed.
     state: str | None = None
     run_exit_code: int | None = None
-    # With `until`.
+    # This is set only with `until`.
     matched: bool | None = None
     image: Image | None = None
 
@@ -70,10 +70,8 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
 
         if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise NoSuchName(name)
-        follower, find = (
-            index.base.follower(index.allowed),
-            partial(index.base.reader.document, name, index.allowed.checkout),
-        )
+        follower = index.base.follower(index.allowed)
+        find = partial(index.base.reader.document, name, index.allowed.checkout)
         await follower.freshen()
         if (document := await trio.to_thread.run_sync(find)).has_changed:
             follower.mark_stale({document.source})
@@ -84,7 +82,7 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
             await trio.to_thread.run_sync(
                 lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce()
             )
-        is_heavy = bool(selection.grep) or document.size > _LARGE_DOCUMENT
+        is_heavy = bool(selection.grep) or document.size > _MAX_DOCUMENT_BYTES_IN_THREAD
         arguments = index.base.path, name, document, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
@@ -93,54 +91,62 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
 
 
 async def _read_file(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
-    if (place := await trio.to_thread.run_sync(locate, scope, name)) is None:
+    if (file := await trio.to_thread.run_sync(locate, scope, name)) is None:
         raise NoSuchName(name)
-    if place[1] != scope.workspace.root:
-        scope = await call.scope(place[1])
+    if file.root != scope.workspace.root:
+        scope = await call.scope(file.root)
     gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
     is_heavy = (
-        bool(selection.grep) or await trio.to_thread.run_sync(os.path.getsize, place[0]) > _LARGE_DOCUMENT
+        bool(selection.grep)
+        or await trio.to_thread.run_sync(os.path.getsize, file.path) > _MAX_DOCUMENT_BYTES_IN_THREAD
     )
-    arguments = name, place, gate, selection, budget, scope.settings.limits
-    text, picture = await call.services.replies.read(scope.data, is_heavy, read_file, *arguments)
+    text, picture = await call.services.replies.read(
+        scope.data, is_heavy, read_file, name, file, gate, selection, budget, scope.settings.limits
+    )
     return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
+
+
+async def _read_output(
+    call: Call, scope: Scope, run: StoredRun, params: ReadParams, selection: Selection, budget: int
+) -> str:
+    """Returns the run's output. If that is all of a background job's, a later wait shows only what follows it."""
+    is_followed = run.record.background and not params.selects and not params.stop
+    ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
+    text = await call.services.replies.read(
+        scope.data, bool(selection.grep), read_reply, run, params.stream, selection, budget
+    )
+    if ends and "\nmore: " not in text:  # The output's own lines begin with their numbers.
+        call.services.runs.mark_shown(run.folder, ends)
+    return text
 
 
 async def _read_run(
     call: Call, scope: Scope, params: ReadParams, selection: Selection, budget: int
 ) -> ReadReply:
-    kept, matched, failed = await call.find_run(scope, str(params.id)), None, False
+    run = await call.find_run(scope, str(params.id))
+    reply = ReadReply(text="", id=run.record.id)
     if params.waits:
-        kept, text, matched = await wait_for(
-            call, scope, kept, Wait(params.until, params.wait, is_shown=not params.selects), budget
+        result = await call.wait_for(
+            scope, run, Wait(params.until, params.wait, budget, is_shown=not params.selects)
         )
-        failed = kept.record.state not in ("running", "stopped") and not kept.record.succeeded
+        run = result.run
+        reply.text, reply.matched = result.text, result.matched
+        reply.failed = run.record.state not in ("running", "stopped") and not run.record.succeeded
     if params.stop:
-        ended = await stop(call, scope, kept)
-        kept = await call.find_run(scope, str(params.id))
-        kept = kept._replace(record=replace(kept.record, notes=[*ended, *kept.record.notes]))
-        selection = selection if params.lines or params.grep else selection._replace(lines="-20", column=0)
+        ended = await call.stop(scope, run)
+        run = await call.find_run(scope, run.record.id)
+        run = run._replace(record=replace(run.record, notes=[*map(str, ended), *run.record.notes]))
+        if not params.lines and not params.grep:
+            selection = selection._replace(lines="-20", column=0)
     if params.stream == "changes":
         gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
-        text = await call.services.replies.read(
-            scope.data, True, read_changes, kept, scope, gate, selection, budget
+        reply.text = await call.services.replies.read(
+            scope.data, True, read_changes, run, scope, gate, selection, budget
         )
     elif params.selects or params.stop or not params.waits:
-        is_followed = kept.record.background and not params.selects and not params.stop
-        ends = await trio.to_thread.run_sync(kept.ends) if is_followed else None
-        arguments = kept, params.stream, selection, budget
-        text = await call.services.replies.read(scope.data, bool(selection.grep), read_reply, *arguments)
-        if ends and "\nmore: " not in text:  # The output's own lines begin with their numbers.
-            call.services.runs.note_shown(kept.folder, ends)
-    record = kept.record
-    return ReadReply(
-        text=text,
-        failed=failed,
-        id=record.id,
-        state=record.state,
-        run_exit_code=record.exit_code,
-        matched=matched,
-    )
+        reply.text = await _read_output(call, scope, run, params, selection, budget)
+    reply.state, reply.run_exit_code = run.record.state, run.record.exit_code
+    return reply
 
 
 @operation(
@@ -149,20 +155,26 @@ async def _read_run(
     {"destructiveHint": False, "openWorldHint": False},
 )
 async def read(call: Call, params: ReadParams) -> Reply:
-    scope, name = await call.scope(), str(params.id)
+    scope = await call.scope()
+    name = str(params.id)
     lines = str(params.lines or "") or None
     selection = Selection(
         lines, params.grep, params.context, params.column, params.encoding, call.caller.reader
     )
-    parse_range(selection.lines, 0)
-    budget, is_number = scope.settings.budget(params.budget), run_number(name) is not None
-    if params.stop and (ended := await end_sessions_named(call, scope, name)):
-        return ReadReply(text="\n".join(ended), id=name)
+    parse_range(
+        selection.lines, 0
+    )  # This refuses a malformed range before anything is stopped or waited for.
+    budget = scope.settings.budget(params.budget)
+    if params.stop and (ended := await call.services.sessions.end_by_name(scope, name)):
+        return ReadReply(text="\n".join(map(str, ended)), id=name)
     if name.startswith("run:") or params.waits or params.stream == "changes":
         return await _read_run(call, scope, params, selection, budget)
+
+    # Any other name is tried as a source, then as a run's number, and then as a file.
+    is_number = run_number(name) is not None
     # A source was decoded when it was indexed, so with `encoding` its file is meant.
-    with suppress(Refusal if is_number else NoSuchName):
-        if not params.encoding:
+    if not params.encoding:
+        with suppress(Refusal if is_number else NoSuchName):
             return await _read_source(call, scope, name, selection, budget)
     missing: Refusal = Refusal(
         f"There is no run, indexed source or project file {name[:200]!r}. `ctxbox sources` lists the sources."
@@ -195,7 +207,8 @@ class BytesReply(Reply, kw_only=True):
 
 @operation("runs.bytes", "The next kept bytes of a stream, in base64.")
 async def read_exact_bytes(call: Call, params: BytesParams) -> Reply:
-    kept = await call.find_run(await call.scope(), params.id)
-    piece = params.stream, params.offset, _PIECE_BYTES
-    offset, data = await trio.to_thread.run_sync(read_bytes, kept.folder, *piece)
+    run = await call.find_run(await call.scope(), params.id)
+    offset, data = await trio.to_thread.run_sync(
+        read_bytes, run.folder, params.stream, params.offset, _PIECE_BYTES
+    )
     return BytesReply(text="", offset=offset, data=data)

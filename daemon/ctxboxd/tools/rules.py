@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.runs import journal
+from ctxboxd.runs.notes import Note
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 
@@ -25,13 +26,15 @@ class CheckReply(Reply, kw_only=True):
 
 @operation("check", "Decide on a command without running it.")
 async def check(call: Call, params: CheckParams) -> Reply:
-    scope, language = await call.scope(), language_named(params.language).name
-    policy = scope.config.policy
-    script = language, params.command, scope.workspace.root
-    decision = await call.services.jobs.checker.run(params.command, policy.on_script, *script)
-    notes = (f"note: {note}" for note in (*policy.warnings, *policy.skipped, *scope.config.trust_notes))
+    scope = await call.scope()
+    language = language_named(params.language).name
+    policy, code = scope.config.policy, params.command
+    decision = await call.services.jobs.checker.run(
+        code, policy.on_script, language, code, scope.workspace.root
+    )
+    notes = [Note("note", text) for text in (*policy.warnings, *policy.skipped, *scope.config.trust_notes)]
     return CheckReply(
-        text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *notes])),
+        text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *map(str, notes)])),
         failed=decision.effect != "allow",
         decision=decision.effect,
         rule=decision.rule.text if decision.rule else None,

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import asdict
 
-from ctxboxd.runs.usage import HOST_LIMIT, Tally
+from ctxboxd.runs.usage import EDITOR_OUTPUT_LIMIT, Tally
 from ctxboxd.support.text import human_size
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 
 _BAR_WIDTH = 16
-_METHOD = f"Saved: what an editor would show (up to {HOST_LIMIT:,} bytes a call), less all that was returned."
+_LEGEND = f"Saved: what an editor would show (up to {EDITOR_OUTPUT_LIMIT:,} bytes a call), less all that was returned."
 
 
 class StatsParams(Params, kw_only=True):
@@ -26,14 +26,14 @@ class StatsReply(Reply, kw_only=True):
 
 
 def _figures(tally: Tally) -> dict[str, Any]:
-    return asdict(tally) | {"saved": tally.shown - tally.returned}
+    return asdict(tally) | {"saved": tally.saved}
 
 
 def _table(title: str, rows: dict[str, Tally], bars: bool) -> list[str]:
-    widest = max(abs(tally.shown - tally.returned) for tally in rows.values()) or 1
+    widest = max(abs(tally.saved) for tally in rows.values()) or 1
     lines = [f"{title:<20}{'calls':>7}{'produced':>10}{'returned':>10}{'saved':>10}"]
     for name, tally in rows.items():
-        saved = tally.shown - tally.returned
+        saved = tally.saved
         sign, block = ("-", "░") if saved < 0 else ("", "█")
         sizes = human_size(tally.produced), human_size(tally.returned), sign + human_size(abs(saved))
         bar = block * round(_BAR_WIDTH * abs(saved) / widest) if bars else ""
@@ -43,7 +43,9 @@ def _table(title: str, rows: dict[str, Tally], bars: bool) -> list[str]:
 
 @operation("stats", "Bytes produced against bytes returned, by tool and day.")
 async def stats(call: Call, params: StatsParams) -> Reply:
-    total, by_tool, by_day = Tally(), defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+    total = Tally()
+    by_tool: dict[str, Tally] = defaultdict(Tally)
+    by_day: dict[str, Tally] = defaultdict(Tally)
     for day, tools in sorted(call.services.usage.days.items())[-params.days :]:
         for tool, tally in tools.items():
             for group in (total, by_tool[tool], by_day[day]):
@@ -51,7 +53,7 @@ async def stats(call: Call, params: StatsParams) -> Reply:
     text = "No calls yet."
     if by_day:
         tables = _table("tool", by_tool, params.bars) + _table("day", by_day | {"total": total}, params.bars)
-        text = "\n".join([*tables, _METHOD])
+        text = "\n".join([*tables, _LEGEND])
     return StatsReply(
         text=text,
         total=_figures(total),

@@ -1,0 +1,139 @@
+"""The table of hints. To add one, write a function that yields notes for an EndedRun, and give it a row."""
+
+import re
+from collections.abc import Callable, Iterator
+from enum import Enum, Flag, auto
+from typing import NamedTuple
+
+from ctxboxd.jobs.hints import files, network
+from ctxboxd.jobs.hints.ended_run import EndedRun
+from ctxboxd.runs.notes import Note
+from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT
+from ctxboxd.support.text import printable
+
+_AMPERSAND = r"(?<![&|<>])&(?![&>])"
+_STARTS_A_PROCESS = re.compile(
+    rf"{_AMPERSAND}|\b(?:nohup|setsid|Popen|spawn\w*|fork|[Ss]tart)\b|daemon|detach|\.sh\b"
+)
+_ENDS_A_PROCESS = re.compile(r"\b(?:p?kill\w*|terminate)\b")
+_LINE_ENDS_IN_AMPERSAND = re.compile(rf"(?m){_AMPERSAND}[ \t]*$")
+
+
+def supervisor_killed(run: EndedRun) -> Iterator[Note]:
+    if run.outcome and run.outcome.is_lost:
+        yield Note("stopped", "the job's supervisor was killed, and the job with it; run it again")
+
+
+def limit_exceeded(run: EndedRun) -> Iterator[Note]:
+    if run.outcome and (key := run.outcome.exceeded):
+        limits = run.scope.settings.limits
+        limit = limits.job_memory_bytes if key == MEMORY_LIMIT else limits.job_processes
+        text = f"the job went past limits.{key} ({limit:,}); use less, or raise it"
+        # In a cgroup a fork past the limit just fails, so the job may have ended by itself.
+        yield Note("stopped" if run.outcome.exit_code == KILLED else "warning", text)
+
+
+def backend_limitation(run: EndedRun) -> Iterator[Note]:
+    if cause := run.setup.backend.explain(run.denials, run.setup.plan):
+        yield Note("sandbox", cause)
+
+
+def process_left_running(run: EndedRun) -> Iterator[Note]:
+    """Tells a script that left a process running how to keep one."""
+    if not (run.report and run.exited):
+        return
+    request, code = run.setup.request, run.code
+    may_be_unawaited = request.language.syntax is None and not re.search(r"\bwait\b", code)  # A shell script.
+    if request.session:
+        # Other languages' helpers, such as a pool or a browser, are there for the session's later calls.
+        if run.report.processes_left and may_be_unawaited and re.search(_AMPERSAND, code):
+            text = "what `&` left running is paused between calls; for a server, use `background`"
+            yield Note("note", text, is_aside=True)
+        return
+    if run.report.processes_left is None:
+        has_left_one = may_be_unawaited and bool(_LINE_ENDS_IN_AMPERSAND.search(code))
+    else:
+        has_left_one = run.report.processes_left > 0
+    # Many tools leave a helper for a moment, so the script must also show that it meant to leave something.
+    if has_left_one and _STARTS_A_PROCESS.search(code) and not _ENDS_A_PROCESS.search(code):
+        remedy = (
+            "keep it in the foreground of a `background` job" if request.background else "use `background`"
+        )
+        text = f"a process that the script left running was ended with it; to keep one going, {remedy}"
+        yield Note("note", text, is_aside=True)
+
+
+class After(Flag):
+    """The runs that a hint applies to. A run that was stopped or timed out is a failure."""
+
+    FAILURE = auto()
+    SUCCESS = auto()
+    BOTH = FAILURE | SUCCESS
+
+
+class Basis(Enum):
+    """How sure a hint is, which decides whether it is given beside others."""
+
+    # A cause that ctxbox saw for itself. All of its notes are given, and no guess after it is.
+    FACT = auto()
+    # A likely cause, read from the output. A reply gets at most one note of this kind.
+    GUESS = auto()
+    # Something worth knowing that isn't a cause. It is always given.
+    REMARK = auto()
+
+
+class Hint(NamedTuple):
+    find: Callable[[EndedRun], Iterator[Note]]
+    after: After
+    basis: Basis
+
+
+# The order is that of the notes in a reply. Among guesses the first wins, so the more specific ones come first.
+HINTS = (
+    Hint(network.refused_hosts, After.BOTH, Basis.FACT),
+    Hint(network.unreached_server, After.BOTH, Basis.FACT),
+    Hint(files.uncovered_file, After.BOTH, Basis.FACT),
+    Hint(files.private_overlay_write, After.BOTH, Basis.REMARK),
+    Hint(supervisor_killed, After.FAILURE, Basis.FACT),
+    Hint(limit_exceeded, After.BOTH, Basis.FACT),
+    Hint(network.ignored_closed_port, After.SUCCESS, Basis.GUESS),
+    Hint(files.hidden_signing_key, After.FAILURE, Basis.GUESS),
+    Hint(files.hidden_or_protected_path, After.FAILURE, Basis.GUESS),
+    # Until it may download, a package manager has only the user's folder, and fails to write there as well.
+    Hint(network.package_grant_missing, After.FAILURE, Basis.GUESS),
+    Hint(files.denied_path, After.BOTH, Basis.GUESS),
+    Hint(files.denied_write, After.BOTH, Basis.GUESS),
+    Hint(files.hidden_certificates, After.FAILURE, Basis.GUESS),
+    Hint(files.missing_in_tmp, After.FAILURE, Basis.GUESS),
+    Hint(network.closed_port, After.FAILURE, Basis.GUESS),
+    Hint(files.missing_credentials, After.FAILURE, Basis.GUESS),
+    Hint(network.closed_unix_socket, After.FAILURE, Basis.GUESS),
+    Hint(network.network_off, After.FAILURE, Basis.GUESS),
+    Hint(files.hidden_path_in_an_error, After.FAILURE, Basis.GUESS),
+    Hint(files.denied_last_write, After.FAILURE, Basis.GUESS),
+    Hint(backend_limitation, After.FAILURE, Basis.GUESS),
+    Hint(files.folder_looks_empty, After.BOTH, Basis.REMARK),
+    Hint(process_left_running, After.BOTH, Basis.REMARK),
+)
+
+
+def hints_for(run: EndedRun) -> list[Note]:
+    """Returns the hints for a run's reply. They look at the disk, so call this from a thread."""
+    ending = After.SUCCESS if run.succeeded else After.FAILURE
+    may_guess = run.outcome is not None and run.setup.backend.confines and not run.has_held_back
+    notes: list[Note] = []
+    for hint in HINTS:
+        if ending not in hint.after:
+            continue
+        if hint.basis is not Basis.GUESS:
+            topics = {note.topic for note in notes if note.topic}
+            found = [note for note in hint.find(run) if note.topic not in topics]
+            notes += found
+            if found and hint.basis is Basis.FACT:
+                may_guess = False
+        elif may_guess and (guess := next(hint.find(run), None)):
+            notes.append(guess._replace(text=printable(guess.text)))
+            # The setting that would have helped may be in a project file that the user hasn't trusted.
+            notes += (Note("note", text) for text in run.scope.config.trust_notes)
+            may_guess = False
+    return notes
