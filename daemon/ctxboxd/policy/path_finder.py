@@ -5,7 +5,6 @@ events. A folder that can't be watched is checked again on each call. All of thi
 """
 
 import errno
-import logging
 import os
 import re
 import threading
@@ -23,8 +22,6 @@ from ctxboxd.support.real_paths import real_path
 
 if TYPE_CHECKING:
     from inotify_simple import INotify
-
-log = logging.getLogger(__name__)
 
 _MAX_TREES = 64
 _MAX_TREES_PER_FOLDER = 6
@@ -377,11 +374,9 @@ class _FolderEvents:
             if others:
                 self._listeners[watch] = tuple(others)
             elif self._queue:
-                try:
+                # EINVAL means that the watch has already ended with its folder.
+                with logging_failure(f"removing the watch on {folder}", errnos=(errno.EINVAL,)):
                     self._queue.rm_watch(watch)
-                except OSError as error:
-                    if error.errno != errno.EINVAL:  # EINVAL means that the watch ended with its folder.
-                        log.warning("removing the watch on %s failed: %s", folder, error)
 
     def catch_up(self) -> None:
         """Passes every queued event to its listeners."""
