@@ -23,7 +23,7 @@ def page(html):
 
 
 def sections(content, name):
-    """Gives each heading with the text that stands under it."""
+    """Returns each heading with the text that stands under it."""
     text = extract(content if isinstance(content, bytes) else content.encode(), name)
     cuts, found = [*cuts_of(text, 2000), Cut(len(text.content), "")], {}
     for cut, following in pairwise(cuts):
@@ -57,7 +57,7 @@ MARKUPS = {
     + each_line(code, '<a href="/T.html"><b>{line}</b></a>', "<br>").replace("  ", "&nbsp; ")
     + "</pre>",
 }  # fmt: skip
-PLACES = [
+SURROUNDINGS = [
     "{}",
     "<ol><li>First<ul><li>{}</ul></ol>",
     "<table><tr><th>Name<th>Use<tr><td>a<td>{}</table>",
@@ -68,10 +68,10 @@ PLACES = [
 code_lines = st.lists(st.sampled_from([*"\t *_\\|<>&#`1", "    ", "```", "[a](b)", "e\u0301"])).map("".join)
 
 
-@given(st.lists(code_lines, max_size=5), st.sampled_from(list(MARKUPS)), st.sampled_from(PLACES))
-def test_code_comes_back_exactly(lines, markup, place):
+@given(st.lists(code_lines, max_size=5), st.sampled_from(list(MARKUPS)), st.sampled_from(SURROUNDINGS))
+def test_code_comes_back_exactly(lines, markup, surroundings):
     code = "\n".join(["  start", *lines, "end"])
-    text = page(place.format(MARKUPS[markup](code)))
+    text = page(surroundings.format(MARKUPS[markup](code)))
     ((start, end),) = fenced_spans(text)
     assert re.fullmatch(r"(`{3,})c\n(.*)\n\1\n", text[start:end], re.DOTALL)[2] == code
 
@@ -340,7 +340,7 @@ def test_any_input_gives_ordered_cuts_or_a_reason(name, data):
 
 
 @given(st.integers(0, 500), st.binary(min_size=1, max_size=4))
-def test_a_damaged_word_file_gives_text_or_a_reason(place, damage):
+def test_a_damaged_word_file_gives_text_or_a_reason(offset, damage):
     data = word_file(paragraph("Terms", "H"))
     with suppress(Unreadable):
-        assert extract(data[:place] + damage + data[place + len(damage) :], "a.docx").content
+        assert extract(data[:offset] + damage + data[offset + len(damage) :], "a.docx").content

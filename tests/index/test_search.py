@@ -72,6 +72,7 @@ def test_no_query_text_is_an_error(tmp_path):
     searcher = Searcher(store.connect(path))
     writer.put_text(path, Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
     writer.put_text(path, Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
+    searcher.notice_changes()
 
     @given(
         st.text()
