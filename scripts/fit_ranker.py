@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 import lightgbm
 import numpy as np
+from feature_fingerprint import fingerprint
 from numpy.typing import NDArray
 
 from ctxboxd.digest.log.features import features_of
@@ -51,11 +52,15 @@ SETTINGS = {
     "force_col_wise": True,
     "verbose": -1,
 }
-LONGEST_FITTING_REASON = 2048
-LANE = 65_535
+# A longer reason wouldn't fit in a reply.
+MAX_REASON_BYTES = 2048
+# The model adds up a line's leaves in 16 bits.
+MAX_SUM = 65_535
 
 
 class Build(NamedTuple):
+    """One failed build, with the text that says why it failed."""
+
     project: str
     log: list[str]
     reason: str
@@ -70,7 +75,7 @@ class Example(NamedTuple):
     features: NDArray[np.uint8]
     is_reason: NDArray[np.bool_]
     # How many of the log's lines each sampled line stands for, and how much the whole log counts.
-    stands_for: Floats
+    sample_weights: Floats
     importance: float
 
 
@@ -91,11 +96,13 @@ def read_builds(folder: Path) -> list[Build]:
 
 
 def squeezed(text: str) -> str:
+    """Returns the text without white space and colours."""
     return re.sub(r"\s+|\x1b?\[[0-9;]*[mK]", "", text)
 
 
 @cache
 def keys_of(reason: str) -> list[str]:
+    """Returns the starts of the reason's distinct lines, by which they are found in a log."""
     keys = [key[:60] for key in map(squeezed, reason.splitlines()) if len(re.findall(r"\w", key)) >= 4]
     return list(dict.fromkeys(keys))[:400]
 
@@ -107,15 +114,17 @@ def keys_in(line: str, reason: str) -> set[str]:
 
 
 def reason_indexes(lines: list[str], reason: str) -> set[int]:
-    """The stretches of the log that hold most of the reason's lines. A label gives text, not a place."""
-    held, length = [keys_in(line, reason) for line in lines], reason.count("\n") + 4
+    """Returns the indexes of the ranges that hold most of the reason. A label gives text, not line numbers."""
+    held = [keys_in(line, reason) for line in lines]
+    length = reason.count("\n") + 4
     if length > 150:
         counts = Counter(key for found in held for key in found)
-        return {at for at, found in enumerate(held) if any(counts[key] < 3 for key in found)}
-    coverage = {at: len(set().union(*held[at : at + length])) for at, found in enumerate(held) if found}
-    best, indexes = max(coverage.values(), default=0), set[int]()
-    for start in (at for at in coverage if coverage[at] == best):
-        indexes.update(range(start, max(at for at in range(start, start + length) if at in coverage) + 1))
+        return {i for i, found in enumerate(held) if any(counts[key] < 3 for key in found)}
+    coverage = {i: len(set().union(*held[i : i + length])) for i, found in enumerate(held) if found}
+    best = max(coverage.values(), default=0)
+    indexes = set[int]()
+    for start in (i for i in coverage if coverage[i] == best):
+        indexes.update(range(start, max(i for i in range(start, start + length) if i in coverage) + 1))
     return indexes
 
 
@@ -124,37 +133,38 @@ class Boilerplate:
 
     def __init__(self, builds: list[Build]) -> None:
         seen = {(key, build.project) for build in builds for line in build.log for key in self._keys(line)}
-        projects, counts = len({build.project for build in builds}), Counter(key for key, _ in seen)
-        self._common = {key for key, count in counts.items() if count > projects * (0.5, 0.85)[key[0]]}
+        projects = len({build.project for build in builds})
+        counts = Counter(key for key, _ in seen)
+        self._common = {key for key, count in counts.items() if count > projects * key[0]}
 
     @staticmethod
-    def _keys(line: str) -> list[tuple[int, str]]:
-        return [(0, re.sub(r"[0-9a-f]{6,}|\d+", "#", line.strip())), (1, " ".join(line.split()[:2]))]
+    def _keys(line: str) -> list[tuple[float, str]]:
+        """Returns the line without numbers and its first words, each with the share of projects it needs."""
+        return [(0.5, re.sub(r"[0-9a-f]{6,}|\d+", "#", line.strip())), (0.85, " ".join(line.split()[:2]))]
 
     def __contains__(self, line: str) -> bool:
         return bool(line.strip()) and not self._common.isdisjoint(self._keys(line))
 
 
-def variants(
-    build: Build, other: Build, boilerplate: Boilerplate, chance: random.Random
-) -> Iterator[list[str]]:
-    """The same failure as other services and an agent's shell would show it, so that no frame is learnt."""
+def variants(build: Build, other: Build, boilerplate: Boilerplate, rng: random.Random) -> Iterator[list[str]]:
+    """Yields the same failure as other services and a shell would show it, so that no boilerplate is learnt."""
     bare = [line for line in build.log if line not in boilerplate]
     yield build.log
     yield bare
     if build.one_command:
         yield build.one_command
     elif reason := reason_indexes(build.log, build.reason):
-        end = next((at for at in range(max(reason), len(build.log)) if build.log[at] in boilerplate), None)
+        end = next((i for i in range(max(reason), len(build.log)) if build.log[i] in boilerplate), None)
         yield [line for line in build.log[:end] if line not in boilerplate]
     # Clean-up steps go on printing after a failure. Another build's lines from before it failed stand in.
     harmless = other.log[: max(1, min(reason_indexes(other.log, other.reason), default=0) - 30)]
-    length = chance.choice([10, 20, 40, 100, 300])
-    start = chance.randrange(max(1, len(harmless) - length))
-    yield chance.choice([bare, build.log]) + harmless[start : start + length]
+    length = rng.choice([10, 20, 40, 100, 300])
+    start = rng.randrange(max(1, len(harmless) - length))
+    yield rng.choice([bare, build.log]) + harmless[start : start + length]
 
 
-def example_of(build: Build, lines: list[str], chance: random.Random) -> Example | None:
+def example_of(build: Build, lines: list[str], rng: random.Random) -> Example | None:
+    """Samples a log's lines for training, or returns None if the reason isn't among them."""
     log = read_log(stream_of("stdout", "\n".join(lines).encode()), [], lambda: False)
     reason = reason_indexes(lines, build.reason)
     is_reason = np.array([line.number - 1 in reason for line in log.lines], bool)
@@ -168,25 +178,23 @@ def example_of(build: Build, lines: list[str], chance: random.Random) -> Example
     is_severe = np.frombuffer(columns["severe"], np.uint8) > 0
     odds = np.maximum(is_near, np.maximum(70 / len(is_near), is_severe * 30 / max(is_severe.sum(), 1)))
     odds = np.minimum(np.where(is_reason, 30 / is_reason.sum(), odds), 1)
-    kept = np.random.default_rng(chance.getrandbits(32)).random(len(odds)) < odds
+    kept = np.random.default_rng(rng.getrandbits(32)).random(len(odds)) < odds
     kept[is_reason.argmax()] = True
     # A long reason is harder to show whole, but one too long for any reply says little about what to show.
-    fits = len(build.reason.encode()) <= LONGEST_FITTING_REASON
+    fits = len(build.reason.encode()) <= MAX_REASON_BYTES
     importance = (1 if fits else 0.4) * (is_reason.sum() / 6) ** 0.4
     return Example(build.project, list(columns), features[kept], is_reason[kept], 1 / odds[kept], importance)
 
 
 def examples_of(boilerplate: Boilerplate, seed: int, build: Build, other: Build) -> list[Example]:
-    chance = random.Random(seed)
-    made = (example_of(build, lines, chance) for lines in variants(build, other, boilerplate, chance))
+    rng = random.Random(seed)
+    made = (example_of(build, lines, rng) for lines in variants(build, other, boilerplate, rng))
     return [example for example in made if example]
 
 
 def all_examples(builds: list[Build]) -> list[Example]:
-    chance = random.Random(1)
-    others = [
-        chance.choice([other for other in builds if other.project != build.project]) for build in builds
-    ]
+    rng = random.Random(1)
+    others = [rng.choice([other for other in builds if other.project != build.project]) for build in builds]
     with ProcessPoolExecutor() as pool:
         make = partial(examples_of, Boilerplate(builds))
         return [
@@ -197,22 +205,22 @@ def all_examples(builds: list[Build]) -> list[Example]:
 def fit(examples: list[Example]) -> dict[str, Any]:
     """The lines of one log compete: the trees learn each line's share of that log's reason."""
     log_of = np.repeat(np.arange(len(examples)), [len(example.is_reason) for example in examples])
-    stands_for = np.concatenate([example.stands_for for example in examples])
+    sample_weights = np.concatenate([example.sample_weights for example in examples])
     importance = np.array([example.importance for example in examples])[log_of]
 
     def shares(amounts: Floats) -> Floats:
-        weighed = amounts * stands_for
+        weighed = amounts * sample_weights
         return np.asarray(weighed / np.bincount(log_of, weighed)[log_of])
 
     is_reason = np.concatenate([example.is_reason for example in examples]).astype(np.float64)
-    wanted = shares(is_reason)
+    target = shares(is_reason)
 
-    def slopes(scores: Floats, _: object) -> tuple[Floats, Floats]:
-        given = shares(np.exp(scores))
-        return importance * (given - wanted), importance * np.maximum(given * (1 - given), 1e-6)
+    def gradient_and_hessian(scores: Floats, _: object) -> tuple[Floats, Floats]:
+        predicted = shares(np.exp(scores))
+        return importance * (predicted - target), importance * np.maximum(predicted * (1 - predicted), 1e-6)
 
     data = lightgbm.Dataset(np.concatenate([example.features for example in examples]), is_reason)
-    booster = lightgbm.train(SETTINGS | {"objective": slopes}, data, TREES)
+    booster = lightgbm.train(SETTINGS | {"objective": gradient_and_hessian}, data, TREES)
     return as_weights(
         [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]], examples[0].names
     )
@@ -227,9 +235,9 @@ def leaves_of(node: dict[str, Any]) -> list[float]:
 
 
 def as_weights(trees: list[dict[str, Any]], names: list[str]) -> dict[str, Any]:
-    """In the form that digest/log/model.py reads: whole leaves from 0 up, whose sum fits in a lane."""
+    """Converts the trees for digest/log/model.py: leaves are integers from 0 up, and no sum passes MAX_SUM."""
     spread = sum(max(leaves) - min(leaves) for leaves in map(leaves_of, trees))
-    unit = int((LANE - len(trees)) / spread)
+    unit = int((MAX_SUM - len(trees)) / spread)
 
     def plain(node: dict[str, Any], lowest: float) -> Any:
         if "leaf_value" in node:
@@ -240,6 +248,7 @@ def as_weights(trees: list[dict[str, Any]], names: list[str]) -> dict[str, Any]:
     return {
         "credit": CREDIT,
         "features": names,
+        "fingerprint": fingerprint(),
         "unit": unit,
         "trees": [plain(tree, min(leaves_of(tree))) for tree in trees],
     }

@@ -12,7 +12,7 @@ class Case(NamedTuple):
     # All of these must be in the reply.
     answer: list
     intent: str = ""
-    # Runs first, outside the sandbox.
+    # This script runs first, outside the sandbox.
     setup: str = "true"
 
 
@@ -38,7 +38,7 @@ NAMES = [
 
 
 def each(template, fault_at=None, fault="", count=480):
-    """`template` once for each name, with NAME filled in; `fault` takes its place at one position."""
+    """Repeats `template` with each name in place of NAME. At one position, `fault` is used instead."""
     return "".join(
         (fault if index == fault_at else template).replace("NAME", name) + "\n"
         for index, name in enumerate(NAMES[:count])
@@ -46,6 +46,7 @@ def each(template, fault_at=None, fault="", count=480):
 
 
 def files(pattern, template, fault_at, fault, count):
+    """Returns a file from `template` for each name. The one at `fault_at` ends in `fault`."""
     return {
         pattern.replace("NAME", name): (template + (fault if index == fault_at else "")).replace("NAME", name)
         for index, name in enumerate(NAMES[:count])

@@ -21,7 +21,8 @@ from bench.common import print_table, throwaway_box
 from ctxboxd.support.text import clean
 from harness import REPOSITORY
 
-FOLDS, LONGEST_REASON = 5, 2048
+FOLDS = 5
+MAX_REASON_BYTES = 2048
 TIMESTAMPED = "whole log, with a job and a time before each line"
 
 
@@ -30,13 +31,14 @@ def squeezed(text):
 
 
 def keys_of(reason):
-    """The reason's distinct lines that have four word characters, each by its first 60 characters."""
+    """Returns the reason's distinct lines that have four word characters, each by its first 60 characters."""
     return {key[:60] for key in map(squeezed, reason.splitlines()) if len(re.findall(r"\w", key)) >= 4}
 
 
 def verdict(keys, text):
     """Whether all of the reason is there, and whether none of it is."""
-    held = [key in text for text in [squeezed(text)] for key in keys]
+    text = squeezed(text)
+    held = [key in text for key in keys]
     return all(held), not any(held)
 
 
@@ -52,14 +54,14 @@ def outputs_of(build):
 
 
 def install(folder):
-    """A new copy's command, and its weights file."""
+    """Installs a new copy of ctxbox, and returns its command and its weights file."""
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
     subprocess.run([folder / "bin/pip", "install", "--quiet", REPOSITORY], check=True)
     return folder / "bin/ctxbox", next(folder.glob("lib/*/site-packages/ctxboxd/digest/log/weights.json"))
 
 
 def answers(command, builds):
-    """For each output: its kind, the reply's size, and the verdicts on the reply and on a tail of that size."""
+    """Yields each output's kind, with the reply's size and the verdicts on the reply, a tail and all of it."""
     with throwaway_box() as box:
         for build in builds:
             keys = keys_of(build["reason"])
@@ -68,16 +70,9 @@ def answers(command, builds):
                 reply = box.command(command, "run", "shell", "cat log; exit 1").stdout
                 assert reply.startswith("exit 1") and "failed to digest" not in reply, reply
                 size = len(reply.encode())
-                tail = clean(output.encode()).encode()[-size:].decode(errors="ignore")
-                yield (
-                    kind,
-                    (
-                        size,
-                        *verdict(keys, reply),
-                        *verdict(keys, tail),
-                        *verdict(keys, clean(output.encode())),
-                    ),
-                )
+                whole = clean(output.encode())
+                tail = whole.encode()[-size:].decode(errors="ignore")
+                yield kind, (size, *verdict(keys, reply), *verdict(keys, tail), *verdict(keys, whole))
 
 
 def main():
@@ -87,7 +82,7 @@ def main():
     builds = [
         build
         for build in builds
-        if len(build["reason"].encode()) <= LONGEST_REASON and keys_of(build["reason"])
+        if len(build["reason"].encode()) <= MAX_REASON_BYTES and keys_of(build["reason"])
     ]
     results = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
@@ -103,14 +98,8 @@ def main():
     rows = []
     for kind, found in results.items():
         sizes, *verdicts = zip(*found, strict=True)
-        rows.append(
-            [
-                kind,
-                len(found),
-                int(statistics.median(sizes)),
-                *(100 * statistics.mean(each) for each in verdicts),
-            ]
-        )
+        percentages = [100 * statistics.mean(each) for each in verdicts]
+        rows.append([kind, len(found), int(statistics.median(sizes)), *percentages])
     shares = [f"{what}: {how}, %" for what in ("reply", "tail", "all of it") for how in ("whole", "absent")]
     print_table(["output", "builds", "median bytes", *shares], rows)
 

@@ -21,7 +21,9 @@ def write_log(path, megabytes, varied=False):
     ten_megabytes = "".join(line() for _ in range(170_000))[:10_000_000].rpartition("\n")[0] + "\n"
     with open(path, "w") as log:
         for index in range(megabytes // 10):
-            log.write(ten_megabytes + (FATAL + "\n") * (index == megabytes // 20))
+            log.write(ten_megabytes)
+            if index == megabytes // 20:
+                log.write(FATAL + "\n")
 
 
 def huge_logs():
@@ -33,7 +35,7 @@ def huge_logs():
             wire.tool("ctx_execute", language="shell", code="true")
             milliseconds, reply = timed(wire.tool, "ctx_execute", language="shell", code="cat app.log")
             worker = max(status_mb(pid, "VmHWM") for pid in LISTING.descendants(box.pid))
-            name = f"{megabytes} MB" + ", random words" * varied
+            name = f"{megabytes} MB, random words" if varied else f"{megabytes} MB"
             sizes = status_mb(box.pid, "VmHWM"), worker
             rows.append(
                 [

@@ -31,7 +31,7 @@ def lines(template, count):
 
 
 def quotes(text):
-    """(stream, line number, text) for each line that the reply quotes."""
+    """Yields the stream, the line number and the text of each line that the reply quotes."""
     stream = "stdout"
     for line in text.split("\n")[1:]:
         if line.startswith(("stdout:", "stderr:")):

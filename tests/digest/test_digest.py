@@ -1,3 +1,5 @@
+"""What holds for any reply, and how lines are rated."""
+
 import json
 import re
 
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 from ctxboxd.digest.batch import Item, compose_batch
 from ctxboxd.digest.reading import Selection, read
 from ctxboxd.digest.reply import compose
-from ctxboxd.digest.severity import ERROR, FATAL, assess
+from ctxboxd.digest.severity import ERROR, FATAL, severity_of
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, never, reply, report
 
@@ -74,28 +76,23 @@ def test_every_omission_is_counted():
 @pytest.mark.parametrize(
     "line",
     [
-        *(
-            "tests/test_error.py::test_fatal_error PASSED",
-            "  ✓ throws an error when the disk fails",
-            "ok 7 - error case",
-        ),
-        *(
-            "test fail::error ... ok",
-            "Compiling src/error.rs -Werror",
-            "added error-ex@1.3",
-            "0 errors, 0 failed",
-        ),
+        "tests/test_error.py::test_fatal_error PASSED",
+        "  ✓ throws an error when the disk fails",
+        "ok 7 - error case",
+        "test fail::error ... ok",
+        "Compiling src/error.rs -Werror",
+        "added error-ex@1.3",
+        "0 errors, 0 failed",
         '{"level":"info","error":null}',
     ],
 )
 def test_mentions_are_no_errors(line):
-    assert assess(line)[0] == 0
+    assert severity_of(line) == 0
 
 
 def test_labels_outrank_mentions():
-    assert (
-        assess("FATAL: disk")[0] > FATAL > assess("error: x")[0] > ERROR > assess("INFO retry after error")[0]
-    )
+    assert severity_of("FATAL: disk") > FATAL > severity_of("error: x")
+    assert severity_of("error: x") > ERROR > severity_of("INFO retry after error")
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -12,7 +12,7 @@ from digest.outputs import assert_quotes_are_true, lines, reply
 
 
 def counted_failures(text):
-    """What the reply's sections add up to."""
+    """Returns the number of failures that the reply's sections add up to."""
     counts = re.findall(r"(?m)^--- (?:[\d,]+ more causes?, of )?([\d,]+) (?:failure|finding|warning)", text)
     return sum(int(count.replace(",", "")) for count in counts)
 
@@ -85,8 +85,8 @@ def test_only_the_same_script_in_the_same_place_is_compared(box):
     assert "scriptKey" not in box.call("jobs", {"all": True})["jobs"][0]
 
 
-# Each form with NAME, VALUE and LINE to fill in.
-FORMS = {
+# Each format with NAME, VALUE and LINE to fill in.
+FORMATS = {
     "rules": "____ NAME ____\n\n    def test():\n>       assert f() == 1\nE       assert VALUE == 1\n\na.py:LINE: AssertionError",
     "stdout": "---- NAME stdout ----\nprinted LINE\n\nthread 'NAME' (LINE) panicked at a.rs:LINE:5:\nassertion failed\n  left: VALUE\n right: 1\n",
     "dashes": "--- FAIL: NAME (0.0LINEs)\n    a_test.go:LINE: got VALUE, want 1",
@@ -109,17 +109,17 @@ FORMS = {
 }
 
 
-def failures(form, values):
+def failures(fmt, values):
     filled = (
-        FORMS[form].replace("NAME", f"check_{n}_z").replace("VALUE", str(value)).replace("LINE", str(n + 1))
+        FORMATS[fmt].replace("NAME", f"check_{n}_z").replace("VALUE", str(value)).replace("LINE", str(n + 1))
         for n, value in values.items()
     )
     return "".join(f"{text}\n" for text in filled)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_each_form_is_grouped_by_its_values(form):
-    printed = failures(form, {n: 4242 if n == 150 else 777 for n in range(200)})
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_each_format_is_grouped_by_its_values(fmt):
+    printed = failures(fmt, {n: 4242 if n == 150 else 777 for n in range(200)})
     text = reply(printed)
     assert ": 2 causes" in text and "--- 199 f" in text and counted_failures(text) == 200
     assert "777" in text and "4242" in text and "check_150_z" in text and re.search(r"(:|line | )151\b", text)
@@ -128,13 +128,13 @@ def test_each_form_is_grouped_by_its_values(form):
 
 @pytest.mark.slow
 @given(
-    st.sampled_from(list(FORMS)),
+    st.sampled_from(list(FORMATS)),
     st.sampled_from([2, 9, 40, 400]),
     st.sampled_from([1, 3, 1000]),
     st.sampled_from([256, 1000, 3000, 8192]),
 )
-def test_every_failure_is_counted_and_stands_under_its_own_name(form, count, values, budget):
-    printed = failures(form, {n: 7000 + n % values for n in range(count)})
+def test_every_failure_is_counted_and_stands_under_its_own_name(fmt, count, values, budget):
+    printed = failures(fmt, {n: 7000 + n % values for n in range(count)})
     text = reply(printed, budget=budget)
     assert_quotes_are_true(text, printed)
     if " causes\n" in text and budget >= 1000:

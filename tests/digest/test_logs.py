@@ -1,18 +1,22 @@
 """Ranking a log's lines, and what the exit status changes."""
 
+import json
 import random
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.digest.log import model
-from ctxboxd.digest.log.blocks import Candidate, fill, size_of_blocks
+from ctxboxd.digest.budget import Packer, ScoredLine, best_ranges, size_of_ranges
+from ctxboxd.digest.log import features, model
 from ctxboxd.digest.log.features import features_of
 from ctxboxd.digest.log.lines import read_log
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, never, quotes, reply
+from harness import REPOSITORY
 
 REASON = [
     "/usr/bin/ld: ledger.o: in function `settle':",
@@ -37,8 +41,35 @@ def columns_of(text):
     return features_of(read_log(stream_of("stdout", text.encode()), [], never))
 
 
+FINGERPRINT = runpy.run_path(str(REPOSITORY / "scripts/feature_fingerprint.py"))
+
+
+def changed_since_fitting():
+    fitted = json.loads(Path(model.__file__).with_name("weights.json").read_text())["fingerprint"]
+    return sorted({name for name, _ in fitted.items() ^ FINGERPRINT["fingerprint"]().items()})
+
+
 def test_the_weights_were_fitted_to_these_features():
-    assert model.shipped_weights().features == list(columns_of(BUILD))
+    advice = "The features have changed. Fit the weights again with scripts/fit_ranker.py."
+    assert model.shipped_weights().features == list(columns_of(BUILD)), advice
+    assert changed_since_fitting() == [], advice
+
+
+def test_the_fingerprint_exercises_every_feature():
+    assert [name for name, column in FINGERPRINT["sample_features"]().items() if len(set(column)) < 2] == []
+
+
+@pytest.mark.parametrize(
+    ("constant", "value", "noticed_in"),
+    [
+        ("RARE", 5, "rare_severe"),
+        ("_MAX_URGENT", 3, "urgent"),
+        ("_BY_WORD", features._BY_WORD | {"advice": "kindly"}, "constants"),
+    ],
+)
+def test_a_feature_that_changes_its_meaning_makes_the_weights_stale(monkeypatch, constant, value, noticed_in):
+    monkeypatch.setattr(features, constant, value)
+    assert noticed_in in changed_since_fitting()
 
 
 def test_scoring_all_lines_at_once_equals_walking_each_tree():
@@ -53,19 +84,27 @@ def test_scoring_all_lines_at_once_equals_walking_each_tree():
     def highest(node):
         return node if isinstance(node, int) else max(highest(node.then), highest(node.otherwise))
 
-    scores = model.scores(columns, weights)
+    scores = model.logits_of(columns, weights)
     for line in range(0, len(scores), 25):
         assert scores[line] == sum(walk(tree, line) for tree in weights.trees) / weights.unit
     assert sum(map(highest, weights.trees)) < 1 << 16
 
 
 @given(
-    st.lists(st.builds(Candidate, st.floats(0, 1), st.integers(1, 300), st.booleans()), max_size=60),
+    st.lists(st.builds(ScoredLine, st.floats(0, 1), st.integers(1, 300), st.booleans()), max_size=60),
     st.integers(0, 2000),
 )
-def test_blocks_fit_their_room(candidates, room):
-    chosen = fill(candidates, room, 1e-6)
-    assert chosen == sorted(set(chosen)) and size_of_blocks(candidates, chosen) <= room
+def test_the_best_ranges_fit_their_budget(candidates, max_bytes):
+    chosen = best_ranges(candidates, max_bytes, 1e-6)
+    assert chosen == sorted(set(chosen)) and size_of_ranges(candidates, chosen) <= max_bytes
+
+
+def test_what_a_small_block_leaves_is_shared_among_the_rest_by_weight():
+    packer, shares = Packer(100), []
+    for (need, _), share in packer.shares([(4, 1), (500, 1), (500, 2)], weight=lambda block: block[1]):
+        shares.append(share)
+        assert packer.take(min(need, share))
+    assert shares == [25, 32, 64] and not packer.take(1)
 
 
 def test_the_reason_comes_whole_from_far_above_the_end():

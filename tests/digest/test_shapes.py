@@ -41,8 +41,8 @@ SAMPLES = {
     "Listing": lambda count: "".join(
         lines(f"./src/area{n % 9}/part{n}/file{{n}}.py", 8) for n in range(count)
     ),
-    "Table": lambda count: "id,city,price\n" + lines("{n},Oslo,{n}.5", count * 12),
-    "Document": lambda count: source(count * 2),
+    "TextTable": lambda count: "id,city,price\n" + lines("{n},Oslo,{n}.5", count * 12),
+    "SourceOrProse": lambda count: source(count * 2),
 }
 
 
@@ -205,6 +205,11 @@ def test_each_of_a_few_records_is_named():
     ]
     text = ok(json.dumps({"sets": sets}))
     assert all(f'"set{n}"' in text and f'"team{n}"' in text for n in range(8))
+
+
+def test_the_fields_beside_the_records_are_digested_in_a_small_budget():
+    document = {"name": "a" * 50, "about": "b" * 50, "rows": records(500)}
+    assert "JSON: " in ok(json.dumps(document), budget=400)
 
 
 def test_many_records_give_their_fields_and_outliers():

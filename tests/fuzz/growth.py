@@ -16,7 +16,10 @@ from fuzz.targets import TARGETS
 # A shape is reported only if its cost outgrows its size at both steps. The shell's parser does so at the
 # first, until its time allowance, which is linear, cuts it short.
 SIZES = (4000, 40_000, 200_000)
-MOST_EXCESS, QUICK_SECONDS, PATIENCE_SECONDS = 3, 0.3, 30
+# The cost may grow this many times faster than the size, and any cost under QUICK_SECONDS passes.
+MAX_EXCESS = 3
+QUICK_SECONDS = 0.3
+TIMEOUT_SECONDS = 30
 
 
 class TooSlow(BaseException):
@@ -28,10 +31,11 @@ def give_up(*_):
 
 
 def cost(target, shape, size):
+    """Returns the processor time that the target takes on this shape, at about `size` bytes."""
     start, first, middle, second = shape
     times = size // len(first + second)
     started = time.process_time()
-    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_SECONDS)
+    signal.setitimer(signal.ITIMER_VIRTUAL, TIMEOUT_SECONDS)
     gc.disable()  # One full collection in a large test process takes longer than most checks.
     try:
         target.check(start + first * times + middle + second * times)
@@ -42,7 +46,7 @@ def cost(target, shape, size):
 
 
 def shapes(target, chance):
-    """(start, a repeated part, middle, a second repeated part)"""
+    """Yields shapes of input without end: a start, a repeated part, a middle and a second repeated part."""
     for piece in target.pieces:
         yield b"", piece, target.made_up(chance, 3), b""
     while True:
@@ -52,21 +56,22 @@ def shapes(target, chance):
 
 
 def problem_with(target, shape, sizes=SIZES):
-    """Compares processor time within this process, so a slow or busy machine changes nothing."""
+    """Describes a crash or a cost that outgrows the size, or returns None.
+
+    It compares processor time within this process, so a slow or busy machine changes nothing.
+    """
     signal.signal(signal.SIGVTALRM, give_up)
     try:
         costs = [cost(target, shape, sizes[0])]
         for smaller, size in pairwise(sizes):
             costs.append(cost(target, shape, size))
-            if costs[-1] < max(QUICK_SECONDS, costs[-2] * MOST_EXCESS * size / smaller):
+            if costs[-1] < max(QUICK_SECONDS, costs[-2] * MAX_EXCESS * size / smaller):
                 return None
     except (TooSlow, Exception) as error:
         ours = [frame for frame in traceback.extract_tb(error.__traceback__) if "ctxboxd" in frame.filename]
-        return (
-            f"{error!r:.100} at {ours[-1].filename.rpartition('/')[2]}:{ours[-1].lineno}"
-            if ours
-            else repr(error)
-        )
+        if not ours:
+            return repr(error)
+        return f"{error!r:.100} at {ours[-1].filename.rpartition('/')[2]}:{ours[-1].lineno}"
     return ", then ".join(f"{seconds:.2f} s" for seconds in costs)
 
 

@@ -78,7 +78,7 @@ def send_odd_event(box, socket_path, chance):
 
 
 def crashes(box, calls, seed):
-    """The distinct failures that the daemon logged."""
+    """Makes the calls, and returns the distinct errors that the daemon logged."""
     box.configure({"policy.deny": ["WebFetch", "Read(secret)"], "limits.backgroundLifetime": 2000})
     box.write("a.md", "tamarind")
     box.write("a.png", b"\x89PNG\r\n")

@@ -53,11 +53,13 @@ HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
 
 
 class Target(NamedTuple):
+    """A function that checks any input, and the pieces from which inputs for it are made."""
+
     check: object
     pieces: list[bytes]
 
-    def made_up(self, chance, most=25):
-        return b"".join(chance.choices(self.pieces, k=chance.randint(0, most)))
+    def made_up(self, chance, max_pieces=25):
+        return b"".join(chance.choices(self.pieces, k=chance.randint(0, max_pieces)))
 
 
 TARGETS = {}
@@ -66,7 +68,7 @@ JSON = """{ } [ ] : , "a" "a": null true 1e999 -0 \\ud83d \\u0000 \\u00e9 \\" \\
 
 
 def target(pieces):
-    """Pieces stand between spaces; ¦ is a space inside one, and ⏎ a line end."""
+    """Registers a target. `pieces` are separated by spaces; inside one, ¦ is a space and ⏎ a line end."""
 
     def register(check):
         own = (piece.replace("¦", " ").replace("⏎", "\n") for piece in pieces.split())
@@ -146,7 +148,7 @@ def shell(data):
     dirname /tmp/ =¦require( "ls" import.meta FILE var¦ R"( @" #include¦ class¦ public¦ void¦main( .exec( Process.Start("""
 )
 def scripts(data):
-    """Everything that reads a script's text before it runs."""
+    """Checks everything that reads a script's text before it runs."""
     code = text_of(data)
     tmp_entries([], [code])
     for language in LANGUAGES:

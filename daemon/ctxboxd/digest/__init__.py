@@ -1,1 +1,1 @@
-"""Output in, reply out. Nothing here does I/O."""
+"""Turns a run's output into a reply that fits a byte budget. Nothing here does I/O."""

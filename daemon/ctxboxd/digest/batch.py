@@ -1,21 +1,23 @@
-"""One reply for several runs, and the lines in them that match queries."""
+"""Composes one reply for several runs, with the lines in them that match queries."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ctxboxd.digest.excerpts import excerpt
-from ctxboxd.digest.log.patterns import Patterns
+from ctxboxd.digest.budget import Packer, first_that_fit, size_of_lines
+from ctxboxd.digest.excerpts import excerpt, numbered
+from ctxboxd.digest.log.patterns import Templates
 from ctxboxd.digest.log.sampling import Sample, sample
-from ctxboxd.digest.quoting import numbered, size_of_lines
 from ctxboxd.digest.read_calls import read_name
 from ctxboxd.digest.reply import Report, compose, whole_reply
-from ctxboxd.digest.terms import mark, pattern_of, relevance, terms_of
+from ctxboxd.digest.terms import highlight, pattern_of, relevance, terms_of
 from ctxboxd.support.text import counted, printable, shorten, size_of
 
-_LEAST_DIGEST = 260
-_MOST_HITS = 20
+_MIN_DIGEST_BYTES = 260
+_MAX_MATCHES = 20
+# A failed command's share of the budget is this many times a successful one's.
+_FAILURE_WEIGHT = 3
 
 
 class Item(NamedTuple):
@@ -33,56 +35,70 @@ class Item(NamedTuple):
 class _MatchingLine(NamedTuple):
     # The lowest rank is shown first.
     rank: tuple[int, float, bool]
-    # The heading that names its run and its stream.
-    place: str
+    # The heading names the line's run and its stream.
+    heading: str
     sample: Sample
 
 
-def _matching_lines(samples: list[Sample], place: str, wanted: re.Pattern[str]) -> Iterator[_MatchingLine]:
+def _matching_lines(samples: list[Sample], heading: str, pattern: re.Pattern[str]) -> Iterator[_MatchingLine]:
     """Ranks lines by how many terms they hold, then by how rare those are. Routine lines lose a tie."""
-    holding = [item for item in samples if wanted.search(item.text)]
-    patterns, repeats = Patterns([(item.text, item.weight) for item in holding]), Counter[str]()
-    for item in holding:
-        repeats[patterns.of(item.text)] += item.weight
-    scores = relevance([item.text for item in holding], wanted, [item.weight for item in holding])
-    for item, score in zip(holding, scores, strict=True):
-        held = len({match.lastindex for match in wanted.finditer(item.text)})
-        yield _MatchingLine((-held, -round(score, 1), repeats[patterns.of(item.text)] > 10), place, item)
+    matching = [item for item in samples if pattern.search(item.text)]
+    templates = Templates([(item.text, item.weight) for item in matching])
+    repeats = Counter[str]()
+    for item in matching:
+        repeats[templates.of(item.text)] += item.weight
+    scores = relevance([item.text for item in matching], pattern, [item.weight for item in matching])
+    for item, score in zip(matching, scores, strict=True):
+        term_count = len({match.lastindex for match in pattern.finditer(item.text)})
+        is_routine = repeats[templates.of(item.text)] > 10
+        yield _MatchingLine((-term_count, -round(score, 1), is_routine), heading, item)
 
 
 def query_section(reports: list[Report], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
-    """The lines of these runs that hold most of the query, under a title."""
+    """Returns the lines of these runs that best match the query, under a title."""
     terms = terms_of(query)
-    wanted, hits, partial = pattern_of(terms), list[_MatchingLine](), ""
+    pattern = pattern_of(terms)
+    matches: list[_MatchingLine] = []
+    is_partial = False
     for report in reports:
         for stream, label in ((report.stdout, ":"), (report.stderr, " stderr:")):
             sampled = sample(stream, terms, out_of_time)
-            hits += _matching_lines(sampled.samples, report.id + label, wanted)
-            if sampled.unread:
-                partial = " (partial: no time was left to read it all)"
-    asked = shorten(printable(" ".join(query.split())), 60)
-    title = f'## query "{asked}"{"" if hits else ": no matching line"}{partial}'
-    room, width = budget - size_of(title) - 55, max(80, min(300, budget // 3))
+            matches += _matching_lines(sampled.samples, report.id + label, pattern)
+            is_partial |= sampled.unread is not None
+    title = f'## query "{_one_line(query, 60)}"'
+    if not matches:
+        title += ": no matching line"
+    if is_partial:
+        title += " (partial: no time was left to read it all)"
+
+    packer = Packer(budget - size_of(title) - 55)
+    width = max(80, min(300, budget // 3))
     chosen: dict[str, dict[int, str]] = {}
-    for _, place, item in sorted(hits, key=lambda hit: hit.rank)[:_MOST_HITS]:
-        line = numbered(item.number, shorten(mark(excerpt(item.text, wanted, width), wanted), width * 2))
-        if (room := room - size_of(line) - 1 - (0 if place in chosen else len(place) + 1)) < 0:
+    for _, heading, item in sorted(matches, key=lambda match: match.rank)[:_MAX_MATCHES]:
+        text = highlight(excerpt(item.text, pattern, width), pattern)
+        line = numbered(item.number, shorten(text, width * 2))
+        block = [line] if heading in chosen else [heading, line]
+        if not packer.take_lines(*block):
             break
-        chosen.setdefault(place, {})[item.number] = line
+        chosen.setdefault(heading, {})[item.number] = line
     lines = [title]
-    for place, found in chosen.items():
-        lines += [place, *(found[number] for number in sorted(found))]
-    if len(hits) > sum(map(len, chosen.values())):
+    for heading, found in chosen.items():
+        lines += [heading, *(found[number] for number in sorted(found))]
+    if len(matches) > sum(map(len, chosen.values())):
         lines.append(f"  … more lines match: use {read_name(reports[0].reader)} with grep")
     return shorten("\n".join(lines), budget)
 
 
+def _one_line(text: str, max_bytes: int) -> str:
+    return shorten(printable(" ".join(text.split())), max_bytes)
+
+
 def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
-    """A line for each command: in full if they all fit, else tersely, else failures first."""
+    """Returns a line for each command, by index. If they don't fit they get terser, and then failures win."""
     for label_size, terse in ((60, False), (24, True), (0, True)):
         lines = {}
         for index, item in enumerate(items):
-            label = shorten(printable(" ".join(item.label.split())), label_size)
+            label = _one_line(item.label, label_size)
             if isinstance(item.outcome, str):
                 reason_size = 40 if terse else max(100, budget // len(items) // 2)
                 status = f"not run: {shorten(item.outcome, reason_size)}"
@@ -93,14 +109,42 @@ def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
             lines[index] = f"## {index + 1}. {label + ' · ' if label else ''}{status}"
         if size_of_lines(lines.values()) <= budget:
             return lines
-    kept, room = {}, budget - 50
-    for index in sorted(lines, key=lambda index: not items[index].failed):
-        if (room := room - size_of(lines[index]) - 1) >= 0:
-            kept[index] = lines[index]
-    return dict(sorted(kept.items()))
+    failures_first = sorted(lines, key=lambda index: not items[index].failed)
+    count = len(first_that_fit((lines[index] for index in failures_first), budget - 50))
+    return {index: lines[index] for index in sorted(failures_first[:count])}
+
+
+def _outputs(
+    reports: dict[int, Report], intent: str, budget: int, packer: Packer, out_of_time: Callable[[], bool]
+) -> dict[int, str]:
+    """Returns each run's output or its digest, by index, in the bytes that `packer` has free."""
+    needs = {}
+    for index, report in reports.items():
+        whole = whole_reply(report, budget, with_status=True)
+        needs[index] = budget if whole is None else size_of(whole)
+
+    def weight(index: int) -> int:
+        return 1 if reports[index].succeeded else _FAILURE_WEIGHT
+
+    outputs = {}
+    for index, share in packer.shares(sorted(reports, key=lambda i: needs[i] / weight(i)), weight):
+        report = reports[index]
+        if not report.succeeded and packer.free > 2 * _MIN_DIGEST_BYTES:
+            share = max(share, _MIN_DIGEST_BYTES)
+        # The reply begins with the headline, for which the status line stands in.
+        with_headline = share + size_of(report.headline)
+        if share >= _MIN_DIGEST_BYTES or needs[index] <= with_headline:
+            reply = compose(report, intent, with_headline, out_of_time, with_status=True)
+            outputs[index] = reply.partition("\n")[2].rstrip("\n")
+        elif packer.free > 30:
+            outputs[index] = "  … output not shown"
+        if outputs.get(index):
+            packer.charge(size_of(outputs[index]) + 1)
+    return outputs
 
 
 def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_time: Callable[[], bool]) -> str:
+    """Returns a summary, each command's status and output, and a section for each query."""
     reports = {index: item.outcome for index, item in enumerate(items) if isinstance(item.outcome, Report)}
     failures = sum(item.failed for item in items)
     summary = f"{counted(len(items), 'command')}, {failures} failed"
@@ -109,35 +153,16 @@ def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_tim
         summary += f"; {len(items) - len(statuses)} not listed (see `ctxbox jobs --all`)"
     if printed := [report for report in reports.values() if report.stdout.size or report.stderr.size]:
         summary += f"; {read_name(printed[0].reader)} opens each run"
-    room = budget - size_of(summary) - size_of_lines(statuses.values())
+    packer = Packer(budget - size_of(summary) - size_of_lines(statuses.values()))
 
     sections = []
-    allowance = room * 3 // 5
-    for index, query in enumerate(queries):
-        share = allowance // (len(queries) - index)
+    for_queries = Packer(packer.free * 3 // 5)
+    for query, share in for_queries.shares(queries):
         sections.append(query_section([*reports.values()], query, share, out_of_time))
-        allowance -= size_of(sections[-1]) + 1
-        room -= size_of(sections[-1]) + 1
+        for_queries.charge(size_of(sections[-1]) + 1)
+    packer.charge(for_queries.used)
 
-    def need(index: int) -> int:
-        whole = whole_reply(reports[index], budget, with_status=True)
-        return budget if whole is None else size_of(whole)
-
-    # Small outputs take what they need and leave the rest; a failure counts as three successes.
-    weights = {index: 3 if items[index].failed else 1 for index in reports if index in statuses}
-    bodies = {}
-    for index in sorted(weights, key=lambda index: need(index) / weights[index]):
-        share = room * weights[index] // sum(weights.values())
-        if items[index].failed and room > 2 * _LEAST_DIGEST:
-            share = max(share, _LEAST_DIGEST)
-        del weights[index]
-        report = reports[index]
-        with_headline = share + size_of(report.headline)
-        if share >= _LEAST_DIGEST or need(index) <= with_headline:
-            reply = compose(report, " ".join(queries), with_headline, out_of_time, with_status=True)
-            bodies[index] = reply.partition("\n")[2].rstrip("\n")
-        elif room > 30:
-            bodies[index] = "  … output not shown"
-        room -= size_of(bodies.get(index, "")) + bool(bodies.get(index))
-    parts = [part for index, status in statuses.items() for part in (status, bodies.get(index, ""))]
+    with_status = {index: report for index, report in reports.items() if index in statuses}
+    outputs = _outputs(with_status, " ".join(queries), budget, packer, out_of_time)
+    parts = [part for index, status in statuses.items() for part in (status, outputs.get(index, ""))]
     return shorten("\n".join(filter(None, [summary, *parts, *sections])), budget)

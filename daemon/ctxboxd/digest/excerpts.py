@@ -1,60 +1,94 @@
-"""The telling parts of a line that is too long to show."""
+"""Quotes lines with their numbers, marks the gaps between them, and cuts lines that are too long."""
 
 import re
 from itertools import islice
 
-from ctxboxd.digest.severity import STRONG_CLUES, assess
-from ctxboxd.support.text import shorten
+from ctxboxd.digest.severity import STRONG_CLUES, severity_of
+from ctxboxd.support.text import counted, shorten
 
 LONG_LINE = 600
-_OPENING = 100
+_MIN_OPENING = 100
 
 
-def excerpt(line: str, wanted: re.Pattern[str], size: int = LONG_LINE) -> str:
-    """A long line's start, its end, and the parts that sound severe or match, with … between."""
+def excerpt(line: str, pattern: re.Pattern[str], size: int = LONG_LINE) -> str:
+    """Cuts a long line to its start, its end, and the parts that match or sound severe, with … between."""
     if len(line) <= size:
         return line
     # A line mostly says what it is about first.
-    opening = min(size * 3 // 5, max(_OPENING, size // 3))
-    spots = [spot for spot in _spots(line, wanted) if spot > opening - 20][: max(1, size // 200)]
-    if not spots:
+    opening = min(size * 3 // 5, max(_MIN_OPENING, size // 3))
+    offsets = [offset for offset in _key_offsets(line, pattern) if offset > opening - 20][
+        : max(1, size // 200)
+    ]
+    if not offsets:
         opening = size * 3 // 5
-    reach = (size - opening) // (2 * len(spots) + 1)
-    spans = [(0, opening), *((spot - reach * 2 // 3, spot + reach * 4 // 3) for spot in sorted(spots))]
-    pieces, done = [], 0
-    for start, end in [*spans, (len(line) - reach, len(line))]:
+    margin = (size - opening) // (2 * len(offsets) + 1)
+    spans = [
+        (0, opening),
+        *((offset - margin * 2 // 3, offset + margin * 4 // 3) for offset in sorted(offsets)),
+    ]
+    pieces = []
+    done = 0
+    for start, end in [*spans, (len(line) - margin, len(line))]:
         pieces.append(("…" if start > done else "") + line[max(start, done) : end])
         done = max(done, end)
     return "".join(pieces)
 
 
-def _matches(line: str, wanted: re.Pattern[str]) -> list[int]:
-    """Where each wanted term first occurs, the rarest first."""
+def _match_offsets(line: str, pattern: re.Pattern[str]) -> list[int]:
+    """Returns where each of the pattern's terms first occurs, the rarest term first."""
     by_term: dict[int | None, list[int]] = {}
-    for match in islice(wanted.finditer(line), 50_000):
+    for match in islice(pattern.finditer(line), 50_000):
         by_term.setdefault(match.lastindex, []).append(match.start())
     return [found[0] for found in sorted(by_term.values(), key=len)]
 
 
-def _spots(line: str, wanted: re.Pattern[str]) -> list[int]:
-    """Telling places in a long line, best first: the rarest wanted term, then the severest word."""
-    spots, lowered, severe = _matches(line, wanted), line.lower(), []
+def _key_offsets(line: str, pattern: re.Pattern[str]) -> list[int]:
+    """Returns the offsets to keep in a long line: those of the rarest terms, then of the severest words."""
+    lowered = line.lower()
+    severe = []
     for clue in STRONG_CLUES:
-        for spot in (lowered.find(clue.decode()), lowered.rfind(clue.decode())):
-            if spot >= 0 and (level := assess(line[max(0, spot - 40) : spot + 60])[0]):
-                severe.append((-level, spot))
-    return list(dict.fromkeys([*spots, *(spot for _, spot in sorted(severe))]))
+        for offset in (lowered.find(clue.decode()), lowered.rfind(clue.decode())):
+            if offset >= 0 and (level := severity_of(line[max(0, offset - 40) : offset + 60])):
+                severe.append((-level, offset))
+    return list(dict.fromkeys([*_match_offsets(line, pattern), *(offset for _, offset in sorted(severe))]))
 
 
-def fitted(line: str, wanted: re.Pattern[str], width: int) -> str:
-    """An excerpt of about `width` characters, with a cap on its bytes, since a character can take several."""
-    return shorten(excerpt(line.rstrip(), wanted, width), width + width // 2)
+def fit_line(line: str, pattern: re.Pattern[str], width: int) -> str:
+    """Returns an excerpt of about `width` characters. Its bytes are capped too, since a character can take four."""
+    return shorten(excerpt(line.rstrip(), pattern, width), width + width // 2)
 
 
-def around_match(line: str, sought: re.Pattern[str], width: int) -> str:
-    """The text around the rarest thing sought. A line that has none keeps its two ends."""
-    if len(line) <= width or not (spots := _matches(line, sought)):
-        return fitted(line, sought, width)
-    start = max(0, min(spots[0] - width // 3, len(line) - width))
-    part = shorten("…" * bool(start) + line[start : start + width], 2 * width)
-    return part + "…" * (start + width < len(line))
+def around_match(line: str, pattern: re.Pattern[str], width: int) -> str:
+    """Cuts a long line to the text around its rarest match. A line without a match keeps its two ends."""
+    if len(line) <= width or not (offsets := _match_offsets(line, pattern)):
+        return fit_line(line, pattern, width)
+    start = max(0, min(offsets[0] - width // 3, len(line) - width))
+    part = line[start : start + width]
+    part = shorten(f"…{part}" if start else part, 2 * width)
+    return f"{part}…" if start + width < len(line) else part
+
+
+def numbered(number: int, text: str) -> str:
+    """Returns a line as a reply quotes it."""
+    return f"{number}  {text}"
+
+
+def gap(count: int, noun: str = "line") -> str:
+    """Returns the line that stands for what was left out."""
+    return f"  … {counted(count, noun)}"
+
+
+def gap_if_any(count: int, noun: str = "line") -> list[str]:
+    return [gap(count, noun)] if count else []
+
+
+def quote_lines(shown: dict[int, str]) -> list[str]:
+    """Quotes lines, which are given by their numbers, in order and with each gap between them counted."""
+    lines = []
+    previous = None
+    for number in sorted(shown):
+        if previous is not None and number > previous + 1:
+            lines.append(gap(number - previous - 1))
+        lines.append(numbered(number, shown[number]))
+        previous = number
+    return lines

@@ -9,11 +9,12 @@ Reader = Literal["tool", "command"]
 
 
 def read_name(reader: Reader) -> str:
+    """Returns what this reader calls the operation that reads stored output."""
     return "ctx_read" if reader == "tool" else "ctxbox read"
 
 
 def read_call(reader: Reader, id: str, **arguments: str | int) -> str:
-    """A call of ctx_read, or the same as a command. Empty arguments are left out."""
+    """Returns a call of ctx_read, or the same as a command. Empty arguments are left out."""
     given = {name: value for name, value in arguments.items() if value}
     if reader == "tool":
         pairs = (

@@ -1,4 +1,4 @@
-"""Reads kept text by lines or by pattern, a budget at a time."""
+"""Reads stored text by line range or by pattern, one page of a byte budget at a time."""
 
 import re
 import signal
@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from ctxboxd.digest.excerpts import excerpt
-from ctxboxd.digest.quoting import numbered
+from ctxboxd.digest.budget import Packer
+from ctxboxd.digest.excerpts import excerpt, numbered
 from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.stream import Stream
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import clean, counted, head, shorten, size_of
 
+PATTERN_SECONDS = 10
 _FOOTER_BYTES = 120
 
 
@@ -24,7 +25,7 @@ class Selection(NamedTuple):
     lines: str | None = None
     grep: str | None = None
     context: int = 2
-    # Where to begin in the first line, in characters: for a line longer than a reply.
+    # The character of the first line at which to begin. It lets a caller page through one very long line.
     column: int = 0
     # How the text was decoded, and who asks. The call that reads on depends on both.
     encoding: str = ""
@@ -32,6 +33,7 @@ class Selection(NamedTuple):
 
 
 def parse_range(text: str | None, total: int) -> tuple[int, int]:
+    """Returns the first and last line that a range such as "120-180" or "-50" means, in `total` lines."""
     match = re.fullmatch(r"\s*(\d{1,15})?\s*([-–:]|\.\.)?\s*(\d{1,15})?\s*", text or "1-")
     if not match or not (match[1] or match[3]) or (match[3] and not match[2]):
         raise BadArguments(
@@ -39,14 +41,16 @@ def parse_range(text: str | None, total: int) -> tuple[int, int]:
         )
     if not match[1]:
         return max(1, total - int(match[3]) + 1), total
-    first, last = int(match[1]), int(match[3] or (max(total, int(match[1])) if match[2] else match[1]))
+    first = last = int(match[1])
+    if match[2]:
+        last = int(match[3]) if match[3] else max(total, first)
     if last < first:
         raise BadArguments(f"Bad lines {text!r}: the range ends before it starts.")
     return max(first, 1), last
 
 
 def compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
-    """The pattern, and a note if it had to be taken literally. Case matters only if it has a capital."""
+    """Returns the pattern, and a note if it had to be taken literally. Case matters only if it has a capital."""
     flags = re.MULTILINE | (0 if re.search(r"(?<!\\)[A-Z]", grep) else re.IGNORECASE)
     try:
         return re.compile(grep, flags), ""
@@ -55,7 +59,7 @@ def compile_pattern(grep: str) -> tuple[re.Pattern[str], str]:
 
 
 def _lines(stream: Stream, first: int, last: int) -> Iterator[tuple[int, str]]:
-    """The lines in a range. One that is too long for a block comes as several with the same number."""
+    """Yields the lines in a range. One that is too long for a block comes as several with the same number."""
     for block in stream.blocks():
         if block.first_line > last:
             return
@@ -65,24 +69,26 @@ def _lines(stream: Stream, first: int, last: int) -> Iterator[tuple[int, str]]:
                 yield number, clean(raw[number - block.first_line])
 
 
-class _Page:
-    """The lines of a reply so far, and the bytes that are left for more."""
+class _ReadPage(Packer):
+    """The lines of one stream's reply so far."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(max_bytes)
         self.lines: list[str] = []
-        self.room = room
         # The arguments that read on from where the page filled up.
         self.resume: dict[str, str | int] | None = None
 
     def add(self, line: str) -> bool:
-        if fits := size_of(line) < self.room:
+        """Adds the line if it fits, and returns whether it did."""
+        if fits := self.take_lines(line):
             self.lines.append(line)
-            self.room -= size_of(line) + 1
         return fits
 
 
-def _by_lines(stream: Stream, first: int, last: int, column: int, page: _Page) -> None:
-    previous, skip = first - 1, column
+def _fill_with_range(stream: Stream, first: int, last: int, column: int, page: _ReadPage) -> None:
+    """Fills the page with the lines from `first` to `last`."""
+    previous = first - 1
+    skip = column
     for number, text in _lines(stream, first, last):
         if number == first and skip:
             text, skip = text[skip:], max(0, skip - len(text))
@@ -92,8 +98,8 @@ def _by_lines(stream: Stream, first: int, last: int, column: int, page: _Page) -
             page.add(f"  … lines {previous + 1}-{number - 1} weren't kept")
         if not page.add(numbered(number, ("…" if column and number == first else "") + text)):
             page.resume = {"lines": f"{number}-{last}"}
-            if not page.lines and (part := head(text, page.room - len(str(number)) - 10)):
-                page.add(numbered(number, f"{'…' * bool(column)}{part}…"))
+            if not page.lines and (part := head(text, page.free - len(str(number)) - 10)):
+                page.add(numbered(number, f"…{part}…" if column else f"{part}…"))
                 page.resume["column"] = column + len(part)
             return
         previous = number
@@ -101,13 +107,14 @@ def _by_lines(stream: Stream, first: int, last: int, column: int, page: _Page) -
         page.add(f"  … lines {previous + 1}-{min(last, stream.lines)} weren't kept")
 
 
-def _by_pattern(
-    stream: Stream, first: int, last: int, pattern: re.Pattern[str], context: int, page: _Page
+def _fill_with_matches(
+    stream: Stream, first: int, last: int, pattern: re.Pattern[str], context: int, page: _ReadPage
 ) -> int:
-    """Fills the page, and counts the matching lines on to the end."""
+    """Fills the page with matches and their context, and returns how many lines of the whole range match."""
     matches = shown = show_until = 0
     recent: deque[tuple[int, str]] = deque(maxlen=context)
-    width = max(60, min(600, page.room // 4))
+    width = max(60, min(600, page.free // 4))
+    # One search of a whole block can rule out all its lines, unless the pattern looks at a line's edges.
     per_line_only = any(token in pattern.pattern for token in ("\\A", "\\Z", "(?"))
 
     def show(number: int, text: str) -> bool:
@@ -130,7 +137,7 @@ def _by_pattern(
                 matches += 1
                 if page.resume is None:
                     unshown = (item for item in recent if item[0] > shown)
-                    before = [item for item in unshown if size_of(item[1]) * context < page.room // 2]
+                    before = [item for item in unshown if size_of(item[1]) * context < page.free // 2]
                     if not all(show(*item) for item in [*before, (number, line)]):
                         page.resume = {"lines": f"{number}-{last}"}
                     show_until = number + context
@@ -140,40 +147,42 @@ def _by_pattern(
     return matches
 
 
+def _section(name: str, stream: Stream, selection: Selection, is_titled: bool, max_bytes: int) -> str:
+    """Returns the selected lines of one stream, and the call that reads on if they don't all fit."""
+    page = _ReadPage(max_bytes - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
+    first, last = parse_range(selection.lines, stream.lines)
+    last = min(last, stream.lines)
+    title = [f"{stream.name}:"] if is_titled else []
+    if selection.grep:
+        pattern, caveat = compile_pattern(selection.grep)
+        found = _fill_with_matches(stream, first, last, pattern, selection.context, page)
+        title = [" ".join([*title, counted(found, "matching line") + caveat])]
+    else:
+        _fill_with_range(stream, first, last, selection.column, page)
+    lines = [*title, *page.lines]
+    if page.resume:
+        which = stream.name if stream.name in ("stdout", "stderr") else ""
+        call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
+        lines.append(f"more: {call} with the same grep" if selection.grep else f"more: {call}")
+    return shorten("\n".join(lines), max_bytes - 1)
+
+
 def read(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
-    """The selected lines of each stream. `name` is the id to read on with."""
+    """Returns the selected lines of each stream, under the headline. `name` is the id to read on with."""
     streams = [stream for stream in streams if stream.size]
-    pattern, caveat = compile_pattern(selection.grep) if selection.grep else (None, "")
     headline = shorten(headline, budget // 3)
-    room = budget - size_of(headline) - 1
-    ranges = {stream.name: parse_range(selection.lines, stream.lines) for stream in streams}
-    reached = [stream for stream in streams if ranges[stream.name][0] <= stream.lines]
+    reached = [stream for stream in streams if parse_range(selection.lines, stream.lines)[0] <= stream.lines]
     if not reached:
         sizes = "; ".join(f"{stream.name} has {counted(stream.lines, 'line')}" for stream in streams)
-        return shorten(f"{headline}\n{f'No such lines: {sizes}.' if streams else 'No output.'}", budget)
+        reason = f"No such lines: {sizes}." if streams else "No output."
+        return shorten(f"{headline}\n{reason}", budget)
+    packer = Packer(budget - size_of(headline) - 1)
     sections = {}
-    # The smaller goes first, so that the larger can use what it leaves.
-    for index, stream in enumerate(sorted(reached, key=lambda stream: stream.size)):
-        share = room // (len(reached) - index)
-        page = _Page(share - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
-        first, last = ranges[stream.name]
-        title = [f"{stream.name}:"] if len(streams) > 1 or stream.name == "stderr" else []
-        if pattern:
-            found = _by_pattern(stream, first, min(last, stream.lines), pattern, selection.context, page)
-            title = [" ".join([*title, counted(found, "matching line") + caveat])]
-        else:
-            _by_lines(stream, first, min(last, stream.lines), selection.column, page)
-        footer = []
-        if page.resume:
-            which = stream.name if stream.name in ("stdout", "stderr") else ""
-            call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
-            footer = [f"more: {call} with the same grep" if pattern else f"more: {call}"]
-        sections[stream.name] = shorten("\n".join([*title, *page.lines, *footer]), share - 1)
-        room -= size_of(sections[stream.name]) + 1
+    for stream, share in packer.shares(sorted(reached, key=lambda stream: stream.size)):
+        is_titled = len(streams) > 1 or stream.name == "stderr"
+        sections[stream.name] = _section(name, stream, selection, is_titled, share)
+        packer.charge(size_of(sections[stream.name]) + 1)
     return "\n".join([headline, *(sections[stream.name] for stream in reached)])
-
-
-PATTERN_SECONDS = 10
 
 
 def _give_up(*_: object) -> None:
@@ -182,7 +191,10 @@ def _give_up(*_: object) -> None:
 
 @contextmanager
 def time_limited() -> Iterator[None]:
-    """The alarm needs a main thread, so a pattern that may be slow must be run in a worker."""
+    """Raises a Refusal if the block takes over PATTERN_SECONDS.
+
+    The alarm works only in a main thread, so a pattern that may be slow must be run in a worker process.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -195,5 +207,6 @@ def time_limited() -> Iterator[None]:
 
 
 def read_streams(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
+    """Does as `read`, with a time limit on a pattern."""
     with time_limited() if selection.grep else nullcontext():
         return read(name, headline, streams, selection, budget)

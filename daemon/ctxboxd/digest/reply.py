@@ -1,26 +1,33 @@
-"""The reply to a finished run."""
+"""Composes the reply to a run: its whole output if that fits the budget, and otherwise a digest."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from ctxboxd.digest.budget import ByteBudget, size_of_lines
 from ctxboxd.digest.conversion import foreign_encoding
-from ctxboxd.digest.digest import digest
-from ctxboxd.digest.log.digest import rerun_line
+from ctxboxd.digest.excerpts import LONG_LINE
+from ctxboxd.digest.log.digest import digest_log, rerun_line
 from ctxboxd.digest.read_calls import Reader, read_call
-from ctxboxd.digest.request import ByteBudget, DigestRequest, EarlierRun
-from ctxboxd.digest.severity import assess
-from ctxboxd.digest.stream import Stream
-from ctxboxd.digest.terms import terms_of
+from ctxboxd.digest.request import Digest, DigestRequest, EarlierRun
+from ctxboxd.digest.severity import severity_of
+from ctxboxd.digest.shapes.recognise import recognise
+from ctxboxd.digest.shapes.shape import Shape
+from ctxboxd.digest.stream import Block, Stream
+from ctxboxd.digest.terms import searched_for, terms_of
 from ctxboxd.support.errors import NeedsWorker
 from ctxboxd.support.text import clean, counted, human_size, printable, shorten, size_of
 
 log = logging.getLogger(__name__)
 
-# Colours and redraws can make output many times longer than what it shows.
-_WORTH_CLEANING = 1 << 18
-# A failure's reply goes past this size, or past this share of a larger budget, only for strong evidence.
-_USUAL_BYTES, _USUAL_SHARE = 4450, 0.54
+# Output up to this size may still fit once it is cleaned, since colours and redraws can be most of it.
+_MAX_CLEANED_BYTES = 1 << 18
+# A digest's soft limit is this size, or this share of the budget if that is more.
+_SOFT_BYTES = 4450
+_SOFT_SHARE = 0.54
+# If a failed run's output only seems to be a document, this many of its last lines are read as a log too.
+_ENDING_LINES = 10
 
 
 class Report(NamedTuple):
@@ -41,50 +48,55 @@ class Report(NamedTuple):
 
     @property
     def headline(self) -> str:
-        size, lines = self.stdout.size + self.stderr.size, self.stdout.lines + self.stderr.lines
-        count = (
-            counted(lines, "line")
-            if self.shown_lines is None
-            else counted(lines - self.shown_lines, "new line")
-        )
+        """The reply's first line, such as "exit 1 · 2.0 s · 40 lines, 3.1 KB · run:7"."""
+        size = self.stdout.size + self.stderr.size
+        lines = self.stdout.lines + self.stderr.lines
+        noun = "line" if self.shown_lines is None else "new line"
+        count = counted(lines - (self.shown_lines or 0), noun)
         return f"{self.status} · {count}, {human_size(size)} · {self.id}"
 
     @property
     def all_notes(self) -> list[str]:
-        lost = self.stdout.lost_bytes + self.stderr.lost_bytes
-        cut = f"partial: {human_size(lost)} from the middle wasn't kept (limits.outputBytes)"
-        return [*([cut] if lost else []), *map(printable, self.notes)]
+        """The notes, made printable, after one that says if some output wasn't kept."""
+        notes = [printable(note) for note in self.notes]
+        if lost := self.stdout.lost_bytes + self.stderr.lost_bytes:
+            notes.insert(0, f"partial: {human_size(lost)} from the middle wasn't kept (limits.outputBytes)")
+        return notes
 
     def read_hint(self, stream: str = "stdout", **arguments: str) -> str:
+        """Returns the call that reads this run's stream."""
         return read_call(self.reader, self.id, stream="" if stream == "stdout" else stream, **arguments)
 
 
 def _small_text(stream: Stream) -> str | None:
-    """The stream as printed, if it is small enough to consider showing whole."""
-    if stream.size > _WORTH_CLEANING or stream.lost_bytes:
+    """Returns the stream as a terminal would show it, or None if it is too large to be shown whole."""
+    if stream.size > _MAX_CLEANED_BYTES or stream.lost_bytes:
         return None
-    return clean(b"\n".join(block.data for block in stream.blocks())) + "\n" * stream.ends_line
+    text = clean(b"\n".join(block.data for block in stream.blocks()))
+    return f"{text}\n" if stream.ends_line else text
 
 
 def _join(*parts: str) -> str:
+    """Joins the parts that aren't empty, each from the start of a line."""
     shown = [part for part in parts if part]
     return "".join([*(part if part.endswith("\n") else f"{part}\n" for part in shown[:-1]), *shown[-1:]])
 
 
 def _stderr_line(report: Report) -> str:
+    """Sums up a successful run's stderr in one line."""
     stderr = report.stderr
     if not stderr.size:
         return ""
     lines = [line.strip() for line in (_small_text(stderr) or "").split("\n") if line.strip()][-500:]
     if len(lines) == 1 and size_of(lines[0]) <= 200:
         return f"stderr: {lines[0]}"
-    worst = max(reversed(lines), key=lambda line: assess(line[:300])[0], default="")
+    worst = max(reversed(lines), key=lambda line: severity_of(line[:300]), default="")
     such_as = f', such as "{shorten(worst, 160)}"' if worst else ""
     return f"stderr: {counted(stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
 
 
 def whole_reply(report: Report, budget: int, with_status: bool = False) -> str | None:
-    """The reply that leaves nothing out, if that fits."""
+    """Returns the reply that leaves nothing out, or None if that doesn't fit."""
     stdout, stderr = _small_text(report.stdout), _small_text(report.stderr)
     if stdout is None or stderr is None:
         return None
@@ -94,22 +106,22 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
             return None
         text = _join(stdout, _stderr_line(report), *report.all_notes)
     else:
-        text = _join(report.headline, stdout, stderr and f"stderr:\n{stderr}", *report.all_notes)
+        text = _join(report.headline, stdout, f"stderr:\n{stderr}" if stderr else "", *report.all_notes)
     return text if size_of(text) <= budget else None
 
 
 def compose(
     report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
-    """The reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
-    question = DigestRequest(
+    """Returns the reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
+    request = DigestRequest(
         terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier
     )
     whole = whole_reply(report, budget, with_status)
     try:
         if whole is None:
-            return _digested(report, question, budget)
-        return whole if report.succeeded else _compared(whole, report, question, budget)
+            return _digest_reply(report, request, budget)
+        return whole if report.succeeded else _with_rerun_line(whole, report, request, budget)
     except NeedsWorker:
         raise
     except Exception as error:
@@ -120,22 +132,23 @@ def compose(
         return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
 
 
-def _compared(whole: str, report: Report, question: DigestRequest, budget: int) -> str:
+def _with_rerun_line(whole: str, report: Report, request: DigestRequest, budget: int) -> str:
     """Adds to a failure that is shown whole how it differs from the last run, if there is room."""
-    since = rerun_line([report.stdout, report.stderr], question, budget - size_of(whole) - 1)
+    since = rerun_line([report.stdout, report.stderr], request, budget - size_of(whole) - 1)
     headline, _, rest = whole.partition("\n")
     return _join(headline, since, rest) if since else whole
 
 
-def _digested(report: Report, question: DigestRequest, budget: int) -> str:
+def _digest_reply(report: Report, request: DigestRequest, budget: int) -> str:
+    """Returns the headline, the digest, the notes and the call that reads on."""
     notes = shorten("\n".join(report.all_notes), budget // 2)
-    most_lines = max(report.stdout.lines, report.stderr.lines) + 25
-    longest_hint = f"more: {report.read_hint('stderr', lines=f'{most_lines}-{most_lines}')}"
-    most = budget - size_of(_join(report.headline, notes, longest_hint))
-    unusual = max(budget - max(_USUAL_BYTES, int(budget * _USUAL_SHARE)), 0)
-    room = ByteBudget(max(most - unusual, most // 2), most)
-    body = digest(report.stdout, report.stderr, question, room)
-    hint = f"more: {report.read_hint(body.stream, lines=body.read_on)}"
+    highest = max(report.stdout.lines, report.stderr.lines) + 25
+    longest_hint = f"more: {report.read_hint('stderr', lines=f'{highest}-{highest}')}"
+    hard = budget - size_of(_join(report.headline, notes, longest_hint))
+    reserve = max(budget - max(_SOFT_BYTES, int(budget * _SOFT_SHARE)), 0)
+    soft = max(hard - reserve, hard // 2)
+    body = digest(report.stdout, report.stderr, request, ByteBudget(soft, hard))
+    hint = f"more: {report.read_hint(body.stream, lines=body.next_range)}"
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 
 
@@ -151,3 +164,46 @@ def encoding_notes(report: Report) -> list[str]:
                 f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text"
             )
     return notes
+
+
+def _only_lines(stream: Stream, indexes: Sequence[int]) -> Stream:
+    """Returns a stream of the lines at these indexes, which keep their numbers."""
+    lines = (stream.all_lines() or []) if indexes else []
+    kept = [Block(i + 1, lines[i].encode(), i + 1) for i in indexes]
+    return replace(stream, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
+
+
+def digest(stdout: Stream, stderr: Stream, request: DigestRequest, budget: ByteBudget) -> Digest:
+    """Digests stdout by its shape if it has one, and everything else as a log."""
+    shape = None
+    # A stdout that is small beside stderr is digested with it as a log.
+    if stdout.size > min(stderr.size, budget.hard) // 2:
+        shape = recognise(stdout, explains_failure=not request.succeeded and not stderr.size)
+    if shape is None:
+        if stdout.size > LONG_LINE * stdout.lines and not request.terms:
+            # Very long lines, as from a minified file, are cut around what the script searched for.
+            request = request._replace(terms=searched_for(request.script))
+        return digest_log([stdout, stderr], request, budget)
+    log_lines = _beside_shape(shape, stdout, stderr, request, budget)
+    budget = budget.minus(size_of_lines(log_lines))
+    if log_lines and not request.succeeded:
+        budget = budget.capped(budget.soft)
+    shaped = shape.digest(request, budget)
+    return shaped._replace(lines=shaped.lines + log_lines)
+
+
+def _beside_shape(
+    shape: Shape, stdout: Stream, stderr: Stream, request: DigestRequest, budget: ByteBudget
+) -> list[str]:
+    """Digests stderr, and the lines of stdout that are no part of its shape, as a log."""
+    indexes = set(shape.other_lines)
+    if shape.is_heuristic and not request.succeeded:
+        indexes.update(range(max(stdout.lines - _ENDING_LINES, 0), stdout.lines))
+    others = _only_lines(stdout, sorted(indexes))
+    if not others.size and not stderr.size:
+        return []
+    # Why a run failed matters more than what it printed before.
+    share = budget.hard // 4 if request.succeeded else budget.hard // 2
+    request = request._replace(find_earlier=lambda: None)
+    lines = digest_log([others, stderr], request, budget.capped(share)).lines
+    return ["--- other lines", *lines] if others.size else lines

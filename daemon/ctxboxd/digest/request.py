@@ -1,4 +1,4 @@
-"""What a digest is asked for, and what it gives."""
+"""What a digest is made from besides the output, and what it returns."""
 
 import re
 from collections.abc import Callable
@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import pattern_of
-
-_LEAST_USUAL = 600
 
 
 class EarlierRun(NamedTuple):
@@ -18,32 +16,20 @@ class EarlierRun(NamedTuple):
 
 
 class DigestRequest(NamedTuple):
-    """All that a digest knows besides the output."""
+    """All that a digest knows besides the output and the budget."""
 
     # The words of the caller's intent.
     terms: list[str]
     succeeded: bool
-    # The script, for the text that it searched for.
+    # Long lines are cut around the text that this script searched for.
     script: str
     out_of_time: Callable[[], bool]
     find_earlier: Callable[[], EarlierRun | None]
 
     @property
-    def wanted(self) -> re.Pattern[str]:
+    def intent(self) -> re.Pattern[str]:
+        """The pattern that matches any of the terms."""
         return pattern_of(self.terms)
-
-
-class ByteBudget(NamedTuple):
-    """The bytes that a digest may always take, and those that it may take where the evidence needs more."""
-
-    usual: int
-    most: int
-
-    def less(self, size: int) -> "ByteBudget":
-        return ByteBudget(max(self.usual - size, min(self.most - size, _LEAST_USUAL)), self.most - size)
-
-    def capped(self, size: int) -> "ByteBudget":
-        return ByteBudget(min(self.usual, size), min(self.most, size))
 
 
 class Digest(NamedTuple):
@@ -52,4 +38,4 @@ class Digest(NamedTuple):
     lines: list[str]
     # What is best read next: a stream, and a range of lines as ctx_read takes it.
     stream: str = "stdout"
-    read_on: str = ""
+    next_range: str = ""

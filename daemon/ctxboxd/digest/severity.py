@@ -1,14 +1,17 @@
-"""How bad a line sounds, by the vocabulary that all tools share."""
+"""Rates how severe a line sounds, by the vocabulary that all tools share."""
 
 import re
 
-FATAL, ERROR, TROUBLE, WARNING = 4.0, 3.0, 2.0, 1.0
-# What a word adds to its level by standing as a label, as in `error:`.
+FATAL = 4.0
+ERROR = 3.0
+TROUBLE = 2.0
+WARNING = 1.0
+# A word's level is this much higher where it stands as a label, as in `error:`.
 LABELLED = 0.5
 
 
 def _words(alternatives: str) -> re.Pattern[str]:
-    # Not as part of a name, path or flag: test_error, src/error.rs, error-ex, -Werror, --fail-fast.
+    """Matches these words, but not inside a name, a path or a flag: test_error, src/error.rs, -Werror."""
     return re.compile(
         rf"(?<![\w/.@$\\])(?<!\w-)(?<!--)(?:{alternatives})(?![\w/@\\]|[.-]\w|\(\))", re.IGNORECASE
     )
@@ -51,18 +54,18 @@ _PASSING = re.compile(
 )
 _FAILING = re.compile(r"\b(?:FAIL|FAILED|FATAL)\b|\b[1-9]\d* (?:failed|failing|errors?)\b")
 _VERDICT = re.compile(r"\bFAIL(?:ED|URE)?\b")
-_NONE_OF_THEM = re.compile(
+_ZERO_ERRORS = re.compile(
     r"(?i)\b(?:0|no|without) (?:\w+ )?(?:errors?|fail\w*|warnings?|vulnerabilities|critical)\b"
     r'|(?:errors?|err|fail\w*|warnings?|exception|fatal)"?\s*[=: ]\s*(?:0\b|null|nil|<nil>|none|false|""|\[\])'
 )
-_CHATTY = re.compile(r"(?i)^.{0,60}?\b(?:info|debug|trace|note|hint|help)\b[\]:\" ]")
-# Every word above has one of these in it, and most lines have none.
-CLUES = re.compile(
+_INFO_LABEL = re.compile(r"(?i)^.{0,60}?\b(?:info|debug|trace|note|hint|help)\b[\]:\" ]")
+# A quick first test: every word above contains one of these, and most lines contain none.
+_CLUES = re.compile(
     r"err|fa[it]|panic|seg|core|memory|oom|abort|crit|emerg|dead|corrupt|crash|race|sig|overflow|no |un[a-z]{4}"
     r"|kill|not|n't|except|traceb|caused|severe|confl|died|denied|re[fj]|forbid|inval|illeg|mis|timed|ex[pchi]"
     r"|broken|viol|assert|vuln|incomp|lost|leak|warn|deprec|sanit|^e  |\*\*\*|5\d\d|[^\x00-\x7f]"
 )
-# What large outputs are searched for, where reading every line would take too long.
+# A large output is searched for these words, since rating every line would take too long.
 STRONG_CLUES = (b"fatal", b"panic", b"error", b"fail", b"exception", b"crit", b"kill", b"fault", b"corrupt")
 
 
@@ -70,11 +73,11 @@ def reports_a_pass(line: str) -> bool:
     return bool(_PASSING.search(line)) and not _FAILING.search(line)
 
 
-def assess(line: str) -> tuple[float, int]:
-    """The line's level, from 0 to a little over FATAL, and where the telling word is."""
-    if not CLUES.search(line.lower()) or reports_a_pass(line):
-        return 0.0, 0
-    text = _NONE_OF_THEM.sub(lambda match: " " * len(match[0]), line)
+def severity_of(line: str) -> float:
+    """Returns the line's level, from 0 to a little over FATAL."""
+    if not _CLUES.search(line.lower()) or reports_a_pass(line):
+        return 0.0
+    text = _ZERO_ERRORS.sub(lambda match: " " * len(match[0]), line)
     level, position = 0.0, 0
     if marked := _MARKED_ERROR.search(text):
         level, position = ERROR + 0.3, marked.start()
@@ -82,18 +85,18 @@ def assess(line: str) -> tuple[float, int]:
         if base + LABELLED <= level:
             break
         for match in pattern.finditer(text):
-            weighed = base + _emphasis(text, match)
-            if weighed > level:
-                level, position = weighed, match.start()
-    # What a line is labelled outranks what it goes on to mention, short of a verdict.
-    label = _LEVELS[-1][1].search(text, 0, position) or _CHATTY.search(text, 0, position)
-    if label and _VERDICT.search(text):
-        return level, position
-    return (max(min(level - 1, ERROR - 0.5), min(level, WARNING)) if label else level), position
+            weighted = base + _emphasis(text, match)
+            if weighted > level:
+                level, position = weighted, match.start()
+    # A mild label, such as `warning:` or `INFO`, outranks what the line goes on to mention, except for FAIL.
+    label = _LEVELS[-1][1].search(text, 0, position) or _INFO_LABEL.search(text, 0, position)
+    if not label or _VERDICT.search(text):
+        return level
+    return max(min(level - 1, ERROR - 0.5), min(level, WARNING))
 
 
 def _emphasis(text: str, match: re.Match[str]) -> float:
-    """A label (ERROR, error:, "level":"error") means more than the same word in a sentence."""
+    """Returns what to add to a word's level: more for a label (ERROR, error:), and less in mid-sentence."""
     before, after = text[max(0, match.start() - 8) : match.start()], text[match.end() : match.end() + 2]
     if match[0].isupper() or after[:1] in (":", "[", "]") or after == "  " or "vel" in before:
         return LABELLED

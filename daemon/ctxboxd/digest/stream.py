@@ -9,7 +9,8 @@ from ctxboxd.support.text import clean
 
 BLOCK_BYTES = 1 << 20
 # Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.
-_MOST_HELD_BYTES, _MOST_HELD_LINES = 16 << 20, 1_000_000
+_MAX_HELD_BYTES = 16 << 20
+_MAX_HELD_LINES = 1_000_000
 
 
 class Block(NamedTuple):
@@ -20,6 +21,7 @@ class Block(NamedTuple):
     last_line: int
 
     def numbered(self) -> Iterator[tuple[int, str]]:
+        """Returns each line's number, and its text as a terminal would show it."""
         return enumerate(clean(self.data).split("\n"), self.first_line)
 
 
@@ -36,24 +38,24 @@ class Stream:
     lost_bytes: int = 0
 
     def all_lines(self) -> list[str] | None:
-        """Every line as a terminal would show it, or None if there are too many or some weren't kept."""
+        """Returns every line as a terminal would show it, or None if there are too many or some weren't kept."""
         return self._decoded
 
     @cached_property
     def _decoded(self) -> list[str] | None:
-        if self.lost_bytes or self.size > _MOST_HELD_BYTES or self.lines > _MOST_HELD_LINES:
+        if self.lost_bytes or self.size > _MAX_HELD_BYTES or self.lines > _MAX_HELD_LINES:
             return None
         lines: list[str] = []
         for block in self.blocks():
             first, *others = clean(block.data).split("\n")
-            if block.first_line == len(lines):  # The next piece of a huge line.
+            if block.first_line == len(lines):  # This is the next piece of a huge line.
                 first = lines.pop() + first
             lines += [first, *others]
         return lines if len(lines) == self.lines else None
 
 
 def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
-    """Regroup consecutive bytes at line ends."""
+    """Regroups consecutive pieces of bytes into blocks that end at line ends."""
     pending = b""
     for piece in pieces:
         pending += piece
@@ -63,7 +65,7 @@ def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
             first_line = following
             pending = pending[end + 1 :]
         elif len(pending) >= BLOCK_BYTES:
-            # At a space if there is one near, so that no word is split.
+            # Break at a space if there is one near, so that no word is split.
             end = pending.rfind(b" ", len(pending) - 200) + 1 or len(pending)
             yield Block(first_line, pending[:end], first_line)
             pending = pending[end:]
@@ -72,7 +74,7 @@ def to_blocks(pieces: Iterable[bytes], first_line: int = 1) -> Iterator[Block]:
 
 
 def stream_of(name: str, data: bytes, first_line: int = 1) -> Stream:
-    """A stream that is held in memory."""
+    """Returns a stream of bytes that are held in memory."""
 
     def blocks() -> Iterator[Block]:
         pieces = (data[start : start + BLOCK_BYTES] for start in range(0, len(data), BLOCK_BYTES))

@@ -1,18 +1,21 @@
-"""Search hits, and how they share a reply. No I/O."""
+"""Search hits, and the reply that shows a passage of each. Nothing here does I/O."""
 
 import re
 from bisect import bisect_right
-from itertools import accumulate, islice, starmap
+from itertools import accumulate, islice, takewhile
 from typing import NamedTuple
 
 import msgspec
 
-from ctxboxd.digest.quoting import numbered
+from ctxboxd.digest.budget import Packer, size_of_lines
+from ctxboxd.digest.excerpts import numbered
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.terms import pattern_of
 from ctxboxd.support.text import clean, head, printable, shorten, size_of
 
-_WIDEST, _NARROWEST = 1000, 68
+_MAX_PASSAGE_BYTES = 1000
+_MIN_PASSAGE_BYTES = 68
+# A search for one identifier shows this many lines from where it occurs.
 _LINES_FOR_A_NAME = 5
 _COMMENT = re.compile(r"\s*(?:#(?!\s*define)|//|/?\*|--|\"\"\")")
 _FOOTERS = {
@@ -22,6 +25,8 @@ _FOOTERS = {
 
 
 class Hit(msgspec.Struct, rename="camel"):
+    """One chunk of a document that matches a query."""
+
     # What ctx_read takes as its id.
     source: str
     heading: str
@@ -39,13 +44,15 @@ class QueryResult(msgspec.Struct):
 
 
 class Found(NamedTuple):
+    """The hits for one query, with the terms by which their passages are chosen."""
+
     answer: QueryResult
     terms: list[str]
     # The identifier, if that is all of the query.
     name: str = ""
 
 
-class _Line(NamedTuple):
+class _PassageLine(NamedTuple):
     number: int
     text: str
 
@@ -55,61 +62,67 @@ class _Line(NamedTuple):
 
 
 def _around_match(text: str, pattern: re.Pattern[str], size: int) -> str:
-    """Returns the stretch of one long line, in `size` bytes, that holds the most different terms."""
+    """Returns the part of one long line, in `size` bytes, that holds the most different terms."""
     width = max(1, (size - 6) * len(text) // size_of(text))
-    marks = [(match.start(), match.lastindex) for match in islice(pattern.finditer(text), 200)]
+    matches = list(islice(pattern.finditer(text), 200))
 
-    def worth(mark: tuple[int, int | None]) -> float:
-        terms = [term for at, term in marks if mark[0] <= at < mark[0] + width * 2 // 3]
+    def score(offset: int) -> float:
+        terms = [match.lastindex for match in matches if offset <= match.start() < offset + width * 2 // 3]
         return len(set(terms)) + len(terms) / 100
 
-    first = max(marks, key=worth, default=(0, None))[0]
+    first = max((match.start() for match in matches), key=score, default=0)
     start = max(0, min(first - width // 4, len(text) - width))
-    start = (text.find(" ", start, first) + 1 or start) if start else 0
+    if start:
+        start = text.find(" ", start, first) + 1 or start
     shown = head(text[start:], size - 6)
     return f"{'…' if start else ''}{shown}{'…' if start + len(shown) < len(text) else ''}"
 
 
-def _line_of_name(lines: list[_Line], name: str) -> int | None:
-    """The first line that has the name, and not merely in a comment above its definition."""
+def _line_of_name(lines: list[_PassageLine], name: str) -> int | None:
+    """Returns the index of the first line that has the name. Code is preferred to a comment above it."""
     whole = re.compile(rf"(?<!\w){re.escape(name)}(?!\w)")
-    holding = [at for at, line in enumerate(lines) if whole.search(line.text)]
-    return min(holding, key=lambda at: bool(_COMMENT.match(lines[at].text)), default=None)
+    matching = [i for i, line in enumerate(lines) if whole.search(line.text)]
+    return min(matching, key=lambda i: bool(_COMMENT.match(lines[i].text)), default=None)
 
 
-def passage(hit: Hit, pattern: re.Pattern[str], name: str, size: int) -> list[_Line]:
-    """The consecutive lines, in `size` bytes with their numbers, that hold the most different terms."""
-    lines = [_Line(*line) for line in enumerate(clean(hit.snippet.encode()).split("\n"), hit.first_line)]
+def _passage(hit: Hit, pattern: re.Pattern[str], name: str, size: int) -> list[_PassageLine]:
+    """Returns the consecutive lines, in `size` bytes with their numbers, that hold the most different terms."""
+    lines = [
+        _PassageLine(*line) for line in enumerate(clean(hit.snippet.encode()).split("\n"), hit.first_line)
+    ]
     terms = [{match.lastindex for match in islice(pattern.finditer(line.text), 50)} for line in lines]
     ends = [0, *accumulate(line.size for line in lines)]
 
-    def worth(at: int) -> tuple[int, int]:
-        near = terms[at : max(at + 1, bisect_right(ends, ends[at] + size * 2 // 3) - 1)]
-        return len(set[int | None]().union(*near)), len(terms[at])
+    def score(i: int) -> tuple[int, int]:
+        near = terms[i : max(i + 1, bisect_right(ends, ends[i] + size * 2 // 3) - 1)]
+        return len(set[int | None]().union(*near)), len(terms[i])
 
     anchor = _line_of_name(lines, name) if name and _is_identifier(name, hit) else None
     if anchor is not None:
-        lines, anchor = lines[max(anchor - 1, 0) : anchor + _LINES_FOR_A_NAME], min(anchor, 1)
+        lines = lines[max(anchor - 1, 0) : anchor + _LINES_FOR_A_NAME]
+        anchor = min(anchor, 1)
     else:
-        anchor = max(islice((at for at, found in enumerate(terms) if found), 200), key=worth, default=0)
+        anchor = max(islice((i for i, found in enumerate(terms) if found), 200), key=score, default=0)
     if (line := lines[anchor]).size > size:
         return [line._replace(text=_around_match(line.text, pattern, max(size - 8, 10)))]
-    first, last, room = anchor, anchor + 1, size - line.size
-    # A little goes before the match, and then whatever is left once the lines after it are in.
-    for kept_back in (room * 3 // 4, 0):
-        while first and lines[first - 1].size <= room - kept_back:
-            first, room = first - 1, room - lines[first - 1].size
-        while last < len(lines) and lines[last].size <= room:
-            last, room = last + 1, room - lines[last].size
+    first, last = anchor, anchor + 1
+    packer = Packer(size - line.size)
+    # Lines before the match get a quarter of the bytes, and then whatever the lines after it leave.
+    for reserved in (packer.free * 3 // 4, 0):
+        while first and packer.free - lines[first - 1].size >= reserved:
+            first -= 1
+            packer.charge(lines[first].size)
+        while last < len(lines) and packer.take(lines[last].size):
+            last += 1
     shown = lines[first:last]
-    if last < len(lines) and room > 2 * _NARROWEST and lines[last].size > size // 2:
-        shown.append(lines[last]._replace(text=_around_match(lines[last].text, pattern, room - 8)))
-    filled = [at for at, line in enumerate(shown) if line.text.strip()] or [0]
+    if last < len(lines) and packer.free > 2 * _MIN_PASSAGE_BYTES and lines[last].size > size // 2:
+        shown.append(lines[last]._replace(text=_around_match(lines[last].text, pattern, packer.free - 8)))
+    filled = [i for i, line in enumerate(shown) if line.text.strip()] or [0]
     return shown[filled[0] : filled[-1] + 1]
 
 
 def _is_identifier(name: str, hit: Hit) -> bool:
-    """A plain word is taken for one only where it names the definition."""
+    """Whether the query looks like an identifier. A plain word counts only if it names the hit's definition."""
     return (
         "_" in name
         or not name[1:].islower()
@@ -118,51 +131,60 @@ def _is_identifier(name: str, hit: Hit) -> bool:
 
 
 def _label(hit: Hit, heading_size: int) -> str:
+    """Returns the line above a passage, which gives its source, its lines and its heading."""
     heading = hit.heading if size_of(hit.heading) <= heading_size else "…" + hit.heading[-heading_size // 3 :]
-    place = f"{hit.source} · lines {hit.first_line}-{hit.last_line}"
-    return printable(f"--- {place} · {heading}" if heading else f"--- {place}")
+    location = f"{hit.source} · lines {hit.first_line}-{hit.last_line}"
+    return printable(f"--- {location} · {heading}" if heading else f"--- {location}")
 
 
 def _title(answer: QueryResult) -> str:
+    """Returns the line above a query's hits, which gives the query and any spelling corrections."""
     fixed = "".join(f' ("{typo}" read as "{word}")' for typo, word in answer.corrections.items())
     query = shorten(" ".join(answer.query.split()), 100)
     return printable(f"## {query}{fixed}{'' if answer.hits else ': no hits'}")
 
 
-class _Placed(NamedTuple):
+class _LabelledHit(NamedTuple):
+    # The index of the query that found it.
     query: int
     hit: Hit
     label: str
 
 
 def render(found: list[Found], budget: int, reader: Reader = "tool") -> str:
-    """Snippets shrink before hits are dropped, and the last hits of each query go first."""
+    """Returns the reply to a search, and replaces each hit's snippet with its passage.
+
+    Passages shrink before hits are dropped, and the last hits of each query are dropped first.
+    """
     titles = [_title(item.answer) for item in found]
-    room = budget - sum(size_of(title) + 1 for title in titles) - len(_FOOTERS[reader]) - 45
+    max_bytes = budget - size_of_lines(titles) - len(_FOOTERS[reader]) - 45
     ranks = sorted((rank, query) for query, item in enumerate(found) for rank in range(len(item.answer.hits)))
-    heading_size = 200 if room > 300 * len(ranks) else 60
+    heading_size = 200 if max_bytes > 300 * len(ranks) else 60
     hits = ((query, found[query].answer.hits[rank]) for rank, query in ranks)
-    placed = [_Placed(query, hit, _label(hit, heading_size)) for query, hit in hits]
-    least_sizes = accumulate(size_of(item.label) + 2 + _NARROWEST for item in placed)
-    count = sum(size <= room for size in least_sizes)
-    shown, dropped = placed[:count], placed[count:]
+    ranked = [_LabelledHit(query, hit, _label(hit, heading_size)) for query, hit in hits]
+    trial = Packer(max_bytes)
+    shown = list(takewhile(lambda item: trial.take(size_of(item.label) + 2 + _MIN_PASSAGE_BYTES), ranked))
+    dropped = ranked[len(shown) :]
     patterns = [pattern_of(sorted(item.terms, key=len)[:60]) for item in found]
-    room -= sum(size_of(item.label) + 2 for item in shown)
+
+    def cut_to_passage(item: _LabelledHit, size: int) -> str:
+        chosen = _passage(item.hit, patterns[item.query], found[item.query].name, size)
+        item.hit.snippet = "\n".join(line.text for line in chosen)
+        return "\n".join(numbered(*line) for line in chosen)
+
+    packer = Packer(max_bytes - sum(size_of(item.label) + 2 for item in shown))
     texts = {}
-    # The short ones go first, and leave what they don't need to the rest.
-    for done, (query, hit, _) in enumerate(
-        [*sorted(shown, key=lambda item: len(item.hit.snippet)), *dropped]
-    ):
-        size = min(_WIDEST, room // (count - done)) if done < count else _NARROWEST
-        chosen = passage(hit, patterns[query], found[query].name, size)
-        hit.snippet, texts[id(hit)] = (
-            "\n".join(line.text for line in chosen),
-            "\n".join(starmap(numbered, chosen)),
-        )
-        room -= size_of(texts[id(hit)])
+    for item, share in packer.shares(sorted(shown, key=lambda item: len(item.hit.snippet))):
+        texts[id(item)] = cut_to_passage(item, min(_MAX_PASSAGE_BYTES, share))
+        packer.charge(size_of(texts[id(item)]))
+    for item in dropped:
+        cut_to_passage(item, _MIN_PASSAGE_BYTES)
+
     lines = []
     for query, title in enumerate(titles):
-        lines += [title, *(f"{item.label}\n{texts[id(item.hit)]}" for item in shown if item.query == query)]
+        lines += [title, *(f"{item.label}\n{texts[id(item)]}" for item in shown if item.query == query)]
     if dropped:
         lines.append(f"… {len(dropped)} more hits didn't fit the budget")
-    return shorten("\n".join([*lines, _FOOTERS[reader]] if shown else lines), budget)
+    if shown:
+        lines.append(_FOOTERS[reader])
+    return shorten("\n".join(lines), budget)

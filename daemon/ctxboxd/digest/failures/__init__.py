@@ -1,1 +1,1 @@
-"""Failed tests and findings: where each is in the output, its cause, and how it compares with the last run."""
+"""Finds failed tests and compilers' findings in output, groups them by cause, and compares them between runs."""

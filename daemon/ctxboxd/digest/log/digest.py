@@ -1,108 +1,135 @@
-"""The digest of a log: its failures by cause where there are many, and the lines that are worth most."""
+"""Digests a log: its failures by cause where there are many, and otherwise its best-scoring lines."""
 
-from ctxboxd.digest.failures.causes import Cause, group_by_cause
-from ctxboxd.digest.failures.examples import essential_lines, whole_lines
-from ctxboxd.digest.failures.failure import Failure
-from ctxboxd.digest.failures.finding import FailureScan
-from ctxboxd.digest.failures.rerun import Comparison, compare
-from ctxboxd.digest.failures.sections import sections, tally
-from ctxboxd.digest.log import relevant_failures, score_boosts
-from ctxboxd.digest.log.lines import read_log
-from ctxboxd.digest.log.score_boosts import ESSENTIAL, NOTABLE
-from ctxboxd.digest.log.scoring import RankedLog, rank
+import re
+from collections.abc import Callable
+
+from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
+from ctxboxd.digest.failures.causes import Cause, group_by_cause, sections, tally
+from ctxboxd.digest.failures.describe import essential_lines, whole_lines
+from ctxboxd.digest.failures.failure import Failure, short_name
+from ctxboxd.digest.failures.formats import may_be_heading
+from ctxboxd.digest.failures.rerun import RunComparison, compare
+from ctxboxd.digest.failures.scan import FailureScan, find_failures
+from ctxboxd.digest.log import scoring
+from ctxboxd.digest.log.lines import Log, LogLine, read_log
+from ctxboxd.digest.log.patterns import find_prefix
+from ctxboxd.digest.log.scoring import ESSENTIAL, NOTABLE, ScoredLog, score_logs
 from ctxboxd.digest.log.selection import Selector
-from ctxboxd.digest.quoting import first_that_fit, size_of_lines
-from ctxboxd.digest.request import ByteBudget, Digest, DigestRequest
+from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.stream import Stream
 
-# What a byte must be worth to be spent at all, and to be spent beyond the usual size.
-_ANY_BYTE, _EXTRA_BYTE = 6e-6, 2.3e-5
-_USUAL_BUDGET = 8000
-_SHORT, _SHORT_WITH_ERRORS = 1100, 2400
+# The lowest score per byte at which a line is shown: within the soft limit, and beyond it.
+_SOFT_THRESHOLD = 6e-6
+_HARD_THRESHOLD = 2.3e-5
+# With a budget above this one, the second threshold falls in proportion.
+_DEFAULT_BUDGET = 8000
+# The size of a successful run's digest, without and with a rare error.
+_SUCCESS_BYTES = 1100
+_SUCCESS_WITH_ERRORS_BYTES = 2400
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
-_FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
-_LEAST_BESIDE_CAUSES, _COMPARISON_BYTES, _FEW_LISTED = 700, 600, 12
+_FEW_FAILURES = 8
+_FEW_FINDINGS = 30
+_FEW_FAILURES_BYTES = 3000
+# Beside failures by cause, the other lines get these bytes, and a closing list of up to this many tests.
+_OTHER_LINES_BYTES = 700
+_MAX_LISTED = 12
+_RERUN_LINE_BYTES = 600
+
+# Failures of an uncertain format count if they hold this much of the model's probability, or of the lines.
+_MIN_PROBABILITY = 0.35
+_MIN_SHARE_OF_LINES = 0.6
+# A summary that lists more failures than this counts even without their locations.
+_SHORT_SUMMARY = 8
+# What a runner prints around a test's name on a line of progress or of its summary.
+_AROUND_TEST_NAME = re.compile(
+    r"^\W*(?:FAILED|FAIL|ERROR|RUN|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
+)
 
 
 def _since_last_run(
-    streams: list[Stream], failures: list[Failure], question: DigestRequest
-) -> Comparison | None:
-    """Compares only runs that were read whole, since a failure that wasn't read would seem to be gone."""
-    if not (earlier := question.find_earlier()):
+    streams: list[Stream], failures: list[Failure], request: DigestRequest
+) -> RunComparison | None:
+    """Compares the failures with those of the same script's last run, or returns None if it can't.
+
+    Both runs must have been scanned whole, since a failure that wasn't read would seem to be gone.
+    """
+    if not (earlier := request.find_earlier()):
         return None
     # Two long logs without failures are the usual case, and their samples tell that much sooner.
-    logs = (
-        read_log(stream, question.terms, question.out_of_time) for stream in earlier.streams if stream.size
+    earlier_logs = (
+        read_log(stream, request.terms, request.out_of_time) for stream in earlier.streams if stream.size
     )
-    if not failures and not any(map(relevant_failures.may_have_failures, logs)):
+    if not failures and not any(map(_may_have_failures, earlier_logs)):
         return None
-    if not (before := relevant_failures.failures_in(earlier.streams, question.out_of_time)).complete:
+    if not (before := _scan(earlier.streams, request.out_of_time)).complete:
         return None
-    forms = {failure.form for failure in failures}
-    known = [item for item in before.failures if item.form in forms or not item.is_warning]
+    formats = {failure.format for failure in failures}
+    known = [item for item in before.failures if item.format in formats or not item.is_warning]
     printed = (line for stream in streams for line in stream.all_lines() or ())
     return compare(earlier.id, known, failures, printed) if known or failures else None
 
 
-def rerun_line(streams: list[Stream], question: DigestRequest, room: int) -> str:
-    """Says how a failure that is shown whole compares with the last run. It is empty if that isn't known."""
-    found = relevant_failures.failures_in(streams, question.out_of_time)
-    failures = [failure for failure in found.failures if not failure.is_warning]
-    if not failures or not found.complete:
+def rerun_line(streams: list[Stream], request: DigestRequest, max_bytes: int) -> str:
+    """Says how a failed run that is shown whole compares with the last one, or returns "" if that isn't known."""
+    scan = _scan(streams, request.out_of_time)
+    failures = [failure for failure in scan.failures if not failure.is_warning]
+    if not failures or not scan.complete:
         return ""
-    comparison = _since_last_run(streams, failures, question)
-    return comparison.line(min(room, _COMPARISON_BYTES)) if comparison and room > 60 else ""
+    comparison = _since_last_run(streams, failures, request)
+    return comparison.line(min(max_bytes, _RERUN_LINE_BYTES)) if comparison and max_bytes > 60 else ""
 
 
-def digest_log(streams: list[Stream], question: DigestRequest, room: ByteBudget) -> Digest:
-    """Shows many failures by cause, and otherwise the lines that are worth most in their own order."""
+def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget) -> Digest:
+    """Shows many failures by cause, and otherwise the best-scoring lines in their own order."""
     streams = [stream for stream in streams if stream.size]
-    ranked = rank([read_log(stream, question.terms, question.out_of_time) for stream in streams])
-    suspect = [each.log.stream for each in ranked if relevant_failures.may_have_failures(each.log)]
-    found = relevant_failures.failures_in(suspect, question.out_of_time)
-    failures = relevant_failures.among(found.failures, ranked)
+    logs = score_logs([read_log(stream, request.terms, request.out_of_time) for stream in streams])
+    suspect = [scored.log.stream for scored in logs if _may_have_failures(scored.log)]
+    scan = _scan(suspect, request.out_of_time)
+    failures = _relevant_failures(scan.failures, logs)
     # A pipe or a later command can hide a failure behind exit 0.
-    has_failed = not question.succeeded or any(not failure.is_warning for failure in failures)
-    has_failed |= any(map(score_boosts.ends_in_failure, ranked))
+    has_failed = not request.succeeded or any(not failure.is_warning for failure in failures)
+    has_failed |= any(map(scoring.ends_in_failure, logs))
     if not has_failed:
-        room = _room_for_success(ranked, room)
-    for each in ranked:
-        _weigh(each, found, has_failed)
+        budget = _budget_for_success(logs, budget)
+    for scored in logs:
+        _apply_rules(scored, scan, has_failed)
 
-    is_comparable = found.complete and bool(failures or not has_failed)
-    comparison = _since_last_run(streams, failures, question) if is_comparable else None
-    opening = [comparison.line(min(_COMPARISON_BYTES, room.most // 4))] if comparison else []
-    room = room.less(size_of_lines(opening))
+    is_comparable = scan.complete and bool(failures or not has_failed)
+    comparison = _since_last_run(streams, failures, request) if is_comparable else None
+    opening = [comparison.line(min(_RERUN_LINE_BYTES, budget.hard // 4))] if comparison else []
+    budget = budget.minus(size_of_lines(opening))
     new = comparison.new if comparison and comparison.remaining else []
     if _are_many(failures, bool(new)):
-        causes = group_by_cause(failures, new, question.wanted)
-        body = _by_cause(ranked, causes, found, question, room)
+        causes = group_by_cause(failures, new, request.intent)
+        body = _by_cause(logs, causes, scan, request, budget)
     else:
-        body = _in_place(ranked, failures, question, room)
+        body = _in_place(logs, failures, request, budget)
     return body._replace(lines=opening + body.lines)
 
 
-def _room_for_success(ranked: list[RankedLog], room: ByteBudget) -> ByteBudget:
-    if any(each.log.relevant for each in ranked):
-        return room.capped(room.usual)
-    has_errors = any(score_boosts.is_alarm(line) for each in ranked for line in each.log.lines)
-    return room.capped(_SHORT_WITH_ERRORS if has_errors else _SHORT)
+def _budget_for_success(logs: list[ScoredLog], budget: ByteBudget) -> ByteBudget:
+    """Shrinks the budget, since a successful run needs only a short digest."""
+    if any(scored.log.relevant for scored in logs):
+        return budget.capped(budget.soft)
+    has_errors = any(scoring.is_rare_error(line) for scored in logs for line in scored.log.lines)
+    return budget.capped(_SUCCESS_WITH_ERRORS_BYTES if has_errors else _SUCCESS_BYTES)
 
 
-def _weigh(each: RankedLog, found: FailureScan, has_failed: bool) -> None:
+def _apply_rules(scored: ScoredLog, scan: FailureScan, has_failed: bool) -> None:
+    """Applies the rules for a failed or a successful run, and notes the heading of each failure's lines."""
     if has_failed:
-        score_boosts.raise_for_failure(each)
+        scoring.boost_for_failure(scored)
     else:
         # The model knows only failures, and would find one here too.
-        each.drop(lambda _: True)
-        score_boosts.raise_for_success(each)
-    for failure in [*found.restated, *found.failures]:
-        if failure.stream == each.name:
-            each.failure_headings |= {at + 1: failure.headings[0] + 1 for at in failure.indexes}
+        scored.drop(lambda _: True)
+        scoring.boost_for_success(scored)
+    for failure in [*scan.duplicates, *scan.failures]:
+        if failure.stream == scored.name:
+            scored.failure_headings |= {i + 1: failure.headings[0] + 1 for i in failure.indexes}
 
 
 def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
-    """Whether they are better shown by cause than where they stand."""
+    """Whether the failures are better shown by cause than where they stand."""
     if len(failures) < 2:
         return False
     if some_are_new or len(failures) > (_FEW_FAILURES if failures[0].name else _FEW_FINDINGS):
@@ -111,62 +138,143 @@ def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
 
 
 def _in_place(
-    ranked: list[RankedLog], failures: list[Failure], question: DigestRequest, room: ByteBudget
+    logs: list[ScoredLog], failures: list[Failure], request: DigestRequest, budget: ByteBudget
 ) -> Digest:
+    """Shows the best-scoring lines in their own order, the failures' lines among them."""
     errors = [failure for failure in failures if not failure.is_warning]
-    for each in ranked:
+    for scored in logs:
         for failure in errors:
-            if failure.stream == each.name:
-                each.raise_to(NOTABLE / 4, whole_lines(failure))
-                each.raise_to(ESSENTIAL / 2, essential_lines(failure))
-        score_boosts.raise_for_any_run(each)
-    selector = Selector(ranked, question.wanted, room.most)
-    lines = selector.lines(room.most, _EXTRA_BYTE * min(1, _USUAL_BUDGET / max(room.most, 1)))
-    # Once the failed tests are known, other lines must be worth more to be shown beside them.
-    is_explained = any(failure.form.is_certain and failure.message for failure in errors)
-    if size_of_lines(lines) < room.usual:
-        lines = selector.lines(room.usual, 2 * _ANY_BYTE if is_explained else _ANY_BYTE)
+            if failure.stream == scored.name:
+                scored.raise_to(NOTABLE / 4, whole_lines(failure))
+                scored.raise_to(ESSENTIAL / 2, essential_lines(failure))
+        scoring.boost_for_any_run(scored)
+    selector = Selector(logs, request.intent, budget.hard)
+    lines = selector.lines(budget.hard, _HARD_THRESHOLD * min(1, _DEFAULT_BUDGET / max(budget.hard, 1)))
+    # Once the failed tests are known, other lines need a higher score to be shown beside them.
+    is_explained = any(failure.format.is_certain and failure.message for failure in errors)
+    if size_of_lines(lines) < budget.soft:
+        lines = selector.lines(budget.soft, 2 * _SOFT_THRESHOLD if is_explained else _SOFT_THRESHOLD)
     if errors:
         return Digest(lines, errors[0].stream, _around(errors[0].headings[0] + 1))
-    telling = [
-        (worth, each.name, line.number)
-        for each in ranked
-        for line, worth in zip(each.log.lines, each.worths, strict=True)
-        if worth and (line.level or line.relevance)
+    notable = [
+        (score, scored.name, line.number)
+        for scored in logs
+        for line, score in zip(scored.log.lines, scored.scores, strict=True)
+        if score and (line.level or line.relevance)
     ]
-    if not telling:
-        return Digest(lines, ranked[0].name if ranked else "stdout")
-    _, stream, number = max(telling)
+    if not notable:
+        return Digest(lines, logs[0].name if logs else "stdout")
+    _, stream, number = max(notable)
     return Digest(lines, stream, _around(number))
 
 
 def _by_cause(
-    ranked: list[RankedLog],
+    logs: list[ScoredLog],
     causes: list[Cause],
-    found: FailureScan,
-    question: DigestRequest,
-    room: ByteBudget,
+    scan: FailureScan,
+    request: DigestRequest,
+    budget: ByteBudget,
 ) -> Digest:
-    grouped = [*(failure for cause in causes for failure in cause.failures), *found.restated]
+    """Shows the failures grouped by cause, and then the best of the other lines."""
+    grouped = [*(failure for cause in causes for failure in cause.failures), *scan.duplicates]
     # A runner's closing list has each test as it must be named to run it again, which is worth a few lines.
-    listed = [item for item in found.restated if item.form.is_summary and not item.details]
-    listed = listed if len(listed) <= _FEW_LISTED else []
-    for each in ranked:
-        is_grouped = relevant_failures.repeats_of(grouped, each.name)
-        score_boosts.raise_other_errors(each, is_grouped)
-        each.drop(is_grouped)
-        each.raise_to(NOTABLE, relevant_failures.numbers_of(listed, each.name))
-        score_boosts.raise_for_any_run(each)
-    # The other lines get room as far as the model believes that the reason is among them.
-    deserved = int(room.usual * (1 - relevant_failures.share_of_reason(grouped, ranked)))
-    least = _LEAST_BESIDE_CAUSES + size_of_lines(item.lines[item.headings[0]][:200] for item in listed)
-    share = min(max(least, deserved), room.most // 2)
-    others = ["--- other lines", *Selector(ranked, question.wanted, share).lines(share, _EXTRA_BYTE)]
-    title = tally(causes) + ("" if found.complete else "; partial: not all of the output was looked through")
-    example, left = causes[0].example, room.less(size_of_lines([title, *others]))
-    lines = [title, *sections(causes, left.capped(left.usual) if example.is_warning else left), *others]
-    return Digest(first_that_fit(lines, room.most), example.stream, _around(example.headings[0] + 1))
+    summary = [item for item in scan.duplicates if item.format.is_summary and not item.details]
+    if len(summary) > _MAX_LISTED:
+        summary = []
+    for scored in logs:
+        is_grouped = _belongs_to(grouped, scored.name)
+        scoring.boost_other_errors(scored, is_grouped)
+        scored.drop(is_grouped)
+        scored.raise_to(NOTABLE, _line_numbers(summary, scored.name))
+        scoring.boost_for_any_run(scored)
+    # The other lines get more room if the model believes that the reason is among them.
+    deserved = int(budget.soft * (1 - _probability_of(grouped, logs)))
+    least = _OTHER_LINES_BYTES + size_of_lines(item.lines[item.headings[0]][:200] for item in summary)
+    share = min(max(least, deserved), budget.hard // 2)
+    others = ["--- other lines", *Selector(logs, request.intent, share).lines(share, _HARD_THRESHOLD)]
+    title = tally(causes)
+    if not scan.complete:
+        title += "; partial: not all of the output was looked through"
+    example = causes[0].example
+    left = budget.minus(size_of_lines([title, *others]))
+    if example.is_warning:
+        left = left.capped(left.soft)
+    lines = [title, *sections(causes, left), *others]
+    return Digest(first_that_fit(lines, budget.hard), example.stream, _around(example.headings[0] + 1))
 
 
 def _around(number: int) -> str:
+    """Returns the range of lines to suggest reading around this one."""
     return f"{max(1, number - 5)}-{number + 25}"
+
+
+def _scan(streams: list[Stream], out_of_time: Callable[[], bool]) -> FailureScan:
+    """Scans whole streams for failures, with each line's timestamp or job name removed."""
+    unprefixed = {}
+    for stream in streams:
+        if (lines := stream.all_lines()) is not None:
+            prefix = find_prefix(lines)
+            unprefixed[stream.name] = [prefix.sub("", line, count=1) for line in lines]
+    found = find_failures(unprefixed, out_of_time)
+    return found._replace(complete=found.complete and len(unprefixed) == len(streams))
+
+
+def _may_have_failures(log: Log) -> bool:
+    """Whether any sample looks like a failure's heading. This spares a long log a second reading."""
+    return any(may_be_heading(line.text) for line in log.samples)
+
+
+def _line_numbers(failures: list[Failure], stream: str) -> set[int]:
+    """Returns the numbers of the lines that the failures take in this stream."""
+    return {i + 1 for failure in failures if failure.stream == stream for i in failure.indexes}
+
+
+def _probability_of(failures: list[Failure], logs: list[ScoredLog]) -> float:
+    """Returns the model's probability that the reason for the run's failure is among these failures' lines."""
+    total = 0.0
+    for scored in logs:
+        numbers = _line_numbers(failures, scored.name)
+        total += sum(scored.probabilities[i] for number, i in scored.index_of.items() if number in numbers)
+    return total
+
+
+def _dominate_stream(failures: list[Failure]) -> bool:
+    """Whether the failures take most of their stream's lines, as a linter's findings do."""
+    stream = failures[0].stream
+    lines = failures[0].lines
+    # The search for failures may have stopped early, and what follows then says nothing against them.
+    searched = lines[: failures[-1].indexes[-1] + 1] if len(failures) > 1000 else lines
+    return len(_line_numbers(failures, stream)) >= _MIN_SHARE_OF_LINES * sum(map(bool, searched))
+
+
+def _relevant_failures(failures: list[Failure], logs: list[ScoredLog]) -> list[Failure]:
+    """Returns the failures that explain the run.
+
+    It leaves out the warnings that harm nothing, and the errors that a build's tests provoke on purpose.
+    """
+    by_format: dict[object, list[Failure]] = {}
+    for failure in failures:
+        by_format.setdefault((failure.stream, failure.format), []).append(failure)
+    chosen: list[Failure] = []
+    for alike in by_format.values():
+        fmt = alike[0].format
+        errors = [failure for failure in alike if not failure.is_warning]
+        is_sure_summary = fmt.is_summary and (alike[0].location or len(alike) > _SHORT_SUMMARY)
+        if fmt.is_certain or is_sure_summary or _dominate_stream(alike):
+            chosen += alike
+        elif _probability_of(errors or alike, logs) >= _MIN_PROBABILITY:
+            chosen += errors or alike
+    # Beside failed tests, a compiler's warnings don't explain the failure.
+    has_tests = any(failure.name for failure in chosen)
+    return [failure for failure in chosen if not (has_tests and failure.is_warning)]
+
+
+def _belongs_to(failures: list[Failure], stream: str) -> Callable[[LogLine], bool]:
+    """Returns a test of whether a line is part of one of these failures, or only names one."""
+    numbers = _line_numbers(failures, stream)
+    names = {short_name(failure.name) for failure in failures if failure.name}
+
+    def belongs(line: LogLine) -> bool:
+        return line.number in numbers or short_name(_AROUND_TEST_NAME.sub("", line.text[:400])) in names
+
+    return belongs

@@ -9,40 +9,47 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ctxboxd.digest.log.patterns import Patterns, has_words
-from ctxboxd.digest.log.prefixes import find_prefix
+from ctxboxd.digest.log.patterns import Templates, find_prefix, has_words
 from ctxboxd.digest.log.sampling import Sample, fetch, sample
-from ctxboxd.digest.severity import WARNING, assess, reports_a_pass
+from ctxboxd.digest.severity import WARNING, reports_a_pass, severity_of
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import RELEVANT_SHARE, pattern_of, relevance
 
 # A line is rare if its kind occurs at most this often.
 RARE = 4
-_MOST_SCORED, _ENDING_LINES, _OPENING_LINES = 3000, 1000, 20
-_MOST_SEVERE, _MOST_RELEVANT, _MOST_INTERRUPTIONS = 60, 40, 12
-_LINES_BEFORE, _LINES_AFTER = 20, 35
+# A longer log is scored only at its two ends, and around its notable lines.
+_MAX_SCORED = 3000
+_OPENING_LINES = 20
+_ENDING_LINES = 1000
+_LINES_BEFORE = 20
+_LINES_AFTER = 35
+# How many notable lines of each sort count.
+_MAX_SEVERE = 60
+_MAX_RELEVANT = 40
+_MAX_ANOMALIES = 12
 # Up to this many blank lines cost less than saying that they were left out.
-_MOST_BLANKS = 2
+_MAX_BLANKS = 2
 
 
-class Line(Struct, gc=False):
+class LogLine(Struct, gc=False):
     """One line of a log, with what is known of it from the whole stream."""
 
     number: int
     # The timestamp or job name that every line has, and the text that follows it.
     prefix: str
     text: str
-    pattern: str
+    template: str
     # How bad it sounds, on the scale of severity.py.
     level: float
-    # How many lines of the stream have this pattern and level.
+    # How many lines of the stream have this template and level.
     repeats: int = 1
-    # From 0 to 1: how much of the intent the line holds.
+    # How well the line matches the intent, from 0 to 1.
     relevance: float = 0.0
 
     @property
     def kind(self) -> tuple[str, float]:
-        return self.pattern, self.level
+        """Lines with the same template and level are of one kind."""
+        return self.template, self.level
 
     @property
     def urgency(self) -> float:
@@ -55,51 +62,55 @@ class Log(NamedTuple):
 
     stream: Stream
     # The lines to score: all of a short log; of a long one, its ends and what surrounds each notable line.
-    lines: list[Line]
+    lines: list[LogLine]
     blanks: frozenset[int]
     # This has every line if `exhaustive`, and otherwise one of each kind.
-    samples: list[Line]
+    samples: list[LogLine]
     exhaustive: bool
-    # The lines that answer the intent, and the rare ones that interrupt a routine. The best come first.
-    relevant: list[Line]
-    interruptions: list[Line]
-    # The first and last of the lines that time didn't allow reading.
+    # The lines that match the intent, and the rare ones that interrupt a routine. The best come first.
+    relevant: list[LogLine]
+    anomalies: list[LogLine]
+    # The first and last of the lines that were skipped because time ran out.
     unread: tuple[int, int] | None
 
-    def only_blanks_between(self, above: int, below: int, most: int = _MOST_BLANKS) -> bool:
-        return 0 < below - above <= most + 1 and self.blanks.issuperset(range(above + 1, below))
+    def only_blanks_between(self, above: int, below: int, max_blanks: int = _MAX_BLANKS) -> bool:
+        """Whether the two line numbers are next to each other, or have only a few blank lines between."""
+        return 0 < below - above <= max_blanks + 1 and self.blanks.issuperset(range(above + 1, below))
 
 
 def read_log(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) -> Log:
-    wanted = pattern_of(terms)
+    """Samples a stream, and chooses and describes the lines to score."""
+    intent = pattern_of(terms)
     sampled = sample(stream, terms, out_of_time)
     describe = _Describer(sampled.samples, find_prefix(sampled.opening))
     kept = [item for item in sampled.samples if describe.split(item.text)[1].strip()]
     samples = [describe(item.number, item.text) for item in kept]
-    scores = relevance([item.text for item in kept], wanted, [item.weight for item in kept])
+    scores = relevance([item.text for item in kept], intent, [item.weight for item in kept])
     for line, score in zip(samples, scores, strict=True):
         line.relevance = score
-    bar = max(scores, default=0) * RELEVANT_SHARE
-    matching = [line for line in samples if line.relevance > bar]
+    threshold = max(scores, default=0) * RELEVANT_SHARE
+    matching = [line for line in samples if line.relevance > threshold]
     relevant = varied(sorted(matching, key=lambda line: (-line.relevance, -line.level, line.repeats)), 12)
-    relevant, interruptions = relevant[:_MOST_RELEVANT], _interruptions(samples, sampled.exhaustive)
+    relevant = relevant[:_MAX_RELEVANT]
+    anomalies = _anomalies(samples, sampled.exhaustive)
 
     texts = {item.number: item.text for item in reversed(sampled.samples)}
-    if not sampled.exhaustive or len(samples) > _MOST_SCORED:
-        ranges = _ranges_to_score(samples, [*relevant, *interruptions], stream.lines)
+    if not sampled.exhaustive or len(samples) > _MAX_SCORED:
+        ranges = _ranges_to_score(samples, [*relevant, *anomalies], stream.lines)
         if sampled.exhaustive:
-            texts = {at: texts[at] for low, high in ranges for at in range(low, high + 1) if at in texts}
+            texts = {i: texts[i] for low, high in ranges for i in range(low, high + 1) if i in texts}
         else:
-            texts = fetch(stream, ranges, wanted)
+            texts = fetch(stream, ranges, intent)
     # A huge line is sampled in pieces, and the piece that was found must be the one that is shown.
-    found = {line.number: line for line in reversed([*relevant, *interruptions])}
-    lines = [describe(at, texts[at]) for at in sorted(texts)]
+    found = {line.number: line for line in reversed([*relevant, *anomalies])}
+    lines = [describe(i, texts[i]) for i in sorted(texts)]
     for line in lines:
         if (piece := found.get(line.number)) and piece.text != line.text:
-            line.text, line.level = f"{line.text[:80]}…{piece.text}…{line.text[-80:]}", piece.level
+            line.text = f"{line.text[:80]}…{piece.text}…{line.text[-80:]}"
+            line.level = piece.level
     blanks = frozenset(line.number for line in lines if not line.text.strip())
     lines = [line for line in lines if line.number not in blanks]
-    return Log(stream, lines, blanks, samples, sampled.exhaustive, relevant, interruptions, sampled.unread)
+    return Log(stream, lines, blanks, samples, sampled.exhaustive, relevant, anomalies, sampled.unread)
 
 
 class _Describer:
@@ -108,37 +119,40 @@ class _Describer:
     def __init__(self, samples: list[Sample], prefix: re.Pattern[str]) -> None:
         self._prefix = prefix
         weighted = [(self.split(item.text)[1], item.weight) for item in samples]
-        patterns = Patterns(weighted)
-        self._kind = cache(lambda text: (patterns.of(text), assess(text)[0]))
+        templates = Templates(weighted)
+        self._kind = cache(lambda text: (templates.of(text), severity_of(text)))
         self._repeats: Counter[tuple[str, float]] = Counter()
         for text, weight in weighted:
             self._repeats[self._kind(text)] += weight
 
     def split(self, text: str) -> tuple[str, str]:
+        """Returns the line's prefix and the rest of it."""
         end = match.end() if (match := self._prefix.match(text)) else 0
         return text[:end], text[end:]
 
-    def __call__(self, number: int, whole: str) -> Line:
+    def __call__(self, number: int, whole: str) -> LogLine:
         prefix, text = self.split(whole)
         kind = self._kind(text)
-        return Line(number, prefix, text, *kind, self._repeats[kind] or 1)
+        return LogLine(number, prefix, text, *kind, self._repeats[kind] or 1)
 
 
-def varied(lines: list[Line], most_alike: int) -> list[Line]:
-    """The first line of each kind, then up to `most_alike` of each in all. No text comes twice."""
+def varied(lines: list[LogLine], max_alike: int) -> list[LogLine]:
+    """Returns the first line of each kind, then more, up to `max_alike` of a kind. No text comes twice."""
     seen: Counter[tuple[str, float]] = Counter()
-    firsts, others, texts = list[Line](), list[Line](), set[str]()
+    firsts: list[LogLine] = []
+    others: list[LogLine] = []
+    texts = set[str]()
     for line in lines:
-        if line.text not in texts and seen[line.kind] < most_alike:
+        if line.text not in texts and seen[line.kind] < max_alike:
             (others if seen[line.kind] else firsts).append(line)
             seen[line.kind] += 1
             texts.add(line.text)
     return firsts + others
 
 
-def _interruptions(samples: list[Line], exhaustive: bool) -> list[Line]:
-    """One rare line of each pattern that has routine lines on both sides, the most surprising first."""
-    surprises: dict[str, tuple[float, Line]] = {}
+def _anomalies(samples: list[LogLine], exhaustive: bool) -> list[LogLine]:
+    """Returns one rare line of each template that has routine lines on both sides, most surprising first."""
+    surprises: dict[str, tuple[float, LogLine]] = {}
     for index, line in enumerate(samples):
         if line.repeats > RARE or reports_a_pass(line.text):
             continue
@@ -151,14 +165,15 @@ def _interruptions(samples: list[Line], exhaustive: bool) -> list[Line]:
         if min(max(side, default=0) for side in sides) > 4 * RARE:
             around = sum(math.log(max(count, 1)) for side in sides for count in side) / 6
             surprise = around - math.log(line.repeats) + (line.level > 0)
-            surprises.setdefault(line.pattern if has_words(line.pattern) else line.text, (surprise, line))
-    return [line for _, line in sorted(surprises.values(), key=lambda pair: -pair[0])][:_MOST_INTERRUPTIONS]
+            surprises.setdefault(line.template if has_words(line.template) else line.text, (surprise, line))
+    return [line for _, line in sorted(surprises.values(), key=lambda pair: -pair[0])][:_MAX_ANOMALIES]
 
 
-def _ranges_to_score(samples: list[Line], notable: list[Line], total: int) -> list[tuple[int, int]]:
+def _ranges_to_score(samples: list[LogLine], notable: list[LogLine], total: int) -> list[tuple[int, int]]:
+    """Returns the ranges of a long log to score: its ends, and those around notable and severe lines."""
     by_urgency = sorted(
         (line for line in samples if line.level >= WARNING), key=lambda line: (-line.urgency, -line.number)
     )
-    centres = [line.number for line in [*notable, *varied(by_urgency, 3)[:_MOST_SEVERE]]]
-    around = [(max(1, at - _LINES_BEFORE), at + _LINES_AFTER) for at in centres]
+    centres = [line.number for line in [*notable, *varied(by_urgency, 3)[:_MAX_SEVERE]]]
+    around = [(max(1, i - _LINES_BEFORE), i + _LINES_AFTER) for i in centres]
     return [(1, _OPENING_LINES), *around, (max(1, total - _ENDING_LINES), total)]

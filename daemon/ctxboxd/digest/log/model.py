@@ -14,7 +14,7 @@ from ctxboxd.digest.log.features import Features
 class Split(msgspec.Struct, array_like=True):
     """A branch of a decision tree. A leaf is a whole number, which it adds to a line's score."""
 
-    # An index into the weights' `features`.
+    # `feature` is an index into the weights' `features`. Lines whose value is `at_most` or less go to `then`.
     feature: int
     at_most: int
     then: "Split | int"
@@ -25,7 +25,7 @@ class Weights(msgspec.Struct):
     """The fitted model, as weights.json holds it."""
 
     features: list[str]
-    # The scores of two lines differ by this much if one is e times as likely to be the reason.
+    # The sums of two lines' leaves differ by this much if one is e times as likely to be the reason.
     unit: int
     trees: list[Split | int]
 
@@ -39,8 +39,8 @@ def shipped_weights() -> Weights:
     return msgspec.json.decode(_SHIPPED, type=Weights)
 
 
-def scores(columns: Features, weights: Weights) -> list[float]:
-    """For each line, the logarithm of how likely it is to say why a run failed, up to a constant.
+def logits_of(columns: Features, weights: Weights) -> list[float]:
+    """Returns, for each line, the logarithm of how likely it is to say why a run failed, up to a constant.
 
     Walking each tree for each line would take Python most of a second. So a set of lines is one large
     integer, with a 16-bit lane for each line, and a tree takes a few dozen operations for all of them.
@@ -69,9 +69,9 @@ def scores(columns: Features, weights: Weights) -> list[float]:
     return [score / weights.unit for score in array("H", sums.to_bytes(2 * count, byteorder))]
 
 
-def shares(logarithms: list[float]) -> list[float]:
-    """Turns scores into each line's share of the reason. The shares add up to 1."""
-    highest = max(logarithms, default=0)
-    odds = [math.exp(score - highest) for score in logarithms]
-    whole = sum(odds)
-    return [value / whole for value in odds]
+def softmax(logits: list[float]) -> list[float]:
+    """Turns logits into probabilities that add up to 1."""
+    highest = max(logits, default=0)
+    odds = [math.exp(logit - highest) for logit in logits]
+    total = sum(odds)
+    return [value / total for value in odds]

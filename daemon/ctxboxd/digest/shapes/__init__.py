@@ -1,1 +1,1 @@
-"""Output that is not a log, and what the reader of each kind wants."""
+"""Digests of output that is not a log: diffs, search matches, documents, listings, tables and JSON."""
