@@ -145,7 +145,6 @@ def _in_place(
     for scored in logs:
         for failure in errors:
             if failure.stream == scored.name:
-                scored.raise_to(NOTABLE / 4, whole_lines(failure))
                 scored.raise_to(ESSENTIAL / 2, essential_lines(failure))
         scoring.boost_for_any_run(scored)
     selector = Selector(logs, request.intent, budget.hard)

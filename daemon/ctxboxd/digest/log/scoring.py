@@ -185,7 +185,6 @@ def boost_for_success(scored: ScoredLog) -> None:
         else:
             _boost(scored, line, NOTABLE / (1 + rank / 3), _NEIGHBOURS)
     _boost_anomalies(scored, 4)
-    _boost(scored, lines[0], 0.006)
 
 
 def _boost_anomalies(scored: ScoredLog, count: int) -> None:
