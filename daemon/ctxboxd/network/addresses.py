@@ -78,6 +78,8 @@ def kind_of_name(host: str) -> Kind | None:
 
 
 class AllowedHost(NamedTuple):
+    """An entry of sandbox.allowHosts or of a grant. With no port, it allows them all."""
+
     host: str
     port: int | None
 
@@ -86,7 +88,10 @@ class AllowedHost(NamedTuple):
         return self.port in (None, port) and (both_local or domain_matches(self.host, host))
 
     def reaches(self, kind: Kind) -> bool:
-        """Whoever controls a name's DNS must not be able to point a job at this machine or its network."""
+        """Whether this entry may resolve to that kind of address.
+
+        Whoever controls a name's DNS must not be able to point a job at this machine or its network.
+        """
         if kind in ("public", "forbidden"):
             return kind == "public"
         says_local = self.host.endswith(_LOCAL_DOMAINS) or kind_of_name(self.host) is not None

@@ -25,10 +25,11 @@ class Gateway:
             self.port = self._near.getsockname()[1]
 
     def passed(self) -> dict[int, socket.socket]:
-        """What the sandbox must be started with, by descriptor number."""
+        """Returns the sockets that the sandbox must be started with, by descriptor number."""
         return {PROXY_FD: self.far_end} if self.far_end else {}
 
     def variables(self) -> dict[str, str]:
+        """Returns the environment variables that point the job's programs at the proxy."""
         url = f"http://127.0.0.1:{self.port}"
         local = [entry for entry in self._hosts if entry.host in LOOPBACK_NAMES]
         are_forwarded = all(entry.port in local_ports(self._hosts) for entry in local)
@@ -45,7 +46,7 @@ class Gateway:
             await Proxy(self._hosts, caller_env, self.traffic, to_server).serve(listeners[0], listeners[1:])
 
     async def _listeners(self) -> list[socket.socket]:
-        """The proxy's, then those of the forwarded ports. There are none if the sandbox failed to start."""
+        """Returns the proxy's listener, then those of the forwarded ports, or none if the sandbox failed to start."""
         if self.far_end is None:
             return [self._near]
         self.far_end.close()

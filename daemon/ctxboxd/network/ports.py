@@ -1,4 +1,4 @@
-"""Each project's servers, and their ports on the loopback of each of its sandboxes."""
+"""Lets a project's jobs, and the user's browser, reach the ports on which its background jobs serve."""
 
 import errno
 import socket
@@ -10,13 +10,13 @@ from functools import partial
 import trio
 
 from ctxboxd.network.namespace import ListPorts, OpenSockets
-from ctxboxd.network.relay import MOST_CONNECTIONS, accept_each, join, reset_on_close
+from ctxboxd.network.relay import MAX_CONNECTIONS, accept_each, join, reset_on_close
 from ctxboxd.supervisor.client import MAX_PASSED_SOCKETS, SupervisorClient
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, logging_failure
 
 _ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 # A connection waits this long for a server that is starting or restarting.
-_PATIENCE_SECONDS, _RETRY_SECONDS = 3, 0.1
+_SERVER_START_SECONDS, _RETRY_SECONDS = 3, 0.1
 _SETTINGS_SECONDS = 1
 
 
@@ -35,12 +35,12 @@ def listen_on_host(port: int) -> list[socket.socket]:
 
 
 class JobServer:
-    """It holds its ports from before its job starts until `close`."""
+    """The ports of one background job. It holds them from before the job starts until `close`."""
 
     def __init__(self, ports: tuple[int, ...], is_on_host: bool) -> None:
         """`is_on_host` is for a job that has the machine's own network, and so needs nothing passed in."""
         self.ports, self.is_on_host = ports, is_on_host
-        # Its run's id and its supervisor, once it has those.
+        # These become its run's id and its supervisor, once the job has started.
         self.name = "a job that is starting"
         self.supervisor: SupervisorClient | None = None
         self.published: dict[int, list[socket.socket]] = {}
@@ -53,12 +53,12 @@ class JobServer:
             while held:
                 held.pop().close()
 
-    async def relay(self, listener: socket.socket, port: int, on_silence: Callable[[], None]) -> None:
+    async def relay(self, listener: socket.socket, port: int, on_no_answer: Callable[[], None]) -> None:
         """Passes on the listener's connections, until the server is closed and they have drained."""
         with listener:
             async with trio.open_nursery() as nursery:
-                handle, accepting = partial(self._pass_in, port, on_silence), trio.CancelScope()
-                nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MOST_CONNECTIONS), accepting)
+                handle, accepting = partial(self._pass_in, port, on_no_answer), trio.CancelScope()
+                nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MAX_CONNECTIONS), accepting)
                 await self.closed.wait()
                 accepting.cancel()
 
@@ -83,23 +83,26 @@ class JobServer:
                 wanted = set(await trio.to_thread.run_sync(listed)) & set(self.ports)
                 for port in serving.keys() - wanted:
                     serving[port].cancel()
-                for port in () if self.closed.is_set() else wanted - self.published.keys():
-                    with suppress(OSError):
+                if self.closed.is_set():
+                    return
+                for port in wanted - self.published.keys():
+                    with logging_failure(f"publishing port {port}"):
                         self.published[port] = listen_on_host(port)
 
-    async def _pass_in(self, port: int, on_silence: Callable[[], None], client: trio.SocketStream) -> None:
+    async def _pass_in(self, port: int, on_no_answer: Callable[[], None], client: trio.SocketStream) -> None:
         if inside := await self.connect(port):
             async with inside:
                 await join(client, inside)
             return
-        on_silence()
+        on_no_answer()
         # A reset is the nearest thing to the refusal that the client would have met.
         reset_on_close(client)
 
     async def connect(self, port: int) -> trio.SocketStream | None:
-        with trio.move_on_after(_PATIENCE_SECONDS):
+        with trio.move_on_after(_SERVER_START_SECONDS):
             while not self.closed.is_set():
                 for family, address in _ADDRESSES:
+                    # Any error means that the server isn't listening at this address yet.
                     with suppress(OSError), ExitStack() as on_error:
                         link = on_error.enter_context(await self._new_socket(family))
                         await link.connect((address, port))
@@ -132,7 +135,7 @@ class Loopback:
     own_ports: Iterable[int]
     # The servers' ports that it tried, and at which nothing listened.
     unanswered: set[int] = field(default_factory=set)
-    # The servers' ports that it had opened for itself before they did.
+    # The servers' ports that it had opened for itself before they were claimed.
     shadowed: set[int] = field(default_factory=set)
 
 
@@ -154,11 +157,11 @@ async def _listen_inside(supervisor: SupervisorClient, port: int) -> socket.sock
 
 
 class ProjectNetworks:
-    """Projects are told apart by their keys, so a project's worktrees share its ports."""
+    """The servers and loopbacks of all projects. A project's worktrees share its ports."""
 
     def __init__(self) -> None:
         self._servers: dict[tuple[str, int], JobServer] = {}
-        self._members: set[Loopback] = set()
+        self._loopbacks: set[Loopback] = set()
         self._new_server = trio.Event()
 
     def servers(self, project: str) -> dict[int, JobServer]:
@@ -192,34 +195,36 @@ class ProjectNetworks:
         self._new_server = trio.Event()
 
     def release(self, server: JobServer) -> None:
-        self._servers = {place: other for place, other in self._servers.items() if other is not server}
+        self._servers = {key: other for key, other in self._servers.items() if other is not server}
         server.close()
 
     @contextmanager
-    def joined(self, member: Loopback) -> Iterator[None]:
-        self._members.add(member)
+    def joined(self, loopback: Loopback) -> Iterator[None]:
+        self._loopbacks.add(loopback)
         try:
             yield
         finally:
-            self._members.remove(member)
+            self._loopbacks.remove(loopback)
 
-    async def link(self, member: Loopback, task_status: trio.TaskStatus[None]) -> None:
-        """Gives the member a listener for each of its project's servers. It has started once those of now are there."""
+    async def link(self, loopback: Loopback, task_status: trio.TaskStatus[None]) -> None:
+        """Gives a loopback a listener for each of its project's servers, and later for each new one."""
         linked: set[tuple[int, JobServer]] = set()
         has_started = False
         async with trio.open_nursery() as relays:
             while True:
-                new_server, present = self._new_server, set(self.servers(member.project).items())
+                new_server, present = self._new_server, set(self.servers(loopback.project).items())
                 for port, server in present - linked:
-                    if server.is_on_host or port in member.own_ports:
+                    if server.is_on_host or port in loopback.own_ports:
                         continue
                     try:
-                        listener = await _listen_inside(member.supervisor, port)
+                        listener = await _listen_inside(loopback.supervisor, port)
                     except OSError:
-                        member.shadowed.add(port)
+                        loopback.shadowed.add(port)
                     else:
-                        member.shadowed.discard(port)
-                        relays.start_soon(server.relay, listener, port, partial(member.unanswered.add, port))
+                        loopback.shadowed.discard(port)
+                        relays.start_soon(
+                            server.relay, listener, port, partial(loopback.unanswered.add, port)
+                        )
                 linked = present
                 if not has_started:
                     has_started = True
@@ -227,9 +232,9 @@ class ProjectNetworks:
                 await new_server.wait()
 
     async def unshared_ports(self, project: str, asker: Loopback | None) -> dict[int, str]:
-        """The ports on which the project's other lasting sandboxes listen for themselves alone, with their names."""
+        """Maps each port on which another session or background job listens only for itself to that one's name."""
         others = [
-            each for each in self._members if each.project == project and each.name and each is not asker
+            each for each in self._loopbacks if each.project == project and each.name and each is not asker
         ]
         found = {port: other.name for other in others for port in await ports_listening_in(other.supervisor)}
         return {port: name for port, name in found.items() if port not in self.servers(project)}

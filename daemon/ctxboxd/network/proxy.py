@@ -13,16 +13,20 @@ import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, kind_of, kind_of_name
 from ctxboxd.network.network_access import ConnectToServer, Traffic
-from ctxboxd.network.relay import MOST_CONNECTIONS, accept_each, copy, join
+from ctxboxd.network.relay import MAX_CONNECTIONS, accept_each, copy, join
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 
 # h11 takes quadratic time over a long run of blanks in a header. Fed this much at a time, it never sees one.
 PIECE_BYTES = 1024
 _BLANK_RUN = b" " * 100
 _PLAIN_HOST = re.compile(r"(?=.*[A-Za-z0-9])[A-Za-z0-9.:_-]{1,300}")
+_HEAD_SECONDS = _CONNECT_SECONDS = 30
+_HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
 
 
 class Denied(Exception):
+    """A request that gets an HTTP error. `unlisted` is its host, if adding that to sandbox.allowHosts would do."""
+
     def __init__(self, status: int, reason: str, unlisted: str = "") -> None:
         super().__init__(reason)
         self.status, self.unlisted = status, unlisted
@@ -41,7 +45,7 @@ class Target(NamedTuple):
 
 
 def feed(parser: h11.Connection, data: bytes) -> None:
-    """For a parser that needs data. What it holds back then is never part of a body."""
+    """Feeds a parser that has asked for data. What such a parser holds back is never part of a body."""
     if _BLANK_RUN in parser.trailing_data[0].replace(b"\t", b" "):
         raise h11.RemoteProtocolError("a header holds too many blanks in a row")
     parser.receive_data(data)
@@ -66,7 +70,7 @@ def target_of(request: h11.Request) -> Target:
 async def checked_addresses(
     target: Target, allowed: Iterable[AllowedHost], resolver: Resolver, through_upstream: bool
 ) -> list[str]:
-    """The addresses to dial: those that were checked, so that no second lookup can swap them."""
+    """Returns the addresses to connect to, or raises Denied. Use these, since a second lookup could give others."""
     entries = [entry for entry in allowed if entry.covers(target.host, target.port)]
     named = f"{target.host}:{target.port}"
     if kind_of_name(target.host) == "forbidden":
@@ -87,10 +91,6 @@ async def checked_addresses(
     return addresses
 
 
-_HEAD_SECONDS = _DIAL_SECONDS = 30
-_HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
-
-
 class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
@@ -103,23 +103,23 @@ class Proxy:
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env
-        self._places = trio.Semaphore(MOST_CONNECTIONS)
+        self._slots = trio.Semaphore(MAX_CONNECTIONS)
         self._traffic, self._to_server = traffic, to_server
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept_each, proxy, self._converse, self._places)
+            nursery.start_soon(accept_each, proxy, self._serve_client, self._slots)
             for listener in forwarded:
-                nursery.start_soon(accept_each, listener, self._forward, self._places)
+                nursery.start_soon(accept_each, listener, self._forward, self._slots)
 
-    async def _converse(self, client: trio.SocketStream) -> None:
+    async def _serve_client(self, client: trio.SocketStream) -> None:
         with suppress(trio.TooSlowError, h11.ProtocolError):
             await self._relay(client)
 
     async def _forward(self, client: trio.SocketStream) -> None:
         self._traffic.note_reached("localhost", port := client.socket.getsockname()[1])
         with suppress(Denied):
-            async with await _dial(["127.0.0.1", "::1"], port) as server:
+            async with await _connect_to_any(["127.0.0.1", "::1"], port) as server:
                 await join(client, server)
 
     async def _relay(self, client: trio.SocketStream) -> None:
@@ -145,12 +145,14 @@ class Proxy:
                     await join(client, server)
 
     async def _connect(self, target: Target) -> tuple[trio.SocketStream, SplitResult | None]:
-        """Gives the connection, and the user's own proxy if it leads to that."""
+        """Returns the connection, and the user's own proxy if it leads to that."""
         if target.host in LOOPBACK_NAMES and (sibling := await self._to_server(target.port)):
             return sibling, None
         upstream = proxy_for("http" if target.path else "https", target.host, target.port, self._caller_env)
         addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
-        return await (_dial_upstream(upstream) if upstream else _dial(addresses, target.port)), upstream
+        return await (
+            _connect_upstream(upstream) if upstream else _connect_to_any(addresses, target.port)
+        ), upstream
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
         if denied.status == 403:
@@ -163,12 +165,12 @@ class Proxy:
 async def _open_tunnel(
     target: Target, upstream: SplitResult | None, client: trio.SocketStream, server: trio.SocketStream
 ) -> bool:
-    """Whether it opened. After a refusal, the job must not be left talking to the upstream proxy itself."""
+    """Returns whether the tunnel opened. After a refusal, the job must not be left talking to the upstream proxy."""
     answer = b"HTTP/1.1 200 Connected\r\n\r\n"
     if upstream:
         authority = target.authority.encode()
         lines = [b"CONNECT %s HTTP/1.1" % authority, b"Host: " + authority]
-        lines += map(b": ".join, _login(upstream))
+        lines += map(b": ".join, _proxy_authorization(upstream))
         await server.send_all(b"\r\n".join([*lines, b"", b""]))
         answer = b""
         while b"\r\n\r\n" not in answer and len(answer) < 1 << 16 and (more := await server.receive_some()):
@@ -177,7 +179,7 @@ async def _open_tunnel(
     return answer[9:10] == b"2"
 
 
-def _login(upstream: SplitResult | None) -> list[tuple[bytes, bytes]]:
+def _proxy_authorization(upstream: SplitResult | None) -> list[tuple[bytes, bytes]]:
     if not upstream or not upstream.username:
         return []
     secret = f"{unquote(upstream.username)}:{unquote(upstream.password or '')}".encode()
@@ -192,19 +194,24 @@ async def _pass_request(
     client: trio.SocketStream,
     server: trio.SocketStream,
 ) -> None:
-    """One request a connection: a second could name another host, and would go unchecked."""
+    """Passes on a connection's first request only. A second could name another host, and would go unchecked."""
     headers = [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_BY_HOP]
     if is_chunked := b"transfer-encoding" in dict(request.headers):
         headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
-    headers = [(b"Host", target.authority.encode()), *headers, (b"Connection", b"close"), *_login(upstream)]
+    headers = [
+        (b"Host", target.authority.encode()),
+        *headers,
+        (b"Connection", b"close"),
+        *_proxy_authorization(upstream),
+    ]
     path = f"http://{target.authority}{target.path}" if upstream else target.path or "/"
     sender = h11.Connection(h11.CLIENT)
     await server.send_all(sender.send(h11.Request(method=request.method, target=path, headers=headers)))
 
     async def send_body() -> None:
-        most = PIECE_BYTES if is_chunked else 1 << 16  # Chunks may end in more headers.
+        max_bytes = PIECE_BYTES if is_chunked else 1 << 16  # Chunks may end in more headers.
         with suppress(trio.BrokenResourceError, h11.ProtocolError):
-            while isinstance(event := await _next_event(parser, client, most), h11.Data):
+            while isinstance(event := await _next_event(parser, client, max_bytes), h11.Data):
                 await server.send_all(sender.send(event))
             await server.send_all(sender.send(h11.EndOfMessage()))
 
@@ -214,22 +221,27 @@ async def _pass_request(
         nursery.cancel_scope.cancel()
 
 
-async def _next_event(parser: h11.Connection, stream: trio.SocketStream, most: int = PIECE_BYTES) -> object:
+async def _next_event(
+    parser: h11.Connection, stream: trio.SocketStream, max_bytes: int = PIECE_BYTES
+) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
-        feed(parser, await stream.receive_some(most))
+        feed(parser, await stream.receive_some(max_bytes))
     return event
 
 
-async def _dial_upstream(upstream: SplitResult) -> trio.SocketStream:
+async def _connect_upstream(upstream: SplitResult) -> trio.SocketStream:
     if upstream.scheme != "http":
         raise Denied(
             502, f"your proxy uses {upstream.scheme}://, and sandbox.allowHosts can only go through http://"
         )
-    return await _dial([upstream.hostname or ""], upstream.port or 80)
+    return await _connect_to_any([upstream.hostname or ""], upstream.port or 80)
 
 
-async def _dial(addresses: list[str], port: int) -> trio.SocketStream:
+async def _connect_to_any(addresses: list[str], port: int) -> trio.SocketStream:
     for address in addresses:
-        with trio.move_on_after(_DIAL_SECONDS / len(addresses)), suppress(OSError):
+        with (
+            trio.move_on_after(_CONNECT_SECONDS / len(addresses)),
+            suppress(OSError),
+        ):  # The caller is told below.
             return await trio.open_tcp_stream(address, port)
     raise Denied(502, f"nothing answered at {', '.join(addresses)} on port {port}")

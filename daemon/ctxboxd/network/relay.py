@@ -1,5 +1,6 @@
 """Accepts connections, and passes their bytes on as they come."""
 
+import errno
 import socket
 import struct
 from collections.abc import Awaitable, Callable
@@ -7,42 +8,54 @@ from contextlib import nullcontext, suppress
 
 import trio
 
-MOST_CONNECTIONS = 256
+from ctxboxd.support.errors import logging_failure
+
+MAX_CONNECTIONS = 256
 
 
 async def accept_each(
     listener: socket.socket,
     handle: Callable[[trio.SocketStream], Awaitable[None]],
-    places: trio.Semaphore,
+    slots: trio.Semaphore,
     accepting: trio.CancelScope | None = None,
 ) -> None:
-    """Cancelling `accepting` closes the listener, and lets its connections finish."""
+    """Handles each connection, as many at once as there are slots.
 
-    async def converse(client: trio.socket.SocketType) -> None:
+    Cancelling `accepting` closes the listener, and lets its connections finish.
+    """
+
+    async def serve(client: trio.socket.SocketType) -> None:
         try:
-            with client, suppress(OSError, trio.BrokenResourceError):
+            with (
+                client,
+                logging_failure(
+                    "relaying a connection", (ConnectionError, trio.BrokenResourceError), (errno.ENOTCONN,)
+                ),
+            ):
                 await handle(trio.SocketStream(client))
         finally:
-            places.release()
+            slots.release()
 
     async with trio.open_nursery() as nursery:
         with trio.socket.from_stdlib_socket(listener) as own, accepting or nullcontext():
             while True:
-                await places.acquire()
+                await slots.acquire()
                 try:
-                    nursery.start_soon(converse, (await own.accept())[0])
-                except OSError:
-                    places.release()
+                    nursery.start_soon(serve, (await own.accept())[0])
+                except OSError:  # The client has left already, or descriptors are short for the moment.
+                    slots.release()
                     await trio.sleep(0.1)
 
 
 def reset_on_close(stream: trio.SocketStream) -> None:
-    with suppress(OSError):
+    with logging_failure(
+        "setting a connection to reset", errnos=(errno.EINVAL, errno.EBADF, errno.ECONNRESET)
+    ):
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 async def copy(source: trio.SocketStream, sink: trio.SocketStream) -> bool:
-    """Gives False if the source was reset, and then leaves the sink open."""
+    """Copies until the source ends. Returns False if it was reset, and then leaves the sink open."""
     try:
         async for data in source:
             try:
@@ -57,6 +70,8 @@ async def copy(source: trio.SocketStream, sink: trio.SocketStream) -> bool:
 
 
 async def join(client: trio.SocketStream, server: trio.SocketStream) -> None:
+    """Copies both ways until both have ended."""
+
     async def one_way(source: trio.SocketStream, sink: trio.SocketStream) -> None:
         # A reply that was cut off must not look complete.
         if not await copy(source, sink):

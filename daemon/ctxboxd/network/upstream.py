@@ -1,4 +1,4 @@
-"""Name lookups, and the caller's proxy settings."""
+"""The way from the daemon to a host: name lookups, and the caller's own proxy."""
 
 import ipaddress
 import socket
@@ -29,6 +29,8 @@ def _is_exempt(host: str, port: int, entry: str) -> bool:
 
 
 def proxy_for(scheme: str, host: str, port: int, env: dict[str, str]) -> SplitResult | None:
+    """Returns the proxy that the caller's variables name for this host, if any."""
+
     def setting(name: str) -> str:
         return env.get(name) or env.get(name.upper()) or ""
 
@@ -38,10 +40,8 @@ def proxy_for(scheme: str, host: str, port: int, env: dict[str, str]) -> SplitRe
     exempt = ["localhost", "127.0.0.0/8", "::1", *setting("no_proxy").lower().replace(",", " ").split()]
     if not proxy or "*" in exempt or any(_is_exempt(host, port, entry) for entry in exempt):
         return None
-    try:
+    with suppress(ValueError):
         url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         if url.hostname and url.port != 0:
             return url
-    except ValueError:
-        pass
     raise OSError(f"{scheme}_proxy is not a URL such as http://proxy.example:3128")

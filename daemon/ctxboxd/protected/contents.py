@@ -1,4 +1,4 @@
-"""What the content of a protected file would make another program do. When unsure, it counts. No I/O."""
+"""Finds what a protected file would make another program run, allow or deny. The unknown counts as risky. No I/O."""
 
 import json
 import os
@@ -34,7 +34,7 @@ _HARMLESS_GIT_KEY = re.compile(
     r"|submodule\.(recurse|(.+\.)?(url|active|branch|ignore|shallow))"
 )
 _HARMLESS_GIT_ENTRY = re.compile(r"submodule\..+\.update=(checkout|rebase|merge|none)|core\.fsmonitor=false")
-# A remote helper's address, an option in place of an address, or a protocol that needs a helper.
+# This matches a remote helper's address, an option in place of an address, or a protocol that needs a helper.
 _UNSAFE_ADDRESS = re.compile(r"::|^-|^(?!(https?|ssh|git|file)://)[\w+.-]+://")
 
 _RISKY_KEY = re.compile(
@@ -53,21 +53,11 @@ _PLAIN_VALUE = re.compile(r"[\w,#-]{0,200}|[\d.]+")
 _RISKY_TEXT = re.compile(
     r"(?i)command|hook|exec|helper|plugin|notify|runmanager|\b(tool|task|script|program)|&#"
 )
-# In an editor's commands, agents and skills: a command that runs as the file loads, or tools that need no prompt.
+# An editor's commands, agents and skills can run a command as they load, and can name tools that need no prompt.
 _RISKY_MARKDOWN = re.compile(r"!`[^`]*`?|```!.*?(?:```|\Z)|!\{[^}]*\}?", re.DOTALL)
 _RISKY_HEADER = re.compile(r"(?i)allowed.?tools|hooks|permission|mcp|bash|\\")
 _PROSE = (".md", ".mdc", ".markdown")
-_INERT = (
-    ".sample",
-    ".txt",
-    ".png",
-    ".svg",
-    ".jpg",
-    ".gitignore",
-    ".gitkeep",
-    ".gitattributes",
-    ".code-snippets",
-)
+_INERT = tuple(".sample .txt .png .svg .jpg .gitignore .gitkeep .gitattributes .code-snippets".split())
 # Programs save through such a name, and the file is judged when it gets its real one.
 _TEMPORARY = re.compile(
     r"sed\w{6}|\.?tmp\.?\w{6,}|.*\.(json|toml)\.(\w{6}|new|old)|.*\.(tmp[\w.-]*|lock|bak|orig|swp)(?<!\.[jt]s)(?<!\.json)|.*~"
@@ -75,13 +65,13 @@ _TEMPORARY = re.compile(
 
 
 def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
-    """What in a protected file could make a program run something, or allow more. `root` is the workspace."""
+    """Returns the parts of a file that could make a program run something, or allow more. `root` is the workspace."""
     folder, name = os.path.split(path)
     try:
         text = decode_settings_text(content)
     except UnicodeError:
         text = content.decode(errors="backslashreplace")
-    # ctxbox obeys only content that the user has trusted.
+    # ctxbox's own file is among these, since it is obeyed only after the user has trusted its content.
     is_passed_over = name in (PROJECT_FILE, "gitdir") or name.endswith(_INERT) or _TEMPORARY.fullmatch(name)
     if folder.endswith(".d") and text.strip():
         return {text}  # By custom, a hook runs all that is in such a folder, whatever its name.
@@ -90,24 +80,20 @@ def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
     if name == "commondir":
         return set() if content == b"../..\n" and os.path.dirname(folder).endswith("/worktrees") else {text}
     if name in ("config", "config.worktree") and "/hooks" not in folder:
-        return set(
-            _git_commands(
-                content.decode(errors="backslashreplace"), folder, root or path.partition("/.git/")[0]
-            )
-        )
+        top = root or path.partition("/.git/")[0]
+        return set(_git_commands(content.decode(errors="backslashreplace"), folder, top))
     if (settings := _settings_in(path, text)) is not None:
         return set(_risky_settings(settings, ""))
     if name.endswith(_PROSE):
-        header = re.match(r"\s*---.*?\n---", text, re.DOTALL)
-        return {
-            *_RISKY_MARKDOWN.findall(text),
-            *([header[0]] if header and _RISKY_HEADER.search(header[0]) else []),
-        }
+        found = set(_RISKY_MARKDOWN.findall(text))
+        if (header := re.match(r"\s*---.*?\n---", text, re.DOTALL)) and _RISKY_HEADER.search(header[0]):
+            found.add(header[0])
+        return found
     return {text} if not name.endswith((".xml", ".iml")) or _RISKY_TEXT.search(name + text) else set()
 
 
 def restrictions_in(path: str, content: bytes) -> set[str]:
-    """The rules in a file that restrict jobs, as the daemon itself reads them. A broken file has none."""
+    """Returns the rules in a file that restrict jobs, as the daemon itself reads them. A broken file has none."""
     try:
         if path.endswith(f"/{PROJECT_FILE}"):
             layer = parse_layer(content, path)
@@ -125,7 +111,7 @@ def restrictions_in(path: str, content: bytes) -> set[str]:
 
 
 def _settings_in(path: str, text: str) -> object:
-    """None for a file that isn't JSON or TOML."""
+    """Returns the parsed settings, or None for a file that isn't JSON or TOML."""
     with suppress(ValueError, RecursionError):
         if path.endswith((".json", ".jsonc")):
             return jsonc.get(text, [])
@@ -135,16 +121,20 @@ def _settings_in(path: str, text: str) -> object:
 
 
 def _other_editors_denies(value: object, key: str) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
+    if isinstance(value, dict):
+        for name, item in value.items():
             yield from _other_editors_denies(item, f"{key}.{name}".rstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _other_editors_denies(item, key)
     elif value in ("deny", "ask") or _DENYING_KEY.search(key):
         yield f"{key}={value}"
 
 
 def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
     # git joins such a line to the next, or reads it differently, so what follows may be in another section.
-    yield from [text] if re.search(r"\\\r?\n|\r(?!\n)|\0", text) else []
+    if re.search(r"\\\r?\n|\r(?!\n)|\0", text):
+        yield text
     for key, value in config_entries(text):
         if key == "core.worktree":
             inside = os.path.normpath(os.path.join(folder, value)).removeprefix(f"{root}/")
@@ -157,25 +147,24 @@ def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
             is_harmless = bool(
                 _HARMLESS_GIT_KEY.fullmatch(key) or _HARMLESS_GIT_ENTRY.fullmatch(f"{key}={value}")
             )
-        yield from [] if is_harmless else [f"{key}={value}"]
+        if not is_harmless:
+            yield f"{key}={value}"
 
 
 def _risky_settings(value: object, key: str, is_risky: bool = False) -> Iterator[str]:
-    """Each risky setting as one piece, so that its parts can't be put together anew, but one can be taken out."""
+    """Yields each risky setting whole, so that a job can remove one but can't build a new one from their parts."""
     is_server = isinstance(value, dict) and ("command" in value or "url" in value)
     if value in ({}, [], None) or (_HARMLESS_KEY.fullmatch(key) and not is_server):
         return
     if isinstance(value, dict):
-        is_whole = is_server or (
-            is_risky
-            and key != "permissions"
-            and not all(isinstance(item, dict | list) for item in value.values())
-        )
-        for name, item in () if is_whole else value.items():
+        has_plain_values = not all(isinstance(item, dict | list) for item in value.values())
+        if is_server or (is_risky and key != "permissions" and has_plain_values):
+            yield f"{key}={json.dumps(value, sort_keys=True, default=str)}"
+            return
+        for name, item in value.items():
             yield from _risky_settings(
                 item, f"{key}.{name}".lstrip("."), is_risky or bool(_RISKY_KEY.search(name))
             )
-        yield from [f"{key}={json.dumps(value, sort_keys=True, default=str)}"] if is_whole else []
     elif isinstance(value, list) and (not is_risky or "allow" in key.lower() or isinstance(value[0], dict)):
         for item in value:
             yield from _risky_settings(item, key, is_risky)

@@ -14,6 +14,7 @@ _TOOLCHAINS = """.gitconfig .config/git .tool-versions .asdf .config/mise .local
 
 
 def rest_of_home(home: str, needed: list[str], workspace: Workspace, env: dict[str, str]) -> list[str]:
+    """Returns the paths to hide. `needed`, and what the variables of `env` name, are spared too."""
     home = os.path.realpath(home)
     located = (path for value in env.values() for path in value.split(":") if path.startswith("/"))
     # A program in `bin` needs what is installed beside that folder.

@@ -1,4 +1,4 @@
-"""The sandbox as data."""
+"""The sandbox as data: what a job may do, and what it runs. A backend turns this into a launch."""
 
 import os
 from typing import Literal
@@ -14,10 +14,10 @@ from ctxboxd.support.files import parents, within_any
 class Hidden(Struct, frozen=True, order=True):
     path: str
     is_dir: bool
-    # A file in a writable folder slips out from under its mask when it is replaced by rename, and the new
-    # inode gives that away. Elsewhere a path stays hidden whatever takes its name, and this is 0.
+    # A mount that hides a file in a writable folder comes off when the file is replaced by rename. A new inode shows
+    # that this has happened. Elsewhere a path stays hidden whatever takes its name, and this is 0.
     inode: int = 0
-    # What a job reads in its place, where a mount can arrange that. With None, opening it fails.
+    # The text that a job reads instead, where a mount can arrange that. With None, opening the file fails.
     stand_in: str | None = None
     # Whether a mount shows a folder as empty. One that can't be listed stops every tool that walks the project.
     looks_empty: bool = False
@@ -45,7 +45,7 @@ class PrivateState(Struct, frozen=True):
         return f"{self.pending}/{os.path.basename(scratch.root)}"
 
     def folders_for(self, scratch: "Scratch") -> list[tuple[Overlay, str, str]]:
-        """Each overlay, with its upper folder and the kernel's work folder."""
+        """Returns each overlay, with its upper folder and the kernel's work folder."""
         folder = self.folder_for(scratch)
         return [(each, f"{folder}/{at}", f"{folder}/{at}-work") for at, each in enumerate(self.overlays)]
 
@@ -57,24 +57,24 @@ class Plan(Struct, frozen=True, kw_only=True):
     """What a job may do. All paths are real and absolute. What no field names is readable and not writable."""
 
     writable: tuple[str, ...] = ()
-    # Inside `writable`, but obeyed by programs outside the sandbox. Some of them don't exist.
+    # The paths inside `writable` that programs outside the sandbox obey. Some of them don't exist.
     protected: tuple[str, ...] = ()
-    # Inside `writable` and present, with their inodes: the protected paths and what rules add.
+    # The protected and uneditable paths that exist, each with its inode.
     read_only: tuple[tuple[str, int], ...] = ()
     hidden: tuple[Hidden, ...] = ()
-    # ctxbox's own folders: hidden, but for the writable folders and the scratch inside them.
+    # ctxbox's own folders. They are hidden, except for the writable folders and the scratch folder inside them.
     private: tuple[str, ...] = ()
     # The entries of the host's /tmp that stay in view where the job gets its own /tmp.
     shared_tmp: tuple[str, ...] = ()
     network: Literal["deny", "allow", "proxy"] = "deny"
-    # With a proxy: the ports of this machine's loopback that the job reaches directly.
+    # The ports of this machine's loopback that a job with a proxy reaches directly.
     local_ports: tuple[int, ...] = ()
     # Whether an Edit rule added to `read_only`. Comparing such a path after the run is not enough.
     denies_edits: bool = False
     # What Edit rules cover inside `writable`, present or not.
     uneditable: tuple[str, ...] = ()
     state: PrivateState | None = None
-    # Folders of the project's cache, each after the user's path at which the job sees it.
+    # Pairs of a user's folder and the folder in the project's cache that the job sees there instead.
     swapped: tuple[tuple[str, str], ...] = ()
 
     @property
@@ -88,10 +88,11 @@ class Plan(Struct, frozen=True, kw_only=True):
         return within_any(path, (overlay.path for overlay in self.state.overlays))
 
     def closed(self) -> set[str]:
+        """Returns all that the job may not read."""
         return {*(item.path for item in self.hidden), *self.private}
 
     def pinned(self) -> list[str]:
-        """Folders whose renaming would carry a protected or hidden path out of its rule."""
+        """Returns the folders that may not be renamed, as that would carry a path out of its rule."""
         guarded = [*(path for path, _ in self.read_only), *self.closed()]
         above = {folder for path in guarded for folder in parents(path)}
         return sorted(folder for folder in above if within_any(folder, self.writable))

@@ -21,14 +21,15 @@ _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
 
 
 def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> list[str]:
+    """Returns the real folders that a job may write: the workspace, its git folder, and those of sandbox.write."""
     roots = workspace.writable_folders
     if workspace.writable and workspace.git and not is_within(workspace.git.common_dir, workspace.root):
         roots.append(workspace.git.common_dir)
     named = [os.path.normpath(os.path.join(workspace.root, expand_home(path, home))) for path in write]
     for path in named:
         real = real_path(path)
-        holders = [root for root in (*roots, *named) if root != path and is_within(path, root)]
-        if holders and not within_any(real, map(real_path, holders)):
+        writable_parents = [root for root in (*roots, *named) if root != path and is_within(path, root)]
+        if writable_parents and not within_any(real, map(real_path, writable_parents)):
             raise Refusal(
                 f"sandbox.write names {path}, which is a link to {real} that a script could repoint. "
                 "List the real path instead."
@@ -39,16 +40,16 @@ def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> lis
 
 
 def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, ...]:
-    """The entries of /tmp that hold one of `paths`, or that one of `texts` names."""
+    """Returns the entries of /tmp that hold one of `paths`, or that one of `texts` names."""
     entries = {"/".join(path.split("/")[:3]) for path in paths if path.startswith("/tmp/")}
     entries.update(entry for text in texts if "/tmp/" in text for entry in _TMP_ENTRY.findall(text)[:200])
     present = {entry for entry in entries if os.path.exists(entry) and os.path.basename(entry).strip(".")}
-    # Mounting a link would show its target under a name that no mask covers.
+    # Mounting a link would show its target under a name that isn't hidden.
     return tuple(sorted(entry for entry in present if not os.path.islink(entry)))
 
 
 def showing(plan: Plan, paths: Iterable[str], texts: Iterable[str] = ()) -> Plan:
-    """The plan, with those entries of the host's /tmp in view too."""
+    """Returns the plan with those entries of the host's /tmp in view that hold the paths, or that the texts name."""
     return replace(plan, shared_tmp=tuple(sorted({*plan.shared_tmp, *tmp_entries(paths, texts)})))
 
 
@@ -64,7 +65,7 @@ def make_plan(
     private: tuple[str, ...],
     own_writable: list[str],
 ) -> Plan:
-    """The files' part of a plan. `roots` come from `writable_roots`, and the other paths are real.
+    """Returns a plan's rules for files. `roots` come from `writable_roots`, and the other paths are real.
 
     An Edit rule names `absent_uneditable`, but they aren't there, so no mount can lock them.
     `private` is ctxbox's own folders, and `own_writable` this project's share of them.
@@ -94,7 +95,7 @@ def make_plan(
             Hidden(
                 path,
                 stat.S_ISDIR(status.st_mode),
-                status.st_ino if _can_slip(path, roots) else 0,
+                status.st_ino if _can_be_uncovered(path, roots) else 0,
                 stand_ins.get(path),
             )
             for path, status in _statuses(hidden)
@@ -116,11 +117,9 @@ def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, interce
             return True
         if not workspace.git or checkout != find_checkout(workspace.root):
             return False
-        tracked = (
-            ()
-            if intercepts_writes
-            else IgnoredPaths(workspace.root, workspace.git, caller.home, caller.env).tracked
-        )
+        if intercepts_writes:
+            return True
+        tracked = IgnoredPaths(workspace.root, workspace.git, caller.home, caller.env).tracked
         return not any(path.startswith(f"{folder}/") for path in tracked)
 
     hidden = (
@@ -132,7 +131,8 @@ def with_empty_folders(plan: Plan, workspace: Workspace, caller: Caller, interce
     return replace(plan, hidden=tuple(hidden))
 
 
-def _can_slip(hidden: str, roots: list[str]) -> bool:
+def _can_be_uncovered(hidden: str, roots: list[str]) -> bool:
+    """Whether only a mount on the path itself can hide it. Such a mount comes off if the file is replaced."""
     return within_any(hidden, roots) or os.path.dirname(hidden) == "/"
 
 

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import trio
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from ctxboxd.sandbox.planner import showing
 from ctxboxd.supervisor.client import Captured
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.installation import PACKAGE_PARENT
 from ctxboxd.support.safe_path import remove_tree
 
@@ -31,16 +32,17 @@ class ScratchFolders:
         self._capture = capture
 
     def clear_leftovers(self) -> None:
-        with suppress(OSError):
+        """Removes the scratch folders of an earlier daemon."""
+        with logging_failure(f"clearing {self._root}", (FileNotFoundError,)):
             make_private_dir(os.path.dirname(self._root))
             for name in os.listdir(self._root):
                 # The supervisors of a daemon that just died may be clearing their own.
-                with suppress(OSError):
+                with logging_failure("removing an old scratch folder", (FileNotFoundError,)):
                     remove_tree(f"{self._root}/{name}")
 
     @contextmanager
     def new(self) -> Iterator[Scratch]:
-        """The folder is removed here on an error. Otherwise it is the caller's, until a supervisor takes it over."""
+        """Makes a scratch folder, and removes it on an error. Otherwise the caller or a supervisor must remove it."""
         for folder in self._private:
             make_private_dir(folder)
         scratch = Scratch(f"{self._root}/{os.urandom(4).hex()}")
@@ -63,7 +65,7 @@ class ScratchFolders:
         seconds: float = 20,
         interception: Callable[[Scratch], Interception] | None = None,
     ) -> Captured:
-        """Runs one of ctxbox's own commands, with no network."""
+        """Runs one of ctxbox's own commands in a new sandbox, with no network."""
         plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
         with self.new() as scratch:
             invocation = Invocation(

@@ -5,10 +5,11 @@ import re
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import BinaryIO
 
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import UNREACHABLE
 
 Stamp = tuple[int, int, int, int] | None
 
@@ -25,13 +26,13 @@ def within_any(path: str, folders: Iterable[str]) -> bool:
 
 
 def parents(path: str) -> Iterator[str]:
-    """The folders above an absolute path, nearest first."""
+    """Yields the folders above an absolute path, nearest first."""
     while path.strip("/"):
         yield (path := path.rpartition("/")[0] or "/")
 
 
 def outermost(paths: Iterable[str]) -> tuple[str, ...]:
-    """The paths that are not inside another of them, sorted."""
+    """Returns the paths that are not inside another of them, sorted."""
     kept: list[str] = []
     # With its slash, a folder sorts just before all that is in it.
     for path in sorted(paths, key=lambda path: path.rstrip("/") + "/"):
@@ -41,7 +42,7 @@ def outermost(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 def all_but(paths: Iterable[str], spared: Sequence[str]) -> list[str]:
-    """Paths that cover the same as `paths`, less `spared`: a folder that holds one gives way to its entries."""
+    """Returns paths that cover all of `paths` but `spared`. A folder above a spared path is replaced by its entries."""
     kept = []
     for path in paths:
         if within_any(path, spared):
@@ -59,21 +60,21 @@ def expand_home(path: str, home: str) -> str:
 
 
 def stamp(path: str) -> Stamp:
-    """A value that changes when the file is written, replaced, created or removed."""
+    """Returns a value that changes when the file is written, replaced, created or removed."""
     try:
         status = os.stat(path)
-    except OSError:
+    except OSError:  # Whoever goes on to read the file meets the same error, and can report it.
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def inode_of(path: str) -> int | None:
-    """Tells a file or folder from another that has taken its name."""
+    """Returns the inode, which tells a file or folder from another that has taken its name."""
     return found[0] if (found := stamp(path)) else None
 
 
 def open_regular(path: str, flags: int = 0) -> BinaryIO:
-    """Open a file for reading. A FIFO or device that a script put there is an error, not a hang."""
+    """Opens a file for reading. A FIFO or device that a script put there is an error, not a hang."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -82,7 +83,7 @@ def open_regular(path: str, flags: int = 0) -> BinaryIO:
 
 
 def read_small(path: str, limit: int = 1 << 22) -> bytes | None:
-    """A settings file's content, or None if there is no such file."""
+    """Returns a small file's content, or None if there is no such file."""
     try:
         with open_regular(path) as file:
             size = os.fstat(file.fileno()).st_size
@@ -94,19 +95,18 @@ def read_small(path: str, limit: int = 1 << 22) -> bytes | None:
 
 
 def read_text_or_empty(path: str, limit: int = 1 << 22) -> str:
-    try:
+    with logging_failure(f"reading {path}", errnos=UNREACHABLE):
         return os.fsdecode(read_small(path, limit) or b"")
-    except OSError:
-        return ""
+    return ""
 
 
 def damaged_name(path: str) -> str:
-    """Where a file that can't be read is set aside."""
+    """Returns the name under which a damaged file is set aside."""
     return f"{path}.damaged-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
 
 
 def write_atomically(path: str, content: bytes, mode: int = 0o600, sync: bool = False) -> None:
-    """Readers, and a restart after a crash, see the old content or the new. With `sync`, after a power cut too."""
+    """Replaces a file so that it is whole, old or new, even after a crash or, with `sync`, a power cut."""
     temporary = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
@@ -116,13 +116,13 @@ def write_atomically(path: str, content: bytes, mode: int = 0o600, sync: bool = 
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError:
-        with suppress(OSError):
+        with logging_failure(f"removing {temporary}", errnos=UNREACHABLE):
             os.unlink(temporary)
         raise
 
 
 def programs_on(search_path: str, name: str) -> Iterator[str]:
-    """Each executable of that name on a PATH, in order. Relative entries are never searched."""
+    """Yields each executable of that name on a PATH, in order. Relative entries are never searched."""
     for folder in dict.fromkeys(search_path.split(":")):
         candidate = os.path.join(folder, name)
         if folder.startswith("/") and os.access(candidate, os.X_OK) and os.path.isfile(candidate):
@@ -130,7 +130,7 @@ def programs_on(search_path: str, name: str) -> Iterator[str]:
 
 
 def link_chain(path: str) -> list[str]:
-    """A path and each place that its symbolic links lead through."""
+    """Returns the path, and each path that its symlinks lead through."""
     chain = [path]
     while len(chain) < 40 and os.path.islink(chain[-1]):
         folder = real_path(os.path.dirname(chain[-1]))
@@ -139,7 +139,7 @@ def link_chain(path: str) -> list[str]:
 
 
 def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str | None:
-    """A program that may run unconfined: no script can have written it, or a link on the way to it."""
+    """Finds a program that may run unconfined, because no script can have written it or a symlink on the way to it."""
     writable = tuple(writable)
     for candidate in programs_on(search_path, name):
         steps = link_chain(candidate)
@@ -150,10 +150,9 @@ def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str
 
 
 def ignores_case(path: str) -> bool:
-    """Whether the disk there takes a name in other capitals for the same, as a Mac's and Windows's do."""
+    """Whether the disk there ignores the case of names, as a Mac's and Windows's do."""
     named = next((each for each in (path, *parents(path)) if re.search(r"[A-Za-z][^/]*$", each)), "")
     folder, name = os.path.split(named)
-    try:
+    with logging_failure(f"looking at {named}", errnos=UNREACHABLE):
         return os.path.samefile(named, os.path.join(folder, name.swapcase()))
-    except OSError:
-        return False
+    return False

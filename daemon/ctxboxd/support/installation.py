@@ -1,4 +1,4 @@
-"""Whether ctxbox's files on disk are still the ones that this daemon started from."""
+"""This installation of ctxbox: where it is, how to start its programs, and whether it has been upgraded."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ def _folder_of(package: str) -> str:
 
 
 def isolated_python(module: str, *packages: str) -> list[str]:
-    """Runs `module.main()`, deaf to the environment and without site-packages' start-up cost.
+    """Returns a command that runs `module.main()`, ignoring the environment and sparing site-packages' start-up cost.
 
     `packages` are the others that it may import.
     """

@@ -9,7 +9,7 @@ _ONLY_THE_PATH = getattr(os, "O_PATH", 0)
 
 
 def real_path(path: str) -> str:
-    """As os.path.realpath."""
+    """Does what os.path.realpath does, but with one syscall for a path that has no symlink in it."""
     if path[:1] == "/" and path[:2] != "//" and "\0" not in path and os.path.normpath(path) == path:
         if (found := open_without_links(-1, path, _ONLY_THE_PATH)) >= 0:
             os.close(found)

@@ -1,5 +1,6 @@
 """The bubblewrap backend: namespaces and mounts, with seccomp and Landlock inside them."""
 
+import errno
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -7,8 +8,8 @@ from contextlib import suppress
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
-from ctxboxd.sandbox.backends.bubblewrap_entry import HELD
-from ctxboxd.sandbox.backends.siblings import beside, entries_of
+from ctxboxd.sandbox.backends.bubblewrap_entry import DEFERRED_PREFIX
+from ctxboxd.sandbox.backends.siblings import entries_of, siblings_of
 from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.supervisor.messages import (
@@ -20,7 +21,7 @@ from ctxboxd.supervisor.messages import (
     STATUS_FD,
     LaunchSpec,
 )
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import (
     inode_of,
     outermost,
@@ -32,17 +33,18 @@ from ctxboxd.support.files import (
 )
 from ctxboxd.support.installation import isolated_python
 from ctxboxd.support.kernel import Ruleset
+from ctxboxd.support.safe_path import UNREACHABLE
 from ctxboxd.support.syscalls import NUMBERS
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
-_MOST_MOUNTS = 2000
+_MAX_MOUNTS = 2000
 _SYSTEM_PERL = "/usr/bin/perl"
 _ISOLATION = (
     *("--unshare-user", "--unshare-pid", "--unshare-ipc"),
     *("--cap-drop", "ALL", "--new-session", "--die-with-parent"),
 )
 
-# The Landlock half of bubblewrap_entry.py in Perl, which starts in a sixth of the time.
+# This is the Landlock half of bubblewrap_entry.py. Perl starts in a sixth of Python's time.
 _PERL_ENTRY = f"""
 ($rights, $count) = splice @ARGV, 0, 2;
 for (splice @ARGV, 0, $count) {{
@@ -52,7 +54,7 @@ for (splice @ARGV, 0, $count) {{
 }}
 syscall({NUMBERS["landlock_restrict_self"]}, {RULESET_FD}, 0) == 0 or die "ctxbox: Landlock: $!\\n";
 open($ruleset, "<&={RULESET_FD}") and close $ruleset or die "ctxbox: $!\\n";
-for (grep /^{HELD}/, keys %ENV) {{ $ENV{{substr $_, {len(HELD)}}} = delete $ENV{{$_}} }}
+for (grep /^{DEFERRED_PREFIX}/, keys %ENV) {{ $ENV{{substr $_, {len(DEFERRED_PREFIX)}}} = delete $ENV{{$_}} }}
 exec {{$ARGV[0]}} @ARGV;
 print STDERR "ctxbox: could not start $ARGV[0]: $!\\n";
 exit 127;
@@ -86,7 +88,7 @@ class Bubblewrap(Backend):
     def diagnose(self, complaint: str) -> str:
         if "proc" in complaint and "mount" in complaint:
             return (
-                "a fresh /proc can't be mounted, as is usual inside a container. Start the container with "
+                "a own_mounts /proc can't be mounted, as is usual inside a container. Start the container with "
                 "--security-opt systempaths=unconfined. ctxbox won't run bubblewrap without it, because the "
                 "host's /proc would show jobs your other processes"
             )
@@ -108,9 +110,9 @@ class Bubblewrap(Backend):
         return [] if self.allows_unix_sockets else [NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        ruleset, fresh_rights = None, 0
+        ruleset, own_mount_rights = None, 0
         if self._abi:
-            # A second fence. It tells host sockets from the job's own, closes FIFOs, which a
+            # Landlock is a second fence. It tells host sockets from the job's own, closes FIFOs, which a
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
             writable = [*plan.writable, *dict(plan.swapped).values()]
             writable += [invocation.scratch.tmp, invocation.scratch.own_tmp]
@@ -118,20 +120,23 @@ class Bubblewrap(Backend):
             rules = [(path, rights.WRITE | rights.READ_FILE) for path in writable]
             if by_rule := self._hidden_outside(plan)[0]:
                 restricted |= rights.READ_FILE
-                rules += [(path, rights.READ_FILE) for path in (invocation.scratch.inputs, *beside(by_rule))]
+                rules += [
+                    (path, rights.READ_FILE) for path in (invocation.scratch.inputs, *siblings_of(by_rule))
+                ]
                 rules += [(path, rights.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
             ruleset = Ruleset(restricted, rights.scopes(self._abi), rules)
-            fresh_rights = (rights.WRITE | rights.READ_FILE) & restricted
+            own_mount_rights = (rights.WRITE | rights.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
         # These exist only inside the sandbox, so their rules can't be added before.
-        fresh = ["/dev", "/proc", *outermost(each.path for each in plan.overlays)]
-        entry, env = self._entry(invocation.env, ports, fresh_rights, fresh)
+        own_mounts = ["/dev", "/proc", *outermost(each.path for each in plan.overlays)]
+        entry, env = self._entry(invocation.env, ports, own_mount_rights, own_mounts)
 
-        hidden_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
+        # These arguments come from a file, so that `ps` doesn't show the job's variables.
+        file_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
         for name, value in env.items():
-            hidden_arguments += ["--setenv", name, value]
+            file_arguments += ["--setenv", name, value]
         memory_files = {
-            ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in hidden_arguments),
+            ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in file_arguments),
             SECCOMP_FD: build_filter(
                 self._machine,
                 ip_sockets=True,
@@ -152,38 +157,39 @@ class Bubblewrap(Backend):
 
     def listed_entries(self, plan: Plan) -> list[object]:
         by_rule, folders = self._hidden_outside(plan)
-        folders += _holders(plan)
+        folders += _parents_of_missing(plan)
         # An overlay goes on showing a folder that it has once looked up, even after the user replaces it.
         mounted = (*plan.closed(), *plan.writable, *(each.path for each in plan.overlays))
         passed = (
             sorted({path for inner in mounted for path in (inner, *parents(inner))}) if plan.state else []
         )
         listings = (entries_of(folder, stamp(folder)) for folder in folders)
-        return [*beside(by_rule).items(), *listings, *map(inode_of, filter(plan.is_overlaid, passed))]
+        return [*siblings_of(by_rule).items(), *listings, *map(inode_of, filter(plan.is_overlaid, passed))]
 
     def _hidden_outside(self, plan: Plan) -> tuple[set[str], list[str]]:
-        """A mask comes off when its file is replaced, as a refreshed login is, so these need more than a mask.
+        """Returns the hidden paths that Landlock closes too and, for the others, the folders to rebuild on a tmpfs.
 
-        Gives the paths that Landlock closes too, and for the rest, the folders to build anew from their entries.
-        Landlock can't do it below /tmp, because all that is there inherits the rights of the job's own /tmp.
-        On an overlay a mask holds by itself.
+        The mount that masks a file comes off when the file is replaced, as a refreshed login is, so it isn't enough.
+        Landlock can't help below /tmp, because all that is there inherits the rights of the job's own /tmp.
+        On an overlay, a mask holds by itself.
         """
-        outside = {item.path for item in plan.hidden if not item.inode and _shows(plan, item.path)}
+        outside = {item.path for item in plan.hidden if not item.inode and _is_in_view(plan, item.path)}
         outside = {path for path in outside if not plan.is_overlaid(path)}
         by_rule = {path for path in outside if self._abi and not within_any(path, ["/tmp", "/dev"])}
         return by_rule, sorted(set(map(os.path.dirname, outside - by_rule)) - {"/tmp"})
 
     def _entry(
-        self, env: dict[str, str], ports: tuple[int, ...], fresh_rights: int, fresh: list[str]
+        self, env: dict[str, str], ports: tuple[int, ...], own_mount_rights: int, own_mounts: list[str]
     ) -> tuple[list[str], dict[str, str]]:
-        if not ports and not fresh_rights:
+        """Returns the command that runs inside the sandbox before the job's, if one is needed, and its environment."""
+        if not ports and not own_mount_rights:
             return [], env
         # Nothing that a script could have written may load before Landlock applies.
-        obeyed = ("PERL", "LD_", "LC_", "LANG", "GCONV_PATH", "LOCPATH", HELD)
-        held = {HELD + name if name.startswith(obeyed) else name: env[name] for name in env}
-        arguments = [str(fresh_rights), str(len(fresh)), *fresh]
+        obeyed = ("PERL", "LD_", "LC_", "LANG", "GCONV_PATH", "LOCPATH", DEFERRED_PREFIX)
+        deferred = {DEFERRED_PREFIX + name if name.startswith(obeyed) else name: env[name] for name in env}
+        arguments = [str(own_mount_rights), str(len(own_mounts)), *own_mounts]
         if self._perl and not ports:
-            return [self._perl, "-e", _PERL_ENTRY, *arguments], held
+            return [self._perl, "-e", _PERL_ENTRY, *arguments], deferred
         # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
         python, *boot = isolated_python("ctxboxd.sandbox.backends.bubblewrap_entry")
         return [
@@ -193,24 +199,24 @@ class Bubblewrap(Backend):
             str(RULESET_FD),
             ",".join(map(str, ports)),
             *arguments,
-        ], held
+        ], deferred
 
     def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
         scratch = invocation.scratch
-        # Keyed by destination. For the same one, a later entry wins, so the strictest come last.
+        # These are keyed by destination. A later entry replaces an earlier one, so the strictest come last.
         mounts = {"/tmp": ["--bind", scratch.own_tmp]}
         mounts |= {path: ["--ro-bind-try", path] for path in plan.shared_tmp}
         mounts |= _overlay_mounts(plan, scratch)
         mounts |= {path: ["--bind", path] for path in (*plan.writable, *plan.pinned(), scratch.tmp)}
         mounts |= {path: ["--bind", own] for path, own in plan.swapped}
-        rebuilt = sorted({*self._hidden_outside(plan)[1], *_holders(plan)})
+        rebuilt = sorted({*self._hidden_outside(plan)[1], *_parents_of_missing(plan)})
         for path, _ in (entry for folder in rebuilt for entry in entries_of(folder, stamp(folder))):
-            with suppress(OSError):
+            with logging_failure("reading a symlink for the sandbox", errnos=(*UNREACHABLE, errno.EINVAL)):
                 mounts.setdefault(
                     path,
                     ["--symlink", os.readlink(path)] if os.path.islink(path) else ["--ro-bind-try", path],
                 )
-        emptied = [*rebuilt, *(path for path in plan.private if _shows(plan, path))]
+        emptied = [*rebuilt, *(path for path in plan.private if _is_in_view(plan, path))]
         mounts |= {path: ["--tmpfs"] for path in emptied}
         mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
         if plan.hidden:
@@ -220,11 +226,11 @@ class Bubblewrap(Backend):
             mask = f"{self._masks}/{'empty' if item.looks_empty else 'folder' if item.is_dir else 'file'}"
             if item.stand_in is not None:
                 write_atomically(mask := stand_ins[item.path], os.fsencode(item.stand_in))
-            if _shows(plan, item.path):
+            if _is_in_view(plan, item.path):
                 mounts[item.path] = ["--ro-bind", mask]
-        if len(mounts) > _MOST_MOUNTS:
+        if len(mounts) > _MAX_MOUNTS:
             raise Refusal(
-                f"The rules protect {len(mounts):,} separate paths, and bubblewrap can take {_MOST_MOUNTS:,}. "
+                f"The rules protect {len(mounts):,} separate paths, and bubblewrap can take {_MAX_MOUNTS:,}. "
                 "Deny their folder instead, as in Read(./scans/**)."
             )
         # A mount covers what was below it, so parents go first.
@@ -233,7 +239,7 @@ class Bubblewrap(Backend):
 
 
 def _overlay_mounts(plan: Plan, scratch: Scratch) -> dict[str, list[str]]:
-    """It makes their upper folders too."""
+    """Returns the arguments for the overlays, and makes their upper folders."""
     if plan.state is None:
         return {}
     mounts = {path: ["--ro-bind-try", path] for path in plan.state.read_only}
@@ -246,23 +252,23 @@ def _overlay_mounts(plan: Plan, scratch: Scratch) -> dict[str, list[str]]:
 
 
 def _stand_ins(plan: Plan, scratch: Scratch) -> dict[str, str]:
-    """The file that is mounted in place of each hidden one that has a stand-in."""
+    """Maps each hidden file that has a stand-in to the file that is mounted in its place."""
     paths = (item.path for item in plan.hidden if item.stand_in is not None)
     return {path: f"{scratch.root}/stand-in-{number}" for number, path in enumerate(paths)}
 
 
-def _holders(plan: Plan) -> list[str]:
-    """The folders to build anew, so that they have room for a swapped folder which the user lacks."""
+def _parents_of_missing(plan: Plan) -> list[str]:
+    """Returns the folders to rebuild on a tmpfs, so that a swapped folder which the user lacks has a mount point."""
     absent = (path for path, _ in plan.swapped if not os.path.exists(path))
     return [next(filter(os.path.isdir, parents(path))) for path in absent]
 
 
-def _shows(plan: Plan, path: str) -> bool:
+def _is_in_view(plan: Plan, path: str) -> bool:
     return not within_any(path, ["/tmp", "/dev"]) or within_any(path, [*plan.shared_tmp, *plan.writable])
 
 
 def _make_masks(folder: str) -> None:
-    """Opening a hidden file must fail: an empty file would pass for the real content."""
+    """Makes what is mounted over hidden paths. Opening them must fail: an empty file would pass for the real one."""
     os.makedirs(f"{folder}/folder", mode=0, exist_ok=True)
     os.makedirs(f"{folder}/empty", mode=0o555, exist_ok=True)
     with suppress(FileExistsError):

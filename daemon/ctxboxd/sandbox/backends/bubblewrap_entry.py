@@ -10,19 +10,19 @@ import sys
 
 from ctxboxd.support import kernel
 
-# Prefixes the variables that are meant for the command and must not affect this program.
-HELD = "CTXBOX_HELD_"
+# A variable with this prefix is meant for the command, and must not affect this program.
+DEFERRED_PREFIX = "CTXBOX_HELD_"
 
 
 def _hand_over_listeners(proxy_fd: int, proxy_port: int, *forwarded: int) -> None:
-    """The daemon accepts on these, so the sandbox needs no relay and no route out."""
+    """Listens inside the sandbox and sends the daemon the sockets, so the sandbox needs no relay and no route out."""
     import socket
 
     listeners = [socket.create_server(("127.0.0.1", port)) for port in (proxy_port, *forwarded)]
     try:  # noqa: SIM105
         listeners += [socket.create_server(("::1", port), family=socket.AF_INET6) for port in forwarded]
     except OSError:
-        pass  # No IPv6 here.
+        pass  # This machine has no IPv6.
     with socket.socket(fileno=proxy_fd) as daemon:
         socket.send_fds(daemon, [b"."], [listener.fileno() for listener in listeners])
 
@@ -38,5 +38,7 @@ def main() -> None:
         kernel.enforce_ruleset(int(ruleset_fd))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    os.environ.pop("LC_CTYPE", None)  # Python's own addition; the caller's is held.
-    os.execve(command[0], command, {name.removeprefix(HELD): value for name, value in os.environ.items()})
+    os.environ.pop("LC_CTYPE", None)  # Python added this. The caller's own value is deferred.
+    os.execve(
+        command[0], command, {name.removeprefix(DEFERRED_PREFIX): value for name, value in os.environ.items()}
+    )

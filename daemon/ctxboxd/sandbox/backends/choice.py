@@ -1,4 +1,4 @@
-"""Choosing a sandbox backend by really trying it. Call these from a thread."""
+"""Chooses a sandbox backend by really trying it. Call these from a thread."""
 
 import math
 import os
@@ -23,8 +23,8 @@ from ctxboxd.support.safe_path import remove_tree
 
 _RETRY_SECONDS = 60
 
-# Prints what it got past. A sandbox that works prints only that it wrote its own folder and reached
-# its own socket, and a supervisor that intercepts its writes refuses the second write.
+# This prints each attempt that succeeded. In a sandbox that works, those are only the writes to its own folder and the
+# connection to its own socket. A supervisor that intercepts writes refuses the second write.
 _TRIAL = """
 import os, sys, _socket
 outside, path, port = sys.argv[1:]
@@ -57,10 +57,10 @@ class Backends:
         self._scratch = scratch
         self._data = data
         self._trials: dict[tuple[str, str | None, Stamp], tuple[float, Backend | str]] = {}
-        self._one_at_a_time = threading.Lock()
+        self._lock = threading.Lock()
 
     def choose(self, wanted: str, search_path: str, writable: Iterable[str]) -> Backend:
-        """`wanted` is a backend's name, or "auto"."""
+        """Returns the first backend that works, or raises Refusal. `wanted` is a backend's name, or "auto"."""
         problems = []
         for name in NATIVE if wanted == "auto" else [wanted]:
             if isinstance(outcome := self.trial(name, search_path, writable), Backend):
@@ -74,10 +74,10 @@ class Backends:
     def trial(
         self, name: str, search_path: str, writable: Iterable[str], afresh: bool = False
     ) -> Backend | str:
-        """The backend if it works, or else what is wrong."""
+        """Returns the backend if it works, and otherwise what is wrong. With `afresh`, no earlier result is used."""
         program = BACKENDS[name].find_program(search_path, writable)
         key = (name, program, stamp(program) if program else None)
-        with self._one_at_a_time:
+        with self._lock:
             tried_at, outcome = self._trials.get(key, (-math.inf, ""))
             if afresh or (isinstance(outcome, str) and time.monotonic() - tried_at > _RETRY_SECONDS):
                 outcome = self._try(BACKENDS[name], program)
@@ -131,7 +131,7 @@ class Backends:
 
 
 def _kernel_can_intercept() -> bool:
-    """A supervisor can hand a file to its job from Linux 5.9."""
+    """A supervisor can add a descriptor to its job from Linux 5.9."""
     return SYSTEM.has_seccomp and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
 
 

@@ -8,7 +8,7 @@ from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import rights
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
-from ctxboxd.sandbox.backends.siblings import beside
+from ctxboxd.sandbox.backends.siblings import siblings_of
 from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
@@ -20,7 +20,7 @@ from ctxboxd.support.kernel import Ruleset
 _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
 # POSIX semaphores live here, and no process pool starts without them.
 _SHARED_MEMORY = "/dev/shm"
-# The user's other terminals: reading one steals what is typed there.
+# These are the user's other terminals. Reading one steals what is typed there.
 _TERMINALS = "/dev/pts"
 USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with `ctxbox doctor`."
 OR_OPEN_THE_NETWORK = 'Or set sandbox.network = "allow"'
@@ -47,11 +47,9 @@ class Landlock(Backend):
     def explain(self, denials: list[str], plan: Plan) -> str | None:
         if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
             return f"landlock can't allow a pseudo-terminal. {USE_BUBBLEWRAP}"
-        for guarded in (
-            _denied_in_writable(plan)[:1] if any("denied" in line.lower() for line in denials) else ()
-        ):
+        if (denied := _denied_in_writable(plan)) and any("denied" in line.lower() for line in denials):
             return (
-                f"in {os.path.dirname(guarded)}, which holds a denied path, landlock allows no socket or FIFO (use "
+                f"in {os.path.dirname(denied[0])}, which holds a denied path, landlock allows no socket or FIFO (use "
                 f"$TMPDIR), and a program that was moved there starts only in the next run. {USE_BUBBLEWRAP}"
             )
         # A refused file is named in the message, and a refused socket has no name.
@@ -89,7 +87,7 @@ class Landlock(Backend):
         if invocation.interception.has(LandlockEmulationSettings):
             writable += make_spares(invocation.scratch.root)
         rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]
-        rules += [(path, rights.READ) for path in beside(closed)]
+        rules += [(path, rights.READ) for path in siblings_of(closed)]
         rules += [(path, rights.READ | rights.WRITE) for path in writable]
         if not any(within_any(path, [_SHARED_MEMORY]) for path in closed):
             rules.append((_SHARED_MEMORY, rights.READ | rights.WRITE))
@@ -104,7 +102,7 @@ class Landlock(Backend):
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:
-        return [*beside(plan.closed()).items(), *beside(_denied_in_writable(plan)).items()]
+        return [*siblings_of(plan.closed()).items(), *siblings_of(_denied_in_writable(plan)).items()]
 
     def check(self, plan: Plan, interception: Interception) -> None:
         if plan.network == "proxy":
@@ -122,7 +120,7 @@ class Landlock(Backend):
 
 
 def _denied_in_writable(plan: Plan) -> tuple[str, ...]:
-    """What lies in a writable folder, and must not be read or must not be written."""
+    """Returns what lies in a writable folder, and must not be read or must not be written."""
     present = (path for path in plan.uneditable if plan.denies_edits and os.path.lexists(path))
     return outermost(path for path in (*plan.closed(), *present) if within_any(path, plan.writable))
 
@@ -133,8 +131,8 @@ def _folders_without_rule(plan: Plan) -> tuple[str, ...]:
 
 
 def _whole_trees(plan: Plan) -> list[str]:
-    """The largest trees in which all may be written."""
-    if not (guarded := _denied_in_writable(plan)):
+    """Returns the largest trees in which everything may be written."""
+    if not (denied := _denied_in_writable(plan)):
         return [*plan.writable]
-    entries = (path for path in beside(guarded) if within_any(path, plan.writable))
+    entries = (path for path in siblings_of(denied) if within_any(path, plan.writable))
     return [*all_but(plan.writable, _folders_without_rule(plan)), *entries]

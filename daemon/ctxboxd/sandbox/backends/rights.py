@@ -18,6 +18,7 @@ WRITE = (WRITE_FILE | _REMOVE_AND_MAKE | _REFER | TRUNCATE) & ~MAKE_DEVICES
 
 
 def restricted_writes(abi: int) -> int:
+    """Returns the rights to change things that this version can deny."""
     rights = WRITE | MAKE_DEVICES | (_RESOLVE_UNIX if abi >= HAS_SOCKET_PATHS else 0)
     return rights if abi >= HAS_TRUNCATE else rights & ~TRUNCATE
 
@@ -27,6 +28,6 @@ def scopes(abi: int) -> int:
 
 
 def usable_abi() -> int:
-    """The kernel's version of Landlock, or the older one that is being simulated."""
+    """Returns the kernel's version of Landlock, or the older one that is being simulated."""
     simulated = (int(word[9:]) for word in SIMULATED if word.startswith("landlock=") and word[9:].isdecimal())
     return min([landlock_abi(), *simulated])

@@ -10,22 +10,22 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from itertools import count, islice
 
 import msgspec
 
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import parents, read_small, write_atomically
 from ctxboxd.support.real_paths import real_path
-from ctxboxd.support.safe_path import remove_tree, tree_of
+from ctxboxd.support.safe_path import UNREACHABLE, remove_tree, tree_of
 
 # It marks a folder that a job made in place of one that it had deleted.
 _OPAQUE = "user.overlay.opaque"
 # It marks a folder that a job has removed, but that must stay since other jobs may be about to mount it.
 _REMOVED = "user.ctxbox.removed"
-_GET_GENERATION = 0x80087601
+FS_IOC_GETVERSION = 0x80087601
 # Of a folder that a job has deleted, so many entries are watched for the user's changes, its folders first.
-_MOST_WATCHED_BELOW, _MOST_LISTED_BELOW = 200, 5000
+_MAX_WATCHED_BELOW, _MAX_LISTED_BELOW = 200, 5000
 # An inode and the time of its last change, which no program can set. Then a folder's generation, or 0.
 Mark = tuple[int, int, int]
 # Says whether a path is to be kept, given whether it is a folder.
@@ -34,10 +34,9 @@ _versions = count(1)
 
 
 def _status(path: str) -> os.stat_result | None:
-    try:
+    with logging_failure("looking at a tool's file", errnos=UNREACHABLE):
         return os.lstat(path)
-    except OSError:
-        return None
+    return None
 
 
 def _is_as_marked(status: os.stat_result | None, mark: Mark | None) -> bool:
@@ -46,10 +45,12 @@ def _is_as_marked(status: os.stat_result | None, mark: Mark | None) -> bool:
 
 def _generation(folder: str) -> int:
     """A folder that is removed and made again often gets the same inode, but never the same generation."""
-    with suppress(OSError):
+    with logging_failure(
+        "reading a folder's generation", errnos=(*UNREACHABLE, errno.ENOTTY, errno.EOPNOTSUPP)
+    ):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            return int.from_bytes(fcntl.ioctl(descriptor, _GET_GENERATION, bytes(8)), "little")
+            return int.from_bytes(fcntl.ioctl(descriptor, FS_IOC_GETVERSION, bytes(8)), "little")
         finally:
             os.close(descriptor)
     return 0
@@ -64,10 +65,9 @@ def _is_whiteout(status: os.stat_result | None) -> bool:
 
 
 def _names(folder: str) -> list[str]:
-    try:
+    with logging_failure("listing a tool's folder", errnos=UNREACHABLE):
         return os.listdir(folder)
-    except OSError:
-        return []
+    return []
 
 
 def _unlock(path: str, status: os.stat_result) -> None:
@@ -77,10 +77,9 @@ def _unlock(path: str, status: os.stat_result) -> None:
 
 
 def _has_flag(folder: str, flag: str) -> bool:
-    try:
+    with logging_failure("reading an overlay's flag", errnos=(*UNREACHABLE, errno.ENODATA, errno.EOPNOTSUPP)):
         return os.getxattr(folder, flag) == b"y"
-    except OSError:
-        return False
+    return False
 
 
 class Layer:
@@ -93,7 +92,7 @@ class Layer:
         self.version = next(_versions)
         # The user's entry, as it last was, at each path that the layer has too. Only these need be looked at again.
         self._seen: dict[str, Mark] = {}
-        with suppress(OSError, msgspec.DecodeError):
+        with logging_failure(f"reading {self._index}", (msgspec.DecodeError,)):
             pairs = msgspec.json.decode(
                 read_small(self._index, 1 << 28) or b"", type=list[tuple[bytes, Mark]]
             )
@@ -101,7 +100,7 @@ class Layer:
         # A crash may have come between a merge and the saving of the index.
         if _names(self.pending) or not self._seen:
             self._reconcile([*self._seen, "/"])
-        with suppress(OSError):
+        with logging_failure(f"removing {self.pending}"):
             remove_tree(self.pending)
 
     def refresh(self) -> None:
@@ -177,7 +176,7 @@ class Layer:
         # A folder that was only passed through would cost each later job a mount and a look.
         for path in reversed(made):
             if _is_folder(_status(path)):
-                with suppress(OSError):
+                with logging_failure("removing an unused folder", errnos=(errno.ENOTEMPTY, errno.ENOENT)):
                     os.rmdir(self.files + path)
         if version != self.version or any(_status(self.files + path) for path in made):
             self.version = next(_versions)
@@ -213,9 +212,9 @@ class Layer:
             os.mknod(self.files + path, stat.S_IFCHR, 0)
             self.version = next(_versions)
             below = sorted(
-                islice(tree_of(path), _MOST_LISTED_BELOW), key=lambda each: not stat.S_ISDIR(each[1].mode)
+                islice(tree_of(path), _MAX_LISTED_BELOW), key=lambda each: not stat.S_ISDIR(each[1].mode)
             )
-            for inner in (path + ending for ending, _ in below[:_MOST_WATCHED_BELOW]):
+            for inner in (path + ending for ending, _ in below[:_MAX_WATCHED_BELOW]):
                 if status := _status(inner):
                     self._seen[inner] = status.st_ino, status.st_ctime_ns, 0
 
@@ -238,7 +237,7 @@ class Layer:
             self._save()
 
     def _compare(self, path: str) -> list[str]:
-        """Gives the paths below it that must be compared too."""
+        """Returns the paths below it that must be compared too."""
         before, theirs = self._seen.pop(path, None), _status(path)
         # Only a folder may be passed through, as a job could have put a link in the place of one.
         for above in reversed([*parents(path)]):
@@ -279,6 +278,6 @@ class Layer:
 
     def _save(self) -> None:
         # On a full disk, the next start compares by time alone.
-        with suppress(OSError):
+        with logging_failure(f"writing {self._index}"):
             pairs = [(os.fsencode(path), mark) for path, mark in self._seen.items()]
             write_atomically(self._index, msgspec.json.encode(pairs))

@@ -1,5 +1,6 @@
 """Points tools at folders in the project's cache, where the user's own can't be written. Call these from a thread."""
 
+import errno
 import glob
 import os
 import re
@@ -11,9 +12,10 @@ from typing import NamedTuple
 
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state.tool_folders import TOOLS, Tool
+from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, stamp, within_any
 from ctxboxd.support.real_paths import real_path
-from ctxboxd.support.safe_path import SafePath
+from ctxboxd.support.safe_path import UNREACHABLE, SafePath
 from ctxboxd.support.variables import locate
 
 Variables = tuple[tuple[str, str], ...]
@@ -28,7 +30,7 @@ class Moves(NamedTuple):
 def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
     """The real path of each row's folder, whether it exists or not."""
     settings = _settings_files(tuple(env.items()), home)
-    found = _chosen_places(tuple(env.items()), home, tuple(map(stamp, settings)))
+    found = _chosen_folders(tuple(env.items()), home, tuple(map(stamp, settings)))
     real_tops: dict[str, str] = {}
 
     def real(path: str) -> str:
@@ -48,12 +50,12 @@ def _settings_files(env: Variables, home: str) -> list[str]:
 
 
 @lru_cache(16)
-def _chosen_places(env: Variables, home: str, _versions: tuple[Stamp, ...]) -> dict[str, str]:
-    places = ((tool, _places(tool, dict(env), home)) for tool in TOOLS)
-    return {tool.name: found[0] for tool, found in places if found}
+def _chosen_folders(env: Variables, home: str, _versions: tuple[Stamp, ...]) -> dict[str, str]:
+    candidates = ((tool, _candidate_folders(tool, dict(env), home)) for tool in TOOLS)
+    return {tool.name: found[0] for tool, found in candidates if found}
 
 
-def _places(tool: Tool, env: dict[str, str], home: str) -> list[str]:
+def _candidate_folders(tool: Tool, env: dict[str, str], home: str) -> list[str]:
     files, pattern = tool.setting
     texts = map(read_text_or_empty, locate(files, env, home))
     chosen = [expand_home(path, home) for text in texts for path in re.findall(pattern, text)]
@@ -74,8 +76,8 @@ def move_tools(
         users = folders.get(tool.name)
         if not users or _can_write(plan, users, hidden) or not tool.suits(root):
             continue
-        is_lent = not within_any(users, hidden) and os.path.isdir(users)
-        if tool.grant and is_lent and not can_download(tool.grant):
+        is_shared = not within_any(users, hidden) and os.path.isdir(users)
+        if tool.grant and is_shared and not can_download(tool.grant):
             if not tool.offline:
                 continue
             tool = tool.offline
@@ -86,11 +88,11 @@ def move_tools(
             # Java's start scripts split their options at spaces, and know no quoting.
             if not (name.endswith("_OPTS") and re.search(r"\s", own + users)):
                 moves.variables[name] = template.format(own=own, users=users, before=env.get(name, ""))
-        if is_lent:
-            _lend(users, own, tool.linked.split(), tool.copied.split(), hidden)
+        if is_shared:
+            _share(users, own, tool.linked.split(), tool.copied.split(), hidden)
             for source, list_needed in tool.needed.items():
                 path = source.format(root=root, users=users)
-                _lend_once(users, own, path, partial(list_needed, path, env["HOME"]))
+                _share_once(users, own, path, partial(list_needed, path, env["HOME"]))
     return moves
 
 
@@ -99,28 +101,31 @@ def _can_write(plan: Plan, path: str, hidden: list[str]) -> bool:
     return (is_kept or within_any(path, plan.writable)) and not within_any(path, hidden)
 
 
-def _lend(users: str, own: str, linked: list[str], copied: list[str], hidden: list[str]) -> None:
-    """Scripts can plant links in `own`, so it is reached only by descriptor. What they have put there stays."""
+def _share(users: str, own: str, linked: list[str], copied: list[str], hidden: list[str]) -> None:
+    """Links or copies the user's files into the project's folder `own`, and leaves what a script put there."""
     for pattern in linked:
         for name in glob.glob(pattern, root_dir=users):
             _link(f"{own}/{name.rstrip('/')}", f"{users}/{name.rstrip('/')}")
         for name in glob.glob(pattern.rstrip("/"), root_dir=own):
-            with suppress(OSError), SafePath(f"{own}/{name}") as link:
+            with (
+                logging_failure("checking a link to a cache", errnos=(*UNREACHABLE, errno.EINVAL)),
+                SafePath(f"{own}/{name}") as link,
+            ):
                 is_ours = os.readlink(link.name, dir_fd=link.folder) == f"{users}/{name}"
                 if is_ours and not os.path.exists(f"{users}/{name}"):
                     link.remove()
     for name in copied:
         theirs, ours = stamp(f"{users}/{name}"), stamp(f"{own}/{name}")
         if theirs and (not ours or ours[-1] < theirs[-1]) and not within_any(f"{users}/{name}", hidden):
-            with suppress(OSError):
+            with logging_failure(f"copying {users}/{name}", errnos=UNREACHABLE):
                 _copy(f"{users}/{name}", f"{own}/{name}")
 
 
-def _lend_once(users: str, own: str, source: str, list_needed: Callable[[], Iterable[str]]) -> None:
-    """Once for each version of `source`. A link whose target is missing counts as a download not yet made."""
+def _share_once(users: str, own: str, source: str, list_needed: Callable[[], Iterable[str]]) -> None:
+    """Links the downloads that the file `source` asks for, once for each version of it. Dangling links do no harm."""
     if version := stamp(source):
         with (
-            suppress(OSError),
+            logging_failure("sharing the user's downloads", (FileExistsError,), UNREACHABLE),
             SafePath(f"{own}/.lent-for-{os.path.basename(source)}", create_folders=True) as mark,
         ):
             with suppress(FileNotFoundError):
@@ -134,18 +139,21 @@ def _lend_once(users: str, own: str, source: str, list_needed: Callable[[], Iter
 
 def _link(path: str, target: str) -> None:
     if not os.path.lexists(path):
-        with suppress(OSError), SafePath(path, create_folders=True) as link:
+        with (
+            logging_failure("linking to a cache", (FileExistsError,), UNREACHABLE),
+            SafePath(path, create_folders=True) as link,
+        ):
             os.symlink(target, link.name, dir_fd=link.folder)
 
 
 def _copy(source: str, target: str) -> None:
-    """A job that is running never sees half of it."""
+    """Copies a file atomically, since a job may be running."""
     with (
         SafePath(source) as original,
         original.open() as content,
         SafePath(f"{target}.{os.urandom(4).hex()}", create_folders=True) as draft,
-        SafePath(target) as place,
+        SafePath(target) as entry,
     ):
         with draft.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL) as copy:
             shutil.copyfileobj(content, copy)
-        draft.move_to(place)
+        draft.move_to(entry)

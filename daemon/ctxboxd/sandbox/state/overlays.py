@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -22,6 +21,7 @@ from ctxboxd.sandbox.plan import Overlay, Plan, PrivateState, Scratch
 from ctxboxd.sandbox.planner import showing
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.layer import Layer
+from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import is_within, outermost, parents, within_any
 from ctxboxd.support.installation import PACKAGE_PARENT
 from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, kind_at, mounted
@@ -35,7 +35,7 @@ _LOGINS = (path[2:] for editor in EDITORS.values() for path in editor.credential
 _SETTINGS += set(map(os.path.dirname, _LOGINS)) - {"", ".config"}
 # The first program in a sandbox may be ctxbox's own, and it starts before Landlock applies.
 _OWN_CODE = tuple(map(real_path, (PACKAGE_PARENT, sys.base_prefix, sys.executable)))
-_MOST_OVERLAYS, _RETRY_SECONDS = 64, 300
+_MAX_OVERLAYS, _RETRY_SECONDS = 64, 300
 
 
 def _objection(folder: str) -> str:
@@ -51,7 +51,7 @@ def _objection(folder: str) -> str:
 def _users_settings(home: str) -> Iterator[str]:
     """People keep these in a folder such as ~/.dotfiles and link them, so the links are followed."""
     yield from (named := [f"{home}/{name}" for name in _SETTINGS])
-    with suppress(OSError), os.scandir(home) as entries:
+    with logging_failure(f"listing {home}", UNREADABLE), os.scandir(home) as entries:
         linked = [entry for entry in entries if entry.is_symlink()]
         yield from (real_path(entry.path) for entry in linked if os.path.isfile(entry.path))
         tops = [entry.path for entry in linked]
@@ -73,7 +73,7 @@ class Overlays:
         self._scratch, self._data = scratch, data
         self._layers: dict[str, Layer] = {}
         self._trials: dict[str, tuple[Backend, float, str]] = {}
-        self._one_at_a_time = threading.Lock()
+        self._lock = threading.Lock()
 
     def objection(self, backend: Backend, home: str) -> str:
         """Why HOME can't be overlaid, or ""."""
@@ -81,7 +81,7 @@ class Overlays:
             return f"{backend.name} has no overlays"
         if problem := _objection(home):
             return problem
-        with self._one_at_a_time:
+        with self._lock:
             tried, when, problem = self._trials.get(home, (None, 0.0, ""))
             if tried is not backend or (problem and time.monotonic() - when > _RETRY_SECONDS):
                 problem = self._try(backend, home)
@@ -102,7 +102,7 @@ class Overlays:
         return f"a trial run failed ({' '.join(complaint.split())[:200]})" if code else ""
 
     def layer(self, folder: str) -> Layer:
-        with self._one_at_a_time:
+        with self._lock:
             if folder not in self._layers:
                 self._layers[folder] = Layer(folder)
             return self._layers[folder]
@@ -139,7 +139,7 @@ class Overlays:
     def keep(
         self, state: PrivateState, scratch: Scratch, logins: Sequence[str], removed: Iterable[str]
     ) -> list[str]:
-        """Call this once the job's processes are gone. It gives the paths that were kept, which `logins` never are."""
+        """Keeps the job's writes, except to `logins`, and returns their paths. Its processes must be gone."""
         layer, zones, kept = self.layer(os.path.dirname(state.pending)), state.zones, list[str]()
         zones, started = zones._replace(closed=(*zones.closed, *logins)), state.made_at(scratch)
         with layer.lock:
@@ -166,7 +166,7 @@ def _overlays_of(layer: Layer, zones: StateZones, root: str) -> Iterator[Overlay
         if path not in zones.only_folders_in and zones.keeps(path, is_folder=True)
         if not layer.is_removed(path) or os.path.lexists(path)
     ]
-    newest = sorted(kept, key=lambda path: -os.stat(layer.files + path).st_mtime_ns)[:_MOST_OVERLAYS]
+    newest = sorted(kept, key=lambda path: -os.stat(layer.files + path).st_mtime_ns)[:_MAX_OVERLAYS]
     for path in sorted(newest):
         if not os.path.lexists(path):
             yield Overlay(path, (layer.files + path,))
@@ -177,5 +177,5 @@ def _overlays_of(layer: Layer, zones: StateZones, root: str) -> Iterator[Overlay
 def discard_writes(state: PrivateState | None, scratch: Scratch) -> None:
     """Removes the upper folders of one sandbox."""
     if state:
-        with suppress(OSError):
+        with logging_failure("removing a job's writes to HOME", (FileNotFoundError,)):
             remove_tree(state.folder_for(scratch))
