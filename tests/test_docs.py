@@ -67,7 +67,7 @@ def test_the_listed_defaults_of_limits_are_the_real_ones():
 
 
 def test_links_and_named_commands_lead_somewhere():
-    for path in (REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md")):
+    for path in (*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", path.read_text()):
             headings = re.findall(r"(?m)^#+ (.*)", (path.parent / file if file else path).read_text())
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
