@@ -202,9 +202,12 @@ def test_a_cloned_repository_widens_nothing_until_the_user_trusts_it(box):
 
 def test_a_script_cannot_grant_even_with_a_terminal_of_its_own(make_box):
     box = make_box("bubblewrap")
-    script = f"import pty; pty.spawn([{CTXBOX!r}, 'gr' + 'ant', 'all'], stdin_read=lambda _: b'y\\n')"
-    box.run("python", script, "--timeout", "3000")
-    assert not list(box.root.rglob("approvals.json"))
+    # The command is in a file, so that the rules don't see it and only the sandbox stands in its way.
+    box.write("ask.py", f"import pty; pty.spawn([{CTXBOX!r}, 'grant', 'all'], stdin_read=lambda _: b'y\\n')")
+    reply = box.run("python", "import ask", "--timeout", "5000").stdout
+    assert "Grant all?" in reply, "the command never ran"
+    assert not list(box.data.glob("approvals.json")) and not list(box.home.rglob("approvals.json"))
+    assert box.ok("shell", "echo ${UNLISTED-unset}", env={"UNLISTED": "seen"}) == "unset"
 
 
 @pytest.mark.slow

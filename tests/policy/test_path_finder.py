@@ -1,5 +1,6 @@
 """The path finder's cached result always equals that of a fresh walk."""
 
+import errno
 import os
 import random
 import shutil
@@ -13,6 +14,7 @@ from ctxboxd.policy import path_finder
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.path_finder import PathFinder
 from ctxboxd.policy.rules import RuleList
+from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import outermost
 
 DENIES = ("Read(.env)", "Read(*.pem)", "Read(!b.pem)", "Read(secrets/**)", "Read(a/*/key)")
@@ -79,4 +81,21 @@ def test_lost_events_lose_no_secret_and_a_quiet_tree_is_not_looked_at(tmp_path, 
     looked_at, real = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **how: looked_at.append(path) or real(path, **how))
     assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
-    assert len(looked_at) < 10 or not SYSTEM.has_proc
+    # Without inotify, each of the 100 folders costs a stat, and a second one if it has just changed.
+    assert len(looked_at) < (10 if SYSTEM.has_proc else 220)
+
+
+def test_a_folder_that_cannot_be_listed_refuses_and_is_tried_again(tmp_path, monkeypatch):
+    (tmp_path / ".env").touch()
+    finder, rules = (
+        PathFinder(),
+        Policy([RuleList("f", "deny", ("Read(.env)",))], (str(tmp_path),), "/h").paths,
+    )
+
+    def out_of_descriptors(_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patched, pytest.raises(Refusal, match="can't be listed"):
+        patched.setattr(os, "scandir", out_of_descriptors)
+        finder.find(rules)
+    assert finder.find(rules) == [f"{tmp_path}/.env"]

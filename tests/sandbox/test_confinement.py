@@ -140,7 +140,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.skipif(
-    landlock_abi() < 9, reason="telling a job's Unix sockets from the host's needs Landlock 9"
+    sys.platform == "linux" and landlock_abi() < 9,
+    reason="telling a job's Unix sockets from the host's needs Landlock 9",
 )
 def test_a_jobs_own_unix_sockets_work(each_backend):
     script = """

@@ -17,7 +17,15 @@ from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.inherited import read_settings_file
-from ctxboxd.config.layers import ADDITIVE, USER_ONLY, decode_settings_text, leaves, parse_layer, to_settings
+from ctxboxd.config.layers import (
+    ADDITIVE,
+    USER_ONLY,
+    BadConfigFile,
+    decode_settings_text,
+    leaves,
+    parse_layer,
+    to_settings,
+)
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
 from ctxboxd.grants.presets import ALL
@@ -122,18 +130,14 @@ def _check_new_value(edited: bytes, file: str, key: _KeyPath, value: Any) -> Non
     """Raises Refusal if runs would be refused once the file had this content."""
     try:
         layer = parse_layer(edited, file)
-    except Refusal as refusal:
-        raise Refusal(
-            f"Nothing was changed. {str(refusal).removesuffix(' Nothing runs until the file is fixed.')}"
-        ) from None
+    except BadConfigFile as error:
+        raise Refusal(f"Nothing was changed. {error.problem}") from None
     if key == ("sandbox", "backend") and value not in ("auto", Unconfined.name, *NATIVE):
         raise Refusal(f"Nothing was changed. This system has only {' and '.join(NATIVE)}.")
     if key in (("policy", "deny"), ("policy", "allow")):
         rules = RuleList(file, "deny" if key[1] == "deny" else "allow", tuple(layer.get(key, ())))
         if problems := Policy([rules], ("/",), "/").problems:
-            raise Refusal(
-                f"Nothing was changed. {problems[0].removesuffix(' Nothing runs until it is fixed.')}"
-            )
+            raise Refusal(f"Nothing was changed. {problems[0]}")
 
 
 def _write(file: str, content: bytes, new_mode: int | None) -> None:

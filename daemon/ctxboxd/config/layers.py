@@ -29,14 +29,20 @@ def decode_settings_text(content: bytes) -> str:
     return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
 
 
+class BadConfigFile(Refusal):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem} Nothing runs until the file is fixed.")
+        self.problem = problem
+
+
 def parse_layer(content: bytes, file: str) -> Layer:
-    """Parses and validates a config file. Raises Refusal, with the name `file`, if it is wrong."""
+    """Parses and validates a config file. Raises BadConfigFile, with the name `file`, if it is wrong."""
     try:
         table = parse_toml(decode_settings_text(content))
         msgspec.convert(table, Settings)
     except (ValueError, msgspec.ValidationError, RecursionError) as error:
         detail = str(error).replace("Object contains unknown field", "unknown key").replace("$.", "")
-        raise Refusal(f"{file}: {detail}. Nothing runs until the file is fixed.") from None
+        raise BadConfigFile(f"{file}: {detail}.") from None
     return dict(leaves(table))
 
 

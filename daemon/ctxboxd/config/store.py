@@ -132,7 +132,8 @@ class ConfigStore:
         )
         added = {name: (*everywhere.hosts.get(name, ()), *approval.hosts.get(name, ())) for name in grants}
         policy = self._policy(tuple(sources), checkouts, home, ignores_case(workspace.root))
-        return Config(settings, policy, grants, ignored, added, (*problems, *policy.problems))
+        problems += (f"{problem} Nothing runs until it is fixed." for problem in policy.problems)
+        return Config(settings, policy, grants, ignored, added, tuple(problems))
 
     def _load(self, path: str, problems: list[str]) -> _ConfigFile:
         """Reads one config file. If it is broken, the reason is added to `problems`."""

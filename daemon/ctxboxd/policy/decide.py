@@ -129,7 +129,7 @@ class Policy:
             except ValueError as error:
                 problem = f"{source.file}: can't read the {source.effect} rule {text[:100]!r}: {error}"
                 if source.effect != "allow" or not source.from_editor:
-                    self.problems.append(f"{problem}. Nothing runs until it is fixed.")
+                    self.problems.append(f"{problem}.")
                 else:
                     self.warnings.append(problem)
 

@@ -19,6 +19,7 @@ from ctxboxd.policy.paths import PathRule
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.mounts import WATCHABLE_FILE_SYSTEMS, kind_at, mounted
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import NOT_THERE
 
 if TYPE_CHECKING:
     from inotify_simple import INotify
@@ -266,14 +267,19 @@ class _Tree:
 
     def _list(self, folder: str, states: _States) -> tuple[list[str], dict[str, _States]]:
         """Returns a folder's entries that the rules cover, and the subfolders that may hold more."""
-        entries = []
-        with logging_failure(f"listing {folder}", expected=(FileNotFoundError, NotADirectoryError)):
-            try:
-                entries = list(os.scandir(folder))
-            except PermissionError:
-                # A folder that can be entered but not listed could hold anything, so it counts as covered.
-                if os.access(folder, os.X_OK):
-                    return [folder], {}
+        try:
+            entries = list(os.scandir(folder))
+        except PermissionError:
+            # A folder that can be entered but not listed could hold anything, so it counts as covered.
+            return ([folder] if os.access(folder, os.X_OK) else []), {}
+        except OSError as error:
+            # A script can make a path that is too long, and must not be able to stop all later runs with that.
+            if error.errno in (*NOT_THERE, errno.ENAMETOOLONG):
+                return [], {}
+            raise Refusal(
+                f"{self._rules[0].rule} can't be enforced, because {folder} can't be listed ({error.strerror}). "
+                "Try again, or start the pattern from a smaller folder."
+            ) from None
         matches = []
         subfolders = {}
         significant, default_states = self._transitions(states)

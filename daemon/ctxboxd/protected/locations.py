@@ -11,9 +11,9 @@ from ctxboxd.project.workspace import Workspace
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
-from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, within_any
 from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.safe_path import UNREACHABLE
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.
 _SETTINGS = [".ctxbox.toml", ".idea", ".zed"]
@@ -102,9 +102,12 @@ def _git_controls(git_dir: str, checkout: str, home: str) -> Iterator[str]:
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
-    with logging_failure(f"listing {folder}", UNREADABLE):
+    try:
         return list(os.scandir(folder))
-    return []
+    except OSError as error:
+        if error.errno not in UNREACHABLE:
+            raise  # To go on would leave the folder's files unprotected.
+        return []
 
 
 def _subfolders(folder: str) -> list[str]:

@@ -116,8 +116,9 @@ def write_atomically(path: str, content: bytes, mode: int = 0o600, sync: bool = 
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError:
-        with logging_failure(f"removing {temporary}", errnos=UNREACHABLE):
-            os.unlink(temporary)
+        if os.path.lexists(temporary):
+            with logging_failure(f"removing {temporary}"):
+                os.unlink(temporary)
         raise
 
 
