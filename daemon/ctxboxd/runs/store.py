@@ -229,7 +229,7 @@ class RunStore:
                 removed += 1
         return removed
 
-    def prune(self, oldest: float, max_bytes: int) -> None:
+    def prune(self, oldest: float, most_bytes: int) -> None:
         """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
         projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
         expired: dict[str, list[int]] = {}
@@ -237,7 +237,7 @@ class RunStore:
         newest_first = sorted((run for data in projects for run in _on_disk(data)), reverse=True)
         for index, run in enumerate(newest_first):
             total += run.size
-            if run.ended < oldest or (total > max_bytes and index):
+            if run.ended < oldest or (total > most_bytes and index):
                 expired.setdefault(run.data, []).append(run.number)
         for data, numbers in expired.items():
             self.remove(data, numbers)
