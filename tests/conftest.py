@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from ctxbox.system import SIMULATED
-from ctxboxd.sandbox.backends.rights import OLDEST_USABLE, usable_abi
+from ctxboxd.sandbox.backends.landlock_rules import OLDEST_USABLE, usable_abi
 from harness import CTXBOX, IN_CI, NEED_AN_ORDINARY_USER, Box, can_run_as_nobody, unavailable
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)

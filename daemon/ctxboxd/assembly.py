@@ -6,21 +6,20 @@ from collections.abc import AsyncIterator
 import trio
 
 from ctxbox.paths import Paths
-from ctxboxd.config.scope import Scopes, Visit
+from ctxboxd.config.scope import RecentWorkspace, ScopeResolver
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sessions.session import Sessions
+from ctxboxd.jobs.session import Sessions
 from ctxboxd.rpc.lifetime import Lifetime
-from ctxboxd.rpc.listener import Claim
+from ctxboxd.rpc.listener import DaemonLock
 from ctxboxd.rpc.server import Server
 from ctxboxd.runs.replies import ReplyWorkers
 from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
-from ctxboxd.support.background import restarting
-from ctxboxd.support.memory import keep_trimmed
+from ctxboxd.support.background import run_forever, trim_heap_periodically
 from ctxboxd.support.watching import FolderWatcher
 from ctxboxd.tools.operation import Services
 
@@ -28,13 +27,13 @@ from ctxboxd.tools.operation import Services
 class Daemon:
     """The running daemon: its services, its server, and the background tasks that no call waits for."""
 
-    def __init__(self, paths: Paths, claim: Claim, cgroups: str) -> None:
+    def __init__(self, paths: Paths, claim: DaemonLock, cgroups: str) -> None:
         self._paths = paths
         self._lifetime = Lifetime()
         self._watcher = FolderWatcher(self._files_changed)
         # The folders on the PATH of recent callers.
         self._search_folders: set[str] = set()
-        scopes = Scopes(paths, lambda visits: trio.from_thread.run_sync(self._watch, visits))
+        scopes = ScopeResolver(paths, lambda visits: trio.from_thread.run_sync(self._watch, visits))
         runs = RunStore(paths.projects)
         jobs = JobResources(scopes, runs, cgroups)
         sessions = Sessions(jobs)
@@ -60,7 +59,7 @@ class Daemon:
         tasks = (
             services.housekeeper.keep_runs_pruned,
             services.housekeeper.keep_caches_pruned,
-            keep_trimmed,
+            trim_heap_periodically,
             services.usage.keep_saved,
             self._watcher.run,
             jobs.standbys.run,
@@ -74,7 +73,7 @@ class Daemon:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._handle_signals, signals)
             for task in tasks:
-                nursery.start_soon(restarting, task)
+                nursery.start_soon(run_forever, task)
             await self._server.serve(listener)
             nursery.cancel_scope.cancel()
         jobs.launcher.close()
@@ -86,7 +85,7 @@ class Daemon:
                 self._lifetime.stop()
             self._lifetime.drain()
 
-    def _watch(self, visits: list[Visit]) -> None:
+    def _watch(self, visits: list[RecentWorkspace]) -> None:
         """Watches the user's settings, and the workspace and PATH of each recent call."""
         entries = {folder for _, search_path in visits for folder in search_path.split(":")}
         self._search_folders = {folder for folder in entries if folder.startswith("/")}

@@ -19,10 +19,10 @@ from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sessions.session import Sessions
+from ctxboxd.jobs.session import Sessions
 from ctxboxd.jobs.tool_state import clear_tool_state
 from ctxboxd.project.renames import last_seen
-from ctxboxd.project.workspace import key_of
+from ctxboxd.project.workspace import project_key
 from ctxboxd.support.checks import Check
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.safe_path import remove_tree
@@ -209,7 +209,7 @@ class Housekeeper:
             with logging_failure("looking for a deleted project", expected=UNREADABLE):
                 # If the parent is gone too, listing it raises, and the project is kept.
                 if not os.path.lexists(project) and (os.listdir(parent) or not _may_be_mount_point(parent)):
-                    yield _DeletedProject(f"{self._projects_dir}/{key_of(project)}", link)
+                    yield _DeletedProject(f"{self._projects_dir}/{project_key(project)}", link)
 
     def _remove_deleted_projects(self, unused_since: float) -> int:
         """Returns the number of projects whose data it removed."""

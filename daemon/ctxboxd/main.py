@@ -12,7 +12,7 @@ from logging.handlers import RotatingFileHandler
 
 from ctxbox import __version__
 from ctxbox.paths import Paths
-from ctxboxd.rpc.listener import Claim, from_launchd, from_systemd
+from ctxboxd.rpc.listener import DaemonLock, from_launchd, from_systemd
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--launchd", action="store_true", help="take the socket from launchd")
     options = parser.parse_args()
     paths = Paths(os.environ)
-    lock = Claim(paths)
+    lock = DaemonLock(paths)
     try:
         passed = from_launchd() if options.launchd else from_systemd()
         # A client that checks the lock holds it for an instant. A service may have to wait for a draining daemon.
@@ -46,7 +46,7 @@ def _set_up_process(paths: Paths) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
 
 
-def _run(paths: Paths, lock: Claim, listener: socket.socket) -> None:
+def _run(paths: Paths, lock: DaemonLock, listener: socket.socket) -> None:
     # Imports make no garbage, so collecting would only slow the start.
     gc.disable()
     # These are imported only now, so that a daemon which didn't get the lock exits quickly.

@@ -21,7 +21,7 @@ def main():
     policy = Policy([RuleList("file", "deny", denies), RuleList("file", "allow", allows)], ("/p",), "/h")
     rows = []
     for command in COMMANDS:
-        times = [timed(policy.on_script, "shell", command, "/p")[0] for _ in range(2000)]
+        times = [timed(policy.decide_script, "shell", command, "/p")[0] for _ in range(2000)]
         rows.append(
             [f"`{command}`".replace("|", "\\|"), *(f"{value:.2f}" for value in median_and_p95(times))]
         )

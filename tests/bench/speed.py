@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench import peers
 from bench.common import cpu_seconds, median_and_p95, print_table, status_mb, throwaway_box, timed
-from ctxboxd.editors.registration import Site
+from ctxboxd.editors.registration import InstallTarget
 from ctxboxd.supervisor.process_tree import LISTING
 from harness import CTXBOX
 from scripts import PRINT_42
@@ -123,7 +123,7 @@ def calls(box, cold_box, modules):
             "tool_input": {"command": "pwd"},
         }
     )
-    quick = shlex.split(Site("claude-code", None, {}, str(box.home), []).handler["command"])[:-2]
+    quick = shlex.split(InstallTarget("claude-code", None, {}, str(box.home), []).handler["command"])[:-2]
     for name, program in (("hook, as installed in editors", quick), ("`ctxbox hook`", (CTXBOX,))):
         hook = lambda program=program: box.command(*program, "hook", "claude-code", input=event)  # noqa: E731
         rows.append(

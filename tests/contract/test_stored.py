@@ -10,7 +10,7 @@ from base64 import b64decode, b64encode
 import pytest
 
 from contract.sample_store import ROOT, SAMPLES, replace_paths
-from ctxboxd.index import schema
+from ctxboxd.index import store
 from ctxboxd.runs import record
 from harness import http_server, unavailable
 
@@ -18,7 +18,7 @@ from harness import http_server, unavailable
 def test_the_current_index_format_has_a_sample():
     # SQLite keeps `user_version` at this offset of its header. Opening the database could change the sample.
     formats = {int.from_bytes(path.read_bytes()[60:64]) for path in SAMPLES.rglob("knowledge.db")}
-    assert schema.FORMAT in formats
+    assert store.FORMAT in formats
 
 
 def test_the_current_run_format_has_a_sample():

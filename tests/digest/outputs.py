@@ -2,7 +2,7 @@
 
 import re
 
-from ctxboxd.digest.reply import Report, compose
+from ctxboxd.digest.reply import RunReport, compose_reply
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.support.text import clean
 
@@ -17,11 +17,11 @@ def as_bytes(text):
 
 def report(stdout, stderr=b"", succeeded=False, **others):
     streams = stream_of("stdout", as_bytes(stdout)), stream_of("stderr", as_bytes(stderr))
-    return Report("run:1", f"exit {int(not succeeded)} · 0.1 s", succeeded, *streams, [], **others)
+    return RunReport("run:1", f"exit {int(not succeeded)} · 0.1 s", succeeded, *streams, [], **others)
 
 
 def reply(stdout, intent="", budget=8192, **options):
-    text = compose(report(stdout, **options), intent, budget, never)
+    text = compose_reply(report(stdout, **options), intent, budget, never)
     assert len(text.encode()) <= budget and "failed to digest" not in text
     return text
 

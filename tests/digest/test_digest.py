@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.digest.batch import Item, compose_batch
-from ctxboxd.digest.reading import Selection, read
-from ctxboxd.digest.reply import compose
+from ctxboxd.digest.batch import BatchResult, compose_batch
+from ctxboxd.digest.reading import ReadRequest, read_streams
+from ctxboxd.digest.reply import compose_reply
 from ctxboxd.digest.severity import ERROR, FATAL, severity_of
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, never, reply, report
@@ -35,14 +35,14 @@ def test_any_output_gives_a_true_reply_within_budget(stdout, stderr, intent, bud
 @given(outputs, outputs, st.sampled_from([None, "2-900", "-3"]), st.sampled_from([None, "x|a", "("]), budgets)
 def test_any_read_is_true_and_within_budget(stdout, stderr, span, grep, budget):
     streams = [stream_of("stdout", stdout), stream_of("stderr", stderr)]
-    text = read("run:1", "exit 1", streams, Selection(span, grep), budget)
+    text = read_streams("run:1", "exit 1", streams, ReadRequest(span, grep), budget).text
     assert len(text.encode()) <= budget
     assert_quotes_are_true(text, stdout, stderr)
 
 
 @given(st.lists(outputs, min_size=1, max_size=4), st.lists(st.text(max_size=8), max_size=3), budgets)
 def test_any_batch_is_within_budget(printed, queries, budget):
-    items = [Item("语" * 50, report(output)) for output in printed] + [Item("", "refused")]
+    items = [BatchResult("语" * 50, report(output)) for output in printed] + [BatchResult("", "refused")]
     assert len(compose_batch(items, queries, budget, never).encode()) <= budget
 
 
@@ -115,5 +115,5 @@ def test_a_huge_line_gives_its_ends_and_matches():
 
 def test_a_bug_in_the_digest_still_gives_the_status_and_the_way_to_the_output(monkeypatch):
     monkeypatch.setattr("ctxboxd.digest.reply.digest", lambda *_: 1 / 0)
-    text = compose(report(lines("line {n}", 5000)), "", 8192, never)
+    text = compose_reply(report(lines("line {n}", 5000)), "", 8192, never)
     assert text.startswith("exit 1") and "ZeroDivisionError" in text and 'ctx_read(id="run:1")' in text

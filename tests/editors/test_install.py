@@ -12,7 +12,7 @@ from ctxbox.paths import Paths
 from ctxboxd.cli.service import launch_agent
 from ctxboxd.editors import jsonc
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.installer import planned
+from ctxboxd.editors.installer import registrations_for
 from harness import CTXBOX, wait_until
 
 THEIRS = '\ufeff// mine\r\n{\r\n\t"theme": "dark", /* why */\r\n\t"mcpServers": {},\r\n\t"hooks": {"PreToolUse": [{"command": "a"}]}, // end\r\n}\r\n'
@@ -30,7 +30,7 @@ def tree(box):
 @pytest.mark.parametrize("editor", EDITORS)
 def test_install_can_be_repeated_and_undone(box, editor):
     for scope, existing in (([], False), (["--project"], False), ([], True)):
-        for item in planned(editor, None, box.env, str(box.home)) if existing else ():
+        for item in registrations_for(editor, None, box.env, str(box.home)) if existing else ():
             if not item.script:
                 box.write(
                     item.file,

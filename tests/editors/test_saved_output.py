@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.events import Surroundings
+from ctxboxd.editors.events import EditorInstance
 from ctxboxd.editors.hooks.context import parse_event
 from editors.test_hooks import LONG, hook
 
@@ -143,7 +143,7 @@ def test_geminis_wrapping_is_taken_off_exactly(printed, code):
         "tool_response": {"llmContent": content, "returnDisplay": printed},
     }
     event = parse_event({"hook_event_name": "AfterTool", **call})
-    instance = Surroundings({}, "/nowhere", "/nowhere", "/nowhere")
+    instance = EditorInstance({}, "/nowhere", "/nowhere", "/nowhere")
     output = EDITORS["gemini"].output(event, instance)
     assert (output.stdout, output.exit_code) == (printed, code)
     delivery = EDITORS["gemini"].delivery(event, output, instance)

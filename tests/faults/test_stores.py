@@ -122,7 +122,7 @@ def test_a_run_from_the_future_neither_keeps_old_runs_nor_evicts_new_ones(tmp_pa
             record = Record(number=0, language="", title="", started=0)
             kept = runs.end(runs.begin(f"{tmp_path}/{project}", record, Limits()), "")
             os.utime(kept.folder, (time.time() - age * day,) * 2)
-    runs.prune(time.time() - 14 * day, most_bytes=1 << 30)
+    runs.prune(time.time() - 14 * day, max_bytes=1 << 30)
     assert [len(list(runs.newest_first(f"{tmp_path}/{project}"))) for project in "abc"] == [0, 2, 2]
 
 

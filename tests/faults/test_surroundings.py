@@ -12,8 +12,8 @@ import pytest
 import trio
 import trio.testing
 
-from ctxboxd.rpc.link import Link
-from ctxboxd.support.background import restarting
+from ctxboxd.rpc.sender import Sender
+from ctxboxd.support.background import run_forever
 from harness import unavailable, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")
@@ -182,7 +182,7 @@ def test_a_client_that_never_reads_again_is_dropped(caplog):
     async def stall():
         ours, theirs = trio.socket.socketpair()
         with ours, theirs:
-            link = Link(trio.SocketStream(ours))
+            link = Sender(trio.SocketStream(ours))
             await link.send("x" * 5_000_000)
             return link.alive.cancel_called
 
@@ -201,7 +201,7 @@ def test_a_bug_in_background_work_is_logged_and_the_work_resumes(caplog):
 
     async def daemon():
         with trio.move_on_after(60):
-            await restarting(chore)
+            await run_forever(chore)
 
     trio.run(daemon, clock=trio.testing.MockClock(autojump_threshold=0))
     assert len(attempts) == 2 and "ZeroDivisionError" in caplog.text

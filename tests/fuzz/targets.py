@@ -13,41 +13,41 @@ import msgspec
 from ctxbox.connection import LineBuffer
 from ctxbox.hook import GREETING
 from ctxboxd.config.layers import combine, parse_layer
-from ctxboxd.digest.batch import Item, compose_batch
-from ctxboxd.digest.reading import Selection, read
-from ctxboxd.digest.reply import Report, compose
+from ctxboxd.digest.batch import BatchResult, compose_batch
+from ctxboxd.digest.reading import ReadRequest, read_streams
+from ctxboxd.digest.reply import RunReport, compose_reply
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.events import Answer, Surroundings
-from ctxboxd.editors.hooks.judging import Judge
-from ctxboxd.editors.hooks.payloads import parse_event
-from ctxboxd.git.ignore import ignore_spec, is_ignored
-from ctxboxd.git.layout import config_entries
+from ctxboxd.editors.events import Answer, EditorInstance
+from ctxboxd.editors.hooks.call_analysis import CallAnalysis
+from ctxboxd.editors.hooks.context import parse_event
+from ctxboxd.git.config import config_entries
+from ctxboxd.git.ignore import compile_patterns, innermost_verdict
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.index.chunking import chunks
 from ctxboxd.index.extract import extract
-from ctxboxd.index.hits import Found, Hit
+from ctxboxd.index.hits import Hit, QueryHits
 from ctxboxd.index.hits import QueryResult as Hits
 from ctxboxd.index.hits import render as render_hits
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.words import for_index
 from ctxboxd.languages.all_languages import LANGUAGES
-from ctxboxd.languages.javascript_calls import as_call
+from ctxboxd.languages.javascript_calls import rewrite_for_session
 from ctxboxd.languages.language import Script
-from ctxboxd.languages.search import Runtime
+from ctxboxd.languages.runtime import Runtime
 from ctxboxd.network.addresses import allowed_hosts
 from ctxboxd.network.proxy import PIECE_BYTES, Denied, checked_addresses, feed, target_of
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.workspace import parse_directory
 from ctxboxd.protected.contents import commands_in, restrictions_in
-from ctxboxd.rpc import hook_link
-from ctxboxd.rpc.framing import Fault, Framer, parse
+from ctxboxd.rpc import hook_connection
+from ctxboxd.rpc.framing import ErrorResponse, Framer, parse
 from ctxboxd.rpc.mcp import root_paths
+from ctxboxd.runs.workspace_files import picture_reply
 from ctxboxd.sandbox.planner import tmp_entries
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
-from ctxboxd.tools.files import picture_reply
 
 HOME, PROJECT = "/nowhere/me", "/nowhere/me/project"
 
@@ -112,7 +112,7 @@ def framing(data):
     for line in (data, b'{"jsonrpc":"2.0","method":"a","id":%s}' % data):
         parsed = parse(line, 100)
         for item in parsed if isinstance(parsed, list) else [parsed]:
-            msgspec.json.encode(item.response() if isinstance(item, Fault) else item)
+            msgspec.json.encode(item.response() if isinstance(item, ErrorResponse) else item)
 
 
 @target("* ** ? [ ] [! ^ ( ) : :* ! ~ ~/ // ./ .. domain: *. python xn-- z-a && || *a **/")
@@ -126,9 +126,9 @@ def rules(data):
         for lists in ({"deny": [rule]}, {"allow": [rule]}):
             with suppress(Refusal):
                 made = policy(**lists)
-                made.on_path("Read", f"{PROJECT}/{'a/' * 20}{'a' * 40}").explanation  # noqa: B018
-                made.on_host("a" * 40 + ".a" * 10).explanation  # noqa: B018
-                made.on_script("shell", "a " * 20, None).explanation  # noqa: B018
+                made.decide_path("Read", f"{PROJECT}/{'a/' * 20}{'a' * 40}").explanation  # noqa: B018
+                made.decide_host("a" * 40 + ".a" * 10).explanation  # noqa: B018
+                made.decide_script("shell", "a " * 20, None).explanation  # noqa: B018
 
 
 @target(
@@ -138,8 +138,8 @@ def rules(data):
 )
 def shell(data):
     code = text_of(data)
-    assert DENYING.on_script("shell", f"shipit a\n{code}", PROJECT).effect == "deny"
-    printable(LISTING.on_script("shell", code, PROJECT).explanation)
+    assert DENYING.decide_script("shell", f"shipit a\n{code}", PROJECT).effect == "deny"
+    printable(LISTING.decide_script("shell", code, PROJECT).explanation)
 
 
 @target(
@@ -153,7 +153,7 @@ def scripts(data):
     tmp_entries([], [code])
     for language in LANGUAGES:
         if language.name != "shell":
-            printable(DENYING.on_script(language.name, code, PROJECT).explanation)
+            printable(DENYING.decide_script(language.name, code, PROJECT).explanation)
         places = dict.fromkeys(("cwd", "inputs", "tmp", "cache"), PROJECT)
         runtime = Runtime(language.programs[-1], "/bin/a")
         script = Script(code=code, runtime=runtime, env={}, variables={"FILE": "/a"}, **places)
@@ -179,16 +179,18 @@ def directories(data):
 def hooks(data):
     header = b"claude-code\x001\0/\0A=1"
     start = GREETING + len(header).to_bytes(4, "big") + header
-    hook_link.split(GREETING + data)
-    payloads = [whole[2] for body in (data, b"{%s}" % data) if (whole := hook_link.split(start + body))]
+    hook_connection.parse_request(GREETING + data)
+    payloads = [
+        whole[2] for body in (data, b"{%s}" % data) if (whole := hook_connection.parse_request(start + body))
+    ]
     given = dict.fromkeys(("command", "file_path", "prompt"), text_of(data))
     for tool in ("Bash", "Read", "apply_patch", "WebFetch"):
         payloads.append({"tool_name": tool, "tool_input": given, "tool_response": text_of(data)})
     for event in (parse_event(payload) for payload in payloads if isinstance(payload, dict)):
-        judge = Judge(event, DENYING, PROJECT, HOME)
-        judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.bytes_read_to_edit()
+        judge = CallAnalysis(event, DENYING, PROJECT, HOME)
+        judge.widening(f"{HOME}/.config/ctxbox"), judge.denial(), judge.flood(), judge.printed_file_bytes()
         assert all(text.encode() is not None for text in (*event.paths, *event.urls))
-        around = Surroundings({}, HOME, PROJECT, HOME)
+        around = EditorInstance({}, HOME, PROJECT, HOME)
         for editor in EDITORS.values():
             adapted = editor.adapted(event)
             if output := editor.output(adapted, around):
@@ -237,22 +239,26 @@ def proxy(data):
 def digest(data):
     stdout, stderr = stream_of("stdout", data), stream_of("stderr", data[::-1][:50])
     report, intent = (
-        Report("run:1", "exit 1 · 0.1 s", False, stdout, stderr, []),
+        RunReport("run:1", "exit 1 · 0.1 s", False, stdout, stderr, []),
         text_of(data[:12]) + " needle",
     )
     for budget in (256, 2000):
-        failure = compose(report, intent, budget, lambda: False)
+        failure = compose_reply(report, intent, budget, lambda: False)
         assert failure.startswith("exit 1") and "failed to digest" not in failure
-        success = compose(
+        success = compose_reply(
             report._replace(succeeded=True, script=f"grep {intent}"), intent, budget, lambda: False
         )
         assert "failed to digest" not in success
         for text in (
             failure,
             success,
-            compose_batch([Item(intent, report), Item("", "refused")], [intent], budget, lambda: False),
-            read("run:1", "exit 1", [stdout, stderr], Selection("2-", column=len(data) % 3), budget),
-            read("run:1", "exit 1", [stdout, stderr], Selection(grep="a|1"), budget),
+            compose_batch(
+                [BatchResult(intent, report), BatchResult("", "refused")], [intent], budget, lambda: False
+            ),
+            read_streams(
+                "run:1", "exit 1", [stdout, stderr], ReadRequest("2-", column=len(data) % 3), budget
+            ).text,
+            read_streams("run:1", "exit 1", [stdout, stderr], ReadRequest(grep="a|1"), budget).text,
         ):
             assert len(text.encode()) <= budget and printable(text) == text
 
@@ -274,7 +280,7 @@ def chunking(data):
 def code(data):
     for suffix in ("js", "tsx", "go", "rs", "java", "c", "cpp", "cs", "rb", "php"):
         check_chunks(data, f"a.{suffix}")
-    as_call(text_of(data)).encode()
+    rewrite_for_session(text_of(data)).encode()
 
 
 @target(
@@ -318,7 +324,7 @@ def queries(data):
     text = text_of(data)
     query = parse_query(text)
     hits = Hits(text, [Hit("a", text[:500], 1, 2, 1.0, text[:32_000])])
-    assert len(render_hits([Found(hits, [*query.words, *query.unspaced])], 400).encode()) <= 400
+    assert len(render_hits([QueryHits(hits, [*query.words, *query.unspaced])], 400).encode()) <= 400
 
 
 @target(
@@ -328,7 +334,9 @@ def queries(data):
 )
 def settings(data):
     config_entries(text_of(data))
-    is_ignored(((PROJECT, ignore_spec(tuple(text_of(data).split("\n")))),), f"{PROJECT}/a/a.a", False)
+    innermost_verdict(
+        ((PROJECT, compile_patterns(tuple(text_of(data).split("\n")))),), f"{PROJECT}/a/a.a", False
+    )
     for redact in {redact for preset in PRESETS.values() for redact in preset.stand_ins.values()}:
         redact(text_of(data))
     for name in (".git/config", ".claude/settings.json", ".ctxbox.toml"):

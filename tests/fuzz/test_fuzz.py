@@ -5,8 +5,8 @@ import random
 import pytest
 
 from ctxboxd.config.layers import parse_layer
-from ctxboxd.editors.hooks.judging import Judge
-from ctxboxd.editors.hooks.payloads import parse_event
+from ctxboxd.editors.hooks.call_analysis import CallAnalysis
+from ctxboxd.editors.hooks.context import parse_event
 from ctxboxd.support.errors import Refusal
 from fuzz import growth, live
 from fuzz.targets import DENYING, PROJECT, TARGETS, Target, policy
@@ -56,13 +56,13 @@ def test_the_bound_on_growth_catches_quadratic_work():
 def test_a_script_that_would_take_too_long_to_judge_is_refused():
     doubling = "".join(f"x{level}='{f'eval $x{level + 1}; ' * 100}'\n" for level in range(9)) + "eval $x0"
     for code in ("|" * 50_000, doubling, f"x={'a' * 4000}; echo {'$x' * 100_000}"):
-        decision = DENYING.on_script("shell", code, PROJECT)
+        decision = DENYING.decide_script("shell", code, PROJECT)
         assert decision.effect == "deny" and "can't be checked" in decision.explanation
 
 
 def test_a_hook_still_sees_the_plain_commands_of_a_tangled_script():
     command = "|" * 50_000 + "\nshipit now; if A=1 ctxbox trust; then :; fi"
-    judge = Judge(
+    judge = CallAnalysis(
         parse_event({"tool_name": "Bash", "tool_input": {"command": command}}), DENYING, PROJECT, "/"
     )
     assert judge.denial().subject == "shipit now" and "only the user" in judge.widening("/nowhere/config")
@@ -80,11 +80,11 @@ def test_a_hook_still_sees_the_plain_commands_of_a_tangled_script():
     ],
 )
 def test_bounding_the_work_changes_no_decision(language, code, effect):
-    assert DENYING.on_script(language, code, PROJECT).effect == effect
+    assert DENYING.decide_script(language, code, PROJECT).effect == effect
 
 
 def test_patterns_in_a_projects_own_files_are_bounded():
-    assert policy([f"WebFetch(domain:{'*a' * 30}b)"]).on_host("a" * 60).effect == "allow"
+    assert policy([f"WebFetch(domain:{'*a' * 30}b)"]).decide_host("a" * 60).effect == "allow"
     assert "characters long" in policy(deny=[f"Read({'[a' * 5000})"]).problems[0]
     with pytest.raises(Refusal, match="dotted parts"):
         parse_layer(b"a." * 100 + b"a = 1", "file")

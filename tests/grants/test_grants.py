@@ -127,7 +127,7 @@ def login_with(grant, files, env=None, answer=""):
         return "\n".join(files.get(entry, "") for entry in entries)
 
     user = UserTools(env or {}, "/home", lambda *_, **__: answer, read)
-    return PRESETS[grant].login(user), PRESETS[grant].named_hosts and PRESETS[grant].named_hosts(user)
+    return PRESETS[grant].login(user), PRESETS[grant].discover_hosts and PRESETS[grant].discover_hosts(user)
 
 
 def test_no_aws_secret_is_copied_and_a_file_that_was_not_read_is_not_replaced():

@@ -81,7 +81,7 @@ def test_hosts_are_read_from_settings_as_people_write_them(grant, file, text, an
     user = UserTools(
         {"HOST": "set.test"}, "/home", lambda *_, **__: answer, lambda *files: text if file in files else ""
     )
-    assert PRESETS[grant].named_hosts(user) == hosts
+    assert PRESETS[grant].discover_hosts(user) == hosts
 
 
 def test_one_ecosystems_grant_leaves_the_others_offline(box):

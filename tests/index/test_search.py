@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.index import store, writer
-from ctxboxd.index.permission import Source
 from ctxboxd.index.search import DocumentFilter, Searcher
+from ctxboxd.index.sources import Source
 from harness import wait_until
 
 NOTES = {

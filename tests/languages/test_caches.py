@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.sandbox.state.downloads import go_downloads, npm_downloads
+from ctxboxd.sandbox.state.tool_folders import go_downloads, npm_downloads
 from harness import http_server
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ctxbox import peer, saved
+from ctxbox import saved, startup
 from harness import http_server, processes_with, unique_seconds, wait_until
 
 # Starts a daemon whose keychain trusts the certificate in the file `cert`. A test can't add to the real keychain.
@@ -26,7 +26,7 @@ runpy.run_module("ctxboxd", run_name="__main__")
 # Passes a listening socket as launchd would, and prints whether the daemon's code received that one.
 FAKE_LAUNCHD = """
 import ctypes, socket
-from ctxboxd.rpc.activation import from_launchd
+from ctxboxd.rpc.listener import from_launchd
 listener = socket.socket(socket.AF_UNIX)
 listener.bind("s")
 listener.listen()
@@ -152,5 +152,5 @@ def test_the_system_calls_that_differ(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setattr("fcntl.F_GETPATH", 50, raising=False)
     monkeypatch.setattr("fcntl.fcntl", fake_fcntl)
-    assert peer.peer_uid(FakeSocket()) == 501
+    assert startup.peer_uid(FakeSocket()) == 501
     assert saved.path_of(3) == "/Users/a"

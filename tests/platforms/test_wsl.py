@@ -9,12 +9,12 @@ AS_ON_WSL = """
 import runpy, watchfiles.main
 from ctxboxd.support import mounts, watching
 watchfiles.main._auto_force_polling = lambda: True
-native, real = watchfiles.main.RustNotify, mounts.mounted
+native, real = watchfiles.main.RustNotify, mounts.mount_table
 def without_polling(paths, debug, polls, *rest):
     assert not polls
     return native([path for path in paths if "windows" not in path], debug, polls, *rest)
 watchfiles.main.RustNotify = without_polling
-mounts.mounted = lambda: real() | {DRIVE: "9p"}
+mounts.mount_table = lambda: real() | {DRIVE: "9p"}
 runpy.run_module("ctxboxd", run_name="__main__")
 """
 

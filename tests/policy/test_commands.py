@@ -17,7 +17,7 @@ def policy(deny=(), allow=("*",), ask=()):
 
 
 def effect(rules, code, language="shell"):
-    return rules.on_script(language, code, "/home/me/project").effect
+    return rules.decide_script(language, code, "/home/me/project").effect
 
 
 DENYING = policy(deny=["Bash(shipit *)", "Bash(git tag:*)", "Bash(curl * | sh)"])
@@ -202,8 +202,8 @@ def test_any_rule_is_understood_or_reported(tool, argument):
     rules = policy(deny=[f"{tool}({argument})"])
     assert rules.problems or any(rule.effect == "deny" for rule in rules.rules)
     decisions = [
-        rules.on_path("Read", "/home/me/project/a"),
-        rules.on_host("a.org"),
-        rules.on_script("shell", "a", None),
+        rules.decide_path("Read", "/home/me/project/a"),
+        rules.decide_host("a.org"),
+        rules.decide_script("shell", "a", None),
     ]
     assert all(decision.effect in ("allow", "deny") for decision in decisions)

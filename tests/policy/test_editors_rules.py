@@ -19,11 +19,13 @@ def applies(rules, effect, use):
     """`use` is a path to read, `edit PATH`, `fetch HOST`, `background COMMAND` or a command."""
     verb, _, rest = use.partition(" ")
     if use.startswith("/"):
-        return rules.on_path("Read", use).effect == effect
+        return rules.decide_path("Read", use).effect == effect
     if verb in ("edit", "fetch"):
-        return (rules.on_path("Edit", rest) if verb == "edit" else rules.on_host(rest)).effect == effect
+        return (
+            rules.decide_path("Edit", rest) if verb == "edit" else rules.decide_host(rest)
+        ).effect == effect
     is_background = verb == "background"
-    return rules.on_script("shell", rest if is_background else use, "/p", is_background).effect == effect
+    return rules.decide_script("shell", rest if is_background else use, "/p", is_background).effect == effect
 
 
 # Effects ¦ rules ¦ what they apply to ¦ what they leave alone. Several are joined by ` · `.
@@ -123,7 +125,7 @@ def test_lists_and_files_combine():
     users = policy("deny", ["Read(/vault/**)"], anchor="/h/.claude")
     assert applies(users, "deny", "/h/.claude/vault/a") and not applies(users, "deny", "/p/vault/a")
     linked = combined(("allow", ("Read(./app/**)",)), ("deny", ("Read(~/.ssh/**)",)))
-    assert linked.on_path("Read", "/p/app/key", "/h/.ssh/id").rule.text == "Read(~/.ssh/**)"
+    assert linked.decide_path("Read", "/p/app/key", "/h/.ssh/id").rule.text == "Read(~/.ssh/**)"
 
 
 def test_case_counts_only_where_the_disk_tells_it_apart():

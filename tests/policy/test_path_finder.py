@@ -25,7 +25,9 @@ def by_walking(policy, top):
     found = set()
     for folder, folders, files in os.walk(top):
         denied = {
-            name for name in (*folders, *files) if policy.on_path("Read", f"{folder}/{name}").effect == "deny"
+            name
+            for name in (*folders, *files)
+            if policy.decide_path("Read", f"{folder}/{name}").effect == "deny"
         }
         found |= {f"{folder}/{name}" for name in denied}
         folders[:] = set(folders) - denied

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from ctxboxd.config.inherited import editor_rules
+from ctxboxd.config.claude_rules import editor_rules
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 
@@ -25,16 +25,16 @@ def test_path_anchors(rules, covered, spared):
     policy = Policy(
         [RuleList("f", "deny", tuple(f"Read({rule})" for rule in rules.split()), "/anchor")], ("/p",), "/h"
     )
-    assert [policy.on_path("Edit", path).effect for path in (covered, spared)] == ["deny", "allow"]
+    assert [policy.decide_path("Edit", path).effect for path in (covered, spared)] == ["deny", "allow"]
 
 
 def test_an_allowlist_restricts_reading_and_fetching_only_if_it_names_them():
     silent = Policy([RuleList("f", "allow", ("Bash(ls)",))], ("/p",), "/h")
-    assert silent.on_path("Read", "/p/a").effect == silent.on_host("a.org").effect == "allow"
+    assert silent.decide_path("Read", "/p/a").effect == silent.decide_host("a.org").effect == "allow"
     naming = Policy([RuleList("f", "allow", ("Read(lib/**)", "WebFetch(domain:a.org)"))], ("/p",), "/h")
     paths = [["/p/lib/a"], ["/p/sub/lib/a"], ["/p/lib/link", "/elsewhere"]]
-    assert [naming.on_path("Read", *spellings).effect for spellings in paths] == ["allow", "deny", "deny"]
-    assert [naming.on_host(host).effect for host in ("A.org.", "b.a.org")] == ["allow", "deny"]
+    assert [naming.decide_path("Read", *spellings).effect for spellings in paths] == ["allow", "deny", "deny"]
+    assert [naming.decide_host(host).effect for host in ("A.org.", "b.a.org")] == ["allow", "deny"]
 
 
 def test_managed_settings_can_void_the_other_scopes(tmp_path):

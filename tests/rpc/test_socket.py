@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxbox.connection import LineBuffer
-from ctxboxd.rpc.framing import Fault, Framer, Message, nests_deeper, parse
+from ctxboxd.rpc.framing import ErrorResponse, Framer, Message, nests_deeper, parse
 
 
 def request(method, params, request_id=1):
@@ -100,5 +100,6 @@ def test_depth_ignores_brackets_in_strings(value, limit):
 def test_any_line_parses_to_messages_or_faults(line):
     parsed = parse(line, 100)
     assert all(
-        isinstance(item, Message | Fault) for item in (parsed if isinstance(parsed, list) else [parsed])
+        isinstance(item, Message | ErrorResponse)
+        for item in (parsed if isinstance(parsed, list) else [parsed])
     )

@@ -7,7 +7,7 @@ import tempfile
 
 import pytest
 
-from ctxboxd.sandbox.backends.rights import usable_abi
+from ctxboxd.sandbox.backends.landlock_rules import usable_abi
 from ctxboxd.support.kernel import landlock_abi
 from harness import http_server
 

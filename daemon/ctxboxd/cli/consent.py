@@ -10,18 +10,18 @@ from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
-from ctxboxd.config.inherited import load_editor_settings, project_settings, read_settings_file
+from ctxboxd.config.claude_rules import load_editor_settings, project_settings, read_settings_file
 from ctxboxd.config.layers import decode_settings_text, parse_layer
 from ctxboxd.config.store import PROJECT_FILE, Config, ConfigStore
-from ctxboxd.grants.granting import Granter
 from ctxboxd.grants.presets import ALL
+from ctxboxd.grants.resolver import GrantResolver
 from ctxboxd.network.addresses import HOST_PATTERN
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace, find_workspace
 from ctxboxd.sandbox.planner import writable_roots
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
-from ctxboxd.support.variables import locate
+from ctxboxd.support.variables import expand_paths
 
 
 def _without_grant(approval: Approval, name: str) -> Approval:
@@ -46,8 +46,8 @@ def _what_it_opens(
         return "  your whole environment, every credential file, and the whole network"
     grant = config.settings.known_grants[name]
     writable = writable_roots(workspace, config.settings.sandbox.write, caller.home)
-    hosts = [*Granter().hosts(grant, caller, writable), *config.added_hosts.get(name, ()), *new_hosts]
-    files = filter(os.path.exists, locate(grant.files, caller.env, caller.home))
+    hosts = [*GrantResolver().hosts(grant, caller, writable), *config.added_hosts.get(name, ()), *new_hosts]
+    files = filter(os.path.exists, expand_paths(grant.files, caller.env, caller.home))
     parts = {"variables": grant.env, "files": list(files), "hosts": hosts}
     return "\n".join(
         f"  {title}: {', '.join(dict.fromkeys(items)) or 'none'}" for title, items in parts.items()

@@ -17,12 +17,19 @@ from ctxbox.system import SYSTEM
 from ctxboxd.cli.service import install_service, service_files, uninstall_service
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import EVERYWHERE, Approval, read_approvals, update_approval
-from ctxboxd.config.preapproved import given_by, standing_approvals
+from ctxboxd.config.preapproved import active_preapprovals, approvals_present
 from ctxboxd.config.store import ConfigStore
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Surroundings
-from ctxboxd.editors.installer import FileEdit, apply_edits, approving, plan_edits, planned, state
+from ctxboxd.editors.events import EditorInstance
+from ctxboxd.editors.installer import (
+    FileEdit,
+    apply_edits,
+    installation_state,
+    plan_edits,
+    registrations_for,
+    with_approvals,
+)
 from ctxboxd.editors.registration import APPROVED_TOOLS, Registration
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace, find_workspace
@@ -42,7 +49,7 @@ class _InstallReport(NamedTuple):
 def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Workspace, paths: Paths) -> None:
     """Tells the user what `--approve` allows and which of their rules it bypasses, and asks."""
     settings = ConfigStore(paths).for_workspace(workspace, caller, workspace.root).settings
-    instance = Surroundings(caller.env, caller.home, workspace.root, paths.data)
+    instance = EditorInstance(caller.env, caller.home, workspace.root, paths.data)
     network = (
         "the whole network" if settings.sandbox.network == "allow" else "the hosts that you allow or grant"
     )
@@ -62,7 +69,7 @@ def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Wor
 
 def _record_approval(config_dir: str, where: str, items: list[Registration], installation: str) -> None:
     """Notes which files get an approval, so that the daemon knows where to look for it."""
-    added = {item.file: installation for item in approving(items)}
+    added = {item.file: installation for item in with_approvals(items)}
     update_approval(config_dir, where, lambda old: replace(old, preapproved=old.preapproved | added))
 
 
@@ -71,7 +78,7 @@ def _projects_with_approvals(config_dir: str) -> list[str]:
 
 
 def _forget_approvals(config_dir: str, projects: Collection[str], items: list[Registration]) -> None:
-    files = {item.file for item in approving(items)}
+    files = {item.file for item in with_approvals(items)}
 
     def without_files(old: Approval) -> Approval:
         others = {file: name for file, name in old.preapproved.items() if file not in files}
@@ -114,8 +121,10 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
         )
     installation = f"{editor.name} --project" if options.project else editor.name
     project = workspace.root if options.project else None
-    where = editor.approval_place(workspace.project, options.project)
-    items = planned(editor.name, project, caller.env, caller.home, (where,) if options.approve else ())
+    where = editor.approval_scope(workspace.project, options.project)
+    items = registrations_for(
+        editor.name, project, caller.env, caller.home, (where,) if options.approve else ()
+    )
     if options.approve and not options.dry_run:
         plan_edits(items, paths.data, installing=True)  # A bad file is refused before the user is asked.
         _confirm_approval(editor, where, caller, workspace, paths)
@@ -131,7 +140,7 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
         )
     elif (
         editor.can_approve
-        and installation not in standing_approvals(paths.config_dir, workspace, caller).values()
+        and installation not in active_preapprovals(paths.config_dir, workspace, caller).values()
     ):
         lines.append(
             f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve"
@@ -143,14 +152,20 @@ def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _InstallRepo
     editor = EDITORS[options.editor]
     workspace = find_workspace(caller)
     project = workspace.root if options.project else None
-    approved_in = [editor.approval_place(workspace.project, options.project)]
+    approved_in = [editor.approval_scope(workspace.project, options.project)]
     if not options.project:
         approved_in += _projects_with_approvals(paths.config_dir)
-    items = planned(editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in)))
-    if project and state(planned(editor.name, project, caller.env, caller.home), paths.data) == "absent":
+    items = registrations_for(
+        editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in))
+    )
+    if (
+        project
+        and installation_state(registrations_for(editor.name, project, caller.env, caller.home), paths.data)
+        == "absent"
+    ):
         # Nothing is installed in this project, so an approval in the user's files is another installation's.
         items = [item for item in items if is_within(item.file, project)]
-    was_approved = any(any(given_by(item)) for item in approving(items))
+    was_approved = any(any(approvals_present(item)) for item in with_approvals(items))
     edits = plan_edits(items, paths.data, installing=False)
     report = _apply(edits, options, paths)
     if options.dry_run:

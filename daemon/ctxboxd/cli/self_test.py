@@ -37,8 +37,8 @@ from ctxboxd.editors.registration import QUICK_PROGRAM
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import find_workspace
 from ctxboxd.sandbox.backends.all_backends import NATIVE
-from ctxboxd.sandbox.backends.rights import usable_abi
-from ctxboxd.support.checks import Check, as_text
+from ctxboxd.sandbox.backends.landlock_rules import usable_abi
+from ctxboxd.support.checks import Check, format_checks
 from ctxboxd.support.errors import UNREADABLE
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.safe_path import remove_tree
@@ -272,7 +272,7 @@ def _all_checks(caller: Caller) -> list[Check]:
     deadline = time.monotonic() + _TOTAL_SECONDS
     checks = [_machine()]
     workspace = find_workspace(caller)
-    config = ConfigStore(Paths(os.environ)).despite_problems(workspace, caller, workspace.root)
+    config = ConfigStore(Paths(os.environ)).load_despite_problems(workspace, caller, workspace.root)
     sandbox = config.settings.sandbox
     try:
         checks += _doctors_checks()
@@ -294,7 +294,7 @@ def main() -> None:
     with exiting_on_error():
         checks = _all_checks(this_process())
     failed = any(check.status == "fail" for check in checks)
-    result = {"text": as_text(checks), "failed": failed, "checks": msgspec.to_builtins(checks)}
+    result = {"text": format_checks(checks), "failed": failed, "checks": msgspec.to_builtins(checks)}
     print(json.dumps(result) if options.json else result["text"])
     sys.exit(failed)
 

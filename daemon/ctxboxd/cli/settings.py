@@ -16,7 +16,7 @@ from ctxbox.parser import parse
 from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals, update_approval
-from ctxboxd.config.inherited import read_settings_file
+from ctxboxd.config.claude_rules import read_settings_file
 from ctxboxd.config.layers import (
     ADDITIVE,
     USER_ONLY,

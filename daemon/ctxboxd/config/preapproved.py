@@ -7,8 +7,7 @@ to. This reads the disk, so call it from a thread.
 
 from ctxboxd.config.approvals import EVERYWHERE, read_approvals
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.editing import approvals_in
-from ctxboxd.editors.installer import approving, planned
+from ctxboxd.editors.installer import approvals_in, registrations_for, with_approvals
 from ctxboxd.editors.registration import Registration
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
@@ -17,7 +16,7 @@ from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import read_small
 
 
-def given_by(item: Registration) -> list[bool]:
+def approvals_present(item: Registration) -> list[bool]:
     """Returns, for each approval that a registration would write, whether its file has it."""
     with logging_failure(f"reading {item.file}", expected=UNREADABLE):
         text = decode_settings(read_small(item.file) or b"")
@@ -29,7 +28,7 @@ def given_by(item: Registration) -> list[bool]:
     return [False]
 
 
-def standing_approvals(config_dir: str, workspace: Workspace, caller: Caller) -> dict[str, str]:
+def active_preapprovals(config_dir: str, workspace: Workspace, caller: Caller) -> dict[str, str]:
     """Returns each file that lets this project's runs skip the prompt, with its arguments to `ctxbox install`."""
     approvals = read_approvals(config_dir)
     relevant = (approvals[key] for key in (EVERYWHERE, workspace.project) if key in approvals)
@@ -38,17 +37,19 @@ def standing_approvals(config_dir: str, workspace: Workspace, caller: Caller) ->
     for editor in EDITORS.values():
         for project in dict.fromkeys((None, workspace.root, workspace.project)):
             installation = f"{editor.name} --project" if project else editor.name
-            place = editor.approval_place(workspace.project, bool(project))
-            for item in approving(planned(editor.name, project, caller.env, caller.home, (place,))):
+            place = editor.approval_scope(workspace.project, bool(project))
+            for item in with_approvals(
+                registrations_for(editor.name, project, caller.env, caller.home, (place,))
+            ):
                 for file, name in written:
-                    if name == installation and any(given_by(item._replace(file=file))):
+                    if name == installation and any(approvals_present(item._replace(file=file))):
                         found.setdefault(file, installation)
-                if item.file not in dict(written) and all(given_by(item)):
+                if item.file not in dict(written) and all(approvals_present(item)):
                     found.setdefault(item.file, installation)
     return found
 
 
-def unprompted_danger(approved: dict[str, str], is_confined: bool) -> str:
+def preapproval_refusal(approved: dict[str, str], is_confined: bool) -> str:
     """Returns the refusal for a pre-approved run that has no sandbox, or has the grant `all`."""
     if is_confined:
         danger = "has the grant `all`"

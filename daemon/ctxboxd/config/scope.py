@@ -9,25 +9,24 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ctxbox.paths import Paths
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.grants.credentials import credential_paths
 from ctxboxd.policy.path_finder import PathFinder
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.renames import follow_rename
 from ctxboxd.project.workspace import (
-    Directory,
     EditorWorktrees,
+    WorkingDirectory,
     Workspace,
     find_workspace,
     parse_directory,
-    worktree_holding,
+    worktree_containing,
 )
-from ctxboxd.sandbox.home import rest_of_home
+from ctxboxd.sandbox.planner import rest_of_home
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import expand_home, is_within, outermost
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import expand_home, is_within, outermost, real_path
 
 _MAX_RECENT = 64
 # Folders in a project's data folder.
@@ -35,7 +34,7 @@ TOOL_CACHE = "cache"
 TOOL_STATE = "tool-state"
 
 
-class Visit(NamedTuple):
+class RecentWorkspace(NamedTuple):
     """A workspace that a call came from, with that caller's PATH."""
 
     root: str
@@ -76,7 +75,7 @@ class Scope(Struct, frozen=True):
     def credential_paths(self) -> list[str]:
         return credential_paths(self.settings.known_grants.values(), self.caller, self.workspace)
 
-    def directory(self, cwd: str | None) -> Directory:
+    def directory(self, cwd: str | None) -> WorkingDirectory:
         """Returns the working directory for a call's `cwd`. An absolute one must be in the workspace."""
         if not cwd or not cwd.startswith("/") or "\0" in cwd:
             return parse_directory(cwd or self.settings.working_directory)
@@ -85,7 +84,7 @@ class Scope(Struct, frozen=True):
             raise Refusal(
                 f"cwd {cwd} is outside the workspace {root} and its git worktrees. Use a path inside."
             )
-        return Directory("workspace", os.path.relpath(real, root))
+        return WorkingDirectory("workspace", os.path.relpath(real, root))
 
     def start_directory(self, cwd: str | None) -> str | None:
         """Returns the path that a script starts in, or None if that isn't in the workspace."""
@@ -102,10 +101,10 @@ class Scope(Struct, frozen=True):
         return os.path.normpath(os.path.join(base, expand_home(path, self.caller.home)))
 
 
-class Scopes:
+class ScopeResolver:
     """Works out each call's scope. It reads the disk, so use it from a thread."""
 
-    def __init__(self, paths: Paths, on_new_workspace: Callable[[list[Visit]], None]) -> None:
+    def __init__(self, paths: Paths, on_new_workspace: Callable[[list[RecentWorkspace]], None]) -> None:
         """`on_new_workspace` is given the recent workspaces whenever a call adds one to them."""
         self.paths = paths
         self.config = ConfigStore(paths)
@@ -114,7 +113,7 @@ class Scopes:
         self._on_new_workspace = on_new_workspace
         self._rename_lock = threading.Lock()
         # Newest last.
-        self._recent: list[Visit] = []
+        self._recent: list[RecentWorkspace] = []
 
     def data_folder(self, caller: Caller) -> str:
         """Returns the caller's `Scope.data`. It works even when the project's settings are broken."""
@@ -131,15 +130,15 @@ class Scopes:
         """Returns the scope of a call that runs nothing. `config.problems` says what is wrong with the settings."""
         origin = workspace = find_workspace(caller)
         if reported := self.worktrees.root_for(caller.parent, workspace.project):
-            workspace = worktree_holding(reported, workspace, caller.home)
+            workspace = worktree_containing(reported, workspace, caller.home)
         if cwd and "\0" not in cwd:
-            workspace = worktree_holding(os.path.join(workspace.root, cwd), workspace, caller.home)
-        if (recent := Visit(workspace.root, caller.search_path)) not in self._recent:
+            workspace = worktree_containing(os.path.join(workspace.root, cwd), workspace, caller.home)
+        if (recent := RecentWorkspace(workspace.root, caller.search_path)) not in self._recent:
             self._recent = [*self._recent, recent][-_MAX_RECENT:]
             self._on_new_workspace(self._recent)
         with self._rename_lock:
             follow_rename(workspace.project, self.paths.projects)
-        config = self.config.despite_problems(workspace, caller, origin.root)
+        config = self.config.load_despite_problems(workspace, caller, origin.root)
         return Scope(caller, workspace, config, f"{self.paths.projects}/{workspace.key}")
 
     def with_current_rules(self, scope: Scope) -> Scope:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
-from ctxboxd.config.inherited import editor_rules, read_settings_file
+from ctxboxd.config.claude_rules import editor_rules, read_settings_file
 from ctxboxd.config.layers import Layer, combine, parse_layer, salvage_restrictions
 from ctxboxd.config.schema import Settings
 from ctxboxd.grants.presets import ALL, PRESETS
@@ -16,8 +16,7 @@ from ctxboxd.policy.rules import RuleList
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import Refusal, collecting_refusals
-from ctxboxd.support.files import ignores_case
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import ignores_case, real_path
 
 PROJECT_FILE = ".ctxbox.toml"
 
@@ -84,12 +83,12 @@ class ConfigStore:
 
         `origin` is the checkout in which the editor was started. Its denies still hold in another worktree.
         """
-        config = self.despite_problems(workspace, caller, origin)
+        config = self.load_despite_problems(workspace, caller, origin)
         if config.problems:
             raise Refusal(config.problems[0])
         return config
 
-    def despite_problems(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
+    def load_despite_problems(self, workspace: Workspace, caller: Caller, origin: str) -> Config:
         """Returns the config in force, with what is broken listed in its `problems`.
 
         A broken file takes nothing away from the others, so that hooks go on refusing what those deny.

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import excerpt, numbered
 from ctxboxd.digest.log.patterns import Templates
 from ctxboxd.digest.log.sampling import Sample, sample
+from ctxboxd.digest.quoting import excerpt, numbered
 from ctxboxd.digest.read_calls import read_name
-from ctxboxd.digest.reply import Report, compose, whole_reply
+from ctxboxd.digest.reply import RunReport, compose_reply, whole_reply
 from ctxboxd.digest.terms import highlight, pattern_of, relevance, terms_of
 from ctxboxd.support.text import counted, printable, shorten, size_of
 
@@ -20,12 +20,12 @@ _MAX_MATCHES = 20
 _FAILURE_WEIGHT = 3
 
 
-class Item(NamedTuple):
+class BatchResult(NamedTuple):
     """One command of a batch."""
 
     label: str
     # A command that never ran has the reason in place of its report.
-    outcome: Report | str
+    outcome: RunReport | str
 
     @property
     def failed(self) -> bool:
@@ -54,7 +54,7 @@ def _matching_lines(samples: list[Sample], heading: str, pattern: re.Pattern[str
         yield _MatchingLine((-term_count, -round(score, 1), is_routine), heading, item)
 
 
-def query_section(reports: list[Report], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
+def query_section(reports: list[RunReport], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
     """Returns the lines of these runs that best match the query, under a title."""
     terms = terms_of(query)
     pattern = pattern_of(terms)
@@ -93,7 +93,7 @@ def _one_line(text: str, max_bytes: int) -> str:
     return shorten(printable(" ".join(text.split())), max_bytes)
 
 
-def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
+def _status_lines(items: list[BatchResult], budget: int) -> dict[int, str]:
     """Returns a line for each command, by index. If they don't fit they get terser, and then failures win."""
     for label_size, terse in ((60, False), (24, True), (0, True)):
         lines = {}
@@ -115,7 +115,7 @@ def _status_lines(items: list[Item], budget: int) -> dict[int, str]:
 
 
 def _outputs(
-    reports: dict[int, Report], intent: str, budget: int, packer: Packer, out_of_time: Callable[[], bool]
+    reports: dict[int, RunReport], intent: str, budget: int, packer: Packer, out_of_time: Callable[[], bool]
 ) -> dict[int, str]:
     """Returns each run's output or its digest, by index, in the bytes that `packer` has free."""
     needs = {}
@@ -134,7 +134,7 @@ def _outputs(
         # The reply begins with the headline, for which the status line stands in.
         with_headline = share + size_of(report.headline)
         if share >= _MIN_DIGEST_BYTES or needs[index] <= with_headline:
-            reply = compose(report, intent, with_headline, out_of_time, with_status=True)
+            reply = compose_reply(report, intent, with_headline, out_of_time, with_status=True)
             outputs[index] = reply.partition("\n")[2].rstrip("\n")
         elif packer.free > 30:
             outputs[index] = "  … output not shown"
@@ -143,9 +143,11 @@ def _outputs(
     return outputs
 
 
-def compose_batch(items: list[Item], queries: list[str], budget: int, out_of_time: Callable[[], bool]) -> str:
+def compose_batch(
+    items: list[BatchResult], queries: list[str], budget: int, out_of_time: Callable[[], bool]
+) -> str:
     """Returns a summary, each command's status and output, and a section for each query."""
-    reports = {index: item.outcome for index, item in enumerate(items) if isinstance(item.outcome, Report)}
+    reports = {index: item.outcome for index, item in enumerate(items) if isinstance(item.outcome, RunReport)}
     failures = sum(item.failed for item in items)
     summary = f"{counted(len(items), 'command')}, {failures} failed"
     statuses = _status_lines(items, (budget - len(summary)) * (2 if queries else 3) // 4)

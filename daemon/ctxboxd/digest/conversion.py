@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import groupby, islice
 
 from ctxboxd.digest.stream import Block, Stream, to_blocks
-from ctxboxd.support.decoding import checked_encoding, decode
+from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import printable
 
@@ -97,7 +97,7 @@ def decoded(stream: Stream, encoding: str) -> Stream:
     def convert(pieces: Iterable[bytes]) -> Iterator[bytes]:
         return (text.encode(errors="replace") for text in codecs.iterdecode(pieces, encoding, "replace"))
 
-    checked_encoding(encoding)
+    canonical_encoding(encoding)
     try:
         return _converted(stream, convert)
     except UnicodeError as error:

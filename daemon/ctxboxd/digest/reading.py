@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer
-from ctxboxd.digest.excerpts import excerpt, numbered
+from ctxboxd.digest.quoting import excerpt, numbered
 from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.stream import Stream
 from ctxboxd.support.errors import BadArguments, Refusal
@@ -19,7 +19,7 @@ PATTERN_SECONDS = 10
 _FOOTER_BYTES = 120
 
 
-class Selection(NamedTuple):
+class ReadRequest(NamedTuple):
     """Which part of a text a caller asks to read."""
 
     lines: str | None = None
@@ -147,7 +147,15 @@ def _fill_with_matches(
     return matches
 
 
-def _section(name: str, stream: Stream, selection: Selection, is_titled: bool, max_bytes: int) -> str:
+class ReadResult(NamedTuple):
+    text: str
+    # Whether some of the selected lines didn't fit.
+    has_more: bool = False
+
+
+def _section(
+    name: str, stream: Stream, selection: ReadRequest, is_titled: bool, max_bytes: int
+) -> ReadResult:
     """Returns the selected lines of one stream, and the call that reads on if they don't all fit."""
     page = _ReadPage(max_bytes - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
     first, last = parse_range(selection.lines, stream.lines)
@@ -164,10 +172,12 @@ def _section(name: str, stream: Stream, selection: Selection, is_titled: bool, m
         which = stream.name if stream.name in ("stdout", "stderr") else ""
         call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
         lines.append(f"more: {call} with the same grep" if selection.grep else f"more: {call}")
-    return shorten("\n".join(lines), max_bytes - 1)
+    return ReadResult(shorten("\n".join(lines), max_bytes - 1), has_more=bool(page.resume))
 
 
-def read(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
+def read_streams(
+    name: str, headline: str, streams: list[Stream], selection: ReadRequest, budget: int
+) -> ReadResult:
     """Returns the selected lines of each stream, under the headline. `name` is the id to read on with."""
     streams = [stream for stream in streams if stream.size]
     headline = shorten(headline, budget // 3)
@@ -175,14 +185,16 @@ def read(name: str, headline: str, streams: list[Stream], selection: Selection, 
     if not reached:
         sizes = "; ".join(f"{stream.name} has {counted(stream.lines, 'line')}" for stream in streams)
         reason = f"No such lines: {sizes}." if streams else "No output."
-        return shorten(f"{headline}\n{reason}", budget)
+        return ReadResult(shorten(f"{headline}\n{reason}", budget))
     packer = Packer(budget - size_of(headline) - 1)
     sections = {}
-    for stream, share in packer.shares(sorted(reached, key=lambda stream: stream.size)):
-        is_titled = len(streams) > 1 or stream.name == "stderr"
-        sections[stream.name] = _section(name, stream, selection, is_titled, share)
-        packer.charge(size_of(sections[stream.name]) + 1)
-    return "\n".join([headline, *(sections[stream.name] for stream in reached)])
+    with time_limited() if selection.grep else nullcontext():
+        for stream, share in packer.shares(sorted(reached, key=lambda stream: stream.size)):
+            is_titled = len(streams) > 1 or stream.name == "stderr"
+            sections[stream.name] = _section(name, stream, selection, is_titled, share)
+            packer.charge(size_of(sections[stream.name].text) + 1)
+    text = "\n".join([headline, *(sections[stream.name].text for stream in reached)])
+    return ReadResult(text, any(section.has_more for section in sections.values()))
 
 
 def _give_up(*_: object) -> None:
@@ -204,9 +216,3 @@ def time_limited() -> Iterator[None]:
         yield
     finally:
         signal.alarm(0)
-
-
-def read_streams(name: str, headline: str, streams: list[Stream], selection: Selection, budget: int) -> str:
-    """Does as `read`, with a time limit on a pattern."""
-    with time_limited() if selection.grep else nullcontext():
-        return read(name, headline, streams, selection, budget)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ctxboxd.digest.budget import ByteBudget, size_of_lines
 from ctxboxd.digest.conversion import foreign_encoding
-from ctxboxd.digest.excerpts import LONG_LINE
 from ctxboxd.digest.log.digest import digest_log, rerun_line
+from ctxboxd.digest.quoting import LONG_LINE
 from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.request import Digest, DigestRequest, EarlierRun
 from ctxboxd.digest.severity import severity_of
@@ -30,7 +30,7 @@ _SOFT_SHARE = 0.54
 _ENDING_LINES = 10
 
 
-class Report(NamedTuple):
+class RunReport(NamedTuple):
     """A finished run, with all that its reply is made from."""
 
     id: str
@@ -82,7 +82,7 @@ def _join(*parts: str) -> str:
     return "".join([*(part if part.endswith("\n") else f"{part}\n" for part in shown[:-1]), *shown[-1:]])
 
 
-def _stderr_line(report: Report) -> str:
+def _stderr_line(report: RunReport) -> str:
     """Sums up a successful run's stderr in one line."""
     stderr = report.stderr
     if not stderr.size:
@@ -95,7 +95,7 @@ def _stderr_line(report: Report) -> str:
     return f"stderr: {counted(stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
 
 
-def whole_reply(report: Report, budget: int, with_status: bool = False) -> str | None:
+def whole_reply(report: RunReport, budget: int, with_status: bool = False) -> str | None:
     """Returns the reply that leaves nothing out, or None if that doesn't fit."""
     stdout, stderr = _small_text(report.stdout), _small_text(report.stderr)
     if stdout is None or stderr is None:
@@ -110,8 +110,8 @@ def whole_reply(report: Report, budget: int, with_status: bool = False) -> str |
     return text if size_of(text) <= budget else None
 
 
-def compose(
-    report: Report, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
+def compose_reply(
+    report: RunReport, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
     """Returns the reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
     request = DigestRequest(
@@ -132,14 +132,14 @@ def compose(
         return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
 
 
-def _with_rerun_line(whole: str, report: Report, request: DigestRequest, budget: int) -> str:
+def _with_rerun_line(whole: str, report: RunReport, request: DigestRequest, budget: int) -> str:
     """Adds to a failure that is shown whole how it differs from the last run, if there is room."""
     since = rerun_line([report.stdout, report.stderr], request, budget - size_of(whole) - 1)
     headline, _, rest = whole.partition("\n")
     return _join(headline, since, rest) if since else whole
 
 
-def _digest_reply(report: Report, request: DigestRequest, budget: int) -> str:
+def _digest_reply(report: RunReport, request: DigestRequest, budget: int) -> str:
     """Returns the headline, the digest, the notes and the call that reads on."""
     notes = shorten("\n".join(report.all_notes), budget // 2)
     highest = max(report.stdout.lines, report.stderr.lines) + 25
@@ -152,7 +152,7 @@ def _digest_reply(report: Report, request: DigestRequest, budget: int) -> str:
     return shorten(_join(report.headline, "\n".join(body.lines), notes, hint), budget)
 
 
-def encoding_notes(report: Report) -> list[str]:
+def encoding_notes(report: RunReport) -> list[str]:
     """Says how to read each stream that isn't UTF-8, since a reply shows such bytes as U+FFFD."""
     notes = []
     for stream in (report.stdout, report.stderr):

@@ -22,9 +22,9 @@ from ctxbox.system import SYSTEM
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Delivery,
+    EditorInstance,
     Event,
     SavedOutput,
-    Surroundings,
     ToolOutput,
     as_int,
     as_strings,
@@ -33,14 +33,15 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     QUICK_PROGRAM,
     SERVER_NAME,
     AllowEntries,
+    InstallTarget,
     Registration,
     ServerEntry,
-    Site,
     hook_groups,
 )
 from ctxboxd.editors.settings import (
@@ -53,7 +54,6 @@ from ctxboxd.editors.settings import (
 )
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import read_text_or_empty
-from ctxboxd.support.processes import editors_invocation
 
 MANAGED_DIR = SYSTEM.claude_managed
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
@@ -83,13 +83,13 @@ def user_files(env: dict[str, str], home: str) -> tuple[str, str]:
     return f"{home}/.claude/settings.json", f"{home}/.claude.json"
 
 
-def _settings(instance: Surroundings) -> SettingsFiles:
+def _settings(instance: EditorInstance) -> SettingsFiles:
     user_settings, _ = user_files(instance.env, instance.home)
     project_settings = (f"{instance.root}/{name}" for name in PROJECT_SETTINGS)
     return read_settings([f"{MANAGED_DIR}/managed-settings.json", user_settings, *project_settings])
 
 
-def _is_server_disabled(instance: Surroundings) -> bool:
+def _is_server_disabled(instance: EditorInstance) -> bool:
     """Returns whether the user has switched ctxbox off for this project with `/mcp`."""
     _, state_file = user_files(instance.env, instance.home)
     state = read_text_or_empty(state_file)
@@ -100,7 +100,7 @@ def _is_server_disabled(instance: Surroundings) -> bool:
     return SERVER_NAME in as_strings(disabled)
 
 
-def _lacks_later_hooks(instance: Surroundings) -> bool:
+def _lacks_later_hooks(instance: EditorInstance) -> bool:
     """Returns whether the user has removed a hook that follows a command, so that none would restore its output."""
     settings = _settings(instance)
     has_later = has_our_hook(settings, "PostToolUse") and has_our_hook(settings, "PostToolUseFailure")
@@ -205,7 +205,7 @@ class ClaudeCode(Editor):
     takes_advice_before = True
     confines_shell = True
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         hooks = hook_groups(target.handler, "PreToolUse", "PostToolUse", matcher=_HOOKED_TOOLS)
         hooks |= hook_groups(target.handler, "PostToolUseFailure", matcher="Bash")
         hooks |= hook_groups(target.handler, "SessionStart")
@@ -222,7 +222,7 @@ class ClaudeCode(Editor):
             found.append(Registration(personal, allowed=allowed))
         return found
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
         found = [*unreadable_rules(settings), *users_hooks(settings, "PreToolUse")]
         for file, content in settings.items():
@@ -234,8 +234,8 @@ class ClaudeCode(Editor):
                 found.append(f"its own sandbox, and the paths and hosts that it closes ({file})")
         return found
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
-        words = editors_invocation(instance.parent).words
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
+        words = editor_command(instance.parent).words
         denied = flag_values(words, "--disallowedTools", "--disallowed-tools")
         for content in _settings(instance).values():
             denied += as_strings(value_at(content, "permissions", "deny"))
@@ -245,7 +245,7 @@ class ClaudeCode(Editor):
             return tools
         return [tool for tool in tools if any(fnmatchcase(f"{server}__{tool}", rule) for rule in denied)]
 
-    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+    def track(self, event: Event, instance: EditorInstance, wants_output: bool) -> str:
         if not _SAFE_ID.fullmatch(event.session):
             return ""
         awaited = f"{instance.data}/awaited/{event.session}"
@@ -259,7 +259,7 @@ class ClaudeCode(Editor):
                 _update_awaited(awaited, event, wants_output)
         return ""
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := common_output(event)) is None or event.payload.get("is_interrupt"):
             return None
         is_fragment = event.phase == "failed" and bool(_TRUNCATED.search(output.stdout))
@@ -275,7 +275,7 @@ class ClaudeCode(Editor):
             return output.saved_in(SavedOutput(notice[1], _results_pattern(event)))
         return output
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         if event.phase == "after":
             return "replace"
         return "beside" if output.saved else "none"

@@ -10,9 +10,9 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
     Delivery,
+    EditorInstance,
     Event,
     Json,
-    Surroundings,
     ToolOutput,
     as_dict,
     as_int,
@@ -26,9 +26,9 @@ from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     SERVER_NAME,
     AllowEntries,
+    InstallTarget,
     Registration,
     ServerEntry,
-    Site,
     hook_groups,
 )
 from ctxboxd.editors.settings import (
@@ -60,11 +60,11 @@ def _user_folder(env: dict[str, str], home: str) -> str:
     return env.get("CODEX_HOME") or f"{home}/.codex"
 
 
-def _folders(instance: Surroundings) -> list[str]:
+def _folders(instance: EditorInstance) -> list[str]:
     return [_user_folder(instance.env, instance.home), f"{instance.root}/.codex"]
 
 
-def _settings(instance: Surroundings) -> SettingsFiles:
+def _settings(instance: EditorInstance) -> SettingsFiles:
     return read_settings(f"{folder}/config.toml" for folder in _folders(instance))
 
 
@@ -103,7 +103,7 @@ class Codex(Editor):
     takes_advice_before = True
     confines_shell = True
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         folder = f"{target.project}/.codex" if target.project else _user_folder(target.env, target.home)
         # Without omit_tools_from, the default model has to search for our tools.
         server = {"tool_timeout_sec": 330, "omit_tools_from": ["deferred"], **target.server}
@@ -115,7 +115,7 @@ class Codex(Editor):
             Registration(f"{folder}/hooks.json", hooks=hooks),
         ]
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         found = ["its own sandbox, even a read-only one, and its approval policy"]
         found += unreadable_rules(_settings(instance))
         for folder in _folders(instance):
@@ -125,7 +125,7 @@ class Codex(Editor):
                 found += [f"{rule} ({file})" for rule in rules if _RESTRICTS.search(rule)]
         return found
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
         server: Json = {}
         for content in _settings(instance).values():
             server |= as_dict(value_at(content, "mcp_servers", SERVER_NAME))
@@ -145,7 +145,7 @@ class Codex(Editor):
         session_cwd = first_text(value_at(header, "payload"), "cwd")
         return event._replace(cwd=session_cwd, workdir=event.cwd) if session_cwd else event
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := common_output(event)) is None:
             return None
         if event.tool != "shell":
@@ -164,13 +164,13 @@ class Codex(Editor):
         exit_code = as_int(entry.get("exit_code", output.exit_code))
         return output._replace(exit_code=exit_code, is_truncated=is_truncated, is_fragment=is_fragment)
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         if event.tool == "shell" and output.exit_code is None:
             # Replacing the result would remove its exit code, which the digest lacks.
             return "none" if output.is_fragment else "beside"
         return "beside" if _is_in_script(event) else "replace"
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         reply = super().render(event, answer._replace(output=""), instance)
         if answer.output:
             reply |= {"continue": False, "stopReason": answer.output}

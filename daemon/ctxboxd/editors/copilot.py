@@ -9,26 +9,26 @@ from typing import Any
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
+    EditorInstance,
     Event,
     Json,
     SavedOutput,
-    Surroundings,
     ToolOutput,
     as_strings,
     common_output,
     first_text,
     value_at,
 )
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     SERVER_NAME,
     AllowEntries,
+    InstallTarget,
     Registration,
     ServerEntry,
-    Site,
 )
 from ctxboxd.editors.settings import flag_values, read_settings, users_hooks
-from ctxboxd.support.processes import editors_invocation
 
 _PRIVATE = (
     "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
@@ -59,7 +59,7 @@ class Copilot(Editor):
     takes_advice_before = True
     keeps_introduction = False
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         user_folder = _user_folder(target.env, target.home)
         folder = f"{target.project}/.github" if target.project else user_folder
         servers_file = "mcp.json" if target.project else "mcp-config.json"
@@ -77,11 +77,11 @@ class Copilot(Editor):
             found.append(Registration(f"{user_folder}/permissions-config.json", allowed=allowed))
         return found
 
-    def approval_place(self, project: str, is_for_project: bool) -> str:
+    def approval_scope(self, project: str, is_for_project: bool) -> str:
         # Copilot keeps approvals for one repository at a time.
         return project
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         user_folder = _user_folder(instance.env, instance.home)
         folders = (user_folder, f"{instance.root}/.github")
         hooks = read_settings(
@@ -95,8 +95,8 @@ class Copilot(Editor):
             *(f"deniedUrls {url} ({settings})" for url in as_strings(_setting(settings, "deniedUrls"))),
         ]
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
-        if SERVER_NAME in flag_values(editors_invocation(instance.parent).words, "--disable-mcp-server"):
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
+        if SERVER_NAME in flag_values(editor_command(instance.parent).words, "--disable-mcp-server"):
             return tools
         file = f"{_user_folder(instance.env, instance.home)}/mcp-config.json"
         listed = _setting(file, "mcpServers", SERVER_NAME, "tools")
@@ -121,7 +121,7 @@ class Copilot(Editor):
         is_partial = event.is_partial or bool(value_at(event.payload, "tool_input", "view_range"))
         return event._replace(tool=tool, is_partial=is_partial, response=result or event.response)
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := common_output(event)) is None:
             return None
         if event.tool == "shell" and event.phase == "after":
@@ -137,7 +137,7 @@ class Copilot(Editor):
                 return output.saved_in(SavedOutput(path, f"{temporary}/{file_pattern}"))
         return output
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         reply: Json = {"additionalContext": answer.context} if answer.context else {}
         if answer.deny:
             reply = {"permissionDecision": "deny", "permissionDecisionReason": answer.deny}

@@ -4,14 +4,14 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
     Delivery,
+    EditorInstance,
     Event,
     Json,
-    Surroundings,
     ToolOutput,
     parse_if_json,
     with_text,
 )
-from ctxboxd.editors.registration import Registration, ServerEntry, Site
+from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntry
 
 
 class Cursor(Editor):
@@ -32,7 +32,7 @@ class Cursor(Editor):
         "delete": "edit", "afterfileedit": "edit",
     }  # fmt: skip
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         folder = f"{target.project or target.home}/.cursor"
         handler = {"command": target.handler["command"]}
         hooks = dict.fromkeys(("preToolUse", "postToolUse", "sessionStart", "preCompact"), handler)
@@ -48,10 +48,10 @@ class Cursor(Editor):
     def adapted(self, event: Event) -> Event:
         return event._replace(response=parse_if_json(event.response)) if event.phase == "after" else event
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         return "replace" if event.tool == "mcp" and event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         if answer.deny:
             return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
         reply: Json = {"additional_context": answer.context} if answer.context else {}

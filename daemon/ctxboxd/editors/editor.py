@@ -5,16 +5,16 @@ from collections.abc import Collection
 from ctxboxd.editors.events import (
     Answer,
     Delivery,
+    EditorInstance,
     Event,
     Json,
     Phase,
-    Surroundings,
     ToolKind,
     ToolOutput,
     common_output,
     with_text,
 )
-from ctxboxd.editors.registration import Registration, Site
+from ctxboxd.editors.registration import InstallTarget, Registration
 
 _USUAL_MAX_SHOWN = 40_000
 
@@ -49,22 +49,22 @@ class Editor:
     def name(self) -> str:
         return self.__module__.rpartition(".")[2].replace("_", "-")
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         """Returns what `ctxbox install` adds to each of the editor's files."""
         raise NotImplementedError
 
-    def approval_place(self, project: str, is_for_project: bool) -> str:
+    def approval_scope(self, project: str, is_for_project: bool) -> str:
         """Returns the project in which an approval would hold, or "" if it would hold in every project."""
         return project if is_for_project else ""
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         """Describes the user's rules in this editor that don't apply to a script which ctxbox runs.
 
         `inherits` is the setting policy.inherit.
         """
         return []
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
         """Returns those of ctxbox's `tools` that the editor doesn't offer to the model."""
         return ()
 
@@ -80,7 +80,7 @@ class Editor:
         """Returns an id of the session's latest compaction, for an editor that sends no event about it."""
         return ""
 
-    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+    def track(self, event: Event, instance: EditorInstance, wants_output: bool) -> str:
         """Keeps up the files through which ctxbox gets a call's output, or delivers its digest.
 
         `wants_output` says that a call is about to run whose output may be digested. Returns any digest that
@@ -88,17 +88,17 @@ class Editor:
         """
         return ""
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         """Returns what a call printed, or None if that is more than text or the call is still running."""
         if (output := common_output(event)) is None:
             return None
         return output._replace(is_truncated=len(output.stdout) > _USUAL_MAX_SHOWN)
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         """Returns how a digest of this output can reach the model."""
         return "replace" if event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         """Returns the answer in the form that the editor reads."""
         specific: Json = {"additionalContext": answer.context} if answer.context else {}
         if answer.deny:

@@ -42,7 +42,7 @@ class Event(NamedTuple):
     payload: Json
 
 
-class Surroundings(NamedTuple):
+class EditorInstance(NamedTuple):
     """One running editor: what its module needs to find its files and its process."""
 
     env: dict[str, str]

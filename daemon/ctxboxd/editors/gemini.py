@@ -20,9 +20,9 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
     Delivery,
+    EditorInstance,
     Event,
     Json,
-    Surroundings,
     ToolOutput,
     as_list,
     as_strings,
@@ -31,13 +31,14 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     HOOK_SECONDS,
     SERVER_NAME,
+    InstallTarget,
     Registration,
     ServerEntry,
-    Site,
     hook_groups,
 )
 from ctxboxd.editors.settings import (
@@ -50,7 +51,6 @@ from ctxboxd.editors.settings import (
 )
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import write_atomically
-from ctxboxd.support.processes import editors_invocation
 from ctxboxd.support.text import printable, shorten
 
 _SYSTEM_FOLDERS = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli")
@@ -83,7 +83,7 @@ def _user_folder(env: dict[str, str], home: str) -> str:
     return f"{env.get('GEMINI_CLI_HOME') or home}/.gemini"
 
 
-def _settings(instance: Surroundings) -> SettingsFiles:
+def _settings(instance: EditorInstance) -> SettingsFiles:
     """Reads the settings files and the policy files."""
     folders = (_user_folder(instance.env, instance.home), f"{instance.root}/.gemini", *_SYSTEM_FOLDERS)
     policies = (file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/policies/*.toml"))
@@ -112,9 +112,9 @@ def _decisions(settings: SettingsFiles, tool: str, server: str = "") -> set[str]
     return found
 
 
-def _command_line(instance: Surroundings) -> list[str]:
+def _command_line(instance: EditorInstance) -> list[str]:
     """Returns the editor's command line with each --flag=value split, or [] if something else started the hook."""
-    words, has_terminal = editors_invocation(instance.parent)
+    words, has_terminal = editor_command(instance.parent)
     script = next((word for word in words[1:] if not word.startswith("-")), "")
     if not any(os.path.basename(word).startswith("gemini") for word in (*words[:1], script)):
         return []
@@ -127,7 +127,7 @@ def _command_line(instance: Surroundings) -> list[str]:
     return parts
 
 
-def _may_read_files(instance: Surroundings) -> bool:
+def _may_read_files(instance: EditorInstance) -> bool:
     """Returns whether `read_file` is sure to run without a prompt."""
     if {"--policy", "--admin-policy"} & set(_command_line(instance)):
         return False
@@ -167,7 +167,7 @@ def _digest_files(event: Event, suffix: str) -> list[str]:
     return glob.glob(f"{glob.escape(prefix)}-*.{suffix}") if prefix else []
 
 
-def _can_tail_call(event: Event, instance: Surroundings) -> bool:
+def _can_tail_call(event: Event, instance: EditorInstance) -> bool:
     # A subagent may have no tool that reads files.
     if event.is_subagent or value_at(event.response, "error"):
         return False
@@ -254,7 +254,7 @@ class Gemini(Editor):
         "web_fetch": "fetch", "grep_search": "search",
     }  # fmt: skip
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         handler = target.handler | {"name": SERVER_NAME, "timeout": HOOK_SECONDS * 1000}
         hooks = hook_groups(handler, "BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "PreCompress")
         user_folder = _user_folder(target.env, target.home)
@@ -263,11 +263,11 @@ class Gemini(Editor):
         policy = Registration(f"{user_folder}/policies/ctxbox.toml", script=_POLICY, is_approval=True)
         return [settings, policy] if target.approved_in else [settings]
 
-    def approval_place(self, project: str, is_for_project: bool) -> str:
+    def approval_scope(self, project: str, is_for_project: bool) -> str:
         # Gemini ignores a project's policy files.
         return ""
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
         found = [*unreadable_rules(settings), *users_hooks(settings, "BeforeTool")]
         for file, rule in _rules(settings):
@@ -281,7 +281,7 @@ class Gemini(Editor):
                 found.append(f"tools.core, which allows only {', '.join(core)} ({file})")
         return found
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
         settings = _settings(instance)
         words = _command_line(instance)
         if _is_server_disabled(settings, words):
@@ -320,7 +320,7 @@ class Gemini(Editor):
                 return first_text(entry, "id")
         return ""
 
-    def track(self, event: Event, instance: Surroundings, wants_output: bool) -> str:
+    def track(self, event: Event, instance: EditorInstance, wants_output: bool) -> str:
         missed = []
         # The hooks of parallel calls may get to a file first.
         with logging_failure("tidying Gemini's digest files", expected=(FileNotFoundError,)):
@@ -343,7 +343,7 @@ class Gemini(Editor):
                     os.rename(file, f"{file}.told")
         return "\n".join(missed)
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := super().output(event, instance)) is None:
             return None
         output = output._replace(stdout=_without_tags(output.stdout))
@@ -351,14 +351,14 @@ class Gemini(Editor):
             return _shell_output(output, first_text(event.response, "returnDisplay"))
         return output._replace(stdout=_mcp_error(output.stdout)) if output.fault else output
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         # Without a tail call a digest can only come as an error, which would misreport a success.
         is_success = output.exit_code == 0 or (event.tool == "mcp" and not output.fault)
         if not is_success or _can_tail_call(event, instance):
             return "replace"
         return "beside" if output.is_truncated else "none"
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         if answer.deny:
             return {"decision": "deny", "reason": answer.deny}
         if not answer.output:

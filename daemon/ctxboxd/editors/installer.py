@@ -23,8 +23,8 @@ from ctxboxd.editors.registration import (
     QUICK_PROGRAM,
     SERVER_NAME,
     AllowEntries,
+    InstallTarget,
     Registration,
-    Site,
     is_our_hook,
 )
 from ctxboxd.editors.settings import parse_settings
@@ -238,16 +238,16 @@ def _edit_toml(text: str, item: Registration, installing: bool) -> str:
 # Installing and uninstalling.
 
 
-def planned(
+def registrations_for(
     editor: str, project: str | None, env: dict[str, str], home: str, approved_in: tuple[str, ...] = ()
 ) -> list[Registration]:
     """Returns what `ctxbox install` adds to an editor's settings: a project's, or without one the user's."""
     script = os.path.join(os.path.dirname(sys.executable), "ctxbox")
     program = [script] if os.access(script, os.X_OK) else list(QUICK_PROGRAM)
-    return EDITORS[editor].registrations(Site(editor, project, env, home, program, approved_in))
+    return EDITORS[editor].registrations(InstallTarget(editor, project, env, home, program, approved_in))
 
 
-def approving(items: list[Registration]) -> list[Registration]:
+def with_approvals(items: list[Registration]) -> list[Registration]:
     """Returns the registrations that approve ctxbox's tools."""
     return [item for item in items if item.allowed or item.is_approval]
 
@@ -338,7 +338,7 @@ def _remove_if_empty(folder: str) -> None:
 # How an installation stands, for `ctxbox doctor`.
 
 
-def state(items: list[Registration], data: str) -> Literal["installed", "outdated", "absent"]:
+def installation_state(items: list[Registration], data: str) -> Literal["installed", "outdated", "absent"]:
     """Returns whether the files hold what this version would install, some other hook of ours, or neither."""
     if all(edit.before == edit.after for edit in plan_edits(items, data, installing=True)):
         return "installed"

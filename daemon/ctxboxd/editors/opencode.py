@@ -11,10 +11,10 @@ from typing import NamedTuple
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Answer,
+    EditorInstance,
     Event,
     Json,
     SavedOutput,
-    Surroundings,
     ToolOutput,
     as_dict,
     as_int,
@@ -26,9 +26,9 @@ from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     SERVER_NAME,
     AllowEntries,
+    InstallTarget,
     Registration,
     ServerEntry,
-    Site,
 )
 from ctxboxd.editors.settings import SettingsFiles, read_settings, unreadable_rules
 from ctxboxd.support.files import read_text_or_empty
@@ -54,7 +54,7 @@ def _user_folder(env: dict[str, str], home: str) -> str:
     return f"{config_home}/opencode"
 
 
-def _settings(instance: Surroundings) -> SettingsFiles:
+def _settings(instance: EditorInstance) -> SettingsFiles:
     folders = (_user_folder(instance.env, instance.home), instance.root, f"{instance.root}/.opencode")
     return read_settings(f"{folder}/opencode.{kind}" for folder in folders for kind in ("json", "jsonc"))
 
@@ -91,7 +91,7 @@ class Opencode(Editor):
     tools = {"patch": "edit"}
     keeps_introduction = False
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         server: Json = {"type": "local", "command": [*target.program, "mcp"]}
         if target.locating_env:
             server["environment"] = target.locating_env
@@ -109,13 +109,13 @@ class Opencode(Editor):
             Registration(f"{folder}/plugins/ctxbox.js", script=plugin),
         ]
 
-    def bypassed_rules(self, instance: Surroundings, inherits: bool) -> list[str]:
+    def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
         rules = (rule for rule in _rules(settings) if rule.effect != "allow")
         found = [f"{rule.effect} {rule.tool} {rule.pattern} ({rule.file})" for rule in rules]
         return [*found, "its default prompts for .env files and other folders", *unreadable_rules(settings)]
 
-    def hidden_tools(self, instance: Surroundings, tools: Collection[str]) -> Collection[str]:
+    def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
         settings = _settings(instance)
         if any(value_at(content, "mcp", SERVER_NAME, "enabled") is False for content in settings.values()):
             return tools
@@ -131,7 +131,7 @@ class Opencode(Editor):
         is_mcp = event.tool == "other" and isinstance(value_at(event.response, "content"), list)
         return event._replace(tool="mcp") if is_mcp else event
 
-    def output(self, event: Event, instance: Surroundings) -> ToolOutput | None:
+    def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := common_output(event)) is None:
             return None
         if event.tool == "shell" and (remarks := _REMARKS.search(output.stdout[-1000:])):
@@ -148,7 +148,7 @@ class Opencode(Editor):
         is_long = size_of(output.stdout) > _MAX_SHOWN_BYTES or output.stdout.count("\n") >= _MAX_SHOWN_LINES
         return output._replace(is_truncated=is_long)
 
-    def render(self, event: Event, answer: Answer, instance: Surroundings) -> Json:
+    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         # Installed plugins read these keys.
         reply = {"deny": answer.deny, "context": answer.context, "output": answer.output}
         return {key: value for key, value in reply.items() if value}

@@ -64,7 +64,7 @@ class Registration(NamedTuple):
     is_approval: bool = False
 
 
-class Site(NamedTuple):
+class InstallTarget(NamedTuple):
     """Whose settings to change, and how they will start ctxbox."""
 
     editor: str

@@ -2,8 +2,8 @@
 
 from ctxbox.system import SYSTEM
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Delivery, Event, Surroundings, ToolOutput
-from ctxboxd.editors.registration import Registration, ServerEntry, Site
+from ctxboxd.editors.events import Delivery, EditorInstance, Event, ToolOutput
+from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntry
 
 
 class VsCode(Editor):
@@ -21,7 +21,7 @@ class VsCode(Editor):
     can_approve = False
     takes_advice_before = True
 
-    def registrations(self, target: Site) -> list[Registration]:
+    def registrations(self, target: InstallTarget) -> list[Registration]:
         if target.project:
             servers_folder = f"{target.project}/.vscode"
             hooks_folder = f"{target.project}/.github/hooks"
@@ -35,7 +35,7 @@ class VsCode(Editor):
             Registration(f"{hooks_folder}/ctxbox.json", hooks=hooks),
         ]
 
-    def delivery(self, event: Event, output: ToolOutput, instance: Surroundings) -> Delivery:
+    def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         return "none"
 
 

@@ -22,12 +22,12 @@ IgnoreFiles = tuple[tuple[str, IgnorePatterns], ...]
 
 
 @lru_cache(256)
-def ignore_spec(lines: tuple[str, ...], ignore_case: bool = False) -> IgnorePatterns:
+def compile_patterns(lines: tuple[str, ...], ignore_case: bool = False) -> IgnorePatterns:
     """Returns the compiled patterns, from a cache."""
     return IgnorePatterns(lines, ignore_case)
 
 
-def is_ignored(files: IgnoreFiles, path: str, is_folder: bool) -> bool | None:
+def innermost_verdict(files: IgnoreFiles, path: str, is_folder: bool) -> bool | None:
     """Returns the verdict of the innermost file that has a pattern for this very path, or None if none has."""
     for folder, patterns in reversed(files):
         relative = _below(folder, path)
@@ -177,7 +177,7 @@ class IgnoredPaths:
     def _ignored_part_in(self, parent: _FolderRules, path: str, is_folder: bool) -> str | None:
         if parent.ignored_part:
             return parent.ignored_part
-        verdict = is_ignored(parent.files, path, is_folder)
+        verdict = innermost_verdict(parent.files, path, is_folder)
         if verdict is None and self._ignores_rebuildable:
             relative = _below(self._top, path)
             # A rebuildable parent that isn't ignored was kept by a `!` pattern.
@@ -232,4 +232,4 @@ class IgnoredPaths:
 def _load(file: str, folder: str, ignore_case: bool) -> IgnoreFiles:
     if not (content := _read(file).removeprefix(BOM_UTF8)):
         return ()
-    return ((folder, ignore_spec(tuple(content.decode("latin-1").split("\n")), ignore_case)),)
+    return ((folder, compile_patterns(tuple(content.decode("latin-1").split("\n")), ignore_case)),)

@@ -5,7 +5,7 @@ import os
 
 from msgspec import Struct
 
-from ctxboxd.git.config import config_entries as config_entries
+from ctxboxd.git.config import config_entries
 from ctxboxd.support.files import parents, read_text_or_empty
 
 

@@ -12,9 +12,8 @@ from ctxboxd.grants.stand_ins import Redact, StandIn
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import UNREADABLE, logging_failure
-from ctxboxd.support.files import Stamp, is_within, read_small, stamp, within_any
-from ctxboxd.support.real_paths import real_path
-from ctxboxd.support.variables import locate
+from ctxboxd.support.files import Stamp, is_within, read_small, real_path, stamp, within_any
+from ctxboxd.support.variables import expand_paths
 
 # These paths are relative to HOME, and * stands for a space.
 _LOGINS = """.ssh .gnupg .azure .oci .docker/config.json .config/containers/auth.json .password-store
@@ -64,7 +63,10 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     except OSError:  # The listing is only a shortcut, so without it every path is tried.
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
-    located += [*locate(elsewhere, caller.env, caller.home), *_sibling_env_files(caller.home, workspace)]
+    located += [
+        *expand_paths(elsewhere, caller.env, caller.home),
+        *_sibling_env_files(caller.home, workspace),
+    ]
     real = {real_path(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return sorted(
@@ -74,7 +76,7 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
 
 def usual_credential_paths(caller: Caller) -> list[str]:
     """Returns the paths of the usual credential files, whether they exist or not."""
-    named = locate(_USUAL, caller.env, real_path(caller.home))
+    named = expand_paths(_USUAL, caller.env, real_path(caller.home))
     return [real_path(path) if os.path.lexists(path) else path for path in named]
 
 
@@ -82,7 +84,7 @@ def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     """Returns the redacted copy of each hidden file that has one, by the file's real path."""
     found = {}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
-        for path in map(real_path, filter(os.path.isfile, locate([entry], caller.env, caller.home))):
+        for path in map(real_path, filter(os.path.isfile, expand_paths([entry], caller.env, caller.home))):
             if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
                 found[path] = stand_in
     return found
@@ -99,7 +101,7 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
     found = {}
     for preset in PRESETS.values():
         if variable := preset.stand_in_variable:
-            files = filter(os.path.isfile, locate(variable.files, caller.env, caller.home))
+            files = filter(os.path.isfile, expand_paths(variable.files, caller.env, caller.home))
             path = next(map(real_path, files), None)
             if path in copies and (variable.name in caller.env or not is_mounted):
                 found[variable.name] = copies[path]

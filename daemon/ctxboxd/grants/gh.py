@@ -73,7 +73,7 @@ GRANT = Grant(
     files=_FOLDERS,
     hosts=(_PUBLIC, "*.github.com", "*.githubusercontent.com", *_ARTIFACTS),
     login=_login,
-    named_hosts=_hosts,
+    discover_hosts=_hosts,
     is_required=True,
     uses_keyring=True,
 )

@@ -51,7 +51,7 @@ class Grant(NamedTuple):
     # Fetches a login that the tool couldn't get from inside the sandbox.
     login: Callable[[UserTools], Login] | None = None
     # Finds more hosts in the user's settings. It must make no network call.
-    named_hosts: Callable[[UserTools], list[str]] | None = None
+    discover_hosts: Callable[[UserTools], list[str]] | None = None
     # Settings files that hold no login. A change to one, or to one of `files`, discards the tools' cached answers.
     settings: tuple[str, ...] = ()
     # For a package manager: a pattern that finds a failed download in a job's output.

@@ -54,7 +54,7 @@ GRANT = Grant(
     "maven",
     env=("MAVEN_*", "MVNW_*"),
     files=(_SETTINGS, "~/.m2/settings-security.xml"),
-    named_hosts=_hosts,
+    discover_hosts=_hosts,
     failed_download=r"Could not transfer (?:artifact|metadata) |Cannot access \S+ \(\S+\) in offline mode",
     stand_ins={_SETTINGS: _without_logins},
 )

@@ -61,7 +61,7 @@ GRANT = Grant(
         *("YARN_NPM_*", "YARN_REGISTRY"),
     ),
     files=_FILES,
-    named_hosts=_hosts,
+    discover_hosts=_hosts,
     settings=_SETTINGS,
     stand_ins={file: _REDACT for file in _FILES if not file.endswith("auth.ini")},
     stand_in_variable=SettingsVariable("NPM_CONFIG_USERCONFIG", ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")),

@@ -70,7 +70,7 @@ GRANT = Grant(
         *(f"{folder}/auth.toml" for folder in _POETRY_FOLDERS),
         "~/.local/share/uv/credentials",
     ),
-    named_hosts=_hosts,
+    discover_hosts=_hosts,
     settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
     stand_in_variable=SettingsVariable("PIP_CONFIG_FILE", _PIP_SETTINGS),
     downloaders=r"pip[\d.]*|__pip-runner__|uvx?|poetry|pdm|pipenv|hatch",

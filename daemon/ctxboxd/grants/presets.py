@@ -71,7 +71,7 @@ _KUBECTL = Grant(
     "kubectl",
     env=("KUBECONFIG",),
     files=("~/.kube", "$KUBECONFIG"),
-    named_hosts=_kubectl_hosts,
+    discover_hosts=_kubectl_hosts,
     is_required=True,
 )
 
@@ -102,7 +102,7 @@ _GIT = Grant(
     files=(*_GIT_STORES, "~/.netrc"),
     hosts=("github.com", "gitlab.com", "bitbucket.org", "codeberg.org"),
     login=lambda _: Login(_GIT_HELPER_VARIABLES),
-    named_hosts=_git_hosts,
+    discover_hosts=_git_hosts,
 )
 
 
@@ -127,7 +127,7 @@ _CARGO = Grant(
     "cargo",
     env=("CARGO_REGISTRY_*", "CARGO_REGISTRIES_*"),
     files=("~/.cargo/credentials.toml", "~/.cargo/credentials", "$CARGO_HOME/credentials.toml"),
-    named_hosts=_cargo_hosts,
+    discover_hosts=_cargo_hosts,
     downloaders=r"cargo",
     failed_download=r"you're using offline mode|offline mode \(via `--offline|but --offline was specified"
     r"|failed to update registry `|failed to (?:get|download) (?:from )?`",
@@ -156,7 +156,7 @@ def _go_hosts(user: UserTools) -> list[str]:
 _GO = Grant(
     "go",
     env=tuple("GOPROXY GOSUMDB GOPRIVATE GONOPROXY GONOSUMDB GOINSECURE GOENV".split()),
-    named_hosts=_go_hosts,
+    discover_hosts=_go_hosts,
     settings=_GO_SETTINGS,
     downloaders=r"go",
     failed_download=r"module lookup disabled by GOPROXY=off|(?m:^go: .*(?:Get \"http|reading http))",
@@ -184,7 +184,7 @@ _GRADLE = Grant(
     "gradle",
     env=("GRADLE_*", "ORG_GRADLE_PROJECT_*"),
     files=_GRADLE_PROPERTIES,
-    named_hosts=_gradle_hosts,
+    discover_hosts=_gradle_hosts,
     failed_download=r"Could not (?:GET|HEAD|get resource) 'http|org\.gradle\.wrapper\.Download"
     r"|No cached version of .* available for offline|Plugin \[id: .*\] was not found",
     stand_ins=dict.fromkeys(_GRADLE_PROPERTIES, _GRADLE_REDACT),
@@ -214,7 +214,7 @@ _BUNDLER = Grant(
     "bundler",
     env=("BUNDLE_*", "GEM_HOST_API_KEY"),
     files=(*_BUNDLER_CONFIG, "~/.gem/credentials", "~/.local/share/gem/credentials"),
-    named_hosts=_bundler_hosts,
+    discover_hosts=_bundler_hosts,
     settings=("~/.gemrc", "~/.config/gem/gemrc", "/etc/gemrc"),
     stand_in_variable=SettingsVariable("BUNDLE_USER_CONFIG", _BUNDLER_CONFIG),
     downloaders=r"gem|bundler? (?:add|install|lock|update)",
@@ -257,7 +257,7 @@ _COMPOSER = Grant(
     "composer",
     env=("COMPOSER_*",),
     files=_COMPOSER_LOGINS,
-    named_hosts=_composer_hosts,
+    discover_hosts=_composer_hosts,
     settings=tuple(f"{folder}/config.json" for folder in _COMPOSER_FOLDERS),
     failed_read=r"json_decode\(\): Argument #1 .* bool given in \S+/Composer/",
     downloaders=r"composer",

@@ -8,9 +8,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.config.scope import Scope
-from ctxboxd.digest.reading import Selection, read_streams
+from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.history.change_log import Change
 from ctxboxd.history.checksums import current_state, is_same
@@ -23,6 +22,7 @@ from ctxboxd.history.report import (
     summary_line,
 )
 from ctxboxd.history.store import RunChanges, load_changes, without_hidden
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.runs.record import StoredRun
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.masking import mask, secret_values
@@ -33,7 +33,7 @@ _MAX_FILE_BYTES = 1 << 20
 _MAX_DIFF_BYTES, _MAX_SECONDS = 16 << 20, 10
 
 
-def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: Selection, budget: int) -> str:
+def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: ReadRequest, budget: int) -> str:
     record = stored.record
     if (run := load_changes(stored.folder, is_running=record.state == "running")) is None:
         return f"{record.id} has no recorded changes."
@@ -53,7 +53,7 @@ def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: Sel
         f"{record.id} changed: {summary_line(run, shown) or 'only what git ignores or keeps for itself'}"
     )
     stream = stream_of("changes", text.encode(errors="replace"))
-    return read_streams(record.id, headline, [stream], selection, budget)
+    return read_streams(record.id, headline, [stream], selection, budget).text
 
 
 def _remark(run: RunChanges, change: Change) -> str:

@@ -7,8 +7,7 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.history.comparison import MAX_FILES, Comparison, Comparisons
 from ctxboxd.history.recorder import RecorderSettings, WhichAreIgnored
-from ctxboxd.history.report import ChangeSummary as ChangeSummary
-from ctxboxd.history.report import ignored_among, ignored_paths, summarize
+from ctxboxd.history.report import ChangeSummary, ignored_among, ignored_paths, summarize
 from ctxboxd.history.store import FOLDER, load_changes, without_hidden
 from ctxboxd.protected.path_rules import PathRules, WorkspacePaths
 from ctxboxd.supervisor.handler import Interception

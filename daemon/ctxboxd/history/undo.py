@@ -173,7 +173,7 @@ class Undo:
     def _rule_against(self, path: str) -> str:
         if not self._judge.rules.is_in_workspace(path):
             return "outside the workspace"
-        decision = self._scope.config.policy.on_path("Edit", path)
+        decision = self._scope.config.policy.decide_path("Edit", path)
         return "" if decision.effect == "allow" else f"covered by {decision.rule}"
 
     def _is_as_run_left_it(self, change: Change, now: FileState | None) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.digest.read_calls import read_call
 from ctxboxd.history.change_log import Change, ChangeLog
 from ctxboxd.history.git_state import was_only_refreshed
@@ -57,7 +57,7 @@ def _is_worth_undoing(run: RunChanges, change: Change) -> bool:
 
 
 def check_request(
-    scopes: Scopes, scope: Scope, target: StoredRun, paths: Sequence[str], force: bool
+    scopes: ScopeResolver, scope: Scope, target: StoredRun, paths: Sequence[str], force: bool
 ) -> UndoRequest:
     """Returns the request, or raises Refusal."""
     name = target.record.id
@@ -100,7 +100,7 @@ def carry_out(request: UndoRequest, runs: RunStore, notes: list[str]) -> StoredR
     scope, name = request.scope, request.target.id
     record = Record(number=0, language="undo", title=name, started=time.time(), notes=notes)
     capture = runs.begin(scope.data, record, scope.settings.limits)
-    folder, summary = capture.kept.folder, ChangeSummary()
+    folder, summary = capture.run.folder, ChangeSummary()
     record.state = "interrupted"
     try:
         find_ignored = partial(ignored_among, ignored_paths(scope))

@@ -18,7 +18,7 @@ from ctxbox import __version__
 from ctxbox.system import SYSTEM
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.knowledge_base import KnowledgeBase
-from ctxboxd.index.permission import Source, check_source_name
+from ctxboxd.index.sources import Source, check_source_name
 from ctxboxd.network.addresses import Kind, kind_of, kind_of_name
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 from ctxboxd.support.errors import BadArguments, Refusal

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from ctxboxd.digest.budget import Packer, size_of_lines
-from ctxboxd.digest.excerpts import numbered
+from ctxboxd.digest.quoting import numbered
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.terms import pattern_of
 from ctxboxd.support.text import clean, head, printable, shorten, size_of
@@ -43,7 +43,7 @@ class QueryResult(msgspec.Struct):
     corrections: dict[str, str] = {}
 
 
-class Found(NamedTuple):
+class QueryHits(NamedTuple):
     """The hits for one query, with the terms by which their passages are chosen."""
 
     answer: QueryResult
@@ -151,7 +151,7 @@ class _LabelledHit(NamedTuple):
     label: str
 
 
-def render(found: list[Found], budget: int, reader: Reader = "tool") -> str:
+def render(found: list[QueryHits], budget: int, reader: Reader = "tool") -> str:
     """Returns the reply to a search, and replaces each hit's snippet with its passage.
 
     Passages shrink before hits are dropped, and the last hits of each query are dropped first.

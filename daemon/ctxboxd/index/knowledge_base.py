@@ -13,14 +13,14 @@ import trio
 
 from ctxboxd.index import store, writer
 from ctxboxd.index.formats.base import Unreadable
-from ctxboxd.index.hits import Found
-from ctxboxd.index.permission import Permission, Source, check_source_name
+from ctxboxd.index.hits import QueryHits
 from ctxboxd.index.reader import MAX_SEARCHES, StoreReader
 from ctxboxd.index.semantic import ModelWorkers, SemanticSearch
+from ctxboxd.index.sources import Permission, Source, check_source_name
 from ctxboxd.index.store import Damaged, Outdated
 from ctxboxd.index.sync import CATCH_UP_SECONDS, Syncer, SyncResult
 from ctxboxd.index.writer import migrate
-from ctxboxd.support.background import logging_errors
+from ctxboxd.support.background import run_logged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.workers import WorkerPool
 
@@ -59,44 +59,44 @@ class KnowledgeBase:
             nursery.start_soon(self.semantic.run)
             async for root in self._roots_to_start:
                 if root in self._syncers:
-                    nursery.start_soon(logging_errors, self._run_syncer, root, *self._syncers[root])
+                    nursery.start_soon(run_logged, self._run_syncer, root, *self._syncers[root])
 
-    async def _run_syncer(self, root: str, follower: Syncer, scope: trio.CancelScope) -> None:
+    async def _run_syncer(self, root: str, syncer: Syncer, scope: trio.CancelScope) -> None:
         try:
             with scope:
-                await follower.run()
+                await syncer.run()
                 await self.tidy()
         finally:
-            if self._syncers.get(root) == (follower, scope):
+            if self._syncers.get(root) == (syncer, scope):
                 del self._syncers[root]
 
-    def follower(self, allowed: Permission) -> Syncer:
+    def syncer(self, allowed: Permission) -> Syncer:
         """Returns the syncer of the caller's checkout, and starts one if there is none."""
         root = allowed.root
         if root in self._syncers:
-            follower, scope = self._syncers.pop(root)
+            syncer, scope = self._syncers.pop(root)
         else:
-            follower, scope = Syncer(self, allowed), trio.CancelScope()
+            syncer, scope = Syncer(self, allowed), trio.CancelScope()
             self._new_roots.send_nowait(root)
-        self._syncers[root] = follower, scope
+        self._syncers[root] = syncer, scope
         for oldest in [*self._syncers][:-_MAX_SYNCERS]:
             _, scope = self._syncers.pop(oldest)
             scope.cancel()
-        follower.use_rules(allowed)
-        return follower
+        syncer.use_rules(allowed)
+        return syncer
 
     async def search(
         self, queries: list[str], source: str | None, limit: int, allowed: Permission
-    ) -> tuple[list[Found], bool]:
+    ) -> tuple[list[QueryHits], bool]:
         """Returns each query's hits, and whether all known changes had been indexed."""
         search_store = partial(self.reader.search, queries, source, limit, allowed, self.semantic.rerank)
-        follower = self.follower(allowed)
-        is_fresh = await follower.freshen()
+        syncer = self.syncer(allowed)
+        is_fresh = await syncer.catch_up()
         found, stale = await trio.to_thread.run_sync(search_store, limiter=self._searching)
         if stale:
             for name, paths in stale.items():
-                follower.mark_changed(name, paths)
-            if is_fresh := await follower.freshen(CATCH_UP_SECONDS if is_fresh else 0):
+                syncer.mark_changed(name, paths)
+            if is_fresh := await syncer.catch_up(CATCH_UP_SECONDS if is_fresh else 0):
                 found, _ = await trio.to_thread.run_sync(search_store, limiter=self._searching)
         return found, is_fresh
 
@@ -154,7 +154,7 @@ class KnowledgeBase:
 
     async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> SyncResult:
         """Indexes a file or a folder in the caller's checkout now, and in the other checkouts soon."""
-        own = self.follower(allowed)
+        own = self.syncer(allowed)
         async with self.source_lock(source.name):
             try:
                 return await own.sync(source, report)
@@ -174,10 +174,10 @@ class KnowledgeBase:
     async def _after_change(self, sources_changed: bool) -> None:
         """Wakes the background work. `sources_changed` says that a file or folder may have been added or removed."""
         listed = await trio.to_thread.run_sync(self.reader.save_source_list) if sources_changed else None
-        for follower, _ in self._syncers.values():
+        for syncer, _ in self._syncers.values():
             if listed is not None:
-                follower.keep_only(listed)
-            follower.wake()
+                syncer.keep_only(listed)
+            syncer.wake()
         self.semantic.wake()
 
     async def tidy(self) -> None:
@@ -197,8 +197,8 @@ class KnowledgeBase:
             async with self._recovering:
                 if isinstance(error, Damaged | Outdated) and generation == self.generation:
                     await self._migrate_or_replace(error, allowed)
-                    for follower, _ in self._syncers.values():
-                        follower.mark_stale()
+                    for syncer, _ in self._syncers.values():
+                        syncer.mark_stale()
                     self.generation += 1
         return generation != self.generation
 
@@ -222,6 +222,6 @@ class KnowledgeBase:
         """Returns the warnings for this caller's reply. All but a failed refresh are given only once."""
         notes = list(self.notes)
         self.notes = {}
-        if warning := self.follower(allowed).failure_warning:
+        if warning := self.syncer(allowed).failure_warning:
             notes.append(warning)
         return notes

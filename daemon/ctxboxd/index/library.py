@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import trio
 
-from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.git.config import config_variables
-from ctxboxd.index.permission import Permission
-from ctxboxd.support.background import logging_errors, restarting
+from ctxboxd.index.sources import Permission
+from ctxboxd.support.background import run_forever, run_logged
 from ctxboxd.support.errors import first_cause
 from ctxboxd.support.files import stamp
 from ctxboxd.support.workers import WorkerPool
@@ -34,7 +34,7 @@ _MAX_OPEN = 16
 class Library:
     """Lends each call its project's knowledge base. It owns the workers that all projects share."""
 
-    def __init__(self, scopes: Scopes) -> None:
+    def __init__(self, scopes: ScopeResolver) -> None:
         self._scopes = scopes
         self._embedding = WorkerPool(1, niceness=19)
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
@@ -47,7 +47,7 @@ class Library:
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             for pool in (self._workers, self._embedding, self._querying):
-                self._nursery.start_soon(restarting, pool.retire_idle)
+                self._nursery.start_soon(run_forever, pool.retire_idle)
             await trio.sleep_forever()
 
     async def use(
@@ -59,7 +59,7 @@ class Library:
         """Returns the result of `work`, and the base's warnings.
 
         If the store turns out to be damaged or outdated, it is repaired and `work` is done again. `is_exact` is
-        passed to `Scopes.read_gate`.
+        passed to `ScopeResolver.read_gate`.
         """
         allowed = await trio.to_thread.run_sync(self._permission, scope, is_exact)
         if scope.data not in self._open:
@@ -70,7 +70,7 @@ class Library:
             if model and model.startswith(("/", "~", ".")):
                 model = scope.absolute_path(model, ".")
             base.semantic.use(model, scope.caller.env)
-            base.follower(allowed)
+            base.syncer(allowed)
             generation = base.generation
             try:
                 result = await work(base, allowed)
@@ -128,7 +128,7 @@ class Library:
             model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
             base = KnowledgeBase(folder, self._workers, model_workers)
             self._open[folder] = _OpenBase(base, trio.CancelScope())
-            self._nursery.start_soon(logging_errors, self._run_until_closed, *self._open[folder])
+            self._nursery.start_soon(run_logged, self._run_until_closed, *self._open[folder])
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)
         try:
@@ -141,5 +141,5 @@ class Library:
     @staticmethod
     async def _run_until_closed(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
         with scope:
-            await restarting(base.run)
+            await run_forever(base.run)
         await trio.to_thread.run_sync(base.reader.close)

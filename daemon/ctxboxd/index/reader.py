@@ -4,22 +4,24 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.git.ignore import ignore_spec
+from ctxboxd.digest.reading import ReadRequest, read_streams
+from ctxboxd.digest.stream import Stream, to_blocks
+from ctxboxd.git.ignore import compile_patterns
 from ctxboxd.index import store
-from ctxboxd.index.hits import Found, Hit, QueryResult
-from ctxboxd.index.permission import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source
+from ctxboxd.index.hits import Hit, QueryHits, QueryResult
 from ctxboxd.index.rerank import Scores, final_order
 from ctxboxd.index.scanning import file_stamp
 from ctxboxd.index.search import DocumentFilter, Ranking, Searcher
+from ctxboxd.index.sources import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source
 from ctxboxd.index.store import column
 from ctxboxd.support.errors import NoSuchName, Refusal
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import real_path
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
@@ -194,7 +196,7 @@ class StoreReader:
 
     def search(
         self, queries: list[str], source: str | None, limit: int, allowed: Permission, rerank: Rerank
-    ) -> tuple[list[Found], dict[str, set[str]]]:
+    ) -> tuple[list[QueryHits], dict[str, set[str]]]:
         """Returns each query's hits, and by source the paths that have changed since they were indexed."""
         found = []
         stale = dict[str, set[str]]()
@@ -210,7 +212,7 @@ class StoreReader:
                 scores = final_order(scores, searcher.origins(scores), query, searcher.code_share)
                 hits = list(islice(_hits(searcher.db, scores, allowed, stale), limit))
                 answer = QueryResult(query, hits, ranking.corrections)
-                found.append(Found(answer, ranking.terms, ranking.name))
+                found.append(QueryHits(answer, ranking.terms, ranking.name))
         return found, stale
 
 
@@ -265,7 +267,7 @@ def _documents_matching(db: apsw.Connection, checkout: str, glob: str) -> list[i
     query = f"SELECT document, name, coalesce(path, name) FROM places WHERE {_IN_CHECKOUT}"
     rows: list[tuple[int, str, str]] = list(db.execute(query, (checkout,)))
     for prefix, is_by_path in (("", False), ("", True), ("**/", False)):
-        spec = ignore_spec(tuple(prefix + each for each in globs))
+        spec = compile_patterns(tuple(prefix + each for each in globs))
         if found := {number for number, name, path in rows if spec.covers(path if is_by_path else name)}:
             break
     return [document for document, _, _ in rows if (document in found) != glob.startswith("!")]
@@ -296,3 +298,38 @@ def _filter_for(db: apsw.Connection, checkout: str, source: str | None) -> Docum
     elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {_IN_CHECKOUT}
         AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {_IN_CHECKOUT})"""
     return DocumentFilter(tuple(column(db, elsewhere, checkout)))
+
+
+_CHUNKS_PER_BLOCK = 128
+
+
+def _document_stream(db: apsw.Connection, document: int, name: str) -> Stream:
+    """Returns a document's text as a stream, joined from its chunks."""
+    ids = store.column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
+    if not ids:
+        raise Refusal(f"{name} was indexed anew just now. Read it again.")
+
+    def pieces() -> Iterator[bytes]:
+        query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
+        for start in range(0, len(ids), _CHUNKS_PER_BLOCK):
+            block = ids[start : start + _CHUNKS_PER_BLOCK]
+            yield "".join(store.column(db, query, block[0], block[-1], document)).encode()
+
+    first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
+    size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
+    ends_line = text.endswith("\n")
+    lines = first_line + text.removesuffix("\n").count("\n")
+    return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
+
+
+def read_document(
+    path: str, name: str, document: IndexedDocument, selection: ReadRequest, budget: int
+) -> str:
+    """Returns the reply of `ctx_read` for a document in the store at `path`. This may run in a worker."""
+    with store.translating_errors(path), closing(store.connect_to_read(path)) as db, db:
+        stream = _document_stream(db, document.id, name)
+        header = f"{name} · {counted(stream.lines, 'line')}"
+        if document.encoding:
+            header += f" · read as {document.encoding}"
+        text = read_streams(name, header, [stream], selection, budget).text
+    return text

@@ -4,11 +4,11 @@ import os
 import stat
 from itertools import takewhile
 
-from ctxboxd.git.ignore import IgnoredPaths, ignore_spec
+from ctxboxd.git.ignore import IgnoredPaths, compile_patterns
 from ctxboxd.git.layout import claimed_layout, find_checkout, read_layout
 from ctxboxd.index.formats.base import BINARY
-from ctxboxd.index.permission import Permission, Source
 from ctxboxd.index.secrets import SECRETS, is_named_like_a_secret
+from ctxboxd.index.sources import Permission, Source
 from ctxboxd.index.writer import ScannedFile
 from ctxboxd.support.caches import is_rebuildable
 from ctxboxd.support.files import parents
@@ -177,7 +177,7 @@ def _is_utf8(name: str) -> bool:
 
 
 def _why_excluded(source: Source, relative: str, is_folder: bool) -> str | None:
-    is_included = is_folder or not source.include or ignore_spec(source.include).covers(relative)
-    if not is_included or ignore_spec(source.exclude).covers(relative, is_folder):
+    is_included = is_folder or not source.include or compile_patterns(source.include).covers(relative)
+    if not is_included or compile_patterns(source.exclude).covers(relative, is_folder):
         return _EXCLUDED
     return None if _is_utf8(relative) else "a name that is not UTF-8"

@@ -12,10 +12,10 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.index import writer
-from ctxboxd.index.permission import Permission, Source
 from ctxboxd.index.reader import StoredFile, StoreReader
 from ctxboxd.index.scanning import Scan
 from ctxboxd.index.semantic import SemanticSearch
+from ctxboxd.index.sources import Permission, Source
 from ctxboxd.index.writer import ScannedFile
 from ctxboxd.support.errors import Refusal, first_cause
 from ctxboxd.support.watching import FolderWatcher
@@ -206,7 +206,7 @@ class Syncer:
 
     # Waiting for them
 
-    async def freshen(self, seconds: float = CATCH_UP_SECONDS) -> bool:
+    async def catch_up(self, seconds: float = CATCH_UP_SECONDS) -> bool:
         """Waits a little for the known changes to be indexed, and returns whether they all were."""
         await self._mark_unwatched_changes()
         # Later marks don't count, so that a file that never stops changing can't keep a call waiting.

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import apsw
 from msgspec.structs import replace
 
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.index import store
 from ctxboxd.index.chunking import Chunk, chunks
 from ctxboxd.index.extract import Text, extract
 from ctxboxd.index.formats.base import Unreadable
-from ctxboxd.index.permission import ALL_CHECKOUTS, Source
-from ctxboxd.index.schema import DOCUMENTS_SCHEMA, FORMAT, FULL_TEXT_SCHEMA
 from ctxboxd.index.secrets import SECRETS, holds_a_secret
+from ctxboxd.index.sources import ALL_CHECKOUTS, Source
+from ctxboxd.index.store import DOCUMENTS_SCHEMA, FORMAT, FULL_TEXT_SCHEMA
 from ctxboxd.index.vector_files import forget_unused_vectors
 from ctxboxd.index.words import FullTextEntry, full_text_entry, longer_words, segmented, short_name, words_in
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
 

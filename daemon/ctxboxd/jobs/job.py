@@ -10,8 +10,9 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.history.recorder import WhichAreIgnored
+from ctxboxd.history.report import ChangeSummary
 from ctxboxd.history.store import FOLDER
-from ctxboxd.history.tracker import ChangeSummary, Tracker
+from ctxboxd.history.tracker import Tracker
 from ctxboxd.jobs.hints.all_hints import hints_for
 from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.jobs.prepare import Request, Setup
@@ -132,7 +133,9 @@ class Job:
         if request.stdin and check(request.code, policy.runs_its_input, language, request.code):
             stdin = request.stdin
         for code, cwd in self.runner.scripts_to_check(request):
-            check(code + stdin, policy.on_script, language, code, cwd, request.background, stdin).enforce()
+            check(
+                code + stdin, policy.decide_script, language, code, cwd, request.background, stdin
+            ).enforce()
 
     def _log_refusal(self, refusal: Refusal) -> Refusal:
         """Adds the refusal to the project's log. Returns it as the caller should see it, with secrets masked."""

@@ -7,18 +7,18 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ctxboxd.config.preapproved import standing_approvals, unprompted_danger
-from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.config.preapproved import active_preapprovals, preapproval_refusal
+from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.grants.credentials import stand_in_variables, stand_ins
-from ctxboxd.grants.granting import Granted, Granter
 from ctxboxd.grants.presets import ALL, PRESETS
+from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
 from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
 from ctxboxd.jobs.tool_state import with_tool_state
 from ctxboxd.languages.all_languages import LANGUAGES
-from ctxboxd.languages.detect import RuntimeCache
 from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, Script
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
+from ctxboxd.languages.runtime_cache import RuntimeCache
 from ctxboxd.network.addresses import AllowedHost, allowed_hosts
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.network_access import NetworkAccess, filtered_access, local_ports, proxy_port
@@ -26,11 +26,10 @@ from ctxboxd.project.workspace import resolve_below
 from ctxboxd.protected.guard import ActiveGuards, Guard
 from ctxboxd.protected.locations import paths_in_sandbox, protected_in
 from ctxboxd.protected.path_rules import WorkspacePaths
+from ctxboxd.sandbox.backend_choice import Backends
 from ctxboxd.sandbox.backends.backend import Backend
-from ctxboxd.sandbox.backends.choice import Backends
-from ctxboxd.sandbox.home import rest_of_home
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
-from ctxboxd.sandbox.planner import make_plan, showing, with_empty_folders, writable_roots
+from ctxboxd.sandbox.planner import make_plan, rest_of_home, showing, with_empty_folders, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, ScratchFolders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES
@@ -38,9 +37,8 @@ from ctxboxd.supervisor.client import Captured
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import all_but, link_chain, trusted_program, within_any
+from ctxboxd.support.files import all_but, link_chain, real_path, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
-from ctxboxd.support.real_paths import real_path
 
 
 class Request(Struct, frozen=True):
@@ -161,14 +159,14 @@ class Setup(Struct, frozen=True, kw_only=True):
 class Preparer:
     """Works out setups. It caches what it learns of this machine's backends, runtimes and logins."""
 
-    def __init__(self, scopes: Scopes, scratch: ScratchFolders) -> None:
+    def __init__(self, scopes: ScopeResolver, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
         self.overlays = Overlays(scratch, scopes.paths.data)
         self.runtimes = RuntimeCache()
         self._scopes = scopes
         self._scratch = scratch
         self._guards = ActiveGuards()
-        self._granter = Granter()
+        self._granter = GrantResolver()
 
     def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
         writable = [*writable, *scope.workspace.writable_folders]
@@ -177,9 +175,9 @@ class Preparer:
     def check_unprompted(self, scope: Scope, backend: Backend) -> None:
         """Refuses a run without a sandbox, or with every grant, if an editor would run it without asking."""
         if not backend.confines or ALL in scope.config.grants:
-            standing = standing_approvals(self._scopes.paths.config_dir, scope.workspace, scope.caller)
+            standing = active_preapprovals(self._scopes.paths.config_dir, scope.workspace, scope.caller)
             if standing:
-                raise Refusal(unprompted_danger(standing, backend.confines))
+                raise Refusal(preapproval_refusal(standing, backend.confines))
 
     def prepare(self, request: Request) -> Setup:
         """Returns the request's setup, or refuses it."""
@@ -238,7 +236,7 @@ class Preparer:
         result = self._scratch.run_in_new(setup.backend, _read_only(setup.plan), argv, setup.env, "/")
         return None if result.exit_code else result.stdout.encode()
 
-    def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> Granted:
+    def _granted(self, scope: Scope, backend: Backend, writable: list[str]) -> GrantedAccess:
         """Returns the variables, hosts and files that the project's grants open."""
         if ALL in scope.config.grants:
             return self._granter.everything(scope.caller, writable)
@@ -253,13 +251,13 @@ class Preparer:
             # only loses its hosts, and a hint explains a download that fails.
             offline = _package_grants(scope)
             grants = [
-                grant._replace(hosts=(), named_hosts=None) if grant.name in offline else grant
+                grant._replace(hosts=(), discover_hosts=None) if grant.name in offline else grant
                 for grant in grants
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 
     def _plan_and_environment(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, access: NetworkAccess
+        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, access: NetworkAccess
     ) -> tuple[Plan, dict[str, str]]:
         """Returns the parts of the plan and the environment that are the same for every script."""
         passed = [*scope.settings.sandbox.env, *access.passed_variables]
@@ -275,7 +273,7 @@ class Preparer:
         return plan, env | tool_env
 
     def _plan_files(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
+        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
     ) -> tuple[Plan, list[str]]:
         """Returns a plan with only its paths set, and all that Edit rules cover, in the workspace or not."""
         home = scope.caller.home
@@ -303,7 +301,7 @@ class Preparer:
         return showing(plan, needed), [*uneditable, *absent]
 
     def _hidden_paths(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: Granted, env: dict[str, str]
+        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
     ) -> tuple[list[str], dict[str, str]]:
         """Returns the paths to hide, and the text without secrets that stands in for some credential files."""
         hidden = list(self._scopes.finder.find(scope.config.policy.restricted_paths("Read")))
@@ -326,7 +324,7 @@ class Preparer:
 
     def _runtime_search(
         self, request: Request, backend: Backend, plan: Plan, env: dict[str, str], cwd: str
-    ) -> Search:
+    ) -> RuntimeSearch:
         """Returns where to look for the language's runtime, with a way to ask a version manager."""
         root = request.scope.workspace.root
         folder = cwd if cwd.startswith("/") else root
@@ -336,7 +334,7 @@ class Preparer:
             confined = showing(_read_only(plan), link_chain(argv[0]))
             return self._scratch.run_in_new(backend, confined, argv, env, folder)
 
-        return Search(root, folder, env, request.language.pins, request.is_plain, run_confined)
+        return RuntimeSearch(root, folder, env, request.language.pins, request.is_plain, run_confined)
 
 
 def _check_enabled(request: Request) -> None:
@@ -345,7 +343,7 @@ def _check_enabled(request: Request) -> None:
         raise Refusal(f"{name} is disabled ({name}.enabled = false). Use another language.")
 
 
-def _with_project_tools(env: dict[str, str], language: Language, search: Search) -> dict[str, str]:
+def _with_project_tools(env: dict[str, str], language: Language, search: RuntimeSearch) -> dict[str, str]:
     """Returns the environment with the project's virtual environment and its other tools on PATH."""
     if language.activates_project:
         for each in LANGUAGES:
@@ -367,7 +365,7 @@ def _package_grants(scope: Scope) -> tuple[str, ...]:
     return tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
 
 
-def _network_access(scope: Scope, backend: Backend, granted: Granted) -> NetworkAccess:
+def _network_access(scope: Scope, backend: Backend, granted: GrantedAccess) -> NetworkAccess:
     sandbox = scope.settings.sandbox
     if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
         return NetworkAccess("allow")
@@ -382,7 +380,7 @@ def _read_only(plan: Plan) -> Plan:
     return replace(plan, writable=(), read_only=(), denies_edits=False, state=None, swapped=())
 
 
-def _check_unconfined(plan: Plan, granted: Granted) -> None:
+def _check_unconfined(plan: Plan, granted: GrantedAccess) -> None:
     """Refuses a run without a sandbox if a Read or Edit rule would need one."""
     denied = [item.path for item in plan.hidden if not within_any(item.path, granted.hidden)]
     if denied or plan.denies_edits:

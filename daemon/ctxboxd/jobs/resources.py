@@ -6,7 +6,7 @@ from typing import TypeVar, TypeVarTuple
 
 import trio
 
-from ctxboxd.config.scope import Scopes
+from ctxboxd.config.scope import ScopeResolver
 from ctxboxd.history.tracker import History
 from ctxboxd.jobs.handlers import SUPERVISOR_MODULES
 from ctxboxd.jobs.prepare import Preparer
@@ -29,7 +29,7 @@ _CHECK_SECONDS = 30
 class JobResources:
     """The daemon has one of these, and gives it to each job."""
 
-    def __init__(self, scopes: Scopes, runs: RunStore, cgroups: str) -> None:
+    def __init__(self, scopes: ScopeResolver, runs: RunStore, cgroups: str) -> None:
         self.scopes = scopes
         self.runs = runs
         self.queue = JobQueue()

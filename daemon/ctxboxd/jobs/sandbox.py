@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import trio
 
-from ctxboxd.config.scope import Scopes
+from ctxboxd.config.scope import ScopeResolver
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
@@ -316,7 +316,7 @@ class _InputFile(NamedTuple):
     notes: list[Note]
 
 
-def _copy_input_file(scopes: Scopes, request: Request, scratch: Scratch) -> _InputFile:
+def _copy_input_file(scopes: ScopeResolver, request: Request, scratch: Scratch) -> _InputFile:
     """Copies the file of a ctx_execute_file into the sandbox, if the rules let the caller read it."""
     path = request.scope.absolute_path(request.path or "", request.cwd)
     gate = scopes.read_gate(request.scope)

@@ -21,7 +21,7 @@ from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.supervisor.client import Launcher, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
-from ctxboxd.support.background import logging_errors
+from ctxboxd.support.background import run_logged
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import inode_of, stamp
 
@@ -202,7 +202,7 @@ class Standbys:
 
         def start() -> None:
             if self._nursery:
-                self._nursery.start_soon(logging_errors, discard)
+                self._nursery.start_soon(run_logged, discard)
 
         # While the daemon stops no task can start, and `run` removes what is listed here.
         if scratch not in self._discarding:
@@ -233,7 +233,7 @@ class Standbys:
         if self._nursery and is_wanted and key not in self._ready and key not in self._starting:
             self._starting.add(key)
             blank = replace(setup, request=replace(setup.request, code=""))
-            self._nursery.start_soon(logging_errors, self._start_and_own, key, blank, delay)
+            self._nursery.start_soon(run_logged, self._start_and_own, key, blank, delay)
 
     async def _start(self, setup: Setup) -> tuple[Standby, Guard | None]:
         gateway = setup.new_gateway()

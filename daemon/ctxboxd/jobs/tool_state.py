@@ -15,10 +15,9 @@ from ctxboxd.sandbox.state import pnpm
 from ctxboxd.sandbox.state.moving import move_tools, users_folders
 from ctxboxd.sandbox.state.overlays import Overlays
 from ctxboxd.sandbox.state.tool_folders import SHARED_PLACES
-from ctxboxd.support.files import within_any
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import real_path, within_any
 from ctxboxd.support.safe_path import SafePath, tree_of
-from ctxboxd.support.variables import locate
+from ctxboxd.support.variables import expand_paths
 
 
 def overlay_objection(overlays: Overlays, scope: Scope, backend: Backend) -> str:
@@ -49,7 +48,7 @@ def with_tool_state(
     store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)
     folders[pnpm.ROW] = store.path
     if not within_any(home, plan.writable) and not overlay_objection(overlays, scope, backend):
-        shared = map(real_path, locate(SHARED_PLACES, env, home))
+        shared = map(real_path, expand_paths(SHARED_PLACES, env, home))
         plan = overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
     moves = move_tools(folders, plan, env, scope.workspace.root, scope.tool_cache, can_download)
     if within_any(f"{home}/.cache", (item.path for item in plan.hidden)):

@@ -7,7 +7,7 @@ import re
 from msgspec.structs import replace
 
 from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
 
 # The namespaces that a new console project imports.
@@ -46,7 +46,7 @@ class CSharp(Language):
         joins_arguments=True,
     )
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         code, listing, stderr = search.ask([program, "--list-sdks"])
         for root in re.findall(r"\[(/.*)/sdk\]", listing):
             if all(_toolchain(root)):

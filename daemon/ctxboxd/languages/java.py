@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import read_text_or_empty
@@ -129,7 +129,7 @@ class Java(Language):
             options.append("-Dhttp.nonProxyHosts=")
         return {name: " ".join([env.get(name, ""), *options]).strip() for name in _BUILD_OPTIONS}
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         release = read_text_or_empty(os.path.normpath(f"{os.path.realpath(program)}/../../release"))
         if release and "jdk.compiler" not in release:
             search.rejected.append(f"{program} has no compiler")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from ctxboxd.languages.language import BOOT, Language, Launch, Script, UserPin
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import BACKTICK, BARE, ONE_LINE, SLASHES, Syntax
 
 NODE_PROBE = ["-p", "JSON.stringify([process.execPath,process.versions.node,process.env])"]
@@ -50,7 +50,7 @@ class NodeOrBunLanguage(Language):
         imported_calls=_imported_calls,
     )
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         return search.identify(kind, program, NODE_PROBE) if kind == "node" else Runtime(kind, program)
 
     def launch(self, script: Script) -> Launch:
@@ -94,14 +94,14 @@ class JavaScript(NodeOrBunLanguage):
         return Launch([script.runtime.program, *flags, f"{BOOT}/session.cjs", script.inputs], {})
 
     def session_code(self, code: str) -> str:
-        from ctxboxd.languages.javascript_calls import as_call
+        from ctxboxd.languages.javascript_calls import rewrite_for_session
 
-        return as_call(code)
+        return rewrite_for_session(code)
 
     def carried(self, code: str) -> dict[str, str]:
         return {alias: f'{alias} = require("child_process")' for alias in _CHILD_PROCESS.findall(code)}
 
-    def project_tools(self, search: Search) -> list[str]:
+    def project_tools(self, search: RuntimeSearch) -> list[str]:
         return search.upwards("node_modules/.bin")
 
     def proxy_variables(self, env: dict[str, str]) -> dict[str, str]:

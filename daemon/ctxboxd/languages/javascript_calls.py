@@ -153,7 +153,7 @@ class _Rewriter:
             queue += [(each, is_top_level and node.type not in _OWN_SCOPE) for each in node.named_children]
 
 
-def as_call(code: str) -> str:
+def rewrite_for_session(code: str) -> str:
     """Returns JSON with the names to declare, and the script as an expression for a generator."""
     source = code.encode()
     rewriter = _Rewriter(may_exit="process.exit" in code)

@@ -10,7 +10,7 @@ from typing import NamedTuple, final
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import Syntax
 from ctxboxd.support.files import programs_on, stamp
 
@@ -107,20 +107,20 @@ class Language:
     # Whether a session may continue in a forked child, as bash's does after `exit`.
     session_forks = False
 
-    def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
+    def candidates(self, search: RuntimeSearch) -> Iterator[tuple[str, str]]:
         """Yields the programs to try, each as the name that was looked for and the path that was found."""
         names = self.programs[-1:] if search.is_plain else self.programs
         return ((name, found) for name in names for found in programs_on(search.env["PATH"], name))
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         """Returns the runtime for a candidate, or None to go on to the next."""
         return Runtime(kind, program)
 
-    def activation(self, search: Search) -> dict[str, str]:
+    def activation(self, search: RuntimeSearch) -> dict[str, str]:
         """Returns the variables that activate the project's own environment, such as a Python venv."""
         return {}
 
-    def project_tools(self, search: Search) -> list[str]:
+    def project_tools(self, search: RuntimeSearch) -> list[str]:
         """Returns the project's own folders of commands, which go last on every job's PATH."""
         return []
 

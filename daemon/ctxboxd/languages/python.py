@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from ctxboxd.languages.language import BOOT, Language, Launch, Script, UserPin
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
-from ctxboxd.support.files import Stamp, stamp
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import Stamp, real_path, stamp
 
 _PROBE = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
 
@@ -50,23 +49,23 @@ class Python(Language):
         imported_calls=_imported_calls,
     )
 
-    def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
+    def candidates(self, search: RuntimeSearch) -> Iterator[tuple[str, str]]:
         if not search.is_plain and (venv := _working_venv(search)):
             yield "venv", f"{venv}/bin/python"
         yield from super().candidates(search)
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         if kind == "venv":
             return Runtime("python", program, self.activation(search))
         real_name = os.path.basename(real_path(program))
         may_be_2 = kind == "python" and not real_name.startswith(("python3", "pypy3"))
         return search.identify("python", program, ["-c", _PROBE], at_least=(3,), needs_version=may_be_2)
 
-    def activation(self, search: Search) -> dict[str, str]:
+    def activation(self, search: RuntimeSearch) -> dict[str, str]:
         venv = _working_venv(search)
         return {"VIRTUAL_ENV": venv, "PATH": f"{venv}/bin:{search.env['PATH']}"} if venv else {}
 
-    def project_tools(self, search: Search) -> list[str]:
+    def project_tools(self, search: RuntimeSearch) -> list[str]:
         return [f"{venv}/bin" for venv in _venvs(search)]
 
     def launch_session(self, script: Script) -> Launch:
@@ -87,11 +86,11 @@ class Python(Language):
         return [*installed, *(os.path.join(cwd, path) for path in added)]
 
 
-def _venvs(search: Search) -> list[str]:
+def _venvs(search: RuntimeSearch) -> list[str]:
     return [folder for folder in search.upwards(".venv", "venv") if os.path.exists(f"{folder}/pyvenv.cfg")]
 
 
-def _working_venv(search: Search) -> str | None:
+def _working_venv(search: RuntimeSearch) -> str | None:
     venvs = filter(None, (*_venvs(search), search.env.get("VIRTUAL_ENV")))
     return next((venv for venv in venvs if os.access(f"{venv}/bin/python", os.X_OK)), None)
 

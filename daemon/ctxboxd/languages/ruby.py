@@ -1,7 +1,7 @@
 """Ruby. It takes the working directory as the folder of a script that comes on stdin."""
 
 from ctxboxd.languages.language import BOOT, Language, UserPin
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import BARE, Syntax
 
 
@@ -28,6 +28,6 @@ class Ruby(Language):
         arguments_end_with_line=True,
     )
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         probe = "puts JSON.dump([RbConfig.ruby,RUBY_VERSION,ENV.to_h])"
         return search.identify(kind, program, ["-rjson", "-e", probe])

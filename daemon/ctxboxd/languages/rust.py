@@ -4,7 +4,7 @@ import os
 import re
 
 from ctxboxd.languages.language import OUTPUT, Language, Launch, Script, UserPin, compiled_launch
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import DOUBLE, SLASHES, Syntax
 
 # With these, the build depends on more than the script.
@@ -31,7 +31,7 @@ class Rust(Language):
         between_arguments=r"\]?\)\s*\.args?\(",
     )
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         """Resolves rustup's proxy to the compiler that it would pick."""
         if not os.path.exists(f"{os.path.dirname(program)}/rustup"):
             return Runtime(kind, program)

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from ctxboxd.languages.language import BOOT, SCRIPT_NAME, Language, Launch, Script
-from ctxboxd.languages.search import Runtime
+from ctxboxd.languages.runtime import Runtime
 from ctxboxd.support.errors import Refusal
 
 _USES_OWN_PATH = re.compile(r"dirname[^\n]{0,40}(\$\{?0|BASH_SOURCE)|\{(0|BASH_SOURCE\S{0,3})%/")

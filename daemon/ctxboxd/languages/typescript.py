@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from ctxboxd.languages.javascript import NODE_PROBE, NodeOrBunLanguage
 from ctxboxd.languages.language import BOOT, Launch, Script
-from ctxboxd.languages.search import Runtime, Search
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.support.files import programs_on
 
 # For each loader, a path inside its package by which the package's folder is recognised.
@@ -20,12 +20,12 @@ class TypeScript(NodeOrBunLanguage):
     programs = ("bun", "tsx", "ts-node", "node")
     package = "Bun, tsx (npm install -g tsx) or Node.js 22.6 or later"
 
-    def candidates(self, search: Search) -> Iterator[tuple[str, str]]:
+    def candidates(self, search: RuntimeSearch) -> Iterator[tuple[str, str]]:
         for name in self.programs:
             own = search.upwards("node_modules/.bin") if name in _LOADERS else []
             yield from ((name, found) for found in programs_on(":".join([*own, search.env["PATH"]]), name))
 
-    def examine(self, search: Search, kind: str, program: str) -> Runtime | None:
+    def examine(self, search: RuntimeSearch, kind: str, program: str) -> Runtime | None:
         if kind == "node":
             return search.identify(kind, program, NODE_PROBE, at_least=(22, 6), needs_version=True)
         if kind not in _LOADERS:

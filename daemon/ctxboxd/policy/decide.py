@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.languages.language import Language
 from ctxboxd.network.addresses import domain_matches
-from ctxboxd.policy.dangers import UserFolders, command_text, first_danger
+from ctxboxd.policy.built_in_rules import UserFolders, command_text, first_danger
 from ctxboxd.policy.paths import PathRule, path_rules
 from ctxboxd.policy.rules import (
     CommandRules,
@@ -81,6 +81,13 @@ def _not_allowed(subject: str, rule: str) -> Decision:
     return _denied(subject, f"no rule allows it; the user can add {rule} to policy.allow")
 
 
+class SkippedRule(NamedTuple):
+    """A rule that has no effect, or probably has none."""
+
+    tool: str
+    message: str
+
+
 class Policy:
     """The rules in force for a workspace. It judges scripts, paths and hosts, and does no I/O."""
 
@@ -99,14 +106,13 @@ class Policy:
         self.problems: list[str] = []
         # The same for an editor's allow rules. Dropping one of those is safe, so runs go on.
         self.warnings: list[str] = []
-        # A message for each rule that has no effect, or probably has none.
-        self.skipped: list[str] = []
+        self.skipped: list[SkippedRule] = []
         for source in sources:
             parsed = list(self._parse(source))
             self.rules += parsed
             for rule in parsed:
                 if mistake := likely_mistake(rule):
-                    self.skipped.append(f"{rule} may have no effect: {mistake}")
+                    self.skipped.append(SkippedRule(rule.tool, f"{rule} may have no effect: {mistake}"))
             about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
             roots = (*workspaces, source.extra_root) if source.extra_root else workspaces
             self.paths += path_rules(about_paths, source.anchor, roots, home, ignores_case)
@@ -125,7 +131,8 @@ class Policy:
             try:
                 yield from parse_rule(text, source)
             except NoEffect as why:
-                self.skipped.append(f"{text[:100]} in {source.file} has no effect: {why}")
+                message = f"{text[:100]} in {source.file} has no effect: {why}"
+                self.skipped.append(SkippedRule(text.partition("(")[0], message))
             except ValueError as error:
                 problem = f"{source.file}: can't read the {source.effect} rule {text[:100]!r}: {error}"
                 if source.effect != "allow" or not source.from_editor:
@@ -148,7 +155,7 @@ class Policy:
         """The rules that can affect a decision. Where `*` allows everything, no other allow rule can."""
         return [rule for rule in self.rules if rule.effect != "allow" or not self._allow_all]
 
-    def on_script(
+    def decide_script(
         self, name: str, code: str, cwd: str | None, background: bool = False, stdin: str = ""
     ) -> Decision:
         """Judges a script in the language `name`, with each command that it would run."""
@@ -162,7 +169,7 @@ class Policy:
         for effect in _RESTRICTING:
             if rule := self._language_rule(effect, language):
                 return Decision(effect, name, rule)
-            if decision := self.on_commands(effect, analysis, background):
+            if decision := self.decide_commands(effect, analysis, background):
                 return decision
         if rule := self._allow_all or self._language_rule("allow", language if is_shell else None):
             return Decision("allow", code if is_shell else name, rule)
@@ -183,7 +190,9 @@ class Policy:
 
         return next((rule for rule in self._blanket_rules if rule.effect == effect and covers(rule)), None)
 
-    def on_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
+    def decide_commands(
+        self, effect: Effect, analysis: Analysis, background: bool = False
+    ) -> Decision | None:
         """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
         rules = self._commands[effect]
         if background and (rule := next(filter(covers_background, self._rules_for(effect, "Bash")), None)):
@@ -235,7 +244,7 @@ class Policy:
     def _path_rules(self, effect: Effect, *tools: str) -> list[PathRule]:
         return [item for item in self.paths if item.rule.effect == effect and item.rule.tool in tools]
 
-    def on_path(self, tool: str, *spellings: str) -> Decision:
+    def decide_path(self, tool: str, *spellings: str) -> Decision:
         """Judges a Read or an Edit of a path. A rule that restricts reading restricts editing too.
 
         `spellings` are the path as given and with its links resolved. A deny on either one wins.
@@ -249,7 +258,7 @@ class Policy:
             return Decision("allow", spellings[0])
         return _denied(spellings[0], "policy.allow lists what may be read, and this is not in it")
 
-    def on_host(self, host: str) -> Decision:
+    def decide_host(self, host: str) -> Decision:
         """Judges a host. An allowlist restricts hosts only if it has a WebFetch rule."""
         for effect in (*_RESTRICTING, "allow"):
             for rule in self._rules_for(effect, "WebFetch"):

@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ctxbox.system import SYSTEM
 from ctxboxd.policy.paths import PathRule
 from ctxboxd.support.errors import Refusal, logging_failure
-from ctxboxd.support.mounts import WATCHABLE_FILE_SYSTEMS, kind_at, mounted
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import real_path
+from ctxboxd.support.mounts import WATCHABLE_FILE_SYSTEMS, file_system_at, mount_table
 from ctxboxd.support.safe_path import NOT_THERE
 
 if TYPE_CHECKING:
@@ -137,7 +137,7 @@ class _Tree:
     def matches(self, recheck_unwatched: bool) -> list[str]:
         """Lists again the folders that may have changed, and returns every match. The caller holds `lock`."""
         self.last_used = time.monotonic()
-        mounts = {} if self._follows_links else mounted()
+        mounts = {} if self._follows_links else mount_table()
         if mounts is not self._mounts and self._relevant(mounts) != self._relevant(self._mounts):
             self.forget()
         self._mounts = mounts
@@ -147,7 +147,7 @@ class _Tree:
             overflows = self._events.overflows
         if not self._folders:
             states = tuple(rule.glob.initial_states() for rule in self._rules)
-            is_watchable = kind_at(real_path(self._top), mounts) in WATCHABLE_FILE_SYSTEMS
+            is_watchable = file_system_at(real_path(self._top), mounts) in WATCHABLE_FILE_SYSTEMS
             self._folders[self._top] = _Folder(states, is_watchable)
 
         # The top is always checked, because no event reports that a folder above it was replaced.

@@ -9,7 +9,7 @@ from os.path import normpath
 from typing import NamedTuple
 
 from ctxboxd.policy.rules import Rule
-from ctxboxd.support.text import folded
+from ctxboxd.support.text import fold_case
 
 _ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^\]\\])*+)\]")
 _NAMED_SETS = {
@@ -29,7 +29,7 @@ def _for_fnmatch(match: re.Match[str]) -> str:
 @lru_cache(4096)
 def _segment_regex(pattern: str, ignores_case: bool) -> re.Pattern[str]:
     text = _ESCAPE_OR_SET.sub(_for_fnmatch, pattern)
-    return re.compile(fnmatch.translate(folded(text) if ignores_case else text))
+    return re.compile(fnmatch.translate(fold_case(text) if ignores_case else text))
 
 
 class Glob(NamedTuple):
@@ -48,7 +48,7 @@ class Glob(NamedTuple):
 
     def comparable(self, name: str) -> str:
         """Returns a name in the form in which it is compared."""
-        return folded(name) if self.ignores_case else name
+        return fold_case(name) if self.ignores_case else name
 
     def next_patterns(self, states: frozenset[int]) -> list[str]:
         """Returns regular expressions for the `comparable` names that match the next segment from these states."""

@@ -9,7 +9,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ctxboxd.project.workspace import key_of
+from ctxboxd.project.workspace import project_key
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 
 _AT_FDCWD = -100
@@ -54,11 +54,11 @@ def follow_rename(project: str, projects_dir: str) -> None:
         if old_path == project:
             return
         if old_path:
-            data = f"{projects_dir}/{key_of(project)}"
+            data = f"{projects_dir}/{project_key(project)}"
             # If another folder has taken the old path, it may have used the data since, and keeps it.
             if not os.path.lexists(old_path) and not os.path.lexists(data):
                 with suppress(FileNotFoundError):
-                    os.rename(f"{projects_dir}/{key_of(old_path)}", data)
+                    os.rename(f"{projects_dir}/{project_key(old_path)}", data)
             os.unlink(link)
         with suppress(FileExistsError):
             os.mkdir(os.path.dirname(link), 0o700)

@@ -6,12 +6,11 @@ import re
 
 from msgspec import Struct
 
+from ctxboxd.editors.processes import editor_pid
 from ctxboxd.git.layout import GitLayout, find_checkout, read_layout
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import is_within
-from ctxboxd.support.processes import editor_pid
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import is_within, real_path
 
 _MAX_EDITORS = 200
 
@@ -39,10 +38,10 @@ class Workspace(Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return key_of(self.project)
+        return project_key(self.project)
 
 
-def key_of(project: str) -> str:
+def project_key(project: str) -> str:
     """Returns the name of the folder in which ctxbox keeps a project's data."""
     name = re.sub(r"[^A-Za-z0-9_-]", "", os.path.basename(project))[:24]
     return f"{name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}".lstrip("-")
@@ -74,7 +73,7 @@ def find_workspace(caller: Caller) -> Workspace:
     return workspace_at(caller.cwd, caller.home)
 
 
-def worktree_holding(path: str, workspace: Workspace, home: str) -> Workspace:
+def worktree_containing(path: str, workspace: Workspace, home: str) -> Workspace:
     """Returns the other worktree of the same repository that `path` is in, or else `workspace`."""
     checkout = find_checkout(real_path(path))
     layout = read_layout(checkout) if checkout else None
@@ -85,7 +84,7 @@ def worktree_holding(path: str, workspace: Workspace, home: str) -> Workspace:
     return workspace
 
 
-class Directory(Struct, frozen=True):
+class WorkingDirectory(Struct, frozen=True):
     """A parsed `workingDirectory` or `cwd`."""
 
     # "workspace", "tmp" or "pluginData".
@@ -93,7 +92,7 @@ class Directory(Struct, frozen=True):
     relative: str
 
 
-def parse_directory(text: str) -> Directory:
+def parse_directory(text: str) -> WorkingDirectory:
     """Parses a directory such as `tmp:/a` or `src`. Raises Refusal if it is absolute or leads out of its base."""
     place, relative = "workspace", text
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]*):(?=[/\\]|$)", text):
@@ -104,7 +103,7 @@ def parse_directory(text: str) -> Directory:
     relative = os.path.normpath(relative)
     if relative.split("/")[0] == "..":
         raise Refusal(f"The working directory {text!r} leads out of {place}:/. {forms}")
-    return Directory(place, relative)
+    return WorkingDirectory(place, relative)
 
 
 def resolve_below(base: str, relative: str, create: bool = False) -> str:

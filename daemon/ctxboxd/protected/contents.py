@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ctxboxd.config.approvals import fingerprint
-from ctxboxd.config.inherited import parse_editor_settings
+from ctxboxd.config.claude_rules import parse_editor_settings
 from ctxboxd.config.layers import ADDITIVE, decode_settings_text, is_stricter_switch, parse_layer
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.editors import jsonc
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS
-from ctxboxd.git.layout import config_entries
+from ctxboxd.git.config import config_entries
 from ctxboxd.support.decoding import parse_toml
 from ctxboxd.support.errors import Refusal
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS
-from ctxboxd.git.layout import GitLayout, config_entries, configured_worktree
+from ctxboxd.git.config import config_entries
+from ctxboxd.git.layout import GitLayout, configured_worktree
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan
-from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, within_any
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import expand_home, outermost, read_text_or_empty, real_path, within_any
 from ctxboxd.support.safe_path import UNREACHABLE
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.

@@ -16,10 +16,10 @@ from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, validated
-from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, Fault, Framer, Message, Parsed, parse
+from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, ErrorResponse, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
-from ctxboxd.rpc.link import Link
 from ctxboxd.rpc.mcp import BridgeHello, McpSession
+from ctxboxd.rpc.sender import Sender
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.tools.all_operations import OPERATIONS
@@ -37,8 +37,8 @@ class Hello(msgspec.Struct):
     mcp: BridgeHello | None = None
 
 
-async def _parsed(line: bytes | Fault, depth: int) -> Parsed:
-    if isinstance(line, Fault):
+async def _parsed(line: bytes | ErrorResponse, depth: int) -> Parsed:
+    if isinstance(line, ErrorResponse):
         return line
     if len(line) > MAX_INLINE_PARSE_BYTES:
         return await trio.to_thread.run_sync(parse, line, depth)
@@ -55,7 +55,7 @@ class ClientConnection:
         self._services = services
         self._lifetime = lifetime
         self._limits = limits
-        self._sender = Link(stream)
+        self._sender = Sender(stream)
         # Each open call's cancel scope, with its request's id. The id is UNSET if no response is wanted.
         self._calls: dict[trio.CancelScope, Any] = {}
         # Only a client that said hello knows to resend the requests that an exiting daemon didn't begin.
@@ -108,7 +108,7 @@ class ClientConnection:
 
     async def _begin(self, calls: trio.Nursery, parsed: Parsed) -> None:
         """Starts a task that answers one line's request or batch."""
-        batch: list[Message | Fault] = parsed if isinstance(parsed, list) else [parsed]
+        batch: list[Message | ErrorResponse] = parsed if isinstance(parsed, list) else [parsed]
         if isinstance(parsed, Message) and self._handle_control(parsed):
             return
         if self._lifetime.leaving.is_set() and self._said_hello:
@@ -117,7 +117,7 @@ class ClientConnection:
         if max(len(calls.child_tasks) - 1, len(self._calls)) + len(batch) > _MAX_OPEN_CALLS:
             text = f"A connection can have {_MAX_OPEN_CALLS} calls open. Wait for some answers."
             request_id = None if isinstance(parsed, list) or parsed.id is msgspec.UNSET else parsed.id
-            response = Fault(codes.ERROR_INVALID_REQUEST, text, request_id).response()
+            response = ErrorResponse(codes.ERROR_INVALID_REQUEST, text, request_id).response()
             await self._sender.send(self._for_client(response))
             return
         # The calls are registered before the task starts, so that a cancellation on the very next line finds them.
@@ -140,18 +140,20 @@ class ClientConnection:
         return False
 
     async def _answer(
-        self, batch: list[Message | Fault], scopes: list[trio.CancelScope], as_list: bool
+        self, batch: list[Message | ErrorResponse], scopes: list[trio.CancelScope], as_list: bool
     ) -> None:
         responses: list[Json | None] = [None] * len(batch)
 
         async def answer_one(index: int) -> None:
             item, scope = batch[index], scopes[index]
             with scope:
-                responses[index] = item.response() if isinstance(item, Fault) else await self._dispatch(item)
+                responses[index] = (
+                    item.response() if isinstance(item, ErrorResponse) else await self._dispatch(item)
+                )
             if (request_id := self._calls.pop(scope)) is msgspec.UNSET:
                 responses[index] = None
             elif responses[index] is None:
-                responses[index] = Fault(REFUSED, INTERRUPTED, request_id).response()
+                responses[index] = ErrorResponse(REFUSED, INTERRUPTED, request_id).response()
 
         async with trio.open_nursery() as nursery:
             for index in range(1, len(batch)):

@@ -17,7 +17,7 @@ from jsonrpcserver.response import to_serializable_one
 from jsonrpcserver.sentinels import NOCONTEXT
 
 from ctxbox.system import SYSTEM
-from ctxboxd.rpc.framing import Fault, Message
+from ctxboxd.rpc.framing import ErrorResponse, Message
 from ctxboxd.support.errors import BadArguments, Refusal, first_cause
 from ctxboxd.support.text import printable, shorten
 
@@ -85,7 +85,7 @@ async def dispatch(methods: dict[str, Method], message: Message) -> Json:
     if request.method not in methods:
         known = ", ".join(name for name in methods if not name.startswith("notifications/"))
         text = f"Method not found: {printable(request.method[:80])}. The methods are {known}."
-        return Fault(codes.ERROR_METHOD_NOT_FOUND, text, request_id).response()
+        return ErrorResponse(codes.ERROR_METHOD_NOT_FOUND, text, request_id).response()
     outcome = await dispatch_request({request.method: call}, NOCONTEXT, request)
     response = to_serializable_one(to_response(*outcome))
     assert isinstance(response, dict)

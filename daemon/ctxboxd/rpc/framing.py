@@ -39,7 +39,7 @@ class Message(Struct):
             raise ValueError("Object missing required field `method`")
 
 
-class Fault(Struct):
+class ErrorResponse(Struct):
     """The JSON-RPC error for a request that can't be dispatched or finished."""
 
     code: int
@@ -50,7 +50,7 @@ class Fault(Struct):
         return {"jsonrpc": "2.0", "id": self.id, "error": {"code": self.code, "message": self.message}}
 
 
-Parsed = Message | Fault | list[Message | Fault]
+Parsed = Message | ErrorResponse | list[Message | ErrorResponse]
 
 
 class Framer:
@@ -60,9 +60,9 @@ class Framer:
         self._line = bytearray()
         self._dropped = 0
 
-    def feed(self, data: bytes, limit: int) -> list[bytes | Fault]:
+    def feed(self, data: bytes, limit: int) -> list[bytes | ErrorResponse]:
         """Returns the lines that `data` completes, with an error in place of each that is over `limit` bytes."""
-        found: list[bytes | Fault] = []
+        found: list[bytes | ErrorResponse] = []
         *complete, rest = data.split(b"\n")
         for piece in complete:
             self._add(piece, limit)
@@ -71,7 +71,7 @@ class Framer:
                     f"The request is {len(self._line) + self._dropped:,} bytes, over limits.requestBytes "
                     f"({limit:,}). Put large input in a file, and pass its path."
                 )
-                found.append(Fault(codes.ERROR_INVALID_REQUEST, message, _find_id(bytes(self._line))))
+                found.append(ErrorResponse(codes.ERROR_INVALID_REQUEST, message, _find_id(bytes(self._line))))
             elif self._line and not self._line.isspace():
                 found.append(bytes(self._line))
             self._line = bytearray()
@@ -104,24 +104,26 @@ def nests_deeper(line: bytes, limit: int) -> bool:
     return max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > limit
 
 
-def _message(value: Any) -> Message | Fault:
+def _message(value: Any) -> Message | ErrorResponse:
     try:
         return msgspec.convert(value, Message)
     except msgspec.ValidationError as error:
         given = value.get("id") if isinstance(value, dict) else None
         usable = given if type(given) in (int, str) else None
-        return Fault(codes.ERROR_INVALID_REQUEST, f"Invalid JSON-RPC 2.0 request: {error}", usable)
+        return ErrorResponse(codes.ERROR_INVALID_REQUEST, f"Invalid JSON-RPC 2.0 request: {error}", usable)
 
 
 def parse(line: bytes, depth_limit: int) -> Parsed:
     """Returns a line's message or its batch, with an error in place of whatever isn't valid."""
     if nests_deeper(line, depth_limit):
         message = f"The request nests deeper than limits.jsonDepth ({depth_limit}). Flatten it."
-        return Fault(codes.ERROR_INVALID_REQUEST, message, _find_id(line))
+        return ErrorResponse(codes.ERROR_INVALID_REQUEST, message, _find_id(line))
     try:
         value = decode_json(line)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        return Fault(codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line.")
+        return ErrorResponse(
+            codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line."
+        )
     if value == []:
-        return Fault(codes.ERROR_INVALID_REQUEST, "Invalid JSON-RPC 2.0 request: the batch is empty")
+        return ErrorResponse(codes.ERROR_INVALID_REQUEST, "Invalid JSON-RPC 2.0 request: the batch is empty")
     return [_message(item) for item in value] if isinstance(value, list) else _message(value)

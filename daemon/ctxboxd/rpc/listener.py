@@ -13,7 +13,7 @@ from ctxboxd.support.files import inode_of
 _SD_LISTEN_FDS_START = 3
 
 
-class Claim:
+class DaemonLock:
     """The lock and socket that make this process the user's only daemon. Call its methods from a thread."""
 
     def __init__(self, paths: Paths) -> None:

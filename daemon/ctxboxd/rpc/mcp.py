@@ -15,7 +15,7 @@ from ctxboxd.config.schema import Settings
 from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.dispatch import Json, Method, explain, validated
 from ctxboxd.rpc.framing import Message
-from ctxboxd.rpc.link import Link
+from ctxboxd.rpc.sender import Sender
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Reply, Services
@@ -101,7 +101,7 @@ def root_paths(answer: Any) -> list[str]:
 class McpSession:
     """Answers one editor's MCP requests, and remembers its handshake and its roots."""
 
-    def __init__(self, services: Services, sender: Link, hello: BridgeHello) -> None:
+    def __init__(self, services: Services, sender: Sender, hello: BridgeHello) -> None:
         self._services = services
         self._sender = sender
         self._caller = hello.caller

@@ -11,10 +11,10 @@ from ctxbox.startup import peer_uid
 from ctxboxd.config.schema import Limits
 from ctxboxd.editors.hooks.answering import Hooks
 from ctxboxd.rpc.connection import ClientConnection
-from ctxboxd.rpc.hook_link import answer_hook
+from ctxboxd.rpc.hook_connection import answer_hook
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
-from ctxboxd.rpc.listener import Claim, notify_ready
-from ctxboxd.support.background import logging_errors
+from ctxboxd.rpc.listener import DaemonLock, notify_ready
+from ctxboxd.support.background import run_logged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.installation import was_upgraded
@@ -28,7 +28,7 @@ _CHECK_SECONDS = 2
 class Server:
     """Listens on the socket, and serves each connection as JSON-RPC or as a hook's."""
 
-    def __init__(self, services: Services, lifetime: Lifetime, lock: Claim) -> None:
+    def __init__(self, services: Services, lifetime: Lifetime, lock: DaemonLock) -> None:
         self._services = services
         self._lifetime = lifetime
         self._lock = lock
@@ -81,7 +81,7 @@ class Server:
                 self._lifetime.exit_when_idle()
             config_stamp = await trio.to_thread.run_sync(stamp, self._services.scopes.paths.config_file)
             if config_stamp != self._config_stamp:  # The file watcher is quicker, but it may not work.
-                await logging_errors(self.reload)
+                await run_logged(self.reload)
             try:
                 if holds_lock and not await trio.to_thread.run_sync(self._lock.holds_lock):
                     holds_lock = False

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import trio
 
 from ctxboxd.config.schema import Limits
-from ctxboxd.digest.log.sampling import lines_holding
+from ctxboxd.digest.log.sampling import lines_containing
 from ctxboxd.digest.stream import BLOCK_BYTES
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import Segment, StoredRun, Tail
@@ -78,7 +78,7 @@ class StreamWriter:
 
     def _keep_fatal_lines(self, piece: bytes, offset: int, first_line: int) -> None:
         lowered = piece.lower()
-        spans = sorted({span for word in _FATAL_WORDS for span in lines_holding(lowered, word)})
+        spans = sorted({span for word in _FATAL_WORDS for span in lines_containing(lowered, word)})
         for start, end in spans[: _MAX_FATAL_LINES - self._fatal_lines_kept]:
             _, file = self._create(offset + start, first_line + piece.count(b"\n", 0, start))
             os.write(file, piece[start : end + 1][:2000])
@@ -138,10 +138,6 @@ class Capture:
         self.write_error = ""
         self.stdout = StreamWriter(self, "stdout", secrets)
         self.stderr = StreamWriter(self, "stderr", secrets)
-
-    @property
-    def kept(self) -> StoredRun:
-        return self.run
 
     @property
     def size(self) -> int:

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import trio
 
-from ctxboxd.digest.batch import Item, compose_batch, query_section
+from ctxboxd.digest.batch import BatchResult, compose_batch, query_section
 from ctxboxd.digest.conversion import decoded, with_rows_as_lines
 from ctxboxd.digest.read_calls import Reader, read_call
-from ctxboxd.digest.reading import PATTERN_SECONDS, Selection, read_streams
-from ctxboxd.digest.reply import Report, compose, encoding_notes
+from ctxboxd.digest.reading import PATTERN_SECONDS, ReadRequest, ReadResult, read_streams
+from ctxboxd.digest.reply import RunReport, compose_reply, encoding_notes
 from ctxboxd.digest.request import EarlierRun
 from ctxboxd.digest.stream import Stream
 from ctxboxd.runs.record import StoredRun
@@ -81,7 +81,7 @@ def _readable_streams(run: StoredRun) -> list[Stream]:
     return [with_rows_as_lines(stream) for stream in run.streams()]
 
 
-def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> Report:
+def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> RunReport:
     """Returns the run in the form that the digest takes."""
     record = run.record
 
@@ -96,16 +96,16 @@ def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> Report:
 
     stdout, stderr = map(with_rows_as_lines, streams)
     notes = [*record.notes, *map(str, record.change_notes(reader))]
-    return Report(
+    return RunReport(
         record.id, record.status, record.succeeded, stdout, stderr, notes, reader, run.script, find_earlier
     )
 
 
-def _with_encoding_notes(report: Report) -> Report:
+def _with_encoding_notes(report: RunReport) -> RunReport:
     return report._replace(notes=[*encoding_notes(report), *report.notes])
 
 
-def _report_as_printed(run: StoredRun, reader: Reader) -> Report:
+def _report_as_printed(run: StoredRun, reader: Reader) -> RunReport:
     return _with_encoding_notes(report_of(run, reader, run.streams()))
 
 
@@ -124,7 +124,7 @@ def run_reply(run: StoredRun, reader: Reader, intent: str, budget: int, seconds:
     else:
         asides = []
         report = _with_encoding_notes(report)
-    return ReplyText(compose(report, intent, budget, timer(seconds)), asides)
+    return ReplyText(compose_reply(report, intent, budget, timer(seconds)), asides)
 
 
 def batch_reply(
@@ -132,7 +132,8 @@ def batch_reply(
 ) -> str:
     """Returns the reply to a batch. `runs` has each command's label, with its run or the reason why it never ran."""
     items = [
-        Item(label, run if isinstance(run, str) else _report_as_printed(run, reader)) for label, run in runs
+        BatchResult(label, run if isinstance(run, str) else _report_as_printed(run, reader))
+        for label, run in runs
     ]
     return compose_batch(items, queries, budget, timer(seconds))
 
@@ -145,7 +146,7 @@ def search_reply(run: StoredRun, reader: Reader, queries: list[str], budget: int
     return shorten("\n".join(query_section([report], query, share, out_of_time) for query in queries), budget)
 
 
-def read_reply(run: StoredRun, stream: str | None, selection: Selection, budget: int) -> str:
+def read_reply(run: StoredRun, stream: str | None, selection: ReadRequest, budget: int) -> ReadResult:
     """Returns the selected lines of one stream of a run, or of both."""
     if encoding := selection.encoding:
         streams = [decoded(item, encoding) if stream in (None, item.name) else item for item in run.streams()]

@@ -16,11 +16,44 @@ from ctxboxd.config.schema import Limits
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import START, Positions, Record, StoredRun, load, save
-from ctxboxd.support.clock import WaryClock
 from ctxboxd.support.errors import NoSuchName, Refusal, logging_failure
 from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
 from ctxboxd.support.safe_path import remove_tree
+
+_DAY = 86_400
+
+
+def _uptime() -> float:
+    """Returns seconds on a clock that never jumps. Unlike time.monotonic, it goes on while the machine sleeps."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class JumpSafeClock:
+    """A system clock that has just jumped may be wrong, so a jump of over a day is accepted only a day later."""
+
+    def __init__(self) -> None:
+        self._offset = time.time() - _uptime()
+        self._jumped_at: float | None = None
+
+    def doubt(self) -> str | None:
+        """Checks for a jump, and returns a warning for the user while one is not yet accepted."""
+        uptime = _uptime()
+        jump = time.time() - uptime - self._offset
+        if abs(jump) < _DAY or uptime - (self._jumped_at or uptime) > _DAY:
+            self._offset += jump
+            self._jumped_at = None
+            return None
+        self._jumped_at = self._jumped_at or uptime
+        return (
+            f"the clock jumped {abs(jump) / _DAY:,.0f} days {'ahead' if jump > 0 else 'back'}; for a day, "
+            "kept runs age by the earlier of the two times. If the jump is a mistake, correct the clock"
+        )
+
+    def now(self) -> float:
+        """Returns the earlier of the system time and the time that it would be without the jump."""
+        return min(time.time(), _uptime() + self._offset)
+
 
 _MAX_POSITIONS_REMEMBERED = 1000
 _MAX_RUNS_SEARCHED = 300
@@ -112,7 +145,7 @@ class RunStore:
         # The highest run number of each project.
         self._last: dict[str, int] = {}
         self._lock = threading.Lock()
-        self.clock = WaryClock()
+        self.clock = JumpSafeClock()
         # Set when enough has been written since the last pruning to make another worthwhile.
         self.has_grown = threading.Event()
         self._written = 0
@@ -229,7 +262,7 @@ class RunStore:
                 removed += 1
         return removed
 
-    def prune(self, oldest: float, most_bytes: int) -> None:
+    def prune(self, oldest: float, max_bytes: int) -> None:
         """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
         projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
         expired: dict[str, list[int]] = {}
@@ -237,7 +270,7 @@ class RunStore:
         newest_first = sorted((run for data in projects for run in _on_disk(data)), reverse=True)
         for index, run in enumerate(newest_first):
             total += run.size
-            if run.ended < oldest or (total > most_bytes and index):
+            if run.ended < oldest or (total > max_bytes and index):
                 expired.setdefault(run.data, []).append(run.number)
         for data, numbers in expired.items():
             self.remove(data, numbers)

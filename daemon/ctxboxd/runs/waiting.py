@@ -11,10 +11,10 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.schema import Settings
-from ctxboxd.digest.excerpts import excerpt
+from ctxboxd.digest.quoting import excerpt
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.reading import compile_pattern, time_limited
-from ctxboxd.digest.reply import compose, whole_reply
+from ctxboxd.digest.reply import compose_reply, whole_reply
 from ctxboxd.digest.stream import Block, Stream, stream_of
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import START, Position, Positions, StoredRun, open_since, read_bytes
@@ -227,7 +227,7 @@ def _new_output_reply(
         succeeded=report.succeeded or run.record.state == "running",
         notes=[*matched, *report.notes],
     )
-    return compose(report, intent, budget, timer(_DIGEST_SECONDS), with_status=True), ends
+    return compose_reply(report, intent, budget, timer(_DIGEST_SECONDS), with_status=True), ends
 
 
 def _padded(stream: Stream, shown: Position) -> Stream:

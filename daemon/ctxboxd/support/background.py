@@ -1,5 +1,6 @@
 """Runs background work that no call waits for. A bug in it is logged, and never takes the daemon down."""
 
+import ctypes
 import logging
 from collections.abc import Awaitable, Callable
 from typing import TypeVarTuple
@@ -12,7 +13,7 @@ Arguments = TypeVarTuple("Arguments")
 _RESTART_SECONDS = 5
 
 
-async def logging_errors(task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
+async def run_logged(task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
     """Runs a task, and logs any exception instead of raising it."""
     try:
         await task(*arguments)
@@ -20,8 +21,23 @@ async def logging_errors(task: Callable[[*Arguments], Awaitable[object]], *argum
         log.exception("background work failed")
 
 
-async def restarting(task: Callable[[], Awaitable[object]]) -> None:
+async def run_forever(task: Callable[[], Awaitable[object]]) -> None:
     """Runs a task for as long as the daemon lives, and starts it again if it ends."""
     while True:
-        await logging_errors(task)
+        await run_logged(task)
         await trio.sleep(_RESTART_SECONDS)
+
+
+_TRIM_SECONDS = 5
+
+
+async def trim_heap_periodically() -> None:
+    """Calls malloc_trim every few seconds.
+
+    glibc keeps the holes that many threads' buffers leave, so a busy daemon would otherwise seem to leak.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    while trim:
+        await trio.sleep(_TRIM_SECONDS)
+        await trio.to_thread.run_sync(trim, 0)
+    await trio.sleep_forever()

@@ -15,7 +15,7 @@ class Check(Struct):
     detail: str
 
 
-def as_text(checks: list[Check]) -> str:
+def format_checks(checks: list[Check]) -> str:
     indent = "\n" + " " * 17
     lines = (f"{check.status:<5}{check.name:<12}{check.detail}".replace("\n", indent) for check in checks)
     return printable("\n".join(lines))

@@ -58,7 +58,7 @@ def _looks_binary(data: bytes, encoding: str) -> bool:
     return marker in (start.rstrip("\0") or start)
 
 
-def checked_encoding(name: str | None) -> str | None:
+def canonical_encoding(name: str | None) -> str | None:
     """Returns Python's own name for an encoding that a caller gave, or raises BadArguments."""
     try:
         b"a".decode(name or "utf-8", "replace")  # This refuses the codecs that aren't for text, such as zlib.

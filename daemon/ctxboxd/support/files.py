@@ -1,5 +1,6 @@
 """Small helpers for paths and files. Those that touch the disk block: call them from a thread."""
 
+import errno
 import os
 import re
 import stat
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.kernel import open_without_links
 from ctxboxd.support.safe_path import UNREACHABLE
 
 Stamp = tuple[int, int, int, int] | None
@@ -157,3 +158,16 @@ def ignores_case(path: str) -> bool:
     with logging_failure(f"looking at {named}", errnos=UNREACHABLE):
         return os.path.samefile(named, os.path.join(folder, name.swapcase()))
     return False
+
+
+_ONLY_THE_PATH = getattr(os, "O_PATH", 0)
+
+
+def real_path(path: str) -> str:
+    """Does what os.path.realpath does, but with one syscall for a path that has no symlink in it."""
+    if path[:1] == "/" and path[:2] != "//" and "\0" not in path and os.path.normpath(path) == path:
+        if (found := open_without_links(-1, path, _ONLY_THE_PATH)) >= 0:
+            os.close(found)
+        if found >= 0 or found == -errno.ENOENT:
+            return path
+    return os.path.realpath(path)

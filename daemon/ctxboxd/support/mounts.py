@@ -21,7 +21,7 @@ def _parsed(table: bytes) -> dict[str, str]:
     return {unescaped(row[1]): row[2].decode() for row in map(bytes.split, table.splitlines())}
 
 
-def mounted() -> dict[str, str]:
+def mount_table() -> dict[str, str]:
     """Returns the type of each mounted file system, by its mount point."""
     if not SYSTEM.has_proc:
         import psutil
@@ -32,13 +32,13 @@ def mounted() -> dict[str, str]:
         return _parsed(table.read())
 
 
-def kind_at(folder: str, mounts: dict[str, str]) -> str:
+def file_system_at(folder: str, mounts: dict[str, str]) -> str:
     """Returns the type of the file system that a real path is on."""
     return next((mounts[path] for path in (folder, *parents(folder)) if path in mounts), "")
 
 
 def reports_every_change(top: str) -> bool:
     """Returns whether file events report every change in a folder and below it."""
-    mounts, top = mounted(), os.path.realpath(top)
+    mounts, top = mount_table(), os.path.realpath(top)
     below = (kind for path, kind in mounts.items() if path.startswith(f"{top}/"))
-    return all(kind in WATCHABLE_FILE_SYSTEMS for kind in (kind_at(top, mounts), *below))
+    return all(kind in WATCHABLE_FILE_SYSTEMS for kind in (file_system_at(top, mounts), *below))

@@ -92,7 +92,7 @@ def shared_folder(paths: Iterable[str]) -> str:
     return folder
 
 
-def folded(name: str) -> str:
+def fold_case(name: str) -> str:
     """Returns the form in which a disk that ignores case, as a Mac's does, compares file names."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name.lower())
 

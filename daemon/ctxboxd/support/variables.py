@@ -12,7 +12,7 @@ def matching_variables(env: dict[str, str], patterns: Iterable[str]) -> dict[str
     return {name: env[name] for name in candidates if any(fnmatchcase(name, item) for item in patterns)}
 
 
-def locate(entries: Iterable[str], env: dict[str, str], home: str) -> list[str]:
+def expand_paths(entries: Iterable[str], env: dict[str, str], home: str) -> list[str]:
     """Expands a leading `~` or `$VARIABLE` in each entry, and returns the absolute paths outside /dev.
 
     A variable may list several paths, as PATH does. An unset one yields none.

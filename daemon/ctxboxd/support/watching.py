@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 import trio
 import watchfiles
 
-from ctxboxd.support.background import logging_errors
+from ctxboxd.support.background import run_logged
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class FolderWatcher:
         async with trio.open_nursery() as nursery:
             while True:
                 self._restart, stop = trio.Event(), threading.Event()
-                nursery.start_soon(logging_errors, self._watch_until_stopped, self._folders, stop, nursery)
+                nursery.start_soon(run_logged, self._watch_until_stopped, self._folders, stop, nursery)
                 try:
                     await self._restart.wait()
                 finally:
@@ -81,7 +81,7 @@ class FolderWatcher:
                 if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
                     trio.from_thread.run_sync(self._request_restart)
                 if paths := {path for _, path in changes}:
-                    trio.from_thread.run_sync(nursery.start_soon, logging_errors, self._on_change, paths)
+                    trio.from_thread.run_sync(nursery.start_soon, run_logged, self._on_change, paths)
 
         # The thread has its own limiter, because it is held for as long as the watch lasts.
         limiter = trio.CapacityLimiter(1)

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from ctxbox import __version__
 from ctxbox.system import SIMULATED
 from ctxboxd.cli.service import service_files
-from ctxboxd.config.preapproved import standing_approvals
+from ctxboxd.config.preapproved import active_preapprovals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.last_hook_run import last_hook_run
+from ctxboxd.editors.installer import last_hook_run
 from ctxboxd.jobs.diagnosis import Diagnosis, diagnose_jobs
 from ctxboxd.project.caller import Caller
-from ctxboxd.support.checks import Check, as_text
+from ctxboxd.support.checks import Check, format_checks
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
 from ctxboxd.support.installation import PACKAGE_PARENT, was_upgraded
@@ -28,7 +28,7 @@ from ctxboxd.tools.operation import Call, Params, Reply, Services, operation
 
 if TYPE_CHECKING:
     from ctxboxd.index.knowledge_base import KnowledgeBase
-    from ctxboxd.index.permission import Permission
+    from ctxboxd.index.sources import Permission
 
 
 class DoctorParams(Params, kw_only=True):
@@ -48,7 +48,11 @@ def _config_check(call: Call) -> tuple[Scope, Check]:
         # The other checks prepare jobs, which a grant that isn't defined would stop.
         usable = replace(scope, config=replace(config, grants=()))
         return usable, Check("config", "fail", "\n".join(config.problems))
-    problems = [*config.policy.warnings, *config.policy.skipped, *config.trust_notes]
+    problems = [
+        *config.policy.warnings,
+        *(rule.message for rule in config.policy.skipped),
+        *config.trust_notes,
+    ]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
     rules = f"rules: {len(config.policy.rules)}, from {files or 'nowhere'}"
     summary = f"{services.scopes.paths.config_file}\n{rules}\ngrants: {', '.join(config.grants) or 'none'}"
@@ -82,13 +86,13 @@ def _editor_check(services: Services, scope: Scope, editor: str, project: str | 
     """Returns None if ctxbox isn't installed in the editor, for that project or for the user."""
     paths = services.scopes.paths
     name = f"{editor} --project" if project else editor
-    planned = installer.planned(editor, project, scope.caller.env, scope.caller.home)
-    if (state := installer.state(planned, paths.data)) == "absent":
+    planned = installer.registrations_for(editor, project, scope.caller.env, scope.caller.home)
+    if (state := installer.installation_state(planned, paths.data)) == "absent":
         return None
     fired = last_hook_run(paths.data, editor)
     when = f"last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}" if fired else "never fired"
     detail = f"{name}: hook {when}"
-    if name in standing_approvals(paths.config_dir, scope.workspace, scope.caller).values():
+    if name in active_preapprovals(paths.config_dir, scope.workspace, scope.caller).values():
         detail += ", runs are approved"
     if state == "outdated":
         fix = f"its settings are not those that this ctxbox writes; run `ctxbox install {name}`"
@@ -146,7 +150,7 @@ async def _index_check(call: Call, scope: Scope) -> Check:
         with trio.move_on_after(3 if base.semantic.model else 0):
             await base.semantic.done.wait()
         # The index gives this warning only once, but the check must always show it, and not twice.
-        if watch_warning := base.follower(allowed).watch_warning:
+        if watch_warning := base.syncer(allowed).watch_warning:
             base.notes.pop(watch_warning, None)
         embedding = await trio.to_thread.run_sync(base.semantic.status)
         detail = "\n".join(filter(None, (health, watch_warning, embedding)))
@@ -166,4 +170,4 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     for check in checks:
         check.detail = printable(check.detail)
     failed = any(check.status == "fail" for check in checks)
-    return DoctorReply(text=as_text(checks), failed=failed, checks=checks, backend=backend)
+    return DoctorReply(text=format_checks(checks), failed=failed, checks=checks, backend=backend)

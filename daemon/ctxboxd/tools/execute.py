@@ -11,15 +11,15 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.jobs.background_jobs import how_to_follow, how_to_reach, wrong_port_notes
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
-from ctxboxd.jobs.sessions.call import SessionCall
-from ctxboxd.jobs.sessions.session import SessionKey
+from ctxboxd.jobs.session import SessionKey
+from ctxboxd.jobs.session_call import SessionCall
 from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import ChangedFile, StoredRun
 from ctxboxd.runs.replies import ReplyText, ReplyWorkers, run_reply
 from ctxboxd.runs.waiting import Wait
-from ctxboxd.support.decoding import checked_encoding
+from ctxboxd.support.decoding import canonical_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import shorten
 from ctxboxd.tools.operation import Budget, Call, Encoding, Params, Pattern, Reply, Timeout, operation
@@ -164,7 +164,7 @@ async def _execute(
         params.timeout,
         params.background,
         path=path,
-        encoding=checked_encoding(encoding),
+        encoding=canonical_encoding(encoding),
         stdin=params.stdin,
         ports=tuple(dict.fromkeys(params.ports)),
         session=params.session,

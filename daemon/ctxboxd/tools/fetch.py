@@ -42,7 +42,7 @@ async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParam
     from ctxboxd.index.fetch import FetchRules, index_page, page_source
 
     rules = FetchRules(
-        check_host=lambda host: scope.config.policy.on_host(host).enforce(),
+        check_host=lambda host: scope.config.policy.decide_host(host).enforce(),
         env=scope.caller.env,
         max_bytes=scope.settings.limits.fetched_body_bytes,
         max_redirects=scope.settings.limits.redirects,
@@ -81,7 +81,7 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
         sizes += "".join(f", read as {encoding}" for encoding in encodings.values())
         text = shorten(f"{source.final_url} · {status} · indexed{named}: {sizes}", budget // 2)
-        if skipped := [rule for rule in scope.config.policy.skipped if rule.startswith("WebFetch")]:
+        if skipped := [rule.message for rule in scope.config.policy.skipped if rule.tool == "WebFetch"]:
             text += "\n" + shorten(f"warning: {printable(skipped[0])}", budget // 4)
         reply = FetchReply(
             text=text, source=source.name, url=source.final_url, cached=is_cached, chunks=totals.chunks

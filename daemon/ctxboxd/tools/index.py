@@ -8,10 +8,10 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
-from ctxboxd.index.permission import Source, source_on_disk
 from ctxboxd.index.secrets import SECRETS
+from ctxboxd.index.sources import Source, source_on_disk
 from ctxboxd.runs import journal
-from ctxboxd.support.decoding import checked_encoding
+from ctxboxd.support.decoding import canonical_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import printable, shorten
 from ctxboxd.tools.operation import Call, Encoding, Index, Params, Reply, operation
@@ -56,7 +56,7 @@ def _source_at(scope: Scope, params: IndexParams, index: Index) -> Source:
         denial.enforce()
     return replace(
         source_on_disk(path, scope.workspace.root, params.source),
-        encoding=checked_encoding(params.encoding) or "",
+        encoding=canonical_encoding(params.encoding) or "",
         chunk_size=params.chunk_size,
         include=tuple(params.include),
         exclude=tuple(params.exclude),

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import trio
 
-from ctxboxd.jobs.sessions.session import Session
+from ctxboxd.jobs.session import Session
 from ctxboxd.runs.record import Record, StoredRun
 from ctxboxd.support.text import counted, human_size, printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation

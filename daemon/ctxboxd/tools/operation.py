@@ -8,12 +8,12 @@ import msgspec
 import trio
 from msgspec import Meta, Struct
 
-from ctxboxd.config.scope import Scope, Scopes
+from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sessions.session import Sessions
+from ctxboxd.jobs.session import Sessions
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import StoredRun
@@ -28,7 +28,7 @@ from ctxboxd.support.workers import WorkerDied
 
 if TYPE_CHECKING:
     from ctxboxd.index.knowledge_base import KnowledgeBase
-    from ctxboxd.index.permission import Permission
+    from ctxboxd.index.sources import Permission
 
 Timeout = Annotated[int, Meta(ge=1, description="In milliseconds")]
 Budget = Annotated[int, Meta(ge=1, description="Reply bytes")]
@@ -39,7 +39,7 @@ Pattern = Annotated[str, Meta(min_length=1, max_length=2000)]
 class Services(NamedTuple):
     """The daemon's long-lived parts, one for each subject."""
 
-    scopes: Scopes
+    scopes: ScopeResolver
     jobs: JobResources
     background: BackgroundJobs
     sessions: Sessions

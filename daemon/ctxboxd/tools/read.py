@@ -10,14 +10,14 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
-from ctxboxd.digest.reading import Selection, parse_range
+from ctxboxd.digest.reading import ReadRequest, parse_range
 from ctxboxd.history.diff import read_changes
 from ctxboxd.runs.record import StoredRun, read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.runs.waiting import Wait
+from ctxboxd.runs.workspace_files import locate, read_file
 from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
-from ctxboxd.tools.files import locate, read_file
 from ctxboxd.tools.operation import Call, Encoding, Image, Index, Params, Pattern, Reply, operation
 
 StreamName = Literal["stdout", "stderr"]
@@ -64,18 +64,18 @@ class ReadReply(Reply, kw_only=True):
         return [self.image] if self.image else []
 
 
-async def _read_source(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
+async def _read_source(call: Call, scope: Scope, name: str, selection: ReadRequest, budget: int) -> ReadReply:
     async def work(index: Index) -> ReadReply:
-        from ctxboxd.index.documents import read_document
+        from ctxboxd.index.reader import read_document
 
         if not await trio.to_thread.run_sync(index.base.reader.exists):
             raise NoSuchName(name)
-        follower = index.base.follower(index.allowed)
+        syncer = index.base.syncer(index.allowed)
         find = partial(index.base.reader.document, name, index.allowed.checkout)
-        await follower.freshen()
+        await syncer.catch_up()
         if (document := await trio.to_thread.run_sync(find)).has_changed:
-            follower.mark_stale({document.source})
-            await follower.freshen()
+            syncer.mark_stale({document.source})
+            await syncer.catch_up()
             if (document := await trio.to_thread.run_sync(find)).has_changed:
                 raise NoSuchName(name)  # The file itself is read then.
         if path := document.path:
@@ -90,7 +90,7 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: Selection
     return await call.with_index(scope, work)
 
 
-async def _read_file(call: Call, scope: Scope, name: str, selection: Selection, budget: int) -> ReadReply:
+async def _read_file(call: Call, scope: Scope, name: str, selection: ReadRequest, budget: int) -> ReadReply:
     if (file := await trio.to_thread.run_sync(locate, scope, name)) is None:
         raise NoSuchName(name)
     if file.root != scope.workspace.root:
@@ -107,21 +107,21 @@ async def _read_file(call: Call, scope: Scope, name: str, selection: Selection, 
 
 
 async def _read_output(
-    call: Call, scope: Scope, run: StoredRun, params: ReadParams, selection: Selection, budget: int
+    call: Call, scope: Scope, run: StoredRun, params: ReadParams, selection: ReadRequest, budget: int
 ) -> str:
     """Returns the run's output. If that is all of a background job's, a later wait shows only what follows it."""
     is_followed = run.record.background and not params.selects and not params.stop
     ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
-    text = await call.services.replies.read(
+    text, has_more = await call.services.replies.read(
         scope.data, bool(selection.grep), read_reply, run, params.stream, selection, budget
     )
-    if ends and "\nmore: " not in text:  # The output's own lines begin with their numbers.
+    if ends and not has_more:
         call.services.runs.mark_shown(run.folder, ends)
     return text
 
 
 async def _read_run(
-    call: Call, scope: Scope, params: ReadParams, selection: Selection, budget: int
+    call: Call, scope: Scope, params: ReadParams, selection: ReadRequest, budget: int
 ) -> ReadReply:
     run = await call.find_run(scope, str(params.id))
     reply = ReadReply(text="", id=run.record.id)
@@ -158,7 +158,7 @@ async def read(call: Call, params: ReadParams) -> Reply:
     scope = await call.scope()
     name = str(params.id)
     lines = str(params.lines or "") or None
-    selection = Selection(
+    selection = ReadRequest(
         lines, params.grep, params.context, params.column, params.encoding, call.caller.reader
     )
     parse_range(

@@ -7,9 +7,7 @@ from msgspec import Struct
 
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.text import counted, printable
-from ctxboxd.tools.housekeeping import free
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
-from ctxboxd.tools.stopping import end_sessions
 
 
 class ListedSource(Struct):
@@ -47,7 +45,7 @@ def _describe(index: Index) -> SourcesReply:
 @operation("sources", "List the project's indexed sources.")
 async def sources(call: Call, params: Params) -> Reply:
     async def work(index: Index) -> SourcesReply:
-        await index.base.follower(index.allowed).freshen()
+        await index.base.syncer(index.allowed).catch_up()
         return await trio.to_thread.run_sync(_describe, index)
 
     return await call.with_index(await call.scope(), work)
@@ -102,11 +100,13 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         count = await trio.to_thread.run_sync(runs.remove, scope.data, chosen)
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
     if params.caches:
-        ended = await end_sessions(call, scope, lambda _: True, "the project's caches were purged")
+        ended = await call.services.sessions.end(
+            scope.data, lambda _: True, "the project's caches were purged"
+        )
         if scope.settings.search.model:
             # The vectors of the model in use are kept, so it must be known which those are.
             await call.with_index(scope, _wait_for_vectors)
-        freed = await trio.to_thread.run_sync(free, call.services, scope.data)
+        freed = await trio.to_thread.run_sync(call.services.housekeeper.purge_caches, scope.data)
         reply.text += f"{' and' if reply.text else 'removed'} {freed}"
-        reply.text = "\n".join([reply.text, *ended])
+        reply.text = "\n".join([reply.text, *map(str, ended)])
     return reply

@@ -8,12 +8,11 @@ from msgspec import Meta
 from ctxboxd.config.scope import Scope
 from ctxboxd.history.recorder import OpenFiles
 from ctxboxd.history.undo_request import UndoRequest, carry_out, check_request, last_run_with_changes
-from ctxboxd.jobs.sessions.session import Session
+from ctxboxd.jobs.session import Session
 from ctxboxd.runs.record import StoredRun
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.tools.execute import reply_for
 from ctxboxd.tools.operation import Call, Params, Reply, operation
-from ctxboxd.tools.stopping import end_sessions
 
 
 class UndoParams(Params, kw_only=True):
@@ -30,7 +29,10 @@ async def _end_sessions(call: Call, request: UndoRequest) -> list[str]:
         open_files = session.last_report.of_handler(OpenFiles).paths
         return request.target.number in session.runs or not paths.isdisjoint(open_files)
 
-    return await end_sessions(call, request.scope, is_affected, f"{request.target.id} was undone")
+    ended = await call.services.sessions.end(
+        request.scope.data, is_affected, f"{request.target.id} was undone"
+    )
+    return [*map(str, ended)]
 
 
 def _undo(call: Call, scope: Scope, target: StoredRun | None, params: UndoParams) -> StoredRun:

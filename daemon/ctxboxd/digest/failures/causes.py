@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import ByteBudget, Packer, comma_list, size_of_lines
-from ctxboxd.digest.excerpts import quote_lines
 from ctxboxd.digest.failures.describe import essential_lines, name_of, names_of, one_line_message, whole_lines
 from ctxboxd.digest.failures.failure import Failure, states_values
+from ctxboxd.digest.quoting import quote_lines
 from ctxboxd.digest.severity import severity_of
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, shared_folder, shorten, size_of

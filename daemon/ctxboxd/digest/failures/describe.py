@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from ctxboxd.digest.budget import Packer, comma_list
-from ctxboxd.digest.excerpts import LONG_LINE, excerpt, fit_line
 from ctxboxd.digest.failures.failure import Failure, is_informative, is_noise, states_values
+from ctxboxd.digest.quoting import LONG_LINE, excerpt, fit_line
 from ctxboxd.support.text import shorten, size_of
 
 _ESSENTIAL_LINES = 14

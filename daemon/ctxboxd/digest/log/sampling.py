@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ctxboxd.digest.excerpts import LONG_LINE, excerpt
+from ctxboxd.digest.quoting import LONG_LINE, excerpt
 from ctxboxd.digest.severity import STRONG_CLUES
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
 from ctxboxd.digest.terms import pattern_of
@@ -73,7 +73,7 @@ def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) ->
     return Sampled(reducer.samples(), exhaustive=False, opening=opening, unread=skipped)
 
 
-def lines_holding(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
+def lines_containing(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
     """Yields the start and end of each line in which `needle` occurs."""
     while (found := lowered.find(needle, start)) >= 0:
         start = lowered.find(b"\n", found) + 1 or len(lowered) + 1
@@ -136,7 +136,7 @@ class _Reducer:
         spans = []
         for clue in STRONG_CLUES:
             limit = 2 * _MAX_SEVERE if clue in _FATAL_CLUES else _MAX_SEVERE
-            for start, end in lines_holding(lowered, clue):
+            for start, end in lines_containing(lowered, clue):
                 line = block.data[start:end]
                 kind = clue + line.translate(None, _ALPHANUMERIC)[:100]
                 if self._severe[kind] < 20 and len(self._found) < limit:
@@ -149,7 +149,7 @@ class _Reducer:
         spans = []
         rare = [term for term, left in self._left_per_term.items() if left > 0]
         for term in rare:
-            for start, end in lines_holding(lowered, term):
+            for start, end in lines_containing(lowered, term):
                 if term.isdigit() and not re.search(rb"(?<!\d)%s(?!\d)" % term, lowered[start:end]):
                     continue
                 spans.append((start, end))
@@ -159,7 +159,7 @@ class _Reducer:
         if len(self._left_per_term) > 1 and not rare:
             # Each term is common by itself, so only lines that have them all are worth keeping.
             first, *others = self._left_per_term
-            holding = lines_holding(lowered, first)
+            holding = lines_containing(lowered, first)
             together = (
                 (start, end) for start, end in holding if all(t in lowered[start:end] for t in others)
             )

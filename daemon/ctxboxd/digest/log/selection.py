@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections import Counter
 
 from ctxboxd.digest.budget import ScoredLine, best_ranges, first_that_fit, size_of_lines, size_of_ranges
-from ctxboxd.digest.excerpts import LONG_LINE, fit_line, gap, numbered
 from ctxboxd.digest.log.lines import RARE, Log, LogLine
 from ctxboxd.digest.log.patterns import MASK, has_words, job_of
 from ctxboxd.digest.log.scoring import NOTABLE, ScoredLog
+from ctxboxd.digest.quoting import LONG_LINE, fit_line, gap, numbered
 from ctxboxd.digest.severity import FATAL, TROUBLE
 from ctxboxd.support.text import indent_of, shorten, size_of
 

@@ -7,7 +7,7 @@ from typing import Self
 from msgspec import Struct
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import fit_line, gap, gap_if_any, numbered, quote_lines
+from ctxboxd.digest.quoting import fit_line, gap, gap_if_any, numbered, quote_lines
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.shapes.listing import PathEntry, by_folder
 from ctxboxd.digest.shapes.shape import Shape

@@ -7,8 +7,8 @@ from itertools import product
 from typing import Self
 
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import fit_line, numbered, quote_lines
 from ctxboxd.digest.log.patterns import TIMESTAMP
+from ctxboxd.digest.quoting import fit_line, numbered, quote_lines
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant

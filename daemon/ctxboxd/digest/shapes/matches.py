@@ -5,7 +5,7 @@ from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import around_match, gap_if_any
+from ctxboxd.digest.quoting import around_match, gap_if_any
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.shapes.listing import PathEntry, by_folder
 from ctxboxd.digest.shapes.shape import Shape

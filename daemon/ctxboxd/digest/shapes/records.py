@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import around_match
+from ctxboxd.digest.quoting import around_match
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.shapes.json_values import (
     JsonPath,

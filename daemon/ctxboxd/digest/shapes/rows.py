@@ -8,7 +8,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer, comma_list, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import gap_if_any
+from ctxboxd.digest.quoting import gap_if_any
 from ctxboxd.digest.severity import ERROR, severity_of
 from ctxboxd.support.text import counted, shorten
 

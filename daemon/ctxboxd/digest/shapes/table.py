@@ -11,8 +11,8 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
-from ctxboxd.digest.excerpts import fit_line, numbered
 from ctxboxd.digest.log.patterns import TIMESTAMP
+from ctxboxd.digest.quoting import fit_line, numbered
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.shapes.rows import (
     Columns,

@@ -210,7 +210,7 @@ class Hooks:
         if event.phase == "after" and event.tool == "edit":
             for path in context.call.paths:
                 journal.note(f"{scope.data}/edits", "edited", printable(path), event.session)
-        wants_output = event.phase == "before" and context.call.bytes_read_to_edit() < _SMALL_FILES_BYTES
+        wants_output = event.phase == "before" and context.call.printed_file_bytes() < _SMALL_FILES_BYTES
         missed_digests = context.editor.track(event, context.instance, wants_output)
         answer = Answer(context=_lines(missed_digests, _briefing(services, context), advice.context))
         if captured := capture_output(services.runs, context):

@@ -12,16 +12,16 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
+    EditorInstance,
     Event,
     Json,
-    Surroundings,
     ToolKind,
     as_list,
     as_strings,
     first_text,
     parse_if_json,
 )
-from ctxboxd.editors.hooks.judging import Judge
+from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.installer import note_hook_run
 from ctxboxd.project.caller import Caller
 from ctxboxd.tools.all_operations import OPERATIONS
@@ -144,12 +144,12 @@ class HookContext:
 
     editor: Editor
     event: Event
-    instance: Surroundings
+    instance: EditorInstance
     conversation: Conversation
     scope: Scope
     # The directory in which the call runs.
     workdir: str
-    call: Judge
+    call: CallAnalysis
 
     @cached_property
     def offered_tools(self) -> frozenset[str]:
@@ -182,8 +182,8 @@ def gather_context(
     # A long command is analysed in a worker, which has no use for the tool's output.
     bare_event = event._replace(response=None, payload={})
     call = services.jobs.checker.run_from_thread(
-        event.command, Judge, bare_event, scope.config.policy, workdir, caller.home
+        event.command, CallAnalysis, bare_event, scope.config.policy, workdir, caller.home
     )
-    instance = Surroundings(caller.env, caller.home, scope.workspace.root, scopes.paths.data, parent)
+    instance = EditorInstance(caller.env, caller.home, scope.workspace.root, scopes.paths.data, parent)
     conversation = conversations.get(editor.name, event.session)
     return HookContext(editor, event, instance, conversation, scope, workdir, call)

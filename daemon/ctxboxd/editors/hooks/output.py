@@ -33,13 +33,13 @@ class CapturedOutput(NamedTuple):
 
 def _open_if_allowed(scope: Scope, saved: SavedOutput) -> BinaryIO | None:
     """Opens the editor's saved output, unless a rule restricts reading it."""
-    decision = scope.config.policy.on_path("Read", saved.path, os.path.realpath(saved.path))
+    decision = scope.config.policy.decide_path("Read", saved.path, os.path.realpath(saved.path))
     return None if decision.effect != "allow" and decision.rule else open_saved(saved.path, saved.pattern)
 
 
 def _is_needed_whole(context: HookContext, output: ToolOutput, stdout: BinaryIO, size: int) -> bool:
     """Returns whether the output is a file, a diff, matches or source, whose digest would make the agent ask again."""
-    file_bytes = context.call.bytes_read_to_edit()
+    file_bytes = context.call.printed_file_bytes()
     if output.is_truncated:
         # The agent won't see all of it anyway, so only output that is mostly files is left alone.
         return file_bytes >= max(size, 1) / 2

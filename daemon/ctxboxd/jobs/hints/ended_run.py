@@ -14,7 +14,7 @@ from ctxboxd.network.ports import JobServer, Loopback
 from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.supervisor.client import Outcome
 from ctxboxd.supervisor.messages import ExitReport
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import real_path
 from ctxboxd.support.text import clean
 
 _DENIAL = re.compile(r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy")

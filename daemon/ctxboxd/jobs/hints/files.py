@@ -8,10 +8,9 @@ from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.runs.notes import Note
 from ctxboxd.sandbox.state.moving import users_folders
-from ctxboxd.support.files import expand_home, is_within, parents, within_any
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import expand_home, is_within, parents, real_path, within_any
 from ctxboxd.support.text import printable
-from ctxboxd.support.variables import locate
+from ctxboxd.support.variables import expand_paths
 
 # A path in quotes, before a colon, or after a space.
 _PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
@@ -90,7 +89,7 @@ def missing_credentials(run: EndedRun) -> Iterator[Note]:
         if is_missing and re.search(rf"\b{name} [\w-]", run.code) and _LOGIN_ERROR.search(run.output):
             yield Note("sandbox", f"{name} has no credentials here; the user can run `ctxbox grant {name}`")
         if grant.failed_read and re.search(grant.failed_read, run.output):
-            for path in locate(grant.files, caller.env, caller.home):
+            for path in expand_paths(grant.files, caller.env, caller.home):
                 yield from _why_hidden(run, real_path(path))
 
 
@@ -140,7 +139,7 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
     hidden = next((item for item in run.setup.plan.hidden if is_within(path, item.path)), None)
     if hidden is None:
         return
-    if rule := scope.config.policy.on_path("Read", path).rule:
+    if rule := scope.config.policy.decide_path("Read", path).rule:
         text = f"{path} is hidden by {rule}"
         if any(item.looks_empty for item in run.setup.plan.hidden if item.path == hidden.path):
             text += " (a denied folder looks empty)"
@@ -156,7 +155,9 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
 
 def _grant_that_opens(run: EndedRun, path: str) -> str | None:
     env, home = run.scope.caller.env, run.scope.caller.home
-    opening = (name for name, grant in PRESETS.items() if within_any(path, locate(grant.files, env, home)))
+    opening = (
+        name for name, grant in PRESETS.items() if within_any(path, expand_paths(grant.files, env, home))
+    )
     return next(opening, None)
 
 
@@ -164,7 +165,7 @@ def _why_protected(run: EndedRun, path: str) -> Iterator[Note]:
     """Yields one note if the path is a protected file, or is under an Edit rule."""
     plan = run.setup.plan
     if within_any(path, [*dict(plan.read_only), *plan.uneditable]) or path in plan.pinned():
-        rule = run.scope.config.policy.on_path("Edit", path).rule
+        rule = run.scope.config.policy.decide_path("Edit", path).rule
         why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
         yield Note("sandbox", f"{path} is read-only {why}")
 
@@ -220,11 +221,11 @@ def private_overlay_write(run: EndedRun) -> Iterator[Note]:
     endings = re.findall(rf"""(?:{spellings_of_home})"?(/\.[\w./@+-]*\w)""", run.code)
     named = [os.path.realpath(run.home + ending) for ending in list(dict.fromkeys(endings))[:20]]
     # A version manager remakes its shims whenever a shell starts.
-    on_path = {folder for folder in caller.search_path.split(":") if not folder.endswith("/shims")}
+    decide_path = {folder for folder in caller.search_path.split(":") if not folder.endswith("/shims")}
     pushes = filter(None, map(_BRANCH_OF_BARE_REPOSITORY.match, written))
     meant = [
         *(path for path in named if any(is_within(path, each) or is_within(each, path) for each in written)),
-        *(folder for folder in map(os.path.dirname, written) if folder in on_path),
+        *(folder for folder in map(os.path.dirname, written) if folder in decide_path),
         *(push[1] for push in pushes if os.path.isdir(push[1])),
     ]
     if meant:
@@ -259,7 +260,7 @@ def _advice_on_writing(run: EndedRun, path: str) -> str:
         return "the workspace is your home folder, which is read-only; start in a project folder"
     if os.path.dirname(path) == "/tmp":
         return f"{path} can't be written; use $TMPDIR"
-    if rule := scope.config.policy.on_path("Edit", path).rule:
+    if rule := scope.config.policy.decide_path("Edit", path).rule:
         return f"{path} is read-only under {rule}"
 
     outside = f"{path} is outside the workspace"
@@ -284,9 +285,9 @@ def _folder_of_tool(run: EndedRun, path: str) -> str:
     if checkout := next((step for step in candidates if os.path.exists(f"{step}/.git")), None):
         candidates = candidates[candidates.index(checkout) :]
     # A script that can write a folder of PATH can plant a program there.
-    on_path = run.scope.caller.search_path.split(":")
-    too_wide = {parent for folder in on_path for parent in parents(folder)}
-    too_wide |= set(on_path) - {path, os.path.dirname(path)}
+    decide_path = run.scope.caller.search_path.split(":")
+    too_wide = {parent for folder in decide_path for parent in parents(folder)}
+    too_wide |= set(decide_path) - {path, os.path.dirname(path)}
     too_wide |= {f"{run.home}/{name}" for name in _SHARED_STATE}
     return next((step for step in candidates if step not in too_wide), path)
 

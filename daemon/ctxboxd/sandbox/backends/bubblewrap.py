@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
-from ctxboxd.sandbox.backends import rights
+from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.bubblewrap_entry import DEFERRED_PREFIX
-from ctxboxd.sandbox.backends.siblings import entries_of, siblings_of
+from ctxboxd.sandbox.backends.landlock_rules import entries_of, siblings_of
 from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.supervisor.messages import (
@@ -68,11 +68,11 @@ class Bubblewrap(Backend):
     def __init__(self, program: str, abi: int, machine: str, masks: str, perl: str | None) -> None:
         """`masks` is the folder for the empty file and folder that are mounted over hidden paths."""
         self._program = program
-        self._abi = abi if abi >= rights.OLDEST_USABLE else 0
+        self._abi = abi if abi >= landlock_rules.OLDEST_USABLE else 0
         self._machine = machine
         self._masks = masks
         self._perl = perl
-        self.tells_sockets_apart = abi >= rights.HAS_SOCKET_PATHS
+        self.tells_sockets_apart = abi >= landlock_rules.HAS_SOCKET_PATHS
 
     @classmethod
     def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
@@ -83,7 +83,7 @@ class Bubblewrap(Backend):
         if program is None:
             raise Refusal("bwrap is not on PATH (outside the workspace); install the bubblewrap package")
         perl = _SYSTEM_PERL if os.access(_SYSTEM_PERL, os.X_OK) else None
-        return cls(program, rights.usable_abi(), os.uname().machine, f"{data}/masks", perl)
+        return cls(program, landlock_rules.usable_abi(), os.uname().machine, f"{data}/masks", perl)
 
     def diagnose(self, complaint: str) -> str:
         if "proc" in complaint and "mount" in complaint:
@@ -116,16 +116,19 @@ class Bubblewrap(Backend):
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
             writable = [*plan.writable, *dict(plan.swapped).values()]
             writable += [invocation.scratch.tmp, invocation.scratch.own_tmp]
-            restricted = rights.restricted_writes(self._abi)
-            rules = [(path, rights.WRITE | rights.READ_FILE) for path in writable]
+            restricted = landlock_rules.restricted_writes(self._abi)
+            rules = [(path, landlock_rules.WRITE | landlock_rules.READ_FILE) for path in writable]
             if by_rule := self._hidden_outside(plan)[0]:
-                restricted |= rights.READ_FILE
+                restricted |= landlock_rules.READ_FILE
                 rules += [
-                    (path, rights.READ_FILE) for path in (invocation.scratch.inputs, *siblings_of(by_rule))
+                    (path, landlock_rules.READ_FILE)
+                    for path in (invocation.scratch.inputs, *siblings_of(by_rule))
                 ]
-                rules += [(path, rights.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
-            ruleset = Ruleset(restricted, rights.scopes(self._abi), rules)
-            own_mount_rights = (rights.WRITE | rights.READ_FILE) & restricted
+                rules += [
+                    (path, landlock_rules.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()
+                ]
+            ruleset = Ruleset(restricted, landlock_rules.scopes(self._abi), rules)
+            own_mount_rights = (landlock_rules.WRITE | landlock_rules.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
         # These exist only inside the sandbox, so their rules can't be added before.
         own_mounts = ["/dev", "/proc", *outermost(each.path for each in plan.overlays)]

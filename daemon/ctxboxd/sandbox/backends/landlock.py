@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
-from ctxboxd.sandbox.backends import rights
+from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
-from ctxboxd.sandbox.backends.siblings import siblings_of
+from ctxboxd.sandbox.backends.landlock_rules import siblings_of
 from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
@@ -36,11 +36,11 @@ class Landlock(Backend):
     def __init__(self, abi: int, machine: str) -> None:
         self._abi = abi
         self._machine = machine
-        self.tells_sockets_apart = abi >= rights.HAS_SOCKET_PATHS
+        self.tells_sockets_apart = abi >= landlock_rules.HAS_SOCKET_PATHS
 
     @classmethod
     def for_this_machine(cls, program: str | None, data: str) -> Backend:
-        if (abi := rights.usable_abi()) < rights.OLDEST_USABLE:
+        if (abi := landlock_rules.usable_abi()) < landlock_rules.OLDEST_USABLE:
             raise Refusal("it needs Linux 5.19 or later, with landlock in the kernel's lsm= list")
         return cls(abi, os.uname().machine)
 
@@ -67,7 +67,7 @@ class Landlock(Backend):
             "A job can list hidden folders and other processes, write to /dev/shm, and change the mode "
             "and times of your files.",
         ]
-        if self._abi < rights.HAS_SCOPES:
+        if self._abi < landlock_rules.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
         gaps.append("bubblewrap closes these gaps; install it with your package manager.")
         return gaps if self.allows_unix_sockets else [*gaps, NO_OWN_SOCKETS]
@@ -86,19 +86,23 @@ class Landlock(Backend):
         writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES]
         if invocation.interception.has(LandlockEmulationSettings):
             writable += make_spares(invocation.scratch.root)
-        rules = [("/", rights.READ_DIR), (invocation.scratch.inputs, rights.READ)]
-        rules += [(path, rights.READ) for path in siblings_of(closed)]
-        rules += [(path, rights.READ | rights.WRITE) for path in writable]
+        rules = [("/", landlock_rules.READ_DIR), (invocation.scratch.inputs, landlock_rules.READ)]
+        rules += [(path, landlock_rules.READ) for path in siblings_of(closed)]
+        rules += [(path, landlock_rules.READ | landlock_rules.WRITE) for path in writable]
         if not any(within_any(path, [_SHARED_MEMORY]) for path in closed):
-            rules.append((_SHARED_MEMORY, rights.READ | rights.WRITE))
+            rules.append((_SHARED_MEMORY, landlock_rules.READ | landlock_rules.WRITE))
         seccomp = build_filter(
             self._machine,
             ip_sockets=plan.network == "allow",
             unix_sockets=self.unix_socket_kinds(invocation.interception),
             ipc=False,
-            guard_truncation=self._abi < rights.HAS_TRUNCATE,
+            guard_truncation=self._abi < landlock_rules.HAS_TRUNCATE,
         )
-        ruleset = Ruleset(rights.READ | rights.restricted_writes(self._abi), rights.scopes(self._abi), rules)
+        ruleset = Ruleset(
+            landlock_rules.READ | landlock_rules.restricted_writes(self._abi),
+            landlock_rules.scopes(self._abi),
+            rules,
+        )
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:

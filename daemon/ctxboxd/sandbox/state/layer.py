@@ -15,8 +15,7 @@ from itertools import count, islice
 import msgspec
 
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.files import parents, read_small, write_atomically
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import parents, read_small, real_path, write_atomically
 from ctxboxd.support.safe_path import UNREACHABLE, remove_tree, tree_of
 
 # It marks a folder that a job made in place of one that it had deleted.

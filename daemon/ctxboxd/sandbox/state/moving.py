@@ -13,10 +13,9 @@ from typing import NamedTuple
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.state.tool_folders import TOOLS, Tool
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, stamp, within_any
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, real_path, stamp, within_any
 from ctxboxd.support.safe_path import UNREACHABLE, SafePath
-from ctxboxd.support.variables import locate
+from ctxboxd.support.variables import expand_paths
 
 Variables = tuple[tuple[str, str], ...]
 
@@ -46,7 +45,7 @@ def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
 
 @lru_cache(16)
 def _settings_files(env: Variables, home: str) -> list[str]:
-    return locate((file for tool in TOOLS for file in tool.setting[0]), dict(env), home)
+    return expand_paths((file for tool in TOOLS for file in tool.setting[0]), dict(env), home)
 
 
 @lru_cache(16)
@@ -57,9 +56,9 @@ def _chosen_folders(env: Variables, home: str, _versions: tuple[Stamp, ...]) -> 
 
 def _candidate_folders(tool: Tool, env: dict[str, str], home: str) -> list[str]:
     files, pattern = tool.setting
-    texts = map(read_text_or_empty, locate(files, env, home))
+    texts = map(read_text_or_empty, expand_paths(files, env, home))
     chosen = [expand_home(path, home) for text in texts for path in re.findall(pattern, text)]
-    return locate([tool.places[0], *chosen, *tool.places[1:]], env, home)
+    return expand_paths([tool.places[0], *chosen, *tool.places[1:]], env, home)
 
 
 def move_tools(

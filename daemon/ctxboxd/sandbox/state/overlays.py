@@ -22,10 +22,9 @@ from ctxboxd.sandbox.planner import showing
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.layer import Layer
 from ctxboxd.support.errors import UNREADABLE, logging_failure
-from ctxboxd.support.files import is_within, outermost, parents, within_any
+from ctxboxd.support.files import is_within, outermost, parents, real_path, within_any
 from ctxboxd.support.installation import PACKAGE_PARENT
-from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, kind_at, mounted
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.mounts import LOCAL_FILE_SYSTEMS, file_system_at, mount_table
 from ctxboxd.support.safe_path import remove_tree
 
 _SETTINGS = """.ssh .gnupg .password-store .config/git .config/systemd .config/autostart .config/environment.d
@@ -40,11 +39,11 @@ _MAX_OVERLAYS, _RETRY_SECONDS = 64, 300
 
 def _objection(folder: str) -> str:
     """Why the kernel or our masks rule out an overlay on this folder, or ""."""
-    mounts = mounted()
+    mounts = mount_table()
     if below := [path for path in mounts if path != folder and is_within(path, folder)]:
         return f"{below[0]} is a mount inside {folder}"
     # On others, such as NFS, a mount that hides a file comes off when the file is replaced.
-    kind = kind_at(folder, mounts)
+    kind = file_system_at(folder, mounts)
     return "" if kind in LOCAL_FILE_SYSTEMS else f"{folder} is on {kind or 'an unknown file system'}"
 
 

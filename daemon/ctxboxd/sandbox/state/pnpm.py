@@ -10,8 +10,7 @@ import re
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.support.files import read_text_or_empty
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import read_text_or_empty, real_path
 
 # The name of its row in the table of tools.
 ROW = "pnpm-store"

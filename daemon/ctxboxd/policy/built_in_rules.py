@@ -49,7 +49,7 @@ def operands(command: Command) -> list[str]:
     return [re.sub("^//", "/", normpath(join(command.cwd or UNKNOWN, text))) for text in texts]
 
 
-def written_by(command: Command) -> list[str]:
+def paths_written_by(command: Command) -> list[str]:
     """Returns the paths that a well-known program writes to, such as the target of `cp`."""
     program, texts = program_name(command.words[0]), command.arguments
     if program == "dd":
@@ -127,7 +127,7 @@ def _why_dangerous(command: Command, folders: UserFolders) -> str | None:
         return "it would let every user change the files; use 755 or u+x"
     if _MAKES_FILE_SYSTEM.fullmatch(program) and not set(texts) <= {"--help", "--version", "-V"}:
         return "it would make a file system"
-    if any(_is_system_path(path, folders) for path in written_by(command)):
+    if any(_is_system_path(path, folders) for path in paths_written_by(command)):
         return _OVERWRITES_SYSTEM
     if widens_sandbox(command):
         return SELF_WIDENING

@@ -12,7 +12,7 @@ from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.project.caller import Caller
 from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
-from ctxboxd.support.variables import locate, matching_variables
+from ctxboxd.support.variables import expand_paths, matching_variables
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _HOSTS_SECONDS = 3600
 _ASK_SECONDS = 20
 
 
-class Granted(NamedTuple):
+class GrantedAccess(NamedTuple):
     """The variables, hosts and files that a job's grants give it."""
 
     env: dict[str, str]
@@ -85,7 +85,7 @@ def _with_their_files(paths: list[str]) -> list[str]:
     return [*paths, *(entry.path for entry in entries if entry.is_file())]
 
 
-class Granter:
+class GrantResolver:
     """Works out what grants give, and caches what the user's tools answered.
 
     In each method, `writable` lists the folders that jobs can write. Nothing in them is run or read.
@@ -94,17 +94,17 @@ class Granter:
     def __init__(self) -> None:
         self._answers: dict[object, _CachedAnswer] = {}
 
-    def everything(self, caller: Caller, writable: list[str]) -> Granted:
+    def everything(self, caller: Caller, writable: list[str]) -> GrantedAccess:
         """Returns what the grant `all` gives."""
         env = matching_variables(caller.env, ["*"])
         for grant in PRESETS.values():
             if grant.uses_keyring:
                 env |= self._login(grant, caller, writable).env
-        return Granted(env, {}, [], logins=usual_credential_paths(caller))
+        return GrantedAccess(env, {}, [], logins=usual_credential_paths(caller))
 
     def only(
         self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
-    ) -> Granted:
+    ) -> GrantedAccess:
         """Returns what these grants give. The `credentials` that they don't open stay hidden."""
         env: dict[str, str] = {}
         logins: list[str] = []
@@ -116,14 +116,14 @@ class Granter:
             env |= matching_variables(caller.env, grant.env) | login.env
             files |= login.files
             folders |= login.folders
-            logins += map(os.path.realpath, locate(grant.files, caller.env, caller.home))
+            logins += map(os.path.realpath, expand_paths(grant.files, caller.env, caller.home))
         opened = [*filter(os.path.exists, logins)]
-        return Granted(env, hosts, all_but(credentials, opened), opened, logins, files, folders)
+        return GrantedAccess(env, hosts, all_but(credentials, opened), opened, logins, files, folders)
 
     def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
         """Returns a grant's fixed hosts, and those that the user's settings name."""
         user = self._user_tools(grant, caller, writable, _HOSTS_SECONDS)
-        named = sorted(set(grant.named_hosts(user))) if grant.named_hosts else []
+        named = sorted(set(grant.discover_hosts(user))) if grant.discover_hosts else []
         return list(dict.fromkeys([*grant.hosts, *named]))
 
     def _login(self, grant: Grant, caller: Caller, writable: list[str]) -> Login:
@@ -138,7 +138,7 @@ class Granter:
             return path.startswith("/") and not within_any(os.path.realpath(path), writable)
 
         def read(*entries: str) -> str:
-            files = filter(is_safe, locate(entries, caller.env, caller.home))
+            files = filter(is_safe, expand_paths(entries, caller.env, caller.home))
             return "\n".join(map(read_text_or_empty, files))
 
         def ask(name: str, *arguments: str, **variables: str) -> str:
@@ -146,7 +146,9 @@ class Granter:
                 return ""
             env = _without_unsafe_paths(caller.env, is_safe)
             relevant = matching_variables(env, [*grant.env, "HOME"])
-            settings = _with_their_files(locate((*grant.files, *grant.settings), caller.env, caller.home))
+            settings = _with_their_files(
+                expand_paths((*grant.files, *grant.settings), caller.env, caller.home)
+            )
             argv = [program, *arguments]
             key = (*argv, repr(relevant), *map(stamp, settings))
             return self._cached_output(key, argv, env | variables, seconds)

@@ -11,13 +11,13 @@ from urllib.parse import urlsplit
 
 from ctxboxd.editors.events import Event
 from ctxboxd.languages.all_languages import SHELL
-from ctxboxd.policy.dangers import SELF_WIDENING, operands, widens_sandbox, written_by
+from ctxboxd.policy.built_in_rules import SELF_WIDENING, operands, paths_written_by, widens_sandbox
 from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.policy.shell import Analysis
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import expand_home, is_within
-from ctxboxd.support.text import folded
+from ctxboxd.support.text import fold_case
 
 _LARGE_FILE_BYTES = 64 << 10
 _PATH_MAX = 4096
@@ -50,7 +50,7 @@ _LARGE_FILE = Flood(
 _LONG_LOG = Flood("a long log", "ctx_execute", "with an intent")
 
 
-class Judge:
+class CallAnalysis:
     """One tool call, analysed once so that several questions can be asked about it."""
 
     def __init__(self, event: Event, policy: Policy, cwd: str, home: str) -> None:
@@ -60,7 +60,10 @@ class Judge:
         self.paths = [os.path.normpath(os.path.join(cwd, expand_home(path, home))) for path in event.paths]
         self._script = policy.analyse(SHELL, event.command, cwd) if event.tool == "shell" else Analysis()
         commands = self._script.commands
-        self._written = [*self._script.written, *(path for item in commands for path in written_by(item))]
+        self._written = [
+            *self._script.written,
+            *(path for item in commands for path in paths_written_by(item)),
+        ]
         printing = (item for item in commands if program_name(item.words[0]) in _PRINTS_FILES)
         self._printed = [path for item in printing for path in operands(item)]
 
@@ -82,7 +85,7 @@ class Judge:
         touched = self._edited_paths() + [path for command in writers for path in operands(command)]
         if not all(map(_is_known, touched)) and _SETTINGS_BY_VARIABLE.search(event.command):
             return True
-        comparable = folded if self._policy.ignores_case else str
+        comparable = fold_case if self._policy.ignores_case else str
         real_paths = (comparable(os.path.realpath(path)) for path in filter(_is_known, touched))
         return any(is_within(path, comparable(config_dir)) for path in real_paths)
 
@@ -101,15 +104,15 @@ class Judge:
     def denial(self) -> Decision | None:
         """Returns the decision of a deny rule that the call breaks. Ask and allow rules are left to the editor."""
         policy = self._policy
-        decisions = [policy.on_commands("deny", self._script)]
+        decisions = [policy.decide_commands("deny", self._script)]
         if policy.paths:
             for tool, paths in (("Read", self._read_paths()), ("Edit", self._edited_paths())):
                 known = filter(_is_known, paths)
-                decisions += [policy.on_path(tool, path, os.path.realpath(path)) for path in known]
+                decisions += [policy.decide_path(tool, path, os.path.realpath(path)) for path in known]
         if self._event.tool == "fetch":
             for url in self._event.urls:
                 with suppress(ValueError):  # The editor can't fetch a malformed URL either.
-                    decisions.append(policy.on_host(urlsplit(url).hostname or ""))
+                    decisions.append(policy.decide_host(urlsplit(url).hostname or ""))
         return next((item for item in decisions if item and item.effect == "deny" and item.rule), None)
 
     def flood(self) -> Flood | None:
@@ -132,7 +135,7 @@ class Judge:
                 return _LONG_LOG
         return None
 
-    def bytes_read_to_edit(self) -> float:
+    def printed_file_bytes(self) -> float:
         """Returns the size of the files that the call may print for the agent to edit, or infinity if unknown.
 
         The agent can edit only what it has seen whole, so such output must not be digested.

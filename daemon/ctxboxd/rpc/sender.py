@@ -24,7 +24,7 @@ def _encoded(message: Any) -> bytes:
         return json.dumps(msgspec.to_builtins(message), ensure_ascii=False).encode(errors="replace")
 
 
-class Link:
+class Sender:
     """Sends whole messages to one client, one at a time, and gives up on a client that stops reading."""
 
     def __init__(self, stream: trio.SocketStream) -> None:

@@ -6,14 +6,14 @@ import re
 from typing import NamedTuple
 
 from ctxbox.saved import path_of
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.conversion import with_rows_as_lines
-from ctxboxd.digest.reading import Selection, read_streams
+from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.project.workspace import worktree_holding
-from ctxboxd.support.decoding import checked_encoding, decode
+from ctxboxd.policy.read_gate import ReadGate
+from ctxboxd.project.workspace import worktree_containing
+from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import counted, human_size, printable
@@ -48,7 +48,7 @@ def locate(scope: Scope, name: str) -> WorkspaceFile | None:
         bases.insert(0, scope.caller.cwd)
     paths = [os.path.normpath(os.path.join(base, expand_home(name, scope.caller.home))) for base in bases]
     for path in paths:
-        root = worktree_holding(path, scope.workspace, scope.caller.home).root
+        root = worktree_containing(path, scope.workspace, scope.caller.home).root
         if not is_within(os.path.realpath(path), root):
             if (path == paths[-1] and "/" in name) or os.path.islink(path):
                 raise Refusal(
@@ -66,7 +66,7 @@ def read_file(
     name: str,
     found: WorkspaceFile,
     gate: ReadGate,
-    selection: Selection,
+    selection: ReadRequest,
     budget: int,
     limits: Limits,
 ) -> tuple[str, Picture | None]:
@@ -91,7 +91,7 @@ def read_file(
         content = start + file.read(max(size - len(start), 0))
     if kind:
         return picture_reply(printable(name), kind, content)
-    text, encoding, is_binary = decode(content, checked_encoding(selection.encoding))
+    text, encoding, is_binary = decode(content, canonical_encoding(selection.encoding))
     if is_binary:
         raise Refusal(
             f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF."
@@ -100,7 +100,7 @@ def read_file(
     headline = f"{printable(name)} · {counted(stream.lines, 'line')}"
     if encoding:
         headline += f" · read as {encoding}"
-    return (read_streams(name, headline, [stream], selection, budget) if text else headline), None
+    return (read_streams(name, headline, [stream], selection, budget).text if text else headline), None
 
 
 def picture_reply(name: str, kind: str, content: bytes) -> tuple[str, Picture]:

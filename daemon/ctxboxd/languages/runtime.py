@@ -8,8 +8,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
-from ctxboxd.support.files import is_within, parents
-from ctxboxd.support.real_paths import real_path
+from ctxboxd.support.files import is_within, parents, real_path
 
 _VERSION_MANAGER = re.compile(rb"pyenv|rbenv|nodenv|asdf|mise|volta|rustup")
 # Any shell script changes these, so they don't count as set by a version manager.
@@ -31,7 +30,7 @@ class Runtime(Struct, frozen=True):
     is_binary: bool = True
 
 
-class Search(Struct):
+class RuntimeSearch(Struct):
     """One search for a runtime: where to look, and why the candidates so far were rejected."""
 
     root: str

@@ -7,7 +7,7 @@ from ctxbox.saved import path_of
 from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import open_regular
-from ctxboxd.support.text import folded
+from ctxboxd.support.text import fold_case
 
 
 class ReadGate(NamedTuple):
@@ -19,13 +19,13 @@ class ReadGate(NamedTuple):
 
     def closes(self, real: str) -> bool:
         """Returns whether a real path is in /proc, or at or below one of the `closed` paths."""
-        comparable = folded if self.policy.ignores_case else str
+        comparable = fold_case if self.policy.ignores_case else str
         prefixes = (*(f"{comparable(path)}/" for path in self.closed), "/proc/")
         return f"{comparable(real)}/".startswith(prefixes)
 
     def decide(self, path: str, real: str) -> Decision:
         """Judges a read of `path`, which is `real` once its links are resolved."""
-        decision = self.policy.on_path("Read", path, real)
+        decision = self.policy.decide_path("Read", path, real)
         if decision.effect == "allow" and self.closes(real):
             reason = "it is closed to scripts: a credential, a denied path or ctxbox's own data"
             return Decision("deny", path, reason=reason)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ctxboxd.languages.language import Language, UserPin
-from ctxboxd.languages.search import Runtime, Search, first_bytes
+from ctxboxd.languages.runtime import Runtime, RuntimeSearch, first_bytes
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, expand_home, programs_on, stamp
 
@@ -28,7 +28,7 @@ class RuntimeCache:
     def __init__(self) -> None:
         self._found: dict[str, _CachedRuntime] = {}
 
-    def find(self, language: Language, configured: str | None, search: Search) -> Runtime:
+    def find(self, language: Language, configured: str | None, search: RuntimeSearch) -> Runtime:
         """Returns a language's runtime, or raises Refusal. `configured` is its `interpreter` setting.
 
         A miss is never cached, so a runtime works as soon as it is installed.
@@ -49,7 +49,7 @@ class RuntimeCache:
         self._found.clear()
 
 
-def _deciding_paths(language: Language, search: Search) -> list[str]:
+def _deciding_paths(language: Language, search: RuntimeSearch) -> list[str]:
     """Returns the folders and files in which a change could select another runtime."""
     home = search.env["HOME"]
     paths = [*search.env["PATH"].split(":"), *search.anywhere_above(*language.pins, *_SHARED_PINS)]
@@ -60,7 +60,7 @@ def _deciding_paths(language: Language, search: Search) -> list[str]:
     return paths
 
 
-def _first_usable(language: Language, configured: str | None, search: Search) -> Runtime:
+def _first_usable(language: Language, configured: str | None, search: RuntimeSearch) -> Runtime:
     programs = language.programs[-1:] if search.is_plain else language.programs
     candidates = language.candidates(search)
     if configured:

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.config.gate import ReadGate
 from ctxboxd.git.layout import worktrees_of
 from ctxboxd.policy.decide import Decision
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sandbox import Runner
-from ctxboxd.jobs.sessions.session import Session, SessionKey, Sessions
+from ctxboxd.jobs.session import Session, SessionKey, Sessions
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.notes import Note
 from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome

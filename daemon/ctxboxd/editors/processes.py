@@ -28,7 +28,7 @@ def editor_pid(parent: int) -> int:
     return parent
 
 
-def editors_invocation(parent: int) -> EditorCommand:
+def editor_command(parent: int) -> EditorCommand:
     """Returns the command line of the editor behind `parent`, which is empty if it can't be read."""
     import psutil
 

@@ -32,7 +32,7 @@ def _may_be_complete(data: bytes | bytearray) -> bool:
     return data[-16:].rstrip().endswith(b"}")
 
 
-def split(data: bytes | bytearray) -> HookRequest | None:
+def parse_request(data: bytes | bytearray) -> HookRequest | None:
     """Parses a request, or returns None if it is incomplete or malformed."""
     end = _HEADER_START + int.from_bytes(data[len(GREETING) : _HEADER_START], "big")
     if len(data) <= end or not _may_be_complete(data):
@@ -54,13 +54,13 @@ async def _receive(
         # Output that is full of braces often looks complete, and parsing it each time would take quadratic time.
         if _may_be_complete(data) and not stream.socket.is_readable():
             if len(data) > MAX_INLINE_PARSE_BYTES:
-                request = await trio.to_thread.run_sync(split, data, limiter=threads)
+                request = await trio.to_thread.run_sync(parse_request, data, limiter=threads)
             else:
-                request = split(data)
+                request = parse_request(data)
             if request:
                 return request
         if not (more := await stream.receive_some(1 << 20)):
-            return await trio.to_thread.run_sync(split, data, limiter=threads)
+            return await trio.to_thread.run_sync(parse_request, data, limiter=threads)
         data += more
     return None
 

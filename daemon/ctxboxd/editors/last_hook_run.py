@@ -1,3 +1,0 @@
-"""Moved to ctxboxd.editors.installer."""
-
-from ctxboxd.editors.installer import last_hook_run as last_hook_run

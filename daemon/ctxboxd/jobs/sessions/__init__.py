@@ -1,1 +1,0 @@
-"""Interpreters that keep their state from one call to the next."""
