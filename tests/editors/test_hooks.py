@@ -246,7 +246,7 @@ def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
             hook(box, event, editor, tool_name=tool, tool_input={"command": "tool"}, tool_response=response)
         )
 
-    for shape in ("Diff", "Matches", "Document"):
+    for shape in ("Diff", "Matches", "SourceOrProse"):
         text = SAMPLES[shape](300)
         assert not is_replaced(text[:29_000]) and not is_replaced(text[:39_000], "gemini")
         assert is_replaced(text[:31_000])
