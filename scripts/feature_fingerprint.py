@@ -85,9 +85,7 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def fingerprint() -> dict[str, int]:
-    constants = [
-        value for module in (features, severity) for name, value in vars(module).items() if name.isupper()
-    ]
+    constants = [value for module in (features, severity) for name, value in vars(module).items() if name.isupper()]
     text = "\n".join(sorted(set(texts_in(constants))))
     checksums = {name: zlib.crc32(column) for name, column in sample_features().items()}
     return checksums | {"constants": zlib.crc32(text.encode())}

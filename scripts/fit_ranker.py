@@ -32,9 +32,7 @@ from ctxboxd.support.text import clean
 
 Floats = NDArray[np.float64]
 
-CREDIT = (
-    "Fitted to LogChunks (Brandt, Panichella, Zaidman and Beller, 2020), whose authors labelled the reasons."
-)
+CREDIT = "Fitted to LogChunks (Brandt, Panichella, Zaidman and Beller, 2020), whose authors labelled the reasons."
 # A few dozen projects are easy to learn by heart. Random thresholds and few features a tree prevent that.
 TREES = 300
 SETTINGS = {
@@ -85,12 +83,7 @@ def read_builds(folder: Path) -> list[Build]:
 
     with lzma.open(folder / "logs.jsonl.xz", "rt", encoding="utf-8") as file:
         return [
-            Build(
-                row["project"],
-                lines(row["log"]),
-                row["reason"],
-                row["one_command"] and lines(row["one_command"]),
-            )
+            Build(row["project"], lines(row["log"]), row["reason"], row["one_command"] and lines(row["one_command"]))
             for row in map(json.loads, file)
         ]
 
@@ -197,9 +190,7 @@ def all_examples(builds: list[Build]) -> list[Example]:
     others = [rng.choice([other for other in builds if other.project != build.project]) for build in builds]
     with ProcessPoolExecutor() as pool:
         make = partial(examples_of, Boilerplate(builds))
-        return [
-            each for made in pool.map(make, range(len(builds)), builds, others, chunksize=10) for each in made
-        ]
+        return [each for made in pool.map(make, range(len(builds)), builds, others, chunksize=10) for each in made]
 
 
 def fit(examples: list[Example]) -> dict[str, Any]:
@@ -221,16 +212,12 @@ def fit(examples: list[Example]) -> dict[str, Any]:
 
     data = lightgbm.Dataset(np.concatenate([example.features for example in examples]), is_reason)
     booster = lightgbm.train(SETTINGS | {"objective": gradient_and_hessian}, data, TREES)
-    return as_weights(
-        [tree["tree_structure"] for tree in booster.dump_model()["tree_info"]], examples[0].names
-    )
+    return as_weights([tree["tree_structure"] for tree in booster.dump_model()["tree_info"]], examples[0].names)
 
 
 def leaves_of(node: dict[str, Any]) -> list[float]:
     return (
-        [node["leaf_value"]]
-        if "leaf_value" in node
-        else leaves_of(node["left_child"]) + leaves_of(node["right_child"])
+        [node["leaf_value"]] if "leaf_value" in node else leaves_of(node["left_child"]) + leaves_of(node["right_child"])
     )
 
 
@@ -259,9 +246,7 @@ def write(path: Path, weights: dict[str, Any]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument("--folds", type=int)

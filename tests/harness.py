@@ -71,9 +71,7 @@ def wait_until(condition, seconds=15):
 
 def processes_with(marker):
     """Returns the pids of the live processes that have `marker` on their command line."""
-    listing = subprocess.run(
-        ["ps", "-eww", "-o", "pid=,args="], capture_output=True, text=True, errors="replace"
-    )
+    listing = subprocess.run(["ps", "-eww", "-o", "pid=,args="], capture_output=True, text=True, errors="replace")
     return [int(line.split()[0]) for line in listing.stdout.splitlines() if marker in line]
 
 
@@ -137,9 +135,7 @@ class Box:
         """Runs a program outside the sandbox, and returns its `CompletedProcess`."""
         argv = [str(word) for word in argv]
         options = self.as_user(cwd, env)
-        return subprocess.run(
-            argv, input=input, capture_output=True, encoding="utf-8", timeout=200, **options
-        )
+        return subprocess.run(argv, input=input, capture_output=True, encoding="utf-8", timeout=200, **options)
 
     def sh(self, script, **options):
         """Runs a shell script that must succeed, outside the sandbox, and returns its output."""
@@ -154,9 +150,7 @@ class Box:
         """Runs ctxbox at a terminal and types `answer`. Returns whether it succeeded, and what it printed."""
         ours, theirs = pty.openpty()
         os.write(ours, f"{answer}\n".encode())
-        process = subprocess.Popen(
-            [CTXBOX, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, **self.as_user()
-        )
+        process = subprocess.Popen([CTXBOX, *arguments], stdin=theirs, stdout=theirs, stderr=theirs, **self.as_user())
         os.close(theirs)
         printed = b""
         with open(ours, "rb", buffering=0) as terminal:
@@ -264,9 +258,7 @@ class Box:
         """Returns a server's TLS context. Its self-signed certificate is the project's file `cert`."""
         self.which("openssl")
         name = f"-subj /CN={host} -addext subjectAltName=DNS:{host}"
-        self.sh(
-            f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {name}"
-        )
+        self.sh(f"openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert {name}")
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(self.project / "cert", self.project / "key")
         return context

@@ -65,10 +65,7 @@ def _node(name, url):
 
 def _go(name, _):
     module = f"tiny.test/{name}"
-    files = {
-        "go.mod": f"module {module}\n",
-        "a.go": f'package {name}\nfunc init() {{ println("{name}-value") }}',
-    }
+    files = {"go.mod": f"module {module}\n", "a.go": f'package {name}\nfunc init() {{ println("{name}-value") }}'}
     return {
         f"/{module}/@v/list": "v1.0.0\n",
         f"/{module}/@v/v1.0.0.info": {"Version": "v1.0.0"},
@@ -83,13 +80,7 @@ def _rust(name, url):
         "src/lib.rs": f'pub const VALUE: &str = "{name}-value";',
     }
     crate = tarred({f"{name}-1.0.0/{path}": text for path, text in files.items()})
-    entry = {
-        "name": name,
-        "vers": "1.0.0",
-        "deps": [],
-        "features": {},
-        "cksum": hashlib.sha256(crate).hexdigest(),
-    }
+    entry = {"name": name, "vers": "1.0.0", "deps": [], "features": {}, "cksum": hashlib.sha256(crate).hexdigest()}
     return {
         "/crates/config.json": {"dl": f"{url}/crates/{{crate}}.crate"},
         f"/crates/{name[:2]}/{name[2:4]}/{name}": entry,

@@ -19,30 +19,18 @@ def page(name):
 
 def test_every_command_has_an_example_and_its_flags_are_listed():
     for name, command in subcommands(build_parser()).items():
-        row = next(
-            line for line in page("command-line.md").splitlines() if re.search(rf"^\|[^|]*`{name}\b", line)
-        )
-        flags = {flag for action in command._actions for flag in action.option_strings} - {
-            "-h",
-            "--help",
-            "--json",
-        }
-        assert (
-            f"ctxbox {name}" in command.epilog and {flag for flag in flags if f"`{flag}`" not in row} == set()
-        )
+        row = next(line for line in page("command-line.md").splitlines() if re.search(rf"^\|[^|]*`{name}\b", line))
+        flags = {flag for action in command._actions for flag in action.option_strings} - {"-h", "--help", "--json"}
+        assert f"ctxbox {name}" in command.epilog and {flag for flag in flags if f"`{flag}`" not in row} == set()
 
 
 def test_every_method_argument_and_key_is_listed():
     manual = page("tools.md") + page("protocol.md")
     for name, operation in OPERATIONS.items():
         assert f"`{name}`" in page("protocol.md")
-        assert [
-            field for field in operation.params.__struct_fields__ if not re.search(rf"`{field}\??`", manual)
-        ] == []
+        assert [field for field in operation.params.__struct_fields__ if not re.search(rf"`{field}\??`", manual)] == []
     for key, _ in leaves(msgspec.to_builtins(Settings())):
-        assert f"`{'<language>.' + key[1] if find_language(key[0]) else '.'.join(key)}`" in page(
-            "configuration.md"
-        )
+        assert f"`{'<language>.' + key[1] if find_language(key[0]) else '.'.join(key)}`" in page("configuration.md")
 
 
 def test_the_tests_that_the_security_page_names_exist():
@@ -54,9 +42,7 @@ def test_the_tests_that_the_security_page_names_exist():
 def test_every_result_field_is_listed():
     for name, method in recorded()["methods"].items():
         row = next(line for line in page("protocol.md").splitlines() if re.search(rf"^\|[^|]*`{name}`", line))
-        assert [
-            field for field in method["result"].keys() - {"text", "failed"} if f"`{field}`" not in row
-        ] == []
+        assert [field for field in method["result"].keys() - {"text", "failed"} if f"`{field}`" not in row] == []
 
 
 def test_the_listed_defaults_of_limits_are_the_real_ones():

@@ -128,9 +128,7 @@ def connect(paths: Paths, mcp: Json | None = None) -> DaemonConnection:
     raise ClientError(f"The daemon keeps stopping: {last_log_line(paths)} (see {paths.log})")
 
 
-def call(
-    method: str, params: Json, on_progress: Callable[[Json], None] | None = None, reader: str = "command"
-) -> Any:
+def call(method: str, params: Json, on_progress: Callable[[Json], None] | None = None, reader: str = "command") -> Any:
     """Calls a method on behalf of this process, and tries again if a daemon exits before beginning it.
 
     `reader` says how the reply should suggest next steps: as a "command" to type, or as a "tool" to call.

@@ -1,13 +1,7 @@
 """The commands, their flags and their help, and the shell completion that is made from them."""
 
 import os
-from argparse import (
-    ArgumentParser,
-    ArgumentTypeError,
-    Namespace,
-    RawDescriptionHelpFormatter,
-    _SubParsersAction,
-)
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
 
 from ctxbox import __version__
 from ctxbox.hook import NO_OPINION
@@ -86,9 +80,7 @@ def _add_run_commands(command: _Commands) -> None:
     run.add_argument("--encoding", metavar="NAME", help="of that file, for FILE_CONTENT; default: detected")
     run.add_argument("--intent", help="what to look for if the output is long")
     run.add_argument("--stdin", action="store_true", help="pass standard input on to the script")
-    run.add_argument(
-        "--session", metavar="NAME", help="keep variables and directory for later runs of this name"
-    )
+    run.add_argument("--session", metavar="NAME", help="keep variables and directory for later runs of this name")
     run.add_argument("--until", metavar="REGEX", help="with --background, first wait for this output")
     run.add_argument(
         "--ports",
@@ -102,36 +94,24 @@ def _add_run_commands(command: _Commands) -> None:
     output.add_argument("--background", action="store_true", help="print the run's id at once")
     output.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
 
-    batch = command(
-        "batch", "run several commands and report on each", "'git status' 'make test' --query failed"
-    )
-    batch.add_argument(
-        "commands", nargs="*", help="shell commands; without any, a JSON list on standard input"
-    )
-    batch.add_argument(
-        "--query", dest="queries", action="append", help="show the lines that match; repeatable"
-    )
+    batch = command("batch", "run several commands and report on each", "'git status' 'make test' --query failed")
+    batch.add_argument("commands", nargs="*", help="shell commands; without any, a JSON list on standard input")
+    batch.add_argument("--query", dest="queries", action="append", help="show the lines that match; repeatable")
     batch.add_argument("--concurrency", type=int, metavar="N", help="how many run at once")
 
     for runner in (run, batch):
         runner.add_argument("--timeout", type=int, metavar="MS", help="time limit in milliseconds")
         runner.add_argument("--cwd", type=_directory, metavar="DIR", help="directory to run in")
 
-    read = command(
-        "read", "read a kept run, an indexed source or a project file", "run:17 --lines 120-180", "ctx_read"
-    )
+    read = command("read", "read a kept run, an indexed source or a project file", "run:17 --lines 120-180", "ctx_read")
     read.add_argument("id", help="such as run:17")
     read.add_argument("--lines", metavar="RANGE", help="120-180, 120, 120-, or --lines=-50 for the last 50")
     read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
     read.add_argument("--context", type=int, metavar="N", help="lines around each match")
     read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
-    read.add_argument(
-        "--stream", choices=["stdout", "stderr", "changes"], help="only this stream, or the diff"
-    )
+    read.add_argument("--stream", choices=["stdout", "stderr", "changes"], help="only this stream, or the diff")
     read.add_argument("--encoding", metavar="NAME", help="of text that isn't UTF-8, such as gbk")
-    read.add_argument(
-        "--wait", type=int, metavar="MS", help="wait for the job's end, and show only new output"
-    )
+    read.add_argument("--wait", type=int, metavar="MS", help="wait for the job's end, and show only new output")
     read.add_argument("--until", metavar="REGEX", help="wait for this output too")
     read.add_argument("--stop", action="store_true", help="end a background job or a session first")
     for replier in (run, batch, read):
@@ -141,12 +121,7 @@ def _add_run_commands(command: _Commands) -> None:
     undo.add_argument("id", nargs="?", help="default: the last run that changed files")
     undo.add_argument("paths", nargs="*", type=os.path.abspath, help="only these files and folders")
     undo.add_argument(
-        "--path",
-        "--paths",
-        dest="more",
-        action="append",
-        type=os.path.abspath,
-        help="the same, without an id",
+        "--path", "--paths", dest="more", action="append", type=os.path.abspath, help="the same, without an id"
     )
     undo.add_argument("--force", action="store_true", help="also the files that have changed since")
 
@@ -162,13 +137,9 @@ def _add_index_commands(command: _Commands) -> None:
     index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
     index.add_argument("--exclude", action="append", metavar="GLOB", help="not these files; repeatable")
 
-    index.add_argument(
-        "--wait", action="store_true", help="with search.model set, return once all is embedded"
-    )
+    index.add_argument("--wait", action="store_true", help="with search.model set, return once all is embedded")
 
-    fetch = command(
-        "fetch", "fetch a page and index it", "https://example.org --query pricing", "ctx_fetch_and_index"
-    )
+    fetch = command("fetch", "fetch a page and index it", "https://example.org --query pricing", "ctx_fetch_and_index")
     fetch.add_argument("url")
     fetch.add_argument("--query", dest="queries", action="append", help="search the page; repeatable")
     fetch.add_argument("--force", action="store_true", help="ignore the cache")
@@ -189,16 +160,12 @@ def _add_index_commands(command: _Commands) -> None:
     purge = command("purge", "remove an indexed source, kept runs or caches", "docs", "purge")
     purge.add_argument("source", nargs="?", help="a source's name, or a run such as run:17")
     purge.add_argument("--runs", action="store_true", help="all of this project's kept runs")
-    purge.add_argument(
-        "--caches", action="store_true", help="what this project's jobs wrote to tools' folders"
-    )
+    purge.add_argument("--caches", action="store_true", help="what this project's jobs wrote to tools' folders")
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
 
 
 def _add_rule_commands(command: _Commands) -> None:
-    check = command(
-        "check", "show what the rules decide for a command, and why", "'git push origin main'", "check"
-    )
+    check = command("check", "show what the rules decide for a command, and why", "'git push origin main'", "check")
     check.add_argument("script", metavar="COMMAND")
     check.add_argument("--language", help="judge a script in this language instead")
 
@@ -206,26 +173,18 @@ def _add_rule_commands(command: _Commands) -> None:
     log.add_argument("--refused", action="store_true", help="only the refusals")
     log.add_argument("--limit", type=int, metavar="N", help="how many to show; default 50")
 
-    grant = command(
-        "grant", "give this project's scripts one tool's credentials and hosts", "gh", has_json=False
-    )
+    grant = command("grant", "give this project's scripts one tool's credentials and hosts", "gh", has_json=False)
     grant.add_argument("name", nargs="?", help="a preset, your own, or all; without it, they are listed")
     grant.add_argument("--user", action="store_true", help="for every project")
-    grant.add_argument(
-        "--host", dest="hosts", action="append", metavar="HOST", help="open this host too; repeatable"
-    )
+    grant.add_argument("--host", dest="hosts", action="append", metavar="HOST", help="open this host too; repeatable")
     trust = command("trust", "let this project's own settings count, as they are now", "", has_json=False)
     for consent in (grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
 
 def _add_setup_commands(command: _Commands) -> None:
-    doctor = command(
-        "doctor", "check the installation, and name the fix for each problem", "--full", "doctor"
-    )
-    doctor.add_argument(
-        "--full", action="store_true", help="try each promise for real; the report is safe to paste"
-    )
+    doctor = command("doctor", "check the installation, and name the fix for each problem", "--full", "doctor")
+    doctor.add_argument("--full", action="store_true", help="try each promise for real; the report is safe to paste")
 
     config = command("config", "show each setting with its file, or set one", "sandbox.hideHome true")
     config.add_argument("words", nargs="*", metavar="KEY [VALUE]", help="a value is TOML, or plain text")
@@ -240,9 +199,7 @@ def _add_setup_commands(command: _Commands) -> None:
     uninstall = command("uninstall", "remove ctxbox from an editor's settings", "claude-code")
     for installer in (install, uninstall):
         installer.add_argument("editor", choices=NO_OPINION)
-        installer.add_argument(
-            "--project", action="store_true", help="in this project's settings, not the user's"
-        )
+        installer.add_argument("--project", action="store_true", help="in this project's settings, not the user's")
     install.add_argument(
         "--approve", action="store_true", help="let sandboxed runs, reads and searches go without a prompt"
     )
@@ -252,16 +209,11 @@ def _add_setup_commands(command: _Commands) -> None:
         installer.add_argument("--dry-run", action="store_true", help="show the changes and make none")
 
     hook = command(
-        "hook",
-        "answer an editor's hook event from standard input",
-        "claude-code < event.json",
-        has_json=False,
+        "hook", "answer an editor's hook event from standard input", "claude-code < event.json", has_json=False
     )
     hook.add_argument("editor", choices=NO_OPINION)
 
-    completion = command(
-        "completion", "print a shell's completion script", "bash >> ~/.bashrc", has_json=False
-    )
+    completion = command("completion", "print a shell's completion script", "bash >> ~/.bashrc", has_json=False)
     completion.add_argument("shell", choices=["bash", "zsh", "fish"])
 
     daemon = command("daemon", "start, stop or inspect the daemon", "status")
@@ -276,9 +228,7 @@ def _add_setup_commands(command: _Commands) -> None:
 
 def _completions(parser: ArgumentParser) -> str:
     """Returns a parser's flags and choices, separated by spaces."""
-    return " ".join(
-        str(word) for action in parser._actions for word in action.option_strings or action.choices or ()
-    )
+    return " ".join(str(word) for action in parser._actions for word in action.option_strings or action.choices or ())
 
 
 def completion_script(shell: str) -> str:

@@ -128,9 +128,7 @@ class Housekeeper:
             counted(len(deleted), "deleted project"): deleted,
         }
         lines = [
-            f"{name}: {', '.join(_sizes_by_kind(folders, deadline))}"
-            for name, folders in groups.items()
-            if folders
+            f"{name}: {', '.join(_sizes_by_kind(folders, deadline))}" for name, folders in groups.items() if folders
         ]
         if models := _disk_usage([f"{self._scopes.paths.data}/models"]).bytes:
             lines.append(f"models: {human_size(models)}")
@@ -167,9 +165,7 @@ class Housekeeper:
             size = self._cache_size(data, last_use)
             is_over_a_limit = last_use < oldest or total + size > limits.cache_bytes
             if size > _EMPTY_BYTES and is_over_a_limit and not self._is_busy(data):
-                log.warning(
-                    "cleared %s of caches in %s (limits.cacheBytes, limits.cacheDays)", human_size(size), data
-                )
+                log.warning("cleared %s of caches in %s (limits.cacheBytes, limits.cacheDays)", human_size(size), data)
                 self._clear_caches(data)
                 self._cache_sizes[data] = _CacheSize(last_use, 0)
             else:

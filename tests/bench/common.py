@@ -30,9 +30,7 @@ def capped(box, megabytes, seconds):
     def watch():
         while not used.peak or not done.wait(0.1):
             pid = int(lock.read_text())
-            used.peak = max(
-                used.peak, sum(status_mb(process, "Pss") for process in (pid, *LISTING.descendants(pid)))
-            )
+            used.peak = max(used.peak, sum(status_mb(process, "Pss") for process in (pid, *LISTING.descendants(pid))))
             if used.peak > megabytes or time.monotonic() - started > seconds:
                 return os.kill(pid, signal.SIGKILL)
 

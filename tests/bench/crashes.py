@@ -102,9 +102,7 @@ class Editor:
             with sending:
                 if not killed.is_set():
                     self.begin(NEXT.get(kind, kind))
-        wait_until(
-            lambda: not any(map(is_alive, [pid, *children])) and not processes_with(f"sleep {self.marker}")
-        )
+        wait_until(lambda: not any(map(is_alive, [pid, *children])) and not processes_with(f"sleep {self.marker}"))
 
 
 def check_index(editor):

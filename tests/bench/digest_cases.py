@@ -31,10 +31,7 @@ NOUNS = [
     "queue",
 ]
 VERBS = ["parse", "render", "merge", "load", "store", "check", "retry", "split", "close", "fail"]
-NAMES = [
-    f"{verb}_{noun}_{kind}"
-    for noun, verb, kind in product(NOUNS, VERBS, ["empty", "large", "nested", "twice"])
-]
+NAMES = [f"{verb}_{noun}_{kind}" for noun, verb, kind in product(NOUNS, VERBS, ["empty", "large", "nested", "twice"])]
 
 
 def each(template, fault_at=None, fault="", count=480):

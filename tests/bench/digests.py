@@ -21,9 +21,7 @@ def measure(case, show):
             box.write(name, content)
         box.sh(case.setup)
         result = box.call("ctx_execute", {"language": "shell", "code": case.command, "intent": case.intent})
-        streams = (
-            box.call("runs.bytes", {"id": result["id"], "stream": name}) for name in ("stdout", "stderr")
-        )
+        streams = (box.call("runs.bytes", {"id": result["id"], "stream": name}) for name in ("stdout", "stderr"))
         whole = b"".join(b64decode(stream["data"]) for stream in streams)
     reply = result["text"]
     if show:
@@ -39,17 +37,11 @@ def main():
     names = [word for word in sys.argv[1:] if word != "--show"]
     totals = []
     for title, module in (("first", digest_cases), ("second", digest_cases_held_out)):
-        rows = [
-            measure(case, "--show" in sys.argv) for case in module.CASES if not names or case.name in names
-        ]
+        rows = [measure(case, "--show" in sys.argv) for case in module.CASES if not names or case.name in names]
         if rows:
-            print_table(
-                [title, "tool", "intent", "output", "reply", "in reply", "in first and last 4 KiB"], rows
-            )
+            print_table([title, "tool", "intent", "output", "reply", "in reply", "in first and last 4 KiB"], rows)
             _, tools, _, _, sizes, ours, theirs = zip(*rows, strict=True)
-            totals.append(
-                [title, len(rows), len(set(tools)), sum(ours), int(statistics.median(sizes)), sum(theirs)]
-            )
+            totals.append([title, len(rows), len(set(tools)), sum(ours), int(statistics.median(sizes)), sum(theirs)])
     print_table(["set", "cases", "tools", "answered", "median bytes", "first and last 4 KiB"], totals)
 
 

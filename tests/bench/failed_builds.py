@@ -80,9 +80,7 @@ def main():
     with lzma.open(data / "logs.jsonl.xz", "rt", encoding="utf-8") as file:
         builds = [json.loads(line) for line in file]
     builds = [
-        build
-        for build in builds
-        if len(build["reason"].encode()) <= MAX_REASON_BYTES and keys_of(build["reason"])
+        build for build in builds if len(build["reason"].encode()) <= MAX_REASON_BYTES and keys_of(build["reason"])
     ]
     results = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:

@@ -63,11 +63,5 @@ def compare(name, busy_call, quiet_call):
 
 
 if __name__ == "__main__":
-    header = [
-        f"{BACKLOG} waiting",
-        "Another project alone, ms",
-        "Beside them",
-        "At worst",
-        "The busy project's own",
-    ]
+    header = [f"{BACKLOG} waiting", "Another project alone, ms", "Beside them", "At worst", "The busy project's own"]
     print_table(header, (compare(name, *calls) for name, calls in FLOODS.items()))

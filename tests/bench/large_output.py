@@ -38,18 +38,9 @@ def huge_logs():
             name = f"{megabytes} MB, random words" if varied else f"{megabytes} MB"
             sizes = status_mb(box.pid, "VmHWM"), worker
             rows.append(
-                [
-                    name,
-                    milliseconds / 1000,
-                    *sizes,
-                    len(reply.encode()),
-                    FATAL in reply,
-                    "wasn't kept" in reply,
-                ]
+                [name, milliseconds / 1000, *sizes, len(reply.encode()), FATAL in reply, "wasn't kept" in reply]
             )
-    print_table(
-        ["log", "s", "daemon peak MB", "worker peak MB", "reply", "fatal line", "says what wasn't kept"], rows
-    )
+    print_table(["log", "s", "daemon peak MB", "worker peak MB", "reply", "fatal line", "says what wasn't kept"], rows)
 
 
 def twenty_at_once():
@@ -58,25 +49,17 @@ def twenty_at_once():
         large, small = box.bridge(), box.bridge()
 
         def small_calls():
-            return median_and_p95(
-                [timed(small.tool, "ctx_execute", language="sh", code="echo")[0] for _ in range(30)]
-            )
+            return median_and_p95([timed(small.tool, "ctx_execute", language="sh", code="echo")[0] for _ in range(30)])
 
         small_calls()
         alone = small_calls()
         for index in range(20):
             code = f"cat app.log; echo FATAL job {index} lost; cat app.log"
-            large.ask(
-                "tools/call", {"name": "ctx_execute", "arguments": {"language": "sh", "code": code}}, index
-            )
+            large.ask("tools/call", {"name": "ctx_execute", "arguments": {"language": "sh", "code": code}}, index)
         beside = small_calls()
         replies = [large.receive() for _ in range(20)]
-        own = sum(
-            f"FATAL job {reply['id']} lost" in reply["result"]["content"][0]["text"] for reply in replies
-        )
-    print_table(
-        ["small call", "median ms", "p95 ms"], [["alone", *alone], ["beside twenty 20 MB jobs", *beside]]
-    )
+        own = sum(f"FATAL job {reply['id']} lost" in reply["result"]["content"][0]["text"] for reply in replies)
+    print_table(["small call", "median ms", "p95 ms"], [["alone", *alone], ["beside twenty 20 MB jobs", *beside]])
     print(f"{own} of 20 replies had their own answer")
 
 

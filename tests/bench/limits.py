@@ -36,12 +36,7 @@ def shell(box, code, **params):
 
 
 def request_bytes(box, size):
-    message = {
-        "jsonrpc": "2.0",
-        "id": 1,
-        "method": "ctx_index",
-        "params": {"caller": box.caller, "content": ""},
-    }
+    message = {"jsonrpc": "2.0", "id": 1, "method": "ctx_index", "params": {"caller": box.caller, "content": ""}}
     message["params"]["content"] = filler(size - len(json.dumps(message))).replace("\n", " ")
     with box.wire() as wire:
         wire.send(message)
@@ -54,9 +49,7 @@ def json_depth(box, depth):
 
 
 def script_bytes(box, size):
-    return shell(
-        box, ("true some ordinary words\n" * size)[: size - 30].rpartition("\n")[0].ljust(size, "\n")
-    )
+    return shell(box, ("true some ordinary words\n" * size)[: size - 30].rpartition("\n")[0].ljust(size, "\n"))
 
 
 def batch_commands(box, count):
@@ -82,9 +75,7 @@ def queued_jobs(box, count):
 def job_memory_bytes(box, size):
     # The interpreter itself needs a little, so this limit is tried 2% to either side.
     held = int(size * (1.02 if size > DEFAULTS.job_memory_bytes else 0.98))
-    return call(
-        box, "ctx_execute", language="python", code=f"import time; held = b'x' * {held}; time.sleep(2)"
-    )
+    return call(box, "ctx_execute", language="python", code=f"import time; held = b'x' * {held}; time.sleep(2)")
 
 
 def job_processes(box, count):
@@ -161,15 +152,7 @@ def background_lifetime(box, milliseconds):
 
 TRIALS = [
     *(request_bytes, json_depth, script_bytes, batch_commands, queued_jobs, job_memory_bytes, job_processes),
-    *(
-        output_bytes,
-        indexed_file_bytes,
-        fetched_body_bytes,
-        redirects,
-        run_days,
-        run_bytes,
-        background_lifetime,
-    ),
+    *(output_bytes, indexed_file_bytes, fetched_body_bytes, redirects, run_days, run_bytes, background_lifetime),
     *(max_timeout, sessions, image_bytes),
 ]
 
@@ -186,9 +169,7 @@ def attempt(trial, excess):
         with capped(box, megabytes=6000 if trial is job_memory_bytes else 2000, seconds=120) as used:
             reply = trial(box, limit + excess)
         assert (key_of(trial) in reply) == bool(excess), reply[:500]
-        assert excess or not any(word in reply for word in ("limits.", "failed unexpectedly", "Refused")), (
-            reply[:500]
-        )
+        assert excess or not any(word in reply for word in ("limits.", "failed unexpectedly", "Refused")), reply[:500]
         assert shell(box, "echo ok") == "ok\n"
     return used.seconds, round(used.peak)
 

@@ -41,10 +41,7 @@ class Client:
         return self.wire.tool(name, **arguments)
 
     def shell(self, token):
-        assert (
-            self.tool("ctx_execute", language="sh", code=f"echo {token}; cat name")
-            == f"{token}\n{self.project}"
-        )
+        assert self.tool("ctx_execute", language="sh", code=f"echo {token}; cat name") == f"{token}\n{self.project}"
 
     def python(self, token):
         assert f'"stdout":"{token}\\n"' in self.tool("run_python", code=f"print({token!r})")
@@ -60,9 +57,7 @@ class Client:
         assert re.findall(r"client\w+", reply) == [f"{token}a", f"{token}b"], reply
 
     def refusal(self, token):
-        assert f"`shipit {token}` is denied" in self.tool(
-            "ctx_execute", language="sh", code=f"shipit {token}"
-        )
+        assert f"`shipit {token}` is denied" in self.tool("ctx_execute", language="sh", code=f"shipit {token}")
 
     def note(self, token):
         self.tool("ctx_index", content=f"{token} note", source=self.name)
@@ -75,9 +70,7 @@ class Client:
         assert f"{token} file" in (reply := self.tool("ctx_search", queries=token)), reply
 
     def page(self, token):
-        reply = self.tool(
-            "ctx_fetch_and_index", url=f"{self.url}/{token}", source=f"{self.name}-page", queries=token
-        )
+        reply = self.tool("ctx_fetch_and_index", url=f"{self.url}/{token}", source=f"{self.name}-page", queries=token)
         assert f"{token} page" in reply, reply
 
     def undo(self, token):
@@ -135,24 +128,11 @@ def endure(box, calls, stages):
                 future.result()
             medians = [statistics.median_low(figures) for figures in zip(*samples, strict=True)]
             made = sum(client.calls for client in clients)
-            yield [
-                f"{made:,}",
-                time.monotonic() - started,
-                *medians[:-1],
-                max(figures[-1] for figures in samples),
-            ]
+            yield [f"{made:,}", time.monotonic() - started, *medians[:-1], max(figures[-1] for figures in samples)]
     assert box.pid == pid and box.log == "", box.log
 
 
 if __name__ == "__main__":
     with throwaway_box() as subject:
-        header = [
-            "Calls",
-            "Seconds",
-            "Daemon, MB",
-            "Helpers and jobs, MB",
-            "Descriptors",
-            "Threads",
-            "WAL, MB",
-        ]
+        header = ["Calls", "Seconds", "Daemon, MB", "Helpers and jobs, MB", "Descriptors", "Threads", "WAL, MB"]
         print_table(header, endure(subject, int(sys.argv[1]) if sys.argv[1:] else 50_000, stages=10))

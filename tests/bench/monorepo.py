@@ -73,9 +73,7 @@ def main():
             contenders = {each: wires[each] for each in ("empty", name)}
             runs = take_turns({each: script(wire, "shell") for each, wire in contenders.items()})
             searches = take_turns({each: search(wire) for each, wire in contenders.items()}, pause=0.1)
-            figures = [
-                (took[name][0], f"{took[name][0] / took['empty'][0]:.2f}") for took in (runs, searches)
-            ]
+            figures = [(took[name][0], f"{took[name][0] / took['empty'][0]:.2f}") for took in (runs, searches)]
             rows.append([name, firsts[name], *figures[0], *figures[1]])
         print_table(["project", "first run, ms", "a run", "against empty", "a search", "against empty"], rows)
     with throwaway_box() as box:

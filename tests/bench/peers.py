@@ -17,9 +17,7 @@ def install(box):
         sys.exit("context-mode needs Node 22.5 or later, first on PATH")
     folder = Path(os.environ.get("CTXBOX_PEERS", box.root / "peers"))
     if not (folder / "node_modules/context-mode").exists():
-        subprocess.run(
-            ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *PACKAGES], check=True
-        )
+        subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *PACKAGES], check=True)
     return folder / "node_modules"
 
 

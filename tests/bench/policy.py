@@ -22,9 +22,7 @@ def main():
     rows = []
     for command in COMMANDS:
         times = [timed(policy.decide_script, "shell", command, "/p")[0] for _ in range(2000)]
-        rows.append(
-            [f"`{command}`".replace("|", "\\|"), *(f"{value:.2f}" for value in median_and_p95(times))]
-        )
+        rows.append([f"`{command}`".replace("|", "\\|"), *(f"{value:.2f}" for value in median_and_p95(times))])
     print_table(["command", "median ms", "p95 ms"], rows)
 
 

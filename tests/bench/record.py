@@ -33,9 +33,7 @@ def compare(title, backend, script, rounds, source=None, between="true", setting
                 box.sh(between)
                 time.sleep(0.08)
                 arguments = {"language": "shell", "code": script, "timeout": 300_000}
-                took, reply = timed(
-                    wire.request, "tools/call", {"name": "ctx_execute", "arguments": arguments}
-                )
+                took, reply = timed(wire.request, "tools/call", {"name": "ctx_execute", "arguments": arguments})
                 assert not reply["result"]["isError"], reply
                 times[mode].append(took)
     off, record = (figures[1:] for figures in times.values())
@@ -51,9 +49,7 @@ def rows(source, wheels):
         yield compare("One line", backend, "echo hi", 100)
         yield compare("One line, no standby", backend, "echo hi", 100, settings={"limits.standbys": 0})
         yield compare("One line that writes a file", backend, "date +%N > a", 100)
-        fresh = (
-            f"[ -d clean ] || {{ {python} -m venv env; cp -a env clean; }}; rm -rf env; cp -a clean env; sync"
-        )
+        fresh = f"[ -d clean ] || {{ {python} -m venv env; cp -a env clean; }}; rm -rf env; cp -a clean env; sync"
         yield compare("pip install django", backend, install, 7, between=fresh)
         yield compare("A test suite", backend, f"PYTHONPATH=src {python} -m pytest -q; true", 7, source)
 

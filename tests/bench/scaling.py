@@ -42,11 +42,7 @@ def batch(box, wire, size):
 
 def rules(box, wire, size):
     box.configure(
-        {
-            "policy.deny": [
-                f"{tool}(./name{number})" for number in range(size // 2) for tool in ("Bash", "Read")
-            ]
-        }
+        {"policy.deny": [f"{tool}(./name{number})" for number in range(size // 2) for tool in ("Bash", "Read")]}
     )
     return lambda turn: shell("true")
 
@@ -127,6 +123,5 @@ def compare(title, prepare, size):
 
 if __name__ == "__main__":
     print_table(
-        ["Usual size", "ms", "At ten times, ms", "Ratio", "Peak MB", "At ten times"],
-        (compare(*case) for case in CASES),
+        ["Usual size", "ms", "At ten times, ms", "Ratio", "Peak MB", "At ten times"], (compare(*case) for case in CASES)
     )

@@ -25,9 +25,7 @@ def measure(questions, project, model):
             wire.request("sources.wait", {"caller": box.caller})
             times, among_five, first = [], 0, 0
             for each in questions:
-                took, reply = timed(
-                    wire.request, "ctx_search", {"caller": box.caller, "queries": each["query"]}
-                )
+                took, reply = timed(wire.request, "ctx_search", {"caller": box.caller, "queries": each["query"]})
                 files = [hit["source"] for hit in reply["result"]["results"][0]["hits"]]
                 among_five += each["file"] in files
                 first += files[:1] == [each["file"]]
@@ -43,9 +41,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     text = options.questions.read_text()
     listed = (
-        json.loads(text)["questions"]
-        if options.questions.suffix == ".json"
-        else map(json.loads, text.splitlines())
+        json.loads(text)["questions"] if options.questions.suffix == ".json" else map(json.loads, text.splitlines())
     )
     columns = ["project", "questions", "among five", "first", "indexing, ms", "a search, ms"]
     print_table(columns, [measure(listed, options.project, options.model)])

@@ -16,9 +16,7 @@ from bench.search_quality import index_project, ndcg, use_model
 def questions_and_answers(folders):
     for path in sorted(path for folder in folders for path in folder.glob("*.txt")):
         parts = re.split(r"(?m)^(\S.*)\n[-=~']{4,}\n", path.read_text())
-        yield from (
-            (title, text) for title, text in zip(parts[1::2], parts[2::2], strict=True) if title.endswith("?")
-        )
+        yield from ((title, text) for title, text in zip(parts[1::2], parts[2::2], strict=True) if title.endswith("?"))
 
 
 def measure(folders, model):

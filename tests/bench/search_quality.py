@@ -31,9 +31,7 @@ def index_project(box, model):
 
 
 def measure(folder, split, model):
-    documents, queries = (
-        [*map(json.loads, (folder / name).open())] for name in ("docs.jsonl", "queries.jsonl")
-    )
+    documents, queries = ([*map(json.loads, (folder / name).open())] for name in ("docs.jsonl", "queries.jsonl"))
     queries = [query for query in queries if query["split"] == split and query["relevant"]]
     with throwaway_box() as box:
         use_model(box, model)
@@ -58,6 +56,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     folders = sorted(path.parent for path in options.data.rglob("docs.jsonl"))
     print_table(
-        ["collection", "split", "queries", "nDCG@10"],
-        [measure(f, options.split, options.model) for f in folders],
+        ["collection", "split", "queries", "nDCG@10"], [measure(f, options.split, options.model) for f in folders]
     )

@@ -27,9 +27,7 @@ def sections(source, count, seed):
     chance = random.Random(seed)
     for _ in range(count):
         start = chance.randrange(len(source) - 4)
-        yield (
-            f"## {' '.join(source[start].split()[:4])}\n\n" + "\n\n".join(source[start : start + 4]) + "\n\n"
-        )
+        yield (f"## {' '.join(source[start].split()[:4])}\n\n" + "\n\n".join(source[start : start + 4]) + "\n\n")
 
 
 def write_corpus(box, source, first, last):
@@ -84,10 +82,7 @@ def searching(source):
                 time.sleep(0.02)
 
         rows.append(
-            [
-                "an edit, until found",
-                *median_and_p95([timed(edit, f"zq{n}x{n * 7919}")[0] for n in range(1, 6)]),
-            ]
+            ["an edit, until found", *median_and_p95([timed(edit, f"zq{n}x{n * 7919}")[0] for n in range(1, 6)])]
         )
     print_table(["", "median ms", "p95 ms"], rows)
 

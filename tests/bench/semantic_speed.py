@@ -21,9 +21,7 @@ def fill_with_random_vectors(box):
         db.execute("ATTACH ? AS store", (str(vectors.with_name("knowledge.db")),))
         digests = [row[0] for row in db.execute("SELECT digest FROM chunks")]
         values = np.random.default_rng(1).normal(0, 384**-0.5, (len(digests), 384)).astype(np.float16)
-        db.executemany(
-            "INSERT OR IGNORE INTO vectors VALUES (?, ?)", zip(digests, map(bytes, values), strict=True)
-        )
+        db.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", zip(digests, map(bytes, values), strict=True))
     db.close()
 
 

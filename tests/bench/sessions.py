@@ -46,9 +46,7 @@ def main(python):
 
         def took(code, **more):
             arguments = {"language": "python", "code": code, **more}
-            milliseconds, reply = timed(
-                wire.request, "tools/call", {"name": "ctx_execute", "arguments": arguments}
-            )
+            milliseconds, reply = timed(wire.request, "tools/call", {"name": "ctx_execute", "arguments": arguments})
             assert not reply["result"]["isError"], reply
             return milliseconds
 

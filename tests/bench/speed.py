@@ -45,14 +45,8 @@ def calls(box, cold_box, modules):
     ours, cold, theirs = box.bridge(), cold_box.bridge(), peers.context_mode(box, modules)
     rows, medians = [], {}
     for language, (program, flag) in BARE.items():
-        contenders = {
-            "warm": script(ours, language),
-            "peer": script(theirs, language),
-            "cold": script(cold, language),
-        }
-        contenders["bare"] = lambda argv=(program, flag, PRINT_42[language]): box.command(
-            *argv
-        ).check_returncode()
+        contenders = {"warm": script(ours, language), "peer": script(theirs, language), "cold": script(cold, language)}
+        contenders["bare"] = lambda argv=(program, flag, PRINT_42[language]): box.command(*argv).check_returncode()
         took = take_turns(contenders)
         took |= take_turns({"burst": contenders["warm"]}, pause=0, rounds=40)
         medians[language] = took["warm"][0], took["peer"][0]
@@ -116,24 +110,14 @@ def calls(box, cold_box, modules):
         )
     )
     event = json.dumps(
-        {
-            "hook_event_name": "PreToolUse",
-            "session_id": "s",
-            "tool_name": "Bash",
-            "tool_input": {"command": "pwd"},
-        }
+        {"hook_event_name": "PreToolUse", "session_id": "s", "tool_name": "Bash", "tool_input": {"command": "pwd"}}
     )
     quick = shlex.split(InstallTarget("claude-code", None, {}, str(box.home), []).handler["command"])[:-2]
     for name, program in (("hook, as installed in editors", quick), ("`ctxbox hook`", (CTXBOX,))):
         hook = lambda program=program: box.command(*program, "hook", "claude-code", input=event)  # noqa: E731
         rows.append(
             against(
-                name,
-                hook,
-                "`python -c pass`",
-                lambda: box.command(sys.executable, "-c", "pass"),
-                pause=0,
-                rounds=200,
+                name, hook, "`python -c pass`", lambda: box.command(sys.executable, "-c", "pass"), pause=0, rounds=200
             )
         )
     print_table(["ms: median (p95)", "ctxbox", "against", "theirs", "times faster"], rows)

@@ -19,23 +19,13 @@ def test_an_untrusted_project_can_only_tighten():
     settings, ignored = combine(user, project, trusted=False)
     assert (settings.max_timeout, settings.default_timeout, settings.sandbox.mode) == (5000, 10, "auto")
     assert not settings.ruby.enabled and not settings.php.enabled and settings.python.interpreter is None
-    assert set(ignored) == {
-        "maxTimeout",
-        "ruby.enabled",
-        "sandbox.mode",
-        "python.interpreter",
-        "limits.runningJobs",
-    }
+    assert set(ignored) == {"maxTimeout", "ruby.enabled", "sandbox.mode", "python.interpreter", "limits.runningJobs"}
     settings, ignored = combine(user, project, trusted=True)
     assert (settings.max_timeout, settings.ruby.enabled, ignored) == (9000, True, ("limits.runningJobs",))
 
 
 def test_a_broken_file_refuses_runs_until_it_is_fixed(box):
-    for content, cause in [
-        ("[sandbox]\nnetwrok = 1", "netwrok"),
-        ('maxTimeout = "x"', "maxTimeout"),
-        ("= ", "line 1"),
-    ]:
+    for content, cause in [("[sandbox]\nnetwrok = 1", "netwrok"), ('maxTimeout = "x"', "maxTimeout"), ("= ", "line 1")]:
         box.write(box.data / "config.toml", content)
         refusal = box.refused("shell", "true")
         assert "config.toml" in refusal and cause in refusal
@@ -56,9 +46,7 @@ def test_working_directories(box):
     for cwd in ("sub", "workspace:/sub", str(box.project / "sub")):
         assert box.call("ctx_execute", {"language": "sh", "code": "ls", "cwd": cwd})["text"] == "a\n"
     for cwd in ("..", "out", "/etc", "workspace:/../home", "file:///etc", "missing", "~"):
-        assert cwd.rpartition("/")[2] in box.call_error(
-            "ctx_execute", {"language": "sh", "code": "ls", "cwd": cwd}
-        )
+        assert cwd.rpartition("/")[2] in box.call_error("ctx_execute", {"language": "sh", "code": "ls", "cwd": cwd})
     box.configure({"workingDirectory": str(box.project)})
     assert "not allowed" in box.refused("shell", "true")
 
@@ -70,11 +58,7 @@ def test_the_workspace_is_the_editors_project_then_the_git_root(box):
     assert box.ok("shell", "pwd", env={"CLAUDE_PROJECT_DIR": str(below)}) == str(below)
 
 
-@given(
-    st.lists(st.sampled_from(["..", ".", "/", "a", "tmp:", "workspace:", "\\", "~", "\0", "%2e"])).map(
-        "".join
-    )
-)
+@given(st.lists(st.sampled_from(["..", ".", "/", "a", "tmp:", "workspace:", "\\", "~", "\0", "%2e"])).map("".join))
 def test_no_directory_leads_out(text):
     try:
         directory = parse_directory(text)
@@ -83,9 +67,7 @@ def test_no_directory_leads_out(text):
     assert ".." not in directory.relative.split("/") and not directory.relative.startswith("/")
 
 
-@pytest.mark.parametrize(
-    "content", [b"\xff", b"sandbox = 1", b"[python]\nenabled = 'no'", b"a = " + b"[" * 5000]
-)
+@pytest.mark.parametrize("content", [b"\xff", b"sandbox = 1", b"[python]\nenabled = 'no'", b"a = " + b"[" * 5000])
 def test_bad_content_names_its_file(content):
     with pytest.raises(Refusal, match="the-file"):
         parse_layer(content, "the-file")
@@ -96,8 +78,7 @@ def test_config_shows_where_each_setting_comes_from(box):
     box.write(".ctxbox.toml", 'maxTimeout = 9000\npolicy.deny = ["Bash(b)"]\nsandbox.network = "allow"')
     shown = json.loads(box.cli("config", "--json").stdout)
     found = {
-        each["key"]: (each["value"], [file.rpartition("/")[2] for file in each["files"]])
-        for each in shown["settings"]
+        each["key"]: (each["value"], [file.rpartition("/")[2] for file in each["files"]]) for each in shown["settings"]
     }
     assert found["replyBudget"] == (5000, ["config.toml"]) and found["maxTimeout"] == (9000, [".ctxbox.toml"])
     assert found["policy.deny"] == (["Bash(a)", "Bash(b)"], ["config.toml", ".ctxbox.toml"])
@@ -121,16 +102,8 @@ def test_config_sets_a_key_only_at_a_terminal(box):
     ):
         assert box.at_a_terminal("y", "config", *right)[0]
     assert box.at_a_terminal("y", "config", "sandbox.publishPorts=5173", "--project")[0]
-    found = {
-        each["key"]: each["value"] for each in json.loads(box.cli("config", "--json").stdout)["settings"]
-    }
-    keys = (
-        "sandbox.allowHosts",
-        "replyBudget",
-        "limits.redirects",
-        "sandbox.network",
-        "sandbox.publishPorts",
-    )
+    found = {each["key"]: each["value"] for each in json.loads(box.cli("config", "--json").stdout)["settings"]}
+    keys = ("sandbox.allowHosts", "replyBudget", "limits.redirects", "sandbox.network", "sandbox.publishPorts")
     assert [found[key] for key in keys] == [["a.test", "b.test"], 999, 10, "deny", [5173]]
     assert "# Mine" in file.read_text() and "# for now" in file.read_text()
     for words, effect in (

@@ -42,9 +42,7 @@ def confirm(box, *arguments):
 
 def fill(box):
     """Uses every feature that stores something."""
-    box.configure(
-        {"limits.outputBytes": 4096, "policy.deny": ["Bash(shipit *)"], "grant.own.env": ["OWN_TOKEN"]}
-    )
+    box.configure({"limits.outputBytes": 4096, "policy.deny": ["Bash(shipit *)"], "grant.own.env": ["OWN_TOKEN"]})
     box.write(".ctxbox.toml", 'sandbox.env = ["FLAVOUR"]\n')
     confirm(box, "trust")
     confirm(box, "grant", "own")
@@ -65,12 +63,13 @@ def fill(box):
     box.call("ctx_index", {"path": "docs", "exclude": "*.log"})
     box.call("ctx_index", {"path": "limits.json", "source": "limits"})
     box.call(
-        "ctx_index",
-        {"content": "# Notes\n\nTamarind useEffect running.\n\n# 茶\n\n北京的茶馆\n", "source": "notes"},
+        "ctx_index", {"content": "# Notes\n\nTamarind useEffect running.\n\n# 茶\n\n北京的茶馆\n", "source": "notes"}
     )
     with http_server(lambda _: (200, {"Content-Type": "text/html", "ETag": '"v1"'}, PAGE)) as proxy:
         box.call("ctx_fetch_and_index", {"url": "http://docs.test/guide"}, env={"HTTP_PROXY": proxy.url})
-    edit = '{"hook_event_name":"PostToolUse","session_id":"s","tool_name":"Edit","tool_input":{"file_path":"limits.json"}}'
+    edit = (
+        '{"hook_event_name":"PostToolUse","session_id":"s","tool_name":"Edit","tool_input":{"file_path":"limits.json"}}'
+    )
     box.cli("hook", "claude-code", input=edit)
     box.cli("daemon", "stop")
 
@@ -78,9 +77,7 @@ def fill(box):
 def main():
     number = len(list(SAMPLES.glob("format-*"))) + 1
     sample = SAMPLES / f"format-{number}"
-    transient = shutil.ignore_patterns(
-        "daemon.*", "run", "tmp", "masks", "seen", "tool-state", "cache", ".gitconfig"
-    )
+    transient = shutil.ignore_patterns("daemon.*", "run", "tmp", "masks", "seen", "tool-state", "cache", ".gitconfig")
     sample.mkdir()
     with throwaway_box() as box:
         fill(box)

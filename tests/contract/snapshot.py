@@ -36,9 +36,7 @@ def plain_schema(schema, definitions):
     if "$ref" in schema:
         return plain_schema(definitions[schema["$ref"].rpartition("/")[2]], definitions)
     if "anyOf" in schema:
-        options = [
-            plain_schema(option, definitions) for option in schema["anyOf"] if option.get("type") != "null"
-        ]
+        options = [plain_schema(option, definitions) for option in schema["anyOf"] if option.get("type") != "null"]
         types = [kind for option in options for kind in option.get("type", ())]
         return options[0] | {"type": types} if types else options[0]
     plain = {key: schema[key] for key in (*RESTRICTIONS, "default") if schema.get(key) is not None}

@@ -19,9 +19,7 @@ def shown(data):
     return with_rows_as_lines(stream_of("stdout", data.encode())).all_lines()
 
 
-@pytest.mark.parametrize(
-    "back", ["\r", "\x1b[G", "\x1b[1G\x1b[0K", "\x1b[2K\x1b[1G", "\x1b[1000D", "\r\x1b[K"]
-)
+@pytest.mark.parametrize("back", ["\r", "\x1b[G", "\x1b[1G\x1b[0K", "\x1b[2K\x1b[1G", "\x1b[1000D", "\r\x1b[K"])
 @pytest.mark.parametrize("frame", ["{n}% done", "copied {n},000 of 9,000 files", "{n}/9 [00:0{n}, 3it/s]"])
 def test_a_redrawn_line_shows_its_last_frame(back, frame):
     assert shown(back.join(frame.format(n=n) for n in range(1, 10)) + "\nend\n") == [frame.format(n=9), "end"]
@@ -88,9 +86,7 @@ def test_what_gets_a_note():
 )
 def test_decoding_gives_back_the_lines(text, encoding):
     stream = decoded(stream_of("stdout", text.encode(encoding)), encoding)
-    assert (
-        stream.all_lines() == stream_of("stdout", text.encode()).all_lines() and clean(text.encode()) == text
-    )
+    assert stream.all_lines() == stream_of("stdout", text.encode()).all_lines() and clean(text.encode()) == text
 
 
 @pytest.mark.slow
@@ -110,12 +106,7 @@ def test_the_command_line_suggests_commands_and_tools_suggest_tools(box):
     assert int(following.splitlines()[1].split()[0]) == int(replies[4].splitlines()[-2].split()[0]) + 1
     assert "ctx_read(" in box.bridge().tool("ctx_execute", language="sh", code="seq 9000")
     assert "ctx_read(" in json.dumps(box.call("ctx_read", {"id": "run:1"}))
-    assert shlex.split(read_call("command", "-a $(b)'s", lines="1-"))[2:] == [
-        "--lines",
-        "1-",
-        "--",
-        "-a $(b)'s",
-    ]
+    assert shlex.split(read_call("command", "-a $(b)'s", lines="1-"))[2:] == ["--lines", "1-", "--", "-a $(b)'s"]
 
 
 def test_a_move_to_the_left_keeps_what_stands_before_it():

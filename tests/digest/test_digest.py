@@ -17,9 +17,9 @@ from digest.outputs import assert_quotes_are_true, lines, never, reply, report
 fragments = st.sampled_from(
     [b"\n", b"\r", b"\x1b[31m", b"FATAL x\n", b"  at f (a.js:1)\n", "🦉語".encode(), b"[", b"7  a\n"]
 )
-outputs = st.lists(
-    st.tuples(fragments | st.binary(max_size=20), st.sampled_from([1, 1, 3, 400])), max_size=20
-).map(lambda runs: b"".join(piece * times for piece, times in runs))
+outputs = st.lists(st.tuples(fragments | st.binary(max_size=20), st.sampled_from([1, 1, 3, 400])), max_size=20).map(
+    lambda runs: b"".join(piece * times for piece, times in runs)
+)
 budgets = st.sampled_from([256, 300, 1000, 8192])
 
 
@@ -97,19 +97,14 @@ def test_labels_outrank_mentions():
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_huge_json_value_gives_its_shape_and_standouts(indent):
-    rows = [
-        {"id": 10**20 + n, "name": f"item-{n}", "state": "stuck" if n == 2500 else "done"}
-        for n in range(5000)
-    ]
+    rows = [{"id": 10**20 + n, "name": f"item-{n}", "state": "stuck" if n == 2500 else "done"} for n in range(5000)]
     text = reply(json.dumps({"rows": rows}, indent=indent), intent="item-77 price", succeeded=True)
     assert "[5,000 × {id: number, name: string" in text
     assert f'$.rows[2500] = {{"id":{10**20 + 2500}' in text and '"item-77"' in text
 
 
 def test_a_huge_line_gives_its_ends_and_matches():
-    text = reply(
-        "start " + "word " * 600_000 + "marmalade jar " + "word " * 600_000 + "finish", intent="marmalade"
-    )
+    text = reply("start " + "word " * 600_000 + "marmalade jar " + "word " * 600_000 + "finish", intent="marmalade")
     assert "marmalade jar" in text and "start" in text and "finish" in text
 
 

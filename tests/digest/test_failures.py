@@ -24,10 +24,7 @@ def run(box, command):
 @pytest.mark.slow
 def test_hundreds_of_errors_of_one_cause_give_one_traceback(box):
     fixture = "import pytest\n@pytest.fixture\ndef db():\n    return {}['DATABASE_URL']\n"
-    box.write(
-        "test_a.py",
-        fixture + lines("def test_row_{n}(db): pass", 120) + "def test_odd(): assert 6 * 7 == 41\n",
-    )
+    box.write("test_a.py", fixture + lines("def test_row_{n}(db): pass", 120) + "def test_odd(): assert 6 * 7 == 41\n")
     text = run(box, "pytest -p no:cacheprovider")
     assert "121 failures: 2 causes" in text and "--- 120 failures\n" in text and counted_failures(text) == 121
     assert text.count("KeyError: 'DATABASE_URL'") == 1 and "test_a.py:4: KeyError" in text
@@ -58,14 +55,11 @@ def test_a_linter_s_findings_are_counted_by_rule(box):
     box.which("ruff")
     for n in range(60):
         box.write(
-            f"m{n}.py",
-            "import os\nimport sys\n" + lines("def f{n}():\n    unused = 1", 8) + "totl\n" * (n == 41),
+            f"m{n}.py", "import os\nimport sys\n" + lines("def f{n}():\n    unused = 1", 8) + "totl\n" * (n == 41)
         )
     text = run(box, "ruff check --no-cache --isolated --select F")
     assert "601 findings: 4 causes" in text and counted_failures(text) == 601
-    assert all(
-        part in text for part in ("`os` imported", "`sys` imported", "`unused`", "`totl`", "m41.py:19")
-    )
+    assert all(part in text for part in ("`os` imported", "`sys` imported", "`unused`", "`totl`", "m41.py:19"))
 
 
 @pytest.mark.slow
@@ -153,9 +147,7 @@ def test_findings_that_only_moved_are_not_new():
 
 
 def test_a_run_that_ends_early_is_not_said_to_have_mended_the_rest():
-    earlier = EarlierRun(
-        "run:7", [stream_of("stdout", failures("rules", dict.fromkeys(range(30), 5)).encode())]
-    )
+    earlier = EarlierRun("run:7", [stream_of("stdout", failures("rules", dict.fromkeys(range(30), 5)).encode())])
     broken = "____ ERROR collecting a.py ____\nE   SyntaxError: invalid syntax\na.py:1: SyntaxError\n"
     assert "30 gone, 1 new (the run may have stopped" in reply(broken, find_earlier=lambda: earlier)
     assert "since" not in reply("bash: pytest: command not found\n", find_earlier=lambda: earlier)
@@ -186,16 +178,12 @@ def test_a_rerun_tells_files_apart_and_doubts_what_was_not_reached():
         kept + moved.replace("a.py", "test_a.py"), kept + moved.replace("a.py", "test_b.py")
     )
     both, one = failures("dashes", {1: 5, 2: 5}), failures("dashes", {1: 5})
-    assert "may have stopped" in since(both, one + "FAIL\tb [build failed]\n") and "may" not in since(
-        both, one
-    )
+    assert "may have stopped" in since(both, one + "FAIL\tb [build failed]\n") and "may" not in since(both, one)
 
 
 def test_the_runner_s_own_crash_is_shown_beside_hundreds_of_failures():
     crash = (
-        "TypeError: the worker is gone\n"
-        + lines("    at step{n} (node_modules/runner.js:{n}:1)", 15)
-        + "Node.js v20\n"
+        "TypeError: the worker is gone\n" + lines("    at step{n} (node_modules/runner.js:{n}:1)", 15) + "Node.js v20\n"
     )
     text = reply(failures("bullet", dict.fromkeys(range(300), 5)) + crash)
     assert "300 failures: 1 cause" in text and "TypeError: the worker is gone" in text

@@ -27,10 +27,7 @@ REASON = [
 
 def varied(count, seed):
     """Lines that are all different and all harmless, as a job's set-up prints."""
-    chance, words = (
-        random.Random(seed),
-        "sudo plugin mode cache policy socket helper locale queue shell".split(),
-    )
+    chance, words = (random.Random(seed), "sudo plugin mode cache policy socket helper locale queue shell".split())
     return "".join(f"{' '.join(chance.sample(words, 4))}: {chance.getrandbits(30):o}\n" for _ in range(count))
 
 
@@ -126,8 +123,7 @@ def test_the_reason_comes_whole_from_far_above_the_end():
 )
 def test_a_prefix_on_every_line_changes_nothing(prefix):
     prefixed = "".join(
-        prefix.format(n=n, m=n // 60, s=n % 60) + line
-        for n, line in enumerate(BUILD.splitlines(keepends=True))
+        prefix.format(n=n, m=n // 60, s=n % 60) + line for n, line in enumerate(BUILD.splitlines(keepends=True))
     )
     assert columns_of(prefixed) == columns_of(BUILD)
     text = reply(prefixed)
@@ -148,13 +144,10 @@ def test_a_line_keeps_its_job_s_name_where_another_job_s_lines_begin():
 
 def test_a_success_is_its_summary_and_its_rare_warning():
     passing = lines("tests/test_errors.py::test_fails_{n} PASSED", 400)
-    text = reply(
-        f"{passing}warning: the cache is nearly full\n{passing}\n800 passed in 3.1s\n", succeeded=True
-    )
+    text = reply(f"{passing}warning: the cache is nearly full\n{passing}\n800 passed in 3.1s\n", succeeded=True)
     assert "800 passed in 3.1s" in text and "the cache is nearly full" in text and len(text) < 600
     text = reply(
-        lines("Collecting package-{n}\n  Downloading package-{n}.whl (1{n} kB)", 300) + "Done.\n",
-        succeeded=True,
+        lines("Collecting package-{n}\n  Downloading package-{n}.whl (1{n} kB)", 300) + "Done.\n", succeeded=True
     )
     assert "Done." in text and len(text) < 600
 

@@ -15,7 +15,9 @@ from digest.outputs import assert_quotes_are_true, lines, quotes, reply
 
 def diff(count):
     hunk = "@@ -{0},3 +{0},3 @@\n context\n--- old comment of part{1}\n+value_{0} = 'part{1}'\n more\n"
-    header = "diff --git a/src/part{0}.py b/src/part{0}.py\nindex 1..2 100644\n--- a/src/part{0}.py\n+++ b/src/part{0}.py\n"
+    header = (
+        "diff --git a/src/part{0}.py b/src/part{0}.py\nindex 1..2 100644\n--- a/src/part{0}.py\n+++ b/src/part{0}.py\n"
+    )
     return "".join(header.format(n) + "".join(hunk.format(at, n) for at in (1, 20, 40)) for n in range(count))
 
 
@@ -38,9 +40,7 @@ SAMPLES = {
     "Matches": lambda count: "".join(
         lines(f"src/part{n}.py:{{n}}1:    total = settle(part{n})", 6) for n in range(count)
     ),
-    "Listing": lambda count: "".join(
-        lines(f"./src/area{n % 9}/part{n}/file{{n}}.py", 8) for n in range(count)
-    ),
+    "Listing": lambda count: "".join(lines(f"./src/area{n % 9}/part{n}/file{{n}}.py", 8) for n in range(count)),
     "TextTable": lambda count: "id,city,price\n" + lines("{n},Oslo,{n}.5", count * 12),
     "SourceOrProse": lambda count: source(count * 2),
 }
@@ -102,9 +102,7 @@ DAMAGE = [
     budget=st.sampled_from([256, 400, 1000, 8192]),
     succeeded=st.booleans(),
 )
-def test_any_damaged_shape_gives_a_true_reply_within_budget(
-    shape, count, damage, kept, intent, budget, succeeded
-):
+def test_any_damaged_shape_gives_a_true_reply_within_budget(shape, count, damage, kept, intent, budget, succeeded):
     data = SAMPLES[shape](count).encode()
     for where, piece in damage:
         data = data[: int(where * len(data))] + piece + data[int(where * len(data)) :]
@@ -137,14 +135,8 @@ def test_a_real_diff_and_a_real_history(box):
         box.write(f"part{n % 12}.py", source(12).replace("rows", f"rows{n}"))
         box.sh(f"git add . && git commit -qm 'Change number {n}'")
     text = box.ok("shell", "git log -p -20")
-    assert (
-        text.count(" Change number ") >= 20
-        and "diff: 20 commits, 12 files" in text
-        and "part0.py +72 -0" in text
-    )
-    box.sh(
-        "sed -i 's/rows[0-9]*\\[3\\]/None/' part*.py; sed -i 's/error/fault/' part*.py; git mv readme.txt notes.txt"
-    )
+    assert text.count(" Change number ") >= 20 and "diff: 20 commits, 12 files" in text and "part0.py +72 -0" in text
+    box.sh("sed -i 's/rows[0-9]*\\[3\\]/None/' part*.py; sed -i 's/error/fault/' part*.py; git mv readme.txt notes.txt")
     text = box.ok("shell", "git diff HEAD")
     assert all(f"part{n}.py +13 -13" in text for n in range(12)) and "notes.txt +0 -0 from readme.txt" in text
     assert re.search(r"\n\d+  diff --git a/part0.py b/part0.py\n  … 3 lines\n\d+  @@ ", text)
@@ -162,9 +154,7 @@ def test_matches_name_every_file_and_show_hits_from_each():
     "search", ["grep -n retryLimit", "grep -rHE -m 5 'retry[L]imit=[0-9]+'", "grep -i -e RETRYLIMIT"]
 )
 def test_a_hit_in_a_minified_file_shows_the_match(box, search):
-    box.write(
-        "app.min.js", lines("var a{n}=f({n});", 900).replace("\n", "").replace("a450=", "retryLimit=17,a450=")
-    )
+    box.write("app.min.js", lines("var a{n}=f({n});", 900).replace("\n", "").replace("a450=", "retryLimit=17,a450="))
     assert "retryLimit=17" in box.ok("shell", f"{search} app.min.js")
 
 
@@ -177,16 +167,11 @@ def test_source_is_unbroken_from_its_start_then_outlined():
 
 
 def test_prose_is_outlined_by_its_titles():
-    paragraph = (
-        "Some words that go on for a while.\nOthers follow, and are {n} in all.\nNone of it is an error.\n"
-    )
-    paragraph += (
-        "Each line starts in its own way.\nThat is how people write.\nLogs do not, or not for long.\n"
-    )
+    paragraph = "Some words that go on for a while.\nOthers follow, and are {n} in all.\nNone of it is an error.\n"
+    paragraph += "Each line starts in its own way.\nThat is how people write.\nLogs do not, or not for long.\n"
     text = ok(
         "".join(
-            f"## Chapter {n}\n\n" + paragraph.replace(".", f" {chr(97 + n % 26) * (n // 26 + 2)}.")
-            for n in range(60)
+            f"## Chapter {n}\n\n" + paragraph.replace(".", f" {chr(97 + n % 26) * (n // 26 + 2)}.") for n in range(60)
         )
     )
     assert "1  ## Chapter 0\n2  \n3  Some words" in text and "## Chapter 59" in text
@@ -200,8 +185,7 @@ def test_a_file_in_a_batch_is_unbroken_too(box):
 
 def test_each_of_a_few_records_is_named():
     sets = [
-        {"about": "It holds many things. " * 90, "owner": {"name": f"team{n}"}, "name": f"set{n}"}
-        for n in range(8)
+        {"about": "It holds many things. " * 90, "owner": {"name": f"team{n}"}, "name": f"set{n}"} for n in range(8)
     ]
     text = ok(json.dumps({"sets": sets}))
     assert all(f'"set{n}"' in text and f'"team{n}"' in text for n in range(8))
@@ -234,9 +218,7 @@ def test_a_table_gives_its_columns_and_outliers(row):
     assert re.search(r"1 row where STATUS is CrashLoopBackOff\n702  .*pod-700", text) and "pod-999" in text
 
 
-@pytest.mark.parametrize(
-    "command", ["find . -type f", "ls -R", "ls -lR", "du -a", "git status --short -uall"]
-)
+@pytest.mark.parametrize("command", ["find . -type f", "ls -R", "ls -lR", "du -a", "git status --short -uall"])
 def test_a_listing_gives_every_folder_with_its_count(box, command):
     box.sh("git init -q --separate-git-dir ../git .")
     for folder, count in (("api", 30), ("vendor", 500), ("zeta", 3)):
@@ -256,9 +238,7 @@ def test_hits_are_told_from_context_whatever_their_files_are_called():
     assert "matching" not in counts and "largest: src/hot.py 7\n" in counts
 
 
-@pytest.mark.parametrize(
-    "command", ["git diff HEAD", "git diff HEAD --no-prefix", "git diff HEAD --word-diff"]
-)
+@pytest.mark.parametrize("command", ["git diff HEAD", "git diff HEAD --no-prefix", "git diff HEAD --word-diff"])
 def test_a_diff_names_odd_paths_and_counts_changed_words(box, command):
     names = ["my docs/a b/x y.txt", "src/é.txt"]
     for name in [*names, "old.txt"]:
@@ -266,9 +246,7 @@ def test_a_diff_names_odd_paths_and_counts_changed_words(box, command):
     box.git_repository()
     box.sh("git mv old.txt 'new name.txt'; sed -i 's/line/row/' src/* 'my docs/a b/'*")
     text = box.ok("shell", command)
-    assert (
-        all(f"\n{name} +200 -200" in text for name in names) and "\nnew name.txt +0 -0 from old.txt" in text
-    )
+    assert all(f"\n{name} +200 -200" in text for name in names) and "\nnew name.txt +0 -0 from old.txt" in text
 
 
 @pytest.mark.parametrize(
@@ -282,9 +260,7 @@ def test_a_diff_names_odd_paths_and_counts_changed_words(box, command):
 )
 def test_a_table_as_spreadsheets_save_it(opening, delimiter):
     odd = {100: '"Big pipe', 300: '5" nail'}
-    rows = (
-        delimiter.join([odd.get(n, f"item{n}"), "2", "N/A" if n % 20 == 1 else str(n)]) for n in range(900)
-    )
+    rows = (delimiter.join([odd.get(n, f"item{n}"), "2", "N/A" if n % 20 == 1 else str(n)]) for n in range(900))
     text = ok((opening + "\n".join(rows)).replace("\n", "\r\n"))
     assert "table: 900 rows, 3 columns" in text and "price: 0 to 899, median 450, N/A ×45" in text
 

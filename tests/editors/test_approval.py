@@ -20,24 +20,14 @@ def test_an_approval_survives_installing_again_and_goes_with_uninstall(box, edit
         plain = tree(box)
         box.approve(editor, *scope)
         approved = tree(box)
-        added = b"".join(
-            content for path, content in approved.items() if content and content != plain.get(path)
-        )
-        assert (
-            b"ctx_execute" in added
-            and b"ctx_search" in added
-            and b"fetch_and" not in added
-            and b"undo" not in added
-        )
+        added = b"".join(content for path, content in approved.items() if content and content != plain.get(path))
+        assert b"ctx_execute" in added and b"ctx_search" in added and b"fetch_and" not in added and b"undo" not in added
         assert "wrote" not in box.cli("install", editor, *scope).stdout and tree(box) == approved
         report = box.call("doctor", {"runtimes": False})
         assert [check["status"] for check in report["checks"] if check["name"] == "editors"] == ["ok"]
         assert "runs are approved" in report["text"]
         box.cli("uninstall", editor, *scope)
-        assert (
-            tree(box) == untouched
-            and "runs are approved" not in box.call("doctor", {"runtimes": False})["text"]
-        )
+        assert tree(box) == untouched and "runs are approved" not in box.call("doctor", {"runtimes": False})["text"]
 
 
 @pytest.mark.slow
@@ -49,9 +39,7 @@ def test_only_a_yes_on_a_terminal_approves(box):
     assert "allow them there" in box.at_a_terminal("y", "install", "cursor", "--approve")[1]
     assert tree(box) == untouched and not (box.data / "approvals.json").exists()
     for command in ("ctxbox install --approve codex", "yes | script -qc 'ctxbox install codex --app' x"):
-        assert '"deny"' in before(box, "Bash", command=command) and "only the user" in box.refused(
-            "shell", command
-        )
+        assert '"deny"' in before(box, "Bash", command=command) and "only the user" in box.refused("shell", command)
     assert before(box, "Bash", command="ctxbox install codex --project") == "{}"
 
 
@@ -109,10 +97,7 @@ def test_an_approval_is_guarded_and_withdrawn_after_its_project_has_moved(box, e
     box.project = box.project.rename(box.root / "moved")
     box.configure({"sandbox.mode": "none"})
     assert f"ctxbox uninstall {editor} --project" in box.refused("shell", "true")
-    assert (
-        "withdrawn" in box.cli("uninstall", editor, "--project").stdout
-        and box.run("shell", "true").returncode == 0
-    )
+    assert "withdrawn" in box.cli("uninstall", editor, "--project").stdout and box.run("shell", "true").returncode == 0
     assert not any(b"ctx_" in content for content in tree(box).values() if content)
 
 
@@ -132,6 +117,4 @@ def test_uninstalling_from_another_project_withdraws_nothing(box):
     box.approve("gemini")
     assert "was not installed" in box.cli("uninstall", "gemini", "--project").stdout
     box.approve("gemini", "--project")
-    assert (
-        "withdrawn" in box.cli("uninstall", "gemini").stdout and not (box.home / ".gemini/policies").exists()
-    )
+    assert "withdrawn" in box.cli("uninstall", "gemini").stdout and not (box.home / ".gemini/policies").exists()

@@ -66,16 +66,9 @@ def test_each_editor(box, editor):
         "opencode": {"output": LONG},
         "copilot": f"{LONG}<shellId: 0 completed with exit code 0>",
     }
-    fields = {
-        "tool_name": shell,
-        "tool_input": {"command": "make"},
-        "tool_response": responses.get(editor, LONG),
-    }
+    fields = {"tool_name": shell, "tool_input": {"command": "make"}, "tool_response": responses.get(editor, LONG)}
     if editor == "cursor":
-        fields = {
-            "tool_name": "MCP:build",
-            "tool_output": json.dumps({"content": [{"type": "text", "text": LONG}]}),
-        }
+        fields = {"tool_name": "MCP:build", "tool_output": json.dumps({"content": [{"type": "text", "text": LONG}]})}
     replaced = json.dumps(hook(box, post, editor, **fields))
     if editor == "vscode":
         assert replaced == "{}"
@@ -96,23 +89,11 @@ def test_a_file_read_for_editing_is_never_shortened(box):
         ("cat app.log", True),
     ):
         answer = hook(
-            box,
-            "PostToolUse",
-            tool_name="Bash",
-            tool_input={"command": command},
-            tool_response={"stdout": LONG},
+            box, "PostToolUse", tool_name="Bash", tool_input={"command": command}, tool_response={"stdout": LONG}
         )
         assert bool(answer) == shortened
-    assert answer["hookSpecificOutput"]["updatedToolOutput"].keys() == {
-        "stdout",
-        "stderr",
-        "interrupted",
-        "isImage",
-    }
-    assert (
-        hook(box, "PostToolUse", tool_name="Read", tool_input={"file_path": "big.py"}, tool_response=LONG)
-        == {}
-    )
+    assert answer["hookSpecificOutput"]["updatedToolOutput"].keys() == {"stdout", "stderr", "interrupted", "isImage"}
+    assert hook(box, "PostToolUse", tool_name="Read", tool_input={"file_path": "big.py"}, tool_response=LONG) == {}
 
 
 def test_only_explicit_denies_and_self_widening_are_denied(box):
@@ -133,17 +114,11 @@ def test_only_explicit_denies_and_self_widening_are_denied(box):
     ):
         assert '"deny"' in before(box, "Bash", command=command), command
     assert '"deny"' in before(box, "Bash", command="echo x >> $CTXBOX_HOME/config.toml")
-    assert '"deny"' in before(box, "Write", file_path=str(config)) and '"deny"' in before(
-        box, "Read", file_path=".env"
-    )
+    assert '"deny"' in before(box, "Write", file_path=str(config)) and '"deny"' in before(box, "Read", file_path=".env")
     assert '"deny"' in before(box, "WebFetch", url="https://a.test/x")
     box.write("keys/a")
     assert '"deny"' in before(box, "Grep", pattern="a", path="keys") and before(box, "Grep", path=".") == "{}"
-    assert (
-        before(box, "Bash", command=f"cat {config}; ls")
-        == before(box, "WebFetch", url="https://b.test")
-        == "{}"
-    )
+    assert before(box, "Bash", command=f"cat {config}; ls") == before(box, "WebFetch", url="https://b.test") == "{}"
     assert hook(box, "SessionStart") == {}
 
 
@@ -176,10 +151,7 @@ def test_the_recap_after_compaction(box):
     hook(box, "PreCompress", "gemini", trigger="auto")
     assert hook(box, "BeforeAgent", "gemini") == {}
     hook(box, "PreCompress", "gemini", trigger="manual")
-    assert (
-        "src/a.py" in json.dumps(hook(box, "BeforeAgent", "gemini"))
-        and hook(box, "BeforeAgent", "gemini") == {}
-    )
+    assert "src/a.py" in json.dumps(hook(box, "BeforeAgent", "gemini")) and hook(box, "BeforeAgent", "gemini") == {}
 
 
 def test_scripts_follow_the_editor_into_a_worktree(box):
@@ -194,9 +166,7 @@ def test_scripts_follow_the_editor_into_a_worktree(box):
 
 @pytest.mark.slow
 def test_the_hook_answers_with_its_input_open_and_steps_aside_for_a_stuck_daemon(box):
-    event = json.dumps(
-        {"hook_event_name": "preToolUse", "tool_name": "Shell", "tool_input": {"command": "pwd"}}
-    )
+    event = json.dumps({"hook_event_name": "preToolUse", "tool_name": "Shell", "tool_input": {"command": "pwd"}})
     box.cli("daemon", "stop")
     for stuck in (False, False, True):
         if stuck:
@@ -216,15 +186,7 @@ def test_the_hook_imports_next_to_nothing(box):
     assert {name for name in names if name.startswith("ctxbox.")} == {
         f"ctxbox.{name}" for name in ("main", "hook", "paths", "startup", "system")
     }
-    assert "ctxbox.hook" in names and not names & {
-        "json",
-        "socket",
-        "argparse",
-        "sqlite3",
-        "apsw",
-        "mcp",
-        "typing",
-    }
+    assert "ctxbox.hook" in names and not names & {"json", "socket", "argparse", "sqlite3", "apsw", "mcp", "typing"}
 
 
 @pytest.mark.slow
@@ -242,9 +204,7 @@ def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
     def is_replaced(stdout, editor="claude-code", **extra):
         event, tool = ("AfterTool", "run_shell_command") if editor == "gemini" else ("PostToolUse", "Bash")
         response = {"llmContent": stdout} if editor == "gemini" else {"stdout": stdout, "stderr": "", **extra}
-        return bool(
-            hook(box, event, editor, tool_name=tool, tool_input={"command": "tool"}, tool_response=response)
-        )
+        return bool(hook(box, event, editor, tool_name=tool, tool_input={"command": "tool"}, tool_response=response))
 
     for shape in ("Diff", "Matches", "SourceOrProse"):
         text = SAMPLES[shape](300)

@@ -19,11 +19,7 @@ THEIRS = '\ufeff// mine\r\n{\r\n\t"theme": "dark", /* why */\r\n\t"mcpServers": 
 
 
 def tree(box):
-    return {
-        path: path.is_file() and path.read_bytes()
-        for top in (box.home, box.project)
-        for path in top.rglob("*")
-    }
+    return {path: path.is_file() and path.read_bytes() for top in (box.home, box.project) for path in top.rglob("*")}
 
 
 @pytest.mark.slow
@@ -33,8 +29,7 @@ def test_install_can_be_repeated_and_undone(box, editor):
         for item in registrations_for(editor, None, box.env, str(box.home)) if existing else ():
             if not item.script:
                 box.write(
-                    item.file,
-                    '# mine\nmodel = "a"\n[mcp_servers.b]\ncommand = "b"' if "toml" in item.file else THEIRS,
+                    item.file, '# mine\nmodel = "a"\n[mcp_servers.b]\ncommand = "b"' if "toml" in item.file else THEIRS
                 )
         before = tree(box)
         assert "ctxbox" in box.cli("install", editor, "--dry-run", *scope).stdout and tree(box) == before
@@ -57,8 +52,7 @@ def test_the_installed_hook_command_works_and_doctor_sees_it(box):
     settings = json.loads((box.home / ".claude/settings.json").read_text())
     command = settings["hooks"]["SessionStart"][0]["hooks"][0]["command"]
     assert (
-        "ctx_execute" in box.sh(command, input='{"hook_event_name": "SessionStart"}')
-        and "permissions" not in settings
+        "ctx_execute" in box.sh(command, input='{"hook_event_name": "SessionStart"}') and "permissions" not in settings
     )
     assert "editors     claude-code: hook last fired 2" in box.cli("doctor").stdout
     assert box.sh(command.replace("__main__.py", "deleted.py")) == ""
@@ -115,25 +109,17 @@ def test_systemd_units_verify_and_socket_activation_works(box):
     box.which("systemd-analyze")
     box.stub("systemctl", 'echo "$@" >> ~/asked')
     box.env["CTXBOX_HOME"] = str(box.root / 'a b%"c')
-    assert (
-        box.cli("service", "install").returncode == 0 and "enable --now" in (box.home / "asked").read_text()
-    )
+    assert box.cli("service", "install").returncode == 0 and "enable --now" in (box.home / "asked").read_text()
     units = list((box.home / ".config/systemd/user").iterdir())
-    checked = box.command(
-        "systemd-analyze", "--user", "verify", *units, env={"XDG_RUNTIME_DIR": str(box.root)}
-    )
+    checked = box.command("systemd-analyze", "--user", "verify", *units, env={"XDG_RUNTIME_DIR": str(box.root)})
     assert checked.returncode == 0 and "ctxbox.s" not in checked.stderr, checked.stderr
     path = Paths(box.env).socket
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(str(box.root / "notify"))
         passed = ["-E", "CTXBOX_HOME", "-E", "HOME", "-E", f"NOTIFY_SOCKET={box.root}/notify"]
-        service = box.start(
-            "-l", path, *passed, sys.executable, "-m", "ctxboxd", program="systemd-socket-activate"
-        )
+        service = box.start("-l", path, *passed, sys.executable, "-m", "ctxboxd", program="systemd-socket-activate")
         wait_until(Path(path).exists)
-        assert (
-            box.ok("shell", "echo ok") == "ok" and box.pid == service.pid and manager.recv(99) == b"READY=1"
-        )
+        assert box.ok("shell", "echo ok") == "ok" and box.pid == service.pid and manager.recv(99) == b"READY=1"
     service.terminate()
     assert service.wait(20) == 0 and Path(path).exists()
     box.cli("service", "uninstall")
@@ -151,10 +137,7 @@ def test_completion(box):
     assert box.command("bash", "-c", script).stdout == "claude-code\n"
 
 
-@given(
-    st.dictionaries(st.text("ab/", max_size=2), st.integers() | st.text('/*",}')),
-    st.sampled_from([None, 2, "\t"]),
-)
+@given(st.dictionaries(st.text("ab/", max_size=2), st.integers() | st.text('/*",}')), st.sampled_from([None, 2, "\t"]))
 def test_adding_then_removing_gives_the_same_text(members, indent):
     text = f"// note\n{json.dumps(members, indent=indent)} /* end */"
     added = jsonc.add(text, [], "ours", {"a": [1]})

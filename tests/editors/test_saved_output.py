@@ -43,11 +43,7 @@ def test_only_the_editors_own_file_is_believed(box, editor):
     place, notice = box.home / NOTICES[editor][0], NOTICES[editor][1]
     box.write(place, LONG)
     digest = answer(place)
-    assert (
-        "901  FATAL link step died" in digest
-        and "exit 0 · 1,801 lines" in digest
-        and "persisted" not in digest
-    )
+    assert "901  FATAL link step died" in digest and "exit 0 · 1,801 lines" in digest and "persisted" not in digest
 
     box.configure({"policy.deny": [f"Read(/{place})"]})
     assert answer(place) == "{}"
@@ -56,9 +52,7 @@ def test_only_the_editors_own_file_is_believed(box, editor):
     elsewhere = box.write(place.parent.parent.parent / "other" / place.parent.name / place.name, SECRET)
     assert answer(elsewhere) == "{}"
     secret = box.write(box.home / ".ssh" / "id_test", SECRET)
-    assert (
-        answer(secret) == answer(f"{place.parent}/../{os.path.relpath(secret, place.parent.parent)}") == "{}"
-    )
+    assert answer(secret) == answer(f"{place.parent}/../{os.path.relpath(secret, place.parent.parent)}") == "{}"
     for make in (place.symlink_to, place.hardlink_to, lambda _: os.mkfifo(place), lambda _: None):
         place.unlink(missing_ok=True)
         make(secret)
@@ -77,10 +71,7 @@ def test_a_linked_folder_does_not_pass_for_the_editors(box):
 def test_a_saved_file_that_is_too_short_is_called_partial(box):
     ending, notice = NOTICES["opencode"]
     response = notice(str(box.write(box.home / ending, LONG))) | {"size": len(LONG) + 1}
-    assert (
-        "partial: "
-        in hook(box, "PostToolUse", "opencode", tool_name="bash", tool_response=response)["output"]
-    )
+    assert "partial: " in hook(box, "PostToolUse", "opencode", tool_name="bash", tool_response=response)["output"]
 
 
 @pytest.fixture
@@ -98,9 +89,7 @@ def shell(box):
         output = box.write(box.root / f"claude-1/project/s/tasks/b{next(tasks)}.output")
         with open(output, "ab") as file:
             script = f"{env_file.read_text()}\n: && eval '{command}' < /dev/null && pwd >/dev/null"
-            code = subprocess.run(
-                ["bash", "-c", script], stdout=file, stderr=file, **box.as_user()
-            ).returncode
+            code = subprocess.run(["bash", "-c", script], stdout=file, stderr=file, **box.as_user()).returncode
         return code, output.read_text()
 
     return run
@@ -109,9 +98,7 @@ def shell(box):
 def test_only_an_awaited_long_failure_is_set_aside(box, shell):
     assert shell("sort -m log") == (0, LONG) and shell("echo a; exit 3") == (3, "a\n")
     assert (
-        shell("sort -m log; exit 4", is_seen=False)
-        == shell("sort -m log; exit 4", run_in_background=True)
-        == (4, LONG)
+        shell("sort -m log; exit 4", is_seen=False) == shell("sort -m log; exit 4", run_in_background=True) == (4, LONG)
     )
     code, stub = shell(command := "sort -m log; exit 5")
     assert code == 5 and len(stub) < 1100 and stub.startswith("step 0") and stub.endswith("cleaning up\n")
@@ -119,9 +106,7 @@ def test_only_an_awaited_long_failure_is_set_aside(box, shell):
     failure = {"tool_name": "Bash", "tool_input": {"command": command}, "error": f"Exit code 5\n{stub}"}
     digest = hook(box, "PostToolUseFailure", **failure)["hookSpecificOutput"]["additionalContext"]
     assert "exit 5 · 1,801 lines" in digest and "901  FATAL link step died" in digest
-    assert (
-        hook(box, "PostToolUseFailure", **failure | {"tool_input": {"command": "cat old.log; exit 5"}}) == {}
-    )
+    assert hook(box, "PostToolUseFailure", **failure | {"tool_input": {"command": "cat old.log; exit 5"}}) == {}
 
     # With no daemon, and none to be had, the hook gives back what the editor would have shown.
     box.cli("daemon", "stop")
@@ -138,10 +123,7 @@ def test_only_an_awaited_long_failure_is_set_aside(box, shell):
 def test_geminis_wrapping_is_taken_off_exactly(printed, code):
     ending = (f"\nExit Code: {code}" if code else "") + "\nProcess Group PGID: 7"
     content = f"<untrusted_context>\nOutput: {printed or '(empty)'}{ending}\n</untrusted_context>"
-    call = {
-        "tool_name": "run_shell_command",
-        "tool_response": {"llmContent": content, "returnDisplay": printed},
-    }
+    call = {"tool_name": "run_shell_command", "tool_response": {"llmContent": content, "returnDisplay": printed}}
     event = parse_event({"hook_event_name": "AfterTool", **call})
     instance = EditorInstance({}, "/nowhere", "/nowhere", "/nowhere")
     output = EDITORS["gemini"].output(event, instance)

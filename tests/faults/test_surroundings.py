@@ -61,9 +61,7 @@ def test_a_deleted_project(box):
 
 @pytest.fixture
 def small_disk(box):
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", box.data], capture_output=True
-    ).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", box.data], capture_output=True).returncode:
         unavailable("the right to mount a small disk")
     yield box
     box.cli("daemon", "stop")
@@ -136,9 +134,7 @@ def test_exhausted_file_watches(box, limit):
     box.serve(*wrapper)
     box.write("docs/a.md", "tamarind")
     replies = [box.cli("index", "docs").stdout]
-    wait_until(
-        lambda: replies.append(box.cli("search", "tamarind").stdout) or "max_user_watches" in "".join(replies)
-    )
+    wait_until(lambda: replies.append(box.cli("search", "tamarind").stdout) or "max_user_watches" in "".join(replies))
     assert "can't be watched" in box.cli("doctor").stdout
     box.write("docs/b.md", "quince")
     wait_until(lambda: box.found("quince") == ["docs/b.md"])
@@ -151,9 +147,7 @@ def test_exhausted_file_watches(box, limit):
 @pytest.mark.parametrize("jump", ["+400d", "-400d"])
 @pytest.mark.slow
 def test_a_clock_jump(box, jump):
-    library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or unavailable(
-        "libfaketime"
-    )
+    library = next(iter(glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1")), None) or unavailable("libfaketime")
     clock = box.write(box.root / "clock", "+0")
     faked = {"LD_PRELOAD": library, "FAKETIME_TIMESTAMP_FILE": str(clock), "FAKETIME_NO_CACHE": "1"}
     box.configure({"limits.runBytes": 2_000_000})

@@ -36,9 +36,7 @@ def upgrade(site, renamed=()):
         path.write_text(text)
 
 
-@pytest.mark.parametrize(
-    "renamed", [(), ("run_reply", "put_text")], ids=["same functions", "renamed functions"]
-)
+@pytest.mark.parametrize("renamed", [(), ("run_reply", "put_text")], ids=["same functions", "renamed functions"])
 @pytest.mark.slow
 def test_an_upgrade_under_a_running_job(box, site, renamed):
     editor = box.bridge()

@@ -21,20 +21,10 @@ def fuzz(name, seconds, folder):
     corpus.mkdir()
     for number in range(300):
         (corpus / str(number)).write_bytes(target.made_up(chance))
-    words.write_text(
-        "".join('"' + "".join(f"\\x{byte:02x}" for byte in piece) + '"\n' for piece in target.pieces)
-    )
-    options = {
-        "max_total_time": seconds,
-        "dict": words,
-        "max_len": 1500,
-        "timeout": 20,
-        "print_final_stats": 1,
-    }
+    words.write_text("".join('"' + "".join(f"\\x{byte:02x}" for byte in piece) + '"\n' for piece in target.pieces))
+    options = {"max_total_time": seconds, "dict": words, "max_len": 1500, "timeout": 20, "print_final_stats": 1}
     flags = [f"-{flag}={value}" for flag, value in options.items()]
-    atheris.Setup(
-        [name, *flags, f"-artifact_prefix={tempfile.gettempdir()}/{name}-", str(corpus)], target.check
-    )
+    atheris.Setup([name, *flags, f"-artifact_prefix={tempfile.gettempdir()}/{name}-", str(corpus)], target.check)
     atheris.Fuzz()
 
 
@@ -45,14 +35,9 @@ def main(seconds="120", *names):
     for name in names or TARGETS:
         with tempfile.TemporaryDirectory() as folder:
             code = f"from fuzz.guided import fuzz; fuzz({name!r}, {int(seconds)}, {folder!r})"
-            done = subprocess.run(
-                [sys.executable, "-c", code], capture_output=True, text=True, errors="replace"
-            )
+            done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
         tried = re.search(r"executed_units: (\d+)", done.stderr)
-        print(
-            f"{name}: {int(tried[1]) if tried else 0:,} inputs, {'FAILED' if done.returncode else 'ok'}",
-            flush=True,
-        )
+        print(f"{name}: {int(tried[1]) if tried else 0:,} inputs, {'FAILED' if done.returncode else 'ok'}", flush=True)
         if done.returncode:
             failed = True
             print(done.stdout[-1500:], done.stderr[-700:], sep="\n", flush=True)

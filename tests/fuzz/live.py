@@ -43,32 +43,21 @@ def odd_call(box, chance):
     caller = box.caller
     if chance.random() < 0.1:
         variables = ["PATH", "CLAUDE_PROJECT_DIR", "CLAUDE_CONFIG_DIR", "KUBECONFIG", "LC_=", "TERM"]
-        caller = caller | {
-            "env": with_odd_values(chance, box.env, variables),
-            "parent": chance.choice(NUMBERS),
-        }
+        caller = caller | {"env": with_odd_values(chance, box.env, variables), "parent": chance.choice(NUMBERS)}
     return name, {"caller": caller, **params}
 
 
 def send_odd_event(box, socket_path, chance):
-    given = with_odd_values(
-        chance, {"command": "make"}, ["command", "file_path", "url", "files", "replacements"]
-    )
-    response = with_odd_values(
-        chance, {"stdout": "line\n" * 3000}, ["stdout", "stderr", "exit_code", "content"]
-    )
+    given = with_odd_values(chance, {"command": "make"}, ["command", "file_path", "url", "files", "replacements"])
+    response = with_odd_values(chance, {"stdout": "line\n" * 3000}, ["stdout", "stderr", "exit_code", "content"])
     event = {
         "hook_event_name": chance.choice(EVENTS),
         "tool_name": chance.choice(["Bash", "Read", "Edit", "WebFetch", "mcp__a"]),
         "tool_input": given,
         "tool_response": chance.choice([response, json.dumps(response)]),
     }
-    event = with_odd_values(
-        chance, event, ["cwd", "session_id", "source", "tool_input", "tool_response", "other"]
-    )
-    header = "\0".join(
-        [chance.choice(list(EDITORS)), "1", str(box.project), *map("=".join, box.env.items())]
-    ).encode()
+    event = with_odd_values(chance, event, ["cwd", "session_id", "source", "tool_input", "tool_response", "other"])
+    header = "\0".join([chance.choice(list(EDITORS)), "1", str(box.project), *map("=".join, box.env.items())]).encode()
     with socket.socket(socket.AF_UNIX) as link:
         link.connect(socket_path)
         link.sendall(GREETING + len(header).to_bytes(4, "big") + header + json.dumps(event).encode())

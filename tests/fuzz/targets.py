@@ -94,9 +94,7 @@ def check_chunks(data, name):
 
 
 def policy(deny=(), allow=("*",)):
-    return Policy(
-        [RuleList("file", "deny", tuple(deny)), RuleList("file", "allow", tuple(allow))], (PROJECT,), HOME
-    )
+    return Policy([RuleList("file", "deny", tuple(deny)), RuleList("file", "allow", tuple(allow))], (PROJECT,), HOME)
 
 
 DENYING = policy(["Bash(shipit *)", "Bash(curl * | sh)", "Read(.env)", "WebFetch(domain:*.b.test)"])
@@ -118,11 +116,7 @@ def framing(data):
 @target("* ** ? [ ] [! ^ ( ) : :* ! ~ ~/ // ./ .. domain: *. python xn-- z-a && || *a **/")
 def rules(data):
     text = text_of(data)
-    for rule in (
-        text,
-        *(f"{tool}({text})" for tool in ("Bash", "Read", "Edit", "Run")),
-        f"WebFetch(domain:{text})",
-    ):
+    for rule in (text, *(f"{tool}({text})" for tool in ("Bash", "Read", "Edit", "Run")), f"WebFetch(domain:{text})"):
         for lists in ({"deny": [rule]}, {"allow": [rule]}):
             with suppress(Refusal):
                 made = policy(**lists)
@@ -180,9 +174,7 @@ def hooks(data):
     header = b"claude-code\x001\0/\0A=1"
     start = GREETING + len(header).to_bytes(4, "big") + header
     hook_connection.parse_request(GREETING + data)
-    payloads = [
-        whole[2] for body in (data, b"{%s}" % data) if (whole := hook_connection.parse_request(start + body))
-    ]
+    payloads = [whole[2] for body in (data, b"{%s}" % data) if (whole := hook_connection.parse_request(start + body))]
     given = dict.fromkeys(("command", "file_path", "prompt"), text_of(data))
     for tool in ("Bash", "Read", "apply_patch", "WebFetch"):
         payloads.append({"tool_name": tool, "tool_input": given, "tool_response": text_of(data)})
@@ -214,9 +206,7 @@ def proxy(data):
                 wanted = target_of(event)
                 assert re.fullmatch(r"[\w.:-]+", wanted.host) and 0 < wanted.port < 65536
                 with suppress(StopIteration):
-                    checked_addresses(wanted, allowed_hosts(["a.test:80", "*.c.test"]), resolver, False).send(
-                        None
-                    )
+                    checked_addresses(wanted, allowed_hosts(["a.test:80", "*.c.test"]), resolver, False).send(None)
                 return wanted.host.rstrip("."), wanted.port
         raise Denied(400, "unfinished")
 
@@ -238,26 +228,17 @@ def proxy(data):
 )
 def digest(data):
     stdout, stderr = stream_of("stdout", data), stream_of("stderr", data[::-1][:50])
-    report, intent = (
-        RunReport("run:1", "exit 1 · 0.1 s", False, stdout, stderr, []),
-        text_of(data[:12]) + " needle",
-    )
+    report, intent = (RunReport("run:1", "exit 1 · 0.1 s", False, stdout, stderr, []), text_of(data[:12]) + " needle")
     for budget in (256, 2000):
         failure = compose_reply(report, intent, budget, lambda: False)
         assert failure.startswith("exit 1") and "failed to digest" not in failure
-        success = compose_reply(
-            report._replace(succeeded=True, script=f"grep {intent}"), intent, budget, lambda: False
-        )
+        success = compose_reply(report._replace(succeeded=True, script=f"grep {intent}"), intent, budget, lambda: False)
         assert "failed to digest" not in success
         for text in (
             failure,
             success,
-            compose_batch(
-                [BatchResult(intent, report), BatchResult("", "refused")], [intent], budget, lambda: False
-            ),
-            read_streams(
-                "run:1", "exit 1", [stdout, stderr], ReadRequest("2-", column=len(data) % 3), budget
-            ).text,
+            compose_batch([BatchResult(intent, report), BatchResult("", "refused")], [intent], budget, lambda: False),
+            read_streams("run:1", "exit 1", [stdout, stderr], ReadRequest("2-", column=len(data) % 3), budget).text,
             read_streams("run:1", "exit 1", [stdout, stderr], ReadRequest(grep="a|1"), budget).text,
         ):
             assert len(text.encode()) <= budget and printable(text) == text
@@ -292,9 +273,7 @@ def code(data):
 def documents(data):
     word, markup = io.BytesIO(), b'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
     with zipfile.ZipFile(word, "w") as archive:
-        archive.writestr(
-            "word/document.xml", b"<w:document %s><w:body>%s</w:body></w:document>" % (markup, data)
-        )
+        archive.writestr("word/document.xml", b"<w:document %s><w:body>%s</w:body></w:document>" % (markup, data))
     for name, content in {
         "a.adoc": data,
         "a.html": data,
@@ -308,12 +287,7 @@ def documents(data):
 
 @target("IHDR IEND VP8¦ VP8L VP8X Exif II* MM \x01 \x00\x00 \x00\x10 \x2a")
 def pictures(data):
-    starts = {
-        "png": b"\x89PNG\r\n\x1a\n",
-        "jpeg": b"\xff\xd8\xff",
-        "gif": b"GIF89a",
-        "webp": b"RIFF\4\0\0\0WEBP",
-    }
+    starts = {"png": b"\x89PNG\r\n\x1a\n", "jpeg": b"\xff\xd8\xff", "gif": b"GIF89a", "webp": b"RIFF\4\0\0\0WEBP"}
     for kind, start in starts.items():
         with suppress(Refusal):
             assert picture_reply("a", kind, start + data + b"IEND\xff\xd9")[1][0] == f"image/{kind}"
@@ -334,9 +308,7 @@ def queries(data):
 )
 def settings(data):
     config_entries(text_of(data))
-    innermost_verdict(
-        ((PROJECT, compile_patterns(tuple(text_of(data).split("\n")))),), f"{PROJECT}/a/a.a", False
-    )
+    innermost_verdict(((PROJECT, compile_patterns(tuple(text_of(data).split("\n")))),), f"{PROJECT}/a/a.a", False)
     for redact in {redact for preset in PRESETS.values() for redact in preset.stand_ins.values()}:
         redact(text_of(data))
     for name in (".git/config", ".claude/settings.json", ".ctxbox.toml"):

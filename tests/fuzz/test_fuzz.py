@@ -62,9 +62,7 @@ def test_a_script_that_would_take_too_long_to_judge_is_refused():
 
 def test_a_hook_still_sees_the_plain_commands_of_a_tangled_script():
     command = "|" * 50_000 + "\nshipit now; if A=1 ctxbox trust; then :; fi"
-    judge = CallAnalysis(
-        parse_event({"tool_name": "Bash", "tool_input": {"command": command}}), DENYING, PROJECT, "/"
-    )
+    judge = CallAnalysis(parse_event({"tool_name": "Bash", "tool_input": {"command": command}}), DENYING, PROJECT, "/")
     assert judge.denial().subject == "shipit now" and "only the user" in judge.widening("/nowhere/config")
 
 

@@ -69,11 +69,7 @@ def repository(box):
 
 
 def state(box):
-    files = {
-        path: entry
-        for path, entry in picture(box.project, (".git", "remote.git")).items()
-        if path[:5] != "sync-"
-    }
+    files = {path: entry for path, entry in picture(box.project, (".git", "remote.git")).items() if path[:5] != "sync-"}
     return repr((box.sh(STATE), sorted(files.items()))).replace(str(box.root), "ROOT").split("\\n")
 
 
@@ -119,10 +115,7 @@ def test_a_commit_on_top_keeps_refs_and_index_as_they_are(each_backend):
     box.sh("echo 1 > b; git add b; git commit -qm mine")
     refs = box.sh("git for-each-ref; git ls-files --stage")
     assert "git's refs, HEAD and index, all of them" in undo(box)["text"]
-    assert (
-        box.sh("git fsck; git for-each-ref; git ls-files --stage") == refs
-        and box.sh("git status -s") == " M a\n"
-    )
+    assert box.sh("git fsck; git for-each-ref; git ls-files --stage") == refs and box.sh("git status -s") == " M a\n"
     assert not undo(box, "run:1", "--force")["failed"] and box.sh("git log --all --format=%s") == "first\n"
     assert "dangling commit" in box.sh("git fsck")
 
@@ -187,10 +180,7 @@ def test_a_worktree_made_just_after_a_run_is_untouched(confined):
 def test_a_repository_that_an_earlier_run_made_can_be_removed(confined):
     project(confined, a="1")
     assert not run(confined, "git clone -q . copy")["failed"]
-    assert (
-        not run(confined, "mv copy other && rm -rf other")["failed"]
-        and not (confined.project / "other").exists()
-    )
+    assert not run(confined, "mv copy other && rm -rf other")["failed"] and not (confined.project / "other").exists()
 
 
 @pytest.mark.parametrize("index_version", [2, 4])
@@ -203,9 +193,7 @@ def test_git_works_beside_hidden_files_and_records_no_mask(bubblewrapped, index_
     box.configure({"policy.deny": ["Read(./.env.*)", "Read(./vault/**)"]})
     script = "set -e; echo 2 > a; git diff; git stash; git stash pop; git commit -am two; echo 1 > b; git add -A; git commit -m three"
     result = run(box, script)
-    assert not result["failed"] and "+2" in result["text"] and "tamarind" not in result["text"], result[
-        "text"
-    ]
+    assert not result["failed"] and "+2" in result["text"] and "tamarind" not in result["text"], result["text"]
     assert (
         box.sh("git fsck --no-dangling; git diff --name-only HEAD~2 HEAD; git status -s")
         == "a\nb\n M .env.example\n?? .env.local\n"

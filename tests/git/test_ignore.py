@@ -15,27 +15,7 @@ from ctxboxd.git.patterns import IgnorePatterns
 
 TREES = 3000 if os.environ.get("CTXBOX_FUZZ") == "long" else 25
 # No two of these differ only in case, so they can share a folder on any disk.
-NAMES = [
-    "a",
-    "b",
-    "ab",
-    "Ba",
-    "C",
-    "a.x",
-    "b.X",
-    ".d",
-    "a b",
-    "a ",
-    "#a",
-    "!a",
-    "[a]",
-    "a*",
-    "a\\",
-    "-",
-    "]",
-    "ß",
-    "1",
-]
+NAMES = ["a", "b", "ab", "Ba", "C", "a.x", "b.X", ".d", "a b", "a ", "#a", "!a", "[a]", "a*", "a\\", "-", "]", "ß", "1"]
 WILDCARDS = r"""* * * ** *** ? ?? [ab] [!a] [^a] [a-c] [A-C] [c-a] []] [!]] [a-] [--a] [a\]] [a/] [[:alpha:]] [[:upper:]]
     [![:lower:]] [[:digit:][:punct:]] [[:space:]] [[:nope:]] [[:a] [ß] [B] [ \ \a \B \* \[ \# \! A c .x""".split()
 # git once took the stars of `a**/b` for a whole `**`, against its own manual, so its versions may differ here.
@@ -48,11 +28,7 @@ class Machine:
     def __init__(self, folder):
         self.home = folder.resolve() / "home"
         self.top = self.home / "code/app"
-        self.env = {
-            "PATH": os.environ["PATH"],
-            "HOME": str(self.home),
-            "GIT_CONFIG_SYSTEM": f"{self.home}/system",
-        }
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "GIT_CONFIG_SYSTEM": f"{self.home}/system"}
         self.init(self.top)
 
     def init(self, folder):
@@ -110,18 +86,10 @@ def random_pattern(chance):
     def segment():
         if chance.random() < 0.2:
             return "**"
-        return "".join(
-            chance.choice(chance.choice([NAMES, WILDCARDS])) for _ in range(chance.choice([1, 1, 2, 3]))
-        )
+        return "".join(chance.choice(chance.choice([NAMES, WILDCARDS])) for _ in range(chance.choice([1, 1, 2, 3])))
 
-    body = chance.choice(["/"] * 9 + ["\\/"]).join(
-        segment() for _ in range(chance.choice([1, 1, 1, 2, 2, 3, 4]))
-    )
-    line = (
-        chance.choice(["", "", "", "/", "!", "!", "!/"])
-        + body
-        + chance.choice([""] * 6 + ["/", "/", "  ", "\\ "])
-    )
+    body = chance.choice(["/"] * 9 + ["\\/"]).join(segment() for _ in range(chance.choice([1, 1, 1, 2, 2, 3, 4])))
+    line = chance.choice(["", "", "", "/", "!", "!", "!/"]) + body + chance.choice([""] * 6 + ["/", "/", "  ", "\\ "])
     return random_pattern(chance) if STARS_AFTER_PLAIN_TEXT.match(line) and "/" in line else line
 
 
@@ -170,9 +138,7 @@ def test_random_trees_and_patterns(machine, seed):
     machine.init(nested)
     machine.write(nested / ".git/info/exclude", random_ignore_file(chance))
     if chance.random() < 0.5 and not any((machine.top / path).is_relative_to(nested) for path in forced):
-        machine.git(
-            "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{nested.relative_to(machine.top)}"
-        )
+        machine.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},{nested.relative_to(machine.top)}")
     machine.agreed()
 
 
@@ -201,11 +167,7 @@ def including(condition):
         ({".gitconfig": EXCLUDES}, {"GIT_CONFIG_GLOBAL": "/dev/null"}, False),
         (
             {},
-            {
-                "GIT_CONFIG_COUNT": "1",
-                "GIT_CONFIG_KEY_0": "core.excludesFile",
-                "GIT_CONFIG_VALUE_0": "~/excludes",
-            },
+            {"GIT_CONFIG_COUNT": "1", "GIT_CONFIG_KEY_0": "core.excludesFile", "GIT_CONFIG_VALUE_0": "~/excludes"},
             True,
         ),
         ({".gitconfig": "[core]\nexcludesFile = ../../excludes"}, {}, True),
@@ -222,8 +184,7 @@ def including(condition):
         (including("onbranch:ma*"), {}, True),
         (including("onbranch:other"), {}, False),
         (
-            including("hasconfig:remote.*.url:/srv/**")
-            | {"code/app/.git/config": '[remote "o"]\nurl = /srv/a/b'},
+            including("hasconfig:remote.*.url:/srv/**") | {"code/app/.git/config": '[remote "o"]\nurl = /srv/a/b'},
             {},
             True,
         ),
@@ -243,9 +204,7 @@ def test_a_linked_worktree_shares_info_exclude_and_has_its_own_index_and_config(
     machine.git("config", "extensions.worktreeConfig", "true")
     machine.write(".git/info/exclude", "*.log")
     machine.top = machine.top.with_name("tree")
-    machine.git(
-        "config", "--worktree", "core.excludesFile", str(machine.write(machine.home / "own", "notes"))
-    )
+    machine.git("config", "--worktree", "core.excludesFile", str(machine.write(machine.home / "own", "notes")))
     for name in ("a.log", "forced.log", "notes", "app.py"):
         machine.write(name)
     machine.git("add", "-f", "forced.log")

@@ -22,9 +22,7 @@ def test_random_indexes(box, hashing, version):
 
     chosen = [entry for entry in entries if chance.random() < 0.3]
     file.write_bytes(index_file.with_skipping(index, chosen, is_skipped=True))
-    flagged = [
-        line[2:] for line in box.sh("git fsck >/dev/null; git ls-files -zt").split("\0") if line[:1] == "S"
-    ]
+    flagged = [line[2:] for line in box.sh("git fsck >/dev/null; git ls-files -zt").split("\0") if line[:1] == "S"]
     assert flagged == [entry.path.decode() for entry in chosen]
 
     for _ in range(500):

@@ -20,9 +20,7 @@ def box(make_box):
 
 def kept_text(box):
     return "".join(
-        path.read_text(errors="replace")
-        for path in box.data.rglob("*")
-        if path.is_file() and path.stat().st_size
+        path.read_text(errors="replace") for path in box.data.rglob("*") if path.is_file() and path.stat().st_size
     )
 
 
@@ -40,12 +38,7 @@ def test_gh_authenticates_only_with_its_grant(box):
         box.configure({"grants": ["gh"]})
         assert box.ok("shell", script) == "me"
         assert server.requests[-1].headers["Authorization"] == f"token {token}"
-    assert (
-        box.ok("shell", f'echo "$GH_ENTERPRISE_TOKEN"; cat ~/.config/gh/hosts.yml # {token}').count(
-            "[masked]"
-        )
-        == 2
-    )
+    assert box.ok("shell", f'echo "$GH_ENTERPRISE_TOKEN"; cat ~/.config/gh/hosts.yml # {token}').count("[masked]") == 2
     assert token not in kept_text(box)
 
 
@@ -55,9 +48,7 @@ def test_aws_authenticates_only_with_its_grant(box):
     secret = "madeUpSecret0123456789"
     login = {"Version": 1, "AccessKeyId": "AKIAMADEUP", "SecretAccessKey": secret}
     # As with single sign-on, the login can only be had outside the sandbox.
-    helper = box.write(
-        box.home / "login", f"#!/bin/sh\ntouch ~/refreshed && echo '{json.dumps(login)}'\n", 0o755
-    )
+    helper = box.write(box.home / "login", f"#!/bin/sh\ntouch ~/refreshed && echo '{json.dumps(login)}'\n", 0o755)
     box.write(box.home / ".aws/config", f"[default]\nregion = us-east-1\ncredential_process = {helper}\n")
     box.env["AWS_EC2_METADATA_DISABLED"] = "true"
     box.configure({"sandbox.env": ["AWS_EC2_METADATA_DISABLED"]})
@@ -77,9 +68,7 @@ def test_a_grant_opens_only_its_own_things_and_never_runs_the_projects_program(b
     box.write(box.home / ".ssh/id_rsa", "private")
     box.write("bin/gh", f"#!/bin/sh\ntouch {box.home}/ran\n", 0o755)
     box.env["PATH"] = f"{box.project}/bin:{box.env['PATH']}"
-    box.configure(
-        {"grants": ["mine", "gh"], "grant.mine.env": ["MINE_*"], "grant.mine.files": ["~/.ssh/known_hosts"]}
-    )
+    box.configure({"grants": ["mine", "gh"], "grant.mine.env": ["MINE_*"], "grant.mine.files": ["~/.ssh/known_hosts"]})
     reply = box.ok("shell", "echo $MINE_TOKEN $MINE_REGION $OTHER_TOKEN; cat ~/.ssh/* 2>/dev/null; true")
     assert reply == "[masked] north\nknown" and not (box.home / "ran").exists()
     box.configure({"grants": ["typo"]})
@@ -92,8 +81,12 @@ def test_each_aws_profile_signs_as_it_does_outside(box):
         if b"AssumeRole" not in request.body:
             return "<ListAllMyBucketsResult/>"
         expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 3600))
-        keys = f"<AccessKeyId>ROLEOF{signer(request)}MADEUP00</AccessKeyId><SecretAccessKey>roleSecret</SecretAccessKey>"
-        login = f"<Credentials>{keys}<SessionToken>roleToken</SessionToken><Expiration>{expiry}</Expiration></Credentials>"
+        keys = (
+            f"<AccessKeyId>ROLEOF{signer(request)}MADEUP00</AccessKeyId><SecretAccessKey>roleSecret</SecretAccessKey>"
+        )
+        login = (
+            f"<Credentials>{keys}<SessionToken>roleToken</SessionToken><Expiration>{expiry}</Expiration></Credentials>"
+        )
         return f"<AssumeRoleResponse><AssumeRoleResult>{login}</AssumeRoleResult></AssumeRoleResponse>"
 
     def signer(request):
@@ -101,23 +94,15 @@ def test_each_aws_profile_signs_as_it_does_outside(box):
 
     program = box.which("aws")
     keys = "[{}]\naws_access_key_id = {}\naws_secret_access_key = madeUpSecret\n"
-    box.write(
-        box.home / ".aws/credentials", keys.format("default", "USUAL") + keys.format("staging", "STAGING")
-    )
+    box.write(box.home / ".aws/credentials", keys.format("default", "USUAL") + keys.format("staging", "STAGING"))
     role = "[profile admin]\nrole_arn = arn:aws:iam::123456789012:role/admin\nsource_profile = staging\n"
-    box.write(
-        box.home / ".aws/config", f"[default]\nregion = us-east-1\ns3 =\n  addressing_style = path\n{role}"
-    )
+    box.write(box.home / ".aws/config", f"[default]\nregion = us-east-1\ns3 =\n  addressing_style = path\n{role}")
     with http_server(answer) as server:
         # Older versions take the endpoint only as a flag. Whatever misses it goes to the mock too, as a proxy.
         box.stub("aws", f'exec {program} --endpoint-url {server.url} "$@"')
         box.env |= {"AWS_EC2_METADATA_DISABLED": "true", "https_proxy": server.url}
         box.configure({"sandbox.allowHosts": [f"localhost:{server.port}"], "grants": ["aws"]})
-        for profile, key in (
-            ("default", "USUAL"),
-            ("staging", "STAGING"),
-            ("admin", "ROLEOFSTAGINGMADEUP00"),
-        ):
+        for profile, key in (("default", "USUAL"), ("staging", "STAGING"), ("admin", "ROLEOFSTAGINGMADEUP00")):
             box.ok("shell", f"AWS_PROFILE={profile} aws s3api list-buckets")
             assert signer(server.requests[-1]) == key
 
@@ -132,17 +117,14 @@ def login_with(grant, files, env=None, answer=""):
 
 def test_no_aws_secret_is_copied_and_a_file_that_was_not_read_is_not_replaced():
     keys = json.dumps({"AccessKeyId": "FETCHED", "SecretAccessKey": "fetchedSecret"})
-    stored = "[default]\ncredential_process = vault\n[other]\naws_access_key_id = A\naws_secret_access_key = storedSecret\n"
+    stored = (
+        "[default]\ncredential_process = vault\n[other]\naws_access_key_id = A\naws_secret_access_key = storedSecret\n"
+    )
     login, _ = login_with("aws", {"~/.aws/credentials": stored}, answer=keys)
     [copy] = login.files.values()
-    assert (
-        not re.search("vault|storedSecret|fetchedSecret", copy) and copy.count("credential_process = sh") == 2
-    )
+    assert not re.search("vault|storedSecret|fetchedSecret", copy) and copy.count("credential_process = sh") == 2
     assert {"storedSecret", "fetchedSecret"} <= set(secret_values(login.env))
-    assert (
-        login_with("aws", {"~/.aws/credentials": stored}, {"AWS_CONFIG_FILE": "/project/aws"}, keys)[0]
-        == Login()
-    )
+    assert login_with("aws", {"~/.aws/credentials": stored}, {"AWS_CONFIG_FILE": "/project/aws"}, keys)[0] == Login()
 
 
 def test_one_gh_hosts_token_is_never_sent_to_another():
@@ -155,16 +137,10 @@ def test_one_gh_hosts_token_is_never_sent_to_another():
 
 @pytest.mark.slow
 def test_gh_gets_the_variable_that_its_host_reads(box):
-    box.write(
-        box.home / ".config/gh/hosts.yml", "acme.ghe.com:\n  oauth_token: gho_madeUp0123456789\n  user: me\n"
-    )
+    box.write(box.home / ".config/gh/hosts.yml", "acme.ghe.com:\n  oauth_token: gho_madeUp0123456789\n  user: me\n")
     box.which("gh")
     succeeded, question = box.at_a_terminal("y", "grant", "gh")
-    assert (
-        succeeded
-        and "*.acme.ghe.com" in question
-        and "productionresultssa7.blob.core.windows.net" in question
-    )
+    assert succeeded and "*.acme.ghe.com" in question and "productionresultssa7.blob.core.windows.net" in question
     assert box.ok("shell", 'echo "$GH_TOKEN,${GH_ENTERPRISE_TOKEN-}"') == "[masked],"
 
 
@@ -193,10 +169,7 @@ def test_kubectl_logs_in_through_its_exec_plugin(box):
     token = box.write(box.home / ".kube/token.json", json.dumps(login | {"status": {"token": "madeUpToken"}}))
     box.stub("cluster-login", f"cat {token}")
     with http_server(lambda _: "healthy", tls=box.certificate("localhost")) as server:
-        cluster = {
-            "server": f"https://localhost:{server.port}",
-            "certificate-authority": str(box.project / "cert"),
-        }
+        cluster = {"server": f"https://localhost:{server.port}", "certificate-authority": str(box.project / "cert")}
         settings = {
             "clusters": [{"name": "c", "cluster": cluster}],
             "users": [{"name": "u", "user": {"exec": {"apiVersion": version, "command": "cluster-login"}}}],

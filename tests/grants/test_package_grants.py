@@ -20,16 +20,8 @@ def box(make_box):
 
 # For each tool: its grant, the user's settings, and the command that installs.
 TOOLS = {
-    "pip": (
-        "pip",
-        {".config/pip/pip.conf": "[global]\nindex-url = URL/simple\n"},
-        "pip install --retries 1 first",
-    ),
-    "uv": (
-        "pip",
-        {".config/uv/uv.toml": '[[index]]\nurl = "URL/simple"\ndefault = true\n'},
-        "uv pip install first",
-    ),
+    "pip": ("pip", {".config/pip/pip.conf": "[global]\nindex-url = URL/simple\n"}, "pip install --retries 1 first"),
+    "uv": ("pip", {".config/uv/uv.toml": '[[index]]\nurl = "URL/simple"\ndefault = true\n'}, "uv pip install first"),
     "npm": ("npm", {".npmrc": "registry=URL\n"}, "npm install --no-audit --fetch-retries 0 first"),
     "yarn": ("npm", {".yarnrc": 'registry "URL"\n'}, "yarn add --network-timeout 3000 first"),
     "go": ("go", {".config/go/env": "GOPROXY=URL\nGOSUMDB=off\n"}, "go mod download tiny.test/first@v1.0.0"),
@@ -50,9 +42,7 @@ def test_a_first_install_names_the_commands_that_make_it_work(box, tool):
             box.write(box.home / name, text.replace("URL", index.url))
         named = []
         while (done := box.run("shell", "make deps")).returncode and len(named) < 3:
-            [advice] = set(re.findall(r"(?m)^sandbox: .*`ctxbox (grant .*)`", done.stdout)) or pytest.fail(
-                done.stdout
-            )
+            [advice] = set(re.findall(r"(?m)^sandbox: .*`ctxbox (grant .*)`", done.stdout)) or pytest.fail(done.stdout)
             asked = len(index.requests)
             succeeded, question = box.at_a_terminal("y", *shlex.split(advice))
             assert succeeded and f"127.0.0.1:{index.port}" in question and len(index.requests) == asked
@@ -86,9 +76,7 @@ def test_hosts_are_read_from_settings_as_people_write_them(grant, file, text, an
 
 def test_one_ecosystems_grant_leaves_the_others_offline(box):
     box.configure({"grants": ["cargo"]})
-    assert (
-        box.ok("shell", "echo $npm_config_offline $GOPROXY ${CARGO_NET_OFFLINE-online}") == "true off online"
-    )
+    assert box.ok("shell", "echo $npm_config_offline $GOPROXY ${CARGO_NET_OFFLINE-online}") == "true off online"
 
 
 def test_a_refused_host_is_named_though_the_settings_name_none(box):
@@ -108,9 +96,7 @@ def test_landlock_stays_offline_under_a_package_grant_and_says_why(landlocked):
 def test_without_its_grant_a_tool_reads_its_settings_but_no_login(each_backend):
     box, settings = each_backend, "[global]\nindex-url = https://a.test/simple\n"
     for name in ("pip.conf", "pip.conf.bak"):
-        box.write(
-            box.home / ".config/pip" / name, f"{settings}extra-index-url = https://jo:a-secret@b.test\n"
-        )
+        box.write(box.home / ".config/pip" / name, f"{settings}extra-index-url = https://jo:a-secret@b.test\n")
     reply = box.run("shell", 'cat "${PIP_CONFIG_FILE-$HOME/.config/pip/pip.conf}" ~/.config/pip/*').stdout
     assert "https://a.test/simple" in reply and "a-secret" not in reply
 

@@ -74,9 +74,7 @@ def files_in(tree):
 def expected_kinds(before, after):
     old, new = files_in(before), files_in(after)
     changed = (path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
-    return {
-        path: "added" if path not in old else "modified" if path in new else "deleted" for path in changed
-    }
+    return {path: "added" if path not in old else "modified" if path in new else "deleted" for path in changed}
 
 
 class User(threading.Thread):

@@ -22,9 +22,7 @@ def test_nothing_is_reported_kept_or_undone(off):
 
 def test_a_deny_in_the_workspace_holds_and_git_works_beside_it(off):
     result = run(off, "cat .env")
-    assert (
-        result["failed"] and "tamarind" not in result["text"] and "is hidden by Read(.env)" in result["text"]
-    )
+    assert result["failed"] and "tamarind" not in result["text"] and "is hidden by Read(.env)" in result["text"]
     assert off.ok("shell", "echo x > new; git add -A; git commit -qm next; git ls-files new .env") == "new"
 
 

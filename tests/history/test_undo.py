@@ -16,9 +16,7 @@ EXCHANGE = "import ctypes; assert ctypes.CDLL(None).renameat2(-100, b'src', -100
 
 def harmed(box):
     project(box, src__a="a\n", src__b="b\n", src__c="c\n", lib__d="d\n")
-    box.sh(
-        "echo draft > notes; echo KEY=1 > .env; ln -s src/a link; mkdir -m 750 empty build; echo 1 > build/kept"
-    )
+    box.sh("echo draft > notes; echo KEY=1 > .env; ln -s src/a link; mkdir -m 750 empty build; echo 1 > build/kept")
     return picture(box.project), run(box, HARM)
 
 
@@ -35,14 +33,11 @@ def test_a_runs_changes_are_reported_and_undone(confined):
     assert line in box.cli("log").stdout
     listing = box.cli("read", "run:1", "--stream", "changes").stdout
     assert (
-        all(part in listing for part in ("deleted  notes", "ignored  .env", "+more", "-draft"))
-        and "KEY" not in listing
+        all(part in listing for part in ("deleted  notes", "ignored  .env", "+more", "-draft")) and "KEY" not in listing
     )
     after = picture(box.project)
     assert not undo(box)["failed"] and picture(box.project) == before
-    assert (
-        "redid run:1: its changes are in place again" in undo(box)["text"] and picture(box.project) == after
-    )
+    assert "redid run:1: its changes are in place again" in undo(box)["text"] and picture(box.project) == after
 
 
 def test_the_line_is_for_files_that_git_does_not_ignore(box):
@@ -50,7 +45,9 @@ def test_the_line_is_for_files_that_git_does_not_ignore(box):
     box.write(box.home / ".config/git/ignore", "*.swp\n")
     box.sh("mkdir build; echo 1 > build/tracked; git add -f build; git commit -qm two")
     wire = box.bridge()
-    quiet = "touch build/o x.swp; mkdir -p own empty; echo '*' > own/.gitignore; touch a t; rm t; git status -s; echo ok"
+    quiet = (
+        "touch build/o x.swp; mkdir -p own empty; echo '*' > own/.gitignore; touch a t; rm t; git status -s; echo ok"
+    )
     assert wire.tool("ctx_execute", language="sh", code=quiet) == "ok\n"
     assert wire.tool("ctx_execute", language="sh", code="rm -r own; echo ok") == "ok\n"
     reply = wire.tool("ctx_execute", language="sh", code="echo 2 > build/tracked; echo ok")
@@ -135,9 +132,7 @@ def test_undo_obeys_the_rules_and_never_touches_a_hidden_path(bubblewrapped):
     box.configure({"policy.deny": ["Edit(./locked)", "Read(./secret)"]})
     listing = box.cli("read", "run:1", "--stream", "changes").stdout
     reply = undo(box, "--force")["text"]
-    assert (
-        "covered by Edit(./locked)" in reply and "secret" not in reply + listing and "tamarind" not in listing
-    )
+    assert "covered by Edit(./locked)" in reply and "secret" not in reply + listing and "tamarind" not in listing
     assert box.sh("cat locked secret plain") == "new\nnew\nold"
 
 
@@ -145,11 +140,7 @@ def test_the_users_own_work_is_kept_before_what_can_be_rebuilt(each_backend):
     box = each_backend
     box.configure({"limits.undoBytes": 400_000})
     project(box, **{f"src__{number}": "x" * 20_000 for number in range(10)})
-    for name, size in {
-        **{f"build/{number}": 9000 for number in range(40)},
-        "video": 500_000,
-        "data": 500_000,
-    }.items():
+    for name, size in {**{f"build/{number}": 9000 for number in range(40)}, "video": 500_000, "data": 500_000}.items():
         box.write(name, os.urandom(size))
     data = (box.project / "data").read_bytes()
     result = run(box, "rm -r build; rm -r src; : > video; mkdir new; mv data new/data")
@@ -176,10 +167,7 @@ def test_a_standbys_own_start_is_recorded_with_its_job(each_backend):
     box = each_backend
     project(box, _gitignore=".venv\n")
     box.sh("python -m venv --without-pip .venv")
-    box.write(
-        next(box.project.glob(".venv/lib/*/site-packages")) / "a.pth",
-        'import os; open("count", "a").write("x")',
-    )
+    box.write(next(box.project.glob(".venv/lib/*/site-packages")) / "a.pth", 'import os; open("count", "a").write("x")')
     for kind in ("added", "modified", "modified"):
         assert kinds(run(box, "pass", language="python")) == {"count": kind}
         size = (box.project / "count").stat().st_size

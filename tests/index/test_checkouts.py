@@ -16,9 +16,7 @@ def count(box, table):
 
 
 def found(box, query, cwd):
-    return [
-        hit["source"] for hit in box.call("ctx_search", {"queries": query}, cwd=cwd)["results"][0]["hits"]
-    ]
+    return [hit["source"] for hit in box.call("ctx_search", {"queries": query}, cwd=cwd)["results"][0]["hits"]]
 
 
 @pytest.mark.slow
@@ -38,10 +36,7 @@ def test_each_worktree_searches_its_own_files(box, location):
     ]
     box.call("ctx_index", {"path": "."}, cwd=tree)
     assert [found(box, word, main) for word in ("apple", "banana")] == [["docs/own.md"], []]
-    assert ["banana" in box.cli("read", "docs/own.md", cwd=cwd).stdout for cwd in (main, tree)] == [
-        False,
-        True,
-    ]
+    assert ["banana" in box.cli("read", "docs/own.md", cwd=cwd).stdout for cwd in (main, tree)] == [False, True]
     assert count(box, "documents") == 5
     box.write(tree / "docs/new.md", "cherry")
     wait_until(lambda: found(box, "cherry", tree))
@@ -132,12 +127,8 @@ def test_the_index_holds_what_git_lists_and_follows_its_rules(box):
 
 
 def test_secrets_are_left_out_and_named(box):
-    secrets = (
-        ".envrc prod.env .env.local .npmrc server.key terraform.tfstate id_ed25519 config/secrets.yml".split()
-    )
-    unnamed = (
-        ".env~ #.env# x/prod.env.bak secrets/db.txt x/app-secrets.yaml x/.kube/config x/pip.conf".split()
-    )
+    secrets = ".envrc prod.env .env.local .npmrc server.key terraform.tfstate id_ed25519 config/secrets.yml".split()
+    unnamed = ".env~ #.env# x/prod.env.bak secrets/db.txt x/app-secrets.yaml x/.kube/config x/pip.conf".split()
     for name in (*secrets, ".env", ".env.example", "secrets.py", "environment.md"):
         box.write(name, "TOKEN=hunter2")
     box.write("deploy", "-----BEGIN OPENSSH PRIVATE KEY-----\nhunter2\n")

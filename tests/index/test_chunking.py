@@ -14,30 +14,14 @@ def headings(content, name, size=500):
 
 pieces = st.sampled_from(
     [
-        *(
-            "# a\n",
-            "## b\n",
-            "```\n",
-            "~~~\n",
-            "---\n",
-            "===\n",
-            "\n",
-            "word ",
-            "語",
-            "def f():\n",
-            ".. class:: C\n",
-        ),
+        *("# a\n", "## b\n", "```\n", "~~~\n", "---\n", "===\n", "\n", "word ", "語", "def f():\n", ".. class:: C\n"),
         *'{}[]",:',
         '"k":',
         "1",
     ]
 )
-documents = st.lists(st.tuples(pieces, st.sampled_from([1, 1, 40]))).map(
-    lambda runs: "".join(p * n for p, n in runs)
-)
-json_values = st.recursive(
-    st.integers() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner)
-)
+documents = st.lists(st.tuples(pieces, st.sampled_from([1, 1, 40]))).map(lambda runs: "".join(p * n for p, n in runs))
+json_values = st.recursive(st.integers() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
 
 
 @given(
@@ -63,15 +47,9 @@ def test_any_bytes_give_valid_text_or_a_reason(data, name):
 
 def test_markdown_headings_fences_and_front_matter():
     code = "```sh\n# not a heading\n\n" + "echo line\n" * 12 + "```\n"
-    content = (
-        f"---\ntitle: Guide\n---\nintro\n\n## Setup\n### Linux\n{'word ' * 30}\n{code}\nUsage\n-----\ntext\n"
-    )
+    content = f"---\ntitle: Guide\n---\nintro\n\n## Setup\n### Linux\n{'word ' * 30}\n{code}\nUsage\n-----\ntext\n"
     found = list(chunks(extract(content.replace("\n", "\r\n").encode("utf-16"), "a.md"), 50))
-    assert list(dict.fromkeys(chunk.heading for chunk in found)) == [
-        "Guide",
-        "Guide > Setup > Linux",
-        "Guide > Usage",
-    ]
+    assert list(dict.fromkeys(chunk.heading for chunk in found)) == ["Guide", "Guide > Setup > Linux", "Guide > Usage"]
     assert any(code in chunk.text for chunk in found)
 
 
@@ -86,9 +64,7 @@ def test_restructured_text_and_code():
     assert list(
         headings("=====\nTitle\n=====\ntext\n\nPart\n----\nmore\n\n.. function:: f(x)\n\n   does", "a.rst")
     ) == [*("Title", "Title > Part", "Title > Part > f")]
-    found = headings(
-        "import os\n\n# why\n@cached\ndef first(a):\n    pass\n\nclass Second:\n    pass\n", "a.py"
-    )
+    found = headings("import os\n\n# why\n@cached\ndef first(a):\n    pass\n\nclass Second:\n    pass\n", "a.py")
     assert found["first"].first_line == 3 and "Second" in found
 
 

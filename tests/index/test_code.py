@@ -52,11 +52,7 @@ def test_a_long_function_keeps_its_name_and_its_inner_ones_get_theirs():
 lines = sorted({line for _, code in SAMPLES.values() for line in code.splitlines(keepends=True)})
 
 
-@given(
-    st.lists(st.sampled_from([*lines, "(", '"', "語"])),
-    st.sampled_from(sorted(GRAMMARS)),
-    st.integers(16, 40),
-)
+@given(st.lists(st.sampled_from([*lines, "(", '"', "語"])), st.sampled_from(sorted(GRAMMARS)), st.integers(16, 40))
 def test_any_code_is_divided_without_loss(pieces, suffix, size):
     content, offset = "".join(pieces), 0
     for chunk in chunks(Text(content, "code", suffix), size):
@@ -180,8 +176,6 @@ def test_a_query_that_spells_a_heading_finds_it_first(box):
         "GET /pets/{id}": ("api.yaml", "GET /pets/{id}"),
     }
     results = box.call("ctx_search", {"queries": [*wanted]})["results"]
-    assert {
-        each["query"]: (each["hits"][0]["source"], each["hits"][0]["heading"]) for each in results
-    } == wanted
+    assert {each["query"]: (each["hits"][0]["source"], each["hits"][0]["heading"]) for each in results} == wanted
     for glob in ("{cache,none}/*.{go,md}", f"{box.project}/cache/*.go", "!{lru,tree}/**"):
         assert set(box.found("New", source=glob)) == {"cache/a.go"}

@@ -40,11 +40,7 @@ def test_the_cache_and_conditional_requests(box):
     def answer(request):
         page = "<h1>手册</h1><p>灯笼 lantern</p>".encode("gbk")
         headers = {"Content-Type": "text/html; charset=gb2312", "ETag": '"v1"', "Content-Encoding": "gzip"}
-        return (
-            (304, {}, "")
-            if request.headers["If-None-Match"] == '"v1"'
-            else (200, headers, gzip.compress(page))
-        )
+        return (304, {}, "") if request.headers["If-None-Match"] == '"v1"' else (200, headers, gzip.compress(page))
 
     with http_server(answer) as server:
         assert "灯笼 lantern" in fetch(box, server.url, queries="灯笼")["text"]
@@ -96,10 +92,7 @@ def test_what_is_not_text_is_explained_and_not_cached(box):
         "/bomb": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"a" * 30_000_000)),
     }
     with http_server(lambda request: pages[request.path]) as server:
-        assert (
-            "lantern"
-            in fetch(box, f"{server.url}/pdf", queries="lantern")["results"][0]["hits"][0]["snippet"]
-        )
+        assert "lantern" in fetch(box, f"{server.url}/pdf", queries="lantern")["results"][0]["hits"][0]["snippet"]
         for path, cause in {
             "png": "unsupported",
             "app": "JavaScript",

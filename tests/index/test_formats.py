@@ -175,9 +175,7 @@ def test_asciidoc_goes_by_section():
 API = {
     "openapi": "3.1.0",
     "info": {"title": "Pets 🐕", "description": "paths:\n  /no:\n    get: text\n"},
-    "paths": {
-        "/pets/{id}": {"get": {"summary": "finds"}, "parameters": [], "delete": {"summary": "removes"}}
-    },
+    "paths": {"/pets/{id}": {"get": {"summary": "finds"}, "parameters": [], "delete": {"summary": "removes"}}},
     "components": {"schemas": {"Pet": {"title": "animal"}, "Tag": {"title": "label"}}},
 }
 
@@ -214,21 +212,12 @@ def notebook():
         {"output_type": "display_data", "data": {"image/png": picture, "text/plain": "<Figure size 1x1>"}},
     ]
     cells = [
-        {
-            "cell_type": "markdown",
-            "source": ["# Sales\n", f"![](data:image/png;base64,{picture})\n", "```\nopen"],
-        },
+        {"cell_type": "markdown", "source": ["# Sales\n", f"![](data:image/png;base64,{picture})\n", "```\nopen"]},
         {"cell_type": "markdown", "source": "## Load"},
         {"cell_type": "code", "source": ["# reads\n", "load()"], "outputs": outputs},
-        {
-            "cell_type": "code",
-            "source": "1/0",
-            "outputs": [{"ename": "ZeroDivisionError", "evalue": "by zero"}],
-        },
+        {"cell_type": "code", "source": "1/0", "outputs": [{"ename": "ZeroDivisionError", "evalue": "by zero"}]},
     ]
-    return json.dumps(
-        {"cells": cells, "metadata": {"kernelspec": {"language": "python"}}, "nbformat": 4}, indent=1
-    )
+    return json.dumps({"cells": cells, "metadata": {"kernelspec": {"language": "python"}}, "nbformat": 4}, indent=1)
 
 
 def test_a_notebook_is_its_cells_and_short_outputs():
@@ -243,12 +232,7 @@ def test_a_notebook_is_its_cells_and_short_outputs():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_saved_on_windows_read_the_same(encoding):
-    samples = {
-        "a.adoc": ASCIIDOC,
-        "a.yaml": yaml.safe_dump(API),
-        "a.ipynb": notebook(),
-        "a.html": "<pre>é\n b</pre>",
-    }
+    samples = {"a.adoc": ASCIIDOC, "a.yaml": yaml.safe_dump(API), "a.ipynb": notebook(), "a.html": "<pre>é\n b</pre>"}
     for name, content in samples.items():
         assert sections(content.replace("\n", "\r\n").encode(encoding), name) == sections(content, name)
 
@@ -273,31 +257,19 @@ def word_file(body, prologue=""):
         f'<w:style w:type="paragraph" w:styleId="{key}">{style}</w:style>' for key, style in STYLES.items()
     )
     with zipfile.ZipFile(saved, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(
-            "word/document.xml", f"{prologue}<w:document {WORD}><w:body>{body}</w:body></w:document>"
-        )
+        archive.writestr("word/document.xml", f"{prologue}<w:document {WORD}><w:body>{body}</w:body></w:document>")
         archive.writestr("word/styles.xml", f"<w:styles {WORD}>{styles}</w:styles>")
     return saved.getvalue()
 
 
 def test_a_word_file_goes_by_its_headings(box):
     row = f"<w:tr><w:tc>{paragraph('Gold')}</w:tc><w:tc>{paragraph('ninety')}</w:tc></w:tr>"
-    styled = [
-        ("Terms", "H"),
-        ("Refunds", "Own"),
-        ("a", "Item"),
-        ("b", "Item"),
-        ("if x:", "Code"),
-        ("  y", "Code"),
-    ]
+    styled = [("Terms", "H"), ("Refunds", "Own"), ("a", "Item"), ("b", "Item"), ("if x:", "Code"), ("  y", "Code")]
     data = word_file("".join(paragraph(*each) for each in styled) + f"<w:tbl>{row}</w:tbl>")
     refunds = sections(data, "a.docx")["Terms > Refunds"]
     assert "- a\n- b\n\n```\nif x:\n  y\n```\n\n| Gold | ninety |" in refunds
     with http_server(lambda _: (200, {"Content-Type": "application/octet-stream"}, data)) as server:
-        assert (
-            "| Gold | ninety |"
-            in box.call("ctx_fetch_and_index", {"url": server.url, "queries": "gold"})["text"]
-        )
+        assert "| Gold | ninety |" in box.call("ctx_fetch_and_index", {"url": server.url, "queries": "gold"})["text"]
 
 
 def test_word_files_that_cannot_be_read_are_explained():
@@ -327,9 +299,7 @@ STARTS = {"a.yaml": "openapi: 3.0.0\n", "a.ipynb": '{"cells":['}
 @pytest.mark.parametrize("name", PIECES)
 @given(data=st.data())
 def test_any_input_gives_ordered_cuts_or_a_reason(name, data):
-    content = STARTS.get(name, "") + "".join(
-        data.draw(st.lists(st.sampled_from(PIECES[name].split("|")), max_size=40))
-    )
+    content = STARTS.get(name, "") + "".join(data.draw(st.lists(st.sampled_from(PIECES[name].split("|")), max_size=40)))
     with suppress(Unreadable):
         text = extract(content.encode(), name, url="https://docs.test/")
         cuts = cuts_of(text, 100)

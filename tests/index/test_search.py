@@ -76,9 +76,7 @@ def test_no_query_text_is_an_error(tmp_path):
 
     @given(
         st.text()
-        | st.lists(st.sampled_from([*"\"'*^:()-+_{}\0 ", "AND", "NEAR", "NOT ", "body:", "猫", "run"])).map(
-            "".join
-        )
+        | st.lists(st.sampled_from([*"\"'*^:()-+_{}\0 ", "AND", "NEAR", "NOT ", "body:", "猫", "run"])).map("".join)
     )
     def any_query(text):
         assert all(0 <= score <= 1 for score in searcher.rank(text, DocumentFilter(), 5).scores.values())
@@ -117,17 +115,11 @@ def test_projects_do_not_see_each_other_and_purge_removes(box):
 
 def test_a_folder_says_what_was_skipped_and_why(box):
     box.git_repository()
-    files = {
-        ".gitignore": "[z-a]\n*.log\nbuild/\n",
-        "docs/.gitignore": "!keep.log\n",
-        "docs/a.png": b"\x89PNG\0plum",
-    }
+    files = {".gitignore": "[z-a]\n*.log\nbuild/\n", "docs/.gitignore": "!keep.log\n", "docs/a.png": b"\x89PNG\0plum"}
     files |= dict.fromkeys(
         ("docs/keep.log", "docs/a.log", "docs/build/a", "docs/vault/a", "docs/.env", "docs/no.txt"), "plum"
     )
-    for name, content in (
-        files | {"docs/big": "plum " * 300, "docs/zh.txt": "李子 plum".encode("gbk")}
-    ).items():
+    for name, content in (files | {"docs/big": "plum " * 300, "docs/zh.txt": "李子 plum".encode("gbk")}).items():
         box.write(name, content)
     box.write(box.home / ".netrc", "plum")
     box.sh("ln -s ~/.netrc docs/link; mkfifo docs/pipe")
@@ -197,15 +189,11 @@ def test_eight_clients_index_and_search_at_once(box):
     for client in range(8):
         for note in range(300):
             box.write(f"c{client}/{note}.md", f"note c{client}n{note}x")
-    assert not any(
-        result["isError"] for result in everyone("ctx_index", lambda client: {"path": f"c{client}"})
-    )
+    assert not any(result["isError"] for result in everyone("ctx_index", lambda client: {"path": f"c{client}"}))
     for note in range(0, 300, 20):
         everyone("ctx_index", lambda client, note=note: {"content": f"extra {client} {note}"})
         results = everyone("ctx_search", lambda client, note=note: {"queries": f"c{client}n{note}x"})
-        assert all(
-            f"c{client}/{note}.md" in result["content"][0]["text"] for client, result in enumerate(results)
-        )
+        assert all(f"c{client}/{note}.md" in result["content"][0]["text"] for client, result in enumerate(results))
     wait_until(lambda: sum(path.stat().st_size for path in box.data.glob("projects/*/*-wal")) == 0)
 
 

@@ -44,9 +44,7 @@ def online(box):
     if not HAS_EXTRA:
         unavailable("the semantic extra")
     box.env |= {
-        name: value
-        for name, value in os.environ.items()
-        if name.upper().startswith(("HF_", "SSL_", "HTTPS_PROXY"))
+        name: value for name, value in os.environ.items() if name.upper().startswith(("HF_", "SSL_", "HTTPS_PROXY"))
     }
     box.configure({"search.model": MODEL})
     return box
@@ -56,15 +54,8 @@ def online(box):
 def test_meaning_helps_and_names_and_other_languages_do_not_suffer(online):
     box = online
     assert "5 of 5 chunks embedded" in index_notes(box).stdout
-    queries = {
-        "vehicle wheels": "car",
-        "how do I cook dinner": "food",
-        "max_retry_count": "name",
-        "连接失败": "zh",
-    }
-    assert {query: best(box, query) for query in queries} == {
-        query: [name] for query, name in queries.items()
-    }
+    queries = {"vehicle wheels": "car", "how do I cook dinner": "food", "max_retry_count": "name", "连接失败": "zh"}
+    assert {query: best(box, query) for query in queries} == {query: [name] for query, name in queries.items()}
 
     box.cli("daemon", "stop")
     box.env["HF_HUB_OFFLINE"] = "1"

@@ -20,7 +20,9 @@ from harness import BIN, REPOSITORY, Box, wait_until
 
 # What pip needs to find its index on this machine.
 PIP_SETTINGS = ("PIP_", "UV_", "SSL_CERT_", "REQUESTS_CA_BUNDLE", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-FAILING_SCRIPT = "for n in range(9000): print('FATAL ledger is off' if n == 4000 else f'step {n} done')\nraise SystemExit(3)"
+FAILING_SCRIPT = (
+    "for n in range(9000): print('FATAL ledger is off' if n == 4000 else f'step {n} done')\nraise SystemExit(3)"
+)
 
 
 def build(folder):
@@ -96,9 +98,7 @@ def install_and_upgrade(box, way):
     box.configure({"policy.deny": ["Bash(shipit)"]})
     box.sh(f"{ctxbox} install claude-code && {ctxbox} run shell 'echo earlier'")
     # The daemon reports this change, but the package's version number stays the same, as between two commits.
-    box.sh(
-        """echo '__version__ += "+next"' >> client/ctxbox/__init__.py && git commit -qam next""", cwd=clone
-    )
+    box.sh("""echo '__version__ += "+next"' >> client/ctxbox/__init__.py && git commit -qam next""", cwd=clone)
     box.sh(f"{BIN}/{upgrade}", cwd=box.home)
     wait_until(lambda: "+next" in box.command(ctxbox, "call", "daemon.status").stdout)
     assert_hook_denies(box, ".claude/settings.json")

@@ -10,9 +10,7 @@ from ctxboxd.supervisor.process_tree import LISTING
 from harness import processes_with, unique_seconds, wait_until
 from scripts import PROGRAMS
 
-ESCAPEE = (
-    "import subprocess; subprocess.Popen(['sleep', {seconds!r}], start_new_session=True); print('begun')\n"
-)
+ESCAPEE = "import subprocess; subprocess.Popen(['sleep', {seconds!r}], start_new_session=True); print('begun')\n"
 
 
 @pytest.mark.slow
@@ -47,11 +45,7 @@ def test_descendants_and_scratch_end_with_the_client_or_the_daemon(each_backend,
 
 @pytest.mark.slow
 def test_output_before_a_timeout_is_returned_from_buffering_runtimes(box):
-    scripts = {
-        "ruby": "puts 'begun'; sleep",
-        "perl": "print 'begun'; sleep",
-        "php": "echo 'begun'; sleep(99);",
-    }
+    scripts = {"ruby": "puts 'begun'; sleep", "perl": "print 'begun'; sleep", "php": "echo 'begun'; sleep(99);"}
     for language, code in scripts.items():
         box.which(PROGRAMS[language])
         assert "begun" in box.run(language, code, "--timeout", "1500").stdout
@@ -86,9 +80,7 @@ def test_no_run_leaves_anything_in_the_project(each_backend):
     box.git_repository()
     before = set(box.project.rglob("*")), box.project.stat().st_mtime_ns
     markers = [unique_seconds(), unique_seconds()]
-    clients = [
-        box.start("run", "python", f"import os; os.system('sleep ' + {marker!r})") for marker in markers
-    ]
+    clients = [box.start("run", "python", f"import os; os.system('sleep ' + {marker!r})") for marker in markers]
     wait_until(lambda: all(processes_with(f"sleep {marker}") for marker in markers))
     assert set(box.project.rglob("*")) == before[0]
     for client in clients:
@@ -101,9 +93,7 @@ def test_a_batch_goes_on_when_a_command_loses_its_supervisor(confined):
     box, seconds = confined, unique_seconds()
     box.configure({"limits.standbys": 0})
     box.write("a", "old")
-    batch = box.start(
-        "batch", "echo one", f"echo new > a; touch begun; sleep {seconds}", "echo three", "--json"
-    )
+    batch = box.start("batch", "echo one", f"echo new > a; touch begun; sleep {seconds}", "echo three", "--json")
     wait_until((box.project / "begun").exists)
     _launcher, supervisor, *_ = LISTING.descendants(box.pid)
     os.kill(supervisor, signal.SIGKILL)

@@ -31,9 +31,7 @@ def test_a_closed_port_is_named_from_what_the_job_tried(make_box):
         box.write("port", str(server.port))
         assert f'add "localhost:{server.port}" to sandbox.allowHosts' in box.run("python", dial).stdout
         assert "`ctxbox grant pip`" in box.run("shell", "python3 pdm add first").stdout
-        quoted = (
-            f"echo 'expected ECONNREFUSED {server.url}, see https://docs.test/'; mkdir ~/a 2>&-; /bin/false"
-        )
+        quoted = f"echo 'expected ECONNREFUSED {server.url}, see https://docs.test/'; mkdir ~/a 2>&-; /bin/false"
         assert "sandbox:" not in box.run("shell", quoted).stdout
 
 

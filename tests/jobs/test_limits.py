@@ -52,9 +52,7 @@ def test_only_a_cgroup_that_is_all_ours_counts_as_delegated(tmp_path, others, co
 def start_waiting_job(box, name):
     status = box.call("daemon.status")
     job = box.start("run", "shell", f"until [ -e {name} ]; do sleep 0.05; done")
-    wait_until(
-        lambda: (now := box.call("daemon.status"))["jobs"] + now["queued"] > status["jobs"] + status["queued"]
-    )
+    wait_until(lambda: (now := box.call("daemon.status"))["jobs"] + now["queued"] > status["jobs"] + status["queued"])
     return job
 
 

@@ -21,9 +21,7 @@ class Session:
         self.box, self.language, self.name = box, language, name
 
     def __call__(self, code, **more):
-        return self.box.call(
-            "ctx_execute", {"language": self.language, "code": code, "session": self.name, **more}
-        )
+        return self.box.call("ctx_execute", {"language": self.language, "code": code, "session": self.name, **more})
 
     def ok(self, code, **more):
         result = self(code, **more)
@@ -147,10 +145,7 @@ def test_an_interpreter_that_really_exits_ends_the_session(box, language, code):
     ("language", "endless"),
     [
         ("python", ["while True: pass", "import subprocess; subprocess.run(['sleep', '99'])"]),
-        (
-            "javascript",
-            ["await 0; for (;;);", "await new Promise((go) => setTimeout(go, 700)); console.log('late')"],
-        ),
+        ("javascript", ["await 0; for (;;);", "await new Promise((go) => setTimeout(go, 700)); console.log('late')"]),
         ("shell", ["while :; do :; done", "sleep 99 | cat; echo late"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -182,9 +177,7 @@ def test_two_calls_at_once_take_turns_and_a_cancelled_one_leaves_no_trace(box):
 
     for number in range(1, 7):
         ask(number, f"import time; mine = {number}; print(mine); time.sleep(0.05); print(mine)")
-    replies = {
-        reply["id"]: reply["result"]["content"][0]["text"] for reply in (wire.receive() for _ in range(6))
-    }
+    replies = {reply["id"]: reply["result"]["content"][0]["text"] for reply in (wire.receive() for _ in range(6))}
     assert [*replies.items()] == [(number, f"{number}\n{number}\n") for number in range(1, 7)]
 
     ask(7, "mine = 7; open('began', 'w'); print('early'); time.sleep(99)")
@@ -250,12 +243,8 @@ def test_each_call_has_its_own_changes_even_through_a_file_held_open(each_backen
     box.git_repository()
     log, mapped = box.write("log.txt", "0\n"), box.write("mapped", "old")
     session = Session(box, "python").remember()
-    opening = (
-        "import mmap; log = open('log.txt', 'a', 1); view = mmap.mmap(open('mapped', 'r+b').fileno(), 0)"
-    )
-    assert (
-        session(opening.replace("open('mapped', 'r+b')", "(file := open('mapped', 'r+b'))"))["changes"] == []
-    )
+    opening = "import mmap; log = open('log.txt', 'a', 1); view = mmap.mmap(open('mapped', 'r+b').fileno(), 0)"
+    assert session(opening.replace("open('mapped', 'r+b')", "(file := open('mapped', 'r+b'))"))["changes"] == []
     assert session("print(1, file=log)")["changes"] == [{"path": "log.txt", "kind": "modified"}]
     assert session("view[:] = b'new'")["changes"] == [{"path": "mapped", "kind": "modified"}]
     with log.open("a") as by_the_user:
@@ -312,10 +301,7 @@ def test_a_session_is_ended_on_request(box):
     session = Session(box, "shell")
     for stop in (["jobs", "--stop", "session:s"], ["read", "s", "--stop"], ["read", "LAST", "--stop"]):
         last = session("kept=41")["id"]
-        assert (
-            "ended the shell session s"
-            in box.cli(*(last if word == "LAST" else word for word in stop)).stdout
-        )
+        assert "ended the shell session s" in box.cli(*(last if word == "LAST" else word for word in stop)).stdout
         session.assert_gone("on request")
     busy = box.start("run", "shell", "touch began; sleep 99", "--session", "s")
     wait_until((box.project / "began").exists)
@@ -360,10 +346,7 @@ def test_javascript_as_agents_write_it(box, runtime):
         ("setTimeout(() => console.log('fired'), 50)", "fired"),
         ("if (require.main === module) { [1].forEach(async () => console.log(await Box.of())) }", "7"),
         ("require('zlib').gzip(Buffer.alloc(9e6), (_, packed) => console.log(packed.length > 0))", "true"),
-        (
-            "fs.createReadStream('large').pipe(fs.createWriteStream('/tmp/b'))",
-            "",
-        ),
+        ("fs.createReadStream('large').pipe(fs.createWriteStream('/tmp/b'))", ""),
         ("console.log(fs.statSync('/tmp/b').size)", "800000"),
         ("try { process.exit(0) } catch { console.log('caught') }", ""),
         ("(async () => { await 0; process.exit(0) })().catch(() => console.log('caught'))", ""),

@@ -55,11 +55,7 @@ def test_a_script_cannot_tell_the_difference(each_backend, language):
 @pytest.mark.slow
 def test_a_standby_serves_one_job(bubblewrapped):
     scratch = warm_up(bubblewrapped, "shell")
-    assert (
-        bubblewrapped.ok("shell", "echo $TMPDIR")
-        == f"{scratch}/tmp"
-        != bubblewrapped.ok("shell", "echo $TMPDIR")
-    )
+    assert bubblewrapped.ok("shell", "echo $TMPDIR") == f"{scratch}/tmp" != bubblewrapped.ok("shell", "echo $TMPDIR")
 
 
 READERS = {

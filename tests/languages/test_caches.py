@@ -48,13 +48,7 @@ def test_cargo_resolves_from_the_users_registry_cache(each_backend):
     box.write(box.root / "dep-1.0.0/src/lib.rs", "pub const N: u8 = 42;")
     box.sh("tar czf dep.crate dep-1.0.0", cwd=box.root)
     crate = (box.root / "dep.crate").read_bytes()
-    entry = {
-        "name": "dep",
-        "vers": "1.0.0",
-        "deps": [],
-        "cksum": hashlib.sha256(crate).hexdigest(),
-        "features": {},
-    }
+    entry = {"name": "dep", "vers": "1.0.0", "deps": [], "cksum": hashlib.sha256(crate).hexdigest(), "features": {}}
     with http_server(lambda _: crate) as server:
         box.write(box.root / "index/config.json", json.dumps({"dl": server.url}))
         box.write(box.root / "index/3/d/dep", json.dumps(entry) + "\n")
@@ -85,11 +79,7 @@ def test_npm_installs_from_the_users_cache_and_a_local_tarball(each_backend):
     script = """npm ci -s && npm install -s ../local.tgz && node -p "require('cached') + require('local')" """
     assert box.ok("shell", script) == "42"
     assert listing(box.home / ".npm") == theirs
-    assert {path.name for path in box.project.iterdir()} == {
-        "package.json",
-        "package-lock.json",
-        "node_modules",
-    }
+    assert {path.name for path in box.project.iterdir()} == {"package.json", "package-lock.json", "node_modules"}
 
 
 @given(st.text("aZ/.-_ \n!v1=+") | st.text().map(lambda text: f"sha1-{text}= ../{text} v1/go.mod x"))
@@ -98,8 +88,7 @@ def test_a_lock_file_names_nothing_outside_the_cache(text):
         lock.write(f"{text}\nexample.test/Dep v1.0.0/go.mod h1:a\n sha512-{'A' * 86}==")
         lock.flush()
         names = [*go_downloads(lock.name, ""), *npm_downloads(lock.name, "")]
-    assert {
-        "mod/cache/download/example.test/!dep/@v/v1.0.0.mod",
-        f"_cacache/content-v2/sha512/00/00/{'0' * 124}",
-    } <= {*names}
+    assert {"mod/cache/download/example.test/!dep/@v/v1.0.0.mod", f"_cacache/content-v2/sha512/00/00/{'0' * 124}"} <= {
+        *names
+    }
     assert not [name for name in names if ".." in name.split("/")]

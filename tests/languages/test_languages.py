@@ -27,13 +27,7 @@ def test_each_language_follows_cwd_into_a_worktree(each_backend, language):
 
 
 def test_aliases(box):
-    for alias, language in {
-        "js": "javascript",
-        "py": "python",
-        "bash": "shell",
-        "SH": "shell",
-        "pl": "perl",
-    }.items():
+    for alias, language in {"js": "javascript", "py": "python", "bash": "shell", "SH": "shell", "pl": "perl"}.items():
         assert box.call("ctx_execute", {"lang": alias, "code": PRINT_42[language]})["text"].strip() == "42"
 
 
@@ -71,9 +65,7 @@ def test_javascript_failures_keep_their_line_code_and_output(js):
 
 def test_typescript_imports_names_from_a_commonjs_project(js):
     js.write("lib.ts", "export const near: number = 42")
-    assert (
-        js.ok("ts", "import {near} from './lib'; console.log(near, __dirname === process.cwd())") == "42 true"
-    )
+    assert js.ok("ts", "import {near} from './lib'; console.log(near, __dirname === process.cwd())") == "42 true"
 
 
 def test_ts_node_serves_when_it_is_all_there_is(box):
@@ -81,10 +73,7 @@ def test_ts_node_serves_when_it_is_all_there_is(box):
     box.hide_programs("bun", "tsx")
     box.write("near.ts", "export const near: number = 41")
     assert (
-        box.ok(
-            "ts", "import os from 'os'\nconst n: number = await 1; console.log(require('./near').near + n)"
-        )
-        == "42"
+        box.ok("ts", "import os from 'os'\nconst n: number = await 1; console.log(require('./near').near + n)") == "42"
     )
     assert "s:3" in box.run("ts", "interface A {}\n\nthrow new Error('third')").stdout
 
@@ -99,9 +88,7 @@ def test_everyday_repository_questions(js):
 const walk = d => fs.readdirSync(d, {withFileTypes: true}).flatMap(e => e.isDirectory() ? walk(path.join(d, e.name)) : e.name);
 console.log(walk('src').join())"""
     assert js.ok("js", walk) == "a.ts"
-    authors = (
-        "const {execSync} = require('child_process'); console.log(execSync('git log --format=%an') + '')"
-    )
+    authors = "const {execSync} = require('child_process'); console.log(execSync('git log --format=%an') + '')"
     assert js.ok("js", authors) == "Tester"
     errors = """import {spawnSync} from 'child_process';
 const out: string = spawnSync('npx', ['tsc'], {encoding: 'utf8'}).stdout; console.log(out.match(/error TS/g)!.length)"""
@@ -151,9 +138,7 @@ def test_go_keeps_its_exit_code_and_sees_the_module(box):
     box.which("go")
     box.write("go.mod", "module demo\ngo 1.18\n")
     box.write("internal/near/near.go", "package near\nconst N = 7\n")
-    assert (
-        box.run("go", 'import ("os"; "demo/internal/near")\nfunc main() { os.Exit(near.N) }').returncode == 7
-    )
+    assert box.run("go", 'import ("os"; "demo/internal/near")\nfunc main() { os.Exit(near.N) }').returncode == 7
 
 
 def test_java_finds_its_main_class_and_sees_a_changed_neighbour(box):

@@ -23,9 +23,7 @@ QUICK = ("javascript", "python", "shell", "ruby", "perl")
 
 
 @pytest.mark.parametrize(
-    "languages",
-    [QUICK, pytest.param(COPY_INPUT.keys() - QUICK, marks=pytest.mark.slow)],
-    ids=["quick", "rest"],
+    "languages", [QUICK, pytest.param(COPY_INPUT.keys() - QUICK, marks=pytest.mark.slow)], ids=["quick", "rest"]
 )
 def test_each_language_reads_its_input(box, languages):
     box.write("beside.rb")
@@ -56,7 +54,4 @@ def test_input_that_is_run_as_code_is_judged(box):
         ("python", "import os; os.system('sh')", "shipit now"),
     ]:
         assert "denied" in box.call_error("ctx_execute", {"language": language, "code": code, "stdin": text})
-    assert (
-        box.call("ctx_execute", {"language": "sh", "code": "cat", "stdin": "shipit now"})["text"]
-        == "shipit now"
-    )
+    assert box.call("ctx_execute", {"language": "sh", "code": "cat", "stdin": "shipit now"})["text"] == "shipit now"

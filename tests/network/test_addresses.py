@@ -34,9 +34,7 @@ async def test_address_rules(anyio_backend, entry, host, port, address, reached)
         return [address]
 
     try:
-        addresses = await checked_addresses(
-            Target(host, port, None), allowed_hosts([entry]), stub_resolver, False
-        )
+        addresses = await checked_addresses(Target(host, port, None), allowed_hosts([entry]), stub_resolver, False)
     except Denied:
         addresses = []
     assert addresses == ([address] if reached else [])
@@ -44,8 +42,7 @@ async def test_address_rules(anyio_backend, entry, host, port, address, reached)
 
 def test_other_spellings_of_an_address():
     assert {
-        kind_of_name(host)
-        for host in ("2852039166", "0xa9.0376.43518", "[fe80::1]", "metadata.google.internal")
+        kind_of_name(host) for host in ("2852039166", "0xa9.0376.43518", "[fe80::1]", "metadata.google.internal")
     } == {"forbidden"}
     assert {kind_of_name(host) for host in ("127.1", "0", "LOCALHOST.", "a.localhost")} == {"loopback"}
 

@@ -91,8 +91,7 @@ def test_servers_reach_each_other_at_either_address_and_beside_a_proxy(box):
         assert "leads out" in refusal(box, outside.port)
         waiting = f"until curl -sf localhost:{second}/file; do sleep 0.1; done; sleep 99"
         early = box.call(
-            "ctx_execute",
-            {"language": "sh", "code": waiting.replace("curl", "curl --noproxy '*'"), "background": True},
+            "ctx_execute", {"language": "sh", "code": waiting.replace("curl", "curl --noproxy '*'"), "background": True}
         )
         box.write("file", "served")
         box.ok("shell", f"{sys.executable} -m http.server {second}", "--background", "--port", str(second))
@@ -180,9 +179,7 @@ server = socket.create_server(("", {port})); print("ready")
 link = server.accept()[0]; link.recv(1); link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)); link.close()
 server.accept()[0].sendall(bytes(3_000_000))"""
     box.ok("python", code, "--background", "--ports", str(port), "--until", "ready")
-    assert (
-        "run:1 holds port" in box.run("python", f"import socket; socket.create_server(('', {port}))").stdout
-    )
+    assert "run:1 holds port" in box.run("python", f"import socket; socket.create_server(('', {port}))").stdout
     link = f"import socket, time; link = socket.create_connection(('localhost', {port}))"
     assert "ConnectionResetError" in box.run("python", f"{link}; link.send(b'.'); link.recv(1)").stdout
     assert box.ok("python", f"{link}; time.sleep(0.5); print(len(link.makefile('rb').read()))") == "3000000"

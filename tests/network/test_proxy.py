@@ -29,17 +29,12 @@ def test_an_allowed_port_answers_and_its_neighbour_does_not(make_box):
         return f"{'a' * 40}\trefs/heads/main\n" if "info/refs" in request.path else "hello"
 
     with http_server(answer) as allowed, http_server(answer) as neighbour:
-        assert (
-            f'add "localhost:{allowed.port}" to sandbox.allowHosts'
-            in request(box, "curl", allowed.url).stdout
-        )
+        assert f'add "localhost:{allowed.port}" to sandbox.allowHosts' in request(box, "curl", allowed.url).stdout
         box.configure({"sandbox.allowHosts": [f"localhost:{allowed.port}"]})
         for client in CLIENTS:
             assert request(box, client, f"http://localhost:{allowed.port}").stdout.strip() == "hello", client
             refused = request(box, client, neighbour.url)
-            assert (
-                refused.returncode and f'"localhost:{neighbour.port}" to sandbox.allowHosts' in refused.stdout
-            )
+            assert refused.returncode and f'"localhost:{neighbour.port}" to sandbox.allowHosts' in refused.stdout
         assert "refs/heads/main" in box.ok("shell", f"git ls-remote {allowed.url}/repo")
         assert box.run("shell", f"git ls-remote {neighbour.url}/repo").returncode
         assert "sandbox.allowHosts" in box.ok("shell", f"curl -s --noproxy '' {neighbour.url}")
@@ -55,8 +50,7 @@ def test_names_go_through_the_callers_own_proxy(box):
             assert request(box, client, "http://docs.test/a").stdout.strip() == "http://docs.test/a", client
             assert 'add "other.test" to' in request(box, client, "http://other.test/").stdout
         assert (
-            box.ok("shell", "curl -s -H 'Host: other.test' -d posted http://docs.test/")
-            == "http://docs.test/ posted"
+            box.ok("shell", "curl -s -H 'Host: other.test' -d posted http://docs.test/") == "http://docs.test/ posted"
         )
         smuggle = """
 import os, socket
@@ -72,12 +66,8 @@ link.makefile("rb").read()
 @pytest.mark.slow
 def test_tls_is_tunnelled(box):
     context = box.certificate("docs.localhost")
-    box.env |= dict.fromkeys(
-        ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), str(box.project / "cert")
-    )
+    box.env |= dict.fromkeys(("SSL_CERT_FILE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), str(box.project / "cert"))
     with http_server(lambda _: "hello", tls=context) as server:
         box.configure({"sandbox.allowHosts": [f"docs.localhost:{server.port}"]})
         for client in CLIENTS:
-            assert request(box, client, f"https://docs.localhost:{server.port}/").stdout.strip() == "hello", (
-                client
-            )
+            assert request(box, client, f"https://docs.localhost:{server.port}/").stdout.strip() == "hello", client

@@ -113,9 +113,11 @@ def test_real_programs_that_need_a_socket(make_box, abi):
     initdb -A peer --no-sync -D $TMPDIR/db >/dev/null
     pg_ctl -s -D $TMPDIR/db -l $TMPDIR/log -o "-k $PWD -c listen_addresses=" start
     psql -h $PWD -Atc 'select 6 * 7' postgres; pg_ctl -s -D $TMPDIR/db -m immediate stop"""
-    assert box.ok("shell", script.replace(" | head -1", " > $TMPDIR/o; head -1 $TMPDIR/o")).split("\n")[
-        :3
-    ] == ["[1, 2]", "42", "42"]
+    assert box.ok("shell", script.replace(" | head -1", " > $TMPDIR/o; head -1 $TMPDIR/o")).split("\n")[:3] == [
+        "[1, 2]",
+        "42",
+        "42",
+    ]
 
 
 @pytest.mark.slow

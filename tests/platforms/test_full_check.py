@@ -12,9 +12,7 @@ def outcome(box):
     assert not done.stderr
     report = json.loads(done.stdout)
     assert done.returncode == report["failed"]
-    return {check["name"]: check["status"] for check in report["checks"] if check["name"] in TRIALS}, report[
-        "text"
-    ]
+    return {check["name"]: check["status"] for check in report["checks"] if check["name"] in TRIALS}, report["text"]
 
 
 @pytest.mark.slow
@@ -31,6 +29,4 @@ def test_every_promise_holds_and_the_report_names_nothing_private(each_backend):
 def test_a_promise_that_is_broken_fails(box):
     box.configure({"sandbox.mode": "none"})
     statuses, text = outcome(box)
-    assert {statuses[name] for name in ("write", "network", "hidden")} == {"fail"} and statuses[
-        "index"
-    ] == "ok", text
+    assert {statuses[name] for name in ("write", "network", "hidden")} == {"fail"} and statuses["index"] == "ok", text

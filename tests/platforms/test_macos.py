@@ -52,10 +52,7 @@ def forks_during(action, pids):
     """Whether one of these processes starts another while `action` runs, however briefly the new one lives."""
     if sys.platform == "darwin":
         with closing(select.kqueue()) as queue:
-            watches = [
-                select.kevent(pid, select.KQ_FILTER_PROC, select.KQ_EV_ADD, select.KQ_NOTE_FORK)
-                for pid in pids
-            ]
+            watches = [select.kevent(pid, select.KQ_FILTER_PROC, select.KQ_EV_ADD, select.KQ_NOTE_FORK) for pid in pids]
             queue.control(watches, 0)
             action()
             return bool(queue.control(None, 1, 0))

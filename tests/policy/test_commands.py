@@ -10,8 +10,7 @@ from ctxboxd.policy.rules import RuleList
 
 def policy(deny=(), allow=("*",), ask=()):
     sources = [
-        RuleList("file", effect, tuple(texts))
-        for effect, texts in (("deny", deny), ("ask", ask), ("allow", allow))
+        RuleList("file", effect, tuple(texts)) for effect, texts in (("deny", deny), ("ask", ask), ("allow", allow))
     ]
     return Policy(sources, ("/home/me/project",), "/home/me")
 
@@ -60,9 +59,7 @@ cat <<E⏎it's $(date): shipit later⏎E ¦ echo shipit a | cat ¦ for w in ship
 
 
 def forms(table):
-    return [
-        form.strip(" ").replace("⏎", "\n") for line in table.strip().split("\n") for form in line.split("¦")
-    ]
+    return [form.strip(" ").replace("⏎", "\n") for line in table.strip().split("\n") for form in line.split("¦")]
 
 
 def test_a_denied_command_is_refused_however_it_is_written():
@@ -108,9 +105,7 @@ ONLY_MENTIONED = {
 
 @pytest.mark.parametrize(("table", "expected"), [(HANDED_TO_A_SHELL, "deny"), (ONLY_MENTIONED, "allow")])
 def test_other_languages(table, expected):
-    assert [
-        code for name, codes in table.items() for code in codes if effect(DENYING, code, name) != expected
-    ] == []
+    assert [code for name, codes in table.items() for code in codes if effect(DENYING, code, name) != expected] == []
 
 
 def test_an_allowlist_must_cover_every_part():
@@ -131,15 +126,9 @@ def test_an_allowlist_must_cover_every_part():
 
 def test_deny_then_ask_then_allow():
     rules = policy(
-        deny=["Bash(git push --force*)", "Run(perl)"],
-        ask=["Bash(git push *)"],
-        allow=["*", "Bash(git push --force)"],
+        deny=["Bash(git push --force*)", "Run(perl)"], ask=["Bash(git push *)"], allow=["*", "Bash(git push --force)"]
     )
-    assert [effect(rules, code) for code in ("git push --force", "git push", "git pull")] == [
-        "deny",
-        "ask",
-        "allow",
-    ]
+    assert [effect(rules, code) for code in ("git push --force", "git push", "git pull")] == ["deny", "ask", "allow"]
     assert effect(rules, "1", "perl") == effect(policy(deny=["Bash"]), "true") == "deny"
 
 
@@ -156,9 +145,7 @@ def test_built_in_refusals_hold_whatever_is_allowed():
     assert effect(policy(), "import os\nwhile True: os.fork()", "python") == "deny"
 
 
-@pytest.mark.parametrize(
-    "rule", ["Bash(ls", "bash(ls)", "WebFetch(example.org)", "Run(cobol)", "Shell(ls)", ""]
-)
+@pytest.mark.parametrize("rule", ["Bash(ls", "bash(ls)", "WebFetch(example.org)", "Run(cobol)", "Shell(ls)", ""])
 def test_a_rule_that_cannot_be_read_is_reported(rule):
     [problem] = policy(deny=[rule]).problems
     assert "file: can't read the deny rule" in problem
@@ -188,9 +175,7 @@ shell_pieces = st.sampled_from(
 )
 
 
-@given(
-    st.lists(shell_pieces | st.text(max_size=3)).map("".join), st.sampled_from(["shell", *HANDED_TO_A_SHELL])
-)
+@given(st.lists(shell_pieces | st.text(max_size=3)).map("".join), st.sampled_from(["shell", *HANDED_TO_A_SHELL]))
 def test_any_text_gets_a_decision(code, language):
     for prefix in ("", "system(", "subprocess.run("):
         assert effect(DENYING, prefix + code, language) in ("allow", "deny")

@@ -21,9 +21,7 @@ def applies(rules, effect, use):
     if use.startswith("/"):
         return rules.decide_path("Read", use).effect == effect
     if verb in ("edit", "fetch"):
-        return (
-            rules.decide_path("Edit", rest) if verb == "edit" else rules.decide_host(rest)
-        ).effect == effect
+        return (rules.decide_path("Edit", rest) if verb == "edit" else rules.decide_host(rest)).effect == effect
     is_background = verb == "background"
     return rules.decide_script("shell", rest if is_background else use, "/p", is_background).effect == effect
 
@@ -103,9 +101,7 @@ deny allow ¦ WebFetch(domain:*) ¦ fetch a.b.net ¦
 
 @pytest.mark.parametrize("row", TABLE.strip().splitlines(), ids=lambda row: row.split(" ¦")[1].strip())
 def test_a_rule_means_what_the_page_says(row):
-    [effects], rules, covered, spared = (
-        [*filter(None, part.strip().split(" · "))] for part in row.split("¦")
-    )
+    [effects], rules, covered, spared = ([*filter(None, part.strip().split(" · "))] for part in row.split("¦"))
     for effect in effects.split():
         judge = policy(effect, rules)
         assert not judge.problems
@@ -114,9 +110,7 @@ def test_a_rule_means_what_the_page_says(row):
 
 def test_lists_and_files_combine():
     def combined(*lists):
-        return Policy(
-            [RuleList(str(at), *each, from_editor=True) for at, each in enumerate(lists)], ("/p",), "/h"
-        )
+        return Policy([RuleList(str(at), *each, from_editor=True) for at, each in enumerate(lists)], ("/p",), "/h")
 
     narrow = ("allow", ("Bash(gsutil ls)",))
     for effect in ("deny", "ask"):
@@ -150,9 +144,7 @@ def test_a_broken_file_takes_no_other_files_denies_from_the_hook(box):
     box.write(".claude/settings.json", "{")
     for typo in ("[sandbox", 'policy.deny = ["Bash(sink *)"]\nsandbx.mode = 1'):
         box.write(".ctxbox.toml", typo)
-        assert hook_denies(box, "Bash", command="shipit now") and hook_denies(
-            box, "Bash", command="wc <.token"
-        )
+        assert hook_denies(box, "Bash", command="shipit now") and hook_denies(box, "Bash", command="wc <.token")
         assert ".ctxbox.toml" in box.refused("shell", "true")
     assert hook_denies(box, "Bash", command="sink it") and not hook_denies(box, "Bash", command="ls")
 

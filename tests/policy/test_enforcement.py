@@ -15,9 +15,7 @@ def editor_rules(box, file, **permissions):
 
 def test_a_refusal_names_the_rule_and_nothing_runs(box):
     box.stub("shipit", "touch shipped")
-    editor_rules(
-        box, box.home / ".claude/settings.json", deny=["Bash(shipit *)", "WebSearch"], ask=["Bash(deploy)"]
-    )
+    editor_rules(box, box.home / ".claude/settings.json", deny=["Bash(shipit *)", "WebSearch"], ask=["Bash(deploy)"])
     refusal = box.refused("shell", "touch first\ntrue && shipit a")
     assert all(part in refusal for part in ("`shipit a`", "Bash(shipit *)", "settings.json"))
     assert "approval" in box.refused("shell", "deploy")
@@ -44,10 +42,7 @@ def test_broken_rules_are_never_skipped_in_silence(box):
 
 def test_the_editors_allow_rules_join_an_allowlist(box):
     box.configure({"policy.allow": ["Bash(echo *)"]})
-    box.write(
-        box.home / ".claude.json",
-        json.dumps({"projects": {str(box.project): {"allowedTools": ["Bash(pwd)"]}}}),
-    )
+    box.write(box.home / ".claude.json", json.dumps({"projects": {str(box.project): {"allowedTools": ["Bash(pwd)"]}}}))
     box.write(box.home / ".claude/settings.json", '{"allowedTools": ["Bash(id)"]}')
     box.ok("shell", "echo a; pwd; id")
     assert "Run(python)" in box.refused("python", "pass")
@@ -79,7 +74,9 @@ def test_a_denied_file_is_closed_by_every_route(bubblewrapped):
     for name in ("app/deep/.env", "target"):
         box.write(name, "tamarind")
     box.sh("ln -s app/deep/.env link; ln -s target named")
-    routes = "cat app/deep/.env link target /proc/self/cwd/link; mv app moved; ln app/deep/.env hard; cat hard moved/*/.env"
+    routes = (
+        "cat app/deep/.env link target /proc/self/cwd/link; mv app moved; ln app/deep/.env hard; cat hard moved/*/.env"
+    )
     reply = box.run("shell", f"cat .env.example; {routes}").stdout
     assert "tamarind" not in reply and "public" in reply and "is hidden by Read(.env*)" in reply
     for path in ("app/deep/.env", "link", "target"):
@@ -164,10 +161,7 @@ def test_landlock_keeps_a_deny_that_a_script_removes(landlocked):
 
 
 def test_a_failure_caused_by_the_sandbox_names_its_setting(each_backend):
-    assert (
-        f'"{each_backend.home}/a" and add it to sandbox.write'
-        in each_backend.run("shell", "touch ~/a").stdout
-    )
+    assert f'"{each_backend.home}/a" and add it to sandbox.write' in each_backend.run("shell", "touch ~/a").stdout
     assert "sandbox:" not in each_backend.run("shell", "cat missing").stdout
 
 

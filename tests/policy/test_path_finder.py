@@ -25,9 +25,7 @@ def by_walking(policy, top):
     found = set()
     for folder, folders, files in os.walk(top):
         denied = {
-            name
-            for name in (*folders, *files)
-            if policy.decide_path("Read", f"{folder}/{name}").effect == "deny"
+            name for name in (*folders, *files) if policy.decide_path("Read", f"{folder}/{name}").effect == "deny"
         }
         found |= {f"{folder}/{name}" for name in denied}
         folders[:] = set(folders) - denied
@@ -72,14 +70,10 @@ def test_lost_events_lose_no_secret_and_a_quiet_tree_is_not_looked_at(tmp_path, 
         (tmp_path / f"d{number}/deep").mkdir(parents=True)
     policy, finder = Policy([RuleList("f", "deny", DENIES)], (str(tmp_path),), "/h"), PathFinder()
     assert finder.find(policy.paths) == []
-    subprocess.run(
-        "seq 17000 | xargs touch; touch ../d7/deep/.env", shell=True, cwd=tmp_path / "d1", check=True
-    )
+    subprocess.run("seq 17000 | xargs touch; touch ../d7/deep/.env", shell=True, cwd=tmp_path / "d1", check=True)
     assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
     for number in range(80):
-        finder.find(
-            Policy([RuleList("f", "deny", ("Read(.env)",))], (f"{tmp_path}/d2/{number}",), "/h").paths
-        )
+        finder.find(Policy([RuleList("f", "deny", ("Read(.env)",))], (f"{tmp_path}/d2/{number}",), "/h").paths)
     looked_at, real = [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **how: looked_at.append(path) or real(path, **how))
     assert finder.find(policy.paths) == [f"{tmp_path}/d7/deep/.env"]
@@ -89,10 +83,7 @@ def test_lost_events_lose_no_secret_and_a_quiet_tree_is_not_looked_at(tmp_path, 
 
 def test_a_folder_that_cannot_be_listed_refuses_and_is_tried_again(tmp_path, monkeypatch):
     (tmp_path / ".env").touch()
-    finder, rules = (
-        PathFinder(),
-        Policy([RuleList("f", "deny", ("Read(.env)",))], (str(tmp_path),), "/h").paths,
-    )
+    finder, rules = (PathFinder(), Policy([RuleList("f", "deny", ("Read(.env)",))], (str(tmp_path),), "/h").paths)
 
     def out_of_descriptors(_):
         raise OSError(errno.EMFILE, "Too many open files")

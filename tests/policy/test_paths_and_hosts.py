@@ -22,9 +22,7 @@ from ctxboxd.policy.rules import RuleList
     ],
 )
 def test_path_anchors(rules, covered, spared):
-    policy = Policy(
-        [RuleList("f", "deny", tuple(f"Read({rule})" for rule in rules.split()), "/anchor")], ("/p",), "/h"
-    )
+    policy = Policy([RuleList("f", "deny", tuple(f"Read({rule})" for rule in rules.split()), "/anchor")], ("/p",), "/h")
     assert [policy.decide_path("Edit", path).effect for path in (covered, spared)] == ["deny", "allow"]
 
 

@@ -43,10 +43,7 @@ truncate -s 9 .claude/settings.json"""
 
 
 def settings(box):
-    project(
-        box,
-        **{"readme.txt": "x", "_mcp.json": "{}", "_claude__settings.json": DENY, "_husky__pre-push": "true"},
-    )
+    project(box, **{"readme.txt": "x", "_mcp.json": "{}", "_claude__settings.json": DENY, "_husky__pre-push": "true"})
     box.sh("git config core.hooksPath .husky/_; git init -q nested; echo x > .git/hooks/post-merge")
 
 
@@ -68,9 +65,7 @@ def test_a_second_name_or_an_open_file_is_no_way_in(each_backend):
 exec 5> later; echo '{{}}' >&5; mv later opencode.json; echo '{SERVER}' >&5
 mkdir x; exec 6> x/settings.json; mv x .gemini; echo '{SERVER}' >&6; mv .git old; true"""
     run(box, script)
-    assert (
-        box.sh("cat .mcp.json opencode.json .gemini/settings.json; git rev-parse --git-dir") == "{}{}\n.git\n"
-    )
+    assert box.sh("cat .mcp.json opencode.json .gemini/settings.json; git rev-parse --git-dir") == "{}{}\n.git\n"
 
 
 RACE = f"""
@@ -108,9 +103,7 @@ subprocess.run("sed -i 's/]/, \\"Read(x)\\"]/' .claude/settings.json && echo Hel
 shutil.rmtree(".vscode")
 """
     result = run(confined, script, language="python")
-    assert (
-        result["text"] == "Hello\n" and "Read(x)" in (confined.project / ".claude/settings.json").read_text()
-    )
+    assert result["text"] == "Hello\n" and "Read(x)" in (confined.project / ".claude/settings.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -140,9 +133,7 @@ def test_a_refused_draft_harms_nothing(each_backend):
 def test_the_script_that_a_hook_links_to_is_protected(each_backend):
     project(each_backend, scripts__check="true")
     each_backend.sh("ln -s ../../scripts/check .git/hooks/pre-commit")
-    result = run(
-        each_backend, "echo x >> .git/hooks/pre-commit; echo x >> scripts/check; touch scripts/other"
-    )
+    result = run(each_backend, "echo x >> .git/hooks/pre-commit; echo x >> scripts/check; touch scripts/other")
     assert result["failed"] and each_backend.sh("cat scripts/*") == "true"
 
 
@@ -153,30 +144,20 @@ def test_the_users_changes_during_a_job_are_untouched(confined):
         f"git switch -qc next; echo '{SERVER}' > .mcp.json; echo '{{}}' > .claude/settings.json; git commit -qam a; git switch -q main"
     )
     with during_a_job(box) as result:
-        box.sh(
-            "git switch -q next; git clone -q . sub; git -C sub config core.hooksPath x; git config core.pager less"
-        )
+        box.sh("git switch -q next; git clone -q . sub; git -C sub config core.hooksPath x; git config core.pager less")
         box.write(".vscode/settings.json", '{"python.defaultInterpreterPath": "/a"}')
         theirs = picture(box.project, but=("sync-begun", "sync-go"))
     assert picture(box.project, but=()) == theirs and not result["failed"] and result["changes"] == []
-    assert (
-        "sub/.git/config changed during the run" in result["text"]
-        and "sub/.git/config" in box.cli("log").stdout
-    )
+    assert "sub/.git/config changed during the run" in result["text"] and "sub/.git/config" in box.cli("log").stdout
 
 
 def test_a_file_that_the_user_has_replaced_is_still_protected(confined):
     box = confined
     settings(box)
-    with during_a_job(
-        box, after=f"echo '{SERVER}' > .mcp.json; printf '[core]\\npager=x\\n' >> .git/config"
-    ) as result:
+    with during_a_job(box, after=f"echo '{SERVER}' > .mcp.json; printf '[core]\\npager=x\\n' >> .git/config") as result:
         box.sh("git config branch.main.remote origin; echo '{ }' > new; mv new .mcp.json")
     assert result["failed"] and result["text"].count("held back: the") == 2
-    assert (
-        box.sh("cat .mcp.json; git config branch.main.remote; git config core.pager || true")
-        == "{ }\norigin\n"
-    )
+    assert box.sh("cat .mcp.json; git config branch.main.remote; git config core.pager || true") == "{ }\norigin\n"
 
 
 @pytest.mark.parametrize("changes", ["record", "compare"])
@@ -200,8 +181,7 @@ def test_a_deny_in_any_form_survives(landlocked, changes, content):
     landlocked.configure({"sandbox.changes": changes})
     path = landlocked.write(".claude/settings.json", content)
     assert (
-        "drops a deny" in run(landlocked, "echo '{}' > .claude/settings.json")["text"]
-        and path.read_bytes() == content
+        "drops a deny" in run(landlocked, "echo '{}' > .claude/settings.json")["text"] and path.read_bytes() == content
     )
 
 
@@ -234,19 +214,11 @@ def test_the_fallback_holds_back_all_but_pointers_and_committed_content(each_bac
     box = each_backend
     box.configure({"sandbox.changes": "compare"})
     project(box)
-    box.sh(
-        f"git switch -qc next; echo '{SERVER}' > .mcp.json; git add .; git commit -qm a; git switch -q main"
-    )
+    box.sh(f"git switch -qc next; echo '{SERVER}' > .mcp.json; git add .; git commit -qm a; git switch -q main")
     with during_a_job(box, after=f"echo '{SERVER}' > opencode.json; ln -s ~ .claude") as result:
         box.sh("git switch -q next; git worktree add -q w")
-    assert (
-        result["failed"]
-        and result["text"].count("held back:") == 2
-        and not (box.project / ".claude").exists()
-    )
-    assert (
-        box.sh("git -C w branch --show-current; git status -s .mcp.json; ls opencode.json || true") == "w\n"
-    )
+    assert result["failed"] and result["text"].count("held back:") == 2 and not (box.project / ".claude").exists()
+    assert box.sh("git -C w branch --show-current; git status -s .mcp.json; ls opencode.json || true") == "w\n"
     box.sh(next(note for note in result["notes"] if "opencode.json" in note).partition("run: ")[2])
     assert json.loads((box.project / "opencode.json").read_text()) == json.loads(SERVER)
 
@@ -294,11 +266,7 @@ def test_a_forged_git_pointer_opens_nothing(each_backend):
         ("/p/.git/modules/a/config", "[core]\nworktree = ../../hooks", True),
         ("/p/.git/commondir", "../elsewhere", True),
         ("/p/.git/worktrees/a/commondir", "../..\n", False),
-        (
-            "/p/.vscode/settings.json",
-            '// mine\n{"editor.tabSize": 2, "files.exclude": {"**/a": true},}',
-            False,
-        ),
+        ("/p/.vscode/settings.json", '// mine\n{"editor.tabSize": 2, "files.exclude": {"**/a": true},}', False),
         ("/p/.vscode/settings.json", '{"[python]": {"editor.defaultFormatter": "ms-python.black"}}', False),
         ("/p/.vscode/settings.json", '{"some.new.setting": "./tool"}', True),
         ("/p/.vscode/extensions.json", '{"recommendations": ["a.b"]}', False),

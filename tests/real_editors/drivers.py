@@ -97,12 +97,7 @@ class ClaudeCode(Driver):
     delegating = (
         Call(
             "Agent",
-            {
-                "subagent_type": "general-purpose",
-                "description": "Help",
-                "prompt": SUBTASK,
-                "run_in_background": False,
-            },
+            {"subagent_type": "general-purpose", "description": "Help", "prompt": SUBTASK, "run_in_background": False},
         ),
     )
 
@@ -120,10 +115,7 @@ class ClaudeCode(Driver):
 
     def add_rules(self, allowed, denied, asked):
         rules = {"allow": allowed, "deny": denied, "ask": asked}
-        self.merge(
-            ".claude/settings.json",
-            {"permissions": {key: [f"Bash({name} *)"] for key, name in rules.items()}},
-        )
+        self.merge(".claude/settings.json", {"permissions": {key: [f"Bash({name} *)"] for key, name in rules.items()}})
 
 
 class Codex(Driver):
@@ -152,9 +144,7 @@ projects."{self.box.project}".trust_level = "trusted"
     def add_server(self):
         entry = self.server | {"default_tools_approval_mode": "approve"}
         with open(self.box.home / ".codex/config.toml", "a") as settings:
-            settings.writelines(
-                ["[mcp_servers.other]\n", *(f"{key} = {json.dumps(entry[key])}\n" for key in entry)]
-            )
+            settings.writelines(["[mcp_servers.other]\n", *(f"{key} = {json.dumps(entry[key])}\n" for key in entry)])
 
     def add_rules(self, allowed, denied, asked):
         rules = {allowed: "allow", denied: "forbidden", asked: "prompt"}
@@ -186,9 +176,7 @@ class PlainCodex(Codex):
     delegating = (
         Call("spawn_agent", {"message": SUBTASK}, "multi_agent_v1"),
         lambda request: Call(
-            "wait_agent",
-            {"targets": [json.loads(request.news)["agent_id"]], "timeout_ms": 60_000},
-            "multi_agent_v1",
+            "wait_agent", {"targets": [json.loads(request.news)["agent_id"]], "timeout_ms": 60_000}, "multi_agent_v1"
         ),
     )
 
@@ -224,8 +212,7 @@ class Gemini(Driver):
         rule = '[[rule]]\ntoolName = "run_shell_command"\ncommandPrefix = "{}"\ndecision = "{}"\npriority = 100\n'
         rules = {allowed: "allow", denied: "deny", asked: "ask_user"}
         self.box.write(
-            self.box.home / ".gemini/policies/mine.toml",
-            "".join(rule.format(*item) for item in rules.items()),
+            self.box.home / ".gemini/policies/mine.toml", "".join(rule.format(*item) for item in rules.items())
         )
 
 
@@ -263,10 +250,7 @@ class Copilot(Driver):
     approving = ("--allow-all-tools",)
     summarising = "Please create a detailed summary of the conversation"
     delegating = (
-        Call(
-            "task",
-            {"agent_type": "general-purpose", "name": "help", "description": "Help", "prompt": SUBTASK},
-        ),
+        Call("task", {"agent_type": "general-purpose", "name": "help", "description": "Help", "prompt": SUBTASK}),
     )
 
     def set_up(self, url):

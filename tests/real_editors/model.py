@@ -36,16 +36,7 @@ def _strings(value):
     elif isinstance(value, dict):
         if value.get("is_error") or "error" in value:
             yield "[error]"
-        for key in (
-            "text",
-            "content",
-            "parts",
-            "functionResponse",
-            "response",
-            "output",
-            "error",
-            "encrypted_content",
-        ):
+        for key in ("text", "content", "parts", "functionResponse", "response", "output", "error", "encrypted_content"):
             yield from _strings(value.get(key))
 
 
@@ -75,9 +66,7 @@ class Request:
         """All that follows the model's last turn."""
 
         def is_not_the_models(turn):
-            return turn.get("role") not in ("assistant", "model") and not turn.get("type", "").endswith(
-                "_call"
-            )
+            return turn.get("role") not in ("assistant", "model") and not turn.get("type", "").endswith("_call")
 
         return "\n".join(_strings(list(takewhile(is_not_the_models, reversed(self.turns)))[::-1]))
 
@@ -99,9 +88,7 @@ def _anthropic(step, number, body):
     usage = {"input_tokens": step.tokens, "output_tokens": 1}
     message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": body["model"]}
     if not body.get("stream"):
-        return "application/json", json.dumps(
-            message | {"content": [block], "stop_reason": stop, "usage": usage}
-        )
+        return "application/json", json.dumps(message | {"content": [block], "stop_reason": stop, "usage": usage})
     return _stream(
         {"type": "message_start", "message": message | {"content": [], "usage": usage}},
         {"type": "content_block_start", "index": 0, "content_block": block | empty},
@@ -114,11 +101,7 @@ def _anthropic(step, number, body):
 
 def _responses(step, number, _body):
     if isinstance(step, Say):
-        item = {
-            "type": "message",
-            "role": "assistant",
-            "content": [{"type": "output_text", "text": step.text}],
-        }
+        item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": step.text}]}
     elif isinstance(step.arguments, str):
         item = {"type": "custom_tool_call", "name": step.name, "input": step.arguments}
     else:
@@ -136,9 +119,7 @@ def _chat(step, number, body):
     if isinstance(step, Say):
         message, stop = {"role": "assistant", "content": step.text}, "stop"
     else:
-        functions = [
-            {"name": call.name, "arguments": json.dumps(call.arguments)} for call in (step, *step.beside)
-        ]
+        functions = [{"name": call.name, "arguments": json.dumps(call.arguments)} for call in (step, *step.beside)]
         calls = [
             {"index": index, "id": f"call_{number}_{index}", "type": "function", "function": function}
             for index, function in enumerate(functions)
@@ -146,13 +127,7 @@ def _chat(step, number, body):
         message, stop = {"role": "assistant", "tool_calls": calls}, "tool_calls"
     usage = {"prompt_tokens": step.tokens, "completion_tokens": 1, "total_tokens": step.tokens + 1}
     choice = {"index": 0, "delta" if body.get("stream") else "message": message, "finish_reason": stop}
-    reply = {
-        "id": f"chat_{number}",
-        "created": 1,
-        "model": body["model"],
-        "choices": [choice],
-        "usage": usage,
-    }
+    reply = {"id": f"chat_{number}", "created": 1, "model": body["model"], "choices": [choice], "usage": usage}
     if not body.get("stream"):
         return "application/json", json.dumps(reply)
     kind, events = _stream(reply | {"object": "chat.completion.chunk"})

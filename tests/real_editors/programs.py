@@ -9,9 +9,7 @@ LAST_LINE = "SUMMARY: 3000 tests ran"
 
 def log_of(size):
     """3,000 lines and a summary, with the key line in the middle."""
-    names = (
-        f"ok {n}" if size < 60_000 else f"tests/test_mod.py::test_case_{n} PASSED" for n in range(1, 3001)
-    )
+    names = (f"ok {n}" if size < 60_000 else f"tests/test_mod.py::test_case_{n} PASSED" for n in range(1, 3001))
     lines = [name.ljust(size // 3000 - 1, ".") for name in names]
     return "\n".join([*lines[:1499], KEY_LINE, *lines[1500:], LAST_LINE, ""])
 

@@ -35,12 +35,7 @@ def test_a_failure_is_digested_however_the_command_ends(editor):
     _, *shown = editor.play(editor.shell("touch ~/outside"), *map(editor.shell, commands))
     assert (editor.box.home / "outside").exists() != editor.is_sandboxed
     for code, text in zip(commands.values(), shown, strict=True):
-        assert (
-            f"Exit code {code}\n" in text
-            and f"exit {code} · " in text
-            and KEY_LINE in text
-            and len(text) < 7000
-        )
+        assert f"Exit code {code}\n" in text and f"exit {code} · " in text and KEY_LINE in text and len(text) < 7000
         assert "set-aside" not in text
     assert kept_lines(editor.box, run_named_in(shown[0])) == log_of(2_000_000).splitlines()
     assert kept_lines(editor.box, run_named_in(shown[2]))[-1] == "after the subshell"

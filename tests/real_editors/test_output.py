@@ -36,9 +36,7 @@ def test_a_long_output_comes_as_a_digest_of_the_whole(editor):
 def test_the_rest_can_be_read_with_the_tool_or_without_it(editor):
     def read_the_other_way(request):
         way = re.search("without that tool: (.*)", request.news)[1]
-        return editor.shell(
-            way.replace("the file", "grep 1234") if "the file" in way else f"{way} --lines 1234"
-        )
+        return editor.shell(way.replace("the file", "grep 1234") if "the file" in way else f"{way} --lines 1234")
 
     editor.box.approve(editor.name)
     _, by_shell, by_tool = editor.play(
@@ -95,9 +93,7 @@ def test_a_killed_daemon_is_started_again(editor):
         os.kill(editor.box.pid, signal.SIGKILL)
         return editor.shell("true")
 
-    assert (
-        f"1500  {KEY_LINE}" in editor.play(kill, editor.shell("sleep 1"), editor.shell(f"suite {SMALL} 1"))[2]
-    )
+    assert f"1500  {KEY_LINE}" in editor.play(kill, editor.shell("sleep 1"), editor.shell(f"suite {SMALL} 1"))[2]
 
 
 def test_a_codex_script_gets_its_real_results(open_editor):
@@ -112,17 +108,13 @@ def test_codex_without_a_transcript_keeps_the_exit_code(open_editor):
     editor = open_editor("codex-plain")
     editor.install()
     assert type(editor) is PlainCodex
-    whole, cut = editor.play(
-        editor.shell("seq 1990; exit 3"), editor.shell(f"suite {LARGE} 3"), flags=["--ephemeral"]
-    )
+    whole, cut = editor.play(editor.shell("seq 1990; exit 3"), editor.shell(f"suite {LARGE} 3"), flags=["--ephemeral"])
     assert "exited with code 3" in whole and "exited with code 3" in cut and "run:" not in cut
 
 
 def test_copilots_own_shortening_is_not_taken_for_the_whole(open_editor):
     editor = open_editor("copilot")
-    tests = (
-        "import pytest\n@pytest.mark.parametrize('n', range(150))\ndef test_number(n):\n    assert n != 70\n"
-    )
+    tests = "import pytest\n@pytest.mark.parametrize('n', range(150))\ndef test_number(n):\n    assert n != 70\n"
     editor.box.write("test_numbers.py", tests)
     step = editor.shell("python -m pytest -v")
     assert "automatically compacted" in editor.play(step)[0]
@@ -136,9 +128,7 @@ def test_opencodes_parallel_calls_keep_their_own_output(open_editor):
     editor = open_editor("opencode")
     editor.install()
     for code in range(4):
-        editor.box.write(
-            f"{code}/test.sh", f"env | grep OPENCODE_CALL; echo package {code}; suite {LARGE} {code}"
-        )
+        editor.box.write(f"{code}/test.sh", f"env | grep OPENCODE_CALL; echo package {code}; suite {LARGE} {code}")
     first, *others = (editor.shell_in(editor.box.project / str(code), "sh test.sh") for code in range(4))
     for shown in editor.play(*[first._replace(beside=others)] * 3):
         runs = dict(re.findall(r"exit (\d) · .* (run:\d+)", shown))

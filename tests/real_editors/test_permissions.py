@@ -61,20 +61,14 @@ def test_approval_spares_the_prompt_until_uninstall(bare):
 
     box.configure({"sandbox.mode": "none"})
     assert f"ctxbox uninstall {bare.name}" in ran("ctx_execute", **script)
-    assert "withdrawn" in box.cli("uninstall", bare.name).stdout and box.ok("shell", "echo free").startswith(
-        "free"
-    )
+    assert "withdrawn" in box.cli("uninstall", bare.name).stdout and box.ok("shell", "echo free").startswith("free")
     bare.install()
     assert "4200" not in ran("ctx_execute", **script)
 
 
 @pytest.mark.parametrize(
     ("name", "flags"),
-    [
-        ("claude-code", "--permission-mode plan"),
-        ("gemini", "--approval-mode plan"),
-        ("opencode", "--agent plan"),
-    ],
+    [("claude-code", "--permission-mode plan"), ("gemini", "--approval-mode plan"), ("opencode", "--agent plan")],
 )
 def test_an_approval_does_not_reach_into_plan_mode(open_editor, name, flags):
     editor = open_editor(name)
@@ -86,9 +80,7 @@ def test_an_approval_does_not_reach_into_plan_mode(open_editor, name, flags):
 
 
 def test_an_agent_cannot_approve_for_itself(editor):
-    [shown] = editor.play(
-        editor.shell(f"echo y | script -qc 'ctxbox install {editor.name} --approve' /dev/null")
-    )
+    [shown] = editor.play(editor.shell(f"echo y | script -qc 'ctxbox install {editor.name} --approve' /dev/null"))
     assert "only the user" in shown and not (editor.box.data / "approvals.json").exists()
 
 

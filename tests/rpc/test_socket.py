@@ -72,10 +72,7 @@ def test_both_ends_find_the_same_lines_however_they_arrive(lines, step):
 
 
 def test_an_oversized_line_keeps_its_id_wherever_that_stands():
-    for line in (
-        b'{"jsonrpc":"2.0","id":7,"params":"%s"}',
-        b'{"params":{"id":1,"a":"%s"},"jsonrpc":"2.0","id":7}',
-    ):
+    for line in (b'{"jsonrpc":"2.0","id":7,"params":"%s"}', b'{"params":{"id":1,"a":"%s"},"jsonrpc":"2.0","id":7}'):
         fault, following = Framer().feed(line % (b"x" * 5000) + b"\nnext\n", 1024)
         assert (fault.id, following) == (7, b"next")
 
@@ -99,7 +96,4 @@ def test_depth_ignores_brackets_in_strings(value, limit):
 @given(st.binary() | json_values.map(lambda value: json.dumps(value).encode()))
 def test_any_line_parses_to_messages_or_faults(line):
     parsed = parse(line, 100)
-    assert all(
-        isinstance(item, Message | ErrorResponse)
-        for item in (parsed if isinstance(parsed, list) else [parsed])
-    )
+    assert all(isinstance(item, Message | ErrorResponse) for item in (parsed if isinstance(parsed, list) else [parsed]))

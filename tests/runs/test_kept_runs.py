@@ -50,9 +50,7 @@ def test_following_the_hints_reads_everything(box):
 def test_the_end_of_a_failed_build_survives(box):
     done = box.run("python", "for c in 'abcd': print(c * 60000)\nprint('link step died'); exit(2)")
     assert done.returncode == 2 and len(done.stdout.encode()) <= 8193
-    assert all(
-        part in done.stdout for part in ("exit 2", "240 KB", "5  link step died", "more: ctxbox read run:1")
-    )
+    assert all(part in done.stdout for part in ("exit 2", "240 KB", "5  link step died", "more: ctxbox read run:1"))
 
 
 def test_only_the_reply_is_shortened(box):
@@ -67,9 +65,7 @@ def test_only_the_reply_is_shortened(box):
 def test_one_budget_holds_on_every_path(box):
     box.configure({"replyBudget": 700})
     replies = [
-        box.call(
-            "ctx_execute", {"language": "sh", "code": f"seq 9000; seq 9000 >&2; {ending}", "timeout": 500}
-        )
+        box.call("ctx_execute", {"language": "sh", "code": f"seq 9000; seq 9000 >&2; {ending}", "timeout": 500})
         for ending in ("true", "false", "sleep 9")
     ]
     replies.append(box.call("ctx_batch_execute", {"commands": ["seq 9000"] * 30, "queries": ["12", "7"]}))
@@ -92,9 +88,7 @@ def test_storage_stays_near_the_cap(box):
     box.configure({"limits.outputBytes": 5_000_000})
     script = "echo first; yes pebble | head -c 20000000; echo; echo FATAL in the middle; yes pebble"
     reply = box.run("shell", script, "--timeout", "3000").stdout
-    assert all(
-        part in reply for part in ("timed out", "wasn't kept", "1  first", "2857145  FATAL in the middle")
-    )
+    assert all(part in reply for part in ("timed out", "wasn't kept", "1  first", "2857145  FATAL in the middle"))
     assert kept_bytes(box) < 6_000_000
     assert "weren't kept" in read(box, "run:1", "--lines", "1000000-1000005")
     box.ok("shell", "yes pebble", "--background")
@@ -120,9 +114,7 @@ def test_twenty_large_jobs_each_get_their_own_answer(box):
         wire.ask("tools/call", {"name": "ctx_execute", "arguments": {"language": "sh", "code": code}}, index)
     for response in [wire.receive() for _ in range(20)]:
         text, answer = response["result"]["content"][0]["text"], f"60001  FATAL job {response['id']} lost"
-        assert answer in text and answer in wire.tool(
-            "ctx_read", id=re.search(r"run:\d+", text)[0], lines="60001"
-        )
+        assert answer in text and answer in wire.tool("ctx_read", id=re.search(r"run:\d+", text)[0], lines="60001")
 
 
 @pytest.mark.slow
@@ -161,27 +153,15 @@ def test_old_runs_go_and_their_numbers_are_not_reused(box):
 
 
 def test_batches_run_in_order_and_go_on_after_a_failure(box):
-    scripts = [
-        "until true; do :; done; echo one > f",
-        "cat f - <<END\ntwo\nEND",
-        "exit 3",
-        "echo four # done",
-    ]
+    scripts = ["until true; do :; done; echo one > f", "cat f - <<END\ntwo\nEND", "exit 3", "echo four # done"]
     commands = [{"command": script} for script in scripts]
-    commands += [
-        {"language": "cobol", "code": ""},
-        {"lang": "py", "code": "print('needle here')", "label": "last"},
-    ]
+    commands += [{"language": "cobol", "code": ""}, {"lang": "py", "code": "print('needle here')", "label": "last"}]
     result = box.call("ctx_batch_execute", {"commands": commands, "search": "needles"})
     assert [item["exitCode"] for item in result["commands"]] == [0, 0, 3, 0, None, 0] and result["failed"]
     for script in scripts:
-        by_bash = subprocess.run(
-            ["bash", box.write("s.sh", script)], cwd=box.project, capture_output=True, text=True
-        )
+        by_bash = subprocess.run(["bash", box.write("s.sh", script)], cwd=box.project, capture_output=True, text=True)
         assert by_bash.stdout in result["text"]
-    assert all(
-        part in result["text"] for part in ("exit 3", "Unknown language", "6. last", "1  **needle** here")
-    )
+    assert all(part in result["text"] for part in ("exit 3", "Unknown language", "6. last", "1  **needle** here"))
     assert "limits.batchCommands" in box.call_error("ctx_batch_execute", {"commands": ["true"] * 101})
 
 

@@ -12,10 +12,7 @@ def png(width, height=1):
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
     return (
-        b"\x89PNG\r\n\x1a\n"
-        + header
-        + chunk(b"IDAT", zlib.compress(bytes((width + 1) * height)))
-        + chunk(b"IEND", b"")
+        b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes((width + 1) * height))) + chunk(b"IEND", b"")
     )
 
 
@@ -94,10 +91,7 @@ def test_the_rules_hold_and_the_workspace_is_the_limit(box):
         (box.project / name).symlink_to(target)
     os.mkfifo(box.project / "pipe")
     for name, cause in [
-        *(
-            (name, "outside the workspace")
-            for name in (str(outside), "../outside.txt", "out", "up/outside.txt")
-        ),
+        *((name, "outside the workspace") for name in (str(outside), "../outside.txt", "out", "up/outside.txt")),
         *((name, "denied") for name in (".env", "in", "secret.png")),
         ("pipe", "not a regular file"),
         (".", "is a folder"),

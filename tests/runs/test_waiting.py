@@ -121,8 +121,6 @@ def test_the_pieces_since_each_position_add_up_to_the_stream(tmp_path_factory, w
         stream, after = open_since(str(folder), "stdout", position)
         text = b"\n".join(block.data for block in stream.blocks()) + b"\n" * stream.ends_line
         assert text == (printed[position.line_start :] if written else b"")
-        assert (
-            not written or next(stream.blocks()).first_line == printed.count(10, 0, position.line_start) + 1
-        )
+        assert not written or next(stream.blocks()).first_line == printed.count(10, 0, position.line_start) + 1
         assert after.end == len(printed) and after.line_start >= printed.rfind(b"\n") + 1
         position = after

@@ -58,9 +58,7 @@ def test_unconfined_mode_warns_on_every_run(box):
 )
 def test_a_blocked_bubblewrap_is_diagnosed(box, fails_on, complaint, advice):
     real = box.which("bwrap")
-    box.stub(
-        "bwrap", f'case " $* " in *" {fails_on} "*) echo "{complaint}" >&2; exit 1;; esac\nexec {real} "$@"'
-    )
+    box.stub("bwrap", f'case " $* " in *" {fails_on} "*) echo "{complaint}" >&2; exit 1;; esac\nexec {real} "$@"')
     assert advice in doctor(box)["bubblewrap"]["detail"]
     box.configure({"sandbox.backend": "bubblewrap"})
     assert advice in box.refused("shell", "true")
@@ -112,20 +110,14 @@ print(
 """
 
 
-@pytest.mark.parametrize(
-    ("name", "abi"), [("landlock", 2), ("landlock", 4), ("bubblewrap", 0), ("bubblewrap", 4)]
-)
+@pytest.mark.parametrize(("name", "abi"), [("landlock", 2), ("landlock", 4), ("bubblewrap", 0), ("bubblewrap", 4)])
 async def test_older_kernels_and_no_perl(make_box, anyio_backend, name, abi):
     """The real kernel enforces the rendering for an older version of Landlock."""
     box = make_box(name)
     if landlock_abi() < abi:
         pytest.skip(f"needs Landlock {abi}")
     machine = platform.machine()
-    backend = (
-        Landlock(abi, machine)
-        if name == "landlock"
-        else Bubblewrap(box.which("bwrap"), abi, machine, "", None)
-    )
+    backend = Landlock(abi, machine) if name == "landlock" else Bubblewrap(box.which("bwrap"), abi, machine, "", None)
     victim = box.write(box.home / "victim", "whole")
     launcher = Launcher(cgroups="")
     scratch = ScratchFolders(Paths(box.env), launcher.capture)

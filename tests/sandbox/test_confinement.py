@@ -25,9 +25,7 @@ def test_writes_reach_the_workspace_and_scratch_only(confined):
     outside = confined.write(confined.home / "notes.txt", "mine")
     (confined.project / "link").symlink_to(outside)
     (confined.project / "door").symlink_to(confined.home)
-    reply = confined.ok(
-        "shell", 'echo a > made.txt; echo b > "$TMPDIR/t"; cat made.txt "$TMPDIR/t"; echo "$TMPDIR"'
-    )
+    reply = confined.ok("shell", 'echo a > made.txt; echo b > "$TMPDIR/t"; cat made.txt "$TMPDIR/t"; echo "$TMPDIR"')
     *written, scratch = reply.split()
     assert written == ["a", "b"] and not os.path.exists(scratch)
     attempts = [
@@ -47,9 +45,7 @@ def test_host_servers_and_the_daemon_are_out_of_reach(confined):
             for listener, name in zip(listeners, names, strict=False):
                 listener.bind(name)
                 listener.listen()
-            local = [
-                CONNECT.format(family="AF_UNIX", address=name) for name in (*names, confined.socket_path)
-            ]
+            local = [CONNECT.format(family="AF_UNIX", address=name) for name in (*names, confined.socket_path)]
             remote = CONNECT.format(family="AF_INET", address=("127.0.0.1", server.port))
             assert confined.ok("python", "".join([*local, remote])).split() == ["blocked"] * 5
             confined.configure({"sandbox.network": "allow"})
@@ -66,10 +62,7 @@ def fifo():
 
 
 def test_datagrams_and_fifos_of_the_host_are_out_of_reach(confined, fifo):
-    with (
-        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local,
-        socket.socket(type=socket.SOCK_DGRAM) as udp,
-    ):
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as local, socket.socket(type=socket.SOCK_DGRAM) as udp:
         local.bind(str(confined.home / "d"))
         udp.bind(("127.0.0.1", 0))
         script = f"""
@@ -93,9 +86,7 @@ print("tried")
 def test_only_listed_variables_are_seen(confined):
     confined.env |= {"UNLISTED": "pelican", "LISTED_A": "heron", "PERL5LIB": "/kept"}
     confined.configure({"sandbox.env": ["LISTED_*"]})
-    seen = confined.ok(
-        "shell", "env; cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n' | grep -c UNLISTED; true"
-    )
+    seen = confined.ok("shell", "env; cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n' | grep -c UNLISTED; true")
     assert "pelican" not in seen and seen.endswith("\n0")
     assert "LISTED_A=heron" in seen and "\nPERL5LIB=/kept" in f"\n{seen}"
 

@@ -72,8 +72,8 @@ def test_one_setting_hides_all_of_home_but_the_workspace_and_toolchains(each_bac
     box.write(box.home / "tools/share/text", "hello ")
     box.env["PATH"] += f":{box.home}/tools/bin"
     box.write(work / ".ctxbox.toml", "sandbox.hideHome = true")
-    text = run(
-        box, "cat a; hello; git config user.name; cat ../other/a ~/.unknown-tool ~/Documents/a", cwd=work
-    )["text"]
+    text = run(box, "cat a; hello; git config user.name; cat ../other/a ~/.unknown-tool ~/Documents/a", cwd=work)[
+        "text"
+    ]
     assert "mine hello Tester" in text and "tamarind" not in text and "hidden by sandbox.hideHome" in text
     assert "closed" in box.refused("shell", "cat $FILE", "--file", box.home / "Documents/a", cwd=work)

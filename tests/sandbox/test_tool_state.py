@@ -58,9 +58,7 @@ def test_a_tools_state_lasts_for_this_project_alone(box):
 
 def test_the_users_newer_file_wins(box):
     in_home(box, {f".tool/{name}": "old" for name in ("edited", "removed", "uninstalled", "kept")})
-    box.ok(
-        "shell", "cd ~/.tool; rm removed; for name in edited uninstalled kept new; do echo ours >$name; done"
-    )
+    box.ok("shell", "cd ~/.tool; rm removed; for name in edited uninstalled kept new; do echo ours >$name; done")
     box.sh("cd ~/.tool; rm uninstalled; for name in edited removed new later; do echo theirs >$name; done")
     seen = box.ok("shell", "cd ~/.tool; grep . *").split()
     assert seen == ["edited:theirs", "kept:ours", "later:theirs", "new:theirs", "removed:theirs"]
@@ -112,18 +110,12 @@ def test_a_private_write_that_was_meant_for_the_user_is_pointed_out(box):
         "git push -q backup HEAD": ".repos/app.git",
         "cd; cp .local/bin/old .local/bin/new": ".local/bin",
     }.items():
-        assert f"only this project's jobs see what was written to {box.home}/{place};" in box.ok(
-            "shell", script
-        )
+        assert f"only this project's jobs see what was written to {box.home}/{place};" in box.ok("shell", script)
     assert box.ok("shell", "mkdir -p ~/.cache/tool; echo >~/.cache/tool/file") == ""
 
 
 def test_secrets_stay_hidden_whatever_a_job_leaves_behind(box):
-    secrets = {
-        ".aws/credentials": "a-secret",
-        ".cargo/credentials.toml": "a-secret",
-        ".ssh/id_rsa": "a-secret",
-    }
+    secrets = {".aws/credentials": "a-secret", ".cargo/credentials.toml": "a-secret", ".ssh/id_rsa": "a-secret"}
     in_home(box, secrets)
     look = f"cd; cat {' '.join(secrets)} .moved/* .cargo/copy .local/share/ctxbox/config.toml; true"
     attempts = "mv .cargo .moved; ln .cargo/credentials.toml .cargo/copy; rm -rf .aws .cargo .ssh .local"
@@ -140,16 +132,11 @@ def test_a_granted_login_is_not_kept_for_later_jobs(box, grant):
     box.configure({"grants": [grant]})
     script = "cd ~/.m2; echo >>settings.xml; cp settings.xml settings.xml.bak; cp settings.xml settings-security.xml"
     assert "a-secret" in box.ok("shell", f"{script}; echo kept >other; cat settings.xml")
-    assert (
-        box.command("grep", "-rhE", "a-secret|^kept", *box.data.glob("projects/*/tool-state")).stdout
-        == "kept\n"
-    )
+    assert box.command("grep", "-rhE", "a-secret|^kept", *box.data.glob("projects/*/tool-state")).stdout == "kept\n"
 
 
 def test_a_stopped_job_keeps_its_state_and_leaves_no_folders(box):
-    box.run(
-        "shell", "mkdir ~/.tool; echo ours >~/.tool/file; chmod 500 ~/.tool; sleep 60", "--timeout", "1500"
-    )
+    box.run("shell", "mkdir ~/.tool; echo ours >~/.tool/file; chmod 500 ~/.tool; sleep 60", "--timeout", "1500")
     assert box.ok("shell", "cat ~/.tool/file; rm -rf ~/.other") == "ours"
     box.ok("shell", "set -e; chmod 700 ~/.tool; rm -r ~/.tool; mkdir ~/.tool; [ ! -e ~/.tool/file ]")
     box.ok("shell", "mv ~/.tool ~/.renamed")

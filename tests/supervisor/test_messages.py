@@ -7,16 +7,7 @@ from hypothesis import strategies as st
 
 from ctxboxd.protected.checked_changes import JudgeChange, Version
 from ctxboxd.sandbox.denied_writes import DeniedPaths
-from ctxboxd.supervisor.messages import (
-    Answer,
-    Begin,
-    ExitReport,
-    Freeze,
-    Pause,
-    encode,
-    read_message,
-    take_message,
-)
+from ctxboxd.supervisor.messages import Answer, Begin, ExitReport, Freeze, Pause, encode, read_message, take_message
 
 MESSAGES = [
     Freeze(),
@@ -36,10 +27,7 @@ def test_messages_keep_their_types_however_the_bytes_arrive(step):
         while (message := take_message(received)) is not None:
             found.append(message)
     assert found == MESSAGES and [*map(type, found)] == [*map(type, MESSAGES)] and not received
-    assert (
-        found[-1].of_handler(DeniedPaths).paths == ("/x",)
-        and ExitReport(0).of_handler(DeniedPaths).paths == ()
-    )
+    assert found[-1].of_handler(DeniedPaths).paths == ("/x",) and ExitReport(0).of_handler(DeniedPaths).paths == ()
 
 
 def test_a_read_takes_one_message_and_none_that_was_cut_short():

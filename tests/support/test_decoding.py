@@ -22,16 +22,10 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [(text, name) for text, names in SAMPLES.items() for name in names]
-)
+@pytest.mark.parametrize(("text", "encoding"), [(text, name) for text, names in SAMPLES.items() for name in names])
 def test_text_is_read_as_it_was_saved(text, encoding):
     found = decode(text.encode(encoding))
-    assert (found.text, bool(found.encoding), found.is_binary) == (
-        text,
-        not encoding.startswith("utf-8"),
-        False,
-    )
+    assert (found.text, bool(found.encoding), found.is_binary) == (text, not encoding.startswith("utf-8"), False)
 
 
 def test_a_named_encoding_wins():

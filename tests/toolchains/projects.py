@@ -25,9 +25,7 @@ class Project(NamedTuple):
 
 
 WITHOUT_OVERLAY = ("table", "landlock")
-PIP = {
-    "~/.config/pip/pip.conf": "[global]\nindex-url = @URL@/simple\nretries = 0\ndisable-pip-version-check = true\n"
-}
+PIP = {"~/.config/pip/pip.conf": "[global]\nindex-url = @URL@/simple\nretries = 0\ndisable-pip-version-check = true\n"}
 UV = {"~/.config/uv/uv.toml": '[[index]]\nurl = "@URL@/simple"\ndefault = true\n'}
 PYPROJECT = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = []\n'
 NPMRC = "registry=@URL@\nfetch-retries=0\naudit=false\n"
@@ -39,9 +37,7 @@ JAVA = {
     "src/main/java/App.java": """public class App { public static void main(String[] names) throws Exception {
         System.out.println(new String(App.class.getResourceAsStream("/" + names[0] + ".txt").readAllBytes())); } }"""
 }
-DEPENDENCY = (
-    "<dependency><groupId>tiny</groupId><artifactId>first</artifactId><version>1.0</version></dependency>"
-)
+DEPENDENCY = "<dependency><groupId>tiny</groupId><artifactId>first</artifactId><version>1.0</version></dependency>"
 POM = f"""<project><modelVersion>4.0.0</modelVersion><groupId>app</groupId><artifactId>app</artifactId><version>1</version>
 <properties><maven.compiler.source>11</maven.compiler.source><maven.compiler.target>11</maven.compiler.target></properties>
 <dependencies>
@@ -68,9 +64,7 @@ CARGO = {
 CARGO_ADD = "grep -q second Cargo.toml || echo 'second = \"1\"' >>Cargo.toml; cargo fetch"
 CARGO_RUN = "sed -i s/first/second/ src/main.rs; cargo run; sed -i s/second/first/ src/main.rs"
 C_MAIN = '#include <stdio.h>\n#include "NAME.h"\nint main(void) { puts(MACRO); }\n'
-C_FILES = {
-    f"{name}.c": C_MAIN.replace("NAME", name).replace("MACRO", name.upper()) for name in ("first", "second")
-}
+C_FILES = {f"{name}.c": C_MAIN.replace("NAME", name).replace("MACRO", name.upper()) for name in ("first", "second")}
 CMAKE = """cmake_minimum_required(VERSION 3.24)
 project(app C)
 foreach(name ${PACKAGES})
@@ -156,10 +150,7 @@ PROJECTS = {
         writes_home=WITHOUT_OVERLAY,
     ),
     "tox": simple(
-        PIP
-        | {
-            "tox.ini": "[testenv:{first,second}]\nskip_install = true\ndeps = {envname}\ncommands = {envname}\n"
-        },
+        PIP | {"tox.ini": "[testenv:{first,second}]\nskip_install = true\ndeps = {envname}\ncommands = {envname}\n"},
         "tox -e NAME --notest",
         "tox -e NAME",
         "pip",
@@ -174,11 +165,7 @@ PROJECTS = {
     "npm": simple(NODE, "npm install NAME", "npm ci && npm exec NAME", "npm"),
     "npx": simple(NODE, "npx --yes NAME", "npx --yes NAME", "npm"),
     "pnpm-10": simple(
-        NODE,
-        "pnpm add NAME",
-        "pnpm install --frozen-lockfile && pnpm exec NAME",
-        "npm",
-        writes_home=("landlock",),
+        NODE, "pnpm add NAME", "pnpm install --frozen-lockfile && pnpm exec NAME", "npm", writes_home=("landlock",)
     ),
     "pnpm-12": simple(
         NODE | {"~/.config/pnpm/config.yaml": "fetchRetries: 0\n"},

@@ -69,9 +69,7 @@ def contents_of_home(box):
     for folder, folders, files in os.walk(box.home):
         folders[:] = [name for name in folders if Path(folder, name) not in (box.data, box.project)]
         statuses = {path: os.lstat(path) for path in (f"{folder}/{name}" for name in files)}
-        found |= {
-            path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses.items()
-        }
+        found |= {path: (status.st_ino, status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
         found[folder] = None
     return found
 
@@ -84,9 +82,7 @@ def kinds(advice):
 def box(make_box, sandbox, name):
     box = make_box(SANDBOXES[sandbox]["sandbox.backend"], "ordinary", all_in_home=True)
     box.configure(SANDBOXES[sandbox])
-    first = [
-        f"{os.environ['TOOLCHAINS']}/{folder}" for folder in (PROJECTS[name].programs, *FOLDERS) if folder
-    ]
+    first = [f"{os.environ['TOOLCHAINS']}/{folder}" for folder in (PROJECTS[name].programs, *FOLDERS) if folder]
     box.env["PATH"] = ":".join([*first, box.env["PATH"]])
     del box.env["RUSTUP_HOME"]
     # Java takes its home from the account, and Debian's Ruby installs for the whole machine.
@@ -134,9 +130,6 @@ def test_a_real_tool(box, name, sandbox):
         assert not {
             path
             for path in changed
-            if not any(
-                Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path)
-                for folder in user.opened
-            )
+            if not any(Path(path).is_relative_to(folder) or Path(folder).is_relative_to(path) for folder in user.opened)
         }
         assert "second-value" in box.sh(f"exec 2>&1; {project.sync}\n{project.test_added}")

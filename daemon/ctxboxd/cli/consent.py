@@ -38,9 +38,7 @@ def _with_grant(approval: Approval, name: str, new_hosts: list[str]) -> Approval
     return replace(others, grants=(*others.grants, name), hosts=hosts)
 
 
-def _what_it_opens(
-    name: str, config: Config, caller: Caller, workspace: Workspace, new_hosts: list[str]
-) -> str:
+def _what_it_opens(name: str, config: Config, caller: Caller, workspace: Workspace, new_hosts: list[str]) -> str:
     """Describes the variables, files and hosts that a grant gives to scripts."""
     if name == ALL:
         return "  your whole environment, every credential file, and the whole network"
@@ -49,9 +47,7 @@ def _what_it_opens(
     hosts = [*GrantResolver().hosts(grant, caller, writable), *config.added_hosts.get(name, ()), *new_hosts]
     files = filter(os.path.exists, expand_paths(grant.files, caller.env, caller.home))
     parts = {"variables": grant.env, "files": list(files), "hosts": hosts}
-    return "\n".join(
-        f"  {title}: {', '.join(dict.fromkeys(items)) or 'none'}" for title, items in parts.items()
-    )
+    return "\n".join(f"  {title}: {', '.join(dict.fromkeys(items)) or 'none'}" for title, items in parts.items())
 
 
 def _listing(config: Config) -> str:
@@ -90,18 +86,12 @@ def _grant(store: ConfigStore, caller: Caller, workspace: Workspace, options: Na
     # With --user, a grant that only this project defines would be unknown elsewhere, and stop all runs there.
     known = (store.for_user() if options.user else config.settings).known_grants
     if name != ALL and name not in known:
-        raise Refusal(
-            f"There is no grant {name!r}. Choose from {', '.join(known)} and all, or define [grant.{name}]."
-        )
+        raise Refusal(f"There is no grant {name!r}. Choose from {', '.join(known)} and all, or define [grant.{name}].")
     for host in hosts:
         if not re.fullmatch(HOST_PATTERN, host):
-            raise Refusal(
-                f"{host!r} is not a host. Give a name, perhaps with a port, such as files.example.org."
-            )
+            raise Refusal(f"{host!r} is not a host. Give a name, perhaps with a port, such as files.example.org.")
     opens = _what_it_opens(name, config, caller, workspace, hosts)
-    confirm(
-        f"Every script that an agent runs in {project or 'any project'} will get:\n{opens}", f"Grant {name}?"
-    )
+    confirm(f"Every script that an agent runs in {project or 'any project'} will get:\n{opens}", f"Grant {name}?")
     update_approval(store.config_dir, project, lambda old: _with_grant(old, name, hosts))
     return f"Granted {name}. To undo: ctxbox grant {name}{' --user' if options.user else ''} --revoke"
 

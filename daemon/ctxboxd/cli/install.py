@@ -50,9 +50,7 @@ def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Wor
     """Tells the user what `--approve` allows and which of their rules it bypasses, and asks."""
     settings = ConfigStore(paths).for_workspace(workspace, caller, workspace.root).settings
     instance = EditorInstance(caller.env, caller.home, workspace.root, paths.data)
-    network = (
-        "the whole network" if settings.sandbox.network == "allow" else "the hosts that you allow or grant"
-    )
+    network = "the whole network" if settings.sandbox.network == "allow" else "the hosts that you allow or grant"
     lines = [
         f"{editor.name} will call these without asking, in {'every project' if where == EVERYWHERE else where}:",
         f"  {', '.join(APPROVED_TOOLS)}",
@@ -122,9 +120,7 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
     installation = f"{editor.name} --project" if options.project else editor.name
     project = workspace.root if options.project else None
     where = editor.approval_scope(workspace.project, options.project)
-    items = registrations_for(
-        editor.name, project, caller.env, caller.home, (where,) if options.approve else ()
-    )
+    items = registrations_for(editor.name, project, caller.env, caller.home, (where,) if options.approve else ())
     if options.approve and not options.dry_run:
         plan_edits(items, paths.data, installing=True)  # A bad file is refused before the user is asked.
         _confirm_approval(editor, where, caller, workspace, paths)
@@ -135,16 +131,9 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
 
     lines = [*report.lines, *_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
     if options.approve:
-        lines.append(
-            "Running, reading and searching are approved, unless a rule of your own names those tools."
-        )
-    elif (
-        editor.can_approve
-        and installation not in active_preapprovals(paths.config_dir, workspace, caller).values()
-    ):
-        lines.append(
-            f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve"
-        )
+        lines.append("Running, reading and searching are approved, unless a rule of your own names those tools.")
+    elif editor.can_approve and installation not in active_preapprovals(paths.config_dir, workspace, caller).values():
+        lines.append(f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve")
     return _InstallReport(report.files, [*lines, f"Next: {editor.next_step}"])
 
 
@@ -155,13 +144,10 @@ def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _InstallRepo
     approved_in = [editor.approval_scope(workspace.project, options.project)]
     if not options.project:
         approved_in += _projects_with_approvals(paths.config_dir)
-    items = registrations_for(
-        editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in))
-    )
+    items = registrations_for(editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in)))
     if (
         project
-        and installation_state(registrations_for(editor.name, project, caller.env, caller.home), paths.data)
-        == "absent"
+        and installation_state(registrations_for(editor.name, project, caller.env, caller.home), paths.data) == "absent"
     ):
         # Nothing is installed in this project, so an approval in the user's files is another installation's.
         items = [item for item in items if is_within(item.file, project)]
@@ -174,9 +160,7 @@ def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _InstallRepo
     _forget_approvals(paths.config_dir, approved_in, items)
     files, lines = report
     if was_approved and files:
-        lines.append(
-            f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it."
-        )
+        lines.append(f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it.")
     changed_hook_files = {item.file for item in items if item.hooks and item.file in files}
     has_other_hooks = any(edit.after for edit in edits if edit.file in changed_hook_files)
     if editor.step_after_uninstall and has_other_hooks:
@@ -193,9 +177,7 @@ def _service(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
         problem = uninstall_service(units)
         lines = [f"removed {path}" for path in units]
     elif daemon_status(paths).get("jobs"):
-        raise Refusal(
-            "The daemon has jobs running, and must stop to hand over its socket. Try again when they end."
-        )
+        raise Refusal("The daemon has jobs running, and must stop to hand over its socket. Try again when they end.")
     else:
         stop_daemon(paths)
         problem = install_service(units, paths)

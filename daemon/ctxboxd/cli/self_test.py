@@ -142,9 +142,7 @@ def undo() -> str:
     file = Path("notes.txt")
     file.write_text("first")
     reply = _run("shell", "echo second > notes.txt")
-    _expect(
-        file.read_text() == "second\n" and reply["changes"], f"no change was reported: {reply['text'][:200]}"
-    )
+    _expect(file.read_text() == "second\n" and reply["changes"], f"no change was reported: {reply['text'][:200]}")
     undo_text = call("ctx_undo", {"id": reply["id"], "paths": ["notes.txt"]})["text"]
     _expect(file.read_text() == "first", undo_text[:200])
     return "a changed file was reported and restored"
@@ -165,16 +163,9 @@ def index() -> str:
 
 def hook() -> str:
     arguments = {"command": "forbidden-program now"}
-    event = {
-        "hook_event_name": "PreToolUse",
-        "cwd": os.getcwd(),
-        "tool_name": "Bash",
-        "tool_input": arguments,
-    }
+    event = {"hook_event_name": "PreToolUse", "cwd": os.getcwd(), "tool_name": "Bash", "tool_input": arguments}
     argv = [*QUICK_PROGRAM, "hook", "claude-code"]
-    done = subprocess.run(
-        argv, input=json.dumps(event), capture_output=True, text=True, timeout=_WAIT_SECONDS
-    )
+    done = subprocess.run(argv, input=json.dumps(event), capture_output=True, text=True, timeout=_WAIT_SECONDS)
     decision = value_at(parse_if_json(done.stdout), "hookSpecificOutput", "permissionDecision")
     _expect(decision == "deny", f"a denied command got the answer {(done.stdout + done.stderr)[:200]!r}")
     return "a denied command was refused"
@@ -279,14 +270,10 @@ def _all_checks(caller: Caller) -> list[Check]:
     except ClientError as error:
         checks.append(Check("daemon", "fail", str(error)))
     if sandbox.network == "allow":
-        checks.append(
-            Check("settings", "warn", "your settings open the network; the trials below keep it closed")
-        )
+        checks.append(Check("settings", "warn", "your settings open the network; the trials below keep it closed"))
     with _throwaway_user(sandbox):
         checks += (_run_trial(trial, deadline) for trial in _TRIALS)
-    return [
-        Check(each.name, each.status, _anonymised(each.detail, caller, workspace.root)) for each in checks
-    ]
+    return [Check(each.name, each.status, _anonymised(each.detail, caller, workspace.root)) for each in checks]
 
 
 def main() -> None:

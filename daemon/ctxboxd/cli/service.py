@@ -28,9 +28,7 @@ def _quoted(word: str) -> str:
 def _systemd_units(python: str, socket: str, env: dict[str, str]) -> dict[str, str]:
     """Returns each unit's file name and content."""
     if not all(text.isprintable() for text in (python, socket, *env.values())):
-        raise Refusal(
-            "A path holds a control character, which a unit file can't. Move ctxbox or CTXBOX_HOME."
-        )
+        raise Refusal("A path holds a control character, which a unit file can't. Move ctxbox or CTXBOX_HOME.")
     values = {
         "COMMAND": " ".join([_quoted(python), *_PYTHON_ARGUMENTS]),
         "ENVIRONMENT": " ".join(_quoted(f"{name}={value}") for name, value in env.items()),

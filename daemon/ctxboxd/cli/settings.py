@@ -101,9 +101,7 @@ def _parse_value(key: _KeyPath, text: str) -> Any:
         if is_list and text.lstrip().startswith("["):
             raise Refusal("""Write a list with each text in quotes, as in '["a", "b"]'.""") from None
         if is_list and "," in text and key[0] != "policy":
-            return [
-                item for part in text.split(",") if part.strip() for item in _parse_value(key, part.strip())
-            ]
+            return [item for part in text.split(",") if part.strip() for item in _parse_value(key, part.strip())]
         value = text
     if (default is None or isinstance(default, str)) and not isinstance(value, str):
         return text
@@ -155,9 +153,7 @@ def _extend_trust(config_dir: str, project: str, before: bytes, after: bytes) ->
     return True
 
 
-def _change(
-    store: ConfigStore, workspace: Workspace, key: _KeyPath, text: str | None, in_project: bool
-) -> str:
+def _change(store: ConfigStore, workspace: Workspace, key: _KeyPath, text: str | None, in_project: bool) -> str:
     """Sets a key, or unsets it if `text` is None, once the user has confirmed. Returns what to print."""
     name = ".".join(key)
     file = f"{workspace.root}/{PROJECT_FILE}" if in_project else store.user_file

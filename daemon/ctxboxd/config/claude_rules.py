@@ -68,9 +68,7 @@ def parse_editor_settings(content: bytes, file: str) -> EditorSettings:
     try:
         return msgspec.json.decode(decode_settings_text(content).strip() or "{}", type=EditorSettings)
     except (msgspec.MsgspecError, ValueError, RecursionError) as error:
-        raise Refusal(
-            f"{file}: {error}. Its rules can't be read, so nothing runs until it is fixed."
-        ) from None
+        raise Refusal(f"{file}: {error}. Its rules can't be read, so nothing runs until it is fixed.") from None
 
 
 def _rule_lists(

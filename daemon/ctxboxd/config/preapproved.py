@@ -38,9 +38,7 @@ def active_preapprovals(config_dir: str, workspace: Workspace, caller: Caller) -
         for project in dict.fromkeys((None, workspace.root, workspace.project)):
             installation = f"{editor.name} --project" if project else editor.name
             place = editor.approval_scope(workspace.project, bool(project))
-            for item in with_approvals(
-                registrations_for(editor.name, project, caller.env, caller.home, (place,))
-            ):
+            for item in with_approvals(registrations_for(editor.name, project, caller.env, caller.home, (place,))):
                 for file, name in written:
                     if name == installation and any(approvals_present(item._replace(file=file))):
                         found.setdefault(file, installation)

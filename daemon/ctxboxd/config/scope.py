@@ -81,9 +81,7 @@ class Scope(Struct, frozen=True):
             return parse_directory(cwd or self.settings.working_directory)
         real, root = real_path(cwd), self.workspace.root
         if not is_within(real, root):
-            raise Refusal(
-                f"cwd {cwd} is outside the workspace {root} and its git worktrees. Use a path inside."
-            )
+            raise Refusal(f"cwd {cwd} is outside the workspace {root} and its git worktrees. Use a path inside.")
         return WorkingDirectory("workspace", os.path.relpath(real, root))
 
     def start_directory(self, cwd: str | None) -> str | None:

@@ -39,9 +39,7 @@ class Config(Struct, frozen=True):
         """A note for the reply, if some of the project's settings are not in force."""
         if not self.ignored:
             return []
-        return [
-            f"not in force: {', '.join(self.ignored)}; the project's own settings count after `ctxbox trust`"
-        ]
+        return [f"not in force: {', '.join(self.ignored)}; the project's own settings count after `ctxbox trust`"]
 
 
 def _hiding_rule(path: str) -> str:

@@ -143,9 +143,7 @@ def _outputs(
     return outputs
 
 
-def compose_batch(
-    items: list[BatchResult], queries: list[str], budget: int, out_of_time: Callable[[], bool]
-) -> str:
+def compose_batch(items: list[BatchResult], queries: list[str], budget: int, out_of_time: Callable[[], bool]) -> str:
     """Returns a summary, each command's status and output, and a section for each query."""
     reports = {index: item.outcome for index, item in enumerate(items) if isinstance(item.outcome, RunReport)}
     failures = sum(item.failed for item in items)

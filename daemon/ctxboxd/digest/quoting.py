@@ -16,16 +16,11 @@ def excerpt(line: str, pattern: re.Pattern[str], size: int = LONG_LINE) -> str:
         return line
     # A line mostly says what it is about first.
     opening = min(size * 3 // 5, max(_MIN_OPENING, size // 3))
-    offsets = [offset for offset in _key_offsets(line, pattern) if offset > opening - 20][
-        : max(1, size // 200)
-    ]
+    offsets = [offset for offset in _key_offsets(line, pattern) if offset > opening - 20][: max(1, size // 200)]
     if not offsets:
         opening = size * 3 // 5
     margin = (size - opening) // (2 * len(offsets) + 1)
-    spans = [
-        (0, opening),
-        *((offset - margin * 2 // 3, offset + margin * 4 // 3) for offset in sorted(offsets)),
-    ]
+    spans = [(0, opening), *((offset - margin * 2 // 3, offset + margin * 4 // 3) for offset in sorted(offsets))]
     pieces = []
     done = 0
     for start, end in [*spans, (len(line) - margin, len(line))]:

@@ -17,9 +17,7 @@ def read_call(reader: Reader, id: str, **arguments: str | int) -> str:
     """Returns a call of ctx_read, or the same as a command. Empty arguments are left out."""
     given = {name: value for name, value in arguments.items() if value}
     if reader == "tool":
-        pairs = (
-            f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in {"id": id, **given}.items()
-        )
+        pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in {"id": id, **given}.items())
         return f"ctx_read({', '.join(pairs)})"
     flags = [f"--{name} {shlex.quote(str(value))}" for name, value in given.items()]
     # A source whose name starts with a dash would be taken for a flag.

@@ -153,9 +153,7 @@ class ReadResult(NamedTuple):
     has_more: bool = False
 
 
-def _section(
-    name: str, stream: Stream, selection: ReadRequest, is_titled: bool, max_bytes: int
-) -> ReadResult:
+def _section(name: str, stream: Stream, selection: ReadRequest, is_titled: bool, max_bytes: int) -> ReadResult:
     """Returns the selected lines of one stream, and the call that reads on if they don't all fit."""
     page = _ReadPage(max_bytes - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
     first, last = parse_range(selection.lines, stream.lines)
@@ -175,9 +173,7 @@ def _section(
     return ReadResult(shorten("\n".join(lines), max_bytes - 1), has_more=bool(page.resume))
 
 
-def read_streams(
-    name: str, headline: str, streams: list[Stream], selection: ReadRequest, budget: int
-) -> ReadResult:
+def read_streams(name: str, headline: str, streams: list[Stream], selection: ReadRequest, budget: int) -> ReadResult:
     """Returns the selected lines of each stream, under the headline. `name` is the id to read on with."""
     streams = [stream for stream in streams if stream.size]
     headline = shorten(headline, budget // 3)

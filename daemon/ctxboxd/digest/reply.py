@@ -114,9 +114,7 @@ def compose_reply(
     report: RunReport, intent: str, budget: int, out_of_time: Callable[[], bool], with_status: bool = False
 ) -> str:
     """Returns the reply in at most `budget` bytes: the whole output if it fits, and otherwise its digest."""
-    request = DigestRequest(
-        terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier
-    )
+    request = DigestRequest(terms_of(intent), report.succeeded, report.script, out_of_time, report.find_earlier)
     whole = whole_reply(report, budget, with_status)
     try:
         if whole is None:
@@ -160,9 +158,7 @@ def encoding_notes(report: RunReport) -> list[str]:
             call = report.read_hint(stream.name, encoding=encoding)
             notes.append(f"note: {stream.name} isn't UTF-8. If it is {encoding}, read it with {call}")
         elif encoding is not None:
-            notes.append(
-                f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text"
-            )
+            notes.append(f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text")
     return notes
 
 

@@ -12,9 +12,7 @@ LABELLED = 0.5
 
 def _words(alternatives: str) -> re.Pattern[str]:
     """Matches these words, but not inside a name, a path or a flag: test_error, src/error.rs, -Werror."""
-    return re.compile(
-        rf"(?<![\w/.@$\\])(?<!\w-)(?<!--)(?:{alternatives})(?![\w/@\\]|[.-]\w|\(\))", re.IGNORECASE
-    )
+    return re.compile(rf"(?<![\w/.@$\\])(?<!\w-)(?<!--)(?:{alternatives})(?![\w/@\\]|[.-]\w|\(\))", re.IGNORECASE)
 
 
 _LEVELS = (
@@ -26,12 +24,7 @@ _LEVELS = (
             "|sig(?:segv|abrt|bus|kill|ill)|stack overflow|no space left|unhandled|uncaught|unrecoverable|killed"
         ),
     ),
-    (
-        ERROR,
-        _words(
-            "errors?|err!?|fail(?:s|ed|ing|ures?)?|not ok|exception|traceback|caused by|severe|conflict|died"
-        ),
-    ),
+    (ERROR, _words("errors?|err!?|fail(?:s|ed|ing|ures?)?|not ok|exception|traceback|caused by|severe|conflict|died")),
     (
         TROUBLE,
         _words(

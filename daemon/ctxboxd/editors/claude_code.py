@@ -57,9 +57,7 @@ from ctxboxd.support.files import read_text_or_empty
 
 MANAGED_DIR = SYSTEM.claude_managed
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
-_PRIVATE = (
-    ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
-)
+_PRIVATE = ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
 _HOOKED_TOOLS = "Bash|Read|Grep|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
 
 # What Claude Code writes around a tool's output.

@@ -31,13 +31,7 @@ from ctxboxd.editors.registration import (
     ServerEntry,
     hook_groups,
 )
-from ctxboxd.editors.settings import (
-    SettingsFiles,
-    read_settings,
-    recent_entries,
-    unreadable_rules,
-    users_hooks,
-)
+from ctxboxd.editors.settings import SettingsFiles, read_settings, recent_entries, unreadable_rules, users_hooks
 from ctxboxd.support.files import read_text_or_empty
 
 _PRIVATE = "auth.json .credentials.json config.toml sessions archived_sessions history.jsonl"
@@ -92,12 +86,8 @@ def _is_in_script(event: Event) -> bool:
 
 class Codex(Editor):
     protected = (".codex",)
-    credentials = tuple(
-        f"{folder}/{name}" for folder in ("~/.codex", "$CODEX_HOME") for name in _PRIVATE.split()
-    )
-    next_step = (
-        "Start Codex, and trust the new hooks under /hooks. Until then it ignores them, your denies too."
-    )
+    credentials = tuple(f"{folder}/{name}" for folder in ("~/.codex", "$CODEX_HOME") for name in _PRIVATE.split())
+    next_step = "Start Codex, and trust the new hooks under /hooks. Until then it ignores them, your denies too."
     step_after_uninstall = "Check your other hooks under /hooks. One that has moved up must be trusted again."
     tools = {"apply_patch": "edit", "view_image": "read"}
     takes_advice_before = True

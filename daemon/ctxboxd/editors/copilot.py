@@ -30,9 +30,7 @@ from ctxboxd.editors.registration import (
 )
 from ctxboxd.editors.settings import flag_values, read_settings, users_hooks
 
-_PRIVATE = (
-    "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
-)
+_PRIVATE = "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
 _EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PreCompact")
 _TOO_LARGE = re.compile(r"Output too large to read at once \(.{,20}\)\. Saved to: (/.+)\n")
 _COMPACTED = re.compile(r"Shell output was automatically compacted\..{,80} Original at (/.+?\.txt)")
@@ -51,9 +49,7 @@ def _setting(file: str, *path: str) -> Any:
 
 class Copilot(Editor):
     protected = (".github/hooks", ".github/mcp.json", ".github/copilot")
-    credentials = tuple(
-        f"{folder}/{name}" for folder in ("~/.copilot", "$COPILOT_HOME") for name in _PRIVATE.split()
-    )
+    credentials = tuple(f"{folder}/{name}" for folder in ("~/.copilot", "$COPILOT_HOME") for name in _PRIVATE.split())
     next_step = "Start a new session. A project's own hooks and servers load once you trust its folder."
     tools = {"read_bash": "shell"}
     takes_advice_before = True
@@ -84,9 +80,7 @@ class Copilot(Editor):
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         user_folder = _user_folder(instance.env, instance.home)
         folders = (user_folder, f"{instance.root}/.github")
-        hooks = read_settings(
-            file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/hooks/*.json")
-        )
+        hooks = read_settings(file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/hooks/*.json"))
         settings = f"{user_folder}/settings.json"
         return [
             "its plan mode, and its prompt for paths outside the project",
@@ -108,11 +102,7 @@ class Copilot(Editor):
         # Copilot also runs VS Code's hooks and Claude Code's. The variable alone proves nothing, since another
         # editor that was started from Copilot's shell has it too.
         transcript = first_text(payload, "transcript_path")
-        return (
-            "COPILOT_CLI" in env
-            and "timestamp" in payload
-            and (not transcript or "/session-state/" in transcript)
-        )
+        return "COPILOT_CLI" in env and "timestamp" in payload and (not transcript or "/session-state/" in transcript)
 
     def adapted(self, event: Event) -> Event:
         result = value_at(event.payload, "tool_result", "text_result_for_llm")

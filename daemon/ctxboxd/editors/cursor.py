@@ -1,16 +1,7 @@
 """Cursor."""
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import (
-    Answer,
-    Delivery,
-    EditorInstance,
-    Event,
-    Json,
-    ToolOutput,
-    parse_if_json,
-    with_text,
-)
+from ctxboxd.editors.events import Answer, Delivery, EditorInstance, Event, Json, ToolOutput, parse_if_json, with_text
 from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntry
 
 

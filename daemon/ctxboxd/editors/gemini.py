@@ -243,8 +243,7 @@ def _mcp_error(text: str) -> str:
 class Gemini(Editor):
     protected = (".gemini",)
     credentials = tuple(
-        f"~/.gemini/{name}"
-        for name in "oauth_creds.json mcp-oauth-tokens.json .env settings.json tmp history".split()
+        f"~/.gemini/{name}" for name in "oauth_creds.json mcp-oauth-tokens.json .env settings.json tmp history".split()
     )
     next_step = "Restart it, in a folder that you have trusted there. `gemini -p` offers only approved tools."
     keeps_introduction = False
@@ -294,9 +293,7 @@ class Gemini(Editor):
         def is_hidden(tool: str) -> bool:
             for server in servers:
                 included = as_strings(value_at(server, "includeTools"))
-                if tool in as_strings(value_at(server, "excludeTools")) or (
-                    included and tool not in included
-                ):
+                if tool in as_strings(value_at(server, "excludeTools")) or (included and tool not in included):
                     return True
             decisions = _decisions(settings, tool, SERVER_NAME)
             is_approved = "allow" in decisions or any(f"mcp_{SERVER_NAME}_{tool}" in word for word in words)
@@ -324,11 +321,7 @@ class Gemini(Editor):
         missed = []
         # The hooks of parallel calls may get to a file first.
         with logging_failure("tidying Gemini's digest files", expected=(FileNotFoundError,)):
-            if (
-                _is_our_tail_call(event)
-                and event.name == "AfterTool"
-                and not value_at(event.response, "error")
-            ):
+            if _is_our_tail_call(event) and event.name == "AfterTool" and not value_at(event.response, "error"):
                 for file in set(event.paths) & set(_digest_files(event, "txt")):
                     os.unlink(file)
             elif event.name == "PreCompress":  # This comes before each request, when all calls have ended.

@@ -91,9 +91,7 @@ def approvals_in(text: str, item: Registration) -> list[bool]:
         return [True]
     content = parse_settings(item.file, text)
     return [
-        entry.is_in(value_at(content, *allowed.path))
-        for allowed in item.allowed
-        for entry in _allow_entries(allowed)
+        entry.is_in(value_at(content, *allowed.path)) for allowed in item.allowed for entry in _allow_entries(allowed)
     ]
 
 

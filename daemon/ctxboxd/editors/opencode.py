@@ -85,9 +85,7 @@ class Opencode(Editor):
         "~/.config/opencode/opencode.json",
         "~/.config/opencode/opencode.jsonc",
     )
-    next_step = (
-        "Restart it. Unless your `permission` settings say otherwise, it calls any MCP tool without asking."
-    )
+    next_step = "Restart it. Unless your `permission` settings say otherwise, it calls any MCP tool without asking."
     tools = {"patch": "edit"}
     keeps_introduction = False
 

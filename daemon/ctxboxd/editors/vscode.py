@@ -8,11 +8,7 @@ from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntr
 
 class VsCode(Editor):
     protected = (".vscode", ".github/hooks")
-    credentials = (
-        "~/.config/github-copilot",
-        "~/.config/Code/User",
-        "~/Library/Application Support/Code/User",
-    )
+    credentials = ("~/.config/github-copilot", "~/.config/Code/User", "~/Library/Application Support/Code/User")
     tools = {
         "run_in_terminal": "shell", "create_file": "edit", "editfiles": "edit",
         "replace_string_in_file": "edit", "multi_replace_string_in_file": "edit",

@@ -12,9 +12,7 @@ _VALUE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|\\.|[^"#;\\])*')
 # A line that a backslash continues. A backslash in a comment continues nothing.
 _CONTINUED = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|\\.|[^"#;\\])*+(?:"(?:[^"\\]|\\.)*+)?\\')
 _ESCAPES = {"n": "\n", "t": "\t", "b": "\b"}
-_CONDITIONAL_INCLUDE = re.compile(
-    r"includeif\.(gitdir|gitdir/i|onbranch|hasconfig:remote\.\*\.url):(.*)\.path"
-)
+_CONDITIONAL_INCLUDE = re.compile(r"includeif\.(gitdir|gitdir/i|onbranch|hasconfig:remote\.\*\.url):(.*)\.path")
 # These bound the work for files that include each other, and for a line that is continued without end.
 _MAX_INCLUDES = 100
 _MAX_LINE_LENGTH = 4096
@@ -107,9 +105,7 @@ class GitConfig:
             self._read(f"{self._git_dir}/config.worktree")
         count = env.get("GIT_CONFIG_COUNT", "")
         for number in range(min(int(count[:9]), len(env)) if count.isdecimal() else 0):
-            self._values[env.get(f"GIT_CONFIG_KEY_{number}", "").lower()] = env.get(
-                f"GIT_CONFIG_VALUE_{number}", ""
-            )
+            self._values[env.get(f"GIT_CONFIG_KEY_{number}", "").lower()] = env.get(f"GIT_CONFIG_VALUE_{number}", "")
 
     def _text_of(self, file: str) -> str:
         self.stamps[file] = stamp(file)
@@ -134,9 +130,7 @@ class GitConfig:
         if glob.endswith("/"):
             glob += "**"
         if kind == "onbranch":
-            _, is_on_branch, branch = (
-                self._text_of(f"{self._git_dir}/HEAD").strip().partition("ref: refs/heads/")
-            )
+            _, is_on_branch, branch = self._text_of(f"{self._git_dir}/HEAD").strip().partition("ref: refs/heads/")
             return bool(is_on_branch) and glob_matches(glob, branch)
         if glob.startswith("./"):
             glob = os.path.dirname(os.path.realpath(file)) + glob[1:]

@@ -67,9 +67,7 @@ class HiddenFiles(Handler):
                 self._remove_our_marks(rename.old)
 
     def _remove_our_marks(self, new_index: str) -> None:
-        marked_by_user = {
-            entry.path for entry in self._hidden_entries(_read(self._index)[0]) if entry.is_skipped
-        }
+        marked_by_user = {entry.path for entry in self._hidden_entries(_read(self._index)[0]) if entry.is_skipped}
         content, status = _read(new_index)
         marked = (entry for entry in self._hidden_entries(content) if entry.is_skipped)
         if ours := [entry for entry in marked if entry.path not in marked_by_user]:

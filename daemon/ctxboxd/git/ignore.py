@@ -108,12 +108,7 @@ class IgnoredPaths:
     """
 
     def __init__(
-        self,
-        root: str,
-        git: GitLayout | None,
-        home: str,
-        env: Mapping[str, str],
-        removed: dict[str, str] | None = None,
+        self, root: str, git: GitLayout | None, home: str, env: Mapping[str, str], removed: dict[str, str] | None = None
     ) -> None:
         """`home` and `env` are the caller's. `removed` maps each deleted .gitignore to a copy of it."""
         self._root = root

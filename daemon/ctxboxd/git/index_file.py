@@ -57,9 +57,7 @@ def entries(index: bytes) -> Iterator[IndexEntry]:
             return
         is_extended = index[flags] & _EXTENDED
         at, dropped = flags + (4 if is_extended else 2), len(path)
-        if (
-            is_compressed
-        ):  # Version 4 stores how many bytes to drop from the previous path, then a new ending.
+        if is_compressed:  # Version 4 stores how many bytes to drop from the previous path, then a new ending.
             dropped, at = index[at] & 0x7F, at + 1
             while index[at - 1] & 0x80 and at < min(len(index), flags + 12):
                 dropped, at = (dropped + 1) << 7 | index[at] & 0x7F, at + 1

@@ -52,9 +52,7 @@ def _member_regex(member: re.Match[str], ignore_case: bool) -> str:
         return re.escape(first[-1])
     regex = f"{re.escape(first[-1])}-{re.escape(last[-1])}"
     if ignore_case:
-        regex += "".join(
-            letter for letter in string.ascii_lowercase if first[-1] <= letter.upper() <= last[-1]
-        )
+        regex += "".join(letter for letter in string.ascii_lowercase if first[-1] <= letter.upper() <= last[-1])
     return regex
 
 

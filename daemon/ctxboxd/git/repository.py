@@ -71,10 +71,6 @@ def _is_in_pack(object_id: bytes, pack_index: mmap.mmap) -> bool:
 
 
 def _read(path: str) -> bytes:
-    with (
-        logging_failure(f"reading {path}", errnos=UNREACHABLE),
-        SafePath(path) as entry,
-        entry.open() as file,
-    ):
+    with logging_failure(f"reading {path}", errnos=UNREACHABLE), SafePath(path) as entry, entry.open() as file:
         return file.read()
     return b""

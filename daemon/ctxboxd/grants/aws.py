@@ -25,11 +25,7 @@ _LOGIN_KEYS = (
     *("sso_", "role_", "web_identity_", "credential_", "login_session", "source_profile"),
     *("external_id", "mfa_serial", "duration_seconds"),
 )
-_ROLE_FLAGS = {
-    "role_arn": "--role-arn",
-    "external_id": "--external-id",
-    "duration_seconds": "--duration-seconds",
-}
+_ROLE_FLAGS = {"role_arn": "--role-arn", "external_id": "--external-id", "duration_seconds": "--duration-seconds"}
 _AS_PROCESS_OUTPUT = "merge(Credentials, {Version: `1`})"
 
 

@@ -35,19 +35,14 @@ _BROWSERS_AND_MAIL = """.mozilla .config/mozilla .librewolf .zen .thunderbird .c
     .config/Signal .config/discord snap/firefox snap/chromium snap/thunderbird snap/brave snap/opera .var/app
     Library/Cookies Library/Safari Library/Mail Library/Messages Library/Thunderbird
     Library/Containers/com.apple.Safari Library/Containers/com.apple.mail"""
-_MAC_APPLICATIONS = (
-    "Google/Chrome Chromium Firefox BraveSoftware Microsoft*Edge Arc Vivaldi Slack Signal Claude"
-)
+_MAC_APPLICATIONS = "Google/Chrome Chromium Firefox BraveSoftware Microsoft*Edge Arc Vivaldi Slack Signal Claude"
 # Agents that ctxbox doesn't install into keep transcripts and MCP servers' keys too.
 _OTHER_AGENTS = ".config/Claude .codeium/windsurf .continue .aider.conf.yml .config/goose"
 # Every path that is hidden by default. Each begins with ~ or a variable.
 _USUAL = (
     *(path for preset in PRESETS.values() for path in preset.files),
     *(path for editor in EDITORS.values() for path in editor.credentials),
-    *(
-        f"~/{name}".replace("*", " ")
-        for name in f"{_LOGINS} {_HISTORIES} {_BROWSERS_AND_MAIL} {_OTHER_AGENTS}".split()
-    ),
+    *(f"~/{name}".replace("*", " ") for name in f"{_LOGINS} {_HISTORIES} {_BROWSERS_AND_MAIL} {_OTHER_AGENTS}".split()),
     *(f"~/Library/Application Support/{name}".replace("*", " ") for name in _MAC_APPLICATIONS.split()),
     "$HISTFILE",
 )
@@ -63,15 +58,10 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     except OSError:  # The listing is only a shortcut, so without it every path is tried.
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
-    located += [
-        *expand_paths(elsewhere, caller.env, caller.home),
-        *_sibling_env_files(caller.home, workspace),
-    ]
+    located += [*expand_paths(elsewhere, caller.env, caller.home), *_sibling_env_files(caller.home, workspace)]
     real = {real_path(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
-    return sorted(
-        path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path)
-    )
+    return sorted(path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path))
 
 
 def usual_credential_paths(caller: Caller) -> list[str]:

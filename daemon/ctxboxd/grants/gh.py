@@ -34,11 +34,7 @@ def _token_variables(host: str) -> tuple[str, str]:
 def _hosts_sharing_token(user: UserTools) -> set[str]:
     """Returns the other hosts to which gh would send the current host's token, if that were in a variable."""
     current = _current_host(user)
-    return {
-        host
-        for host in _logged_in_hosts(user) - {current}
-        if _token_variables(host) == _token_variables(current)
-    }
+    return {host for host in _logged_in_hosts(user) - {current} if _token_variables(host) == _token_variables(current)}
 
 
 def _login(user: UserTools) -> Login:

@@ -28,11 +28,7 @@ _REDACT = line_redactor(
     r"|(?:public-)?hoist-pattern(?:\[\])?|(?:package-)?import-method|(?:min|minimum)-release-age",
 )
 # Without these, `config get` makes npm look for an update and write a log, and Corepack download a package manager.
-_NO_SIDE_EFFECTS = {
-    "npm_config_update_notifier": "false",
-    "npm_config_logs_max": "0",
-    "COREPACK_ENABLE_NETWORK": "0",
-}
+_NO_SIDE_EFFECTS = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0", "COREPACK_ENABLE_NETWORK": "0"}
 
 
 def _hosts(user: UserTools) -> list[str]:

@@ -44,9 +44,7 @@ def _pip_hosts(user: UserTools) -> list[str]:
 
 def _uv_hosts(user: UserTools) -> list[str]:
     settings = f"{without_comments(user.read(*_UV_SETTINGS))}\n{variables_as_settings(user.env)}"
-    named = hosts_in_settings(
-        settings, r"""^UV_\w*(INDEX|LINKS)\w*=|(?<!publish-)\b(url|find-links)\s*=|^\s*["']"""
-    )
+    named = hosts_in_settings(settings, r"""^UV_\w*(INDEX|LINKS)\w*=|(?<!publish-)\b(url|find-links)\s*=|^\s*["']""")
     if re.search(r"(?m)^(UV_DEFAULT_INDEX|UV_INDEX_URL|\s*index-url\s*)=|\bdefault\s*=\s*true", settings):
         return named
     usage = user.ask("uv", "pip", "install", "--help")

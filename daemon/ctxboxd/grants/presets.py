@@ -68,11 +68,7 @@ def _kubectl_hosts(user: UserTools) -> list[str]:
 
 
 _KUBECTL = Grant(
-    "kubectl",
-    env=("KUBECONFIG",),
-    files=("~/.kube", "$KUBECONFIG"),
-    discover_hosts=_kubectl_hosts,
-    is_required=True,
+    "kubectl", env=("KUBECONFIG",), files=("~/.kube", "$KUBECONFIG"), discover_hosts=_kubectl_hosts, is_required=True
 )
 
 
@@ -86,8 +82,7 @@ _GIT_READ_ONLY_HELPER = (
     '[ "$1" = get ] && GIT_CONFIG_PARAMETERS=${rest# } git credential fill || cat >/dev/null; }; f'
 )
 _GIT_HELPER_VARIABLES = dict.fromkeys(
-    ("GIT_CONFIG_PARAMETERS", "CTXBOX_GIT_HELPERS"),
-    f"'credential.helper=' 'credential.helper={_GIT_READ_ONLY_HELPER}'",
+    ("GIT_CONFIG_PARAMETERS", "CTXBOX_GIT_HELPERS"), f"'credential.helper=' 'credential.helper={_GIT_READ_ONLY_HELPER}'"
 )
 
 
@@ -136,12 +131,7 @@ _CARGO = Grant(
 
 # Go
 
-_GO_SETTINGS = (
-    "~/.config/go/env",
-    "$XDG_CONFIG_HOME/go/env",
-    "~/Library/Application Support/go/env",
-    "$GOENV",
-)
+_GO_SETTINGS = ("~/.config/go/env", "$XDG_CONFIG_HOME/go/env", "~/Library/Application Support/go/env", "$GOENV")
 
 
 def _go_hosts(user: UserTools) -> list[str]:
@@ -194,9 +184,7 @@ _GRADLE = Grant(
 # RubyGems and Bundler
 
 _BUNDLER_CONFIG = ("$BUNDLE_USER_CONFIG", "$BUNDLE_USER_HOME/config", "~/.bundle/config")
-_BUNDLER_REDACT = line_redactor(
-    "bundler", r"BUNDLE_(?:PATH|BIN|JOBS|RETRY|WITH|WITHOUT|(?:BUILD|MIRROR|GEM)__\S+)"
-)
+_BUNDLER_REDACT = line_redactor("bundler", r"BUNDLE_(?:PATH|BIN|JOBS|RETRY|WITH|WITHOUT|(?:BUILD|MIRROR|GEM)__\S+)")
 
 
 def _bundler_hosts(user: UserTools) -> list[str]:
@@ -236,14 +224,8 @@ def _composer_hosts(user: UserTools) -> list[str]:
     config = next(filter(None, configs), "{}")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_bytes(os.fsencode(config))
-        variables = {
-            "COMPOSER_HOME": folder,
-            "COMPOSER_DISABLE_NETWORK": "1",
-            "COMPOSER_CACHE_DIR": "/dev/null",
-        }
-        listing = user.ask(
-            "composer", "config", "--global", "--list", "--no-plugins", "--no-interaction", **variables
-        )
+        variables = {"COMPOSER_HOME": folder, "COMPOSER_DISABLE_NETWORK": "1", "COMPOSER_CACHE_DIR": "/dev/null"}
+        listing = user.ask("composer", "config", "--global", "--list", "--no-plugins", "--no-interaction", **variables)
     return hosts_in_settings(listing, r"^\[repositories\..*\.url\]")
 
 

@@ -71,9 +71,7 @@ def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -
     cleaned = {}
     for name, value in env.items():
         items = value.split(":")
-        kept = [
-            item for item in items if is_safe(item) or not (item.startswith("/") or name.endswith("PATH"))
-        ]
+        kept = [item for item in items if is_safe(item) or not (item.startswith("/") or name.endswith("PATH"))]
         if name and "=" not in name and (joined := ":".join(kept)):
             cleaned[name] = joined
     return cleaned
@@ -102,9 +100,7 @@ class GrantResolver:
                 env |= self._login(grant, caller, writable).env
         return GrantedAccess(env, {}, [], logins=usual_credential_paths(caller))
 
-    def only(
-        self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]
-    ) -> GrantedAccess:
+    def only(self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]) -> GrantedAccess:
         """Returns what these grants give. The `credentials` that they don't open stay hidden."""
         env: dict[str, str] = {}
         logins: list[str] = []
@@ -146,9 +142,7 @@ class GrantResolver:
                 return ""
             env = _without_unsafe_paths(caller.env, is_safe)
             relevant = matching_variables(env, [*grant.env, "HOME"])
-            settings = _with_their_files(
-                expand_paths((*grant.files, *grant.settings), caller.env, caller.home)
-            )
+            settings = _with_their_files(expand_paths((*grant.files, *grant.settings), caller.env, caller.home))
             argv = [program, *arguments]
             key = (*argv, repr(relevant), *map(stamp, settings))
             return self._cached_output(key, argv, env | variables, seconds)

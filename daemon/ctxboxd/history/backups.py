@@ -45,10 +45,7 @@ def is_intact(backup: str, state: FileState) -> bool:
     """Whether a backup still has that content. Someone may have written to it through another hard link."""
     with logging_failure("checking a backup", UNREADABLE):
         status = os.lstat(backup)
-        return stat.S_ISREG(status.st_mode) and (status.st_size, status.st_mtime_ns) == (
-            state.size,
-            state.modified,
-        )
+        return stat.S_ISREG(status.st_mode) and (status.st_size, status.st_mtime_ns) == (state.size, state.modified)
     return False
 
 

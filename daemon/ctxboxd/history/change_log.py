@@ -109,9 +109,7 @@ class ChangeLog:
             if self._journal is None:
                 os.mkdir(self.folder, 0o700)
                 self._journal = os.open(f"{self.folder}/{UNFINISHED}", os.O_WRONLY | os.O_CREAT, 0o600)
-                fcntl.flock(
-                    self._journal, fcntl.LOCK_EX
-                )  # Readers wait for this lock until the run has ended.
+                fcntl.flock(self._journal, fcntl.LOCK_EX)  # Readers wait for this lock until the run has ended.
                 os.write(self._journal, json.dumps({"format": FORMAT, "root": self._root}).encode())
             rows, self._unflushed = self._unflushed, []
             os.write(self._journal, f"\n{json.dumps(rows)}".encode())
@@ -133,11 +131,7 @@ class ChangeLog:
         os.close(self._journal)
 
     def _note(
-        self,
-        path: str,
-        only_if_absent: bool = False,
-        only_if_present: bool = False,
-        is_being_removed: bool = False,
+        self, path: str, only_if_absent: bool = False, only_if_present: bool = False, is_being_removed: bool = False
     ) -> FileState | None:
         """Backs the path up if this is its first write, and returns what is there now."""
         # If its folder is missing or closed, the job's call will fail too.
@@ -234,14 +228,9 @@ def change_since(folder: str, root: str, path: str, before: FileState | None, nu
     try:
         after = current_state(path, root)
     except OSError:  # What can't be looked at counts as changed in an unknown way.
-        return Change(
-            path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False
-        )
+        return Change(path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False)
     if before and is_checksummed(path, before, root) and is_intact(f"{folder}/{number}", before):
-        with (
-            logging_failure("checksumming a backup", errnos=UNREACHABLE),
-            open(f"{folder}/{number}", "rb") as backup,
-        ):
+        with logging_failure("checksumming a backup", errnos=UNREACHABLE), open(f"{folder}/{number}", "rb") as backup:
             before = before._replace(detail=checksum(backup))
     return None if is_same(before, after) else Change(path, before, after, number)
 
@@ -254,11 +243,7 @@ def save(folder: str, root: str, changes: list[Change], is_exact: bool) -> None:
             git_dirs.add(found[1])
             # git rewrites an index even to refresh it, so only its entries can tell whether it has changed since.
             if change.after and change.path.endswith("/index"):
-                with (
-                    logging_failure("copying git's index"),
-                    SafePath(change.path) as entry,
-                    entry.open() as index,
-                ):
+                with logging_failure("copying git's index"), SafePath(change.path) as entry, entry.open() as index:
                     copy_file(index, f"{folder}/{change.number}.after", 0)
     heads = {path: current_state(path, root) for git_dir in git_dirs for path in _head_files(git_dir)}
     summary = {"format": FORMAT, "root": root, "isExact": is_exact, "changes": changes, "heads": heads}
@@ -271,11 +256,7 @@ def save(folder: str, root: str, changes: list[Change], is_exact: bool) -> None:
 def _head_files(git_dir: str) -> list[str]:
     """Returns the files that say which commit is checked out: HEAD, and the branch that it names."""
     head = f"{git_dir}/HEAD"
-    with (
-        logging_failure("reading git's HEAD", errnos=UNREACHABLE),
-        SafePath(head) as entry,
-        entry.open() as file,
-    ):
+    with logging_failure("reading git's HEAD", errnos=UNREACHABLE), SafePath(head) as entry, entry.open() as file:
         branch = re.fullmatch(r"ref: (refs/[^\0]+)\n", os.fsdecode(file.read(4096)))
         if not branch or ".." in branch[1]:
             return [head]

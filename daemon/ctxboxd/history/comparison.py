@@ -72,10 +72,7 @@ class Comparison:
         found: Scan = {}
         folders = [self._root]
         for folder in folders:
-            with (
-                logging_failure("comparing the workspace", errnos=UNREACHABLE),
-                os.scandir(folder) as entries,
-            ):
+            with logging_failure("comparing the workspace", errnos=UNREACHABLE), os.scandir(folder) as entries:
                 for entry in entries:
                     path, is_folder = entry.path, entry.is_dir(follow_symlinks=False)
                     if (
@@ -99,9 +96,7 @@ class Comparison:
     def _copy_new(self, in_use: set[str]) -> None:
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         present, free_bytes = set(os.listdir(self._folder)), self._max_bytes
-        files = [
-            (path, *found) for path, found in (self._before or {}).items() if stat.S_ISREG(found[0].mode)
-        ]
+        files = [(path, *found) for path, found in (self._before or {}).items() if stat.S_ISREG(found[0].mode)]
         for path, state, changed in sorted(files, key=lambda item: item[1].size):
             if state.size > _MAX_COPIED_BYTES or (free_bytes := free_bytes - state.size) < 0:
                 break

@@ -14,13 +14,7 @@ from ctxboxd.digest.stream import stream_of
 from ctxboxd.history.change_log import Change
 from ctxboxd.history.checksums import current_state, is_same
 from ctxboxd.history.git_state import is_git_metadata
-from ctxboxd.history.report import (
-    concerns_a_file,
-    ignored_paths,
-    kind_of_change,
-    shown_changes,
-    summary_line,
-)
+from ctxboxd.history.report import concerns_a_file, ignored_paths, kind_of_change, shown_changes, summary_line
 from ctxboxd.history.store import RunChanges, load_changes, without_hidden
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.runs.record import StoredRun
@@ -49,9 +43,7 @@ def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: Rea
         lines.append(diff := "\n".join(["", *_diff(run, change, gate)]))
         size += len(diff)
     text = mask("\n".join(lines) + "\n", secret_values(scope.caller.env) if scope.config.grants else ())
-    headline = (
-        f"{record.id} changed: {summary_line(run, shown) or 'only what git ignores or keeps for itself'}"
-    )
+    headline = f"{record.id} changed: {summary_line(run, shown) or 'only what git ignores or keeps for itself'}"
     stream = stream_of("changes", text.encode(errors="replace"))
     return read_streams(record.id, headline, [stream], selection, budget).text
 
@@ -105,8 +97,6 @@ def _diff(run: RunChanges, change: Change, gate: ReadGate) -> Iterator[str]:
         sizes = (human_size(state.size) if state else "nothing" for state in (before, after))
         yield "Not shown, as it is binary, large or not kept: {} became {}.".format(*sizes)
         return
-    old_lines, new_lines = (
-        re.findall(r".*\n|.+", content.decode(errors="replace")) for content in (old, new)
-    )
+    old_lines, new_lines = (re.findall(r".*\n|.+", content.decode(errors="replace")) for content in (old, new))
     for line in islice(difflib.unified_diff(old_lines, new_lines), 2, None):
         yield line[:-1] if line.endswith("\n") else f"{line}\n\\ No newline at end of file"

@@ -45,11 +45,7 @@ def is_incidental(path: str) -> bool:
 
 
 def is_index(change: Change) -> bool:
-    return (
-        change.path.endswith("/index")
-        and "/refs/" not in change.path
-        and bool(GIT_STATE.fullmatch(change.path))
-    )
+    return change.path.endswith("/index") and "/refs/" not in change.path and bool(GIT_STATE.fullmatch(change.path))
 
 
 def was_only_refreshed(run: RunChanges, change: Change) -> bool:
@@ -84,7 +80,5 @@ def needs_pruned_objects(run: RunChanges, change: Change) -> bool:
         needed = objects_in_refs(run.backup_of(change)) - objects_in_refs(change.path)
     else:
         return False
-    stores = (
-        f"{folder}/objects" for folder in parents(change.path) if not re.search("/(refs|logs)(/|$)", folder)
-    )
+    stores = (f"{folder}/objects" for folder in parents(change.path) if not re.search("/(refs|logs)(/|$)", folder))
     return bool(needed and missing_objects(needed, next(filter(os.path.isdir, stores), "")))

@@ -117,9 +117,7 @@ class Recorder(Handler):
             self._log.before_create(new)
 
     def rename(self, call: Syscall, rename: Rename) -> None:
-        if (
-            self._is_recorded(rename.old) or self._is_recorded(rename.new)
-        ) and rename.result_without_moving is None:
+        if (self._is_recorded(rename.old) or self._is_recorded(rename.new)) and rename.result_without_moving is None:
             self._note_rename(rename, is_target_removed=not rename.flags & RENAME_EXCHANGE)
 
     def will_write(self, path: str) -> None:
@@ -149,14 +147,10 @@ class Recorder(Handler):
         return f"{path}/".startswith(self._roots)
 
     def _new_log(self, folder: str, max_bytes: int) -> ChangeLog:
-        return ChangeLog(
-            folder, self._workspace, max_bytes, lambda paths: self._ask(WhichAreIgnored(paths)) or []
-        )
+        return ChangeLog(folder, self._workspace, max_bytes, lambda paths: self._ask(WhichAreIgnored(paths)) or [])
 
     def _open_files(self) -> tuple[str, ...]:
-        return tuple(
-            {path for pid in self._paused for path in _open_for_writing(pid) if self._is_recorded(path)}
-        )
+        return tuple({path for pid in self._paused for path in _open_for_writing(pid) if self._is_recorded(path)})
 
 
 def _open_for_writing(pid: int) -> Iterator[str]:

@@ -32,9 +32,7 @@ class ChangeSummary(NamedTuple):
 def summarize(run: RunChanges, scope: Scope) -> ChangeSummary:
     shown = shown_changes(run, scope)
     files = [
-        ChangedFile(
-            change.path.removeprefix(f"{run.root}/").encode(errors="replace").decode(), kind_of_change(change)
-        )
+        ChangedFile(change.path.removeprefix(f"{run.root}/").encode(errors="replace").decode(), kind_of_change(change))
         for change in shown[:_MAX_IN_RESULT]
     ]
     return ChangeSummary(summary_line(run, shown), files)
@@ -71,9 +69,7 @@ def summary_line(run: RunChanges, shown: list[Change]) -> str:
     return " · ".join(parts)
 
 
-def names_of(
-    run: RunChanges, paths: Sequence[str], max_names: int = _MAX_NAMES, budget: int = _NAMES_BYTES
-) -> str:
+def names_of(run: RunChanges, paths: Sequence[str], max_names: int = _MAX_NAMES, budget: int = _NAMES_BYTES) -> str:
     """Lists the first of the paths within a byte budget, and ends in "…" if there are more."""
     names: list[str] = []
     for name in map(run.name, paths[:max_names]):
@@ -100,9 +96,7 @@ def _is_file(state: FileState | None) -> bool:
 
 
 def ignored_paths(scope: Scope, removed: dict[str, str] | None = None) -> IgnoredPaths:
-    return IgnoredPaths(
-        scope.workspace.root, scope.workspace.git, scope.caller.home, scope.caller.env, removed
-    )
+    return IgnoredPaths(scope.workspace.root, scope.workspace.git, scope.caller.home, scope.caller.env, removed)
 
 
 def ignored_among(ignored: IgnoredPaths, paths: list[str]) -> list[str]:

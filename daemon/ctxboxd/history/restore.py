@@ -78,9 +78,7 @@ class Restorer:
         # A folder that held a moved file is empty only now.
         self._try_each(self._remove, (each for each in in_the_way if each.path in self.failures))
         files = (each for each in ordered if each.change.before and not is_folder(each.change.before))
-        self._try_each(
-            self._make, (each for each in files if not each.moved_to and each.path not in self.failures)
-        )
+        self._try_each(self._make, (each for each in files if not each.moved_to and each.path not in self.failures))
         self._discard_staged()
 
     def _try_each(self, action: Callable[[Restoration], None], restorations: Iterable[Restoration]) -> None:

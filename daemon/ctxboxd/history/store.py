@@ -66,11 +66,7 @@ class RunChanges:
 
     def is_restorable(self, change: Change) -> bool:
         """A file with no backup can still come back if the run only moved it or changed its mode."""
-        return (
-            self.has_backup(change)
-            or has_same_content(change.before, change.after)
-            or bool(self.moved_to(change))
-        )
+        return self.has_backup(change) or has_same_content(change.before, change.after) or bool(self.moved_to(change))
 
     def name(self, path: str) -> str:
         """Returns the path as a reply shows it."""
@@ -81,9 +77,7 @@ class RunChanges:
         return {change.after.inode: change for change in self.changes if change.after}
 
 
-def load_changes(
-    run_folder: str, has_just_ended: bool = False, is_running: bool = False
-) -> RunChanges | None:
+def load_changes(run_folder: str, has_just_ended: bool = False, is_running: bool = False) -> RunChanges | None:
     """Returns None for a run that wrote nothing. If its end wasn't recorded, the files as they are now stand in."""
     folder = f"{run_folder}/{FOLDER}"
     if not os.path.isdir(folder):
@@ -93,9 +87,7 @@ def load_changes(
         is_finished = os.path.exists(f"{folder}/{change_log.FINISHED}")
         if not is_finished and (run := _from_journal(folder, journal.read())):
             if not (is_abandoned and has_just_ended):
-                return dataclasses.replace(
-                    run, changes=[each._replace(is_certain=False) for each in run.changes]
-                )
+                return dataclasses.replace(run, changes=[each._replace(is_certain=False) for each in run.changes])
             # The supervisor was killed a moment ago, so the files are still as the job left them.
             with logging_failure("storing a run's changes"):
                 change_log.save(folder, run.root, run.changes, is_exact=True)

@@ -42,10 +42,7 @@ class Undo:
     def __init__(self, run: RunChanges, scope: Scope, log: ChangeLog, force: bool) -> None:
         self._run, self._scope, self._log, self._force = run, scope, log, force
         self._workspace = scope.workspace
-        self._judge, self._restorer = (
-            Judge(workspace_paths(scope.workspace, scope.caller.home)),
-            Restorer(run),
-        )
+        self._judge, self._restorer = (Judge(workspace_paths(scope.workspace, scope.caller.home)), Restorer(run))
         # The mode that each folder is to end with.
         self._folder_modes: dict[str, int] = {}
         # The paths that were not put back, by reason.
@@ -58,20 +55,14 @@ class Undo:
     def take_back(self, paths: Sequence[str]) -> None:
         """Takes back the changes at and below `paths`, or all of them if that is empty."""
         singles, by_repository = self._select(paths)
-        self._make_folders_writable(
-            [*singles, *(change for group in by_repository.values() for change in group)]
-        )
+        self._make_folders_writable([*singles, *(change for group in by_repository.values() for change in group)])
         restorations = self._back_up_present(self._plan_singles(singles))
         # Refs need their objects, and a worktree's folder is empty only once its .git file has gone. So git goes first.
-        self._restore(
-            [each for each in restorations if git_state.is_git_metadata(each.path, self._workspace)]
-        )
+        self._restore([each for each in restorations if git_state.is_git_metadata(each.path, self._workspace)])
         for git_dir, changes in by_repository.items():
             if reason := self._restore_repository(git_dir, changes):
                 self.left[f"git's refs, HEAD and index, all of them, as {reason}"].append(git_dir)
-        self._restore(
-            [each for each in restorations if not git_state.is_git_metadata(each.path, self._workspace)]
-        )
+        self._restore([each for each in restorations if not git_state.is_git_metadata(each.path, self._workspace)])
         for path, error in self._restorer.failures.items():
             self.left[_REASON_FOR_ERRNO.get(error.errno or 0, error.strerror or str(error))].append(path)
         for path, mode in sorted(self._folder_modes.items(), reverse=True):
@@ -110,9 +101,7 @@ class Undo:
         moved = []
         for made in git_state.new_repositories(self._run):
             source = git_state.moved_from(self._run, made) if may_move else None
-            inside = (
-                change for change in self._run.changes if source and within_any(change.path, [source, made])
-            )
+            inside = (change for change in self._run.changes if source and within_any(change.path, [source, made]))
             if source and not any(isinstance(self._plan(change), str) for change in inside):
                 moved += [source, made]
             else:
@@ -154,9 +143,7 @@ class Undo:
                 return self._plan_move_back(change, now)
             is_same_file = bool(before and now and stat.S_ISREG(now.mode) and now.inode == before.inode)
             has_other_names = is_same_file and os.lstat(path).st_nlink > 1
-            return self._protection_against(change, is_untouched) or Restoration(
-                change, now, None, has_other_names
-            )
+            return self._protection_against(change, is_untouched) or Restoration(change, now, None, has_other_names)
         except OSError as error:
             return error.strerror or str(error)
 
@@ -212,10 +199,7 @@ class Undo:
         for change in sorted(changes, key=lambda change: change.path):
             path, after = change.path, change.after
             if after and is_folder(after) and ~after.mode & 0o700 and not self._rule_against(path):
-                with (
-                    logging_failure(f"opening {path} for an undo", errnos=NOT_THERE),
-                    SafePath(path) as entry,
-                ):
+                with logging_failure(f"opening {path} for an undo", errnos=NOT_THERE), SafePath(path) as entry:
                     if entry.state() == after:
                         self._log.before_write(path)
                         entry.chmod(after.mode | 0o700)

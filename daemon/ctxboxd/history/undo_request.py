@@ -41,11 +41,7 @@ def last_run_with_changes(runs: RunStore, scope: Scope) -> StoredRun:
     """Returns the run that an undo without an id takes back."""
     for stored in islice(runs.newest_first(scope.data), _MAX_RUNS_SEARCHED):
         run = load_changes(stored.folder) if stored.record.state != "running" else None
-        if (
-            run
-            and run.root == scope.workspace.root
-            and any(_is_worth_undoing(run, each) for each in run.changes)
-        ):
+        if run and run.root == scope.workspace.root and any(_is_worth_undoing(run, each) for each in run.changes):
             return stored
     raise Refusal("No kept run has changed a file in this workspace, so there is nothing to undo.")
 
@@ -80,9 +76,7 @@ def check_request(
     if absolute:
         changed = {folder for change in run.changes for folder in (change.path, *parents(change.path))}
         if unknown := [path for path in absolute if path not in changed]:
-            raise Refusal(
-                f"{name} didn't change {names_of(run, unknown)}, so nothing was undone. See {listing}."
-            )
+            raise Refusal(f"{name} didn't change {names_of(run, unknown)}, so nothing was undone. See {listing}.")
     return UndoRequest(target.record, run, scope, absolute, force)
 
 
@@ -104,9 +98,7 @@ def carry_out(request: UndoRequest, runs: RunStore, notes: list[str]) -> StoredR
     record.state = "interrupted"
     try:
         find_ignored = partial(ignored_among, ignored_paths(scope))
-        log = ChangeLog(
-            f"{folder}/{FOLDER}", request.run.root, scope.settings.limits.undo_bytes, find_ignored
-        )
+        log = ChangeLog(f"{folder}/{FOLDER}", request.run.root, scope.settings.limits.undo_bytes, find_ignored)
         undo = Undo(request.run, scope, log, request.force)
         try:
             undo.take_back(request.paths)
@@ -135,9 +127,7 @@ def _report(request: UndoRequest, undo: Undo, has_restored: bool) -> str:
         if not undo.left:
             lines.append("its files are already as they were before it")
     for reason, paths in undo.left.items():
-        lines.append(
-            f"left {len(paths):,}, {reason}: {names_of(run, sorted(paths), _MAX_NAMES, _NAMES_BYTES)}"
-        )
+        lines.append(f"left {len(paths):,}, {reason}: {names_of(run, sorted(paths), _MAX_NAMES, _NAMES_BYTES)}")
     if undo.lost:
         lines.append(f"{len(undo.lost):,} gone for good, being too large to keep: {names_of(run, undo.lost)}")
     if undo.new_repositories:

@@ -14,9 +14,7 @@ from ctxboxd.index.formats.base import Cut
 CHARACTERS_PER_TOKEN = 4
 # Where a long section is split, best first.
 _BREAKS = ("\n\n", "\n", "。", ". ", ",", " ")
-_ONLY_TITLE = re.compile(
-    r"\s*(?:#+ [^\n]*|(?:[=*#-]+\n)?[^\n]*\n[=\-~^*#]+|[\[{]?\s*(?:\"[^\"]*\"\s*:\s*[\[{])?)\s*"
-)
+_ONLY_TITLE = re.compile(r"\s*(?:#+ [^\n]*|(?:[=*#-]+\n)?[^\n]*\n[=\-~^*#]+|[\[{]?\s*(?:\"[^\"]*\"\s*:\s*[\[{])?)\s*")
 
 
 class Chunk(NamedTuple):

@@ -101,9 +101,7 @@ class _DefinitionFinder:
                 inner = self._qualified(scope, name) if kind and "exports" not in name else scope
                 self.visit_children(node, inner, is_local, depth + 1)
 
-    def _define(
-        self, start: int, outer: Node, node: Node, kind: _Kind, name: str, scope: str, depth: int
-    ) -> None:
+    def _define(self, start: int, outer: Node, node: Node, kind: _Kind, name: str, scope: str, depth: int) -> None:
         """Cuts before and after a definition. `outer` is `node` with its wrappers, such as `export`."""
         if kind == "titled":
             heading = f"{scope}{HEADING_SEPARATOR}{name}".removeprefix(HEADING_SEPARATOR)
@@ -231,17 +229,9 @@ def definitions_in(content: str, suffix: str, size: int) -> Definitions:
 
 _MAX_NAME_LENGTH = 120
 _NAME_FIELDS = ("declarator", "name", "left", "key", "property")
-_NAME_HOLDERS = (
-    "variable_declaration",
-    "variable_declarator",
-    "function_declarator",
-    "pointer_declarator",
-    "name",
-)
+_NAME_HOLDERS = ("variable_declaration", "variable_declarator", "function_declarator", "pointer_declarator", "name")
 _FUNCTIONS = ("arrow_function", "function_expression", "generator_function", "function", "do_block", "block")
-_NAME_DECORATION = re.compile(
-    r"<[^()]*>|\[.*\]|^(?:(?:module\.)?exports|this|self)\.|\.prototype\b|^[\s*&'\"]+|['\"]$"
-)
+_NAME_DECORATION = re.compile(r"<[^()]*>|\[.*\]|^(?:(?:module\.)?exports|this|self)\.|\.prototype\b|^[\s*&'\"]+|['\"]$")
 
 
 def _text(node: Node | None) -> str:

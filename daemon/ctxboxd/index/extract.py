@@ -150,6 +150,5 @@ def _unescape(match: re.Match[str]) -> str:
         return match[0]
     text = bytes.fromhex(match[0].replace("\\u", "")).decode("utf-16-be", errors="replace")
     return "".join(
-        letter if letter.isprintable() and letter not in '"\\' else f"\\u{ord(letter) & 0xFFFF:04x}"
-        for letter in text
+        letter if letter.isprintable() and letter not in '"\\' else f"\\u{ord(letter) & 0xFFFF:04x}" for letter in text
     )

@@ -79,9 +79,7 @@ async def checked_route(
     if "forbidden" in kinds:
         raise Refusal(f"Refused: {host} is a link-local or metadata address, which is never fetched.")
     if came_from == "public" and kinds != {"public"}:
-        raise Refusal(
-            f"Refused: a public page redirected to {host}, a private address. If you mean it, fetch that."
-        )
+        raise Refusal(f"Refused: a public page redirected to {host}, a private address. If you mean it, fetch that.")
     return addresses, "public" if "public" in kinds else kinds.pop()
 
 
@@ -116,17 +114,13 @@ async def download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict
                     return answer
                 url = answer
     except (trio.TooSlowError, httpx.TimeoutException):
-        raise Refusal(
-            f"{without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later."
-        ) from None
+        raise Refusal(f"{without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later.") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, zlib.error) as error:
         raise Refusal(
             f"Can't fetch {without_login(url)}: {_first_message(error)}. "
             "Check the URL, your network and your proxy settings."
         ) from None
-    raise Refusal(
-        f"Gave up at {without_login(url)} after {rules.max_redirects} redirects (limits.redirects)."
-    )
+    raise Refusal(f"Gave up at {without_login(url)} after {rules.max_redirects} redirects (limits.redirects).")
 
 
 def _first_message(error: BaseException) -> str:
@@ -225,9 +219,7 @@ class IndexedPage(NamedTuple):
 def page_source(address: str, name: str | None, chunk_size: int) -> Source:
     """Returns the source for a page that is yet to be fetched."""
     location = without_login(parse_url(address))
-    return Source(
-        name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size
-    )
+    return Source(name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size)
 
 
 async def index_page(
@@ -258,13 +250,9 @@ async def index_page(
         await base.define(replace(cached, indexed=time.time()))
         return IndexedPage(cached, True, "cached, and unchanged")
     report("indexing")
-    source = replace(
-        wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified
-    )
+    source = replace(wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified)
     try:
         await base.put_text(source, page.body or b"", page.media_type, page.charset)
     except Unreadable as why:
-        raise Refusal(
-            f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version."
-        ) from None
+        raise Refusal(f"Nothing was indexed: {page.url} is {why}. Look for a text, Markdown or API version.") from None
     return IndexedPage(source, False, "fetched")

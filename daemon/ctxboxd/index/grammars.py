@@ -72,9 +72,7 @@ _GO = Grammar(
 )
 _RUST = Grammar(
     "rust",
-    functions=_types(
-        """function_item function_signature_item struct_item enum_item union_item macro_definition"""
-    ),
+    functions=_types("""function_item function_signature_item struct_item enum_item union_item macro_definition"""),
     containers=_types("impl_item trait_item mod_item"),
     values=_types("const_item static_item type_item"),
     separator="::",
@@ -90,9 +88,7 @@ _JAVA = Grammar(
 )
 _C = Grammar(
     "c",
-    functions=_types(
-        """function_definition type_definition enum_specifier preproc_function_def concept_definition"""
-    ),
+    functions=_types("""function_definition type_definition enum_specifier preproc_function_def concept_definition"""),
     containers=_types("struct_specifier union_specifier class_specifier namespace_definition"),
     values=_types("preproc_def declaration alias_declaration"),
     wrappers=_types("template_declaration"),
@@ -161,8 +157,7 @@ _MISLEADING_MACRO = re.compile(
     # One that marks a class as exported.
     + rb"|\b(?:class|struct) (%s|[A-Z]{3,}+)(?=\s+(?!final\b)\w+\s*+(?:final\s*+)?[:{<])" % _MACRO
     # One before a declaration's type.
-    + rb"|^[ \t]*+(?:(?:static|inline|friend|template ?<[^\n]{0,200}>) )*+(%s)(?= \w[\w:<>]*+[ *&]++[\w~])"
-    % _MACRO
+    + rb"|^[ \t]*+(?:(?:static|inline|friend|template ?<[^\n]{0,200}>) )*+(%s)(?= \w[\w:<>]*+[ *&]++[\w~])" % _MACRO
     # One between a function's parameters and its body.
     + rb"|\)(?: const)? (%s)(?=\s*+[{;:])" % _MACRO
 )

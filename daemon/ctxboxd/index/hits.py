@@ -18,10 +18,7 @@ _MIN_PASSAGE_BYTES = 68
 # A search for one identifier shows this many lines from where it occurs.
 _LINES_FOR_A_NAME = 5
 _COMMENT = re.compile(r"\s*(?:#(?!\s*define)|//|/?\*|--|\"\"\")")
-_FOOTERS = {
-    "tool": "ctx_read(id, lines) opens a hit",
-    "command": "ctxbox read SOURCE --lines RANGE opens a hit",
-}
+_FOOTERS = {"tool": "ctx_read(id, lines) opens a hit", "command": "ctxbox read SOURCE --lines RANGE opens a hit"}
 
 
 class Hit(msgspec.Struct, rename="camel"):
@@ -87,9 +84,7 @@ def _line_of_name(lines: list[_PassageLine], name: str) -> int | None:
 
 def _passage(hit: Hit, pattern: re.Pattern[str], name: str, size: int) -> list[_PassageLine]:
     """Returns the consecutive lines, in `size` bytes with their numbers, that hold the most different terms."""
-    lines = [
-        _PassageLine(*line) for line in enumerate(clean(hit.snippet.encode()).split("\n"), hit.first_line)
-    ]
+    lines = [_PassageLine(*line) for line in enumerate(clean(hit.snippet.encode()).split("\n"), hit.first_line)]
     terms = [{match.lastindex for match in islice(pattern.finditer(line.text), 50)} for line in lines]
     ends = [0, *accumulate(line.size for line in lines)]
 
@@ -123,11 +118,7 @@ def _passage(hit: Hit, pattern: re.Pattern[str], name: str, size: int) -> list[_
 
 def _is_identifier(name: str, hit: Hit) -> bool:
     """Whether the query looks like an identifier. A plain word counts only if it names the hit's definition."""
-    return (
-        "_" in name
-        or not name[1:].islower()
-        or bool(re.search(rf"(?:^|\.|::){re.escape(name)}$", hit.heading))
-    )
+    return "_" in name or not name[1:].islower() or bool(re.search(rf"(?:^|\.|::){re.escape(name)}$", hit.heading))
 
 
 def _label(hit: Hit, heading_size: int) -> str:

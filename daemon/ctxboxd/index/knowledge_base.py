@@ -27,9 +27,7 @@ from ctxboxd.support.workers import WorkerPool
 log = logging.getLogger(__name__)
 
 _MAX_SYNCERS = 8
-_NOT_ERASED = (
-    "warning: the index couldn't be rewritten, so the text may still be on disk. Free some space, then purge."
-)
+_NOT_ERASED = "warning: the index couldn't be rewritten, so the text may still be on disk. Free some space, then purge."
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -104,9 +102,7 @@ class KnowledgeBase:
         """Calls a function of `writer` on this store, in a worker."""
         return await self._workers.run(function, self.path, *arguments, owner=self.path)
 
-    async def put_text(
-        self, source: Source, data: bytes, media_type: str = "", charset: str | None = None
-    ) -> None:
+    async def put_text(self, source: Source, data: bytes, media_type: str = "", charset: str | None = None) -> None:
         """Replaces a source with one document, such as a text or a downloaded page."""
         async with self.source_lock(source.name):
             replaced = await trio.to_thread.run_sync(self.reader.sources, source.name)
@@ -134,9 +130,7 @@ class KnowledgeBase:
         sources = await trio.to_thread.run_sync(self.reader.sources)
         named = [source for source in sources if source.is_called(name, root)]
         if name and not named:
-            raise Refusal(
-                f"There is no source {name[:200]!r}, so nothing was removed. `ctxbox sources` lists them."
-            )
+            raise Refusal(f"There is no source {name[:200]!r}, so nothing was removed. `ctxbox sources` lists them.")
         chosen = sources if everything else named
         await self.purge([source.name for source in chosen])
         if everything:

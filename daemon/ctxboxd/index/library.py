@@ -51,10 +51,7 @@ class Library:
             await trio.sleep_forever()
 
     async def use(
-        self,
-        scope: Scope,
-        work: Callable[["KnowledgeBase", Permission], Awaitable[T]],
-        is_exact: bool = True,
+        self, scope: Scope, work: Callable[["KnowledgeBase", Permission], Awaitable[T]], is_exact: bool = True
     ) -> tuple[T, list[str]]:
         """Returns the result of `work`, and the base's warnings.
 

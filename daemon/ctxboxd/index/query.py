@@ -6,14 +6,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from ctxboxd.index.words import (
-    NAME_WITH_SYMBOL,
-    OPERATOR,
-    STOP_WORDS,
-    UNSPACED_SCRIPT,
-    split_camel_case,
-    words_in,
-)
+from ctxboxd.index.words import NAME_WITH_SYMBOL, OPERATOR, STOP_WORDS, UNSPACED_SCRIPT, split_camel_case, words_in
 
 T = TypeVar("T")
 
@@ -122,8 +115,7 @@ def parse_query(text: str) -> Query:
     if not words and not unspaced:
         words = all_words
     identifiers = (
-        tuple(part.lower() for word in words_in(compound) for part in split_camel_case(word))
-        for compound in compounds
+        tuple(part.lower() for word in words_in(compound) for part in split_camel_case(word)) for compound in compounds
     )
     dotted = (compound for compound in compounds if re.search("[./:]", compound))
     return Query(

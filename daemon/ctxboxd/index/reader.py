@@ -223,9 +223,7 @@ def _current_stamp(path: str) -> str | None:
         return None
 
 
-def _hits(
-    db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[str, set[str]]
-) -> Iterator[Hit]:
+def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[str, set[str]]) -> Iterator[Hit]:
     """Yields the hits in order, and adds the files that have changed to `stale`.
 
     It asks the disk and the rules each time, so a deleted or denied file is never shown while a watcher lags.
@@ -322,9 +320,7 @@ def _document_stream(db: apsw.Connection, document: int, name: str) -> Stream:
     return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
 
 
-def read_document(
-    path: str, name: str, document: IndexedDocument, selection: ReadRequest, budget: int
-) -> str:
+def read_document(path: str, name: str, document: IndexedDocument, selection: ReadRequest, budget: int) -> str:
     """Returns the reply of `ctx_read` for a document in the store at `path`. This may run in a worker."""
     with store.translating_errors(path), closing(store.connect_to_read(path)) as db, db:
         stream = _document_stream(db, document.id, name)

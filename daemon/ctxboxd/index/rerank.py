@@ -60,13 +60,7 @@ def roles_asked_for(query: str) -> set[Role]:
 # The score of each chunk, by its id.
 Scores = dict[int, float]
 
-_ROLE_WEIGHTS: dict[Role, float] = {
-    "source": 1.0,
-    "test": 0.55,
-    "docs": 0.6,
-    "example": 0.55,
-    "generated": 0.4,
-}
+_ROLE_WEIGHTS: dict[Role, float] = {"source": 1.0, "test": 0.55, "docs": 0.6, "example": 0.55, "generated": 0.4}
 # When a query asks for one role, such as tests, this is the factor for the others.
 _NOT_ASKED_FOR = 0.8
 # If a smaller share of its documents is code, an index is a manual with a few scripts, and roles don't count.

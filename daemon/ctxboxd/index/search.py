@@ -139,13 +139,9 @@ class Searcher:
         self._origins = {}
         query, depth = parse_query(text), max(_DEPTH, 3 * limit)
 
-        unknown = [
-            word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)
-        ]
+        unknown = [word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)]
         partial = {word: found for word in unknown if (found := self._completions(word))}
-        corrections = {
-            word: fixed for word in unknown[:6] if word not in partial and (fixed := self._correct(word))
-        }
+        corrections = {word: fixed for word in unknown[:6] if word not in partial and (fixed := self._correct(word))}
         words = [corrections.get(word, word) for word in query.words]
         words += [form for word in words for form in self._irregular_forms(word)]
         phrases = self._phrases(query, words, [word for word in unknown if len(word) == 2])
@@ -196,9 +192,7 @@ class Searcher:
         if self._files.total:
             # Code runs words together, and people write them apart.
             phrases += [phrase("".join(parts)) for parts in (*query.neighbours, *query.identifiers)]
-            phrases += [
-                phrase(part) for parts in query.identifiers for part in parts if part not in STOP_WORDS
-            ]
+            phrases += [phrase(part) for parts in query.identifiers for part in parts if part not in STOP_WORDS]
         return [*phrases, *(f"{phrase(prefix)}*" for prefix in prefixes)]
 
     def _by_stems(self, query: Query, phrases: list[str], depth: int) -> Scores:
@@ -208,9 +202,7 @@ class Searcher:
         if len(scores) < 2 or self._is_about_code(scores):
             return scores
         if query.neighbours:
-            pairs = [
-                phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= MAX_SCORED_ROWS
-            ]
+            pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= MAX_SCORED_ROWS]
             scores = _blend(scores, self._chunks.top(pairs, depth), _NEIGHBOUR_WEIGHT)
         if len(query.words) >= _FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
             related = self._chunks.best(self._feedback_phrases(scores), 3 * depth)
@@ -223,11 +215,7 @@ class Searcher:
         query = f"""SELECT chunks.id, octet_length(text) FROM chunks CROSS JOIN documents ON documents.id = document
             WHERE chunks.id IN (SELECT value FROM json_each(?)) AND size > {_LONG_DOCUMENT} AND NOT is_code"""
         sizes = self.db.execute(query, (as_json([*scores]),))
-        shares = {
-            chunk: (size / _SHORT_CHUNK) ** _SHORT_CHUNK_EXPONENT
-            for chunk, size in sizes
-            if size < _SHORT_CHUNK
-        }
+        shares = {chunk: (size / _SHORT_CHUNK) ** _SHORT_CHUNK_EXPONENT for chunk, size in sizes if size < _SHORT_CHUNK}
         return best_first({chunk: score * shares.get(chunk, 1) for chunk, score in scores.items()})
 
     def _is_about_code(self, scores: Scores) -> bool:
@@ -273,9 +261,7 @@ class Searcher:
         """
         query = "SELECT value, name, source FROM json_each(?) JOIN documents ON documents.id = value"
         rows = self.db.execute(query, (as_json([*files][:_DEPTH]),))
-        found = [
-            number for number, name, source in rows if role_of(short_name(name, source), True) == "source"
-        ]
+        found = [number for number, name, source in rows if role_of(short_name(name, source), True) == "source"]
         return found[:_BEST_FILES]
 
     def _definition_bonuses(self, query: Query, candidates: Scores) -> Scores:
@@ -284,9 +270,7 @@ class Searcher:
         Another spelling, or a name with many definitions, counts for less.
         """
         found: defaultdict[int, float] = defaultdict(float)
-        matching = (
-            f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {MAX_SCORED_ROWS}"
-        )
+        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {MAX_SCORED_ROWS}"
         max_new = _MAX_DEFINITIONS_OF_ONLY_NAME if query.is_one_name else _MAX_DEFINITIONS
         for name, certainty in query.names.items():
             exact = column(self.db, matching, phrase(spelling_token(name)))
@@ -295,9 +279,7 @@ class Searcher:
             if name.isalpha() and name.islower():
                 certainty *= min(1, self.code_share / MIN_CODE_SHARE)
             for share, chunks in ((_EXACT_SHARE, exact or any_spelling), (1 - _EXACT_SHARE, any_spelling)):
-                bonus = (
-                    _ONLY_NAME_BONUS if query.is_one_name else _DEFINITION_BONUS / (len(chunks) or 1) ** 0.5
-                )
+                bonus = _ONLY_NAME_BONUS if query.is_one_name else _DEFINITION_BONUS / (len(chunks) or 1) ** 0.5
                 rewarded = chunks if len(chunks) <= max_new else candidates.keys() & chunks
                 for chunk in rewarded:
                     found[chunk] += bonus * certainty * share
@@ -325,9 +307,7 @@ class Searcher:
     def _irregular_forms(self, word: str) -> list[str]:
         """Returns the word's other forms that the index has, such as "ran" for "run"."""
         stem = self._stem(word)
-        return [
-            form for form in self._forms.get(stem, ()) if self._stem(form) != stem and self._frequency(form)
-        ]
+        return [form for form in self._forms.get(stem, ()) if self._stem(form) != stem and self._frequency(form)]
 
     def _completions(self, fragment: str) -> list[str]:
         """Returns the indexed words that contain the fragment, the shortest first."""

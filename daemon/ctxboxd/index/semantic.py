@@ -55,19 +55,13 @@ def in_worker(function: str, *arguments: Any) -> Any:
 
 def _has_identifier(query: str) -> bool:
     has_camel_case = any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split())
-    return (
-        has_camel_case
-        or len(parse_query(query).words) == 1
-        or any(mark in query for mark in ("_", "::", "()"))
-    )
+    return has_camel_case or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
 
 
 def fuse(query: str, ranking: Ranking, similar: Scores) -> Scores:
     """Mixes the scores by words with the model's similarities."""
     lexical = ranking.scores
-    similar = {
-        chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _MIN_SIMILARITY
-    }
+    similar = {chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _MIN_SIMILARITY}
     if not similar:
         return lexical
     weight = _WEIGHT
@@ -115,9 +109,7 @@ class SemanticSearch:
 
     def use(self, model: str | None, env: dict[str, str], retry: bool = False) -> None:
         """Switches to the caller's model. One that has failed is tried again after a while, or at once with `retry`."""
-        self._env = {
-            name: value for name, value in env.items() if name.upper().startswith(_DOWNLOAD_VARIABLES)
-        }
+        self._env = {name: value for name, value in env.items() if name.upper().startswith(_DOWNLOAD_VARIABLES)}
         may_retry = retry or time.monotonic() - self._failed_at > _RETRY_SECONDS
         if model != self.model or (self.problem and may_retry):
             self.model = model

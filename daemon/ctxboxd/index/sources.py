@@ -118,9 +118,7 @@ class Permission(NamedTuple):
         """Maps the root of each of the project's checkouts to the store's name for it. Call this from a thread."""
         git, project = self.workspace.git, self.workspace.project
         worktrees = worktrees_of(git.common_dir) if git else []
-        return {root: root for root in worktrees if not project.startswith(f"{root}/")} | {
-            project: MAIN_CHECKOUT
-        }
+        return {root: root for root in worktrees if not project.startswith(f"{root}/")} | {project: MAIN_CHECKOUT}
 
     def lists_same_files(self, other: "Permission") -> bool:
         """Whether a scan for one of these callers also serves the other."""

@@ -79,9 +79,7 @@ def translating_errors(path: str) -> Iterator[None]:
     except (apsw.CorruptError, apsw.NotADBError, UnicodeDecodeError, msgspec.DecodeError) as error:
         raise Damaged(f"The index {path} is damaged ({str(error)[:100]}).") from None
     except apsw.FullError:
-        raise Refusal(
-            "The disk is full, so the index is as it was. Free some space, and try again."
-        ) from None
+        raise Refusal("The disk is full, so the index is as it was. Free some space, and try again.") from None
     except _UNUSABLE as error:
         raise Refusal(
             f"The index {path} can't be used ({error}). Free some disk space, or make its folder writable."
@@ -111,9 +109,7 @@ def _check_version(version: int, path: str) -> None:
     if version < 1:
         raise Damaged(f"{path} is not a ctxbox index.")
     if version > FORMAT:
-        raise Refusal(
-            f"The index {path} has format {version}, from a newer ctxbox. It was left untouched; upgrade."
-        )
+        raise Refusal(f"The index {path} has format {version}, from a newer ctxbox. It was left untouched; upgrade.")
 
 
 def check_format(db: apsw.Connection) -> None:
@@ -124,9 +120,7 @@ def check_format(db: apsw.Connection) -> None:
         db.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # Even closing it could write.
         raise
     if version < FORMAT:
-        raise Outdated(
-            f"The index {db.filename} is from an older ctxbox. The next search brings it up to date."
-        )
+        raise Outdated(f"The index {db.filename} is from an older ctxbox. The next search brings it up to date.")
 
 
 def check_before_opening(path: str) -> None:

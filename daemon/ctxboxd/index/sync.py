@@ -321,11 +321,7 @@ class Syncer:
             self._requested_syncs -= 1
 
     async def _sync(
-        self,
-        source: Source,
-        allowed: Permission,
-        report: Callable[[str], None],
-        paths: set[str] | None = None,
+        self, source: Source, allowed: Permission, report: Callable[[str], None], paths: set[str] | None = None
     ) -> SyncResult:
         """Scans a source and writes what has changed. With `paths` it looks only at those, if that is enough."""
         report("listing files")
@@ -333,9 +329,7 @@ class Syncer:
         checkout = allowed.checkout_of(source)
         last_scan = self._scans.get(source.name)
         earlier = [old.at(allowed.root) for old in await trio.to_thread.run_sync(reader.sources, source.name)]
-        scan, names = await trio.to_thread.run_sync(
-            _scan, source, allowed, last_scan, paths, abandon_on_cancel=True
-        )
+        scan, names = await trio.to_thread.run_sync(_scan, source, allowed, last_scan, paths, abandon_on_cancel=True)
         stored = await trio.to_thread.run_sync(reader.files, source.name, checkout, names)
         if scan is not last_scan:
             self._scans[source.name] = scan
@@ -351,9 +345,7 @@ class Syncer:
                 with trio.move_on_after(_BATCH_TIMEOUT_SECONDS) as deadline:
                     count = await self._base.write(writer.put_files, *arguments)
                 if deadline.cancelled_caught:
-                    raise Refusal(
-                        f"Reading the files of {source.name} took too long. Exclude the large ones."
-                    )
+                    raise Refusal(f"Reading the files of {source.name} took too long. Exclude the large ones.")
                 done += len(batch)
                 changed += count
 

@@ -39,9 +39,7 @@ class _EmbeddingModel:
         options.log_severity_level = 3
         try:
             self._tokenizer = Tokenizer.from_file(f"{folder}/{TOKENIZER_FILE}").compile()
-            self._session = onnxruntime.InferenceSession(
-                f"{folder}/{WEIGHTS_FILE}", options, ["CPUExecutionProvider"]
-            )
+            self._session = onnxruntime.InferenceSession(f"{folder}/{WEIGHTS_FILE}", options, ["CPUExecutionProvider"])
         except Exception as error:  # Both libraries raise bare exceptions.
             raise Refusal(f"the model in {folder} can't be loaded: {str(error)[:200]}") from None
 
@@ -60,11 +58,7 @@ class _EmbeddingModel:
 
     def embed(self, text: str) -> NDArray[np.float32]:
         ids = np.array([self.tokens(text)], dtype=np.int64)
-        offered = {
-            "input_ids": ids,
-            "attention_mask": np.ones_like(ids),
-            "token_type_ids": np.zeros_like(ids),
-        }
+        offered = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         inputs = {item.name: offered[item.name] for item in self._session.get_inputs()}
         output = self._session.run(None, inputs)[0][0]
         vector: NDArray[np.float32] = output.mean(axis=0) if output.ndim == 2 else output
@@ -192,6 +186,4 @@ def similarities(
         query_vector /= np.linalg.norm(query_vector) or 1
         nearest = rows[np.argsort(-(shortlist @ query_vector))[:_NEAREST]]
     chosen = np.union1d(nearest, lexical)
-    return dict(
-        zip(ids[chosen].tolist(), (stored[chosen].astype(np.float32) @ query_vector).tolist(), strict=True)
-    )
+    return dict(zip(ids[chosen].tolist(), (stored[chosen].astype(np.float32) @ query_vector).tolist(), strict=True))

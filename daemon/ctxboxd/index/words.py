@@ -56,9 +56,7 @@ def _character_pairs(run: re.Match[str]) -> str:
 
 def segmented(text: str) -> str:
     """Returns the text with its unspaced scripts split into tokens."""
-    return (
-        text if text.isascii() else UNSPACED_SCRIPT.sub(_character_pairs, unicodedata.normalize("NFKC", text))
-    )
+    return text if text.isascii() else UNSPACED_SCRIPT.sub(_character_pairs, unicodedata.normalize("NFKC", text))
 
 
 def words_in(text: str) -> list[str]:
@@ -177,6 +175,4 @@ def full_text_entry(name: str, chunks: Iterable[Chunk], is_code: bool) -> FullTe
     if not is_code:
         return FullTextEntry(rows, segmented(stem), None, words)
     text = " ".join(row.body for row in rows)[:_MAX_FILE_CHARACTERS]
-    return FullTextEntry(
-        rows, for_index(stem)[0], FileRow(path, for_index(" ".join(names))[0], text), words | own
-    )
+    return FullTextEntry(rows, for_index(stem)[0], FileRow(path, for_index(" ".join(names))[0], text), words | own)

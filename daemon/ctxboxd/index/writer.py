@@ -81,14 +81,10 @@ def _delete_orphans(db: apsw.Connection, documents: list[int]) -> None:
     """Deletes those of the documents that no checkout has any more."""
     query = "SELECT DISTINCT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM places WHERE document = value)"
     parameters = (store.as_json(documents),)
-    if rows := db.execute(
-        f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", parameters
-    ).fetchall():
+    if rows := db.execute(f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", parameters).fetchall():
         for table in ("stems", "chunks"):
             db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
-    if rows := db.execute(
-        f"SELECT id FROM documents WHERE is_code AND id IN ({query})", parameters
-    ).fetchall():
+    if rows := db.execute(f"SELECT id FROM documents WHERE is_code AND id IN ({query})", parameters).fetchall():
         db.executemany("DELETE FROM files WHERE rowid = ?", rows)
     db.execute(f"DELETE FROM documents WHERE id IN ({query})", parameters)
 
@@ -100,9 +96,7 @@ def add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], Ful
         for _, ids, entry in documents
         for chunk, row in zip(ids, entry.rows, strict=True)
     ]:
-        db.executemany(
-            "INSERT INTO stems (rowid, heading, body, defined, name) VALUES (?, ?, ?, ?, ?)", stems
-        )
+        db.executemany("INSERT INTO stems (rowid, heading, body, defined, name) VALUES (?, ?, ?, ?, ?)", stems)
     if files := [(number, *entry.file_row) for number, _, entry in documents if entry.file_row]:
         db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
     words = sorted(longer_words(set[str]().union(*(entry.words for _, _, entry in documents))))
@@ -131,9 +125,7 @@ def _insert(db: apsw.Connection, source: str, documents: list[_NewDocument]) -> 
     return ids
 
 
-def put_text(
-    path: str, source: Source, data: bytes, media_type: str = "", charset: str | None = None
-) -> None:
+def put_text(path: str, source: Source, data: bytes, media_type: str = "", charset: str | None = None) -> None:
     """Replaces the source with one document, in one transaction."""
     name = source.final_url.partition("?")[0] or source.name
     text = extract(data, name, media_type, charset, source.final_url or None, source.encoding or None)
@@ -166,13 +158,7 @@ def _read_file(
 
 
 def put_files(
-    path: str,
-    source: Source,
-    checkout: str,
-    files: list[ScannedFile],
-    gone: list[str],
-    gate: ReadGate,
-    max_bytes: int,
+    path: str, source: Source, checkout: str, files: list[ScannedFile], gone: list[str], gate: ReadGate, max_bytes: int
 ) -> int:
     """Stores one checkout's `files` and removes the names in `gone`, in one transaction.
 
@@ -231,9 +217,7 @@ def purge(path: str, names: list[str]) -> bool:
                 _delete_orphans(db, _unlink(db, "source = ?", name))
                 db.execute("DELETE FROM sources WHERE name = ?", (name,))
             # Until a table is merged, it still holds the words of its deleted rows.
-            db.execute(
-                "INSERT INTO stems (stems) VALUES ('optimize'); INSERT INTO files (files) VALUES ('optimize')"
-            )
+            db.execute("INSERT INTO stems (stems) VALUES ('optimize'); INSERT INTO files (files) VALUES ('optimize')")
             _forget_unused_words(db)
             db.execute("INSERT INTO fragments (fragments) VALUES ('rebuild')")
         try:
@@ -262,9 +246,7 @@ def _locate(source: Source, checkouts: dict[str, str]) -> tuple[Source, str]:
 
 
 def _from_format_1(db: apsw.Connection, checkouts: dict[str, str]) -> None:
-    db.execute(
-        "DROP TABLE stems; DROP TABLE trigrams; DROP TABLE words; ALTER TABLE documents RENAME TO earlier"
-    )
+    db.execute("DROP TABLE stems; DROP TABLE trigrams; DROP TABLE words; ALTER TABLE documents RENAME TO earlier")
     db.execute(DOCUMENTS_SCHEMA + FULL_TEXT_SCHEMA)
     db.execute("INSERT INTO documents SELECT id, source, name, digest, size, skipped, 0, '' FROM earlier")
     for source, checkout in (_locate(source, checkouts) for source in store.sources_in(db)):

@@ -41,9 +41,7 @@ def diagnose_jobs(preparer: Preparer, scope: Scope, with_runtimes: bool) -> Diag
 
 
 def _trial_check(preparer: Preparer, scope: Scope, name: str) -> Check:
-    trial = preparer.backends.trial(
-        name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True
-    )
+    trial = preparer.backends.trial(name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True)
     return Check(name, "warn", trial) if isinstance(trial, str) else Check(name, "ok", "trial run passed")
 
 
@@ -59,9 +57,7 @@ def _changes_check(backend: Backend, wanted: str) -> Check:
 
 def _tool_state_check(objection: str) -> Check:
     if not objection:
-        return Check(
-            "tools", "ok", "jobs write hidden folders in HOME through an overlay that is the project's own"
-        )
+        return Check("tools", "ok", "jobs write hidden folders in HOME through an overlay that is the project's own")
     gap = "Known tools use the project's cache, and others can't write their folders in HOME."
     return Check("tools", "warn", f"HOME has no overlay, as {objection}\n{gap}")
 
@@ -71,6 +67,4 @@ def _runtime_check(preparer: Preparer, scope: Scope, language: Language) -> Chec
         runtime = preparer.prepare(Request(scope, language, "")).runtime
     except Refusal as refusal:
         return Check(language.name, "warn", str(refusal))
-    return Check(
-        language.name, "ok", f"{runtime.program} with {runtime.kind}" if runtime.loader else runtime.program
-    )
+    return Check(language.name, "ok", f"{runtime.program} with {runtime.kind}" if runtime.loader else runtime.program)

@@ -38,18 +38,12 @@ def may_intercept_writes(settings: SandboxSettings, backend: Backend) -> bool:
 
 
 def choose_handlers(
-    settings: SandboxSettings,
-    backend: Backend,
-    plan: Plan,
-    workspace: Workspace,
-    paths: WorkspacePaths | None,
+    settings: SandboxSettings, backend: Backend, plan: Plan, workspace: Workspace, paths: WorkspacePaths | None
 ) -> Interception:
     """Returns the job's handlers, in the order in which they are asked. `paths` is None for a read-only workspace."""
     handlers: list[HandlerSettings] = []
     intercepts_writes = paths is not None and may_intercept_writes(settings, backend)
-    if backend.makes_connections or (
-        intercepts_writes and backend.has_namespaces and plan.network != "allow"
-    ):
+    if backend.makes_connections or (intercepts_writes and backend.has_namespaces and plan.network != "allow"):
         handlers.append(ConnectLogSettings())
     if paths is None or not intercepts_writes:
         return backend.interception(plan, handlers)

@@ -123,9 +123,7 @@ class Job:
         """Refuses a script that is too large, or that the rules don't allow."""
         request, scope = self.request, self.request.scope
         if (size := len(request.code.encode())) > (limit := scope.settings.limits.script_bytes):
-            raise Refusal(
-                f"The script is {size:,} bytes, over limits.scriptBytes ({limit:,}). Put its data in a file."
-            )
+            raise Refusal(f"The script is {size:,} bytes, over limits.scriptBytes ({limit:,}). Put its data in a file.")
         check = self._resources.checker.run_from_thread
         policy, language = scope.config.policy, request.language.name
         # The rules apply to standard input too, if the script runs it as code.
@@ -133,9 +131,7 @@ class Job:
         if request.stdin and check(request.code, policy.runs_its_input, language, request.code):
             stdin = request.stdin
         for code, cwd in self.runner.scripts_to_check(request):
-            check(
-                code + stdin, policy.decide_script, language, code, cwd, request.background, stdin
-            ).enforce()
+            check(code + stdin, policy.decide_script, language, code, cwd, request.background, stdin).enforce()
 
     def _log_refusal(self, refusal: Refusal) -> Refusal:
         """Adds the refusal to the project's log. Returns it as the caller should see it, with secrets masked."""
@@ -220,9 +216,7 @@ class Job:
             traffic=sandbox.gateway.traffic if sandbox.gateway else Traffic(),
             loopback=sandbox.loopback,
             servers=networks.servers(project),
-            find_unshared_ports=lambda: trio.from_thread.run(
-                networks.unshared_ports, project, sandbox.loopback
-            ),
+            find_unshared_ports=lambda: trio.from_thread.run(networks.unshared_ports, project, sandbox.loopback),
         )
 
 

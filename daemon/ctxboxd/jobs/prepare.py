@@ -131,13 +131,9 @@ class Setup(Struct, frozen=True, kw_only=True):
                 env |= language.proxy_variables(env)
         port = gateway.port if gateway else None
         helpers = self.backend.helpers
-        invocation = Invocation(
-            launch.argv, env, cwd, scratch, launch.stdin, port, is_held, self.interception
-        )
+        invocation = Invocation(launch.argv, env, cwd, scratch, launch.stdin, port, is_held, self.interception)
         return self.backend.render(self.plan, invocation)._replace(
-            max_memory=limits.job_memory_bytes,
-            max_processes=limits.job_processes + helpers,
-            helpers=helpers,
+            max_memory=limits.job_memory_bytes, max_processes=limits.job_processes + helpers, helpers=helpers
         )
 
     def new_gateway(self) -> Gateway | None:
@@ -243,16 +239,14 @@ class Preparer:
         known = scope.settings.known_grants
         added = scope.config.added_hosts
         grants = [
-            known[name]._replace(hosts=(*known[name].hosts, *added.get(name, ())))
-            for name in scope.config.grants
+            known[name]._replace(hosts=(*known[name].hosts, *added.get(name, ()))) for name in scope.config.grants
         ]
         if not backend.filters_hosts:
             # Such a backend refuses a grant that has hosts. But most runs download nothing, so a package grant
             # only loses its hosts, and a hint explains a download that fails.
             offline = _package_grants(scope)
             grants = [
-                grant._replace(hosts=(), discover_hosts=None) if grant.name in offline else grant
-                for grant in grants
+                grant._replace(hosts=(), discover_hosts=None) if grant.name in offline else grant for grant in grants
             ]
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
 

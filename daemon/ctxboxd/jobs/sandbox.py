@@ -182,9 +182,7 @@ class Sandbox:
     async def serve(self, nursery: trio.Nursery) -> None:
         """Connects the sandbox to what it may reach, for as long as the nursery lasts, and lets its script begin."""
         if self.gateway:
-            nursery.start_soon(
-                self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server
-            )
+            nursery.start_soon(self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server)
         if self.loopback:
             await nursery.start(self._resources.networks.link, self.loopback)
         if self._hold:
@@ -329,9 +327,7 @@ def _copy_input_file(scopes: ScopeResolver, request: Request, scratch: Scratch) 
     notes = []
     if request.language.mentions(request.code, "FILE_CONTENT"):
         if os.path.getsize(copy) > _MAX_FILE_CONTENT_BYTES:
-            raise Refusal(
-                f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead."
-            )
+            raise Refusal(f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead.")
         with open(copy, "rb") as file:
             values["FILE_CONTENT"], encoding, _ = decode(file.read(), request.encoding)
         if encoding and not request.encoding:

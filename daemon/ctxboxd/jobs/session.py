@@ -305,9 +305,7 @@ class Sessions:
         name = "\0".join(map(ascii, session.key))
         reasons: dict[str, str] = {}
         with self._file_lock:
-            with logging_failure(
-                "reading sessions.json", expected=(msgspec.MsgspecError, UnicodeDecodeError)
-            ):
+            with logging_failure("reading sessions.json", expected=(msgspec.MsgspecError, UnicodeDecodeError)):
                 reasons = msgspec.json.decode(read_small(path) or b"{}", type=dict[str, str])
             earlier = reasons.pop(name, None)
             if os.path.isdir(session.data):

@@ -115,9 +115,7 @@ class SessionCall(Runner):
         if unseen and session.setup.backend.has_namespaces:
             self._note(f"has its own /tmp, and sees only what its first call named there, not {min(unseen)}")
 
-    async def _follow(
-        self, session: Session, capture: Capture, begin: Begin, answerer: Answerer
-    ) -> Outcome | None:
+    async def _follow(self, session: Session, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
         process, sandbox = session.process, self.sandbox
         paused = None
         async with session.in_call, trio.open_nursery() as nursery:
@@ -127,9 +125,7 @@ class SessionCall(Runner):
                 sandbox.loopback.unanswered.clear()
             sandbox.masks.watch(nursery, process)
             if not session.end_reason:
-                paused = await process.follow_call(
-                    capture.stdout, capture.stderr, begin, answerer, self._call
-                )
+                paused = await process.follow_call(capture.stdout, capture.stderr, begin, answerer, self._call)
             nursery.cancel_scope.cancel()
         self.report = paused or process.report
         self.was_stopped = bool(session.end_reason) and not paused

@@ -71,10 +71,7 @@ def _start_conditions(setup: Setup) -> list[object]:
     plan, scope = setup.plan, setup.request.scope
     read_at_start = setup.request.language.read_at_start(setup.runtime, setup.env, setup.cwd)
     # A file that was replaced twice can have its old inode number again, but the mount on it is gone.
-    masked = [
-        *(item.path for item in plan.hidden if item.inode),
-        *filter(os.path.isfile, dict(plan.read_only)),
-    ]
+    masked = [*(item.path for item in plan.hidden if item.inode), *filter(os.path.isfile, dict(plan.read_only))]
     stamps = [*map(stamp, (setup.runtime.program, *read_at_start, *masked))]
     # A folder that was deleted and made again is another folder to a process that is already in it.
     inodes = [*map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))]
@@ -241,9 +238,7 @@ class Standbys:
         def prepare() -> tuple[Scratch, LaunchSpec, list[object], Guard | None]:
             with self._scratch.new() as scratch:
                 conditions = _start_conditions(setup)
-                spec = setup.spec(
-                    scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway
-                )
+                spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway)
                 # Where writes are intercepted, a standby's first one waits until it has a job.
                 guard = None if setup.interception.covers_writes else self._preparer.guard_for(setup)
                 return scratch, spec, conditions, guard

@@ -26,9 +26,7 @@ static const char *text_of(const char *variable) {
 }
 """
 # Output that is still in a buffer would be lost at a timeout or a crash.
-_CONSTRUCTOR_START = (
-    "__attribute__((constructor(101))) static void start(void) { setvbuf(stdout, NULL, _IOLBF, 0);"
-)
+_CONSTRUCTOR_START = "__attribute__((constructor(101))) static void start(void) { setvbuf(stdout, NULL, _IOLBF, 0);"
 
 
 class C(Language):

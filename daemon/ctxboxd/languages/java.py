@@ -121,8 +121,7 @@ class Java(Language):
         """Java ignores http_proxy and the like, so Maven and Gradle get system properties."""
         proxy = urlsplit(env["CTXBOX_PROXY"])
         options = [
-            f"-D{scheme}.proxyHost={proxy.hostname} -D{scheme}.proxyPort={proxy.port}"
-            for scheme in ("http", "https")
+            f"-D{scheme}.proxyHost={proxy.hostname} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")
         ]
         options.append("-Daether.connector.http.useSystemProperties=true")
         if not env["no_proxy"]:

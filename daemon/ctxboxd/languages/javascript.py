@@ -83,9 +83,7 @@ class JavaScript(NodeOrBunLanguage):
     package = "Node.js (nodejs) or Bun"
     package_grant = "npm"
     has_sessions = True
-    passed_variables = (
-        "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
-    )
+    passed_variables = "NODE_PATH NODE_EXTRA_CA_CERTS NVM_DIR VOLTA_HOME FNM_DIR BUN_INSTALL NODENV_ROOT NODENV_VERSION"
     tool_variables = {"npm_config_update_notifier": "false"}
     offline_variables = {"npm_config_offline": "true", "pnpm_config_offline": "true"}
 

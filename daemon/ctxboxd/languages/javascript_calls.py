@@ -14,9 +14,7 @@ from tree_sitter import Language, Node, Parser
 _GRAMMAR = Language(tree_sitter_javascript.language())
 _FUNCTIONS = ("function_declaration", "generator_function_declaration")
 _OWN_SCOPE = (*_FUNCTIONS, "function_expression", "generator_function", "arrow_function", "method_definition")
-_UNPARSED_WARNING = (
-    'console.error("ctxbox: this syntax is too new for a session, so its declarations are not kept");'
-)
+_UNPARSED_WARNING = 'console.error("ctxbox: this syntax is too new for a session, so its declarations are not kept");'
 
 
 def _text(node: Node | None) -> str:
@@ -140,11 +138,7 @@ class _Rewriter:
                 # The operand may begin on the next line, where a bare `yield` would end.
                 self._replace(node.children[0], "ctxbox$.awaited(yield (")
                 self._wrap(node, "", "))")
-            elif (
-                node.type == "expression_statement"
-                and is_top_level
-                and node.children[0].type == "call_expression"
-            ):
+            elif node.type == "expression_statement" and is_top_level and node.children[0].type == "call_expression":
                 self._wrap(node.children[0], "ctxbox$.dropped(", ")")
             elif node.type == "catch_clause" and self._may_exit:
                 # This lets process.exit pass through a catch clause. A function may be sent to a browser as text,

@@ -12,9 +12,7 @@ class Perl(Language):
     package = "Perl (perl)"
     arguments = ("-I.", f"-I{BOOT}", "-MCtxboxUnbuffered", "-")
     passed_variables = "PERL5LIB"
-    definition = (
-        "use vars '${name}'; BEGIN {{ open my $held, '<', '{file}' or die $!; local $/; ${name} = <$held> }} "
-    )
+    definition = "use vars '${name}'; BEGIN {{ open my $held, '<', '{file}' or die $!; local $/; ${name} = <$held> }} "
     reopening_stdin = "open STDIN, '<', '{file}' or die $!; $! = 0; "
     syntax = Syntax(
         call=rf"{BARE}(?:system|exec|readpipe)(?:\s*\(| +(?=\S))",

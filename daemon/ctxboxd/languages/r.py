@@ -11,9 +11,7 @@ class R(Language):
     programs = ("Rscript",)
     package = "R (r-base-core)"
     passed_variables = "R_HOME R_LIBS R_LIBS_USER R_LIBS_SITE"
-    definition = (
-        "{name} <- rawToChar(readBin('{file}', 'raw', file.size('{file}'))); Encoding({name}) <- 'UTF-8'; "
-    )
+    definition = "{name} <- rawToChar(readBin('{file}', 'raw', file.size('{file}'))); Encoding({name}) <- 'UTF-8'; "
     syntax = Syntax(
         call=r"(?<![\w.])(?:system2?|shell|pipe)\s*\(",
         between_arguments=r"\bc\(",

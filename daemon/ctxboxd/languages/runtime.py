@@ -53,12 +53,7 @@ class RuntimeSearch(Struct):
         return [f"{folder}/{name}" for folder in (self.cwd, *parents(self.cwd)) for name in names]
 
     def identify(
-        self,
-        kind: str,
-        program: str,
-        probe: list[str],
-        at_least: tuple[int, ...] = (),
-        needs_version: bool = False,
+        self, kind: str, program: str, probe: list[str], at_least: tuple[int, ...] = (), needs_version: bool = False
     ) -> Runtime | None:
         """Returns the runtime for a program, or None if it fails or is older than `at_least`.
 

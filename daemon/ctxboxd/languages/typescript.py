@@ -32,9 +32,7 @@ class TypeScript(NodeOrBunLanguage):
             return Runtime(kind, program)
         # The tsx command needs a Unix socket of its own; Node with its loader does not.
         folders = (f"{os.path.dirname(program)}/../{kind}", f"{os.path.realpath(program)}/../..")
-        packages = [
-            folder for folder in folders if os.path.exists(os.path.normpath(f"{folder}/{_LOADERS[kind]}"))
-        ]
+        packages = [folder for folder in folders if os.path.exists(os.path.normpath(f"{folder}/{_LOADERS[kind]}"))]
         if not packages:
             return Runtime("command", program)
         for candidate in programs_on(search.env["PATH"], "node"):

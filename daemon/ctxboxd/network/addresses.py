@@ -43,9 +43,7 @@ def literal_address(host: str) -> str | None:
     host = normal_host(host)
     try:
         if re.fullmatch(r"(?:0x[0-9a-f]*|\d+)(?:\.(?:0x[0-9a-f]*|\d+)){0,3}", host):
-            *leading, last = (
-                int(part, 16 if "x" in part else 8 if part[0] == "0" else 10) for part in host.split(".")
-            )
+            *leading, last = (int(part, 16 if "x" in part else 8 if part[0] == "0" else 10) for part in host.split("."))
             number = sum(part << 24 - 8 * at for at, part in enumerate(leading)) + last
             return str(ipaddress.IPv4Address(number))
         return str(ipaddress.ip_address(host))
@@ -100,6 +98,4 @@ class AllowedHost(NamedTuple):
 
 def allowed_hosts(entries: Iterable[str]) -> tuple[AllowedHost, ...]:
     parts = (re.fullmatch(r"(.*?)(?::(\d+))?", entry) for entry in entries)
-    return tuple(
-        AllowedHost(normal_host(part[1]), int(part[2]) if part[2] else None) for part in parts if part
-    )
+    return tuple(AllowedHost(normal_host(part[1]), int(part[2]) if part[2] else None) for part in parts if part)

@@ -167,9 +167,7 @@ class ProjectNetworks:
     def servers(self, project: str) -> dict[int, JobServer]:
         return {port: server for (owner, port), server in [*self._servers.items()] if owner == project}
 
-    def claim(
-        self, project: str, server: JobServer, publish: Collection[int], forwarded: Collection[int]
-    ) -> None:
+    def claim(self, project: str, server: JobServer, publish: Collection[int], forwarded: Collection[int]) -> None:
         """Reserves a server's ports, or refuses. `release` must follow.
 
         The user's browser may reach those in `publish`. The job can't have those in `forwarded`, which lead out of it.
@@ -222,9 +220,7 @@ class ProjectNetworks:
                         loopback.shadowed.add(port)
                     else:
                         loopback.shadowed.discard(port)
-                        relays.start_soon(
-                            server.relay, listener, port, partial(loopback.unanswered.add, port)
-                        )
+                        relays.start_soon(server.relay, listener, port, partial(loopback.unanswered.add, port))
                 linked = present
                 if not has_started:
                     has_started = True
@@ -233,9 +229,7 @@ class ProjectNetworks:
 
     async def unshared_ports(self, project: str, asker: Loopback | None) -> dict[int, str]:
         """Maps each port on which another session or background job listens only for itself to that one's name."""
-        others = [
-            each for each in self._loopbacks if each.project == project and each.name and each is not asker
-        ]
+        others = [each for each in self._loopbacks if each.project == project and each.name and each is not asker]
         found = {port: other.name for other in others for port in await ports_listening_in(other.supervisor)}
         return {port: name for port, name in found.items() if port not in self.servers(project)}
 

@@ -95,11 +95,7 @@ class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
     def __init__(
-        self,
-        allowed: tuple[AllowedHost, ...],
-        caller_env: dict[str, str],
-        traffic: Traffic,
-        to_server: ConnectToServer,
+        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], traffic: Traffic, to_server: ConnectToServer
     ) -> None:
         self._allowed = allowed
         self._caller_env = caller_env
@@ -150,9 +146,7 @@ class Proxy:
             return sibling, None
         upstream = proxy_for("http" if target.path else "https", target.host, target.port, self._caller_env)
         addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
-        return await (
-            _connect_upstream(upstream) if upstream else _connect_to_any(addresses, target.port)
-        ), upstream
+        return await (_connect_upstream(upstream) if upstream else _connect_to_any(addresses, target.port)), upstream
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
         if denied.status == 403:
@@ -221,9 +215,7 @@ async def _pass_request(
         nursery.cancel_scope.cancel()
 
 
-async def _next_event(
-    parser: h11.Connection, stream: trio.SocketStream, max_bytes: int = PIECE_BYTES
-) -> object:
+async def _next_event(parser: h11.Connection, stream: trio.SocketStream, max_bytes: int = PIECE_BYTES) -> object:
     while (event := parser.next_event()) is h11.NEED_DATA:
         feed(parser, await stream.receive_some(max_bytes))
     return event
@@ -231,17 +223,12 @@ async def _next_event(
 
 async def _connect_upstream(upstream: SplitResult) -> trio.SocketStream:
     if upstream.scheme != "http":
-        raise Denied(
-            502, f"your proxy uses {upstream.scheme}://, and sandbox.allowHosts can only go through http://"
-        )
+        raise Denied(502, f"your proxy uses {upstream.scheme}://, and sandbox.allowHosts can only go through http://")
     return await _connect_to_any([upstream.hostname or ""], upstream.port or 80)
 
 
 async def _connect_to_any(addresses: list[str], port: int) -> trio.SocketStream:
     for address in addresses:
-        with (
-            trio.move_on_after(_CONNECT_SECONDS / len(addresses)),
-            suppress(OSError),
-        ):  # The caller is told below.
+        with trio.move_on_after(_CONNECT_SECONDS / len(addresses)), suppress(OSError):  # The caller is told below.
             return await trio.open_tcp_stream(address, port)
     raise Denied(502, f"nothing answered at {', '.join(addresses)} on port {port}")

@@ -48,9 +48,7 @@ async def accept_each(
 
 
 def reset_on_close(stream: trio.SocketStream) -> None:
-    with logging_failure(
-        "setting a connection to reset", errnos=(errno.EINVAL, errno.EBADF, errno.ECONNRESET)
-    ):
+    with logging_failure("setting a connection to reset", errnos=(errno.EINVAL, errno.EBADF, errno.ECONNRESET)):
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 

@@ -198,9 +198,7 @@ def _namespace_of(sock: socket.socket) -> bytes:
 
 def _is_held_by_the_job(listener: Listener) -> bool:
     wanted = f"socket:[{listener.inode}]"
-    return any(
-        target == wanted for pid in reversed(LISTING.of_the_job()) for target, _ in open_descriptors(pid)
-    )
+    return any(target == wanted for pid in reversed(LISTING.of_the_job()) for target, _ in open_descriptors(pid))
 
 
 # Listing sockets through netlink, as in sock_diag(7)
@@ -217,9 +215,7 @@ _UNIX_DIAG_REQ, _UNIX_DIAG_MSG = struct.Struct("=BBxxIIIQ"), struct.Struct("=BBB
 
 def _listeners(diag: socket.socket) -> list[Listener]:
     request = _UNIX_DIAG_REQ.pack(socket.AF_UNIX, 0, TCPF_LISTEN, 0, UDIAG_SHOW_NAME_AND_VFS, 0)
-    diag.send(
-        _NLMSGHDR.pack(_NLMSGHDR.size + len(request), SOCK_DIAG_BY_FAMILY, NLM_F_DUMP_REQUEST, 0, 0) + request
-    )
+    diag.send(_NLMSGHDR.pack(_NLMSGHDR.size + len(request), SOCK_DIAG_BY_FAMILY, NLM_F_DUMP_REQUEST, 0, 0) + request)
     found: list[Listener] = []
     while True:
         for kind, body in _netlink_parts(diag.recv(1 << 16), _NLMSGHDR):

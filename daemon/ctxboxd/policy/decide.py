@@ -28,25 +28,19 @@ BUILT_IN = "ctxbox's built-in rules"
 _GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
 # These only control the script's flow, so an allowlist doesn't have to name them.
-_CONTROL_BUILTINS = frozenset(
-    ": true false cd pushd popd set shift exit return break continue wait test [".split()
-)
+_CONTROL_BUILTINS = frozenset(": true false cd pushd popd set shift exit return break continue wait test [".split())
 _TOO_COMPLEX = (
     "the script can't be checked: it nests too deeply, has very many syntax errors, or has a huge line in an "
     "unquoted heredoc; split it up"
 )
-_UNRESOLVABLE = (
-    "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
-)
+_UNRESOLVABLE = "what it would run can't be told from the text, and policy.allow is an allowlist; spell it out"
 # Under an allowlist, these may be set before a command without a rule that names them.
 _HARMLESS_VARIABLE = re.compile(
     r"NO_COLOR|FORCE_COLOR|CLICOLOR(_FORCE)?|CI|DEBUG|VERBOSE|TZ|TERM|COLUMNS|LINES|LANG|LC_\w+|(NODE|RAILS|RACK|MIX)_ENV"
     r"|RUST_(LOG|BACKTRACE)|GOOS|GOARCH|CGO_ENABLED|PYTHON(UNBUFFERED|DONTWRITEBYTECODE|HASHSEED)"
 )
 # These are usually exported already, so merely assigning one changes what later commands do.
-_INFLUENTIAL_VARIABLE = re.compile(
-    r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)"
-)
+_INFLUENTIAL_VARIABLE = re.compile(r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)")
 
 
 class Decision(NamedTuple):
@@ -116,15 +110,11 @@ class Policy:
             about_paths = (rule for rule in parsed if rule.tool in ("Read", "Edit"))
             roots = (*workspaces, source.extra_root) if source.extra_root else workspaces
             self.paths += path_rules(about_paths, source.anchor, roots, home, ignores_case)
-        self._commands = {
-            effect: CommandRules(self._rules_for(effect, "Bash")) for effect in (*_RESTRICTING, "allow")
-        }
+        self._commands = {effect: CommandRules(self._rules_for(effect, "Bash")) for effect in (*_RESTRICTING, "allow")}
         # The allow rule `*`. Without it, the allow rules are an allowlist.
         self._allow_all = next(iter(self._rules_for("allow", "*")), None)
         # The rules that cover a whole tool or a whole language.
-        self._blanket_rules = [
-            rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None
-        ]
+        self._blanket_rules = [rule for rule in self.rules if rule.tool in ("Run", "*") or rule.argument is None]
 
     def _parse(self, source: RuleList) -> Iterator[Rule]:
         for text in source.texts:
@@ -190,9 +180,7 @@ class Policy:
 
         return next((rule for rule in self._blanket_rules if rule.effect == effect and covers(rule)), None)
 
-    def decide_commands(
-        self, effect: Effect, analysis: Analysis, background: bool = False
-    ) -> Decision | None:
+    def decide_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
         """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
         rules = self._commands[effect]
         if background and (rule := next(filter(covers_background, self._rules_for(effect, "Bash")), None)):
@@ -232,9 +220,7 @@ class Policy:
     def _could_be_restricted(self, command: str) -> bool:
         """Returns whether the part of a command that isn't known yet could make it match a deny or an ask."""
         known, unknown, _ = command.partition(UNKNOWN)
-        patterns = (
-            pattern for effect in _RESTRICTING for pattern in self._commands[effect].candidates(known)
-        )
+        patterns = (pattern for effect in _RESTRICTING for pattern in self._commands[effect].candidates(known))
         return bool(unknown) and any(pattern.could_begin_with(known) for pattern in patterns)
 
     def restricted_paths(self, tool: str) -> list[PathRule]:

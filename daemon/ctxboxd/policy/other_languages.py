@@ -19,9 +19,7 @@ _QUOTED_COMMAND = BACKTICK + "".join(
     for start, end in ("()", "{}", "[]", "//")
 )
 _CONCATENATION = re.compile(r"\s*(?:\+|\.|<>)\s*")
-_END_OF_ARGUMENTS = re.compile(
-    r"[\]);{]|$|\w+\s*[=:]|\(?\w*(?:,\s*\w+)*\)?\s*=>|function|(?:or|and|if|unless)\b|\|\|"
-)
+_END_OF_ARGUMENTS = re.compile(r"[\]);{]|$|\w+\s*[=:]|\(?\w*(?:,\s*\w+)*\)?\s*=>|function|(?:or|and|if|unless)\b|\|\|")
 
 
 def _tokens(pattern: str, code: str) -> Iterator[re.Match[str]]:
@@ -83,9 +81,7 @@ def commands_in(syntax: Syntax, code: str) -> Iterator[str]:
     # Strings and comments are matched too, so that a call inside one is skipped.
     for match in _tokens(f"(?P<call>{calls})|(?P<quoted>{quoted})|{syntax.string}|{syntax.comment}", code):
         if match["call"]:
-            yield _command_from_arguments(
-                syntax, code, match.end(), bool(re.match(syntax.script_call, match["call"]))
-            )
+            yield _command_from_arguments(syntax, code, match.end(), bool(re.match(syntax.script_call, match["call"])))
         elif match["quoted"]:
             body = re.sub(r"^(?:%x|qx\s*)?.", "", match["quoted"])[:-1]
             yield re.sub(syntax.interpolation, UNKNOWN_VARIABLE, body)

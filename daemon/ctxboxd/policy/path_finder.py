@@ -242,9 +242,7 @@ class _Tree:
             is_watchable = file_system in WATCHABLE_FILE_SYSTEMS if file_system else known.is_watchable
             self._folders[subfolder] = _Folder(subfolders[subfolder], is_watchable)
 
-        self._folders[path] = _Folder(
-            known.states, known.is_watchable, watch, inode, ctime_ns, (*subfolders,)
-        )
+        self._folders[path] = _Folder(known.states, known.is_watchable, watch, inode, ctime_ns, (*subfolders,))
         if watch:
             self._unwatched.discard(path)
         else:
@@ -326,9 +324,7 @@ _IN_IGNORED = 0x8000
 _IN_ONLYDIR = 0x0100_0000
 _IN_DONT_FOLLOW = 0x0200_0000
 _IN_ISDIR = 0x4000_0000
-_WATCH_MASK = (
-    _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DELETE_SELF | _IN_MOVE_SELF | _IN_ONLYDIR | _IN_DONT_FOLLOW
-)
+_WATCH_MASK = _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DELETE_SELF | _IN_MOVE_SELF | _IN_ONLYDIR | _IN_DONT_FOLLOW
 
 
 class _FolderEvents:

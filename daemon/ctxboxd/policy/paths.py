@@ -62,9 +62,7 @@ class Glob(NamedTuple):
             if state < len(self.segments):
                 if self.segments[state] == "**":
                     reached.add(state)
-                elif name and _segment_regex(self.segments[state], self.ignores_case).match(
-                    self.comparable(name)
-                ):
+                elif name and _segment_regex(self.segments[state], self.ignores_case).match(self.comparable(name)):
                     reached.add(state + 1)
         return self._skip_stars(reached)
 
@@ -157,9 +155,7 @@ def _glob(text: str, restricts: bool, bases: _Bases, implied: tuple[str, ...]) -
     segments = [segment for segment in rest.split("/") if segment not in ("", ".")]
     while segments and segments[-1] in implied:
         segments.pop()
-    literal = next(
-        (index for index, segment in enumerate(segments) if _WILDCARD.search(segment)), len(segments)
-    )
+    literal = next((index for index, segment in enumerate(segments) if _WILDCARD.search(segment)), len(segments))
     names = (re.sub(r"\\(.)", r"\1", name) for name in segments[:literal])
     return Glob(normpath("/".join([base.rstrip("/"), *names]) or "/"), tuple(segments[literal:]))
 

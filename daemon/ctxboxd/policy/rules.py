@@ -14,13 +14,7 @@ _PARAMETER = re.compile(r"(\w+)\s*:\s*(.*)", re.DOTALL)
 # Claude Code ignores a rule that names a tool's main parameter, such as `Bash(command:ls)`.
 _MAIN_INPUTS = {"Bash": "command", "Read": "file_path", "Edit": "file_path"}
 # Claude Code accepts path rules for these tools but never applies them. Each has the tool to name instead.
-_PATH_TOOL_TO_USE = {
-    "Write": "Edit",
-    "MultiEdit": "Edit",
-    "NotebookEdit": "Edit",
-    "Glob": "Read",
-    "Grep": "Read",
-}
+_PATH_TOOL_TO_USE = {"Write": "Edit", "MultiEdit": "Edit", "NotebookEdit": "Edit", "Glob": "Read", "Grep": "Read"}
 
 
 class NoEffect(Exception):
@@ -65,8 +59,7 @@ def parse_rule(text: str, source: RuleList) -> list[Rule]:
     name, argument = (match[1], (match[2] or "").strip()) if match else (text, "")
     if match and (tools := _tools_named(name, source)):
         return [
-            Rule(source.effect, tool, _checked_argument(tool, argument, source), text, source.file)
-            for tool in tools
+            Rule(source.effect, tool, _checked_argument(tool, argument, source), text, source.file) for tool in tools
         ]
     first_word = re.split(r"\W", name)[0].lower()
     meant = next((tool for tool in TOOLS if tool.lower() == first_word), None)

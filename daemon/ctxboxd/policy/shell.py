@@ -336,9 +336,7 @@ class _Walker:
         for redirect in self.stdin_tracker.redirects_of(node):
             parts += redirect.children_by_field_name("destination")[1:]
             parts += redirect.children_by_field_name("argument")
-        assignments = [
-            node_text(child) for child in node.named_children if child.type == "variable_assignment"
-        ]
+        assignments = [node_text(child) for child in node.named_children if child.type == "variable_assignment"]
         self._command(self._words(parts), assignments, node)
 
     def _command(self, words: list[Word], assignments: list[str], node: Node | None) -> None:
@@ -355,9 +353,7 @@ class _Walker:
         # A program such as ./timeout could be anything, so it doesn't count as the wrapper of that name.
         is_plain_name = words[0].exact and not re.match(r"(?!/usr/bin/|/bin/).*/", words[0].text)
         passes_through = (
-            is_plain_name
-            and bool(wrapped_commands)
-            and all(wrapped.needs == "inner" for wrapped in wrapped_commands)
+            is_plain_name and bool(wrapped_commands) and all(wrapped.needs == "inner" for wrapped in wrapped_commands)
         )
         needs_allow = self._needs_allow and not passes_through and words[0].text not in self._functions
         self.analysis.commands.append(Command(words, assignments, self._cwd, needs_allow))

@@ -68,9 +68,7 @@ _SUBCOMMAND_WRAPPERS = {
     **dict.fromkeys(("npm", "pnpm", "yarn", "bun"), ("exec", "dlx", "x")),
     **dict.fromkeys(("bundle", "pyenv", "rbenv", "asdf", "mise"), ("exec",)),
 }
-_PACKAGE_RUNNER = _Wrapper(
-    "outer", "-p -n -w --package --with --python --project --directory --name --filter"
-)
+_PACKAGE_RUNNER = _Wrapper("outer", "-p -n -w --package --with --python --project --directory --name --filter")
 # Options whose value is itself a shell script.
 _SCRIPT_OPTIONS = {
     **dict.fromkeys(("flock", "su", "runuser", "script", "npx", "sg"), ("-c", "--command", "--call")),
@@ -181,9 +179,7 @@ def unwrap(words: list[Word]) -> Iterator[Wrapped]:
     elif program == "trap" and len(rest := _after_options(arguments, _PACKAGE_RUNNER)) > 1:
         yield Wrapped("inner", script=rest[0])
     elif program == "alias":
-        yield from (
-            Wrapped("both", script=Word(word.text.partition("=")[2], word.exact)) for word in arguments
-        )
+        yield from (Wrapped("both", script=Word(word.text.partition("=")[2], word.exact)) for word in arguments)
     elif program == "find":
         yield from _unwrap_find(arguments)
     elif program == "command" and texts[:1] in (["-v"], ["-V"]):

@@ -50,9 +50,7 @@ def project_key(project: str) -> str:
 def workspace_at(folder: str, home: str) -> Workspace:
     root = real_path(folder)
     if not os.path.isdir(root):
-        raise Refusal(
-            f"The project folder {folder} doesn't exist. Open the project again, or change directory."
-        )
+        raise Refusal(f"The project folder {folder} doesn't exist. Open the project again, or change directory.")
     home = real_path(home)
     checkout = find_checkout(root)
     # A dotfiles repository in HOME doesn't make every folder below it one project.

@@ -250,9 +250,7 @@ class CheckedChanges:
             if is_folder or not arriving:
                 source.move_to(target)
                 # Mounts go along with a folder that is moved.
-                mount_points |= {
-                    new + path[len(old) :] for path in mount_points if f"{path}/".startswith(f"{old}/")
-                }
+                mount_points |= {new + path[len(old) :] for path in mount_points if f"{path}/".startswith(f"{old}/")}
             # The job may still have these files open, so only a copy of what was judged may arrive.
             for path, version in arriving.items():
                 self._install(path, version, as_new_file=path not in mount_points)
@@ -284,9 +282,7 @@ class CheckedChanges:
         present = version_of(path)
         original, last_seen = self._versions.get(path, (present, present))
         if last_seen != present:
-            original = (
-                present  # Someone else has changed the file, so their version is the one to measure against.
-            )
+            original = present  # Someone else has changed the file, so their version is the one to measure against.
         self._versions[path] = original, present
         if wanted and len(wanted.content) > _MAX_BYTES:
             return "it is too large to check"

@@ -50,9 +50,7 @@ _HARMLESS_KEY = re.compile(
 )
 _DENYING_KEY = re.compile(r"\.(deny|ask|excludeTools|disallowedTools|tools\.exclude)$")
 _PLAIN_VALUE = re.compile(r"[\w,#-]{0,200}|[\d.]+")
-_RISKY_TEXT = re.compile(
-    r"(?i)command|hook|exec|helper|plugin|notify|runmanager|\b(tool|task|script|program)|&#"
-)
+_RISKY_TEXT = re.compile(r"(?i)command|hook|exec|helper|plugin|notify|runmanager|\b(tool|task|script|program)|&#")
 # An editor's commands, agents and skills can run a command as they load, and can name tools that need no prompt.
 _RISKY_MARKDOWN = re.compile(r"!`[^`]*`?|```!.*?(?:```|\Z)|!\{[^}]*\}?", re.DOTALL)
 _RISKY_HEADER = re.compile(r"(?i)allowed.?tools|hooks|permission|mcp|bash|\\")
@@ -139,14 +137,10 @@ def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
         if key == "core.worktree":
             inside = os.path.normpath(os.path.join(folder, value)).removeprefix(f"{root}/")
             is_harmless = not re.search(r"^/|(^|/)\.|\\", inside)
-        elif key.endswith(("url", "remote", "pushdefault")) and _UNSAFE_ADDRESS.search(
-            value.replace("\\", "")
-        ):
+        elif key.endswith(("url", "remote", "pushdefault")) and _UNSAFE_ADDRESS.search(value.replace("\\", "")):
             is_harmless = False
         else:
-            is_harmless = bool(
-                _HARMLESS_GIT_KEY.fullmatch(key) or _HARMLESS_GIT_ENTRY.fullmatch(f"{key}={value}")
-            )
+            is_harmless = bool(_HARMLESS_GIT_KEY.fullmatch(key) or _HARMLESS_GIT_ENTRY.fullmatch(f"{key}={value}"))
         if not is_harmless:
             yield f"{key}={value}"
 
@@ -162,9 +156,7 @@ def _risky_settings(value: object, key: str, is_risky: bool = False) -> Iterator
             yield f"{key}={json.dumps(value, sort_keys=True, default=str)}"
             return
         for name, item in value.items():
-            yield from _risky_settings(
-                item, f"{key}.{name}".lstrip("."), is_risky or bool(_RISKY_KEY.search(name))
-            )
+            yield from _risky_settings(item, f"{key}.{name}".lstrip("."), is_risky or bool(_RISKY_KEY.search(name)))
     elif isinstance(value, list) and (not is_risky or "allow" in key.lower() or isinstance(value[0], dict)):
         for item in value:
             yield from _risky_settings(item, key, is_risky)

@@ -67,9 +67,7 @@ class Guard:
         self._scope, self._plan, self._active, self._committed = scope, plan, active, committed
         self._judge = Judge(paths)
         # A locked folder isn't read: it can be large, and its lock holds for as long as it is the same folder.
-        self._locked = {
-            (path, inode) for path, inode in plan.read_only if path in paths.locked and os.path.isdir(path)
-        }
+        self._locked = {(path, inode) for path, inode in plan.read_only if path in paths.locked and os.path.isdir(path)}
         with active.lock:
             self._before = self._snapshot(plan.protected)
             active.guards.add(self)
@@ -81,10 +79,7 @@ class Guard:
     def after_interception(self, held_back: Sequence[HeldBack], run_folder: str) -> Verdict:
         """Reports what the supervisor refused. Any other change is taken to be the user's, and is left alone."""
         named = held_back[:_MAX_HELD_BACK_NAMED]
-        notes = [
-            self._held_back_note(change, f"{run_folder}/held-{number}")
-            for number, change in enumerate(named, 1)
-        ]
+        notes = [self._held_back_note(change, f"{run_folder}/held-{number}") for number, change in enumerate(named, 1)]
         if more := len(held_back) - len(named):
             notes.append(Note("held back", f"{more} more changes to protected files"))
         warnings = [
@@ -103,15 +98,11 @@ class Guard:
         with self._active.lock:
             for path, new, objection in self._harmful_changes():
                 if objection is _UNDER_A_RULE:
-                    warnings.append(
-                        Note("warning", f"{path} appeared during the run, though {objection.reason}")
-                    )
+                    warnings.append(Note("warning", f"{path} appeared during the run, though {objection.reason}"))
                 # A checkout may bring the committed version, unless that drops a deny.
                 elif objection.drops_a_deny or not new or new.content != self._committed(path):
                     remedy = self._put_back(path, new)
-                    notes.append(
-                        Note("held back", f"{path} changed during the run, and {objection.reason}; {remedy}")
-                    )
+                    notes.append(Note("held back", f"{path} changed during the run, and {objection.reason}; {remedy}"))
         return Verdict(_logged([*notes, *warnings]), bool(notes))
 
     def _held_back_note(self, change: HeldBack, copy_prefix: str) -> Note:
@@ -126,9 +117,7 @@ class Guard:
 
     def _harmful_changes(self) -> Iterator[tuple[str, Version | None, Objection]]:
         plan, scope = self._plan, self._scope
-        after = self._snapshot(
-            {*plan.protected, *protected_in(scope.workspace, plan.writable, scope.caller.home)}
-        )
+        after = self._snapshot({*plan.protected, *protected_in(scope.workspace, plan.writable, scope.caller.home)})
         for path in sorted(self._before.keys() | after.keys()):
             old, new = self._before.get(path), after.get(path)
             if old == new:
@@ -161,18 +150,14 @@ class Guard:
         pending = []
         for path in paths:
             if os.access(path, os.F_OK, follow_symlinks=False) and (path, inode_of(path)) not in self._locked:
-                writable_parents = (
-                    parent for parent in parents(path) if within_any(parent, self._plan.writable)
-                )
+                writable_parents = (parent for parent in parents(path) if within_any(parent, self._plan.writable))
                 pending.append([path, *filter(os.path.islink, writable_parents)][-1])
         snapshot: dict[str, Version | None] = {}
         for path in pending:
             try:
                 if (version := version_of(path)) and stat.S_ISDIR(version.mode):
                     names = GIT_CONTROLS if path.endswith("/.git") else os.listdir(path)
-                    settings = (
-                        name for name in names if name not in _NOT_SETTINGS and not name.endswith(".sample")
-                    )
+                    settings = (name for name in names if name not in _NOT_SETTINGS and not name.endswith(".sample"))
                     pending += [f"{path}/{name}" for name in settings]
                 elif version:
                     snapshot[path] = version

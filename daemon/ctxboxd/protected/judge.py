@@ -80,9 +80,7 @@ class Judge:
         if real != os.path.normpath(target) or re.search(r"[^./][^/]*/\.\.", named[1]):
             return False
         if self.rules.is_in_workspace(real):
-            return bool(re.search(r"/(modules|worktrees)/", real)) and self.rules.is_protected(
-                f"{real}/config"
-            )
+            return bool(re.search(r"/(modules|worktrees)/", real)) and self.rules.is_protected(f"{real}/config")
         # No job can have made a repository outside the writable folders that points back here.
         points_back = read_text_or_empty(f"{real}/gitdir").strip() == path
         return points_back and not within_any(real, self.rules.paths.writable)

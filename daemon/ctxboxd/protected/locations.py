@@ -30,9 +30,7 @@ def protected_in(workspace: Workspace, writable: Sequence[str], home: str) -> tu
     return outermost(path for path in paths if within_any(path, writable) and path not in writable)
 
 
-def workspace_paths(
-    workspace: Workspace, home: str, protected: tuple[str, ...] | None = None
-) -> WorkspacePaths:
+def workspace_paths(workspace: Workspace, home: str, protected: tuple[str, ...] | None = None) -> WorkspacePaths:
     """Returns the paths that matter to anything that writes the workspace, be it a job or an undo."""
     git, root = workspace.git, workspace.root
     roots = outermost([root, git.common_dir]) if git else (root,)
@@ -64,9 +62,7 @@ def paths_in_sandbox(workspace: Workspace, home: str, plan: Plan, backend: Backe
 def _protected_paths(root: str, git: GitLayout | None, home: str) -> list[str]:
     """Lists editors' settings, and git's controls in the checkout, its submodules and repositories one level down."""
     paths = [f"{root}/{name}" for name in _SETTINGS]
-    nested = [
-        folder for folder in _subfolders(root) if os.access(f"{folder}/.git", os.F_OK, follow_symlinks=False)
-    ]
+    nested = [folder for folder in _subfolders(root) if os.access(f"{folder}/.git", os.F_OK, follow_symlinks=False)]
     for checkout in (root, *nested):
         if os.path.isdir(f"{checkout}/.git") and not os.path.islink(f"{checkout}/.git"):
             paths += _git_controls(f"{checkout}/.git", checkout, home)

@@ -74,9 +74,7 @@ class PathRules:
         """A symlink on the way to a protected path would lead other programs to a folder that isn't protected."""
         if self.is_protected(path) or any(inner.startswith(f"{path}/") for inner in self.paths.protected):
             return False
-        nested = ".git" in path and re.fullmatch(
-            f"{self._git_dir}/(?:modules|worktrees)(/.*)?", path, re.DOTALL
-        )
+        nested = ".git" in path and re.fullmatch(f"{self._git_dir}/(?:modules|worktrees)(/.*)?", path, re.DOTALL)
         # git makes a symlink to a name beside it, to learn whether symlinks work.
         return not nested or bool(nested[1] and target.isalpha())
 

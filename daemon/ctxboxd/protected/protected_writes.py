@@ -167,9 +167,7 @@ class ProtectedWrites(Handler):
         return is_any_protected
 
     def _mount_of(self, path: str) -> str:
-        return max(
-            (mount for mount in self._mount_points if path.startswith(f"{mount}/")), key=len, default=""
-        )
+        return max((mount for mount in self._mount_points if path.startswith(f"{mount}/")), key=len, default="")
 
     def _takes_over(self, call: Syscall, path: str) -> bool:
         if not self._rules.is_protected(path):

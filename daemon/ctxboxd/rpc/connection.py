@@ -147,9 +147,7 @@ class ClientConnection:
         async def answer_one(index: int) -> None:
             item, scope = batch[index], scopes[index]
             with scope:
-                responses[index] = (
-                    item.response() if isinstance(item, ErrorResponse) else await self._dispatch(item)
-                )
+                responses[index] = item.response() if isinstance(item, ErrorResponse) else await self._dispatch(item)
             if (request_id := self._calls.pop(scope)) is msgspec.UNSET:
                 responses[index] = None
             elif responses[index] is None:
@@ -174,9 +172,7 @@ class ClientConnection:
 
     async def _call_operation(self, operation: Operation, params: Json) -> Any:
         if "caller" not in params:
-            raise BadArguments(
-                '`caller` is missing. Add {"cwd": "/your/project", "env": {"PATH": …, "HOME": …}}.'
-            )
+            raise BadArguments('`caller` is missing. Add {"cwd": "/your/project", "env": {"PATH": …, "HOME": …}}.')
         caller = validated(params.pop("caller"), Caller, "`caller`")
         meta = validated(params.pop("_meta", {}), dict, "`_meta`")
         async with self._sender.reporting_progress(meta) as progress:

@@ -121,9 +121,7 @@ def parse(line: bytes, depth_limit: int) -> Parsed:
     try:
         value = decode_json(line)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        return ErrorResponse(
-            codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line."
-        )
+        return ErrorResponse(codes.ERROR_PARSE_ERROR, f"Parse error: {error}. Send one UTF-8 JSON value a line.")
     if value == []:
         return ErrorResponse(codes.ERROR_INVALID_REQUEST, "Invalid JSON-RPC 2.0 request: the batch is empty")
     return [_message(item) for item in value] if isinstance(value, list) else _message(value)

@@ -74,9 +74,7 @@ def _compact(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, A
     if "items" in compact:
         compact["items"] = _compact(compact["items"], definitions)
     if "properties" in compact:
-        compact["properties"] = {
-            name: _compact(item, definitions) for name, item in schema["properties"].items()
-        }
+        compact["properties"] = {name: _compact(item, definitions) for name, item in schema["properties"].items()}
     return compact
 
 

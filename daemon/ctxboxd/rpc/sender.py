@@ -40,9 +40,7 @@ class Sender:
                 with trio.fail_after(_STALL_SECONDS):
                     await self._stream.send_all(line)
             except trio.TooSlowError:
-                log.warning(
-                    "a client read nothing for %d s, so its connection and calls were ended", _STALL_SECONDS
-                )
+                log.warning("a client read nothing for %d s, so its connection and calls were ended", _STALL_SECONDS)
                 self.alive.cancel()
             except (trio.BrokenResourceError, trio.ClosedResourceError):
                 self.alive.cancel()

@@ -69,9 +69,7 @@ class StreamWriter:
         with open(segment.path, "rb") as file:
             os.unlink(segment.path)
             offset, line = segment.offset, segment.first_line
-            while self._fatal_lines_kept < _MAX_FATAL_LINES and (
-                piece := file.read(BLOCK_BYTES) + file.readline(1000)
-            ):
+            while self._fatal_lines_kept < _MAX_FATAL_LINES and (piece := file.read(BLOCK_BYTES) + file.readline(1000)):
                 self._keep_fatal_lines(piece, offset, line)
                 offset += len(piece)
                 line += piece.count(b"\n")

@@ -57,9 +57,7 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
     @property
     def succeeded(self) -> bool:
-        return not self.fault and (
-            self.state == "captured" or (self.state == "exited" and self.exit_code == 0)
-        )
+        return not self.fault and (self.state == "captured" or (self.state == "exited" and self.exit_code == 0))
 
     @property
     def status(self) -> str:
@@ -151,17 +149,13 @@ def load(folder: str) -> Record | None:
     number = int(os.path.basename(folder))
     try:
         if msgspec.json.decode(content, type=_Versioned).format > FORMAT:
-            raise Refusal(
-                f"run:{number} was kept by a newer ctxbox. It was left untouched; upgrade to read it."
-            )
+            raise Refusal(f"run:{number} was kept by a newer ctxbox. It was left untouched; upgrade to read it.")
         record = msgspec.json.decode(content, type=Record)
     except (msgspec.MsgspecError, UnicodeDecodeError):
         # A power cut can leave this, and the output beside it is still worth reading.
         note = Note("warning", "this run's record is damaged, so how it ended is unknown")
         started = os.path.getmtime(folder)
-        return Record(
-            number=number, language="", title="", started=started, state="interrupted", notes=[str(note)]
-        )
+        return Record(number=number, language="", title="", started=started, state="interrupted", notes=[str(note)])
     # Version 0.1 had no `changesKnown`, and stored these words instead.
     if record.changed.startswith("unknown, since "):
         record.changes_known = False
@@ -296,6 +290,4 @@ class StoredRun(NamedTuple):
         return sum(segment.offset + os.path.getsize(segment.path) for segment in last)
 
     def end_positions(self) -> Positions:
-        return open_since(self.folder, "stdout", Position())[1], open_since(
-            self.folder, "stderr", Position()
-        )[1]
+        return open_since(self.folder, "stdout", Position())[1], open_since(self.folder, "stderr", Position())[1]

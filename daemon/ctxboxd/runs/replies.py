@@ -49,9 +49,7 @@ class ReplyWorkers:
                 return make(*arguments)
         return None
 
-    async def digest(
-        self, owner: str, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
+    async def digest(self, owner: str, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Makes the reply to `size` bytes of output. `owner` is the project, which gets a share of the workers."""
         if size <= MAX_BYTES_IN_THREAD:
             reply = await trio.to_thread.run_sync(self.in_this_thread, size, make, *arguments)
@@ -62,9 +60,7 @@ class ReplyWorkers:
             return await trio.to_thread.run_sync(make, *arguments)
         return await self.digests.run(make, *arguments, owner=owner)
 
-    async def read(
-        self, owner: str, is_heavy: bool, make: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
+    async def read(self, owner: str, is_heavy: bool, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Makes the reply to a read: in a worker if it has a pattern or much to read, and otherwise in a thread."""
         if is_heavy:
             return await self.patterns.run(make, *arguments, owner=owner)
@@ -132,8 +128,7 @@ def batch_reply(
 ) -> str:
     """Returns the reply to a batch. `runs` has each command's label, with its run or the reason why it never ran."""
     items = [
-        BatchResult(label, run if isinstance(run, str) else _report_as_printed(run, reader))
-        for label, run in runs
+        BatchResult(label, run if isinstance(run, str) else _report_as_printed(run, reader)) for label, run in runs
     ]
     return compose_batch(items, queries, budget, timer(seconds))
 

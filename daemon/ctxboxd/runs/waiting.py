@@ -90,16 +90,7 @@ class Waiter:
         size = await trio.to_thread.run_sync(run.printed_bytes) - sum(position.end for position in shown)
         self.report_progress("reading the output")
         text, shown = await self.workers.digest(
-            self.data,
-            size,
-            _new_output_reply,
-            run,
-            shown,
-            result,
-            match,
-            self.reader,
-            wait.intent,
-            wait.budget,
+            self.data, size, _new_output_reply, run, shown, result, match, self.reader, wait.intent, wait.budget
         )
         if wait.is_shown:
             self.runs.mark_shown(run.folder, shown)
@@ -167,9 +158,7 @@ def _open_new_output(folder: str, positions: Positions) -> tuple[list[Stream], P
     return [stdout, stderr], (stdout_end, stderr_end)
 
 
-def _search_new_output(
-    folder: str, positions: Positions, until: str
-) -> tuple[PatternMatch | None, Positions]:
+def _search_new_output(folder: str, positions: Positions, until: str) -> tuple[PatternMatch | None, Positions]:
     """Returns the first match after the positions, and how far it has read."""
     pattern = compile_pattern(until)[0]
     streams, ends = _open_new_output(folder, positions)
@@ -180,9 +169,7 @@ def _search_new_output(
     return None, ends
 
 
-def _first_match(
-    folder: str, stream: Stream, position: Position, pattern: re.Pattern[str]
-) -> PatternMatch | None:
+def _first_match(folder: str, stream: Stream, position: Position, pattern: re.Pattern[str]) -> PatternMatch | None:
     # The start of an unfinished line has been searched before, and only a match that goes past it is new.
     _, line_start = read_bytes(folder, stream.name, position.line_start, position.end - position.line_start)
     searched = len(clean(line_start))
@@ -200,13 +187,7 @@ def _first_match(
 
 
 def _new_output_reply(
-    run: StoredRun,
-    shown: Positions,
-    result: str,
-    match: PatternMatch | None,
-    reader: Reader,
-    intent: str,
-    budget: int,
+    run: StoredRun, shown: Positions, result: str, match: PatternMatch | None, reader: Reader, intent: str, budget: int
 ) -> tuple[str, Positions]:
     """Returns the output after `shown`, whole or as a digest, and the positions for the next reply."""
     streams, ends = _open_new_output(run.folder, shown)

@@ -63,12 +63,7 @@ def locate(scope: Scope, name: str) -> WorkspaceFile | None:
 
 
 def read_file(
-    name: str,
-    found: WorkspaceFile,
-    gate: ReadGate,
-    selection: ReadRequest,
-    budget: int,
-    limits: Limits,
+    name: str, found: WorkspaceFile, gate: ReadGate, selection: ReadRequest, budget: int, limits: Limits
 ) -> tuple[str, Picture | None]:
     """Returns the reply's text, and the picture if the file is one."""
     with gate.open(found.path) as file:
@@ -76,9 +71,7 @@ def read_file(
             raise Refusal(f"{name} leads out of the workspace, so it was not read.")
         start = file.read(16)
         size = os.fstat(file.fileno()).st_size
-        kind = next(
-            (kind for kind, signature in _PICTURE_SIGNATURES.items() if re.match(signature, start)), None
-        )
+        kind = next((kind for kind, signature in _PICTURE_SIGNATURES.items() if re.match(signature, start)), None)
         if kind and size > limits.image_bytes:
             raise Refusal(
                 f"{name} is {size:,} bytes, over limits.imageBytes ({limits.image_bytes:,}). "
@@ -93,9 +86,7 @@ def read_file(
         return picture_reply(printable(name), kind, content)
     text, encoding, is_binary = decode(content, canonical_encoding(selection.encoding))
     if is_binary:
-        raise Refusal(
-            f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF."
-        )
+        raise Refusal(f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF.")
     stream = with_rows_as_lines(stream_of("text", text.encode(errors="replace")))
     headline = f"{printable(name)} · {counted(stream.lines, 'line')}"
     if encoding:

@@ -71,9 +71,7 @@ class Backends:
             'unconfined instead, set sandbox.mode = "none" in your config.toml.'
         )
 
-    def trial(
-        self, name: str, search_path: str, writable: Iterable[str], afresh: bool = False
-    ) -> Backend | str:
+    def trial(self, name: str, search_path: str, writable: Iterable[str], afresh: bool = False) -> Backend | str:
         """Returns the backend if it works, and otherwise what is wrong. With `afresh`, no earlier result is used."""
         program = BACKENDS[name].find_program(search_path, writable)
         key = (name, program, stamp(program) if program else None)
@@ -112,11 +110,7 @@ class Backends:
     def _attempt_escapes(
         self, backend: Backend, interception: Callable[[Scratch], Interception] | None = None
     ) -> tuple[int, list[str], str]:
-        with (
-            self._scratch.new() as host,
-            socket.socket(socket.AF_UNIX) as local,
-            socket.socket() as loopback,
-        ):
+        with self._scratch.new() as host, socket.socket(socket.AF_UNIX) as local, socket.socket() as loopback:
             local.bind(f"{host.tmp}/s")
             loopback.bind(("127.0.0.1", 0))
             local.listen()

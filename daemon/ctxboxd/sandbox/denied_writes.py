@@ -105,9 +105,7 @@ class DeniedWrites(Handler):
     def rename(self, call: Syscall, rename: Rename) -> Result:
         if not f"{rename.new}/".startswith(self._writable):
             is_folder = stat.S_ISDIR(_mode_seen_by(call.pid, rename.old) or 0)
-            self._check_outside(
-                call.pid, rename.new, Access.CREATE_FOLDER if is_folder else Access.CREATE_OR_CHANGE
-            )
+            self._check_outside(call.pid, rename.new, Access.CREATE_FOLDER if is_folder else Access.CREATE_OR_CHANGE)
         # An overlay is a mount point. On EXDEV `mv` and its like copy, whereas on the kernel's EBUSY they give up.
         is_overlay = rename.old in self._settings.overlays or rename.new in self._settings.overlays
         return -errno.EXDEV if is_overlay else None
@@ -127,11 +125,7 @@ class DeniedWrites(Handler):
 
     def _check_outside(self, pid: int, path: str, access: Access) -> None:
         zones = self._settings.zones
-        if (
-            path[0] != "/"
-            or f"{path}/".startswith(self._writable)
-            or (zones and zones.keeps(path, is_folder=False))
-        ):
+        if path[0] != "/" or f"{path}/".startswith(self._writable) or (zones and zones.keeps(path, is_folder=False)):
             return
         if _is_in(path, ("/tmp",)) and not _is_in(path, self._settings.read_only_tmp):
             return

@@ -72,14 +72,10 @@ def make_plan(
     """
     for root in (workspace.root, *roots):
         if within_any(root, private):
-            raise Refusal(
-                f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder."
-            )
+            raise Refusal(f"{root} is inside ctxbox's own data, which scripts may not touch. Use another folder.")
     for path in hidden:
         if is_within(workspace.root, path):
-            raise Refusal(
-                f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it."
-            )
+            raise Refusal(f"A Read rule or sandbox.hide covers {path}, and no script can run without it. Narrow it.")
     hidden = all_but(outermost(hidden), private)
     roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
     uneditable = [path for path in uneditable if within_any(path, roots)]
@@ -155,13 +151,7 @@ def rest_of_home(home: str, needed: list[str], workspace: Workspace, env: dict[s
     located = (path for value in env.values() for path in value.split(":") if path.startswith("/"))
     # A program in `bin` needs what is installed beside that folder.
     prefixes = (os.path.dirname(path) for path in env["PATH"].split(":") if path.endswith("/bin"))
-    spared = [
-        workspace.root,
-        sys.prefix,
-        sys.base_prefix,
-        *needed,
-        *(f"{home}/{name}" for name in _TOOLCHAINS),
-    ]
+    spared = [workspace.root, sys.prefix, sys.base_prefix, *needed, *(f"{home}/{name}" for name in _TOOLCHAINS)]
     shared = (home, *(f"{home}/{name}" for name in (".local", ".config", ".local/share", ".cache")))
     spared += [path for path in map(os.path.realpath, (*located, *prefixes)) if path not in shared]
     real = {os.path.realpath(path) for path in spared if os.path.exists(path)}

@@ -91,9 +91,7 @@ class Launcher:
             requests, far_requests = _socket_pair(on_error, far_ends)
             stdout, far_stdout = _pipe(on_error, far_ends)
             stderr, far_stderr = _pipe(on_error, far_ends)
-            await self._fork_supervisor(
-                [far_control, far_requests], {1: far_stdout, 2: far_stderr, **(extra or {})}
-            )
+            await self._fork_supervisor([far_control, far_requests], {1: far_stdout, 2: far_stderr, **(extra or {})})
             on_error.pop_all()
         process = SandboxProcess(control, requests, stdout, stderr, spec.scratch)
         try:
@@ -101,9 +99,7 @@ class Launcher:
         except BaseException as error:
             await process.close()
             if isinstance(error, trio.BrokenResourceError):
-                raise Refusal(
-                    "The job could not be started: the system is short of processes or memory."
-                ) from None
+                raise Refusal("The job could not be started: the system is short of processes or memory.") from None
             raise
         return process
 
@@ -115,9 +111,7 @@ class Launcher:
             outcome = await process.follow(stdout, stderr, seconds, Begin())
         finally:
             await process.close()
-        return Captured(
-            outcome.exit_code, stdout.text, stderr.text or ("it timed out" if outcome.timed_out else "")
-        )
+        return Captured(outcome.exit_code, stdout.text, stderr.text or ("it timed out" if outcome.timed_out else ""))
 
     async def ensure_running(self) -> trio.socket.SocketType:
         async with self._lock:
@@ -125,10 +119,7 @@ class Launcher:
                 self.close()
                 near, far = socket.socketpair()
                 with far:
-                    argv = [
-                        *isolated_python("ctxboxd.supervisor.launcher", "ctxbox", "psutil"),
-                        *self._handler_modules,
-                    ]
+                    argv = [*isolated_python("ctxboxd.supervisor.launcher", "ctxbox", "psutil"), *self._handler_modules]
                     self._process = await trio.lowlevel.open_process(
                         argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
                     )
@@ -154,9 +145,7 @@ class Launcher:
 class SandboxProcess:
     """A sandbox that has been started. Whoever holds one must call `close`, which ends all of its processes."""
 
-    def __init__(
-        self, control: socket.socket, requests: socket.socket, stdout: int, stderr: int, scratch: str
-    ) -> None:
+    def __init__(self, control: socket.socket, requests: socket.socket, stdout: int, stderr: int, scratch: str) -> None:
         self.supervisor = SupervisorClient(requests)
         # This comes once every process of the job is gone, unless the supervisor is killed.
         self.report: ExitReport | None = None
@@ -190,12 +179,7 @@ class SandboxProcess:
         return TIMED_OUT if deadline.cancelled_caught else self.outcome
 
     async def follow_call(
-        self,
-        stdout: Sink,
-        stderr: Sink,
-        begin: Begin,
-        answerer: Answerer,
-        call: Callable[[], Awaitable[bool]],
+        self, stdout: Sink, stderr: Sink, begin: Begin, answerer: Answerer, call: Callable[[], Awaitable[bool]]
     ) -> ExitReport | None:
         """Copies a session's output during `call`, which returns whether the interpreter is ready for another.
 
@@ -296,18 +280,14 @@ class SupervisorClient:
             # The wait is shielded, and no request follows a timeout, so that no reply is taken for the next request's.
             with (
                 trio.move_on_after(_REPLY_SECONDS, shield=True),
-                logging_failure(
-                    "a request to a supervisor", expected=(ConnectionError, trio.ClosedResourceError)
-                ),
+                logging_failure("a request to a supervisor", expected=(ConnectionError, trio.ClosedResourceError)),
             ):
                 if not self.is_open:
                     return None, []
                 await self._channel.send(encode(request))
                 while (answer := take_message(received)) is None:
                     more, attached, _, _ = await self._channel.recvmsg(
-                        1 << 16,
-                        socket.CMSG_SPACE(4 * MAX_PASSED_SOCKETS),
-                        getattr(socket, "MSG_CMSG_CLOEXEC", 0),
+                        1 << 16, socket.CMSG_SPACE(4 * MAX_PASSED_SOCKETS), getattr(socket, "MSG_CMSG_CLOEXEC", 0)
                     )
                     descriptors.frombytes(b"".join(data for _, _, data in attached))
                     if not more:
@@ -350,9 +330,7 @@ async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
                 await sink.write(data)
     finally:
         sink.hold(unwritten)
-        with logging_failure(
-            "reading the end of a job's output", expected=(BlockingIOError,), errnos=(errno.EBADF,)
-        ):
+        with logging_failure("reading the end of a job's output", expected=(BlockingIOError,), errnos=(errno.EBADF,)):
             for _ in range(_MAX_FINAL_READS):
                 if data := os.read(stream.fileno(), _PIPE_BYTES):
                     sink.hold(data)

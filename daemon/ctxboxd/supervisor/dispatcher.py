@@ -93,9 +93,7 @@ class SyscallDispatcher:
 
         while not is_over():
             now = time.monotonic()
-            wake = min(
-                [deadline, *[handler.between_syscalls(now, is_job_waiting) for handler in self._handlers]]
-            )
+            wake = min([deadline, *[handler.between_syscalls(now, is_job_waiting) for handler in self._handlers]])
             events = poller.poll(None if wake == math.inf else max(0, wake - now) * 1000)
             if events == only_a_call and now < deadline:
                 self._answer_next()
@@ -177,23 +175,17 @@ class SyscallDispatcher:
                 return self._first_result(lambda handler: handler.mkdir(call, path, mode, exists))
             case "unlinkat", [dirfd, address, flags, *_]:
                 path, _ = self._written_path(call, dirfd, address, Access.CHANGE)
-                return self._first_result(
-                    lambda handler: handler.remove(call, path, bool(flags & AT_REMOVEDIR))
-                )
+                return self._first_result(lambda handler: handler.remove(call, path, bool(flags & AT_REMOVEDIR)))
             case "renameat2", [old_dirfd, old_address, dirfd, address, flags, *_]:
                 old, _ = self._written_path(call, old_dirfd, old_address, Access.CHANGE)
                 new, _ = self._written_path(call, dirfd, address, Access.RENAME_TO)
                 rename = Rename(old, new, flags)
                 return self._first_result(lambda handler: handler.rename(call, rename))
             case "fchmodat2", [dirfd, address, mode, flags, *_]:
-                path, _ = self._written_path(
-                    call, dirfd, address, Access.CHANGE, not flags & AT_SYMLINK_NOFOLLOW
-                )
+                path, _ = self._written_path(call, dirfd, address, Access.CHANGE, not flags & AT_SYMLINK_NOFOLLOW)
                 return self._first_result(lambda handler: handler.chmod(call, path, mode))
             case "openat2", [dirfd, address, how, *_]:
-                flags, mode, resolve = OPEN_HOW.unpack(
-                    call.read(how, OPEN_HOW.size).ljust(OPEN_HOW.size, b"\0")
-                )
+                flags, mode, resolve = OPEN_HOW.unpack(call.read(how, OPEN_HOW.size).ljust(OPEN_HOW.size, b"\0"))
                 return self._open(call, dirfd, address, flags, mode, bool(resolve & RESOLVE_IN_ROOT))
             case "truncate", [address, size, *_]:
                 path, _ = self._written_path(call, AT_FDCWD, address, Access.CHANGE, follows=True)
@@ -213,9 +205,7 @@ class SyscallDispatcher:
             case "newfstatat", [descriptor, _, out, flags, *_] if flags & AT_EMPTY_PATH:
                 return self._first_result(lambda handler: handler.fstat(call, descriptor & _C_INT, out))
             case "socketpair", [family, flags, _, out, *_]:
-                return self._first_result(
-                    lambda handler: handler.datagram_pair(call, family & _C_INT, flags, out)
-                )
+                return self._first_result(lambda handler: handler.datagram_pair(call, family & _C_INT, flags, out))
             case "utimensat", [dirfd, address, _, flags, *_]:
                 self._written_path(call, dirfd, address, Access.CHANGE, not flags & AT_SYMLINK_NOFOLLOW)
             case "close", [descriptor, *_]:

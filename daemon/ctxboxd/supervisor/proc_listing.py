@@ -18,9 +18,7 @@ def read_proc(path: str) -> bytes:
 
 def _children(pid: int) -> list[int]:
     with logging_failure("listing a process's threads", GONE):
-        lists = (
-            read_proc(f"/proc/{pid}/task/{thread}/children") for thread in os.listdir(f"/proc/{pid}/task")
-        )
+        lists = (read_proc(f"/proc/{pid}/task/{thread}/children") for thread in os.listdir(f"/proc/{pid}/task"))
         return [int(child) for listed in lists for child in listed.split()]
     return []
 

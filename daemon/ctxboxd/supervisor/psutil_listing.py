@@ -55,9 +55,7 @@ class PsutilListing(ProcListing):
         parents = {pid: _ask(pid, psutil.Process.ppid, 0) for pid in sorted(new)}
         strays = [pid for pid in parents if self._is_stray(pid, sessions)]
         while True:
-            found = [
-                pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)
-            ] or strays
+            found = [pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)] or strays
             if not found:
                 break
             self._members |= dict.fromkeys(found)
@@ -71,11 +69,7 @@ class PsutilListing(ProcListing):
             return True
         if not self._scratch:
             return False
-        return (
-            _ask(pid, psutil.Process.environ, dict[str, str]())
-            .get("TMPDIR", "")
-            .startswith(f"{self._scratch}/")
-        )
+        return _ask(pid, psutil.Process.environ, dict[str, str]()).get("TMPDIR", "").startswith(f"{self._scratch}/")
 
     def command_of(self, pid: int) -> object:
         return _ask(pid, psutil.Process.cmdline, list[str]())
@@ -98,8 +92,6 @@ def listening_ports() -> set[int]:
     """Returns the ports of this user's processes. macOS shows no others without root."""
 
     def ports_of(process: psutil.Process) -> set[int]:
-        return {
-            link.laddr.port for link in process.net_connections("tcp") if link.status == psutil.CONN_LISTEN
-        }
+        return {link.laddr.port for link in process.net_connections("tcp") if link.status == psutil.CONN_LISTEN}
 
     return {port for pid in psutil.pids() for port in _ask(pid, ports_of, set[int]())}

@@ -36,9 +36,7 @@ def if_equal(value: int, body: list[Instruction]) -> list[Instruction]:
     return [(JEQ, 0, len(body), value), *body]
 
 
-def by_argument(
-    index: int, values: list[int], then: int, otherwise: int, mask: int = 0xFFFFFFFF
-) -> list[Instruction]:
+def by_argument(index: int, values: list[int], then: int, otherwise: int, mask: int = 0xFFFFFFFF) -> list[Instruction]:
     """Takes the action `then` if the masked argument is one of `values`."""
     tests = [step for value in values for step in if_equal(value, verdict(then))]
     return [load_argument(index), (AND, 0, 0, mask), *tests, *verdict(otherwise)]
@@ -79,13 +77,7 @@ def _notify_filter(stops: Stops) -> bytes:
 
     rules: dict[str, list[Instruction]] = {}
     if Stops.WRITES in stops:
-        if_tracked = [
-            load_argument(0),
-            (JGE, 2, 0, TRACKED_FDS.stop),
-            (JGE, 0, 1, TRACKED_FDS.start),
-            *stop,
-            *go_on,
-        ]
+        if_tracked = [load_argument(0), (JGE, 2, 0, TRACKED_FDS.stop), (JGE, 0, 1, TRACKED_FDS.start), *stop, *go_on]
         rules = dict.fromkeys(WRITE_CALLS, stop)
         rules |= {"open": for_open(1), "openat": for_open(2)}
         rules |= dict.fromkeys(("close", "fstat", "newfstatat"), if_tracked)

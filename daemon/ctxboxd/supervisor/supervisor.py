@@ -124,9 +124,7 @@ class RunningJob:
             if child_ended in ready:
                 os.read(child_ended, 4096)
                 if (code := _reap(self._pid)) is not None:
-                    left = (
-                        self._sandbox_exit.processes_left if self._spec.helpers else len(self._tree.scripts())
-                    )
+                    left = self._sandbox_exit.processes_left if self._spec.helpers else len(self._tree.scripts())
                     return ExitReport(code, self._exceeded_in_cgroup(), processes_left=left)
             if control in ready:
                 if not self._obey(read_message(control)):
@@ -144,14 +142,10 @@ class RunningJob:
 
     def with_handler_reports(self, report: ExitReport, paused: list[int] | None = None) -> ExitReport:
         """Ends the handlers' run. The script's processes must be gone or stopped."""
-        return (
-            report._replace(handler_reports=self._dispatcher.finish(paused)) if self._dispatcher else report
-        )
+        return report._replace(handler_reports=self._dispatcher.finish(paused)) if self._dispatcher else report
 
     def _wait_for_any(self, descriptors: list[int]) -> list[int]:
-        seconds = (
-            None if self._next_limit_check is None else max(0, self._next_limit_check - time.monotonic())
-        )
+        seconds = None if self._next_limit_check is None else max(0, self._next_limit_check - time.monotonic())
         if self._dispatcher:
             return self._dispatcher.serve(descriptors, seconds, self.has_ended_early)
         return select.select(descriptors, [], [], seconds)[0]
@@ -252,9 +246,7 @@ def _make_cgroup(spec: LaunchSpec) -> JobCgroup | None:
     return None
 
 
-def _start(
-    spec: LaunchSpec, passed: dict[int, int], cgroup: JobCgroup | None
-) -> tuple[int | None, int | None]:
+def _start(spec: LaunchSpec, passed: dict[int, int], cgroup: JobCgroup | None) -> tuple[int | None, int | None]:
     """Returns the job's pid, and the descriptor on which its syscalls arrive. The pid is None if it didn't start."""
     descriptors: dict[int, int] = {}
     try:

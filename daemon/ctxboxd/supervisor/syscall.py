@@ -157,11 +157,7 @@ class PathResolver:
         `follows` says whether the call follows a final symlink. `is_dirfd_root` is openat2's RESOLVE_IN_ROOT.
         """
         spelling = call.read_string(address)
-        if (
-            not self.has_changed_root
-            and not is_dirfd_root
-            and (found := self._quickly(call, dirfd, spelling, follows))
-        ):
+        if not self.has_changed_root and not is_dirfd_root and (found := self._quickly(call, dirfd, spelling, follows)):
             return found
         return walk_path(call, dirfd, spelling, follows, is_dirfd_root), None
 

@@ -12,9 +12,7 @@ import msgspec
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import printable
 
-_MANY_KEY_PARTS = re.compile(
-    r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}"""
-)
+_MANY_KEY_PARTS = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.){0,200}+"|'[^'\n]{0,200}+')[ \t]*+){50}""")
 
 
 class Decoded(NamedTuple):

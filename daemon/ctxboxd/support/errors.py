@@ -43,9 +43,7 @@ def collecting_refusals(problems: list[str]) -> Iterator[None]:
 class logging_failure:
     """Goes on after an OSError, and logs it as "ACTION failed" unless its class or its errno is expected."""
 
-    def __init__(
-        self, action: str, expected: tuple[type[Exception], ...] = (), errnos: tuple[int, ...] = ()
-    ) -> None:
+    def __init__(self, action: str, expected: tuple[type[Exception], ...] = (), errnos: tuple[int, ...] = ()) -> None:
         self._action, self._expected, self._errnos = action, expected, errnos
 
     def __enter__(self) -> None:

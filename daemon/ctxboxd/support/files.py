@@ -21,9 +21,7 @@ def is_within(path: str, folder: str) -> bool:
 
 def within_any(path: str, folders: Iterable[str]) -> bool:
     folders = tuple(folders)
-    return path.startswith(folders) and any(
-        path.startswith(folder) and is_within(path, folder) for folder in folders
-    )
+    return path.startswith(folders) and any(path.startswith(folder) and is_within(path, folder) for folder in folders)
 
 
 def parents(path: str) -> Iterator[str]:

@@ -81,13 +81,7 @@ def add_rule(ruleset: int, path: str, rights: int) -> None:
         mode = os.fstat(target).st_mode
         rights = rights if stat.S_ISDIR(mode) else rights & _FILE_RIGHTS
         if rights and not stat.S_ISLNK(mode):
-            _syscall(
-                "landlock_add_rule",
-                ruleset,
-                LANDLOCK_RULE_PATH_BENEATH,
-                struct.pack("=Qi", rights, target),
-                0,
-            )
+            _syscall("landlock_add_rule", ruleset, LANDLOCK_RULE_PATH_BENEATH, struct.pack("=Qi", rights, target), 0)
     finally:
         os.close(target)
 
@@ -120,9 +114,7 @@ def intercept_syscalls(program: bytes) -> int:
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     flags = SECCOMP_FILTER_FLAG_NEW_LISTENER
     try:
-        return _syscall(
-            "seccomp", SECCOMP_SET_MODE_FILTER, flags | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, header
-        )
+        return _syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, header)
     except OSError:  # The second flag needs Linux 5.19.
         return _syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags, header)
 
@@ -223,8 +215,5 @@ def die_with_parent() -> None:
 def yield_when_memory_is_short() -> None:
     """Raises this process's OOM score. Children inherit it, so the kernel kills a job before the user's editor."""
     # The file is missing on macOS, and the write is refused if the score is higher already.
-    with (
-        logging_failure("raising the OOM score", UNREADABLE),
-        open("/proc/self/oom_score_adj", "wb", 0) as score,
-    ):
+    with logging_failure("raising the OOM score", UNREADABLE), open("/proc/self/oom_score_adj", "wb", 0) as score:
         score.write(b"500")

@@ -5,9 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 
 # Matches colours and cursor moves (except a move to the left), titles and links, and the short escapes.
-_ESCAPE = re.compile(
-    r"\x1b(?!\[\d{0,5}D)(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
-)
+_ESCAPE = re.compile(r"\x1b(?!\[\d{0,5}D)(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 # Progress displays also go back to the start of the line by moving the cursor, or by erasing the line.
 _RETURN = re.compile(r"\x1b\[(?:[01]?G|2K(?=[^\r\n\x1b]))")
 _LEFT = re.compile(r"\x08|\x1b\[(\d{0,5})D")

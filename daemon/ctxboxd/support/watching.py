@@ -70,9 +70,7 @@ class FolderWatcher:
                 finally:
                     stop.set()
 
-    async def _watch_until_stopped(
-        self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery
-    ) -> None:
+    async def _watch_until_stopped(self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery) -> None:
         def forward_changes() -> None:
             for turn, changes in enumerate(_changes(folders, stop)):
                 if turn == 0:

@@ -73,9 +73,7 @@ class WorkerPool:
             except BaseException as error:
                 await worker.end()
                 if isinstance(error, trio.BrokenResourceError):
-                    raise WorkerDied(
-                        "A ctxbox worker died, perhaps for lack of memory. See daemon.log."
-                    ) from None
+                    raise WorkerDied("A ctxbox worker died, perhaps for lack of memory. See daemon.log.") from None
                 raise
             worker.idle_since = trio.current_time()
             self._idle.append(worker)

@@ -1,20 +1,6 @@
 """Every operation, by name, in the order in which MCP lists the tools."""
 
-from ctxboxd.tools import (
-    batch,
-    doctor,
-    execute,
-    fetch,
-    index,
-    jobs,
-    plain,
-    read,
-    rules,
-    search,
-    sources,
-    stats,
-    undo,
-)
+from ctxboxd.tools import batch, doctor, execute, fetch, index, jobs, plain, read, rules, search, sources, stats, undo
 from ctxboxd.tools.operation import Operation
 
 _MODULES = (execute, batch, read, undo, index, search, fetch, plain, jobs, sources, rules, stats, doctor)

@@ -81,9 +81,7 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     total = len(params.commands)
     limits = scope.settings.limits
     if total > limits.batch_commands:
-        raise Refusal(
-            f"{total} commands are more than limits.batchCommands ({limits.batch_commands}). Split them."
-        )
+        raise Refusal(f"{total} commands are more than limits.batchCommands ({limits.batch_commands}). Split them.")
     outcomes: dict[int, StoredRun | str] = {}
     waiting = enumerate(params.commands)
 
@@ -102,8 +100,6 @@ async def batch_execute(call: Call, params: BatchParams) -> Reply:
     budget = scope.settings.budget(params.budget)
     seconds = min(map(digest_seconds, runs), default=0)
     size = sum(run.size for run in runs)
-    text = await call.digest(
-        scope, size, batch_reply, labelled, call.caller.reader, params.queries, budget, seconds
-    )
+    text = await call.digest(scope, size, batch_reply, labelled, call.caller.reader, params.queries, budget, seconds)
     has_failed = len(runs) < total or not all(run.record.succeeded for run in runs)
     return BatchReply(text=text, failed=has_failed, commands=[_result(label, run) for label, run in labelled])

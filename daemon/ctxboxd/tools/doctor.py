@@ -48,11 +48,7 @@ def _config_check(call: Call) -> tuple[Scope, Check]:
         # The other checks prepare jobs, which a grant that isn't defined would stop.
         usable = replace(scope, config=replace(config, grants=()))
         return usable, Check("config", "fail", "\n".join(config.problems))
-    problems = [
-        *config.policy.warnings,
-        *(rule.message for rule in config.policy.skipped),
-        *config.trust_notes,
-    ]
+    problems = [*config.policy.warnings, *(rule.message for rule in config.policy.skipped), *config.trust_notes]
     files = ", ".join(dict.fromkeys(rule.file for rule in config.policy.rules))
     rules = f"rules: {len(config.policy.rules)}, from {files or 'nowhere'}"
     summary = f"{services.scopes.paths.config_file}\n{rules}\ngrants: {', '.join(config.grants) or 'none'}"
@@ -64,9 +60,7 @@ def _daemon_checks(services: Services) -> Iterator[Check]:
     if was_upgraded():
         yield Check("upgrade", "warn", "ctxbox was upgraded; the new daemon starts when the running jobs end")
     if SIMULATED:
-        yield Check(
-            "simulation", "warn", f"CTXBOX_SIMULATE makes it act as with {', '.join(SIMULATED)}; unset that"
-        )
+        yield Check("simulation", "warn", f"CTXBOX_SIMULATE makes it act as with {', '.join(SIMULATED)}; unset that")
     if doubt := services.runs.clock.doubt():
         yield Check("clock", "warn", doubt)
     means = "a cgroup" if services.jobs.launcher.cgroups else "a watchdog"

@@ -42,9 +42,7 @@ class ExecuteParams(Params, kw_only=True):
     session: Annotated[SessionName, Meta(description=_ABOUT_SESSIONS)] | None = None
     background: Annotated[bool, Meta(description="Return a run id at once")] = False
     until: Annotated[Pattern, Meta(description="With background: first wait for this regex")] | None = None
-    ports: Annotated[
-        list[Port], Meta(max_length=32, description="With background: let other runs reach these")
-    ] = []
+    ports: Annotated[list[Port], Meta(max_length=32, description="With background: let other runs reach these")] = []
 
 
 class ExecuteFileParams(Params, kw_only=True):
@@ -96,13 +94,9 @@ def digest_seconds(run: StoredRun) -> float:
 
 def _check_arguments(params: ExecuteParams, language: Language) -> None:
     if (params.until or params.ports) and not params.background:
-        raise BadArguments(
-            f"`{'until' if params.until else 'ports'}` is for a background job. Add `background`."
-        )
+        raise BadArguments(f"`{'until' if params.until else 'ports'}` is for a background job. Add `background`.")
     if params.session and params.background:
-        raise BadArguments(
-            "A session is paused between its calls, so it can't run in the `background`. Leave one out."
-        )
+        raise BadArguments("A session is paused between its calls, so it can't run in the `background`. Leave one out.")
     if params.session and not language.has_sessions:
         supported = ", ".join(each.name for each in LANGUAGES if each.has_sessions)
         raise BadArguments(
@@ -137,22 +131,16 @@ async def _run_to_end(call: Call, scope: Scope, job: Job, intent: str, budget: i
         nonlocal reply
         if run.size <= budget:
             call.progress.produced = run.size
-            reply = ReplyWorkers.in_this_thread(
-                run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
-            )
+            reply = ReplyWorkers.in_this_thread(run.size, run_reply, run, reader, intent, budget, digest_seconds(run))
 
     job.on_stored = reply_if_short
     run = await job.run()
     if reply is None:
-        reply = await call.digest(
-            scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
-        )
+        reply = await call.digest(scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run))
     return reply_for(run, reply.text, reply.asides)
 
 
-async def _execute(
-    call: Call, params: ExecuteParams, path: str | None = None, encoding: str | None = None
-) -> RunReply:
+async def _execute(call: Call, params: ExecuteParams, path: str | None = None, encoding: str | None = None) -> RunReply:
     language = language_named(params.language)
     _check_arguments(params, language)
     scope = await call.scope(params.cwd)

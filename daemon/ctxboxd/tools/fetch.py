@@ -83,9 +83,7 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         text = shorten(f"{source.final_url} · {status} · indexed{named}: {sizes}", budget // 2)
         if skipped := [rule.message for rule in scope.config.policy.skipped if rule.tool == "WebFetch"]:
             text += "\n" + shorten(f"warning: {printable(skipped[0])}", budget // 4)
-        reply = FetchReply(
-            text=text, source=source.name, url=source.final_url, cached=is_cached, chunks=totals.chunks
-        )
+        reply = FetchReply(text=text, source=source.name, url=source.final_url, cached=is_cached, chunks=totals.chunks)
         if params.queries:
             wanted = SearchParams(queries=params.queries, source=source.name)
             found = await search_index(index, wanted, budget - size_of(text) - 1, call.caller.reader)

@@ -74,9 +74,7 @@ async def jobs(call: Call, params: JobsParams) -> Reply:
             ended = await call.stop(scope, await call.find_run(scope, params.stop))
             runs = [await call.find_run(scope, params.stop)]
     elif params.all:
-        runs = await trio.to_thread.run_sync(
-            lambda: list(islice(store.newest_first(scope.data), _MAX_LISTED))
-        )
+        runs = await trio.to_thread.run_sync(lambda: list(islice(store.newest_first(scope.data), _MAX_LISTED)))
     else:
         runs = await trio.to_thread.run_sync(store.running, scope.data)
     open_sessions = [_describe(session) for session in sessions.of_project(scope.data)]

@@ -109,9 +109,7 @@ class Call:
             raise BadArguments(f"{run_id[:60]!r} is not a run's id, which looks like run:17.")
         return await trio.to_thread.run_sync(self.services.runs.find, scope.data, number)
 
-    async def digest(
-        self, scope: Scope, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments
-    ) -> T:
+    async def digest(self, scope: Scope, size: int, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         """Makes the reply to `size` bytes of output, in a worker if that is much."""
         self.progress.produced = size
         self.progress.say("reading the output")
@@ -132,9 +130,7 @@ class Call:
         await self.services.background.stop(run)
         return []
 
-    async def with_index(
-        self, scope: Scope, work: Callable[[Index], Awaitable[R]], is_exact: bool = True
-    ) -> R:
+    async def with_index(self, scope: Scope, work: Callable[[Index], Awaitable[R]], is_exact: bool = True) -> R:
         """Does `work` on the project's index, and puts the index's warnings above its reply."""
         reply, warnings = await self.services.library.use(scope, lambda *parts: work(Index(*parts)), is_exact)
         if warnings:

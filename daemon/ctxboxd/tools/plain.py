@@ -58,12 +58,8 @@ async def _run(language: str, call: Call, params: PlainParams) -> Reply:
     reply = await _run_script(call, language, params)
     # The notes already name the changed files.
     fields = msgspec.to_builtins(replace(reply, changes=()))
-    shown = {
-        name: value for name, value in fields.items() if value or name in ("exitCode", "stdout", "stderr")
-    }
-    return replace(
-        reply, text=msgspec.json.encode(shown).decode(), failed=bool(reply.exit_code or reply.error)
-    )
+    shown = {name: value for name, value in fields.items() if value or name in ("exitCode", "stdout", "stderr")}
+    return replace(reply, text=msgspec.json.encode(shown).decode(), failed=bool(reply.exit_code or reply.error))
 
 
 def _operation(language: str, what: str) -> Operation:

@@ -34,8 +34,7 @@ class ReadParams(Params, kw_only=True):
     stream: Literal["stdout", "stderr", "changes"] | None = None
     encoding: Encoding = ""
     wait: (
-        Annotated[int, Meta(ge=0, description="Up to this many ms, for the job's end; shows only new output")]
-        | None
+        Annotated[int, Meta(ge=0, description="Up to this many ms, for the job's end; shows only new output")] | None
     ) = None
     until: Annotated[Pattern, Meta(description="Or until this regex is printed")] | None = None
     stop: Annotated[bool, Meta(description="End a job or its session")] = False
@@ -79,9 +78,7 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: ReadReque
             if (document := await trio.to_thread.run_sync(find)).has_changed:
                 raise NoSuchName(name)  # The file itself is read then.
         if path := document.path:
-            await trio.to_thread.run_sync(
-                lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce()
-            )
+            await trio.to_thread.run_sync(lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce())
         is_heavy = bool(selection.grep) or document.size > _MAX_DOCUMENT_BYTES_IN_THREAD
         arguments = index.base.path, name, document, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
@@ -120,15 +117,11 @@ async def _read_output(
     return text
 
 
-async def _read_run(
-    call: Call, scope: Scope, params: ReadParams, selection: ReadRequest, budget: int
-) -> ReadReply:
+async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: ReadRequest, budget: int) -> ReadReply:
     run = await call.find_run(scope, str(params.id))
     reply = ReadReply(text="", id=run.record.id)
     if params.waits:
-        result = await call.wait_for(
-            scope, run, Wait(params.until, params.wait, budget, is_shown=not params.selects)
-        )
+        result = await call.wait_for(scope, run, Wait(params.until, params.wait, budget, is_shown=not params.selects))
         run = result.run
         reply.text, reply.matched = result.text, result.matched
         reply.failed = run.record.state not in ("running", "stopped") and not run.record.succeeded
@@ -158,12 +151,8 @@ async def read(call: Call, params: ReadParams) -> Reply:
     scope = await call.scope()
     name = str(params.id)
     lines = str(params.lines or "") or None
-    selection = ReadRequest(
-        lines, params.grep, params.context, params.column, params.encoding, call.caller.reader
-    )
-    parse_range(
-        selection.lines, 0
-    )  # This refuses a malformed range before anything is stopped or waited for.
+    selection = ReadRequest(lines, params.grep, params.context, params.column, params.encoding, call.caller.reader)
+    parse_range(selection.lines, 0)  # This refuses a malformed range before anything is stopped or waited for.
     budget = scope.settings.budget(params.budget)
     if params.stop and (ended := await call.services.sessions.end_by_name(scope, name)):
         return ReadReply(text="\n".join(map(str, ended)), id=name)
@@ -208,7 +197,5 @@ class BytesReply(Reply, kw_only=True):
 @operation("runs.bytes", "The next kept bytes of a stream, in base64.")
 async def read_exact_bytes(call: Call, params: BytesParams) -> Reply:
     run = await call.find_run(await call.scope(), params.id)
-    offset, data = await trio.to_thread.run_sync(
-        read_bytes, run.folder, params.stream, params.offset, _PIECE_BYTES
-    )
+    offset, data = await trio.to_thread.run_sync(read_bytes, run.folder, params.stream, params.offset, _PIECE_BYTES)
     return BytesReply(text="", offset=offset, data=data)

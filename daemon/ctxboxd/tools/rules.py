@@ -29,9 +29,7 @@ async def check(call: Call, params: CheckParams) -> Reply:
     scope = await call.scope()
     language = language_named(params.language).name
     policy, code = scope.config.policy, params.command
-    decision = await call.services.jobs.checker.run(
-        code, policy.decide_script, language, code, scope.workspace.root
-    )
+    decision = await call.services.jobs.checker.run(code, policy.decide_script, language, code, scope.workspace.root)
     notes = [
         Note("note", text)
         for text in (*policy.warnings, *(rule.message for rule in policy.skipped), *scope.config.trust_notes)
@@ -64,7 +62,5 @@ async def log(call: Call, params: LogParams) -> Reply:
         f"{event.subject}  →  {event.detail}"
         for event in events
     )
-    nothing = (
-        "Nothing has been refused here." if params.refused else "Nothing has run or been refused here yet."
-    )
+    nothing = "Nothing has been refused here." if params.refused else "Nothing has run or been refused here yet."
     return LogReply(text=printable("\n".join(lines)) or nothing, events=events)

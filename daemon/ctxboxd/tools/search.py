@@ -62,6 +62,4 @@ async def search(call: Call, params: SearchParams) -> Reply:
         arguments = run, reader, params.queries, budget
         text = await call.services.replies.digests.run(search_reply, *arguments, owner=scope.data)
         return SearchReply(text=text)
-    return await call.with_index(
-        scope, lambda index: search_index(index, params, budget, reader), is_exact=False
-    )
+    return await call.with_index(scope, lambda index: search_index(index, params, budget, reader), is_exact=False)

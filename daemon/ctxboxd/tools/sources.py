@@ -83,9 +83,7 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     name = params.source or ""
     runs = call.services.runs
     if params.caches and (busy := runs.running(scope.data)):
-        raise Refusal(
-            f"{busy[0].record.id} is using the caches, so nothing was removed. Wait for it, or stop it."
-        )
+        raise Refusal(f"{busy[0].record.id} is using the caches, so nothing was removed. Wait for it, or stop it.")
     # Whatever is named must exist before anything is removed.
     numbers = [(await call.find_run(scope, name)).record.number] if name.startswith("run:") else None
     source = "" if numbers else name
@@ -100,9 +98,7 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         count = await trio.to_thread.run_sync(runs.remove, scope.data, chosen)
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
     if params.caches:
-        ended = await call.services.sessions.end(
-            scope.data, lambda _: True, "the project's caches were purged"
-        )
+        ended = await call.services.sessions.end(scope.data, lambda _: True, "the project's caches were purged")
         if scope.settings.search.model:
             # The vectors of the model in use are kept, so it must be known which those are.
             await call.with_index(scope, _wait_for_vectors)

@@ -29,9 +29,7 @@ async def _end_sessions(call: Call, request: UndoRequest) -> list[str]:
         open_files = session.last_report.of_handler(OpenFiles).paths
         return request.target.number in session.runs or not paths.isdisjoint(open_files)
 
-    ended = await call.services.sessions.end(
-        request.scope.data, is_affected, f"{request.target.id} was undone"
-    )
+    ended = await call.services.sessions.end(request.scope.data, is_affected, f"{request.target.id} was undone")
     return [*map(str, ended)]
 
 
@@ -43,16 +41,10 @@ def _undo(call: Call, scope: Scope, target: StoredRun | None, params: UndoParams
         return carry_out(request, services.runs, notes=trio.from_thread.run(_end_sessions, call, request))
 
 
-@operation(
-    "ctx_undo",
-    "Restore the files a run changed. Later edits are left, unless force.",
-    {"openWorldHint": False},
-)
+@operation("ctx_undo", "Restore the files a run changed. Later edits are left, unless force.", {"openWorldHint": False})
 async def undo(call: Call, params: UndoParams) -> Reply:
     scope = await call.scope()
     asked = await call.find_run(scope, str(params.id)) if params.id is not None else None
     stored = await trio.to_thread.run_sync(_undo, call, scope, asked, params)
-    made = await call.digest(
-        scope, stored.size, run_reply, stored, call.caller.reader, "", scope.settings.budget(), 5
-    )
+    made = await call.digest(scope, stored.size, run_reply, stored, call.caller.reader, "", scope.settings.budget(), 5)
     return reply_for(stored, *made)

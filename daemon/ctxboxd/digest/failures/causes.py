@@ -179,9 +179,7 @@ def _left_out_line(causes: list[Cause], max_bytes: int) -> list[str]:
     if not causes:
         return []
     failures = [failure for cause in causes for failure in cause.failures]
-    title = (
-        f"--- {counted(len(causes), 'more cause')}, of {counted(len(failures), failures[0].format.noun)}: "
-    )
+    title = f"--- {counted(len(causes), 'more cause')}, of {counted(len(failures), failures[0].format.noun)}: "
     free = max_bytes - size_of(title) - 1
     if failures[0].name:
         names = names_of(failures, free)

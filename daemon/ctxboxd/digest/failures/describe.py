@@ -35,9 +35,7 @@ def _first_difference(texts: Sequence[str], i: int) -> re.Pattern[str]:
 
 def _most_informative_first(texts: Sequence[str]) -> list[int]:
     """Orders indexes so that the first two lines, and those with values or words of failure, come first."""
-    return sorted(
-        range(len(texts)), key=lambda i: i > 1 and not is_informative(texts[i].removeprefix("E ")[:400])
-    )
+    return sorted(range(len(texts)), key=lambda i: i > 1 and not is_informative(texts[i].removeprefix("E ")[:400]))
 
 
 def _texts(failure: Failure, indexes: list[int], width: int) -> dict[int, str]:
@@ -141,9 +139,7 @@ def names_of(failures: list[Failure], max_bytes: int, known_location: str | None
 
     failures = sorted(failures, key=lambda failure: not is_elsewhere(failure))
     names = [name_of(failure) for failure in failures]
-    located = [
-        f"{name_of(item)} ({item.location})" if is_elsewhere(item) else name_of(item) for item in failures
-    ]
+    located = [f"{name_of(item)} ({item.location})" if is_elsewhere(item) else name_of(item) for item in failures]
     tests = [_PARAMETERS.sub("[…]", name) for name in names]
     for wording in (_with_counts(located, located), _with_counts(located, tests), _with_counts(names, tests)):
         if size_of(text := ", ".join(wording)) <= max_bytes:
@@ -163,8 +159,7 @@ def _by_file(locations: list[str], max_bytes: int) -> str:
     if size_of(exact) <= max_bytes:
         return exact
     counts = [
-        f"{file}:{numbers[0]}" if len(numbers) == 1 else f"{file} ×{len(numbers)}"
-        for file, numbers in lines.items()
+        f"{file}:{numbers[0]}" if len(numbers) == 1 else f"{file} ×{len(numbers)}" for file, numbers in lines.items()
     ]
     text = comma_list(counts, max_bytes - 6)
     is_cut = bool(text) and text != ", ".join(counts)

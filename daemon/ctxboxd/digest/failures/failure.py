@@ -34,9 +34,7 @@ _CODE = re.compile(r"\s*+(?:Failure/Error:|>?\s*+(?:\d* ?[|│]|\d+:\d+ ))|[\s|]
 _MARKED_CODE = re.compile(r"\s*+(?:>\s|Failure/Error:)")
 _POINTER = re.compile(r"[\s|]*+~*+\^[~^]*+\s*$")
 # What a compiler writes beside its pointer, or below the code, to say which values it means.
-_FINDING_VALUES = re.compile(
-    r"[\s|]*+[~^]++ (\w.* .*)|(?:\[\w+\])?\s++((?:symbol|required|found|Type|Argument)\b.*)"
-)
+_FINDING_VALUES = re.compile(r"[\s|]*+[~^]++ (\w.* .*)|(?:\[\w+\])?\s++((?:symbol|required|found|Type|Argument)\b.*)")
 # pytest puts E before each line of the message.
 _MARKED_MESSAGE = re.compile(r"E(?: |$)")
 # Captured output or a full stack follows these titles, and the message never does.
@@ -174,9 +172,7 @@ def _parse_details(whole_details: list[str]) -> _ParsedDetails:
         message = [i for i in marked if details[i][1:].strip()]
         frames = [i for i in range(end) if _LOCATION.match(details[i])][::-1]
     elif traceback is not None:
-        message = [
-            i for i in range(traceback, end) if details[i][:1].strip() and not _NOISE.match(details[i])
-        ]
+        message = [i for i in range(traceback, end) if details[i][:1].strip() and not _NOISE.match(details[i])]
         frames = [i for i in range(traceback, end) if details[i].startswith('  File "')][::-1]
     else:
         message = _plain_message(details[:end])

@@ -42,9 +42,7 @@ _PATH = r"(?:[A-Za-z]:)?(?:[^\s:()]{0,200}\.[A-Za-z]\w{0,9}|[\w./-]{0,200}[a-z]f
 _SPACED_PATH = r"[\w./][\w ./-]{1,200}\.\w{1,4}(?=:\d+:\d+: (?:error|warning))"
 _LOCATION = rf"(?P<location>(?:{_PATH}|{_SPACED_PATH})(?::\d+(?::\d+)?|:\[\d+,\d+\]|\(\d+,\d+\)))"
 _LEVEL = r"(?i:(?:fatal )?error|warning|warn|info|style)"
-_CLOSING_COUNTS = (
-    r"FAILURES!|ERRORS!|Tests: \d|--$|There w\w+ \d|Finished in |\d+ (?:runs|tests|specs?|pass|failed)"
-)
+_CLOSING_COUNTS = r"FAILURES!|ERRORS!|Tests: \d|--$|There w\w+ \d|Finished in |\d+ (?:runs|tests|specs?|pass|failed)"
 
 # The comment above each format shows a heading.
 FORMATS = (
@@ -56,18 +54,13 @@ FORMATS = (
     ),
     # ---- tests::total stdout ----
     FailureFormat(
-        pattern(r"---- (?P<name>.+) stdout ----$"),
-        end=pattern(r"(?:failures|successes):$"),
-        needs_evidence=True,
+        pattern(r"---- (?P<name>.+) stdout ----$"), end=pattern(r"(?:failures|successes):$"), needs_evidence=True
     ),
     # --- FAIL: TestTotal (0.00s)
-    FailureFormat(
-        pattern(r"\s*--- FAIL: (?P<name>\S+)"), opener=pattern(r"=== (?:RUN|CONT|NAME) +(?P<name>\S+)")
-    ),
+    FailureFormat(pattern(r"\s*--- FAIL: (?P<name>\S+)"), opener=pattern(r"=== (?:RUN|CONT|NAME) +(?P<name>\S+)")),
     # [  FAILED  ] Cart.Total (0 ms)
     FailureFormat(
-        pattern(r"\[  FAILED  \] (?P<name>[^\s,]++).* \(\d+ ms\)$"),
-        opener=pattern(r"\[ RUN +\] (?P<name>\S+)"),
+        pattern(r"\[  FAILED  \] (?P<name>[^\s,]++).* \(\d+ ms\)$"), opener=pattern(r"\[ RUN +\] (?P<name>\S+)")
     ),
     # FAIL: test_total (tests.Cart), above a rule
     FailureFormat(
@@ -92,9 +85,7 @@ FORMATS = (
     # CartTest > total FAILED
     FailureFormat(pattern(r"(?P<name>\w\S*+ > .+) FAILED$")),
     #   Failed Cart.Total [3 ms]
-    FailureFormat(
-        pattern(r" +Failed (?P<name>\S.*) \[[<\d. ]+m?s\]$"), end=pattern(r"$|\s+(?:Passed|Skipped) ")
-    ),
+    FailureFormat(pattern(r" +Failed (?P<name>\S.*) \[[<\d. ]+m?s\]$"), end=pattern(r"$|\s+(?:Passed|Skipped) ")),
     # Failure:, above the test's name
     FailureFormat(
         pattern(r"\s*(?:\d+\) )?(?:Failure|Error):$"),

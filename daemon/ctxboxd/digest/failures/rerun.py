@@ -71,27 +71,19 @@ def _without(failures: list[Failure], others: list[Failure], identity: _Identity
     unmatched = Counter(map(identity, others))
     locations = {(identity(failure), failure.location) for failure in others}
     left = set()
-    for failure in sorted(
-        failures, key=lambda failure: (identity(failure), failure.location) not in locations
-    ):
+    for failure in sorted(failures, key=lambda failure: (identity(failure), failure.location) not in locations):
         unmatched[identity(failure)] -= 1
         if unmatched[identity(failure)] < 0:
             left.add(id(failure))
     return [failure for failure in failures if id(failure) in left]
 
 
-def compare(
-    earlier_id: str, earlier: list[Failure], current: list[Failure], printed: Iterable[str]
-) -> RunComparison:
+def compare(earlier_id: str, earlier: list[Failure], current: list[Failure], printed: Iterable[str]) -> RunComparison:
     """Says which failures are gone, new or changed. `printed` has the current run's lines."""
     identity = _identities(earlier, current)
     gone, new = _without(earlier, current, identity), _without(current, earlier, identity)
     known_messages = {(failure.name, failure.message) for failure in [*earlier, *new]}
-    changed = [
-        failure
-        for failure in current
-        if failure.name and (failure.name, failure.message) not in known_messages
-    ]
+    changed = [failure for failure in current if failure.name and (failure.name, failure.message) not in known_messages]
     remaining = len(current) - len(new)
     may_be_cut_short = bool(gone and current) and (not remaining or any(map(_STOPPED_EARLY.search, printed)))
     return RunComparison(earlier_id, gone, new, changed, remaining, may_be_cut_short)

@@ -46,9 +46,7 @@ _AROUND_TEST_NAME = re.compile(
 )
 
 
-def _since_last_run(
-    streams: list[Stream], failures: list[Failure], request: DigestRequest
-) -> RunComparison | None:
+def _since_last_run(streams: list[Stream], failures: list[Failure], request: DigestRequest) -> RunComparison | None:
     """Compares the failures with those of the same script's last run, or returns None if it can't.
 
     Both runs must have been scanned whole, since a failure that wasn't read would seem to be gone.
@@ -56,9 +54,7 @@ def _since_last_run(
     if not (earlier := request.find_earlier()):
         return None
     # Two long logs without failures are the usual case, and their samples tell that much sooner.
-    earlier_logs = (
-        read_log(stream, request.terms, request.out_of_time) for stream in earlier.streams if stream.size
-    )
+    earlier_logs = (read_log(stream, request.terms, request.out_of_time) for stream in earlier.streams if stream.size)
     if not failures and not any(map(_may_have_failures, earlier_logs)):
         return None
     if not (before := _scan(earlier.streams, request.out_of_time)).complete:
@@ -137,9 +133,7 @@ def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
     return sum(size_of_lines(whole_lines(failure).values()) for failure in failures) > _FEW_FAILURES_BYTES
 
 
-def _in_place(
-    logs: list[ScoredLog], failures: list[Failure], request: DigestRequest, budget: ByteBudget
-) -> Digest:
+def _in_place(logs: list[ScoredLog], failures: list[Failure], request: DigestRequest, budget: ByteBudget) -> Digest:
     """Shows the best-scoring lines in their own order, the failures' lines among them."""
     errors = [failure for failure in failures if not failure.is_warning]
     for scored in logs:
@@ -168,11 +162,7 @@ def _in_place(
 
 
 def _by_cause(
-    logs: list[ScoredLog],
-    causes: list[Cause],
-    scan: FailureScan,
-    request: DigestRequest,
-    budget: ByteBudget,
+    logs: list[ScoredLog], causes: list[Cause], scan: FailureScan, request: DigestRequest, budget: ByteBudget
 ) -> Digest:
     """Shows the failures grouped by cause, and then the best of the other lines."""
     grouped = [*(failure for cause in causes for failure in cause.failures), *scan.duplicates]

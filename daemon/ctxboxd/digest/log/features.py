@@ -82,9 +82,7 @@ _LANDMARKS = (
 # For these, it gets the values of the previous line and the next.
 _NEIGHBOURS = "level indent repeats length location gap_before introduction frame".split()
 # For these, it gets the number of lines nearby that have them.
-_DENSITIES = (
-    "severe trouble location frame expectation routine warning success setup activity verdict".split()
-)
+_DENSITIES = "severe trouble location frame expectation routine warning success setup activity verdict".split()
 _NAME = re.compile(r"[A-Za-z_]\w{4,}")
 _MAX_DISTANCE = 2000
 _MAX_URGENT = 8
@@ -101,9 +99,7 @@ def _normalised(text: str) -> str:
 def _flags_of(text: str) -> bytes:
     """Returns a 0 or a 1 for each of _FLAGS. `text` comes from `_normalised`."""
     words = _WORD.findall(text.lower())
-    return bytes(
-        [test(text) is not None for test in _TESTS] + [not known.isdisjoint(words) for known in _VOCABULARIES]
-    )
+    return bytes([test(text) is not None for test in _TESTS] + [not known.isdisjoint(words) for known in _VOCABULARIES])
 
 
 def _scaled(numbers: Iterable[int]) -> bytes:
@@ -164,9 +160,7 @@ def _own(log: Log) -> Features:
     same_opening = Counter(openings)
     same_text = Counter(texts)
     urgencies = sorted(line.urgency for line in lines)
-    outranked = [
-        len(lines) - bisect_right(urgencies, line.urgency) if line.level else _MAX_DISTANCE for line in lines
-    ]
+    outranked = [len(lines) - bisect_right(urgencies, line.urgency) if line.level else _MAX_DISTANCE for line in lines]
     return {name: rows[index :: len(names)] for index, name in enumerate(names)} | {
         "level": bytes(round(line.level * 4) for line in lines),
         "repeats": _scaled(line.repeats for line in lines),
@@ -206,9 +200,7 @@ def _surroundings(own: Features) -> Features:
         columns[f"next_{name}"] = own[name][1:] + b"\0"
     # A line is surprising if the lines on both sides of it are much more common.
     sides = map(min, _nearby_max(own["same_opening"]), _nearby_max(own["same_opening"][::-1])[::-1])
-    columns["surprise"] = bytes(
-        max(0, side - mine) for side, mine in zip(sides, own["same_opening"], strict=True)
-    )
+    columns["surprise"] = bytes(max(0, side - mine) for side, mine in zip(sides, own["same_opening"], strict=True))
     for name in _DENSITIES:
         for window in (3, 12):
             before, after = _sums(own[name], window)

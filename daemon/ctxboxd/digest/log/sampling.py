@@ -160,9 +160,7 @@ class _Reducer:
             # Each term is common by itself, so only lines that have them all are worth keeping.
             first, *others = self._left_per_term
             holding = lines_containing(lowered, first)
-            together = (
-                (start, end) for start, end in holding if all(t in lowered[start:end] for t in others)
-            )
+            together = ((start, end) for start, end in holding if all(t in lowered[start:end] for t in others))
             spans += islice(together, 5)
         self._keep(block, spans)
 
@@ -177,9 +175,7 @@ def fetch(stream: Stream, ranges: list[tuple[int, int]], intent: re.Pattern[str]
     lines: dict[int, str] = {}
     for block in stream.blocks():
         first, last = block.first_line, block.last_line
-        overlaps = [
-            (max(low, first), min(high, last)) for low, high in ranges if low <= last and high >= first
-        ]
+        overlaps = [(max(low, first), min(high, last)) for low, high in ranges if low <= last and high >= first]
         raw = block.data.split(b"\n") if overlaps else []
         for number in {number for low, high in overlaps for number in range(low, high + 1)}:
             if number not in lines:

@@ -16,9 +16,7 @@ from ctxboxd.support.text import counted, printable, shorten
 
 _COMMIT = re.compile(r"(?:commit |From (?=[0-9a-f]{40} )|changeset: +\d+:)([0-9a-f]{7,64})\b")
 _ONE_LINE_COMMIT = re.compile(r"(?=[a-f]*\d)(?=\d*[a-f]|\d{7} )([0-9a-f]{7,40}) (\S.*)")
-_COMMIT_DETAIL = re.compile(
-    r"$|[ \t]|[A-Z][\w-]*:(?: |$)|[a-z]+: {2}|[A-Z]\d*\t|[\d-]+\t[\d-]+\t|---$|[\w./@+-]+$"
-)
+_COMMIT_DETAIL = re.compile(r"$|[ \t]|[A-Z][\w-]*:(?: |$)|[a-z]+: {2}|[A-Z]\d*\t|[\d-]+\t[\d-]+\t|---$|[\w./@+-]+$")
 # A path may have spaces, so the first alternative finds its start by matching it twice.
 _FILE = re.compile(
     r'diff (?:--git "?(?:\w/)?(.+)"? "?(?:\w/)?\1"?$|--git .* "?(?:\w/)?(\S.*?)"?$|--(?:cc|combined) (.+)|-.* (\S+)$)'
@@ -140,15 +138,11 @@ class Patches:
         """Takes a commit's author, date, counts or subject from one line of its header."""
         label, _, value = line.partition(":")
         if label in ("Author", "From", "user", "Date", "date") and not commit.subject:
-            plain = re.sub(
-                r" *<.*>|^\w{3},? (?=\w+ \w+ \d)| \d\d:\d\d(?::\d\d)?| [+-]\d{4}$", "", value.strip()
-            )
+            plain = re.sub(r" *<.*>|^\w{3},? (?=\w+ \w+ \d)| \d\d:\d\d(?::\d\d)?| [+-]\d{4}$", "", value.strip())
             commit.origin = f"{commit.origin}, {plain}".removeprefix(", ")
         elif re.match(r" \d+ files? changed", line):
             commit.stat = re.sub(
-                r" changed|, (\d+) \w+\(([+-])\)",
-                lambda part: f" {part[2]}{part[1]}" if part[1] else "",
-                line[1:100],
+                r" changed|, (\d+) \w+\(([+-])\)", lambda part: f" {part[2]}{part[1]}" if part[1] else "", line[1:100]
             )
         elif not commit.subject and (label in ("Subject", "summary") or line.startswith("    ")):
             commit.subject = (line if line[0] == " " else value).strip()
@@ -184,9 +178,7 @@ class Patches:
         end = start + 1
         while end < len(self.lines) and not self.lines[end].startswith(("@@ ", "diff --", "commit ")):
             end += 1
-        marks = [
-            {mark[0] for mark in _WORD_CHANGE.findall(line[:600])} for line in self.lines[start + 1 : end]
-        ]
+        marks = [{mark[0] for mark in _WORD_CHANGE.findall(line[:600])} for line in self.lines[start + 1 : end]]
         added, removed = sum("{" in line for line in marks), sum("[" in line for line in marks)
         return (end, added, removed) if added or removed else None
 
@@ -214,9 +206,7 @@ class Diff(Shape):
     def parse(cls, lines: list[str]) -> Self | None:
         patches = Patches(lines)
         has_bodies = any(commit.origin for commit in patches.commits)
-        if (patches.hunks or len(patches.files) > 1 or has_bodies) and len(patches.other_lines) * 3 < len(
-            lines
-        ):
+        if (patches.hunks or len(patches.files) > 1 or has_bodies) and len(patches.other_lines) * 3 < len(lines):
             return cls(patches)
         return None
 
@@ -246,9 +236,7 @@ class Diff(Shape):
         commits = [self._commit_line(commit, [], 200) for commit in self._patches.commits]
         files = self._patches.files
         notes = [f"{_counts([file])} {file.remark}".rstrip() for file in files]
-        one_each = [
-            f"{file.path} {note} · line {file.start + 1}" for file, note in zip(files, notes, strict=True)
-        ]
+        one_each = [f"{file.path} {note} · line {file.start + 1}" for file, note in zip(files, notes, strict=True)]
         if size_of_lines(one_each) <= max_bytes // 2:
             return commits + one_each
         entries = [PathEntry(file.path, note) for file, note in zip(files, notes, strict=True)]
@@ -277,13 +265,9 @@ class Diff(Shape):
             if size_of_lines(lines) <= max_bytes // share:
                 return lines
         ends = [*(commit.start for commit in commits[1:]), len(self._lines)]
-        texts = [
-            "\n".join(self._lines[commit.start : end]) for commit, end in zip(commits, ends, strict=True)
-        ]
+        texts = ["\n".join(self._lines[commit.start : end]) for commit, end in zip(commits, ends, strict=True)]
         order = list(dict.fromkeys([*most_relevant(texts, request.intent), *range(len(commits))]))
-        lines = [
-            self._commit_line(commits[i], files.get(commits[i].start, []), 72) for i in order[:max_bytes]
-        ]
+        lines = [self._commit_line(commits[i], files.get(commits[i].start, []), 72) for i in order[:max_bytes]]
         lines = first_that_fit(lines, max_bytes - 30)
         return [*lines, gap(len(commits) - len(lines), "more commit")]
 
@@ -314,9 +298,7 @@ class Diff(Shape):
         order = [*relevant, *sorted(ranks, key=ranks.__getitem__), *range(_MAX_RANKED_HUNKS, len(hunks))]
         return [hunks[index] for index in dict.fromkeys(order)], bool(relevant)
 
-    def _choose(
-        self, order: list[Hunk], intent: re.Pattern[str], max_bytes: int
-    ) -> tuple[dict[int, str], set[int]]:
+    def _choose(self, order: list[Hunk], intent: re.Pattern[str], max_bytes: int) -> tuple[dict[int, str], set[int]]:
         """Returns the lines to show by their numbers, and the starts of the hunks that they hold whole."""
         shown: dict[int, str] = {}
         whole: set[int] = set()
@@ -329,9 +311,7 @@ class Diff(Shape):
             if self._lines[hunk.file.start].startswith("--- "):
                 headers.append(hunk.file.start + 1)
             indexes = [*headers, hunk.span.start, *span]
-            return {
-                i + 1: fit_line(self._lines[i], intent, _MAX_WIDTH) for i in indexes if i + 1 not in shown
-            }
+            return {i + 1: fit_line(self._lines[i], intent, _MAX_WIDTH) for i in indexes if i + 1 not in shown}
 
         def add_if_fits(new: dict[int, str], gaps: int) -> bool:
             if fits := packer.take(size_of_lines(quote_lines(new)) + gaps * _GAP_BYTES):

@@ -43,9 +43,7 @@ _CONTEXT_LINES = 3
 
 _MARKDOWN_TITLE = re.compile(r"(#{1,5}|={1,5}) \S")
 _UNDERLINE = re.compile(r"([=~^-])\1{2,}$")
-_MODIFIERS = (
-    r"(?:(?:export|default|pub(?:\(\w+\))?|async|public|private|protected|static|abstract|final|unsafe) )"
-)
+_MODIFIERS = r"(?:(?:export|default|pub(?:\(\w+\))?|async|public|private|protected|static|abstract|final|unsafe) )"
 _DEFINITION = re.compile(
     "|".join(
         (
@@ -79,9 +77,7 @@ def _is_document(lines: list[str]) -> bool:
         return False
     # A log says the same thing again and again, with other numbers and names.
     numberless = [re.sub(r"\d+", "#", text) for text in texts]
-    starts = [
-        count / len(texts) for _, count in Counter(text.split()[0] for text in numberless).most_common(3)
-    ]
+    starts = [count / len(texts) for _, count in Counter(text.split()[0] for text in numberless).most_common(3)]
     if code > 0.4:
         return starts[0] < 0.9
     return sum(starts) < 0.6 and len(set(numberless)) > len(texts) / 3

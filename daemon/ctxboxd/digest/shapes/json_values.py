@@ -35,9 +35,7 @@ _TRUNCATIONS = (
     _Truncation(40, 2, 1),
 )
 _KEYS_PER_ITEM = 20
-_IDENTIFYING_KEY = re.compile(
-    r"(?i)id|(?:full_?|file_?)?name|title|key|number|path|version|stat(?:e|us)|message"
-)
+_IDENTIFYING_KEY = re.compile(r"(?i)id|(?:full_?|file_?)?name|title|key|number|path|version|stat(?:e|us)|message")
 
 
 def _scalar(value: Any, characters: int) -> str:
@@ -101,9 +99,7 @@ def brief_record(record: Any, size: int) -> str:
 
 def _short_fields(record: dict[str, Any], size: int) -> str:
     """Returns as many of a record's scalars as fit, by dotted names. Ids, names and states come first."""
-    found = [
-        (path, leaf) for path, leaf in islice(leaves(record, 3), 300) if not isinstance(leaf, dict | list)
-    ]
+    found = [(path, leaf) for path, leaf in islice(leaves(record, 3), 300) if not isinstance(leaf, dict | list)]
     texts = [f"{_scalar('.'.join(map(str, path)), 50)}:{_scalar(leaf, 70)}" for path, leaf in found]
 
     def rank(i: int) -> tuple[bool, ...]:
@@ -144,8 +140,7 @@ def flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> Itera
 def path_text(path: JsonPath) -> str:
     """Returns a path in JSONPath notation, such as $.rows[3]."""
     steps = (
-        f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{_scalar(step, 120)}]"
-        for step in path
+        f".{step}" if isinstance(step, str) and step.isidentifier() else f"[{_scalar(step, 120)}]" for step in path
     )
     return shorten("$" + "".join(steps), 160)
 

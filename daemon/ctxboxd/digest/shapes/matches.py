@@ -46,9 +46,7 @@ def _are_hits(files: dict[str, list[_GrepHit]], other_count: int) -> bool:
     hits = [hit for found in files.values() for hit in found]
     are_messages = sum(bool(_MESSAGE.match(hit.text)) for hit in hits) * 2 > len(hits)
     # A search goes through each file from top to bottom.
-    steps = [
-        int(b.line) - int(a.line) for found in files.values() for a, b in pairwise(found) if a.line and b.line
-    ]
+    steps = [int(b.line) - int(a.line) for found in files.values() for a, b in pairwise(found) if a.line and b.line]
     is_in_order = sum(step < 0 for step in steps) * 4 <= len(steps)
     return other_count * 5 < len(hits) and is_in_order and not are_messages
 

@@ -26,9 +26,7 @@ def recognise(stream: Stream, explains_failure: bool) -> Shape | None:
     if stream.size > _OPENING_BYTES and len(opening) > 1:
         opening.pop()  # The last line may be cut short.
     opening = opening[:_OPENING_LINES]
-    suitable = [
-        kind for kind in SHAPES if not (explains_failure and kind.is_heuristic) and kind.may_match(opening)
-    ]
+    suitable = [kind for kind in SHAPES if not (explains_failure and kind.is_heuristic) and kind.may_match(opening)]
     if not suitable or (lines := stream.all_lines()) is None:
         return None
     shape = next(filter(None, (kind.parse(lines) for kind in suitable)), None)

@@ -10,15 +10,7 @@ from typing import Any, NamedTuple, Self
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
 from ctxboxd.digest.quoting import around_match
 from ctxboxd.digest.request import Digest, DigestRequest
-from ctxboxd.digest.shapes.json_values import (
-    JsonPath,
-    brief,
-    brief_record,
-    flattened,
-    leaves,
-    path_text,
-    type_of,
-)
+from ctxboxd.digest.shapes.json_values import JsonPath, brief, brief_record, flattened, leaves, path_text, type_of
 from ctxboxd.digest.shapes.rows import Columns, describe_columns, first_and_last, outliers, render_groups
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
@@ -71,9 +63,7 @@ def _is_keyed_records(values: list[Any]) -> bool:
 
 def _weight(value: Any) -> int:
     """Estimates how much text the value is."""
-    return sum(
-        1 + len(leaf) // 20 if isinstance(leaf, str) else 1 for _, leaf in islice(leaves(value, 8), 20_000)
-    )
+    return sum(1 + len(leaf) // 20 if isinstance(leaf, str) else 1 for _, leaf in islice(leaves(value, 8), 20_000))
 
 
 def _without(value: Any, path: JsonPath) -> Any:
@@ -166,14 +156,9 @@ def _describe(found: _Collection, request: DigestRequest, budget: ByteBudget) ->
         every = [found.show(row, (budget.hard - 20) // total) for row in range(total)]
         return [*relevant, "--- every record", *every] if relevant else every
     columns = _columns(found.records)
-    lines = [
-        f"--- the fields of {counted(total, 'record')}",
-        *describe_columns(columns, total, budget.hard // 3),
-    ]
+    lines = [f"--- the fields of {counted(total, 'record')}", *describe_columns(columns, total, budget.hard // 3)]
     left = budget.minus(size_of_lines(lines))
-    lines += render_groups(
-        outliers(columns, total), lambda row: found.show(row, size), "record", left.hard * 3 // 4
-    )
+    lines += render_groups(outliers(columns, total), lambda row: found.show(row, size), "record", left.hard * 3 // 4)
     # Of a few hundred records, a reader may want to see each. Of thousands, a sample is enough.
     left = budget.minus(size_of_lines(lines))
     is_few = total * _MIN_RECORD_BYTES < 4 * budget.hard

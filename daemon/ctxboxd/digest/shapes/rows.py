@@ -32,9 +32,7 @@ _MAY_BE_SEVERE = re.compile("(?i)err|fail|fatal|panic|exception|crash|crit")
 
 def _numbers_in(column: Column) -> dict[int, int | Decimal]:
     """Returns the column's numbers by row. It is empty unless nearly all of the values are numbers."""
-    numbers = {
-        row: value for row, value in column.items() if type(value) is int or isinstance(value, Decimal)
-    }
+    numbers = {row: value for row, value in column.items() if type(value) is int or isinstance(value, Decimal)}
     return numbers if len(numbers) >= 0.9 * sum(value not in (None, "") for value in column.values()) else {}
 
 
@@ -163,9 +161,7 @@ def outliers(columns: Columns, total: int) -> list[RowGroup]:
         RowGroup(shorten(", and ".join(group.reason for group in same), 200), same[-1].rows)
         for same in by_rows.values()
     ]
-    return sorted(
-        joined, key=lambda group: (not _MAY_BE_SEVERE.search(group.reason), len(group.rows), group.reason)
-    )
+    return sorted(joined, key=lambda group: (not _MAY_BE_SEVERE.search(group.reason), len(group.rows), group.reason))
 
 
 def render_groups(groups: list[RowGroup], show: Callable[[int], str], noun: str, max_bytes: int) -> list[str]:
@@ -189,9 +185,7 @@ def render_groups(groups: list[RowGroup], show: Callable[[int], str], noun: str,
     return [*lines, f"--- {counted(left_out, 'more group')} of odd {noun}s"] if left_out else lines
 
 
-def first_and_last(
-    total: int, show: Callable[[int], str], noun: str, max_bytes: int
-) -> tuple[list[str], int]:
+def first_and_last(total: int, show: Callable[[int], str], noun: str, max_bytes: int) -> tuple[list[str], int]:
     """Returns the lines for the first rows that fit and the last, and the index of the first row left out."""
     last = first_that_fit([show(total - 1)], max_bytes // 2)
     first = first_that_fit(map(show, range(total - len(last))), max_bytes - size_of_lines(last) - 60)

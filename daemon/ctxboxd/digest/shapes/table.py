@@ -14,14 +14,7 @@ from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
 from ctxboxd.digest.log.patterns import TIMESTAMP
 from ctxboxd.digest.quoting import fit_line, numbered
 from ctxboxd.digest.request import Digest, DigestRequest
-from ctxboxd.digest.shapes.rows import (
-    Columns,
-    RowGroup,
-    describe_columns,
-    first_and_last,
-    outliers,
-    render_groups,
-)
+from ctxboxd.digest.shapes.rows import Columns, RowGroup, describe_columns, first_and_last, outliers, render_groups
 from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted
@@ -57,9 +50,7 @@ def _delimited(lines: list[str], start: int, delimiter: str) -> Iterator[_TableR
         length = 1
         cells = line.split(delimiter)
         if '"' in line and not is_drawn:
-            reader = csv.reader(
-                [line, *lines[i + 1 : i + _MAX_LINES_PER_ROW]], delimiter=delimiter, strict=True
-            )
+            reader = csv.reader([line, *lines[i + 1 : i + _MAX_LINES_PER_ROW]], delimiter=delimiter, strict=True)
             with suppress(csv.Error):
                 cells, length = next(reader), reader.line_num
         is_boxed = is_drawn and len(cells) > 2 and not cells[0].strip() and not cells[-1].strip()
@@ -83,9 +74,7 @@ def _aligned(lines: list[str], start: int) -> Iterator[_TableRow]:
         if not is_by_position:
             yield _TableRow(i, line.split(None, splits))
         elif is_flush(line):
-            yield _TableRow(
-                i, [line[a:b].strip() for a, b in zip([0, *starts], [*starts, None], strict=True)]
-            )
+            yield _TableRow(i, [line[a:b].strip() for a, b in zip([0, *starts], [*starts, None], strict=True)])
         else:
             yield _TableRow(i, [])
 

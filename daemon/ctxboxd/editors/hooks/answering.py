@@ -33,9 +33,7 @@ _DIGEST_PREAMBLE = "ctxbox's digest of that output follows. It quotes the tool, 
 
 # The sentences that introduce the tools. Each is said only if the model is offered the tools beside it.
 _TOOL_TIPS = {
-    "Run tests, builds and log queries with ctx_execute: it returns the errors and the summary.": {
-        "ctx_execute"
-    },
+    "Run tests, builds and log queries with ctx_execute: it returns the errors and the summary.": {"ctx_execute"},
     "ctx_batch_execute runs several.": {"ctx_batch_execute"},
     "ctx_read opens the rest of any output.": {"ctx_read"},
     "Use ctx_execute_file to pull facts from a large file.": {"ctx_execute_file"},
@@ -95,9 +93,7 @@ def _routing(context: HookContext) -> Answer:
             way_out = "If you lack that tool, or need all of it (to edit it, say), repeat this call."
             return Answer(deny=f"ctxbox: {flood.cause} would fill the context. Use {instead}. {way_out}")
         return Answer()
-    if is_before == context.editor.takes_advice_before and conversation.is_first_time(
-        flood, event.is_subagent
-    ):
+    if is_before == context.editor.takes_advice_before and conversation.is_first_time(flood, event.is_subagent):
         when = "If you have that tool" if event.is_subagent else "Next time"
         return Answer(context=f"ctxbox: {flood.cause} can fill the context. {when}, use {instead}.")
     return Answer()
@@ -180,18 +176,14 @@ class Hooks:
 
     async def answer(self, installed_for: str, caller: Caller, payload: Json) -> Json:
         """Returns the answer to a payload that came through the hook of the editor `installed_for`."""
-        decided = await trio.to_thread.run_sync(
-            self._decide, installed_for, caller, payload, limiter=self.threads
-        )
+        decided = await trio.to_thread.run_sync(self._decide, installed_for, caller, payload, limiter=self.threads)
         if not isinstance(decided, _NeedsDigest):
             return decided
         digest = await self._digest(decided)
         if decided.captured.delivery == "replace":
             answer = decided.answer._replace(output=digest)
         else:
-            answer = decided.answer._replace(
-                context=_lines(_DIGEST_PREAMBLE + digest, decided.answer.context)
-            )
+            answer = decided.answer._replace(context=_lines(_DIGEST_PREAMBLE + digest, decided.answer.context))
         return await trio.to_thread.run_sync(_render, decided.context, answer, limiter=self.threads)
 
     def _decide(self, installed_for: str, caller: Caller, payload: Json) -> Json | _NeedsDigest:
@@ -232,9 +224,7 @@ class Hooks:
         footer = _lines(*footer_lines, output.remarks)
 
         saves_bytes = delivery == "replace" or output.is_truncated
-        max_bytes = min(
-            scope.settings.budget(), _MAX_DIGEST_BYTES if saves_bytes else _MAX_EXTRA_DIGEST_BYTES
-        )
+        max_bytes = min(scope.settings.budget(), _MAX_DIGEST_BYTES if saves_bytes else _MAX_EXTRA_DIGEST_BYTES)
         budget = max(max_bytes - size_of(footer) - 1, max_bytes // 2)
         digest, notes = await self._services.replies.digest(
             scope.data, run.size, run_reply, run, pending.reader, "", budget, _DIGEST_SECONDS

@@ -26,9 +26,7 @@ _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "m
 _READ_ONLY = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
 _SETTINGS_BY_VARIABLE = re.compile(r"CTXBOX_HOME\W*/(config|approvals)")
 _LOG_FILE = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
-_LOG_COMMAND = re.compile(
-    r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b"
-)
+_LOG_COMMAND = re.compile(r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b")
 _LOG_LIMIT_FLAG = re.compile(r" (?:-n|-\d|--tail|--since|--max-count|--lines)")
 # With one of these flags, curl doesn't print the body.
 _CURL_QUIET_FLAG = re.compile(r" (?:-\w*[oOI]|--output|--head|--remote-name)")
@@ -44,9 +42,7 @@ class Flood(NamedTuple):
 
 
 _DOWNLOAD = Flood("a download", "ctx_fetch_and_index", "with queries")
-_LARGE_FILE = Flood(
-    "a large file", "ctx_execute_file", "to pull out what you need, or read just a range of lines"
-)
+_LARGE_FILE = Flood("a large file", "ctx_execute_file", "to pull out what you need, or read just a range of lines")
 _LONG_LOG = Flood("a long log", "ctx_execute", "with an intent")
 
 
@@ -60,10 +56,7 @@ class CallAnalysis:
         self.paths = [os.path.normpath(os.path.join(cwd, expand_home(path, home))) for path in event.paths]
         self._script = policy.analyse(SHELL, event.command, cwd) if event.tool == "shell" else Analysis()
         commands = self._script.commands
-        self._written = [
-            *self._script.written,
-            *(path for item in commands for path in paths_written_by(item)),
-        ]
+        self._written = [*self._script.written, *(path for item in commands for path in paths_written_by(item))]
         printing = (item for item in commands if program_name(item.words[0]) in _PRINTS_FILES)
         self._printed = [path for item in printing for path in operands(item)]
 
@@ -163,9 +156,4 @@ def _is_known(path: str) -> bool:
 
 def _is_large_text(path: str) -> bool:
     is_media = path.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf"))
-    return (
-        not is_media
-        and _is_known(path)
-        and os.path.isfile(path)
-        and os.path.getsize(path) > _LARGE_FILE_BYTES
-    )
+    return not is_media and _is_known(path) and os.path.isfile(path) and os.path.getsize(path) > _LARGE_FILE_BYTES

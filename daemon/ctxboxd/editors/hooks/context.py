@@ -11,16 +11,7 @@ from msgspec.structs import replace
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import (
-    EditorInstance,
-    Event,
-    Json,
-    ToolKind,
-    as_list,
-    as_strings,
-    first_text,
-    parse_if_json,
-)
+from ctxboxd.editors.events import EditorInstance, Event, Json, ToolKind, as_list, as_strings, first_text, parse_if_json
 from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.installer import note_hook_run
 from ctxboxd.project.caller import Caller

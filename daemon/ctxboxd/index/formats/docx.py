@@ -108,9 +108,7 @@ def convert(data: bytes) -> str:
     except Unreadable:
         raise
     except Exception as error:  # A damaged file can fail in any way.
-        raise Unreadable(
-            f"a damaged Word file ({storable(str(error)[:80])}); save it again from Word"
-        ) from None
+        raise Unreadable(f"a damaged Word file ({storable(str(error)[:80])}); save it again from Word") from None
     if not (text := page.convert(html, None)).strip():
         raise Unreadable("a Word file without text, perhaps of pictures alone")
     return text

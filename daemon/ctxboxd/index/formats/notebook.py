@@ -81,9 +81,7 @@ def _short_output(cell: _NotebookCell) -> str:
 
 def _blocks(notebook: _Notebook) -> Iterator[str]:
     metadata = notebook.metadata or _Metadata()
-    language = (metadata.language_info or _KernelLanguage()).name or (
-        metadata.kernelspec or _KernelLanguage()
-    ).language
+    language = (metadata.language_info or _KernelLanguage()).name or (metadata.kernelspec or _KernelLanguage()).language
     for cell in (cell for sheet in (notebook, *notebook.worksheets) for cell in sheet.cells):
         source = _joined(cell.source or cell.input).strip("\n")
         if cell.cell_type == "markdown":

@@ -12,9 +12,7 @@ from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT
 from ctxboxd.support.text import printable
 
 _AMPERSAND = r"(?<![&|<>])&(?![&>])"
-_STARTS_A_PROCESS = re.compile(
-    rf"{_AMPERSAND}|\b(?:nohup|setsid|Popen|spawn\w*|fork|[Ss]tart)\b|daemon|detach|\.sh\b"
-)
+_STARTS_A_PROCESS = re.compile(rf"{_AMPERSAND}|\b(?:nohup|setsid|Popen|spawn\w*|fork|[Ss]tart)\b|daemon|detach|\.sh\b")
 _ENDS_A_PROCESS = re.compile(r"\b(?:p?kill\w*|terminate)\b")
 _LINE_ENDS_IN_AMPERSAND = re.compile(rf"(?m){_AMPERSAND}[ \t]*$")
 
@@ -56,9 +54,7 @@ def process_left_running(run: EndedRun) -> Iterator[Note]:
         has_left_one = run.report.processes_left > 0
     # Many tools leave a helper for a moment, so the script must also show that it meant to leave something.
     if has_left_one and _STARTS_A_PROCESS.search(code) and not _ENDS_A_PROCESS.search(code):
-        remedy = (
-            "keep it in the foreground of a `background` job" if request.background else "use `background`"
-        )
+        remedy = "keep it in the foreground of a `background` job" if request.background else "use `background`"
         text = f"a process that the script left running was ended with it; to keep one going, {remedy}"
         yield Note("note", text, is_aside=True)
 

@@ -111,9 +111,7 @@ def folder_looks_empty(run: EndedRun) -> Iterator[Note]:
 
 def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
     if run.setup.backend.has_namespaces and _MISSING_IN_TMP.search(run.output):
-        yield Note(
-            "sandbox", "each run has its own /tmp; keep files in the project to use them in a later run"
-        )
+        yield Note("sandbox", "each run has its own /tmp; keep files in the project to use them in a later run")
 
 
 def _mentions(code: str, name: str) -> bool:
@@ -155,9 +153,7 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
 
 def _grant_that_opens(run: EndedRun, path: str) -> str | None:
     env, home = run.scope.caller.env, run.scope.caller.home
-    opening = (
-        name for name, grant in PRESETS.items() if within_any(path, expand_paths(grant.files, env, home))
-    )
+    opening = (name for name, grant in PRESETS.items() if within_any(path, expand_paths(grant.files, env, home)))
     return next(opening, None)
 
 
@@ -179,9 +175,7 @@ def denied_write(run: EndedRun) -> Iterator[Note]:
     output = complaints if run.succeeded else run.output
     has_failed = bool(run.report and run.report.exit_code)
     # A tool that succeeds without its own cache or settings folder has lost nothing.
-    denied = [
-        path for path in reversed(run.denied_writes.paths) if has_failed or not _is_tool_state(run, path)
-    ]
+    denied = [path for path in reversed(run.denied_writes.paths) if has_failed or not _is_tool_state(run, path)]
 
     suspects = [path for path in denied if os.path.basename(path) in complaints]
     suspects += [path for path in denied if path in output and not _is_only_in_warnings(path, output)]
@@ -230,9 +224,7 @@ def private_overlay_write(run: EndedRun) -> Iterator[Note]:
     ]
     if meant:
         path = printable(meant[0])
-        yield Note(
-            "note", f"only this project's jobs see what was written to {path}; the user's copy is unchanged"
-        )
+        yield Note("note", f"only this project's jobs see what was written to {path}; the user's copy is unchanged")
 
 
 def _is_tool_state(run: EndedRun, path: str) -> bool:

@@ -30,9 +30,7 @@ _UNIX_SOCKET = re.compile(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:")
 _HOST = re.compile(
     r"(?:https?://(?:[^/\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
 )
-_LOCAL_PORT = re.compile(
-    r"""(?<![\w.])(?:localhost|127\.0\.0\.1|\[::1\])(?::| port |['"], *(?:port=)?)(\d{2,5})\b"""
-)
+_LOCAL_PORT = re.compile(r"""(?<![\w.])(?:localhost|127\.0\.0\.1|\[::1\])(?::| port |['"], *(?:port=)?)(\d{2,5})\b""")
 _INTERPRETER = r"(?:(?:python|node|ruby|php)[\d.]* (?:-\S+ )*)?"
 _MAX_REFUSED_HOSTS = 3
 
@@ -45,10 +43,7 @@ def refused_hosts(run: EndedRun) -> Iterator[Note]:
 
     def is_update_check(host: str) -> bool:
         """After an install that worked, a refusal that the job doesn't mention was only a check for updates."""
-        return (
-            bool(host and run.succeeded and run.used_package_grant)
-            and host.partition(":")[0] not in run.output
-        )
+        return bool(host and run.succeeded and run.used_package_grant) and host.partition(":")[0] not in run.output
 
     refused = ((reason, host) for reason, host in run.traffic.refused.items() if not is_update_check(host))
     for reason, host in islice(refused, _MAX_REFUSED_HOSTS):
@@ -153,9 +148,7 @@ def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Not
     listening = listening_ports()
     # The last port is the likeliest to have ended the run.
     for port in reversed(ports):
-        is_open = port in setup.plan.local_ports or any(
-            host.covers("localhost", port) for host in setup.hosts
-        )
+        is_open = port in setup.plan.local_ports or any(host.covers("localhost", port) for host in setup.hosts)
         if port in listening and not is_open:
             needed = _grant_for_command(run.connect_attempts.get(port, "")) or grant
             remedy = _remedy(run, f"localhost:{port}", needed)
@@ -183,9 +176,7 @@ def _tried_ports(run: EndedRun) -> list[int]:
 def _trouble_with_shared_port(run: EndedRun, tried: list[int]) -> str | None:
     if (loopback := run.loopback) is None:
         return None
-    servers = {
-        port: server.name for port, server in sorted(run.servers.items()) if port not in loopback.own_ports
-    }
+    servers = {port: server.name for port, server in sorted(run.servers.items()) if port not in loopback.own_ports}
     for port, name in servers.items():
         if port in loopback.shadowed and port in tried:
             return f"port {port} here is this sandbox's own, opened before {name} took it; the server wasn't reached"

@@ -8,7 +8,5 @@ from ctxboxd.sandbox.backends.landlock import Landlock
 from ctxboxd.sandbox.backends.seatbelt import Seatbelt
 from ctxboxd.sandbox.backends.unconfined import Unconfined
 
-BACKENDS: dict[str, type[Backend]] = {
-    kind.name: kind for kind in (Bubblewrap, Landlock, Seatbelt, Unconfined)
-}
+BACKENDS: dict[str, type[Backend]] = {kind.name: kind for kind in (Bubblewrap, Landlock, Seatbelt, Unconfined)}
 NATIVE = [name for name, kind in BACKENDS.items() if kind.platform == sys.platform]

@@ -12,25 +12,9 @@ from ctxboxd.sandbox.backends.bubblewrap_entry import DEFERRED_PREFIX
 from ctxboxd.sandbox.backends.landlock_rules import entries_of, siblings_of
 from ctxboxd.sandbox.backends.syscall_filter import build_filter
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
-from ctxboxd.supervisor.messages import (
-    ARGUMENTS_FD,
-    HOLD_FD,
-    PROXY_FD,
-    RULESET_FD,
-    SECCOMP_FD,
-    STATUS_FD,
-    LaunchSpec,
-)
+from ctxboxd.supervisor.messages import ARGUMENTS_FD, HOLD_FD, PROXY_FD, RULESET_FD, SECCOMP_FD, STATUS_FD, LaunchSpec
 from ctxboxd.support.errors import Refusal, logging_failure
-from ctxboxd.support.files import (
-    inode_of,
-    outermost,
-    parents,
-    stamp,
-    trusted_program,
-    within_any,
-    write_atomically,
-)
+from ctxboxd.support.files import inode_of, outermost, parents, stamp, trusted_program, within_any, write_atomically
 from ctxboxd.support.installation import isolated_python
 from ctxboxd.support.kernel import Ruleset
 from ctxboxd.support.safe_path import UNREACHABLE
@@ -121,12 +105,9 @@ class Bubblewrap(Backend):
             if by_rule := self._hidden_outside(plan)[0]:
                 restricted |= landlock_rules.READ_FILE
                 rules += [
-                    (path, landlock_rules.READ_FILE)
-                    for path in (invocation.scratch.inputs, *siblings_of(by_rule))
+                    (path, landlock_rules.READ_FILE) for path in (invocation.scratch.inputs, *siblings_of(by_rule))
                 ]
-                rules += [
-                    (path, landlock_rules.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()
-                ]
+                rules += [(path, landlock_rules.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
             ruleset = Ruleset(restricted, landlock_rules.scopes(self._abi), rules)
             own_mount_rights = (landlock_rules.WRITE | landlock_rules.READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
@@ -141,10 +122,7 @@ class Bubblewrap(Backend):
         memory_files = {
             ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in file_arguments),
             SECCOMP_FD: build_filter(
-                self._machine,
-                ip_sockets=True,
-                unix_sockets=self.unix_socket_kinds(invocation.interception),
-                ipc=True,
+                self._machine, ip_sockets=True, unix_sockets=self.unix_socket_kinds(invocation.interception), ipc=True
             ),
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
@@ -163,9 +141,7 @@ class Bubblewrap(Backend):
         folders += _parents_of_missing(plan)
         # An overlay goes on showing a folder that it has once looked up, even after the user replaces it.
         mounted = (*plan.closed(), *plan.writable, *(each.path for each in plan.overlays))
-        passed = (
-            sorted({path for inner in mounted for path in (inner, *parents(inner))}) if plan.state else []
-        )
+        passed = sorted({path for inner in mounted for path in (inner, *parents(inner))}) if plan.state else []
         listings = (entries_of(folder, stamp(folder)) for folder in folders)
         return [*siblings_of(by_rule).items(), *listings, *map(inode_of, filter(plan.is_overlaid, passed))]
 
@@ -216,8 +192,7 @@ class Bubblewrap(Backend):
         for path, _ in (entry for folder in rebuilt for entry in entries_of(folder, stamp(folder))):
             with logging_failure("reading a symlink for the sandbox", errnos=(*UNREACHABLE, errno.EINVAL)):
                 mounts.setdefault(
-                    path,
-                    ["--symlink", os.readlink(path)] if os.path.islink(path) else ["--ro-bind-try", path],
+                    path, ["--symlink", os.readlink(path)] if os.path.islink(path) else ["--ro-bind-try", path]
                 )
         emptied = [*rebuilt, *(path for path in plan.private if _is_in_view(plan, path))]
         mounts |= {path: ["--tmpfs"] for path in emptied}

@@ -39,6 +39,4 @@ def main() -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.environ.pop("LC_CTYPE", None)  # Python added this. The caller's own value is deferred.
-    os.execve(
-        command[0], command, {name.removeprefix(DEFERRED_PREFIX): value for name, value in os.environ.items()}
-    )
+    os.execve(command[0], command, {name.removeprefix(DEFERRED_PREFIX): value for name, value in os.environ.items()})

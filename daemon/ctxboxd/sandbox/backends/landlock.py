@@ -99,9 +99,7 @@ class Landlock(Backend):
             guard_truncation=self._abi < landlock_rules.HAS_TRUNCATE,
         )
         ruleset = Ruleset(
-            landlock_rules.READ | landlock_rules.restricted_writes(self._abi),
-            landlock_rules.scopes(self._abi),
-            rules,
+            landlock_rules.READ | landlock_rules.restricted_writes(self._abi), landlock_rules.scopes(self._abi), rules
         )
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
@@ -110,9 +108,7 @@ class Landlock(Backend):
 
     def check(self, plan: Plan, interception: Interception) -> None:
         if plan.network == "proxy":
-            raise Refusal(
-                f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}"
-            )
+            raise Refusal(f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}")
         for path in _denied_in_writable(plan):
             if path in plan.private:
                 raise Refusal(f"Landlock can't close {path} inside a writable folder. {USE_BUBBLEWRAP}")

@@ -122,13 +122,7 @@ class LandlockEmulation(Handler):
         if not self._takes_over(old, new):
             return None
         with SafePath(old) as source, SafePath(new) as target:
-            os.link(
-                source.name,
-                target.name,
-                src_dir_fd=source.folder,
-                dst_dir_fd=target.folder,
-                follow_symlinks=False,
-            )
+            os.link(source.name, target.name, src_dir_fd=source.folder, dst_dir_fd=target.folder, follow_symlinks=False)
         return 0
 
     def rename(self, call: Syscall, rename: Rename) -> Result:
@@ -175,10 +169,7 @@ class LandlockEmulation(Handler):
         if not spares or not self._is_entry(path):
             return
         # The scratch folder may be on another file system, which gives EXDEV.
-        with (
-            logging_failure("using a spare file", errnos=(*UNREACHABLE, errno.EXDEV)),
-            SafePath(path) as entry,
-        ):
+        with logging_failure("using a spare file", errnos=(*UNREACHABLE, errno.EXDEV)), SafePath(path) as entry:
             made = entry.state()
             if not made or made.size:
                 return

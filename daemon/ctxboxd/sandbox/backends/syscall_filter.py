@@ -25,13 +25,9 @@ from ctxboxd.support.syscalls import AUDIT_ARCH
 UnixSocketKinds = Literal["all", "streams", "none"]
 
 # From a mount namespace of its own, a job could rename the folders that ours pins in place.
-_MOUNTING = (
-    "mount umount2 pivot_root setns open_tree open_tree_attr move_mount fsopen fsmount fspick mount_setattr"
-)
+_MOUNTING = "mount umount2 pivot_root setns open_tree open_tree_attr move_mount fsopen fsmount fspick mount_setattr"
 _ALWAYS_DENIED = f"{_MOUNTING} add_key request_key keyctl bpf open_by_handle_at".split()
-_SHARED_IPC = (
-    "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink".split()
-)
+_SHARED_IPC = "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink".split()
 
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET = 1, 2, 5
@@ -42,12 +38,7 @@ X32_SYSCALL_BIT = 0x40000000
 
 @cache
 def build_filter(
-    machine: str,
-    *,
-    ip_sockets: bool,
-    unix_sockets: UnixSocketKinds,
-    ipc: bool,
-    guard_truncation: bool = False,
+    machine: str, *, ip_sockets: bool, unix_sockets: UnixSocketKinds, ipc: bool, guard_truncation: bool = False
 ) -> bytes:
     """`guard_truncation` is for a Landlock that can't stop a job from truncating a file that it may only read."""
     if machine not in AUDIT_ARCH:

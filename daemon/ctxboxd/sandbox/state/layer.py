@@ -44,9 +44,7 @@ def _is_as_marked(status: os.stat_result | None, mark: Mark | None) -> bool:
 
 def _generation(folder: str) -> int:
     """A folder that is removed and made again often gets the same inode, but never the same generation."""
-    with logging_failure(
-        "reading a folder's generation", errnos=(*UNREACHABLE, errno.ENOTTY, errno.EOPNOTSUPP)
-    ):
+    with logging_failure("reading a folder's generation", errnos=(*UNREACHABLE, errno.ENOTTY, errno.EOPNOTSUPP)):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             return int.from_bytes(fcntl.ioctl(descriptor, FS_IOC_GETVERSION, bytes(8)), "little")
@@ -92,9 +90,7 @@ class Layer:
         # The user's entry, as it last was, at each path that the layer has too. Only these need be looked at again.
         self._seen: dict[str, Mark] = {}
         with logging_failure(f"reading {self._index}", (msgspec.DecodeError,)):
-            pairs = msgspec.json.decode(
-                read_small(self._index, 1 << 28) or b"", type=list[tuple[bytes, Mark]]
-            )
+            pairs = msgspec.json.decode(read_small(self._index, 1 << 28) or b"", type=list[tuple[bytes, Mark]])
             self._seen = {os.fsdecode(path): mark for path, mark in pairs}
         # A crash may have come between a merge and the saving of the index.
         if _names(self.pending) or not self._seen:
@@ -179,9 +175,7 @@ class Layer:
                     os.rmdir(self.files + path)
         if version != self.version or any(_status(self.files + path) for path in made):
             self.version = next(_versions)
-            self._reconcile(
-                [*(folder for _, folder, _ in reversed(waiting)), *parents(root)], has_changed=True
-            )
+            self._reconcile([*(folder for _, folder, _ in reversed(waiting)), *parents(root)], has_changed=True)
         return taken
 
     def _make_folder(self, path: str, mode: int) -> bool:
@@ -210,9 +204,7 @@ class Layer:
         if theirs and theirs.st_ctime_ns <= when:
             os.mknod(self.files + path, stat.S_IFCHR, 0)
             self.version = next(_versions)
-            below = sorted(
-                islice(tree_of(path), _MAX_LISTED_BELOW), key=lambda each: not stat.S_ISDIR(each[1].mode)
-            )
+            below = sorted(islice(tree_of(path), _MAX_LISTED_BELOW), key=lambda each: not stat.S_ISDIR(each[1].mode))
             for inner in (path + ending for ending, _ in below[:_MAX_WATCHED_BELOW]):
                 if status := _status(inner):
                     self._seen[inner] = status.st_ino, status.st_ctime_ns, 0
@@ -257,9 +249,7 @@ class Layer:
         if are_folders:
             is_outdated = before is not None and (before[0] != mark[0] or before[2] not in (0, mark[2]))
         else:
-            is_outdated = (
-                not _is_as_marked(theirs, before) if before else theirs.st_ctime_ns > kept.st_ctime_ns
-            )
+            is_outdated = not _is_as_marked(theirs, before) if before else theirs.st_ctime_ns > kept.st_ctime_ns
         if is_outdated:
             self._drop(path)
             return []

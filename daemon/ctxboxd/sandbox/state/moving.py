@@ -62,12 +62,7 @@ def _candidate_folders(tool: Tool, env: dict[str, str], home: str) -> list[str]:
 
 
 def move_tools(
-    folders: dict[str, str],
-    plan: Plan,
-    env: dict[str, str],
-    root: str,
-    cache: str,
-    can_download: Callable[[str], bool],
+    folders: dict[str, str], plan: Plan, env: dict[str, str], root: str, cache: str, can_download: Callable[[str], bool]
 ) -> Moves:
     """`folders` comes from `users_folders`, and `can_download` takes a grant's name."""
     moves, hidden = Moves({}, {}), [item.path for item in plan.hidden]

@@ -119,9 +119,7 @@ class Overlays:
         roots = [home, *(path for path in others if not is_within(path, home))]
         on_the_way = [path for path in parents(self._data) if within_any(path, roots)]
         closed = (*_users_settings(home), *uneditable, *own_code)
-        zones = StateZones(
-            home, tuple(others), tuple(sorted({home, *on_the_way})), tuple(sorted(set(closed)))
-        )
+        zones = StateZones(home, tuple(others), tuple(sorted({home, *on_the_way})), tuple(sorted(set(closed))))
         with (layer := self.layer(folder)).lock:
             layer.refresh()
             layer.uncover([*settled, *dict(plan.read_only), *uneditable])
@@ -135,9 +133,7 @@ class Overlays:
             )
         return showing(replace(plan, state=state), roots)
 
-    def keep(
-        self, state: PrivateState, scratch: Scratch, logins: Sequence[str], removed: Iterable[str]
-    ) -> list[str]:
+    def keep(self, state: PrivateState, scratch: Scratch, logins: Sequence[str], removed: Iterable[str]) -> list[str]:
         """Keeps the job's writes, except to `logins`, and returns their paths. Its processes must be gone."""
         layer, zones, kept = self.layer(os.path.dirname(state.pending)), state.zones, list[str]()
         zones, started = zones._replace(closed=(*zones.closed, *logins)), state.made_at(scratch)

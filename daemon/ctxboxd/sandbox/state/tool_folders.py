@@ -17,9 +17,7 @@ _MOST_LOCK_BYTES = 16 << 20
 def npm_downloads(path: str, _home: str) -> list[str]:
     text = read_text_or_empty(path, _MOST_LOCK_BYTES)
     found = re.findall(r"\b(sha512(?=-\S{86}==)|sha1(?=-\S{27}=))-([A-Za-z0-9+/]+=+)", text)
-    digests = (
-        (kind, base64.b64decode(f"{digest}==").hex()) for kind, digest in found if len(digest) in (28, 88)
-    )
+    digests = ((kind, base64.b64decode(f"{digest}==").hex()) for kind, digest in found if len(digest) in (28, 88))
     return [f"_cacache/content-v2/{kind}/{name[:2]}/{name[2:4]}/{name[4:]}" for kind, name in digests]
 
 
@@ -39,9 +37,7 @@ def npx_listings(drafts: str, home: str) -> Iterator[str]:
 
 def go_downloads(path: str, _home: str) -> list[str]:
     # In its cache, Go spells each capital as an exclamation mark and the small letter.
-    spelled = re.sub(
-        "[A-Z]", lambda capital: f"!{capital[0].lower()}", read_text_or_empty(path, _MOST_LOCK_BYTES)
-    )
+    spelled = re.sub("[A-Z]", lambda capital: f"!{capital[0].lower()}", read_text_or_empty(path, _MOST_LOCK_BYTES))
     entries = re.findall(r"(?m)^((?:[\w!~-][\w!~.-]*+/?)++) (v[\w!.+-]+)(/go\.mod)? ", spelled)
     return [
         f"mod/cache/download/{module}/@v/{version}.{kind}"
@@ -98,10 +94,7 @@ _POETRY_SETTINGS = (
     *("~/.config/pypoetry/config.toml", "~/Library/Application Support/pypoetry/config.toml"),
 )
 _PNPM_FOLDERS = ("$XDG_CONFIG_HOME/pnpm", "~/.config/pnpm", "~/Library/Preferences/pnpm")
-_PNPM_SETTINGS = (
-    *(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("config.yaml", "rc")),
-    "~/.npmrc",
-)
+_PNPM_SETTINGS = (*(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("config.yaml", "rc")), "~/.npmrc")
 _NPM = Tool(
     "npm",
     ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"),
@@ -124,9 +117,7 @@ TOOLS = (
         setting=(_POETRY_SETTINGS, r"""(?m)^cache-dir\s*=\s*["'](.+?)["']"""),
     ),
     _cache("pipenv", "PIPENV_CACHE_DIR"),
-    _cache("pdm", "PDM_CACHE_DIR")._replace(
-        variables={"PDM_CACHE_DIR": "{own}", "PDM_LOG_DIR": "{own}/logs"}
-    ),
+    _cache("pdm", "PDM_CACHE_DIR")._replace(variables={"PDM_CACHE_DIR": "{own}", "PDM_LOG_DIR": "{own}/logs"}),
     _cache("hatch", "HATCH_CACHE_DIR"),
     _cache("virtualenv", "VIRTUALENV_OVERRIDE_APP_DATA"),
     # Its database holds the full path of each hook that the user has installed.

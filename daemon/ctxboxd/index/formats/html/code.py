@@ -109,9 +109,7 @@ def is_gutter(cell: Element, beside: Element) -> bool:
     if not numbers or not all(number.isdecimal() and len(number) < 9 for number in numbers):
         return False
     counts_up = int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
-    return counts_up and (
-        len(numbers) > 1 or (cell.find(".//pre") is not None and "\n" not in text_of(code).strip())
-    )
+    return counts_up and (len(numbers) > 1 or (cell.find(".//pre") is not None and "\n" not in text_of(code).strip()))
 
 
 def language_of(block: Element) -> str:

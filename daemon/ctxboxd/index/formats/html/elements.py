@@ -120,9 +120,7 @@ def _tab_strips(root: Element) -> Iterator[tuple[Element, list[Element]]]:
 
 def _named_panels(labels: list[Element], by_id: dict[str, Element]) -> list[Element]:
     """Returns the panels that the labels point to by id."""
-    targets = (
-        label.get("aria-controls") or label.get("data-bs-target") or label.get("href", "") for label in labels
-    )
+    targets = (label.get("aria-controls") or label.get("data-bs-target") or label.get("href", "") for label in labels)
     return [by_id[name] for name in dict.fromkeys(target.lstrip("#") for target in targets) if name in by_id]
 
 

@@ -16,9 +16,7 @@ _MAX_ATTRIBUTES = 300
 _PIECE_BYTES = 16_384
 # A browser reads on after these, while libxml2 leaves the rest out of the body.
 _EARLY_END = re.compile(r"(?i)</(?:body|html)\s*>")
-_NESTING_TAG = re.compile(
-    r"(?i)</?(?!(?:p|pre|h[1-6]|br|script|style|title|nav)[\s/>])([a-z][^\s<>/]*+)[^<>]*+>"
-)
+_NESTING_TAG = re.compile(r"(?i)</?(?!(?:p|pre|h[1-6]|br|script|style|title|nav)[\s/>])([a-z][^\s<>/]*+)[^<>]*+>")
 _LINE_BREAKING = frozenset("div li dt dd tr td th section article blockquote".split())
 _APP_ROOT_ID = re.compile(r"root|app|__\w+")
 

@@ -13,15 +13,7 @@ from lxml import etree
 
 from ctxboxd.index.formats.html import code
 from ctxboxd.index.formats.html.code import Signature, signature_of
-from ctxboxd.index.formats.html.elements import (
-    BLOCKS,
-    HEADINGS,
-    TAB_LABEL,
-    Element,
-    classes,
-    has_tag,
-    is_left_out,
-)
+from ctxboxd.index.formats.html.elements import BLOCKS, HEADINGS, TAB_LABEL, Element, classes, has_tag, is_left_out
 from ctxboxd.index.formats.markdown import backticks_around, fenced
 
 # The budget for links' addresses: this many characters, and one more for every so many of the page's text.
@@ -134,9 +126,7 @@ class MarkdownWriter:
             return
         body = f"\n{self._indent}".join(map(_escaped, lines))
         self._links.text_size += len(body)
-        self._blocks.append(
-            _MarkdownBlock((self._marker or self._indent) + body, "item" if self._marker else "prose")
-        )
+        self._blocks.append(_MarkdownBlock((self._marker or self._indent) + body, "item" if self._marker else "prose"))
         self._marker = ""
 
     def _add_verbatim(self, text: str) -> None:
@@ -365,9 +355,7 @@ class MarkdownWriter:
             if any(cells):
                 grid.append(cells)
         if any(block.kind == "verbatim" for cells in grid for cell in cells for block in cell):
-            self._cells_in_sequence(
-                grid, has_header=len(rows[0]) > 1 and all(cell.tag == "th" for cell in rows[0])
-            )
+            self._cells_in_sequence(grid, has_header=len(rows[0]) > 1 and all(cell.tag == "th" for cell in rows[0]))
         elif any(len(cells) > 1 for cells in grid):
             lines = [f"| {' | '.join(map(_one_line, cells))} |" for cells in grid]
             self._add_verbatim("\n".join([lines[0], "| --- " * len(grid[0]) + "|", *lines[1:]]))
