@@ -60,3 +60,10 @@ def test_links_and_named_commands_lead_somewhere():
             assert not anchor or anchor in anchors, (path.name, file, anchor)
         for package, module in re.findall(r"python -m (\w+)\.(\w+)", path.read_text()):
             assert (REPOSITORY / f"tests/{package}/{module}.py").exists()
+
+
+def test_the_files_that_the_architecture_names_exist():
+    described, _ = page("architecture.md").split("## Stored formats")
+    named = re.findall(r"`([\w/]+(?:/|\.py|\.json))`", described)
+    tops = REPOSITORY, REPOSITORY / "daemon/ctxboxd"
+    assert len(named) > 80 and [name for name in named if not any((top / name).exists() for top in tops)] == []
