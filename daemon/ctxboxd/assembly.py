@@ -27,7 +27,7 @@ from ctxboxd.tools.operation import Services
 class Daemon:
     """The running daemon: its services, its server, and the background tasks that no call waits for."""
 
-    def __init__(self, paths: Paths, claim: DaemonLock, cgroups: str) -> None:
+    def __init__(self, paths: Paths, lock: DaemonLock, cgroups: str) -> None:
         self._paths = paths
         self._lifetime = Lifetime()
         self._watcher = FolderWatcher(self._files_changed)
@@ -49,7 +49,7 @@ class Daemon:
             housekeeper=Housekeeper(jobs, sessions, library),
             usage=Usage(f"{paths.data}/usage.json"),
         )
-        self._server = Server(self._services, self._lifetime, claim)
+        self._server = Server(self._services, self._lifetime, lock)
 
     async def run(self, listener: socket.socket, signals: AsyncIterator[int]) -> None:
         services, jobs = self._services, self._services.jobs

@@ -7,6 +7,7 @@ import glob
 import logging
 import math
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator
@@ -15,17 +16,15 @@ from typing import NamedTuple
 
 import trio
 
-from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.session import Sessions
-from ctxboxd.jobs.tool_state import clear_tool_state
 from ctxboxd.project.renames import last_seen
 from ctxboxd.project.workspace import project_key
 from ctxboxd.support.checks import Check
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
-from ctxboxd.support.safe_path import remove_tree
+from ctxboxd.support.safe_path import SafePath, remove_tree, tree_of
 from ctxboxd.support.text import counted, human_size
 
 log = logging.getLogger(__name__)
@@ -33,6 +32,7 @@ log = logging.getLogger(__name__)
 _HOUR, _DAY = 3600, 86_400
 _FIRST_PRUNE_SECONDS = 2
 _MEASURE_SECONDS = 2
+_MOUNT_FOLDERS = ("/mnt", "/media", "/run/media", "/Volumes", "/net")
 # What a few empty folders take.
 _EMPTY_BYTES = 32 << 10
 
@@ -59,19 +59,6 @@ class _DiskUsage(NamedTuple):
     is_complete: bool
 
 
-class _CacheSize(NamedTuple):
-    """The size of a project's caches, which holds until the project is used again."""
-
-    last_use: float
-    bytes: int
-
-
-class _DeletedProject(NamedTuple):
-    data: str
-    # The link in `seen/` that records where the project was.
-    link: str
-
-
 class Housekeeper:
     """Removes old runs, caches and vectors, and the data of projects that have been deleted."""
 
@@ -82,7 +69,8 @@ class Housekeeper:
         self._scopes = jobs.scopes
         self._runs = jobs.runs
         self._projects_dir = jobs.scopes.paths.projects
-        self._cache_sizes: dict[str, _CacheSize] = {}
+        # Each project's last use and the bytes of its caches then, so that an idle one isn't measured again.
+        self._cache_sizes: dict[str, tuple[float, int]] = {}
 
     async def keep_runs_pruned(self) -> None:
         """Applies limits.runDays and limits.runBytes each hour, and sooner once much output has been stored."""
@@ -106,7 +94,7 @@ class Housekeeper:
     def purge_caches(self, data: str) -> str:
         """Does `ctxbox purge --caches`, and returns what it removed, in words. None of the project's jobs may run."""
         vectors = self._unused_vectors(data, time.time())
-        deleted = [project.data for project in self._deleted_projects()]
+        deleted = list(self._deleted_projects().values())
         size = _disk_usage([*_matching(data, _CACHES), *vectors, *deleted]).bytes
         self._clear_caches(data)
         _remove(vectors)
@@ -120,7 +108,7 @@ class Housekeeper:
     def disk_check(self, data: str) -> Check:
         """Returns `doctor`'s report on how much disk each kind of data takes."""
         deadline = time.monotonic() + _MEASURE_SECONDS
-        deleted = list({project.data for project in self._deleted_projects() if os.path.isdir(project.data)})
+        deleted = list(filter(os.path.isdir, set(self._deleted_projects().values())))
         others = [folder for folder in self._all_projects() if folder not in (data, *deleted)]
         groups = {
             "this project": [data],
@@ -135,16 +123,13 @@ class Housekeeper:
         lines.append("`ctxbox purge --caches` and `--runs` free this project's")
         return Check("disk", "ok", "\n".join(lines))
 
-    def _limits(self) -> Limits:
-        return self._scopes.config.for_user().limits
-
     def _prune_runs_and_wait(self) -> None:
         runs = self._runs
         runs.has_grown.clear()
         if doubt := runs.clock.doubt():
             log.warning("%s", doubt)
         try:
-            limits = self._limits()
+            limits = self._scopes.config.for_user().limits
             runs.prune(runs.clock.now() - limits.run_days * _DAY, limits.run_bytes)
         except (OSError, Refusal) as error:
             log.warning("can't clear old runs: %s", error)
@@ -152,7 +137,7 @@ class Housekeeper:
 
     def _prune_caches(self) -> None:
         """Keeps the caches of the most recently used projects, as far as the limits allow."""
-        limits = self._limits()
+        limits = self._scopes.config.for_user().limits
         oldest = self._runs.clock.now() - limits.cache_days * _DAY
         self._remove_deleted_projects(oldest)
         last_uses = {data: _last_use(data) for data in self._all_projects()}
@@ -162,24 +147,27 @@ class Housekeeper:
             newest = max(map(os.path.getmtime, _matching(data, _VECTOR_STORES)), default=0)
             _remove(self._unused_vectors(data, min(oldest, newest)))
 
-            size = self._cache_size(data, last_use)
+            measured_after, size = self._cache_sizes.get(data, (None, 0))
+            if measured_after != last_use:
+                size = _disk_usage(_matching(data, _CACHES)).bytes
             is_over_a_limit = last_use < oldest or total + size > limits.cache_bytes
             if size > _EMPTY_BYTES and is_over_a_limit and not self._is_busy(data):
                 log.warning("cleared %s of caches in %s (limits.cacheBytes, limits.cacheDays)", human_size(size), data)
                 self._clear_caches(data)
-                self._cache_sizes[data] = _CacheSize(last_use, 0)
-            else:
-                total += size
-
-    def _cache_size(self, data: str, last_use: float) -> int:
-        known = self._cache_sizes.get(data)
-        if known is None or known.last_use != last_use:
-            known = _CacheSize(last_use, _disk_usage(_matching(data, _CACHES)).bytes)
-            self._cache_sizes[data] = known
-        return known.bytes
+                size = 0
+            self._cache_sizes[data] = last_use, size
+            total += size
 
     def _clear_caches(self, data: str) -> None:
-        clear_tool_state(self._jobs.preparer.overlays, data)
+        with (layer := self._jobs.preparer.overlays.layer(f"{data}/{TOOL_STATE}")).lock:
+            layer.clear()
+        # A running job may still be planting links in the cache, so it is reached only by descriptor.
+        for ending, state in tree_of(cache := f"{data}/{TOOL_CACHE}"):
+            if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
+                with SafePath(cache + ending) as folder:
+                    folder.chmod(0o700)
+        with suppress(FileNotFoundError):
+            shutil.rmtree(cache)
         with self._jobs.history.comparisons.lock:
             _remove(_matching(data, _COPIES))
 
@@ -198,19 +186,21 @@ class Housekeeper:
     def _all_projects(self) -> list[str]:
         return _matching(self._projects_dir, ["*"])
 
-    def _deleted_projects(self) -> Iterator[_DeletedProject]:
-        """Yields the projects whose folder is gone, unless their disk may only be unplugged."""
+    def _deleted_projects(self) -> dict[str, str]:
+        """Returns the data of each deleted project by its link in `seen/`. An unplugged disk doesn't count."""
+        deleted = {}
         for link, project in last_seen(self._projects_dir):
             parent = os.path.dirname(project)
             with logging_failure("looking for a deleted project", expected=UNREADABLE):
                 # If the parent is gone too, listing it raises, and the project is kept.
-                if not os.path.lexists(project) and (os.listdir(parent) or not _may_be_mount_point(parent)):
-                    yield _DeletedProject(f"{self._projects_dir}/{project_key(project)}", link)
+                if not os.path.lexists(project) and (os.listdir(parent) or not parent.startswith(_MOUNT_FOLDERS)):
+                    deleted[link] = f"{self._projects_dir}/{project_key(project)}"
+        return deleted
 
     def _remove_deleted_projects(self, unused_since: float) -> int:
         """Returns the number of projects whose data it removed."""
         count = 0
-        for data, link in self._deleted_projects():
+        for link, data in self._deleted_projects().items():
             if _last_use(data) < unused_since and not self._is_busy(data):
                 if os.path.isdir(data):
                     count += 1
@@ -225,10 +215,6 @@ def _matching(folder: str, patterns: Iterable[str]) -> list[str]:
 def _last_use(data: str) -> float:
     """Returns when a project was last used. Pruning its runs counts too, which only keeps its data longer."""
     return max(map(os.path.getmtime, _matching(data, _CHANGED_BY_USE)), default=0)
-
-
-def _may_be_mount_point(folder: str) -> bool:
-    return folder.startswith(("/mnt", "/media", "/run/media", "/Volumes", "/net"))
 
 
 def _remove(paths: list[str]) -> None:

@@ -214,10 +214,16 @@ def test_twenty_clients_start_at_once(make_box):
 
 @needs_linux
 def test_killed_helpers_are_replaced(box):
+    def helpers():
+        return set(box.command("pgrep", "-P", pid).stdout.split())
+
     pid = box.pid
     box.call("ctx_index", {"content": "tamarind"})
     box.ok("python", "print(1)")
-    for child in box.command("pgrep", "-P", pid).stdout.split():
+    killed = helpers()
+    assert len(killed) >= 2, "the launcher and the index's writer"
+    for child in killed:
         os.kill(int(child), signal.SIGKILL)
     wait_until(lambda: box.run("python", "print('ok')").stdout == "ok\n")
     assert box.call("ctx_index", {"content": "quince"})["chunks"] == 1 and box.pid == pid
+    assert len(helpers() - killed) >= 2

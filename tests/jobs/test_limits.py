@@ -9,7 +9,7 @@ import trio.testing
 
 from bench import limits
 from ctxboxd.config.schema import Limits
-from ctxboxd.jobs.queue import JobQueue
+from ctxboxd.jobs.resources import JobQueue
 from ctxboxd.supervisor.cgroup import is_delegated
 from harness import wait_until
 

@@ -8,8 +8,7 @@ import trio
 
 from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.jobs.job import Job
-from ctxboxd.jobs.queue import spare_slots
-from ctxboxd.jobs.resources import JobResources
+from ctxboxd.jobs.resources import JobResources, spare_slots
 from ctxboxd.network.ports import JobServer, ports_listening_in
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import Record, StoredRun

@@ -23,9 +23,9 @@ from ctxboxd.protected.checked_changes import JudgeChange
 from ctxboxd.protected.guard import Guard, Verdict
 from ctxboxd.protected.protected_writes import HeldBackChanges
 from ctxboxd.runs import journal
-from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import Record, State, StoredRun, script_key, title_of
+from ctxboxd.runs.record import Record, StoredRun, script_key, title_of
+from ctxboxd.runs.store import Capture
 from ctxboxd.supervisor.client import Outcome
 from ctxboxd.supervisor.messages import Begin
 from ctxboxd.support.errors import Refusal
@@ -36,8 +36,6 @@ _MAX_RULE_WARNINGS = 3
 
 
 class _Prepared(NamedTuple):
-    """What a job has once it is ready to start."""
-
     setup: Setup
     # None where there are no protected files to watch.
     guard: Guard | None
@@ -63,7 +61,6 @@ class Job:
         # This is called with the ended run, in the thread that stores it.
         self.on_stored: Callable[[StoredRun], None] = lambda _: None
         self._resources = resources
-        # Everything acquired goes on this stack, and is released in reverse order.
         self._clean_up = AsyncExitStack()
         self._outcome: Outcome | None = None
         self._stopping = trio.CancelScope()
@@ -88,8 +85,6 @@ class Job:
         """Kills the script, and returns when its run is stored."""
         self._stopping.cancel()
         await self._ended.wait()
-
-    # Before the script
 
     async def _wait_in_queue(self) -> None:
         scope = self.request.scope
@@ -120,7 +115,6 @@ class Job:
         return _Prepared(setup, guard, tracker, capture)
 
     def _check_script(self) -> None:
-        """Refuses a script that is too large, or that the rules don't allow."""
         request, scope = self.request, self.request.scope
         if (size := len(request.code.encode())) > (limit := scope.settings.limits.script_bytes):
             raise Refusal(f"The script is {size:,} bytes, over limits.scriptBytes ({limit:,}). Put its data in a file.")
@@ -142,25 +136,21 @@ class Job:
         journal.note(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
         return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
 
-    # After the script
-
     async def _finish(
         self, prepared: _Prepared, started: float, _type: object, error: object, _traceback: object
     ) -> None:
         record = prepared.capture.run.record
         record.seconds = time.monotonic() - started
-        record.exit_code = self._outcome.exit_code if self._outcome else None
-        record.state = self._final_state(error)
+        if self._outcome:
+            record.exit_code = self._outcome.exit_code
+            record.state = "timed out" if self._outcome.timed_out else "exited"
+        elif self._stopping.cancel_called or self.runner.was_stopped:
+            record.state = "stopped"
+        else:
+            # Only the daemon's end cancels a background job.
+            record.state = "interrupted" if isinstance(error, Exception) or self.request.background else "cancelled"
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(self._store, prepared)
-
-    def _final_state(self, error: object) -> State:
-        if self._outcome:
-            return "timed out" if self._outcome.timed_out else "exited"
-        if self._stopping.cancel_called or self.runner.was_stopped:
-            return "stopped"
-        # Only the daemon's end cancels a background job.
-        return "interrupted" if isinstance(error, Exception) or self.request.background else "cancelled"
 
     def _store(self, prepared: _Prepared) -> None:
         """Finds out what the job did, and stores its run even if that fails. Call this from a thread."""
@@ -186,8 +176,7 @@ class Job:
             notes += hints_for(self._ended_run(prepared, verdict, overlay_writes))
         finally:
             notes = sorted([*self.runner.notes, *notes], key=lambda note: note.is_aside)
-            stored = self._resources.runs.end(capture, self.request.code, notes)
-            self.stored = stored._replace(changes=changes.files)
+            self.stored = self._resources.runs.end(capture, self.request.code, notes)._replace(changes=changes.files)
             subject = f"{record.language}: {record.title}"
             journal.note(self.request.scope.data, "ran", subject, record.log_detail, record.id)
         self.on_stored(self.stored)
@@ -221,8 +210,16 @@ class Job:
 
 
 def _new_record(request: Request, secrets: tuple[str, ...]) -> Record:
-    scope = request.scope
-    timeout, notes = _timeout(request)
+    scope, settings = request.scope, request.scope.settings
+    if request.background:
+        default = maximum = settings.limits.background_lifetime
+        key = "limits.backgroundLifetime"
+    else:
+        default, maximum = settings.default_timeout, settings.max_timeout
+        key = "maxTimeout"
+    notes = []
+    if request.timeout is not None and request.timeout > maximum:
+        notes.append(Note("note", f"timeout clamped to {maximum} ms ({key})"))
     notes += (Note("warning", printable(text)) for text in scope.config.policy.warnings[:_MAX_RULE_WARNINGS])
     context = [scope.workspace.root, scope.start_directory(request.cwd), request.path]
     # These are added only when they are used, so that the keys of runs stored by older versions still match.
@@ -234,21 +231,7 @@ def _new_record(request: Request, secrets: tuple[str, ...]) -> Record:
         title=title_of(request.label or request.code, secrets),
         started=time.time(),
         background=request.background,
-        timeout=timeout,
+        timeout=min(request.timeout or default, maximum),
         notes=[str(note) for note in notes],
         script_key=script_key(request.language.name, request.code, *context),
     )
-
-
-def _timeout(request: Request) -> tuple[int, list[Note]]:
-    """Returns the job's timeout in milliseconds, and a note if that is less than was asked."""
-    settings = request.scope.settings
-    if request.background:
-        default = maximum = settings.limits.background_lifetime
-        key = "limits.backgroundLifetime"
-    else:
-        default, maximum = settings.default_timeout, settings.max_timeout
-        key = "maxTimeout"
-    if request.timeout is not None and request.timeout > maximum:
-        return maximum, [Note("note", f"timeout clamped to {maximum} ms ({key})")]
-    return min(request.timeout or default, maximum), []

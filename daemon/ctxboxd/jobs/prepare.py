@@ -13,7 +13,6 @@ from ctxboxd.grants.credentials import stand_in_variables, stand_ins
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
 from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
-from ctxboxd.jobs.tool_state import with_tool_state
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, Script
@@ -31,19 +30,21 @@ from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.sandbox.planner import make_plan, rest_of_home, showing, with_empty_folders, writable_roots
 from ctxboxd.sandbox.scratch import OWN_CODE, ScratchFolders
+from ctxboxd.sandbox.state import pnpm
+from ctxboxd.sandbox.state.moving import move_tools, users_folders
 from ctxboxd.sandbox.state.overlays import Overlays
-from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES
+from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES, SHARED_PLACES
 from ctxboxd.supervisor.client import Captured
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, link_chain, real_path, trusted_program, within_any
 from ctxboxd.support.masking import secret_values
+from ctxboxd.support.safe_path import SafePath
+from ctxboxd.support.variables import expand_paths
 
 
 class Request(Struct, frozen=True):
-    """What a caller wants run, and where."""
-
     scope: Scope
     language: Language
     code: str
@@ -103,8 +104,7 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
         """Returns the command that runs the script, with the files and variables that it and the grants need."""
-        script = self.script_in(scratch, variables)
-        language = self.request.language
+        script, language = self.script_in(scratch, variables), self.request.language
         launch = language.launch_session(script) if self.request.session else language.plan_launch(script)
         paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
         files = {paths[variable]: text for variable, text in self.granted_files.items()}
@@ -175,10 +175,23 @@ class Preparer:
             if standing:
                 raise Refusal(preapproval_refusal(standing, backend.confines))
 
+    def overlay_objection(self, scope: Scope, backend: Backend) -> str:
+        """Returns why this project's jobs get no overlay on HOME, or ""."""
+        sandbox = scope.settings.sandbox
+        if not sandbox.overlay_home:
+            return "sandbox.overlayHome is false"
+        if not scope.workspace.writable:
+            return "the workspace holds your home folder"
+        # Only the supervisor can turn down a write that the overlay would take and hide.
+        if backend.has_namespaces and not may_intercept_writes(sandbox, backend):
+            return "jobs' writes aren't intercepted"
+        return self.overlays.objection(backend, real_path(scope.caller.home))
+
     def prepare(self, request: Request) -> Setup:
-        """Returns the request's setup, or refuses it."""
         scope, caller = request.scope, request.scope.caller
-        _check_enabled(request)
+        name = request.language.name
+        if not scope.settings.language(name).enabled:
+            raise Refusal(f"{name} is disabled ({name}.enabled = false). Use another language.")
         for folder in scope.own_writable:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         cwd = _working_directory(request)
@@ -189,15 +202,21 @@ class Preparer:
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, writable)
         access = _network_access(scope, backend, granted)
-        plan, env = self._plan_and_environment(scope, backend, roots, granted, access)
+        passed = [*scope.settings.sandbox.env, *access.passed_variables]
+        env = job_environment(caller, LOCATING_VARIABLES, passed, granted.env)
+        plan, uneditable = self._plan_files(scope, backend, roots, granted, env)
+        plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
+        if backend.confines:
+            env |= sandbox_variables(env, lambda language: access.is_online(language.package_grant))
+            plan, tool_env = self._with_tool_state(scope, backend, plan, env, uneditable, access)
+            env |= tool_env
+        else:
+            _check_unconfined(plan, granted)
 
         search = self._runtime_search(request, backend, plan, env, cwd)
-        interpreter = scope.settings.language(request.language.name).interpreter
-        runtime = self.runtimes.find(request.language, interpreter, search)
-        granted_files = _stand_in_files(scope, backend, plan) | granted.files
-        needed = [*link_chain(runtime.program), runtime.loader, request.path or ""]
-        plan = showing(plan, needed, [request.code])
-
+        runtime = self.runtimes.find(request.language, scope.settings.language(name).interpreter, search)
+        plan = showing(plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code])
+        copies = {item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None}
         paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend)
         return Setup(
             request=request,
@@ -207,9 +226,9 @@ class Preparer:
             env=_with_project_tools(env | runtime.env, request.language, search),
             cwd=cwd,
             hosts=access.hosts,
-            registries={name: allowed_hosts(granted.hosts[name]) for name in access.package_grants},
+            registries={grant: allowed_hosts(granted.hosts[grant]) for grant in access.package_grants},
             secrets=secret_values(granted.env),
-            granted_files=granted_files,
+            granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
             granted_folders=granted.folders,
             logins=tuple(granted.logins),
             workspace_paths=paths,
@@ -236,35 +255,16 @@ class Preparer:
         """Returns the variables, hosts and files that the project's grants open."""
         if ALL in scope.config.grants:
             return self._granter.everything(scope.caller, writable)
-        known = scope.settings.known_grants
-        added = scope.config.added_hosts
-        grants = [
-            known[name]._replace(hosts=(*known[name].hosts, *added.get(name, ()))) for name in scope.config.grants
-        ]
-        if not backend.filters_hosts:
-            # Such a backend refuses a grant that has hosts. But most runs download nothing, so a package grant
-            # only loses its hosts, and a hint explains a download that fails.
-            offline = _package_grants(scope)
-            grants = [
-                grant._replace(hosts=(), discover_hosts=None) if grant.name in offline else grant for grant in grants
-            ]
+        grants = []
+        for name in scope.config.grants:
+            grant = scope.settings.known_grants[name]
+            # A backend that can't filter hosts refuses a grant that has some. But most runs download nothing, so
+            # a package grant only loses its hosts, and a hint explains a download that fails.
+            if grant.failed_download and not backend.filters_hosts:
+                grants.append(grant._replace(hosts=(), discover_hosts=None))
+            else:
+                grants.append(grant._replace(hosts=(*grant.hosts, *scope.config.added_hosts.get(name, ()))))
         return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
-
-    def _plan_and_environment(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, access: NetworkAccess
-    ) -> tuple[Plan, dict[str, str]]:
-        """Returns the parts of the plan and the environment that are the same for every script."""
-        passed = [*scope.settings.sandbox.env, *access.passed_variables]
-        env = job_environment(scope.caller, LOCATING_VARIABLES, passed, granted.env)
-        plan, uneditable = self._plan_files(scope, backend, roots, granted, env)
-        plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
-        if not backend.confines:
-            _check_unconfined(plan, granted)
-            return plan, env
-        env |= sandbox_variables(env, lambda language: access.is_online(language.package_grant))
-        can_download = partial(self._can_download, scope, access, plan)
-        plan, tool_env = with_tool_state(self.overlays, scope, backend, plan, env, uneditable, can_download)
-        return plan, env | tool_env
 
     def _plan_files(
         self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
@@ -308,13 +308,31 @@ class Preparer:
         hidden += (path for path, copy in copies.items() if backend.has_namespaces or not copy.is_whole)
         return hidden, {path: copy.text for path, copy in copies.items()}
 
-    def _can_download(self, scope: Scope, access: NetworkAccess, plan: Plan, grant: str) -> bool:
-        """Returns whether a package grant's registry is open, by that grant or through sandbox.allowHosts."""
-        if access.is_granted(grant):
-            return True
-        if not access.has_other_hosts:
-            return False
-        return access.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, [*plan.writable]))
+    def _with_tool_state(
+        self, scope: Scope, backend: Backend, plan: Plan, env: dict[str, str], uneditable: list[str], net: NetworkAccess
+    ) -> tuple[Plan, dict[str, str]]:
+        """Lets tools write their state. Returns the plan with overlays on HOME, and variables that move the rest."""
+        caller, writable = scope.caller, list(plan.writable)
+
+        def can_download(grant: str) -> bool:
+            # A registry may be open through sandbox.allowHosts, without its grant.
+            if net.is_granted(grant):
+                return True
+            return net.has_other_hosts and net.covers_any(self._granter.hosts(PRESETS[grant], caller, writable))
+
+        home = real_path(caller.home)
+        folders = users_folders(env, caller.home)
+        store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)
+        folders[pnpm.ROW] = store.path
+        if not within_any(home, plan.writable) and not self.overlay_objection(scope, backend):
+            shared = map(real_path, expand_paths(SHARED_PLACES, env, home))
+            plan = self.overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
+        moves = move_tools(folders, plan, env, scope.workspace.root, scope.tool_cache, can_download)
+        if within_any(f"{home}/.cache", (item.path for item in plan.hidden)):
+            moves.variables["XDG_CACHE_HOME"] = scope.tool_cache
+        if moves.mounts and backend.has_namespaces:
+            plan = replace(plan, swapped=tuple(pair for pair in moves.mounts.items() if _is_safe_to_mount(pair[1])))
+        return plan, moves.variables | store.variables
 
     def _runtime_search(
         self, request: Request, backend: Backend, plan: Plan, env: dict[str, str], cwd: str
@@ -331,12 +349,6 @@ class Preparer:
         return RuntimeSearch(root, folder, env, request.language.pins, request.is_plain, run_confined)
 
 
-def _check_enabled(request: Request) -> None:
-    name = request.language.name
-    if not request.scope.settings.language(name).enabled:
-        raise Refusal(f"{name} is disabled ({name}.enabled = false). Use another language.")
-
-
 def _with_project_tools(env: dict[str, str], language: Language, search: RuntimeSearch) -> dict[str, str]:
     """Returns the environment with the project's virtual environment and its other tools on PATH."""
     if language.activates_project:
@@ -347,24 +359,13 @@ def _with_project_tools(env: dict[str, str], language: Language, search: Runtime
     return env | {"PATH": ":".join([env["PATH"], *folders])}
 
 
-def _stand_in_files(scope: Scope, backend: Backend, plan: Plan) -> dict[str, str]:
-    """Returns the text of each stand-in that a tool finds through a variable, by that variable."""
-    texts = {item.path: item.stand_in for item in plan.hidden if item.stand_in is not None}
-    return stand_in_variables(texts if backend.confines else {}, scope.caller, backend.has_namespaces)
-
-
-def _package_grants(scope: Scope) -> tuple[str, ...]:
-    """Returns the project's grants that are for a package manager."""
-    known = scope.settings.known_grants
-    return tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
-
-
 def _network_access(scope: Scope, backend: Backend, granted: GrantedAccess) -> NetworkAccess:
     sandbox = scope.settings.sandbox
     if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
         return NetworkAccess("allow")
     hosts = [*sandbox.allow_hosts, *(host for hosts in granted.hosts.values() for host in hosts)]
-    package_grants = _package_grants(scope)
+    known = scope.settings.known_grants
+    package_grants = tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
     has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(package_grants))
     return filtered_access(hosts, package_grants, has_other_hosts, backend.filters_hosts)
 
@@ -392,3 +393,12 @@ def _working_directory(request: Request) -> str:
     if directory.place == "pluginData":
         return resolve_below(request.scope.plugin_data, directory.relative, create=True)
     return directory.relative
+
+
+def _is_safe_to_mount(folder: str) -> bool:
+    """Makes the folder if it is missing. Returns False for a link that a script has put there."""
+    try:
+        with SafePath(f"{folder}/-", create_folders=True):
+            return True
+    except OSError:
+        return False

@@ -1,16 +1,19 @@
-"""The long-lived parts that all jobs share."""
+"""The long-lived parts that all jobs share, among them the queue that limits how many run at once."""
 
 import math
-from collections.abc import Callable
-from typing import TypeVar, TypeVarTuple
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from itertools import count
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import trio
 
+from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import ScopeResolver
 from ctxboxd.history.tracker import History
 from ctxboxd.jobs.handlers import SUPERVISOR_MODULES
 from ctxboxd.jobs.prepare import Preparer
-from ctxboxd.jobs.queue import JobQueue
 from ctxboxd.jobs.standby import Standbys
 from ctxboxd.network.ports import ProjectNetworks
 from ctxboxd.runs.store import RunStore
@@ -67,3 +70,79 @@ class ScriptChecker:
         if len(code) <= _MAX_SCRIPT_CHARS_IN_THREAD:
             return check(*arguments)
         return trio.from_thread.run(lambda: self.run(code, check, *arguments))
+
+
+class _Ticket(NamedTuple):
+    project: str
+    admitted: trio.Event
+
+
+def spare_slots(slots: int) -> int:
+    """Returns how many slots background jobs must leave free, and how many more idle projects may add."""
+    return slots // 8
+
+
+class JobQueue:
+    """Shares the slots for running jobs fairly among projects. A project is named by its key."""
+
+    def __init__(self) -> None:
+        self._running: Counter[str] = Counter()
+        self._waiting: list[_Ticket] = []
+        self._slots = Limits().running_jobs
+        self._turns = count(1)
+        self._last_turn: dict[str, int] = {}
+
+    @property
+    def running(self) -> int:
+        return self._running.total()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    @asynccontextmanager
+    async def slot(self, project: str, limits: Limits) -> AsyncIterator[bool]:
+        """Waits for a slot and holds it. The value is whether the job had to wait."""
+        self._slots = limits.running_jobs
+        ticket = _Ticket(project, trio.Event())
+        self._waiting.append(ticket)
+        self._admit()
+        try:
+            must_wait = not ticket.admitted.is_set()
+            if must_wait and self._is_full_for(project, limits.queued_jobs):
+                raise Refusal(
+                    f"{self.running} jobs are running and {self.waiting - 1} are waiting (limits.runningJobs, "
+                    "limits.queuedJobs). Try again shortly, or stop some: see `ctxbox jobs`."
+                )
+            await ticket.admitted.wait()
+            yield must_wait
+        finally:
+            if ticket.admitted.is_set():
+                self._running -= Counter([project])
+            else:
+                self._waiting.remove(ticket)
+            self._admit()
+
+    def _is_full_for(self, project: str, max_queued: int) -> bool:
+        """Returns whether to refuse a job. A queue that others have filled takes one from a project with none."""
+        own = self._running[project] + sum(ticket.project == project for ticket in self._waiting)
+        return self.waiting > max_queued and (own > 1 or max_queued == 0)
+
+    def _has_slot_for(self, project: str) -> bool:
+        """Returns whether a job can start. While one project holds over half the slots, idle ones get spares."""
+        busiest = max(self._running.values(), default=0)
+        is_crowded_out = not self._running[project] and 2 * busiest > self._slots
+        return self.running < self._slots + (spare_slots(self._slots) if is_crowded_out else 0)
+
+    def _admit(self) -> None:
+        while self._waiting:
+            # The project with the fewest running jobs goes first, and then the one that was served longest ago.
+            ticket = min(self._waiting, key=lambda t: (self._running[t.project], self._last_turn.get(t.project, 0)))
+            if not self._has_slot_for(ticket.project):
+                break
+            self._waiting.remove(ticket)
+            self._running[ticket.project] += 1
+            self._last_turn[ticket.project] = next(self._turns)
+            ticket.admitted.set()
+        if not self._running:
+            self._last_turn.clear()

@@ -5,20 +5,18 @@ import re
 import shutil
 import socket
 from collections.abc import Callable, Iterable
-from contextlib import AsyncExitStack, closing
-from typing import NamedTuple
+from contextlib import AsyncExitStack
 
 import trio
 
-from ctxboxd.config.scope import ScopeResolver
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
 from ctxboxd.languages.language import Launch
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.ports import JobServer, Loopback
-from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.notes import Note
+from ctxboxd.runs.store import Capture
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.sandbox.plan import Hidden, Scratch
@@ -76,6 +74,7 @@ class Runner:
     async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
         """Runs the script to its end. `begin` and `answerer` are as in `SandboxProcess.follow`."""
         sandbox, record = self.sandbox, capture.run.record
+        seconds = record.timeout / 1000
         process = await sandbox.start(record.id if record.background else "")
         self._resources.standbys.job_started(sandbox.setup)
         try:
@@ -86,9 +85,7 @@ class Runner:
                 async with trio.open_nursery() as nursery:
                     await sandbox.serve(nursery)
                     sandbox.masks.watch(nursery, process)
-                    outcome = await process.follow(
-                        capture.stdout, capture.stderr, record.timeout / 1000, begin, answerer
-                    )
+                    outcome = await process.follow(capture.stdout, capture.stderr, seconds, begin, answerer)
                     nursery.cancel_scope.cancel()
                 self._release_ports()
                 publishing.cancel_scope.relative_deadline = _DRAIN_SECONDS
@@ -117,10 +114,8 @@ class Runner:
             )
         scope = setup.request.scope
         server = JobServer(setup.request.ports, is_on_host=not setup.has_own_loopback)
-        publish = scope.settings.sandbox.publish_ports
-        trio.from_thread.run_sync(
-            self._resources.networks.claim, scope.workspace.key, server, publish, setup.forwarded_ports
-        )
+        claim, publish = self._resources.networks.claim, scope.settings.sandbox.publish_ports
+        trio.from_thread.run_sync(claim, scope.workspace.key, server, publish, setup.forwarded_ports)
         return server
 
     def _release_ports(self) -> None:
@@ -150,8 +145,7 @@ class Sandbox:
         self._clean_up = clean_up
         self._project = setup.request.scope.workspace.key
         # Only a mount can come off its file; the other backends hide by rule.
-        mounted = setup.plan.hidden if setup.backend.has_namespaces else ()
-        self.masks = clean_up.enter_context(closing(MaskWatcher(mounted)))
+        self.masks = MaskWatcher(setup.plan.hidden if setup.backend.has_namespaces else (), clean_up)
         self.gateway: Gateway | None = None
         self.process: SandboxProcess | None = None
         self.loopback: Loopback | None = None
@@ -210,9 +204,7 @@ class Sandbox:
         self._clean_up.push_async_callback(standbys.close, standby)
         if not standby.has_its_folders():
             return None
-        self.standby_notes = standby.notes
-        self.scratch = standby.scratch
-        self.gateway = standby.gateway
+        self.standby_notes, self.scratch, self.gateway = standby.notes, standby.scratch, standby.gateway
         launch, file_env = self._write_inputs()
         if request.path:
             standby.add_variables(launch.env | file_env)
@@ -222,31 +214,55 @@ class Sandbox:
         with self._resources.scratch.new() as self.scratch:
             self._clean_up.push_async_callback(self._remove_if_never_started)
             launch, file_env = self._write_inputs()
-            if gateway := self.setup.new_gateway():
-                self.gateway = gateway
-                self._inherited = gateway.passed()
-                self._clean_up.callback(gateway.close)
+            self.gateway = self.setup.new_gateway()
+            if self.gateway:
+                self._inherited = self.gateway.passed()
+                self._clean_up.callback(self.gateway.close)
             if self.setup.has_own_loopback and self._resources.networks.servers(self._project):
                 self._hold, self._inherited[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
             return self.setup.spec(self.scratch, launch, file_env, self.gateway, is_held=bool(self._hold))
 
     def _write_inputs(self) -> tuple[Launch, dict[str, str]]:
-        """Writes the script and its input file. Returns the launch, and the variables that name that file."""
-        input_file = _InputFile({}, {}, [])
-        if self.setup.request.path:
-            input_file = _copy_input_file(self._resources.scopes, self.setup.request, self.scratch)
-        self.input_notes = input_file.notes
-        launch = self.setup.launch_in(self.scratch, input_file.variable_files)
+        """Writes the script and its input file. Returns the launch, and the variables that describe that file."""
+        request = self.setup.request
+        values = self._copy_input_file(request) if request.path else {}
+        env, value_files = {}, {}
+        for name, value in values.items():
+            # A character takes up to four bytes.
+            if len(value) * 4 < _MAX_ENV_VALUE_BYTES and "\0" not in value:
+                env[name] = value
+            if request.language.mentions(request.code, name):
+                value_files[name] = f"{self.scratch.inputs}/{name}.txt"
+                with open(value_files[name], "wb") as file:
+                    file.write(value.encode(errors="replace"))
+        launch = self.setup.launch_in(self.scratch, value_files)
         write_files(launch.files)
-        return launch, input_file.env
+        return launch, env
+
+    def _copy_input_file(self, request: Request) -> dict[str, str]:
+        """Copies in the file of a ctx_execute_file, if the rules allow. Returns FILE, FILE_PATH and FILE_CONTENT."""
+        path = request.scope.absolute_path(request.path or "", request.cwd)
+        gate = self._resources.scopes.read_gate(request.scope)
+        extension = re.search(r"(\.[A-Za-z0-9_+-]{1,12}){0,2}$", os.path.basename(path))
+        copy = f"{self.scratch.inputs}/input{extension[0] if extension else ''}"
+        with gate.open(path) as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as target:
+            shutil.copyfileobj(source, target, 1 << 20)
+
+        values = {"FILE": copy, "FILE_PATH": path}
+        if request.language.mentions(request.code, "FILE_CONTENT"):
+            if os.path.getsize(copy) > _MAX_FILE_CONTENT_BYTES:
+                raise Refusal(f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead.")
+            with open(copy, "rb") as file:
+                values["FILE_CONTENT"], encoding, _ = decode(file.read(), request.encoding)
+            if encoding and not request.encoding:
+                text = f"FILE_CONTENT was read as {encoding}; `encoding` overrides that"
+                self.input_notes.append(Note("note", text, is_aside=True))
+        return values
 
     async def _remove_if_never_started(self) -> None:
         """Removes the folders. Once the job has started, its supervisor and `keep_tool_state` do that."""
         if self.process is None:
-            with (
-                trio.CancelScope(shield=True),
-                logging_failure("removing a scratch folder", expected=(FileNotFoundError,)),
-            ):
+            with trio.CancelScope(shield=True), logging_failure("removing a scratch folder", (FileNotFoundError,)):
                 await trio.to_thread.run_sync(discard_writes, self.setup.plan.state, self.scratch)
                 await trio.to_thread.run_sync(remove_tree, self.scratch.root)
 
@@ -258,9 +274,9 @@ class Sandbox:
 class MaskWatcher:
     """Notices when a hidden file is replaced by rename, as editors save. The mount that masks it then comes off."""
 
-    def __init__(self, hidden: Iterable[Hidden]) -> None:
+    def __init__(self, hidden: Iterable[Hidden], clean_up: AsyncExitStack) -> None:
         self._hidden = [item for item in hidden if item.inode]
-        self._descriptors = hold_open([item.path for item in self._hidden])
+        hold_open([item.path for item in self._hidden], clean_up)
         # The first file that was found to be replaced.
         self.uncovered: str | None = None
 
@@ -275,10 +291,6 @@ class MaskWatcher:
         if self._hidden:
             nursery.start_soon(self._stop_when_off, process)
 
-    def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
-
     async def _stop_when_off(self, process: SandboxProcess) -> None:
         while not self.uncovered:
             await trio.sleep(_MASK_CHECK_SECONDS)
@@ -286,61 +298,16 @@ class MaskWatcher:
         process.stop()
 
 
-def hold_open(paths: list[str]) -> list[int]:
-    """Returns descriptors for the first few paths. While a file is open, no new one can reuse its inode number."""
-    descriptors = []
+def hold_open(paths: list[str], clean_up: AsyncExitStack) -> None:
+    """Keeps the first few paths open, so that a file which replaces one can't reuse its inode number."""
     for path in paths[:_MAX_FILES_HELD_OPEN]:
         with logging_failure("holding a hidden or protected file open", expected=UNREADABLE):
-            descriptors.append(os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK)))
-    return descriptors
+            clean_up.callback(os.close, os.open(path, getattr(os, "O_PATH", os.O_NONBLOCK)))
 
 
 def write_files(files: dict[str, str]) -> None:
-    """Writes each text to its path, and makes any missing folders."""
     for path, content in files.items():
         if not os.path.isdir(folder := os.path.dirname(path)):
             os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(path, "wb") as file:
             file.write(os.fsencode(content))
-
-
-class _InputFile(NamedTuple):
-    """How a script of ctx_execute_file gets FILE, FILE_PATH and FILE_CONTENT."""
-
-    # Those that fit in the environment.
-    env: dict[str, str]
-    # Those that the script names, each with the file that holds its value.
-    variable_files: dict[str, str]
-    notes: list[Note]
-
-
-def _copy_input_file(scopes: ScopeResolver, request: Request, scratch: Scratch) -> _InputFile:
-    """Copies the file of a ctx_execute_file into the sandbox, if the rules let the caller read it."""
-    path = request.scope.absolute_path(request.path or "", request.cwd)
-    gate = scopes.read_gate(request.scope)
-    extension = re.search(r"(\.[A-Za-z0-9_+-]{1,12}){0,2}$", os.path.basename(path))
-    copy = f"{scratch.inputs}/input{extension[0] if extension else ''}"
-    with gate.open(path) as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o400), "wb") as target:
-        shutil.copyfileobj(source, target, 1 << 20)
-
-    values = {"FILE": copy, "FILE_PATH": path}
-    notes = []
-    if request.language.mentions(request.code, "FILE_CONTENT"):
-        if os.path.getsize(copy) > _MAX_FILE_CONTENT_BYTES:
-            raise Refusal(f"{path} is over 100 MB, too large for FILE_CONTENT. Read $FILE as a stream instead.")
-        with open(copy, "rb") as file:
-            values["FILE_CONTENT"], encoding, _ = decode(file.read(), request.encoding)
-        if encoding and not request.encoding:
-            text = f"FILE_CONTENT was read as {encoding}; `encoding` overrides that"
-            notes.append(Note("note", text, is_aside=True))
-
-    env, variable_files = {}, {}
-    for name, value in values.items():
-        # A character takes up to four bytes.
-        if len(value) * 4 < _MAX_ENV_VALUE_BYTES and "\0" not in value:
-            env[name] = value
-        if request.language.mentions(request.code, name):
-            variable_files[name] = f"{scratch.inputs}/{name}.txt"
-            with open(variable_files[name], "wb") as value_file:
-                value_file.write(value.encode(errors="replace"))
-    return _InputFile(env, variable_files, notes)

@@ -1,6 +1,7 @@
 """Sessions: interpreters that keep their state from one call to the next. Between calls their processes are stopped.
 
 `Sessions` holds those of all projects, a `Session` owns one sandbox, and its `Interpreter` hands over each call.
+A job runs its script in one through a `SessionCall`.
 """
 
 import logging
@@ -12,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -22,22 +24,25 @@ from msgspec.structs import replace
 from ctxboxd.config.scope import Scope
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sandbox import Sandbox, hold_open, write_files
+from ctxboxd.jobs.sandbox import Runner, Sandbox, hold_open, write_files
 from ctxboxd.languages.language import Script
 from ctxboxd.runs.notes import Note
-from ctxboxd.supervisor.client import SandboxProcess
-from ctxboxd.supervisor.messages import GATE_FD, ExitReport
+from ctxboxd.runs.store import Capture
+from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome, SandboxProcess
+from ctxboxd.supervisor.messages import GATE_FD, KILLED, Begin, ExitReport, Interrupt
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import inode_of, read_small, write_atomically
 from ctxboxd.support.text import printable
 
 log = logging.getLogger(__name__)
 
-_ON_REQUEST = "it was ended on request"
+ON_REQUEST = "it was ended on request"
 _DAEMON_STOPPED = "the daemon stopped"
 _MAX_END_REASONS_KEPT = 200
 _ANSWER = re.compile(rb"(\d{1,3}) (/[^\0]*)?\n?\0")
 _MAX_ANSWER_BYTES = 1 << 14
+_INTERRUPT_SECONDS = 2
+_MAX_CARRIED_STATEMENTS, _MAX_STATEMENT_CHARS = 100, 500
 
 
 class SessionKey(NamedTuple):
@@ -101,21 +106,16 @@ class Interpreter:
 def _fixed_settings(setup: Setup) -> dict[str, object]:
     """Returns the settings that are fixed when a sandbox starts, keyed by the message to show if one changes."""
     plan, scope = setup.plan, setup.request.scope
-    limits, sandbox = scope.settings.limits, scope.settings.sandbox
+    limits = scope.settings.limits
+    sandbox = replace(scope.settings.sandbox, publish_ports=())
+    covered = plan.read_only, plan.hidden
     # Other jobs add to tools' state, and each script names its own entries of /tmp. Neither is a protection.
     lasting = replace(plan, state=None, shared_tmp=(), swapped=(), read_only=(), hidden=())
     return {
         "the rules changed": scope.config.policy.deciding_rules,
         "the grants changed": (scope.config.grants, setup.hosts),
-        "the sandbox's settings changed": (
-            setup.backend.name,
-            replace(sandbox, publish_ports=()),
-            (limits.job_memory_bytes, limits.job_processes),
-        ),
-        "the sandbox's plan changed, as a protected or hidden file was added or replaced": (
-            plan.read_only,
-            plan.hidden,
-        ),
+        "the sandbox's settings changed": (setup.backend.name, sandbox, limits.job_memory_bytes, limits.job_processes),
+        "the sandbox's plan changed, as a protected or hidden file was added or replaced": covered,
         "the sandbox's plan changed": (lasting, bool(plan.state), [*map(inode_of, plan.writable)]),
     }
 
@@ -130,17 +130,16 @@ class Session:
     def __init__(self, setup: Setup, resources: JobResources) -> None:
         self.key = SessionKey.of(setup.request)
         self.setup = setup
-        # The folder of its project.
         self.data = setup.request.scope.data
         self._resources = resources
         self._settings_at_start: dict[str, object] = {}
         # Why it is ending. It is empty while the session lives.
         self.end_reason = ""
-        self._lifetime = trio.CancelScope()
+        # Between calls, its deadline is the time at which the session has been idle too long.
+        self.lifetime = trio.CancelScope()
         self.ended = trio.Event()
         # This is held while a script runs, so that the sandbox isn't taken down under it.
         self.in_call = trio.Lock()
-        # The numbers of its runs.
         self.runs: list[int] = []
         self.last_report = ExitReport(0)
         self.last_used = time.monotonic()
@@ -160,7 +159,7 @@ class Session:
                 await self.sandbox.serve(nursery)
                 task_status.started()
                 try:
-                    with self._lifetime:
+                    with self.lifetime:
                         await trio.sleep_forever()
                     self.end_reason = self.end_reason or "it was idle for limits.sessionIdle"
                 finally:
@@ -172,8 +171,7 @@ class Session:
 
     def _build(self, clean_up: AsyncExitStack) -> None:
         # A locked file that is replaced must get a new inode number, or `reason_to_end` wouldn't notice.
-        for descriptor in hold_open([path for path, _ in self.setup.plan.read_only]):
-            clean_up.callback(os.close, descriptor)
+        hold_open([path for path, _ in self.setup.plan.read_only], clean_up)
         self._settings_at_start = _fixed_settings(self.setup)
         self.sandbox = Sandbox(self.setup, self._resources, clean_up)
 
@@ -190,16 +188,9 @@ class Session:
         now = _fixed_settings(setup)
         return next((change for change in now if now[change] != self._settings_at_start[change]), "")
 
-    def cancel_idle_timer(self) -> None:
-        self._lifetime.deadline = math.inf
-
-    def start_idle_timer(self, seconds: float) -> None:
-        self.last_used = time.monotonic()
-        self._lifetime.deadline = trio.current_time() + seconds
-
     async def end(self, reason: str) -> None:
         self.end_reason = self.end_reason or reason
-        self._lifetime.cancel()
+        self.lifetime.cancel()
         await self.ended.wait()
 
 
@@ -263,14 +254,10 @@ class Sessions:
             is_bare_name = name == key.name and not name.removeprefix("run:").isdecimal()
             return key.root == scope.workspace.root and (is_bare_name or name == f"session:{key.name}")
 
-        notes = await self.end(scope.data, is_meant, _ON_REQUEST)
+        notes = await self.end(scope.data, is_meant, ON_REQUEST)
         if not notes and name.startswith("session:"):
             raise Refusal(f"There is no open {name[:200]} here. `ctxbox jobs` lists the sessions.")
         return notes
-
-    async def end_by_run(self, data: str, number: int) -> list[Note]:
-        """Ends the session in which that run was a call, if there is one."""
-        return await self.end(data, lambda session: number in session.runs, _ON_REQUEST)
 
     async def _make_room(self, scope: Scope) -> None:
         limit = scope.settings.limits.sessions
@@ -293,9 +280,10 @@ class Sessions:
             log.exception("a session failed")
         finally:
             if self._open.get(session.key) is session:
-                reason = session.end_reason or _DAEMON_STOPPED
                 with trio.CancelScope(shield=True):
-                    await trio.to_thread.run_sync(self._swap_stored_reason, session, reason)
+                    await trio.to_thread.run_sync(
+                        self._swap_stored_reason, session, session.end_reason or _DAEMON_STOPPED
+                    )
                 del self._open[session.key]
             session.ended.set()
 
@@ -313,3 +301,150 @@ class Sessions:
                 with logging_failure("writing sessions.json"):
                     write_atomically(path, msgspec.json.encode(dict(newest)))
         return earlier
+
+
+class SessionCall(Runner):
+    """A Runner that uses a session's sandbox, and starts the session if there is none."""
+
+    def __init__(self, resources: JobResources, sessions: Sessions) -> None:
+        super().__init__(resources)
+        self._sessions = sessions
+        self._session: Session | None = None
+        self._exit_code: int | None = None
+        # This is cancelled when the script must be interrupted: its time is up, or its call was cancelled.
+        self._timeout = trio.CancelScope()
+
+    async def wait_for_turn(self, request: Request, clean_up: AsyncExitStack) -> bool:
+        key = SessionKey.of(request)
+        turn = self._sessions.turn(key)
+        must_wait = turn.locked()
+        await clean_up.enter_async_context(turn)
+        self._session = self._sessions.get(key)
+        if self._session:
+            self._session.lifetime.deadline = math.inf
+        clean_up.callback(self._start_idle_timer, key, request.scope.settings.limits.session_idle / 1000)
+        return must_wait
+
+    def scripts_to_check(self, request: Request) -> list[tuple[str, str | None]]:
+        [(code, directory)] = super().scripts_to_check(request)
+        if (session := self._session) is None or not session.runs:
+            return [(code, directory)]
+        if not request.cwd:
+            directory = session.interpreter.directory
+        # An earlier call may not have reached a carried statement, so the script must pass without them too.
+        carried = "".join(f"{statement}\n" for statement in session.carried.values())
+        return [(text, directory) for text in dict.fromkeys((code, carried + code))]
+
+    def prepare(self, setup: Setup, clean_up: AsyncExitStack, check_script: Callable[[], None]) -> Setup:
+        request, language = setup.request, setup.request.language
+        if self._session and (reason := self._session.reason_to_end(setup)):
+            trio.from_thread.run(self._session.end, reason)
+            self._session = None
+            # The script was checked in the old session's directory, and will start in another.
+            check_script()
+        code = request.code.removeprefix("\ufeff")
+        code = self._resources.checker.run_from_thread(code, language.session_code, code)
+        if self._session is None:
+            self._session, earlier_end = trio.from_thread.run(self._sessions.start, setup)
+            if earlier_end:
+                self._note(f"had ended, as {earlier_end}. Its state is gone, and this call began a new one")
+        session = self._session
+        self.sandbox = session.sandbox
+
+        script = replace(setup.script_in(self.sandbox.scratch), code=code)
+        session.interpreter.write_call(script, language.suffix, changes_directory=bool(request.cwd))
+        short = {key: text for key, text in language.carried(request.code).items() if len(text) <= _MAX_STATEMENT_CHARS}
+        session.carried = dict(list((session.carried | short).items())[-_MAX_CARRIED_STATEMENTS:])
+        missing = set(setup.plan.shared_tmp) - set(session.setup.plan.shared_tmp)
+        if session.setup.backend.has_namespaces and (unseen := [path for path in missing if path in request.code]):
+            self._note(f"has its own /tmp, and sees only what its first call named there, not {min(unseen)}")
+        directory = setup.cwd if request.cwd else session.interpreter.directory or setup.cwd
+        secrets = tuple({*session.setup.secrets, *setup.secrets})
+        return replace(session.setup, request=request, cwd=directory, secrets=secrets)
+
+    async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
+        """Runs the call. If this is cancelled, it interrupts the script and still waits for the session to pause."""
+        assert self._session
+        session = self._session
+        session.runs.append(capture.run.record.number)
+        self._timeout.relative_deadline = capture.run.record.timeout / 1000
+        outcome = None
+        done = trio.Event()
+
+        async def follow_shielded() -> None:
+            nonlocal outcome
+            with trio.CancelScope(shield=True):
+                outcome = await self._follow(session, capture, begin, answerer)
+            done.set()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(follow_shielded)
+            try:
+                await done.wait()
+            finally:
+                self._timeout.cancel()
+        return outcome
+
+    def keep_tool_state(self) -> list[str]:
+        return []  # The session does that when it ends.
+
+    def _start_idle_timer(self, key: SessionKey, seconds: float) -> None:
+        if session := self._sessions.get(key):
+            session.last_used = time.monotonic()
+            session.lifetime.deadline = trio.current_time() + seconds
+
+    async def _follow(self, session: Session, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
+        process, sandbox = session.process, self.sandbox
+        paused = None
+        async with session.in_call, trio.open_nursery() as nursery:
+            if sandbox.gateway:
+                sandbox.gateway.traffic.clear()
+            if sandbox.loopback:
+                sandbox.loopback.unanswered.clear()
+            sandbox.masks.watch(nursery, process)
+            if not session.end_reason:
+                call = partial(self._call, session)
+                paused = await process.follow_call(capture.stdout, capture.stderr, begin, answerer, call)
+            nursery.cancel_scope.cancel()
+        self.report = paused or process.report
+        self.was_stopped = bool(session.end_reason) and not paused
+        was_interrupted = self._timeout.cancelled_caught
+
+        if paused and not paused.exceeded and self._exit_code is not None:
+            session.last_report = paused
+            if was_interrupted:
+                self._note("was interrupted, and keeps its state")
+                return TIMED_OUT
+            return Outcome(self._exit_code)
+
+        outcome = Outcome(KILLED, exceeded=paused.exceeded) if paused else process.outcome
+        await session.end(_end_reason(outcome, was_interrupted, bool(sandbox.masks.uncovered)))
+        self._note(f"has ended, as {session.end_reason}. Its state is gone")
+        if self.was_stopped:
+            return None
+        return TIMED_OUT if was_interrupted else outcome
+
+    async def _call(self, session: Session) -> bool:
+        """Has the interpreter run the script. Returns whether it is then ready for another."""
+        await session.interpreter.begin()
+        with self._timeout:
+            self._exit_code = await session.interpreter.exit_code()
+            return True
+        await session.process.supervisor.request(Interrupt(session.setup.request.language.session_forks))
+        with trio.move_on_after(_INTERRUPT_SECONDS):
+            self._exit_code = await session.interpreter.exit_code()
+        return self._exit_code is not None
+
+    def _note(self, text: str) -> None:
+        assert self._session
+        self.notes.append(Note("note", printable(f"session {self._session.key.name} {text}"), is_aside=True))
+
+
+def _end_reason(outcome: Outcome, was_interrupted: bool, was_uncovered: bool) -> str:
+    if was_uncovered:
+        return "a hidden file was replaced"
+    if outcome.exceeded:
+        return f"it went past limits.{outcome.exceeded}"
+    if was_interrupted:
+        return "its script didn't stop when it was interrupted"
+    return "its process was killed" if outcome.is_lost else f"its interpreter exited with {outcome.exit_code}"

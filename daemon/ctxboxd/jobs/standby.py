@@ -7,7 +7,6 @@ import socket
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import trio
 from msgspec.structs import asdict, replace
@@ -27,24 +26,17 @@ from ctxboxd.support.files import inode_of, stamp
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 300
-_START_SECONDS = 10
+_IDLE_SECONDS, _START_SECONDS = 300, 10
 # Jobs that follow each other this closely are a burst.
 _BURST_SECONDS = 0.05
 # Work that could slow a reply is put off for this long.
 _REPLY_SECONDS = 0.004
-
-
-class _StandbyKey(NamedTuple):
-    """There is at most one standby for each of these."""
-
-    root: str
-    language: str
-    is_plain: bool
+# There is at most one standby for each workspace, language and value of `Request.is_plain`.
+_StandbyKey = tuple[str, str, bool]
 
 
 def _key_of(request: Request) -> _StandbyKey:
-    return _StandbyKey(request.scope.workspace.root, request.language.name, request.is_plain)
+    return request.scope.workspace.root, request.language.name, request.is_plain
 
 
 def _can_use_standby(setup: Setup) -> bool:
@@ -59,11 +51,6 @@ def _can_use_standby(setup: Setup) -> bool:
 def _variables_file(scratch: Scratch) -> str:
     """Returns the file of variables that a standby reads if the line that releases it has a plus."""
     return f"{scratch.inputs}/.variables"
-
-
-def _waiting_variables(setup: Setup, scratch: Scratch) -> dict[str, str]:
-    own = setup.request.language.standby_variables(setup.runtime, setup.env) or {}
-    return own | {"CTXBOX_STANDBY": _variables_file(scratch)}
 
 
 def _start_conditions(setup: Setup) -> list[object]:
@@ -89,7 +76,6 @@ class Standby:
     # The interpreter sends a byte here when it is ready, and reads its script when it gets a line back.
     gate: socket.socket
     scratch: Scratch
-    # As `_start_conditions` returned them.
     conditions: list[object]
     state: PrivateState | None
     # Nothing is served on it until there is a job.
@@ -238,7 +224,9 @@ class Standbys:
         def prepare() -> tuple[Scratch, LaunchSpec, list[object], Guard | None]:
             with self._scratch.new() as scratch:
                 conditions = _start_conditions(setup)
-                spec = setup.spec(scratch, setup.launch_in(scratch), _waiting_variables(setup, scratch), gateway)
+                env = setup.request.language.standby_variables(setup.runtime, setup.env) or {}
+                env = env | {"CTXBOX_STANDBY": _variables_file(scratch)}
+                spec = setup.spec(scratch, setup.launch_in(scratch), env, gateway)
                 # Where writes are intercepted, a standby's first one waits until it has a job.
                 guard = None if setup.interception.covers_writes else self._preparer.guard_for(setup)
                 return scratch, spec, conditions, guard

@@ -116,6 +116,8 @@ class Segment(NamedTuple):
     path: str
     # The bytes at the file's start that lie before `offset`.
     skipped: int = 0
+    # The bytes from `offset` on that it had when its stream was opened.
+    size: int = 0
 
 
 class Position(NamedTuple):
@@ -163,21 +165,14 @@ def load(folder: str) -> Record | None:
 
 
 def segments(folder: str, stream: str) -> list[Segment]:
-    """Returns a stream's segments in order."""
     names = filter(None, map(_SEGMENT.fullmatch, os.listdir(folder)))
     own = (name for name in names if name[1] == stream)
     return sorted(Segment(int(name[2]), int(name[3]), f"{folder}/{name[0]}") for name in own)
 
 
-class _Extent(NamedTuple):
-    """A segment, with the size that it had when the stream was opened."""
-
-    segment: Segment
-    size: int
-
-
-def _pieces(extents: list[_Extent]) -> Iterator[bytes]:
-    for segment, size in extents:
+def _pieces(stretch: list[Segment]) -> Iterator[bytes]:
+    for segment in stretch:
+        size = segment.size
         try:
             with open(segment.path, "rb", buffering=0) as file:
                 file.seek(segment.skipped)
@@ -188,14 +183,14 @@ def _pieces(extents: list[_Extent]) -> Iterator[bytes]:
             return  # A running job has just dropped it; what follows would be misnumbered.
 
 
-def _blocks(stretches: list[list[_Extent]]) -> Iterator[Block]:
+def _blocks(stretches: list[list[Segment]]) -> Iterator[Block]:
     for stretch in stretches:
-        yield from to_blocks(_pieces(stretch), stretch[0].segment.first_line)
+        yield from to_blocks(_pieces(stretch), stretch[0].first_line)
 
 
-def _stretches_since(folder: str, name: str, position: Position) -> list[list[_Extent]]:
+def _stretches_since(folder: str, name: str, position: Position) -> list[list[Segment]]:
     """Returns the stream from the position's line on, in stretches with no gap inside them."""
-    stretches: list[list[_Extent]] = []
+    stretches: list[list[Segment]] = []
     end = position.line_start
     for segment in segments(folder, name):
         try:
@@ -209,20 +204,9 @@ def _stretches_since(folder: str, name: str, position: Position) -> list[list[_E
             continue
         if not stretches or segment.offset != end:
             stretches.append([])
-        stretches[-1].append(_Extent(segment, size))
+        stretches[-1].append(segment._replace(size=size))
         end = segment.offset + size
     return stretches
-
-
-def _end_of(extent: _Extent) -> Position:
-    offset = line_start = extent.segment.offset
-    line = extent.segment.first_line
-    for piece in _pieces([extent]):
-        if b"\n" in piece:
-            line_start = offset + piece.rfind(b"\n") + 1
-        offset += len(piece)
-        line += piece.count(b"\n")
-    return Position(line_start, line, extent.segment.offset + extent.size)
 
 
 def open_since(folder: str, name: str, position: Position) -> tuple[Stream, Position]:
@@ -232,14 +216,19 @@ def open_since(folder: str, name: str, position: Position) -> tuple[Stream, Posi
     """
     stretches = _stretches_since(folder, name, position)
     last = stretches[-1][-1] if stretches else None
-    if last is None or last.segment.offset + last.size <= position.end:
+    if last is None or last.offset + last.size <= position.end:
         return stream_of(name, b""), position
-    end = _end_of(last)
+    offset, line_start, line = last.offset, last.offset, last.first_line
+    for piece in _pieces([last]):
+        if b"\n" in piece:
+            line_start = offset + piece.rfind(b"\n") + 1
+        offset += len(piece)
+        line += piece.count(b"\n")
+    end = Position(line_start, line, last.offset + last.size)
     size = end.end - position.line_start
-    lost_bytes = size - sum(extent.size for stretch in stretches for extent in stretch)
-    ends_line = end.line_start == end.end
-    lines = end.line - 1 if ends_line else end.line
-    return Stream(name, partial(_blocks, stretches), size, lines, ends_line, lost_bytes), end
+    lost_bytes = size - sum(segment.size for stretch in stretches for segment in stretch)
+    ends_line = line_start == end.end
+    return Stream(name, partial(_blocks, stretches), size, line - 1 if ends_line else line, ends_line, lost_bytes), end
 
 
 def read_bytes(folder: str, stream: str, offset: int, max_bytes: int) -> tuple[int, bytes]:
@@ -265,15 +254,12 @@ class ChangedFile(msgspec.Struct):
 
 
 class StoredRun(NamedTuple):
-    """A run whose output can be read."""
-
     folder: str
     record: Record
-    # The other fields are set only for a run that has just ended. `tails` is there if its output couldn't be stored.
+    # Only a run that has just ended has the other fields: the ends of any output that couldn't be stored, the start
+    # of its script, the bytes of its output, and so on.
     tails: tuple[Tail, Tail] | None = None
-    # The start of its script.
     script: str = ""
-    # The bytes of its output.
     size: int = 0
     changes: Sequence[ChangedFile] = ()
     # The record's notes without the asides. None means all of them.

@@ -73,12 +73,7 @@ def timer(seconds: float) -> Callable[[], bool]:
     return lambda: time.thread_time() > deadline
 
 
-def _readable_streams(run: StoredRun) -> list[Stream]:
-    return [with_rows_as_lines(stream) for stream in run.streams()]
-
-
 def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> RunReport:
-    """Returns the run in the form that the digest takes."""
     record = run.record
 
     def find_earlier() -> EarlierRun | None:
@@ -86,9 +81,10 @@ def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> RunRepor
         earlier = last_run_of_same_script(run) if record.state in ("exited", "captured") else None
         if earlier is None:
             return None
-        if sum(stream.size for stream in earlier.streams()) > _max_compared_bytes.get():
+        printed = earlier.streams()
+        if sum(stream.size for stream in printed) > _max_compared_bytes.get():
             raise NeedsWorker
-        return EarlierRun(earlier.record.id, _readable_streams(earlier))
+        return EarlierRun(earlier.record.id, [with_rows_as_lines(stream) for stream in printed])
 
     stdout, stderr = map(with_rows_as_lines, streams)
     notes = [*record.notes, *map(str, record.change_notes(reader))]
@@ -97,12 +93,9 @@ def report_of(run: StoredRun, reader: Reader, streams: list[Stream]) -> RunRepor
     )
 
 
-def _with_encoding_notes(report: RunReport) -> RunReport:
-    return report._replace(notes=[*encoding_notes(report), *report.notes])
-
-
 def _report_as_printed(run: StoredRun, reader: Reader) -> RunReport:
-    return _with_encoding_notes(report_of(run, reader, run.streams()))
+    report = report_of(run, reader, run.streams())
+    return report._replace(notes=[*encoding_notes(report), *report.notes])
 
 
 class ReplyText(NamedTuple):
@@ -119,7 +112,7 @@ def run_reply(run: StoredRun, reader: Reader, intent: str, budget: int, seconds:
         report = report._replace(notes=run.record.notes if run.inline_notes is None else run.inline_notes)
     else:
         asides = []
-        report = _with_encoding_notes(report)
+        report = report._replace(notes=[*encoding_notes(report), *report.notes])
     return ReplyText(compose_reply(report, intent, budget, timer(seconds)), asides)
 
 
@@ -155,7 +148,7 @@ def read_reply(run: StoredRun, stream: str | None, selection: ReadRequest, budge
 
 def cut_streams(run: StoredRun, limit: int) -> tuple[str, str]:
     """Returns stdout and stderr, each within `limit` bytes. A cut one keeps its end too, since failures come last."""
-    stdout, stderr = _readable_streams(run)
+    stdout, stderr = map(with_rows_as_lines, run.streams())
     return _cut(stdout, run.record.id, limit), _cut(stderr, run.record.id, limit)
 
 

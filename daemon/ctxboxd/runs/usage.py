@@ -64,8 +64,5 @@ class Usage:
             finally:
                 self._changed = trio.Event()
                 content = msgspec.json.encode(dict(sorted(self.days.items())[-_DAYS_KEPT:]))
-                with (
-                    trio.CancelScope(shield=True),
-                    logging_failure("saving the usage counts", expected=(FileNotFoundError,)),
-                ):
+                with trio.CancelScope(shield=True), logging_failure("saving the usage counts", (FileNotFoundError,)):
                     await trio.to_thread.run_sync(write_atomically, self._path, content)

@@ -29,8 +29,6 @@ _MAX_PADDING_LINES = 100_000
 
 
 class Wait(NamedTuple):
-    """What a caller waits for, and what its reply is to be like."""
-
     until: str | None
     milliseconds: int | None
     budget: int
@@ -127,9 +125,8 @@ class Waiter:
         searched = sum(position.line_start for position in positions)
         is_large = size is None or size - searched > MAX_BYTES_IN_THREAD
         may_backtrack = bool(re.search(r"[*+?{(]", until))
-        return await self.workers.read(
-            self.data, is_large or may_backtrack, _search_new_output, run.folder, positions, until
-        )
+        is_heavy = is_large or may_backtrack
+        return await self.workers.read(self.data, is_heavy, _search_new_output, run.folder, positions, until)
 
     async def _describe_result(
         self, run: StoredRun, until: str | None, match: PatternMatch | None, seconds: float, shown: Positions

@@ -16,9 +16,12 @@ from ctxboxd.config.preapproved import active_preapprovals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.installer import last_hook_run
-from ctxboxd.jobs.diagnosis import Diagnosis, diagnose_jobs
+from ctxboxd.jobs.prepare import Preparer, Request
+from ctxboxd.languages.all_languages import LANGUAGES, SHELL
+from ctxboxd.languages.language import Language
 from ctxboxd.project.caller import Caller
+from ctxboxd.sandbox.backends.all_backends import NATIVE
+from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.support.checks import Check, format_checks
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within, read_text_or_empty
@@ -38,6 +41,55 @@ class DoctorParams(Params, kw_only=True):
 class DoctorReply(Reply, kw_only=True):
     checks: list[Check]
     backend: str | None
+
+
+def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[list[Check], str | None]:
+    """Returns the checks of all that a job needs, and the backend that it would get, or None if it is refused."""
+    checks = []
+    for name in NATIVE:
+        trial = preparer.backends.trial(name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True)
+        checks.append(Check(name, "warn", trial) if isinstance(trial, str) else Check(name, "ok", "trial run passed"))
+    try:
+        backend = preparer.backend_for(scope)
+        preparer.check_unprompted(scope, backend)
+        if scope.settings.language(SHELL.name).enabled:
+            setup = preparer.prepare(Request(scope, SHELL, ""))
+            backend.check(setup.plan, setup.interception)
+    except Refusal as refusal:
+        return [*checks, Check("sandbox", "fail", str(refusal))], None
+    gaps = backend.gaps()
+    checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
+    checks.append(_changes_check(backend, scope.settings.sandbox.changes))
+    if backend.confines:
+        checks.append(_tool_state_check(preparer.overlay_objection(scope, backend)))
+    if with_runtimes:
+        checks += (_runtime_check(preparer, scope, language) for language in LANGUAGES)
+    return checks, backend.name
+
+
+def _changes_check(backend: Backend, wanted: str) -> Check:
+    if wanted == "record" and backend.can_intercept:
+        return Check("changes", "ok", "each job's writes are recorded, and can be undone")
+    if wanted == "off":
+        return Check("changes", "warn", 'not reported, and can\'t be undone (sandbox.changes = "off")')
+    why = 'sandbox.changes = "compare"' if wanted == "compare" else "writes can't be recorded here"
+    gaps = "That can't tell a job's writes from yours, and leaves out ignored files and .git."
+    return Check("changes", "warn", f"files are compared before and after each job, as {why}\n{gaps}")
+
+
+def _tool_state_check(objection: str) -> Check:
+    if not objection:
+        return Check("tools", "ok", "jobs write hidden folders in HOME through an overlay that is the project's own")
+    gap = "Known tools use the project's cache, and others can't write their folders in HOME."
+    return Check("tools", "warn", f"HOME has no overlay, as {objection}\n{gap}")
+
+
+def _runtime_check(preparer: Preparer, scope: Scope, language: Language) -> Check:
+    try:
+        runtime = preparer.prepare(Request(scope, language, "")).runtime
+    except Refusal as refusal:
+        return Check(language.name, "warn", str(refusal))
+    return Check(language.name, "ok", f"{runtime.program} with {runtime.kind}" if runtime.loader else runtime.program)
 
 
 def _config_check(call: Call) -> tuple[Scope, Check]:
@@ -83,7 +135,7 @@ def _editor_check(services: Services, scope: Scope, editor: str, project: str | 
     planned = installer.registrations_for(editor, project, scope.caller.env, scope.caller.home)
     if (state := installer.installation_state(planned, paths.data)) == "absent":
         return None
-    fired = last_hook_run(paths.data, editor)
+    fired = installer.last_hook_run(paths.data, editor)
     when = f"last fired {time.strftime('%Y-%m-%d %H:%M', time.localtime(fired))}" if fired else "never fired"
     detail = f"{name}: hook {when}"
     if name in active_preapprovals(paths.config_dir, scope.workspace, scope.caller).values():
@@ -118,24 +170,24 @@ def _service_check(services: Services, caller: Caller) -> Check:
     return Check("service", "ok", ", ".join(units))
 
 
-def _blocking_checks(call: Call, params: DoctorParams) -> tuple[Scope, Diagnosis]:
+def _blocking_checks(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str | None]:
     services = call.services
     scope, config = _config_check(call)
     try:
-        jobs = diagnose_jobs(services.jobs.preparer, scope, params.runtimes)
+        job_checks, backend = _job_checks(services.jobs.preparer, scope, params.runtimes)
     except OSError as error:
         problem = f"{error}. Free some space, make it writable, or set CTXBOX_HOME."
-        jobs = Diagnosis([Check("data", "fail", problem)], None)
+        job_checks, backend = [Check("data", "fail", problem)], None
     checks = [
         *_daemon_checks(services),
         config,
         _workspace_check(scope),
-        *jobs.checks,
+        *job_checks,
         *_editor_checks(services, scope),
         _service_check(services, call.caller),
         services.housekeeper.disk_check(scope.data),
     ]
-    return scope, Diagnosis(checks, jobs.backend)
+    return scope, checks, backend
 
 
 async def _index_check(call: Call, scope: Scope) -> Check:
@@ -159,7 +211,7 @@ async def _index_check(call: Call, scope: Scope) -> Check:
 
 @operation("doctor", "Check the installation.")
 async def doctor(call: Call, params: DoctorParams) -> Reply:
-    scope, (checks, backend) = await trio.to_thread.run_sync(_blocking_checks, call, params)
+    scope, checks, backend = await trio.to_thread.run_sync(_blocking_checks, call, params)
     checks.append(await _index_check(call, scope))
     for check in checks:
         check.detail = printable(check.detail)

@@ -7,12 +7,10 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from ctxboxd.config.schema import Port
-from ctxboxd.config.scope import Scope
 from ctxboxd.jobs.background_jobs import how_to_follow, how_to_reach, wrong_port_notes
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
-from ctxboxd.jobs.session import SessionKey
-from ctxboxd.jobs.session_call import SessionCall
+from ctxboxd.jobs.session import SessionCall, SessionKey
 from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
 from ctxboxd.runs.notes import Note
@@ -122,7 +120,7 @@ async def _run_in_background(call: Call, job: Job, params: ExecuteParams, budget
     return reply
 
 
-async def _run_to_end(call: Call, scope: Scope, job: Job, intent: str, budget: int) -> RunReply:
+async def _run_to_end(call: Call, job: Job, intent: str, budget: int) -> RunReply:
     reader = call.caller.reader
     reply: ReplyText | None = None
 
@@ -136,7 +134,9 @@ async def _run_to_end(call: Call, scope: Scope, job: Job, intent: str, budget: i
     job.on_stored = reply_if_short
     run = await job.run()
     if reply is None:
-        reply = await call.digest(scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run))
+        reply = await call.digest(
+            job.request.scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
+        )
     return reply_for(run, reply.text, reply.asides)
 
 
@@ -162,7 +162,7 @@ async def _execute(call: Call, params: ExecuteParams, path: str | None = None, e
     budget = scope.settings.budget(params.budget)
     if params.background:
         return await _run_in_background(call, job, params, budget)
-    return await _run_to_end(call, scope, job, params.intent, budget)
+    return await _run_to_end(call, job, params.intent, budget)
 
 
 @operation(

@@ -13,7 +13,7 @@ from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.session import Sessions
+from ctxboxd.jobs.session import ON_REQUEST, Sessions
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs.notes import Note
 from ctxboxd.runs.record import StoredRun
@@ -116,7 +116,6 @@ class Call:
         return await self.services.replies.digest(scope.data, size, make, *arguments)
 
     async def wait_for(self, scope: Scope, run: StoredRun, wait: Wait) -> WaitResult:
-        """Waits for the run to end or to print a pattern."""
         runs, workers = self.services.runs, self.services.replies
         waiter = Waiter(runs, workers, scope.data, scope.settings, self.caller.reader, self.progress.say)
         result = await waiter.wait(run, wait)
@@ -125,10 +124,10 @@ class Call:
 
     async def stop(self, scope: Scope, run: StoredRun) -> list[Note]:
         """Ends the run's background job, or the session that it ran in. Returns a line for a session."""
-        if ended := await self.services.sessions.end_by_run(scope.data, run.record.number):
-            return ended
-        await self.services.background.stop(run)
-        return []
+        ended = await self.services.sessions.end(scope.data, lambda each: run.record.number in each.runs, ON_REQUEST)
+        if not ended:
+            await self.services.background.stop(run)
+        return ended
 
     async def with_index(self, scope: Scope, work: Callable[[Index], Awaitable[R]], is_exact: bool = True) -> R:
         """Does `work` on the project's index, and puts the index's warnings above its reply."""

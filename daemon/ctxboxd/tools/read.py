@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import ReadRequest, parse_range
 from ctxboxd.history.diff import read_changes
-from ctxboxd.runs.record import StoredRun, read_bytes
+from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.runs.waiting import Wait
@@ -20,9 +20,8 @@ from ctxboxd.runs.workspace_files import locate, read_file
 from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
 from ctxboxd.tools.operation import Call, Encoding, Image, Index, Params, Pattern, Reply, operation
 
-StreamName = Literal["stdout", "stderr"]
 _PIECE_BYTES = 4 << 20
-_MAX_DOCUMENT_BYTES_IN_THREAD = 1 << 20
+_LARGE_FILE_BYTES = 1 << 20
 
 
 class ReadParams(Params, kw_only=True):
@@ -79,7 +78,7 @@ async def _read_source(call: Call, scope: Scope, name: str, selection: ReadReque
                 raise NoSuchName(name)  # The file itself is read then.
         if path := document.path:
             await trio.to_thread.run_sync(lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce())
-        is_heavy = bool(selection.grep) or document.size > _MAX_DOCUMENT_BYTES_IN_THREAD
+        is_heavy = bool(selection.grep) or document.size > _LARGE_FILE_BYTES
         arguments = index.base.path, name, document, selection, budget
         text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
         return ReadReply(text=text, id=name)
@@ -93,33 +92,16 @@ async def _read_file(call: Call, scope: Scope, name: str, selection: ReadRequest
     if file.root != scope.workspace.root:
         scope = await call.scope(file.root)
     gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
-    is_heavy = (
-        bool(selection.grep)
-        or await trio.to_thread.run_sync(os.path.getsize, file.path) > _MAX_DOCUMENT_BYTES_IN_THREAD
-    )
-    text, picture = await call.services.replies.read(
-        scope.data, is_heavy, read_file, name, file, gate, selection, budget, scope.settings.limits
-    )
+    is_heavy = bool(selection.grep) or await trio.to_thread.run_sync(os.path.getsize, file.path) > _LARGE_FILE_BYTES
+    arguments = name, file, gate, selection, budget, scope.settings.limits
+    text, picture = await call.services.replies.read(scope.data, is_heavy, read_file, *arguments)
     return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
-
-
-async def _read_output(
-    call: Call, scope: Scope, run: StoredRun, params: ReadParams, selection: ReadRequest, budget: int
-) -> str:
-    """Returns the run's output. If that is all of a background job's, a later wait shows only what follows it."""
-    is_followed = run.record.background and not params.selects and not params.stop
-    ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
-    text, has_more = await call.services.replies.read(
-        scope.data, bool(selection.grep), read_reply, run, params.stream, selection, budget
-    )
-    if ends and not has_more:
-        call.services.runs.mark_shown(run.folder, ends)
-    return text
 
 
 async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: ReadRequest, budget: int) -> ReadReply:
     run = await call.find_run(scope, str(params.id))
     reply = ReadReply(text="", id=run.record.id)
+    workers = call.services.replies
     if params.waits:
         result = await call.wait_for(scope, run, Wait(params.until, params.wait, budget, is_shown=not params.selects))
         run = result.run
@@ -133,11 +115,15 @@ async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: Rea
             selection = selection._replace(lines="-20", column=0)
     if params.stream == "changes":
         gate = await trio.to_thread.run_sync(call.services.scopes.read_gate, scope)
-        reply.text = await call.services.replies.read(
-            scope.data, True, read_changes, run, scope, gate, selection, budget
-        )
+        reply.text = await workers.read(scope.data, True, read_changes, run, scope, gate, selection, budget)
     elif params.selects or params.stop or not params.waits:
-        reply.text = await _read_output(call, scope, run, params, selection, budget)
+        # Once all of a background job's output has been read, a later wait shows only what follows it.
+        is_followed = run.record.background and not params.selects and not params.stop
+        ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
+        arguments = run, params.stream, selection, budget
+        reply.text, has_more = await workers.read(scope.data, bool(selection.grep), read_reply, *arguments)
+        if ends and not has_more:
+            call.services.runs.mark_shown(run.folder, ends)
     reply.state, reply.run_exit_code = run.record.state, run.record.exit_code
     return reply
 
@@ -185,7 +171,7 @@ async def read(call: Call, params: ReadParams) -> Reply:
 
 class BytesParams(Params, kw_only=True):
     id: str
-    stream: StreamName = "stdout"
+    stream: Literal["stdout", "stderr"] = "stdout"
     offset: Annotated[int, Meta(ge=0, le=2**60)] = 0
 
 

@@ -30,10 +30,8 @@ async def check(call: Call, params: CheckParams) -> Reply:
     language = language_named(params.language).name
     policy, code = scope.config.policy, params.command
     decision = await call.services.jobs.checker.run(code, policy.decide_script, language, code, scope.workspace.root)
-    notes = [
-        Note("note", text)
-        for text in (*policy.warnings, *(rule.message for rule in policy.skipped), *scope.config.trust_notes)
-    ]
+    problems = [*policy.warnings, *(rule.message for rule in policy.skipped), *scope.config.trust_notes]
+    notes = [Note("note", text) for text in problems]
     return CheckReply(
         text=printable("\n".join([f"{decision.effect}: {decision.explanation}", *map(str, notes)])),
         failed=decision.effect != "allow",

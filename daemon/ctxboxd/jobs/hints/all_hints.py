@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from enum import Enum, Flag, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ctxboxd.jobs.hints import files, network
 from ctxboxd.jobs.hints.ended_run import EndedRun
@@ -38,7 +37,7 @@ def backend_limitation(run: EndedRun) -> Iterator[Note]:
 
 def process_left_running(run: EndedRun) -> Iterator[Note]:
     """Tells a script that left a process running how to keep one."""
-    if not (run.report and run.exited):
+    if not run.report or not run.outcome or run.outcome.timed_out:
         return
     request, code = run.setup.request, run.code
     may_be_unawaited = request.language.syntax is None and not re.search(r"\bwait\b", code)  # A shell script.
@@ -59,73 +58,58 @@ def process_left_running(run: EndedRun) -> Iterator[Note]:
         yield Note("note", text, is_aside=True)
 
 
-class After(Flag):
-    """The runs that a hint applies to. A run that was stopped or timed out is a failure."""
-
-    FAILURE = auto()
-    SUCCESS = auto()
-    BOTH = FAILURE | SUCCESS
-
-
-class Basis(Enum):
-    """How sure a hint is, which decides whether it is given beside others."""
-
-    # A cause that ctxbox saw for itself. All of its notes are given, and no guess after it is.
-    FACT = auto()
-    # A likely cause, read from the output. A reply gets at most one note of this kind.
-    GUESS = auto()
-    # Something worth knowing that isn't a cause. It is always given.
-    REMARK = auto()
-
-
 class Hint(NamedTuple):
     find: Callable[[EndedRun], Iterator[Note]]
-    after: After
-    basis: Basis
+    # A run that was stopped or timed out is a failure.
+    after: Literal["failure", "success", "both"]
+    # A fact is a cause that ctxbox saw for itself. All of its notes are given, and no guess after it is.
+    # A guess is a likely cause, read from the output. A reply gets at most one such note.
+    # A remark is worth knowing but isn't a cause. It is always given.
+    basis: Literal["fact", "guess", "remark"]
 
 
 # The order is that of the notes in a reply. Among guesses the first wins, so the more specific ones come first.
 HINTS = (
-    Hint(network.refused_hosts, After.BOTH, Basis.FACT),
-    Hint(network.unreached_server, After.BOTH, Basis.FACT),
-    Hint(files.uncovered_file, After.BOTH, Basis.FACT),
-    Hint(files.private_overlay_write, After.BOTH, Basis.REMARK),
-    Hint(supervisor_killed, After.FAILURE, Basis.FACT),
-    Hint(limit_exceeded, After.BOTH, Basis.FACT),
-    Hint(network.ignored_closed_port, After.SUCCESS, Basis.GUESS),
-    Hint(files.hidden_signing_key, After.FAILURE, Basis.GUESS),
-    Hint(files.hidden_or_protected_path, After.FAILURE, Basis.GUESS),
+    Hint(network.refused_hosts, "both", "fact"),
+    Hint(network.unreached_server, "both", "fact"),
+    Hint(files.uncovered_file, "both", "fact"),
+    Hint(files.private_overlay_write, "both", "remark"),
+    Hint(supervisor_killed, "failure", "fact"),
+    Hint(limit_exceeded, "both", "fact"),
+    Hint(network.ignored_closed_port, "success", "guess"),
+    Hint(files.hidden_signing_key, "failure", "guess"),
+    Hint(files.hidden_or_protected_path, "failure", "guess"),
     # Until it may download, a package manager has only the user's folder, and fails to write there as well.
-    Hint(network.package_grant_missing, After.FAILURE, Basis.GUESS),
-    Hint(files.denied_path, After.BOTH, Basis.GUESS),
-    Hint(files.denied_write, After.BOTH, Basis.GUESS),
-    Hint(files.hidden_certificates, After.FAILURE, Basis.GUESS),
-    Hint(files.missing_in_tmp, After.FAILURE, Basis.GUESS),
-    Hint(network.closed_port, After.FAILURE, Basis.GUESS),
-    Hint(files.missing_credentials, After.FAILURE, Basis.GUESS),
-    Hint(network.closed_unix_socket, After.FAILURE, Basis.GUESS),
-    Hint(network.network_off, After.FAILURE, Basis.GUESS),
-    Hint(files.hidden_path_in_an_error, After.FAILURE, Basis.GUESS),
-    Hint(files.denied_last_write, After.FAILURE, Basis.GUESS),
-    Hint(backend_limitation, After.FAILURE, Basis.GUESS),
-    Hint(files.folder_looks_empty, After.BOTH, Basis.REMARK),
-    Hint(process_left_running, After.BOTH, Basis.REMARK),
+    Hint(network.package_grant_missing, "failure", "guess"),
+    Hint(files.denied_path, "both", "guess"),
+    Hint(files.denied_write, "both", "guess"),
+    Hint(files.hidden_certificates, "failure", "guess"),
+    Hint(files.missing_in_tmp, "failure", "guess"),
+    Hint(network.closed_port, "failure", "guess"),
+    Hint(files.missing_credentials, "failure", "guess"),
+    Hint(network.closed_unix_socket, "failure", "guess"),
+    Hint(network.network_off, "failure", "guess"),
+    Hint(files.hidden_path_in_an_error, "failure", "guess"),
+    Hint(files.denied_last_write, "failure", "guess"),
+    Hint(backend_limitation, "failure", "guess"),
+    Hint(files.folder_looks_empty, "both", "remark"),
+    Hint(process_left_running, "both", "remark"),
 )
 
 
 def hints_for(run: EndedRun) -> list[Note]:
     """Returns the hints for a run's reply. They look at the disk, so call this from a thread."""
-    ending = After.SUCCESS if run.succeeded else After.FAILURE
+    ending = "success" if run.succeeded else "failure"
     may_guess = run.outcome is not None and run.setup.backend.confines and not run.has_held_back
     notes: list[Note] = []
     for hint in HINTS:
-        if ending not in hint.after:
+        if hint.after not in (ending, "both"):
             continue
-        if hint.basis is not Basis.GUESS:
+        if hint.basis != "guess":
             topics = {note.topic for note in notes if note.topic}
             found = [note for note in hint.find(run) if note.topic not in topics]
             notes += found
-            if found and hint.basis is Basis.FACT:
+            if found and hint.basis == "fact":
                 may_guess = False
         elif may_guess and (guess := next(hint.find(run), None)):
             notes.append(guess._replace(text=printable(guess.text)))

@@ -1,4 +1,4 @@
-"""The one value that every hint is given."""
+"""All that is known of a run when its script has ended. It is the one value that every hint is given."""
 
 import re
 from collections.abc import Callable
@@ -23,12 +23,9 @@ _WARNING_LINE = re.compile(r"(?im)^\W*(?:npm )?warn.*")
 
 @dataclass(frozen=True, kw_only=True)
 class EndedRun:
-    """All that is known of a run when its script has ended."""
-
     setup: Setup
     # None if the run was stopped or cancelled.
     outcome: Outcome | None
-    # None if the supervisor sent none.
     report: ExitReport | None
     stdout_end: bytes
     stderr_end: bytes
@@ -41,7 +38,6 @@ class EndedRun:
     traffic: Traffic
     # None unless the job had a loopback of its own.
     loopback: Loopback | None
-    # The project's servers, by port.
     servers: dict[int, JobServer]
     # Returns the name of each sandbox of the project that listens on a port for itself alone, by port. It is slow.
     find_unshared_ports: Callable[[], dict[int, str]]
@@ -53,11 +49,6 @@ class EndedRun:
     @property
     def code(self) -> str:
         return self.setup.request.code
-
-    @property
-    def exited(self) -> bool:
-        """Whether the script ended before its timeout, and without being stopped."""
-        return self.outcome is not None and not self.outcome.timed_out
 
     @property
     def succeeded(self) -> bool:

@@ -36,21 +36,15 @@ _FOR_TOOLS_ALONE = (".cache", ".local/state")
 
 def uncovered_file(run: EndedRun) -> Iterator[Note]:
     if run.uncovered_file:
-        yield Note(
-            "stopped",
-            f"the hidden file {printable(run.uncovered_file)} was replaced, which uncovered it, "
-            "so what the job printed from then on is withheld; run it again",
-        )
+        cause = f"the hidden file {printable(run.uncovered_file)} was replaced, which uncovered it"
+        yield Note("stopped", f"{cause}, so what the job printed from then on is withheld; run it again")
 
 
 def hidden_signing_key(run: EndedRun) -> Iterator[Note]:
     is_about_key = _SIGNING_ERROR.search(run.output) and re.search(r"(?i)gpg|\bkey\b|ssh|agent", run.output)
     if is_about_key and any(_is_hidden(run, real_path(f"{run.home}/{name}")) for name in (".ssh", ".gnupg")):
-        yield Note(
-            "sandbox",
-            "signing keys and their agents are closed to scripts; "
-            "commit outside ctxbox, or with --no-gpg-sign if the user agrees",
-        )
+        remedy = "commit outside ctxbox, or with --no-gpg-sign if the user agrees"
+        yield Note("sandbox", f"signing keys and their agents are closed to scripts; {remedy}")
 
 
 def hidden_or_protected_path(run: EndedRun) -> Iterator[Note]:
@@ -102,8 +96,9 @@ def hidden_path_in_an_error(run: EndedRun) -> Iterator[Note]:
 
 def folder_looks_empty(run: EndedRun) -> Iterator[Note]:
     """Says that a folder which the script names is hidden. The script gets no error, and sees an empty folder."""
-    for hidden in run.setup.plan.hidden:
-        if hidden.looks_empty and _mentions(run.code, os.path.basename(hidden.path)):
+    for hidden in (item for item in run.setup.plan.hidden if item.looks_empty):
+        name = re.escape(os.path.basename(hidden.path))
+        if re.search(rf"(?<![\w-])(?<!import )(?<!from ){name}(?![\w.-])", run.code):
             for note in _why_hidden(run, hidden.path):
                 yield Note("note", printable(note.text), is_aside=True, topic="hidden path")
             return
@@ -112,10 +107,6 @@ def folder_looks_empty(run: EndedRun) -> Iterator[Note]:
 def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
     if run.setup.backend.has_namespaces and _MISSING_IN_TMP.search(run.output):
         yield Note("sandbox", "each run has its own /tmp; keep files in the project to use them in a later run")
-
-
-def _mentions(code: str, name: str) -> bool:
-    return bool(re.search(rf"(?<![\w-])(?<!import )(?<!from ){re.escape(name)}(?![\w.-])", code))
 
 
 def _paths_in(run: EndedRun, lines: list[str]) -> Iterator[str]:
@@ -132,7 +123,6 @@ def _is_hidden(run: EndedRun, path: str) -> bool:
 
 
 def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
-    """Yields one note if the path is hidden."""
     scope = run.scope
     hidden = next((item for item in run.setup.plan.hidden if is_within(path, item.path)), None)
     if hidden is None:
@@ -146,15 +136,11 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
         text = f"{path} is hidden by sandbox.hideHome; the user can define a grant for it"
         yield Note("sandbox", text, topic="hidden path")
     else:
-        grant = _grant_that_opens(run, hidden.path)
+        env, home = scope.caller.env, scope.caller.home
+        files = {name: expand_paths(grant.files, env, home) for name, grant in PRESETS.items()}
+        grant = next((name for name in files if within_any(hidden.path, files[name])), None)
         remedy = f"run `ctxbox grant {grant}`" if grant else "define a grant for it"
         yield Note("sandbox", f"{hidden.path} is a credential; the user can {remedy}")
-
-
-def _grant_that_opens(run: EndedRun, path: str) -> str | None:
-    env, home = run.scope.caller.env, run.scope.caller.home
-    opening = (name for name, grant in PRESETS.items() if within_any(path, expand_paths(grant.files, env, home)))
-    return next(opening, None)
 
 
 def _why_protected(run: EndedRun, path: str) -> Iterator[Note]:
@@ -215,11 +201,11 @@ def private_overlay_write(run: EndedRun) -> Iterator[Note]:
     endings = re.findall(rf"""(?:{spellings_of_home})"?(/\.[\w./@+-]*\w)""", run.code)
     named = [os.path.realpath(run.home + ending) for ending in list(dict.fromkeys(endings))[:20]]
     # A version manager remakes its shims whenever a shell starts.
-    decide_path = {folder for folder in caller.search_path.split(":") if not folder.endswith("/shims")}
+    on_path = {folder for folder in caller.search_path.split(":") if not folder.endswith("/shims")}
     pushes = filter(None, map(_BRANCH_OF_BARE_REPOSITORY.match, written))
     meant = [
         *(path for path in named if any(is_within(path, each) or is_within(each, path) for each in written)),
-        *(folder for folder in map(os.path.dirname, written) if folder in decide_path),
+        *(folder for folder in map(os.path.dirname, written) if folder in on_path),
         *(push[1] for push in pushes if os.path.isdir(push[1])),
     ]
     if meant:
@@ -277,9 +263,9 @@ def _folder_of_tool(run: EndedRun, path: str) -> str:
     if checkout := next((step for step in candidates if os.path.exists(f"{step}/.git")), None):
         candidates = candidates[candidates.index(checkout) :]
     # A script that can write a folder of PATH can plant a program there.
-    decide_path = run.scope.caller.search_path.split(":")
-    too_wide = {parent for folder in decide_path for parent in parents(folder)}
-    too_wide |= set(decide_path) - {path, os.path.dirname(path)}
+    on_path = run.scope.caller.search_path.split(":")
+    too_wide = {parent for folder in on_path for parent in parents(folder)}
+    too_wide |= set(on_path) - {path, os.path.dirname(path)}
     too_wide |= {f"{run.home}/{name}" for name in _SHARED_STATE}
     return next((step for step in candidates if step not in too_wide), path)
 

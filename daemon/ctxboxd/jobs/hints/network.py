@@ -86,7 +86,6 @@ def _stayed_on_loopback(run: EndedRun, host: re.Match[str] | None) -> bool:
 
 
 def _grant_for_command(command: str) -> str | None:
-    """Returns the grant of the package manager that the command runs."""
     grants = (grant for grant in PRESETS.values() if grant.downloaders)
     named = (grant.name for grant in grants if re.match(rf"{_INTERPRETER}(?:{grant.downloaders})\b", command))
     return next(named, None)
