@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 
 class Note(NamedTuple):
-    """One such line. A reply, and a stored run, show it as "kind: text", or as the bare text if it is "plain"."""
+    """A line that ctxbox adds to a reply. It is shown and stored as "kind: text", or as bare text if it is "plain"."""
 
     kind: Literal["plain", "note", "warning", "sandbox", "stopped", "held back", "changed"]
     text: str
