@@ -253,6 +253,12 @@ def test_outside_a_repository_what_can_be_rebuilt_is_ignored(tmp_path):
     assert not ignored.ignored_part(f"{root}/a.py") and not ignored.ignored_part(f"{root}/.tox/a")
 
 
+def test_dev_null_as_a_config_or_an_excludes_file_is_no_failure(machine, caplog):
+    machine.env["GIT_CONFIG_GLOBAL"] = "/dev/null"
+    machine.git("config", "core.excludesFile", "/dev/null")
+    assert not machine.engine().ignored_part(f"{machine.top}/a") and not caplog.records
+
+
 def test_only_a_change_that_matters_is_reported(machine):
     machine.write(".gitignore", "*.log")
     log = machine.write("src/a.log")

@@ -142,6 +142,20 @@ def test_a_folder_says_what_was_skipped_and_why(box):
     assert "Refused" in box.call_error("ctx_index", {"path": "docs/vault/a"})
 
 
+@pytest.mark.parametrize("gitignore", [None, "", ".venv/"])
+def test_a_rebuildable_folder_is_indexed_only_if_it_is_named(box, gitignore):
+    if gitignore is not None:
+        box.write(".gitignore", gitignore)
+        box.git_repository()
+    for name in ("app.py", ".venv/lib/site-packages/a/b.py", ".venv/lib/site-packages/a/__pycache__/b.txt"):
+        box.write(name, "plum = 1")
+    box.call("ctx_index", {"path": "."})
+    assert box.found("plum") == ["app.py"]
+    for path in (".venv", ".venv/lib"):
+        box.call("ctx_index", {"path": path})
+        assert box.found("plum", source=path) == [".venv/lib/site-packages/a/b.py"]
+
+
 @pytest.mark.slow
 def test_the_index_follows_the_disk_and_the_rules(box):
     box.write("docs/a.md", "apple")

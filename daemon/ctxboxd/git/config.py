@@ -109,7 +109,7 @@ class GitConfig:
 
     def _text_of(self, file: str) -> str:
         self.stamps[file] = stamp(file)
-        return read_text_or_empty(file)
+        return "" if file == os.devnull else read_text_or_empty(file)
 
     def _read(self, file: str) -> None:
         for name, value in _settings(self._text_of(file)):

@@ -104,18 +104,24 @@ class IgnoredPaths:
     """Answers for any path below `root`. It reads each ignore file once.
 
     Inside a submodule or a nested repository, that repository's own rules apply. Where there is no repository,
-    what a tool can rebuild counts as ignored too.
+    what a tool can rebuild counts as ignored too, unless `ignores_rebuildable` is false.
     """
 
     def __init__(
-        self, root: str, git: GitLayout | None, home: str, env: Mapping[str, str], removed: dict[str, str] | None = None
+        self,
+        root: str,
+        git: GitLayout | None,
+        home: str,
+        env: Mapping[str, str],
+        removed: dict[str, str] | None = None,
+        ignores_rebuildable: bool = True,
     ) -> None:
         """`home` and `env` are the caller's. `removed` maps each deleted .gitignore to a copy of it."""
         self._root = root
         self._home = home
         self._env = env
         self._removed = removed or {}
-        self._ignores_rebuildable = git is None
+        self._ignores_rebuildable = ignores_rebuildable and git is None
         # For `has_changed`: the stamps of the files that were read, and the answers of `is_tracked`.
         self._stamps: dict[str, Stamp] = {}
         self._tracked_answers: dict[_Checkout, dict[str, bool]] = {}
@@ -225,6 +231,6 @@ class IgnoredPaths:
 
 
 def _load(file: str, folder: str, ignore_case: bool) -> IgnoreFiles:
-    if not (content := _read(file).removeprefix(BOM_UTF8)):
+    if file == os.devnull or not (content := _read(file).removeprefix(BOM_UTF8)):
         return ()
     return ((folder, compile_patterns(tuple(content.decode("latin-1").split("\n")), ignore_case)),)

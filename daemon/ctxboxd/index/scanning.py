@@ -18,6 +18,8 @@ _IGNORED = "ignored"
 _EXCLUDED = "excluded"
 # These are left out even if git tracks them. A committed node_modules is still other people's code.
 _NEVER_INDEXED = frozenset((".git", ".hg", ".svn", "node_modules"))
+# A source such as `.venv` is rebuildable as a whole, and was still asked for. In it, only these are left out too.
+_CLUTTER = frozenset(("__pycache__", ".venv", ".DS_Store"))
 # A change to one of these can change what is ignored anywhere below it.
 _RULE_FILES = ("/.gitignore", "/.git")
 # In a folder, files with these suffixes aren't even read, because they can be most of its bytes.
@@ -51,13 +53,14 @@ class Scan:
         self._awaited_paths: set[str] = set()
         # For a folder that exists, git's rules.
         self._ignored: IgnoredPaths | None = None
+        self._is_rebuildable = is_rebuildable(source.within or source.location)
         if source.kind == "file":
             self._watch_for(self._root, self._real_root)
             self._add_file(source.name, self._root, self._real_root)
         elif os.path.isdir(self._root):
             checkout = find_checkout(self._root)
             git = claimed_layout(checkout) if checkout else None
-            self._ignored = IgnoredPaths(self._root, git, allowed.home, allowed.git_env)
+            self._ignored = IgnoredPaths(self._root, git, allowed.home, allowed.git_env, ignores_rebuildable=False)
             self._walk(self._ignored)
         else:
             self._watch_for(self._root)
@@ -125,11 +128,9 @@ class Scan:
     def _visit(self, ignored: IgnoredPaths, path: str, is_folder: bool, is_link: bool) -> bool:
         """Adds the path to `files` or to `skipped`, or returns True for a folder that is to be entered."""
         relative = self._relative(path)
-        if (
-            path.rpartition("/")[2] in _NEVER_INDEXED
-            or ignored.ignores(path, is_folder)
-            or (is_rebuildable(relative) and not ignored.is_tracked(path))
-        ):
+        name = path.rpartition("/")[2]
+        is_clutter = name in _CLUTTER if self._is_rebuildable else is_rebuildable(relative)
+        if name in _NEVER_INDEXED or ignored.ignores(path, is_folder) or (is_clutter and not ignored.is_tracked(path)):
             self.skipped[path] = _IGNORED
         elif reason := _why_excluded(self.source, relative, is_folder):
             self.skipped[path] = reason
