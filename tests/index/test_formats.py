@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.index.chunking import cuts_of, unbreakable_spans
+from ctxboxd.index.chunking import outline
 from ctxboxd.index.extract import extract
 from ctxboxd.index.formats.base import Cut, Unreadable
 from ctxboxd.index.formats.markdown import fenced_spans
@@ -25,7 +25,7 @@ def page(html):
 def sections(content, name):
     """Returns each heading with the text that stands under it."""
     text = extract(content if isinstance(content, bytes) else content.encode(), name)
-    cuts, found = [*cuts_of(text, 2000), Cut(len(text.content), "")], {}
+    cuts, found = [*outline(text, 2000)[0], Cut(len(text.content), "")], {}
     for cut, following in pairwise(cuts):
         found[cut.heading] = found.get(cut.heading, "") + text.content[cut.offset : following.offset]
     return found
@@ -168,7 +168,7 @@ def test_asciidoc_goes_by_section():
     quotas = "Handbook > Quotas in Shop"
     assert list(found) == ["Handbook", quotas, f"{quotas} > Older title", "Handbook > Last"]
     assert found[quotas].startswith("[[quotas]]") and text.content == ASCIIDOC
-    ((start, end),) = unbreakable_spans(text)
+    ((start, end),) = outline(text, 2000)[1]
     assert ASCIIDOC[start:end].startswith(".Turning") and ASCIIDOC[start:end].endswith("enable\n----\n")
 
 
@@ -302,8 +302,8 @@ def test_any_input_gives_ordered_cuts_or_a_reason(name, data):
     content = STARTS.get(name, "") + "".join(data.draw(st.lists(st.sampled_from(PIECES[name].split("|")), max_size=40)))
     with suppress(Unreadable):
         text = extract(content.encode(), name, url="https://docs.test/")
-        cuts = cuts_of(text, 100)
-        edges = [edge for span in unbreakable_spans(text) for edge in span]
+        cuts, spans = outline(text, 100)
+        edges = [edge for span in spans for edge in span]
         for offsets in ([cut.offset for cut in cuts], edges):
             assert [0, *offsets, len(text.content)] == sorted([0, *offsets, len(text.content)])
         assert b"\0" not in "".join([text.content, *(cut.heading for cut in cuts)]).encode()

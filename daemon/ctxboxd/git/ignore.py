@@ -23,7 +23,6 @@ IgnoreFiles = tuple[tuple[str, IgnorePatterns], ...]
 
 @lru_cache(256)
 def compile_patterns(lines: tuple[str, ...], ignore_case: bool = False) -> IgnorePatterns:
-    """Returns the compiled patterns, from a cache."""
     return IgnorePatterns(lines, ignore_case)
 
 

@@ -8,12 +8,9 @@ from typing import NamedTuple
 
 _HEADER_BYTES = 12
 # An entry begins with the file's stat data, which includes its mode. The object id, flags and path follow.
-_STAT_BYTES = 40
-_MODE_OFFSET = 24
+_STAT_BYTES, _MODE_OFFSET = 40, 24
 # Bits in the first byte of an entry's flags.
-_ASSUME_UNCHANGED = 0x80
-_EXTENDED = 0x40
-_STAGE = 0x30
+_ASSUME_UNCHANGED, _EXTENDED, _STAGE = 0x80, 0x40, 0x30
 # A bit in the first byte of its extended flags.
 _SKIP_WORKTREE = 0x40
 
@@ -34,10 +31,7 @@ class IndexEntry(NamedTuple):
 
 
 def _id_size(index: bytes) -> int:
-    """Returns the size of an object id: 20 bytes, or 32 in a SHA-256 repository.
-
-    The first entry shows which, because its flags hold the length of its path.
-    """
+    """Returns an object id's size: 20, or 32 with SHA-256. The path length in the first entry's flags shows which."""
     at = _HEADER_BYTES + _STAT_BYTES + 20
     flags = int.from_bytes(index[at : at + 2])
     path = at + (4 if flags >> 8 & _EXTENDED else 2) + (index[7:8] == b"\4")

@@ -1,4 +1,4 @@
-"""Reads a repository's HEADs, index files and object store without running git. Call these from a thread."""
+"""Reads a repository's folders, HEADs, index and objects. Running git would obey its config. Call from a thread."""
 
 import glob
 import mmap

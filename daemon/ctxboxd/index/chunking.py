@@ -1,4 +1,4 @@
-"""Divides a text into chunks, which joined together are that text again. No I/O."""
+"""Turns a file's or a page's bytes into text, and divides that into chunks, which joined are the text again. No I/O."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -27,10 +27,7 @@ class Chunk(NamedTuple):
 
 
 def _sections(content: str, cuts: list[Cut], joins_titles: bool) -> Iterator[tuple[int, int, str]]:
-    """Yields the start, end and heading of each section.
-
-    With `joins_titles`, a section that is only a title is joined to its first subsection.
-    """
+    """Yields each section's start, end and heading. `joins_titles` joins a lone title to its first subsection."""
     start = 0
     last = Cut(len(content), "")
     for cut, following in pairwise([Cut(0, ""), *cuts, last]):
@@ -60,13 +57,11 @@ def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     """Yields the text's chunks in order. `chunk_size` is their largest size, in tokens."""
     content = text.content
     size = chunk_size * CHARACTERS_PER_TOKEN
-    fences = unbreakable_spans(text)
     is_code = text.format == "code"
+    cuts, fences = outline(text, size)
+    names: list[tuple[int, str]] = []
     if is_code:
         cuts, names = definitions_in(content, text.suffix, size)
-    else:
-        cuts = cuts_of(text, size)
-        names = []
     line = 1
     for start, end, heading in _sections(content, cuts, joins_titles=not is_code):
         while start < end:
@@ -77,23 +72,18 @@ def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
             line, start = line + piece.count("\n"), stop
 
 
-def cuts_of(text: Text, size: int) -> list[Cut]:
-    """Returns where the sections begin, for any format but code. `size` is a chunk's largest size in characters."""
-    if text.format == "json":
-        return json_paths.cuts(text.content, size)
-    if text.format == "openapi":
-        return openapi.cuts(text.content) or json_paths.cuts(text.content, size)
-    if text.format == "asciidoc":
-        return asciidoc.scan(text.content).cuts
-    if text.format == "markdown":
-        return list(markdown.cuts(text.content))
-    if text.format == "rst":
-        return list(rst.cuts(text.content))
-    return []
-
-
-def unbreakable_spans(text: Text) -> list[tuple[int, int]]:
-    """Returns the start and end of each block of code in a document, in order and without overlap."""
-    if text.format == "asciidoc":
-        return asciidoc.scan(text.content).listings
-    return markdown.fenced_spans(text.content) if text.format == "markdown" else []
+def outline(text: Text, size: int) -> tuple[list[Cut], list[tuple[int, int]]]:
+    """Returns where a document's sections begin, and the spans of its blocks of code. `size` is in characters."""
+    content = text.content
+    match text.format:
+        case "json":
+            return json_paths.cuts(content, size), []
+        case "openapi":
+            return openapi.cuts(content) or json_paths.cuts(content, size), []
+        case "asciidoc":
+            return asciidoc.scan(content)
+        case "markdown":
+            return list(markdown.cuts(content)), markdown.fenced_spans(content)
+        case "rst":
+            return list(rst.cuts(content)), []
+    return [], []

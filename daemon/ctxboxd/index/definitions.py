@@ -2,7 +2,7 @@
 
 import re
 import time
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from tree_sitter import Node, Parser
 
@@ -13,8 +13,7 @@ from ctxboxd.index.grammars import GRAMMARS, Grammar, without_macros
 _MAX_PARSED_SIZE = 4 << 20
 _MAX_MEAN_LINE_LENGTH = 500
 # The time that parsing one file may take.
-_PARSE_SECONDS = 0.5
-_PARSE_SECONDS_PER_BYTE = 4e-6
+_PARSE_SECONDS, _PARSE_SECONDS_PER_BYTE = 0.5, 4e-6
 _PIECE_BYTES = 1 << 14
 _MAX_DEPTH = 40
 _MAX_HEADING_LENGTH = 300
@@ -34,16 +33,10 @@ _DEFINITION = re.compile(
     r"|defmodule|object|protocol|type|sub) ([\w.:?!-]{1,100})|([\w:-]{1,100})(?=\(\) ?\{| <- function))",
     re.MULTILINE,
 )
-
-
 # "titled" is a call such as `it("adds", …)`, and "" is a node that defines nothing.
 _Kind = Literal["function", "container", "value", "titled", ""]
-
-
-class Definitions(NamedTuple):
-    cuts: list[Cut]
-    # The offset and the unqualified name of each definition.
-    names: list[tuple[int, str]]
+# A file's cuts, and the offset and unqualified name of each definition.
+Definitions = tuple[list[Cut], list[tuple[int, str]]]
 
 
 def _unqualified(qualified: str) -> str:
@@ -61,8 +54,7 @@ class _DefinitionFinder:
         self.cuts: list[tuple[int, str, bool]] = []
         self.names: list[tuple[int, str]] = []
         # The offset of the latest comments and attributes, and their last row.
-        self._preamble_start = 0
-        self._preamble_row = _NO_ROW
+        self._preamble_start, self._preamble_row = 0, _NO_ROW
         self._namespaces: set[str] = set()
         # The latest name, if it is only an overload's signature.
         self._last_overload = ""
@@ -204,15 +196,15 @@ def _in_characters(source: bytes, labelled: list[tuple[int, str]]) -> list[tuple
 
 
 def _by_pattern(content: str) -> Definitions:
-    found = Definitions([], [])
+    cuts, names = [], []
     enclosing = ""
     for match in _DEFINITION.finditer(content):
         name = (match[2] or match[3]).rstrip(":")
         if not match[1]:
             enclosing = name
-        found.cuts.append(Cut(match.start(), f"{enclosing}.{name}" if match[1] and enclosing else name))
-        found.names.append((match.end() - 1, _unqualified(name)))
-    return found
+        cuts.append(Cut(match.start(), f"{enclosing}.{name}" if match[1] and enclosing else name))
+        names.append((match.end() - 1, _unqualified(name)))
+    return cuts, names
 
 
 def definitions_in(content: str, suffix: str, size: int) -> Definitions:
@@ -224,7 +216,7 @@ def definitions_in(content: str, suffix: str, size: int) -> Definitions:
     finder = _DefinitionFinder(source, grammar, size)
     finder.visit_children(_parse(without_macros(source) if grammar.loader == "cpp" else source, grammar), "")
     cuts = [Cut(*cut) for cut in _in_characters(source, finder.final_cuts())]
-    return Definitions(cuts, _in_characters(source, sorted(finder.names)))
+    return cuts, _in_characters(source, sorted(finder.names))
 
 
 _MAX_NAME_LENGTH = 120

@@ -12,8 +12,8 @@ from ctxboxd.support.decoding import decode
 Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
 
 _CODE_SUFFIXES = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
-    java kt cs swift scala sh bash
-    zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto bzl nix ps1 cfg conf"""
+    java kt cs swift scala sh bash zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto
+    bzl nix ps1 cfg conf"""
 # A file without a known suffix is recognised by its name, or by the interpreter on its first line.
 _BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
 _RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
@@ -41,8 +41,6 @@ _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 
 
 class Text(NamedTuple):
-    """A document's text, ready to be chunked."""
-
     content: str
     format: Format
     # For code: the file's suffix, without its dot.
@@ -128,13 +126,11 @@ def extract(
         suffix = _implied_suffix(name, text) or suffix
     kind = _detect_format(suffix, media_type, text)
     if kind == "html":
-        from ctxboxd.index.formats.html import page
+        from ctxboxd.index.formats import html
 
-        text = page.convert(text, url)
-        kind = "markdown"
+        text, kind = html.convert(text, url), "markdown"
     elif kind == "notebook":
-        text = notebook.convert(text)
-        kind = "markdown"
+        text, kind = notebook.convert(text), "markdown"
     elif kind != "code":
         text = unicodedata.normalize("NFC", text)
     if "\\u" in text and (kind == "json" or (kind == "openapi" and openapi.is_json(text))):

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxbox.system import SYSTEM
+from ctxboxd.index import writer
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.knowledge_base import KnowledgeBase
 from ctxboxd.index.sources import Source, check_source_name
@@ -49,7 +50,7 @@ class Page(NamedTuple):
     last_modified: str = ""
 
 
-def parse_url(text: str) -> httpx.URL:
+def _parse_url(text: str) -> httpx.URL:
     try:
         url = httpx.URL(text.strip())
         if url.scheme in ("http", "https") and url.host and 0 < (url.port or 1) < 65536:
@@ -59,7 +60,7 @@ def parse_url(text: str) -> httpx.URL:
     raise BadArguments(f"{text[:200]!r} is not an http:// or https:// URL. For a local file, use ctx_index.")
 
 
-def without_login(url: httpx.URL) -> str:
+def _without_login(url: httpx.URL) -> str:
     return str(url.copy_with(userinfo=b""))
 
 
@@ -72,10 +73,7 @@ async def checked_route(
     """
     named = kind_of_name(host)
     addresses = [] if proxied or named == "forbidden" else await resolver(host, port)
-    kinds: set[Kind] = set(map(kind_of, addresses))
-    if named:
-        kinds.add(named)
-    kinds = kinds or {"public"}
+    kinds: set[Kind] = {kind for kind in (named, *map(kind_of, addresses)) if kind} or {"public"}
     if "forbidden" in kinds:
         raise Refusal(f"Refused: {host} is a link-local or metadata address, which is never fetched.")
     if came_from == "public" and kinds != {"public"}:
@@ -97,7 +95,7 @@ def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
     return httpx.create_ssl_context(trust_env=False)
 
 
-async def download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict[str, str]]) -> Page:
+async def _download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict[str, str]]) -> Page:
     """Returns the page, after any redirects. `validators` maps the cached URL to its conditional headers."""
     came_from: Kind | None = None
     try:
@@ -107,20 +105,20 @@ async def download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict
                 port = url.port or (443 if url.scheme == "https" else 80)
                 proxy = proxy_for(url.scheme, url.host, port, rules.env)
                 host = url.raw_host.decode()
-                conditions = validators.get(without_login(url), {})
+                conditions = validators.get(_without_login(url), {})
                 addresses, came_from = await checked_route(host, port, bool(proxy), came_from, resolve)
                 answer = await _get(url, addresses, proxy.geturl() if proxy else None, rules, conditions)
                 if isinstance(answer, Page):
                     return answer
                 url = answer
     except (trio.TooSlowError, httpx.TimeoutException):
-        raise Refusal(f"{without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later.") from None
+        raise Refusal(f"{_without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later.") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, zlib.error) as error:
         raise Refusal(
-            f"Can't fetch {without_login(url)}: {_first_message(error)}. "
+            f"Can't fetch {_without_login(url)}: {_first_message(error)}. "
             "Check the URL, your network and your proxy settings."
         ) from None
-    raise Refusal(f"Gave up at {without_login(url)} after {rules.max_redirects} redirects (limits.redirects).")
+    raise Refusal(f"Gave up at {_without_login(url)} after {rules.max_redirects} redirects (limits.redirects).")
 
 
 def _first_message(error: BaseException) -> str:
@@ -166,11 +164,7 @@ def _retry_advice(retry_after: str) -> str:
 
 
 def _window_bits(encoding: str, first_byte: int) -> int:
-    """Returns zlib's `wbits` for a body.
-
-    Some servers send deflate without zlib's header. No compressor begins a raw stream the way zlib or gzip
-    begin.
-    """
+    """Returns zlib's `wbits`. Some servers send deflate without a header, which no raw stream can pass for."""
     has_header = encoding != "deflate" or first_byte & 0x0F == 8 or first_byte == 0x1F
     return zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS
 
@@ -179,18 +173,19 @@ async def _read_response(
     url: httpx.URL, response: httpx.Response, max_bytes: int, conditional: bool
 ) -> Page | httpx.URL:
     headers = response.headers
+    shown = _without_login(url)
     if response.has_redirect_location:
-        return parse_url(str(url.join(headers["location"])))
+        return _parse_url(str(url.join(headers["location"])))
     if response.status_code == 304 and conditional:
-        return Page(without_login(url), None)
+        return Page(shown, None)
     if not response.is_success:
         raise Refusal(
-            f"{without_login(url)} answered {response.status_code} {response.reason_phrase}. Nothing was indexed."
+            f"{shown} answered {response.status_code} {response.reason_phrase}. Nothing was indexed."
             + _retry_advice(headers.get("retry-after", "").strip())
         )
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
-        raise Refusal(f"{without_login(url)} is compressed with {encoding}, which is unsupported.")
+        raise Refusal(f"{shown} is compressed with {encoding}, which is unsupported.")
     decompressor = None
     body = bytearray()
     async for data in response.aiter_raw():
@@ -199,14 +194,11 @@ async def _read_response(
             data = decompressor.decompress(data, max_bytes + 1 - len(body))
         body += data
         if len(body) > max_bytes:
-            raise Refusal(
-                f"{without_login(url)} is over limits.fetchedBodyBytes ({max_bytes:,}). "
-                "Download it, and index the file."
-            )
+            raise Refusal(f"{shown} is over limits.fetchedBodyBytes ({max_bytes:,}). Download it, and index the file.")
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     validators = headers.get("etag", ""), headers.get("last-modified", "")
     etag, last_modified = (value if value.isascii() else "" for value in validators)
-    return Page(without_login(url), bytes(body), media_type, response.charset_encoding, etag, last_modified)
+    return Page(shown, bytes(body), media_type, response.charset_encoding, etag, last_modified)
 
 
 class IndexedPage(NamedTuple):
@@ -216,38 +208,35 @@ class IndexedPage(NamedTuple):
     status: str
 
 
-def page_source(address: str, name: str | None, chunk_size: int) -> Source:
-    """Returns the source for a page that is yet to be fetched."""
-    location = without_login(parse_url(address))
-    return Source(name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size)
-
-
 async def index_page(
     base: KnowledgeBase,
     address: str,
-    wanted: Source,
+    name: str | None,
+    chunk_size: int,
     rules: FetchRules,
     max_age_ms: int | None,
     report: Callable[[str], None],
 ) -> IndexedPage:
     """Indexes a page, unless the cached copy is young enough or unchanged. A `max_age_ms` of None skips the cache."""
-    url = parse_url(address)
+    url = _parse_url(address)
+    location = _without_login(url)
+    wanted = Source(name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size)
     rules.check_host(url.host)
     cached = None
     validators = {}
     for old in await trio.to_thread.run_sync(base.reader.sources, wanted.name):
-        is_same_page = (old.kind, old.location, old.chunk_size) == ("url", wanted.location, wanted.chunk_size)
+        is_same_page = (old.kind, old.location, old.chunk_size) == ("url", location, chunk_size)
         if is_same_page and max_age_ms is not None:
             cached = old
-            rules.check_host(parse_url(old.final_url).host)
+            rules.check_host(_parse_url(old.final_url).host)
             if 0 <= (age := time.time() - old.indexed) * 1000 < max_age_ms:
                 return IndexedPage(old, True, f"cached {age / 60:.0f} min ago")
             conditions = {"If-None-Match": old.etag, "If-Modified-Since": old.last_modified}
             validators = {old.final_url: {header: value for header, value in conditions.items() if value}}
     report("downloading")
-    page = await download(url, rules, validators)
+    page = await _download(url, rules, validators)
     if page.body is None and cached:
-        await base.define(replace(cached, indexed=time.time()))
+        await base.write(writer.define, replace(cached, indexed=time.time()))
         return IndexedPage(cached, True, "cached, and unchanged")
     report("indexing")
     source = replace(wanted, indexed=time.time(), final_url=page.url, etag=page.etag, last_modified=page.last_modified)

@@ -59,7 +59,7 @@ _JAVASCRIPT = Grammar(
         method_signature abstract_method_signature"""
     ),
     wrappers=_types(
-        """export_statement lexical_declaration variable_declaration expression_statement ambient_declaration"""
+        "export_statement lexical_declaration variable_declaration expression_statement ambient_declaration"
     ),
     nests=True,
 )
@@ -72,7 +72,7 @@ _GO = Grammar(
 )
 _RUST = Grammar(
     "rust",
-    functions=_types("""function_item function_signature_item struct_item enum_item union_item macro_definition"""),
+    functions=_types("function_item function_signature_item struct_item enum_item union_item macro_definition"),
     containers=_types("impl_item trait_item mod_item"),
     values=_types("const_item static_item type_item"),
     separator="::",
@@ -88,13 +88,12 @@ _JAVA = Grammar(
 )
 _C = Grammar(
     "c",
-    functions=_types("""function_definition type_definition enum_specifier preproc_function_def concept_definition"""),
+    functions=_types("function_definition type_definition enum_specifier preproc_function_def concept_definition"),
     containers=_types("struct_specifier union_specifier class_specifier namespace_definition"),
     values=_types("preproc_def declaration alias_declaration"),
     wrappers=_types("template_declaration"),
     separator="::",
 )
-_CPP = _C._replace(loader="cpp")
 _CSHARP = Grammar(
     "c_sharp",
     functions=_types(
@@ -119,7 +118,7 @@ _PHP = Grammar(
     "php:language_php",
     functions=_types("function_definition method_declaration"),
     containers=_types(
-        """class_declaration interface_declaration trait_declaration enum_declaration namespace_definition"""
+        "class_declaration interface_declaration trait_declaration enum_declaration namespace_definition"
     ),
     values=_types("const_element enum_case"),
     wrappers=_types("const_declaration"),
@@ -127,7 +126,7 @@ _PHP = Grammar(
     after_namespace="\\",
 )
 
-# The grammar for each suffix. A `.h` may be either language, and C++'s grammar reads nearly all of C.
+# A `.h` may be either language, and C++'s grammar reads nearly all of C.
 GRAMMARS = {
     suffix: grammar
     for suffixes, grammar in {
@@ -139,7 +138,7 @@ GRAMMARS = {
         "rs": _RUST,
         "java": _JAVA,
         "c": _C,
-        "h cc cpp cxx hh hpp hxx": _CPP,
+        "h cc cpp cxx hh hpp hxx": _C._replace(loader="cpp"),
         "cs": _CSHARP,
         "rb rake": _RUBY,
         "php": _PHP,

@@ -13,8 +13,7 @@ from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.terms import pattern_of
 from ctxboxd.support.text import clean, head, printable, shorten, size_of
 
-_MAX_PASSAGE_BYTES = 1000
-_MIN_PASSAGE_BYTES = 68
+_MAX_PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 1000, 68
 # A search for one identifier shows this many lines from where it occurs.
 _LINES_FOR_A_NAME = 5
 _COMMENT = re.compile(r"\s*(?:#(?!\s*define)|//|/?\*|--|\"\"\")")
@@ -22,8 +21,6 @@ _FOOTERS = {"tool": "ctx_read(id, lines) opens a hit", "command": "ctxbox read S
 
 
 class Hit(msgspec.Struct, rename="camel"):
-    """One chunk of a document that matches a query."""
-
     # What ctx_read takes as its id.
     source: str
     heading: str
@@ -41,11 +38,10 @@ class QueryResult(msgspec.Struct):
 
 
 class QueryHits(NamedTuple):
-    """The hits for one query, with the terms by which their passages are chosen."""
+    """The hits for one query, the terms that choose their passages, and the identifier if that is the whole query."""
 
     answer: QueryResult
     terms: list[str]
-    # The identifier, if that is all of the query.
     name: str = ""
 
 
@@ -122,24 +118,15 @@ def _is_identifier(name: str, hit: Hit) -> bool:
 
 
 def _label(hit: Hit, heading_size: int) -> str:
-    """Returns the line above a passage, which gives its source, its lines and its heading."""
     heading = hit.heading if size_of(hit.heading) <= heading_size else "…" + hit.heading[-heading_size // 3 :]
     location = f"{hit.source} · lines {hit.first_line}-{hit.last_line}"
     return printable(f"--- {location} · {heading}" if heading else f"--- {location}")
 
 
 def _title(answer: QueryResult) -> str:
-    """Returns the line above a query's hits, which gives the query and any spelling corrections."""
     fixed = "".join(f' ("{typo}" read as "{word}")' for typo, word in answer.corrections.items())
     query = shorten(" ".join(answer.query.split()), 100)
     return printable(f"## {query}{fixed}{'' if answer.hits else ': no hits'}")
-
-
-class _LabelledHit(NamedTuple):
-    # The index of the query that found it.
-    query: int
-    hit: Hit
-    label: str
 
 
 def render(found: list[QueryHits], budget: int, reader: Reader = "tool") -> str:
@@ -151,29 +138,29 @@ def render(found: list[QueryHits], budget: int, reader: Reader = "tool") -> str:
     max_bytes = budget - size_of_lines(titles) - len(_FOOTERS[reader]) - 45
     ranks = sorted((rank, query) for query, item in enumerate(found) for rank in range(len(item.answer.hits)))
     heading_size = 200 if max_bytes > 300 * len(ranks) else 60
-    hits = ((query, found[query].answer.hits[rank]) for rank, query in ranks)
-    ranked = [_LabelledHit(query, hit, _label(hit, heading_size)) for query, hit in hits]
+    hits = {(rank, query): found[query].answer.hits[rank] for rank, query in ranks}
+    labels = {key: _label(hit, heading_size) for key, hit in hits.items()}
     trial = Packer(max_bytes)
-    shown = list(takewhile(lambda item: trial.take(size_of(item.label) + 2 + _MIN_PASSAGE_BYTES), ranked))
-    dropped = ranked[len(shown) :]
+    shown = list(takewhile(lambda key: trial.take(size_of(labels[key]) + 2 + _MIN_PASSAGE_BYTES), ranks))
+    dropped = ranks[len(shown) :]
     patterns = [pattern_of(sorted(item.terms, key=len)[:60]) for item in found]
 
-    def cut_to_passage(item: _LabelledHit, size: int) -> str:
-        chosen = _passage(item.hit, patterns[item.query], found[item.query].name, size)
-        item.hit.snippet = "\n".join(line.text for line in chosen)
+    def cut_to_passage(rank: int, query: int, size: int) -> str:
+        chosen = _passage(hits[rank, query], patterns[query], found[query].name, size)
+        hits[rank, query].snippet = "\n".join(line.text for line in chosen)
         return "\n".join(numbered(*line) for line in chosen)
 
-    packer = Packer(max_bytes - sum(size_of(item.label) + 2 for item in shown))
+    packer = Packer(max_bytes - sum(size_of(labels[key]) + 2 for key in shown))
     texts = {}
-    for item, share in packer.shares(sorted(shown, key=lambda item: len(item.hit.snippet))):
-        texts[id(item)] = cut_to_passage(item, min(_MAX_PASSAGE_BYTES, share))
-        packer.charge(size_of(texts[id(item)]))
-    for item in dropped:
-        cut_to_passage(item, _MIN_PASSAGE_BYTES)
+    for key, share in packer.shares(sorted(shown, key=lambda key: len(hits[key].snippet))):
+        texts[key] = cut_to_passage(*key, min(_MAX_PASSAGE_BYTES, share))
+        packer.charge(size_of(texts[key]))
+    for key in dropped:
+        cut_to_passage(*key, _MIN_PASSAGE_BYTES)
 
     lines = []
     for query, title in enumerate(titles):
-        lines += [title, *(f"{item.label}\n{texts[id(item)]}" for item in shown if item.query == query)]
+        lines += [title, *(f"{labels[rank, own]}\n{texts[rank, own]}" for rank, own in shown if own == query)]
     if dropped:
         lines.append(f"… {len(dropped)} more hits didn't fit the budget")
     if shown:

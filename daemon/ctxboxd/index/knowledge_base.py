@@ -19,8 +19,7 @@ from ctxboxd.index.semantic import ModelWorkers, SemanticSearch
 from ctxboxd.index.sources import Permission, Source, check_source_name
 from ctxboxd.index.store import Damaged, Outdated
 from ctxboxd.index.sync import CATCH_UP_SECONDS, Syncer, SyncResult
-from ctxboxd.index.writer import migrate
-from ctxboxd.support.background import run_logged
+from ctxboxd.support.background import run_forever, run_logged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.workers import WorkerPool
 
@@ -34,11 +33,10 @@ Arguments = TypeVarTuple("Arguments")
 
 
 class KnowledgeBase:
-    """Searches and changes one project's index. `run` does its background work."""
-
     def __init__(self, folder: str, workers: WorkerPool, model_workers: ModelWorkers) -> None:
         self.path = f"{folder}/{store.FILE_NAME}"
         self.reader = StoreReader(self.path)
+        self.lifetime = trio.CancelScope()
         # The warnings for the next reply, as an ordered set.
         self.notes: dict[str, None] = {}
         # How often the store has been set aside or migrated.
@@ -49,37 +47,39 @@ class KnowledgeBase:
         self.semantic = SemanticSearch(self.path, model_workers)
         self._source_locks: dict[str, trio.Lock] = {}
         # The syncers, by their checkouts' roots. The least recently used comes first.
-        self._syncers: dict[str, tuple[Syncer, trio.CancelScope]] = {}
+        self._syncers: dict[str, Syncer] = {}
         self._new_roots, self._roots_to_start = trio.open_memory_channel[str](_MAX_SYNCERS * 100)
 
     async def run(self) -> None:
+        """Does the background work until `lifetime` is cancelled, and then closes the store."""
+        with self.lifetime:
+            await run_forever(self._run_tasks)
+        await trio.to_thread.run_sync(self.reader.close)
+
+    async def _run_tasks(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self.semantic.run)
             async for root in self._roots_to_start:
                 if root in self._syncers:
-                    nursery.start_soon(run_logged, self._run_syncer, root, *self._syncers[root])
+                    nursery.start_soon(run_logged, self._run_syncer, root, self._syncers[root])
 
-    async def _run_syncer(self, root: str, syncer: Syncer, scope: trio.CancelScope) -> None:
+    async def _run_syncer(self, root: str, syncer: Syncer) -> None:
         try:
-            with scope:
+            with syncer.lifetime:
                 await syncer.run()
                 await self.tidy()
         finally:
-            if self._syncers.get(root) == (syncer, scope):
+            if self._syncers.get(root) is syncer:
                 del self._syncers[root]
 
     def syncer(self, allowed: Permission) -> Syncer:
         """Returns the syncer of the caller's checkout, and starts one if there is none."""
-        root = allowed.root
-        if root in self._syncers:
-            syncer, scope = self._syncers.pop(root)
-        else:
-            syncer, scope = Syncer(self, allowed), trio.CancelScope()
-            self._new_roots.send_nowait(root)
-        self._syncers[root] = syncer, scope
+        if (syncer := self._syncers.pop(allowed.root, None)) is None:
+            syncer = Syncer(self, allowed)
+            self._new_roots.send_nowait(allowed.root)
+        self._syncers[allowed.root] = syncer
         for oldest in [*self._syncers][:-_MAX_SYNCERS]:
-            _, scope = self._syncers.pop(oldest)
-            scope.cancel()
+            self._syncers.pop(oldest).lifetime.cancel()
         syncer.use_rules(allowed)
         return syncer
 
@@ -121,10 +121,6 @@ class KnowledgeBase:
             raise Refusal(f"Nothing was indexed: the content is {why}.") from None
         return source, SyncResult(changed=1, removed=0, skipped={})
 
-    async def define(self, source: Source) -> None:
-        """Replaces a source's definition, and leaves its documents as they are."""
-        await self.write(writer.define, source)
-
     async def purge_as_asked(self, name: str, everything: bool, root: str) -> int:
         """Purges the source that a user named, or all, and returns how many. A name must exist even with all."""
         sources = await trio.to_thread.run_sync(self.reader.sources)
@@ -153,7 +149,7 @@ class KnowledgeBase:
             try:
                 return await own.sync(source, report)
             finally:
-                for other, _ in self._syncers.values():
+                for other in self._syncers.values():
                     if other is not own:
                         other.mark_stale({source.name})
                 # If the store is damaged or outdated, the sync's own error says so.
@@ -168,7 +164,7 @@ class KnowledgeBase:
     async def _after_change(self, sources_changed: bool) -> None:
         """Wakes the background work. `sources_changed` says that a file or folder may have been added or removed."""
         listed = await trio.to_thread.run_sync(self.reader.save_source_list) if sources_changed else None
-        for syncer, _ in self._syncers.values():
+        for syncer in self._syncers.values():
             if listed is not None:
                 syncer.keep_only(listed)
             syncer.wake()
@@ -191,7 +187,7 @@ class KnowledgeBase:
             async with self._recovering:
                 if isinstance(error, Damaged | Outdated) and generation == self.generation:
                     await self._migrate_or_replace(error, allowed)
-                    for syncer, _ in self._syncers.values():
+                    for syncer in self._syncers.values():
                         syncer.mark_stale()
                     self.generation += 1
         return generation != self.generation
@@ -199,7 +195,7 @@ class KnowledgeBase:
     async def _migrate_or_replace(self, error: BaseException, allowed: Permission) -> None:
         if isinstance(error, Outdated):
             try:
-                await self.write(migrate, await trio.to_thread.run_sync(allowed.all_checkouts))
+                await self.write(writer.migrate, await trio.to_thread.run_sync(allowed.all_checkouts))
                 await trio.to_thread.run_sync(self.reader.save_source_list)
                 return
             except Damaged as damage:
@@ -214,8 +210,7 @@ class KnowledgeBase:
 
     def take_notes(self, allowed: Permission) -> list[str]:
         """Returns the warnings for this caller's reply. All but a failed refresh are given only once."""
-        notes = list(self.notes)
-        self.notes = {}
+        notes, self.notes = list(self.notes), {}
         if warning := self.syncer(allowed).failure_warning:
             notes.append(warning)
         return notes

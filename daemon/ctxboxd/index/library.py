@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import trio
 
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-
-class _OpenBase(NamedTuple):
-    base: "KnowledgeBase"
-    # Cancelling this closes the base.
-    scope: trio.CancelScope
-
-
 _MAX_OPEN = 16
 
 
@@ -40,7 +33,7 @@ class Library:
         self._querying = WorkerPool(1, niceness=0, idle_seconds=120)
         self._workers = WorkerPool(3, niceness=10, idle_seconds=60, share=2)
         # By each project's data folder. The least recently used comes first.
-        self._open: dict[str, _OpenBase] = {}
+        self._open: dict[str, KnowledgeBase] = {}
         self._in_use: list[str] = []
         self._nursery: trio.Nursery | None = None
 
@@ -55,8 +48,7 @@ class Library:
     ) -> tuple[T, list[str]]:
         """Returns the result of `work`, and the base's warnings.
 
-        If the store turns out to be damaged or outdated, it is repaired and `work` is done again. `is_exact` is
-        passed to `ScopeResolver.read_gate`.
+        A damaged or outdated store is repaired, and `work` is done again. `is_exact` is as for `read_gate`.
         """
         allowed = await trio.to_thread.run_sync(self._permission, scope, is_exact)
         if scope.data not in self._open:
@@ -83,14 +75,13 @@ class Library:
             if await trio.to_thread.run_sync(os.path.isdir, folder):
                 continue
             if moved := self._open.pop(folder, None):
-                moved.scope.cancel()
-                await trio.to_thread.run_sync(moved.base.reader.close)
+                moved.lifetime.cancel()
+                await trio.to_thread.run_sync(moved.reader.close)
 
     def _permission(self, scope: Scope, is_exact: bool = True) -> Permission:
         """Reads the caller's rules. Call this from a thread."""
         # This import is slow, so it is made here and not on the event loop.
         importlib.import_module("ctxboxd.index.knowledge_base")
-
         git = scope.workspace.git
         return Permission(
             gate=self._scopes.read_gate(scope, is_exact),
@@ -104,7 +95,7 @@ class Library:
 
     def vectors_in_use(self, folder: str) -> str | None:
         """Returns the path of the vectors that a project's model uses now, if its base is open."""
-        return known.base.semantic.vectors if (known := self._open.get(folder)) else None
+        return base.semantic.vectors if (base := self._open.get(folder)) else None
 
     @staticmethod
     def source_names(folder: str) -> list[str]:
@@ -123,20 +114,13 @@ class Library:
         assert self._nursery is not None
         if folder not in self._open:
             model_workers = ModelWorkers(self._embedding, self._querying, f"{self._scopes.paths.data}/models")
-            base = KnowledgeBase(folder, self._workers, model_workers)
-            self._open[folder] = _OpenBase(base, trio.CancelScope())
-            self._nursery.start_soon(run_logged, self._run_until_closed, *self._open[folder])
+            self._open[folder] = KnowledgeBase(folder, self._workers, model_workers)
+            self._nursery.start_soon(run_logged, self._open[folder].run)
         self._open[folder] = self._open.pop(folder)
         self._in_use.append(folder)
         try:
-            yield self._open[folder].base
+            yield self._open[folder]
         finally:
             self._in_use.remove(folder)
             for idle in [name for name in list(self._open)[:-_MAX_OPEN] if name not in self._in_use]:
-                self._open.pop(idle).scope.cancel()
-
-    @staticmethod
-    async def _run_until_closed(base: "KnowledgeBase", scope: trio.CancelScope) -> None:
-        with scope:
-            await run_forever(base.run)
-        await trio.to_thread.run_sync(base.reader.close)
+                self._open.pop(idle).lifetime.cancel()

@@ -14,14 +14,10 @@ _COMPOUND = re.compile(r"[^\W_]+(?:(?:[-._/]|::)+[^\W_]+)*")
 _NAME = re.compile(r"[^\W\d]\w*")
 _KEYWORD = r"(?:def|class|function|func|fn|struct|type|interface) +"
 _ONE_NAME = re.compile(rf"\s*(?:{_KEYWORD})?[`@$]?\w+(?:(?:\.|::|#|->|\\)\w+)*[?!=]?(?:\(\))?`?\s*")
-_MAX_TERMS = 48
-_MAX_NAMES = 16
-_MAX_SYMBOLS = 8
+_MAX_TERMS, _MAX_NAMES, _MAX_SYMBOLS = 48, 16, 8
 
 
 class Query(NamedTuple):
-    """A query, taken apart into the kinds of term that are searched for."""
-
     words: list[str]
     # Pairs of characters, and single ones, from scripts that don't space their words.
     unspaced: list[str]
@@ -70,13 +66,11 @@ def _symbols(text: str) -> list[str]:
 
 
 def _names(text: str) -> dict[str, float]:
-    """Returns the words that may name something in code, each with how likely that is."""
     names: dict[str, float] = {}
     text = re.sub(_KEYWORD, "", text, count=1) if _ONE_NAME.fullmatch(text) else text
     for match in _NAME.finditer(text):
         name = match[0]
-        before = text[: match.start()]
-        after = text[match.end() :]
+        before, after = text[: match.start()], text[match.end() :]
         is_spelt_as_code = "_" in name or (name[1:] != name[1:].lower() and not name.isupper())
         is_marked = after.startswith(("(", "`")) or bool(re.search(r"\w(?:\.|::|#|->)$|@$", before[-3:]))
         is_qualifier = bool(re.match(r"(?:\.|::|#|->|\\)\w", after))

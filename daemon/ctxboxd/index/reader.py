@@ -43,20 +43,15 @@ class StoredFile(NamedTuple):
 
 
 class IndexedDocument(NamedTuple):
-    """A document, as `ctx_read` needs it."""
-
     id: int
     source: str
     path: str | None
-    # Whether the file has changed since it was indexed.
     has_changed: bool
     size: int
     encoding: str
 
 
 class Totals(NamedTuple):
-    """How much of a source one checkout has."""
-
     documents: int
     chunks: int
     size: int
@@ -131,7 +126,6 @@ class StoreReader:
         return f"{sources}, {human_size(os.path.getsize(self.path))}, integrity check passed"
 
     def sources(self, name: str | None = None) -> list[Source]:
-        """Returns all sources, or the one with that name."""
         with self._searcher() as searcher:
             return store.sources_in(searcher.db, name)
 
@@ -174,13 +168,11 @@ class StoreReader:
             return dict(searcher.db.execute(query, (checkout, source)))
 
     def has_text(self, checkout: str) -> bool:
-        """Whether the checkout has any document to search."""
         query = f"SELECT 1 FROM {_FILES_AND_DOCUMENTS} WHERE {_IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
         with self._searcher() as searcher:
             return bool(searcher.db.execute(query, (checkout,)).get)
 
     def document(self, name: str, checkout: str) -> IndexedDocument:
-        """Finds a document by its name or its path."""
         query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_FILES_AND_DOCUMENTS}
             WHERE {_IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
         inside = f"""SELECT places.name FROM {_FILES_AND_DOCUMENTS}
@@ -211,8 +203,7 @@ class StoreReader:
                 scores = rerank(query, ranking, selected)
                 scores = final_order(scores, searcher.origins(scores), query, searcher.code_share)
                 hits = list(islice(_hits(searcher.db, scores, allowed, stale), limit))
-                answer = QueryResult(query, hits, ranking.corrections)
-                found.append(QueryHits(answer, ranking.terms, ranking.name))
+                found.append(QueryHits(QueryResult(query, hits, ranking.corrections), ranking.terms, ranking.name))
         return found, stale
 
 
@@ -232,8 +223,7 @@ def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[
         FROM chunks CROSS JOIN places USING (document) WHERE {_IN_CHECKOUT} AND id = ?2"""
     seen = set()
     for chunk, score in scores.items():
-        rows = list(db.execute(query, (allowed.checkout, chunk)))
-        for source, name, path, stamp, heading, first, last, text in rows:
+        for source, name, path, stamp, heading, first, last, text in list(db.execute(query, (allowed.checkout, chunk))):
             if path:
                 if (current := _current_stamp(path)) != stamp:
                     stale.setdefault(source, set()).add(path)
@@ -303,7 +293,7 @@ _CHUNKS_PER_BLOCK = 128
 
 def _document_stream(db: apsw.Connection, document: int, name: str) -> Stream:
     """Returns a document's text as a stream, joined from its chunks."""
-    ids = store.column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
+    ids = column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
     if not ids:
         raise Refusal(f"{name} was indexed anew just now. Read it again.")
 
@@ -311,13 +301,12 @@ def _document_stream(db: apsw.Connection, document: int, name: str) -> Stream:
         query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
         for start in range(0, len(ids), _CHUNKS_PER_BLOCK):
             block = ids[start : start + _CHUNKS_PER_BLOCK]
-            yield "".join(store.column(db, query, block[0], block[-1], document)).encode()
+            yield "".join(column(db, query, block[0], block[-1], document)).encode()
 
     first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
     size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
-    ends_line = text.endswith("\n")
     lines = first_line + text.removesuffix("\n").count("\n")
-    return Stream("text", lambda: to_blocks(pieces()), size, lines, ends_line)
+    return Stream("text", lambda: to_blocks(pieces()), size, lines, text.endswith("\n"))
 
 
 def read_document(path: str, name: str, document: IndexedDocument, selection: ReadRequest, budget: int) -> str:

@@ -1,7 +1,6 @@
 """Puts scored chunks in their final order. No I/O.
 
-Source comes before tests and docs, unless the query asks for those, and many files come before many parts of
-one.
+Source comes before tests and docs, unless the query asks for those. Many files come before many parts of one.
 """
 
 import re
@@ -53,10 +52,6 @@ def role_of(name: str, is_code: bool) -> Role:
     return "source" if is_code and not _DOCS.search(name) else "docs"
 
 
-def roles_asked_for(query: str) -> set[Role]:
-    return {role for role, pattern in _ASKS_FOR.items() if pattern.search(query[:2000])}
-
-
 # The score of each chunk, by its id.
 Scores = dict[int, float]
 
@@ -66,13 +61,10 @@ _NOT_ASKED_FOR = 0.8
 # If a smaller share of its documents is code, an index is a manual with a few scripts, and roles don't count.
 MIN_CODE_SHARE = 0.1
 # The factor for each further hit in one file.
-_REPEAT_IN_CODE = 0.5
-_REPEAT_IN_PROSE = 0.9
+_REPEAT_IN_CODE, _REPEAT_IN_PROSE = 0.5, 0.9
 
 
 class ChunkOrigin(NamedTuple):
-    """The document that a chunk is from."""
-
     document: int
     name: str
     is_code: bool
@@ -86,7 +78,7 @@ def best_first(scores: Scores) -> Scores:
 
 
 def _role_weights(query: str) -> dict[Role | None, float]:
-    asked = roles_asked_for(query)
+    asked = {role for role, pattern in _ASKS_FOR.items() if pattern.search(query[:2000])}
     others = _NOT_ASKED_FOR if asked else 1
     return {role: 1 if role in asked else weight * others for role, weight in _ROLE_WEIGHTS.items()}
 

@@ -66,7 +66,6 @@ class Scan:
             self._watch_for(self._root)
 
     def is_affected_by(self, path: str) -> bool:
-        """Whether a file event for this path can change the listing."""
         if self.skipped.get(path) in (_IGNORED, _EXCLUDED) and not path.endswith("/.gitignore"):
             return False
         if self._ignored is None:

@@ -1,19 +1,19 @@
-"""Scores chunks by their words. Code is also scored by its whole file and by the names that it defines.
-
-Call this from a thread.
-"""
+"""Scores chunks by their words, and code also by its whole file and the names that it defines. Call from a thread."""
 
 import difflib
+import math
+import re
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cache
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.index.matching import MAX_SCORED_ROWS, FullTextTable, headed_by
-from ctxboxd.index.query import Query, parse_query, phrase
+from ctxboxd.index.formats.base import HEADING_SEPARATOR
+from ctxboxd.index.query import Query, any_of, parse_query, phrase
 from ctxboxd.index.rerank import MIN_CODE_SHARE, ChunkOrigin, Scores, best_first, role_of
 from ctxboxd.index.store import as_json, column
 from ctxboxd.index.words import (
@@ -27,35 +27,138 @@ from ctxboxd.index.words import (
     words_in,
 )
 
+# Scoring costs microseconds a row. If more rows than this match, only those with a rarer term are scored.
+_MAX_SCORED_ROWS = 4000
+
+
+class _FullTextTable:
+    """Scores one FTS5 table by BM25, at a cost that doesn't grow with how common a word is."""
+
+    def __init__(self, db: apsw.Connection, name: str, column_weights: str) -> None:
+        self._db = db
+        self._name = name
+        self._column_weights = column_weights
+        self._frequencies: dict[str, int] = {}
+        self.row_count = 0
+        # An SQL condition on the rowid that every search obeys. It is empty, or begins with AND.
+        self.row_filter = ""
+
+    def reset(self, row_count: int) -> None:
+        """Forgets the cached frequencies. Call this when the table has changed."""
+        self._frequencies = {}
+        self.row_count = row_count
+
+    def frequency(self, phrase: str) -> int:
+        """Returns the number of rows that have the phrase."""
+        if phrase not in self._frequencies:
+            if len(self._frequencies) > 50_000:
+                self._frequencies = {}
+            query = f"SELECT count(*) FROM {self._name} WHERE {self._name} MATCH ?"
+            self._frequencies[phrase] = self._db.execute(query, (phrase,)).get
+        return self._frequencies[phrase]
+
+    def rarity(self, phrase: str) -> float:
+        """Returns the phrase's inverse document frequency."""
+        return math.log(self.row_count / (self.frequency(phrase) or 1)) if self.row_count else 0
+
+    def split(self, phrases: list[str], max_rows: int) -> tuple[list[str], list[str]]:
+        """Divides the phrases that occur into the rarest, which together match at most `max_rows`, and the rest."""
+        present = sorted(filter(self.frequency, dict.fromkeys(phrases)), key=self.frequency)
+        count = max(1, bisect_right([*accumulate(map(self.frequency, present))], max_rows))
+        return (present, []) if self.row_count <= max_rows else (present[:count], present[count:])
+
+    def best(self, phrases: list[str], depth: int) -> Scores:
+        """Returns the best `depth` rows. Rows that have only common phrases aren't scored."""
+        rare, common = self.split(phrases, _MAX_SCORED_ROWS)
+        if not common:
+            return self.top(rare, depth)
+        scores = self.top([f"{any_of(rare)} AND {any_of(common)}"], depth)
+        if len(scores) < depth or len(rare) > 1:
+            scores = self.top(rare, depth) | scores
+        return best_first(scores)
+
+    def top(self, phrases: list[str], depth: int, extra_filter: str = "") -> Scores:
+        """Returns the best `depth` rows that have any of the phrases. `extra_filter` is like `row_filter`."""
+        if not phrases:
+            return {}
+        # If a word is nearly everywhere, only the newest rows are scored.
+        matching = f"""SELECT rowid, -bm25({self._name}, {self._column_weights}) AS score FROM {self._name}
+            WHERE {self._name} MATCH ? {self.row_filter} {extra_filter} ORDER BY rowid DESC LIMIT ?"""
+        best = f"SELECT * FROM ({matching}) ORDER BY score DESC, 1 LIMIT ?"
+        return dict(self._db.execute(best, (any_of(phrases), 4 * _MAX_SCORED_ROWS, depth)))
+
+
+_ROUTE = re.compile(r"[A-Za-z]{3,7} /\S*")
+_MAX_HEADINGS = 2000
+# The score for `a.b` where the heading ends in `b`, and `a` is in the heading or else in the file's path.
+_BY_HEADING, _BY_PATH = 1.0, 0.6
+# The factor for each chunk of a section but its first.
+_LATER_CHUNK = 0.8
+
+
+def _heading_score(parts: list[str], heading: str, path: str) -> float:
+    """Scores a heading against a dotted name. A Go package or a Python module is named only by the path."""
+    *qualifiers, name = parts
+    *above, own = re.findall(r"\w+", heading) or [""]
+    if own != name:
+        return 0
+    if qualifiers[-1] in above:
+        return _BY_HEADING
+    return _BY_PATH / (1 + len(above)) if qualifiers[-1] in re.findall(r"\w+", path)[-3:] else 0
+
+
+def _headed_by(db: apsw.Connection, text: str, query: Query, row_filter: str) -> Scores:
+    """Scores, up to 1, the chunks whose heading is what a query such as `Ruleset.eval` or `GET /pets` names."""
+    text = text.strip()
+    parts = [part for part in re.findall(r"\w+", text.rpartition(" ")[2]) if part != "prototype"]
+    is_route = _ROUTE.fullmatch(text)
+    words = []
+    if is_route:
+        words = words_in(text)
+    elif query.is_one_name and len(parts) > 1:
+        words = words_in(parts[-1])
+    if not words:
+        return {}
+    matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {row_filter} LIMIT {_MAX_HEADINGS}"
+    rows = f"""SELECT chunks.id, heading, name FROM chunks CROSS JOIN documents ON documents.id = document
+        WHERE chunks.id IN ({matching}) ORDER BY chunks.id"""
+    found = {}
+    seen = set()
+    for chunk, heading, path in db.execute(rows, (f"heading : {phrase(*words)}",)):
+        if is_route:
+            titles = (title.lower().split()[:2] for title in heading.split(HEADING_SEPARATOR))
+            score = _BY_HEADING if text.lower().split() in titles else 0
+        else:
+            score = _heading_score(parts, heading, path)
+        if score:
+            found[chunk] = score * _LATER_CHUNK if (heading, path) in seen else score
+            seen.add((heading, path))
+    return found
+
+
 # The least number of candidates that each step keeps.
 _DEPTH = 100
 # Reciprocal rank fusion: its constant, and the weights of the hits on longer words that contain a query's word.
 # The first weight is for a word that isn't in the index, and the second for one that is but has few hits.
 _RRF_K = 20
-_PARTIAL_WEIGHT = 1.0
-_WHOLE_WORD_WEIGHT = 0.2
+_PARTIAL_WEIGHT, _WHOLE_WORD_WEIGHT = 1.0, 0.2
 _MAX_COMPLETIONS = 40
 # The weight of two query words that stand side by side in a chunk.
 _NEIGHBOUR_WEIGHT = 0.25
 
 # Pseudo-relevance feedback: a long question is also scored by the words that its best hits share.
 _FEEDBACK_WEIGHT = 0.35
-_FEEDBACK_CHUNKS = 4
-_FEEDBACK_WORDS = 10
+_FEEDBACK_CHUNKS, _FEEDBACK_WORDS = 4, 10
 _FEEDBACK_MIN_QUERY_WORDS = 5
 
 # In a long document, a short chunk is marked down by a power of its size. Sizes are in bytes.
-_LONG_DOCUMENT = 20_000
-_SHORT_CHUNK = 1000
-_SHORT_CHUNK_EXPONENT = 0.3
+_LONG_DOCUMENT, _SHORT_CHUNK, _SHORT_CHUNK_EXPONENT = 20_000, 1000, 0.3
 
 # The whole file's share in the score of a chunk of code, and how many of the best files always get a candidate.
-_FILE_SHARE = 0.55
-_BEST_FILES = 20
+_FILE_SHARE, _BEST_FILES = 0.55, 20
 # BM25 marks a long file down more than it deserves, since more happens in it. A power of its size gives some back.
 _SIZE_EXPONENT = 0.06
-_SMALL_FILE = 2000
-_LARGE_FILE = 100_000
+_SMALL_FILE, _LARGE_FILE = 2000, 100_000
 # The bonuses for defining a name in the query, for defining the name that is the whole query, and for being in a
 # file that the query names.
 _DEFINITION_BONUS = 0.15
@@ -64,8 +167,7 @@ _NAMED_FILE_BONUS = 0.3
 # The share of a definition's bonus that needs the exact spelling.
 _EXACT_SHARE = 0.8
 # If a name has more definitions than this, only those that are already candidates get the bonus.
-_MAX_DEFINITIONS = 40
-_MAX_DEFINITIONS_OF_ONLY_NAME = 600
+_MAX_DEFINITIONS, _MAX_DEFINITIONS_OF_ONLY_NAME = 40, 600
 
 
 class DocumentFilter(NamedTuple):
@@ -83,8 +185,6 @@ class DocumentFilter(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """The result of searching for one query by its words."""
-
     # Chunk ids, best first, with scores that fall from 1.
     scores: Scores
     # What to look for in a hit's text.
@@ -102,8 +202,6 @@ _CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
 
 
 class Searcher:
-    """Ranks chunks over one connection."""
-
     def __init__(self, db: apsw.Connection) -> None:
         self.db = db
         self._version = -1
@@ -112,8 +210,8 @@ class Searcher:
         # The latest filters, by checkout and `source` argument. Working one out looks at every document.
         self.filters: dict[tuple[str, str | None], DocumentFilter] = {}
         # The numbers are the BM25 weights of each table's columns.
-        self._chunks = FullTextTable(db, "stems", "5, 1, 1, 0")
-        self._files = FullTextTable(db, "files", "6, 3, 1")
+        self._chunks = _FullTextTable(db, "stems", "5, 1, 1, 0")
+        self._files = _FullTextTable(db, "files", "6, 3, 1")
         self._origins: dict[int, ChunkOrigin] = {}
         self._tokenizer = db.fts5_tokenizer("porter", ["unicode61", "remove_diacritics", "2"])
         self._forms = {self._stem(form): group for group in IRREGULAR_FORMS for form in group}
@@ -130,14 +228,15 @@ class Searcher:
             self._chunks.reset(self.db.execute("SELECT count(*) FROM chunks").get)
             self._files.reset(self.db.execute("SELECT count(*) FROM files_docsize").get)
             documents = self.db.execute("SELECT count(*) FROM documents WHERE skipped IS NULL").get
-            self.code_share = self._files.total / (documents or 1)
+            self.code_share = self._files.row_count / (documents or 1)
 
     def rank(self, text: str, selected: DocumentFilter, limit: int) -> Ranking:
         """Scores the chunks for one query, of which the caller wants `limit` hits."""
         self._chunks.row_filter = selected.condition(_CHUNKS_OF)
         self._files.row_filter = selected.condition("{}")
         self._origins = {}
-        query, depth = parse_query(text), max(_DEPTH, 3 * limit)
+        query = parse_query(text)
+        depth = max(_DEPTH, 3 * limit)
 
         unknown = [word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)]
         partial = {word: found for word in unknown if (found := self._completions(word))}
@@ -146,10 +245,10 @@ class Searcher:
         words += [form for word in words for form in self._irregular_forms(word)]
         phrases = self._phrases(query, words, [word for word in unknown if len(word) == 2])
         by_stems = self._by_stems(query, phrases, depth)
-        if self._files.total:
+        if self._files.row_count:
             by_stems = self._add_code_scores(by_stems, query, phrases)
 
-        if headed := headed_by(self.db, text, query, self._chunks.row_filter):
+        if headed := _headed_by(self.db, text, query, self._chunks.row_filter):
             best = max(by_stems.values(), default=0) or 1
             boosted = {chunk: by_stems.get(chunk, 0) + best * score for chunk, score in headed.items()}
             by_stems = best_first(by_stems | boosted)
@@ -189,7 +288,7 @@ class Searcher:
         phrases = [*distinct.values(), *(phrase(*parts) for parts in query.identifiers)]
         phrases += [phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*" for pair in query.unspaced]
         phrases += [phrase(symbol_token(symbol)) for symbol in query.symbols]
-        if self._files.total:
+        if self._files.row_count:
             # Code runs words together, and people write them apart.
             phrases += [phrase("".join(parts)) for parts in (*query.neighbours, *query.identifiers)]
             phrases += [phrase(part) for parts in query.identifiers for part in parts if part not in STOP_WORDS]
@@ -202,7 +301,7 @@ class Searcher:
         if len(scores) < 2 or self._is_about_code(scores):
             return scores
         if query.neighbours:
-            pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= MAX_SCORED_ROWS]
+            pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= _MAX_SCORED_ROWS]
             scores = _blend(scores, self._chunks.top(pairs, depth), _NEIGHBOUR_WEIGHT)
         if len(query.words) >= _FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
             related = self._chunks.best(self._feedback_phrases(scores), 3 * depth)
@@ -219,7 +318,7 @@ class Searcher:
         return best_first({chunk: score * shares.get(chunk, 1) for chunk, score in scores.items()})
 
     def _is_about_code(self, scores: Scores) -> bool:
-        origins = self.origins(scores) if self._files.total else {}
+        origins = self.origins(scores) if self._files.row_count else {}
         return bool(origins) and sum(origins[chunk].is_code for chunk in [*scores][:10]) >= 3
 
     def _add_code_scores(self, scores: Scores, query: Query, phrases: list[str]) -> Scores:
@@ -231,7 +330,7 @@ class Searcher:
         wanted -= {origin.document for origin in self.origins(scores).values()}
         if wanted or bonuses.keys() - scores.keys():
             rows = f"{_CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
-            rare, _ = self._chunks.split(phrases, 2 * MAX_SCORED_ROWS)
+            rare, _ = self._chunks.split(phrases, 2 * _MAX_SCORED_ROWS)
             scores = self._chunks.top(rare, 3 * _DEPTH, f"AND +rowid IN ({rows})") | scores
         scores = dict.fromkeys(bonuses, 0.0) | scores
         origins = self.origins(scores)
@@ -256,21 +355,16 @@ class Searcher:
         return best_first({chunk: chunk_score(chunk) for chunk in scores})
 
     def _best_source_files(self, files: Scores) -> list[int]:
-        """Returns the best files that are source, since tests can fill the top of the list until they are marked
-        down.
-        """
+        """Returns the best files that are source, since tests can fill the top of the list until the final order."""
         query = "SELECT value, name, source FROM json_each(?) JOIN documents ON documents.id = value"
         rows = self.db.execute(query, (as_json([*files][:_DEPTH]),))
         found = [number for number, name, source in rows if role_of(short_name(name, source), True) == "source"]
         return found[:_BEST_FILES]
 
     def _definition_bonuses(self, query: Query, candidates: Scores) -> Scores:
-        """Returns a bonus for each chunk that defines a name in the query.
-
-        Another spelling, or a name with many definitions, counts for less.
-        """
+        """Returns a bonus for each chunk that defines a queried name: less for another spelling or a common name."""
         found: defaultdict[int, float] = defaultdict(float)
-        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {MAX_SCORED_ROWS}"
+        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {_MAX_SCORED_ROWS}"
         max_new = _MAX_DEFINITIONS_OF_ONLY_NAME if query.is_one_name else _MAX_DEFINITIONS
         for name, certainty in query.names.items():
             exact = column(self.db, matching, phrase(spelling_token(name)))
@@ -318,7 +412,7 @@ class Searcher:
     def _by_words(self, words: list[str], depth: int) -> Scores:
         """Scores the chunks that have any of the words. Those that define one come first."""
         scores = self._chunks.top([*map(phrase, words)], depth)
-        if not scores or not self._files.total:
+        if not scores or not self._files.row_count:
             return scores
         bonuses = self._chunks.top([phrase(definition_token(word)) for word in words], depth)
         return best_first(scores | {chunk: scores.get(chunk, 0) + max(scores.values()) for chunk in bonuses})

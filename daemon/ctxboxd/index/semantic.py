@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import apsw
@@ -14,7 +15,7 @@ import trio
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.rerank import Scores, best_first
 from ctxboxd.index.search import DocumentFilter, Ranking
-from ctxboxd.index.vector_files import WEIGHTS_FILE, obtain_model, open_vectors, set_aside_if_damaged
+from ctxboxd.index.store import open_vectors, set_aside_damaged_vectors
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import stamp
 from ctxboxd.support.text import human_size
@@ -22,11 +23,10 @@ from ctxboxd.support.workers import WorkerPool
 
 # The model's share of a score. It was trained on prose: with more weight in code, it pushes the right file out of
 # the first five.
-_WEIGHT = 0.7
-_WEIGHT_BESIDE_NAMES = 0.5
-_WEIGHT_IN_CODE = 0.25
+_WEIGHT, _WEIGHT_BESIDE_NAMES, _WEIGHT_IN_CODE = 0.7, 0.5, 0.25
 # Some chunk is always the nearest. Below this similarity, one with none of the query's words is no hit.
 _MIN_SIMILARITY = 0.2
+_MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
 _RETRY_SECONDS = 60
 _QUERY_SECONDS = 10
 _DOWNLOAD_VARIABLES = ("HF_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
@@ -41,8 +41,31 @@ class ModelWorkers(NamedTuple):
 
 
 class _ModelPaths(NamedTuple):
-    folder: str
+    # The tokenizer and the weights.
+    model: tuple[str, str]
     vectors: str
+
+
+def obtain_model(name: str, cache: str, env: dict[str, str]) -> str:
+    """Returns the model's folder, and downloads the model if it isn't in `cache`. This runs in a worker."""
+    if not all(map(find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
+        raise Refusal('the extra is not installed; in the ctxbox checkout, run pip install ".[semantic]"')
+    if name.startswith("/"):
+        if missing := [file for file in _MODEL_FILES if not os.path.isfile(f"{name}/{file}")]:
+            raise Refusal(f"{name} has no {missing[0]}; correct search.model")
+        return name
+    os.environ.update(env | {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"})
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    try:
+        found = [try_to_load_from_cache(name, file, cache_dir=cache) for file in _MODEL_FILES]
+        if not all(isinstance(path, str) for path in found):
+            found = [hf_hub_download(name, file, cache_dir=cache) for file in _MODEL_FILES]
+    except Exception as error:  # The library raises many kinds of error, and all mean the same here.
+        raise Refusal(
+            f"{name} can't be downloaded ({' '.join(str(error).split())[:200]}); check search.model"
+        ) from None
+    return os.path.dirname(str(found[0]))
 
 
 def in_worker(function: str, *arguments: Any) -> Any:
@@ -113,8 +136,7 @@ class SemanticSearch:
         may_retry = retry or time.monotonic() - self._failed_at > _RETRY_SECONDS
         if model != self.model or (self.problem and may_retry):
             self.model = model
-            self.problem = None
-            self._ready = None
+            self.problem = self._ready = None
             self._working.cancel()
             self.wake()
 
@@ -151,14 +173,15 @@ class SemanticSearch:
         workers, ready = self._workers.embedding, self._ready
         if ready is None:
             folder = await workers.run(obtain_model, model, self._workers.models_dir, self._env)
-            version = await trio.to_thread.run_sync(stamp, f"{folder}/{WEIGHTS_FILE}")
+            tokenizer, weights = (f"{folder}/{file}" for file in _MODEL_FILES)
+            version = await trio.to_thread.run_sync(stamp, weights)
             # Other weights in the same folder, known by their size and time, get vectors of their own.
             name = hashlib.sha256(repr((folder, version and version[1:3])).encode()).hexdigest()[:12]
-            ready = _ModelPaths(folder, f"{os.path.dirname(self._store)}/vectors-{name}.db")
-            await workers.run(set_aside_if_damaged, ready.vectors)
+            ready = _ModelPaths((tokenizer, weights), f"{os.path.dirname(self._store)}/vectors-{name}.db")
+            await workers.run(set_aside_damaged_vectors, ready.vectors)
         last: int | None = 0
         while last is not None and await trio.Path(self._store).exists():
-            last = await workers.run(in_worker, "embed_next", self._store, ready.vectors, ready.folder, last)
+            last = await workers.run(in_worker, "embed_next", self._store, ready.vectors, ready.model, last)
             self._ready = ready
 
     def rerank(self, query: str, ranking: Ranking, selected: DocumentFilter) -> Scores:
@@ -167,7 +190,7 @@ class SemanticSearch:
             return ranking.scores
 
         async def ask() -> Any:
-            paths = self._store, ready.vectors, ready.folder
+            paths = self._store, ready.vectors, ready.model
             arguments = *paths, query[:2000], list(ranking.scores), selected.documents, selected.is_inverted
             with trio.move_on_after(_QUERY_SECONDS):
                 return await self._workers.querying.run(in_worker, "similarities", *arguments)

@@ -15,7 +15,6 @@ from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
 
-DEFAULT_CHUNK_SIZE = 500
 # Raise this when files are chunked differently. Each file is then read again.
 _CHUNKING_VERSION = 2
 # How the store names the main checkout, and all checkouts at once. It names a linked worktree by its path.
@@ -33,7 +32,7 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The path relative to its checkout, if it is in one. The source then stands for that path in every checkout.
     within: str = ""
     encoding: str = ""
-    chunk_size: int = DEFAULT_CHUNK_SIZE
+    chunk_size: int = 500
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     # The time when it was last indexed completely, or 0 if that has never finished.

@@ -1,7 +1,8 @@
-"""Creates, opens and checks a project's SQLite store. Call these functions from a thread or a worker."""
+"""Creates, opens and checks a project's SQLite store, and the vectors beside it. Call from a thread or a worker."""
 
 import glob
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -15,6 +16,7 @@ from ctxboxd.index.sources import Source
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
+FILE_NAME = "knowledge.db"
 FORMAT = 2
 _STEMMED = "content='', contentless_delete=1, tokenize='porter unicode61 remove_diacritics 2'"
 
@@ -42,7 +44,7 @@ INSERT INTO stems (stems, rank) VALUES ('hashsize', 8388608);
 INSERT INTO files (files, rank) VALUES ('hashsize', 8388608);
 INSERT INTO fragments (fragments, rank) VALUES ('hashsize', 8388608);
 """
-SCHEMA = f"""
+_SCHEMA = f"""
 CREATE TABLE sources (name TEXT PRIMARY KEY, definition TEXT NOT NULL);
 {DOCUMENTS_SCHEMA}
 CREATE TABLE chunks (
@@ -53,11 +55,8 @@ CREATE INDEX chunks_by_document ON chunks (document, digest);
 {FULL_TEXT_SCHEMA}
 PRAGMA user_version = {FORMAT};
 """
-TABLES = {"sources", "documents", "places", "chunks", "stems", "files", "words", "fragments"}
-TABLES_OF_FORMAT_1 = {"sources", "documents", "chunks", "stems", "trigrams", "words"}
-
-
-FILE_NAME = "knowledge.db"
+_TABLES = {"sources", "documents", "places", "chunks", "stems", "files", "words", "fragments"}
+_TABLES_OF_FORMAT_1 = {"sources", "documents", "chunks", "stems", "trigrams", "words"}
 
 # These errors are the disk's or another process's doing, and say nothing about the store itself.
 _UNUSABLE = (apsw.IOError, apsw.ReadOnlyError, apsw.CantOpenError, apsw.PermissionsError, apsw.BusyError)
@@ -97,7 +96,7 @@ def _is_sound(path: str) -> bool:
         with closing(apsw.Connection(path, apsw.SQLITE_OPEN_READONLY)) as db:
             tables = set(column(db, "SELECT name FROM sqlite_schema"))
             db.execute("SELECT count(definition) FROM sources").fetchall()
-            is_whole = tables >= (TABLES if db.pragma("user_version") > 1 else TABLES_OF_FORMAT_1)
+            is_whole = tables >= (_TABLES if db.pragma("user_version") > 1 else _TABLES_OF_FORMAT_1)
             return is_whole and db.execute("PRAGMA integrity_check(1)").get == "ok"
     except _UNUSABLE:
         return True
@@ -113,7 +112,6 @@ def _check_version(version: int, path: str) -> None:
 
 
 def check_format(db: apsw.Connection) -> None:
-    """Raises unless the store has the current format."""
     try:
         _check_version(version := db.pragma("user_version"), db.filename)
     except Refusal:
@@ -144,7 +142,7 @@ def _create_draft(path: str) -> str:
     with closing(apsw.Connection(draft)) as db:
         db.pragma("auto_vacuum", "incremental")
         with db:
-            db.execute(SCHEMA)
+            db.execute(_SCHEMA)
             for source in _saved_sources(path):
                 define(db, source)
         db.pragma("journal_mode", "wal")
@@ -167,7 +165,7 @@ def create(path: str) -> None:
 def replace_damaged(path: str) -> str:
     """Sets the store aside once a new one is ready, and returns where it went."""
     draft = _create_draft(path)
-    aside = set_aside(path)
+    aside = _set_aside(path)
     os.rename(draft, path)
     return aside
 
@@ -214,10 +212,10 @@ def connect_to_read(path: str) -> apsw.Connection:
     except (*_UNUSABLE, apsw.FullError):
         if os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal"):
             raise
-    return apsw.Connection(uri(path, "immutable=1"), apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
+    return apsw.Connection(_uri(path, "immutable=1"), apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI)
 
 
-def uri(path: str, option: str) -> str:
+def _uri(path: str, option: str) -> str:
     return f"file:{quote(os.fsencode(path))}?{option}"
 
 
@@ -252,12 +250,10 @@ def column(db: apsw.Connection, query: str, *values: str | int) -> list[Any]:
 
 
 def define(db: apsw.Connection, source: Source) -> None:
-    """Adds or replaces a source's definition."""
     db.execute("REPLACE INTO sources VALUES (?, ?)", (source.name, msgspec.json.encode(source).decode()))
 
 
 def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
-    """Returns all sources, or the one with that name."""
     where, values = ("WHERE name = ?", (name,)) if name is not None else ("ORDER BY name", ())
     rows = db.execute(f"SELECT definition FROM sources {where}", values)
     return [msgspec.json.decode(definition, type=Source) for (definition,) in rows]
@@ -270,7 +266,7 @@ def read_names(path: str) -> list[str]:
     return []
 
 
-def set_aside(path: str) -> str:
+def _set_aside(path: str) -> str:
     """Renames a damaged database and its side files, and returns its new name."""
     aside = damaged_name(path)
     for suffix in ("-wal", "-shm", ""):
@@ -282,3 +278,35 @@ def set_aside(path: str) -> str:
 def remove_set_aside(folder: str) -> None:
     """Deletes the damaged databases that were set aside, which still hold their text."""
     _remove(*glob.glob(f"{glob.escape(folder)}/*.db.damaged-*"))
+
+
+def open_vectors(store: str, vectors: str) -> apsw.Connection:
+    """Opens or creates a database of vectors, with the store attached."""
+    db = apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_CREATE | apsw.SQLITE_OPEN_URI)
+    db.set_busy_timeout(30_000)
+    db.pragma("journal_mode", "wal")
+    db.pragma("synchronous", "normal")
+    db.execute("CREATE TABLE IF NOT EXISTS vectors (digest INTEGER PRIMARY KEY, vector BLOB NOT NULL)")
+    db.execute("ATTACH ? AS store", (_uri(store, "mode=rw"),))
+    return db
+
+
+def forget_unused_vectors(store: str) -> None:
+    """Erases the vectors of deleted chunks, because much of a text can be worked out from its vector."""
+    for path in glob.glob(f"{glob.escape(os.path.dirname(store))}/vectors-*.db"):
+        with suppress(apsw.CorruptError, apsw.NotADBError), closing(open_vectors(store, path)) as db:
+            db.execute("DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM chunks); DETACH store")
+            rewrite(db)
+
+
+def set_aside_damaged_vectors(vectors: str) -> None:
+    """Sets damaged vectors aside, so that they are made again. This runs in a worker."""
+    try:
+        with closing(apsw.Connection(vectors, apsw.SQLITE_OPEN_READWRITE)) as db:
+            if db.execute("PRAGMA quick_check(1)").get == "ok":
+                return
+    except (apsw.CorruptError, apsw.NotADBError):
+        pass
+    except apsw.Error:  # The file is absent or busy, which is no damage.
+        return
+    print(f"damaged vectors were set aside as {_set_aside(vectors)}", file=sys.stderr)

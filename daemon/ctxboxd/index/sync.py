@@ -25,35 +25,26 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
-_BATCH_BYTES = 1 << 19
-_BATCH_FILES = 200
+_BATCH_BYTES, _BATCH_FILES = 1 << 19, 200
 _BATCH_TIMEOUT_SECONDS = 600
 # How long a call waits for known changes to be indexed, and how long it waits in a new checkout or branch.
-CATCH_UP_SECONDS = 1.0
-_BRANCH_SWITCH_SECONDS = 10.0
+CATCH_UP_SECONDS, _BRANCH_SWITCH_SECONDS = 1.0, 10.0
 # Without a watcher, searches rescan the files. The gap between rescans is as long as one takes, but at most this.
 _MAX_RESCAN_GAP_SECONDS = 5
 # After this long without a change, the store is tidied.
 _QUIET_SECONDS = 1.0
 # Unless a call is waiting, a refresh is followed by a pause of this many times its length. A log that is written
 # all the time then costs little.
-_PAUSE_FACTOR = 200
-_MAX_PAUSE_SECONDS = 600
+_PAUSE_FACTOR, _MAX_PAUSE_SECONDS = 200, 600
 
 
 class _WritePlan(NamedTuple):
-    """What must be written to bring a source up to date."""
-
     # Each batch is one transaction, after which the source is still incomplete.
     batches: list[list[ScannedFile]]
     # These files are written in the transaction that marks the source complete, so a small source needs only one.
     last: list[ScannedFile]
     # The names of the files to remove.
     gone: list[str]
-
-    @property
-    def file_count(self) -> int:
-        return sum(map(len, self.batches)) + len(self.last)
 
 
 def _plan_writes(files: list[ScannedFile], stored: dict[str, StoredFile], recipe: str) -> _WritePlan:
@@ -75,8 +66,6 @@ def _plan_writes(files: list[ScannedFile], stored: dict[str, StoredFile], recipe
 
 
 class SyncResult(NamedTuple):
-    """How many of a source's files were new or changed, how many were removed, and which were left out."""
-
     changed: int
     removed: int
     # The reason for each file that was left out.
@@ -123,6 +112,7 @@ class Syncer:
     def __init__(self, base: SharedIndex, allowed: Permission) -> None:
         self._base = base
         self._allowed = allowed
+        self.lifetime = trio.CancelScope()
         self._watcher = FolderWatcher(self._files_changed, self._watch_changed)
         # The latest scan of each source, by name.
         self._scans: dict[str, Scan] = {}
@@ -133,18 +123,14 @@ class Syncer:
         self._stale: dict[str, set[str] | None] = {}
         self._everything_stale = True
         # How many marks have been made, and how many of those have been refreshed.
-        self._marks = 1
-        self._marks_done = 0.0
+        self._marks, self._marks_done = 1, 0.0
         # `_wake` tells `run` that there is work, `_urgent` ends its pause, and `_refreshed` is set by each refresh.
-        self._wake = trio.Event()
-        self._urgent = trio.Event()
-        self._refreshed = trio.Event()
+        self._wake, self._urgent, self._refreshed = trio.Event(), trio.Event(), trio.Event()
         # Without a watcher, a search rescans the files first, but not again before this time.
         self._next_rescan = 0.0
 
         # The syncs under way that a caller asked for, and those that take too long to wait for.
-        self._requested_syncs = 0
-        self._long_syncs = 0
+        self._requested_syncs = self._long_syncs = 0
         # The scopes of the waiting calls, which are cancelled when a long sync begins.
         self._waiting: set[trio.CancelScope] = set()
         # After a branch switch, calls wait until this time even for a long sync.
@@ -227,9 +213,8 @@ class Syncer:
 
     async def _mark_unwatched_changes(self) -> None:
         # The watcher reports a branch switch only a moment later, which is too late for the search that follows it.
-        has_switched = self._allowed.head != self._head
-        self._head = self._allowed.head
-        if has_switched:
+        if has_switched := self._allowed.head != self._head:
+            self._head = self._allowed.head
             self._switch_deadline = trio.current_time() + _BRANCH_SWITCH_SECONDS
         is_rescan_due = self._watcher.problem and time.monotonic() > self._next_rescan
         if has_switched or self.failure_warning or is_rescan_due:
@@ -253,8 +238,7 @@ class Syncer:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watcher.run)
             while await trio.to_thread.run_sync(os.path.isdir, self._allowed.root):
-                self._wake = trio.Event()
-                self._urgent = trio.Event()
+                self._wake, self._urgent = trio.Event(), trio.Event()
                 marks = self._marks
                 generation = self._base.generation
                 started = trio.current_time()
@@ -335,12 +319,13 @@ class Syncer:
             self._scans[source.name] = scan
             self._rewatch()
         plan = _plan_writes(scan.files, stored, source.recipe)
+        total = sum(map(len, plan.batches)) + len(plan.last)
         done = changed = 0
 
         async def write(batches: Iterable[list[ScannedFile]], definition: Source, gone: list[str]) -> None:
             nonlocal done, changed
             for batch in batches:
-                report(f"indexed {done:,} of {plan.file_count:,} files")
+                report(f"indexed {done:,} of {total:,} files")
                 arguments = definition, checkout, batch, gone, allowed.gate, allowed.max_file_bytes
                 with trio.move_on_after(_BATCH_TIMEOUT_SECONDS) as deadline:
                     count = await self._base.write(writer.put_files, *arguments)
@@ -357,7 +342,7 @@ class Syncer:
                     shared = iter(plan.batches)
                     for _ in range(2):
                         nursery.start_soon(write, shared, replace(source, indexed=0), [])
-        if plan.file_count or plan.gone or earlier != [source] or not source.indexed:
+        if total or plan.gone or earlier != [source] or not source.indexed:
             await write([plan.last], replace(source, indexed=time.time()), plan.gone)
             stored = await trio.to_thread.run_sync(reader.files, source.name, checkout, names)
         reasons = {file.path: stored[file.name].skipped for file in scan.files if file.name in stored}

@@ -15,7 +15,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from ctxboxd.index.vector_files import TOKENIZER_FILE, WEIGHTS_FILE, open_vectors
+from ctxboxd.index.store import open_vectors
 from ctxboxd.support.errors import Refusal
 
 _MAX_TOKENS = 256
@@ -25,23 +25,22 @@ _FEEDBACK_MIN_QUERY_WORDS = 12
 _FEEDBACK_CHUNKS = 3
 _FEEDBACK_MIN_SHARE = 0.6
 # How many chunks are compared exactly, and how many of the nearest are returned.
-_SHORTLIST = 2000
-_NEAREST = 100
+_SHORTLIST, _NEAREST = 2000, 100
 # A model with a vocabulary this small knows one language. Words of another break into more tokens than this.
 _MONOLINGUAL_VOCABULARY = 60_000
 _MAX_TOKENS_PER_WORD = 2.2
 
 
 class _EmbeddingModel:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, tokenizer: str, weights: str) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 3
         try:
-            self._tokenizer = Tokenizer.from_file(f"{folder}/{TOKENIZER_FILE}").compile()
-            self._session = onnxruntime.InferenceSession(f"{folder}/{WEIGHTS_FILE}", options, ["CPUExecutionProvider"])
+            self._tokenizer = Tokenizer.from_file(tokenizer).compile()
+            self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
         except Exception as error:  # Both libraries raise bare exceptions.
-            raise Refusal(f"the model in {folder} can't be loaded: {str(error)[:200]}") from None
+            raise Refusal(f"the model in {os.path.dirname(tokenizer)} can't be loaded: {str(error)[:200]}") from None
 
     def tokens(self, text: str) -> list[int]:
         ids = list(self._tokenizer.encode(text[: 8 * _MAX_TOKENS], padding=None, truncation=None).ids)
@@ -65,14 +64,12 @@ class _EmbeddingModel:
         return (vector / (np.linalg.norm(vector) or 1)).astype(np.float32)
 
 
-@lru_cache(2)
-def _model(folder: str) -> _EmbeddingModel:
-    return _EmbeddingModel(folder)
+_load_model = lru_cache(2)(_EmbeddingModel)
 
 
-def embed_next(store: str, vectors: str, folder: str, after: int) -> int | None:
+def embed_next(store: str, vectors: str, model_files: tuple[str, str], after: int) -> int | None:
     """Embeds a batch of the chunks whose ids are past `after`. Returns the last one's id, or None when all are done."""
-    model = _model(folder)
+    model = _load_model(*model_files)
     with closing(open_vectors(store, vectors)) as db:
         missing = """SELECT id, digest, heading, text FROM chunks
             WHERE id > ? AND digest NOT IN (SELECT digest FROM vectors)"""
@@ -149,7 +146,7 @@ def _matrix(store: str, vectors: str, _inodes: tuple[int, int]) -> _Matrix:
 def similarities(
     store: str,
     vectors: str,
-    folder: str,
+    model_files: tuple[str, str],
     query: str,
     candidates: list[int],
     documents: tuple[int, ...],
@@ -160,7 +157,7 @@ def similarities(
     `documents` and `is_inverted` are a `DocumentFilter`. Returns None if the model doesn't know the query's
     language, or too few chunks have vectors.
     """
-    model = _model(folder)
+    model = _load_model(*model_files)
     if not model.understands(query):
         return None
     matrix = _matrix(store, vectors, (os.stat(store).st_ino, os.stat(vectors).st_ino))

@@ -47,10 +47,7 @@ IRREGULAR_FORMS = tuple(tuple(group.split("/")) for group in _IRREGULAR.split())
 
 
 def _character_pairs(run: re.Match[str]) -> str:
-    """Returns a run of characters as overlapping pairs.
-
-    Each character begins one token, so a prefix search also finds a word of one character.
-    """
+    """Returns overlapping pairs. Each character begins one, so a prefix search finds a word of one character too."""
     return f" {' '.join(map(add, run[0], run[0][1:] + ' '))} "
 
 
@@ -122,44 +119,26 @@ def one_edit_away(word: str) -> set[str]:
 _MAX_FILE_CHARACTERS = 400_000
 
 
-class ChunkRow(NamedTuple):
-    """One chunk's columns in `stems`."""
-
-    heading: str
-    body: str
-    defined: str
-
-
-class FileRow(NamedTuple):
-    """The columns in `files` of one document of code."""
-
-    path: str
-    names: str
-    body: str
-
-
 class FullTextEntry(NamedTuple):
     """All that the full-text tables hold of one document."""
 
-    rows: list[ChunkRow]
-    # The `name` column of each row.
-    name: str
-    # None unless the document is code.
-    file_row: FileRow | None
+    # Each chunk's columns in `stems`: heading, body, name and defined.
+    rows: list[tuple[str, str, str, str]]
+    # For code, its columns in `files`: path, names and body.
+    file_row: tuple[str, str, str] | None
     words: set[str]
 
 
 def short_name(name: str, source: str) -> str:
-    """Returns a document's name without the folders above its source, which say nothing about it.
-
-    Only a source outside the project has those, because it is named by its whole path.
-    """
+    """Returns a document's name without the folders above its source, which one outside the project has."""
     if not name.startswith("/"):
         return name
     return name.removeprefix(os.path.dirname(source.rstrip("/"))).lstrip("/")
 
 
 def full_text_entry(name: str, chunks: Iterable[Chunk], is_code: bool) -> FullTextEntry:
+    stem = os.path.splitext(os.path.basename(name))[0]
+    indexed_name = for_index(stem)[0] if is_code else segmented(stem)
     rows = []
     names = list[str]()
     words = set[str]()
@@ -168,11 +147,10 @@ def full_text_entry(name: str, chunks: Iterable[Chunk], is_code: bool) -> FullTe
         words |= own
         heading = for_index(chunk.heading)[0] if is_code else segmented(chunk.heading)
         defined = " ".join(f"{definition_token(each)} {spelling_token(each)}" for each in chunk.names)
-        rows.append(ChunkRow(heading, body, defined))
+        rows.append((heading, body, indexed_name, defined))
         names += chunk.names
-    path, own = for_index(os.path.splitext(name)[0])
-    stem = os.path.splitext(os.path.basename(name))[0]
     if not is_code:
-        return FullTextEntry(rows, segmented(stem), None, words)
-    text = " ".join(row.body for row in rows)[:_MAX_FILE_CHARACTERS]
-    return FullTextEntry(rows, for_index(stem)[0], FileRow(path, for_index(" ".join(names))[0], text), words | own)
+        return FullTextEntry(rows, None, words)
+    path, own = for_index(os.path.splitext(name)[0])
+    text = " ".join(body for _, body, _, _ in rows)[:_MAX_FILE_CHARACTERS]
+    return FullTextEntry(rows, (path, for_index(" ".join(names))[0], text), words | own)

@@ -16,8 +16,6 @@ from ctxboxd.index.extract import Text, extract
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.secrets import SECRETS, holds_a_secret
 from ctxboxd.index.sources import ALL_CHECKOUTS, Source
-from ctxboxd.index.store import DOCUMENTS_SCHEMA, FORMAT, FULL_TEXT_SCHEMA
-from ctxboxd.index.vector_files import forget_unused_vectors
 from ctxboxd.index.words import FullTextEntry, full_text_entry, longer_words, segmented, short_name, words_in
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.support.errors import Refusal
@@ -25,8 +23,6 @@ from ctxboxd.support.files import is_within
 
 
 class ScannedFile(NamedTuple):
-    """A file that a scan found. `name` is the name of its document."""
-
     name: str
     path: str
     stamp: str
@@ -89,14 +85,11 @@ def _delete_orphans(db: apsw.Connection, documents: list[int]) -> None:
     db.execute(f"DELETE FROM documents WHERE id IN ({query})", parameters)
 
 
-def add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], FullTextEntry]]) -> None:
+def _add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], FullTextEntry]]) -> None:
     """Fills the full-text tables. Each item is a document's id, its chunks' ids and its entry."""
-    if stems := [
-        (chunk, row.heading, row.body, row.defined, entry.name)
-        for _, ids, entry in documents
-        for chunk, row in zip(ids, entry.rows, strict=True)
-    ]:
-        db.executemany("INSERT INTO stems (rowid, heading, body, defined, name) VALUES (?, ?, ?, ?, ?)", stems)
+    stems = [(chunk, *row) for _, ids, entry in documents for chunk, row in zip(ids, entry.rows, strict=True)]
+    if stems:
+        db.executemany("INSERT INTO stems (rowid, heading, body, name, defined) VALUES (?, ?, ?, ?, ?)", stems)
     if files := [(number, *entry.file_row) for number, _, entry in documents if entry.file_row]:
         db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
     words = sorted(longer_words(set[str]().union(*(entry.words for _, _, entry in documents))))
@@ -121,7 +114,7 @@ def _insert(db: apsw.Connection, source: str, documents: list[_NewDocument]) -> 
             db.executemany("INSERT INTO chunks VALUES (NULL, ?, ?, ?, ?, ?, ?)", rows)
             last = db.last_insert_rowid()
             entries.append((number, [*range(last - len(each.chunks) + 1, last + 1)], each.entry))
-    add_full_text(db, entries)
+    _add_full_text(db, entries)
     return ids
 
 
@@ -160,10 +153,7 @@ def _read_file(
 def put_files(
     path: str, source: Source, checkout: str, files: list[ScannedFile], gone: list[str], gate: ReadGate, max_bytes: int
 ) -> int:
-    """Stores one checkout's `files` and removes the names in `gone`, in one transaction.
-
-    Returns how many of the files had new text.
-    """
+    """Stores one checkout's `files` and removes those `gone`, in one transaction. Returns how many had new text."""
     with _opened(path) as db:
         read = {file.name: _read_file(db, source, file, gate, max_bytes) for file in files}
         documents = [item for item in read.values() if isinstance(item, _NewDocument)]
@@ -183,7 +173,6 @@ def put_files(
 
 
 def forget_checkout(path: str, source: str, checkout: str) -> None:
-    """Removes what one checkout has of a source."""
     with _opened(path) as db, store.writing(db):
         _delete_orphans(db, _unlink(db, "source = ? AND checkout = ?", source, checkout))
 
@@ -194,10 +183,7 @@ def define(path: str, source: Source) -> None:
 
 
 def _forget_unused_words(db: apsw.Connection) -> None:
-    """Deletes the words that no remaining text has.
-
-    The full-text table can't tell which those are, since a purged word may share its stem with one that stays.
-    """
+    """Deletes the words that no text has. FTS5 can't tell which, as a purged word may share a stem that stays."""
     used: set[str] = set()
     for (text,) in db.execute("SELECT text FROM chunks UNION ALL SELECT name FROM documents WHERE is_code"):
         used.update(words_in(segmented(text)))
@@ -207,10 +193,7 @@ def _forget_unused_words(db: apsw.Connection) -> None:
 
 
 def purge(path: str, names: list[str]) -> bool:
-    """Removes sources and erases their text from the disk.
-
-    Returns False if there was no room to rewrite the file. Its free pages may then still hold the text.
-    """
+    """Removes sources and erases their text. Returns False if there was no room to, so free pages may hold it."""
     with _opened(path) as db:
         with store.writing(db):
             for name in names:
@@ -222,7 +205,7 @@ def purge(path: str, names: list[str]) -> bool:
             db.execute("INSERT INTO fragments (fragments) VALUES ('rebuild')")
         try:
             store.rewrite(db)
-            forget_unused_vectors(path)
+            store.forget_unused_vectors(path)
         except (apsw.FullError, apsw.IOError, apsw.BusyError):
             db.execute("PRAGMA incremental_vacuum").fetchall()
             return False
@@ -247,7 +230,7 @@ def _locate(source: Source, checkouts: dict[str, str]) -> tuple[Source, str]:
 
 def _from_format_1(db: apsw.Connection, checkouts: dict[str, str]) -> None:
     db.execute("DROP TABLE stems; DROP TABLE trigrams; DROP TABLE words; ALTER TABLE documents RENAME TO earlier")
-    db.execute(DOCUMENTS_SCHEMA + FULL_TEXT_SCHEMA)
+    db.execute(store.DOCUMENTS_SCHEMA + store.FULL_TEXT_SCHEMA)
     db.execute("INSERT INTO documents SELECT id, source, name, digest, size, skipped, 0, '' FROM earlier")
     for source, checkout in (_locate(source, checkouts) for source in store.sources_in(db)):
         store.define(db, source)
@@ -261,18 +244,15 @@ def _from_format_1(db: apsw.Connection, checkouts: dict[str, str]) -> None:
     for document, name in list(db.execute("SELECT id, name FROM documents ORDER BY id")):
         rows = list(db.execute(query, (document,)))
         entry = full_text_entry(name, (Chunk(*row[1:]) for row in rows), is_code=False)
-        add_full_text(db, [(document, [row[0] for row in rows], entry)])
+        _add_full_text(db, [(document, [row[0] for row in rows], entry)])
 
 
 def migrate(path: str, checkouts: dict[str, str]) -> None:
-    """Brings a store of format 1 to the current format, in one transaction.
-
-    `checkouts` maps the root of each of the project's checkouts to the store's name for it.
-    """
+    """Brings a store of format 1 up to date, in one transaction. `checkouts` is `Permission.all_checkouts()`."""
     with store.translating_errors(path), closing(apsw.Connection(path, apsw.SQLITE_OPEN_READWRITE)) as db:
         db.set_busy_timeout(120_000)
         with db:
             if db.pragma("user_version") == 1:
                 _from_format_1(db, checkouts)
-                db.pragma("user_version", FORMAT)
+                db.pragma("user_version", store.FORMAT)
         db.execute("PRAGMA incremental_vacuum").fetchall()

@@ -17,7 +17,6 @@ from ctxboxd.tools.search import Queries, SearchParams, SearchReply, search_inde
 if TYPE_CHECKING:
     from ctxboxd.index.fetch import IndexedPage
 
-
 _DAY_MS = 86_400_000
 
 
@@ -39,7 +38,7 @@ class FetchReply(SearchReply, kw_only=True):
 
 async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParams) -> "IndexedPage":
     """Indexes the page under the caller's rules, and notes the outcome in the project's log."""
-    from ctxboxd.index.fetch import FetchRules, index_page, page_source
+    from ctxboxd.index.fetch import FetchRules, index_page
 
     rules = FetchRules(
         check_host=lambda host: scope.config.policy.decide_host(host).enforce(),
@@ -51,8 +50,9 @@ async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParam
     subject = shorten(printable(params.url.rpartition("@")[2]), 300)
     max_age = None if params.force else params.ttl
     try:
-        wanted = page_source(params.url, params.source, params.chunk_size)
-        page = await index_page(index.base, params.url, wanted, rules, max_age, call.progress.say)
+        page = await index_page(
+            index.base, params.url, params.source, params.chunk_size, rules, max_age, call.progress.say
+        )
     except Refusal as refusal:
         await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, printable(str(refusal)))
         raise

@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from ctxboxd.index.sync import SyncResult
 
 # How many skipped files a reply names for each reason. The user may want to check those taken for secrets.
-_MAX_NAMES = 3
-_MAX_SECRET_NAMES = 12
+_MAX_NAMES, _MAX_SECRET_NAMES = 3, 12
 
 ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="Tokens; default 500")]
 SourceName = Annotated[str, Meta(min_length=1, max_length=2000, description="A name to find it by")]

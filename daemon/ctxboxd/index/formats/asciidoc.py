@@ -2,7 +2,6 @@
 
 import re
 from itertools import accumulate
-from typing import NamedTuple
 
 from ctxboxd.index.formats.base import MAX_TITLE_LENGTH, Cut, HeadingPath
 
@@ -14,11 +13,6 @@ _UNDERLINES = "=-~^+"
 _METADATA = re.compile(r"\[.*\]|\.[^\s.].*")
 _ATTRIBUTE = re.compile(r":([\w-]+):[ \t]+(.*)")
 _NOT_TITLE = re.compile(r"\[\[[^\]]*\]\]|\[#[^\]]*\]|[ \t]=+$")
-
-
-class AsciiDocOutline(NamedTuple):
-    cuts: list[Cut]
-    listings: list[tuple[int, int]]
 
 
 def _title(lines: list[str], number: int, may_be_underlined: bool) -> tuple[int, str, int] | None:
@@ -34,13 +28,14 @@ def _title(lines: list[str], number: int, may_be_underlined: bool) -> tuple[int,
     return None
 
 
-def scan(text: str) -> AsciiDocOutline:
+def scan(text: str) -> tuple[list[Cut], list[tuple[int, int]]]:
+    """Returns the cuts, and the start and end of each listing."""
     written = text.split("\n")
     starts = [0, *accumulate(len(line) + 1 for line in written)]
     lines = [*map(str.rstrip, written), ""]
     # A delimiter that is never repeated opens no block, so that one slip doesn't hide the later sections.
     last_seen = {line: number for number, line in enumerate(lines) if _DELIMITER.fullmatch(line)}
-    found = AsciiDocOutline([], [])
+    cuts, listings = [], []
     headings = HeadingPath()
     attributes = dict[str, str]()
     # The delimiters of the open blocks, outermost first.
@@ -59,7 +54,7 @@ def scan(text: str) -> AsciiDocOutline:
         elif _DELIMITER.fullmatch(line) and last_seen.get(closing, 0) > number:
             if line.startswith(_VERBATIM):
                 after = lines.index(closing, after) + 1
-                found.listings.append((starts[top], min(starts[after], len(text))))
+                listings.append((starts[top], min(starts[after], len(text))))
             else:
                 enclosing[line] = None
         elif _METADATA.fullmatch(line):
@@ -71,14 +66,12 @@ def scan(text: str) -> AsciiDocOutline:
             level, words, height = title
             words = _NOT_TITLE.sub("", words[:400])
             words = re.sub(r"\{([\w-]+)\}", lambda name: attributes.get(name[1], name[0]), words)
-            found.cuts.append(Cut(starts[top], headings.enter(level, words)))
+            cuts.append(Cut(starts[top], headings.enter(level, words)))
             after = number + height
         elif line and not line.startswith(("//", "ifdef::", "ifndef::", "endif::", "include::")):
-            number = after
-            top = after
+            number = top = after
             is_block_start = False
             continue
-        number = after
-        top = after
+        number = top = after
         is_block_start = True
-    return found
+    return cuts, listings

@@ -34,9 +34,7 @@ class HeadingPath:
 
 
 def storable(text: str) -> str:
-    """Returns the text without NULs and lone surrogates. Escapes in a file can make those, and SQLite can't hold
-    them.
-    """
+    """Returns the text without NULs and lone surrogates, which escapes can make and SQLite can't hold."""
     return text.replace("\0", "").encode(errors="replace").decode()
 
 

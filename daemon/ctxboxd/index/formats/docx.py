@@ -41,8 +41,8 @@ def _xml_parts(data: bytes) -> dict[str, bytes]:
                 raise ValueError("it is packed in a way that Word never uses")
             with archive.open(entry) as packed:
                 part = parts[entry.filename] = packed.read(bytes_left + 1)
-            bytes_left = bytes_left - len(part)
-            nodes = nodes + part.count(b"<") - part.count(b"</") + part.count(b"=")
+            bytes_left -= len(part)
+            nodes += part.count(b"<") - part.count(b"</") + part.count(b"=")
             if bytes_left < 0 or nodes > _MAX_NODES:
                 raise Unreadable(_TOO_LARGE)
             # Entities can expand without limit too. The NULs are dropped so that UTF-16 is checked as well.
@@ -80,8 +80,7 @@ def _style_rules(styles: bytes) -> Iterator[str]:
             yield f"{matcher} => pre:separator('\\n')"
         elif listing := _LIST_STYLE.fullmatch(name):
             outer = "ul|ol > li > " * (int(listing[2] or 1) - 1)
-            kind = listing[1].lower()
-            yield f"{matcher} => {outer}{'ul' if kind == 'bullet' else 'ol'} > li:fresh"
+            yield f"{matcher} => {outer}{'ul' if listing[1].lower() == 'bullet' else 'ol'} > li:fresh"
 
 
 def _html(data: bytes) -> str:
@@ -99,16 +98,16 @@ def _html(data: bytes) -> str:
 
 
 def convert(data: bytes) -> str:
-    from ctxboxd.index.formats.html import page
+    from ctxboxd.index.formats import html
 
     if data.startswith(_OLD_OFFICE_MAGIC):
         raise Unreadable("a Word file in the old format or with a password; save it as a plain .docx")
     try:
-        html = _html(data)
+        page = _html(data)
     except Unreadable:
         raise
     except Exception as error:  # A damaged file can fail in any way.
         raise Unreadable(f"a damaged Word file ({storable(str(error)[:80])}); save it again from Word") from None
-    if not (text := page.convert(html, None)).strip():
+    if not (text := html.convert(page, None)).strip():
         raise Unreadable("a Word file without text, perhaps of pictures alone")
     return text

@@ -10,8 +10,6 @@ from ctxboxd.index.formats.base import HEADING_SEPARATOR, MAX_TITLE_LENGTH, Cut,
 # A string is matched so that it is kept. People leave comments and Markdown fences in JSON files.
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*+"?)|(?://|```)[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _SEPARATORS = re.compile(r"[\s,:]*")
-
-
 # Only the end of each value is wanted, so objects and numbers aren't built.
 _DECODER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len, strict=False)
 

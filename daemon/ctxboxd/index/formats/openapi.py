@@ -52,10 +52,7 @@ def _json_keys(text: str, opening: int, levels: int) -> list[_OutlineKey]:
 
 
 def _yaml_keys(text: str) -> list[_OutlineKey]:
-    """Returns the top levels of keys or, if the file has a mistake, those before it.
-
-    It reads only the parser's events, so no alias is expanded.
-    """
+    """Returns the top levels of keys, as far as any mistake. It reads only events, so no alias is expanded."""
     import yaml
 
     starts = [0, *(match.end() for match in re.finditer("\n", text))]

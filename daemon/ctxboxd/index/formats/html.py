@@ -1,67 +1,33 @@
-"""Writes a page's elements as Markdown, for searching and reading rather than for rendering again.
+"""Converts a web page to Markdown, for searching and reading rather than for rendering again.
 
 So emphasis has no marks, and nothing is escaped but a line of prose that would pass for a heading or a fence.
 """
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Literal, NamedTuple
-from urllib.parse import urljoin
 
 from lxml import etree
 
-from ctxboxd.index.formats.html import code
-from ctxboxd.index.formats.html.code import Signature, signature_of
-from ctxboxd.index.formats.html.elements import BLOCKS, HEADINGS, TAB_LABEL, Element, classes, has_tag, is_left_out
-from ctxboxd.index.formats.markdown import backticks_around, fenced
-
-# The budget for links' addresses: this many characters, and one more for every so many of the page's text.
-_FREE_CHARACTERS = 1000
-_TEXT_PER_CHARACTER = 10
-# Javadoc, rustdoc and Sphinx give such a title to a link that only names a type or a member.
-_API_TITLE = re.compile(
-    r"(?:class|interface|enum|annotation|record|type parameter)\b.{0,20} in |\(in |"
-    r"(?:struct|enum|trait|primitive|type|fn|macro|mod|union|constant) [\w:]+$"
+from ctxboxd.index.formats.base import Unreadable
+from ctxboxd.index.formats.html_elements import (
+    BLOCKS,
+    HEADINGS,
+    TAB_LABEL,
+    Element,
+    LinkChooser,
+    Signature,
+    classes,
+    copied,
+    has_tag,
+    is_gutter,
+    is_left_out,
+    language_of,
+    move_tab_labels,
+    signature_of,
 )
-
-
-class LinkChooser:
-    """Decides which links keep their addresses, within a budget that grows with the page's text."""
-
-    def __init__(self, url: str | None, root: Element) -> None:
-        base = root.find("head/base[@href]")
-        self._page = url or ""
-        self._base = self._page if base is None else _absolute(self._page, base.get("href", "")) or self._page
-        self._seen = {"", self._page}
-        self._spent = 0
-        # The writer counts the page's text so far here.
-        self.text_size = 0
-
-    def address(self, link: Element, label: str) -> str:
-        """Returns the address to show for a link, or "". A local file's links lead nowhere useful, and get none."""
-        href = link.get("href", "").strip()
-        budget = _FREE_CHARACTERS + self.text_size // _TEXT_PER_CHARACTER
-        if not self._page or href[:1] in ("", "#") or self._spent + len(href) > budget:
-            return ""
-        if label[0] == label[-1] == "`" or _API_TITLE.match(link.get("title", "")):
-            return ""
-        address = _absolute(self._base, href)
-        page = address.partition("#")[0]
-        if page in self._seen or address == label or self._spent + len(address) > budget:
-            return ""
-        self._seen.add(page)
-        self._spent += len(address)
-        return address
-
-
-def _absolute(base: str, href: str) -> str:
-    try:
-        address = urljoin(base, href).replace(" ", "%20")
-    except ValueError:
-        return ""
-    return address if address.startswith(("http://", "https://", "mailto:")) and len(address) < 2000 else ""
-
+from ctxboxd.index.formats.markdown import backticks_around, fenced
 
 # No parsed text holds a NUL, so it can stand for <br> until a paragraph's spaces are collapsed.
 _BREAK = "\0"
@@ -79,7 +45,7 @@ class _MarkdownBlock(NamedTuple):
     kind: Literal["prose", "item", "verbatim"]
 
 
-class MarkdownWriter:
+class _MarkdownWriter:
     """Call `children` with the page's root, then `text`. `_WRITERS` has the method for each tag."""
 
     def __init__(self, links: LinkChooser) -> None:
@@ -88,8 +54,7 @@ class MarkdownWriter:
         self._blocks: list[_MarkdownBlock] = []
         self._words: list[str] = []
         # What each line begins with, and what the next line begins with instead if it opens a list item.
-        self._indent = ""
-        self._marker = ""
+        self._indent = self._marker = ""
         # The level of the last heading, or of the member whose description this is.
         self._level = 1
         self._member = ""
@@ -112,8 +77,10 @@ class MarkdownWriter:
             tag = str(element.tag)
             if not is_left_out(element, tag):
                 if label := element.get(TAB_LABEL):
-                    self._tab_label(label)
-                _WRITERS.get(tag, MarkdownWriter._inline)(self, element)
+                    self._end_paragraph()
+                    self._words.append(f"**{label}**")
+                    self._end_paragraph()
+                _WRITERS.get(tag, _MarkdownWriter._inline)(self, element)
             if text := element.tail:
                 self._words.append(text)
 
@@ -140,10 +107,7 @@ class MarkdownWriter:
     def _blocks_in(self, element: Element) -> list[_MarkdownBlock]:
         """Returns an element's blocks without adding them to the page."""
         outer = self._blocks, self._words, self._indent, self._marker
-        self._blocks = []
-        self._words = []
-        self._indent = ""
-        self._marker = ""
+        self._blocks, self._words, self._indent, self._marker = [], [], "", ""
         self.children(element)
         self._end_paragraph()
         blocks = self._blocks
@@ -158,8 +122,7 @@ class MarkdownWriter:
 
     def _marked(self, element: Element, mark: Callable[[str], str], is_plain: bool = False) -> None:
         """Writes an inline element, and wraps its text with `mark` if that is on one line."""
-        words = self._words
-        start = len(self._words)
+        words, start = self._words, len(self._words)
         was_plain = self._is_plain
         self._is_plain = was_plain or is_plain
         self.children(element)
@@ -183,10 +146,9 @@ class MarkdownWriter:
         keeps_spaces = bool(_PREFORMATTED.search(element.get("style", "")))
         may_have_lines = keeps_spaces or (len(element) and has_tag(element, "br") and not self._is_plain)
         if len(element) and has_tag(element, "pre", "p", "table", *HEADINGS):
-            # Such a tag was never closed.
-            self.children(element)
-        elif may_have_lines and "\n" in (text := code.copied(element, keeps_spaces)):
-            self._add_verbatim(fenced(text, code.language_of(element)))
+            self.children(element)  # Such a tag was never closed.
+        elif may_have_lines and "\n" in (text := copied(element, keeps_spaces)):
+            self._add_verbatim(fenced(text, language_of(element)))
         else:
             self._marked(element, _code_span, is_plain=True)
 
@@ -219,11 +181,6 @@ class MarkdownWriter:
             element.append(first)
         self._block(element)
 
-    def _tab_label(self, label: str) -> None:
-        self._end_paragraph()
-        self._words.append(f"**{label}**")
-        self._end_paragraph()
-
     def _div(self, element: Element) -> None:
         if signature := signature_of(element, "div"):
             self._signature(signature, 0)
@@ -231,8 +188,7 @@ class MarkdownWriter:
             self._code(element)
         elif width := next((_GRID_COLUMNS[name] for name in classes(element) if name in _GRID_COLUMNS), 0):
             cells = list(element)
-            was_plain = self._is_plain
-            self._is_plain = True
+            was_plain, self._is_plain = self._is_plain, True
             self._rows([cells[start : start + width] for start in range(0, len(cells), width)])
             self._is_plain = was_plain
         else:
@@ -241,8 +197,8 @@ class MarkdownWriter:
     def _code(self, element: Element) -> None:
         if signature := signature_of(element, "pre"):
             self._signature(signature, 0)
-        elif (text := code.copied(element)).strip():
-            self._add_verbatim(fenced(text, code.language_of(element)))
+        elif (text := copied(element)).strip():
+            self._add_verbatim(fenced(text, language_of(element)))
 
     def _title(self, level: int, title: str) -> None:
         if title := " ".join(_lines(title)):
@@ -285,9 +241,7 @@ class MarkdownWriter:
         if self._member:
             self._level += 1
         self._member = ""
-        self._end_paragraph()
-        self.children(element)
-        self._end_paragraph()
+        self._block(element)
         self._level = level
 
     def _indented(self, element: Element, marker: str, indent: str) -> None:
@@ -313,9 +267,7 @@ class MarkdownWriter:
             number = int(given) if given.isdecimal() and len(given) < 9 else number
             item.set("value", str(number))
             number += 1
-        self._end_paragraph()
-        self.children(element)
-        self._end_paragraph()
+        self._block(element)
 
     def _quote(self, element: Element) -> None:
         self._indented(element, "> ", "> ")
@@ -329,15 +281,12 @@ class MarkdownWriter:
             cells = [cell for cell in row if not is_left_out(cell, str(cell.tag))]
             if row.tag != "tr":
                 # Captions, and whatever else strays into a table, are shown above it.
-                self._stray_part(row)
+                self._end_paragraph()
+                if not is_left_out(row, str(row.tag)):
+                    _WRITERS.get(str(row.tag), _MarkdownWriter._block)(self, row)
             elif not is_left_out(row, "tr"):
-                rows.append(cells[1:] if len(cells) == 2 and code.is_gutter(*cells) else cells)
+                rows.append(cells[1:] if len(cells) == 2 and is_gutter(*cells) else cells)
         self._rows(rows)
-
-    def _stray_part(self, element: Element) -> None:
-        self._end_paragraph()
-        if not is_left_out(element, str(element.tag)):
-            _WRITERS.get(str(element.tag), MarkdownWriter._block)(self, element)
 
     def _rows(self, rows: list[list[Element]]) -> None:
         """Writes rows of cells as a Markdown table, if they fit in one."""
@@ -367,8 +316,7 @@ class MarkdownWriter:
         names = [_one_line(cell) for cell in grid[0]] if has_header and len(grid) > 1 else []
         if any(len(name) > 80 or "```" in name for name in names):
             names = []
-        body = grid[1:] if names else grid
-        for cells in body:
+        for cells in grid[1:] if names else grid:
             for column, cell in enumerate(cells):
                 if cell and column < len(names) and names[column]:
                     self._blocks.append(_MarkdownBlock(f"**{names[column]}**", "prose"))
@@ -402,23 +350,106 @@ def _span(cell: Element, name: str) -> int:
     return max(int(given), 1) if given.isdecimal() and len(given) < 6 else 1
 
 
-_WRITERS: dict[str, Callable[[MarkdownWriter, Element], None]] = {
-    **dict.fromkeys(BLOCKS, MarkdownWriter._block),
-    **dict.fromkeys(HEADINGS, MarkdownWriter._heading),
-    **dict.fromkeys(("pre", "xmp", "listing"), MarkdownWriter._code),
-    **dict.fromkeys(("code", "tt", "kbd", "samp"), MarkdownWriter._inline_code),
-    **dict.fromkeys(("del", "s", "strike"), MarkdownWriter._strikethrough),
-    **dict.fromkeys(("label", "td", "th", "button"), MarkdownWriter._spaced),
-    "a": MarkdownWriter._link,
-    "blockquote": MarkdownWriter._quote,
-    "br": MarkdownWriter._break,
-    "dd": MarkdownWriter._description,
-    "div": MarkdownWriter._div,
-    "dt": MarkdownWriter._term,
-    "img": MarkdownWriter._image,
-    "li": MarkdownWriter._item,
-    "ol": MarkdownWriter._ordered_list,
-    "section": MarkdownWriter._section,
-    "sup": MarkdownWriter._superscript,
-    "table": MarkdownWriter._table,
+_WRITERS: dict[str, Callable[[_MarkdownWriter, Element], None]] = {
+    **dict.fromkeys(BLOCKS, _MarkdownWriter._block),
+    **dict.fromkeys(HEADINGS, _MarkdownWriter._heading),
+    **dict.fromkeys(("pre", "xmp", "listing"), _MarkdownWriter._code),
+    **dict.fromkeys(("code", "tt", "kbd", "samp"), _MarkdownWriter._inline_code),
+    **dict.fromkeys(("del", "s", "strike"), _MarkdownWriter._strikethrough),
+    **dict.fromkeys(("label", "td", "th", "button"), _MarkdownWriter._spaced),
+    "a": _MarkdownWriter._link,
+    "blockquote": _MarkdownWriter._quote,
+    "br": _MarkdownWriter._break,
+    "dd": _MarkdownWriter._description,
+    "div": _MarkdownWriter._div,
+    "dt": _MarkdownWriter._term,
+    "img": _MarkdownWriter._image,
+    "li": _MarkdownWriter._item,
+    "ol": _MarkdownWriter._ordered_list,
+    "section": _MarkdownWriter._section,
+    "sup": _MarkdownWriter._superscript,
+    "table": _MarkdownWriter._table,
 }
+
+
+_MIN_PAGE_TEXT = 80
+# The writer makes up to four calls for each level, and Python allows a thousand.
+_MAX_DEPTH = 200
+_MAX_ATTRIBUTES = 300
+_PIECE_BYTES = 16_384
+# A browser reads on after these, while libxml2 leaves the rest out of the body.
+_EARLY_END = re.compile(r"(?i)</(?:body|html)\s*>")
+_NESTING_TAG = re.compile(r"(?i)</?(?!(?:p|pre|h[1-6]|br|script|style|title|nav)[\s/>])([a-z][^\s<>/]*+)[^<>]*+>")
+_LINE_BREAKING = frozenset("div li dt dd tr td th section article blockquote".split())
+_APP_ROOT_ID = re.compile(r"root|app|__\w+")
+
+
+class _LimitChecker:
+    """A parser target that only checks the limits. Building a tree takes quadratic time in one tag's attributes."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.is_over_limit = False
+
+    def start(self, tag: str, attributes: Sized) -> None:
+        self.depth += 1
+        self.is_over_limit |= self.depth > _MAX_DEPTH or len(attributes) > _MAX_ATTRIBUTES
+
+    def end(self, tag: str) -> None:
+        self.depth -= 1
+
+    def close(self) -> None:
+        pass
+
+
+def _parse(html: str) -> Element | None:
+    """Returns the page's tree, or None if it is beyond the limits. Those bound all later work too."""
+    data, checker = html.encode(), _LimitChecker()
+    dry_run = etree.HTMLParser(encoding="utf-8", target=checker, huge_tree=True)  # type: ignore[call-overload]
+    for start in range(0, len(data), _PIECE_BYTES):
+        dry_run.feed(data[start : start + _PIECE_BYTES])
+        if checker.is_over_limit:
+            return None
+    if data:
+        dry_run.close()
+    if checker.is_over_limit:
+        return None
+    # A picture in a `data:` address can be larger than libxml2 allows by default.
+    parser = etree.HTMLParser(
+        encoding="utf-8", remove_comments=True, remove_pis=True, collect_ids=False, huge_tree=True
+    )
+    root = etree.fromstring(data, parser)
+    return etree.Element("html") if root is None else root
+
+
+def _tree(html: str) -> Element:
+    html = _EARLY_END.sub("", html)
+    if (root := _parse(html)) is None:
+        # Tags that are never closed make a page this deep, and its text can be read without them.
+        root = _parse(_NESTING_TAG.sub(lambda tag: "<br>" if tag[1].lower() in _LINE_BREAKING else "", html))
+    if root is None:
+        raise Unreadable(
+            f"HTML over {_MAX_DEPTH} levels deep, or with over {_MAX_ATTRIBUTES} attributes in a tag; save it as text"
+        )
+    return root
+
+
+def _needs_scripts(root: Element, text: str) -> bool:
+    """Whether the page is an empty shell that JavaScript would fill."""
+    if len(text) >= _MIN_PAGE_TEXT or root.find(".//script") is None:
+        return False
+    has_app_root = any(_APP_ROOT_ID.fullmatch(div.get("id", "")) and not len(div) for div in root.iter("div"))
+    return has_app_root or not text or bool(re.search(r"(?i)loading|javascript", text))
+
+
+def convert(html: str, url: str | None) -> str:
+    """Returns the page as Markdown. `url` is its address, or None for a file, whose links are then dropped."""
+    root = _tree(html)
+    move_tab_labels(root)
+    writer = _MarkdownWriter(LinkChooser(url, root))
+    writer.children(root)
+    text = writer.text()
+    if _needs_scripts(root, text):
+        raise Unreadable("a page that needs JavaScript to show its content")
+    title = " ".join((root.findtext("head/title") or "")[:300].split())
+    return f"# {title}\n\n{text}\n" if text and title and not writer.has_title else f"{text}\n"

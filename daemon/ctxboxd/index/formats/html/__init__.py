@@ -1,1 +1,0 @@
-"""Converts a web page to Markdown. `page.convert` is the entry point."""
