@@ -45,7 +45,6 @@ class Bridge:
         self._unanswered: dict[str, Json] = {}
 
     def from_editor(self, line: bytes) -> None:
-        """Sends one of the editor's lines to the daemon."""
         messages = _messages(line)
         try:
             self._send_to_daemon(line)

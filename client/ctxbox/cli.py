@@ -17,8 +17,7 @@ from ctxbox.startup import ClientError
 # env(1) and timeout(1) use this exit code too, since scripts seldom do.
 _COULD_NOT_RUN = 125
 # A shell reports these for a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED = 130
-_BROKEN_PIPE = 141
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
 def _show(result: dict[str, Any], as_json: bool) -> int:
@@ -77,7 +76,6 @@ def _json_argument(argument: str | None) -> Any:
 
 
 def _script_input(code: str | None) -> str:
-    """Returns the input for `run --stdin` to pass on to the script."""
     if code in (None, "-"):
         raise ClientError("With --stdin, standard input is the script's, so give the script as an argument.")
     try:
@@ -171,12 +169,12 @@ def _check(options: Namespace) -> int:
 
 def _exec_module(module: str) -> NoReturn:
     """Replaces this process with one of the daemon package's commands, passing on the arguments."""
-    os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", module, *sys.argv[1:]])
+    os.execv(sys.executable, [sys.executable, "-P", "-X", "utf8", "-m", f"ctxboxd.cli.{module}", *sys.argv[1:]])
 
 
 def _doctor(options: Namespace) -> int:
     if options.full:
-        _exec_module("ctxboxd.cli.self_test")
+        _exec_module("self_test")
     return _show(call("doctor", {}), options.json)
 
 
@@ -201,25 +199,14 @@ def _forward(options: Namespace) -> int:
 
 
 _HANDLERS = {
-    "run": _run,
-    "batch": _batch,
-    "undo": _undo,
-    "call": _call,
-    "check": _check,
-    "completion": _completion,
-    "index": _index,
-    "doctor": _doctor,
-    "daemon": _daemon,
-}
-# These commands must not be RPC methods. They run as the user's own process, on the user's terminal.
+    "run": _run, "batch": _batch, "undo": _undo, "call": _call, "check": _check, "completion": _completion,
+    "index": _index, "doctor": _doctor, "daemon": _daemon,
+}  # fmt: skip
+# These commands must not be RPC methods. They run as the user's own process, in these modules of ctxboxd.cli.
 _LOCAL_COMMANDS = {
-    "install": "ctxboxd.cli.install",
-    "uninstall": "ctxboxd.cli.install",
-    "service": "ctxboxd.cli.install",
-    "grant": "ctxboxd.cli.consent",
-    "trust": "ctxboxd.cli.consent",
-    "config": "ctxboxd.cli.settings",
-}
+    "install": "install", "uninstall": "install", "service": "install",
+    "grant": "consent", "trust": "consent", "config": "settings",
+}  # fmt: skip
 
 
 def run(arguments: list[str]) -> int:

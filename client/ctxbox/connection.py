@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 
     Json = dict[str, Any]
 
-_CONNECT_SECONDS = 30.0
-_STATUS_SECONDS = 5
-_EXIT_SECONDS = 10
+_CONNECT_SECONDS, _STATUS_SECONDS, _EXIT_SECONDS = 30.0, 5, 10
 # The daemon's last notification at an orderly exit. It never began the requests that it hasn't answered.
 CLOSING = "daemon.closing"
 INTERRUPTED = (
@@ -69,10 +67,7 @@ class DaemonConnection:
         return self._buffer.feed(data) if data else None
 
     def request(self, method: str, params: Json, on_progress: Callable[[Json], None] | None = None) -> Any:
-        """Calls a method and returns its result.
-
-        Raises BrokenPipeError if the daemon never began the call, and ConnectionAbortedError if it may have.
-        """
+        """Returns a method's result. BrokenPipeError, unlike ConnectionAbortedError, means that it never began."""
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         self.socket.sendall(json.dumps(request).encode() + b"\n")
         while (lines := self.receive()) is not None:
@@ -96,11 +91,8 @@ def caller() -> Json:
         raise ClientError("The current directory no longer exists. Change to one that does.") from None
     if not _is_utf8(cwd):
         raise ClientError(f"The directory name {cwd!a} is not UTF-8. Rename it.")
-    return {
-        "cwd": cwd,
-        "parent": os.getppid(),
-        "env": {name: value for name, value in os.environ.items() if _is_utf8(name + value)},
-    }
+    env = {name: value for name, value in os.environ.items() if _is_utf8(name + value)}
+    return {"cwd": cwd, "parent": os.getppid(), "env": env}
 
 
 def _is_utf8(text: str) -> bool:

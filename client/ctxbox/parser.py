@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter, _SubParsersAction
+from collections.abc import Callable
 
 from ctxbox import __version__
 from ctxbox.hook import NO_OPINION
@@ -40,39 +41,27 @@ def build_parser() -> ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ctxbox {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    for add_group in (_add_run_commands, _add_index_commands, _add_rule_commands, _add_setup_commands):
-        add_group(_Commands(commands))
-    return parser
-
-
-class _Commands:
-    """Adds subcommands to the parser, each with an example."""
-
-    def __init__(self, commands: "_SubParsersAction[ArgumentParser]") -> None:
-        self._commands = commands
-
-    def __call__(
-        self, name: str, summary: str, example: str, method: str = "", has_json: bool = True
-    ) -> ArgumentParser:
+    def command(name: str, summary: str, example: str, method: str = "", has_json: bool = True) -> ArgumentParser:
         """Adds a command. With a `method`, its options are passed to that RPC method as they are."""
-        added = self._commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=f"example:\n  ctxbox {name} {example}".rstrip(),
-            formatter_class=RawDescriptionHelpFormatter,
+        added = commands.add_parser(
+            name, help=summary, description=summary, formatter_class=RawDescriptionHelpFormatter
         )
+        added.epilog = f"example:\n  ctxbox {name} {example}".rstrip()
         added.set_defaults(rpc_method=method)
         if has_json:
             added.add_argument("--json", action="store_true", help="print the structured result")
         return added
+
+    for add_group in (_add_run_commands, _add_index_commands, _add_rule_commands, _add_setup_commands):
+        add_group(command)
+    return parser
 
 
 def _add_budget(parser: ArgumentParser) -> None:
     parser.add_argument("--budget", type=int, metavar="BYTES", help="most bytes to reply with")
 
 
-def _add_run_commands(command: _Commands) -> None:
+def _add_run_commands(command: Callable[..., ArgumentParser]) -> None:
     run = command("run", "run a script in the sandbox; exits with its code", "python 'print(6 * 7)'")
     run.add_argument("language", help="such as shell, python or javascript")
     run.add_argument("code", nargs="?", help="the script, or - for standard input")
@@ -82,14 +71,8 @@ def _add_run_commands(command: _Commands) -> None:
     run.add_argument("--stdin", action="store_true", help="pass standard input on to the script")
     run.add_argument("--session", metavar="NAME", help="keep variables and directory for later runs of this name")
     run.add_argument("--until", metavar="REGEX", help="with --background, first wait for this output")
-    run.add_argument(
-        "--ports",
-        "--port",
-        type=_ports,
-        action="extend",
-        metavar="N,N",
-        help="with --background, let the project's other runs reach these",
-    )
+    ports_help = "with --background, let the project's other runs reach these"
+    run.add_argument("--ports", "--port", type=_ports, action="extend", metavar="N,N", help=ports_help)
     output = run.add_mutually_exclusive_group()
     output.add_argument("--background", action="store_true", help="print the run's id at once")
     output.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
@@ -130,13 +113,12 @@ def _add_run_commands(command: _Commands) -> None:
     jobs.add_argument("--stop", metavar="ID", help="end this background job, or session:NAME")
 
 
-def _add_index_commands(command: _Commands) -> None:
+def _add_index_commands(command: Callable[..., ArgumentParser]) -> None:
     index = command("index", "index a file, a folder or standard input", "docs --include '*.md'")
     index.add_argument("path", help="a file or folder, or - for standard input")
     index.add_argument("--encoding", metavar="NAME", help="of the files, such as cp1251; default: detected")
     index.add_argument("--include", action="append", metavar="GLOB", help="only these files; repeatable")
     index.add_argument("--exclude", action="append", metavar="GLOB", help="not these files; repeatable")
-
     index.add_argument("--wait", action="store_true", help="with search.model set, return once all is embedded")
 
     fetch = command("fetch", "fetch a page and index it", "https://example.org --query pricing", "ctx_fetch_and_index")
@@ -153,8 +135,8 @@ def _add_index_commands(command: _Commands) -> None:
     search.add_argument("queries", nargs="+", metavar="QUERY")
     search.add_argument("--limit", type=int, metavar="N", help="hits for each query; default 5")
     search.add_argument("--source", metavar="NAME", help="only this source, or a run such as run:17")
-
     _add_budget(search)
+
     command("sources", "list this project's indexed sources", "", "sources")
 
     purge = command("purge", "remove an indexed source, kept runs or caches", "docs", "purge")
@@ -164,7 +146,7 @@ def _add_index_commands(command: _Commands) -> None:
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
 
 
-def _add_rule_commands(command: _Commands) -> None:
+def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
     check = command("check", "show what the rules decide for a command, and why", "'git push origin main'", "check")
     check.add_argument("script", metavar="COMMAND")
     check.add_argument("--language", help="judge a script in this language instead")
@@ -182,7 +164,7 @@ def _add_rule_commands(command: _Commands) -> None:
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
 
-def _add_setup_commands(command: _Commands) -> None:
+def _add_setup_commands(command: Callable[..., ArgumentParser]) -> None:
     doctor = command("doctor", "check the installation, and name the fix for each problem", "--full", "doctor")
     doctor.add_argument("--full", action="store_true", help="try each promise for real; the report is safe to paste")
 

@@ -17,17 +17,13 @@ from ctxbox.saved import matches_tail, open_saved, path_of
 
 _ALL_COPIES = "claude*/ctxbox-*.output"
 _MARKER = re.compile(r"\n\[ctxbox left out [\d,]+ bytes here\. The whole output is in (/.+)\]\n")
-# Claude Code reads this many characters of a command's output.
-_READ_CHARS = 30_000
-# It shows this many of them if the command failed.
-_SHOWN_CHARS = 10_000
+# How many characters of a command's output Claude Code reads, and how many of those it shows after a failure.
+_READ_CHARS, _SHOWN_CHARS = 30_000, 10_000
 # A character takes at most four bytes in UTF-8.
 _READ_BYTES = 4 * _READ_CHARS
 # How much of each end of the output the stub keeps.
 _STUB_END_SIZE = 400
-_MAX_COPY_BYTES = 256 << 20
-_MAX_COPIES = 20
-_MAX_COPY_AGE_SECONDS = 86_400
+_MAX_COPIES, _MAX_COPY_BYTES, _MAX_COPY_AGE_SECONDS = 20, 256 << 20, 86_400
 
 
 def _normalised(command: str) -> str:

@@ -8,14 +8,7 @@ from _socket import AF_UNIX, SOCK_STREAM, socket
 from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
 
 # The daemon outlives its first client, so it gets only what locates its own code, files and models.
-_INHERITED_VARIABLES = (
-    *LOCATING_VARIABLES,
-    "HOME",
-    "PYTHONPATH",
-    "PYTHONUSERBASE",
-    "LD_LIBRARY_PATH",
-    "CTXBOX_SIMULATE",
-)
+_INHERITED = (*LOCATING_VARIABLES, "HOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "CTXBOX_SIMULATE")
 
 
 class ClientError(Exception):
@@ -58,7 +51,7 @@ def _spawn_daemon(paths: Paths) -> int:
         raise ClientError(
             f"Can't use the data folder {paths.data}: {error}. Make it writable, or set CTXBOX_HOME."
         ) from None
-    env = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     if "CTXBOX_HOME" in env:
         env["CTXBOX_HOME"] = paths.data
     pid = os.fork()
@@ -110,8 +103,7 @@ def lock_is_held(paths: Paths) -> bool:
     except BlockingIOError:
         return True
     except OSError:
-        # The lock file can't be opened. If a daemon can't use it either, starting one reports why.
-        return False
+        pass  # The lock file can't be opened. If a daemon can't use it either, starting one reports why.
     return False
 
 

@@ -28,11 +28,8 @@ class System:
     service_manager = "systemd"
     utf8_locale = "C.UTF-8"
     # Where programs keep their files, and the environment variables that override that.
-    settings = "~/.config"
-    data = "~/.local/share"
-    caches = "~/.cache"
-    settings_variable = "XDG_CONFIG_HOME"
-    data_variable = "XDG_DATA_HOME"
+    settings, data, caches = "~/.config", "~/.local/share", "~/.cache"
+    settings_variable, data_variable = "XDG_CONFIG_HOME", "XDG_DATA_HOME"
     # The folder of the Claude Code settings that an administrator manages.
     claude_managed = "/etc/claude-code"
     # What to advise after EPERM on one of the user's own files.

@@ -126,6 +126,17 @@ def test_systemd_units_verify_and_socket_activation_works(box):
     assert not any(unit.exists() for unit in units)
 
 
+def test_uninstalling_the_service_names_only_the_files_that_were_there(box):
+    for manager in ("systemctl", "launchctl"):
+        box.stub(manager, 'echo "$@" >> ~/asked')
+    assert box.cli("service", "uninstall").stdout == "The service was not installed.\n"
+    assert not (box.home / "asked").exists()
+    unit, *_ = json.loads(box.cli("service", "install", "--dry-run", "--json").stdout)["files"]
+    box.write(unit, "a unit")
+    result = json.loads(box.cli("service", "uninstall", "--json").stdout)
+    assert (result["text"], result["files"]) == (f"removed {unit}", [unit]) and not Path(unit).exists()
+
+
 def test_the_launch_agent_parses():
     agent = plistlib.loads(launch_agent("/a <b>/python", "/s & t", "/log", {})["ctxbox.plist"].encode())
     assert agent["ProgramArguments"][0] == "/a <b>/python"

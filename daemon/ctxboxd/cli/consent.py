@@ -25,7 +25,6 @@ from ctxboxd.support.variables import expand_paths
 
 
 def _without_grant(approval: Approval, name: str) -> Approval:
-    """Returns the approval without a grant, or the hosts that were added to it."""
     grants = tuple(other for other in approval.grants if other != name)
     hosts = {other: added for other, added in approval.hosts.items() if other != name}
     return replace(approval, grants=grants, hosts=hosts)

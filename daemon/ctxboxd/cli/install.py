@@ -5,7 +5,7 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Collection
-from typing import NamedTuple
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -38,12 +38,8 @@ from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
 
 _DRY_RUN = "Dry run: nothing was changed."
-
-
-class _InstallReport(NamedTuple):
-    # The files that were changed, or in a dry run would be.
-    files: list[str]
-    lines: list[str]
+# The files that a command changed, or in a dry run would change, and the lines to print.
+_Report = tuple[list[str], list[str]]
 
 
 def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Workspace, paths: Paths) -> None:
@@ -65,12 +61,6 @@ def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Wor
     confirm("\n".join(lines), "Approve them?", "lets an agent run scripts without asking")
 
 
-def _record_approval(config_dir: str, where: str, items: list[Registration], installation: str) -> None:
-    """Notes which files get an approval, so that the daemon knows where to look for it."""
-    added = {item.file: installation for item in with_approvals(items)}
-    update_approval(config_dir, where, lambda old: replace(old, preapproved=old.preapproved | added))
-
-
 def _projects_with_approvals(config_dir: str) -> list[str]:
     return [project for project, approval in read_approvals(config_dir).items() if approval.preapproved]
 
@@ -79,8 +69,7 @@ def _forget_approvals(config_dir: str, projects: Collection[str], items: list[Re
     files = {item.file for item in with_approvals(items)}
 
     def without_files(old: Approval) -> Approval:
-        others = {file: name for file, name in old.preapproved.items() if file not in files}
-        return replace(old, preapproved=others)
+        return replace(old, preapproved={file: name for file, name in old.preapproved.items() if file not in files})
 
     for project in set(projects) & set(_projects_with_approvals(config_dir)):
         update_approval(config_dir, project, without_files)
@@ -91,15 +80,14 @@ def _diff(edit: FileEdit) -> list[str]:
     return list(difflib.unified_diff(old, new, edit.file, edit.file, n=0, lineterm=""))
 
 
-def _apply(edits: list[FileEdit], options: Namespace, paths: Paths) -> _InstallReport:
+def _apply(edits: list[FileEdit], options: Namespace, paths: Paths) -> _Report:
     """Makes the edits, or in a dry run shows them."""
     changed = [edit for edit in edits if edit.before != edit.after]
     files = [edit.file for edit in changed]
     if options.dry_run:
-        return _InstallReport(files, [*(line for edit in changed for line in _diff(edit)), _DRY_RUN])
+        return files, [*(line for edit in changed for line in _diff(edit)), _DRY_RUN]
     apply_edits(edits, paths.data, installing=options.command == "install")
-    lines = [f"{'removed' if edit.after is None else 'wrote'} {edit.file}" for edit in changed]
-    return _InstallReport(files, lines)
+    return files, [f"{'removed' if edit.after is None else 'wrote'} {edit.file}" for edit in changed]
 
 
 def _sandbox_warnings() -> list[str]:
@@ -110,7 +98,7 @@ def _sandbox_warnings() -> list[str]:
     return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
 
 
-def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+def _install(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     editor = EDITORS[options.editor]
     workspace = find_workspace(caller)
     if options.approve and not editor.can_approve:
@@ -124,55 +112,57 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
     if options.approve and not options.dry_run:
         plan_edits(items, paths.data, installing=True)  # A bad file is refused before the user is asked.
         _confirm_approval(editor, where, caller, workspace, paths)
-        _record_approval(paths.config_dir, where, items, installation)
-    report = _apply(plan_edits(items, paths.data, installing=True), options, paths)
+        # The record tells the daemon in which files to look for the approval.
+        added = {item.file: installation for item in with_approvals(items)}
+        update_approval(paths.config_dir, where, lambda old: replace(old, preapproved=old.preapproved | added))
+    files, lines = _apply(plan_edits(items, paths.data, installing=True), options, paths)
     if options.dry_run:
-        return report
+        return files, lines
 
-    lines = [*report.lines, *_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
+    lines += [*_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
     if options.approve:
         lines.append("Running, reading and searching are approved, unless a rule of your own names those tools.")
     elif editor.can_approve and installation not in active_preapprovals(paths.config_dir, workspace, caller).values():
         lines.append(f"To spare the prompt before each sandboxed run: ctxbox install {installation} --approve")
-    return _InstallReport(report.files, [*lines, f"Next: {editor.next_step}"])
+    return files, [*lines, f"Next: {editor.next_step}"]
 
 
-def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     editor = EDITORS[options.editor]
     workspace = find_workspace(caller)
     project = workspace.root if options.project else None
     approved_in = [editor.approval_scope(workspace.project, options.project)]
     if not options.project:
         approved_in += _projects_with_approvals(paths.config_dir)
-    items = registrations_for(editor.name, project, caller.env, caller.home, tuple(dict.fromkeys(approved_in)))
-    if (
-        project
-        and installation_state(registrations_for(editor.name, project, caller.env, caller.home), paths.data) == "absent"
-    ):
+    registrations = partial(registrations_for, editor.name, project, caller.env, caller.home)
+    items = registrations(tuple(dict.fromkeys(approved_in)))
+    if project and installation_state(registrations(), paths.data) == "absent":
         # Nothing is installed in this project, so an approval in the user's files is another installation's.
         items = [item for item in items if is_within(item.file, project)]
     was_approved = any(any(approvals_present(item)) for item in with_approvals(items))
     edits = plan_edits(items, paths.data, installing=False)
-    report = _apply(edits, options, paths)
+    files, lines = _apply(edits, options, paths)
     if options.dry_run:
-        return report
+        return files, lines
 
     _forget_approvals(paths.config_dir, approved_in, items)
-    files, lines = report
     if was_approved and files:
         lines.append(f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it.")
     changed_hook_files = {item.file for item in items if item.hooks and item.file in files}
     has_other_hooks = any(edit.after for edit in edits if edit.file in changed_hook_files)
     if editor.step_after_uninstall and has_other_hooks:
         lines.append(f"Next: {editor.step_after_uninstall}")
-    return _InstallReport(files, lines or [f"ctxbox was not installed in {editor.name}."])
+    return files, lines or [f"ctxbox was not installed in {editor.name}."]
 
 
-def _service(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport:
+def _service(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     units = service_files(paths, caller.env, caller.home)
+    if options.action == "uninstall":
+        units = {path: content for path, content in units.items() if os.path.exists(path)}
+        if not units:
+            return [], ["The service was not installed."]
     if options.dry_run:
-        contents = [f"# {path}\n{content}" for path, content in units.items()]
-        return _InstallReport(list(units), [*contents, _DRY_RUN])
+        return list(units), [*(f"# {path}\n{content}" for path, content in units.items()), _DRY_RUN]
     if options.action == "uninstall":
         problem = uninstall_service(units)
         lines = [f"removed {path}" for path in units]
@@ -186,16 +176,16 @@ def _service(options: Namespace, caller: Caller, paths: Paths) -> _InstallReport
             lines.append(f"note: {SYSTEM.if_not_permitted}")
     if problem:
         lines.append(f"warning: {problem}. ctxbox still starts on demand.")
-    return _InstallReport(list(units), lines)
+    return list(units), lines
 
 
 def main() -> None:
     options = build_parser().parse_args()
     command = {"install": _install, "uninstall": _uninstall, "service": _service}[options.command]
     with exiting_on_error():
-        report = command(options, this_process(), Paths(os.environ))
-    text = printable("\n".join(report.lines))
-    print(json.dumps({"text": text, "failed": False, "files": report.files}) if options.json else text)
+        files, lines = command(options, this_process(), Paths(os.environ))
+    text = printable("\n".join(lines))
+    print(json.dumps({"text": text, "failed": False, "files": files}) if options.json else text)
 
 
 if __name__ == "__main__":

@@ -43,9 +43,7 @@ from ctxboxd.support.errors import UNREADABLE
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.safe_path import remove_tree
 
-_TOTAL_SECONDS = 22
-_TRIAL_SECONDS = 10
-_WAIT_SECONDS = 5
+_TOTAL_SECONDS, _TRIAL_SECONDS, _WAIT_SECONDS = 22, 10, 5
 _RUN_MILLISECONDS = 5000
 _STANDBY_RUNS = 5
 # Python itself never exits with this code.
@@ -78,10 +76,7 @@ def _soon(condition: Callable[[], object]) -> bool:
 
 
 def _is_refused(statement: str) -> bool:
-    """Runs a Python statement in the sandbox, and returns whether it raised OSError.
-
-    A script that never started fails the trial, so that it can't pass for one that was refused.
-    """
+    """Returns whether a statement raises OSError in the sandbox. A script that never starts fails the trial."""
     script = f"import socket, sys\ntry:\n    {statement}\nexcept OSError:\n    sys.exit({_REFUSED_EXIT_CODE})"
     reply = _run("python", script)
     _expect(reply["exitCode"] in (0, _REFUSED_EXIT_CODE), f"the script didn't run: {reply['text'][:200]}")
@@ -195,10 +190,7 @@ def _doctors_checks() -> Iterator[Check]:
 
 @contextmanager
 def _throwaway_user(sandbox: SandboxSettings) -> Iterator[None]:
-    """Switches this process to a temporary HOME, data folder and project, and removes them afterwards.
-
-    Of the user's settings, only those that choose how the sandbox is made carry over.
-    """
+    """Switches to a temporary HOME, data folder and project. Only the user's choice of sandbox carries over."""
     settings = {
         "sandbox.mode": sandbox.mode,
         "sandbox.backend": sandbox.backend,

@@ -98,9 +98,8 @@ def install_service(units: dict[str, str], paths: Paths) -> str | None:
 
 
 def uninstall_service(units: dict[str, str]) -> str | None:
-    """Disables and removes the units. Returns what the service manager objected to, if anything."""
-    present = [path for path in units if os.path.exists(path)]
-    problem = _tell_manager(units, installing=False) if present else None
-    for path in present:
+    """Disables and removes units that exist. Returns what the service manager objected to, if anything."""
+    problem = _tell_manager(units, installing=False)
+    for path in units:
         os.unlink(path)
     return problem

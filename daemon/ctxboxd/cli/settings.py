@@ -6,7 +6,7 @@ import os
 import stat
 import sys
 from argparse import Namespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import tomlkit
@@ -28,6 +28,7 @@ from ctxboxd.config.layers import (
 )
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
+from ctxboxd.editors.events import Json
 from ctxboxd.grants.presets import ALL
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
@@ -47,13 +48,6 @@ _DEFAULTS = dict(leaves(msgspec.to_builtins(Settings())))
 _WORD_COUNTS = {"get": (0, 1), "set": (2,), "unset": (1,), None: (0, 1, 2)}
 
 
-class _EffectiveSetting(NamedTuple):
-    key: str
-    value: Any
-    # The files that the value comes from. If there are none, it is the default.
-    files: list[str]
-
-
 def _as_toml(value: Any) -> str:
     return "(not set)" if value is None else json.dumps(value, ensure_ascii=False)
 
@@ -64,27 +58,25 @@ def _unknown(key: _KeyPath) -> Refusal:
     return Refusal(f"There is no setting {'.'.join(key)[:80]!r}. {next_step}")
 
 
-def _show(
-    store: ConfigStore, workspace: Workspace, caller: Caller, prefix: _KeyPath
-) -> tuple[str, list[_EffectiveSetting]]:
-    """Returns the settings whose keys begin with `prefix`, as text and as a list."""
+def _show(store: ConfigStore, workspace: Workspace, caller: Caller, prefix: _KeyPath) -> tuple[str, list[Json]]:
+    """Returns the settings whose keys begin with `prefix`, each with the files that set it, as text and as a list."""
     config = store.for_workspace(workspace, caller, workspace.root)
     files = (store.user_file, f"{workspace.root}/{PROJECT_FILE}")
     layers = {file: parse_layer(read_settings_file(file), file) for file in files}
-    found = []
+    found, lines = [], []
     for key, value in leaves(msgspec.to_builtins(config.settings)):
         if key[: len(prefix)] != prefix:
             continue
         name = ".".join(key)
         obeyed = (store.user_file,) if name in config.ignored else files
         setters = [file for file in obeyed if key in layers[file]]
-        found.append(_EffectiveSetting(name, value, setters if key in ADDITIVE else setters[-1:]))
+        if key not in ADDITIVE:
+            setters = setters[-1:]
+        found.append({"key": name, "value": value, "files": setters})
+        assignment = f"{name} = {_as_toml(value)}"
+        lines.append(f"{assignment:<44}  # {', '.join(setters) or 'default'}")
     if not found:
         raise _unknown(prefix)
-    lines = []
-    for setting in found:
-        assignment = f"{setting.key} = {_as_toml(setting.value)}"
-        lines.append(f"{assignment:<44}  # {', '.join(setting.files) or 'default'}")
     return "\n".join([*lines, *(f"# {note}" for note in config.trust_notes)]), found
 
 
@@ -138,13 +130,6 @@ def _check_new_value(edited: bytes, file: str, key: _KeyPath, value: Any) -> Non
             raise Refusal(f"Nothing was changed. {problems[0]}")
 
 
-def _write(file: str, content: bytes, new_mode: int | None) -> None:
-    """Writes through any link. Without `new_mode`, the file keeps its mode."""
-    real = os.path.realpath(file)
-    os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
-    write_atomically(real, content, new_mode or stat.S_IMODE(os.stat(real).st_mode), sync=True)
-
-
 def _extend_trust(config_dir: str, project: str, before: bytes, after: bytes) -> bool:
     """Trusts a project's edited file if the user has now seen all of it, and returns whether they have."""
     if before and fingerprint(before) not in read_approvals(config_dir).get(project, Approval()).trusted:
@@ -182,17 +167,17 @@ def _change(store: ConfigStore, workspace: Workspace, key: _KeyPath, text: str |
     diff = difflib.unified_diff(decode_settings_text(before).splitlines(), after.decode().splitlines(), n=0)
     changed_lines = [line for line in list(diff)[2:] if not line.startswith("@")]
     confirm("\n".join([f"In {file}:", *changed_lines]), "Change it?", "changes a setting")
+    real = os.path.realpath(file)
+    os.makedirs(os.path.dirname(real), mode=0o700, exist_ok=True)
     new_mode = 0o644 if in_project else 0o600
-    _write(file, after, None if before else new_mode)
-    done = f"Set {name} = {_as_toml(value)} in {file}."
-    if value is None:
-        done = f"{name} is no longer set in {file}."
+    write_atomically(real, after, stat.S_IMODE(os.stat(real).st_mode) if before else new_mode, sync=True)
+    done = f"{name} is no longer set in {file}." if value is None else f"Set {name} = {_as_toml(value)} in {file}."
     if in_project and not _extend_trust(store.config_dir, workspace.project, before, after):
         return f"{done} What it widens counts after `ctxbox trust`."
     return done
 
 
-def _run(options: Namespace) -> tuple[str, list[_EffectiveSetting]]:
+def _run(options: Namespace) -> tuple[str, list[Json]]:
     """Returns the text to print, and the settings that it shows."""
     words = list(options.words)
     verb = words.pop(0) if words and words[0] in _WORD_COUNTS else None
@@ -217,7 +202,7 @@ def main() -> None:
     options = parse(sys.argv[1:])
     with exiting_on_error():
         text, found = _run(options)
-    result = {"text": printable(text), "failed": False, "settings": [each._asdict() for each in found]}
+    result = {"text": printable(text), "failed": False, "settings": found}
     print(json.dumps(result) if options.json else result["text"])
 
 

@@ -1,4 +1,4 @@
-"""Claude Code. ctxbox also obeys its permission rules, which `config/inherited.py` reads.
+"""Claude Code. ctxbox also obeys its permission rules, which `config/claude_rules.py` reads.
 
 Claude Code truncates a failed command's output before any hook sees it. So ctxbox gives its shell an exit
 handler, `ctxbox/set_aside.py`, which saves that output first. The handler acts only on a command that the hook
@@ -41,8 +41,6 @@ from ctxboxd.editors.registration import (
     AllowEntries,
     InstallTarget,
     Registration,
-    ServerEntry,
-    hook_groups,
 )
 from ctxboxd.editors.settings import (
     SettingsFiles,
@@ -64,10 +62,8 @@ _HOOKED_TOOLS = "Bash|Read|Grep|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})(?:\n|$)")
 _TRUNCATED = re.compile(r"\n\.\.\. \[\d+ characters truncated\] \.\.\.\n")
 _SAVED_RESULT = re.compile(r"Error: result \(.{,80}\) exceeds maximum .{,40} saved to (/.+)\.\n")
-# How many characters of a result it shows to the model.
-_MAX_SHELL_SHOWN = 30_000
-_MAX_MCP_SHOWN = 50_000
-_MAX_NOTICE = 500
+# How many characters of a result it shows to the model, and how long its own notices get.
+_MAX_SHELL_SHOWN, _MAX_MCP_SHOWN, _MAX_NOTICE = 30_000, 50_000, 500
 
 # An id that can be used in a file's name.
 _SAFE_ID = re.compile(r"[\w-]{1,100}")
@@ -98,13 +94,6 @@ def _is_server_disabled(instance: EditorInstance) -> bool:
     return SERVER_NAME in as_strings(disabled)
 
 
-def _lacks_later_hooks(instance: EditorInstance) -> bool:
-    """Returns whether the user has removed a hook that follows a command, so that none would restore its output."""
-    settings = _settings(instance)
-    has_later = has_our_hook(settings, "PostToolUse") and has_our_hook(settings, "PostToolUseFailure")
-    return has_our_hook(settings, "PreToolUse") and not has_later
-
-
 def _exit_handler(awaited: str) -> str:
     """Returns the handler for bash and zsh. It prints nothing, keeps the exit code, and yields to the user's trap."""
 
@@ -120,17 +109,19 @@ def _exit_handler(awaited: str) -> str:
     )
 
 
-def _install_exit_handler(awaited: str, env_file: str) -> None:
-    """Appends the handler to the session's CLAUDE_ENV_FILE, which the editor runs before each command."""
+def _start_session(awaited: str, instance: EditorInstance) -> None:
+    """Adds the handler to CLAUDE_ENV_FILE, which the editor runs before each command, and removes stale lists."""
+    settings = _settings(instance)
+    has_later_hooks = has_our_hook(settings, "PostToolUse") and has_our_hook(settings, "PostToolUseFailure")
+    if has_our_hook(settings, "PreToolUse") and not has_later_hooks:
+        return  # The user has removed a hook that follows a command, so nothing would restore its output.
     handler = _exit_handler(awaited)
+    env_file = instance.env.get("CLAUDE_ENV_FILE", "")
     if matches_tail(env_file, "session-env/*/*.sh") and handler not in read_text_or_empty(env_file):
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         with open(os.open(env_file, flags, 0o600), "wb") as file:
             file.write(os.fsencode(handler))
-
-
-def _remove_stale_sessions(folder: str) -> None:
-    for session in os.scandir(folder):
+    for session in os.scandir(os.path.dirname(awaited)):
         if session.stat().st_mtime < time.time() - _STALE_SESSION_SECONDS:
             shutil.rmtree(session.path)
 
@@ -204,11 +195,11 @@ class ClaudeCode(Editor):
     confines_shell = True
 
     def registrations(self, target: InstallTarget) -> list[Registration]:
-        hooks = hook_groups(target.handler, "PreToolUse", "PostToolUse", matcher=_HOOKED_TOOLS)
-        hooks |= hook_groups(target.handler, "PostToolUseFailure", matcher="Bash")
-        hooks |= hook_groups(target.handler, "SessionStart")
+        hooks = target.hook_groups("PreToolUse", "PostToolUse", matcher=_HOOKED_TOOLS)
+        hooks |= target.hook_groups("PostToolUseFailure", matcher="Bash")
+        hooks |= target.hook_groups("SessionStart")
         # Without alwaysLoad, the model has to search for our tools before it can call one.
-        server = ServerEntry("mcpServers", {"type": "stdio", **target.server, "alwaysLoad": True})
+        server = {"type": "stdio", **target.server, "alwaysLoad": True}
         rules = [f"mcp__{SERVER_NAME}__{tool}" for tool in APPROVED_TOOLS]
         allowed = (AllowEntries(("permissions", "allow"), rules),) if target.approved_in else ()
         if not target.project:
@@ -233,7 +224,7 @@ class ClaudeCode(Editor):
         return found
 
     def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
-        words = editor_command(instance.parent).words
+        words, _ = editor_command(instance.parent)
         denied = flag_values(words, "--disallowedTools", "--disallowed-tools")
         for content in _settings(instance).values():
             denied += as_strings(value_at(content, "permissions", "deny"))
@@ -250,9 +241,7 @@ class ClaudeCode(Editor):
         # If any of this fails, the output is left as the editor gives it.
         with logging_failure("listing Claude Code's awaited commands", expected=(FileNotFoundError,)):
             if event.phase == "start":
-                if not _lacks_later_hooks(instance):
-                    _install_exit_handler(awaited, instance.env.get("CLAUDE_ENV_FILE", ""))
-                    _remove_stale_sessions(os.path.dirname(awaited))
+                _start_session(awaited, instance)
             elif event.tool == "shell":
                 _update_awaited(awaited, event, wants_output)
         return ""
@@ -285,9 +274,8 @@ class ClaudeCode(Editor):
         kept = {key: value for key, value in event.response.items() if not key.startswith("persisted")}
         # A command's errors are in stdout, and stderr has the editor's own notices.
         notice = first_text(kept, "stderr")
-        if len(notice) > _MAX_NOTICE:
-            notice = ""
-        return {"interrupted": False, "isImage": False, **kept, "stdout": text, "stderr": notice}
+        kept |= {"stdout": text, "stderr": notice if len(notice) <= _MAX_NOTICE else ""}
+        return {"interrupted": False, "isImage": False, **kept}
 
 
 EDITOR = ClaudeCode()

@@ -22,15 +22,7 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
-from ctxboxd.editors.registration import (
-    APPROVED_TOOLS,
-    SERVER_NAME,
-    AllowEntries,
-    InstallTarget,
-    Registration,
-    ServerEntry,
-    hook_groups,
-)
+from ctxboxd.editors.registration import APPROVED_TOOLS, SERVER_NAME, AllowEntries, InstallTarget, Registration
 from ctxboxd.editors.settings import SettingsFiles, read_settings, recent_entries, unreadable_rules, users_hooks
 from ctxboxd.support.files import read_text_or_empty
 
@@ -40,8 +32,7 @@ _MAX_HEADER_BYTES = 1 << 20
 # Codex writes its transcript in the background, so a call's entry can come a moment after the event.
 _RETRY_SECONDS = (0, 0.02, 0.05, 0.15)
 # How many characters of a result it shows to the model. In a script, an MCP result gets as many as the shell's.
-_MAX_SHELL_SHOWN = 40_000
-_MAX_MCP_SHOWN = 12_000
+_MAX_SHELL_SHOWN, _MAX_MCP_SHOWN = 40_000, 12_000
 _TRUNCATED_FOR_MODEL = re.compile(r"Warning: truncated output \(original token count: \d+\)\n")
 _TRUNCATED_IN_TRANSCRIPT = re.compile(
     r"\n\.\.\. (?:command output truncated for persistence|\d+ bytes omitted) \.\.\.\n"
@@ -69,7 +60,7 @@ def _transcript_entry(event: Event) -> Json:
         return {}
     for pause in _RETRY_SECONDS:
         time.sleep(pause)
-        for entry in recent_entries(event.payload, _TRANSCRIPT, call):
+        for entry in recent_entries(event, _TRANSCRIPT, call):
             item = as_dict(value_at(entry, "payload", "item"))
             if item.get("id") == call and "exit_code" in item:
                 return item
@@ -77,10 +68,7 @@ def _transcript_entry(event: Event) -> Json:
 
 
 def _is_in_script(event: Event) -> bool:
-    """Returns whether the model called the tool from JavaScript, as Codex's default model does.
-
-    A hook can't replace the result of such a call. It can only make the call throw.
-    """
+    """Returns whether the model called the tool from JavaScript, where a hook can only make the call throw."""
     return first_text(event.payload, "tool_use_id").startswith("exec-")
 
 
@@ -99,9 +87,9 @@ class Codex(Editor):
         server = {"tool_timeout_sec": 330, "omit_tools_from": ["deferred"], **target.server}
         tools = {tool: {"approval_mode": "approve"} for tool in APPROVED_TOOLS}
         allowed = (AllowEntries(("mcp_servers", SERVER_NAME, "tools"), tools),) if target.approved_in else ()
-        hooks = hook_groups(target.handler, "PreToolUse", "PostToolUse", "SessionStart")
+        hooks = target.hook_groups("PreToolUse", "PostToolUse", "SessionStart")
         return [
-            Registration(f"{folder}/config.toml", ServerEntry("mcp_servers", server), allowed=allowed),
+            Registration(f"{folder}/config.toml", server, "mcp_servers", allowed=allowed),
             Registration(f"{folder}/hooks.json", hooks=hooks),
         ]
 
@@ -162,9 +150,7 @@ class Codex(Editor):
 
     def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
         reply = super().render(event, answer._replace(output=""), instance)
-        if answer.output:
-            reply |= {"continue": False, "stopReason": answer.output}
-        return reply
+        return reply | {"continue": False, "stopReason": answer.output} if answer.output else reply
 
 
 EDITOR = Codex()

@@ -20,14 +20,7 @@ from ctxboxd.editors.events import (
     value_at,
 )
 from ctxboxd.editors.processes import editor_command
-from ctxboxd.editors.registration import (
-    APPROVED_TOOLS,
-    SERVER_NAME,
-    AllowEntries,
-    InstallTarget,
-    Registration,
-    ServerEntry,
-)
+from ctxboxd.editors.registration import APPROVED_TOOLS, SERVER_NAME, AllowEntries, InstallTarget, Registration
 from ctxboxd.editors.settings import flag_values, read_settings, users_hooks
 
 _PRIVATE = "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
@@ -62,7 +55,7 @@ class Copilot(Editor):
         server = {"type": "stdio", **target.server, "tools": ["*"], "deferTools": "never", "timeout": 330_000}
         hooks = dict.fromkeys(_EVENTS, target.handler)
         found = [
-            Registration(f"{folder}/{servers_file}", ServerEntry("mcpServers", server)),
+            Registration(f"{folder}/{servers_file}", server),
             # VS Code's hooks are in the same folder, as ctxbox.json.
             Registration(f"{folder}/hooks/ctxbox-cli.json", hooks=hooks, required={"version": 1}),
         ]
@@ -90,7 +83,8 @@ class Copilot(Editor):
         ]
 
     def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
-        if SERVER_NAME in flag_values(editor_command(instance.parent).words, "--disable-mcp-server"):
+        words, _ = editor_command(instance.parent)
+        if SERVER_NAME in flag_values(words, "--disable-mcp-server"):
             return tools
         file = f"{_user_folder(instance.env, instance.home)}/mcp-config.json"
         listed = _setting(file, "mcpServers", SERVER_NAME, "tools")

@@ -2,19 +2,15 @@
 
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Answer, Delivery, EditorInstance, Event, Json, ToolOutput, parse_if_json, with_text
-from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntry
+from ctxboxd.editors.registration import InstallTarget, Registration
 
 
 class Cursor(Editor):
     protected = (".cursor",)
     credentials = (
-        "~/.cursor/mcp.json",
-        "~/.cursor/chats",
-        "~/.cursor/projects",
-        "~/.config/cursor/auth.json",
-        "~/.config/Cursor",
-        "~/Library/Application Support/Cursor",
-    )
+        "~/.cursor/mcp.json", "~/.cursor/chats", "~/.cursor/projects", "~/.config/cursor/auth.json",
+        "~/.config/Cursor", "~/Library/Application Support/Cursor",
+    )  # fmt: skip
     can_approve = False
     # Some of Cursor's events are about one kind of tool and name no tool, so the event's name stands for it.
     phases = {"beforeshellexecution": "before", "beforereadfile": "before", "afterfileedit": "after"}
@@ -28,7 +24,7 @@ class Cursor(Editor):
         handler = {"command": target.handler["command"]}
         hooks = dict.fromkeys(("preToolUse", "postToolUse", "sessionStart", "preCompact"), handler)
         return [
-            Registration(f"{folder}/mcp.json", ServerEntry("mcpServers", target.server)),
+            Registration(f"{folder}/mcp.json", target.server),
             Registration(f"{folder}/hooks.json", hooks=hooks, required={"version": 1}),
         ]
 

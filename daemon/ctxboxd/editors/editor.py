@@ -26,9 +26,8 @@ class Editor:
     protected: tuple[str, ...]
     # The files that no job may read: the editor's login, its transcripts, and its MCP servers' settings.
     credentials: tuple[str, ...] = ()
-    # What is left for the user to do after `ctxbox install`.
+    # What is left for the user to do after `ctxbox install`, and after `ctxbox uninstall` if they have other hooks.
     next_step = "Restart it."
-    # What is left to do after `ctxbox uninstall`, if the user has other hooks.
     step_after_uninstall = ""
     # Whether `ctxbox install --approve` works for this editor.
     can_approve = True
@@ -58,10 +57,7 @@ class Editor:
         return project if is_for_project else ""
 
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
-        """Describes the user's rules in this editor that don't apply to a script which ctxbox runs.
-
-        `inherits` is the setting policy.inherit.
-        """
+        """Describes the user's rules in this editor that ctxbox's scripts escape. `inherits` is policy.inherit."""
         return []
 
     def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
@@ -90,9 +86,8 @@ class Editor:
 
     def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         """Returns what a call printed, or None if that is more than text or the call is still running."""
-        if (output := common_output(event)) is None:
-            return None
-        return output._replace(is_truncated=len(output.stdout) > _USUAL_MAX_SHOWN)
+        output = common_output(event)
+        return output._replace(is_truncated=len(output.stdout) > _USUAL_MAX_SHOWN) if output else None
 
     def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         """Returns how a digest of this output can reach the model."""

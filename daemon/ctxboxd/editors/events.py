@@ -24,9 +24,8 @@ class Event(NamedTuple):
     tool_name: str
     tool: ToolKind
     session: str
-    # The editor's own directory.
+    # The editor's own directory, and the one in which this call runs, if it names one.
     cwd: str
-    # The directory in which this one call runs, if it names one.
     workdir: str
     is_subagent: bool
     # Why a session starts, such as "resume" or "compact".
@@ -36,9 +35,8 @@ class Event(NamedTuple):
     urls: list[str]
     # Whether a read asks for only a part of the file.
     is_partial: bool
-    # The tool's result, in the editor's own form.
+    # The tool's result and the whole event, both in the editor's own form.
     response: Any
-    # The event as it came, for fields that only one editor sends.
     payload: Json
 
 
@@ -47,9 +45,8 @@ class EditorInstance(NamedTuple):
 
     env: dict[str, str]
     home: str
-    # The workspace's root.
+    # The workspace's root, and ctxbox's data folder.
     root: str
-    # ctxbox's data folder.
     data: str
     # The pid of the process that started the hook.
     parent: int = 0
@@ -67,10 +64,9 @@ class Answer(NamedTuple):
 
 
 class SavedOutput(NamedTuple):
-    """A file that an event says holds a tool's whole output."""
+    """A file that an event says holds a tool's whole output. It is opened only if its real path ends in `pattern`."""
 
     path: str
-    # The file is opened only if its real path ends in this pattern.
     pattern: str
     # How long the file should be, if that is known.
     size: int = 0
@@ -81,9 +77,8 @@ class ToolOutput(NamedTuple):
 
     stdout: str
     stderr: str = ""
-    # None if the editor doesn't say.
+    # If the editor gives no exit code, `fault` says how the tool failed.
     exit_code: int | None = None
-    # How the tool failed, if there is no exit code to say so.
     fault: str = ""
     seconds: float = 0.0
     # Whether the editor would truncate the output before passing it to the model.

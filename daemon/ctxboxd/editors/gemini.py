@@ -32,15 +32,7 @@ from ctxboxd.editors.events import (
     value_at,
 )
 from ctxboxd.editors.processes import editor_command
-from ctxboxd.editors.registration import (
-    APPROVED_TOOLS,
-    HOOK_SECONDS,
-    SERVER_NAME,
-    InstallTarget,
-    Registration,
-    ServerEntry,
-    hook_groups,
-)
+from ctxboxd.editors.registration import APPROVED_TOOLS, HOOK_SECONDS, SERVER_NAME, InstallTarget, Registration
 from ctxboxd.editors.settings import (
     SettingsFiles,
     flag_values,
@@ -84,7 +76,6 @@ def _user_folder(env: dict[str, str], home: str) -> str:
 
 
 def _settings(instance: EditorInstance) -> SettingsFiles:
-    """Reads the settings files and the policy files."""
     folders = (_user_folder(instance.env, instance.home), f"{instance.root}/.gemini", *_SYSTEM_FOLDERS)
     policies = (file for folder in folders for file in glob.glob(f"{glob.escape(folder)}/policies/*.toml"))
     return read_settings([*(f"{folder}/settings.json" for folder in folders), *sorted(policies)])
@@ -177,13 +168,6 @@ def _can_tail_call(event: Event, instance: EditorInstance) -> bool:
     return os.access(os.path.dirname(_digest_prefix(event)), os.W_OK) and _may_read_files(instance)
 
 
-def _tail_call(event: Event, text: str) -> Json:
-    """Writes the text to a file, and returns the call that reads it."""
-    file = f"{_digest_prefix(event)}-{os.urandom(4).hex()}.txt"
-    write_atomically(file, text.encode())
-    return {"name": "read_file", "args": {"file_path": file}}
-
-
 def _is_our_tail_call(event: Event) -> bool:
     reads_digest = any(matches_tail(path, _DIGEST_FILES) for path in event.paths)
     return reads_digest and "original_request_name" in event.payload
@@ -195,17 +179,12 @@ def _is_our_tail_call(event: Event) -> bool:
 def _is_subagent_running(event: Event) -> bool:
     """Returns whether a subagent's transcript is newer than its parent's, which stands still meanwhile."""
     transcript = first_text(event.payload, "transcript_path")
-    if (parent_time := _modified_ns(transcript)) is None:
-        return False
-    others = glob.glob(glob.escape(f"{os.path.dirname(transcript)}/{event.session}") + "/*.jsonl")
-    return any((_modified_ns(other) or 0) > parent_time for other in others)
-
-
-def _modified_ns(file: str) -> int | None:
+    others = glob.iglob(glob.escape(f"{os.path.dirname(transcript)}/{event.session}") + "/*.jsonl")
     try:
-        return os.stat(file).st_mtime_ns
+        parent_time = os.stat(transcript).st_mtime_ns
+        return any(os.stat(other).st_mtime_ns > parent_time for other in others)
     except OSError:
-        return None  # The event can name any path, or none.
+        return False  # The event can name any path, or none.
 
 
 def _without_tags(text: str) -> str:
@@ -214,10 +193,7 @@ def _without_tags(text: str) -> str:
 
 
 def _shell_output(output: ToolOutput, displayed: str) -> ToolOutput | None:
-    """Separates what a command printed from the lines that the editor puts around it.
-
-    `displayed` is what the user sees. It shows where the command's own last lines end.
-    """
+    """Removes the editor's lines around a command's output. `displayed` shows where the command's own end."""
     text = output.stdout
     printed_end = len(f"Output: {displayed}") if text.startswith(f"Output: {displayed}\n") else 0
     trailer = _SHELL_TRAILER.search(text, max(printed_end, len(text) - 2000))
@@ -254,11 +230,11 @@ class Gemini(Editor):
     }  # fmt: skip
 
     def registrations(self, target: InstallTarget) -> list[Registration]:
-        handler = target.handler | {"name": SERVER_NAME, "timeout": HOOK_SECONDS * 1000}
-        hooks = hook_groups(handler, "BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "PreCompress")
+        events = ("BeforeTool", "AfterTool", "SessionStart", "BeforeAgent", "PreCompress")
+        hooks = target.hook_groups(*events, name=SERVER_NAME, timeout=HOOK_SECONDS * 1000)
         user_folder = _user_folder(target.env, target.home)
         folder = f"{target.project}/.gemini" if target.project else user_folder
-        settings = Registration(f"{folder}/settings.json", ServerEntry("mcpServers", target.server), hooks)
+        settings = Registration(f"{folder}/settings.json", target.server, hooks=hooks)
         policy = Registration(f"{user_folder}/policies/ctxbox.toml", script=_POLICY, is_approval=True)
         return [settings, policy] if target.approved_in else [settings]
 
@@ -306,13 +282,11 @@ class Gemini(Editor):
         is_false_compaction = event.phase == "compact" and event.payload.get("trigger") == "auto"
         if is_false_compaction or _is_our_tail_call(event):
             return event._replace(phase="other")
-        if event.tool == "other":
-            return event
-        return event._replace(is_subagent=_is_subagent_running(event))
+        return event if event.tool == "other" else event._replace(is_subagent=_is_subagent_running(event))
 
     def last_compaction(self, event: Event) -> str:
         mark = "<state_snapshot>"
-        for entry in recent_entries(event.payload, _TRANSCRIPT, mark):
+        for entry in recent_entries(event, _TRANSCRIPT, mark):
             if value_at(entry, "type") == "user" and mark in (content_text(entry.get("content")) or ""):
                 return first_text(entry, "id")
         return ""
@@ -366,7 +340,9 @@ class Gemini(Editor):
         # The read takes the call's place on the screen, and comes last among parallel calls' results. So both
         # the user and the model are told which call it is about.
         called = shorten(" ".join((event.command or event.tool_name).split()), 200)
-        call = _tail_call(event, f"The result of {called}\n{text}")
+        file = f"{_digest_prefix(event)}-{os.urandom(4).hex()}.txt"
+        write_atomically(file, f"The result of {called}\n{text}".encode())
+        call = {"name": "read_file", "args": {"file_path": file}}
         headline = shorten(answer.output.partition("\n")[0], 100)
         return {
             "hookSpecificOutput": {"hookEventName": event.name, "tailToolCallRequest": call},

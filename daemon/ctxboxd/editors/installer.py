@@ -54,9 +54,7 @@ class _AllowEntry(NamedTuple):
     value: object
 
     def is_in(self, container: Any) -> bool:
-        if self.key:
-            return bool(value_at(container, self.key) == self.value)
-        return self.value in as_list(container)
+        return bool(value_at(container, self.key) == self.value) if self.key else self.value in as_list(container)
 
 
 # Editing the text of one file. Each function raises ValueError for text that it can't understand.
@@ -66,7 +64,7 @@ def _containers(item: Registration) -> dict[tuple[str, ...], object]:
     """Returns the path and initial value of everything that must exist to hold our entries, outermost first."""
     found: dict[tuple[str, ...], object] = {(key,): value for key, value in (item.required or {}).items()}
     if item.server:
-        found[(item.server.section,)] = {}
+        found[(item.section,)] = {}
     if item.hooks:
         found[("hooks",)] = {}
         found |= {("hooks", event): [] for event in item.hooks}
@@ -109,10 +107,7 @@ def _merged_server(old: Json, ours: Json) -> Json:
 
 
 def _our_hooks(text: str, event: str) -> list[jsonc.Path]:
-    """Returns the paths of our hooks within an event's list.
-
-    The path is that of a whole group, unless the group also holds hooks of the user's.
-    """
+    """Returns the paths of our hooks in an event's list: whole groups, unless one also holds the user's hooks."""
     found: list[jsonc.Path] = []
     for index, entry in enumerate(as_list(jsonc.get(text, ["hooks", event]))):
         handlers = as_list(value_at(entry, "hooks"))
@@ -146,11 +141,10 @@ def _add_to_json(text: str, item: Registration) -> tuple[str, list[str]]:
             text = jsonc.add(text, path[:-1], path[-1], initial)
             created.append(".".join(path))
     if item.server:
-        section, ours = item.server
-        if (old := jsonc.get(text, [section, SERVER_NAME])) is None:
-            text = jsonc.add(text, [section], SERVER_NAME, ours)
+        if (old := jsonc.get(text, [item.section, SERVER_NAME])) is None:
+            text = jsonc.add(text, [item.section], SERVER_NAME, item.server)
         else:
-            text = jsonc.put(text, [section, SERVER_NAME], _merged_server(as_dict(old), ours))
+            text = jsonc.put(text, [item.section, SERVER_NAME], _merged_server(as_dict(old), item.server))
     for event, hook in (item.hooks or {}).items():
         text = _add_hook(text, event, hook)
     for allowed in item.allowed:
@@ -185,7 +179,7 @@ def _remove_from_json(text: str, item: Registration, receipt: Collection[str] | 
         receipt = [".".join(path) for path in _containers(item._replace(required=None))]
     original = text
     if item.server:
-        text = jsonc.remove(text, [item.server.section, SERVER_NAME])
+        text = jsonc.remove(text, [item.section, SERVER_NAME])
     for event in item.hooks or ():
         for hook in reversed(_our_hooks(text, event)):
             text = jsonc.remove(text, ["hooks", event, *hook])
@@ -205,13 +199,13 @@ def _edit_toml(text: str, item: Registration, installing: bool) -> str:
     import tomlkit
 
     assert item.server
-    section, ours = item.server
+    section = item.section
     document = tomlkit.parse(text)
     servers = document.get(section, {})
     if not isinstance(servers, MutableMapping):
         raise ValueError(f"`{section}` is not a table")
     old = value_at(document.unwrap(), section, SERVER_NAME)
-    entry = _merged_server(as_dict(old), ours)
+    entry = _merged_server(as_dict(old), item.server)
     for (*_, key), approvals in item.allowed:
         if isinstance(approvals, dict) and isinstance(entry.get(key, {}), dict):
             entry[key] = approvals | entry.get(key, {})
@@ -246,7 +240,6 @@ def registrations_for(
 
 
 def with_approvals(items: list[Registration]) -> list[Registration]:
-    """Returns the registrations that approve ctxbox's tools."""
     return [item for item in items if item.allowed or item.is_approval]
 
 
@@ -321,16 +314,8 @@ def apply_edits(edits: list[FileEdit], data: str, installing: bool) -> None:
     write_atomically(f"{data}/installed.json", msgspec.json.encode(receipts))
     folders = {entry for edit in edits for entry in edit.receipt if entry.startswith("/")}
     for folder in sorted(folders, reverse=True):
-        with logging_failure(f"removing {folder}", expected=(FileNotFoundError, NotADirectoryError)):
-            _remove_if_empty(folder)
-
-
-def _remove_if_empty(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-            raise
+        with logging_failure(f"removing {folder}", errnos=(errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.EEXIST)):
+            os.rmdir(folder)
 
 
 # How an installation stands, for `ctxbox doctor`.

@@ -23,8 +23,7 @@ class _Node(NamedTuple):
 
 def _skip(text: str, position: int) -> int:
     """Returns the position after any white space and comments."""
-    match = _SPACE_AND_COMMENTS.match(text, position)
-    return match.end() if match else position
+    return match.end() if (match := _SPACE_AND_COMMENTS.match(text, position)) else position
 
 
 def _parse(text: str, start: int, lead: int) -> _Node:
@@ -113,8 +112,7 @@ def add(text: str, path: Path, key: str | None, value: Any) -> str:
 
 def remove(text: str, path: Path) -> str:
     """Removes the member or item at `path`, if there is one, along with one comma."""
-    parent = _find(text, path[:-1])
-    node = _find(text, path)
+    parent, node = _find(text, path[:-1]), _find(text, path)
     if parent is None or node is None:
         return text
     siblings = [child for _, child in parent.children]

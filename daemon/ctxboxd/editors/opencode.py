@@ -6,7 +6,6 @@ import re
 from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
@@ -22,14 +21,7 @@ from ctxboxd.editors.events import (
     first_text,
     value_at,
 )
-from ctxboxd.editors.registration import (
-    APPROVED_TOOLS,
-    SERVER_NAME,
-    AllowEntries,
-    InstallTarget,
-    Registration,
-    ServerEntry,
-)
+from ctxboxd.editors.registration import APPROVED_TOOLS, SERVER_NAME, AllowEntries, InstallTarget, Registration
 from ctxboxd.editors.settings import SettingsFiles, read_settings, unreadable_rules
 from ctxboxd.support.files import read_text_or_empty
 from ctxboxd.support.text import size_of
@@ -37,16 +29,8 @@ from ctxboxd.support.text import size_of
 # The agents that may change files. A rule for all agents would also hand our tools to those that may only read.
 _WRITING_AGENTS = ("build", "general")
 _TRUNCATED = "...output truncated...\n"
-_MAX_SHOWN_BYTES = 50 * 1024
-_MAX_SHOWN_LINES = 2000
+_MAX_SHOWN_BYTES, _MAX_SHOWN_LINES = 50 * 1024, 2000
 _REMARKS = re.compile(r"\n\n(<(\w+_metadata)>\n[^<]*</\2>)\Z")
-
-
-class _PermissionRule(NamedTuple):
-    file: str
-    tool: str
-    pattern: str
-    effect: object
 
 
 def _user_folder(env: dict[str, str], home: str) -> str:
@@ -64,26 +48,22 @@ def _by_pattern(value: object) -> Json:
     return value if isinstance(value, dict) else {"*": value}
 
 
-def _rules(settings: SettingsFiles) -> Iterator[_PermissionRule]:
-    """Yields the rules for the default agent, in order. Of those that match a call, the last wins."""
+def _rules(settings: SettingsFiles) -> Iterator[tuple[str, str, str, object]]:
+    """Yields the file, tool, pattern and effect of each rule for the default agent. The last to match wins."""
     agents = [(file, value_at(content, "agent", "build")) for file, content in settings.items()]
     for file, content in [*settings.items(), *agents]:
         for tool, is_on in as_dict(value_at(content, "tools")).items():
-            yield _PermissionRule(file, tool, "*", "allow" if is_on else "deny")
+            yield file, tool, "*", "allow" if is_on else "deny"
         for tool, rules in _by_pattern(value_at(content, "permission") or {}).items():
             for pattern, effect in _by_pattern(rules).items():
-                yield _PermissionRule(file, tool, pattern, effect)
+                yield file, tool, pattern, effect
 
 
 class Opencode(Editor):
     protected = (".opencode", "opencode.json", "opencode.jsonc")
     credentials = (
-        "~/.local/share/opencode/auth.json",
-        "~/.local/share/opencode/mcp-auth.json",
-        "~/.local/share/opencode/storage",
-        "~/.local/share/opencode/opencode.db",
-        "~/.config/opencode/opencode.json",
-        "~/.config/opencode/opencode.jsonc",
+        *(f"~/.local/share/opencode/{name}" for name in ("auth.json", "mcp-auth.json", "storage", "opencode.db")),
+        *(f"~/.config/opencode/{name}" for name in ("opencode.json", "opencode.jsonc")),
     )
     next_step = "Restart it. Unless your `permission` settings say otherwise, it calls any MCP tool without asking."
     tools = {"patch": "edit"}
@@ -103,25 +83,24 @@ class Opencode(Editor):
         rules = {f"{SERVER_NAME}_{tool}": "allow" for tool in APPROVED_TOOLS}
         allowed = tuple(AllowEntries(("agent", agent, "permission"), rules) for agent in _WRITING_AGENTS)
         return [
-            Registration(settings, ServerEntry("mcp", server), allowed=allowed if target.approved_in else ()),
+            Registration(settings, server, "mcp", allowed=allowed if target.approved_in else ()),
             Registration(f"{folder}/plugins/ctxbox.js", script=plugin),
         ]
 
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
-        rules = (rule for rule in _rules(settings) if rule.effect != "allow")
-        found = [f"{rule.effect} {rule.tool} {rule.pattern} ({rule.file})" for rule in rules]
+        rules = _rules(settings)
+        found = [f"{effect} {tool} {pattern} ({file})" for file, tool, pattern, effect in rules if effect != "allow"]
         return [*found, "its default prompts for .env files and other folders", *unreadable_rules(settings)]
 
     def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
         settings = _settings(instance)
         if any(value_at(content, "mcp", SERVER_NAME, "enabled") is False for content in settings.values()):
             return tools
-        last_effect = {}
-        for rule in _rules(settings):
-            for tool in tools:
-                if rule.pattern == "*" and fnmatchcase(f"{SERVER_NAME}_{tool}", rule.tool):
-                    last_effect[tool] = rule.effect
+        last_effect: Json = {}
+        for _, name, pattern, effect in _rules(settings):
+            if pattern == "*":
+                last_effect |= {tool: effect for tool in tools if fnmatchcase(f"{SERVER_NAME}_{tool}", name)}
         return [tool for tool in tools if last_effect.get(tool) == "deny"]
 
     def adapted(self, event: Event) -> Event:

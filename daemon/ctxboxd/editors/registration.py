@@ -33,14 +33,6 @@ def _client_script() -> str:
 QUICK_PROGRAM = (sys.executable, "-I", "-S", _client_script())
 
 
-class ServerEntry(NamedTuple):
-    """ctxbox's entry among an editor's MCP servers."""
-
-    # The top-level key of the object that lists the servers.
-    section: str
-    entry: Json
-
-
 class AllowEntries(NamedTuple):
     """Entries for one of an editor's lists or tables of what needs no prompt."""
 
@@ -52,15 +44,16 @@ class Registration(NamedTuple):
     """ctxbox's additions to one settings file."""
 
     file: str
-    server: ServerEntry | None = None
+    # Our entry among the MCP servers, and the top-level key that lists those.
+    server: Json | None = None
+    section: str = "mcpServers"
     # For each event, the entry for its list under "hooks".
     hooks: Json | None = None
     # Top-level keys that the file must have.
     required: Json | None = None
     allowed: tuple[AllowEntries, ...] = ()
-    # In place of all the above, the whole content of a file that is ctxbox's alone.
+    # In place of all the above: the whole content of a file that is ctxbox's alone, and whether it approves our tools.
     script: str | None = None
-    # Whether `script` approves ctxbox's tools.
     is_approval: bool = False
 
 
@@ -79,19 +72,14 @@ class InstallTarget(NamedTuple):
 
     @property
     def locating_env(self) -> dict[str, str]:
-        """The variables that move ctxbox's folders, which must be written into the settings.
-
-        Editors pass on only some variables, and a daemon in another folder would have other rules.
-        """
+        """The variables that move ctxbox's folders. An editor may drop them, and reach a daemon with other rules."""
         return {name: self.env[name] for name in LOCATING_VARIABLES if self.env.get(name)}
 
     @property
     def server(self) -> Json:
         """The usual form of an MCP server's entry."""
         server: Json = {"command": self.program[0], "args": [*self.program[1:], "mcp"]}
-        if self.locating_env:
-            server["env"] = self.locating_env
-        return server
+        return server | {"env": self.locating_env} if self.locating_env else server
 
     @property
     def hook_program(self) -> list[str]:
@@ -106,11 +94,10 @@ class InstallTarget(NamedTuple):
         command = shlex.join([*_IGNORE_FAILURE, *self.hook_program, "hook", self.editor])
         return {"type": "command", "command": command, "timeout": HOOK_SECONDS}
 
-
-def hook_groups(handler: Json, *events: str, matcher: str = "") -> Json:
-    """Returns an entry for each event in Claude Code's form, where handlers are grouped under a tool matcher."""
-    group = {"matcher": matcher, "hooks": [handler]} if matcher else {"hooks": [handler]}
-    return dict.fromkeys(events, group)
+    def hook_groups(self, *events: str, matcher: str = "", **overrides: object) -> Json:
+        """Returns an entry for each event in Claude Code's form, where handlers are grouped under a tool matcher."""
+        group = {"hooks": [self.handler | overrides]}
+        return dict.fromkeys(events, {"matcher": matcher, **group} if matcher else group)
 
 
 def is_our_hook(entry: Any) -> bool:

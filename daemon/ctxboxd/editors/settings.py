@@ -1,4 +1,4 @@
-"""Reads an editor's own settings, flags and transcripts. Call these from a thread."""
+"""Reads an editor's own settings, transcripts and command line. Call these from a thread."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 from ctxbox.saved import open_saved
 from ctxboxd.editors import jsonc
-from ctxboxd.editors.events import as_list, first_text, parse_if_json, value_at
+from ctxboxd.editors.events import Event, as_list, first_text, parse_if_json, value_at
 from ctxboxd.editors.registration import is_our_hook
 from ctxboxd.support.decoding import decode_settings, parse_toml
 from ctxboxd.support.files import read_small
@@ -52,10 +52,7 @@ def has_our_hook(settings: SettingsFiles, event: str) -> bool:
 
 
 def users_hooks(settings: SettingsFiles, event: str) -> list[str]:
-    """Returns a line of `Editor.bypassed_rules` for each of the user's own hooks on an event.
-
-    A hook that checks shell commands won't take a call of ctxbox's tools for one.
-    """
+    """Describes the user's own hooks on an event, which won't take a call of our tools for a shell command."""
     return [
         f"the hook {command} ({file})"
         for file, handler in _handlers(settings, event)
@@ -76,12 +73,9 @@ def flag_values(words: list[str], *flags: str) -> list[str]:
     return values
 
 
-def recent_entries(event_payload: Any, pattern: str, containing: str) -> Iterator[Any]:
-    """Yields the latest entries that contain some text, newest first, from the transcript that an event names.
-
-    The transcript is read only if its real path ends in `pattern`.
-    """
-    if (file := open_saved(first_text(event_payload, "transcript_path"), pattern)) is None:
+def recent_entries(event: Event, pattern: str, containing: str) -> Iterator[Any]:
+    """Yields the latest entries that contain some text, newest first, if the transcript's path ends in `pattern`."""
+    if (file := open_saved(first_text(event.payload, "transcript_path"), pattern)) is None:
         return
     with file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _TRANSCRIPT_TAIL_BYTES))

@@ -3,7 +3,7 @@
 from ctxbox.system import SYSTEM
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import Delivery, EditorInstance, Event, ToolOutput
-from ctxboxd.editors.registration import InstallTarget, Registration, ServerEntry
+from ctxboxd.editors.registration import InstallTarget, Registration
 
 
 class VsCode(Editor):
@@ -24,10 +24,9 @@ class VsCode(Editor):
         else:
             servers_folder = f"{SYSTEM.settings_folder(target.env, target.home)}/Code/User"
             hooks_folder = f"{target.home}/.copilot/hooks"
-        server = ServerEntry("servers", {"type": "stdio", **target.server})
         hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), target.handler)
         return [
-            Registration(f"{servers_folder}/mcp.json", server),
+            Registration(f"{servers_folder}/mcp.json", {"type": "stdio", **target.server}, "servers"),
             Registration(f"{hooks_folder}/ctxbox.json", hooks=hooks),
         ]
 

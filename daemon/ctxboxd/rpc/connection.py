@@ -15,11 +15,10 @@ from ctxbox import __version__
 from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.dispatch import REFUSED, Json, Method, dispatch, validated
 from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, ErrorResponse, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.mcp import BridgeHello, McpSession
-from ctxboxd.rpc.sender import Sender
+from ctxboxd.rpc.sender import REFUSED, Json, Method, Sender, dispatch, validated
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.tools.all_operations import OPERATIONS
@@ -31,8 +30,6 @@ _CLOSING_SECONDS = 8
 
 
 class Hello(msgspec.Struct):
-    """The parameters of daemon.hello."""
-
     version: str
     mcp: BridgeHello | None = None
 

@@ -1,7 +1,4 @@
-"""A hook's connection: the client sends a header and the editor's event as it came, and gets one line back.
-
-The header is the editor's name, the hook's parent pid, its directory and its variables, separated by NULs.
-"""
+"""A hook's connection: the client sends a header and the editor's event as it came, and gets one line back."""
 
 import json
 from contextlib import suppress
@@ -17,12 +14,13 @@ from ctxboxd.project.caller import Caller
 from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES
 from ctxboxd.support.decoding import decode_json
 
-_MAX_SECONDS = 10
-_HEARTBEAT_SECONDS = 0.4
+_MAX_HOOK_SECONDS, _HEARTBEAT_SECONDS = 10, 0.4
 _HEADER_START = len(GREETING) + 4
 
 
 class HookRequest(NamedTuple):
+    """A header, then an event. NULs separate the header's editor name, parent pid, directory and variables."""
+
     editor: str
     caller: Caller
     payload: Any
@@ -75,7 +73,7 @@ async def _send_heartbeats(stream: trio.SocketStream) -> None:
 
 async def answer_hook(stream: trio.SocketStream, start: bytes, hooks: Hooks, max_bytes: int) -> None:
     """Reads the rest of a request that began with `start`, and answers it. A bad request gets no answer."""
-    with trio.move_on_after(_MAX_SECONDS):
+    with trio.move_on_after(_MAX_HOOK_SECONDS):
         request = await _receive(stream, start, max_bytes, hooks.threads)
         if request is None or request.editor not in EDITORS or not isinstance(request.payload, dict):
             return

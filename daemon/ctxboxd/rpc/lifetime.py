@@ -17,10 +17,7 @@ def _release(version: str) -> list[int]:
 
 
 def is_newer(client_version: str) -> bool:
-    """Returns whether a client is newer than this daemon.
-
-    Only a newer client makes a daemon exit, so that two installations don't keep replacing each other's.
-    """
+    """Returns whether a client is newer. If any other made a daemon exit, two installations would take turns."""
     return _release(client_version) > _release(ctxbox.__version__)
 
 
@@ -28,9 +25,8 @@ class Lifetime:
     """Counts the work in progress, and tells the rest of the daemon when to wind down and stop."""
 
     def __init__(self) -> None:
-        # Once this is set, no new call begins.
+        # Once `leaving` is set no new call begins, and once `interrupted` is set the running ones are cancelled.
         self.leaving = trio.Event()
-        # Once this is set, the calls that are still running are interrupted.
         self.interrupted = trio.Event()
         self._work = 0
         self._exits_when_idle = False

@@ -70,9 +70,7 @@ class DaemonLock:
 
 
 def from_systemd() -> socket.socket | None:
-    """Returns the socket that systemd passed, if it passed one."""
-    pid = os.environ.pop("LISTEN_PID", "")
-    count = os.environ.pop("LISTEN_FDS", "")
+    pid, count = os.environ.pop("LISTEN_PID", ""), os.environ.pop("LISTEN_FDS", "")
     if pid != str(os.getpid()) or not count.isdigit() or not int(count):
         return None
     os.set_inheritable(_SD_LISTEN_FDS_START, False)
@@ -80,7 +78,6 @@ def from_systemd() -> socket.socket | None:
 
 
 def from_launchd() -> socket.socket:
-    """Returns the socket that launchd holds for this agent."""
     import ctypes
 
     system = ctypes.CDLL(None)

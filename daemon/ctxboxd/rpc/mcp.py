@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from ctxbox import __version__
 from ctxboxd.config.schema import Settings
+from ctxboxd.editors.events import as_dict, as_list, value_at
 from ctxboxd.project.caller import Caller
-from ctxboxd.rpc.dispatch import Json, Method, explain, validated
 from ctxboxd.rpc.framing import Message
-from ctxboxd.rpc.sender import Sender
+from ctxboxd.rpc.sender import Json, Method, Sender, explain, validated
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Reply, Services
@@ -50,18 +50,15 @@ class ToolCall(Struct, rename="camel"):
     meta: Json = field(default_factory=dict, name="_meta")
 
 
-def _describe_tool(operation: Operation) -> dict[str, Any]:
+def _describe_tool(operation: Operation) -> Json:
     """Returns a tool's entry for tools/list. Its schema comes from the type that checks its arguments."""
     schema = msgspec.json.schema(operation.params)
-    tool = {
-        "name": operation.name,
-        "description": operation.description,
-        "inputSchema": _compact(schema, schema["$defs"]),
-    }
+    arguments = _compact(schema, schema["$defs"])
+    tool = {"name": operation.name, "description": operation.description, "inputSchema": arguments}
     return tool | {"annotations": operation.hints} if operation.hints else tool
 
 
-def _compact(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+def _compact(schema: Json, definitions: Json) -> Json:
     """Returns a minimal schema, since every byte costs context and some models reject references and unions."""
     if "$ref" in schema:
         return _compact({**definitions[schema["$ref"].rpartition("/")[2]], "description": None}, definitions)
@@ -80,11 +77,8 @@ def _compact(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, A
 
 def root_paths(answer: Any) -> list[str]:
     """Returns the local folders in a `roots/list` result."""
-    roots = answer.get("roots") if isinstance(answer, dict) else None
-    if not isinstance(roots, list):
-        return []
     paths = []
-    for root in roots:
+    for root in as_list(value_at(answer, "roots")):
         try:
             uri = urlsplit(root["uri"])
             path = unquote(uri.path)
@@ -104,10 +98,9 @@ class McpSession:
         self._sender = sender
         self._caller = hello.caller
         handshake = hello.initialize or {}
-        capabilities = handshake.get("capabilities")
         self._shook_hands = hello.initialize is not None
         self._version = handshake.get("protocolVersion")
-        self._offers_roots = isinstance(capabilities, dict) and "roots" in capabilities
+        self._offers_roots = "roots" in as_dict(handshake.get("capabilities"))
         self._roots: list[str] | None = None
         self._roots_answered: trio.Event | None = None
         # The tools that the editor was last told of.
@@ -154,11 +147,8 @@ class McpSession:
         self._offers_roots = "roots" in request.capabilities
         known = request.protocol_version in HANDSHAKE_VERSIONS
         self._version = request.protocol_version if known else HANDSHAKE_VERSIONS[-1]
-        return {
-            "protocolVersion": self._version,
-            "capabilities": {"tools": {"listChanged": True}},
-            "serverInfo": _SERVER_INFO,
-        }
+        capabilities = {"tools": {"listChanged": True}}
+        return {"protocolVersion": self._version, "capabilities": capabilities, "serverInfo": _SERVER_INFO}
 
     async def _discover(self, _params: Json) -> Json:
         return {"supportedVersions": STATELESS_VERSIONS, "capabilities": {"tools": {}}}
@@ -197,16 +187,12 @@ class McpSession:
         return replace(self._caller, roots=self._roots) if self._roots else self._caller
 
     async def _learn_roots(self, request: ToolCall) -> Json | None:
-        """Asks the editor for its open folders, if the project isn't known otherwise.
-
-        In 2026-07-28 a server can't send requests, so this returns the question, to be sent as the call's result.
-        """
+        """Asks the editor for its open folders. In 2026-07-28 that question is returned, as the call's result."""
         if self._caller.named_project:
             return None
-        capabilities = request.meta.get(f"{_META}clientCapabilities")
         if _ROOTS_ID in request.input_responses:
             self._roots = root_paths(request.input_responses[_ROOTS_ID])
-        elif isinstance(capabilities, dict) and "roots" in capabilities:
+        elif "roots" in as_dict(request.meta.get(f"{_META}clientCapabilities")):
             return {"resultType": "input_required", "inputRequests": {_ROOTS_ID: {"method": "roots/list"}}}
         elif self._offers_roots and self._roots is None:
             if (answered := self._roots_answered) is None:

@@ -1,20 +1,101 @@
-"""The sending side of a connection."""
+"""Answers requests: calls a method through jsonrpcserver, turns its errors into responses, and sends messages.
 
+jsonrpcserver's own async entry point needs asyncio, so this uses the functions below that.
+"""
+
+import errno
 import json
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import trio
+from jsonrpcserver import JsonRpcError, Success, codes
+from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.dispatcher import to_response
+from jsonrpcserver.request import Request
+from jsonrpcserver.response import to_serializable_one
+from jsonrpcserver.sentinels import NOCONTEXT
 
+from ctxbox.system import SYSTEM
+from ctxboxd.rpc.framing import ErrorResponse, Message
+from ctxboxd.support.errors import BadArguments, Refusal, first_cause
+from ctxboxd.support.text import printable, shorten
 from ctxboxd.tools.operation import Progress
 
 log = logging.getLogger(__name__)
 
+Json = dict[str, Any]
+Method = Callable[[Json], Awaitable[Any]]
+T = TypeVar("T")
+
+REFUSED = -32000
+_MAX_ERROR_BYTES = 2000
 _STALL_SECONDS = 60
 _PROGRESS_SECONDS = 0.5
+_NEXT_STEP = {
+    errno.ENOSPC: "Free some disk space; `ctxbox purge --runs` removes kept output.",
+    errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
+    errno.EROFS: "Make that folder writable, or set CTXBOX_HOME to one that is.",
+    errno.EACCES: "Check its permissions, and that its folder is writable.",
+    errno.EPERM: SYSTEM.if_not_permitted or "See `ctxbox doctor`.",
+    errno.EMFILE: "Too many files are open; try again when other jobs have ended.",
+}
+
+
+def explain(error: BaseException) -> str:
+    """Returns an error's message for the caller. Anything but a refusal or an OS error is a bug, and is logged."""
+    error = first_cause(error)
+    if isinstance(error, Refusal):
+        text = str(error)
+    elif isinstance(error, OSError):
+        where = f": {error.filename}" if error.filename else ""
+        text = f"{error.strerror or error}{where}. {_NEXT_STEP.get(error.errno or 0, 'See `ctxbox doctor`.')}"
+    else:
+        log.error("unexpected failure", exc_info=error)
+        text = f"ctxbox failed unexpectedly ({error!r}). The details are in daemon.log in its data folder."
+    return shorten(printable(text), _MAX_ERROR_BYTES)
+
+
+def _code_for(error: BaseException) -> int:
+    if isinstance(error, BadArguments):
+        return codes.ERROR_INVALID_PARAMS
+    return REFUSED if isinstance(error, Refusal | OSError) else codes.ERROR_INTERNAL_ERROR
+
+
+def validated(value: Any, kind: type[T], what: str) -> T:
+    """Converts part of a request to a type, or raises BadArguments that names it as `what`."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise BadArguments(f"Bad {what}: {error}") from None
+
+
+async def dispatch(methods: dict[str, Method], message: Message) -> Json:
+    """Calls a method and returns the response, which the caller drops if the message is a notification."""
+
+    async def call(*positional: Any, **named: Any) -> Any:
+        try:
+            if positional:
+                raise BadArguments("Give `params` as an object, not a list.")
+            return Success(await methods[request.method](named))
+        except JsonRpcError:
+            raise
+        except Exception as error:
+            raise JsonRpcError(_code_for(first_cause(error)), explain(error)) from None
+
+    request_id = None if message.id is msgspec.UNSET else message.id
+    request = Request(message.method or "", message.params or {}, request_id)
+    if request.method not in methods:
+        known = ", ".join(name for name in methods if not name.startswith("notifications/"))
+        text = f"Method not found: {printable(request.method[:80])}. The methods are {known}."
+        return ErrorResponse(codes.ERROR_METHOD_NOT_FOUND, text, request_id).response()
+    outcome = await dispatch_request({request.method: call}, NOCONTEXT, request)
+    response = to_serializable_one(to_response(*outcome))
+    assert isinstance(response, dict)
+    return response
 
 
 def _encoded(message: Any) -> bytes:
@@ -45,11 +126,11 @@ class Sender:
             except (trio.BrokenResourceError, trio.ClosedResourceError):
                 self.alive.cancel()
 
-    async def notify(self, method: str, params: dict[str, Any] | None = None) -> None:
+    async def notify(self, method: str, params: Json | None = None) -> None:
         await self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
 
     @asynccontextmanager
-    async def reporting_progress(self, meta: dict[str, Any]) -> AsyncIterator[Progress]:
+    async def reporting_progress(self, meta: Json) -> AsyncIterator[Progress]:
         """Sends progress notifications while the block runs, if the request's `_meta` asks for them."""
         progress = Progress()
         token = meta.get("progressToken")

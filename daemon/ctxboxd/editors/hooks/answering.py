@@ -1,20 +1,27 @@
 """Decides the answer to a hook event: a refusal, advice, a briefing for the session, or a digest of long output."""
 
+import os
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from io import BytesIO
 from itertools import islice
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import trio
 
+from ctxbox.saved import open_saved
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.read_calls import Reader
-from ctxboxd.editors.events import Answer, Json
+from ctxboxd.digest.shapes.recognise import recognise
+from ctxboxd.digest.stream import BLOCK_BYTES, stream_of
+from ctxboxd.editors.events import Answer, Delivery, Json, SavedOutput, ToolOutput
 from ctxboxd.editors.hooks.context import Conversations, HookContext, gather_context
-from ctxboxd.editors.hooks.output import CapturedOutput, capture_output
 from ctxboxd.project.caller import Caller
 from ctxboxd.runs import journal
-from ctxboxd.runs.record import Record
+from ctxboxd.runs.record import Record, StoredRun, script_key, segments, title_of
 from ctxboxd.runs.replies import run_reply
+from ctxboxd.runs.store import RunStore
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import printable, shorten, size_of
@@ -45,6 +52,114 @@ _ABOUT_SCRIPTS = (
     "no network or credentials unless the user grants them."
 )
 _NO_SANDBOX = "No sandbox works here, so scripts will be refused until `ctxbox doctor` passes."
+_PARTIAL = "partial: the editor passed on only a part of this output, and the lines are counted in that part"
+# No editor shows more than this of an output.
+_MAX_SHOWN_BYTES = 1 << 18
+
+
+# Storing the output of an editor's own tool as a run.
+
+
+class _CapturedOutput(NamedTuple):
+    """A long output that has been stored, and whose digest the model is to get."""
+
+    run: StoredRun
+    output: ToolOutput
+    delivery: Delivery
+    # A file with the whole output, if the agent can read that more easily than it can run `ctxbox read`.
+    file: str
+
+
+def _open_if_allowed(scope: Scope, saved: SavedOutput) -> BinaryIO | None:
+    """Opens the editor's saved output, unless a rule restricts reading it."""
+    decision = scope.config.policy.decide_path("Read", saved.path, os.path.realpath(saved.path))
+    return None if decision.effect != "allow" and decision.rule else open_saved(saved.path, saved.pattern)
+
+
+def _is_needed_whole(context: HookContext, output: ToolOutput, stdout: BinaryIO, size: int) -> bool:
+    """Returns whether the output is a file, a diff, matches or source, whose digest would make the agent ask again."""
+    file_bytes = context.call.printed_file_bytes()
+    if output.is_truncated:
+        # The agent won't see all of it anyway, so only output that is mostly files is left alone.
+        return file_bytes >= max(size, 1) / 2
+    if file_bytes:
+        return True
+    stream = stream_of("stdout", stdout.read(_MAX_SHOWN_BYTES))
+    stdout.seek(0)
+    shape = recognise(stream, explains_failure=output.has_failed and not output.stderr)
+    return shape is not None and shape.is_read_verbatim
+
+
+def _matters_to_recap(context: HookContext, output: ToolOutput, key: str) -> bool:
+    """Returns whether a command failed, or succeeded after failing. It updates the set of failing commands."""
+    # A silent exit 1 is a search that found nothing.
+    if context.event.tool != "shell" or (output.exit_code == 1 and not output.stdout + output.stderr):
+        return False
+    failing = context.conversation.failing
+    if output.has_failed:
+        failing.add(key)
+        return True
+    was_failing = key in failing
+    failing.discard(key)
+    return was_failing and output.exit_code == 0
+
+
+def _store(runs: RunStore, context: HookContext, output: ToolOutput, stdout: BinaryIO, key: str) -> StoredRun:
+    scope, event = context.scope, context.event
+    secrets = secret_values(scope.caller.env) if scope.config.grants else ()
+    record = Record(
+        number=0,
+        language=context.editor.name,
+        title=title_of(event.command or event.tool_name, secrets),
+        started=time.time() - output.seconds,
+        notes=[_PARTIAL] if output.is_fragment else [],
+        script_key=key,
+    )
+    capture = runs.begin(scope.data, record, scope.settings.limits, secrets)
+    try:
+        while piece := stdout.read(BLOCK_BYTES):
+            capture.stdout.write_now(piece)
+        capture.stderr.write_now(output.stderr.encode())
+        record.exit_code, record.fault, record.seconds = output.exit_code, output.fault, output.seconds
+        record.state = "captured" if record.exit_code is None else "exited"
+    finally:
+        run = runs.end(capture, event.command)
+    return run
+
+
+def _capture_output(runs: RunStore, context: HookContext) -> _CapturedOutput | None:
+    """Stores a failure for the recap, and a long output for its digest. Returns only the latter."""
+    editor, event, scope = context.editor, context.event, context.scope
+    is_finished_call = event.phase in ("after", "failed") and event.tool in ("shell", "mcp")
+    if not is_finished_call or (output := editor.output(event, context.instance)) is None:
+        return None
+    with ExitStack() as opened:
+        whole = _open_if_allowed(scope, output.saved) if output.saved else None
+        stdout = opened.enter_context(whole or BytesIO(output.stdout.encode()))
+        size = stdout.seek(0, os.SEEK_END)
+        stdout.seek(0)
+        if output.saved and whole:
+            output = output._replace(is_fragment=size < output.saved.size)
+        is_long = size + len(output.stderr.encode()) > scope.settings.budget()
+        # If the saved file can't be opened, the editor's own notice serves the model better than a digest of it.
+        is_lost = output.saved and not whole
+        delivery: Delivery = "none"
+        if is_long and not is_lost and not _is_needed_whole(context, output, stdout, size):
+            delivery = editor.delivery(event, output, context.instance)
+        key = script_key(editor.name, event.command, context.workdir) if event.command else ""
+        if not _matters_to_recap(context, output, key) and delivery == "none":
+            return None
+        run = _store(runs, context, output, stdout, key)
+    # Tails are what couldn't be written to disk. A digest must never replace output that can't be read later.
+    if run.tails or delivery == "none":
+        return None
+    if output.saved:
+        return _CapturedOutput(run, output, delivery, output.saved.path)
+    files = [*segments(run.folder, "stdout"), *segments(run.folder, "stderr")] if editor.confines_shell else []
+    return _CapturedOutput(run, output, delivery, files[0].path if len(files) == 1 else "")
+
+
+# Deciding the answer.
 
 
 class _NeedsDigest(NamedTuple):
@@ -52,12 +167,11 @@ class _NeedsDigest(NamedTuple):
 
     context: HookContext
     answer: Answer
-    captured: CapturedOutput
+    captured: _CapturedOutput
     reader: Reader
 
 
-def _lines(*texts: str) -> str:
-    """Joins the texts that aren't empty."""
+def _join_lines(*texts: str) -> str:
     return "\n".join(filter(None, texts))
 
 
@@ -159,7 +273,7 @@ def _briefing(services: Services, context: HookContext) -> str:
 
     text = "" if has_introduction else _introduction(services, context)
     if (was_compacted or is_resumed) and (recap := list(_recap(services, context.scope, event.session))):
-        text = _lines(text or "From ctxbox:", *recap)
+        text = _join_lines(text or "From ctxbox:", *recap)
     text = shorten(printable(text), _MAX_BRIEFING_BYTES)
     # A conversation that still holds the introduction also holds any recap that it was given before.
     return "" if has_introduction and not conversation.is_first_time(text) else text
@@ -183,7 +297,7 @@ class Hooks:
         if decided.captured.delivery == "replace":
             answer = decided.answer._replace(output=digest)
         else:
-            answer = decided.answer._replace(context=_lines(_DIGEST_PREAMBLE + digest, decided.answer.context))
+            answer = decided.answer._replace(context=_join_lines(_DIGEST_PREAMBLE + digest, decided.answer.context))
         return await trio.to_thread.run_sync(_render, decided.context, answer, limiter=self.threads)
 
     def _decide(self, installed_for: str, caller: Caller, payload: Json) -> Json | _NeedsDigest:
@@ -204,8 +318,8 @@ class Hooks:
                 journal.note(f"{scope.data}/edits", "edited", printable(path), event.session)
         wants_output = event.phase == "before" and context.call.printed_file_bytes() < _SMALL_FILES_BYTES
         missed_digests = context.editor.track(event, context.instance, wants_output)
-        answer = Answer(context=_lines(missed_digests, _briefing(services, context), advice.context))
-        if captured := capture_output(services.runs, context):
+        answer = Answer(context=_join_lines(missed_digests, _briefing(services, context), advice.context))
+        if captured := _capture_output(services.runs, context):
             reader: Reader = "tool" if "ctx_read" in context.offered_tools else "command"
             return _NeedsDigest(context, answer, captured, reader)
         return _render(context, answer)
@@ -221,7 +335,7 @@ class Hooks:
             footer_lines.append(f"without that tool: ctxbox read {run.record.id}")
         if output.is_fragment and "ctx_execute" in pending.context.offered_tools:
             footer_lines.append("ctx_execute keeps all of a command's output.")
-        footer = _lines(*footer_lines, output.remarks)
+        footer = _join_lines(*footer_lines, output.remarks)
 
         saves_bytes = delivery == "replace" or output.is_truncated
         max_bytes = min(scope.settings.budget(), _MAX_DIGEST_BYTES if saves_bytes else _MAX_EXTRA_DIGEST_BYTES)
@@ -229,6 +343,6 @@ class Hooks:
         digest, notes = await self._services.replies.digest(
             scope.data, run.size, run_reply, run, pending.reader, "", budget, _DIGEST_SECONDS
         )
-        text = _lines(digest, *notes, footer)
+        text = _join_lines(digest, *notes, footer)
         self._services.usage.count("hook", run.size if saves_bytes else 0, size_of(text))
         return text

@@ -120,7 +120,9 @@ class CallAnalysis:
         for command in self._script.commands:
             program = program_name(command.words[0])
             text = " ".join([program, *(word.text for word in command.words[1:])])
-            if _prints_a_download(program, text):
+            if program == "curl" and not _CURL_QUIET_FLAG.search(text):
+                return _DOWNLOAD
+            if program == "wget" and re.search(r"O ?-( |$)", text):
                 return _DOWNLOAD
             if program == "cat" and any(map(_is_large_text, operands(command))):
                 return _LARGE_FILE
@@ -129,10 +131,7 @@ class CallAnalysis:
         return None
 
     def printed_file_bytes(self) -> float:
-        """Returns the size of the files that the call may print for the agent to edit, or infinity if unknown.
-
-        The agent can edit only what it has seen whole, so such output must not be digested.
-        """
+        """Returns the size of the files that the call may print, or infinity. The agent may need them whole to edit."""
         if self._event.tool == "mcp":
             return math.inf if _FILE_READING_TOOL.search(self._event.tool_name) else 0
         # `sed -i` prints nothing, and nobody edits a log.
@@ -141,12 +140,6 @@ class CallAnalysis:
             return math.inf
         files = (file for path in paths for file in {path, *islice(glob.iglob(path), _MAX_GLOB_MATCHES)})
         return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
-
-
-def _prints_a_download(program: str, command: str) -> bool:
-    if program == "wget":
-        return bool(re.search(r"O ?-( |$)", command))
-    return program == "curl" and not _CURL_QUIET_FLAG.search(command)
 
 
 def _is_known(path: str) -> bool:

@@ -24,8 +24,7 @@ _MCP_TOOLS = frozenset(name for name, operation in OPERATIONS.items() if operati
 _OUR_TOOL = re.compile(r"ctxbox|(?:^|[_:])(?:ctx_\w+|run_python|run_javascript)$")
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:(?:Update|Add|Delete) File|Move to): (.+)$", re.MULTILINE)
 _URL = re.compile(r"https?://[^\s\"'<>]+")
-_MAX_CONVERSATIONS = 200
-_MAX_SEEN = 1000
+_MAX_CONVERSATIONS, _MAX_SEEN = 200, 1000
 
 
 def _tool_kind(name: str) -> ToolKind:
@@ -50,11 +49,6 @@ def _paths(tool: ToolKind, arguments: Json) -> list[str]:
     return [path for path in paths if path]
 
 
-def _urls(arguments: Json) -> list[str]:
-    named = [first_text(arguments, "url"), *as_strings(arguments.get("urls"))]
-    return [url for url in named if url] or _URL.findall(first_text(arguments, "prompt"))
-
-
 def parse_event(payload: Json) -> Event:
     """Reads any editor's payload. Each field is looked for under every name that some editor gives it."""
     name = first_text(payload, "hook_event_name", "hookEventName")
@@ -65,6 +59,7 @@ def parse_event(payload: Json) -> Event:
         arguments = {"input": arguments}
     tool = _tool_kind(tool_name)
     workdir = first_text(arguments, "dir_path", "workdir", "working_directory", "cwd")
+    urls = [url for url in (first_text(arguments, "url"), *as_strings(arguments.get("urls"))) if url]
     return Event(
         phase=_PHASES.get(name.lower(), "other"),
         name=name,
@@ -77,7 +72,7 @@ def parse_event(payload: Json) -> Event:
         source=first_text(payload, "source"),
         command=first_text(arguments, "command"),
         paths=_paths(tool, arguments),
-        urls=_urls(arguments),
+        urls=urls or _URL.findall(first_text(arguments, "prompt")),
         is_partial=any(arguments.get(key) for key in ("limit", "endLine", "end_line", "pages")),
         response=payload.get("tool_response", payload.get("tool_output", payload.get("error"))),
         payload=payload,
@@ -88,7 +83,6 @@ def parse_event(payload: Json) -> Event:
 class Conversation:
     """What the hook remembers of one of an editor's sessions. It is lost with the daemon, at little cost."""
 
-    # The hashes of the keys that `is_first_time` has seen.
     seen: set[int] = field(default_factory=set)
     # The keys of the commands that failed when they last ran.
     failing: set[str] = field(default_factory=set)
@@ -151,10 +145,7 @@ class HookContext:
 def gather_context(
     services: Services, conversations: Conversations, installed_for: str, caller: Caller, payload: Json
 ) -> HookContext:
-    """Builds the context of a payload that came through the hook of the editor `installed_for`. Call from a thread.
-
-    It also notes that the hook ran, and which worktree the editor is in.
-    """
+    """Builds an event's context, and notes that the hook ran and in which worktree. Call this from a thread."""
     scopes = services.scopes
     senders = (editor for editor in EDITORS.values() if editor.is_sender(payload, caller.env))
     editor = next(senders, EDITORS[installed_for])
