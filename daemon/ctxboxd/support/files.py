@@ -13,6 +13,11 @@ from ctxboxd.support.kernel import open_without_links
 from ctxboxd.support.safe_path import UNREACHABLE
 
 Stamp = tuple[int, int, int, int] | None
+_O_PATH = getattr(os, "O_PATH", 0)
+
+
+class NotRegularFile(OSError):
+    """A folder, a FIFO or a device such as /dev/null stands where a file was to be read."""
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -77,7 +82,7 @@ def open_regular(path: str, flags: int = 0) -> BinaryIO:
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
-        raise OSError(0, "not a regular file", path)
+        raise NotRegularFile(0, "not a regular file", path)
     return open(descriptor, "rb")
 
 
@@ -94,7 +99,7 @@ def read_small(path: str, limit: int = 1 << 22) -> bytes | None:
 
 
 def read_text_or_empty(path: str, limit: int = 1 << 22) -> str:
-    with logging_failure(f"reading {path}", errnos=UNREACHABLE):
+    with logging_failure(f"reading {path}", expected=(NotRegularFile,), errnos=UNREACHABLE):
         return os.fsdecode(read_small(path, limit) or b"")
     return ""
 
@@ -150,7 +155,7 @@ def trusted_program(search_path: str, name: str, writable: Iterable[str]) -> str
 
 
 def ignores_case(path: str) -> bool:
-    """Whether the disk there ignores the case of names, as a Mac's and Windows's do."""
+    """Returns whether the disk there ignores the case of names, as a Mac's and Windows's do."""
     named = next((each for each in (path, *parents(path)) if re.search(r"[A-Za-z][^/]*$", each)), "")
     folder, name = os.path.split(named)
     with logging_failure(f"looking at {named}", errnos=UNREACHABLE):
@@ -158,13 +163,10 @@ def ignores_case(path: str) -> bool:
     return False
 
 
-_ONLY_THE_PATH = getattr(os, "O_PATH", 0)
-
-
 def real_path(path: str) -> str:
     """Does what os.path.realpath does, but with one syscall for a path that has no symlink in it."""
     if path[:1] == "/" and path[:2] != "//" and "\0" not in path and os.path.normpath(path) == path:
-        if (found := open_without_links(-1, path, _ONLY_THE_PATH)) >= 0:
+        if (found := open_without_links(-1, path, _O_PATH)) >= 0:
             os.close(found)
         if found >= 0 or found == -errno.ENOENT:
             return path
