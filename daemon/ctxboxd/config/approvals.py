@@ -1,4 +1,7 @@
-"""Reads and writes approvals.json: what the user has trusted and granted. Only a terminal command writes it."""
+"""What the user has approved: trust and grants in approvals.json, and runs without a prompt in the editors' files.
+
+Only a terminal command writes these. They are read from the disk, so call this from a thread.
+"""
 
 import fcntl
 import hashlib
@@ -23,8 +26,7 @@ class Approval(msgspec.Struct, frozen=True):
     grants: tuple[str, ...] = ()
     # The hosts that `ctxbox grant NAME --host` has added, by the grant's name.
     hosts: dict[str, tuple[str, ...]] = {}
-    # The editors' files that `ctxbox install --approve` wrote to. Each has the arguments of that install, such as
-    # "claude-code --project".
+    # The editors' files that `ctxbox install --approve` wrote to, each with its arguments: "claude-code --project".
     preapproved: dict[str, str] = {}
 
 

@@ -77,9 +77,8 @@ def _rule_lists(
     sources = [
         RuleList(file, "deny", settings.deny, anchor, from_editor=True, extra_root=extra_root),
         RuleList(file, "ask", settings.permissions.ask, anchor, from_editor=True, extra_root=extra_root),
+        RuleList(file, "allow", settings.allow if with_allow else (), anchor, from_editor=True),
     ]
-    if with_allow:
-        sources.append(RuleList(file, "allow", settings.allow, anchor, from_editor=True))
     return [source for source in sources if source.texts]
 
 
@@ -89,18 +88,14 @@ def load_editor_settings(file: str) -> EditorSettings:
 
 @lru_cache(16)
 def _legacy_allowed(file: str, _version: Stamp, project: str) -> tuple[str, ...]:
-    """Reads a project's allow rules from ~/.claude.json, which can be megabytes long.
-
-    `_version` is there only so that a changed file misses the cache.
-    """
+    """Reads a project's allow rules from ~/.claude.json, which can be megabytes long. `_version` keys the cache."""
     try:
         state: Any = msgspec.json.decode(read_small(file, 1 << 28) or b"{}")
         allowed = state.get("projects", {}).get(project, {}).get("allowedTools", ())
         return msgspec.convert(allowed, tuple[str, ...])
     except (msgspec.MsgspecError, OSError, AttributeError) as error:
-        raise Refusal(
-            f"{file}: can't read its allowedTools ({error}). Fix it, or set policy.inherit = false."
-        ) from None
+        advice = "Fix it, or set policy.inherit = false."
+        raise Refusal(f"{file}: can't read its allowedTools ({error}). {advice}") from None
 
 
 def _managed_files(folder: str) -> list[str]:
@@ -162,8 +157,6 @@ def editor_rules(
                 found.untrusted.append(file)
     if with_legacy:
         with collecting_refusals(found.problems):
-            allowed: tuple[str, ...] = ()
-            for checkout in checkouts:
-                allowed += _legacy_allowed(state_file, stamp(state_file), checkout)
+            allowed = tuple(rule for each in checkouts for rule in _legacy_allowed(state_file, stamp(state_file), each))
             found.sources.append(RuleList(state_file, "allow", allowed, from_editor=True))
     return found

@@ -89,9 +89,7 @@ def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple
 
 
 def _tightens(key: tuple[str, ...], value: Any, current: Any) -> bool:
-    if key[0] in _LOWERABLE:
-        return bool(value <= current)
-    return is_stricter_switch(key, value)
+    return value <= current if key[0] in _LOWERABLE else is_stricter_switch(key, value)
 
 
 def is_stricter_switch(key: tuple[str, ...], value: Any) -> bool:

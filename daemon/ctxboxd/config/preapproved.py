@@ -1,9 +1,4 @@
-"""Finds out whether an editor lets runs start without a prompt, as after `ctxbox install --approve`.
-
-The editors' own files decide. So an approval still counts after its project was moved or cloned, and ends when the
-user deletes it. A complete set of approvals counts in any file, and a partial set only in a file that ctxbox wrote
-to. This reads the disk, so call it from a thread.
-"""
+"""Finds out whether an editor lets runs start without a prompt, as after `ctxbox install --approve`."""
 
 from ctxboxd.config.approvals import EVERYWHERE, read_approvals
 from ctxboxd.editors.all_editors import EDITORS
@@ -29,7 +24,11 @@ def approvals_present(item: Registration) -> list[bool]:
 
 
 def active_preapprovals(config_dir: str, workspace: Workspace, caller: Caller) -> dict[str, str]:
-    """Returns each file that lets this project's runs skip the prompt, with its arguments to `ctxbox install`."""
+    """Returns each file that lets this project's runs skip the prompt, with its arguments to `ctxbox install`.
+
+    The editors' own files decide, so an approval outlasts a move or a clone, and ends when the user deletes it. A
+    complete set of approvals counts in any file, and a partial set only in a file that ctxbox wrote to.
+    """
     approvals = read_approvals(config_dir)
     relevant = (approvals[key] for key in (EVERYWHERE, workspace.project) if key in approvals)
     written = [(file, name) for approval in relevant for file, name in approval.preapproved.items()]

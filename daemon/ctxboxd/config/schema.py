@@ -1,4 +1,7 @@
-"""Every config key, with its type and default. docs/configuration.md says what each one does."""
+"""Every config key, with its type and default, and how a project's file is merged into the user's.
+
+docs/configuration.md says what each key does.
+"""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -50,10 +53,7 @@ class SandboxSettings(Section, frozen=True):
     overlay_home: bool = True
     allow_hosts: tuple[Host, ...] = ()
     publish_ports: tuple[Port, ...] = ()
-    # "record" intercepts a job's writes where the system allows it. "compare" never intercepts a syscall, as on
-    # macOS, and compares the files before and after. "off" drops only the reports of changes and undo: protected
-    # files are still checked at each write, a deny inside the workspace still holds under Landlock, and the overlay
-    # of HOME and the hints stay.
+    # "record" intercepts a job's writes where it can, and "compare" never does. "off" drops only reports and undo.
     changes: Literal["record", "compare", "off"] = "record"
 
     @property
@@ -84,8 +84,6 @@ class CustomGrant(Section, frozen=True):
 
 
 class Limits(Section, frozen=True):
-    """The `[limits]` section: caps on sizes, counts and lifetimes."""
-
     request_bytes: Annotated[int, Meta(ge=1024)] = 16 * MIB
     json_depth: Annotated[int, Meta(ge=8, le=500)] = 100
     script_bytes: Positive = MIB

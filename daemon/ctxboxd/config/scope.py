@@ -30,8 +30,7 @@ from ctxboxd.support.files import expand_home, is_within, outermost, real_path
 
 _MAX_RECENT = 64
 # Folders in a project's data folder.
-TOOL_CACHE = "cache"
-TOOL_STATE = "tool-state"
+TOOL_CACHE, TOOL_STATE = "cache", "tool-state"
 
 
 class RecentWorkspace(NamedTuple):

@@ -36,7 +36,6 @@ class Config(Struct, frozen=True):
 
     @property
     def trust_notes(self) -> list[str]:
-        """A note for the reply, if some of the project's settings are not in force."""
         if not self.ignored:
             return []
         return [f"not in force: {', '.join(self.ignored)}; the project's own settings count after `ctxbox trust`"]

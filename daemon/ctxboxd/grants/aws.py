@@ -44,10 +44,7 @@ def _export_keys(user: UserTools) -> dict[str, str]:
 
 
 def _print_keys_command(keys: dict[str, str], env: dict[str, str]) -> list[str]:
-    """Returns a command that prints the keys. It reads them from variables that this adds to `env`.
-
-    That way no file holds them.
-    """
+    """Returns a command that prints the keys from variables that this adds to `env`, so that no file holds them."""
     variables = {f"CTXBOX_{len(env)}_{_KEYS[part].upper()}": value for part, value in keys.items()}
     env |= variables
     form = json.dumps({"Version": 1} | dict.fromkeys(keys, "%s"))
@@ -60,8 +57,7 @@ def _assume_role_command(profile: configparser.SectionProxy, env: dict[str, str]
     for key, flag in _ROLE_FLAGS.items():
         if key in profile:
             command += [flag, profile[key]]
-    command += ["--role-session-name", profile.get("role_session_name", "ctxbox")]
-    command += ["--query", _AS_PROCESS_OUTPUT]
+    command += ["--role-session-name", profile.get("role_session_name", "ctxbox"), "--query", _AS_PROCESS_OUTPUT]
     # The source profile may name no region. STS in us-east-1 answers for all of them.
     region = env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION") or profile.get("region", "us-east-1")
     return [*command, "--region", region]
@@ -116,8 +112,7 @@ def _login(user: UserTools) -> Login:
     env: dict[str, str] = {}
     print_exported = _print_keys_command(exported, env)
     profiles = [(variable, *found) for variable, settings in files.items() for found in _profiles(settings)]
-    # A profile that also has stored keys is left alone. Without its role it would use those, which are another
-    # identity.
+    # A profile that also has stored keys is left alone: without its role it would use those, another identity.
     with_keys = {name for _, name, profile in profiles if "aws_access_key_id" in profile}
     changed = set()
     for variable, name, profile in profiles:

@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.grants.grant import Grant
+from ctxboxd.grants.grant import Grant, Redact, StandIn
 from ctxboxd.grants.presets import PRESETS
-from ctxboxd.grants.stand_ins import Redact, StandIn
 from ctxboxd.project.caller import Caller
 from ctxboxd.project.workspace import Workspace
 from ctxboxd.support.errors import UNREADABLE, logging_failure
@@ -90,11 +89,11 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
         return {}
     found = {}
     for preset in PRESETS.values():
-        if variable := preset.stand_in_variable:
-            files = filter(os.path.isfile, expand_paths(variable.files, caller.env, caller.home))
+        for variable, entries in preset.stand_in_variables.items():
+            files = filter(os.path.isfile, expand_paths(entries, caller.env, caller.home))
             path = next(map(real_path, files), None)
-            if path in copies and (variable.name in caller.env or not is_mounted):
-                found[variable.name] = copies[path]
+            if path in copies and (variable in caller.env or not is_mounted):
+                found[variable] = copies[path]
     return found
 
 
@@ -107,16 +106,12 @@ def _redacted(redact: Redact, path: str, _version: Stamp) -> StandIn | None:
 
 @lru_cache(16)
 def _split_by_location(custom: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
-    """Returns the credential paths in HOME, and those elsewhere.
-
-    Those in HOME are grouped by their first name, so that one listing of HOME rules most of them out.
-    """
+    """Returns the credential paths in HOME by their first name, so that one listing rules most out, and the rest."""
     in_home = defaultdict(list)
     elsewhere = []
     for entry in (*_USUAL, *custom):
         if entry.startswith("~/"):
-            relative = entry.removeprefix("~/")
-            in_home[relative.partition("/")[0]].append(relative)
+            in_home[entry.split("/")[1]].append(entry.removeprefix("~/"))
         else:
             elsewhere.append(entry)
     return dict(in_home), elsewhere

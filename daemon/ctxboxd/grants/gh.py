@@ -15,7 +15,6 @@ def _hosts_file(user: UserTools) -> str:
 
 
 def _logged_in_hosts(user: UserTools) -> set[str]:
-    """Returns the hosts in gh's hosts.yml."""
     return set(re.findall(r"(?m)^([\w.-]+(?::\d+)?):\s*$", _hosts_file(user)))
 
 

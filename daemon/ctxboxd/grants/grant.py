@@ -1,13 +1,30 @@
-"""Defines a grant, and helps one to find hosts in a tool's settings."""
+"""Defines a grant, with helpers that find hosts in a tool's settings and that redact its logins."""
 
 import re
 from collections.abc import Callable
 from typing import NamedTuple
-
-from ctxboxd.grants.stand_ins import Redact
+from urllib.parse import urlsplit
 
 # Captures the host and port of a URL.
 URL_HOST = r"https?://(?:[^/\s]*@)?([\w.-]+(?::\d+)?)"
+# Some registries put the token in the address, so a path must be made of plain words.
+_PLAIN_PATH = re.compile(r"(?:/(?:[a-z]{1,14}\d?(?:[-_.][a-z]{1,14}\d?)*)?)*")
+_SECRET = re.compile(r"(?i)pass|token|secret|key|auth|credential")
+# No ordinary setting is longer, and looking for addresses in a line takes quadratic time.
+_MAX_LINE_LENGTH = 2000
+NOTICE = "ctxbox has left logins out of this copy. For the real file, the user can run `ctxbox grant {}`."
+
+
+class StandIn(NamedTuple):
+    """A redacted copy of a hidden settings file. Some tools won't start if they can't read their settings."""
+
+    text: str
+    # Whether nothing was left out. A backend that can't mount the copy may then show the real file.
+    is_whole: bool = False
+
+
+# Takes the real file's text and returns its stand-in, or None if the text isn't in the expected format.
+Redact = Callable[[str], StandIn | None]
 
 
 class UserTools(NamedTuple):
@@ -20,6 +37,11 @@ class UserTools(NamedTuple):
     # read(*paths) returns the text of those files, joined. A path may begin with ~ or $VARIABLE.
     read: Callable[..., str]
 
+    @property
+    def env_text(self) -> str:
+        """The variables as NAME=value lines, which can be searched like a settings file."""
+        return "\n".join(f"{name}={value}" for name, value in self.env.items())
+
 
 class Login(NamedTuple):
     """The variables and temporary files that let a job log in as the user does outside."""
@@ -29,14 +51,6 @@ class Login(NamedTuple):
     files: dict[str, str] = {}
     # The same for temporary folders, which the job may write. Each has its files' text by their names.
     folders: dict[str, dict[str, str]] = {}
-
-
-class SettingsVariable(NamedTuple):
-    """A variable that tells a tool which settings file to read."""
-
-    name: str
-    # The files that the tool looks for. It reads the first that exists.
-    files: tuple[str, ...]
 
 
 class Grant(NamedTuple):
@@ -60,8 +74,8 @@ class Grant(NamedTuple):
     downloaders: str = ""
     # For each of `files` that also holds settings, the function that makes its redacted copy.
     stand_ins: dict[str, Redact] = {}
-    # How to point the tool at that copy where it isn't at the usual path.
-    stand_in_variable: SettingsVariable | None = None
+    # A variable that points the tool at that copy, with the files of which the tool reads the first that exists.
+    stand_in_variables: dict[str, tuple[str, ...]] = {}
     # A pattern for the tool's failure to read one of `files`, if its message doesn't name the file.
     failed_read: str = ""
     # Whether the program of this name is useless without the grant, so that a hint should suggest it.
@@ -80,6 +94,39 @@ def hosts_in_settings(text: str, key: str) -> list[str]:
     return [host for line in lines if re.search(key, line) for host in re.findall(URL_HOST, line)]
 
 
-def variables_as_settings(env: dict[str, str]) -> str:
-    """Returns variables as NAME=value lines, so that they can be searched like a settings file."""
-    return "\n".join(f"{name}={value}" for name, value in env.items())
+def is_plain_url(url: str) -> bool:
+    """Returns whether a URL has no part that could hold a login or a token."""
+    try:
+        parts = urlsplit(url.lower() if url.isupper() else url)
+    except ValueError:
+        return False
+    return "@" not in parts.netloc and not parts.query and bool(_PLAIN_PATH.fullmatch(parts.path))
+
+
+def line_redactor(grant: str, keys: str) -> Redact:
+    """Returns a redactor of one setting a line. It keeps those that are true or false, or whose key matches `keys`."""
+
+    def is_harmless(line: str) -> bool:
+        if len(line) > _MAX_LINE_LENGTH:
+            return False
+        if re.fullmatch(r"\[[a-z]+\]\s*", line):
+            return True
+        setting = re.fullmatch(r"""([@\w]\S*?)(?:\s*=\s*|:\s+)(.*?)\s*""", line)
+        if not setting or _SECRET.search(line) or line.endswith("\\"):
+            return False
+        urls = re.findall(r"""\w+://[^\s"']*?(?=:?(?:[\s"']|$))""", line)
+        if not all(map(is_plain_url, urls)):
+            return False
+        key, value = setting.groups()
+        return value.strip("\"'").lower() in ("true", "false") or bool(re.fullmatch(keys, key, re.IGNORECASE))
+
+    def redact(text: str) -> StandIn | None:
+        lines = [line for line in text.removeprefix("\ufeff").splitlines() if line.strip() not in ("", "---")]
+        if lines and not any(re.match(r"[#;\[]|\S+\s*=|\S+:(\s|$)", line) for line in lines):
+            return None
+        # Comments are dropped too, because people leave old logins in them.
+        kept = [*filter(is_harmless, (re.sub(r"\s[#;].*", "", line) for line in lines))]
+        notice = [f"# {NOTICE.format(grant)}"] if kept != lines else []
+        return StandIn("".join(f"{line}\n" for line in (*notice, *kept)), kept == lines)
+
+    return redact

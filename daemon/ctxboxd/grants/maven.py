@@ -3,8 +3,7 @@
 import re
 from xml.etree import ElementTree
 
-from ctxboxd.grants.grant import URL_HOST, Grant, UserTools
-from ctxboxd.grants.stand_ins import NOTICE, StandIn, is_plain_url
+from ctxboxd.grants.grant import NOTICE, URL_HOST, Grant, StandIn, UserTools, is_plain_url
 
 _SETTINGS = "~/.m2/settings.xml"
 # The ids are kept because, offline, Maven uses a download only if it knows the id of its repository.

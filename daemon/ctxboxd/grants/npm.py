@@ -4,16 +4,7 @@ import re
 import tempfile
 from string import Template
 
-from ctxboxd.grants.grant import (
-    URL_HOST,
-    Grant,
-    SettingsVariable,
-    UserTools,
-    hosts_in_settings,
-    variables_as_settings,
-    without_comments,
-)
-from ctxboxd.grants.stand_ins import line_redactor
+from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, line_redactor, without_comments
 
 _PNPM_FOLDERS = ("~/.config/pnpm", "$XDG_CONFIG_HOME/pnpm", "~/Library/Preferences/pnpm")
 _FILES = (
@@ -46,7 +37,7 @@ def _hosts(user: UserTools) -> list[str]:
     return [
         *hosts,
         *hosts_in_settings(settings, r"""(?i)registry(server)?["']?\s*[=: ]"""),
-        *hosts_in_settings(variables_as_settings(user.env), r"(?i)^(p?npm_config|yarn)_\S*registry\w*="),
+        *hosts_in_settings(user.env_text, r"(?i)^(p?npm_config|yarn)_\S*registry\w*="),
     ]
 
 
@@ -60,7 +51,7 @@ GRANT = Grant(
     discover_hosts=_hosts,
     settings=_SETTINGS,
     stand_ins={file: _REDACT for file in _FILES if not file.endswith("auth.ini")},
-    stand_in_variable=SettingsVariable("NPM_CONFIG_USERCONFIG", ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")),
+    stand_in_variables={"NPM_CONFIG_USERCONFIG": ("$NPM_CONFIG_USERCONFIG", "~/.npmrc")},
     downloaders=r"p?np[mx]|yarn|corepack|bunx|bun (?:add|i|install|update|x)",
     failed_download=r"npm (?:ERR!|error) code (?:ENOTCACHED|E403|EAI_AGAIN|ENOTFOUND|ECONN\w+)"
     r"|ERR_PNPM_\w*(?:FETCH|OFFLINE)|yarnpkg\.com/\S*docs/cli/(?:add|install|upgrade)|YN0001: .*RequestError"

@@ -3,16 +3,7 @@
 import re
 import sys
 
-from ctxboxd.grants.grant import (
-    URL_HOST,
-    Grant,
-    SettingsVariable,
-    UserTools,
-    hosts_in_settings,
-    variables_as_settings,
-    without_comments,
-)
-from ctxboxd.grants.stand_ins import line_redactor
+from ctxboxd.grants.grant import URL_HOST, Grant, UserTools, hosts_in_settings, line_redactor, without_comments
 
 # Runs pip from the wheel that comes with Python, for a user whose only pip is in a project's environment.
 _BUNDLED_PIP = """import ensurepip, glob, runpy, sys, sysconfig
@@ -43,7 +34,7 @@ def _pip_hosts(user: UserTools) -> list[str]:
 
 
 def _uv_hosts(user: UserTools) -> list[str]:
-    settings = f"{without_comments(user.read(*_UV_SETTINGS))}\n{variables_as_settings(user.env)}"
+    settings = f"{without_comments(user.read(*_UV_SETTINGS))}\n{user.env_text}"
     named = hosts_in_settings(settings, r"""^UV_\w*(INDEX|LINKS)\w*=|(?<!publish-)\b(url|find-links)\s*=|^\s*["']""")
     if re.search(r"(?m)^(UV_DEFAULT_INDEX|UV_INDEX_URL|\s*index-url\s*)=|\bdefault\s*=\s*true", settings):
         return named
@@ -52,12 +43,9 @@ def _uv_hosts(user: UserTools) -> list[str]:
 
 
 def _hosts(user: UserTools) -> list[str]:
-    poetry_settings = f"{user.read(*_POETRY_SETTINGS)}\n{variables_as_settings(user.env)}"
-    return [
-        *_pip_hosts(user),
-        *_uv_hosts(user),
-        *hosts_in_settings(poetry_settings, r"^POETRY_REPOSITORIES_\w+=|\burl\s*="),
-    ]
+    poetry_settings = f"{user.read(*_POETRY_SETTINGS)}\n{user.env_text}"
+    poetry_hosts = hosts_in_settings(poetry_settings, r"^POETRY_REPOSITORIES_\w+=|\burl\s*=")
+    return [*_pip_hosts(user), *_uv_hosts(user), *poetry_hosts]
 
 
 GRANT = Grant(
@@ -70,7 +58,7 @@ GRANT = Grant(
     ),
     discover_hosts=_hosts,
     settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
-    stand_in_variable=SettingsVariable("PIP_CONFIG_FILE", _PIP_SETTINGS),
+    stand_in_variables={"PIP_CONFIG_FILE": _PIP_SETTINGS},
     downloaders=r"pip[\d.]*|__pip-runner__|uvx?|poetry|pdm|pipenv|hatch",
     failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"
     r"|Failed to (?:fetch: `?http|download `\S+`)|All attempts to connect to \S+ failed"

@@ -10,16 +10,7 @@ import tempfile
 from pathlib import Path
 
 from ctxboxd.grants import aws, gh, maven, npm, pip
-from ctxboxd.grants.grant import (
-    URL_HOST,
-    Grant,
-    Login,
-    SettingsVariable,
-    UserTools,
-    hosts_in_settings,
-    variables_as_settings,
-)
-from ctxboxd.grants.stand_ins import NOTICE, StandIn, line_redactor
+from ctxboxd.grants.grant import NOTICE, URL_HOST, Grant, Login, StandIn, UserTools, hosts_in_settings, line_redactor
 from ctxboxd.support.variables import matching_variables
 
 # The name of the grant that opens everything.
@@ -28,14 +19,7 @@ ALL = "all"
 
 # Google Cloud
 
-_GCLOUD_LOGIN_FILES = (
-    "credentials.db",
-    "access_tokens.db",
-    "active_config",
-    "configurations/config_*",
-    "gce",
-    "*.json",
-)
+_GCLOUD_FILES = ("credentials.db", "access_tokens.db", "active_config", "configurations/config_*", "gce", "*.json")
 
 
 def _gcloud_login(user: UserTools) -> Login:
@@ -44,7 +28,7 @@ def _gcloud_login(user: UserTools) -> Login:
     A token in the environment won't do, because it would override any account that a script picks.
     """
     folder = user.env.get("CLOUDSDK_CONFIG") or f"{user.home}/.config/gcloud"
-    names = (name for pattern in _GCLOUD_LOGIN_FILES for name in glob.glob(pattern, root_dir=folder))
+    names = (name for pattern in _GCLOUD_FILES for name in glob.glob(pattern, root_dir=folder))
     contents = {name: user.read(f"{folder}/{name}") for name in names}
     # A folder that jobs can write reads as empty here, and needs no copy.
     return Login(folders={"CLOUDSDK_CONFIG": contents} if any(contents.values()) else {})
@@ -109,13 +93,10 @@ def _cargo_hosts(user: UserTools) -> list[str]:
     folder = user.env.get("CARGO_HOME", f"{user.home}/.cargo")
     indexes = glob.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
     used = [os.path.basename(os.path.dirname(index)).rpartition("-")[0] for index in indexes]
-    variables = variables_as_settings(matching_variables(user.env, ["CARGO_REGISTRIES_*"]))
+    variables = user._replace(env=matching_variables(user.env, ["CARGO_REGISTRIES_*"])).env_text
     settings = f"{user.read(f'{folder}/config.toml', f'{folder}/config')}\n{variables}"
-    return [
-        *used,
-        *re.findall(URL_HOST, user.read(*indexes)),
-        *hosts_in_settings(settings, r"(?i)(index|registry)\s*="),
-    ]
+    named = hosts_in_settings(settings, r"(?i)(index|registry)\s*=")
+    return [*used, *re.findall(URL_HOST, user.read(*indexes)), *named]
 
 
 _CARGO = Grant(
@@ -188,7 +169,7 @@ _BUNDLER_REDACT = line_redactor("bundler", r"BUNDLE_(?:PATH|BIN|JOBS|RETRY|WITH|
 
 
 def _bundler_hosts(user: UserTools) -> list[str]:
-    settings = f"{user.read(*_BUNDLER_CONFIG)}\n{variables_as_settings(user.env)}"
+    settings = f"{user.read(*_BUNDLER_CONFIG)}\n{user.env_text}"
     # A login's key is its host, with two underscores for a dot and three for a dash.
     logins = re.findall(r"""(?m)^BUNDLE_([A-Z0-9_]+__[A-Z]{2,})(?:: |=)["']?[^\s:/]+:[^/\s]""", settings)
     return [
@@ -204,7 +185,7 @@ _BUNDLER = Grant(
     files=(*_BUNDLER_CONFIG, "~/.gem/credentials", "~/.local/share/gem/credentials"),
     discover_hosts=_bundler_hosts,
     settings=("~/.gemrc", "~/.config/gem/gemrc", "/etc/gemrc"),
-    stand_in_variable=SettingsVariable("BUNDLE_USER_CONFIG", _BUNDLER_CONFIG),
+    stand_in_variables={"BUNDLE_USER_CONFIG": _BUNDLER_CONFIG},
     downloaders=r"gem|bundler? (?:add|install|lock|update)",
     failed_download=r"Could not (?:fetch specs from|reach host|download gem)|Bundler::HTTPError"
     r"|Gem::RemoteFetcher::\w+Error|Unable to download data from|rubygems/search\?q=Failed\+to\+open\+TCP",
@@ -230,9 +211,7 @@ def _composer_hosts(user: UserTools) -> list[str]:
 
 
 def _composer_without_logins(text: str) -> StandIn | None:
-    if "{" not in text[:10]:
-        return None
-    return StandIn(f'{{"_comment": "{NOTICE.format("composer")}"}}\n')
+    return StandIn(f'{{"_comment": "{NOTICE.format("composer")}"}}\n') if "{" in text[:10] else None
 
 
 _COMPOSER = Grant(

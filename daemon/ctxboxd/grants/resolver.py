@@ -64,10 +64,7 @@ def _output_of(argv: list[str], env: dict[str, str]) -> str:
 
 
 def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
-    """Returns the environment without the paths that a job can write.
-
-    It is for a program outside the sandbox, which must not run or obey anything that a script left there.
-    """
+    """Drops the paths that a job can write, since a program outside the sandbox must not run or obey those."""
     cleaned = {}
     for name, value in env.items():
         items = value.split(":")
@@ -123,9 +120,7 @@ class GrantResolver:
         return list(dict.fromkeys([*grant.hosts, *named]))
 
     def _login(self, grant: Grant, caller: Caller, writable: list[str]) -> Login:
-        if not grant.login:
-            return Login()
-        return grant.login(self._user_tools(grant, caller, writable, _LOGIN_SECONDS))
+        return grant.login(self._user_tools(grant, caller, writable, _LOGIN_SECONDS)) if grant.login else Login()
 
     def _user_tools(self, grant: Grant, caller: Caller, writable: list[str], seconds: int) -> UserTools:
         """Returns the user's tools for one grant. Their answers are cached for `seconds`."""

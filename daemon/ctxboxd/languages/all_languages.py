@@ -1,48 +1,32 @@
-"""Lists every language. Settings, schemas, `doctor` and a job's environment all follow from this list."""
+"""Lists every language, and builds a job's environment from what they need. Settings and `doctor` follow the list."""
 
-from ctxboxd.languages import (
-    c,
-    cpp,
-    csharp,
-    elixir,
-    go,
-    java,
-    javascript,
-    perl,
-    php,
-    python,
-    r,
-    ruby,
-    rust,
-    shell,
-    typescript,
-)
+from ctxboxd.languages.c import C
+from ctxboxd.languages.cpp import Cpp
+from ctxboxd.languages.csharp import CSharp
+from ctxboxd.languages.elixir import Elixir
+from ctxboxd.languages.go import Go
+from ctxboxd.languages.java import Java
+from ctxboxd.languages.javascript import JavaScript
 from ctxboxd.languages.language import Language
+from ctxboxd.languages.perl import Perl
+from ctxboxd.languages.php import Php
+from ctxboxd.languages.python import Python
+from ctxboxd.languages.r import R
+from ctxboxd.languages.ruby import Ruby
+from ctxboxd.languages.rust import Rust
+from ctxboxd.languages.shell import Shell
+from ctxboxd.languages.typescript import TypeScript
 from ctxboxd.support.errors import BadArguments
 
-SHELL = shell.Shell()
+SHELL = Shell()
 LANGUAGES = (
-    javascript.JavaScript(),
-    typescript.TypeScript(),
-    python.Python(),
-    SHELL,
-    ruby.Ruby(),
-    php.Php(),
-    perl.Perl(),
-    r.R(),
-    elixir.Elixir(),
-    go.Go(),
-    rust.Rust(),
-    java.Java(),
-    c.C(),
-    cpp.Cpp(),
-    csharp.CSharp(),
-)
+    JavaScript(), TypeScript(), Python(), SHELL, Ruby(), Php(), Perl(), R(), Elixir(),
+    Go(), Rust(), Java(), C(), Cpp(), CSharp(),
+)  # fmt: skip
 _BY_NAME = {name: language for language in LANGUAGES for name in (language.name, *language.aliases)}
 
 
 def find_language(name: str) -> Language | None:
-    """Returns the language with this name or alias, or None."""
     return _BY_NAME.get(name.strip().lower())
 
 

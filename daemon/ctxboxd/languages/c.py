@@ -56,9 +56,7 @@ class C(Language):
         return variable != "FILE" and super().mentions(code, variable)
 
     def launch(self, script: Script) -> Launch:
-        file = script.file(self.suffix)
-        support = script.file(f"-support{self.suffix}")
-        header = script.file(".h")
+        file, support, header = map(script.file, (self.suffix, f"-support{self.suffix}", ".h"))
         definitions = "".join(f"const char *{name};" for name in script.variables)
         reads = "".join(f'{name} = text_of("CTXBOX_{name}");' for name in script.variables)
         files = {

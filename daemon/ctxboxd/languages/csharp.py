@@ -57,9 +57,7 @@ class CSharp(Language):
     def launch(self, script: Script) -> Launch:
         dotnet = script.runtime.program
         compiler, references = _toolchain(script.runtime.loader)
-        file = script.file(self.suffix)
-        support = script.file("-support.cs")
-        config = script.file(".json")
+        file, support, config = map(script.file, (self.suffix, "-support.cs", ".json"))
         usings = "".join(f"global using {name};" for name in (*_USINGS.split(), "static CtxboxInput"))
         read = 'public static readonly string {0} = File.ReadAllText(Environment.GetEnvironmentVariable("CTXBOX_{0}"));'
         framework = {"name": "Microsoft.NETCore.App", "version": f"{references.rpartition('/net')[2]}.0"}

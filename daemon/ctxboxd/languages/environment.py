@@ -18,10 +18,7 @@ _PASSED_PATTERNS = ("LC_*", "ASDF_*_VERSION", "MISE_*_VERSION")
 def job_environment(
     caller: Caller, names: Iterable[str], patterns: Iterable[str], granted: dict[str, str]
 ) -> dict[str, str]:
-    """Returns the caller's variables that a job gets, with the `granted` ones added.
-
-    Beside those that always pass, it gets those in `names` and those that match `patterns`.
-    """
+    """Returns the caller's variables that always pass, are in `names` or match `patterns`, with the `granted` ones."""
     passed = _PASSED.union(names)
     env = {name: value for name, value in caller.env.items() if name in passed}
     for language in LANGUAGES:

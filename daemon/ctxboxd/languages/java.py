@@ -4,7 +4,6 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
@@ -36,19 +35,13 @@ public class CtxboxInput {
 """
 
 
-class _TopLevelTypes(NamedTuple):
-    main_class: str
-    # The offset of the word `public`, for each public type by its name.
-    public: dict[str, int]
-
-
 def _blank_non_code(code: str) -> str:
     """Returns the code with spaces in place of its comments and strings, so that offsets stay the same."""
     return _NOT_CODE.sub(lambda text: " " * len(text[0]), code)
 
 
-def _top_level_types(bare: str) -> _TopLevelTypes:
-    """Finds the main class and the public types in code that has no comments or strings."""
+def _top_level_types(bare: str) -> tuple[str, dict[str, int]]:
+    """Returns the main class, and the offset of each public type's `public`. `bare` has no comments or strings."""
     depth = 0
     current = SCRIPT_NAME
     main = ""
@@ -57,7 +50,7 @@ def _top_level_types(bare: str) -> _TopLevelTypes:
     for token in _STRUCTURE.finditer(bare):
         if token["main"] and depth == 0:
             # From Java 25, `main` needs no class around it. The class is then named after the file.
-            return _TopLevelTypes(SCRIPT_NAME, {})
+            return SCRIPT_NAME, {}
         if token["main"] and depth == 1:
             main = main or current
         elif token["public"] and depth == 0:
@@ -71,7 +64,7 @@ def _top_level_types(bare: str) -> _TopLevelTypes:
             depth += 1
         elif token[0] == "}":
             depth -= 1
-    return _TopLevelTypes(main or current, public)
+    return main or current, public
 
 
 def _uses_project(bare: str, cwd: str) -> bool:
@@ -86,10 +79,7 @@ def _uses_project(bare: str, cwd: str) -> bool:
 
 
 def _class_path(script: Script) -> Iterator[str]:
-    """Yields the entries of CLASSPATH, with each `lib/*` expanded.
-
-    Only the javac command expands those, and a Java runtime may have the compiler without that command.
-    """
+    """Yields CLASSPATH's entries with `lib/*` expanded, as only the javac command would, which may be missing."""
     for entry in script.env.get("CLASSPATH", ".").split(":"):
         if os.path.basename(entry) == "*":
             yield from glob.glob(f"{glob.escape(entry[:-1])}*.jar", root_dir=script.cwd)

@@ -6,7 +6,6 @@ generator with a step for each top-level await, so that `boot/session.cjs` can i
 
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import tree_sitter_javascript
 from tree_sitter import Language, Node, Parser
@@ -33,14 +32,6 @@ def _bound_names(pattern: Node) -> Iterator[str]:
             queue += node.named_children
 
 
-class _Edit(NamedTuple):
-    """Replaces the source's bytes from `start` to `end` with `text`."""
-
-    start: int
-    end: int
-    text: str
-
-
 class _Rewriter:
     """Collects the edits to a script. In the code that they add, `ctxbox$` holds the helpers of boot/session.cjs."""
 
@@ -49,14 +40,14 @@ class _Rewriter:
         self.names: list[str] = []
         # Code that goes before the script. It holds the imports and functions, which JavaScript would hoist.
         self.prologue = ""
-        self.edits: list[_Edit] = []
+        # Each is a start and an end in the source's bytes, with the text to put there.
+        self.edits: list[tuple[int, int, str]] = []
 
     def _replace(self, node: Node, text: str) -> None:
-        self.edits.append(_Edit(node.start_byte, node.end_byte, text + "\n" * _text(node).count("\n")))
+        self.edits.append((node.start_byte, node.end_byte, text + "\n" * _text(node).count("\n")))
 
     def _wrap(self, node: Node, before: str, after: str) -> None:
-        self.edits.append(_Edit(node.start_byte, node.start_byte, before))
-        self.edits.append(_Edit(node.end_byte, node.end_byte, after))
+        self.edits += [(node.start_byte, node.start_byte, before), (node.end_byte, node.end_byte, after)]
 
     def statement(self, node: Node) -> None:
         """Rewrites a top-level statement so that what it declares outlasts the call."""
@@ -161,9 +152,9 @@ def rewrite_for_session(code: str) -> str:
             rewriter.statement(statement)
     pieces = []
     done = 0
-    for edit in sorted(rewriter.edits, key=lambda edit: (edit.start, edit.end)):
-        pieces += [source[done : edit.start].decode(), edit.text]
-        done = max(done, edit.end)
+    for start, end, text in sorted(rewriter.edits, key=lambda edit: edit[:2]):
+        pieces += [source[done:start].decode(), text]
+        done = max(done, end)
     body = rewriter.prologue + "".join(pieces) + source[done:].decode()
     wrapped = f"(async function* (ctxbox$, setTimeout, setInterval) {{{body}\n}})"
     return json.dumps({"names": rewriter.names, "code": wrapped})

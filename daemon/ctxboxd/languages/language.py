@@ -1,4 +1,4 @@
-"""The base class of languages, and the launch of a script that has to be compiled first."""
+"""The base class of languages, with what they share: launching a compiled script, and finding a runtime."""
 
 import hashlib
 import os
@@ -39,7 +39,6 @@ class Script(Struct, frozen=True, kw_only=True):
     stdin: str | None = None
 
     def file(self, suffix: str) -> str:
-        """Returns the path for one of the script's files, such as its source."""
         return f"{self.inputs}/{SCRIPT_NAME}{suffix}"
 
 
@@ -80,7 +79,6 @@ class Language:
     syntax: Syntax | None
     # Files in a project that tell a version manager which version to use.
     pins: tuple[str, ...] = ()
-    # The files in which a version manager keeps the user's default version.
     user_pins: tuple[UserPin, ...] = ()
     # Folders in a project that may hold the program.
     project_folders: tuple[str, ...] = ()
@@ -88,21 +86,18 @@ class Language:
     activates_project = False
     # The caller's variables that every job gets, so that a shell script can use this language too.
     passed_variables = ""
-    # The variables that every sandboxed job gets, so that this language's tools work. In a value, {before} stands
-    # for the variable's earlier value.
+    # The variables that this language's tools need in every sandboxed job. {before} stands for the earlier value.
     tool_variables: dict[str, str] = {}
     # The same, for a job that has no network.
     offline_variables: dict[str, str] = {}
     # The grant that lets this language's tools download, and so lifts `offline_variables`.
     package_grant = ""
-    # Code that sets the variable {name} to the text of {file}, a path that needs no quoting. It is empty where a
-    # boot program defines the variables.
+    # Code that sets {name} to the text of {file}, a path that needs no quoting. It is empty if boot code does that.
     definition = ""
     # A pattern for a script's own definition of {name}. Such a script doesn't get ours.
     own_definition = "(?!)"
     # Code that reopens stdin from {file}, for a script that is itself sent on stdin and also has input.
     reopening_stdin = ""
-    # Whether `launch_session` is implemented.
     has_sessions = False
     # Whether a session may continue in a forked child, as bash's does after `exit`.
     session_forks = False
@@ -171,10 +166,7 @@ class Language:
         return {}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
-        """Returns the variables that make the runtime wait for its script, or None if it can't be a standby.
-
-        CTXBOX_STANDBY is set for every standby, and needn't be among them.
-        """
+        """Returns the variables beside CTXBOX_STANDBY that make the runtime wait for a script. None if it can't."""
         return None
 
     def read_at_start(self, runtime: Runtime, env: dict[str, str], cwd: str) -> list[str]:

@@ -18,8 +18,7 @@ _MAX_CACHED = 256
 class _CachedRuntime(NamedTuple):
     runtime: Runtime
     program_stamp: Stamp
-    # The stamps of the paths that `_deciding_paths` lists.
-    stamps: list[Stamp]
+    deciding_stamps: list[Stamp]
 
 
 class RuntimeCache:
@@ -31,12 +30,12 @@ class RuntimeCache:
     def find(self, language: Language, configured: str | None, search: RuntimeSearch) -> Runtime:
         """Returns a language's runtime, or raises Refusal. `configured` is its `interpreter` setting.
 
-        A miss is never cached, so a runtime works as soon as it is installed.
+        A miss is never cached, so a runtime works as soon as it is installed. This reads the disk: use a thread.
         """
         key = repr((language.name, configured, search.root, search.cwd, search.env, search.is_plain))
         stamps = [stamp(path) for path in _deciding_paths(language, search)]
         cached = self._found.get(key)
-        if cached and cached.stamps == stamps and cached.program_stamp == stamp(cached.runtime.program):
+        if cached and cached.deciding_stamps == stamps and cached.program_stamp == stamp(cached.runtime.program):
             return cached.runtime
         runtime = _first_usable(language, configured, search)
         runtime = replace(runtime, is_binary=not first_bytes(runtime.program).startswith(b"#!"))

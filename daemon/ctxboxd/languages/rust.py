@@ -47,7 +47,6 @@ class Rust(Language):
 
     def launch(self, script: Script) -> Launch:
         file = script.file(self.suffix)
-        flags = ["--edition=2021", "--crate-name=script", "-Awarnings"]
-        build = [script.runtime.program, *flags, "-o", OUTPUT, "-"]
+        build = [script.runtime.program, "--edition=2021", "--crate-name=script", "-Awarnings", "-o", OUTPUT, "-"]
         depends_on = None if _UNCACHEABLE.search(script.code) else ()
         return compiled_launch(script, {file: script.code}, build, depends_on, stdin=file)

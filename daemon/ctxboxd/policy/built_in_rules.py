@@ -32,17 +32,6 @@ class UserFolders(NamedTuple):
     workspace: str
 
 
-class Danger(NamedTuple):
-    reason: str
-    # The part of the script that is dangerous.
-    excerpt: str
-
-
-def command_text(command: Command) -> str:
-    """Returns a command as it is quoted in a message."""
-    return " ".join(word.text for word in command.words).replace(UNKNOWN, "…")
-
-
 def operands(command: Command) -> list[str]:
     """Returns the arguments that aren't options, as absolute paths."""
     texts = (text for text in command.arguments if text and not text.startswith("-"))
@@ -101,18 +90,18 @@ def _changes_a_setting(command: Command, arguments: list[str]) -> bool:
     return len(words) > 1 or not is_literal
 
 
-def first_danger(analysis: Analysis, code: str, folders: UserFolders) -> Danger | None:
-    """Returns the first part of a script that breaks a built-in rule."""
+def first_danger(analysis: Analysis, code: str, folders: UserFolders) -> tuple[str, str] | None:
+    """Returns the first part of a script that breaks a built-in rule, and the reason."""
     if analysis.fork_bombs:
-        return Danger("it is a fork bomb", analysis.fork_bombs[0])
+        return analysis.fork_bombs[0], "it is a fork bomb"
     if "fork" in code and (bomb := _FORK_LOOP.search(code)):
-        return Danger("it is a fork bomb", bomb[0].strip())
+        return bomb[0].strip(), "it is a fork bomb"
     for path in analysis.written:
         if _is_system_path(path, folders):
-            return Danger(_OVERWRITES_SYSTEM, f"> {path}")
+            return f"> {path}", _OVERWRITES_SYSTEM
     for command in analysis.commands:
         if reason := _why_dangerous(command, folders):
-            return Danger(reason, command_text(command))
+            return command.text, reason
     return None
 
 

@@ -7,24 +7,14 @@ from typing import NamedTuple
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.languages.language import Language
 from ctxboxd.network.addresses import domain_matches
-from ctxboxd.policy.built_in_rules import UserFolders, command_text, first_danger
+from ctxboxd.policy.built_in_rules import UserFolders, first_danger
 from ctxboxd.policy.paths import PathRule, path_rules
-from ctxboxd.policy.rules import (
-    CommandRules,
-    Effect,
-    NoEffect,
-    Rule,
-    RuleList,
-    covers_background,
-    likely_mistake,
-    parse_rule,
-)
+from ctxboxd.policy.rules import CommandRules, Effect, NoEffect, Rule, RuleList, likely_mistake, parse_rule
 from ctxboxd.policy.shell import Analysis, Command, analyse
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.errors import Refusal
 
-BUILT_IN = "ctxbox's built-in rules"
 _GIT_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 _RESTRICTING: tuple[Effect, ...] = ("deny", "ask")
 # These only control the script's flow, so an allowlist doesn't have to name them.
@@ -61,7 +51,6 @@ class Decision(NamedTuple):
         return f"{subject} {verb[self.effect]} {self.rule}"
 
     def enforce(self) -> None:
-        """Raises Refusal unless the decision is to allow."""
         if self.effect != "allow":
             advice = " ctxbox can't ask, so use the editor's own tool." if self.effect == "ask" else ""
             raise Refusal(f"Refused: {self.explanation}.{advice}")
@@ -153,7 +142,8 @@ class Policy:
         is_shell = language.syntax is None
         analysis = self.analyse(language, code, cwd, stdin)
         if danger := first_danger(analysis, code, self._folders):
-            return _denied(danger.excerpt, f"{danger.reason} ({BUILT_IN})")
+            excerpt, reason = danger
+            return _denied(excerpt, f"{reason} (ctxbox's built-in rules)")
         if analysis.too_complex:
             return _denied("", _TOO_COMPLEX)
         for effect in _RESTRICTING:
@@ -183,12 +173,12 @@ class Policy:
     def decide_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
         """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
         rules = self._commands[effect]
-        if background and (rule := next(filter(covers_background, self._rules_for(effect, "Bash")), None)):
-            return Decision(effect, "background", rule)
+        if background and rules.for_background:
+            return Decision(effect, "background", rules.for_background)
         for command in analysis.commands:
             for spelling in _spellings(command, self.ignores_case):
                 if rule := rules.first_match(spelling):
-                    return Decision(effect, command_text(command), rule)
+                    return Decision(effect, command.text, rule)
         for pipeline in analysis.pipelines:
             if rule := rules.first_match(pipeline):
                 return Decision(effect, pipeline, rule)
@@ -209,7 +199,7 @@ class Policy:
                 continue
             text = " ".join([*risky, *words])
             if words[0] == UNKNOWN or self._could_be_restricted(text):
-                return _denied(command_text(command), _UNRESOLVABLE)
+                return _denied(command.text, _UNRESOLVABLE)
             # A rule for all of `find` is meant for finding, so deleting needs a rule with the exact text.
             deletes = program_name(command.words[0]) == "find" and "-delete" in words
             if (rule := self._commands["allow"].first_match(text, must_be_exact=deletes)) is None:

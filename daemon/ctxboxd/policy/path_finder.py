@@ -24,13 +24,11 @@ from ctxboxd.support.safe_path import NOT_THERE
 if TYPE_CHECKING:
     from inotify_simple import INotify
 
-_MAX_TREES = 64
-_MAX_TREES_PER_FOLDER = 6
+_MAX_TREES, _MAX_TREES_PER_FOLDER = 64, 6
 _IDLE_SECONDS = 4 * 3600
 _MAX_FOLDERS = 2_000_000
 # Timestamps are coarse, so a folder that changed this recently could change again and keep its ctime.
 _SETTLE_NS = 2 * 10**9
-_NEVER_ENTERED = ("/proc", "/sys", "/dev")
 
 # For each rule of a tree, the states of its `Glob`.
 _States = tuple[frozenset[int], ...]
@@ -81,10 +79,8 @@ class PathFinder:
     def _make_room(self, start: str) -> None:
         """Evicts the oldest trees that start from this folder, then the smallest, which are the quickest to rebuild."""
         same_start = [key for key in self._trees if key[0].glob.start == start]
-        same_start.sort(key=lambda key: self._trees[key].last_used)
-        self._evict(same_start[:-_MAX_TREES_PER_FOLDER])
-        by_size = sorted(self._trees, key=lambda key: len(self._trees[key]))
-        self._evict(by_size[:-_MAX_TREES])
+        self._evict(sorted(same_start, key=lambda key: self._trees[key].last_used)[:-_MAX_TREES_PER_FOLDER])
+        self._evict(sorted(self._trees, key=lambda key: len(self._trees[key]))[:-_MAX_TREES])
 
     def _evict(self, keys: list[tuple[PathRule, ...]]) -> None:
         """Drops these trees, except any that is in use."""
@@ -187,16 +183,16 @@ class _Tree:
 
     def _transitions_uncached(self, states: _States) -> tuple[re.Pattern[str], _States]:
         """Returns a pattern for the names that could advance or complete a rule, and the states after any other."""
-        patterns: set[str] = set()
-        default_states = []
-        any_name_matches = False
-        for rule, state in zip(self._rules, states, strict=True):
-            patterns.update(rule.glob.next_patterns(state))
-            default_states.append(rule.glob.step(state, None))
-            any_name_matches |= len(rule.glob.segments) in default_states[-1]
-        if any_name_matches:
-            return re.compile(""), tuple(default_states)
-        return re.compile("|".join(patterns) or "(?!)"), tuple(default_states)
+        pairs = list(zip(self._rules, states, strict=True))
+        default_states = tuple(rule.glob.step(state, None) for rule, state in pairs)
+        if self._completed(default_states):
+            return re.compile(""), default_states
+        patterns = {pattern for rule, state in pairs for pattern in rule.glob.next_patterns(state)}
+        return re.compile("|".join(patterns) or "(?!)"), default_states
+
+    def _completed(self, states: _States) -> list[PathRule]:
+        """Returns the rules whose whole pattern has matched."""
+        return [rule for rule, state in zip(self._rules, states, strict=True) if len(rule.glob.segments) in state]
 
     def _may_have_changed(self, path: str) -> bool:
         known = self._folders[path]
@@ -287,7 +283,7 @@ class _Tree:
             if significant.match(self._comparable(entry.name)):
                 pairs = zip(self._rules, states, strict=True)
                 reached = tuple(rule.glob.step(state, entry.name) for rule, state in pairs)
-                if self._is_covered(entry.path, is_folder, reached):
+                if any(rule.covers(entry.path, is_folder) for rule in self._completed(reached)):
                     matches.append(entry.path)
                     continue
             can_enter = is_folder or (self._follows_links and entry.is_symlink() and entry.is_dir())
@@ -295,13 +291,9 @@ class _Tree:
                 subfolders[entry.path] = reached
         return matches, subfolders
 
-    def _is_covered(self, path: str, is_folder: bool, states: _States) -> bool:
-        pairs = zip(self._rules, states, strict=True)
-        return any(len(rule.glob.segments) in state and rule.covers(path, is_folder) for rule, state in pairs)
-
 
 def _is_never_entered(path: str) -> bool:
-    return path in _NEVER_ENTERED or path.endswith("/.git/objects")
+    return path in ("/proc", "/sys", "/dev") or path.endswith("/.git/objects")
 
 
 def _inode_and_settled_ctime(path: str) -> tuple[int, int | None]:
@@ -314,16 +306,9 @@ def _inode_and_settled_ctime(path: str) -> tuple[int, int | None]:
 
 
 # From <sys/inotify.h>. The library that names these is imported only when a folder is first watched.
-_IN_MOVE = 0xC0
-_IN_CREATE = 0x100
-_IN_DELETE = 0x200
-_IN_DELETE_SELF = 0x400
-_IN_MOVE_SELF = 0x800
-_IN_Q_OVERFLOW = 0x4000
-_IN_IGNORED = 0x8000
-_IN_ONLYDIR = 0x0100_0000
-_IN_DONT_FOLLOW = 0x0200_0000
-_IN_ISDIR = 0x4000_0000
+_IN_MOVE, _IN_CREATE, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0xC0, 0x100, 0x200, 0x400, 0x800
+_IN_ONLYDIR, _IN_DONT_FOLLOW = 0x0100_0000, 0x0200_0000
+_IN_Q_OVERFLOW, _IN_IGNORED, _IN_ISDIR = 0x4000, 0x8000, 0x4000_0000
 _WATCH_MASK = _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DELETE_SELF | _IN_MOVE_SELF | _IN_ONLYDIR | _IN_DONT_FOLLOW
 
 

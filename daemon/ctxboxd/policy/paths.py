@@ -12,6 +12,7 @@ from ctxboxd.policy.rules import Rule
 from ctxboxd.support.text import fold_case
 
 _ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^\]\\])*+)\]")
+_WILDCARD = re.compile(r"(?<!\\)[*?[]")
 _NAMED_SETS = {
     "alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "blank": " \t", "digit": "0-9", "lower": "a-z",
     "space": " \t-\r", "upper": "A-Z", "xdigit": "0-9a-fA-F",
@@ -47,7 +48,6 @@ class Glob(NamedTuple):
         return self._skip_stars({0})
 
     def comparable(self, name: str) -> str:
-        """Returns a name in the form in which it is compared."""
         return fold_case(name) if self.ignores_case else name
 
     def next_patterns(self, states: frozenset[int]) -> list[str]:
@@ -88,9 +88,6 @@ class Glob(NamedTuple):
             yield 0
 
 
-_WILDCARD = re.compile(r"(?<!\\)[*?[]")
-
-
 class Exemption(NamedTuple):
     """The paths that a `!` rule exempts from the rules before it."""
 
@@ -99,10 +96,7 @@ class Exemption(NamedTuple):
 
 
 class PathRule(NamedTuple):
-    """A compiled Read or Edit rule.
-
-    A folder that matches is covered with all that is in it. As in git, no exception reaches into such a folder.
-    """
+    """A compiled Read or Edit rule. It covers all of a folder that matches: as in git, no exception reaches inside."""
 
     rule: Rule
     glob: Glob
@@ -125,10 +119,9 @@ class PathRule(NamedTuple):
 
 
 class _Bases(NamedTuple):
-    """The folders that a rule's path can start from."""
+    """The folders that a rule's path can start from. One with a single leading slash starts from `anchor`."""
 
     workspace: str
-    # What a path with one leading slash starts from.
     anchor: str
     home: str
 

@@ -63,8 +63,7 @@ def parse_rule(text: str, source: RuleList) -> list[Rule]:
         ]
     first_word = re.split(r"\W", name)[0].lower()
     meant = next((tool for tool in TOOLS if tool.lower() == first_word), None)
-    # `Edit file` and `Stop Task` are the editor's labels for tools, but `Bash rm` is a rule without its
-    # parentheses.
+    # `Edit file` and `Stop Task` are the editor's labels for tools, but `Bash rm` is a rule without parentheses.
     is_label = first_word != "bash" and re.fullmatch(r"\w+(?: [A-Za-z]+)+", text)
     if (meant and not is_label) or not source.from_editor:
         if not match or (meant and name.lower() != first_word):
@@ -121,7 +120,7 @@ def likely_mistake(rule: Rule) -> str:
     return ""
 
 
-def covers_background(rule: Rule) -> bool:
+def _covers_background(rule: Rule) -> bool:
     """Returns whether a rule covers every background job, as `Bash(run_in_background:true)` does."""
     match = _PARAMETER.fullmatch(rule.argument or "")
     return bool(match and match[1] == "run_in_background" and matches_wildcards(match[2].split("*"), "true"))
@@ -138,10 +137,10 @@ class CommandPattern:
         self._pieces = text.split("*")
         # `ls *` matches a bare `ls` too.
         self._without_arguments = text[:-2] if text.endswith(" *") and len(self._pieces) == 2 else None
+        self.is_exact = len(self._pieces) == 1
         # The program that the rule is about, if it spells that out.
         first, space, _ = self._pieces[0].partition(" ")
-        self.program = first if space or len(self._pieces) == 1 else None
-        self.is_exact = len(self._pieces) == 1
+        self.program = first if space or self.is_exact else None
 
     def matches(self, command: str) -> bool:
         return command == self._without_arguments or matches_wildcards(self._pieces, command)
@@ -156,6 +155,7 @@ class CommandRules:
     """Bash rules grouped by program, so that a command is tried only against those that could match."""
 
     def __init__(self, rules: list[Rule]) -> None:
+        self.for_background = next(filter(_covers_background, rules), None)
         self._by_program: dict[str | None, list[CommandPattern]] = {}
         for pattern in map(CommandPattern, rules):
             self._by_program.setdefault(pattern.program, []).append(pattern)

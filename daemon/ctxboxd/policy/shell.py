@@ -1,40 +1,41 @@
 """Finds every command that a script would run, however it is nested or wrapped.
 
-The script is parsed with tree-sitter and walked in order. `words` expands each word, `wrappers` finds the command
-inside another, and `stdin` finds scripts that are piped to an interpreter.
+The script is parsed with tree-sitter and walked in order. `words` expands each word, and `wrappers` finds the
+command inside another.
 """
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 from os.path import join, normpath
 from typing import NamedTuple
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from ctxboxd.languages.syntax import Syntax
-from ctxboxd.policy import other_languages
-from ctxboxd.policy.stdin import REDIRECTS, StdinTracker, heredoc_body
+from ctxboxd.languages.syntax import UNKNOWN_VARIABLE, Syntax, commands_in
 from ctxboxd.policy.words import (
     UNKNOWN,
+    UNKNOWN_WORD,
     Word,
-    assigned_value,
+    expand_part,
     expand_words,
     node_text,
     substitutions_in,
     unescape_backticks,
 )
 from ctxboxd.policy.wrappers import ASSIGNMENT, SHELLS, Wrapped, guess_commands, program_name, unwrap
+from ctxboxd.support.text import unescape_c
 
 _KEYWORDS = frozenset(("{", "}", "!", "if", "then", "elif", "else", "do", "while", "until"))
-_NOT_ARGUMENTS = ("variable_assignment", "comment", *REDIRECTS)
+_REDIRECTS = ("file_redirect", "heredoc_redirect", "herestring_redirect")
+_NOT_ARGUMENTS = ("variable_assignment", "comment", *_REDIRECTS)
 _SUBSHELLS = ("subshell", "command_substitution", "pipeline", "function_definition")
 _CONDITIONS = re.compile(rb"\b(?:if|case|test|return|while|for)\b|\[|&&|\|\||\(\(")
-_MAX_NESTING = 12
-_MAX_LOOP_VALUES = 8
+_MAX_NESTING, _MAX_LOOP_VALUES = 12, 8
 
 # A script's budget is a fixed amount, and more for each of its characters.
 _STEPS, _STEPS_PER_CHARACTER = 200_000, 30
@@ -45,7 +46,7 @@ _PIECE_BYTES = 256
 
 
 class _TooComplex(Exception):
-    """The script can't be analysed within its budget."""
+    """The script can't be analysed within its `_ParseBudget`."""
 
 
 @cache
@@ -54,10 +55,7 @@ def _bash() -> Language:
 
 
 class _ParseBudget:
-    """The steps and parsing time left for one script, so that none can hold the daemon up.
-
-    Running out of either raises `_TooComplex`.
-    """
+    """The steps and parsing time left for one script, so that none can hold the daemon up."""
 
     def __init__(self, script_size: int) -> None:
         self._steps = _STEPS + _STEPS_PER_CHARACTER * script_size
@@ -87,22 +85,6 @@ class _ParseBudget:
         return self._parser.parse(source).root_node
 
 
-class _Variables:
-    """The variables that a script has assigned so far. Reading one costs budget, since values can multiply."""
-
-    def __init__(self, budget: _ParseBudget, **known: str) -> None:
-        self._budget = budget
-        self._values = known
-
-    def get(self, name: str, default: str = UNKNOWN) -> str:
-        value = self._values.get(name, default)
-        self._budget.spend(len(value) // 16)
-        return value
-
-    def set(self, name: str, value: str) -> None:
-        self._values[name] = value[:4000]
-
-
 class Command(NamedTuple):
     """One command that a script would run, after expansion as far as that can be told."""
 
@@ -116,6 +98,11 @@ class Command(NamedTuple):
     @property
     def arguments(self) -> list[str]:
         return [word.text for word in self.words[1:]]
+
+    @property
+    def text(self) -> str:
+        """The command as it is quoted in a message."""
+        return " ".join(word.text for word in self.words).replace(UNKNOWN, "…")
 
 
 @dataclass
@@ -167,47 +154,131 @@ def _until_closed(substitution: str) -> str:
     return substitution[: size - 1]
 
 
+def _heredoc_body(redirect: Node) -> Word | None:
+    """Returns a heredoc's text, which is exact if its delimiter is quoted."""
+    parts = {child.type: node_text(child) for child in redirect.children}
+    if "heredoc_body" not in parts:
+        return None
+    return Word(parts["heredoc_body"], exact=bool(re.search(r"""['"\\]""", parts.get("heredoc_start", ""))))
+
+
+class _StdinTracker:
+    """Follows pipes and redirections to work out what a command reads on stdin, as in `echo 'rm a' | sh`."""
+
+    def __init__(self, words: Callable[[list[Node]], list[Word]], stdin: str) -> None:
+        """`words` expands nodes to shell words, and `stdin` is the input of the script as a whole."""
+        self._words = words
+        # It isn't known which command reads which part of it, so it is never exact, and satisfies no allowlist.
+        self._script_input = Word(stdin, False) if stdin else UNKNOWN_WORD
+        self.has_used_script_input = False
+        self._piped_from: dict[Node, Node] = {}
+        self._redirected: dict[Node, list[Node]] = {}
+
+    # The walker notes these on its way down, because asking tree-sitter for a node's parent searches from the root.
+    def note_pipeline(self, node: Node) -> None:
+        self._piped_from |= {after: before for before, after in pairwise(node.named_children)}
+
+    def note_redirected(self, statement: Node) -> None:
+        # The grammar attaches a redirection to the whole statement, though it belongs to the last command.
+        command = statement.named_children[0]
+        while command.type in ("pipeline", "list", "negated_command"):
+            command = command.named_children[-1]
+        for redirect in statement.children_by_field_name("redirect"):
+            nested = redirect.children_by_field_name("redirect")
+            self._redirected.setdefault(command, []).extend([redirect, *nested])
+            # In `cat <<E | sh`, the grammar puts the rest of the pipeline inside the redirection.
+            for rest in (child for child in redirect.named_children if child.type == "pipeline"):
+                first = rest.named_children[0]
+                self._piped_from[first.named_children[0] if first.type == "pipeline" else first] = command
+
+    def redirects_of(self, command: Node) -> list[Node]:
+        own = (child for child in command.named_children if child.type in _REDIRECTS)
+        return [*own, *self._redirected.get(command, ())]
+
+    def input_of(self, command: Node | None) -> Word:
+        if command is None:
+            return UNKNOWN_WORD
+        for redirect in self.redirects_of(command):
+            if redirect.type == "heredoc_redirect" and (body := _heredoc_body(redirect)):
+                text = body.text if body.exact else unescape_backticks(body.text)
+                return Word(text, body.exact or not re.search(r"[$`]", text))
+            source = redirect.named_children[-1:]
+            if redirect.type == "herestring_redirect":
+                return next(iter(self._words(source)), Word(""))
+            if source and source[0].type == "process_substitution":
+                return self.output_of_substitution(source[0])
+        if before := self._piped_from.get(command):
+            return self._printed_by(before)
+        self.has_used_script_input = True
+        return self._script_input
+
+    def output_of_substitution(self, process_substitution: Node) -> Word:
+        inside = process_substitution.named_children
+        return self._printed_by(inside[0]) if inside else Word("")
+
+    def _printed_by(self, node: Node) -> Word:
+        """Returns what a command prints, if it is echo, printf, cat or tee."""
+        node = node.named_children[0] if node.type == "redirected_statement" else node
+        if node.type != "command":
+            return UNKNOWN_WORD
+        words = self._words([child for child in node.named_children if child.type not in _REDIRECTS])
+        program = program_name(words[0]) if words else ""
+        if program in ("cat", "tee"):
+            given = self.input_of(node)
+            return given._replace(exact=given.exact and len(words) == 1)
+        if program not in ("echo", "printf"):
+            return UNKNOWN_WORD
+        printed = [word.text for word in words[1:] if not re.fullmatch(r"-[neE]+|%s(\\n)?", word.text)]
+        exact = all(word.exact for word in words) and not re.search(r"[%\\]", "".join(printed))
+        return Word(unescape_c(" ".join(printed)), exact)
+
+
 class _Walker:
     """Goes through a shell script in order, following its variables and its directory."""
 
     def __init__(self, budget: _ParseBudget, cwd: str | None, home: str, stdin: str) -> None:
         self.analysis = Analysis()
         self._budget = budget
-        self._variables = _Variables(budget, HOME=home, PWD=cwd or UNKNOWN)
-        self.stdin_tracker = StdinTracker(self._words, stdin)
+        self._variables = {"HOME": home, "PWD": cwd or UNKNOWN}
+        self.stdin_tracker = _StdinTracker(self._words, stdin)
         self._functions: set[str] = set()
         self._source = b""
         self._nesting = 0
         self._needs_allow = True
         self._in_loop = False
 
+    def _variable(self, name: str, default: str = UNKNOWN) -> str:
+        value = self._variables.get(name, default)
+        self._budget.spend(len(value) // 16)  # Reading costs budget, because values can multiply.
+        return value
+
+    def _set_variable(self, name: str, value: str) -> None:
+        self._variables[name] = value[:4000]
+
     @property
     def _cwd(self) -> str | None:
-        return None if UNKNOWN in (directory := self._variables.get("PWD")) else directory
+        return None if UNKNOWN in (directory := self._variable("PWD")) else directory
 
     def script(self, text: Word, syntax: Syntax | None = None, first_substitution: bool = False) -> None:
-        """Walks a script, which may be nested in another.
-
-        With `first_substitution`, the text begins with a `$(…)`, and whatever follows that is ignored.
-        """
+        """Walks a script. With `first_substitution`, only the `$(…)` with which the text begins is walked."""
         if not text.exact and self._needs_allow:
             self.analysis.unresolved.append(text.text)
         if self._nesting >= _MAX_NESTING:
             raise _TooComplex
-        outer_source, outer_directory = self._source, self._variables.get("PWD")
+        outer_source, outer_directory = self._source, self._variable("PWD")
         self._nesting += 1
         if syntax is None:
             self._shell(text.text, first_substitution)
         else:
             self._budget.spend(len(text.text))
-            for command in other_languages.commands_in(syntax, text.text):
+            for command in commands_in(syntax, text.text):
                 self.script(Word(command))
         self._nesting -= 1
         self._source = outer_source
-        self._variables.set("PWD", outer_directory)
+        self._set_variable("PWD", outer_directory)
 
     def _shell(self, text: str, first_substitution: bool) -> None:
-        text = text.replace(UNKNOWN, other_languages.UNKNOWN_VARIABLE).replace("\r\n", "\n")
+        text = text.replace(UNKNOWN, UNKNOWN_VARIABLE).replace("\r\n", "\n")
         self._source = text.encode(errors="replace")
         root = self._budget.parse(self._source)
         opening = root.descendant_for_byte_range(0, 2) if first_substitution else None
@@ -244,7 +315,7 @@ class _Walker:
                 self._assign(node)
             case "function_definition":
                 self._function(node)
-            case "heredoc_redirect" if (body := heredoc_body(node)) and not body.exact:
+            case "heredoc_redirect" if (body := _heredoc_body(node)) and not body.exact:
                 self._substitutions(body.text)
             case "file_redirect":
                 self._redirect(node)
@@ -254,7 +325,7 @@ class _Walker:
                 self._substitutions(node_text(node))
 
     def _visit_children(self, node: Node) -> None:
-        directory = self._variables.get("PWD")
+        directory = self._variable("PWD")
         stack = node.named_children[::-1]
         # A chain of && or || nests as deep as it is long, so it is flattened to avoid deep recursion.
         while stack and node.type == stack[-1].type == "list":
@@ -262,7 +333,7 @@ class _Walker:
         for child in reversed(stack):
             self._visit(child)
         if node.type in _SUBSHELLS:
-            self._variables.set("PWD", directory)
+            self._set_variable("PWD", directory)
 
     def _substitutions(self, text: str) -> None:
         """Walks the command substitutions that the grammar leaves as text, such as backticks in a heredoc."""
@@ -273,13 +344,14 @@ class _Walker:
                 self.script(Word(_until_closed(text[found : found + 4000])), first_substitution=True)
 
     def _words(self, nodes: list[Node]) -> list[Word]:
-        return expand_words(nodes, self._source, self._variables.get)
+        return expand_words(nodes, self._source, self._variable)
 
     def _assign(self, node: Node) -> None:
         name = node_text(node.children[0]).partition("[")[0]
-        earlier = self._variables.get(name, "") if node.children[1].type == "+=" else ""
-        value = assigned_value(node.child_by_field_name("value"), self._variables.get)
-        self._variables.set(name, earlier + value)
+        earlier = self._variable(name, "") if node.children[1].type == "+=" else ""
+        value = node.child_by_field_name("value")
+        assigned = expand_part(value, self._variable, quoted=True).text if value else ""
+        self._set_variable(name, earlier + assigned)
         self.analysis.assigned.append(name)
 
     def _declaration(self, node: Node) -> None:
@@ -301,12 +373,11 @@ class _Walker:
             self._visit(value)
         self._in_loop = True
         for word in self._words(values)[:_MAX_LOOP_VALUES] or [Word(UNKNOWN)]:
-            self._variables.set(name, UNKNOWN if "*" in word.text else word.text)
+            self._set_variable(name, UNKNOWN if "*" in word.text else word.text)
             self._visit(node.named_children[-1])
         self._in_loop = False
 
     def _function(self, node: Node) -> None:
-        """Records a function's name, and whether it is a fork bomb."""
         name = node_text(node.named_children[0])
         body = node.named_children[-1].text or b""
         if node.parent and node.parent.type == "program":
@@ -352,9 +423,7 @@ class _Walker:
             wrapped_commands.append(wrapped)
         # A program such as ./timeout could be anything, so it doesn't count as the wrapper of that name.
         is_plain_name = words[0].exact and not re.match(r"(?!/usr/bin/|/bin/).*/", words[0].text)
-        passes_through = (
-            is_plain_name and bool(wrapped_commands) and all(wrapped.needs == "inner" for wrapped in wrapped_commands)
-        )
+        passes_through = is_plain_name and {wrapped.needs for wrapped in wrapped_commands} == {"inner"}
         needs_allow = self._needs_allow and not passes_through and words[0].text not in self._functions
         self.analysis.commands.append(Command(words, assignments, self._cwd, needs_allow))
         if words[0].text in ("cd", "pushd", "popd"):
@@ -378,7 +447,7 @@ class _Walker:
 
     def _change_directory(self, words: list[Word]) -> None:
         targets = [word.text for word in words[1:] if word.text == "-" or not word.text.startswith("-")]
-        default = self._variables.get("HOME") if words[0].text == "cd" else "-"
+        default = self._variable("HOME") if words[0].text == "cd" else "-"
         target = targets[0] if targets else default
         known = target != "-" and UNKNOWN not in target and (self._cwd or target.startswith("/"))
-        self._variables.set("PWD", normpath(join(self._cwd or "/", target)) if known else UNKNOWN)
+        self._set_variable("PWD", normpath(join(self._cwd or "/", target)) if known else UNKNOWN)

@@ -1,11 +1,12 @@
 """Expands shell words, as far as that is possible without running anything."""
 
-import codecs
 import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tree_sitter import Node
+
+from ctxboxd.support.text import unescape_c
 
 # Stands for text that only the running script knows.
 UNKNOWN = "\0"
@@ -17,35 +18,24 @@ _SUBSTITUTION = re.compile(r"\\.|`((?:[^`\\]|\\.)*)`|(\$\((?!\())", re.DOTALL)
 _PRINTS_ITS_ARGUMENT = re.compile(
     r"(?:\$\(|`)\s*(?:echo|printf|which|command -v|type -[pP]) +(['\"]?)([\w ./=-]+)\1\s*[)`]"
 )
-
+_LITERALS = ("word", "number", "variable_name", "$", "==", "=~", "test_operator")
 
 # Takes a variable's name and a default, and returns the value.
 Lookup = Callable[[str, str], str]
-_LITERALS = ("word", "number", "variable_name", "$", "==", "=~", "test_operator")
 
 
 class Word(NamedTuple):
-    """One shell word, and whether its text is certain."""
+    """One shell word. Unless it is `exact`, its expansions are replaced by guesses or by UNKNOWN."""
 
-    # Each expansion is replaced by the best guess at its value, or by UNKNOWN.
     text: str
     exact: bool = True
 
 
+UNKNOWN_WORD = Word(UNKNOWN, exact=False)
+
+
 def node_text(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
-
-
-def unescape_c(text: str) -> str:
-    """Decodes C's backslash escapes, as in $'…' and in most languages' strings."""
-
-    def one(match: re.Match[str]) -> str:
-        try:
-            return codecs.decode(match[0], "unicode_escape")
-        except UnicodeError:
-            return match[0]
-
-    return re.sub(r"\\(?:x[0-9a-fA-F]{2}|[0-3]?[0-7]{1,2}|u[0-9a-cA-C][0-9a-fA-F]{3}|[ntr\\'\"])", one, text)
 
 
 def unescape_backticks(text: str) -> str:
@@ -61,7 +51,11 @@ def substitutions_in(text: str) -> Iterator[str | int]:
             yield match.start()
 
 
-def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
+def joined(parts: list[Word], separator: str = " ") -> Word:
+    return Word(separator.join(part.text for part in parts), all(part.exact for part in parts))
+
+
+def expand_part(node: Node, variable: Lookup, quoted: bool) -> Word:
     """Returns the value of one part of a word. `quoted` keeps a variable's value from being split."""
     kind, text = node.type, node_text(node)
     if kind in _LITERALS and not node.named_child_count:
@@ -75,8 +69,7 @@ def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
         return _double_quoted(node, variable)
     if kind in ("concatenation", "command_name", "translated_string"):
         children = (child for child in node.children if (kind, child.type) != ("translated_string", "$"))
-        parts = [_value(child, variable, quoted) for child in children]
-        return Word("".join(part.text for part in parts), all(part.exact for part in parts))
+        return joined([expand_part(child, variable, quoted) for child in children], "")
     guess = UNKNOWN
     if named := re.fullmatch(r"\$(\w+)|\$\{(\w+)(?::?[-=?]([\w ./-]*))?\}", text.strip()):
         name = named[1] or named[2]
@@ -90,38 +83,30 @@ def _value(node: Node, variable: Lookup, quoted: bool) -> Word:
 
 def _double_quoted(node: Node, variable: Lookup) -> Word:
     raw = node.text or b""
-    pieces = []
+    parts = []
     done = 1  # The offset up to which `raw` has been read, starting after the opening quote.
-    exact = True
 
-    def literal(end: int) -> str:
+    def literal(end: int) -> Word:
         text = raw[done:end].decode(errors="replace")
-        return re.sub(r'\\([$`"\\\n])', lambda match: match[1].strip("\n"), text)
+        return Word(re.sub(r'\\([$`"\\\n])', lambda match: match[1].strip("\n"), text))
 
     for child in node.named_children:
         if child.type != "string_content":
             start = child.end_byte - node.start_byte - len((child.text or b"").lstrip())
-            pieces += [literal(start), _value(child, variable, True).text]
+            parts += [literal(start), Word(expand_part(child, variable, quoted=True).text, exact=False)]
             done = child.end_byte - node.start_byte
-            exact = False
-    return Word("".join([*pieces, literal(-1)]), exact)
-
-
-def assigned_value(node: Node | None, variable: Lookup) -> str:
-    return _value(node, variable, quoted=True).text if node else ""
+    return joined([*parts, literal(-1)], "")
 
 
 def expand_words(nodes: list[Node], source: bytes, variable: Lookup) -> list[Word]:
-    """Returns the words that these nodes expand to."""
     words: list[Word] = []
     for group in _adjacent_groups(nodes, source):
-        parts = [_value(node, variable, quoted=False) for node in group]
-        text = "".join(part.text for part in parts)
+        text, exact = joined([expand_part(node, variable, quoted=False) for node in group], "")
         first = node_text(group[0])
         if first == "~" or first.startswith("~/"):
             text = variable("HOME", UNKNOWN) + text[1:]
         is_quoted = all(node.type == "string" or re.search("['\"]", node_text(node)) for node in group)
-        words += _split(Word(text, all(part.exact for part in parts)), is_quoted)
+        words += _split(Word(text, exact), is_quoted)
     return words
 
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.syntax import DOUBLE, Syntax
-from ctxboxd.policy.words import UNKNOWN, Word
+from ctxboxd.policy.words import UNKNOWN_WORD, Word, joined
 
 SHELLS = frozenset(("sh", "bash", "dash", "zsh", "ksh", "ash", "mksh", "fish", "rbash"))
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*\+?=")
@@ -35,7 +35,10 @@ class _Wrapper(NamedTuple):
 
 _WRAPPERS = {
     **dict.fromkeys(("nohup", "builtin", "noglob", "command", "coproc", "busybox"), _Wrapper("inner")),
-    **dict.fromkeys(("setsid", "unbuffer", "chronic", "fakeroot", "valgrind", "eatmydata"), _Wrapper("both")),
+    **dict.fromkeys(
+        ("setsid", "unbuffer", "chronic", "fakeroot", "valgrind", "eatmydata", "prlimit"), _Wrapper("both")
+    ),
+    **dict.fromkeys(("chrt", "taskset", "chroot"), _Wrapper("both", operands=1)),
     "exec": _Wrapper("inner", "-a"),
     "time": _Wrapper("inner", "-f -o --format --output"),
     "nice": _Wrapper("inner", "-n --adjustment"),
@@ -48,11 +51,7 @@ _WRAPPERS = {
     "runuser": _Wrapper("both", "-u -g"),
     "ionice": _Wrapper("both", "-c -n --class --classdata"),
     "flock": _Wrapper("both", "-w -E --timeout --wait --conflict-exit-code", 1),
-    "chrt": _Wrapper("both", "", 1),
-    "taskset": _Wrapper("both", "", 1),
-    "chroot": _Wrapper("both", "", 1),
     "unshare": _Wrapper("both", "-R -w -S -G"),
-    "prlimit": _Wrapper("both"),
     "setpriv": _Wrapper("both", "--reuid --regid"),
     "strace": _Wrapper("both", "-o -e -p -s -u -E -P"),
     "ltrace": _Wrapper("both", "-o -e -p -s"),
@@ -87,10 +86,6 @@ def program_name(word: Word) -> str:
     return word.text.rpartition("/")[2]
 
 
-def _joined(words: list[Word]) -> Word:
-    return Word(" ".join(word.text for word in words), all(word.exact for word in words))
-
-
 def _after_options(arguments: list[Word], wrapper: _Wrapper) -> list[Word]:
     """Returns the arguments that follow a wrapper's own options and operands."""
     value_options = wrapper.value_options.split()
@@ -119,9 +114,8 @@ def _unwrap_shell(arguments: list[Word]) -> Iterator[Wrapped]:
     options = arguments[: len(arguments) - len(rest)]
     flags = "".join(word.text for word in options if re.fullmatch(r"-[A-Za-z]+", word.text))
     if "c" in flags:
-        yield Wrapped("inner", script=rest[0] if rest else Word(UNKNOWN, False))
-        uses_arguments = len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text)
-        if uses_arguments and re.match(r'(exec )?"?\$', rest[0].text):
+        yield Wrapped("inner", script=rest[0] if rest else UNKNOWN_WORD)
+        if len(rest) > 1 and re.search(r"\$\{?[@0-9*]", rest[0].text) and re.match(r'(exec )?"?\$', rest[0].text):
             # As in sh -c '"$@"' _ ls, the script runs its arguments, which begin at $0 or at $1.
             yield Wrapped("outer", rest[1:])
             yield Wrapped("outer", rest[2:])
@@ -155,14 +149,13 @@ def _unwrap_interpreter(program: str, arguments: list[Word]) -> Iterator[Wrapped
 
 
 def _scripts_in_options(program: str, arguments: list[Word]) -> Iterator[Wrapped]:
-    texts = [word.text for word in arguments]
-    if program == "git" and not {"rebase", "submodule"} & set(texts):
+    if program == "git" and not any(word.text in ("rebase", "submodule") for word in arguments):
         return
     for index, word in enumerate(arguments):
         option, equals, value = word.text.partition("=")
         if option in _SCRIPT_OPTIONS[program] or (program == "script" and re.fullmatch(r"-[a-z]+c", option)):
             rest = _after_options(arguments[index + 1 :], _PACKAGE_RUNNER)
-            script = Word(value, word.exact) if equals else _joined(rest if option == "foreach" else rest[:1])
+            script = Word(value, word.exact) if equals else joined(rest if option == "foreach" else rest[:1])
             yield Wrapped("both", script=script)
 
 
@@ -175,7 +168,7 @@ def unwrap(words: list[Word]) -> Iterator[Wrapped]:
     elif program in ("source", ".") and texts == ["/dev/stdin"]:
         yield Wrapped("inner")
     elif program == "eval":
-        yield Wrapped("inner", script=_joined(arguments[1:] if texts[:1] == ["--"] else arguments))
+        yield Wrapped("inner", script=joined(arguments[1:] if texts[:1] == ["--"] else arguments))
     elif program == "trap" and len(rest := _after_options(arguments, _PACKAGE_RUNNER)) > 1:
         yield Wrapped("inner", script=rest[0])
     elif program == "alias":
@@ -186,7 +179,7 @@ def unwrap(words: list[Word]) -> Iterator[Wrapped]:
         return
     elif program == "env" and (splits := [at for at, text in enumerate(texts) if _SPLIT_OPTION.match(text)]):
         given = " ".join([_SPLIT_OPTION.sub("", texts[splits[0]]), *texts[splits[0] + 1 :]])
-        yield Wrapped("both", script=_joined(arguments)._replace(text=given))
+        yield Wrapped("both", script=joined(arguments)._replace(text=given))
     else:
         yield from _unwrap_interpreter(program, arguments)
         if program in _SCRIPT_OPTIONS:
@@ -209,10 +202,10 @@ def _unwrap_listed(program: str, arguments: list[Word]) -> Iterator[Wrapped]:
             yield Wrapped("outer", _after_options(rest[1:], _PACKAGE_RUNNER))
     elif (wrapper := _WRAPPERS.get(program)) and (rest := _after_options(arguments, wrapper)):
         if program in ("watch", "parallel"):
-            text, exact = _joined(rest)
+            text, exact = joined(rest)
             yield Wrapped("both", script=Word(text.removeprefix("::: ").replace(" ::: ", " "), exact))
         elif program == "xargs":
-            yield Wrapped("inner" if len(rest) == len(arguments) else "both", [*rest, Word(UNKNOWN, False)])
+            yield Wrapped("inner" if len(rest) == len(arguments) else "both", [*rest, UNKNOWN_WORD])
         else:
             yield Wrapped(wrapper.needs, rest)
 

@@ -41,7 +41,5 @@ class Caller(Struct, kw_only=True):
     @property
     def named_project(self) -> str | None:
         """The project's folder, where the editor names it in a variable."""
-        for editor in EDITORS.values():
-            if editor.project_variable and (folder := self.env.get(editor.project_variable)):
-                return folder
-        return None
+        variables = (editor.project_variable for editor in EDITORS.values() if editor.project_variable)
+        return next(filter(None, map(self.env.get, variables)), None)

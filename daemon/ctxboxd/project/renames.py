@@ -1,7 +1,4 @@
-"""Moves a project's data when its folder is renamed or moved on the same disk. Call this from a thread.
-
-For each project, the folder `seen/` has a symbolic link to its last path, named after its inode and birth time.
-"""
+"""Moves a project's data when its folder is renamed or moved on the same disk. Call this from a thread."""
 
 import ctypes
 import os
@@ -12,11 +9,9 @@ from contextlib import suppress
 from ctxboxd.project.workspace import project_key
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 
-_AT_FDCWD = -100
-_STATX_BTIME = 0x800
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
 # The size of `struct statx`, and the offset of its stx_btime.
-_STATX_BYTES = 256
-_STX_BTIME_OFFSET = 80
+_STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
 _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 
@@ -39,7 +34,7 @@ def _identity(folder: str) -> str | None:
 
 
 def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
-    """Yields each project's link in `seen/`, with the path at which the project was last seen."""
+    """Yields each link in `seen/`, which is named after a project's `_identity`, and the project's last path."""
     with suppress(FileNotFoundError), os.scandir(f"{os.path.dirname(projects_dir)}/seen") as links:
         yield from [(link.path, os.readlink(link.path)) for link in links if link.is_symlink()]
 

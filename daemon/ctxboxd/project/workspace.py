@@ -1,4 +1,4 @@
-"""Chooses the workspace of a call, and the directory that its script runs in. Call this from a thread."""
+"""Works out who is calling, in which workspace of which project, and in which directory. Call this from a thread."""
 
 import hashlib
 import os
@@ -47,7 +47,7 @@ def project_key(project: str) -> str:
     return f"{name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}".lstrip("-")
 
 
-def workspace_at(folder: str, home: str) -> Workspace:
+def _workspace_at(folder: str, home: str) -> Workspace:
     root = real_path(folder)
     if not os.path.isdir(root):
         raise Refusal(f"The project folder {folder} doesn't exist. Open the project again, or change directory.")
@@ -64,28 +64,26 @@ def workspace_at(folder: str, home: str) -> Workspace:
 def find_workspace(caller: Caller) -> Workspace:
     """Returns the first of: the folder that the editor names, the caller's git checkout, the caller's directory."""
     if named := caller.named_project or next(iter(caller.roots), None):
-        return workspace_at(os.path.join(caller.cwd, named), caller.home)
+        return _workspace_at(os.path.join(caller.cwd, named), caller.home)
     checkout = find_checkout(real_path(caller.cwd))
     if checkout and not is_within(real_path(caller.home), checkout):
-        return workspace_at(checkout, caller.home)
-    return workspace_at(caller.cwd, caller.home)
+        return _workspace_at(checkout, caller.home)
+    return _workspace_at(caller.cwd, caller.home)
 
 
 def worktree_containing(path: str, workspace: Workspace, home: str) -> Workspace:
     """Returns the other worktree of the same repository that `path` is in, or else `workspace`."""
     checkout = find_checkout(real_path(path))
     layout = read_layout(checkout) if checkout else None
-    if checkout and layout and workspace.git:
-        is_sibling = layout.common_dir == workspace.git.common_dir and layout != workspace.git
-        if is_sibling:
-            return workspace_at(checkout, home)
+    own = workspace.git
+    if checkout and layout and own and layout != own and layout.common_dir == own.common_dir:
+        return _workspace_at(checkout, home)
     return workspace
 
 
 class WorkingDirectory(Struct, frozen=True):
-    """A parsed `workingDirectory` or `cwd`."""
+    """A parsed `workingDirectory` or `cwd`: a relative path below "workspace", "tmp" or "pluginData"."""
 
-    # "workspace", "tmp" or "pluginData".
     place: str
     relative: str
 

@@ -11,10 +11,10 @@ log = logging.getLogger(__name__)
 
 Arguments = TypeVarTuple("Arguments")
 _RESTART_SECONDS = 5
+_TRIM_SECONDS = 5
 
 
 async def run_logged(task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
-    """Runs a task, and logs any exception instead of raising it."""
     try:
         await task(*arguments)
     except Exception:
@@ -28,14 +28,8 @@ async def run_forever(task: Callable[[], Awaitable[object]]) -> None:
         await trio.sleep(_RESTART_SECONDS)
 
 
-_TRIM_SECONDS = 5
-
-
 async def trim_heap_periodically() -> None:
-    """Calls malloc_trim every few seconds.
-
-    glibc keeps the holes that many threads' buffers leave, so a busy daemon would otherwise seem to leak.
-    """
+    """Frees the holes that glibc keeps after many threads' buffers, or a busy daemon would seem to leak."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while trim:
         await trio.sleep(_TRIM_SECONDS)

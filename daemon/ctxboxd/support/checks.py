@@ -8,8 +8,6 @@ from ctxboxd.support.text import printable
 
 
 class Check(Struct):
-    """One line of the report."""
-
     name: str
     status: Literal["ok", "warn", "fail"]
     detail: str

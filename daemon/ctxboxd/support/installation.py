@@ -8,13 +8,11 @@ import ctxbox
 from ctxboxd.support.files import stamp
 
 _AT_START = stamp(ctxbox.__file__)
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
 def was_upgraded() -> bool:
     return stamp(ctxbox.__file__) != _AT_START
-
-
-PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
 
 
 def _folder_of(package: str) -> str:

@@ -22,10 +22,7 @@ def secret_values(env: dict[str, str]) -> tuple[str, ...]:
 
 
 def _spellings(secrets: Iterable[str]) -> list[str]:
-    """Returns each secret as it is and as JSON escapes it.
-
-    The longest come first, so that masking a secret inside another doesn't leave the rest of that one showing.
-    """
+    """Returns each secret plain and JSON-escaped, longest first, so that one inside another leaves nothing showing."""
     spellings = {spelling for secret in secrets for spelling in (secret, json.dumps(secret)[1:-1])}
     return sorted(filter(None, spellings), key=len, reverse=True)
 

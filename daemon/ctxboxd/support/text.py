@@ -1,5 +1,6 @@
 """Makes a program's output safe to show, and measures, cuts and compares text. Sizes are in UTF-8 bytes."""
 
+import codecs
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ _ESCAPE = re.compile(r"\x1b(?!\[\d{0,5}D)(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x
 _RETURN = re.compile(r"\x1b\[(?:[01]?G|2K(?=[^\r\n\x1b]))")
 _LEFT = re.compile(r"\x08|\x1b\[(\d{0,5})D")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_C_ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|[0-3]?[0-7]{1,2}|u[0-9a-cA-C][0-9a-fA-F]{3}|[ntr\\'\"])")
 
 
 def clean(data: bytes) -> str:
@@ -41,6 +43,11 @@ def _overwritten(line: str) -> str:
 def printable(text: str) -> str:
     """Replaces control characters and invalid Unicode with "?", for a message that quotes outside text."""
     return _CONTROL.sub("?", text.encode(errors="replace").decode())
+
+
+def unescape_c(text: str) -> str:
+    """Decodes C's backslash escapes, as in the shell's $'…' and in most languages' strings."""
+    return _C_ESCAPE.sub(lambda match: codecs.decode(match[0], "unicode_escape"), text)
 
 
 def size_of(text: str) -> int:

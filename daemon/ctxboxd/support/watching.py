@@ -13,8 +13,7 @@ from ctxboxd.support.background import run_logged
 log = logging.getLogger(__name__)
 
 # How long to wait before watching again, after a lasting failure and after a passing one.
-_RETRY_SECONDS = 30
-_QUICK_RETRY_SECONDS = 0.5
+_RETRY_SECONDS, _QUICK_RETRY_SECONDS = 30, 0.5
 
 
 def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
@@ -77,7 +76,7 @@ class FolderWatcher:
                     trio.from_thread.run_sync(self._set_problem, None)
                 # A folder that is removed loses its watch, even if it is made again at once.
                 if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
-                    trio.from_thread.run_sync(self._request_restart)
+                    trio.from_thread.run_sync(lambda: self._restart.set())
                 if paths := {path for _, path in changes}:
                     trio.from_thread.run_sync(nursery.start_soon, run_logged, self._on_change, paths)
 
@@ -96,9 +95,6 @@ class FolderWatcher:
                     log.warning("can't watch files: %s", error)
                     self._set_problem(str(error).partition(". ")[0][:100])
                 await trio.sleep(_RETRY_SECONDS)
-
-    def _request_restart(self) -> None:
-        self._restart.set()
 
     def _set_problem(self, problem: str | None) -> None:
         self.problem = problem

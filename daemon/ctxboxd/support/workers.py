@@ -51,7 +51,7 @@ class _Worker:
 
 
 class WorkerPool:
-    """Runs functions in a limited number of helper processes, which it starts on demand."""
+    """Starts worker processes on demand, up to `size` of them."""
 
     def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
         """`share` is how many calls of one owner may hold or await a worker, so that other owners soon get one."""
