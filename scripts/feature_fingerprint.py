@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from ctxboxd.digest import severity
 from ctxboxd.digest.log import features
-from ctxboxd.digest.log.lines import read_log
+from ctxboxd.digest.log.sampling import read_log
 from ctxboxd.digest.stream import stream_of
 
 SET_UP = """\

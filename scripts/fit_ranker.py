@@ -26,7 +26,7 @@ from feature_fingerprint import fingerprint
 from numpy.typing import NDArray
 
 from ctxboxd.digest.log.features import features_of
-from ctxboxd.digest.log.lines import read_log
+from ctxboxd.digest.log.sampling import read_log
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.support.text import clean
 
@@ -222,7 +222,7 @@ def leaves_of(node: dict[str, Any]) -> list[float]:
 
 
 def as_weights(trees: list[dict[str, Any]], names: list[str]) -> dict[str, Any]:
-    """Converts the trees for digest/log/model.py: leaves are integers from 0 up, and no sum passes MAX_SUM."""
+    """Converts the trees for digest/log/scoring.py: leaves are integers from 0 up, and no sum passes MAX_SUM."""
     spread = sum(max(leaves) - min(leaves) for leaves in map(leaves_of, trees))
     unit = int((MAX_SUM - len(trees)) / spread)
 

@@ -16,7 +16,7 @@ CHINESE = "编译失败：找不到指定的文件，请检查路径是否正确
 
 
 def shown(data):
-    return with_rows_as_lines(stream_of("stdout", data.encode())).all_lines()
+    return with_rows_as_lines(stream_of("stdout", data.encode())).all_lines
 
 
 @pytest.mark.parametrize("back", ["\r", "\x1b[G", "\x1b[1G\x1b[0K", "\x1b[2K\x1b[1G", "\x1b[1000D", "\r\x1b[K"])
@@ -86,7 +86,7 @@ def test_what_gets_a_note():
 )
 def test_decoding_gives_back_the_lines(text, encoding):
     stream = decoded(stream_of("stdout", text.encode(encoding)), encoding)
-    assert stream.all_lines() == stream_of("stdout", text.encode()).all_lines() and clean(text.encode()) == text
+    assert stream.all_lines == stream_of("stdout", text.encode()).all_lines and clean(text.encode()) == text
 
 
 @pytest.mark.slow

@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.digest.budget import Packer, ScoredLine, best_ranges, size_of_ranges
-from ctxboxd.digest.log import features, model
+from ctxboxd.digest.log import features, scoring
 from ctxboxd.digest.log.features import features_of
-from ctxboxd.digest.log.lines import read_log
+from ctxboxd.digest.log.sampling import read_log
 from ctxboxd.digest.stream import stream_of
 from digest.outputs import assert_quotes_are_true, lines, never, quotes, reply
 from harness import REPOSITORY
@@ -42,13 +42,13 @@ FINGERPRINT = runpy.run_path(str(REPOSITORY / "scripts/feature_fingerprint.py"))
 
 
 def changed_since_fitting():
-    fitted = json.loads(Path(model.__file__).with_name("weights.json").read_text())["fingerprint"]
+    fitted = json.loads(Path(scoring.__file__).with_name("weights.json").read_text())["fingerprint"]
     return sorted({name for name, _ in fitted.items() ^ FINGERPRINT["fingerprint"]().items()})
 
 
 def test_the_weights_were_fitted_to_these_features():
     advice = "The features have changed. Fit the weights again with scripts/fit_ranker.py."
-    assert model.shipped_weights().features == list(columns_of(BUILD)), advice
+    assert scoring.shipped_weights().features == list(columns_of(BUILD)), advice
     assert changed_since_fitting() == [], advice
 
 
@@ -70,7 +70,7 @@ def test_a_feature_that_changes_its_meaning_makes_the_weights_stale(monkeypatch,
 
 
 def test_scoring_all_lines_at_once_equals_walking_each_tree():
-    columns, weights = columns_of(BUILD), model.shipped_weights()
+    columns, weights = columns_of(BUILD), scoring.shipped_weights()
 
     def walk(node, line):
         while not isinstance(node, int):
@@ -81,7 +81,7 @@ def test_scoring_all_lines_at_once_equals_walking_each_tree():
     def highest(node):
         return node if isinstance(node, int) else max(highest(node.then), highest(node.otherwise))
 
-    scores = model.logits_of(columns, weights)
+    scores = scoring.logits_of(columns, weights)
     for line in range(0, len(scores), 25):
         assert scores[line] == sum(walk(tree, line) for tree in weights.trees) / weights.unit
     assert sum(map(highest, weights.trees)) < 1 << 16

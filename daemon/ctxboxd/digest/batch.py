@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer, first_that_fit, size_of_lines
@@ -32,16 +33,11 @@ class BatchResult(NamedTuple):
         return isinstance(self.outcome, str) or not self.outcome.succeeded
 
 
-class _MatchingLine(NamedTuple):
-    # The lowest rank is shown first.
-    rank: tuple[int, float, bool]
-    # The heading names the line's run and its stream.
-    heading: str
-    sample: Sample
+_Rank = tuple[int, float, bool]
 
 
-def _matching_lines(samples: list[Sample], heading: str, pattern: re.Pattern[str]) -> Iterator[_MatchingLine]:
-    """Ranks lines by how many terms they hold, then by how rare those are. Routine lines lose a tie."""
+def _ranked_matches(samples: list[Sample], pattern: re.Pattern[str]) -> Iterator[tuple[_Rank, Sample]]:
+    """Ranks lines, best lowest, by how many terms they hold, then by how rare those are. Routine lines lose a tie."""
     matching = [item for item in samples if pattern.search(item.text)]
     templates = Templates([(item.text, item.weight) for item in matching])
     repeats = Counter[str]()
@@ -51,19 +47,19 @@ def _matching_lines(samples: list[Sample], heading: str, pattern: re.Pattern[str
     for item, score in zip(matching, scores, strict=True):
         term_count = len({match.lastindex for match in pattern.finditer(item.text)})
         is_routine = repeats[templates.of(item.text)] > 10
-        yield _MatchingLine((-term_count, -round(score, 1), is_routine), heading, item)
+        yield (-term_count, -round(score, 1), is_routine), item
 
 
 def query_section(reports: list[RunReport], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
     """Returns the lines of these runs that best match the query, under a title."""
     terms = terms_of(query)
     pattern = pattern_of(terms)
-    matches: list[_MatchingLine] = []
+    matches = []
     is_partial = False
     for report in reports:
         for stream, label in ((report.stdout, ":"), (report.stderr, " stderr:")):
             sampled = sample(stream, terms, out_of_time)
-            matches += _matching_lines(sampled.samples, report.id + label, pattern)
+            matches += [(rank, report.id + label, item) for rank, item in _ranked_matches(sampled.samples, pattern)]
             is_partial |= sampled.unread is not None
     title = f'## query "{_one_line(query, 60)}"'
     if not matches:
@@ -74,7 +70,7 @@ def query_section(reports: list[RunReport], query: str, budget: int, out_of_time
     packer = Packer(budget - size_of(title) - 55)
     width = max(80, min(300, budget // 3))
     chosen: dict[str, dict[int, str]] = {}
-    for _, heading, item in sorted(matches, key=lambda match: match.rank)[:_MAX_MATCHES]:
+    for _, heading, item in sorted(matches, key=itemgetter(0))[:_MAX_MATCHES]:
         text = highlight(excerpt(item.text, pattern, width), pattern)
         line = numbered(item.number, shorten(text, width * 2))
         block = [line] if heading in chosen else [heading, line]
@@ -122,12 +118,9 @@ def _outputs(
     for index, report in reports.items():
         whole = whole_reply(report, budget, with_status=True)
         needs[index] = budget if whole is None else size_of(whole)
-
-    def weight(index: int) -> int:
-        return 1 if reports[index].succeeded else _FAILURE_WEIGHT
-
+    weights = {index: 1 if report.succeeded else _FAILURE_WEIGHT for index, report in reports.items()}
     outputs = {}
-    for index, share in packer.shares(sorted(reports, key=lambda i: needs[i] / weight(i)), weight):
+    for index, share in packer.shares(sorted(reports, key=lambda i: needs[i] / weights[i]), weights.__getitem__):
         report = reports[index]
         if not report.succeeded and packer.free > 2 * _MIN_DIGEST_BYTES:
             share = max(share, _MIN_DIGEST_BYTES)

@@ -1,7 +1,7 @@
 """Fits ranked blocks of text in a byte budget.
 
-Every reply is filled with a `Packer`: the caller ranks its blocks and offers them best first. The lines of a
-log are not blocks yet, since a line reads well only beside its neighbours, so `best_ranges` groups them.
+Every reply is filled with a `Packer`, to which the caller offers its blocks best first. A log's line reads well
+only beside its neighbours, so `best_ranges` chooses those in ranges.
 """
 
 import math
@@ -14,10 +14,8 @@ from ctxboxd.support.text import size_of
 T = TypeVar("T")
 
 _MIN_SOFT_LIMIT = 600
-# The size of the line that says how many lines were left out.
-_GAP_BYTES = 16
-# A gap also interrupts the reader, so it is scored as if it took this many bytes.
-_GAP_PENALTY = 40
+# The size of the line that marks a gap, and the larger size at which it is scored, since it interrupts the reader.
+_GAP_BYTES, _GAP_PENALTY = 16, 40
 _MAX_THRESHOLD = 1000.0
 _BISECTIONS = 12
 
@@ -93,8 +91,6 @@ def comma_list(names: Sequence[str], max_bytes: int) -> str:
 
 
 class ScoredLine(NamedTuple):
-    """A line that could be shown, with its score and its size in bytes."""
-
     score: float
     size: int
     # Whether it can stand right below the line before it in the list, with no gap to mark.
@@ -116,8 +112,7 @@ def best_ranges(lines: list[ScoredLine], max_bytes: int, min_score_per_byte: flo
         for previous, index in pairwise([-2, *eligible])
     ]
     low, high = min_score_per_byte, _MAX_THRESHOLD
-    fitting: list[int] = []
-    too_many = list(range(len(pool)))
+    fitting, too_many = list[int](), list(range(len(pool)))
     for _ in range(_BISECTIONS):
         threshold = math.sqrt(low * high)
         chosen = _ranges_above(pool, threshold)

@@ -15,8 +15,7 @@ from ctxboxd.support.text import printable
 _BARE_CR = re.compile(rb"\r[^\r\n]")
 _PROGRESS = re.compile(rb"\x1b|\x08|\d ?%[ |\]]|\xe2\x96|\xe2[\xa0-\xa3]")
 _FIRST_WORD = re.compile(rb"[A-Za-z\x80-\xff]+")
-_MIN_ROWS = 3
-_ROWS_CHECKED = 200
+_MIN_ROWS, _ROWS_CHECKED = 3, 200
 _PIECES_CHECKED = 8
 
 

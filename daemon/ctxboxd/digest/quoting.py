@@ -64,7 +64,6 @@ def around_match(line: str, pattern: re.Pattern[str], width: int) -> str:
 
 
 def numbered(number: int, text: str) -> str:
-    """Returns a line as a reply quotes it."""
     return f"{number}  {text}"
 
 
@@ -80,10 +79,8 @@ def gap_if_any(count: int, noun: str = "line") -> list[str]:
 def quote_lines(shown: dict[int, str]) -> list[str]:
     """Quotes lines, which are given by their numbers, in order and with each gap between them counted."""
     lines = []
-    previous = None
+    previous = min(shown, default=1) - 1
     for number in sorted(shown):
-        if previous is not None and number > previous + 1:
-            lines.append(gap(number - previous - 1))
-        lines.append(numbered(number, shown[number]))
+        lines += [*gap_if_any(number - previous - 1), numbered(number, shown[number])]
         previous = number
     return lines

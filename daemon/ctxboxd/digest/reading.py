@@ -79,14 +79,12 @@ class _ReadPage(Packer):
         self.resume: dict[str, str | int] | None = None
 
     def add(self, line: str) -> bool:
-        """Adds the line if it fits, and returns whether it did."""
         if fits := self.take_lines(line):
             self.lines.append(line)
         return fits
 
 
 def _fill_with_range(stream: Stream, first: int, last: int, column: int, page: _ReadPage) -> None:
-    """Fills the page with the lines from `first` to `last`."""
     previous = first - 1
     skip = column
     for number, text in _lines(stream, first, last):
@@ -199,10 +197,7 @@ def _give_up(*_: object) -> None:
 
 @contextmanager
 def time_limited() -> Iterator[None]:
-    """Raises a Refusal if the block takes over PATTERN_SECONDS.
-
-    The alarm works only in a main thread, so a pattern that may be slow must be run in a worker process.
-    """
+    """Raises a Refusal after PATTERN_SECONDS. That works only in a main thread, so run slow patterns in a worker."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

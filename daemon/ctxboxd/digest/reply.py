@@ -1,7 +1,7 @@
 """Composes the reply to a run: its whole output if that fits the budget, and otherwise a digest."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,10 +10,9 @@ from ctxboxd.digest.conversion import foreign_encoding
 from ctxboxd.digest.log.digest import digest_log, rerun_line
 from ctxboxd.digest.quoting import LONG_LINE
 from ctxboxd.digest.read_calls import Reader, read_call
-from ctxboxd.digest.request import Digest, DigestRequest, EarlierRun
+from ctxboxd.digest.request import Digest, DigestRequest, EarlierRun, Shape
 from ctxboxd.digest.severity import severity_of
 from ctxboxd.digest.shapes.recognise import recognise
-from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.stream import Block, Stream
 from ctxboxd.digest.terms import searched_for, terms_of
 from ctxboxd.support.errors import NeedsWorker
@@ -24,8 +23,7 @@ log = logging.getLogger(__name__)
 # Output up to this size may still fit once it is cleaned, since colours and redraws can be most of it.
 _MAX_CLEANED_BYTES = 1 << 18
 # A digest's soft limit is this size, or this share of the budget if that is more.
-_SOFT_BYTES = 4450
-_SOFT_SHARE = 0.54
+_SOFT_BYTES, _SOFT_SHARE = 4450, 0.54
 # If a failed run's output only seems to be a document, this many of its last lines are read as a log too.
 _ENDING_LINES = 10
 
@@ -57,7 +55,6 @@ class RunReport(NamedTuple):
 
     @property
     def all_notes(self) -> list[str]:
-        """The notes, made printable, after one that says if some output wasn't kept."""
         notes = [printable(note) for note in self.notes]
         if lost := self.stdout.lost_bytes + self.stderr.lost_bytes:
             notes.insert(0, f"partial: {human_size(lost)} from the middle wasn't kept (limits.outputBytes)")
@@ -82,8 +79,7 @@ def _join(*parts: str) -> str:
     return "".join([*(part if part.endswith("\n") else f"{part}\n" for part in shown[:-1]), *shown[-1:]])
 
 
-def _stderr_line(report: RunReport) -> str:
-    """Sums up a successful run's stderr in one line."""
+def _stderr_summary(report: RunReport) -> str:
     stderr = report.stderr
     if not stderr.size:
         return ""
@@ -104,7 +100,7 @@ def whole_reply(report: RunReport, budget: int, with_status: bool = False) -> st
         # With nothing on stdout, what a tool said on stderr is its answer.
         if not stdout.strip() and size_of(stderr) > budget:
             return None
-        text = _join(stdout, _stderr_line(report), *report.all_notes)
+        text = _join(stdout, _stderr_summary(report), *report.all_notes)
     else:
         text = _join(report.headline, stdout, f"stderr:\n{stderr}" if stderr else "", *report.all_notes)
     return text if size_of(text) <= budget else None
@@ -119,7 +115,12 @@ def compose_reply(
     try:
         if whole is None:
             return _digest_reply(report, request, budget)
-        return whole if report.succeeded else _with_rerun_line(whole, report, request, budget)
+        if report.succeeded:
+            return whole
+        # A failure that is shown whole also says how it differs from the last run, if there is room.
+        since = rerun_line([report.stdout, report.stderr], request, budget - size_of(whole) - 1)
+        headline, _, rest = whole.partition("\n")
+        return _join(headline, since, rest) if since else whole
     except NeedsWorker:
         raise
     except Exception as error:
@@ -130,15 +131,7 @@ def compose_reply(
         return whole or shorten(_join(report.headline, warning, *report.all_notes), budget)
 
 
-def _with_rerun_line(whole: str, report: RunReport, request: DigestRequest, budget: int) -> str:
-    """Adds to a failure that is shown whole how it differs from the last run, if there is room."""
-    since = rerun_line([report.stdout, report.stderr], request, budget - size_of(whole) - 1)
-    headline, _, rest = whole.partition("\n")
-    return _join(headline, since, rest) if since else whole
-
-
 def _digest_reply(report: RunReport, request: DigestRequest, budget: int) -> str:
-    """Returns the headline, the digest, the notes and the call that reads on."""
     notes = shorten("\n".join(report.all_notes), budget // 2)
     highest = max(report.stdout.lines, report.stderr.lines) + 25
     longest_hint = f"more: {report.read_hint('stderr', lines=f'{highest}-{highest}')}"
@@ -160,13 +153,6 @@ def encoding_notes(report: RunReport) -> list[str]:
         elif encoding is not None:
             notes.append(f"note: {stream.name} is binary, not UTF-8 text. Write it to a file, or print it as text")
     return notes
-
-
-def _only_lines(stream: Stream, indexes: Sequence[int]) -> Stream:
-    """Returns a stream of the lines at these indexes, which keep their numbers."""
-    lines = (stream.all_lines() or []) if indexes else []
-    kept = [Block(i + 1, lines[i].encode(), i + 1) for i in indexes]
-    return replace(stream, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
 
 
 def digest(stdout: Stream, stderr: Stream, request: DigestRequest, budget: ByteBudget) -> Digest:
@@ -195,7 +181,9 @@ def _beside_shape(
     indexes = set(shape.other_lines)
     if shape.is_heuristic and not request.succeeded:
         indexes.update(range(max(stdout.lines - _ENDING_LINES, 0), stdout.lines))
-    others = _only_lines(stdout, sorted(indexes))
+    printed = stdout.all_lines or []
+    kept = [Block(i + 1, printed[i].encode(), i + 1) for i in sorted(indexes)]
+    others = replace(stdout, blocks=lambda: iter(kept), size=sum(len(block.data) + 1 for block in kept))
     if not others.size and not stderr.size:
         return []
     # Why a run failed matters more than what it printed before.

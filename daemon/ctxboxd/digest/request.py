@@ -1,9 +1,11 @@
-"""What a digest is made from besides the output, and what it returns."""
+"""The digest's interfaces: what it is asked, what it returns, and what each shape of output implements."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
+from ctxboxd.digest.budget import ByteBudget
 from ctxboxd.digest.stream import Stream
 from ctxboxd.digest.terms import pattern_of
 
@@ -16,7 +18,7 @@ class EarlierRun(NamedTuple):
 
 
 class DigestRequest(NamedTuple):
-    """All that a digest knows besides the output and the budget."""
+    """What a digest knows about the run and its caller."""
 
     # The words of the caller's intent.
     terms: list[str]
@@ -39,3 +41,27 @@ class Digest(NamedTuple):
     # What is best read next: a stream, and a range of lines as ctx_read takes it.
     stream: str = "stdout"
     next_range: str = ""
+
+
+class Shape(ABC):
+    """One kind of output, parsed. Lines go by their indexes, so a line's number is its index plus one."""
+
+    # Whether its reader needs the exact text, to edit it or to review it.
+    is_read_verbatim: ClassVar[bool] = False
+    # Whether other kinds of output can be mistaken for it, such as a build's log that never repeats itself.
+    is_heuristic: ClassVar[bool] = False
+    # The indexes of the lines that are no part of the shape, such as an error among file names.
+    other_lines: list[int]
+
+    @classmethod
+    def may_match(cls, opening: list[str]) -> bool:
+        """Whether output that begins with these lines may have this shape, so that all of it should be parsed."""
+        return cls.parse(opening) is not None
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, lines: list[str]) -> Self | None:
+        """Parses the lines, or returns None if they have another shape."""
+
+    @abstractmethod
+    def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest: ...

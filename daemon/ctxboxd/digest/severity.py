@@ -2,10 +2,7 @@
 
 import re
 
-FATAL = 4.0
-ERROR = 3.0
-TROUBLE = 2.0
-WARNING = 1.0
+FATAL, ERROR, TROUBLE, WARNING = 4.0, 3.0, 2.0, 1.0
 # A word's level is this much higher where it stands as a label, as in `error:`.
 LABELLED = 0.5
 

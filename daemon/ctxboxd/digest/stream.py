@@ -9,8 +9,7 @@ from ctxboxd.support.text import clean
 
 BLOCK_BYTES = 1 << 20
 # Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.
-_MAX_HELD_BYTES = 16 << 20
-_MAX_HELD_LINES = 1_000_000
+_MAX_HELD_BYTES, _MAX_HELD_LINES = 16 << 20, 1_000_000
 
 
 class Block(NamedTuple):
@@ -19,10 +18,6 @@ class Block(NamedTuple):
     first_line: int
     data: bytes
     last_line: int
-
-    def numbered(self) -> Iterator[tuple[int, str]]:
-        """Returns each line's number, and its text as a terminal would show it."""
-        return enumerate(clean(self.data).split("\n"), self.first_line)
 
 
 @dataclass(frozen=True)
@@ -37,12 +32,9 @@ class Stream:
     ends_line: bool
     lost_bytes: int = 0
 
-    def all_lines(self) -> list[str] | None:
-        """Returns every line as a terminal would show it, or None if there are too many or some weren't kept."""
-        return self._decoded
-
     @cached_property
-    def _decoded(self) -> list[str] | None:
+    def all_lines(self) -> list[str] | None:
+        """Every line as a terminal would show it, or None if there are too many or some weren't kept."""
         if self.lost_bytes or self.size > _MAX_HELD_BYTES or self.lines > _MAX_HELD_LINES:
             return None
         lines: list[str] = []

@@ -39,10 +39,7 @@ def terms_of(query: str) -> list[str]:
 
 
 def pattern_of(terms: list[str]) -> re.Pattern[str]:
-    """Returns a pattern with one group for each term.
-
-    Short words and numbers must stand alone: `id` is not found in `invalid`, nor 42 in 1420.
-    """
+    """Returns a pattern with one group for each term. It doesn't find `id` in `invalid`, nor 42 in 1420."""
 
     def bounded(term: str) -> str:
         if term.isdigit():
@@ -60,10 +57,7 @@ def highlight(text: str, pattern: re.Pattern[str]) -> str:
 
 
 def relevance(texts: Sequence[str], pattern: re.Pattern[str], weights: Sequence[int] = ()) -> list[float]:
-    """Scores each text from 0 to 1 by the terms that it holds. Rare terms count most.
-
-    `weights` says how many lines each text stands for.
-    """
+    """Scores each text from 0 to 1 by its terms, rare ones most. `weights` says how many lines each stands for."""
     if not pattern.groups:
         return [0.0] * len(texts)
     weights = weights or [1] * len(texts)

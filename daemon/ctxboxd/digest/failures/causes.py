@@ -30,8 +30,7 @@ _FEW_ERRORS = 10
 # A folder that all the locations share is named once, at the top, if its name has one of these lengths.
 _SHARED_FOLDER_LENGTHS = range(20, 200)
 # The bytes of the line that names a cause's other failures.
-_MIN_NAMES_BYTES = 60
-_NAMES_BYTES = 500
+_MIN_NAMES_BYTES, _NAMES_BYTES = 60, 500
 
 
 class Cause(NamedTuple):
@@ -63,11 +62,7 @@ def _is_style_finding(failure: Failure) -> bool:
 
 
 def group_by_cause(failures: list[Failure], new: list[Failure], intent: re.Pattern[str]) -> list[Cause]:
-    """Returns the causes in the order to show them.
-
-    New causes come first, then those that match the intent. Errors precede warnings, and the first cause of
-    each kind precedes the others of that kind.
-    """
+    """Returns the causes in order: new ones, those that match the intent, errors, and the first of each kind."""
     new_ones = set(map(id, new))
     groups: dict[object, list[Failure]] = {}
     for failure in sorted(failures, key=lambda failure: id(failure) not in new_ones):
@@ -75,7 +70,8 @@ def group_by_cause(failures: list[Failure], new: list[Failure], intent: re.Patte
         groups.setdefault((failure.is_warning, failure.message or failure.location), []).append(failure)
     causes = [Cause(group, _kind_of(group[0]), id(group[0]) in new_ones) for group in groups.values()]
     causes.sort(key=lambda cause: (not cause.is_new, _is_style_finding(cause.example), -len(cause.failures)))
-    relevant = set(most_relevant([_words_of(cause) for cause in causes], intent))
+    words = ([*cause.example.message, *(item.name or item.location for item in cause.failures)] for cause in causes)
+    relevant = set(most_relevant([" ".join(each) for each in words], intent))
     seen = Counter[object]()
     ranks = {}
     for i, cause in enumerate(causes):
@@ -86,12 +82,6 @@ def group_by_cause(failures: list[Failure], new: list[Failure], intent: re.Patte
     return [causes[i] for i in sorted(ranks, key=ranks.__getitem__)]
 
 
-def _words_of(cause: Cause) -> str:
-    """Returns the text that is searched for the intent's terms."""
-    return " ".join([*cause.example.message, *(item.name or item.location for item in cause.failures)])
-
-
-# A renderer returns the lines that show one cause.
 _Renderer = Callable[[Cause], list[str]]
 
 
@@ -130,39 +120,35 @@ def _in_one_line(size: int, folder: str = "") -> _Renderer:
     return render
 
 
-class _Sections:
+class _Sections(Packer):
     """What is shown of each cause so far. Each step may replace a cause's lines with fuller ones."""
 
     def __init__(self, causes: list[Cause]) -> None:
+        super().__init__(0)
         self.causes = causes
         # By the cause's index: its example, and the line that names its other failures.
         self.examples: dict[int, list[str]] = {}
         self._others: dict[int, list[str]] = {}
-        self._packer = Packer(0)
-
-    @property
-    def used(self) -> int:
-        return self._packer.used
 
     def show(self, indexes: Iterable[int], render: _Renderer, limit: int) -> None:
         """Renders each of these causes so, if the total stays within `limit`."""
-        self._packer.limit = limit
+        self.limit = limit
         for index in indexes:
             self._put(self.examples, index, render(self.causes[index]))
 
     def name_others(self, bytes_each: int, limit: int) -> None:
         """Names the failures besides each example, if the total stays within `limit`."""
-        self._packer.limit = limit
+        self.limit = limit
         waiting = [index for index in self.examples if len(self.causes[index].failures) > 1]
         waiting.sort(key=lambda index: len(self.causes[index].failures))
-        for index, share in self._packer.shares(waiting):
+        for index, share in self.shares(waiting):
             example, *others = self.causes[index].failures
             size = max(size_of_lines(self._others.get(index, [])) + share, _MIN_NAMES_BYTES)
             if names := names_of(others, min(bytes_each, size) - 9, example.location):
                 self._put(self._others, index, [f"  also: {names}"])
 
     def _put(self, where: dict[int, list[str]], index: int, lines: list[str]) -> None:
-        if self._packer.take(size_of_lines(lines) - size_of_lines(where.get(index, []))):
+        if self.take(size_of_lines(lines) - size_of_lines(where.get(index, []))):
             where[index] = lines
 
     def lines(self) -> list[str]:
@@ -197,10 +183,7 @@ def tally(causes: list[Cause]) -> str:
 
 
 def sections(causes: list[Cause], budget: ByteBudget) -> list[str]:
-    """Returns a section for each cause that fits. `causes` come in the order of `group_by_cause`.
-
-    Only the lines that tell the causes apart may pass the soft limit.
-    """
+    """Returns a section for each cause that fits, in order. Only what tells causes apart may pass the soft limit."""
     shown = _Sections(causes)
     shown.show([0], _in_brief, budget.hard * 3 // 4)
     waiting = [index for index in range(len(causes)) if index not in shown.examples]
@@ -225,7 +208,7 @@ def _first_of_each_kind(causes: list[Cause], indexes: list[int]) -> list[int]:
 def _with_every_cause(shown: _Sections, in_one_line: list[int], budget: ByteBudget) -> list[str]:
     """Spends the bytes that are left on fuller examples, once each cause has a line."""
     causes = shown.causes
-    firsts = _first_of_each_kind(shown.causes, in_one_line)
+    firsts = _first_of_each_kind(causes, in_one_line)
     # A finding's one line has all that it says, so its code is shown only within the soft limit.
     limit = budget.hard if causes[0].example.name else budget.soft
     shown.name_others(_NAMES_BYTES // 3, budget.hard)

@@ -1,17 +1,17 @@
-"""Describes failures for a reply: one failure whole, in brief or on one line, or many by their names."""
+"""Describes failures for a reply: one in more or less detail, many by name, or as changes since the last run."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer, comma_list
-from ctxboxd.digest.failures.failure import Failure, is_informative, is_noise, states_values
+from ctxboxd.digest.failures.failure import Failure, is_informative, is_noise, location_in, states_values
 from ctxboxd.digest.quoting import LONG_LINE, excerpt, fit_line
 from ctxboxd.support.text import shorten, size_of
 
-_ESSENTIAL_LINES = 14
-_WHOLE_LINES = 45
+_ESSENTIAL_LINES, _WHOLE_LINES = 14, 45
 # A failure that is longer than that keeps this many of the lines around its message.
 _NEAREST_LINES = 10
 _SMALL_GAP_CHARACTERS = 70
@@ -21,6 +21,12 @@ _NOTHING = re.compile("(?!)")
 _PARAMETERS = re.compile(r"(?<=\w)\[.*\]$")
 _SEPARATOR = re.compile(r"(::| [>›] |[/._]|(?<=[a-z])(?=\d+$))")
 _MAX_PREFIX_DEPTH = 8
+
+_LINE_IN_FILE = re.compile(r"[:(]\[?\d.*")
+_TEST_FILE = re.compile(r"(?<!conf)(?:test|spec)[^/]*$")
+_STOPPED_EARLY = re.compile(
+    r"\[(?:build|setup) failed\]|^panic: |Interrupted: |stopping after \d|could not compile|suite failed to run"
+)
 
 
 def _first_difference(texts: Sequence[str], i: int) -> re.Pattern[str]:
@@ -158,9 +164,72 @@ def _by_file(locations: list[str], max_bytes: int) -> str:
     exact = ", ".join(f"{file}:{','.join(dict.fromkeys(numbers))}" for file, numbers in lines.items())
     if size_of(exact) <= max_bytes:
         return exact
-    counts = [
-        f"{file}:{numbers[0]}" if len(numbers) == 1 else f"{file} ×{len(numbers)}" for file, numbers in lines.items()
-    ]
+    counts = [f"{file}:{found[0]}" if len(found) == 1 else f"{file} ×{len(found)}" for file, found in lines.items()]
     text = comma_list(counts, max_bytes - 6)
     is_cut = bool(text) and text != ", ".join(counts)
     return f"{text} files" if is_cut else text
+
+
+class RunComparison(NamedTuple):
+    """How a run's failures differ from those of the same script's last run."""
+
+    earlier_id: str
+    gone: list[Failure]
+    new: list[Failure]
+    # The tests that failed both times, but now say something else.
+    changed: list[Failure]
+    # How many failed both times.
+    remaining: int
+    # Whether the run may have stopped before it reached the failures that are gone.
+    may_be_cut_short: bool
+
+    def line(self, max_bytes: int) -> str:
+        """Returns a line such as "since run:1: 2 gone, 1 new", with as many names as fit."""
+        text = f"since {self.earlier_id}: {len(self.gone):,} gone, {len(self.new):,} new"
+        if self.changed:
+            text += f", {len(self.changed):,} with another message"
+        if self.may_be_cut_short:
+            text += " (the run may have stopped before it reached those)"
+        # If all are new, the reply names them below, and the earlier run has little to do with this one.
+        if self.remaining or not self.new:
+            for label, failures in (("new", self.new), ("gone", self.gone)):
+                if names := names_of(failures, max_bytes // 3):
+                    text += f"; {label}: {names}"
+        return shorten(text, max_bytes)
+
+
+def _test_file(failure: Failure) -> str:
+    """Returns the test file among the frames. Two files can have tests of one name, and few headings say which."""
+    locations = (location_in(failure.lines[i]).rpartition(":")[0] for i in failure.trace)
+    return next((file for file in locations if _TEST_FILE.search(file)), "")
+
+
+def _without(failures: list[Failure], others: list[Failure], identity: Callable[[Failure], object]) -> list[Failure]:
+    """Returns the failures that `others` lacks. Of several with one identity, those at a new location are taken."""
+    unmatched = Counter(map(identity, others))
+    locations = {(identity(failure), failure.location) for failure in others}
+    left = set()
+    for failure in sorted(failures, key=lambda failure: (identity(failure), failure.location) not in locations):
+        unmatched[identity(failure)] -= 1
+        if unmatched[identity(failure)] < 0:
+            left.add(id(failure))
+    return [failure for failure in failures if id(failure) in left]
+
+
+def compare(earlier_id: str, earlier: list[Failure], current: list[Failure], printed: Iterable[str]) -> RunComparison:
+    """Says which failures are gone, new or changed. `printed` has the current run's lines."""
+    fileless = {failure.name for failure in [*earlier, *current] if failure.name and not _test_file(failure)}
+
+    def identity(failure: Failure) -> object:
+        """Returns what a failure is recognised by. A test's file is part of that only if both runs give it."""
+        if not failure.name:
+            # An edit moves the findings below it, so a finding goes by its file and message.
+            return _LINE_IN_FILE.sub("", failure.location), failure.message
+        return failure.name, "" if failure.name in fileless else _test_file(failure)
+
+    gone, new = _without(earlier, current, identity), _without(current, earlier, identity)
+    known_messages = {(failure.name, failure.message) for failure in [*earlier, *new]}
+    changed = [failure for failure in current if failure.name and (failure.name, failure.message) not in known_messages]
+    remaining = len(current) - len(new)
+    may_be_cut_short = bool(gone and current) and (not remaining or any(map(_STOPPED_EARLY.search, printed)))
+    return RunComparison(earlier_id, gone, new, changed, remaining, may_be_cut_short)

@@ -1,7 +1,6 @@
 """A failed test or a finding of a compiler or a linter, and how its message and location are extracted."""
 
 import re
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -45,9 +44,7 @@ _NOISE = re.compile(
     r"[\W_]*$|\s*(?:note: (?:run with|Some details)|duration_ms|failureType|type: 'test'|Traceback |stack backtrace:)"
 )
 _VALUES = re.compile(r"(?i)\W*(?:expect|receiv|actual|got|want|left|right|assert)|\s*[-+→]")
-_MAX_MESSAGE_LINES = 60
-_MAX_FRAMES = 4
-_MAX_LINE_CHARACTERS = 400
+_MAX_MESSAGE_LINES, _MAX_FRAMES, _MAX_LINE_CHARACTERS = 60, 4, 400
 
 
 class Failure(Struct, gc=False):
@@ -67,8 +64,9 @@ class Failure(Struct, gc=False):
     is_in_second_listing: bool = False
     # What went wrong, without addresses and times. Failures with the same message have the same cause.
     message: tuple[str, ...] = ()
-    # The details that the message comes from, and those that say where it happened.
+    # The details that the message comes from.
     message_lines: list[int] = []
+    # The nearest frames in the project's own code, and the line of code that failed.
     trace: list[int] = []
 
     @property
@@ -93,7 +91,6 @@ class Heading(Struct):
 
 
 def failure_of(stream: str, lines: list[str], heading: Heading, details: list[int]) -> Failure:
-    """Makes a Failure of a heading and the indexes of its details."""
     fields = heading.fields
     failure = Failure(stream, lines, heading.format, heading.indexes, details, fields.get("location", ""))
     if heading.format.noun == "finding":
@@ -103,15 +100,14 @@ def failure_of(stream: str, lines: list[str], heading: Heading, details: list[in
         failure.message = (message, *(_finding_values(lines[i]) for i in failure.message_lines))
         failure.trace = details[:_CODE_LINES]
     else:
-        parsed = _parse_details([lines[i] for i in details])
+        message_at, trace_at, location = _parse_details([lines[i] for i in details])
         failure.name = fields["name"].strip() or "(unnamed)"
-        failure.location = failure.location or parsed.location
-        failure.message_lines = [details[i] for i in parsed.message]
-        raw = [fields.get("message", ""), *(lines[i] for i in failure.message_lines)]
-        texts = (_without_incidentals(text) for text in raw)
+        failure.location = failure.location or location
+        failure.message_lines = [details[i] for i in message_at]
+        texts = map(_without_incidentals, [fields.get("message", ""), *(lines[i] for i in failure.message_lines)])
         filler = ("", "Error Trace:", f"Test: {failure.name}")
         failure.message = tuple(text for text in dict.fromkeys(texts) if text not in filler)
-        failure.trace = [details[i] for i in parsed.trace]
+        failure.trace = [details[i] for i in trace_at]
     return failure
 
 
@@ -119,16 +115,6 @@ def _without_incidentals(text: str) -> str:
     """Removes the parts of a message that differ between failures with one cause."""
     plain = _INCIDENTAL.sub("…", _LEAD_IN.sub("", _LOCATION.sub("", text[:2000])))
     return " ".join(plain.split()).removeprefix(":").strip()
-
-
-class _ParsedDetails(NamedTuple):
-    """The lines that explain a failed test, as indexes into its details."""
-
-    # What went wrong, with its values.
-    message: list[int]
-    # The nearest frames in the project's own code, and the line of code that failed.
-    trace: list[int]
-    location: str
 
 
 def location_in(text: str) -> str:
@@ -162,8 +148,8 @@ def _finding_values(text: str) -> str:
     return (match[1] or match[2]) if match else ""
 
 
-def _parse_details(whole_details: list[str]) -> _ParsedDetails:
-    """Finds the message, the project's own frames and the location among a failed test's details."""
+def _parse_details(whole_details: list[str]) -> tuple[list[int], list[int], str]:
+    """Returns a failed test's message and trace, as indexes into its details, and its location."""
     details = [text[:_MAX_LINE_CHARACTERS] for text in whole_details]
     end = next((i for i, text in enumerate(details) if _APPENDIX.match(text)), len(details))
     marked = [i for i in range(end) if _MARKED_MESSAGE.match(details[i])]
@@ -188,7 +174,7 @@ def _parse_details(whole_details: list[str]) -> _ParsedDetails:
         code += [i - 1 for i in range(1, end) if _POINTER.match(details[i])][:1]
     trace += [*code[:1], *code[-1:]]
     location = location_in(details[own[0]]) if own else ""
-    return _ParsedDetails(message[:_MAX_MESSAGE_LINES], sorted(set(trace)), location)
+    return message[:_MAX_MESSAGE_LINES], sorted(set(trace)), location
 
 
 def _plain_message(details: list[str]) -> list[int]:

@@ -17,9 +17,7 @@ from ctxboxd.digest.failures.formats import FORMATS, MAX_HEADING_LENGTH, Failure
 from ctxboxd.digest.severity import TROUBLE, severity_of
 from ctxboxd.support.text import indent_of
 
-_MAX_FAILURES = 20_000
-_MAX_DETAILS = 3000
-_MAX_UNCERTAIN_DETAILS = 60
+_MAX_FAILURES, _MAX_DETAILS, _MAX_UNCERTAIN_DETAILS = 20_000, 3000, 60
 _MAX_SUITE_DEPTH = 8
 _MARGIN_LINES = 15
 _CRASH = re.compile(r"panic: |fatal error: ")
@@ -33,8 +31,6 @@ _SECOND_LISTING = ("Summary of all failing tests", "✖ failing tests:")
 
 
 class FailureScan(NamedTuple):
-    """The failures that a scan of a run's output found."""
-
     failures: list[Failure]
     # A runner may name a failure as it happens, in full, and again in its summary. These are the repeats.
     duplicates: list[Failure]
@@ -61,8 +57,7 @@ def _split_off_duplicates(found: list[Failure]) -> tuple[list[Failure], list[Fai
     # Names in a summary can differ from those above, so only a longer summary is taken to have others.
     has_others = len({item.name for item in found if item.format.is_summary}) > len(in_full)
     parents = {item.name[: slash.start()] for item in found for slash in re.finditer("/", item.name[:300])}
-    failures: list[Failure] = []
-    duplicates: list[Failure] = []
+    failures, duplicates = list[Failure](), list[Failure]()
     seen = set[object]()
     for item in found:
         key = item.name, item.location, item.message
@@ -70,8 +65,7 @@ def _split_off_duplicates(found: list[Failure]) -> tuple[list[Failure], list[Fai
         is_copy = key in seen and (item.is_in_second_listing or not item.name)
         is_listed = item.format.is_summary and (not has_others or short_name(item.name) in full_names)
         # A test that fails only because its parts did isn't counted as a failure.
-        is_silent_parent = item.name in parents and not item.message
-        is_parent = is_silent_parent or _SUBTESTS_FAILED.search(" ".join(item.message[:2]))
+        is_parent = (item.name in parents and not item.message) or _SUBTESTS_FAILED.search(" ".join(item.message[:2]))
         if is_copy or is_listed or is_parent:
             duplicates.append(item)
         else:

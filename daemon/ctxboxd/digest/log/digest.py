@@ -5,39 +5,32 @@ from collections.abc import Callable
 
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
 from ctxboxd.digest.failures.causes import Cause, group_by_cause, sections, tally
-from ctxboxd.digest.failures.describe import essential_lines, whole_lines
+from ctxboxd.digest.failures.describe import RunComparison, compare, essential_lines, whole_lines
 from ctxboxd.digest.failures.failure import Failure, short_name
 from ctxboxd.digest.failures.formats import may_be_heading
-from ctxboxd.digest.failures.rerun import RunComparison, compare
 from ctxboxd.digest.failures.scan import FailureScan, find_failures
 from ctxboxd.digest.log import scoring
-from ctxboxd.digest.log.lines import Log, LogLine, read_log
 from ctxboxd.digest.log.patterns import find_prefix
+from ctxboxd.digest.log.sampling import Log, LogLine, read_log
 from ctxboxd.digest.log.scoring import ESSENTIAL, NOTABLE, ScoredLog, score_logs
 from ctxboxd.digest.log.selection import Selector
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.stream import Stream
 
 # The lowest score per byte at which a line is shown: within the soft limit, and beyond it.
-_SOFT_THRESHOLD = 6e-6
-_HARD_THRESHOLD = 2.3e-5
+_SOFT_THRESHOLD, _HARD_THRESHOLD = 6e-6, 2.3e-5
 # With a budget above this one, the second threshold falls in proportion.
 _DEFAULT_BUDGET = 8000
 # The size of a successful run's digest, without and with a rare error.
-_SUCCESS_BYTES = 1100
-_SUCCESS_WITH_ERRORS_BYTES = 2400
+_SUCCESS_BYTES, _SUCCESS_WITH_ERRORS_BYTES = 1100, 2400
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
-_FEW_FAILURES = 8
-_FEW_FINDINGS = 30
-_FEW_FAILURES_BYTES = 3000
+_FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
 # Beside failures by cause, the other lines get these bytes, and a closing list of up to this many tests.
-_OTHER_LINES_BYTES = 700
-_MAX_LISTED = 12
+_OTHER_LINES_BYTES, _MAX_LISTED = 700, 12
 _RERUN_LINE_BYTES = 600
 
 # Failures of an uncertain format count if they hold this much of the model's probability, or of the lines.
-_MIN_PROBABILITY = 0.35
-_MIN_SHARE_OF_LINES = 0.6
+_MIN_PROBABILITY, _MIN_SHARE_OF_LINES = 0.35, 0.6
 # A summary that lists more failures than this counts even without their locations.
 _SHORT_SUMMARY = 8
 # What a runner prints around a test's name on a line of progress or of its summary.
@@ -47,10 +40,7 @@ _AROUND_TEST_NAME = re.compile(
 
 
 def _since_last_run(streams: list[Stream], failures: list[Failure], request: DigestRequest) -> RunComparison | None:
-    """Compares the failures with those of the same script's last run, or returns None if it can't.
-
-    Both runs must have been scanned whole, since a failure that wasn't read would seem to be gone.
-    """
+    """Compares with the script's last run, if that can be scanned whole. An unread failure would seem to be gone."""
     if not (earlier := request.find_earlier()):
         return None
     # Two long logs without failures are the usual case, and their samples tell that much sooner.
@@ -61,7 +51,7 @@ def _since_last_run(streams: list[Stream], failures: list[Failure], request: Dig
         return None
     formats = {failure.format for failure in failures}
     known = [item for item in before.failures if item.format in formats or not item.is_warning]
-    printed = (line for stream in streams for line in stream.all_lines() or ())
+    printed = (line for stream in streams for line in stream.all_lines or ())
     return compare(earlier.id, known, failures, printed) if known or failures else None
 
 
@@ -76,7 +66,6 @@ def rerun_line(streams: list[Stream], request: DigestRequest, max_bytes: int) ->
 
 
 def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget) -> Digest:
-    """Shows many failures by cause, and otherwise the best-scoring lines in their own order."""
     streams = [stream for stream in streams if stream.size]
     logs = score_logs([read_log(stream, request.terms, request.out_of_time) for stream in streams])
     suspect = [scored.log.stream for scored in logs if _may_have_failures(scored.log)]
@@ -88,7 +77,15 @@ def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget
     if not has_failed:
         budget = _budget_for_success(logs, budget)
     for scored in logs:
-        _apply_rules(scored, scan, has_failed)
+        if has_failed:
+            scoring.boost_for_failure(scored)
+        else:
+            # The model knows only failures, and would find one here too.
+            scored.drop(lambda _: True)
+            scoring.boost_for_success(scored)
+        for failure in [*scan.duplicates, *scan.failures]:
+            if failure.stream == scored.name:
+                scored.failure_headings |= {i + 1: failure.headings[0] + 1 for i in failure.indexes}
 
     is_comparable = scan.complete and bool(failures or not has_failed)
     comparison = _since_last_run(streams, failures, request) if is_comparable else None
@@ -96,8 +93,7 @@ def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget
     budget = budget.minus(size_of_lines(opening))
     new = comparison.new if comparison and comparison.remaining else []
     if _are_many(failures, bool(new)):
-        causes = group_by_cause(failures, new, request.intent)
-        body = _by_cause(logs, causes, scan, request, budget)
+        body = _by_cause(logs, group_by_cause(failures, new, request.intent), scan, request, budget)
     else:
         body = _in_place(logs, failures, request, budget)
     return body._replace(lines=opening + body.lines)
@@ -109,19 +105,6 @@ def _budget_for_success(logs: list[ScoredLog], budget: ByteBudget) -> ByteBudget
         return budget.capped(budget.soft)
     has_errors = any(scoring.is_rare_error(line) for scored in logs for line in scored.log.lines)
     return budget.capped(_SUCCESS_WITH_ERRORS_BYTES if has_errors else _SUCCESS_BYTES)
-
-
-def _apply_rules(scored: ScoredLog, scan: FailureScan, has_failed: bool) -> None:
-    """Applies the rules for a failed or a successful run, and notes the heading of each failure's lines."""
-    if has_failed:
-        scoring.boost_for_failure(scored)
-    else:
-        # The model knows only failures, and would find one here too.
-        scored.drop(lambda _: True)
-        scoring.boost_for_success(scored)
-    for failure in [*scan.duplicates, *scan.failures]:
-        if failure.stream == scored.name:
-            scored.failure_headings |= {i + 1: failure.headings[0] + 1 for i in failure.indexes}
 
 
 def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
@@ -201,7 +184,7 @@ def _scan(streams: list[Stream], out_of_time: Callable[[], bool]) -> FailureScan
     """Scans whole streams for failures, with each line's timestamp or job name removed."""
     unprefixed = {}
     for stream in streams:
-        if (lines := stream.all_lines()) is not None:
+        if (lines := stream.all_lines) is not None:
             prefix = find_prefix(lines)
             unprefixed[stream.name] = [prefix.sub("", line, count=1) for line in lines]
     found = find_failures(unprefixed, out_of_time)
@@ -237,10 +220,7 @@ def _dominate_stream(failures: list[Failure]) -> bool:
 
 
 def _relevant_failures(failures: list[Failure], logs: list[ScoredLog]) -> list[Failure]:
-    """Returns the failures that explain the run.
-
-    It leaves out the warnings that harm nothing, and the errors that a build's tests provoke on purpose.
-    """
+    """Returns the failures that explain the run, and not harmless warnings or errors that tests provoke on purpose."""
     by_format: dict[object, list[Failure]] = {}
     for failure in failures:
         by_format.setdefault((failure.stream, failure.format), []).append(failure)
@@ -263,7 +243,4 @@ def _belongs_to(failures: list[Failure], stream: str) -> Callable[[LogLine], boo
     numbers = _line_numbers(failures, stream)
     names = {short_name(failure.name) for failure in failures if failure.name}
 
-    def belongs(line: LogLine) -> bool:
-        return line.number in numbers or short_name(_AROUND_TEST_NAME.sub("", line.text[:400])) in names
-
-    return belongs
+    return lambda line: line.number in numbers or short_name(_AROUND_TEST_NAME.sub("", line.text[:400])) in names

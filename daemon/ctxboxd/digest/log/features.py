@@ -13,8 +13,8 @@ from functools import cache
 from itertools import accumulate
 from operator import sub
 
-from ctxboxd.digest.log.lines import RARE, Log, LogLine
 from ctxboxd.digest.log.patterns import TIMESTAMP
+from ctxboxd.digest.log.sampling import RARE, Log, LogLine
 from ctxboxd.digest.severity import ERROR, TROUBLE
 
 # A line's own time and level are removed first, since they would hide its indent and its first word.
@@ -193,7 +193,6 @@ def _position(own: Features) -> Features:
 
 
 def _surroundings(own: Features) -> Features:
-    """Returns the features of the lines near each line."""
     columns = {}
     for name in _NEIGHBOURS:
         columns[f"previous_{name}"] = b"\0" + own[name][:-1]
@@ -236,11 +235,9 @@ def _echoes(lines: Sequence[LogLine], own: Features) -> Features:
     ending = bytes(distance <= _SCALE[60] for distance in own["from_end"])
     columns = {}
     for region, flags in (("errors", own["trouble"]), ("ending", ending)):
-        flagged = list(zip(names, flags, strict=True))
-        there = Counter(name for held, flag in flagged if flag for name in held & rare)
-        columns[f"echoes_in_{region}"] = bytes(
-            sum(there[name] > flag for name in held & rare) for held, flag in flagged
-        )
+        flagged = [(held & rare, flag) for held, flag in zip(names, flags, strict=True)]
+        there = Counter(name for held, flag in flagged if flag for name in held)
+        columns[f"echoes_in_{region}"] = bytes(sum(there[name] > flag for name in held) for held, flag in flagged)
     return columns
 
 

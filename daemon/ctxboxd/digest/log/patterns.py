@@ -30,10 +30,8 @@ _PIECES = tuple(
     )
 )
 _DIGITS = re.compile(r"\d+")
-_PREFIX_SAMPLE_LINES = 300
-_MIN_LINES = 8
-_MAX_PIECES = 4
-_MAX_JOBS = 12
+_MIN_LINES, _PREFIX_SAMPLE_LINES = 8, 300
+_MAX_PIECES, _MAX_JOBS = 4, 12
 # This share of the lines must have a prefix. Redrawn lines and the logger's own remarks lack it.
 _MIN_PREFIXED_SHARE = 0.8
 
@@ -50,10 +48,7 @@ def job_of(prefix: str) -> str:
 
 
 def find_prefix(lines: list[str]) -> re.Pattern[str]:
-    """Learns the timestamp or job name that begins these lines.
-
-    The pattern that it returns matches at the start of any line: its prefix, or the empty string.
-    """
+    """Learns the timestamp or job name that begins these lines. The pattern matches "" on a line without it."""
     rest = [line for line in lines[:: len(lines) // _PREFIX_SAMPLE_LINES + 1] if line.strip()]
     found: list[str] = []
     while len(rest) >= _MIN_LINES and len(found) < _MAX_PIECES:
@@ -74,10 +69,7 @@ def _is_on_every_line(piece: re.Pattern[str], lines: list[str]) -> bool:
 
 
 class Templates:
-    """Makes templates. It learns the common words from a log's lines, each given with its weight.
-
-    `of(text)` returns a line's template.
-    """
+    """Learns the common words of a log's weighted lines, so that `of(text)` can return a line's template."""
 
     def __init__(self, weighted: list[tuple[str, int]]) -> None:
         self._words = cache(_words)

@@ -1,31 +1,33 @@
 """Scores each line of a log: by the model's estimate that it says why the run failed, and then by rules.
 
-The model's probabilities add up to 1 over a run's lines. A rule raises a line to a minimum score on that
-scale, for a reason that the model doesn't know, such as a match for the intent.
+The model is the decision trees in weights.json, which scripts/fit_ranker.py writes. Its probabilities add up
+to 1 over a run's lines. A rule raises a line to a minimum score on that scale, for a reason that the model
+doesn't know, such as a match for the intent.
 """
 
+import math
 import re
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 from itertools import compress, islice
-from typing import NamedTuple
+from pathlib import Path
+from sys import byteorder
 
-from ctxboxd.digest.log import model
+import msgspec
+
 from ctxboxd.digest.log.features import Features, features_of
-from ctxboxd.digest.log.lines import RARE, Log, LogLine, varied
+from ctxboxd.digest.log.sampling import RARE, Log, LogLine, varied
 from ctxboxd.digest.severity import ERROR, FATAL, LABELLED, TROUBLE, WARNING, reports_a_pass
 
 # The minimum scores that rules give.
-_INTENT = 2.0
-ESSENTIAL = 0.1
-NOTABLE = 0.02
+_INTENT, ESSENTIAL, NOTABLE = 2.0, 0.1, 0.02
 
 # A line's score is mixed with its neighbours' in this proportion.
 _SMOOTHING = 0.5
 # A score is multiplied by these if the line's text has a better copy, says nothing, or is routine.
-_REPEATED_FACTOR = 0.1
-_EMPTY_FACTOR = 0.05
-_ROUTINE_FACTOR = 0.5
+_REPEATED_FACTOR, _EMPTY_FACTOR, _ROUTINE_FACTOR = 0.1, 0.05, 0.5
 _NEGLIGIBLE = 1e-5
 _FLOOD_LINES = 500
 _RULER = re.compile(r"[\W\d_]{20,}")
@@ -33,26 +35,70 @@ _RULER = re.compile(r"[\W\d_]{20,}")
 _FEW = 5
 _CLOSING_LINES = 6
 _SMALL_STREAM_BYTES = 500
-
-
-class _ContextLines(NamedTuple):
-    """How many lines above a line, and how many below it, are boosted with it."""
-
-    above: int
-    below: int
-
-
-_ALONE = _ContextLines(0, 0)
-_NEIGHBOURS = _ContextLines(1, 2)
-_LEAD_IN = _ContextLines(3, 0)
+# A context says how many lines above a line, and how many below it, are boosted with it.
+_ALONE, _NEIGHBOURS, _LEAD_IN = (0, 0), (1, 2), (3, 0)
 # Details mostly follow an error, and come before a verdict such as FAIL.
-_AROUND_ERROR = _ContextLines(4, 8)
-_AROUND_VERDICT = _ContextLines(8, 4)
+_AROUND_ERROR, _AROUND_VERDICT = (4, 8), (8, 4)
+
+
+class Split(msgspec.Struct, array_like=True):
+    """A branch of a decision tree. A leaf is a whole number, which it adds to a line's score."""
+
+    # `feature` is an index into the weights' `features`. Lines whose value is `at_most` or less go to `then`.
+    feature: int
+    at_most: int
+    then: "Split | int"
+    otherwise: "Split | int"
+
+
+class Weights(msgspec.Struct):
+    """The fitted model, as weights.json holds it."""
+
+    features: list[str]
+    # The sums of two lines' leaves differ by this much if one is e times as likely to be the reason.
+    unit: int
+    trees: list[Split | int]
+
+
+# An upgrade replaces the file while the daemon runs, so it is read with the code that it belongs to.
+_SHIPPED = Path(__file__).with_name("weights.json").read_bytes()
+
+
+@cache
+def shipped_weights() -> Weights:
+    return msgspec.json.decode(_SHIPPED, type=Weights)
+
+
+def logits_of(columns: Features, weights: Weights) -> list[float]:
+    """Returns, for each line, the logarithm of how likely it is to say why a run failed, up to a constant.
+
+    Walking each tree for each line would take Python most of a second. So a set of lines is one large
+    integer, with a 16-bit lane for each line, and a tree takes a few dozen operations for all of them.
+    The fitting script keeps every leaf at 0 or more, and their largest sum within a lane.
+    """
+    count = len(next(iter(columns.values())))
+
+    @cache
+    def lines_with(feature: int, at_most: int) -> int:
+        lanes = bytearray(2 * count)
+        is_at_most = b"\1" * (at_most + 1) + bytes(255 - at_most)
+        lanes[byteorder == "big" :: 2] = columns[weights.features[feature]].translate(is_at_most)
+        return int.from_bytes(lanes, byteorder)
+
+    def total(node: Split | int, lines: int) -> int:
+        if isinstance(node, int):
+            return lines * node
+        if not lines:
+            return 0
+        below = lines & lines_with(node.feature, node.at_most)
+        return total(node.then, below) + total(node.otherwise, lines ^ below)
+
+    every_line = lines_with(0, 255)
+    sums = sum(total(tree, every_line) for tree in weights.trees)
+    return [score / weights.unit for score in array("H", sums.to_bytes(2 * count, byteorder))]
 
 
 class ScoredLog:
-    """A log with a score for each of its lines."""
-
     def __init__(self, log: Log, features: Features, probabilities: list[float]) -> None:
         self.log = log
         self.name = log.stream.name
@@ -83,9 +129,12 @@ class ScoredLog:
 def score_logs(logs: list[Log]) -> list[ScoredLog]:
     """Scores a run's logs together, since the reason for its failure may be in either."""
     described = [(log, features_of(log)) for log in logs if log.lines]
-    weights = model.shipped_weights()
-    logits = [logit for _, features in described for logit in model.logits_of(features, weights)]
-    remaining = iter(model.softmax(logits))
+    logits = [logit for _, features in described for logit in logits_of(features, shipped_weights())]
+    # The softmax function turns them into probabilities that add up to 1.
+    highest = max(logits, default=0)
+    odds = [math.exp(logit - highest) for logit in logits]
+    total = sum(odds)
+    remaining = (value / total for value in odds)
     return [ScoredLog(log, features, list(islice(remaining, len(log.lines)))) for log, features in described]
 
 
@@ -180,10 +229,8 @@ def boost_for_success(scored: ScoredLog) -> None:
         _boost(scored, line, NOTABLE)
     severe = sorted(filter(_is_warning_or_worse, lines), key=lambda line: -line.urgency)
     for rank, line in enumerate(varied(severe, 1)[:8]):
-        if is_rare_error(line):
-            _boost(scored, line, ESSENTIAL / (1 + rank / 3), _AROUND_ERROR)
-        else:
-            _boost(scored, line, NOTABLE / (1 + rank / 3), _NEIGHBOURS)
+        minimum, context = (ESSENTIAL, _AROUND_ERROR) if is_rare_error(line) else (NOTABLE, _NEIGHBOURS)
+        _boost(scored, line, minimum / (1 + rank / 3), context)
     _boost_anomalies(scored, 4)
 
 
@@ -194,14 +241,15 @@ def _boost_anomalies(scored: ScoredLog, count: int) -> None:
             _boost(scored, line, NOTABLE / (1 + rank / 2))
 
 
-def _boost(scored: ScoredLog, line: LogLine, minimum: float, context: _ContextLines = _ALONE) -> None:
+def _boost(scored: ScoredLog, line: LogLine, minimum: float, context: tuple[int, int] = _ALONE) -> None:
     """Raises the line's score to `minimum`, and its context's to less, up to where routine lines resume."""
     if (centre := scored.index_of.get(line.number)) is None:
         return
     scored.raise_to(minimum, [line.number])
     lines = scored.log.lines
     indents = scored.features["indent"]
-    for step, count in ((-1, context.above), (1, context.below)):
+    above, below = context
+    for step, count in ((-1, above), (1, below)):
         for distance in range(1, count + 1):
             i = centre + step * distance
             if not 0 <= i < len(lines) or abs(lines[i].number - line.number) > 2 * distance + 1:

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections import Counter
 
 from ctxboxd.digest.budget import ScoredLine, best_ranges, first_that_fit, size_of_lines, size_of_ranges
-from ctxboxd.digest.log.lines import RARE, Log, LogLine
 from ctxboxd.digest.log.patterns import MASK, has_words, job_of
+from ctxboxd.digest.log.sampling import RARE, Log, LogLine
 from ctxboxd.digest.log.scoring import NOTABLE, ScoredLog
 from ctxboxd.digest.quoting import LONG_LINE, fit_line, gap, numbered
 from ctxboxd.digest.severity import FATAL, TROUBLE
@@ -15,8 +15,7 @@ from ctxboxd.support.text import indent_of, shorten, size_of
 
 _TYPICAL_WIDTH = 80
 # A line is cut to one of these widths, unless its score is high.
-_ORDINARY_WIDTH = 160
-_SEVERE_WIDTH = 260
+_ORDINARY_WIDTH, _SEVERE_WIDTH = 160, 260
 # Headings and notes are added after the lines are chosen, so the choice may have to be made again.
 _MAX_ATTEMPTS = 6
 # In a longer digest, timestamps and job names would take the room of lines.
@@ -31,9 +30,7 @@ _NEAR = 12
 _MAX_BLANKS = 98
 
 # A long gap says what its lines are like, and a severe line counts its repeats, but only a few times each.
-_MIN_DESCRIBED_GAP = 10
-_MAX_DESCRIBED_GAPS = 3
-_MAX_REPEAT_COUNTS = 4
+_MIN_DESCRIBED_GAP, _MAX_DESCRIBED_GAPS, _MAX_REPEAT_COUNTS = 10, 3, 4
 
 
 def _candidate(log: Log, above: LogLine | None, line: LogLine, text: str, score: float) -> ScoredLine:
@@ -88,17 +85,13 @@ class Selector:
                 lines.append(f"{scored.name}:")
             if log.unread:
                 lines.append(f"  … partial: no time was left to read lines {log.unread[0]}-{log.unread[1]}")
-            shown = [(log.lines[i], self._texts[start + i]) for i in own]
-            lines += _quote_log(log, shown, with_prefixes)
+            lines += _quote_log(log, [(log.lines[i], self._texts[start + i]) for i in own], with_prefixes)
             start = end
         return lines
 
 
 class _Headings:
-    """Knows the headings without which a line would seem to belong to something else.
-
-    Every line goes by its index in `log.lines`.
-    """
+    """Knows the headings without which a line would seem to belong elsewhere. Lines go by index in `log.lines`."""
 
     def __init__(self, scored: ScoredLog) -> None:
         log = scored.log
@@ -116,8 +109,7 @@ class _Headings:
             if not indent_of(line.text):
                 outermost = index
             self._titles.append(title)
-            parent = scored.index_of.get(known[line.number]) if line.number in known else outermost
-            self._parents.append(parent)
+            self._parents.append(scored.index_of.get(known[line.number]) if line.number in known else outermost)
 
     def completed(self, chosen: list[int]) -> list[int]:
         """Returns the chosen lines with the headings that they need."""
@@ -192,8 +184,7 @@ def _gap_line(log: Log, first: int, last: int, described: set[str]) -> str:
     else:
         # Only totals are known, so count what must be here even if all the rest is elsewhere.
         commonest = max(log.samples, key=lambda line: line.repeats)
-        template = commonest.template
-        count = commonest.repeats - (log.stream.lines - size)
+        template, count = commonest.template, commonest.repeats - (log.stream.lines - size)
     if count * 3 < size or not has_words(template) or template in described:
         return gap(size)
     described.add(template)

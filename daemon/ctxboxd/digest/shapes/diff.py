@@ -8,9 +8,8 @@ from msgspec import Struct
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
 from ctxboxd.digest.quoting import fit_line, gap, gap_if_any, numbered, quote_lines
-from ctxboxd.digest.request import Digest, DigestRequest
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.listing import PathEntry, by_folder
-from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, printable, shorten
 
@@ -28,6 +27,7 @@ _FILE_DETAIL = re.compile(
     r"|(?:dis)?similarity |={10,}$"
 )
 _HUNK = re.compile(r"@@ -\d+(?:,(\d{1,9}))? \+\d+(?:,(\d{1,9}))? @@|(@@@) ")
+_STAT_WORDS = re.compile(r" changed|, (\d+) \w+\(([+-])\)")
 _STAT = re.compile(r"$| \S.* \| +(?:\d|Bin)| \d+ files? changed|\\ |-- $|\d+\.\d+\.\d+\S*$")
 
 _TOKEN = re.compile(r"\w+|[^\w\s]+")
@@ -51,8 +51,6 @@ class Commit(Struct):
 
 
 class FileDiff(Struct):
-    """One file's part of a diff."""
-
     start: int
     path: str
     commit: Commit | None
@@ -141,18 +139,13 @@ class Patches:
             plain = re.sub(r" *<.*>|^\w{3},? (?=\w+ \w+ \d)| \d\d:\d\d(?::\d\d)?| [+-]\d{4}$", "", value.strip())
             commit.origin = f"{commit.origin}, {plain}".removeprefix(", ")
         elif re.match(r" \d+ files? changed", line):
-            commit.stat = re.sub(
-                r" changed|, (\d+) \w+\(([+-])\)", lambda part: f" {part[2]}{part[1]}" if part[1] else "", line[1:100]
-            )
+            commit.stat = _STAT_WORDS.sub(lambda part: f" {part[2]}{part[1]}" if part[1] else "", line[1:100])
         elif not commit.subject and (label in ("Subject", "summary") or line.startswith("    ")):
             commit.subject = (line if line[0] == " " else value).strip()
             commit.subject_at = i
 
     def _read_hunk(self, file: FileDiff, start: int, header: re.Match[str]) -> int:
-        """Parses a hunk, and returns the index of the line after it.
-
-        It goes by the header's counts, since a removed line can look like the start of another file.
-        """
+        """Parses a hunk and returns its end. It counts lines, since a removed line can look like a file's header."""
         is_merge = bool(header[3])
         old, new = (len(self.lines) if is_merge else int(count or 1) for count in header.group(1, 2))
         end = start + 1

@@ -9,8 +9,7 @@ from typing import Self
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
 from ctxboxd.digest.log.patterns import TIMESTAMP
 from ctxboxd.digest.quoting import fit_line, numbered, quote_lines
-from ctxboxd.digest.request import Digest, DigestRequest
-from ctxboxd.digest.shapes.shape import Shape
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import indent_of, shorten
 
@@ -84,8 +83,6 @@ def _is_document(lines: list[str]) -> bool:
 
 
 class SourceOrProse(Shape):
-    """Text that a person wrote, such as source code or prose."""
-
     is_read_verbatim = True
     is_heuristic = True
 

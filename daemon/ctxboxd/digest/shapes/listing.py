@@ -3,11 +3,11 @@
 import heapq
 import re
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, Packer, comma_list, first_that_fit, size_of_lines
-from ctxboxd.digest.request import Digest, DigestRequest
-from ctxboxd.digest.shapes.shape import Shape
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, shared_folder, shorten, size_of
 
@@ -29,6 +29,7 @@ _BRANCH = re.compile(r"((?:[│| ][ \xa0]{3})*)[├└|`][─-]{2} (?:\[ *([^\]]
 _FOLDER = re.compile(r"(\.|[^\s:/]*+/[^:]*+|[\w.-]+):$")
 _FILLER = re.compile(r"$|total [\d.,]+\w?$|\d+ director(?:y|ies), \d+ files?$| *\d+ total$")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,9}$")
+_EXTENSION = re.compile(r"(?<=[^/])\.[A-Za-z]\w{0,8}$")
 _MAX_ROW_LENGTH = 1000
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([KMGT]?)B?$")
 
@@ -89,12 +90,12 @@ def _read_tree(lines: list[str]) -> dict[int, PathEntry]:
     return entries
 
 
+@dataclass
 class Listing(Shape):
     """Paths, as ls, find, du, tree or git status prints them."""
 
-    def __init__(self, entries: list[PathEntry], other_lines: list[int]) -> None:
-        self._entries = entries
-        self.other_lines = other_lines
+    entries: list[PathEntry]
+    other_lines: list[int]
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -120,13 +121,11 @@ class Listing(Shape):
         return cls([entries[i] for i in entries if i not in sentences], sorted({*other_lines, *sentences}))
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
-        entries = [entry._replace(path=entry.path.removeprefix("./")) for entry in self._entries]
+        entries = [entry._replace(path=entry.path.removeprefix("./")) for entry in self.entries]
         folders = {entry.path.rpartition("/")[0] for entry in entries if "/" in entry.path.rstrip("/")}
         # A folder that has entries of its own is shown as their heading, and not as an entry.
         leaves = [entry for entry in entries if entry.path.rstrip("/") not in folders]
-        kinds = Counter(
-            match[0] for entry in leaves if (match := re.search(r"(?<=[^/])\.[A-Za-z]\w{0,8}$", entry.path))
-        )
+        kinds = Counter(match[0] for entry in leaves if (match := _EXTENSION.search(entry.path)))
         by_kind = comma_list([f"{count:,} {kind}" for kind, count in kinds.most_common()], 150)
         lines = [f"listing: {len(entries):,} paths" + (f"; {by_kind}" if by_kind else "")]
         if sized := [entry for entry in entries if _size(entry.note)]:

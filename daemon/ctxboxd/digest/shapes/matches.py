@@ -1,14 +1,14 @@
 """Digests search matches: every file with its count, then hits from each."""
 
 import re
+from dataclasses import dataclass
 from itertools import chain, islice, pairwise, zip_longest
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
 from ctxboxd.digest.quoting import around_match, gap_if_any
-from ctxboxd.digest.request import Digest, DigestRequest
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.listing import PathEntry, by_folder
-from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
 from ctxboxd.support.text import counted
 
@@ -51,15 +51,14 @@ def _are_hits(files: dict[str, list[_GrepHit]], other_count: int) -> bool:
     return other_count * 5 < len(hits) and is_in_order and not are_messages
 
 
+@dataclass
 class Matches(Shape):
     """The lines that a search such as grep found, by file."""
 
     is_read_verbatim = True
-
-    def __init__(self, files: dict[str, list[_GrepHit]], other_lines: list[int], has_context: bool) -> None:
-        self._files = files
-        self._has_context = has_context
-        self.other_lines = other_lines
+    files: dict[str, list[_GrepHit]]
+    other_lines: list[int]
+    has_context: bool
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
@@ -91,10 +90,10 @@ class Matches(Shape):
         return cls(files, other_lines, has_context) if _are_hits(files, len(other_lines)) else None
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
-        files = self._files
+        files = self.files
         total = sum(map(len, files.values()))
         title = counted(total, "matching line") + (f" in {counted(len(files), 'file')}" if any(files) else "")
-        if self._has_context:
+        if self.has_context:
             title += "; the lines around them are left out"
         left = budget.hard - size_of_lines([title]) - 30
         headings = {path: f"{path} ({len(hits):,})" for path, hits in files.items() if path}
@@ -121,11 +120,11 @@ class Matches(Shape):
 
     def _choose(self, request: DigestRequest, max_bytes: int, with_paths: bool) -> dict[int, str]:
         """Returns the lines to show, by index: the hits that match the intent, then one from each file in turn."""
-        every = list(chain.from_iterable(self._files.values()))
+        every = list(chain.from_iterable(self.files.values()))
         texts = [f"{hit.path} {hit.text[:2000]}" for hit in every] if request.terms else []
         relevant = [every[i] for i in most_relevant(texts, request.intent)]
         max_hits = max(max_bytes // 4, 0)
-        in_turn = filter(None, chain.from_iterable(zip_longest(*self._files.values())))
+        in_turn = filter(None, chain.from_iterable(zip_longest(*self.files.values())))
         order = dict.fromkeys([*relevant[:max_hits], *islice(in_turn, max_hits)])
         sought = pattern_of([*searched_for(request.script), *request.terms])
         width = next((width for width in _WIDTHS if len(every) * width <= max_bytes), _WIDTHS[-1])

@@ -2,17 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple, Self
 
-from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
+from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
 from ctxboxd.digest.quoting import around_match
-from ctxboxd.digest.request import Digest, DigestRequest
-from ctxboxd.digest.shapes.json_values import JsonPath, brief, brief_record, flattened, leaves, path_text, type_of
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.rows import Columns, describe_columns, first_and_last, outliers, render_groups
-from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, printable, shorten, size_of
 
@@ -22,16 +21,181 @@ _MAX_PARSE_ERRORS = 50
 # JSON must begin within this many lines of the start.
 _LEADING_LINES = 20
 # The search for the intent's terms goes this deep, and through this many values.
-_MAX_DEPTH = 40
-_MAX_LEAVES = 300_000
-_MIN_RECORD_BYTES = 110
-_RECORD_BYTES = 420
+_MAX_DEPTH, _MAX_LEAVES = 40, 300_000
+_MIN_RECORD_BYTES, _RECORD_BYTES = 110, 420
+
+_JsonPath = tuple[str | int, ...]
+_SAMPLE_ITEMS = 2000
+_MAX_KEYS, _MAX_TYPE_DEPTH = 24, 6
+
+
+class _Truncation(NamedTuple):
+    """How much of a value is kept: characters of a string, items of an array, and levels of nesting."""
+
+    characters: int
+    items: int
+    depth: int
+
+
+# These go from generous to tight. An object keeps more of its keys than an array keeps items.
+_TRUNCATIONS = (
+    _Truncation(2000, 100, 12),
+    _Truncation(400, 30, 6),
+    _Truncation(160, 12, 4),
+    _Truncation(80, 6, 3),
+    _Truncation(50, 3, 2),
+    _Truncation(40, 2, 1),
+)
+_KEYS_PER_ITEM = 20
+_IDENTIFYING_KEY = re.compile(r"(?i)id|(?:full_?|file_?)?name|title|key|number|path|version|stat(?:e|us)|message")
+
+
+def _scalar(value: Any, characters: int) -> str:
+    """Returns a scalar as JSON, with a string cut to `characters`. An Ellipsis marks a part shown elsewhere."""
+    if value is ...:
+        return "…"
+    if isinstance(value, str) and len(value) > characters:
+        value = f"{value[:characters]}…"
+    return printable(str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False))
+
+
+def _pieces(value: Any, cut: _Truncation, depth: int = 0) -> Iterator[str]:
+    """Yields the value's JSON text lazily, so that a caller can stop once it is too long."""
+    if not isinstance(value, dict | list) or not value:
+        yield _scalar(value, cut.characters)
+    elif depth >= cut.depth:
+        yield "{…}" if isinstance(value, dict) else f"[…{len(value):,}]"
+    else:
+        is_object = isinstance(value, dict)
+        opening, closing = ("{", "}") if is_object else ("[", "]")
+        max_items = cut.items * _KEYS_PER_ITEM if is_object else cut.items
+        for index, item in enumerate(islice(value, max_items)):
+            yield "," if index else opening
+            if is_object:
+                yield f"{_scalar(item, 100)}:"
+            yield from _pieces(value[item] if is_object else item, cut, depth + 1)
+        if len(value) > max_items:
+            yield f",…{len(value) - max_items:,} more"
+        yield closing
+
+
+def _within(pieces: Iterator[str], size: int) -> str | None:
+    """Joins the pieces, or returns None as soon as they pass `size` bytes."""
+    packer = Packer(size)
+    taken = []
+    for piece in pieces:
+        if not packer.take(size_of(piece)):
+            return None
+        taken.append(piece)
+    return "".join(taken)
+
+
+def _brief(value: Any, size: int) -> str:
+    """Returns the value in at most `size` bytes. Long strings and deep parts are cut first, with … for each cut."""
+    for cut in _TRUNCATIONS:
+        if (text := _within(_pieces(value, cut), size)) is not None:
+            return text
+    if isinstance(value, dict):
+        return _short_fields(value, size)
+    return shorten("".join(_pieces(value, cut)), size)
+
+
+def _brief_record(record: Any, size: int) -> str:
+    """Does as `_brief`, but a record keeps its short fields at any depth, since they say which one it is."""
+    if not isinstance(record, dict):
+        return _brief(record, size)
+    nested = (_within(_pieces(record, cut), size) for cut in _TRUNCATIONS if cut.depth > 2)
+    return next(filter(None, nested), None) or _short_fields(record, size)
+
+
+def _short_fields(record: dict[str, Any], size: int) -> str:
+    """Returns as many of a record's scalars as fit, by dotted names. Ids, names and states come first."""
+    found = [(path, leaf) for path, leaf in islice(_leaves(record, 3), 300) if not isinstance(leaf, dict | list)]
+    texts = [f"{_scalar('.'.join(map(str, path)), 50)}:{_scalar(leaf, 70)}" for path, leaf in found]
+
+    def rank(i: int) -> tuple[bool, ...]:
+        path, leaf = found[i]
+        is_in_array = any(isinstance(step, int) for step in path)
+        is_identifying = _IDENTIFYING_KEY.fullmatch(str(path[-1]))
+        return is_in_array, not is_identifying, leaf in (None, ""), len(texts[i]) > 50, len(path) > 1
+
+    packer = Packer(size - 5)
+    kept = [i for i in sorted(range(len(texts)), key=rank) if packer.take_lines(texts[i])]
+    fields = ",".join([*(texts[i] for i in sorted(kept)), "…"])
+    return shorten("{" + fields + "}", size)
+
+
+def _leaves(value: Any, depth: int, path: _JsonPath = ()) -> Iterator[tuple[_JsonPath, Any]]:
+    """Yields each scalar with its path, and each container that is empty or deeper than `depth`."""
+    if isinstance(value, dict | list) and value and depth:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _leaves(item, depth - 1, (*path, key))
+    else:
+        yield path, value
+
+
+def _flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> Iterator[tuple[str, Hashable]]:
+    """Yields a record's fields by dotted names. An array is represented by its length."""
+    for key, value in record.items():
+        if isinstance(value, list):
+            yield f"{prefix}{key}.length", len(value)
+        elif isinstance(value, bool):
+            # Python would count true together with 1.
+            yield prefix + key, json.dumps(value)
+        elif not isinstance(value, dict):
+            yield prefix + key, value
+        elif depth > 1 and len(value) <= 2 * _MAX_KEYS:
+            yield from _flattened(value, f"{prefix}{key}.", depth - 1)
+
+
+def _path_text(path: _JsonPath) -> str:
+    """Returns a path in JSONPath notation, such as $.rows[3]."""
+    steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{_scalar(key, 120)}]" for key in path)
+    return shorten("$" + "".join(steps), 160)
+
+
+def _type_of(values: list[Any], depth: int = 0) -> str:
+    """Describes the type that the values at one path share, such as [40 × {id: number}]."""
+    values = values[:_SAMPLE_ITEMS]
+    objects = [value for value in values if isinstance(value, dict)]
+    arrays = [value for value in values if isinstance(value, list)]
+    scalars = [value for value in values if not isinstance(value, dict | list)]
+    if depth >= _MAX_TYPE_DEPTH and (objects or arrays):
+        return "…"
+    parts = []
+    if objects:
+        parts.append("{" + _fields_type(objects, depth) + "}")
+    if arrays:
+        items = [item for array in arrays for item in array[:_SAMPLE_ITEMS]]
+        length = f"{len(arrays[0]):,} × " if len({len(array) for array in arrays}) == 1 else ""
+        parts.append(f"[{length}{_type_of(items, depth + 1)}]" if items else "[]")
+    if len(distinct := dict.fromkeys(shorten(_scalar(value, 60), 60) for value in scalars)) <= 3:
+        return " | ".join([*parts, *distinct])
+    names = {str: "string", bool: "boolean", type(None): "null"}
+    return " | ".join([*parts, *dict.fromkeys(names.get(type(value), "number") for value in scalars)])
+
+
+def _fields_type(objects: list[dict[str, Any]], depth: int) -> str:
+    """Describes the objects' fields. A question mark follows the name of one that some objects lack."""
+    fields: defaultdict[str, list[Any]] = defaultdict(list)
+    for value in objects:
+        for key, item in value.items():
+            fields[key].append(item)
+    if len(fields) > _MAX_KEYS:
+        example = shorten(_scalar(next(iter(fields)), 40), 40)
+        inner = _type_of([items[0] for items in fields.values()], depth + 1)
+        return f"{len(fields):,} keys such as {example}: {inner}"
+    described = []
+    for key, items in fields.items():
+        mark = "?" if len(items) < len(objects) else ""
+        described.append(f"{shorten(_scalar(key, 40)[1:-1], 40)}{mark}: {_type_of(items, depth + 1)}")
+    return ", ".join(described)
 
 
 class _Collection(NamedTuple):
     """The records of a document, and what each is called: its path, or its line in a series of values."""
 
-    path: JsonPath
+    path: _JsonPath
     labels: list[str | int]
     records: list[Any]
     is_series: bool = False
@@ -39,11 +203,11 @@ class _Collection(NamedTuple):
     def show(self, row: int, size: int) -> str:
         """Returns one record, after its label, in about `size` bytes."""
         key = self.labels[row]
-        label = f"line {key}:" if self.is_series else f"{path_text((*self.path, key))} ="
-        return f"{label} {brief_record(self.records[row], max(size - size_of(label) - 2, 30))}"
+        label = f"line {key}:" if self.is_series else f"{_path_text((*self.path, key))} ="
+        return f"{label} {_brief_record(self.records[row], max(size - size_of(label) - 2, 30))}"
 
 
-def _collections(value: Any, path: JsonPath = ()) -> Iterator[_Collection]:
+def _collections(value: Any, path: _JsonPath = ()) -> Iterator[_Collection]:
     """Yields each array or map of records in the value."""
     if isinstance(value, list) and len(value) > 1:
         yield _Collection(path, list(range(len(value))), value)
@@ -63,10 +227,10 @@ def _is_keyed_records(values: list[Any]) -> bool:
 
 def _weight(value: Any) -> int:
     """Estimates how much text the value is."""
-    return sum(1 + len(leaf) // 20 if isinstance(leaf, str) else 1 for _, leaf in islice(leaves(value, 8), 20_000))
+    return sum(1 + len(leaf) // 20 if isinstance(leaf, str) else 1 for _, leaf in islice(_leaves(value, 8), 20_000))
 
 
-def _without(value: Any, path: JsonPath) -> Any:
+def _without(value: Any, path: _JsonPath) -> Any:
     """Returns a copy with an Ellipsis in place of what is at `path`."""
     if not path:
         return ...
@@ -117,19 +281,17 @@ class Records(Shape):
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
         found = self._collection
-        kind = f"JSON: {type_of([self._root])}"
+        kind = f"JSON: {_type_of([self._root])}"
         if found and found.is_series:
-            kind = f"JSON: {len(found.records):,} values like {type_of(found.records)}"
+            kind = f"JSON: {len(found.records):,} values like {_type_of(found.records)}"
         lines = [shorten(kind, max(budget.hard // 10, min(budget.hard, 80)))]
         if not found:
-            relevant = (
-                f"{path_text(path)} = {_around_match(leaf, request)}"
-                for path, leaf in _matching_leaves(self._root, request)
-            )
+            matching = _matching_leaves(self._root, request)
+            relevant = (f"{_path_text(path)} = {_around_match(leaf, request)}" for path, leaf in matching)
             lines += first_that_fit(relevant, budget.hard // 2)
-            lines.append(f"$ = {brief(self._root, budget.hard - size_of_lines(lines) - 5)}")
+            lines.append(f"$ = {_brief(self._root, budget.hard - size_of_lines(lines) - 5)}")
         else:
-            if found.path and size_of(rest := brief(_without(self._root, found.path), budget.hard // 5)) > 40:
+            if found.path and size_of(rest := _brief(_without(self._root, found.path), budget.hard // 5)) > 40:
                 lines.append(f"$ = {rest}")
             lines += _describe(found, request, budget.minus(size_of_lines(lines)))
         return Digest(first_that_fit(map(printable, lines), budget.hard))
@@ -141,7 +303,7 @@ def _columns(records: list[Any]) -> Columns:
     for row, record in enumerate(records):
         if isinstance(record, list):
             record = {f"[{i}]": item for i, item in enumerate(record[:20])}
-        for name, value in flattened(record if isinstance(record, dict) else {"value": record}):
+        for name, value in _flattened(record if isinstance(record, dict) else {"value": record}):
             columns.setdefault(name, {})[row] = value
     return columns
 
@@ -182,17 +344,17 @@ def _matching_records(found: _Collection, request: DigestRequest, max_bytes: int
     for row in list(dict.fromkeys(order))[:30]:
         lines.append(briefs[row])
         for path, leaf in _matching_leaves(found.records[row], request)[:2]:
-            if brief(leaf, 4000) not in briefs[row]:
-                lines.append(f"  {path_text(path)[1:]} = {_around_match(leaf, request)}")
+            if _brief(leaf, 4000) not in briefs[row]:
+                lines.append(f"  {_path_text(path)[1:]} = {_around_match(leaf, request)}")
     return first_that_fit(lines, max_bytes)
 
 
-def _matching_leaves(value: Any, request: DigestRequest) -> list[tuple[JsonPath, Any]]:
+def _matching_leaves(value: Any, request: DigestRequest) -> list[tuple[_JsonPath, Any]]:
     """Returns the scalars whose path or value matches the intent, best first."""
-    parts = list(islice(leaves(value, _MAX_DEPTH), _MAX_LEAVES)) if request.terms else []
+    parts = list(islice(_leaves(value, _MAX_DEPTH), _MAX_LEAVES)) if request.terms else []
     relevant = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], request.intent)
     return [parts[i] for i in relevant[:40]]
 
 
 def _around_match(leaf: Any, request: DigestRequest) -> str:
-    return brief(around_match(leaf, request.intent, 240) if isinstance(leaf, str) else leaf, 1000)
+    return _brief(around_match(leaf, request.intent, 240) if isinstance(leaf, str) else leaf, 1000)

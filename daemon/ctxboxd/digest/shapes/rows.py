@@ -16,15 +16,12 @@ from ctxboxd.support.text import counted, shorten
 Column = dict[int, Hashable]
 Columns = dict[str, Column]
 
-_FEW_VALUES = 12
-_MAX_FIELDS = 80
-_FEW_SPARSE_FIELDS = 8
-_SPARSE_SHARE = 0.1
+_FEW_VALUES, _MAX_FIELDS = 12, 80
+_FEW_SPARSE_FIELDS, _SPARSE_SHARE = 8, 0.1
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 _MIN_ROWS = 30
-_MAX_GROUPS = 16
-_MAX_ROWS_SHOWN = 30
+_MAX_GROUPS, _MAX_ROWS_SHOWN = 16, 30
 # A value is unusual if at most this share of the rows have it.
 _RARE_SHARE = 0.03
 _MAY_BE_SEVERE = re.compile("(?i)err|fail|fatal|panic|exception|crash|crit")
@@ -157,10 +154,9 @@ def outliers(columns: Columns, total: int) -> list[RowGroup]:
     for name, column in _main_fields(columns, total).items():
         for group in _groups_by(shorten(name, 60), column, total):
             by_rows.setdefault(frozenset(group.rows), []).append(group)
-    joined = [
-        RowGroup(shorten(", and ".join(group.reason for group in same), 200), same[-1].rows)
-        for same in by_rows.values()
-    ]
+    joined = []
+    for same in by_rows.values():
+        joined.append(RowGroup(shorten(", and ".join(group.reason for group in same), 200), same[-1].rows))
     return sorted(joined, key=lambda group: (not _MAY_BE_SEVERE.search(group.reason), len(group.rows), group.reason))
 
 

@@ -13,9 +13,8 @@ from typing import NamedTuple, Self
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
 from ctxboxd.digest.log.patterns import TIMESTAMP
 from ctxboxd.digest.quoting import fit_line, numbered
-from ctxboxd.digest.request import Digest, DigestRequest
+from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.rows import Columns, RowGroup, describe_columns, first_and_last, outliers, render_groups
-from ctxboxd.digest.shapes.shape import Shape
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted
 
@@ -24,9 +23,7 @@ _DECIMAL_COMMA = re.compile(r"-?\d+,(?:\d\d?|\d{4,})")
 _RULE = re.compile(r"[\s|+=:,;─┼┌┐└┘├┤┬┴-]*$|\(\d+ rows?\)$")
 _COLUMN_NAME = re.compile(r"[%#]?[^\W\d][^=;{}\"]{0,60}$|(?:19|20)\d\d(?:-\d\d){0,2}$")
 _LOG_WORDS = re.compile(r"\d\d:\d\d|: |\.\.\.|^\S*/\S*/")
-_MAX_CELLS = 600_000
-_MAX_COLUMNS = 200
-_MAX_WIDTH = 400
+_MAX_CELLS, _MAX_COLUMNS, _MAX_WIDTH = 600_000, 200, 400
 _MIN_ROWS = 8
 # A quoted cell can make one row this many lines long.
 _MAX_LINES_PER_ROW = 30
@@ -163,8 +160,7 @@ class TextTable(Shape):
         return columns
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
-        rows = self.rows
-        total = len(self.rows)
+        rows, total = self.rows, len(self.rows)
         columns = self._columns()
         width = min(_MAX_WIDTH, budget.hard // 4)
 
