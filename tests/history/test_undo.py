@@ -276,3 +276,14 @@ def test_a_path_may_come_through_a_link_to_the_workspace(box):
     (box.home / "link").symlink_to(box.project)
     run(box, "echo new > a")
     assert not undo(box, "--path", str(box.home / "link/a"))["failed"] and box.sh("cat a") == "old"
+
+
+def test_a_large_file_that_is_replaced_from_another_mount_comes_back(confined):
+    """A folder that holds a hidden file is a mount of its own, so the supervisor makes this rename."""
+    box = confined
+    box.configure({"limits.undoBytes": 400_000, "policy.deny": ["Read(./data/.env)"]})
+    project(box, data__large="x" * 200_000, small="new")
+    box.write("data/.env", "KEY=1")
+    assert kinds(run(box, "mv small data/large")) == {"data/large": "modified", "small": "deleted"}
+    undo(box)
+    assert box.sh("git status -s") == ""

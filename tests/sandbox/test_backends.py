@@ -53,7 +53,7 @@ def test_unconfined_mode_warns_on_every_run(box):
     ("fails_on", "complaint", "advice"),
     [
         ("--unshare-net", "bwrap: loopback: Failed RTM_NEWADDR: Operation not permitted", "apparmor_parser"),
-        ("--proc", "bwrap: Cannot mount proc on /newroot/proc: Operation not permitted", "container"),
+        ("--proc", "bwrap: Cannot mount proc on /newroot/proc: Operation not permitted", "a fresh /proc"),
     ],
 )
 def test_a_blocked_bubblewrap_is_diagnosed(box, fails_on, complaint, advice):

@@ -210,3 +210,15 @@ def test_a_series_of_jobs_sees_what_a_plain_folder_would_hold(box, seed):
         script = f"exec 2>/dev/null; set +e; ({listing})|cksum; {steps}; ({listing})|cksum"
         assert box.ok("shell", f"cd; cd .tool; {script}") == box.sh(f"cd ~/plain; {script}").strip(), steps
     assert box.sh(f"cd ~/.tool; {listing}") == before
+
+
+def test_an_edit_rule_above_ctxboxs_data_leaves_a_job_its_own_folders(box):
+    box.configure({"sandbox.write": ["~"], "policy.deny": ["Edit(~/.local/**)"]})
+    assert box.ok("shell", 'echo x > "$TMPDIR/a" && cat "$TMPDIR/a"') == "x"
+    assert "Read-only" in failure(box, "echo x > ~/.local/a")
+
+
+def test_setting_the_times_of_a_missing_file_under_an_edit_rule_is_left_to_the_kernel(box):
+    box.configure({"policy.deny": ["Edit(./missing)"]})
+    box.ok("shell", "touch -c missing")
+    assert "Read-only" in failure(box, "touch missing")

@@ -126,8 +126,8 @@ class Recorder(Handler):
     def will_replace(self, path: str, replacement: FileState | None) -> None:
         self._log.before_replace(path, replacement)
 
-    def will_rename(self, rename: Rename) -> None:
-        self._note_rename(rename, is_target_removed=False)
+    def will_rename(self, rename: Rename, may_copy: bool) -> None:
+        self._note_rename(rename, is_target_removed=not may_copy)
 
     def _note_rename(self, rename: Rename, is_target_removed: bool) -> None:
         # In an exchange, each tree arrives where the other was, so both must be backed up first.

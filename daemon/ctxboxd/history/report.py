@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from ctxboxd.config.scope import Scope
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import is_bulk
 from ctxboxd.history.git_state import is_git_metadata
 from ctxboxd.history.store import RunChanges
 from ctxboxd.runs.record import ChangedFile
@@ -48,7 +49,9 @@ def shown_changes(run: RunChanges, scope: Scope) -> list[Change]:
         deleted = (change for change in files if change.path.endswith("/.gitignore") and not change.after)
         ignored = ignored_paths(scope, {change.path: run.backup_of(change) for change in deleted})
         for change in files:
-            if not ignored.ignored_part(change.path) or (change.before and change.path in ignored.tracked):
+            # Reading git's index is slow in a large repository, so a rewritten cache is no reason to.
+            may_be_tracked = change.before and not is_bulk(change.path, run.root)
+            if not ignored.ignored_part(change.path) or (may_be_tracked and change.path in ignored.tracked):
                 shown.append(change)
     return sorted(shown, key=lambda change: change.path)
 

@@ -175,8 +175,8 @@ class UnixSockets(Handler):
             return
         # Tools take ECONNREFUSED to mean that the file is stale, and remove it. So a live socket gets EACCES.
         if not found and isinstance(address, tuple):
-            with socket.socket(*_SOCK_DIAG) as decide_host:
-                found = [each for each in _listeners(decide_host) if each.address == address]
+            with socket.socket(*_SOCK_DIAG) as on_host:
+                found = [each for each in _listeners(on_host) if each.address == address]
         raise os_error(errno.EACCES if found else errno.ECONNREFUSED)
 
     def _diag_socket(self, call: Syscall, copy: socket.socket) -> socket.socket:

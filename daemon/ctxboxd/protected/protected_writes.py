@@ -130,13 +130,12 @@ class ProtectedWrites(Handler):
         rules, old, new = self._rules, rename.old, rename.new
         if not (rules.is_in_scope(old) or rules.is_in_scope(new)):
             return None
-        involves_protected = self._takes_over(call, old) or self._takes_over(call, new)
-        if not involves_protected and _is_plain_save(rename):
+        is_ours = self._takes_over(call, old) or self._takes_over(call, new) or old in self._mount_points
+        if not is_ours and _is_plain_save(rename):
             return None
         can_arrive = not rename.flags or (rename.flags == RENAME_NOREPLACE and not state_of(new))
         if old != new and can_arrive and self._changes.rename_refused_draft(old, new):
             return 0
-        is_ours = involves_protected or old in self._mount_points
         if (result := rename.result_without_moving) is not None:
             # Outside the workspace, the job's mounts may show other files than the supervisor sees.
             is_certain = rename.moves[0].tree and rules.is_in_scope(new)
@@ -151,7 +150,7 @@ class ProtectedWrites(Handler):
         if not is_ours and self._mount_of(old) == self._mount_of(new):
             return None
         for handler in self._job.handlers:
-            handler.will_rename(rename)
+            handler.will_rename(rename, may_copy=is_ours)
         self._changes.move(rename.moves[0], self._mount_points)
         return 0
 

@@ -95,12 +95,16 @@ class DeniedWrites(Handler):
 
     def check_write(self, call: Syscall, path: str, access: Access) -> None:
         self._was_last_action = False
-        if f"{path}/".startswith(self._closed):
+        if self._is_closed(f"{path}/"):
             if access.needs_free_name and state_of(path):
                 raise os_error(errno.EEXIST)
             raise os_error(errno.EACCES if _is_in(path, self._settings.hidden) else errno.EROFS)
         if access not in (Access.LINK_FROM, Access.RENAME_TO):
             self._check_outside(call.pid, path, access)
+
+    def set_times(self, call: Syscall, path: str) -> None:
+        self._was_last_action = False
+        self._check_outside(call.pid, path, Access.CHANGE)
 
     def rename(self, call: Syscall, rename: Rename) -> Result:
         if not f"{rename.new}/".startswith(self._writable):
@@ -122,6 +126,12 @@ class DeniedWrites(Handler):
             return None
         self._removed_overlays.remove(path)
         return 0
+
+    def _is_closed(self, prefix: str) -> bool:
+        """The innermost folder decides, since an Edit rule may cover one above the job's scratch folder and cache."""
+        if not prefix.startswith(self._closed):
+            return False
+        return max(filter(prefix.startswith, self._closed + self._writable), key=len) in self._closed
 
     def _check_outside(self, pid: int, path: str, access: Access) -> None:
         zones = self._settings.zones

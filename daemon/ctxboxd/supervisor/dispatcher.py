@@ -207,7 +207,9 @@ class SyscallDispatcher:
             case "socketpair", [family, flags, _, out, *_]:
                 return self._first_result(lambda handler: handler.datagram_pair(call, family & _C_INT, flags, out))
             case "utimensat", [dirfd, address, _, flags, *_]:
-                self._written_path(call, dirfd, address, Access.CHANGE, not flags & AT_SYMLINK_NOFOLLOW)
+                path, _ = self._resolver.resolve(call, dirfd, address, not flags & AT_SYMLINK_NOFOLLOW)
+                for handler in self._handlers:
+                    handler.set_times(call, path)
             case "close", [descriptor, *_]:
                 for handler in self._handlers:
                     handler.close(call, descriptor & _C_INT)

@@ -101,6 +101,9 @@ class Handler:
     def chmod(self, call: Syscall, path: str, mode: int) -> Result:
         return None
 
+    def set_times(self, call: Syscall, path: str) -> None:
+        """Called without `check_write`, since new times change no content."""
+
     def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
         return None
 
@@ -143,8 +146,8 @@ class Handler:
     def will_replace(self, path: str, replacement: FileState | None) -> None:
         """Another file is about to take the path's name or, with None, the path is about to be removed."""
 
-    def will_rename(self, rename: Rename) -> None:
-        """The rename is about to be made, perhaps by copying into the target."""
+    def will_rename(self, rename: Rename, may_copy: bool) -> None:
+        """The rename is about to be made. With `may_copy`, the target may be written in place instead."""
 
     def made_folder(self, path: str) -> None:
         """The folder has just been made, and is empty."""

@@ -72,7 +72,7 @@ class Bubblewrap(Backend):
     def diagnose(self, complaint: str) -> str:
         if "proc" in complaint and "mount" in complaint:
             return (
-                "a own_mounts /proc can't be mounted, as is usual inside a container. Start the container with "
+                "a fresh /proc can't be mounted, as is usual inside a container. Start the container with "
                 "--security-opt systempaths=unconfined. ctxbox won't run bubblewrap without it, because the "
                 "host's /proc would show jobs your other processes"
             )
