@@ -11,8 +11,8 @@ from itertools import islice
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import stream_of
+from ctxboxd.history.backups import current_state, is_same
 from ctxboxd.history.change_log import Change
-from ctxboxd.history.checksums import current_state, is_same
 from ctxboxd.history.git_state import is_git_metadata
 from ctxboxd.history.report import concerns_a_file, ignored_paths, kind_of_change, shown_changes, summary_line
 from ctxboxd.history.store import RunChanges, load_changes, without_hidden
@@ -33,7 +33,10 @@ def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: Rea
         return f"{record.id} has no recorded changes."
     run = without_hidden(run, gate.policy, gate.closed)
     shown = shown_changes(run, scope)
-    lines = [f"{kind_of_change(change):<9}{run.name(change.path)}{_remark(run, change)}" for change in shown]
+    lines = []
+    for change in shown:
+        remark = "" if run.is_restorable(change) else "  (no copy was kept)"
+        lines.append(f"{kind_of_change(change):<9}{run.name(change.path)}{remark}")
     lines += _unshown_counts(run, shown, scope)
     deadline, size = time.thread_time() + _MAX_SECONDS, 0
     for done, change in enumerate(shown):
@@ -46,10 +49,6 @@ def read_changes(stored: StoredRun, scope: Scope, gate: ReadGate, selection: Rea
     headline = f"{record.id} changed: {summary_line(run, shown) or 'only what git ignores or keeps for itself'}"
     stream = stream_of("changes", text.encode(errors="replace"))
     return read_streams(record.id, headline, [stream], selection, budget).text
-
-
-def _remark(run: RunChanges, change: Change) -> str:
-    return "" if run.is_restorable(change) else "  (no copy was kept)"
 
 
 def _unshown_counts(run: RunChanges, shown: list[Change], scope: Scope) -> Iterator[str]:
@@ -71,11 +70,7 @@ def _content(state: FileState | None, path: str) -> bytes | None:
     """Returns the content to compare, or None if it is too large or can't be read."""
     if state is None or not stat.S_ISREG(state.mode):
         return f"link to {state.detail}\n".encode(errors="replace") if state and state.detail else b""
-    with (
-        logging_failure("reading a file for a diff", errnos=UNREACHABLE),
-        SafePath(path) as entry,
-        entry.open() as file,
-    ):
+    with logging_failure("reading for a diff", errnos=UNREACHABLE), SafePath(path) as entry, entry.open() as file:
         return content if len(content := file.read(_MAX_FILE_BYTES + 1)) <= _MAX_FILE_BYTES else None
     return None
 
@@ -87,7 +82,7 @@ def _diff(run: RunChanges, change: Change, gate: ReadGate) -> Iterator[str]:
         yield f"mode {stat.filemode(before.mode)} became {stat.filemode(after.mode)}"
     if change.path.endswith("/.git") or gate.decide(change.path, change.path).effect != "allow":
         return
-    with logging_failure("reading a file for a diff", errnos=UNREACHABLE):
+    with logging_failure("reading for a diff", errnos=UNREACHABLE):
         if after and not is_same(current_state(change.path, run.root), after):
             yield "It has changed since this run, so what the run wrote can't be shown."
             return

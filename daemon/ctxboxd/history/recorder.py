@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from ctxboxd.history.backups import is_bulk
 from ctxboxd.history.change_log import ChangeLog
-from ctxboxd.history.checksums import is_bulk
 from ctxboxd.supervisor.handler import Access, Handler, JobContext, Stops
-from ctxboxd.supervisor.proc_listing import read_proc
-from ctxboxd.supervisor.process_tree import open_descriptors
+from ctxboxd.supervisor.process_tree import open_descriptors, read_proc
 from ctxboxd.supervisor.syscall import RENAME_EXCHANGE, Rename, Syscall
 from ctxboxd.support.safe_path import FileState, state_of
 

@@ -130,8 +130,6 @@ def _report(request: UndoRequest, undo: Undo, has_restored: bool) -> str:
         lines.append(f"left {len(paths):,}, {reason}: {names_of(run, sorted(paths), _MAX_NAMES, _NAMES_BYTES)}")
     if undo.lost:
         lines.append(f"{len(undo.lost):,} gone for good, being too large to keep: {names_of(run, undo.lost)}")
-    if undo.new_repositories:
-        lines.append(
-            f"kept the new repository, since undo removes no git object: {names_of(run, undo.new_repositories)}"
-        )
+    if kept := undo.new_repositories:
+        lines.append(f"kept the new repository, since undo removes no git object: {names_of(run, kept)}")
     return "\n".join(lines) + "\n"

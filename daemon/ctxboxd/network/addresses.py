@@ -1,4 +1,4 @@
-"""Which hosts and addresses may be reached."""
+"""Which hosts and addresses may be reached. No I/O."""
 
 import ipaddress
 import re

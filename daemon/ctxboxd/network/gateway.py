@@ -6,7 +6,8 @@ import socket
 import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost
-from ctxboxd.network.network_access import MAX_LOCAL_PORTS, ConnectToServer, Traffic, local_ports, proxy_port
+from ctxboxd.network.network_access import MAX_LOCAL_PORTS, Traffic, local_ports, proxy_port
+from ctxboxd.network.relay import ConnectToServer
 from ctxboxd.supervisor.messages import PROXY_FD
 
 

@@ -1,9 +1,7 @@
 """Which hosts a job may reach, and which it did. No I/O."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
-
-import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts
 
@@ -13,9 +11,6 @@ _USUAL_PROXY_PORT = 43128
 _MAX_NOTED = 20
 _PROXY_VARIABLES = [f"{name}_proxy" for name in ("http", "https", "all", "no")]
 _PROXY_VARIABLES += [name.upper() for name in _PROXY_VARIABLES]
-
-# Connects to a port that one of the project's background jobs holds. Returns None for any other port.
-ConnectToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
 
 
 class NetworkAccess(NamedTuple):

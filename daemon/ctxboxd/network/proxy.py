@@ -12,8 +12,8 @@ import h11
 import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, kind_of, kind_of_name
-from ctxboxd.network.network_access import ConnectToServer, Traffic
-from ctxboxd.network.relay import MAX_CONNECTIONS, accept_each, copy, join
+from ctxboxd.network.network_access import Traffic
+from ctxboxd.network.relay import MAX_CONNECTIONS, ConnectToServer, accept_each, copy, join
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 
 # h11 takes quadratic time over a long run of blanks in a header. Fed this much at a time, it never sees one.
@@ -97,10 +97,8 @@ class Proxy:
     def __init__(
         self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], traffic: Traffic, to_server: ConnectToServer
     ) -> None:
-        self._allowed = allowed
-        self._caller_env = caller_env
+        self._allowed, self._caller_env, self._traffic, self._to_server = allowed, caller_env, traffic, to_server
         self._slots = trio.Semaphore(MAX_CONNECTIONS)
-        self._traffic, self._to_server = traffic, to_server
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
         async with trio.open_nursery() as nursery:
@@ -192,12 +190,8 @@ async def _pass_request(
     headers = [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_BY_HOP]
     if is_chunked := b"transfer-encoding" in dict(request.headers):
         headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
-    headers = [
-        (b"Host", target.authority.encode()),
-        *headers,
-        (b"Connection", b"close"),
-        *_proxy_authorization(upstream),
-    ]
+    headers.insert(0, (b"Host", target.authority.encode()))
+    headers += [(b"Connection", b"close"), *_proxy_authorization(upstream)]
     path = f"http://{target.authority}{target.path}" if upstream else target.path or "/"
     sender = h11.Connection(h11.CLIENT)
     await server.send_all(sender.send(h11.Request(method=request.method, target=path, headers=headers)))

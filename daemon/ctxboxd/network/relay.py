@@ -11,6 +11,9 @@ import trio
 from ctxboxd.support.errors import logging_failure
 
 MAX_CONNECTIONS = 256
+# Connects to a port that one of the project's background jobs holds. Returns None for any other port.
+ConnectToServer = Callable[[int], Awaitable[trio.SocketStream | None]]
+_PEER_GONE = (ConnectionError, trio.BrokenResourceError)
 
 
 async def accept_each(
@@ -26,12 +29,7 @@ async def accept_each(
 
     async def serve(client: trio.socket.SocketType) -> None:
         try:
-            with (
-                client,
-                logging_failure(
-                    "relaying a connection", (ConnectionError, trio.BrokenResourceError), (errno.ENOTCONN,)
-                ),
-            ):
+            with client, logging_failure("relaying a connection", _PEER_GONE, (errno.ENOTCONN,)):
                 await handle(trio.SocketStream(client))
         finally:
             slots.release()

@@ -54,8 +54,7 @@ class Backends:
     """The backends that have been tried on this machine. One that failed is tried again after a minute."""
 
     def __init__(self, scratch: ScratchFolders, data: str) -> None:
-        self._scratch = scratch
-        self._data = data
+        self._scratch, self._data = scratch, data
         self._trials: dict[tuple[str, str | None, Stamp], tuple[float, Backend | str]] = {}
         self._lock = threading.Lock()
 
@@ -117,11 +116,9 @@ class Backends:
             loopback.listen()
             targets = [f"{host.tmp}/a", local.getsockname(), str(loopback.getsockname()[1])]
             argv = [sys.executable, "-I", "-S", "-c", _TRIAL, *targets]
-            code, passed, complaint = self._scratch.run_in_new(
-                backend, Plan(), argv, {}, "/", interception=interception
-            )
+            trial = self._scratch.run_in_new(backend, Plan(), argv, {}, "/", interception=interception)
             remove_tree(host.root)
-        return code, passed.splitlines(), complaint
+        return trial.exit_code, trial.stdout.splitlines(), trial.stderr
 
 
 def _kernel_can_intercept() -> bool:

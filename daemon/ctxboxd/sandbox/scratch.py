@@ -68,12 +68,6 @@ class ScratchFolders:
         """Runs one of ctxbox's own commands in a new sandbox, with no network."""
         plan = replace(showing(plan, [*argv, *OWN_CODE]), network="deny")
         with self.new() as scratch:
-            invocation = Invocation(
-                argv=argv,
-                env={**env, "TMPDIR": scratch.tmp},
-                cwd=cwd,
-                scratch=scratch,
-                interception=interception(scratch) if interception else backend.interception(plan),
-            )
-            spec = backend.render(plan, invocation)
-            return trio.from_thread.run(self._capture, spec, seconds)
+            handlers = interception(scratch) if interception else backend.interception(plan)
+            invocation = Invocation(argv, {**env, "TMPDIR": scratch.tmp}, cwd, scratch, interception=handlers)
+            return trio.from_thread.run(self._capture, backend.render(plan, invocation), seconds)

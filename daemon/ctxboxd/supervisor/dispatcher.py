@@ -10,12 +10,12 @@ import os
 import select
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ctxboxd.supervisor.handler import Access, Handler, Interception, Result
 from ctxboxd.supervisor.syscall import AT_FDCWD, WRITE_FLAGS, PathResolver, Rename, Syscall
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.kernel import OPEN_HOW
-from ctxboxd.support.syscalls import NUMBERS
+from ctxboxd.support.kernel import NUMBERS, OPEN_HOW
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RESOLVE_IN_ROOT = 0x10
@@ -87,10 +87,7 @@ class SyscallDispatcher:
         for descriptor in (self._listener, *others):
             poller.register(descriptor, select.POLLIN)
         only_a_call = [(self._listener, select.POLLIN)]
-
-        def is_job_waiting() -> object:
-            return poller.poll(0)
-
+        is_job_waiting = partial(poller.poll, 0)
         while not is_over():
             now = time.monotonic()
             wake = min([deadline, *[handler.between_syscalls(now, is_job_waiting) for handler in self._handlers]])
@@ -148,16 +145,10 @@ class SyscallDispatcher:
         return None
 
     def _written_path(
-        self,
-        call: Syscall,
-        dirfd: int,
-        address: int,
-        access: Access,
-        follows: bool = False,
-        is_dirfd_root: bool = False,
+        self, call: Syscall, dirfd: int, address: int, access: Access, follows: bool = False, in_root: bool = False
     ) -> tuple[str, bool | None]:
         """Resolves a path that the call would write, and lets each handler refuse it."""
-        path, exists = self._resolver.resolve(call, dirfd, address, follows, is_dirfd_root)
+        path, exists = self._resolver.resolve(call, dirfd, address, follows, in_root)
         if not self._has_run and f"{path}/".startswith(self._workspace):
             raise _NoRunYet
         for handler in self._handlers:
@@ -220,22 +211,20 @@ class SyscallDispatcher:
                 self._resolver.has_changed_root = True
         return None
 
-    def _open(
-        self, call: Syscall, dirfd: int, address: int, flags: int, mode: int, is_dirfd_root: bool = False
-    ) -> Result:
+    def _open(self, call: Syscall, dirfd: int, address: int, flags: int, mode: int, in_root: bool = False) -> Result:
         follows = not flags & os.O_NOFOLLOW
         if not flags & WRITE_FLAGS:
             spelling = call.read_string(address)
             if not any(handler.may_answer_read(spelling) for handler in self._handlers):
                 return None
             try:
-                path, _ = self._resolver.resolve(call, dirfd, address, follows, is_dirfd_root)
+                path, _ = self._resolver.resolve(call, dirfd, address, follows, in_root)
             except OSError:
                 return None  # The kernel gives the job the true error.
             return self._first_result(lambda handler: handler.open_to_read(call, path, flags))
         access = Access.of_open(flags)
         follows = follows and access is not Access.CREATE
-        path, exists = self._written_path(call, dirfd, address, access, follows, is_dirfd_root)
+        path, exists = self._written_path(call, dirfd, address, access, follows, in_root)
         # A file that has no name yet concerns the handlers only when it is linked.
         if flags & os.O_PATH or flags & os.O_TMPFILE == os.O_TMPFILE:
             return None

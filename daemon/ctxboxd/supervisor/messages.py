@@ -98,7 +98,7 @@ class ExitReport(NamedTuple):
     """How a script ended. It is sent once all of its processes are gone, or when its session has paused."""
 
     exit_code: int
-    # The key under `limits` that the job exceeded, or "".
+    # MEMORY_LIMIT, PROCESS_LIMIT or "".
     exceeded: str = ""
     # How many processes the script left running, if that is known.
     processes_left: int | None = None

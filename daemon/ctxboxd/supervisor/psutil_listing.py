@@ -6,8 +6,6 @@ from typing import TypeVar
 
 import psutil
 
-from ctxboxd.supervisor.proc_listing import ProcListing
-
 T = TypeVar("T")
 
 
@@ -23,8 +21,8 @@ def _session_of(pid: int) -> int:
     return _ask(pid, lambda _: os.getsid(pid), 0)
 
 
-class PsutilListing(ProcListing):
-    """No process can adopt orphans there, so a job's are recognised by their session, or by their $TMPDIR."""
+class PsutilListing:
+    """Stands in for ProcListing. Nothing adopts orphans there, so a job's are told by their session or $TMPDIR."""
 
     def __init__(self) -> None:
         self._scratch, self._job = "", 0
@@ -54,10 +52,7 @@ class PsutilListing(ProcListing):
         new = present - self._others - self._members.keys()
         parents = {pid: _ask(pid, psutil.Process.ppid, 0) for pid in sorted(new)}
         strays = [pid for pid in parents if self._is_stray(pid, sessions)]
-        while True:
-            found = [pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)] or strays
-            if not found:
-                break
+        while found := [pid for pid, parent in parents.items() if parent in (os.getpid(), *self._members)] or strays:
             self._members |= dict.fromkeys(found)
             parents = {pid: parent for pid, parent in parents.items() if pid not in found}
             strays = [pid for pid in strays if pid not in found]

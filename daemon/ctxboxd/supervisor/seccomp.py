@@ -1,18 +1,28 @@
-"""Assembles seccomp filters as classic BPF, among them the one that stops a job for its supervisor."""
+"""Assembles a job's two seccomp filters, as classic BPF.
 
-import socket
+One stops the job at the syscalls that its handlers need. With the other, both Linux backends deny the syscalls that
+would lead out of the sandbox.
+"""
+
+import errno
 import struct
 from collections.abc import Iterable
 from functools import cache
+from typing import Literal
 
 from ctxboxd.supervisor.dispatcher import WRITE_CALLS
 from ctxboxd.supervisor.handler import HandlerSettings, Interception, Stops
 from ctxboxd.supervisor.syscall import TRACKED_FDS, WRITE_FLAGS
-from ctxboxd.support.syscalls import THIS_MACHINE, numbers_on
+from ctxboxd.support.errors import Refusal
+from ctxboxd.support.kernel import AUDIT_ARCH, THIS_MACHINE, numbers_on
 
 LOAD, AND, JEQ, JGE, JSET, RET = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 ALLOW, KILL_PROCESS, ERRNO, USER_NOTIF = 0x7FFF0000, 0x80000000, 0x00050000, 0x7FC00000
-SOCK_TYPE_MASK = 0xF
+AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
+SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET, SOCK_TYPE_MASK = 1, 2, 5, 0xF
+TIOCSTI, TIOCLINUX = 0x5412, 0x541C
+O_ACCMODE, O_TRUNC = 0o3, 0o1000
+X32_SYSCALL_BIT = 0x40000000
 PR_SET_DUMPABLE = 4
 # O_LARGEFILE has one of these two bits, depending on the architecture. The other is then O_NOFOLLOW or O_DIRECT.
 _O_LARGEFILE_BITS = 0o500000
@@ -23,33 +33,33 @@ LOAD_NUMBER: Instruction = (LOAD, 0, 0, 0)
 LOAD_ARCH: Instruction = (LOAD, 0, 0, 4)
 
 
-def load_argument(index: int) -> Instruction:
+def _load_argument(index: int) -> Instruction:
     return LOAD, 0, 0, 16 + 8 * index
 
 
-def verdict(action: int) -> list[Instruction]:
+def _verdict(action: int) -> list[Instruction]:
     return [(RET, 0, 0, action)]
 
 
-def if_equal(value: int, body: list[Instruction]) -> list[Instruction]:
+def _if_equal(value: int, body: list[Instruction]) -> list[Instruction]:
     """Runs `body`, which must end in a verdict, if the loaded word is `value`."""
     return [(JEQ, 0, len(body), value), *body]
 
 
-def by_argument(index: int, values: list[int], then: int, otherwise: int, mask: int = 0xFFFFFFFF) -> list[Instruction]:
+def _by_argument(index: int, values: list[int], then: int, otherwise: int, mask: int = 0xFFFFFFFF) -> list[Instruction]:
     """Takes the action `then` if the masked argument is one of `values`."""
-    tests = [step for value in values for step in if_equal(value, verdict(then))]
-    return [load_argument(index), (AND, 0, 0, mask), *tests, *verdict(otherwise)]
+    tests = [step for value in values for step in _if_equal(value, _verdict(then))]
+    return [_load_argument(index), (AND, 0, 0, mask), *tests, *_verdict(otherwise)]
 
 
-def assemble(start: list[Instruction], rules: dict[str, list[Instruction]], machine: str) -> bytes:
+def _assemble(start: list[Instruction], rules: dict[str, list[Instruction]], machine: str) -> bytes:
     """Returns a filter that runs `start`, then the rule for the syscall's name. Other syscalls are allowed."""
     numbers = numbers_on(machine)
     program = [*start, LOAD_NUMBER]
     for name, body in rules.items():
         if name in numbers:
-            program += if_equal(numbers[name], body)
-    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *verdict(ALLOW)])
+            program += _if_equal(numbers[name], body)
+    return b"".join(struct.pack("=HBBI", *step) for step in [*program, *_verdict(ALLOW)])
 
 
 def intercepting(
@@ -65,30 +75,78 @@ def intercepting(
 
 @cache
 def _notify_filter(stops: Stops) -> bytes:
-    stop, go_on = verdict(USER_NOTIF), verdict(ALLOW)
+    stop, go_on = _verdict(USER_NOTIF), _verdict(ALLOW)
 
     def for_open(flags_index: int) -> list[Instruction]:
         if Stops.ALL_OPENS in stops:
             return stop
-        body = [load_argument(flags_index), (JSET, 0, 1, WRITE_FLAGS), *stop]
+        body = [_load_argument(flags_index), (JSET, 0, 1, WRITE_FLAGS), *stop]
         if Stops.PLAIN_READS in stops:
             body += [(JSET, 1, 0, 0xFFFFFFFF & ~_O_LARGEFILE_BITS), *stop]
         return [*body, *go_on]
 
     rules: dict[str, list[Instruction]] = {}
     if Stops.WRITES in stops:
-        if_tracked = [load_argument(0), (JGE, 2, 0, TRACKED_FDS.stop), (JGE, 0, 1, TRACKED_FDS.start), *stop, *go_on]
+        if_tracked = [_load_argument(0), (JGE, 2, 0, TRACKED_FDS.stop), (JGE, 0, 1, TRACKED_FDS.start), *stop, *go_on]
         rules = dict.fromkeys(WRITE_CALLS, stop)
         rules |= {"open": for_open(1), "openat": for_open(2)}
         rules |= dict.fromkeys(("close", "fstat", "newfstatat"), if_tracked)
     if Stops.SET_TIMES in stops:
         # With a null path, the call is on a descriptor that has been opened already.
-        rules["utimensat"] = by_argument(1, [0], ALLOW, USER_NOTIF)
+        rules["utimensat"] = _by_argument(1, [0], ALLOW, USER_NOTIF)
     if Stops.CONNECT in stops:
         rules["connect"] = stop
     if Stops.DATAGRAM_PAIRS in stops:
-        rules["socketpair"] = by_argument(1, [socket.SOCK_DGRAM], USER_NOTIF, ALLOW, mask=SOCK_TYPE_MASK)
+        rules["socketpair"] = _by_argument(1, [SOCK_DGRAM], USER_NOTIF, ALLOW, mask=SOCK_TYPE_MASK)
     # The supervisor couldn't read the memory of an undumpable process, so that request succeeds and does nothing.
-    rules["prctl"] = by_argument(0, [PR_SET_DUMPABLE], ERRNO | 0, ALLOW)
+    rules["prctl"] = _by_argument(0, [PR_SET_DUMPABLE], ERRNO | 0, ALLOW)
     # This filter needn't check the architecture: the backend's filter kills a process that uses another one's numbers.
-    return assemble([], rules, THIS_MACHINE)
+    return _assemble([], rules, THIS_MACHINE)
+
+
+UnixSocketKinds = Literal["all", "streams", "none"]
+
+# From a mount namespace of its own, a job could rename the folders that ours pins in place.
+_MOUNTING = "mount umount2 pivot_root setns open_tree open_tree_attr move_mount fsopen fsmount fspick mount_setattr"
+_ALWAYS_DENIED = f"{_MOUNTING} add_key request_key keyctl bpf open_by_handle_at".split()
+_SHARED_IPC = "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink".split()
+
+
+@cache
+def deny_filter(
+    machine: str, *, ip_sockets: bool, unix_sockets: UnixSocketKinds, ipc: bool, guard_truncation: bool = False
+) -> bytes:
+    """`guard_truncation` is for a Landlock that can't stop a job from truncating a file that it may only read."""
+    if machine not in AUDIT_ARCH:
+        raise Refusal(f"ctxbox has no system-call filter for {machine}; it supports x86_64 and aarch64.")
+    denied, forbidden, missing = ERRNO | errno.EACCES, ERRNO | errno.EPERM, ERRNO | errno.ENOSYS
+    # Netlink reaches only the kernel, and programs use it to list network interfaces.
+    families = [AF_NETLINK, AF_UNIX, AF_INET, AF_INET6] if ip_sockets else [AF_NETLINK, AF_UNIX]
+    rules = {
+        "socket": _by_argument(0, families, ALLOW, denied),
+        "ioctl": _by_argument(1, [TIOCSTI, TIOCLINUX], forbidden, ALLOW),
+        # io_uring makes sockets without a syscall that this filter could see.
+        "io_uring_setup": _verdict(missing),
+    }
+    rules |= dict.fromkeys(_ALWAYS_DENIED if ipc else _ALWAYS_DENIED + _SHARED_IPC, _verdict(forbidden))
+    if unix_sockets != "all":
+        # A datagram can be aimed at any socket on the host without connecting, even from one end of a pair.
+        connected = [SOCK_STREAM, SOCK_SEQPACKET]
+        sockets, pairs = [], connected
+        if unix_sockets == "streams":
+            # The supervisor then answers each request for a datagram pair, so the kernel never makes one.
+            sockets, pairs = connected, [*connected, SOCK_DGRAM]
+        for_unix = _by_argument(1, sockets, ALLOW, denied, mask=SOCK_TYPE_MASK)
+        rules["socket"] = [_load_argument(0), *_if_equal(AF_UNIX, for_unix), *rules["socket"]]
+        rules["socketpair"] = _by_argument(1, pairs, ALLOW, denied, mask=SOCK_TYPE_MASK)
+    if guard_truncation:
+        # These two flag values truncate a file without opening it for writing.
+        truncating = [O_TRUNC, O_TRUNC | O_ACCMODE]
+        for name, flags_index in (("open", 1), ("openat", 2)):
+            rules[name] = _by_argument(flags_index, truncating, denied, ALLOW, mask=O_TRUNC | O_ACCMODE)
+        rules |= {"truncate": _verdict(denied), "openat2": _verdict(missing)}
+
+    # The rules know only this architecture's numbers.
+    start = [LOAD_ARCH, (JEQ, 1, 0, AUDIT_ARCH[machine]), *_verdict(KILL_PROCESS)]
+    start += [LOAD_NUMBER, (JGE, 0, 1, X32_SYSCALL_BIT), *_verdict(missing)]
+    return _assemble(start, rules, machine)

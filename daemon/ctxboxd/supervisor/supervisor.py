@@ -55,7 +55,11 @@ def supervise(control_fd: int, requests_fd: int, passed: dict[int, int]) -> None
     spec: LaunchSpec | None = read_message(control_fd)
     if spec is None:
         return
-    child_ended = _child_exit_pipe()
+    # `child_ended` becomes readable on SIGCHLD.
+    child_ended, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     # A service manager signals every process of the service, but the daemon decides when jobs end.
     signal.signal(signal.SIGTERM, lambda *_: None)
     control, cgroup = socket.socket(fileno=control_fd), _make_cgroup(spec)
@@ -228,15 +232,6 @@ class _SandboxExit(Handler):
             self.processes_left = len(self._tree.scripts())
             if not self.processes_left and (found := _EXIT_CODE.search(os.pread(self._status_file, 4096, 0))):
                 self.exit_code = int(found[1])
-
-
-def _child_exit_pipe() -> int:
-    """Returns a descriptor that becomes readable on SIGCHLD."""
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    return reader
 
 
 def _make_cgroup(spec: LaunchSpec) -> JobCgroup | None:

@@ -150,16 +150,16 @@ class PathResolver:
         self.has_changed_root = False
 
     def resolve(
-        self, call: Syscall, dirfd: int, address: int, follows: bool, is_dirfd_root: bool = False
+        self, call: Syscall, dirfd: int, address: int, follows: bool, in_root: bool = False
     ) -> tuple[str, bool | None]:
         """Returns the real path, and whether it exists if that was learned on the way.
 
-        `follows` says whether the call follows a final symlink. `is_dirfd_root` is openat2's RESOLVE_IN_ROOT.
+        `follows` says whether the call follows a final symlink. `in_root` is openat2's RESOLVE_IN_ROOT.
         """
         spelling = call.read_string(address)
-        if not self.has_changed_root and not is_dirfd_root and (found := self._quickly(call, dirfd, spelling, follows)):
+        if not self.has_changed_root and not in_root and (found := self._quickly(call, dirfd, spelling, follows)):
             return found
-        return walk_path(call, dirfd, spelling, follows, is_dirfd_root), None
+        return walk_path(call, dirfd, spelling, follows, in_root), None
 
     def _quickly(self, call: Syscall, dirfd: int, spelling: str, follows: bool) -> tuple[str, bool] | None:
         """Resolves a path with one syscall if no symlink and no `..` is on the way, as is usual."""
@@ -185,7 +185,7 @@ class PathResolver:
         return path, found >= 0
 
 
-def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, is_dirfd_root: bool = False) -> str:
+def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: bool = False) -> str:
     """Resolves a path one name at a time, and raises the error that the call itself would meet.
 
     The kernel can't do this for us, because it would take `/` and `/proc/self` to be the supervisor's.
@@ -197,7 +197,7 @@ def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, is_dirfd_
             opened.callback(os.close, descriptor)
             return descriptor
 
-        root = enter(_proc_link(call, dirfd) if is_dirfd_root else f"/proc/{call.pid}/root")
+        root = enter(_proc_link(call, dirfd) if in_root else f"/proc/{call.pid}/root")
         here = root if spelling[:1] == "/" else enter(_proc_link(call, dirfd))
         names, links = _names_last_first(spelling), 0
         while names:

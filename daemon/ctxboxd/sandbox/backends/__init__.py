@@ -1,1 +1,1 @@
-"""One module for each way of enforcing a plan, listed in `table`, and choosing among them."""
+"""One module for each way of enforcing a plan, listed in `all_backends`."""

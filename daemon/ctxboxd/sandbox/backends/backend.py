@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from ctxboxd.network.unix_sockets import UnixSocketsSettings
-from ctxboxd.sandbox.backends.syscall_filter import UnixSocketKinds
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
-from ctxboxd.supervisor.seccomp import intercepting
+from ctxboxd.supervisor.seccomp import UnixSocketKinds, intercepting
 
 
 class Backend:

@@ -9,16 +9,15 @@ from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.bubblewrap_entry import DEFERRED_PREFIX
-from ctxboxd.sandbox.backends.landlock_rules import entries_of, siblings_of
-from ctxboxd.sandbox.backends.syscall_filter import build_filter
+from ctxboxd.sandbox.backends.landlock_rules import READ_FILE, WRITE, entries_of, siblings_of
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
 from ctxboxd.supervisor.messages import ARGUMENTS_FD, HOLD_FD, PROXY_FD, RULESET_FD, SECCOMP_FD, STATUS_FD, LaunchSpec
+from ctxboxd.supervisor.seccomp import deny_filter
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import inode_of, outermost, parents, stamp, trusted_program, within_any, write_atomically
 from ctxboxd.support.installation import isolated_python
-from ctxboxd.support.kernel import Ruleset
+from ctxboxd.support.kernel import NUMBERS, Ruleset
 from ctxboxd.support.safe_path import UNREACHABLE
-from ctxboxd.support.syscalls import NUMBERS
 
 # bubblewrap takes 9,000 arguments, and slows down with the square of the number of mounts.
 _MAX_MOUNTS = 2000
@@ -51,11 +50,8 @@ class Bubblewrap(Backend):
 
     def __init__(self, program: str, abi: int, machine: str, masks: str, perl: str | None) -> None:
         """`masks` is the folder for the empty file and folder that are mounted over hidden paths."""
-        self._program = program
+        self._program, self._machine, self._masks, self._perl = program, machine, masks, perl
         self._abi = abi if abi >= landlock_rules.OLDEST_USABLE else 0
-        self._machine = machine
-        self._masks = masks
-        self._perl = perl
         self.tells_sockets_apart = abi >= landlock_rules.HAS_SOCKET_PATHS
 
     @classmethod
@@ -94,36 +90,33 @@ class Bubblewrap(Backend):
         return [] if self.allows_unix_sockets else [NO_OWN_SOCKETS]
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
+        scratch = invocation.scratch
         ruleset, own_mount_rights = None, 0
         if self._abi:
             # Landlock is a second fence. It tells host sockets from the job's own, closes FIFOs, which a
             # read-only mount leaves open, and holds if a folder is swapped while being mounted.
-            writable = [*plan.writable, *dict(plan.swapped).values()]
-            writable += [invocation.scratch.tmp, invocation.scratch.own_tmp]
+            writable = [*plan.writable, *dict(plan.swapped).values(), scratch.tmp, scratch.own_tmp]
             restricted = landlock_rules.restricted_writes(self._abi)
-            rules = [(path, landlock_rules.WRITE | landlock_rules.READ_FILE) for path in writable]
+            rules = [(path, WRITE | READ_FILE) for path in writable]
             if by_rule := self._hidden_outside(plan)[0]:
-                restricted |= landlock_rules.READ_FILE
-                rules += [
-                    (path, landlock_rules.READ_FILE) for path in (invocation.scratch.inputs, *siblings_of(by_rule))
-                ]
-                rules += [(path, landlock_rules.READ_FILE) for path in _stand_ins(plan, invocation.scratch).values()]
+                restricted |= READ_FILE
+                readable = [scratch.inputs, *siblings_of(by_rule), *_stand_ins(plan, scratch).values()]
+                rules += [(path, READ_FILE) for path in readable]
             ruleset = Ruleset(restricted, landlock_rules.scopes(self._abi), rules)
-            own_mount_rights = (landlock_rules.WRITE | landlock_rules.READ_FILE) & restricted
+            own_mount_rights = (WRITE | READ_FILE) & restricted
         ports = (invocation.proxy_port, *plan.local_ports) if invocation.proxy_port else ()
         # These exist only inside the sandbox, so their rules can't be added before.
         own_mounts = ["/dev", "/proc", *outermost(each.path for each in plan.overlays)]
         entry, env = self._entry(invocation.env, ports, own_mount_rights, own_mounts)
 
         # These arguments come from a file, so that `ps` doesn't show the job's variables.
-        file_arguments = [*self._mounts(plan, invocation), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
+        file_arguments = [*self._mounts(plan, scratch), "--chdir", invocation.cwd, "--unsetenv", "PATH"]
         for name, value in env.items():
             file_arguments += ["--setenv", name, value]
+        unix_sockets = self.unix_socket_kinds(invocation.interception)
         memory_files = {
             ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in file_arguments),
-            SECCOMP_FD: build_filter(
-                self._machine, ip_sockets=True, unix_sockets=self.unix_socket_kinds(invocation.interception), ipc=True
-            ),
+            SECCOMP_FD: deny_filter(self._machine, ip_sockets=True, unix_sockets=unix_sockets, ipc=True),
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
@@ -171,17 +164,10 @@ class Bubblewrap(Backend):
             return [self._perl, "-e", _PERL_ENTRY, *arguments], deferred
         # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
         python, *boot = isolated_python("ctxboxd.sandbox.backends.bubblewrap_entry")
-        return [
-            os.path.realpath(python),
-            *boot,
-            str(PROXY_FD),
-            str(RULESET_FD),
-            ",".join(map(str, ports)),
-            *arguments,
-        ], deferred
+        arguments = [str(PROXY_FD), str(RULESET_FD), ",".join(map(str, ports)), *arguments]
+        return [os.path.realpath(python), *boot, *arguments], deferred
 
-    def _mounts(self, plan: Plan, invocation: Invocation) -> list[str]:
-        scratch = invocation.scratch
+    def _mounts(self, plan: Plan, scratch: Scratch) -> list[str]:
         # These are keyed by destination. A later entry replaces an earlier one, so the strictest come last.
         mounts = {"/tmp": ["--bind", scratch.own_tmp]}
         mounts |= {path: ["--ro-bind-try", path] for path in plan.shared_tmp}

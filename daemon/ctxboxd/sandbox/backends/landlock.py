@@ -8,11 +8,11 @@ from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
-from ctxboxd.sandbox.backends.landlock_rules import siblings_of
-from ctxboxd.sandbox.backends.syscall_filter import build_filter
+from ctxboxd.sandbox.backends.landlock_rules import READ, READ_DIR, WRITE, siblings_of
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.supervisor.seccomp import deny_filter
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, outermost, parents, within_any
 from ctxboxd.support.kernel import Ruleset
@@ -34,8 +34,7 @@ class Landlock(Backend):
     )
 
     def __init__(self, abi: int, machine: str) -> None:
-        self._abi = abi
-        self._machine = machine
+        self._abi, self._machine = abi, machine
         self.tells_sockets_apart = abi >= landlock_rules.HAS_SOCKET_PATHS
 
     @classmethod
@@ -86,21 +85,19 @@ class Landlock(Backend):
         writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES]
         if invocation.interception.has(LandlockEmulationSettings):
             writable += make_spares(invocation.scratch.root)
-        rules = [("/", landlock_rules.READ_DIR), (invocation.scratch.inputs, landlock_rules.READ)]
-        rules += [(path, landlock_rules.READ) for path in siblings_of(closed)]
-        rules += [(path, landlock_rules.READ | landlock_rules.WRITE) for path in writable]
+        rules = [("/", READ_DIR), (invocation.scratch.inputs, READ)]
+        rules += [(path, READ) for path in siblings_of(closed)]
+        rules += [(path, READ | WRITE) for path in writable]
         if not any(within_any(path, [_SHARED_MEMORY]) for path in closed):
-            rules.append((_SHARED_MEMORY, landlock_rules.READ | landlock_rules.WRITE))
-        seccomp = build_filter(
+            rules.append((_SHARED_MEMORY, READ | WRITE))
+        seccomp = deny_filter(
             self._machine,
             ip_sockets=plan.network == "allow",
             unix_sockets=self.unix_socket_kinds(invocation.interception),
             ipc=False,
             guard_truncation=self._abi < landlock_rules.HAS_TRUNCATE,
         )
-        ruleset = Ruleset(
-            landlock_rules.READ | landlock_rules.restricted_writes(self._abi), landlock_rules.scopes(self._abi), rules
-        )
+        ruleset = Ruleset(READ | landlock_rules.restricted_writes(self._abi), landlock_rules.scopes(self._abi), rules)
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:

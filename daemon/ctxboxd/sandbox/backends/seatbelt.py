@@ -17,8 +17,7 @@ PROGRAM = "/usr/bin/sandbox-exec"
 # a subfolder of each, so that a job can't change the cache of programs that xcrun uses outside the sandbox.
 _SUFFIX_VARIABLE = "DIRHELPER_USER_DIR_SUFFIX"
 # The names of those two folders for confstr(3).
-_CS_DARWIN_USER_TEMP_DIR = 65537
-_CS_DARWIN_USER_CACHE_DIR = 65538
+_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR = 65537, 65538
 
 # The keychain's services are left out on purpose. Two things are denied by name because `deny default` doesn't cover
 # them: other processes' details, and fcntl commands 80 and 110, which change a file through a read-only descriptor.
@@ -73,10 +72,8 @@ _TLS_AND_DNS = """\
 
 
 class Seatbelt(Backend):
-    name = "seatbelt"
-    platform = "darwin"
-    filters_hosts = True
-    locks_protected_files = True
+    name, platform = "seatbelt", "darwin"
+    filters_hosts = locks_protected_files = True
 
     def gaps(self) -> list[str]:
         return [
