@@ -6,8 +6,7 @@ import msgspec
 
 from contract.snapshot import recorded
 from ctxbox.parser import build_parser, subcommands
-from ctxboxd.config.layers import USER_ONLY, leaves
-from ctxboxd.config.schema import Limits, Settings
+from ctxboxd.config.schema import USER_ONLY, Limits, Settings, leaves
 from ctxboxd.languages.all_languages import find_language
 from ctxboxd.tools.all_operations import OPERATIONS
 from harness import REPOSITORY

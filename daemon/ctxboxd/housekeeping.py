@@ -20,8 +20,7 @@ from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.session import Sessions
-from ctxboxd.project.renames import last_seen
-from ctxboxd.project.workspace import project_key
+from ctxboxd.project import last_seen, project_key
 from ctxboxd.support.checks import Check
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.safe_path import SafePath, remove_tree, tree_of

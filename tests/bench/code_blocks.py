@@ -18,7 +18,7 @@ from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
-from ctxboxd.index.extract import extract
+from ctxboxd.index.chunking import extract
 from ctxboxd.index.formats.base import Unreadable
 
 # A reader opens folded parts and other tabs, and copies neither buttons nor numbers that can't be selected.

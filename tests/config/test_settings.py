@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.config.layers import combine, parse_layer
-from ctxboxd.project.workspace import parse_directory
+from ctxboxd.config.schema import combine, parse_layer
+from ctxboxd.project import parse_directory
 from ctxboxd.support.errors import Refusal
 
 

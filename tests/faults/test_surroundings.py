@@ -12,7 +12,7 @@ import pytest
 import trio
 import trio.testing
 
-from ctxboxd.rpc.sender import Sender
+from ctxboxd.rpc.responses import Sender
 from ctxboxd.support.background import run_forever
 from harness import unavailable, wait_until
 

@@ -12,20 +12,19 @@ import msgspec
 
 from ctxbox.connection import LineBuffer
 from ctxbox.hook import GREETING
-from ctxboxd.config.layers import combine, parse_layer
+from ctxboxd.config.schema import combine, parse_layer
 from ctxboxd.digest.batch import BatchResult, compose_batch
 from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.reply import RunReport, compose_reply
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.events import Answer, EditorInstance
+from ctxboxd.editors.events import EditorInstance, HookAnswer
 from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.hooks.context import parse_event
 from ctxboxd.git.config import config_entries
 from ctxboxd.git.ignore import compile_patterns, innermost_verdict
 from ctxboxd.grants.presets import PRESETS
-from ctxboxd.index.chunking import chunks
-from ctxboxd.index.extract import extract
+from ctxboxd.index.chunking import chunks, extract
 from ctxboxd.index.hits import Hit, QueryHits
 from ctxboxd.index.hits import QueryResult as Hits
 from ctxboxd.index.hits import render as render_hits
@@ -39,9 +38,9 @@ from ctxboxd.network.addresses import allowed_hosts
 from ctxboxd.network.proxy import PIECE_BYTES, Denied, checked_addresses, feed, target_of
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.project.workspace import parse_directory
+from ctxboxd.project import parse_directory
 from ctxboxd.protected.contents import commands_in, restrictions_in
-from ctxboxd.rpc import hook_connection
+from ctxboxd.rpc import server
 from ctxboxd.rpc.framing import ErrorResponse, Framer, parse
 from ctxboxd.rpc.mcp import root_paths
 from ctxboxd.runs.workspace_files import picture_reply
@@ -159,7 +158,7 @@ def directories(data):
     with suppress(Refusal):
         directory = parse_directory(text_of(data))
         assert ".." not in directory.relative.split("/") and not directory.relative.startswith("/")
-        assert directory.place in ("workspace", "tmp", "pluginData") and "\0" not in directory.relative
+        assert directory.base in ("workspace", "tmp", "pluginData") and "\0" not in directory.relative
     for path in root_paths({"roots": [{"uri": text_of(data)}, {"uri": f"file://{text_of(data)}"}]}):
         assert path.startswith("/") and "\0" not in path and path.encode()
 
@@ -173,8 +172,8 @@ def directories(data):
 def hooks(data):
     header = b"claude-code\x001\0/\0A=1"
     start = GREETING + len(header).to_bytes(4, "big") + header
-    hook_connection.parse_request(GREETING + data)
-    payloads = [whole[2] for body in (data, b"{%s}" % data) if (whole := hook_connection.parse_request(start + body))]
+    server.parse_hook_request(GREETING + data)
+    payloads = [whole[2] for body in (data, b"{%s}" % data) if (whole := server.parse_hook_request(start + body))]
     given = dict.fromkeys(("command", "file_path", "prompt"), text_of(data))
     for tool in ("Bash", "Read", "apply_patch", "WebFetch"):
         payloads.append({"tool_name": tool, "tool_input": given, "tool_response": text_of(data)})
@@ -187,7 +186,7 @@ def hooks(data):
             adapted = editor.adapted(event)
             if output := editor.output(adapted, around):
                 output.stdout.encode(), editor.delivery(adapted, output, around)
-            json.dumps(editor.render(adapted, Answer(context="c", output="o"), around))
+            json.dumps(editor.render(adapted, HookAnswer(context="c", output="o"), around))
 
 
 @target(

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from ctxboxd.config.layers import parse_layer
+from ctxboxd.config.schema import parse_layer
 from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.hooks.context import parse_event
 from ctxboxd.support.errors import Refusal

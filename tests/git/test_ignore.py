@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ctxboxd.git.ignore import IgnoredPaths
-from ctxboxd.git.layout import claimed_layout
 from ctxboxd.git.patterns import IgnorePatterns
+from ctxboxd.git.repository import claimed_layout
 
 TREES = 3000 if os.environ.get("CTXBOX_FUZZ") == "long" else 25
 # No two of these differ only in case, so they can share a folder on any disk.

@@ -3,8 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.index.chunking import chunks
-from ctxboxd.index.extract import Text, extract
+from ctxboxd.index.chunking import Text, chunks, extract
 from ctxboxd.index.formats.base import Unreadable
 
 

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.index.chunking import chunks
-from ctxboxd.index.extract import Text, extract
+from ctxboxd.index.chunking import Text, chunks, extract
 from ctxboxd.index.grammars import GRAMMARS
 from ctxboxd.index.rerank import role_of
 

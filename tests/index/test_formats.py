@@ -11,8 +11,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.index.chunking import outline
-from ctxboxd.index.extract import extract
+from ctxboxd.index.chunking import extract, outline
 from ctxboxd.index.formats.base import Cut, Unreadable
 from ctxboxd.index.formats.markdown import fenced_spans
 from harness import http_server

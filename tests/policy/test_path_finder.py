@@ -92,3 +92,11 @@ def test_a_folder_that_cannot_be_listed_refuses_and_is_tried_again(tmp_path, mon
         patched.setattr(os, "scandir", out_of_descriptors)
         finder.find(rules)
     assert finder.find(rules) == [f"{tmp_path}/.env"]
+
+
+def test_a_symlink_loop_is_passed_over(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/key").touch()
+    rules = Policy([RuleList("f", "deny", ("Read(./*/key)",))], (str(tmp_path),), "/h").paths
+    assert PathFinder().find(rules) == [f"{tmp_path}/a/key"]

@@ -3,8 +3,7 @@
 import json
 
 from ctxboxd.config.schema import Limits
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import Record, load, save
+from ctxboxd.runs.record import Note, Record, load, save
 from ctxboxd.runs.replies import run_reply
 from ctxboxd.runs.store import RunStore
 

@@ -11,13 +11,12 @@ from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.claude_rules import load_editor_settings, project_settings, read_settings_file
-from ctxboxd.config.layers import decode_settings_text, parse_layer
+from ctxboxd.config.schema import decode_settings_text, parse_layer
 from ctxboxd.config.store import PROJECT_FILE, Config, ConfigStore
 from ctxboxd.grants.presets import ALL
 from ctxboxd.grants.resolver import GrantResolver
 from ctxboxd.network.addresses import HOST_PATTERN
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace, find_workspace
+from ctxboxd.project import Caller, Workspace, find_workspace
 from ctxboxd.sandbox.planner import writable_roots
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable

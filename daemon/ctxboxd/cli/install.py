@@ -16,8 +16,14 @@ from ctxbox.startup import ClientError
 from ctxbox.system import SYSTEM
 from ctxboxd.cli.service import install_service, service_files, uninstall_service
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
-from ctxboxd.config.approvals import EVERYWHERE, Approval, read_approvals, update_approval
-from ctxboxd.config.preapproved import active_preapprovals, approvals_present
+from ctxboxd.config.approvals import (
+    EVERYWHERE,
+    Approval,
+    active_preapprovals,
+    approvals_present,
+    read_approvals,
+    update_approval,
+)
 from ctxboxd.config.store import ConfigStore
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editor import Editor
@@ -31,8 +37,7 @@ from ctxboxd.editors.installer import (
     with_approvals,
 )
 from ctxboxd.editors.registration import APPROVED_TOOLS, Registration
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace, find_workspace
+from ctxboxd.project import Caller, Workspace, find_workspace
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable

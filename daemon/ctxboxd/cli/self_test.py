@@ -34,8 +34,7 @@ from ctxboxd.config.schema import SandboxSettings
 from ctxboxd.config.store import ConfigStore
 from ctxboxd.editors.events import parse_if_json, value_at
 from ctxboxd.editors.registration import QUICK_PROGRAM
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import find_workspace
+from ctxboxd.project import Caller, find_workspace
 from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.sandbox.backends.landlock_rules import usable_abi
 from ctxboxd.support.checks import Check, format_checks

@@ -17,23 +17,22 @@ from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process
 from ctxboxd.config.approvals import Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.claude_rules import read_settings_file
-from ctxboxd.config.layers import (
+from ctxboxd.config.schema import (
     ADDITIVE,
     USER_ONLY,
     BadConfigFile,
+    Settings,
     decode_settings_text,
     leaves,
     parse_layer,
     to_settings,
 )
-from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
 from ctxboxd.editors.events import Json
 from ctxboxd.grants.presets import ALL
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace, find_workspace
+from ctxboxd.project import Caller, Workspace, find_workspace
 from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.sandbox.backends.unconfined import Unconfined
 from ctxboxd.support.decoding import parse_toml

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ctxbox.startup import ClientError
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ctxbox.system import SYSTEM
 from ctxboxd.config.approvals import fingerprint
-from ctxboxd.config.layers import decode_settings_text
+from ctxboxd.config.schema import decode_settings_text
 from ctxboxd.editors.claude_code import MANAGED_DIR, PROJECT_SETTINGS, user_files
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.support.errors import Refusal, collecting_refusals

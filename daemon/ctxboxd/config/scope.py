@@ -14,13 +14,13 @@ from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.grants.credentials import credential_paths
 from ctxboxd.policy.path_finder import PathFinder
 from ctxboxd.policy.read_gate import ReadGate
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.renames import follow_rename
-from ctxboxd.project.workspace import (
+from ctxboxd.project import (
+    Caller,
     EditorWorktrees,
     WorkingDirectory,
     Workspace,
     find_workspace,
+    follow_rename,
     parse_directory,
     worktree_containing,
 )
@@ -86,7 +86,7 @@ class Scope(Struct, frozen=True):
     def start_directory(self, cwd: str | None) -> str | None:
         """Returns the path that a script starts in, or None if that isn't in the workspace."""
         directory = self.directory(cwd)
-        if directory.place != "workspace":
+        if directory.base != "workspace":
             return None
         return os.path.normpath(f"{self.workspace.root}/{directory.relative}")
 

@@ -8,13 +8,11 @@ from msgspec import Struct
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
 from ctxboxd.config.claude_rules import editor_rules, read_settings_file
-from ctxboxd.config.layers import Layer, combine, parse_layer, salvage_restrictions
-from ctxboxd.config.schema import Settings
+from ctxboxd.config.schema import Layer, Settings, combine, parse_layer, salvage_restrictions
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.project import Caller, Workspace
 from ctxboxd.support.errors import Refusal, collecting_refusals
 from ctxboxd.support.files import ignores_case, real_path
 

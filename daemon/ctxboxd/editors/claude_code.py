@@ -33,7 +33,6 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
-from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     QUICK_PROGRAM,
@@ -44,6 +43,7 @@ from ctxboxd.editors.registration import (
 )
 from ctxboxd.editors.settings import (
     SettingsFiles,
+    editor_command,
     flag_values,
     has_our_hook,
     read_settings,

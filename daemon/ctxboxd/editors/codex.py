@@ -8,10 +8,10 @@ from collections.abc import Collection
 from ctxbox.saved import open_saved
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
-    Answer,
     Delivery,
     EditorInstance,
     Event,
+    HookAnswer,
     Json,
     ToolOutput,
     as_dict,
@@ -148,7 +148,7 @@ class Codex(Editor):
             return "none" if output.is_fragment else "beside"
         return "beside" if _is_in_script(event) else "replace"
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         reply = super().render(event, answer._replace(output=""), instance)
         return reply | {"continue": False, "stopReason": answer.output} if answer.output else reply
 

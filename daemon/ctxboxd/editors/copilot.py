@@ -8,9 +8,9 @@ from typing import Any
 
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
-    Answer,
     EditorInstance,
     Event,
+    HookAnswer,
     Json,
     SavedOutput,
     ToolOutput,
@@ -19,9 +19,8 @@ from ctxboxd.editors.events import (
     first_text,
     value_at,
 )
-from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import APPROVED_TOOLS, SERVER_NAME, AllowEntries, InstallTarget, Registration
-from ctxboxd.editors.settings import flag_values, read_settings, users_hooks
+from ctxboxd.editors.settings import editor_command, flag_values, read_settings, users_hooks
 
 _PRIVATE = "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
 _EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PreCompact")
@@ -121,7 +120,7 @@ class Copilot(Editor):
                 return output.saved_in(SavedOutput(path, f"{temporary}/{file_pattern}"))
         return output
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         reply: Json = {"additionalContext": answer.context} if answer.context else {}
         if answer.deny:
             reply = {"permissionDecision": "deny", "permissionDecisionReason": answer.deny}

@@ -1,7 +1,16 @@
 """Cursor."""
 
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import Answer, Delivery, EditorInstance, Event, Json, ToolOutput, parse_if_json, with_text
+from ctxboxd.editors.events import (
+    Delivery,
+    EditorInstance,
+    Event,
+    HookAnswer,
+    Json,
+    ToolOutput,
+    parse_if_json,
+    with_text,
+)
 from ctxboxd.editors.registration import InstallTarget, Registration
 
 
@@ -38,7 +47,7 @@ class Cursor(Editor):
     def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         return "replace" if event.tool == "mcp" and event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         if answer.deny:
             return {"permission": "deny", "user_message": answer.deny, "agent_message": answer.deny}
         reply: Json = {"additional_context": answer.context} if answer.context else {}

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from ctxboxd.editors.events import (
-    Answer,
     Delivery,
     EditorInstance,
     Event,
+    HookAnswer,
     Json,
     Phase,
     ToolKind,
@@ -93,7 +93,7 @@ class Editor:
         """Returns how a digest of this output can reach the model."""
         return "replace" if event.phase == "after" else "none"
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         """Returns the answer in the form that the editor reads."""
         specific: Json = {"additionalContext": answer.context} if answer.context else {}
         if answer.deny:

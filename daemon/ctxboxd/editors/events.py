@@ -52,7 +52,7 @@ class EditorInstance(NamedTuple):
     parent: int = 0
 
 
-class Answer(NamedTuple):
+class HookAnswer(NamedTuple):
     """What the hook tells the editor. There is no "allow", because that would skip the editor's own prompts."""
 
     # The reason for refusing the call.

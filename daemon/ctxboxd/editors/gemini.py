@@ -18,10 +18,10 @@ from fnmatch import fnmatchcase
 from ctxbox.saved import matches_tail, open_saved
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
-    Answer,
     Delivery,
     EditorInstance,
     Event,
+    HookAnswer,
     Json,
     ToolOutput,
     as_list,
@@ -31,10 +31,10 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
-from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import APPROVED_TOOLS, HOOK_SECONDS, SERVER_NAME, InstallTarget, Registration
 from ctxboxd.editors.settings import (
     SettingsFiles,
+    editor_command,
     flag_values,
     read_settings,
     recent_entries,
@@ -325,7 +325,7 @@ class Gemini(Editor):
             return "replace"
         return "beside" if output.is_truncated else "none"
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         if answer.deny:
             return {"decision": "deny", "reason": answer.deny}
         if not answer.output:

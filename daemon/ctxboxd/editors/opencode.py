@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
-    Answer,
     EditorInstance,
     Event,
+    HookAnswer,
     Json,
     SavedOutput,
     ToolOutput,
@@ -125,7 +125,7 @@ class Opencode(Editor):
         is_long = size_of(output.stdout) > _MAX_SHOWN_BYTES or output.stdout.count("\n") >= _MAX_SHOWN_LINES
         return output._replace(is_truncated=is_long)
 
-    def render(self, event: Event, answer: Answer, instance: EditorInstance) -> Json:
+    def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         # Installed plugins read these keys.
         reply = {"deny": answer.deny, "context": answer.context, "output": answer.output}
         return {key: value for key, value in reply.items() if value}

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ctxboxd.git import index_file
 from ctxboxd.git.config import GitConfig
-from ctxboxd.git.layout import GitLayout, claimed_layout, find_checkout
 from ctxboxd.git.patterns import IgnorePatterns, fold_case
+from ctxboxd.git.repository import GitLayout, claimed_layout, find_checkout
 from ctxboxd.support.caches import is_rebuildable
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import Stamp, parents, read_small, stamp

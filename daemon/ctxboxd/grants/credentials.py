@@ -8,8 +8,7 @@ from functools import lru_cache
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.grants.grant import Grant, Redact, StandIn
 from ctxboxd.grants.presets import PRESETS
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.project import Caller, Workspace
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import Stamp, is_within, read_small, real_path, stamp, within_any
 from ctxboxd.support.variables import expand_paths

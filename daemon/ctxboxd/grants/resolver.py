@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ctxboxd.grants.credentials import usual_credential_paths
 from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.presets import PRESETS
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
 from ctxboxd.support.variables import expand_paths, matching_variables
 

@@ -6,7 +6,7 @@ import re
 from ctxboxd.git.repository import missing_objects, objects_in_index, objects_in_refs, stage_the_same
 from ctxboxd.history.change_log import GIT_STATE, Change
 from ctxboxd.history.store import RunChanges
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.project import Workspace
 from ctxboxd.support.files import is_within, parents
 from ctxboxd.support.safe_path import tree_of
 

@@ -112,7 +112,7 @@ def carry_out(request: UndoRequest, runs: RunStore, notes: list[str]) -> StoredR
     finally:
         record.seconds = time.time() - record.started
         stored = runs.end(capture, "")
-        journal.note(scope.data, "ran", f"undo: {name}", record.log_detail, record.id)
+        journal.append(scope.data, "ran", f"undo: {name}", record.log_detail, record.id)
     return stored._replace(changes=summary.files)
 
 

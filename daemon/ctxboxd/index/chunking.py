@@ -1,15 +1,158 @@
 """Turns a file's or a page's bytes into text, and divides that into chunks, which joined are the text again. No I/O."""
 
 import re
+import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ctxboxd.index.definitions import definitions_in
-from ctxboxd.index.extract import Text
-from ctxboxd.index.formats import asciidoc, json_paths, markdown, openapi, rst
-from ctxboxd.index.formats.base import Cut
+from ctxboxd.index.formats import asciidoc, docx, json_paths, markdown, notebook, openapi, rst
+from ctxboxd.index.formats.base import BINARY, Cut, Unreadable
+from ctxboxd.support.decoding import decode
+
+# HTML and notebooks are converted to Markdown, so a `Text` never has those two formats.
+Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
+
+_CODE_SUFFIXES = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
+    java kt cs swift scala sh bash zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto
+    bzl nix ps1 cfg conf"""
+# A file without a known suffix is recognised by its name, or by the interpreter on its first line.
+_BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
+_RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
+_INTERPRETERS = {"python": "py", "node": "js", "ruby": "rb", "php": "php"}
+_HTML_START = re.compile(r"(?i)\s*(?:<\?xml[^>]*>\s*)?<(?:!doctype html|html|body)\b")
+_ASCIIDOC = re.compile(r"(?m)\A(?://.*\n|\s)*+= \S|^(?:\[(?:verse|source,.*)\]$|(?:ifn?def|include)::\S*\[)")
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys(("md", "markdown", "mdx", "mdc"), "markdown"),
+    **dict.fromkeys(("html", "htm", "xhtml"), "html"),
+    **dict.fromkeys(("json", "jsonc", "geojson"), "json"),
+    **dict.fromkeys(("adoc", "asciidoc", "asc"), "asciidoc"),
+    "ipynb": "notebook",
+    **dict.fromkeys(("rst", "rest"), "rst"),
+    **dict.fromkeys(("csv", "tsv", "log", "jsonl", "ndjson"), "text"),
+    **dict.fromkeys(_CODE_SUFFIXES.split(), "code"),
+}
+_MEDIA_TYPES: dict[str, Format] = {
+    "markdown": "markdown",
+    "asciidoc": "asciidoc",
+    "ipynb": "notebook",
+    "html": "html",
+    "json": "json",
+}
+_JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
+
+
+class Text(NamedTuple):
+    content: str
+    format: Format
+    # For code: the file's suffix, without its dot.
+    suffix: str = ""
+    # The encoding that the bytes were read in, if it wasn't UTF-8.
+    encoding: str = ""
+
+
+def _basic_format(suffix: str, media_type: str, start: str) -> Format:
+    """Returns the format that the media type states, or else the suffix, or else the start of the text."""
+    by_name = _SUFFIXES.get(suffix)
+    if by_type := next((kind for word, kind in _MEDIA_TYPES.items() if word in media_type), None):
+        return "notebook" if (by_type, by_name) == ("json", "notebook") else by_type
+    # A browser shows plain text as it is, whatever its address or its first line.
+    if media_type == "text/plain" and by_name == "html":
+        return "markdown"
+    if by_name:
+        return by_name
+    if media_type != "text/plain" and _HTML_START.match(start):
+        return "html"
+    if _ASCIIDOC.search(start):
+        return "asciidoc"
+    return "json" if re.match(r'\s*(?:\{\s*"|\[\s*[{"[])', start) else "markdown"
+
+
+def _implied_suffix(name: str, text: str) -> str | None:
+    """Returns the suffix of the language that a build file or a script is written in."""
+    name = name.lower().rpartition("/")[2]
+    if name in _RUBY_FILES:
+        return "rb"
+    if text.startswith("#!"):
+        first_line = text[:200].partition("\n")[0]
+        return next((suffix for program, suffix in _INTERPRETERS.items() if program in first_line), "sh")
+    return "sh" if _BUILD_FILES.match(name) else None
+
+
+def _detect_format(suffix: str, media_type: str, text: str) -> Format:
+    """Returns the format, and recognises notebooks and OpenAPI among JSON and YAML."""
+    kind = _basic_format(suffix, media_type, text[:500])
+    if kind == "json":
+        if re.match(r'\s*\{\s*"cells"\s*:\s*\[', text) and '"nbformat"' in text and '"cell_type"' in text:
+            return "notebook"
+        return "openapi" if openapi.is_json(text) else kind
+    is_yaml = suffix in ("yaml", "yml") or "yaml" in media_type or "openapi" in media_type
+    if kind != "html" and (is_yaml or suffix not in _SUFFIXES) and openapi.is_yaml(text, is_yaml):
+        return "openapi"
+    return kind
+
+
+def _known_charset(charset: str | None) -> tuple[str, str] | None:
+    """Returns the encodings to try first for a server's charset, or None if chardet doesn't know that name."""
+    from chardet.registry import lookup_encoding
+
+    return ("utf-8", charset) if charset and charset.isprintable() and lookup_encoding(charset) else None
+
+
+def extract(
+    data: bytes,
+    name: str,
+    media_type: str = "",
+    charset: str | None = None,
+    url: str | None = None,
+    encoding: str | None = None,
+) -> Text:
+    """Returns a document's text, or raises `Unreadable`.
+
+    `charset` is the encoding that a server claims, and `encoding` one that the caller knows to be right.
+    """
+    suffix = name.lower().removesuffix(".txt").rpartition(".")[2] if "." in name else ""
+    if data[:1024].lstrip().startswith(b"%PDF-"):
+        from ctxboxd.index.formats import pdf
+
+        return Text(pdf.convert(data), "markdown")
+    if docx.is_word(data, suffix, media_type):
+        return Text(docx.convert(data), "markdown")
+    text, encoding, is_binary = decode(data, encoding, _known_charset(charset))
+    if is_binary:
+        raise Unreadable(BINARY)
+    text = text.rstrip("\0\x1a").replace("\0", "")
+    # A lone CR ends a line only in files that have no other line ends.
+    text = text.replace("\r\n", "\n").replace("\r", " " if "\n" in text else "\n")
+    if suffix not in _SUFFIXES:
+        suffix = _implied_suffix(name, text) or suffix
+    kind = _detect_format(suffix, media_type, text)
+    if kind == "html":
+        from ctxboxd.index.formats import html
+
+        text, kind = html.convert(text, url), "markdown"
+    elif kind == "notebook":
+        text, kind = notebook.convert(text), "markdown"
+    elif kind != "code":
+        text = unicodedata.normalize("NFC", text)
+    if "\\u" in text and (kind == "json" or (kind == "openapi" and openapi.is_json(text))):
+        text = _JSON_ESCAPES.sub(_unescape, text)
+    if not text.strip():
+        raise Unreadable("empty")
+    return Text(text, kind, suffix if kind == "code" else "", encoding)
+
+
+def _unescape(match: re.Match[str]) -> str:
+    """Turns JSON's Unicode escapes into letters, so that they can be found. What JSON needs escaped stays so."""
+    if match[0] == "\\\\":
+        return match[0]
+    text = bytes.fromhex(match[0].replace("\\u", "")).decode("utf-16-be", errors="replace")
+    return "".join(
+        letter if letter.isprintable() and letter not in '"\\' else f"\\u{ord(letter) & 0xFFFF:04x}" for letter in text
+    )
+
 
 CHARACTERS_PER_TOKEN = 4
 # Where a long section is split, best first.

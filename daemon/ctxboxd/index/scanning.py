@@ -5,7 +5,7 @@ import stat
 from itertools import takewhile
 
 from ctxboxd.git.ignore import IgnoredPaths, compile_patterns
-from ctxboxd.git.layout import claimed_layout, find_checkout, read_layout
+from ctxboxd.git.repository import claimed_layout, find_checkout, read_layout
 from ctxboxd.index.formats.base import BINARY
 from ctxboxd.index.secrets import SECRETS, is_named_like_a_secret
 from ctxboxd.index.sources import Permission, Source

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.git.layout import worktrees_of
+from ctxboxd.git.repository import worktrees_of
 from ctxboxd.policy.decide import Decision
 from ctxboxd.policy.read_gate import ReadGate
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.project import Workspace
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable

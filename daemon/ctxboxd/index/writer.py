@@ -11,8 +11,7 @@ import apsw
 from msgspec.structs import replace
 
 from ctxboxd.index import store
-from ctxboxd.index.chunking import Chunk, chunks
-from ctxboxd.index.extract import Text, extract
+from ctxboxd.index.chunking import Chunk, Text, chunks, extract
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.secrets import SECRETS, holds_a_secret
 from ctxboxd.index.sources import ALL_CHECKOUTS, Source

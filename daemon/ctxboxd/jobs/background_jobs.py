@@ -10,8 +10,7 @@ from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.resources import JobResources, spare_slots
 from ctxboxd.network.ports import JobServer, ports_listening_in
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import Record, StoredRun
+from ctxboxd.runs.record import Note, Record, StoredRun
 from ctxboxd.support.errors import Refusal
 
 log = logging.getLogger(__name__)

@@ -2,12 +2,12 @@
 
 from ctxboxd.config.schema import SandboxSettings
 from ctxboxd.git.hidden_files import HiddenFilesSettings
-from ctxboxd.git.layout import find_checkout
+from ctxboxd.git.repository import find_checkout
 from ctxboxd.history.recorder import RecorderSettings
 from ctxboxd.network.connect_log import ConnectLogSettings
 from ctxboxd.network.namespace import OpenSockets
 from ctxboxd.network.unix_sockets import UnixSocketsSettings
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.project import Workspace
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.protected.protected_writes import ProtectedWritesSettings
 from ctxboxd.sandbox.backends.backend import Backend

@@ -23,8 +23,7 @@ from ctxboxd.protected.checked_changes import JudgeChange
 from ctxboxd.protected.guard import Guard, Verdict
 from ctxboxd.protected.protected_writes import HeldBackChanges
 from ctxboxd.runs import journal
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import Record, StoredRun, script_key, title_of
+from ctxboxd.runs.record import Note, Record, StoredRun, script_key, title_of
 from ctxboxd.runs.store import Capture
 from ctxboxd.supervisor.client import Outcome
 from ctxboxd.supervisor.messages import Begin
@@ -133,7 +132,7 @@ class Job:
         secrets = secret_values(scope.caller.env)
         reason = mask(printable(str(refusal)), secrets)
         title = title_of(request.label or request.code, secrets)
-        journal.note(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
+        journal.append(scope.data, "refused", f"{request.language.name}: {title}", reason[:500])
         return Refusal(" ".join([reason, *(f"Note, {note}." for note in scope.config.trust_notes)]))
 
     async def _finish(
@@ -178,7 +177,7 @@ class Job:
             notes = sorted([*self.runner.notes, *notes], key=lambda note: note.is_aside)
             self.stored = self._resources.runs.end(capture, self.request.code, notes)._replace(changes=changes.files)
             subject = f"{record.language}: {record.title}"
-            journal.note(self.request.scope.data, "ran", subject, record.log_detail, record.id)
+            journal.append(self.request.scope.data, "ran", subject, record.log_detail, record.id)
         self.on_stored(self.stored)
 
     def _check_protected_files(self, prepared: _Prepared) -> Verdict:

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ctxboxd.config.preapproved import active_preapprovals, preapproval_refusal
+from ctxboxd.config.approvals import active_preapprovals, preapproval_refusal
 from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.grants.credentials import stand_in_variables, stand_ins
 from ctxboxd.grants.presets import ALL, PRESETS
@@ -15,13 +15,12 @@ from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
 from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.environment import job_environment, sandbox_variables
-from ctxboxd.languages.language import Language, Launch, Script
+from ctxboxd.languages.language import Language, Launch, RuntimeCache, Script
 from ctxboxd.languages.runtime import Runtime, RuntimeSearch
-from ctxboxd.languages.runtime_cache import RuntimeCache
 from ctxboxd.network.addresses import AllowedHost, allowed_hosts
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.network_access import NetworkAccess, filtered_access, local_ports, proxy_port
-from ctxboxd.project.workspace import resolve_below
+from ctxboxd.project import resolve_below
 from ctxboxd.protected.guard import ActiveGuards, Guard
 from ctxboxd.protected.locations import paths_in_sandbox, protected_in
 from ctxboxd.protected.path_rules import WorkspacePaths
@@ -388,9 +387,9 @@ def _check_unconfined(plan: Plan, granted: GrantedAccess) -> None:
 def _working_directory(request: Request) -> str:
     """Returns the directory as `Setup.cwd` has it."""
     directory = request.scope.directory(request.cwd)
-    if directory.place == "workspace":
+    if directory.base == "workspace":
         return resolve_below(request.scope.workspace.root, directory.relative)
-    if directory.place == "pluginData":
+    if directory.base == "pluginData":
         return resolve_below(request.scope.plugin_data, directory.relative, create=True)
     return directory.relative
 

@@ -26,7 +26,7 @@ from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sandbox import Runner, Sandbox, hold_open, write_files
 from ctxboxd.languages.language import Script
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.runs.store import Capture
 from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, KILLED, Begin, ExitReport, Interrupt
@@ -353,7 +353,11 @@ class SessionCall(Runner):
 
         script = replace(setup.script_in(self.sandbox.scratch), code=code)
         session.interpreter.write_call(script, language.suffix, changes_directory=bool(request.cwd))
-        short = {key: text for key, text in language.carried(request.code).items() if len(text) <= _MAX_STATEMENT_CHARS}
+        short = {
+            key: text
+            for key, text in language.statements_to_remember(request.code).items()
+            if len(text) <= _MAX_STATEMENT_CHARS
+        }
         session.carried = dict(list((session.carried | short).items())[-_MAX_CARRIED_STATEMENTS:])
         missing = set(setup.plan.shared_tmp) - set(session.setup.plan.shared_tmp)
         if session.setup.backend.has_namespaces and (unseen := [path for path in missing if path in request.code]):

@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.protected.guard import Guard
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.plan import PrivateState, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.sandbox.state.overlays import discard_writes

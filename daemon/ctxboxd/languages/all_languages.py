@@ -1,4 +1,4 @@
-"""Lists every language, and builds a job's environment from what they need. Settings and `doctor` follow the list."""
+"""Lists every language. Settings, schemas, `doctor` and a job's environment all follow from this list."""
 
 from ctxboxd.languages.c import C
 from ctxboxd.languages.cpp import Cpp

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from ctxbox.system import SYSTEM
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.languages.language import Language
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.support.variables import matching_variables
 
 _COMMON = """PATH HOME USER LOGNAME TERM TZ LANG LANGUAGE LOCALE_ARCHIVE XDG_CONFIG_HOME XDG_DATA_HOME

@@ -96,7 +96,7 @@ class JavaScript(NodeOrBunLanguage):
 
         return rewrite_for_session(code)
 
-    def carried(self, code: str) -> dict[str, str]:
+    def statements_to_remember(self, code: str) -> dict[str, str]:
         return {alias: f'{alias} = require("child_process")' for alias in _CHILD_PROCESS.findall(code)}
 
     def project_tools(self, search: RuntimeSearch) -> list[str]:

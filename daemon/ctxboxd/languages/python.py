@@ -71,7 +71,7 @@ class Python(Language):
     def launch_session(self, script: Script) -> Launch:
         return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs], {})
 
-    def carried(self, code: str) -> dict[str, str]:
+    def statements_to_remember(self, code: str) -> dict[str, str]:
         imports = re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
         return {line: line for line in imports}
 

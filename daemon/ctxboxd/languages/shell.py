@@ -55,7 +55,7 @@ class Shell(Language):
     def session_code(self, code: str) -> str:
         return _with_unix_line_ends(code)
 
-    def carried(self, code: str) -> dict[str, str]:
+    def statements_to_remember(self, code: str) -> dict[str, str]:
         return {name: statement for statement, name in _PLAIN_ASSIGNMENT.findall(code)}
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:

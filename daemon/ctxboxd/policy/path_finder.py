@@ -286,7 +286,7 @@ class _Tree:
                 if any(rule.covers(entry.path, is_folder) for rule in self._completed(reached)):
                     matches.append(entry.path)
                     continue
-            can_enter = is_folder or (self._follows_links and entry.is_symlink() and entry.is_dir())
+            can_enter = is_folder or (self._follows_links and entry.is_symlink() and os.path.isdir(entry.path))
             if can_enter and any(reached) and not _is_never_entered(entry.path):
                 subfolders[entry.path] = reached
         return matches, subfolders

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.claude_rules import parse_editor_settings
-from ctxboxd.config.layers import ADDITIVE, decode_settings_text, is_stricter_switch, parse_layer
+from ctxboxd.config.schema import ADDITIVE, decode_settings_text, is_stricter_switch, parse_layer
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.editors import jsonc
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS

@@ -24,7 +24,7 @@ from ctxboxd.protected.checked_changes import HeldBack, JudgeChange, Version, ve
 from ctxboxd.protected.contents import commands_in, restrictions_in
 from ctxboxd.protected.locations import GIT_CONTROLS, protected_in
 from ctxboxd.protected.path_rules import PathRules, WorkspacePaths
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import inode_of, parents, read_text_or_empty, within_any, write_atomically

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS
 from ctxboxd.git.config import config_entries
-from ctxboxd.git.layout import GitLayout, configured_worktree
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.git.repository import GitLayout, configured_worktree
+from ctxboxd.project import Workspace
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan

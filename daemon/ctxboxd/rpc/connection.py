@@ -14,11 +14,11 @@ from jsonrpcserver import codes
 from ctxbox import __version__
 from ctxbox.connection import CLOSING, INTERRUPTED
 from ctxboxd.config.schema import Limits
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, ErrorResponse, Framer, Message, Parsed, parse
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.mcp import BridgeHello, McpSession
-from ctxboxd.rpc.sender import REFUSED, Json, Method, Sender, dispatch, validated
+from ctxboxd.rpc.responses import REFUSED, Json, Method, Sender, dispatch, validated
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.tools.all_operations import OPERATIONS

@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from ctxbox import __version__
 from ctxboxd.config.schema import Settings
 from ctxboxd.editors.events import as_dict, as_list, value_at
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.rpc.framing import Message
-from ctxboxd.rpc.sender import Json, Method, Sender, explain, validated
+from ctxboxd.rpc.responses import Json, Method, Sender, explain, validated
 from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Call, Operation, Reply, Services

@@ -23,7 +23,7 @@ class LogEntry(msgspec.Struct, omit_defaults=True):
     id: str = ""
 
 
-def note(project: str, kind: Kind, subject: str, detail: str, run_id: str = "") -> None:
+def append(project: str, kind: Kind, subject: str, detail: str, run_id: str = "") -> None:
     """Adds an entry to the log in the folder `project`. It never raises, so a full disk can't fail a call."""
     line = msgspec.json.encode(LogEntry(round(time.time(), 3), kind, subject, detail, run_id)) + b"\n"
     path = f"{project}/log.jsonl"

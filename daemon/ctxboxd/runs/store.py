@@ -19,8 +19,7 @@ from msgspec.structs import replace
 from ctxboxd.config.schema import Limits
 from ctxboxd.digest.log.sampling import lines_containing
 from ctxboxd.digest.stream import BLOCK_BYTES
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import START, Positions, Record, Segment, StoredRun, Tail, load, save
+from ctxboxd.runs.record import START, Note, Positions, Record, Segment, StoredRun, Tail, load, save
 from ctxboxd.support.errors import NoSuchName, Refusal, logging_failure
 from ctxboxd.support.files import inode_of, read_text_or_empty, write_atomically
 from ctxboxd.support.masking import StreamMask, mask

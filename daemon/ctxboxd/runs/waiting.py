@@ -16,8 +16,7 @@ from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.reading import compile_pattern, time_limited
 from ctxboxd.digest.reply import compose_reply, whole_reply
 from ctxboxd.digest.stream import Block, Stream, stream_of
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import START, Position, Positions, StoredRun, open_since, read_bytes
+from ctxboxd.runs.record import START, Note, Position, Positions, StoredRun, open_since, read_bytes
 from ctxboxd.runs.replies import MAX_BYTES_IN_THREAD, ReplyWorkers, report_of, timer
 from ctxboxd.runs.store import RunStore
 from ctxboxd.support.text import clean, human_size, printable, shorten

@@ -12,7 +12,7 @@ from ctxboxd.digest.conversion import with_rows_as_lines
 from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import stream_of
 from ctxboxd.policy.read_gate import ReadGate
-from ctxboxd.project.workspace import worktree_containing
+from ctxboxd.project import worktree_containing
 from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, is_within

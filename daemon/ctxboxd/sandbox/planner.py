@@ -10,9 +10,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ctxboxd.git.ignore import IgnoredPaths
-from ctxboxd.git.layout import find_checkout
-from ctxboxd.project.caller import Caller
-from ctxboxd.project.workspace import Workspace
+from ctxboxd.git.repository import find_checkout
+from ctxboxd.project import Caller, Workspace
 from ctxboxd.sandbox.plan import Hidden, Plan
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, outermost, real_path, within_any

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 from ctxbox import __version__
 from ctxbox.system import SIMULATED
 from ctxboxd.cli.service import service_files
-from ctxboxd.config.preapproved import active_preapprovals
+from ctxboxd.config.approvals import active_preapprovals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.jobs.prepare import Preparer, Request
 from ctxboxd.languages.all_languages import LANGUAGES, SHELL
 from ctxboxd.languages.language import Language
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.support.checks import Check, format_checks

@@ -13,8 +13,7 @@ from ctxboxd.jobs.prepare import Request
 from ctxboxd.jobs.session import SessionCall, SessionKey
 from ctxboxd.languages.all_languages import LANGUAGES, language_named
 from ctxboxd.languages.language import Language
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import ChangedFile, StoredRun
+from ctxboxd.runs.record import ChangedFile, Note, StoredRun
 from ctxboxd.runs.replies import ReplyText, ReplyWorkers, run_reply
 from ctxboxd.runs.waiting import Wait
 from ctxboxd.support.decoding import canonical_encoding

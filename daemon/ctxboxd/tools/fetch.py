@@ -54,9 +54,9 @@ async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParam
             index.base, params.url, params.source, params.chunk_size, rules, max_age, call.progress.say
         )
     except Refusal as refusal:
-        await trio.to_thread.run_sync(journal.note, scope.data, "refused", subject, printable(str(refusal)))
+        await trio.to_thread.run_sync(journal.append, scope.data, "refused", subject, printable(str(refusal)))
         raise
-    await trio.to_thread.run_sync(journal.note, scope.data, "fetched", subject, page.status)
+    await trio.to_thread.run_sync(journal.append, scope.data, "fetched", subject, page.status)
     return page
 
 

@@ -51,7 +51,7 @@ class IndexReply(Reply, kw_only=True):
 def _source_at(scope: Scope, params: IndexParams, index: Index) -> Source:
     path = scope.absolute_path(params.path or "")
     if (denial := index.allowed.denial_of(path)) is not None:
-        journal.note(scope.data, "refused", f"index {printable(path)}", printable(denial.explanation))
+        journal.append(scope.data, "refused", f"index {printable(path)}", printable(denial.explanation))
         denial.enforce()
     return replace(
         source_on_disk(path, scope.workspace.root, params.source),

@@ -14,9 +14,8 @@ from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.session import ON_REQUEST, Sessions
-from ctxboxd.project.caller import Caller
-from ctxboxd.runs.notes import Note
-from ctxboxd.runs.record import StoredRun
+from ctxboxd.project import Caller
+from ctxboxd.runs.record import Note, StoredRun
 from ctxboxd.runs.replies import ReplyWorkers
 from ctxboxd.runs.store import RunStore, run_number
 from ctxboxd.runs.usage import Usage

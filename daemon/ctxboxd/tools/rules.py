@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.runs import journal
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call, Params, Reply, operation
 

@@ -15,9 +15,9 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.shapes.recognise import recognise
 from ctxboxd.digest.stream import BLOCK_BYTES, stream_of
-from ctxboxd.editors.events import Answer, Delivery, Json, SavedOutput, ToolOutput
+from ctxboxd.editors.events import Delivery, HookAnswer, Json, SavedOutput, ToolOutput
 from ctxboxd.editors.hooks.context import Conversations, HookContext, gather_context
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.runs import journal
 from ctxboxd.runs.record import Record, StoredRun, script_key, segments, title_of
 from ctxboxd.runs.replies import run_reply
@@ -166,7 +166,7 @@ class _NeedsDigest(NamedTuple):
     """An answer that is complete but for its digest."""
 
     context: HookContext
-    answer: Answer
+    answer: HookAnswer
     captured: _CapturedOutput
     reader: Reader
 
@@ -175,7 +175,7 @@ def _join_lines(*texts: str) -> str:
     return "\n".join(filter(None, texts))
 
 
-def _render(context: HookContext, answer: Answer) -> Json:
+def _render(context: HookContext, answer: HookAnswer) -> Json:
     return context.editor.render(context.event, answer, context.instance)
 
 
@@ -187,30 +187,30 @@ def _refusal(context: HookContext, config_dir: str) -> str | None:
     if reason:
         reason = mask(printable(reason), secret_values(context.scope.caller.env))
         subject = f"{context.editor.name}: {printable(context.event.tool_name[:60])}"
-        journal.note(context.scope.data, "refused", subject, reason)
+        journal.append(context.scope.data, "refused", subject, reason)
     return reason
 
 
-def _routing(context: HookContext) -> Answer:
+def _routing(context: HookContext) -> HookAnswer:
     """Points a call that would fill the model's context to one of ctxbox's tools, as hooks.routing says."""
     event, conversation = context.event, context.conversation
     if event.phase not in ("before", "after"):
-        return Answer()
+        return HookAnswer()
     flood = context.call.flood()
     if flood is None or flood.tool not in context.offered_tools:
-        return Answer()
+        return HookAnswer()
     instead = f"{flood.tool} {flood.usage}"
     is_before = event.phase == "before"
     # A subagent may lack our tools, so it is only advised. Any other model gets through by trying again.
     if context.scope.settings.hooks.routing == "enforce" and not event.is_subagent:
         if is_before and conversation.is_first_time(event.command, *event.paths, *event.urls):
             way_out = "If you lack that tool, or need all of it (to edit it, say), repeat this call."
-            return Answer(deny=f"ctxbox: {flood.cause} would fill the context. Use {instead}. {way_out}")
-        return Answer()
+            return HookAnswer(deny=f"ctxbox: {flood.cause} would fill the context. Use {instead}. {way_out}")
+        return HookAnswer()
     if is_before == context.editor.takes_advice_before and conversation.is_first_time(flood, event.is_subagent):
         when = "If you have that tool" if event.is_subagent else "Next time"
-        return Answer(context=f"ctxbox: {flood.cause} can fill the context. {when}, use {instead}.")
-    return Answer()
+        return HookAnswer(context=f"ctxbox: {flood.cause} can fill the context. {when}, use {instead}.")
+    return HookAnswer()
 
 
 def _introduction(services: Services, context: HookContext) -> str:
@@ -306,7 +306,7 @@ class Hooks:
         context = gather_context(services, self._conversations, installed_for, caller, payload)
         event, scope = context.event, context.scope
         if event.phase == "before" and (reason := _refusal(context, services.scopes.paths.config_dir)):
-            return _render(context, Answer(deny=reason))
+            return _render(context, HookAnswer(deny=reason))
         # An editor that also runs another editor's hooks delivers each event twice.
         first_hook = context.conversation.first_hooks.setdefault((event.name, event.tool_name), installed_for)
         if scope.settings.hooks.routing == "off" or first_hook != installed_for:
@@ -315,10 +315,10 @@ class Hooks:
             return _render(context, advice)
         if event.phase == "after" and event.tool == "edit":
             for path in context.call.paths:
-                journal.note(f"{scope.data}/edits", "edited", printable(path), event.session)
+                journal.append(f"{scope.data}/edits", "edited", printable(path), event.session)
         wants_output = event.phase == "before" and context.call.printed_file_bytes() < _SMALL_FILES_BYTES
         missed_digests = context.editor.track(event, context.instance, wants_output)
-        answer = Answer(context=_join_lines(missed_digests, _briefing(services, context), advice.context))
+        answer = HookAnswer(context=_join_lines(missed_digests, _briefing(services, context), advice.context))
         if captured := _capture_output(services.runs, context):
             reader: Reader = "tool" if "ctx_read" in context.offered_tools else "command"
             return _NeedsDigest(context, answer, captured, reader)

@@ -14,7 +14,7 @@ from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import EditorInstance, Event, Json, ToolKind, as_list, as_strings, first_text, parse_if_json
 from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.installer import note_hook_run
-from ctxboxd.project.caller import Caller
+from ctxboxd.project import Caller
 from ctxboxd.tools.all_operations import OPERATIONS
 from ctxboxd.tools.operation import Services
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ctxboxd.jobs.hints import files, network
 from ctxboxd.jobs.hints.ended_run import EndedRun
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT
 from ctxboxd.support.text import printable
 

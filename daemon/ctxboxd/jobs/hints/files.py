@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.hints.ended_run import EndedRun
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.state.moving import users_folders
 from ctxboxd.support.files import expand_home, is_within, parents, real_path, within_any
 from ctxboxd.support.text import printable

@@ -10,7 +10,7 @@ from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.network.connect_log import ELSEWHERE
 from ctxboxd.network.namespace import listening_ports
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
-from ctxboxd.runs.notes import Note
+from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK, USE_BUBBLEWRAP
 
 _NETWORK_ERROR = re.compile(

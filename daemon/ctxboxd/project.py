@@ -1,16 +1,59 @@
 """Works out who is calling, in which workspace of which project, and in which directory. Call this from a thread."""
 
+import ctypes
 import hashlib
 import os
+import pwd
 import re
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal
 
 from msgspec import Struct
 
-from ctxboxd.editors.processes import editor_pid
-from ctxboxd.git.layout import GitLayout, find_checkout, read_layout
-from ctxboxd.project.caller import Caller
-from ctxboxd.support.errors import Refusal
+from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.editors.settings import editor_pid
+from ctxboxd.git.repository import GitLayout, find_checkout, read_layout
+from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.files import is_within, real_path
+
+
+class Caller(Struct, kw_only=True):
+    """A client's directory and environment. Every request brings its own, and the daemon's never reach a job."""
+
+    cwd: str
+    env: dict[str, str] = {}
+    # The folders that an MCP client has open.
+    roots: list[str] = []
+    # The pid of the process that started the client: it ties an editor's hooks to its MCP server.
+    parent: int = 0
+    # Whether replies should suggest calls of tools, or commands to type.
+    reader: Literal["tool", "command"] = "tool"
+
+    def __post_init__(self) -> None:
+        if not self.cwd.startswith("/") or "\0" in self.cwd:
+            raise ValueError("`cwd` must be an absolute path")
+        if "\0" in "".join([*self.env, *self.env.values(), *self.roots]):
+            raise ValueError("`env` and `roots` can't hold a NUL character")
+
+    @property
+    def home(self) -> str:
+        home = self.env.get("HOME", "")
+        if not home.startswith("/"):
+            return pwd.getpwuid(os.getuid()).pw_dir
+        return home.rstrip("/") or "/"
+
+    @property
+    def search_path(self) -> str:
+        return self.env.get("PATH", os.defpath)
+
+    @property
+    def named_project(self) -> str | None:
+        """The project's folder, where the editor names it in a variable."""
+        variables = (editor.project_variable for editor in EDITORS.values() if editor.project_variable)
+        return next(filter(None, map(self.env.get, variables)), None)
+
 
 _MAX_EDITORS = 200
 
@@ -84,22 +127,22 @@ def worktree_containing(path: str, workspace: Workspace, home: str) -> Workspace
 class WorkingDirectory(Struct, frozen=True):
     """A parsed `workingDirectory` or `cwd`: a relative path below "workspace", "tmp" or "pluginData"."""
 
-    place: str
+    base: str
     relative: str
 
 
 def parse_directory(text: str) -> WorkingDirectory:
     """Parses a directory such as `tmp:/a` or `src`. Raises Refusal if it is absolute or leads out of its base."""
-    place, relative = "workspace", text
+    base, relative = "workspace", text
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+.-]*):(?=[/\\]|$)", text):
-        place, relative = scheme[1], text[scheme.end() :].lstrip("/")
+        base, relative = scheme[1], text[scheme.end() :].lstrip("/")
     forms = "Use workspace:/…, tmp:/…, pluginData:/… or a path relative to the workspace."
-    if place not in ("workspace", "tmp", "pluginData") or relative.startswith(("/", "~")) or "\0" in text:
+    if base not in ("workspace", "tmp", "pluginData") or relative.startswith(("/", "~")) or "\0" in text:
         raise Refusal(f"The working directory {text!r} is not allowed. {forms}")
     relative = os.path.normpath(relative)
     if relative.split("/")[0] == "..":
-        raise Refusal(f"The working directory {text!r} leads out of {place}:/. {forms}")
-    return WorkingDirectory(place, relative)
+        raise Refusal(f"The working directory {text!r} leads out of {base}:/. {forms}")
+    return WorkingDirectory(base, relative)
 
 
 def resolve_below(base: str, relative: str, create: bool = False) -> str:
@@ -135,3 +178,54 @@ class EditorWorktrees:
         if not parent or not self._knows(project):
             return None
         return self._roots.get((project, editor_pid(parent)))
+
+
+_AT_FDCWD, _STATX_BTIME = -100, 0x800
+# The size of `struct statx`, and the offset of its stx_btime.
+_STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
+
+def _identity(folder: str) -> str | None:
+    """Returns a name for a folder that survives a rename, or None if the disk keeps no birth times.
+
+    The inode alone won't do, because a new folder often gets the inode of one that was deleted.
+    """
+    status = os.stat(folder)
+    if born := getattr(status, "st_birthtime", None):
+        return f"{status.st_ino}-{born}"
+    buffer = ctypes.create_string_buffer(_STATX_BYTES)
+    if not _statx or _statx(_AT_FDCWD, os.fsencode(folder), 0, _STATX_BTIME, buffer):
+        return None
+    [stx_mask] = struct.unpack_from("=I", buffer)
+    seconds, nanoseconds = struct.unpack_from("=qI", buffer, _STX_BTIME_OFFSET)
+    if not stx_mask & _STATX_BTIME or not seconds:
+        return None
+    return f"{status.st_ino}-{seconds}.{nanoseconds}"
+
+
+def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
+    """Yields each link in `seen/`, which is named after a project's `_identity`, and the project's last path."""
+    with suppress(FileNotFoundError), os.scandir(f"{os.path.dirname(projects_dir)}/seen") as links:
+        yield from [(link.path, os.readlink(link.path)) for link in links if link.is_symlink()]
+
+
+def follow_rename(project: str, projects_dir: str) -> None:
+    """Records where a project is. If it was last seen elsewhere, its data folder is renamed to match."""
+    with logging_failure(f"recording where {project} is", expected=UNREADABLE):
+        if (identity := _identity(project)) is None:
+            return
+        link = f"{os.path.dirname(projects_dir)}/seen/{identity}"
+        old_path = os.readlink(link) if os.path.islink(link) else None
+        if old_path == project:
+            return
+        if old_path:
+            data = f"{projects_dir}/{project_key(project)}"
+            # If another folder has taken the old path, it may have used the data since, and keeps it.
+            if not os.path.lexists(old_path) and not os.path.lexists(data):
+                with suppress(FileNotFoundError):
+                    os.rename(f"{projects_dir}/{project_key(old_path)}", data)
+            os.unlink(link)
+        with suppress(FileExistsError):
+            os.mkdir(os.path.dirname(link), 0o700)
+        os.symlink(project, link)

@@ -1,1 +1,0 @@
-"""Who is calling, and which project the call is about."""
