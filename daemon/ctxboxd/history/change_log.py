@@ -15,17 +15,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ctxboxd.history.backups import (
-    Backups,
-    FindIgnored,
-    checksum,
-    copy_file,
-    current_state,
-    is_bulk,
-    is_checksummed,
-    is_intact,
-    is_same,
-)
+from ctxboxd.history.backups import Backups, FindIgnored, copy_file, is_intact
+from ctxboxd.history.checksums import checksum, current_state, is_bulk, is_checksummed, is_same
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.kernel import has_writers
 from ctxboxd.support.safe_path import UNREACHABLE, FileState, SafePath

@@ -11,8 +11,8 @@ from itertools import islice
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import stream_of
-from ctxboxd.history.backups import current_state, is_same
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import current_state, is_same
 from ctxboxd.history.git_state import is_git_metadata
 from ctxboxd.history.report import concerns_a_file, ignored_paths, kind_of_change, shown_changes, summary_line
 from ctxboxd.history.store import RunChanges, load_changes, without_hidden

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ctxboxd.history.backups import is_bulk
 from ctxboxd.history.change_log import ChangeLog
+from ctxboxd.history.checksums import is_bulk
 from ctxboxd.supervisor.handler import Access, Handler, JobContext, Stops
 from ctxboxd.supervisor.process_tree import open_descriptors, read_proc
 from ctxboxd.supervisor.syscall import RENAME_EXCHANGE, Rename, Syscall

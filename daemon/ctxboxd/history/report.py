@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.git.ignore import IgnoredPaths
-from ctxboxd.history.backups import is_bulk
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import is_bulk
 from ctxboxd.history.git_state import is_git_metadata
 from ctxboxd.history.store import RunChanges
 from ctxboxd.runs.record import ChangedFile

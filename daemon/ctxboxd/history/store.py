@@ -14,8 +14,9 @@ from itertools import chain
 from typing import Any, BinaryIO
 
 from ctxboxd.history import change_log
-from ctxboxd.history.backups import checksum, has_same_content, is_intact
+from ctxboxd.history.backups import is_intact
 from ctxboxd.history.change_log import Change
+from ctxboxd.history.checksums import checksum, has_same_content
 from ctxboxd.policy.decide import Policy
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.files import read_small

@@ -12,12 +12,14 @@ from typing import BinaryIO, NamedTuple
 from ctxboxd.config.scope import Scope
 from ctxboxd.git.repository import checked_out_branches, stage_the_same
 from ctxboxd.history import git_state
-from ctxboxd.history.backups import copy_content, current_state, has_same_content, is_checksummed, is_same
+from ctxboxd.history.backups import copy_content
 from ctxboxd.history.change_log import Change, ChangeLog
+from ctxboxd.history.checksums import current_state, has_same_content, is_checksummed, is_same
 from ctxboxd.history.report import ignored_paths
 from ctxboxd.history.store import RunChanges
 from ctxboxd.protected.checked_changes import Version, version_of
-from ctxboxd.protected.guard import Judge, was_held_back
+from ctxboxd.protected.guard import was_held_back
+from ctxboxd.protected.judge import Judge
 from ctxboxd.protected.locations import workspace_paths
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import is_within, within_any

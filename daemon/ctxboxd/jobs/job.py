@@ -23,8 +23,8 @@ from ctxboxd.protected.checked_changes import JudgeChange
 from ctxboxd.protected.guard import Guard, Verdict
 from ctxboxd.protected.protected_writes import HeldBackChanges
 from ctxboxd.runs import journal
+from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Note, Record, StoredRun, script_key, title_of
-from ctxboxd.runs.store import Capture
 from ctxboxd.supervisor.client import Outcome
 from ctxboxd.supervisor.messages import Begin
 from ctxboxd.support.errors import Refusal

@@ -15,8 +15,8 @@ from ctxboxd.jobs.standby import Standby
 from ctxboxd.languages.language import Launch
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.ports import JobServer, Loopback
+from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Note
-from ctxboxd.runs.store import Capture
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.sandbox.plan import Hidden, Scratch

@@ -26,8 +26,8 @@ from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.sandbox import Runner, Sandbox, hold_open, write_files
 from ctxboxd.languages.language import Script
+from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Note
-from ctxboxd.runs.store import Capture
 from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, KILLED, Begin, ExitReport, Interrupt
 from ctxboxd.support.errors import Refusal, logging_failure

@@ -44,6 +44,7 @@ class TypeScript(NodeOrBunLanguage):
     def launch_on_node(self, script: Script, file: str, code: str) -> Launch:
         runtime = script.runtime
         flags = []
+        # node.cjs loads the script as a "module", through "tsx", or with the ts-node at this path.
         style = "module"
         if runtime.kind == "tsx":
             flags = ["--import", f"file://{quote(runtime.loader)}/dist/loader.mjs"]

@@ -23,6 +23,7 @@ RULESET_FD = 5
 SECCOMP_FD = 6
 ARGUMENTS_FD = 7
 HOLD_FD = 8  # bubblewrap starts the script when this one closes.
+# The highest of those. STATUS_FD stands apart.
 HIGHEST_FD = 8
 # bubblewrap writes the script's exit code here and closes it, just before it exits itself. The number is one of
 # TRACKED_FDS, so the supervisor sees that close.
@@ -127,7 +128,7 @@ def encode(message: object) -> bytes:
 
 
 def _missing_bytes(data: bytearray) -> int:
-    """Returns how many more bytes the first message needs, or its length does. It is negative if more has arrived."""
+    """Returns the bytes still needed for the length prefix, and then for the body. It is negative if more has come."""
     body = int.from_bytes(data[:_LENGTH_BYTES]) if len(data) >= _LENGTH_BYTES else 0
     return _LENGTH_BYTES + body - len(data)
 

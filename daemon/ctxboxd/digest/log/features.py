@@ -150,7 +150,7 @@ def _measures(text: str) -> bytes:
     return bytes(measures) + _flags_of(text)
 
 
-def _own(log: Log) -> Features:
+def _features_of_each_line(log: Log) -> Features:
     """Returns the features of each line by itself, and of how often lines like it occur."""
     lines = log.lines
     texts = [_normalised(line.text) for line in lines]
@@ -160,15 +160,17 @@ def _own(log: Log) -> Features:
     same_opening = Counter(openings)
     same_text = Counter(texts)
     urgencies = sorted(line.urgency for line in lines)
-    outranked = [len(lines) - bisect_right(urgencies, line.urgency) if line.level else _MAX_DISTANCE for line in lines]
+    more_urgent_counts = [
+        len(lines) - bisect_right(urgencies, line.urgency) if line.level else _MAX_DISTANCE for line in lines
+    ]
     return {name: rows[index :: len(names)] for index, name in enumerate(names)} | {
         "level": bytes(round(line.level * 4) for line in lines),
         "repeats": _scaled(line.repeats for line in lines),
         "same_opening": _scaled(map(same_opening.__getitem__, openings)),
         "same_text": _scaled(map(same_text.__getitem__, texts)),
         "seen_before": _scaled(_earlier_occurrences(line.template for line in lines)),
-        "outranked": _scaled(outranked),
-        "urgent": bytes(count < _MAX_URGENT for count in outranked),
+        "outranked": _scaled(more_urgent_counts),
+        "urgent": bytes(count < _MAX_URGENT for count in more_urgent_counts),
         "gap_before": bytes(line.number - 1 in log.blanks for line in lines),
         "severe": bytes(line.level >= ERROR for line in lines),
         "rare_severe": bytes(line.level >= ERROR and line.repeats <= RARE for line in lines),
@@ -243,6 +245,6 @@ def _echoes(lines: Sequence[LogLine], own: Features) -> Features:
 
 def features_of(log: Log) -> Features:
     """Measures every line of the log, which must have at least one."""
-    columns = _own(log)
+    columns = _features_of_each_line(log)
     columns |= _position(columns)
     return columns | _surroundings(columns) | _structure(columns) | _echoes(log.lines, columns)

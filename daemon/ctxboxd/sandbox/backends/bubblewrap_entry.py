@@ -11,7 +11,7 @@ import sys
 from ctxboxd.support import kernel
 
 # A variable with this prefix is meant for the command, and must not affect this program.
-DEFERRED_PREFIX = "CTXBOX_HELD_"
+DEFERRED_PREFIX = "CTXBOX_DEFERRED_"
 
 
 def _hand_over_listeners(proxy_fd: int, proxy_port: int, *forwarded: int) -> None:

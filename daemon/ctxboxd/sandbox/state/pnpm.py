@@ -41,10 +41,10 @@ def _has_own_setting(project: str) -> bool:
 
 
 def store_for(root: str, usual: str, has_mounts: bool) -> Store:
-    """`usual` is the store that the user's own settings name."""
-    is_old = any(os.path.isdir(f"{usual}/{layout}") for layout in _OLD_LAYOUTS)
+    """Returns the store that the project was installed from. `usual` is the one that the user's own settings name."""
+    has_store_before_11 = any(os.path.isdir(f"{usual}/{layout}") for layout in _OLD_LAYOUTS)
     is_at_root = os.path.exists(f"{root}/pnpm-lock.yaml")
-    projects = [root] if is_at_root or not is_old else _nested_projects(root) or [root]
+    projects = [root] if is_at_root or not has_store_before_11 else _nested_projects(root) or [root]
     if any(map(_has_own_setting, projects)):
         return Store(usual, {})
     store = next(filter(None, map(_installed_from, projects)), usual)
@@ -53,6 +53,6 @@ def store_for(root: str, usual: str, has_mounts: bool) -> Store:
     # at the top of a workspace that is a mount, those versions fall back to the default store by themselves.
     if projects != [root] or (is_at_root and not (has_mounts and store.endswith("/pnpm/store"))):
         variables["npm_config_store_dir"] = store
-    # A script can write the project's record, so that only counts for the store that pnpm makes on another disk.
+    # A script can edit .modules.yaml, so the path there is trusted only if it is named .pnpm-store.
     real = real_path(store)
     return Store(real if os.path.basename(real) == ".pnpm-store" else usual, variables)
