@@ -23,7 +23,7 @@ def site(box):
 def upgrade(site, renamed=()):
     """Replaces every file with that of a version 99, in which the `renamed` functions have other names.
 
-    The old daemon calls its workers' functions by name, and new workers load the new files.
+    The old daemon calls functions by name in new workers and in modules that it imports late, which are the new ones.
     """
     sources = {path: path.read_text() for path in site.rglob("*.py")}
     for name in renamed:
@@ -36,7 +36,7 @@ def upgrade(site, renamed=()):
         path.write_text(text)
 
 
-@pytest.mark.parametrize("renamed", [(), ("run_reply", "put_text")], ids=["same functions", "renamed functions"])
+@pytest.mark.parametrize("renamed", [(), ("run_reply", "put_content")], ids=["same functions", "renamed functions"])
 @pytest.mark.slow
 def test_an_upgrade_under_a_running_job(box, site, renamed):
     editor = box.bridge()
