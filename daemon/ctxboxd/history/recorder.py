@@ -10,6 +10,7 @@ from ctxboxd.history.checksums import is_bulk
 from ctxboxd.supervisor.handler import Access, Handler, JobContext, Stops
 from ctxboxd.supervisor.process_tree import open_descriptors, read_proc
 from ctxboxd.supervisor.syscall import RENAME_EXCHANGE, Rename, Syscall
+from ctxboxd.support.files import as_prefixes
 from ctxboxd.support.safe_path import FileState, state_of
 
 _FLUSH_SECONDS = 0.25
@@ -43,8 +44,8 @@ class RecorderSettings(NamedTuple):
 class Recorder(Handler):
     def __init__(self, settings: RecorderSettings, job: JobContext) -> None:
         self._workspace, self._ask = settings.roots[0], job.ask
-        self._roots = tuple(f"{path}/" for path in settings.roots)
-        self._hidden = tuple(f"{path}/" for path in settings.hidden)
+        self._roots = as_prefixes(settings.roots)
+        self._hidden = as_prefixes(settings.hidden)
         self._paused: list[int] = []
         self._log = self._new_log("", 0)
         self._next_flush = 0.0

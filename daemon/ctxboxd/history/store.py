@@ -19,7 +19,7 @@ from ctxboxd.history.change_log import Change
 from ctxboxd.history.checksums import checksum, has_same_content
 from ctxboxd.policy.decide import Policy
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
-from ctxboxd.support.files import read_small
+from ctxboxd.support.files import as_prefixes, read_small
 from ctxboxd.support.safe_path import FileState
 from ctxboxd.support.text import printable
 
@@ -105,7 +105,7 @@ def without_hidden(
     run: RunChanges, policy: Policy, closed: Sequence[str] = (), delete_backups: bool = False
 ) -> RunChanges:
     """Leaves out the paths that a Read rule or `closed` covers. The rule may be newer than the job."""
-    rules, prefixes, visible = policy.restricted_paths("Read"), tuple(f"{path}/" for path in closed), []
+    rules, prefixes, visible = policy.restricted_paths("Read"), as_prefixes(closed), []
     for change in run.changes:
         if not f"{change.path}/".startswith(prefixes) and not any(rule.covers(change.path) for rule in rules):
             visible.append(change)

@@ -22,6 +22,7 @@ from ctxboxd.supervisor.process_tree import LISTING, open_descriptors
 from ctxboxd.supervisor.syscall import AT_FDCWD, Syscall, walk_path
 from ctxboxd.support import kernel
 from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import as_prefixes
 from ctxboxd.support.kernel import os_error
 
 NO_OWN_SOCKETS = (
@@ -64,7 +65,7 @@ class UnixSocketsSettings(NamedTuple):
 
 class UnixSockets(Handler):
     def __init__(self, writable: tuple[str, ...] | None) -> None:
-        self._writable = writable and tuple(f"{path}/" for path in writable)
+        self._writable = writable and as_prefixes(writable)
         # For each network namespace, a netlink socket through which the kernel lists its Unix sockets.
         self._diag_sockets: dict[bytes, socket.socket] = {}
         self._own_cookies: set[int] = set()

@@ -1,8 +1,9 @@
 """Says whether a path is protected, including paths that don't exist yet. No I/O."""
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
+
+from ctxboxd.support.files import as_prefixes
 
 # A path that git obeys ends in one of these, or has "/hooks" in it.
 _GIT_ENDINGS = (".git", "config", "config.worktree", "dir")
@@ -32,10 +33,6 @@ class WorkspacePaths(NamedTuple):
     mounted: tuple[str, ...] = ()
 
 
-def _as_prefixes(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(f"{path}/" for path in paths)
-
-
 class PathRules:
     """Answers questions about any path, quickly enough to be asked at each write."""
 
@@ -43,9 +40,10 @@ class PathRules:
         self.paths = paths
         # A `.git` that is a file, or not there yet, is protected itself. As a folder, only parts of it are.
         git_files = [path for path in paths.protected if path.endswith("/.git")]
-        self._protected = _as_prefixes(set(paths.protected) - set(git_files))
-        self._roots = _as_prefixes(paths.roots)
-        self._hidden, self._uneditable = _as_prefixes(paths.hidden), _as_prefixes(paths.uneditable)
+        self._protected = as_prefixes(set(paths.protected) - set(git_files))
+        self._roots = as_prefixes(paths.roots)
+        self._in_scope = self._roots + self._protected
+        self._hidden, self._uneditable = as_prefixes(paths.hidden), as_prefixes(paths.uneditable)
         # This is the workspace's own `.git`, that of a folder in it, or a bare repository such as `name.git`.
         one_level_down = rf"{re.escape(paths.roots[0])}/(?:[^/]+/|[^/]+)?\.git"
         self._git_dir = f"(?:{'|'.join([one_level_down, *map(re.escape, (*paths.git_dirs, *git_files))])})"
@@ -55,7 +53,7 @@ class PathRules:
 
     def is_in_scope(self, path: str) -> bool:
         """Whether the path is in the workspace, or is a protected file elsewhere that a link in it leads to."""
-        return f"{path}/".startswith(self._roots + self._protected)
+        return f"{path}/".startswith(self._in_scope)
 
     def is_hidden(self, path: str) -> bool:
         return f"{path}/".startswith(self._hidden)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ctxboxd.supervisor.handler import Access, Handler, JobContext, Result, Stops
 from ctxboxd.supervisor.syscall import Rename, Syscall
 from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import as_prefixes, within_any
 from ctxboxd.support.kernel import os_error
 from ctxboxd.support.safe_path import UNREACHABLE, state_of
 
@@ -31,12 +32,12 @@ class StateZones(NamedTuple):
     closed: tuple[str, ...]
 
     def covers(self, path: str) -> bool:
-        return _is_in(path, (self.home, *self.folders))
+        return within_any(path, (self.home, *self.folders))
 
     def keeps(self, path: str, is_folder: bool) -> bool:
-        if _is_in(path, self.closed) or (not is_folder and path.rpartition("/")[0] in self.only_folders_in):
+        if within_any(path, self.closed) or (not is_folder and path.rpartition("/")[0] in self.only_folders_in):
             return False
-        if path.startswith(f"{self.home}/.") or _is_in(path, self.folders):
+        if path.startswith(f"{self.home}/.") or within_any(path, self.folders):
             return True
         is_on_the_way = any(folder.startswith(f"{path}/") for folder in self.folders)
         return is_folder and is_on_the_way and path.startswith(f"{self.home}/")
@@ -73,8 +74,8 @@ class DeniedWritesSettings(NamedTuple):
 class DeniedWrites(Handler):
     def __init__(self, settings: DeniedWritesSettings, scratch: str) -> None:
         self._settings = settings
-        self._writable = tuple(f"{path}/" for path in (*settings.writable, scratch, "/dev", "/proc"))
-        self._closed = tuple(f"{path}/" for path in (*settings.hidden, *settings.uneditable))
+        self._writable = as_prefixes((*settings.writable, scratch, "/dev", "/proc"))
+        self._closed = as_prefixes((*settings.hidden, *settings.uneditable))
         # This is used as an ordered set.
         self._denied: dict[str, None] = {}
         self._was_last_action = False
@@ -98,7 +99,7 @@ class DeniedWrites(Handler):
         if self._is_closed(f"{path}/"):
             if access.needs_free_name and state_of(path):
                 raise os_error(errno.EEXIST)
-            raise os_error(errno.EACCES if _is_in(path, self._settings.hidden) else errno.EROFS)
+            raise os_error(errno.EACCES if within_any(path, self._settings.hidden) else errno.EROFS)
         if access not in (Access.LINK_FROM, Access.RENAME_TO):
             self._check_outside(call.pid, path, access)
 
@@ -137,7 +138,7 @@ class DeniedWrites(Handler):
         zones = self._settings.zones
         if path[0] != "/" or f"{path}/".startswith(self._writable) or (zones and zones.keeps(path, is_folder=False)):
             return
-        if _is_in(path, ("/tmp",)) and not _is_in(path, self._settings.read_only_tmp):
+        if within_any(path, ("/tmp",)) and not within_any(path, self._settings.read_only_tmp):
             return
         # A call that fails with ENOENT or EEXIST must go on doing so, as tools rely on that.
         if (mode := _mode_seen_by(pid, path)) is None:
@@ -158,10 +159,6 @@ class DeniedWrites(Handler):
             self._denied[path], self._was_last_action = None, True
             if len(self._denied) > _MAX_NOTED:
                 del self._denied[next(iter(self._denied))]
-
-
-def _is_in(path: str, folders: tuple[str, ...]) -> bool:
-    return path.startswith(folders) and any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
 def _mode_seen_by(pid: int, path: str) -> int | None:

@@ -15,6 +15,7 @@ from functools import partial
 from ctxboxd.supervisor.handler import Access, Handler, Interception, Result
 from ctxboxd.supervisor.syscall import AT_FDCWD, WRITE_FLAGS, PathResolver, Rename, Syscall
 from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import as_prefixes
 from ctxboxd.support.kernel import NUMBERS, OPEN_HOW
 
 AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
@@ -56,7 +57,7 @@ class SyscallDispatcher:
 
     def __init__(self, listener: int, interception: Interception, handlers: list[Handler]) -> None:
         self._listener, self._handlers = listener, handlers
-        self._workspace = tuple(f"{path}/" for path in interception.workspace)
+        self._workspace = as_prefixes(interception.workspace)
         self._resolver = PathResolver(interception.workspace[0] if interception.workspace else "")
         # Syscalls are ignored until the second execve: the first starts bubblewrap, and the second the job.
         self._execs_to_skip = 2 if interception.has_builder else 0

@@ -29,6 +29,11 @@ def within_any(path: str, folders: Iterable[str]) -> bool:
     return path.startswith(folders) and any(path.startswith(folder) and is_within(path, folder) for folder in folders)
 
 
+def as_prefixes(folders: Iterable[str]) -> tuple[str, ...]:
+    """Prepares folders for `f"{path}/".startswith(…)`, which is quicker than `within_any` for many paths."""
+    return tuple(f"{folder}/" for folder in folders)
+
+
 def parents(path: str) -> Iterator[str]:
     """Yields the folders above an absolute path, nearest first."""
     while path.strip("/"):

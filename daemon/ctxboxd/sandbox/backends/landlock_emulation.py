@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ctxboxd.supervisor.handler import Handler, JobContext, Result, Stops
 from ctxboxd.supervisor.syscall import RENAME_NOREPLACE, Rename, Syscall
 from ctxboxd.support.errors import logging_failure
+from ctxboxd.support.files import as_prefixes
 from ctxboxd.support.kernel import os_error
 from ctxboxd.support.safe_path import UNREACHABLE, SafePath, state_of
 
@@ -56,8 +57,8 @@ class LandlockEmulationSettings(NamedTuple):
 class LandlockEmulation(Handler):
     def __init__(self, settings: LandlockEmulationSettings, job: JobContext) -> None:
         self._folders = frozenset(settings.folders)
-        self._folder_prefixes = tuple(f"{path}/" for path in settings.folders)
-        self._writable = tuple(f"{path}/" for path in settings.writable)
+        self._folder_prefixes = as_prefixes(settings.folders)
+        self._writable = as_prefixes(settings.writable)
         # These two are in lower case, because on some disks other capitals name the same file.
         self._denied = tuple(f"{path.lower()}/" for path in settings.denied)
         self._immovable = {path.lower() for path in settings.folders}
