@@ -60,12 +60,12 @@ def can_run_as_nobody():
         return False
 
 
-def wait_until(condition, seconds=15):
+def wait_until(condition, seconds=15, pause=0.02):
     """Returns the first true value of `condition()`, and fails the test if none comes in time."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
@@ -174,6 +174,10 @@ class Box:
         self._started.append(subprocess.Popen([program, *arguments], **pipes, **self.as_user(cwd, env)))
         return self._started[-1]
 
+    def forget(self, process):
+        """Takes a program from `start` that has ended off the list for `close`."""
+        self._started.remove(process)
+
     def serve(self, *wrapper, env=None):
         """Starts the daemon as a child of the test, through the command `wrapper` if one is given."""
         argv = [*wrapper, sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd"]
@@ -204,6 +208,16 @@ class Box:
         done = self.run(language, code, *flags, **options)
         assert (done.returncode, done.stdout) == (125, ""), done.stdout + done.stderr
         return done.stderr
+
+    def shell(self, command, **options):
+        """Runs `ctxbox shell -c`. This process is the conversation, so a box's commands share their sandbox."""
+        return self.cli("shell", "-c", command, **options)
+
+    def shell_ok(self, command, **options):
+        """Runs a command that must succeed with nothing on standard error, and returns its stripped output."""
+        done = self.shell(command, **options)
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+        return done.stdout.strip()
 
     def call(self, method, params=None, **options):
         """Calls an RPC method that must succeed, and returns its result."""
@@ -281,17 +295,17 @@ class Box:
         return {"cwd": str(self.project), "env": self.env}
 
     @contextmanager
-    def wire(self):
+    def wire(self, path=None):
         """Connects straight to the daemon's socket."""
         with socket.socket(socket.AF_UNIX) as link:
             link.settimeout(60)
-            link.connect(self.socket_path)
+            link.connect(str(path or self.socket_path))
             with link.makefile("rwb") as file:
                 yield Wire(file, file, link)
 
-    def bridge(self, handshake=True, **options):
+    def bridge(self, *flags, handshake=True, **options):
         """Starts `ctxbox mcp` and returns a `Wire` to it, for tests that must control each message."""
-        process = self.start("mcp", **options)
+        process = self.start("mcp", *flags, **options)
         wire = Wire(process.stdout, process.stdin, process)
         if handshake:
             wire.request("initialize", {"protocolVersion": "2025-06-18", "capabilities": {}})

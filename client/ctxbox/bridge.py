@@ -37,7 +37,8 @@ def _send_to_editor(line: bytes) -> None:
 class Bridge:
     """Passes lines between an editor and the daemon, and reconnects when the daemon is replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, editor: str) -> None:
+        self._editor = editor
         self.daemon: DaemonConnection | None = None
         # The editor's `initialize` parameters, which each new daemon is told.
         self._handshake: Json | None = None
@@ -81,7 +82,7 @@ class Bridge:
     def _send_to_daemon(self, line: bytes) -> None:
         while True:
             if self.daemon is None:
-                session = {"caller": caller(), "initialize": self._handshake}
+                session = {"caller": caller(), "initialize": self._handshake, "editor": self._editor}
                 self.daemon = connect(Paths(os.environ), session)
             daemon = self.daemon
             try:
@@ -114,9 +115,9 @@ class Bridge:
                 self.from_daemon(self.daemon)
 
 
-def serve() -> int:
+def serve(editor: str = "") -> int:
     """Relays until standard input ends, and returns the exit code."""
-    bridge = Bridge()
+    bridge = Bridge(editor)
     input_lines = LineBuffer()
     try:
         while True:

@@ -11,11 +11,10 @@ from typing import Any, BinaryIO, NoReturn
 
 from ctxbox.connection import RemoteError, call, daemon_status, stop_daemon
 from ctxbox.parser import completion_script, parse
-from ctxbox.paths import Paths
+from ctxbox.paths import IN_SANDBOX_VARIABLE, Paths
+from ctxbox.shell import COULD_NOT_RUN
 from ctxbox.startup import ClientError
 
-# env(1) and timeout(1) use this exit code too, since scripts seldom do.
-_COULD_NOT_RUN = 125
 # A shell reports these for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _BROKEN_PIPE = 130, 141
 
@@ -118,9 +117,51 @@ def _show_run(result: dict[str, Any], as_json: bool) -> int:
     return code
 
 
-def _undo(options: Namespace) -> int:
+def _chosen_steps(options: Namespace) -> dict[str, Any]:
+    """Returns the parameters that say which steps and paths a command is about."""
+    params = {name: value for name in ("id", "through", "turn") if (value := getattr(options, name, None))}
     paths = [*options.paths, *(options.more or ())]
-    return _show_run(call("ctx_undo", {"paths": paths, **_given(options, "id", "force")}), options.json)
+    # The first operand is a path unless it looks like an id.
+    if "id" in params and not params["id"].isdecimal() and not params["id"].startswith("run:"):
+        paths.insert(0, params.pop("id"))
+    return params | {"paths": [os.path.abspath(path) for path in paths]}
+
+
+def _undo(options: Namespace) -> int:
+    params = _chosen_steps(options) | _given(options, "force", "dry_run")
+    may_ask = not (options.yes or options.dry_run or options.json) and sys.stdin.isatty() and sys.stdout.isatty()
+    if not may_ask or (preview := call("ctx_undo", params | {"dry_run": True}))["exact"]:
+        return _show(call("ctx_undo", params), options.json)
+    print(preview["text"])
+    if not _says_yes("Undo these?"):
+        raise ClientError("Nothing was changed.")
+    # An agent may have made another step while the user was reading.
+    if call("ctx_undo", params | {"dry_run": True})["steps"] != preview["steps"]:
+        raise ClientError("There has been another step since that list, so nothing was changed. Try again.")
+    result, said = call("ctx_undo", params), set(preview["text"].splitlines())
+    news = (line for line in result["text"].splitlines() if line not in said)
+    return _show(result | {"text": "\n".join(news)}, as_json=False)
+
+
+def _says_yes(question: str) -> bool:
+    try:
+        return input(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _log(options: Namespace) -> int:
+    if options.since and options.limit is None:
+        options.limit = 1 << 30
+    return _forward(options)
+
+
+def _redo(options: Namespace) -> int:
+    return _show(call("redo", _chosen_steps(options) | _given(options, "force", "dry_run")), options.json)
+
+
+def _diff(options: Namespace) -> int:
+    return _show(call("diff", _chosen_steps(options)), options.json)
 
 
 def _print_stream(run_id: str, stream: str, output: BinaryIO) -> None:
@@ -190,6 +231,12 @@ def _daemon(options: Namespace) -> int:
     return _show(action(Paths(os.environ)), options.json)
 
 
+def _mcp(options: Namespace) -> int:
+    from ctxbox.bridge import serve
+
+    return serve(options.editor or "")
+
+
 def _forward(options: Namespace) -> int:
     """Runs a command whose options are exactly the parameters of one method."""
     names = vars(options).keys() - {"command", "rpc_method", "json"}
@@ -200,12 +247,13 @@ def _forward(options: Namespace) -> int:
 
 _HANDLERS = {
     "run": _run, "batch": _batch, "undo": _undo, "call": _call, "check": _check, "completion": _completion,
-    "index": _index, "doctor": _doctor, "daemon": _daemon,
+    "index": _index, "doctor": _doctor, "daemon": _daemon, "redo": _redo, "diff": _diff, "log": _log,
+    "mcp": _mcp,
 }  # fmt: skip
 # These commands must not be RPC methods. They run as the user's own process, in these modules of ctxboxd.cli.
 _LOCAL_COMMANDS = {
     "install": "install", "uninstall": "install", "service": "install",
-    "grant": "consent", "trust": "consent", "config": "settings",
+    "allow": "allow", "grant": "consent", "trust": "consent", "config": "settings",
 }  # fmt: skip
 
 
@@ -214,6 +262,16 @@ def run(arguments: list[str]) -> int:
     options = parse(arguments)
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
+        # With a folder of its own, a script can run another ctxbox, as ctxbox's own tests do.
+        if (
+            os.environ.get(IN_SANDBOX_VARIABLE)
+            and not os.environ.get("CTXBOX_HOME")
+            and options.command != "completion"
+        ):
+            raise ClientError(
+                "This is inside ctxbox's sandbox, from which the daemon can't be reached. "
+                "Use ctxbox's tools, or run the command outside a script."
+            )
         if options.command in _LOCAL_COMMANDS:
             _exec_module(_LOCAL_COMMANDS[options.command])
         code = _HANDLERS.get(options.command, _forward)(options)
@@ -228,6 +286,6 @@ def run(arguments: list[str]) -> int:
         if getattr(options, "json", False):
             detail = error.error if isinstance(error, RemoteError) else {"message": str(error)}
             print(json.dumps({"error": detail}))
-        return _COULD_NOT_RUN if options.command == "run" else 1
+        return COULD_NOT_RUN if options.command == "run" else 1
     except KeyboardInterrupt:
         return _INTERRUPTED

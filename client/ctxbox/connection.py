@@ -89,13 +89,13 @@ def caller() -> Json:
         cwd = os.getcwd()
     except FileNotFoundError:
         raise ClientError("The current directory no longer exists. Change to one that does.") from None
-    if not _is_utf8(cwd):
+    if not is_utf8(cwd):
         raise ClientError(f"The directory name {cwd!a} is not UTF-8. Rename it.")
-    env = {name: value for name, value in os.environ.items() if _is_utf8(name + value)}
+    env = {name: value for name, value in os.environ.items() if is_utf8(name + value)}
     return {"cwd": cwd, "parent": os.getppid(), "env": env}
 
 
-def _is_utf8(text: str) -> bool:
+def is_utf8(text: str) -> bool:
     return text.isascii() or not any("\ud800" <= character <= "\udfff" for character in text)
 
 

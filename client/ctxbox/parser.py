@@ -52,7 +52,13 @@ def build_parser() -> ArgumentParser:
             added.add_argument("--json", action="store_true", help="print the structured result")
         return added
 
-    for add_group in (_add_run_commands, _add_index_commands, _add_rule_commands, _add_setup_commands):
+    for add_group in (
+        _add_run_commands,
+        _add_history_commands,
+        _add_index_commands,
+        _add_rule_commands,
+        _add_setup_commands,
+    ):
         add_group(command)
     return parser
 
@@ -77,6 +83,9 @@ def _add_run_commands(command: Callable[..., ArgumentParser]) -> None:
     output.add_argument("--background", action="store_true", help="print the run's id at once")
     output.add_argument("--raw", action="store_true", help="print the whole output, byte for byte")
 
+    shell = command("shell", "run a command as `bash -c` does, in the sandbox", "-c 'make test'", has_json=False)
+    shell.add_argument("-c", dest="script", metavar="COMMAND", required=True, help="bash's other options work too")
+
     batch = command("batch", "run several commands and report on each", "'git status' 'make test' --query failed")
     batch.add_argument("commands", nargs="*", help="shell commands; without any, a JSON list on standard input")
     batch.add_argument("--query", dest="queries", action="append", help="show the lines that match; repeatable")
@@ -87,12 +96,14 @@ def _add_run_commands(command: Callable[..., ArgumentParser]) -> None:
         runner.add_argument("--cwd", type=_directory, metavar="DIR", help="directory to run in")
 
     read = command("read", "read a kept run, an indexed source or a project file", "run:17 --lines 120-180", "ctx_read")
-    read.add_argument("id", help="such as run:17")
+    read.add_argument("id", help="such as run:17, or log")
     read.add_argument("--lines", metavar="RANGE", help="120-180, 120, 120-, or --lines=-50 for the last 50")
     read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
     read.add_argument("--context", type=int, metavar="N", help="lines around each match")
     read.add_argument("--column", type=int, metavar="N", help="start this far into a very long line")
-    read.add_argument("--stream", choices=["stdout", "stderr", "changes"], help="only this stream, or the diff")
+    read.add_argument(
+        "--stream", choices=["stdout", "stderr", "changes", "script"], help="one stream, the diff or the script"
+    )
     read.add_argument("--encoding", metavar="NAME", help="of text that isn't UTF-8, such as gbk")
     read.add_argument("--wait", type=int, metavar="MS", help="wait for the job's end, and show only new output")
     read.add_argument("--until", metavar="REGEX", help="wait for this output too")
@@ -100,17 +111,33 @@ def _add_run_commands(command: Callable[..., ArgumentParser]) -> None:
     for replier in (run, batch, read):
         _add_budget(replier)
 
-    undo = command("undo", "restore the files that a run changed", "run:17 src")
-    undo.add_argument("id", nargs="?", help="default: the last run that changed files")
-    undo.add_argument("paths", nargs="*", type=os.path.abspath, help="only these files and folders")
-    undo.add_argument(
-        "--path", "--paths", dest="more", action="append", type=os.path.abspath, help="the same, without an id"
-    )
-    undo.add_argument("--force", action="store_true", help="also the files that have changed since")
-
-    jobs = command("jobs", "list this project's running jobs and its sessions", "--all", "jobs")
+    jobs = command("jobs", "list this project's running jobs, sessions and shells", "--all", "jobs")
     jobs.add_argument("--all", action="store_true", help="also list the runs that have ended")
-    jobs.add_argument("--stop", metavar="ID", help="end this background job, or session:NAME")
+    stop_help = "end this background job, session:NAME or shell:N; without an id, every shell"
+    jobs.add_argument("--stop", metavar="ID", nargs="?", const="shell", help=stop_help)
+
+
+def _add_history_commands(command: Callable[..., ArgumentParser]) -> None:
+    log = command("log", "list what ran, changed and was refused in this project", "--since 2h", "log")
+    log.add_argument("--since", metavar="TIME", help="such as 30m, 2h, 3d, today or 2026-05-31")
+    log.add_argument("--all", action="store_true", help="in every project")
+    log.add_argument("--refused", action="store_true", help="only the refusals")
+    log.add_argument("--limit", type=int, metavar="N", help="how many to show; default 50, or all with --since")
+
+    diff = command("diff", "show what a step changed", "run:17")
+    undo = command("undo", "take back what a step changed; each call goes one further back", "--turn")
+    redo = command("redo", "take back the last undo", "")
+    for chooser in (diff, undo):
+        chooser.add_argument("id", nargs="?", help="default: the last step that reported changes and is still in place")
+        chooser.add_argument("--through", metavar="ID", help="that step and every later one")
+        chooser.add_argument("--turn", action="store_true", help="every step since your last prompt")
+    for each in (diff, undo, redo):
+        each.add_argument("paths", nargs="*", help="only these files, folders or globs")
+        each.add_argument("--path", "--paths", dest="more", action="append", metavar="PATH", help="the same")
+    for writer in (undo, redo):
+        writer.add_argument("--dry-run", action="store_true", help="list what would happen, and change nothing")
+        writer.add_argument("--force", action="store_true", help="also overwrite what has changed since")
+    undo.add_argument("--yes", "-y", action="store_true", help="don't ask, even if some changes may be yours")
 
 
 def _add_index_commands(command: Callable[..., ArgumentParser]) -> None:
@@ -141,9 +168,11 @@ def _add_index_commands(command: Callable[..., ArgumentParser]) -> None:
 
     purge = command("purge", "remove an indexed source, kept runs or caches", "docs", "purge")
     purge.add_argument("source", nargs="?", help="a source's name, or a run such as run:17")
-    purge.add_argument("--runs", action="store_true", help="all of this project's kept runs")
+    purge.add_argument("--runs", action="store_true", help="all of this project's kept runs, its log and its history")
     purge.add_argument("--caches", action="store_true", help="what this project's jobs wrote to tools' folders")
     purge.add_argument("--all", action="store_true", help="all of this project's sources and runs")
+    gone_help = "all data of a project that is no longer at that path"
+    purge.add_argument("--project", type=os.path.abspath, metavar="PATH", help=gone_help)
 
 
 def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
@@ -151,16 +180,20 @@ def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
     check.add_argument("script", metavar="COMMAND")
     check.add_argument("--language", help="judge a script in this language instead")
 
-    log = command("log", "list what ran and what was refused in this project", "--refused", "log")
-    log.add_argument("--refused", action="store_true", help="only the refusals")
-    log.add_argument("--limit", type=int, metavar="N", help="how many to show; default 50")
+    allow = command("allow", "open one thing to this project's scripts", "host example.org", has_json=False)
+    kinds = ["host", "read", "write", "socket", "env", "device", "command"]
+    allow.add_argument("kind", nargs="?", choices=kinds, help="without it, choose from what was blocked lately")
+    value_help = "HOST[:PORT], a path, a variable's name, gpu, or a command such as 'docker compose *'"
+    allow.add_argument("value", nargs="?", help=value_help)
+    allow.add_argument("--user", action="store_true", help="for every project")
+    allow.add_argument("--list", action="store_true", help="show what is allowed here")
 
     grant = command("grant", "give this project's scripts one tool's credentials and hosts", "gh", has_json=False)
     grant.add_argument("name", nargs="?", help="a preset, your own, or all; without it, they are listed")
     grant.add_argument("--user", action="store_true", help="for every project")
     grant.add_argument("--host", dest="hosts", action="append", metavar="HOST", help="open this host too; repeatable")
     trust = command("trust", "let this project's own settings count, as they are now", "", has_json=False)
-    for consent in (grant, trust):
+    for consent in (allow, grant, trust):
         consent.add_argument("--revoke", action="store_true", help="take it back")
 
 
@@ -168,12 +201,12 @@ def _add_setup_commands(command: Callable[..., ArgumentParser]) -> None:
     doctor = command("doctor", "check the installation, and name the fix for each problem", "--full", "doctor")
     doctor.add_argument("--full", action="store_true", help="try each promise for real; the report is safe to paste")
 
-    config = command("config", "show each setting with its file, or set one", "sandbox.hideHome true")
+    config = command("config", "show each setting with its file, or set one", "sandbox.hideHome false")
     config.add_argument("words", nargs="*", metavar="KEY [VALUE]", help="a value is TOML, or plain text")
     config.add_argument("--project", action="store_true", help="change .ctxbox.toml, not your own file")
     config.add_argument("--unset", action="store_true", help="take the key out of the file")
 
-    stats = command("stats", "show bytes produced against bytes returned", "--days 7", "stats")
+    stats = command("stats", "show how many bytes ctxbox saved or added", "--days 7", "stats")
     stats.add_argument("--days", type=int, metavar="N", help="how many days of use; default 14")
     stats.set_defaults(bars=os.isatty(1))
 
@@ -185,6 +218,8 @@ def _add_setup_commands(command: Callable[..., ArgumentParser]) -> None:
     install.add_argument(
         "--approve", action="store_true", help="let sandboxed runs, reads and searches go without a prompt"
     )
+    install.add_argument("--shell", action="store_true", help="run the editor's own shell in the sandbox")
+    uninstall.add_argument("--shell", action="store_true", help="only give the editor its own shell back")
     service = command("service", "let systemd or launchd start the daemon", "install")
     service.add_argument("action", choices=["install", "uninstall"])
     for installer in (install, uninstall, service):
@@ -201,7 +236,8 @@ def _add_setup_commands(command: Callable[..., ArgumentParser]) -> None:
     daemon = command("daemon", "start, stop or inspect the daemon", "status")
     daemon.add_argument("action", choices=["start", "stop", "status"])
 
-    command("mcp", "serve MCP on standard input and output", "", has_json=False)
+    mcp = command("mcp", "serve MCP on standard input and output", "", has_json=False)
+    mcp.add_argument("--editor", choices=NO_OPINION, help="keep the list of tools short for this editor")
 
     call = command("call", "call a JSON-RPC method and print its result", "daemon.status")
     call.add_argument("method")

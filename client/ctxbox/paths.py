@@ -12,6 +12,8 @@ _SHELL_SAFE = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ012
 
 # The environment variables that move ctxbox's folders.
 LOCATING_VARIABLES = ("CTXBOX_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME")
+# This is set in every sandboxed job.
+IN_SANDBOX_VARIABLE = "CTXBOX_IN_SANDBOX"
 
 
 class Paths:

@@ -27,6 +27,15 @@ def peer_uid(connection: socket) -> int:
     return int.from_bytes(credentials[4:8], sys.byteorder)
 
 
+def peer_pid(connection: socket) -> int:
+    """Returns the id of that process, as this one would name it even if that is in another namespace."""
+    if sys.platform == "darwin":
+        return connection.getsockopt(0, 2)  # SOL_LOCAL, LOCAL_PEERPID
+    from _socket import SO_PEERCRED, SOL_SOCKET
+
+    return int.from_bytes(connection.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)[:4], sys.byteorder)
+
+
 def dial(paths: Paths, timeout: float) -> socket | None:
     """Connects to this user's daemon, or returns None if none is listening."""
     connection = socket(AF_UNIX, SOCK_STREAM)

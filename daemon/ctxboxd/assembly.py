@@ -8,11 +8,13 @@ import trio
 from ctxbox.paths import Paths
 from ctxboxd.config.scope import RecentWorkspace, ScopeResolver
 from ctxboxd.config.store import PROJECT_FILE
+from ctxboxd.history.histories import Histories
 from ctxboxd.housekeeping import Housekeeper
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.background_jobs import BackgroundJobs
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.session import Sessions
+from ctxboxd.jobs.shell.conversations import Shells
 from ctxboxd.rpc.lifetime import Lifetime
 from ctxboxd.rpc.listener import DaemonLock
 from ctxboxd.rpc.server import Server
@@ -21,6 +23,7 @@ from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
 from ctxboxd.support.background import run_forever, trim_heap_periodically
 from ctxboxd.support.watching import FolderWatcher
+from ctxboxd.tools.callers import Callers
 from ctxboxd.tools.operation import Services
 
 
@@ -33,20 +36,25 @@ class Daemon:
         self._watcher = FolderWatcher(self._files_changed)
         # The folders on the PATH of recent callers.
         self._search_folders: set[str] = set()
-        scopes = ScopeResolver(paths, lambda visits: trio.from_thread.run_sync(self._watch, visits))
         runs = RunStore(paths.projects)
-        jobs = JobResources(scopes, runs, cgroups)
+        scopes = ScopeResolver(paths, lambda visits: trio.from_thread.run_sync(self._watch, visits), runs.is_writing)
+        history = Histories(scopes, runs)
+        jobs = JobResources(scopes, runs, history, cgroups)
         sessions = Sessions(jobs)
+        shells = Shells(jobs, self._lifetime.working)
         library = Library(scopes)
         self._services = Services(
             scopes=scopes,
+            callers=Callers(paths.data),
             jobs=jobs,
             sessions=sessions,
-            background=BackgroundJobs(self._lifetime.working),
+            background=BackgroundJobs(self._lifetime.working, runs),
+            shells=shells,
             runs=runs,
+            history=history,
             replies=ReplyWorkers(),
             library=library,
-            housekeeper=Housekeeper(jobs, sessions, library),
+            housekeeper=Housekeeper(jobs, sessions, shells, library),
             usage=Usage(f"{paths.data}/usage.json"),
         )
         self._server = Server(self._services, self._lifetime, lock)
@@ -59,6 +67,7 @@ class Daemon:
         tasks = (
             services.housekeeper.keep_runs_pruned,
             services.housekeeper.keep_caches_pruned,
+            services.housekeeper.keep_tmp_trimmed,
             trim_heap_periodically,
             services.usage.keep_saved,
             self._watcher.run,
@@ -66,6 +75,7 @@ class Daemon:
             services.library.run,
             services.background.run,
             services.sessions.run,
+            services.shells.run,
             services.replies.digests.retire_idle,
             services.replies.patterns.retire_idle,
             jobs.checker.workers.retire_idle,

@@ -7,6 +7,7 @@ import glob
 import logging
 import math
 import os
+import shlex
 import shutil
 import stat
 import time
@@ -16,11 +17,13 @@ from typing import NamedTuple
 
 import trio
 
-from ctxboxd.config.scope import TOOL_CACHE, TOOL_STATE
+from ctxboxd.config.scope import LASTING_TMP, OLD_OVERLAY, PRIVATE_HOME, TOOL_CACHE
 from ctxboxd.index.library import Library
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.session import Sessions
+from ctxboxd.jobs.shell.conversations import Shells
 from ctxboxd.project import last_seen, project_key
+from ctxboxd.sandbox.lasting_tmp import forget_copies
 from ctxboxd.support.checks import Check
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.safe_path import SafePath, remove_tree, tree_of
@@ -30,21 +33,23 @@ log = logging.getLogger(__name__)
 
 _HOUR, _DAY = 3600, 86_400
 _FIRST_PRUNE_SECONDS = 2
-_MEASURE_SECONDS = 2
-_MOUNT_FOLDERS = ("/mnt", "/media", "/run/media", "/Volumes", "/net")
+_MEASURE_SECONDS = _TMP_CHECK_SECONDS = 2
+_MAX_MISSING_NAMED = 5
 # What a few empty folders take.
 _EMPTY_BYTES = 32 << 10
 
 # These are glob patterns, relative to a project's folder.
-_COPIES = ("copies", "earlier")
-_CACHES = (TOOL_CACHE, TOOL_STATE, *_COPIES)
+_CACHES = (TOOL_CACHE, LASTING_TMP, f"{PRIVATE_HOME}/home%2F.cache")
+# The rest of what jobs keep in HOME may be their only copy of something, so it goes only on request.
+_TOOLS_STATE = (TOOL_CACHE, LASTING_TMP, PRIVATE_HOME, OLD_OVERLAY)
+# Earlier releases kept copies of the workspace there, which nothing needs now.
+_OBSOLETE = ("copies", "earlier")
 _VECTOR_STORES = ("vectors-*.db",)
 _CHANGED_BY_USE = ("runs", "log.jsonl", "knowledge.db", "knowledge.db-wal", "edits/log.jsonl", "plugin-data")
 _REPORTED_KINDS = {
     "runs": ("runs",),
-    "of which for undo": ("runs/*/changes",),
-    "tool caches": (TOOL_CACHE, TOOL_STATE),
-    "copies for comparing": _COPIES,
+    "history": ("history",),
+    "tool caches": _TOOLS_STATE,
     "index": ("knowledge.db*",),
     "vectors": ("vectors-*",),
     "scripts' files": ("plugin-data",),
@@ -59,11 +64,11 @@ class _DiskUsage(NamedTuple):
 
 
 class Housekeeper:
-    """Removes old runs, caches and vectors, and the data of projects that have been deleted."""
+    """Removes old runs, caches and vectors. What can't be rebuilt goes only when the user names its project."""
 
-    def __init__(self, jobs: JobResources, sessions: Sessions, library: Library) -> None:
+    def __init__(self, jobs: JobResources, sessions: Sessions, shells: Shells, library: Library) -> None:
         self._jobs = jobs
-        self._sessions = sessions
+        self._sessions, self._shells = sessions, shells
         self._library = library
         self._scopes = jobs.scopes
         self._runs = jobs.runs
@@ -90,29 +95,51 @@ class Housekeeper:
                 log.warning("can't clear old caches: %s", error)
             await trio.sleep(_HOUR)
 
+    async def keep_tmp_trimmed(self) -> None:
+        """Applies limits.tmpBytes to each checkout's /tmp, soon after a run has used it."""
+        while True:
+            await trio.sleep(_TMP_CHECK_SECONDS)
+            for folder, data in list(self._jobs.used_tmp.items()):
+                del self._jobs.used_tmp[folder]
+                began = trio.current_time()
+                with logging_failure("trimming a checkout's /tmp", (Refusal, FileNotFoundError)):
+                    await trio.to_thread.run_sync(self._trim_tmp, folder, data)
+                # A folder of very many files mustn't be measured all the time.
+                await trio.sleep(20 * (trio.current_time() - began))
+
     def purge_caches(self, data: str) -> str:
         """Does `ctxbox purge --caches`, and returns what it removed, in words. None of the project's jobs may run."""
         vectors = self._unused_vectors(data, time.time())
-        deleted = list(self._deleted_projects().values())
-        size = _disk_usage([*_matching(data, _CACHES), *vectors, *deleted]).bytes
-        self._clear_caches(data)
+        size = _disk_usage([*_matching(data, _TOOLS_STATE), *vectors]).bytes
+        self._clear(data, _TOOLS_STATE)
         _remove(vectors)
         removed = ["the project's tool caches"]
         if vectors:
             removed.append("other models' vectors")
-        if count := self._remove_deleted_projects(time.time()):
-            removed.append(f"the data of {counted(count, 'deleted project')}")
         return f"{', '.join(removed)} ({human_size(size)})"
+
+    def purge_project(self, path: str) -> str:
+        """Erases all the data of a project that is no longer at that path. Returns what it removed, in words."""
+        data = f"{self._projects_dir}/{project_key(path)}"
+        if os.path.lexists(path):
+            raise Refusal(f"{path} is still there. To clear its data, run `ctxbox purge --all --caches` in it.")
+        if not os.path.isdir(data):
+            raise Refusal(f"ctxbox has no data of a project at {path}. `ctxbox doctor` lists the missing projects.")
+        if self._is_busy(data):
+            raise Refusal(f"A job or a session of {path} is still running, so nothing was removed.")
+        size = _disk_usage([data]).bytes
+        _remove([data, *(link for link, project in last_seen(self._projects_dir) if project == path)])
+        return f"all data of {path} ({human_size(size)})"
 
     def disk_check(self, data: str) -> Check:
         """Returns `doctor`'s report on how much disk each kind of data takes."""
         deadline = time.monotonic() + _MEASURE_SECONDS
-        deleted = list(filter(os.path.isdir, set(self._deleted_projects().values())))
-        others = [folder for folder in self._all_projects() if folder not in (data, *deleted)]
+        missing = self._missing_projects()
+        others = [folder for folder in self._all_projects() if folder not in (data, *missing.values())]
         groups = {
             "this project": [data],
             counted(len(others), "other project"): others,
-            counted(len(deleted), "deleted project"): deleted,
+            counted(len(missing), "missing project"): list(missing.values()),
         }
         lines = [
             f"{name}: {', '.join(_sizes_by_kind(folders, deadline))}" for name, folders in groups.items() if folders
@@ -120,6 +147,8 @@ class Housekeeper:
         if models := _disk_usage([f"{self._scopes.paths.data}/models"]).bytes:
             lines.append(f"models: {human_size(models)}")
         lines.append("`ctxbox purge --caches` and `--runs` free this project's")
+        for path in list(missing)[:_MAX_MISSING_NAMED]:
+            lines.append(f"if {path} has gone for good: ctxbox purge --project {shlex.quote(path)}")
         return Check("disk", "ok", "\n".join(lines))
 
     def _prune_runs_and_wait(self) -> None:
@@ -129,7 +158,9 @@ class Housekeeper:
             log.warning("%s", doubt)
         try:
             limits = self._scopes.config.for_user().limits
-            runs.prune(runs.clock.now() - limits.run_days * _DAY, limits.run_bytes)
+            oldest = runs.clock.now() - limits.run_days * _DAY
+            runs.prune(oldest, limits.run_bytes)
+            self._jobs.history.trim(oldest, limits.run_bytes, limits.undo_bytes)
         except (OSError, Refusal) as error:
             log.warning("can't clear old runs: %s", error)
         runs.has_grown.wait(_HOUR)
@@ -138,13 +169,12 @@ class Housekeeper:
         """Keeps the caches of the most recently used projects, as far as the limits allow."""
         limits = self._scopes.config.for_user().limits
         oldest = self._runs.clock.now() - limits.cache_days * _DAY
-        self._remove_deleted_projects(oldest)
         last_uses = {data: _last_use(data) for data in self._all_projects()}
         total = 0
         for data, last_use in sorted(last_uses.items(), key=lambda item: -item[1]):
             # The newest vectors may be in use, though this daemon hasn't opened them yet.
             newest = max(map(os.path.getmtime, _matching(data, _VECTOR_STORES)), default=0)
-            _remove(self._unused_vectors(data, min(oldest, newest)))
+            _remove([*self._unused_vectors(data, min(oldest, newest)), *_matching(data, _OBSOLETE)])
 
             measured_after, size = self._cache_sizes.get(data, (None, 0))
             if measured_after != last_use:
@@ -152,23 +182,32 @@ class Housekeeper:
             is_over_a_limit = last_use < oldest or total + size > limits.cache_bytes
             if size > _EMPTY_BYTES and is_over_a_limit and not self._is_busy(data):
                 log.warning("cleared %s of caches in %s (limits.cacheBytes, limits.cacheDays)", human_size(size), data)
-                self._clear_caches(data)
+                self._clear(data, _CACHES)
                 size = 0
             self._cache_sizes[data] = last_use, size
             total += size
 
-    def _clear_caches(self, data: str) -> None:
-        with (layer := self._jobs.preparer.overlays.layer(f"{data}/{TOOL_STATE}")).lock:
-            layer.clear()
-        # A running job may still be planting links in the cache, so it is reached only by descriptor.
-        for ending, state in tree_of(cache := f"{data}/{TOOL_CACHE}"):
-            if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
-                with SafePath(cache + ending) as folder:
-                    folder.chmod(0o700)
-        with suppress(FileNotFoundError):
-            shutil.rmtree(cache)
-        with self._jobs.history.comparisons.lock:
-            _remove(_matching(data, _COPIES))
+    def _trim_tmp(self, folder: str, data: str) -> None:
+        """Removes the oldest entries until the rest fit. A running job's newer ones stay, as it may be using them."""
+        entries = sorted((entry.stat(follow_symlinks=False).st_ctime, entry.path) for entry in os.scandir(folder))
+        sizes = {path: _disk_usage([path]).bytes for _, path in entries}
+        excess = sum(sizes.values()) - self._scopes.config.for_user().limits.tmp_bytes
+        # A shell's runs have no timeout and can last all day, but they have another /tmp.
+        users = (run.record for run in self._runs.running(data) if run.record.timeout)
+        in_use_since = min((record.started for record in users), default=time.time())
+        for changed, path in entries:
+            # An empty entry may be a mount point.
+            if excess > 0 and changed < in_use_since and sizes[path] > os.lstat(folder).st_blksize:
+                log.warning("removed %s, as its /tmp was over limits.tmpBytes", path)
+                _remove_while_in_use(path)
+                forget_copies(path)
+                excess -= sizes[path]
+
+    def _clear(self, data: str, names: Iterable[str]) -> None:
+        self._jobs.standbys.discard_all()
+        for top in _matching(data, names):
+            _remove_while_in_use(top)
+        _remove(_matching(data, _OBSOLETE))
 
     def _unused_vectors(self, data: str, unused_since: float) -> list[str]:
         """Returns the files of the vectors of other models than the one in use."""
@@ -180,31 +219,18 @@ class Housekeeper:
         return files
 
     def _is_busy(self, data: str) -> bool:
-        return bool(self._runs.running(data) or trio.from_thread.run_sync(self._sessions.of_project, data))
+        has_shell = any(
+            not shared.ended.is_set() for shell in self._shells.of_project(data) for shared in shell.sandboxes
+        )
+        return has_shell or bool(self._runs.running(data) or trio.from_thread.run_sync(self._sessions.of_project, data))
 
     def _all_projects(self) -> list[str]:
         return _matching(self._projects_dir, ["*"])
 
-    def _deleted_projects(self) -> dict[str, str]:
-        """Returns the data of each deleted project by its link in `seen/`. An unplugged disk doesn't count."""
-        deleted = {}
-        for link, project in last_seen(self._projects_dir):
-            parent = os.path.dirname(project)
-            with logging_failure("looking for a deleted project", expected=UNREADABLE):
-                # If the parent is gone too, listing it raises, and the project is kept.
-                if not os.path.lexists(project) and (os.listdir(parent) or not parent.startswith(_MOUNT_FOLDERS)):
-                    deleted[link] = f"{self._projects_dir}/{project_key(project)}"
-        return deleted
-
-    def _remove_deleted_projects(self, unused_since: float) -> int:
-        """Returns the number of projects whose data it removed."""
-        count = 0
-        for link, data in self._deleted_projects().items():
-            if _last_use(data) < unused_since and not self._is_busy(data):
-                if os.path.isdir(data):
-                    count += 1
-                _remove([data, link])
-        return count
+    def _missing_projects(self) -> dict[str, str]:
+        """Returns the data of each project that isn't where it was. It may be renamed, or on an unplugged disk."""
+        folders = {path: f"{self._projects_dir}/{project_key(path)}" for _, path in last_seen(self._projects_dir)}
+        return {path: data for path, data in folders.items() if not os.path.lexists(path) and os.path.isdir(data)}
 
 
 def _matching(folder: str, patterns: Iterable[str]) -> list[str]:
@@ -214,6 +240,16 @@ def _matching(folder: str, patterns: Iterable[str]) -> list[str]:
 def _last_use(data: str) -> float:
     """Returns when a project was last used. Pruning its runs counts too, which only keeps its data longer."""
     return max(map(os.path.getmtime, _matching(data, _CHANGED_BY_USE)), default=0)
+
+
+def _remove_while_in_use(top: str) -> None:
+    """A running job may still be planting links there, so it is reached only by descriptor."""
+    for ending, state in tree_of(top):
+        if stat.S_ISDIR(state.mode) and state.mode & 0o700 != 0o700:
+            with SafePath(top + ending) as folder:
+                folder.chmod(0o700)
+    with suppress(FileNotFoundError):
+        (shutil.rmtree if stat.S_ISDIR(os.lstat(top).st_mode) else os.unlink)(top)
 
 
 def _remove(paths: list[str]) -> None:

@@ -1,22 +1,21 @@
 """Works out who is calling, in which workspace of which project, and in which directory. Call this from a thread."""
 
-import ctypes
 import hashlib
 import os
 import pwd
 import re
-import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal
 
 from msgspec import Struct
 
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.settings import editor_pid
+from ctxboxd.editors.restrictions import Restriction
 from ctxboxd.git.repository import GitLayout, find_checkout, read_layout
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
-from ctxboxd.support.files import is_within, real_path
+from ctxboxd.support.files import is_within, read_text_or_empty, real_path
+from ctxboxd.support.kernel import birth_time
 
 
 class Caller(Struct, kw_only=True):
@@ -30,11 +29,18 @@ class Caller(Struct, kw_only=True):
     parent: int = 0
     # Whether replies should suggest calls of tools, or commands to type.
     reader: Literal["tool", "command"] = "tool"
+    # For an MCP call, a folder in the checkout of the agent that made it.
+    checkout: str = ""
+    # For an MCP call, the editor's id of the conversation, if its hooks have told that.
+    conversation: str = ""
+    # For an MCP call, what its editor's own rules forbid, or why they refuse it outright.
+    restrictions: tuple[Restriction, ...] = ()
+    refusal: str = ""
 
     def __post_init__(self) -> None:
         if not self.cwd.startswith("/") or "\0" in self.cwd:
             raise ValueError("`cwd` must be an absolute path")
-        if "\0" in "".join([*self.env, *self.env.values(), *self.roots]):
+        if "\0" in "".join([*self.env, *self.env.values(), *self.roots, self.checkout]):
             raise ValueError("`env` and `roots` can't hold a NUL character")
 
     @property
@@ -55,9 +61,6 @@ class Caller(Struct, kw_only=True):
         return next(filter(None, map(self.env.get, variables)), None)
 
 
-_MAX_EDITORS = 200
-
-
 class Workspace(Struct, frozen=True):
     """The folder that a call works in: one checkout of a project."""
 
@@ -67,6 +70,8 @@ class Workspace(Struct, frozen=True):
     git: GitLayout | None
     # False if the workspace is HOME or a folder above it.
     writable: bool
+    # The subfolder in which an editor was opened, if that editor's shell has the whole checkout.
+    editors_folder: str = ""
 
     @property
     def writable_folders(self) -> list[str]:
@@ -90,7 +95,7 @@ def project_key(project: str) -> str:
     return f"{name}-{hashlib.sha256(os.fsencode(project)).hexdigest()[:16]}".lstrip("-")
 
 
-def _workspace_at(folder: str, home: str) -> Workspace:
+def workspace_at(folder: str, home: str) -> Workspace:
     root = real_path(folder)
     if not os.path.isdir(root):
         raise Refusal(f"The project folder {folder} doesn't exist. Open the project again, or change directory.")
@@ -107,21 +112,45 @@ def _workspace_at(folder: str, home: str) -> Workspace:
 def find_workspace(caller: Caller) -> Workspace:
     """Returns the first of: the folder that the editor names, the caller's git checkout, the caller's directory."""
     if named := caller.named_project or next(iter(caller.roots), None):
-        return _workspace_at(os.path.join(caller.cwd, named), caller.home)
+        return workspace_at(os.path.join(caller.cwd, named), caller.home)
     checkout = find_checkout(real_path(caller.cwd))
     if checkout and not is_within(real_path(caller.home), checkout):
-        return _workspace_at(checkout, caller.home)
-    return _workspace_at(caller.cwd, caller.home)
+        return workspace_at(checkout, caller.home)
+    return workspace_at(caller.cwd, caller.home)
+
+
+def _worktree_above(path: str, own: GitLayout | None) -> tuple[str, GitLayout] | None:
+    """Returns the nearest checkout of the same repository at or above `path`, looking past any submodule."""
+    while own and (checkout := find_checkout(path)):
+        if (layout := read_layout(checkout)) and layout.common_dir == own.common_dir:
+            return checkout, layout
+        if checkout == "/":
+            break
+        path = os.path.dirname(checkout)
+    return None
 
 
 def worktree_containing(path: str, workspace: Workspace, home: str) -> Workspace:
     """Returns the other worktree of the same repository that `path` is in, or else `workspace`."""
-    checkout = find_checkout(real_path(path))
-    layout = read_layout(checkout) if checkout else None
-    own = workspace.git
-    if checkout and layout and own and layout != own and layout.common_dir == own.common_dir:
-        return _workspace_at(checkout, home)
-    return workspace
+    found = _worktree_above(real_path(path), workspace.git)
+    return workspace_at(found[0], home) if found and found[1] != workspace.git else workspace
+
+
+def reaches(workspace: Workspace, folder: str) -> bool:
+    """Returns whether a folder is in the workspace, above it, or in one of its repository's checkouts."""
+    is_nested = is_within(folder, workspace.root) or is_within(workspace.root, folder)
+    return is_nested or _worktree_above(folder, workspace.git) is not None
+
+
+def call_folder(caller: Caller, cwd: str | None) -> str | None:
+    """Returns the folder that decides a call's workspace: its `cwd`, taken from the checkout that the caller is in."""
+    own = caller.cwd if caller.reader == "command" and caller.named_project else caller.checkout
+    if not own:
+        return cwd
+    workspace = worktree_containing(own, find_workspace(caller), caller.home)
+    if cwd and "\0" not in cwd:
+        workspace = worktree_containing(os.path.join(workspace.root, cwd), workspace, caller.home)
+    return workspace.root
 
 
 class WorkingDirectory(Struct, frozen=True):
@@ -157,35 +186,6 @@ def resolve_below(base: str, relative: str, create: bool = False) -> str:
     return path
 
 
-class EditorWorktrees:
-    """Remembers which worktree each editor's hooks last reported, so that its MCP calls follow it there."""
-
-    def __init__(self) -> None:
-        # The worktree's root, by the project and the editor's pid.
-        self._roots: dict[tuple[str, int], str] = {}
-
-    def _knows(self, project: str) -> bool:
-        return any(known == project for known, _ in self._roots)
-
-    def report(self, parent: int, workspace: Workspace) -> None:
-        """Records the workspace that a hook ran in. `parent` is the pid of the hook's parent."""
-        if workspace.root != workspace.project or self._knows(workspace.project):
-            reported = self._roots | {(workspace.project, editor_pid(parent)): workspace.root}
-            self._roots = dict(list(reported.items())[-_MAX_EDITORS:])
-
-    def root_for(self, parent: int, project: str) -> str | None:
-        """Returns the worktree that was last reported by the editor behind the process `parent`."""
-        if not parent or not self._knows(project):
-            return None
-        return self._roots.get((project, editor_pid(parent)))
-
-
-_AT_FDCWD, _STATX_BTIME = -100, 0x800
-# The size of `struct statx`, and the offset of its stx_btime.
-_STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
-_statx = getattr(ctypes.CDLL(None), "statx", None)
-
-
 def _identity(folder: str) -> str | None:
     """Returns a name for a folder that survives a rename, or None if the disk keeps no birth times.
 
@@ -194,14 +194,8 @@ def _identity(folder: str) -> str | None:
     status = os.stat(folder)
     if born := getattr(status, "st_birthtime", None):
         return f"{status.st_ino}-{born}"
-    buffer = ctypes.create_string_buffer(_STATX_BYTES)
-    if not _statx or _statx(_AT_FDCWD, os.fsencode(folder), 0, _STATX_BTIME, buffer):
-        return None
-    [stx_mask] = struct.unpack_from("=I", buffer)
-    seconds, nanoseconds = struct.unpack_from("=qI", buffer, _STX_BTIME_OFFSET)
-    if not stx_mask & _STATX_BTIME or not seconds:
-        return None
-    return f"{status.st_ino}-{seconds}.{nanoseconds}"
+    birth = birth_time(folder)
+    return f"{status.st_ino}-{birth[0]}.{birth[1]}" if birth else None
 
 
 def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
@@ -210,22 +204,36 @@ def last_seen(projects_dir: str) -> Iterator[tuple[str, str]]:
         yield from [(link.path, os.readlink(link.path)) for link in links if link.is_symlink()]
 
 
-def follow_rename(project: str, projects_dir: str) -> None:
-    """Records where a project is. If it was last seen elsewhere, its data folder is renamed to match."""
+def former_paths(data: str) -> list[str]:
+    """Returns where the project with that data folder was before each of its renames."""
+    return read_text_or_empty(f"{data}/former-paths").split("\0")[:-1]
+
+
+def follow_rename(project: str, projects_dir: str, is_busy: Callable[[str], bool]) -> str:
+    """Records where a project is, and returns its data folder. If it was last seen elsewhere, that is renamed to match.
+
+    A folder for which `is_busy` holds keeps its name for now, since running jobs know it by that.
+    """
+    data = f"{projects_dir}/{project_key(project)}"
     with logging_failure(f"recording where {project} is", expected=UNREADABLE):
         if (identity := _identity(project)) is None:
-            return
+            return data
         link = f"{os.path.dirname(projects_dir)}/seen/{identity}"
         old_path = os.readlink(link) if os.path.islink(link) else None
         if old_path == project:
-            return
+            return data
         if old_path:
-            data = f"{projects_dir}/{project_key(project)}"
+            old_data = f"{projects_dir}/{project_key(old_path)}"
             # If another folder has taken the old path, it may have used the data since, and keeps it.
-            if not os.path.lexists(old_path) and not os.path.lexists(data):
-                with suppress(FileNotFoundError):
-                    os.rename(f"{projects_dir}/{project_key(old_path)}", data)
+            if not os.path.lexists(old_path) and not os.path.lexists(data) and os.path.isdir(old_data):
+                if old_path not in former_paths(old_data):
+                    with open(f"{old_data}/former-paths", "ab") as file:
+                        file.write(os.fsencode(old_path) + b"\0")
+                if is_busy(old_data):
+                    return old_data
+                os.rename(old_data, data)
             os.unlink(link)
         with suppress(FileExistsError):
             os.mkdir(os.path.dirname(link), 0o700)
         os.symlink(project, link)
+    return data

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from harness import Wire
 
-PACKAGES = ("context-mode@1.0.169", "@anthropic-ai/sandbox-runtime@0.0.84")
+CONTEXT_MODE, SRT = "context-mode@1.0.169", "@anthropic-ai/sandbox-runtime@0.0.84"
 
 
-def install(box):
+def install(box, *packages):
     """Their node_modules. CTXBOX_PEERS names a folder to keep it in between runs."""
     version = subprocess.run(["node", "-p", "process.versions.node"], capture_output=True, text=True).stdout
-    if [int(part) for part in version.split(".")[:2]] < [22, 5]:
+    packages = packages or (CONTEXT_MODE, SRT)
+    if CONTEXT_MODE in packages and [int(part) for part in version.split(".")[:2]] < [22, 5]:
         sys.exit("context-mode needs Node 22.5 or later, first on PATH")
     folder = Path(os.environ.get("CTXBOX_PEERS", box.root / "peers"))
-    if not (folder / "node_modules/context-mode").exists():
-        subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *PACKAGES], check=True)
+    if not all((folder / "node_modules" / package.rpartition("@")[0]).exists() for package in packages):
+        subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, *packages], check=True)
     return folder / "node_modules"
 
 

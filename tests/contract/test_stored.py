@@ -5,14 +5,14 @@ import json
 import os
 import shutil
 import sys
-from base64 import b64decode, b64encode
+import time
 
 import pytest
 
 from contract.sample_store import ROOT, SAMPLES, replace_paths
 from ctxboxd.index import store
 from ctxboxd.runs import record
-from harness import http_server, unavailable
+from harness import http_server
 
 
 def test_the_current_index_format_has_a_sample():
@@ -96,21 +96,39 @@ def test_a_runs_changes(box):
     assert box.sh("cat edited folder/removed; readlink link; ls added || true") == "old\ngone\nedited\n"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only bubblewrap has the overlay")
+def test_a_history(make_box):
+    """The sample has a recorded run, two of an editor's own steps, and an undo of the last."""
+    box = make_box()
+    box.configure({"limits.runDays": 36_500})
+    data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
+    shutil.copytree(SAMPLES / "changes-2/data", data)
+    shutil.copytree(SAMPLES / "changes-2/project", box.project, dirs_exist_ok=True)
+    replace_paths(data, {ROOT: str(box.root)})
+    box.sh("chmod 644 edited added")
+    assert "rm notes" in box.cli("log").stdout and "+one" in box.cli("diff", "run:1").stdout
+    assert box.cli("redo").returncode == 0 and box.sh("cat edited") == "one\n2\nthree\n"
+    assert box.cli("undo", "--turn").returncode == 0
+    assert box.sh("cat edited folder/removed notes; ls added || true") == "1\n2\n3\ngone\nmine\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only bubblewrap has a private HOME")
 def test_tools_state_and_an_ended_session(make_box):
     box = make_box("bubblewrap")
-    if "--overlay" not in box.sh("bwrap --help"):
-        unavailable("bubblewrap 0.11")
     data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
     shutil.copytree(SAMPLES / "state-1", data)
     replace_paths(data, {f"{ROOT}/project": str(box.project)})
     os.renames(f"{data}/tool-state/files{ROOT}", f"{data}/tool-state/files{box.root}")
-    # State is dropped when the folder that it covers has been replaced, so the sample needs this machine's inodes.
-    seen = data / "tool-state/seen.json"
-    moved = []
-    for encoded, (_, changed, _) in json.loads(seen.read_text()):
-        path = b64decode(encoded).replace(ROOT.encode(), bytes(box.root))
-        moved.append((b64encode(path).decode(), (os.stat(path).st_ino, changed, 0)))
-    seen.write_text(json.dumps(moved))
-    assert box.ok("shell", "cat ~/.tool/file") == "private"
+    # What lies in a folder of the user's that jobs see is mounted there, unless the user has a newer one.
+    box.stub("theirs", "", folder=".local/bin")
+    for name in (".local/bin/added", ".local/bin/outdated", ".config/app/saved", ".gradle/notes"):
+        box.write(f"{data}/tool-state/files{box.home}/{name}", " saved")
+    for name in (".local/bin/outdated", ".gradle/jdks/one"):
+        time.sleep(0.01)
+        box.write(box.home / name, " newer")
+    reading = "cd; cat .tool/file .local/bin/added .config/app/saved .gradle/notes .local/bin/outdated; theirs"
+    for _ in range(2):
+        assert box.ok("shell", reading).split() == ["private", "saved", "saved", "saved", "newer"]
+        box.cli("daemon", "stop")
+    box.ok("shell", "echo >>~/.tool/file")
+    assert "saved" in box.cli("read", "~/.local/bin/added").stdout
     assert "the daemon stopped" in box.run("python", "1", "--session", "data").stderr

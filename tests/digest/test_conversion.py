@@ -95,7 +95,7 @@ def test_the_command_line_suggests_commands_and_tools_suggest_tools(box):
     box.cli("index", "notes.md")
     replies = [
         box.ok("shell", "seq 9000"),
-        box.ok("shell", "echo a; seq 3 >&2"),
+        box.ok("shell", "echo a; seq 900 >&2"),
         box.ok("shell", "true", "--background"),
         box.cli("batch", "seq 9000", "--query", "7").stdout,
         box.cli("read", "run:1").stdout,

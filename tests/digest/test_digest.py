@@ -49,7 +49,15 @@ def test_any_batch_is_within_budget(printed, queries, budget):
 def test_a_short_success_is_stdout_alone():
     assert reply("a\n\x1b[1mb\x1b[0m\n10%\r100%\n", succeeded=True) == "a\nb\n100%\n"
     assert reply("a\n", stderr=b"careful\n", succeeded=True) == "a\nstderr: careful"
-    assert reply("a\n", stderr=b"one\nerror: two\nthree\n", succeeded=True).count("\n") == 1
+
+
+def test_a_success_shows_a_short_stderr_whole_and_the_point_of_a_long_one():
+    result = "\n----\nRan 0 tests in 0.000s\n\nOK\n"
+    assert reply("", stderr=result, succeeded=True) == f"stderr:\n{result}"
+    assert reply("> test\n", stderr=result, succeeded=True) == f"> test\nstderr:\n{result}"
+    long = lines("PASS ./part{n}.test.js", 900) + "Tests: 41 skipped, 900 passed\nRan all test suites.\n"
+    assert 'such as "Tests: 41 skipped, 900 passed"' in reply("> test\n", stderr=long, succeeded=True)
+    assert "41 skipped" in reply("", stderr=long, succeeded=True)
 
 
 @pytest.mark.parametrize("count", [1000, 60_000])
@@ -99,7 +107,7 @@ def test_labels_outrank_mentions():
 def test_a_huge_json_value_gives_its_shape_and_standouts(indent):
     rows = [{"id": 10**20 + n, "name": f"item-{n}", "state": "stuck" if n == 2500 else "done"} for n in range(5000)]
     text = reply(json.dumps({"rows": rows}, indent=indent), intent="item-77 price", succeeded=True)
-    assert "[5,000 × {id: number, name: string" in text
+    assert "JSON: 5,000 records" in text and "state: done ×4,999, stuck ×1" in text
     assert f'$.rows[2500] = {{"id":{10**20 + 2500}' in text and '"item-77"' in text
 
 

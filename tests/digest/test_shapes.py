@@ -42,12 +42,12 @@ SAMPLES = {
     ),
     "Listing": lambda count: "".join(lines(f"./src/area{n % 9}/part{n}/file{{n}}.py", 8) for n in range(count)),
     "TextTable": lambda count: "id,city,price\n" + lines("{n},Oslo,{n}.5", count * 12),
-    "SourceOrProse": lambda count: source(count * 2),
+    "Text": lambda count: source(count * 2),
 }
 
 
 def shape_of(text):
-    return type(recognise(stream_of("stdout", text.encode()), explains_failure=False)).__name__
+    return type(recognise(stream_of("stdout", text.encode()))).__name__
 
 
 def ok(stdout, intent="", **options):
@@ -147,7 +147,21 @@ def test_matches_name_every_file_and_show_hits_from_each():
     assert "320 matching lines in 51 files" in text and "src/zed.py (20)\n  01: settle()" in text
     assert all(f"src/part{n}.py (6)\n  01: total = settle(part{n})" in text for n in range(50))
     crowded = ok(SAMPLES["Matches"](400))
-    assert all(f"part{n}.py (6)" in crowded for n in range(400))
+    named = len(re.findall(r"part\d+.py \(6\)", crowded))
+    assert named > 200 and f" and {400 - named} more\n" in crowded
+
+
+def test_hits_are_ranked_by_rarity_and_role_and_spread_over_places():
+    text = ok(
+        lines("tests/test_cart.py:{n}1:    assert total(cart) == expected_for(cart)", 300)
+        + "".join(f"src/cart.py:{n}:    # The total of the lines in the cart, number {n}\n" for n in range(1, 300))
+        + "src/cart.py:700:def total(cart):\n"
+        + lines("src/shop.py:{n}1:    amount = total(basket_of(customer))", 300)
+        + "src/shop.py:9000:    rounded = settle_up(amount)\n",
+        script="rg -n 'total|settle_up'",
+    )
+    assert "  700: def total(cart):" in text and "  9000: rounded = settle_up(amount)" in text
+    assert text.index("src/shop.py (301)") < text.index("tests/test_cart.py (300)") and "  2801: amount" in text
 
 
 @pytest.mark.parametrize(
@@ -234,6 +248,8 @@ def test_hits_are_told_from_context_whatever_their_files_are_called():
     assert "300 matching lines in 5 files\n" in text
     text = ok(lines("a.py-{n}0-see b.py:12:here\na.py:{n}1:needle\n--", 300))
     assert "300 matching lines in 1 file; the lines around" in text
+    text = ok(lines("src/some/long/folder/a.py-{n}0-    above()\nsrc/some/long/folder/a.py:{n}1:    needle()\n--", 150))
+    assert "  70- above()\n  71: needle()\n" in text
     counts = ok(lines("src/some/folder/part{n}.py:0", 500) + "src/hot.py:7\n")
     assert "matching" not in counts and "largest: src/hot.py 7\n" in counts
 

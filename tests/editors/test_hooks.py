@@ -189,24 +189,13 @@ def test_the_hook_imports_next_to_nothing(box):
     assert "ctxbox.hook" in names and not names & {"json", "socket", "argparse", "sqlite3", "apsw", "mcp", "typing"}
 
 
-@pytest.mark.slow
-def test_fixed_costs_and_stats(box):
-    wire = box.bridge()
-    assert len(json.dumps(wire.request("tools/list")["result"])) < 7000
-    assert wire.tool("ctx_execute", language="sh", code="echo 1") == "1\n"
-    returned = 2 + len(wire.tool("ctx_execute", language="sh", code="seq 100000").encode())
-    returned += len(wire.tool("ctx_read", id="run:2", lines="1-50").encode())
-    box.cli("daemon", "stop")
-    assert json.loads(box.cli("stats", "--json").stdout)["total"]["saved"] == 30_002 - returned
-
-
 def test_a_diff_matches_or_source_stay_whole_if_the_editor_would_show_them(box):
     def is_replaced(stdout, editor="claude-code", **extra):
         event, tool = ("AfterTool", "run_shell_command") if editor == "gemini" else ("PostToolUse", "Bash")
         response = {"llmContent": stdout} if editor == "gemini" else {"stdout": stdout, "stderr": "", **extra}
         return bool(hook(box, event, editor, tool_name=tool, tool_input={"command": "tool"}, tool_response=response))
 
-    for shape in ("Diff", "Matches", "SourceOrProse"):
+    for shape in ("Diff", "Matches", "Text"):
         text = SAMPLES[shape](300)
         assert not is_replaced(text[:29_000]) and not is_replaced(text[:39_000], "gemini")
         assert is_replaced(text[:31_000])

@@ -1,5 +1,6 @@
 import json
 import plistlib
+import re
 import socket
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ from ctxbox.paths import Paths
 from ctxboxd.cli.service import launch_agent
 from ctxboxd.editors import jsonc
 from ctxboxd.editors.all_editors import EDITORS
-from ctxboxd.editors.installer import registrations_for
+from ctxboxd.editors.installer import apply_edits, plan_edits, registrations_for
+from ctxboxd.editors.settings import parse_settings
 from harness import CTXBOX, wait_until
 
 THEIRS = '\ufeff// mine\r\n{\r\n\t"theme": "dark", /* why */\r\n\t"mcpServers": {},\r\n\t"hooks": {"PreToolUse": [{"command": "a"}]}, // end\r\n}\r\n'
@@ -155,3 +157,25 @@ def test_adding_then_removing_gives_the_same_text(members, indent):
     assert jsonc.get(added, []) == members | {"ours": {"a": [1]}} and jsonc.remove(added, ["ours"]) == text
     for key in members:
         assert key not in jsonc.get(jsonc.remove(added, [key]), [])
+
+
+@pytest.mark.parametrize("editor", EDITORS)
+@pytest.mark.parametrize("installing", [False, True])
+def test_comments_that_were_written_after_installing_stay(tmp_path, editor, installing):
+    def apply(items, installing):
+        apply_edits(plan_edits(items, str(tmp_path), installing), str(tmp_path), installing)
+
+    items = registrations_for(editor, None, {}, str(tmp_path), ("", "/project"))
+    apply(items, installing=True)
+    comments = {}
+    for file in (Path(item.file) for item in items if item.script is None):
+        mark = "#" if file.suffix == ".toml" else "//"
+        lines = file.read_text().splitlines()
+        file.write_text("".join(f'{line} {mark} <{at}a>\n{mark} "<{at}b>": {{}},\n' for at, line in enumerate(lines)))
+        comments[file] = re.findall(r"<\d+[ab]>", file.read_text())
+    apply(
+        registrations_for(editor, None, {"CTXBOX_HOME": "/moved"}, str(tmp_path)) if installing else items, installing
+    )
+    for file, written in comments.items():
+        assert sorted(re.findall(r"<\d+[ab]>", file.read_text())) == sorted(written)
+        assert ("ctxbox" in str(parse_settings(file.name, file.read_text()))) == installing

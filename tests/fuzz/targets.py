@@ -35,7 +35,8 @@ from ctxboxd.languages.javascript_calls import rewrite_for_session
 from ctxboxd.languages.language import Script
 from ctxboxd.languages.runtime import Runtime
 from ctxboxd.network.addresses import allowed_hosts
-from ctxboxd.network.proxy import PIECE_BYTES, Denied, checked_addresses, feed, target_of
+from ctxboxd.network.http_peer import PIECE_BYTES, Denied, feed
+from ctxboxd.network.proxy import checked_addresses, target_of
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
 from ctxboxd.project import parse_directory
@@ -43,7 +44,7 @@ from ctxboxd.protected.contents import commands_in, restrictions_in
 from ctxboxd.rpc import server
 from ctxboxd.rpc.framing import ErrorResponse, Framer, parse
 from ctxboxd.rpc.mcp import root_paths
-from ctxboxd.runs.workspace_files import picture_reply
+from ctxboxd.runs.pictures import picture_reply
 from ctxboxd.sandbox.planner import tmp_entries
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable

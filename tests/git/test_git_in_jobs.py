@@ -137,7 +137,7 @@ def test_refs_head_and_index_go_together_or_not_at_all(box, script, since, is_un
     run(box, script)
     box.sh(since)
     after, forced = box.sh(listing), ["--force"] * ("gc" in since)
-    assert undo(box, *forced)["failed"] != is_undone
+    assert undo(box, "run:1", *forced)["failed"] != is_undone
     assert box.sh(f"git fsck >/dev/null; {listing}") == (before if is_undone else after)
 
 
@@ -235,7 +235,7 @@ def test_a_worktree_inside_its_bare_repository(each_backend):
 @pytest.mark.parametrize("script", ["git sparse-checkout set d", "git update-index --assume-unchanged e/y"])
 def test_the_marks_in_the_index_are_undone(box, script):
     project(box, d__x="x", e__y="y")
-    assert not run(box, script)["failed"] and not undo(box)["failed"]
+    assert not run(box, script)["failed"] and not undo(box, "run:1")["failed"]
     assert box.sh("git ls-files -v; echo z > e/y; git status -s") == "H .gitignore\nH d/x\nH e/y\n M e/y\n"
 
 
@@ -258,3 +258,36 @@ def test_a_branch_that_is_checked_out_elsewhere_stays(box):
     box.sh(f"git worktree add -q {box.home}/w f")
     assert "checked out in another worktree" in undo(box)["text"]
     assert box.sh(f"git -C {box.home}/w status -sb") == "## f\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "sparse-checkout set d",
+        "update-index --split-index",
+        "config core.splitIndex true; git update-index --index-version 4",
+    ],
+)
+def test_a_commit_beside_a_hidden_file_works_with_any_index(each_backend, layout):
+    box = each_backend
+    project(box, a="1\n", d__x="x", e__y="y", secret="tamarind")
+    box.sh(f"git {layout}; echo 1 > d/x; git add d; echo changed >> secret; git update-index --assume-unchanged d/x")
+    marks = box.sh("git ls-files -v")
+    box.configure({"policy.deny": ["Read(./secret)"]})
+    result = run(box, "set -e; echo 2 > a; git commit -qam two; echo 3 > a; git add -A; git commit -qm three")
+    assert not result["failed"], result["text"]
+    assert box.sh("git fsck --no-dangling; git diff --name-only HEAD~2 HEAD; git status -s") == "a\nd/x\n M secret\n"
+    assert box.sh("git ls-files -v") == marks
+
+
+@pytest.mark.slow
+def test_a_submodule_can_be_moved_anywhere_but_onto_settings(each_backend):
+    box = each_backend
+    repository(box)
+    moves = (
+        "git mv libs/one one; mkdir -p .vendor/a; git mv one .vendor/a/one; git mv .vendor other; git commit -qm moved"
+    )
+    assert not (result := run(box, f"set -e; {moves}"))["failed"], result["text"]
+    assert box.sh("git status -s; git -C other/a/one ls-files") == "l\n"
+    assert "held back" in run(box, "git -C other/a/one config core.worktree ../../../../.claude")["text"]

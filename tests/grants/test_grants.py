@@ -38,7 +38,9 @@ def test_gh_authenticates_only_with_its_grant(box):
         box.configure({"grants": ["gh"]})
         assert box.ok("shell", script) == "me"
         assert server.requests[-1].headers["Authorization"] == f"token {token}"
-    assert box.ok("shell", f'echo "$GH_ENTERPRISE_TOKEN"; cat ~/.config/gh/hosts.yml # {token}').count("[masked]") == 2
+    assert (
+        box.ok("shell", f'echo "$GH_ENTERPRISE_TOKEN"; cat $GH_CONFIG_DIR/hosts.yml # {token}').count("[masked]") == 2
+    )
     assert token not in kept_text(box)
 
 

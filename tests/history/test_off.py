@@ -16,7 +16,7 @@ def off(confined):
 def test_nothing_is_reported_kept_or_undone(off):
     result = run(off, "echo new > a; rm readme.txt; mkdir made")
     assert not result["failed"] and result["changes"] == [] and "changed" not in result["text"]
-    assert not [*off.data.glob("projects/*/runs/*/changes"), *off.data.glob("projects/*/copies")]
+    assert not [*off.data.glob("projects/*/runs/*/changes"), *off.data.glob("projects/*/history/content/*")]
     assert "nothing to undo" in off.cli("undo").stderr and (off.project / "a").read_text() == "new\n"
 
 

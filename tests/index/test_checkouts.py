@@ -152,7 +152,9 @@ def test_purged_text_and_its_words_leave_the_disk(box, arguments):
         box.write("code/a.py", f"def {version}_fn():\n    return '{version} quokkaing'\n" * 200)
         box.call("ctx_index", {"path": "code"})
     assert box.cli("purge", *arguments).returncode == 0
-    stored = b"".join(path.read_bytes() for path in box.data.rglob("*") if path.is_file())
+    # The disk space that is held in reserve is random bytes, in which any three letters can turn up.
+    files = [path for path in box.data.rglob("*") if path.is_file() and not path.name.startswith("reserve-for-")]
+    stored = b"".join(path.read_bytes() for path in files)
     assert not [word for word in (b"xylophon", b"zeppelin", b"quokkai", b"kai") if word in stored]
     assert box.found("tamarnid") == box.found("amarin") == (["notes"] if arguments == ["code"] else [])
 

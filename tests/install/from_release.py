@@ -17,6 +17,7 @@ from install.matrix import FAILING_SCRIPT, assert_hook_denies, build, new_user
 
 EDITORS = ("claude-code", "gemini", "codex", "opencode", "cursor", "vscode")
 CTXBOX = "~/venv/bin/ctxbox"
+BREAKS_IN_THE_CHANGELOG = {"config properties sandbox properties hideHome default: False became True"}
 
 
 def install(box, commit):
@@ -71,6 +72,11 @@ def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
         assert (box.project / "draft.txt").read_text() == "before"
     assert_hook_denies(box, ".claude/settings.json")
     assert_hook_denies(box, ".codex/hooks.json")
+    assert "would carry less" in box.sh(f"{CTXBOX} doctor || true")
+    for editor in ("claude-code", "codex"):
+        box.sh(f"{CTXBOX} install {editor}")
+    entries = (box.home / ".claude.json").read_text() + (box.home / ".codex/config.toml").read_text()
+    assert entries.count("--editor") == 2 and "alwaysLoad" not in entries and "omit_tools_from" not in entries
     for editor in EDITORS:
         box.sh(f"{CTXBOX} uninstall {editor}")
     assert editors_files(box) == []
@@ -83,7 +89,7 @@ def main(release):
             clone = box.home / "built/clone"
             last = box.sh("git rev-parse HEAD", cwd=clone).strip()
             promised = json.loads(box.sh(f"git show {release}:tests/contract/contract.json", cwd=clone))
-            assert list(breaks(promised, recorded())) == []
+            assert set(breaks(promised, recorded())) <= BREAKS_IN_THE_CHANGELOG
             box.sh("python3 -m venv venv", cwd=box.home)
             install(box, release)
             use_the_release(box)

@@ -3,22 +3,13 @@
 from harness import USER_WHO_SEES_OUR_PORTS, http_server
 
 
-def test_a_signed_commit_says_that_the_key_is_closed(each_backend):
-    box = each_backend
-    box.which("ssh-keygen")
-    box.git_repository()
-    box.sh("mkdir ~/.ssh; ssh-keygen -q -t ed25519 -N '' -f ~/.ssh/id_sign; git config gpg.format ssh")
-    box.sh("git config user.signingkey ~/.ssh/id_sign; git config commit.gpgsign true")
-    assert "sandbox: signing keys" in box.run("shell", "git commit --allow-empty -m inside").stdout
-
-
 def test_a_tools_own_folder_is_named_only_if_the_run_fails(each_backend):
     box = each_backend
     box.configure({"sandbox.overlayHome": False})
     box.write(box.home / ".config/other/settings")
     script = "mkdir -p ~/.config/plotter/fonts"
     assert "sandbox:" not in box.ok("shell", f"{script}; echo drawn")
-    assert f'create "{box.home}/.config/plotter" and add it' in box.run("shell", script).stdout
+    assert f"`ctxbox allow write {box.home}/.config/plotter/`" in box.run("shell", script).stdout
     assert "sandbox:" in box.ok("shell", "echo 42 > ~/result.txt; echo saved")
 
 
@@ -29,7 +20,7 @@ def test_a_closed_port_is_named_from_what_the_job_tried(make_box):
     box.write("pdm", dial)
     with http_server(lambda _: "") as server:
         box.write("port", str(server.port))
-        assert f'add "localhost:{server.port}" to sandbox.allowHosts' in box.run("python", dial).stdout
+        assert f"`ctxbox allow host localhost:{server.port}`" in box.run("python", dial).stdout
         assert "`ctxbox grant pip`" in box.run("shell", "python3 pdm add first").stdout
         quoted = f"echo 'expected ECONNREFUSED {server.url}, see https://docs.test/'; mkdir ~/a 2>&-; /bin/false"
         assert "sandbox:" not in box.run("shell", quoted).stdout

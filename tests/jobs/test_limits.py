@@ -120,5 +120,7 @@ def test_default_limits_to_the_byte(trial, excesses):
 
 def test_every_limit_has_a_trial():
     untried = set(Limits.__struct_fields__) - {trial.__name__ for trial in limits.TRIALS}
-    # queued_jobs fills the running slots first, and the tests of standbys, undo, sessions and housekeeping have the others.
-    assert untried == {"running_jobs", "standbys", "undo_bytes", "session_idle", "cache_days", "cache_bytes"}
+    # queued_jobs fills the running slots first, and the tests of standbys, undo, sessions, asking and housekeeping have the others.
+    assert untried == set(
+        "running_jobs standbys undo_bytes session_idle question_timeout cache_days cache_bytes tmp_bytes".split()
+    )

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ctxboxd.sandbox.state.tool_folders import go_downloads, npm_downloads
+from ctxboxd.sandbox.home.downloads import go_downloads, npm_downloads
 from harness import http_server
 
 
@@ -87,7 +87,7 @@ def test_a_lock_file_names_nothing_outside_the_cache(text):
     with tempfile.NamedTemporaryFile("w", errors="replace") as lock:
         lock.write(f"{text}\nexample.test/Dep v1.0.0/go.mod h1:a\n sha512-{'A' * 86}==")
         lock.flush()
-        names = [*go_downloads(lock.name, ""), *npm_downloads(lock.name, "")]
+        names = [*go_downloads(lock.name, "", ""), *npm_downloads(lock.name, "", "")]
     assert {"mod/cache/download/example.test/!dep/@v/v1.0.0.mod", f"_cacache/content-v2/sha512/00/00/{'0' * 124}"} <= {
         *names
     }

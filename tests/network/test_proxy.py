@@ -29,15 +29,15 @@ def test_an_allowed_port_answers_and_its_neighbour_does_not(make_box):
         return f"{'a' * 40}\trefs/heads/main\n" if "info/refs" in request.path else "hello"
 
     with http_server(answer) as allowed, http_server(answer) as neighbour:
-        assert f'add "localhost:{allowed.port}" to sandbox.allowHosts' in request(box, "curl", allowed.url).stdout
+        assert f"`ctxbox allow host localhost:{allowed.port}`" in request(box, "curl", allowed.url).stdout
         box.configure({"sandbox.allowHosts": [f"localhost:{allowed.port}"]})
         for client in CLIENTS:
             assert request(box, client, f"http://localhost:{allowed.port}").stdout.strip() == "hello", client
             refused = request(box, client, neighbour.url)
-            assert refused.returncode and f'"localhost:{neighbour.port}" to sandbox.allowHosts' in refused.stdout
+            assert refused.returncode and f"allow host localhost:{neighbour.port}" in refused.stdout
         assert "refs/heads/main" in box.ok("shell", f"git ls-remote {allowed.url}/repo")
         assert box.run("shell", f"git ls-remote {neighbour.url}/repo").returncode
-        assert "sandbox.allowHosts" in box.ok("shell", f"curl -s --noproxy '' {neighbour.url}")
+        assert "is not allowed" in box.ok("shell", f"curl -s --noproxy '' {neighbour.url}")
         assert not neighbour.requests
 
 
@@ -48,7 +48,7 @@ def test_names_go_through_the_callers_own_proxy(box):
         box.configure({"sandbox.allowHosts": ["docs.test"]})
         for client in CLIENTS:
             assert request(box, client, "http://docs.test/a").stdout.strip() == "http://docs.test/a", client
-            assert 'add "other.test" to' in request(box, client, "http://other.test/").stdout
+            assert "`ctxbox allow host other.test`" in request(box, client, "http://other.test/").stdout
         assert (
             box.ok("shell", "curl -s -H 'Host: other.test' -d posted http://docs.test/") == "http://docs.test/ posted"
         )

@@ -90,6 +90,7 @@ def test_credentials_and_hidden_paths_outside_the_workspace(confined):
     box.write(box.home / "notes", "public")
     box.sh("cd; ln -s drive/k keys; ln -s nowhere dangling; ln -s project ../linked")
     box.configure({"policy.deny": ["Read(~/keys)", "Read(~/dangling)"], "sandbox.hide": ["~/drive"]})
+    box.configure({"sandbox.hideHome": False})
     env = {"CLAUDE_PROJECT_DIR": str(box.root / "linked")}
     assert box.ok("shell", "echo ok", env=env) == "ok"
     reply = box.run(
@@ -161,7 +162,7 @@ def test_landlock_keeps_a_deny_that_a_script_removes(landlocked):
 
 
 def test_a_failure_caused_by_the_sandbox_names_its_setting(each_backend):
-    assert f'"{each_backend.home}/a" and add it to sandbox.write' in each_backend.run("shell", "touch ~/a").stdout
+    assert f"`ctxbox allow write {each_backend.home}/a`" in each_backend.run("shell", "touch ~/a").stdout
     assert "sandbox:" not in each_backend.run("shell", "cat missing").stdout
 
 
@@ -198,7 +199,7 @@ def test_a_script_cannot_grant_even_with_a_terminal_of_its_own(make_box):
     box = make_box("bubblewrap")
     # The command is in a file, so that the rules don't see it and only the sandbox stands in its way.
     box.write("ask.py", f"import pty; pty.spawn([{CTXBOX!r}, 'grant', 'all'], stdin_read=lambda _: b'y\\n')")
-    reply = box.run("python", "import ask", "--timeout", "5000").stdout
+    reply = box.run("python", "import os; del os.environ['CTXBOX_IN_SANDBOX']; import ask", "--timeout", "5000").stdout
     assert "Grant all?" in reply, "the command never ran"
     assert not list(box.data.glob("approvals.json")) and not list(box.home.rglob("approvals.json"))
     assert box.ok("shell", "echo ${UNLISTED-unset}", env={"UNLISTED": "seen"}) == "unset"

@@ -33,7 +33,8 @@ mkfifo opencode.json
 mkdir x; echo '{SERVER}' > x/settings.json; mv x .gemini; rm -r x
 ln -s nested .github
 mkdir x; echo 'gitdir: ../elsewhere' > x/.git; rmdir x
-mkdir -p a/b; git init -q a/b; git -C a/b config core.pager x; mv a/b b; rm -rf a
+mkdir -p a/b; git init -q a/b; git -C a/b config core.pager x; rm -rf a
+mkdir -p a/b/g; printf '[core]\\npager = x' > a/b/g/config; mv a/b/g a/b/.git; rm -rf a
 echo '{{"permissions": {{"allow": ["Bash"]}}}}' > .claude/settings.local.json
 : > .claude/settings.json
 rm .claude/settings.json

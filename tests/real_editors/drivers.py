@@ -20,6 +20,10 @@ def _merged(old, new):
     return old + new if isinstance(old, list) and isinstance(new, list) else new
 
 
+def _patch(name, old, new):
+    return f"*** Begin Patch\n*** Update File: {name}\n@@\n-{old}\n+{new}\n*** End Patch"
+
+
 class Driver:
     """One editor in a box, talking to a scripted model."""
 
@@ -61,11 +65,20 @@ class Driver:
             return self.shell(command, **{self.folder_argument: str(folder)})
         return self.shell(f"cd {folder} && {command}")
 
+    def edit(self, name, old, new):
+        """Returns the calls that replace a line of a file with the editor's own tool."""
+        raise NotImplementedError
+
     def mcp(self, tool, server="ctxbox", **arguments):
         return Call(self.mcp_name.format(server, tool), arguments)
 
     def offers(self, request, tool):
+        """Returns whether the model has one of ctxbox's tools, or is told that the editor can load it."""
         return self.mcp(tool).name in request.tools
+
+    def loading(self, tool):
+        """Returns the calls by which the model gets a tool that its requests lack."""
+        return []
 
     def arguments(self, flags, resume):
         return ["-p", "go", *flags, *(self.resuming if resume else ())]
@@ -109,6 +122,16 @@ class ClaudeCode(Driver):
             "CLAUDE_CODE_TMPDIR": self.box.env["TMPDIR"],
             "DISABLE_AUTOUPDATER": "1",
         }
+
+    def edit(self, name, old, new):
+        file = {"file_path": str(self.box.project / name)}
+        return [Call("Read", file), Call("Edit", file | {"old_string": old, "new_string": new})]
+
+    def offers(self, request, tool):
+        return super().offers(request, tool) or self.mcp(tool).name in request.text.split()
+
+    def loading(self, tool):
+        return [Call("ToolSearch", {"query": f"select:{self.mcp(tool).name}"})]
 
     def add_server(self):
         self.merge(".claude.json", {"mcpServers": {"other": self.server | {"alwaysLoad": True}}})
@@ -159,6 +182,9 @@ projects."{self.box.project}".trust_level = "trusted"
         function = f"{namespace}__{name}" if namespace else name
         return Call("exec", f"text(await tools.{function}({json.dumps(arguments)}))")
 
+    def edit(self, name, old, new):
+        return [self.call("apply_patch", _patch(name, old, new))]
+
     def shell(self, command, **more):
         return self.call("exec_command", {"cmd": command, **more})
 
@@ -166,7 +192,10 @@ projects."{self.box.project}".trust_level = "trusted"
         return self.call(tool, arguments, f"mcp__{server}")
 
     def offers(self, request, tool):
-        return f"mcp__ctxbox__{tool}(" in json.dumps(request.body) or f"mcp__ctxbox.{tool}" in request.tools
+        return "\n- mcp__ctxbox\n" in request.text or f"mcp__ctxbox.{tool}" in request.tools
+
+    def loading(self, tool):
+        return [Call("exec", f"text(ALL_TOOLS.filter((tool) => tool.name.endsWith('{tool}')))")]
 
 
 class PlainCodex(Codex):
@@ -182,6 +211,13 @@ class PlainCodex(Codex):
 
     def call(self, name, arguments, namespace=""):
         return Call(name, arguments, namespace)
+
+    def loading(self, tool):
+        return []
+
+    def edit(self, name, old, new):
+        """This model has no tool for editing. Codex applies a patch that it finds in a command."""
+        return [self.shell(f"apply_patch <<'END'\n{_patch(name, old, new)}\nEND")]
 
 
 class Gemini(Driver):
@@ -204,6 +240,12 @@ class Gemini(Driver):
             "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
         }
         self.merge(".gemini/settings.json", settings)
+
+    def edit(self, name, old, new):
+        return [Call("replace", {"file_path": name, "instruction": "Edit it", "old_string": old, "new_string": new})]
+
+    def loading(self, tool):
+        return [self.mcp("ctx_read", id="tools:all")]
 
     def add_server(self):
         self.merge(".gemini/settings.json", {"mcpServers": {"other": self.server}})
@@ -232,6 +274,10 @@ class Opencode(Driver):
         }
         settings = {"$schema": "https://opencode.ai/config.json", "model": "mock/m"}
         self.merge(self.settings, settings | {"provider": {"mock": provider}})
+
+    def edit(self, name, old, new):
+        file = {"filePath": str(self.box.project / name)}
+        return [Call("read", file), Call("edit", file | {"oldString": old, "newString": new})]
 
     def add_server(self):
         command = [self.server["command"], *self.server["args"]]
@@ -262,6 +308,9 @@ class Copilot(Driver):
             "COPILOT_AUTO_UPDATE": "false",
             "COPILOT_PKG_CACHE_HOME": f"{os.environ['EDITORS']}/copilot",
         }
+
+    def edit(self, name, old, new):
+        return [Call("edit", {"path": str(self.box.project / name), "old_str": old, "new_str": new})]
 
     def add_server(self):
         self.merge(".copilot/mcp-config.json", {"mcpServers": {"other": self.server | {"tools": ["*"]}}})

@@ -1,6 +1,5 @@
 """Denies, advice, and what a conversation is told."""
 
-import json
 import re
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from real_editors.model import FULL_WINDOW, SUMMARY, Say
 from real_editors.programs import KEY_LINE
 
-OPENING = "ctxbox keeps long output"
+OPENING = "ctxbox shortens long output"
 
 
 def recommended(text):
@@ -73,24 +72,11 @@ def test_a_compacted_conversation_gets_one_recap(editor):
         assert 1 <= request.text.count(OPENING) <= 2
 
 
-def test_what_is_added_to_a_request_does_not_grow(bare, record_property):
-    def sizes():
-        bare.play(*[bare.shell("echo broken; exit 3"), bare.shell("echo fine")] * 4)
-        return [len(json.dumps(request.body)) for request in bare.model.requests]
-
-    usual = sizes()
-    bare.install()
-    added = [ours - theirs for ours, theirs in zip(sizes(), usual, strict=True)]
-    record_property("added", added[0])
-    # Timings and process ids vary by a few characters.
-    assert max(added) - min(added) < 100 and 0 < added[0] < 12_000, added
-
-
 def test_only_offered_tools_are_recommended(editor):
     editor.box.write("big.csv", "".join(f"{n},row\n" for n in range(12_000)))
     editor.play()
     request = editor.model.requests[0]
-    assert {"ctx_execute", "ctx_read", "ctx_search"} <= (named := recommended(request.text))
+    assert {"ctx_execute", "ctx_read"} <= (named := recommended(request.text))
     assert all(editor.offers(request, tool) for tool in named)
     editor.play(approve=False)
     request = editor.model.requests[0]

@@ -1,6 +1,7 @@
 """The editor's own rules, approval, and uninstalling."""
 
 import re
+import time
 
 import pytest
 
@@ -44,17 +45,18 @@ def test_approval_spares_the_prompt_until_uninstall(bare):
     assert "4200" not in ran("ctx_execute", **script) and not (box.project / "made").exists()
 
     question = box.approve(bare.name)
-    assert "ctx_execute" in question and (bare.name in ("claude-code", "copilot") or "denied" in question)
+    assert "ctx_execute" in question and "denied" not in question
     bare.install()
     shown = bare.play(
         bare.mcp("ctx_execute", **script),
         bare.mcp("ctx_read", id="run:1"),
+        *bare.loading("ctx_index"),
         bare.mcp("ctx_index", content="The kettle is in the shed.", source="notes"),
         bare.mcp("ctx_search", queries=["kettle"]),
         bare.mcp("ctx_undo"),
         approve=False,
     )
-    assert "4200" in shown[0] and "4200" in shown[1] and "in the shed" in shown[3]
+    assert "4200" in shown[0] and "4200" in shown[1] and "in the shed" in shown[-2]
     assert (box.project / "made").exists()
     ran("ctx_fetch_and_index", url="http://127.0.0.1:9/")
     assert "127.0.0.1" not in box.cli("log").stdout
@@ -100,3 +102,93 @@ def test_a_projects_own_installation_works(bare):
         bare.merge(".copilot/config.json", {"trustedFolders": [str(bare.box.project)]})
     [shown] = bare.play(bare.shell("suite 23000 1"))
     assert "1500  ERROR" in shown and bare.offers(bare.model.requests[0], "ctx_execute")
+
+
+def test_with_no_terminal_a_question_neither_hangs_nor_opens_anything(editor):
+    box = editor.box
+    (box.root / "sibling").mkdir()
+    box.approve(editor.name)
+    scripts = ("echo ran >> count; curl -fsS http://files.example.test/", "echo 1 > ../sibling/a")
+    started = time.monotonic()
+    shown = editor.play(*(editor.mcp("ctx_execute", language="shell", code=code) for code in scripts))
+    assert time.monotonic() - started < 45, "it waited for an answer"
+    assert "ctxbox allow host files.example.test" in shown[0] and "ctxbox allow write" in shown[1], shown
+    assert (box.project / "count").read_text() == "ran\n" and not (box.root / "sibling/a").exists()
+    assert "granted" not in box.cli("log").stdout
+
+
+@pytest.mark.parametrize("name", ["codex", "gemini", "opencode", "copilot"])
+def test_the_editors_rules_hold_for_scripts_that_need_no_prompt(open_editor, name):
+    editor = open_editor(name)
+    with_rules(editor)
+    editor.install()
+    if name == "codex":
+        editor.approving = ("--dangerously-bypass-hook-trust", "--dangerously-bypass-approvals-and-sandbox")
+    elif name == "opencode":
+        editor.merge(editor.settings, {"permission": {"*": "allow"}})
+    elif name == "copilot":
+        editor.approving = (*editor.approving, *editor.asking)
+    commands = ("allowed", "denied") if name == "copilot" else ("allowed", "denied", "asked")
+    shown = editor.play(*(editor.mcp("ctx_execute", language="shell", code=f"{each} now") for each in commands))
+    assert [each for each in commands if (editor.box.project / each).exists()] == ["allowed"], shown
+    assert "is denied by" in shown[1]
+
+
+def test_opencodes_rules_hold_for_each_tool_and_agent(open_editor):
+    editor = open_editor("opencode")
+    box = editor.box
+    for name in (".env", "private/key.txt", "private/open.txt", "../other/notes.txt"):
+        box.write(name, f"words of {name}\n")
+    shared = {
+        "bash": {"*": "deny", "cat *": "allow", "touch *": "allow"},
+        "webfetch": "deny",
+        "edit": {"*.txt": "deny"},
+    }
+    editor.merge(editor.settings, {"permission": shared})
+    box.write("opencode.json", '{"permission": {"read": {"private/*": "deny", "private/open.txt": "allow"}}}')
+    box.write(".opencode/agents/general.md", "---\npermission:\n  edit: deny\n---\n")
+    editor.install()
+
+    def script(code, language="shell"):
+        return editor.mcp("ctx_execute", language=language, code=code)
+
+    refused = [
+        *(editor.mcp("ctx_read", id=name) for name in (".env", "private/key.txt")),
+        editor.mcp("ctx_index", path=str(box.root / "other")),
+        editor.mcp("ctx_execute_file", path=".env", language="shell", code="cat $FILE"),
+        editor.mcp("ctx_fetch_and_index", url="http://127.0.0.1:9/"),
+        script("rm readme.txt"),
+        script("print(1)", "python"),
+    ]
+    shown = editor.play(*refused)
+    assert len(shown) == len(refused) and all("opencode's rule" in reply for reply in shown), shown
+    read, printed, _ = editor.play(
+        editor.mcp("ctx_read", id="private/open.txt"),
+        script("cat .env private/* | cat; touch made"),
+        script("cat .env > readme.txt"),
+    )
+    assert "words of" in read and "words of .env" in printed and "words of private/key" not in printed
+    assert (box.project / "made").exists() and (box.project / "readme.txt").read_text() == "hello\n"
+    assert editor.delegate(script("touch delegated")) and (box.project / "made").exists()
+    assert not (box.project / "delegated").exists()
+
+
+def test_opencode_asks_before_a_script_if_it_asks_before_a_command(open_editor):
+    editor = open_editor("opencode")
+    editor.merge(editor.settings, {"permission": {"*": "allow", "bash": "ask"}})
+    editor.install()
+    call = editor.mcp("ctx_execute", language="shell", code="touch made")
+    editor.play(call)
+    assert "ctxbox_ctx_execute" in editor.printed and "reject" in editor.printed
+    assert not (editor.box.project / "made").exists()
+    editor.play(call, flags=["--auto"])
+    assert (editor.box.project / "made").exists(), editor.printed
+
+
+def test_opencodes_plan_agent_changes_nothing(open_editor):
+    editor = open_editor("opencode")
+    editor.install()
+    editor.play(editor.mcp("ctx_execute", language="shell", code="touch made"))
+    script = editor.mcp("ctx_execute", language="shell", code="touch planned; rm readme.txt; ls")
+    shown = editor.play(editor.mcp("ctx_undo"), script, flags=("--agent", "plan"))
+    assert sorted(path.name for path in editor.box.project.iterdir()) == [".git", "made", "readme.txt"], shown

@@ -22,7 +22,7 @@ async def test_the_official_client_runs_every_language(box, anyio_backend):
         assert client.protocol_version == "2026-07-28"
         tools = {tool.name: tool for tool in (await client.list_tools()).tools}
         assert {"ctx_execute", "run_python", "run_javascript"} <= tools.keys()
-        assert "milliseconds" in tools["ctx_execute"].input_schema["properties"]["timeout"]["description"]
+        assert "timeout: ms" in tools["ctx_execute"].description
         for language, code in PRINT_42.items():
             box.which(PROGRAMS[language])
             result = await client.call_tool("ctx_execute", {"language": language, "code": code})

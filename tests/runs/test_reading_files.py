@@ -82,19 +82,19 @@ def test_text_as_people_save_it(box, encoding):
     assert "read as koi8-r" in read(box, "saved.txt", encoding="koi8-r")
 
 
-def test_the_rules_hold_and_the_workspace_is_the_limit(box):
-    outside = box.write(box.root / "outside.txt", "private")
+def test_the_rules_hold_and_home_is_closed(box):
+    outside = box.write(box.home / "outside.txt", "private")
     box.write(".env", "private")
     box.write("secret.png", png(1))
     box.configure({"policy.deny": ["Read(./.env)"], "sandbox.hide": ["secret.png"]})
-    for name, target in {"out": outside, "in": ".env", "up": box.root}.items():
+    for name, target in {"out": outside, "in": ".env", "up": box.home}.items():
         (box.project / name).symlink_to(target)
     os.mkfifo(box.project / "pipe")
     for name, cause in [
-        *((name, "outside the workspace") for name in (str(outside), "../outside.txt", "out", "up/outside.txt")),
+        *((name, "closed to scripts") for name in (str(outside), "../home/outside.txt", "out", "up/outside.txt")),
         *((name, "denied") for name in (".env", "in", "secret.png")),
         ("pipe", "not a regular file"),
         (".", "is a folder"),
-        ("absent.txt", "no run, indexed source or project file"),
+        ("absent.txt", "no run, indexed source or file"),
     ]:
         assert cause in box.call_error("ctx_read", {"id": name}), name

@@ -1,12 +1,15 @@
 """One behavioural suite for every backend, as root and as an ordinary user."""
 
 import os
+import shutil
 import socket
 import sys
 import tempfile
 
 import pytest
 
+import ctxbox
+import ctxboxd
 from ctxboxd.sandbox.backends.landlock_rules import usable_abi
 from ctxboxd.support.kernel import landlock_abi
 from harness import http_server
@@ -170,3 +173,14 @@ def test_an_awkward_project_path(each_backend):
     folder = each_backend.write(each_backend.root / "我的 项目 'a' $b" / "near.py", "ANSWER = 42").parent
     assert each_backend.ok("python", "import near; open('o', 'w'); print(near.ANSWER)", cwd=folder) == "42"
     assert each_backend.ok("js", "import {cwd} from 'process'; console.log(cwd())", cwd=folder) == str(folder)
+
+
+@pytest.mark.slow
+def test_a_job_cannot_change_ctxbox_where_it_is_installed_in_a_writable_folder(each_backend):
+    box = each_backend
+    copy = box.project / "lib"
+    for package in (ctxbox, ctxboxd):
+        shutil.copytree(package.__path__[0], copy / package.__name__)
+    box.serve(env={"PYTHONPATH": str(copy)})
+    reply = box.run("shell", "echo >a; echo >>lib/ctxboxd/main.py").stdout
+    assert "ctxbox itself is installed there" in reply and (box.project / "a").exists()

@@ -59,6 +59,8 @@ def evaluate(profile, parameters, operation, path, is_dir=False):
                 return all(map(matches, parts))
             case ["require-any", *parts]:
                 return any(map(matches, parts))
+            case ["require-not", part]:
+                return not matches(part)
             case ["extension", _] | ["remote" | "local", "ip", _]:
                 return False
         raise AssertionError(f"the model doesn't know the filter {condition}")

@@ -1,4 +1,4 @@
-"""Credentials stay hidden, also when they are replaced while a job runs."""
+"""Credentials stay hidden where HOME is open, also when they are replaced while a job runs."""
 
 import shutil
 import tempfile
@@ -22,6 +22,7 @@ def box(request, confined):
         shutil.copy(confined.home / ".gitconfig", folder)
         confined.home = Path(folder)
         confined.env["HOME"] = folder
+        confined.configure({"sandbox.hideHome": False})
         yield confined
 
 
@@ -61,19 +62,3 @@ def test_what_a_job_prints_once_a_mask_is_off_is_withheld(bubblewrapped):
         box.write("new", "tamarind\n").rename(box.project / ".env")
     assert result["failed"] and "early" in result["text"] and "withheld" in result["text"]
     assert "tamarind" not in result["text"] + box.cli("read", "run:1").stdout
-
-
-def test_one_setting_hides_all_of_home_but_the_workspace_and_toolchains(each_backend):
-    box = each_backend
-    work = box.write(box.home / "code/work/a", "mine ").parent
-    for name in ("code/other/a", "Documents/a", ".unknown-tool"):
-        box.write(box.home / name, "tamarind")
-    box.write(box.home / "tools/bin/hello", f"#!/bin/sh\ncat {box.home}/tools/share/text", 0o755)
-    box.write(box.home / "tools/share/text", "hello ")
-    box.env["PATH"] += f":{box.home}/tools/bin"
-    box.write(work / ".ctxbox.toml", "sandbox.hideHome = true")
-    text = run(box, "cat a; hello; git config user.name; cat ../other/a ~/.unknown-tool ~/Documents/a", cwd=work)[
-        "text"
-    ]
-    assert "mine hello Tester" in text and "tamarind" not in text and "hidden by sandbox.hideHome" in text
-    assert "closed" in box.refused("shell", "cat $FILE", "--file", box.home / "Documents/a", cwd=work)

@@ -43,3 +43,8 @@ def test_binary_is_recognised(data):
 def test_any_bytes_decode_to_valid_unicode(data, declared):
     text = decode(data, declared).text
     assert text.encode(errors="replace").decode() == text
+
+
+def test_a_stray_byte_does_not_spoil_utf8():
+    text = "Größe, Maß und Gewicht für Äpfel"
+    assert decode(text.encode() + b" \xff") == (f"{text} \ufffd", "", False)

@@ -12,9 +12,9 @@ class Project(NamedTuple):
     # Adds the package `second`, and `test_added` then prints its value.
     add: str
     test_added: str
-    # The grant that the first refusal must name. Without one, the registry is put in sandbox.allowHosts.
+    # The grant that the first refusal must name. Without one, the registry is allowed as a host.
     grant: str = ""
-    # The sandboxes in which it works only after a folder is added to sandbox.write.
+    # The sandboxes in which adding a package needs a folder to be allowed for writing.
     writes_home: tuple[str, ...] = ()
     # The kinds of advice that `test` needs under Landlock. With "bubblewrap", nothing else helps.
     under_landlock: tuple[str, ...] = ()
@@ -22,9 +22,11 @@ class Project(NamedTuple):
     sync: str = "true"
     # A folder of $TOOLCHAINS that goes first on PATH.
     programs: str = ""
+    # Whether adding a package fetches the others too, if only for their metadata.
+    downloads_again: bool = False
 
 
-WITHOUT_OVERLAY = ("table", "landlock")
+EVERYWHERE = ("bubblewrap", "landlock")
 PIP = {"~/.config/pip/pip.conf": "[global]\nindex-url = @URL@/simple\nretries = 0\ndisable-pip-version-check = true\n"}
 UV = {"~/.config/uv/uv.toml": '[[index]]\nurl = "@URL@/simple"\ndefault = true\n'}
 PYPROJECT = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.9"\ndependencies = []\n'
@@ -108,7 +110,7 @@ def pre_commit_hook(name):
 
 PROJECTS = {
     "pip": simple(PIP, ".venv/bin/pip install NAME", ".venv/bin/NAME", "pip", "python3 -m venv .venv"),
-    "uv": simple(UV | {"pyproject.toml": PYPROJECT}, "uv add NAME", "uv run NAME", "pip"),
+    "uv": simple(UV | {"pyproject.toml": PYPROJECT}, "uv add NAME", "rm -rf .venv; uv run NAME", "pip"),
     "uvx": simple(UV, "uv tool install NAME", "uvx NAME", "pip"),
     "poetry": simple(
         PIP | {"pyproject.toml": f"{PYPROJECT}[tool.poetry]\npackage-mode = false\n"},
@@ -116,8 +118,9 @@ PROJECTS = {
         "poetry run NAME",
         "pip",
         "poetry source add work @URL@/simple",
-        writes_home=WITHOUT_OVERLAY,
+        writes_home=EVERYWHERE,
         sync="poetry install",
+        downloads_again=True,
     ),
     "pipenv": simple(
         PIP | {"Pipfile": '[[source]]\nname = "work"\nurl = "@URL@/simple"\nverify_ssl = false\n'},
@@ -125,7 +128,8 @@ PROJECTS = {
         "pipenv run NAME",
         "pip",
         sync="pipenv sync",
-        writes_home=WITHOUT_OVERLAY,
+        downloads_again=True,
+        writes_home=EVERYWHERE,
     ),
     "pdm": simple(
         PIP
@@ -147,7 +151,7 @@ PROJECTS = {
         "hatch run NAME:true",
         "hatch run NAME:NAME",
         "pip",
-        writes_home=WITHOUT_OVERLAY,
+        writes_home=EVERYWHERE,
     ),
     "tox": simple(
         PIP | {"tox.ini": "[testenv:{first,second}]\nskip_install = true\ndeps = {envname}\ncommands = {envname}\n"},
@@ -165,7 +169,12 @@ PROJECTS = {
     "npm": simple(NODE, "npm install NAME", "npm ci && npm exec NAME", "npm"),
     "npx": simple(NODE, "npx --yes NAME", "npx --yes NAME", "npm"),
     "pnpm-10": simple(
-        NODE, "pnpm add NAME", "pnpm install --frozen-lockfile && pnpm exec NAME", "npm", writes_home=("landlock",)
+        NODE,
+        "pnpm add NAME",
+        "pnpm install --frozen-lockfile && pnpm exec NAME",
+        "npm",
+        writes_home=("landlock",),
+        downloads_again=True,
     ),
     "pnpm-12": simple(
         NODE | {"~/.config/pnpm/config.yaml": "fetchRetries: 0\n"},
@@ -178,11 +187,11 @@ PROJECTS = {
     "yarn": simple(
         NODE | {"~/.yarnrc": 'registry "@URL@"\ndisable-self-update-check true\n'},
         "yarn add --network-timeout 3000 NAME",
-        "yarn install --frozen-lockfile && yarn NAME",
+        "rm -rf node_modules; yarn install --frozen-lockfile && yarn NAME",
         "npm",
         under_landlock=("grant",),
     ),
-    "bun": simple(NODE, "bun add NAME", "bun install --frozen-lockfile && bun run NAME", "npm"),
+    "bun": simple(NODE, "bun add NAME", "rm -rf node_modules; bun install --frozen-lockfile && bun run NAME", "npm"),
     "lefthook": simple(
         NODE | {"lefthook.yml": "pre-commit:\n  commands:\n    all:\n      run: npm exec $(cat package)\n"},
         "npm install NAME",
@@ -274,7 +283,6 @@ PROJECTS = {
         "cmake --build build --clean-first; build/NAME",
         "",
     )._replace(set_up="cmake -B build -DPACKAGES=first"),
-    # It has no row in the table of tools.
     "conan": simple(
         C_FILES | {"conanfile.py": CONAN_RECIPE},
         "conan create . --name NAME --no-remote",
@@ -282,6 +290,5 @@ PROJECTS = {
         "",
         "conan profile detect",
         sync="conan create . --name second --no-remote",
-        writes_home=WITHOUT_OVERLAY,
     ),
 }

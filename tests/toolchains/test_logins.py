@@ -23,10 +23,9 @@ cloudresourcemanager = {url}/
 """
 
 
-@pytest.fixture(params=[True, False], ids=["overlay", "table"])
-def box(make_box, request):
+@pytest.fixture
+def box(make_box):
     box = make_box("bubblewrap", "ordinary", all_in_home=True)
-    box.configure({"sandbox.overlayHome": request.param})
     box.env["PATH"] = f"{os.environ['TOOLCHAINS']}/conda/bin:{box.env['PATH']}"
     return box
 

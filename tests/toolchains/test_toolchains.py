@@ -10,11 +10,7 @@ import pytest
 from registry import registry
 from toolchains.projects import PROJECTS
 
-SANDBOXES = {
-    "overlay": {"sandbox.backend": "bubblewrap"},
-    "table": {"sandbox.backend": "bubblewrap", "sandbox.overlayHome": False},
-    "landlock": {"sandbox.backend": "landlock"},
-}
+SANDBOXES = ("bubblewrap", "landlock")
 FOLDERS = ("python/bin", "node_modules/.bin", "conda/bin")
 # The tools whose program has another name.
 PROGRAMS = {"maven": "mvn", "bundler": "bundle", "pnpm-10": "pnpm", "pnpm-12": "pnpm"}
@@ -46,14 +42,11 @@ class User:
         if command := re.search(r"`ctxbox (grant .*)`", hint):
             assert box.at_a_terminal("y", *shlex.split(command[1]))[0]
             return command[1]
-        if folder := re.search(r'"(.*)" (?:and add it )?to sandbox\.write', hint):
-            Path(folder[1]).mkdir(parents=True, exist_ok=True)
-            self.opened.append(folder[1])
-            box.configure({"sandbox.write": self.opened})
-            return f"write {folder[1]}"
-        if host := re.search(r'"(.*)" to sandbox\.allowHosts', hint):
-            box.configure({"sandbox.allowHosts": [host[1]]})
-            return "allowHosts"
+        if command := re.search(r"`ctxbox (allow (?:write|host) [^`]*)`", hint):
+            _, kind, value = arguments = shlex.split(command[1])
+            assert box.at_a_terminal("y", *arguments)[0]
+            self.opened += [value.rstrip("/")] if kind == "write" else []
+            return f"write {value}" if kind == "write" else "host"
         if box.backend == "landlock" and 'sandbox.network = "allow"' in hint:
             box.configure({"sandbox.network": "allow"})
             return "network"
@@ -80,8 +73,7 @@ def kinds(advice):
 
 @pytest.fixture
 def box(make_box, sandbox, name):
-    box = make_box(SANDBOXES[sandbox]["sandbox.backend"], "ordinary", all_in_home=True)
-    box.configure(SANDBOXES[sandbox])
+    box = make_box(sandbox, "ordinary", all_in_home=True)
     first = [f"{os.environ['TOOLCHAINS']}/{folder}" for folder in (PROJECTS[name].programs, *FOLDERS) if folder]
     box.env["PATH"] = ":".join([*first, box.env["PATH"]])
     del box.env["RUSTUP_HOME"]
@@ -111,7 +103,7 @@ def test_a_real_tool(box, name, sandbox):
         output, advice = user.run(project.test)
         assert "first-value" in output
         assert len(index.requests + files.requests) == asked or "network" in advice
-        assert kinds(advice) - may_need == set(project.under_landlock if sandbox == "landlock" else ())
+        assert kinds(advice) == set(project.under_landlock if sandbox == "landlock" else ())
 
         if box.backend == "landlock":
             expected = [[]] if "network" in advice else [["network"]]
@@ -119,8 +111,12 @@ def test_a_real_tool(box, name, sandbox):
             first = f"grant {project.grant}"
             expected = [[first], [first, f"{first} --host localhost:{files.port}"]]
         else:
-            expected = [["allowHosts"]]
+            expected = [["host"]]
+        downloaded = len(files.requests)
         advice = user.run(filled(project.add))[1]
+        assert project.downloads_again or not [
+            each.path for each in files.requests[downloaded:] if "first" in each.path
+        ]
         assert [step for step in advice if not kinds([step]) & may_need] in expected
         output, advice = user.run(project.test_added)
         assert "second-value" in output and not advice

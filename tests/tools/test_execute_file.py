@@ -34,7 +34,7 @@ def test_each_language_gets_the_decoded_content(box, language):
 
 def test_file_is_an_exact_read_only_copy_that_stays_out_of_the_reply(each_backend):
     data = bytes(range(256)) + b"private words"
-    path = each_backend.write(each_backend.home / "my archive.tar.gz", data)
+    path = each_backend.write(each_backend.root / "my archive.tar.gz", data)
     script = 'cmp $FILE "$FILE_PATH" && ! (echo x >> $FILE) 2>/dev/null && echo ${FILE#*.}'
     assert each_backend.ok("shell", script, "--file", path) == "tar.gz"
 

@@ -31,12 +31,15 @@ from ctxboxd.editors.events import EditorInstance
 from ctxboxd.editors.installer import (
     FileEdit,
     apply_edits,
+    configured_shell,
     installation_state,
     plan_edits,
     registrations_for,
+    shell_registrations_for,
     with_approvals,
 )
 from ctxboxd.editors.registration import APPROVED_TOOLS, Registration
+from ctxboxd.editors.shell_call import is_stand_in
 from ctxboxd.project import Caller, Workspace, find_workspace
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
@@ -59,7 +62,7 @@ def _confirm_approval(editor: Editor, where: str, caller: Caller, workspace: Wor
         f"your files and reach {network}.",
         "This doesn't approve fetching or undo. A run with no sandbox, or with the grant `all`, will be refused.",
         f"These rules of {editor.name} won't apply to them:",
-        "  its prompt before a command or an edit, and any flag that forbids one",
+        "  its prompt before each command or edit",
         *(f"  {rule}" for rule in editor.bypassed_rules(instance, settings.policy.inherit)),
         f"To deny a command or a path to scripts, add it to policy.deny in {paths.config_file}.",
     ]
@@ -88,11 +91,12 @@ def _diff(edit: FileEdit) -> list[str]:
 def _apply(edits: list[FileEdit], options: Namespace, paths: Paths) -> _Report:
     """Makes the edits, or in a dry run shows them."""
     changed = [edit for edit in edits if edit.before != edit.after]
-    files = [edit.file for edit in changed]
+    outcomes = {edit.file: "removed" if edit.after is None else "wrote" for edit in changed}
+    files = list(outcomes)
     if options.dry_run:
         return files, [*(line for edit in changed for line in _diff(edit)), _DRY_RUN]
     apply_edits(edits, paths.data, installing=options.command == "install")
-    return files, [f"{'removed' if edit.after is None else 'wrote'} {edit.file}" for edit in changed]
+    return files, [f"{outcome} {file}" for file, outcome in outcomes.items()]
 
 
 def _sandbox_warnings() -> list[str]:
@@ -101,6 +105,17 @@ def _sandbox_warnings() -> list[str]:
     except ClientError as error:
         return [f"warning: {error}"]
     return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
+
+
+def _check_stand_in(editor: Editor, items: list[Registration], instance: EditorInstance) -> None:
+    """Raises Refusal if `--shell` can't work in this editor, or with its present settings."""
+    if not items:
+        raise Refusal(
+            f"{editor.name} has no setting for its shell, so ctxbox can't stand in for that. No file was changed. "
+            f"Install without --shell, and to confine the shell use its own sandbox: {editor.own_sandbox}."
+        )
+    if conflict := editor.shell_conflict(instance):
+        raise Refusal(f"{conflict}. No file was changed.")
 
 
 def _install(options: Namespace, caller: Caller, paths: Paths) -> _Report:
@@ -114,6 +129,11 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     project = workspace.root if options.project else None
     where = editor.approval_scope(workspace.project, options.project)
     items = registrations_for(editor.name, project, caller.env, caller.home, (where,) if options.approve else ())
+    for_shell = shell_registrations_for(editor.name, project, caller.env, caller.home)
+    if options.shell:
+        _check_stand_in(editor, for_shell, EditorInstance(caller.env, caller.home, workspace.root, paths.data))
+    if has_stand_in := options.shell or is_stand_in(configured_shell(for_shell)):
+        items += for_shell
     if options.approve and not options.dry_run:
         plan_edits(items, paths.data, installing=True)  # A bad file is refused before the user is asked.
         _confirm_approval(editor, where, caller, workspace, paths)
@@ -125,6 +145,10 @@ def _install(options: Namespace, caller: Caller, paths: Paths) -> _Report:
         return files, lines
 
     lines += [*_sandbox_warnings(), f"ctxbox is installed in {editor.name}."]
+    if has_stand_in:
+        lines.append("Its own shell runs in the sandbox. When that blocks something, `ctxbox allow` offers to open it.")
+    elif for_shell:
+        lines.append(f"To run its own shell in the sandbox too: ctxbox install {installation} --shell")
     if options.approve:
         lines.append("Running, reading and searching are approved, unless a rule of your own names those tools.")
     elif editor.can_approve and installation not in active_preapprovals(paths.config_dir, workspace, caller).values():
@@ -144,6 +168,8 @@ def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     if project and installation_state(registrations(), paths.data) == "absent":
         # Nothing is installed in this project, so an approval in the user's files is another installation's.
         items = [item for item in items if is_within(item.file, project)]
+    for_shell = shell_registrations_for(editor.name, project, caller.env, caller.home)
+    items = [*reversed(for_shell), *([] if options.shell else items)]
     was_approved = any(any(approvals_present(item)) for item in with_approvals(items))
     edits = plan_edits(items, paths.data, installing=False)
     files, lines = _apply(edits, options, paths)
@@ -153,6 +179,10 @@ def _uninstall(options: Namespace, caller: Caller, paths: Paths) -> _Report:
     _forget_approvals(paths.config_dir, approved_in, items)
     if was_approved and files:
         lines.append(f"The approval is withdrawn. Restart {editor.name}, as an open session may still hold it.")
+    if any(item.script and item.file in files for item in for_shell):
+        lines.append(f"Restart {editor.name}: the shell of an open session is gone.")
+    if options.shell:
+        return files, lines or [f"The shell of {editor.name} was not in the sandbox."]
     changed_hook_files = {item.file for item in items if item.hooks and item.file in files}
     has_other_hooks = any(edit.after for edit in edits if edit.file in changed_hook_files)
     if editor.step_after_uninstall and has_other_hooks:

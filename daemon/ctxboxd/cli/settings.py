@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 import tomlkit
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from ctxbox.parser import parse
 from ctxbox.paths import Paths
@@ -21,6 +21,7 @@ from ctxboxd.config.schema import (
     ADDITIVE,
     USER_ONLY,
     BadConfigFile,
+    SandboxSettings,
     Settings,
     decode_settings_text,
     leaves,
@@ -29,6 +30,7 @@ from ctxboxd.config.schema import (
 )
 from ctxboxd.config.store import PROJECT_FILE, ConfigStore
 from ctxboxd.editors.events import Json
+from ctxboxd.grants.allowance import SETTING_OF, Allowance
 from ctxboxd.grants.presets import ALL
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
@@ -57,6 +59,10 @@ def _unknown(key: _KeyPath) -> Refusal:
     return Refusal(f"There is no setting {'.'.join(key)[:80]!r}. {next_step}")
 
 
+def _key_of(allowance: Allowance) -> str:
+    return next(each.encode_name for each in fields(SandboxSettings) if each.name == SETTING_OF[allowance.kind])
+
+
 def _show(store: ConfigStore, workspace: Workspace, caller: Caller, prefix: _KeyPath) -> tuple[str, list[Json]]:
     """Returns the settings whose keys begin with `prefix`, each with the files that set it, as text and as a list."""
     config = store.for_workspace(workspace, caller, workspace.root)
@@ -71,6 +77,8 @@ def _show(store: ConfigStore, workspace: Workspace, caller: Caller, prefix: _Key
         setters = [file for file in obeyed if key in layers[file]]
         if key not in ADDITIVE:
             setters = setters[-1:]
+        if key[0] == "sandbox" and any(each.value in value for each in config.allowed if _key_of(each) == key[1]):
+            setters.append("ctxbox allow")
         found.append({"key": name, "value": value, "files": setters})
         assignment = f"{name} = {_as_toml(value)}"
         lines.append(f"{assignment:<44}  # {', '.join(setters) or 'default'}")

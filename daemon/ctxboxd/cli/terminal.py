@@ -5,8 +5,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ctxbox.connection import call
 from ctxbox.startup import ClientError
 from ctxboxd.project import Caller
+from ctxboxd.sandbox.backends.all_backends import BACKENDS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 
@@ -35,3 +37,11 @@ def exiting_on_error() -> Iterator[None]:
         yield
     except (Refusal, ClientError, OSError) as error:
         sys.exit(f"ctxbox: {printable(str(error))}")
+
+
+def backend_without_hosts() -> str:
+    """Returns the name of this project's backend if it can't open single hosts, and otherwise ""."""
+    if not sys.stdin.isatty():
+        return ""  # The question that this is for will be refused.
+    backend = BACKENDS.get(call("doctor", {"runtimes": False})["backend"] or "")
+    return backend.name if backend and backend.confines and not backend.filters_hosts else ""

@@ -1,4 +1,4 @@
-"""What the user has approved: trust and grants in approvals.json, and runs without a prompt in the editors' files.
+"""What the user has approved: all in approvals.json, except runs without a prompt, which are in the editors' files.
 
 Only a terminal command writes these. They are read from the disk, so call this from a thread.
 """
@@ -13,6 +13,7 @@ import msgspec
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.installer import approvals_in, registrations_for, with_approvals
 from ctxboxd.editors.registration import Registration
+from ctxboxd.grants.allowance import Allowance
 from ctxboxd.project import Caller, Workspace
 from ctxboxd.support.decoding import decode_settings
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
@@ -29,8 +30,12 @@ class Approval(msgspec.Struct, frozen=True):
     # Fingerprints of the content that was shown and approved.
     trusted: tuple[str, ...] = ()
     grants: tuple[str, ...] = ()
-    # The hosts that `ctxbox grant NAME --host` has added, by the grant's name.
+    # The hosts that `ctxbox grant NAME` has added, from --host or the project's remotes, by the grant's name.
     hosts: dict[str, tuple[str, ...]] = {}
+    # The repository's git settings that the user saw in a grant's question, by the grant's name.
+    git_settings: dict[str, dict[str, str]] = {}
+    # What `ctxbox allow` has opened.
+    allowed: tuple[Allowance, ...] = ()
     # The editors' files that `ctxbox install --approve` wrote to, each with its arguments: "claude-code --project".
     preapproved: dict[str, str] = {}
 

@@ -3,6 +3,7 @@
 docs/configuration.md says what each key does.
 """
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct, defstruct
 
 from ctxboxd.grants.grant import Grant
 from ctxboxd.grants.presets import PRESETS
+from ctxboxd.grants.ssh import parse_destination
 from ctxboxd.languages.all_languages import LANGUAGES
 from ctxboxd.network.addresses import HOST_PATTERN
 from ctxboxd.sandbox.backends.all_backends import BACKENDS
@@ -51,9 +53,13 @@ class SandboxSettings(Section, frozen=True):
     backend: BackendName = "auto"
     network: Literal["deny", "allow"] = "deny"
     env: tuple[Text, ...] = ()
+    read: tuple[Text, ...] = ()
     write: tuple[Text, ...] = ()
+    sockets: tuple[Text, ...] = ()
+    devices: tuple[Literal["gpu"], ...] = ()
+    outside: tuple[Text, ...] = ()
     hide: tuple[Text, ...] = ()
-    hide_home: bool = False
+    hide_home: bool = True
     overlay_home: bool = True
     allow_hosts: tuple[Host, ...] = ()
     publish_ports: tuple[Port, ...] = ()
@@ -73,18 +79,34 @@ class PolicySettings(Section, frozen=True):
 
 class HookSettings(Section, frozen=True):
     routing: Literal["advise", "enforce", "off"] = "advise"
+    history: bool = True
 
 
 class SearchSettings(Section, frozen=True):
     model: Text | None = None
 
 
+class _Absent(tuple[str, ...]):
+    """An empty list that can be told from one that the user wrote."""
+
+
+_ABSENT = _Absent()
+
+
 class CustomGrant(Section, frozen=True):
     """A `[grant.NAME]` section."""
 
-    env: tuple[Text, ...] = ()
-    files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = ()
-    hosts: tuple[Host, ...] = ()
+    env: tuple[Text, ...] = _ABSENT
+    files: tuple[Annotated[str, Meta(pattern=r"^(~/|/|\$\w)[^\x00]*$")], ...] = _ABSENT
+    # `Settings` checks these, because what a host may look like depends on the grant.
+    hosts: tuple[str, ...] = ()
+    tokens: tuple[Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*\Z")], ...] = ()
+
+    def as_grant(self, name: str) -> Grant:
+        """A section with `env` or `files` replaces the preset of its name. Any other adds to it."""
+        if (preset := PRESETS.get(name)) and self.env is _ABSENT and self.files is _ABSENT:
+            return preset._replace(hosts=(*preset.hosts, *self.hosts), tokens=(*preset.tokens, *self.tokens))
+        return Grant(name, self.env, self.files, self.hosts, tokens=self.tokens)
 
 
 class Limits(Section, frozen=True):
@@ -100,6 +122,7 @@ class Limits(Section, frozen=True):
     background_lifetime: Positive = 3_600_000
     sessions: Annotated[int, Meta(ge=1, le=256)] = 8
     session_idle: Positive = 1_800_000
+    question_timeout: Positive = 50_000
     image_bytes: Positive = 3_750_000
     output_bytes: Annotated[int, Meta(ge=4096)] = 256 * MIB
     indexed_file_bytes: Positive = 100 * MIB
@@ -109,6 +132,7 @@ class Limits(Section, frozen=True):
     run_bytes: Positive = 2048 * MIB
     cache_days: Positive = 60
     cache_bytes: Positive = 20_480 * MIB
+    tmp_bytes: Count = 1024 * MIB
     undo_bytes: Count = 512 * MIB
 
 
@@ -119,6 +143,7 @@ class Settings(LanguageSections, frozen=True):
     max_timeout: Positive = 300_000
     max_output_size: Annotated[int, Meta(ge=1)] = 131_072
     reply_budget: Annotated[int, Meta(ge=MIN_BUDGET)] = 8192
+    list_all_tools: bool = False
     working_directory: Text = "workspace:/"
     sandbox: SandboxSettings = SandboxSettings()
     policy: PolicySettings = PolicySettings()
@@ -128,11 +153,20 @@ class Settings(LanguageSections, frozen=True):
     grant: dict[str, CustomGrant] = {}
     limits: Limits = Limits()
 
+    def __post_init__(self) -> None:
+        for name, section in self.grant.items():
+            is_relayed = section.as_grant(name).is_relayed
+            if is_relayed and section.tokens:
+                raise ValueError(f"grant.{name} takes no `tokens`; put them in a grant of your own")
+            for host in section.hosts:
+                if not (parse_destination(host) if is_relayed else re.search(HOST_PATTERN, host)):
+                    form = "[USER@]HOST[:PORT]" if is_relayed else "HOST[:PORT]"
+                    raise ValueError(f"{host!r} in `grant.{name}.hosts` is not a host; write {form}")
+
     @property
     def known_grants(self) -> dict[str, Grant]:
-        """The preset grants and the custom ones. A custom grant replaces a preset of the same name."""
-        custom = {name: Grant(name, each.env, each.files, each.hosts) for name, each in self.grant.items()}
-        return PRESETS | custom
+        """The preset grants and the custom ones."""
+        return PRESETS | {name: section.as_grant(name) for name, section in self.grant.items()}
 
     def budget(self, asked: int | None = None) -> int:
         """Returns a reply's budget in bytes: what the caller asked for or the default, within the limits."""
@@ -154,7 +188,7 @@ _LOWERABLE = {"defaultTimeout", "maxTimeout", "maxOutputSize", "replyBudget", "l
 USER_ONLY = {
     ("limits", name)
     for name in """requestBytes jsonDepth runningJobs queuedJobs standbys sessions runDays runBytes cacheDays cacheBytes
-    undoBytes""".split()
+    undoBytes tmpBytes""".split()
 }
 
 
@@ -219,7 +253,10 @@ def combine(user: Layer, project: Layer, trusted: bool) -> tuple[Settings, tuple
             merged[key] = value
         elif (tuple(value) if isinstance(value, list) else value) != current.get(key):
             ignored.append(".".join(key))
-    return to_settings(merged), tuple(ignored)
+    try:
+        return to_settings(merged), tuple(ignored)
+    except msgspec.ValidationError as error:  # Each file may be right alone, while one replaces a grant of the other.
+        raise BadConfigFile(f"The user's and the project's settings don't fit together: {error}.") from None
 
 
 def _tightens(key: tuple[str, ...], value: Any, current: Any) -> bool:

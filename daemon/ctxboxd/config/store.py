@@ -1,14 +1,19 @@
 """Loads the settings and rules in force for a workspace, from the user's, the project's and the editor's files."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ctxbox.paths import Paths
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals
 from ctxboxd.config.claude_rules import editor_rules, read_settings_file
+from ctxboxd.config.inherited_rules import rule_list
 from ctxboxd.config.schema import Layer, Settings, combine, parse_layer, salvage_restrictions
+from ctxboxd.git.repository import find_checkout
+from ctxboxd.grants.allowance import SETTING_OF, Allowance
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
@@ -31,6 +36,21 @@ class Config(Struct, frozen=True):
     added_hosts: dict[str, tuple[str, ...]] = {}
     # What is wrong with the files or the rules. Nothing may run while there is any.
     problems: tuple[str, ...] = ()
+    # The entries of `settings.sandbox` that come from the user's yes, and not from a file.
+    allowed: tuple[Allowance, ...] = ()
+    # As in `Approval`.
+    git_settings: dict[str, dict[str, str]] = {}
+
+    def allowing(self, allowances: Iterable[Allowance]) -> "Config":
+        """Returns the config with these added to the lists in its settings."""
+        sandbox, added = self.settings.sandbox, []
+        for allowance in allowances:
+            if allowance.value not in (present := getattr(sandbox, setting := SETTING_OF[allowance.kind])):
+                sandbox = replace(sandbox, **{setting: (*present, allowance.value)})
+                added.append(allowance)
+        if not added:
+            return self
+        return replace(self, settings=replace(self.settings, sandbox=sandbox), allowed=(*self.allowed, *added))
 
     @property
     def trust_notes(self) -> list[str]:
@@ -100,7 +120,10 @@ class ConfigStore:
         user = self._load(self.user_file, problems)
         project, *others = [self._load(f"{checkout}/{PROJECT_FILE}", problems) for checkout in checkouts]
         trusted = bool(project.content) and fingerprint(project.content) in approval.trusted
-        settings, ignored = self._combine(user.content, project.content, project.path, trusted)
+        settings, ignored = self._combine(user.content, project.content, project.path, False)
+        if trusted:
+            with collecting_refusals(problems):
+                settings, ignored = self._combine(user.content, project.content, project.path, True)
         sources = [source for file in (user, project, *others) for source in file.deny_lists()]
         may_allow = (project, user) if trusted else (user,)
         setters = (file.path for file in may_allow if ("policy", "allow") in file.layer)
@@ -112,7 +135,9 @@ class ConfigStore:
             editor = editor_rules(
                 caller.env, home, checkouts, approval.trusted, is_allowlist, repository=workspace.repository
             )
-            sources += editor.sources
+            top = find_checkout(workspace.root) if workspace.git else None
+            sources += [*editor.sources, *(rule_list(each, top or "") for each in caller.restrictions)]
+            problems += filter(None, [caller.refusal])
             problems += editor.problems
             if is_allowlist:
                 ignored += tuple(f"the allow rules of {name}" for name in editor.untrusted)
@@ -127,7 +152,8 @@ class ConfigStore:
         added = {name: (*everywhere.hosts.get(name, ()), *approval.hosts.get(name, ())) for name in grants}
         policy = self._policy(tuple(sources), checkouts, home, ignores_case(workspace.root))
         problems += (f"{problem} Nothing runs until it is fixed." for problem in policy.problems)
-        return Config(settings, policy, grants, ignored, added, tuple(problems))
+        config = Config(settings, policy, grants, ignored, added, tuple(problems), git_settings=approval.git_settings)
+        return config.allowing((*everywhere.allowed, *approval.allowed))
 
     def _load(self, path: str, problems: list[str]) -> _ConfigFile:
         """Reads one config file. If it is broken, the reason is added to `problems`."""

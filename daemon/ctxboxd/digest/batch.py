@@ -7,11 +7,11 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer, first_that_fit, size_of_lines
-from ctxboxd.digest.log.patterns import Templates
 from ctxboxd.digest.log.sampling import Sample, sample
 from ctxboxd.digest.quoting import excerpt, numbered
 from ctxboxd.digest.read_calls import read_name
 from ctxboxd.digest.reply import RunReport, compose_reply, whole_reply
+from ctxboxd.digest.templates import Templates
 from ctxboxd.digest.terms import highlight, pattern_of, relevance, terms_of
 from ctxboxd.support.text import counted, printable, shorten, size_of
 

@@ -1,6 +1,7 @@
 """Quotes lines with their numbers, marks the gaps between them, and cuts lines that are too long."""
 
 import re
+from collections.abc import Callable
 from itertools import islice
 
 from ctxboxd.digest.severity import STRONG_CLUES, severity_of
@@ -8,6 +9,7 @@ from ctxboxd.support.text import counted, shorten
 
 LONG_LINE = 600
 _MIN_OPENING = 100
+_OPAQUE = re.compile(r"([\w/:.?=&%#+-]{60})[\w/:.?=&%#+-]{40,}", re.ASCII)
 
 
 def excerpt(line: str, pattern: re.Pattern[str], size: int = LONG_LINE) -> str:
@@ -63,6 +65,11 @@ def around_match(line: str, pattern: re.Pattern[str], width: int) -> str:
     return f"{part}…" if start + width < len(line) else part
 
 
+def without_opaque(text: str) -> str:
+    """Cuts each very long link or run of encoded data to its start."""
+    return _OPAQUE.sub(r"\1…", text)
+
+
 def numbered(number: int, text: str) -> str:
     return f"{number}  {text}"
 
@@ -76,11 +83,11 @@ def gap_if_any(count: int, noun: str = "line") -> list[str]:
     return [gap(count, noun)] if count else []
 
 
-def quote_lines(shown: dict[int, str]) -> list[str]:
+def quote_lines(shown: dict[int, str], printed_at: Callable[[int], int] = lambda number: number) -> list[str]:
     """Quotes lines, which are given by their numbers, in order and with each gap between them counted."""
     lines = []
     previous = min(shown, default=1) - 1
     for number in sorted(shown):
-        lines += [*gap_if_any(number - previous - 1), numbered(number, shown[number])]
+        lines += [*gap_if_any(number - previous - 1), numbered(printed_at(number), shown[number])]
         previous = number
     return lines

@@ -23,3 +23,8 @@ def read_call(reader: Reader, id: str, **arguments: str | int) -> str:
     # A source whose name starts with a dash would be taken for a flag.
     words = [*flags, "--", shlex.quote(id)] if id.startswith("-") else [shlex.quote(id), *flags]
     return " ".join(["ctxbox read", *words])
+
+
+def stop_call(reader: Reader, id: str) -> str:
+    """Returns the call or the command that stops a background job."""
+    return f'ctx_read(id="{id}", stop=true)' if reader == "tool" else f"`ctxbox read {id} --stop`"

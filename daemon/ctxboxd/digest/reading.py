@@ -165,7 +165,7 @@ def _section(name: str, stream: Stream, selection: ReadRequest, is_titled: bool,
         _fill_with_range(stream, first, last, selection.column, page)
     lines = [*title, *page.lines]
     if page.resume:
-        which = stream.name if stream.name in ("stdout", "stderr") else ""
+        which = stream.name if stream.name in ("stdout", "stderr", "changes", "script") else ""
         call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
         lines.append(f"more: {call} with the same grep" if selection.grep else f"more: {call}")
     return ReadResult(shorten("\n".join(lines), max_bytes - 1), has_more=bool(page.resume))

@@ -1,6 +1,7 @@
 """Composes the reply to a run: its whole output if that fits the budget, and otherwise a digest."""
 
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.request import Digest, DigestRequest, EarlierRun, Shape
 from ctxboxd.digest.severity import severity_of
 from ctxboxd.digest.shapes.recognise import recognise
+from ctxboxd.digest.shapes.text import Text
 from ctxboxd.digest.stream import Block, Stream
 from ctxboxd.digest.terms import searched_for, terms_of
 from ctxboxd.support.errors import NeedsWorker
@@ -26,6 +28,8 @@ _MAX_CLEANED_BYTES = 1 << 18
 _SOFT_BYTES, _SOFT_SHARE = 4450, 0.54
 # If a failed run's output only seems to be a document, this many of its last lines are read as a log too.
 _ENDING_LINES = 10
+_SHORT_STDERR_BYTES = 2000
+_TEST_COUNT = re.compile(r"\d (?:pass|tests?\b|examples?\b)")
 
 
 class RunReport(NamedTuple):
@@ -79,16 +83,16 @@ def _join(*parts: str) -> str:
     return "".join([*(part if part.endswith("\n") else f"{part}\n" for part in shown[:-1]), *shown[-1:]])
 
 
-def _stderr_summary(report: RunReport) -> str:
-    stderr = report.stderr
-    if not stderr.size:
-        return ""
-    lines = [line.strip() for line in (_small_text(stderr) or "").split("\n") if line.strip()][-500:]
-    if len(lines) == 1 and size_of(lines[0]) <= 200:
-        return f"stderr: {lines[0]}"
-    worst = max(reversed(lines), key=lambda line: severity_of(line[:300]), default="")
+def _stderr_part(report: RunReport, stderr: str, max_bytes: int) -> str:
+    """Returns a successful run's stderr if it fits, and otherwise its worst line or its count of tests."""
+    lines = [line.strip() for line in stderr.split("\n") if line.strip()][-500:]
+    if len(lines) <= 1 and size_of(stderr) <= max(max_bytes, 200):
+        return f"stderr: {lines[0]}" if lines else ""
+    if size_of(stderr) <= max_bytes:
+        return f"stderr:\n{stderr}"
+    worst = max(reversed(lines), key=lambda line: (severity_of(line[:300]), bool(_TEST_COUNT.search(line))), default="")
     such_as = f', such as "{shorten(worst, 160)}"' if worst else ""
-    return f"stderr: {counted(stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
+    return f"stderr: {counted(report.stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
 
 
 def whole_reply(report: RunReport, budget: int, with_status: bool = False) -> str | None:
@@ -97,10 +101,12 @@ def whole_reply(report: RunReport, budget: int, with_status: bool = False) -> st
     if stdout is None or stderr is None:
         return None
     if report.succeeded and not with_status:
+        free = budget - size_of(_join(stdout, "stderr:\n", *report.all_notes)) - 1
         # With nothing on stdout, what a tool said on stderr is its answer.
-        if not stdout.strip() and size_of(stderr) > budget:
+        if not stdout.strip() and size_of(stderr) > max(free, 0):
             return None
-        text = _join(stdout, _stderr_summary(report), *report.all_notes)
+        max_bytes = min(free, _SHORT_STDERR_BYTES) if stdout.strip() else free
+        text = _join(stdout, _stderr_part(report, stderr, max_bytes), *report.all_notes)
     else:
         text = _join(report.headline, stdout, f"stderr:\n{stderr}" if stderr else "", *report.all_notes)
     return text if size_of(text) <= budget else None
@@ -157,21 +163,23 @@ def encoding_notes(report: RunReport) -> list[str]:
 
 def digest(stdout: Stream, stderr: Stream, request: DigestRequest, budget: ByteBudget) -> Digest:
     """Digests stdout by its shape if it has one, and everything else as a log."""
-    shape = None
+    # With nothing on stdout, what a tool said on stderr is its answer.
+    main, other = (stderr, stdout) if request.succeeded and not stdout.size else (stdout, stderr)
     # A stdout that is small beside stderr is digested with it as a log.
-    if stdout.size > min(stderr.size, budget.hard) // 2:
-        shape = recognise(stdout, explains_failure=not request.succeeded and not stderr.size)
+    is_large = main.size > min(other.size, budget.hard) // 2
+    shape = recognise(main, not request.succeeded, bool(other.size)) if is_large else None
     if shape is None:
         if stdout.size > LONG_LINE * stdout.lines and not request.terms:
             # Very long lines, as from a minified file, are cut around what the script searched for.
             request = request._replace(terms=searched_for(request.script))
         return digest_log([stdout, stderr], request, budget)
-    log_lines = _beside_shape(shape, stdout, stderr, request, budget)
-    budget = budget.minus(size_of_lines(log_lines))
+    log_lines = _beside_shape(shape, main, other, request, budget)
+    title = ["stderr:"] if main is stderr else []
+    budget = budget.minus(size_of_lines(title + log_lines))
     if log_lines and not request.succeeded:
         budget = budget.capped(budget.soft)
     shaped = shape.digest(request, budget)
-    return shaped._replace(lines=shaped.lines + log_lines)
+    return shaped._replace(lines=title + shaped.lines + log_lines, stream=main.name)
 
 
 def _beside_shape(
@@ -179,7 +187,7 @@ def _beside_shape(
 ) -> list[str]:
     """Digests stderr, and the lines of stdout that are no part of its shape, as a log."""
     indexes = set(shape.other_lines)
-    if shape.is_heuristic and not request.succeeded:
+    if isinstance(shape, Text) and not request.succeeded:
         indexes.update(range(max(stdout.lines - _ENDING_LINES, 0), stdout.lines))
     printed = stdout.all_lines or []
     kept = [Block(i + 1, printed[i].encode(), i + 1) for i in sorted(indexes)]

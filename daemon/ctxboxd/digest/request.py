@@ -48,8 +48,6 @@ class Shape(ABC):
 
     # Whether its reader needs the exact text, to edit it or to review it.
     is_read_verbatim: ClassVar[bool] = False
-    # Whether other kinds of output can be mistaken for it, such as a build's log that never repeats itself.
-    is_heuristic: ClassVar[bool] = False
     # The indexes of the lines that are no part of the shape, such as an error among file names.
     other_lines: list[int]
 

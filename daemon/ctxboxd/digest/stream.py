@@ -1,6 +1,6 @@
 """A stream of output as the digest sees it: numbered blocks that can be read more than once."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ctxboxd.support.text import clean
 
 BLOCK_BYTES = 1 << 20
+_OPENING_BYTES = 1 << 16
 # Shapes and failures are looked for in output that is held in memory whole, so they stop at this size.
 _MAX_HELD_BYTES, _MAX_HELD_LINES = 16 << 20, 1_000_000
 
@@ -31,6 +32,15 @@ class Stream:
     lines: int
     ends_line: bool
     lost_bytes: int = 0
+    # If the lines have been sorted by task, the number that each had when it was printed.
+    numbers: Sequence[int] = ()
+
+    def printed_at(self, number: int) -> int:
+        return self.numbers[number - 1] if self.numbers else number
+
+    def opening(self) -> str:
+        """Returns the start as a terminal would show it. The last line may be cut short."""
+        return clean(next((block.data[:_OPENING_BYTES] for block in self.blocks()), b""))
 
     @cached_property
     def all_lines(self) -> list[str] | None:

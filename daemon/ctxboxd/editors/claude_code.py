@@ -3,7 +3,7 @@
 Claude Code truncates a failed command's output before any hook sees it. So ctxbox gives its shell an exit
 handler, `ctxbox/set_aside.py`, which saves that output first. The handler acts only on a command that the hook
 has listed as awaited. A background command therefore keeps its output, and so does any command that a broken
-hook or a dead daemon didn't see.
+hook or a dead daemon didn't see. Where `ctxbox shell` stands in for the shell, that does the handler's work.
 """
 
 import glob
@@ -19,11 +19,13 @@ from pathlib import Path
 from ctxbox.saved import matches_tail
 from ctxbox.set_aside import command_key, copy_named_in, copy_pattern
 from ctxbox.system import SYSTEM
+from ctxboxd.editors import claude_shell
 from ctxboxd.editors.editor import Editor
 from ctxboxd.editors.events import (
     Delivery,
     EditorInstance,
     Event,
+    Printed,
     SavedOutput,
     ToolOutput,
     as_int,
@@ -33,6 +35,7 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import (
     APPROVED_TOOLS,
     QUICK_PROGRAM,
@@ -43,20 +46,25 @@ from ctxboxd.editors.registration import (
 )
 from ctxboxd.editors.settings import (
     SettingsFiles,
-    editor_command,
     flag_values,
     has_our_hook,
     read_settings,
     unreadable_rules,
     users_hooks,
 )
-from ctxboxd.support.errors import logging_failure
+from ctxboxd.editors.shell_call import ShellCall, is_stand_in, stand_in_registrations
+from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import read_text_or_empty
 
 MANAGED_DIR = SYSTEM.claude_managed
 PROJECT_SETTINGS = (".claude/settings.json", ".claude/settings.local.json")
 _PRIVATE = ".credentials.json .claude.json projects history.jsonl file-history shell-snapshots paste-cache backups"
 _HOOKED_TOOLS = "Bash|Read|Grep|Edit|Write|MultiEdit|NotebookEdit|WebFetch|mcp__.*"
+_SHELL_VARIABLE = "CLAUDE_CODE_SHELL"
+_TWO_SANDBOXES = (
+    "Claude Code's own sandbox is on{}, and a command can be in only one: ctxbox's would take it out of that, and drop "
+    "its limits. The user can turn it off with /sandbox, or keep it and run `ctxbox uninstall claude-code --shell`"
+)
 
 # What Claude Code writes around a tool's output.
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})(?:\n|$)")
@@ -64,6 +72,8 @@ _TRUNCATED = re.compile(r"\n\.\.\. \[\d+ characters truncated\] \.\.\.\n")
 _SAVED_RESULT = re.compile(r"Error: result \(.{,80}\) exceeds maximum .{,40} saved to (/.+)\.\n")
 # How many characters of a result it shows to the model, and how long its own notices get.
 _MAX_SHELL_SHOWN, _MAX_MCP_SHOWN, _MAX_NOTICE = 30_000, 50_000, 500
+# What it shows of a failed command, and in place of a longer success or a longer result of a server.
+_MAX_FAILURE_SHOWN, _SHELL_PREVIEW, _MCP_PREVIEW = 10_000, 2200, 1400
 
 # An id that can be used in a file's name.
 _SAFE_ID = re.compile(r"[\w-]{1,100}")
@@ -80,7 +90,7 @@ def user_files(env: dict[str, str], home: str) -> tuple[str, str]:
 def _settings(instance: EditorInstance) -> SettingsFiles:
     user_settings, _ = user_files(instance.env, instance.home)
     project_settings = (f"{instance.root}/{name}" for name in PROJECT_SETTINGS)
-    return read_settings([f"{MANAGED_DIR}/managed-settings.json", user_settings, *project_settings])
+    return read_settings([user_settings, *project_settings, f"{MANAGED_DIR}/managed-settings.json"])
 
 
 def _is_server_disabled(instance: EditorInstance) -> bool:
@@ -109,15 +119,18 @@ def _exit_handler(awaited: str) -> str:
     )
 
 
-def _start_session(awaited: str, instance: EditorInstance) -> None:
-    """Adds the handler to CLAUDE_ENV_FILE, which the editor runs before each command, and removes stale lists."""
+def _would_restore_output(instance: EditorInstance) -> bool:
+    """Returns False if the user has removed a hook that follows a command."""
     settings = _settings(instance)
     has_later_hooks = has_our_hook(settings, "PostToolUse") and has_our_hook(settings, "PostToolUseFailure")
-    if has_our_hook(settings, "PreToolUse") and not has_later_hooks:
-        return  # The user has removed a hook that follows a command, so nothing would restore its output.
+    return has_later_hooks or not has_our_hook(settings, "PreToolUse")
+
+
+def _start_session(awaited: str, instance: EditorInstance, needs_handler: bool) -> None:
+    """Adds the handler to CLAUDE_ENV_FILE, which the editor runs before each command, and removes stale lists."""
     handler = _exit_handler(awaited)
     env_file = instance.env.get("CLAUDE_ENV_FILE", "")
-    if matches_tail(env_file, "session-env/*/*.sh") and handler not in read_text_or_empty(env_file):
+    if needs_handler and matches_tail(env_file, "session-env/*/*.sh") and handler not in read_text_or_empty(env_file):
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         with open(os.open(env_file, flags, 0o600), "wb") as file:
             file.write(os.fsencode(handler))
@@ -183,8 +196,10 @@ class ClaudeCode(Editor):
     )
     next_step = "Start a new session, and if it asks whether to use the ctxbox server, say yes."
     project_variable = "CLAUDE_PROJECT_DIR"
+    shell_setting, shell_variable = ("env", _SHELL_VARIABLE), "CLAUDECODE"
+    call_id_key = "claudecode/toolUseId"
     phases = {
-        "sessionstart": "start", "userpromptsubmit": "prompt", "precompact": "compact",
+        "sessionstart": "start", "userpromptsubmit": "prompt", "precompact": "compact", "sessionend": "end",
         "pretooluse": "before", "posttooluse": "after", "posttoolusefailure": "failed",
     }  # fmt: skip
     tools = {
@@ -193,23 +208,49 @@ class ClaudeCode(Editor):
     }  # fmt: skip
     takes_advice_before = True
     confines_shell = True
+    first_tools, defers_tools = ("ctx_execute", "ctx_read"), True
+    loaded_tool_meta = {"anthropic/alwaysLoad": True}
 
     def registrations(self, target: InstallTarget) -> list[Registration]:
-        hooks = target.hook_groups("PreToolUse", "PostToolUse", matcher=_HOOKED_TOOLS)
-        hooks |= target.hook_groups("PostToolUseFailure", matcher="Bash")
-        hooks |= target.hook_groups("SessionStart")
-        # Without alwaysLoad, the model has to search for our tools before it can call one.
-        server = {"type": "stdio", **target.server, "alwaysLoad": True}
+        hooks = target.hook_groups("PreToolUse", "PostToolUse", "PostToolUseFailure", matcher=_HOOKED_TOOLS)
+        hooks |= target.hook_groups("SessionStart", "UserPromptSubmit")
+        server = Registration("", {"type": "stdio", **target.server}, former_server={"alwaysLoad": True})
         rules = [f"mcp__{SERVER_NAME}__{tool}" for tool in APPROVED_TOOLS]
         allowed = (AllowEntries(("permissions", "allow"), rules),) if target.approved_in else ()
         if not target.project:
             settings, state = user_files(target.env, target.home)
-            return [Registration(state, server), Registration(settings, hooks=hooks, allowed=allowed)]
+            return [server._replace(file=state), Registration(settings, hooks=hooks, allowed=allowed)]
         shared, personal = (f"{target.project}/{name}" for name in PROJECT_SETTINGS)
-        found = [Registration(f"{target.project}/.mcp.json", server), Registration(shared, hooks=hooks)]
+        found = [server._replace(file=f"{target.project}/.mcp.json"), Registration(shared, hooks=hooks)]
         if allowed:
             found.append(Registration(personal, allowed=allowed))
         return found
+
+    def shell_registrations(self, target: InstallTarget) -> list[Registration]:
+        users, _ = user_files(target.env, target.home)
+        file = f"{target.project}/{PROJECT_SETTINGS[1]}" if target.project else users
+        settings = Registration(file, hooks=target.hook_groups("SessionEnd"))
+        return stand_in_registrations(target, os.path.dirname(users), settings, self.shell_setting)
+
+    def settings_files(self, instance: EditorInstance) -> SettingsFiles:
+        return _settings(instance)
+
+    def shell_conflict(self, instance: EditorInstance) -> str:
+        switches = {file: value_at(content, "sandbox", "enabled") for file, content in _settings(instance).items()}
+        file = next((file for file in reversed(switches) if switches[file] is not None), None)
+        return _TWO_SANDBOXES.format(f" (sandbox.enabled in {file})") if file and switches[file] else ""
+
+    def shell_in_use(self, event: Event, instance: EditorInstance) -> str:
+        return instance.env.get(_SHELL_VARIABLE, "")
+
+    def read_shell_call(self, call: ShellCall, instance: EditorInstance, output_file: str) -> ShellCall | None:
+        if claude_shell.is_editors_own(call, instance.env, output_file):
+            return None
+        if "SANDBOX_RUNTIME" in instance.env:
+            raise Refusal(f"Nothing was run. {self.shell_conflict(instance) or _TWO_SANDBOXES.format('')}.")
+        call = call._replace(conversation=claude_shell.conversation_of(instance.env))
+        folder = os.path.dirname(user_files(instance.env, instance.home)[0])
+        return claude_shell.read_call(call, instance.env, output_file, folder) or call
 
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
@@ -234,15 +275,21 @@ class ClaudeCode(Editor):
             return tools
         return [tool for tool in tools if any(fnmatchcase(f"{server}__{tool}", rule) for rule in denied)]
 
+    def adapted(self, event: Event) -> Event:
+        # The user, or a timeout, can send a running command to the background.
+        return event._replace(is_background=True) if value_at(event.response, "backgroundTaskId") else event
+
     def track(self, event: Event, instance: EditorInstance, wants_output: bool) -> str:
         if not _SAFE_ID.fullmatch(event.session):
             return ""
         awaited = f"{instance.data}/awaited/{event.session}"
         # If any of this fails, the output is left as the editor gives it.
         with logging_failure("listing Claude Code's awaited commands", expected=(FileNotFoundError,)):
+            has_stand_in = is_stand_in(self.shell_in_use(event, instance))
             if event.phase == "start":
-                _start_session(awaited, instance)
+                _start_session(awaited, instance, not has_stand_in and _would_restore_output(instance))
             elif event.tool == "shell":
+                wants_output = wants_output and (not has_stand_in or _would_restore_output(instance))
                 _update_awaited(awaited, event, wants_output)
         return ""
 
@@ -261,6 +308,12 @@ class ClaudeCode(Editor):
         if notice := _SAVED_RESULT.match(output.stdout):
             return output.saved_in(SavedOutput(notice[1], _results_pattern(event)))
         return output
+
+    def shown_bytes(self, printed: Printed) -> int:
+        if printed.has_failed:
+            return min(printed.size, _MAX_FAILURE_SHOWN)
+        limit, preview = (_MAX_MCP_SHOWN, _MCP_PREVIEW) if printed.is_mcp else (_MAX_SHELL_SHOWN, _SHELL_PREVIEW)
+        return printed.size if printed.size <= limit else preview
 
     def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         if event.phase == "after":

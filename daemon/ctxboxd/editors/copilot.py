@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ctxboxd.editors.editor import Editor
@@ -12,6 +12,7 @@ from ctxboxd.editors.events import (
     Event,
     HookAnswer,
     Json,
+    Printed,
     SavedOutput,
     ToolOutput,
     as_strings,
@@ -19,11 +20,18 @@ from ctxboxd.editors.events import (
     first_text,
     value_at,
 )
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import APPROVED_TOOLS, SERVER_NAME, AllowEntries, InstallTarget, Registration
-from ctxboxd.editors.settings import editor_command, flag_values, read_settings, users_hooks
+from ctxboxd.editors.restrictions import OurCall, Restriction, denial
+from ctxboxd.editors.settings import flag_values, read_settings, require_readable, users_hooks
+from ctxboxd.support.text import size_of
 
 _PRIVATE = "config.json mcp-config.json mcp-oauth-config session-state session-store.db session-store.db-wal logs"
-_EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PreCompact")
+_EVENTS = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PostToolUseFailure", "PreCompact")
+# The deny rule that it amounts to if one of these tools is left out.
+_RULE_OF = {"bash": "shell", "view": "read", "edit": "write", "web_fetch": "url"}
+# It shows an output of up to this many bytes, and a preview of a longer one.
+_MAX_SHOWN, _PREVIEW = 20_480, 900
 _TOO_LARGE = re.compile(r"Output too large to read at once \(.{,20}\)\. Saved to: (/.+)\n")
 _COMPACTED = re.compile(r"Shell output was automatically compacted\..{,80} Original at (/.+?\.txt)")
 # Each notice that begins a shortened output, with the pattern of the files that it may name.
@@ -41,9 +49,10 @@ def _setting(file: str, *path: str) -> Any:
 
 class Copilot(Editor):
     protected = (".github/hooks", ".github/mcp.json", ".github/copilot")
+    own_sandbox = "`/sandbox` in a session"
     credentials = tuple(f"{folder}/{name}" for folder in ("~/.copilot", "$COPILOT_HOME") for name in _PRIVATE.split())
     next_step = "Start a new session. A project's own hooks and servers load once you trust its folder."
-    tools = {"read_bash": "shell"}
+    tools = {"read_bash": "shell", "write_bash": "shell", "create": "edit"}
     takes_advice_before = True
     keeps_introduction = False
 
@@ -69,6 +78,19 @@ class Copilot(Editor):
         # Copilot keeps approvals for one repository at a time.
         return project
 
+    def restrictions(self, instance: EditorInstance, call: OurCall) -> Iterator[Restriction]:
+        words, _ = editor_command(instance.parent)
+        # A rule may have spaces in its parentheses.
+        rules = re.findall(r"[\w-]+(?:\([^)]*\))?", " ".join(flag_values(words, "--deny-tool")))
+        rules += (f"url({url})" for url in flag_values(words, "--deny-url"))
+        rules += (_RULE_OF[tool] for tool in flag_values(words, "--excluded-tools") if tool in _RULE_OF)
+        for rule in rules:
+            yield from denial(rule, "Copilot's command line")
+        folder = _user_folder(instance.env, instance.home)
+        for file, content in require_readable(read_settings([f"{folder}/settings.json"])).items():
+            for url in as_strings(value_at(content, "deniedUrls")):
+                yield from denial(f"url({url})", file)
+
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         user_folder = _user_folder(instance.env, instance.home)
         folders = (user_folder, f"{instance.root}/.github")
@@ -78,7 +100,7 @@ class Copilot(Editor):
             "its plan mode, and its prompt for paths outside the project",
             *users_hooks(hooks, "PreToolUse"),
             *users_hooks(hooks, "preToolUse"),
-            *(f"deniedUrls {url} ({settings})" for url in as_strings(_setting(settings, "deniedUrls"))),
+            *(f"deniedUrls {url} ({settings})" for url in as_strings(_setting(settings, "deniedUrls")) if not inherits),
         ]
 
     def hidden_tools(self, instance: EditorInstance, tools: Collection[str]) -> Collection[str]:
@@ -102,7 +124,10 @@ class Copilot(Editor):
         # Copilot names a server's tool SERVER-TOOL, and none of its own tools has a hyphen.
         tool = "mcp" if event.tool == "other" and "-" in event.tool_name else event.tool
         is_partial = event.is_partial or bool(value_at(event.payload, "tool_input", "view_range"))
-        return event._replace(tool=tool, is_partial=is_partial, response=result or event.response)
+        is_background = value_at(event.payload, "tool_input", "mode") in ("async", "background", "detached")
+        return event._replace(
+            tool=tool, is_partial=is_partial, response=result or event.response, is_background=is_background
+        )
 
     def output(self, event: Event, instance: EditorInstance) -> ToolOutput | None:
         if (output := common_output(event)) is None:
@@ -117,8 +142,12 @@ class Copilot(Editor):
                 # The agent may read the temporary folder without asking, so a file there reveals nothing new.
                 temporary = glob.escape(os.path.realpath(instance.env.get("TMPDIR") or "/tmp"))
                 path = os.path.realpath(found[1].replace("\0", ""))
+                output = output._replace(cut_to=size_of(output.stdout))
                 return output.saved_in(SavedOutput(path, f"{temporary}/{file_pattern}"))
         return output
+
+    def shown_bytes(self, printed: Printed) -> int:
+        return printed.size if printed.size <= _MAX_SHOWN else _PREVIEW
 
     def render(self, event: Event, answer: HookAnswer, instance: EditorInstance) -> Json:
         reply: Json = {"additionalContext": answer.context} if answer.context else {}

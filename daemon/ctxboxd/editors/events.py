@@ -8,7 +8,7 @@ from ctxboxd.support.decoding import decode_json
 
 Json = dict[str, Any]
 # When an event fires. "before", "after" and "failed" are about a tool call.
-Phase = Literal["start", "prompt", "before", "after", "failed", "compact", "other"]
+Phase = Literal["start", "prompt", "before", "after", "failed", "compact", "end", "other"]
 # "ours" is one of ctxbox's tools, and "mcp" is another server's.
 ToolKind = Literal["shell", "read", "search", "edit", "fetch", "mcp", "ours", "other"]
 # How a digest can reach the model: in place of the output, beside it, or not at all.
@@ -38,6 +38,15 @@ class Event(NamedTuple):
     # The tool's result and the whole event, both in the editor's own form.
     response: Any
     payload: Json
+    # The editor's ids for the call, the turn and the subagent, where it gives them.
+    call_id: str = ""
+    turn: str = ""
+    agent: str = ""
+    # How long the call ran, if the editor says so, and whether its command goes on in the background.
+    seconds: float | None = None
+    is_background: bool = False
+    # For a call of one of our tools, its arguments.
+    arguments: Json = {}
 
 
 class EditorInstance(NamedTuple):
@@ -88,6 +97,8 @@ class ToolOutput(NamedTuple):
     saved: SavedOutput | None = None
     # What the editor itself said about the call. A digest must pass that on.
     remarks: str = ""
+    # If the editor had cut the output for the model before the event, the bytes that it left.
+    cut_to: int | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -96,6 +107,18 @@ class ToolOutput(NamedTuple):
     def saved_in(self, saved: SavedOutput) -> "ToolOutput":
         """Returns this output, marked as an excerpt of the whole that the editor saved."""
         return self._replace(is_truncated=True, is_fragment=True, saved=saved)
+
+
+class Printed(NamedTuple):
+    """What decides how much of an output an editor shows to the model."""
+
+    size: int
+    # This is 0 if the lines weren't counted.
+    lines: int = 0
+    has_failed: bool = False
+    # Whether it is from another MCP server, and not from the shell.
+    is_mcp: bool = False
+    call_id: str = ""
 
 
 # Payloads and settings can hold any JSON, so these readers treat a value of the wrong type as missing.

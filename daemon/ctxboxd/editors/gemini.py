@@ -23,6 +23,7 @@ from ctxboxd.editors.events import (
     Event,
     HookAnswer,
     Json,
+    Printed,
     ToolOutput,
     as_list,
     as_strings,
@@ -31,25 +32,28 @@ from ctxboxd.editors.events import (
     parse_if_json,
     value_at,
 )
+from ctxboxd.editors.gemini_rules import asks_about_all, restrictions, rules_in
+from ctxboxd.editors.processes import editor_command
 from ctxboxd.editors.registration import APPROVED_TOOLS, HOOK_SECONDS, SERVER_NAME, InstallTarget, Registration
+from ctxboxd.editors.restrictions import OurCall, Restriction, ignored_files
 from ctxboxd.editors.settings import (
     SettingsFiles,
-    editor_command,
     flag_values,
     read_settings,
     recent_entries,
+    require_readable,
     unreadable_rules,
     users_hooks,
 )
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.files import write_atomically
+from ctxboxd.support.files import expand_home, write_atomically
 from ctxboxd.support.text import printable, shorten
 
 _SYSTEM_FOLDERS = ("/etc/gemini-cli", "/Library/Application Support/GeminiCli")
 _TRANSCRIPT = ".gemini/tmp/*/chats/session-*.json*"
+_MAX_SHOWN = 40_000
+_YOLO = {"-y", "--yolo", "yolo"}
 _DIGEST_FILES = ".gemini/tmp/*/ctxbox-*"
-# Each list under `tools` in the settings, with the decision that it stands for.
-_TOOL_LISTS = {"allowed": "allow", "exclude": "deny", "confirmationRequired": "ask_user"}
 # The editor wraps each part of a result in this tag, and escapes the closing tag within.
 _OPENING_TAG = re.compile(r"<untrusted_context[^>\n]{,100}>")
 _CLOSING_TAG = "</untrusted_context>"
@@ -81,19 +85,10 @@ def _settings(instance: EditorInstance) -> SettingsFiles:
     return read_settings([*(f"{folder}/settings.json" for folder in folders), *sorted(policies)])
 
 
-def _rules(settings: SettingsFiles) -> Iterator[tuple[str, Json]]:
-    """Yields each rule with its file. The lists of tools in the settings are turned into rules too."""
-    for file, content in settings.items():
-        yield from ((file, rule) for rule in as_list(value_at(content, "rule")) if isinstance(rule, dict))
-        for key, decision in _TOOL_LISTS.items():
-            for name in as_strings(value_at(content, "tools", key)):
-                yield file, {"toolName": name, "decision": decision}
-
-
 def _decisions(settings: SettingsFiles, tool: str, server: str = "") -> set[str]:
     """Returns the decisions of all rules that may cover a tool. Without `server`, the tool is the editor's own."""
     found = set()
-    for _, rule in _rules(settings):
+    for _, rule in rules_in(settings):
         names = as_strings(rule.get("toolName")) or [first_text(rule, "toolName") or "*"]
         rules_server = first_text(rule, "mcpName")
         full_name = f"mcp_{server}_{tool}" if server and not rules_server else tool
@@ -218,11 +213,14 @@ def _mcp_error(text: str) -> str:
 
 class Gemini(Editor):
     protected = (".gemini",)
+    own_sandbox = "`tools.sandbox` in its settings, or `gemini --sandbox`"
     credentials = tuple(
         f"~/.gemini/{name}" for name in "oauth_creds.json mcp-oauth-tokens.json .env settings.json tmp history".split()
     )
     next_step = "Restart it, in a folder that you have trusted there. `gemini -p` offers only approved tools."
     keeps_introduction = False
+    # Gemini can't defer a tool, and adds an argument of its own with a long description to each.
+    first_tools, bytes_around_tool = ("ctx_execute", "ctx_read", "ctx_undo"), 275
     phases = {"beforeagent": "prompt", "beforetool": "before", "aftertool": "after", "precompress": "compact"}
     tools = {
         "run_shell_command": "shell", "read_file": "read", "write_file": "edit", "replace": "edit",
@@ -242,17 +240,30 @@ class Gemini(Editor):
         # Gemini ignores a project's policy files.
         return ""
 
+    def restrictions(self, instance: EditorInstance, call: OurCall) -> Iterator[Restriction]:
+        words = _command_line(instance)
+        settings = _settings(instance)
+        named = flag_values(words, "--policy", "--admin-policy")
+        for content in settings.values():
+            named += [*as_strings(value_at(content, "policyPaths")), *as_strings(value_at(content, "adminPolicyPaths"))]
+        for path in (os.path.join(instance.root, expand_home(each, instance.home)) for each in named):
+            settings |= read_settings(
+                sorted(glob.glob(f"{glob.escape(path)}/*.toml")) if os.path.isdir(path) else [path]
+            )
+        yield from restrictions(require_readable(settings), call, is_yolo=bool(_YOLO & set(words)))
+        yield from ignored_files(f"{instance.root}/.geminiignore", call)
+
     def bypassed_rules(self, instance: EditorInstance, inherits: bool) -> list[str]:
         settings = _settings(instance)
         found = [*unreadable_rules(settings), *users_hooks(settings, "BeforeTool")]
-        for file, rule in _rules(settings):
-            if rule.get("decision") != "allow" and "mcpName" not in rule:
+        for file, rule in rules_in(settings):
+            if rule.get("decision") != "allow" and "mcpName" not in rule and (not inherits or asks_about_all(rule)):
                 keys = ("decision", "toolName", "commandPrefix", "commandRegex", "argsPattern")
                 found.append(f"{' '.join(str(rule[key]) for key in keys if key in rule)} ({file})")
         for file, content in settings.items():
             if value_at(content, "tools", "sandbox") or value_at(content, "security", "toolSandboxing"):
                 found.append(f"its own sandbox ({file})")
-            if core := as_strings(value_at(content, "tools", "core")):
+            if not inherits and (core := as_strings(value_at(content, "tools", "core"))):
                 found.append(f"tools.core, which allows only {', '.join(core)} ({file})")
         return found
 
@@ -262,7 +273,7 @@ class Gemini(Editor):
         if _is_server_disabled(settings, words):
             return tools
         servers = [value_at(content, "mcpServers", SERVER_NAME) for content in settings.values()]
-        is_trusted = {"-y", "--yolo", "yolo"} & set(words) or any(value_at(each, "trust") for each in servers)
+        is_trusted = _YOLO & set(words) or any(value_at(each, "trust") for each in servers)
         # When the editor can't ask, it hides each tool that it would have to ask about.
         hides_unapproved = {"-p", "--prompt"} & set(words) and not is_trusted
 
@@ -317,6 +328,9 @@ class Gemini(Editor):
         if event.tool == "shell":
             return _shell_output(output, first_text(event.response, "returnDisplay"))
         return output._replace(stdout=_mcp_error(output.stdout)) if output.fault else output
+
+    def shown_bytes(self, printed: Printed) -> int:
+        return min(printed.size, _MAX_SHOWN)
 
     def delivery(self, event: Event, output: ToolOutput, instance: EditorInstance) -> Delivery:
         # Without a tail call a digest can only come as an error, which would misreport a success.

@@ -2,14 +2,17 @@
 
 Uninstalling must leave each file as it was. So each file has a receipt in `installed.json`, which lists what
 installing created: the dotted path of a JSON container, the name of an approval, "" for the file itself, and the
-absolute path of a folder.
+absolute path of a folder. It also has the shell that a stand-in has replaced, after "shell ".
 """
 
 import errno
 import json
 import os
+import re
+import shutil
 import sys
 from collections.abc import Collection, MutableMapping
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +23,7 @@ from ctxboxd.editors import jsonc
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.events import Json, as_dict, as_list, value_at
 from ctxboxd.editors.registration import (
+    EDITOR_FLAG,
     QUICK_PROGRAM,
     SERVER_NAME,
     AllowEntries,
@@ -27,7 +31,8 @@ from ctxboxd.editors.registration import (
     Registration,
     is_our_hook,
 )
-from ctxboxd.editors.settings import parse_settings
+from ctxboxd.editors.settings import parse_settings, read_settings
+from ctxboxd.editors.shell_call import SHELL_NAMES, is_stand_in, shell_behind
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import parents, read_small, write_atomically
 
@@ -35,15 +40,21 @@ from ctxboxd.support.files import parents, read_small, write_atomically
 _MAX_FILE_BYTES = 1 << 28
 # A receipt's entry for the file itself.
 _THE_FILE = ""
+_FORMER_SHELL = "shell "
+_TOML_STRING_OR_COMMENT = re.compile(r""""(?:[^"\\]|\\.)*"|'[^']*'|(#.*)""", re.DOTALL)
 
 
 class FileEdit(NamedTuple):
     """A change to one file. `before` or `after` is None where there is no file."""
 
-    file: str
+    item: Registration
     before: str | None
     after: str | None
     receipt: list[str]
+
+    @property
+    def file(self) -> str:
+        return self.item.file
 
 
 class _AllowEntry(NamedTuple):
@@ -71,6 +82,8 @@ def _containers(item: Registration) -> dict[tuple[str, ...], object]:
     for path, entries in item.allowed:
         found |= {path[:depth]: {} for depth in range(1, len(path))}
         found[path] = type(entries)()
+    if item.shell:
+        found |= {item.shell.key[:depth]: {} for depth in range(1, len(item.shell.key))}
     return found
 
 
@@ -93,8 +106,15 @@ def approvals_in(text: str, item: Registration) -> list[bool]:
     ]
 
 
-def _merged_server(old: Json, ours: Json) -> Json:
+def _names_its_editor(server: Json) -> bool:
+    return EDITOR_FLAG in [*as_list(server.get("command")), *as_list(server.get("args"))]
+
+
+def _merged_server(old: Json, item: Registration) -> Json:
     """Updates how a server's entry starts ctxbox, and keeps everything else that the user has set there."""
+    ours = item.server or {}
+    if not _names_its_editor(old):
+        old = {key: value for key, value in old.items() if (key, value) not in item.former_server.items()}
     entry = old | {key: value for key, value in ours.items() if key not in old or key in ("command", "args")}
     for key in ("env", "environment"):
         variables = as_dict(old.get(key))
@@ -144,7 +164,7 @@ def _add_to_json(text: str, item: Registration) -> tuple[str, list[str]]:
         if (old := jsonc.get(text, [item.section, SERVER_NAME])) is None:
             text = jsonc.add(text, [item.section], SERVER_NAME, item.server)
         else:
-            text = jsonc.put(text, [item.section, SERVER_NAME], _merged_server(as_dict(old), item.server))
+            text = jsonc.put(text, [item.section, SERVER_NAME], _merged_server(as_dict(old), item))
     for event, hook in (item.hooks or {}).items():
         text = _add_hook(text, event, hook)
     for allowed in item.allowed:
@@ -156,6 +176,13 @@ def _add_to_json(text: str, item: Registration) -> tuple[str, list[str]]:
             if (entry.key or entry.value) not in jsonc.get(text, allowed.path):
                 text = jsonc.add(text, allowed.path, entry.key, entry.value)
                 created.append(entry.name)
+    if item.shell:
+        key, stand_in = item.shell
+        if (former := jsonc.get(text, key)) is None:
+            text = jsonc.add(text, key[:-1], key[-1], stand_in)
+        else:
+            text = jsonc.put(text, key, stand_in)
+            created += [] if is_stand_in(former) else [f"{_FORMER_SHELL}{former}"]
     return text, created
 
 
@@ -185,13 +212,34 @@ def _remove_from_json(text: str, item: Registration, receipt: Collection[str] | 
             text = jsonc.remove(text, ["hooks", event, *hook])
     for allowed in item.allowed:
         text = _remove_approvals(text, allowed, receipt)
+    if item.shell and is_stand_in(jsonc.get(text, item.shell.key)):
+        former = [entry.removeprefix(_FORMER_SHELL) for entry in receipt if entry.startswith(_FORMER_SHELL)]
+        text = jsonc.put(text, item.shell.key, former[-1]) if former else jsonc.remove(text, item.shell.key)
     if text == original:
         return text
     for path in reversed(_containers(item)):
         is_required_key = path[0] in (item.required or ())
-        if ".".join(path) in receipt and (is_required_key or jsonc.get(text, path) in ({}, [])):
+        if ".".join(path) in receipt and (is_required_key or jsonc.is_empty(text, path)):
             text = jsonc.remove(text, path)
     return text
+
+
+def _toml_comment(line: str) -> str:
+    return next((match[1] for match in _TOML_STRING_OR_COMMENT.finditer(line) if match[1]), "")
+
+
+def _with_comments_kept(before: str, after: str) -> str:
+    """Puts back the comments that went with a table. tomlkit counts all up to the next table as a part of it."""
+    old, new = before.splitlines(keepends=True), after.splitlines(keepends=True)
+    lines = []
+    for kind, start, end, new_start, new_end in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        written = new[new_start:new_end]
+        if kind != "equal":
+            lost = (line if not line.strip() else _toml_comment(line) for line in old[start:end])
+            kept = [line for line in lost if line.isspace() or line not in "".join(written)]
+            lines += kept if "".join(kept).strip() else []
+        lines += written
+    return "".join(lines)
 
 
 def _edit_toml(text: str, item: Registration, installing: bool) -> str:
@@ -205,7 +253,7 @@ def _edit_toml(text: str, item: Registration, installing: bool) -> str:
     if not isinstance(servers, MutableMapping):
         raise ValueError(f"`{section}` is not a table")
     old = value_at(document.unwrap(), section, SERVER_NAME)
-    entry = _merged_server(as_dict(old), item.server)
+    entry = _merged_server(as_dict(old), item)
     for (*_, key), approvals in item.allowed:
         if isinstance(approvals, dict) and isinstance(entry.get(key, {}), dict):
             entry[key] = approvals | entry.get(key, {})
@@ -220,7 +268,7 @@ def _edit_toml(text: str, item: Registration, installing: bool) -> str:
         text = text[: -len(block(old))]
     elif old is not None:
         del servers[SERVER_NAME]
-        text = tomlkit.dumps(document)
+        text = _with_comments_kept(text, tomlkit.dumps(document))
     if installing:
         text += block(entry) if text else block(entry).lstrip()
     tomlkit.parse(text)  # This raises if the result isn't valid.
@@ -237,6 +285,23 @@ def registrations_for(
     script = os.path.join(os.path.dirname(sys.executable), "ctxbox")
     program = [script] if os.access(script, os.X_OK) else list(QUICK_PROGRAM)
     return EDITORS[editor].registrations(InstallTarget(editor, project, env, home, program, approved_in))
+
+
+def shell_registrations_for(editor: str, project: str | None, env: dict[str, str], home: str) -> list[Registration]:
+    """Returns what `--shell` adds, for the shell that the editor has now. It is empty if the editor allows none."""
+    target = InstallTarget(editor, project, env, home, list(QUICK_PROGRAM))
+    named = configured_shell(EDITORS[editor].shell_registrations(target))
+    if is_stand_in(named):
+        named = shell_behind(named) or os.path.basename(named)
+    wanted = (name for name in (named, env.get("SHELL", ""), *SHELL_NAMES) if name.endswith(SHELL_NAMES))
+    found = (shutil.which(name, path=env.get("PATH")) for name in wanted if not is_stand_in(name))
+    return EDITORS[editor].shell_registrations(target._replace(shell=next(filter(None, found), "/bin/bash")))
+
+
+def configured_shell(items: list[Registration]) -> str:
+    """Returns the shell that the file of these items' shell setting names now, or ""."""
+    named = (value_at(read_settings([item.file]).get(item.file), *item.shell.key) for item in items if item.shell)
+    return next((value for value in named if isinstance(value, str)), "")
 
 
 def with_approvals(items: list[Registration]) -> list[Registration]:
@@ -260,12 +325,12 @@ def _install_edit(item: Registration, before: str | None, receipt: list[str] | N
         after, created = _add_to_json(before or "", item)
     if before is None:
         created += [_THE_FILE, *(folder for folder in parents(item.file) if not os.path.exists(folder))]
-    return FileEdit(item.file, before, after, list(dict.fromkeys([*(receipt or ()), *created])))
+    return FileEdit(item, before, after, list(dict.fromkeys([*(receipt or ()), *created])))
 
 
 def _uninstall_edit(item: Registration, before: str | None, receipt: list[str] | None) -> FileEdit:
     if before is None or item.script is not None:
-        return FileEdit(item.file, before, None, receipt or [])
+        return FileEdit(item, before, None, receipt or [])
     if not before.strip():
         after = before
     elif item.file.endswith(".toml"):
@@ -273,19 +338,21 @@ def _uninstall_edit(item: Registration, before: str | None, receipt: list[str] |
     else:
         after = _remove_from_json(before, item, receipt)
     is_ours_and_empty = _THE_FILE in (receipt or ()) and after.strip() in ("", "{}")
-    return FileEdit(item.file, before, None if is_ours_and_empty else after, receipt or [])
+    return FileEdit(item, before, None if is_ours_and_empty else after, receipt or [])
 
 
 def plan_edits(items: list[Registration], data: str, installing: bool) -> list[FileEdit]:
     """Works out every file's new text and writes nothing, so that one bad file leaves them all untouched."""
     receipts = _read_receipts(data)
     edit_for = _install_edit if installing else _uninstall_edit
-    edits = []
+    edits, texts = [], dict[str, str | None]()
     for item in items:
         try:
-            content = read_small(item.file, _MAX_FILE_BYTES)
-            before = None if content is None else content.decode()
-            edits.append(edit_for(item, before, receipts.get(item.file)))
+            if item.file not in texts:
+                content = read_small(item.file, _MAX_FILE_BYTES)
+                texts[item.file] = None if content is None else content.decode()
+            edits.append(edit := edit_for(item, texts[item.file], receipts.get(item.receipt_name)))
+            texts[item.file] = edit.after
         except (ValueError, RecursionError) as error:
             raise Refusal(
                 f"Can't understand {item.file}: {error}. No file was changed; fix it and try again."
@@ -298,9 +365,9 @@ def apply_edits(edits: list[FileEdit], data: str, installing: bool) -> None:
     receipts = _read_receipts(data)
     for edit in edits:
         target = os.path.realpath(edit.file)  # Dotfile managers use links.
-        receipts.pop(edit.file, None)
+        receipts.pop(edit.item.receipt_name, None)
         if installing:
-            receipts[edit.file] = edit.receipt
+            receipts[edit.item.receipt_name] = edit.receipt
         if edit.after == edit.before:
             continue
         if edit.after is None:
@@ -308,6 +375,7 @@ def apply_edits(edits: list[FileEdit], data: str, installing: bool) -> None:
         else:
             os.makedirs(os.path.dirname(target), exist_ok=True)
             mode = 0o600 if edit.before is None else os.stat(target).st_mode & 0o777
+            mode |= 0o100 if edit.item.is_for_shell and edit.item.script else 0
             write_atomically(target, edit.after.encode(), mode, sync=True)
             os.chmod(target, mode)
     os.makedirs(data, mode=0o700, exist_ok=True)
@@ -328,6 +396,16 @@ def installation_state(items: list[Registration], data: str) -> Literal["install
     hook_files = (item.file for item in items if item.hooks or item.script)
     is_mentioned = any(b"ctxbox" in (read_small(file, _MAX_FILE_BYTES) or b"") for file in hook_files)
     return "outdated" if is_mentioned else "absent"
+
+
+def lists_every_tool(items: list[Registration]) -> bool:
+    """Returns whether the installed server starts as for a plain client, which is told of all the tools."""
+    for item in (item for item in items if item.server):
+        text = (read_small(item.file, _MAX_FILE_BYTES) or b"").decode()
+        server = value_at(parse_settings(item.file, text), item.section, SERVER_NAME) if text.strip() else None
+        if isinstance(server, dict) and not _names_its_editor(server):
+            return True
+    return False
 
 
 def note_hook_run(data: str, editor: str) -> None:

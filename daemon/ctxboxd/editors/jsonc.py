@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _SPACE_AND_COMMENTS = re.compile(r"(?:[\s\ufeff]|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|(//[^\r\n]*|/\*.*?\*/)', re.DOTALL)
 # The keys and indexes that lead to a value.
 Path = Sequence[str | int]
 
@@ -80,14 +81,31 @@ def _layout(text: str) -> tuple[str, str]:
     return newline, first_indent[1] if first_indent else "  "
 
 
+def _comments(text: str) -> list[re.Match[str]]:
+    return [match for match in _STRING_OR_COMMENT.finditer(text) if match[1]]
+
+
+def _comments_in(text: str, start: int, end: int) -> str:
+    """Returns the comments between two positions, each followed by a new line with the indentation of the first."""
+    line_break = _layout(text)[0] + _margin(text, start)
+    return "".join(comment[0] + line_break for comment in _comments(text[start:end]))
+
+
+def is_empty(text: str, path: Path) -> bool:
+    """Returns whether `path` leads to an object or an array with nothing in it, not even a comment."""
+    node = _find(text, path)
+    return node is not None and node.value in ({}, []) and not _comments(text[node.start : node.end])
+
+
 def put(text: str, path: Path, value: Any) -> str:
-    """Replaces the value at `path`, unless it is the same."""
+    """Replaces the value at `path`, unless it is the same. Comments in the old value then stand before its key."""
     node = _find(text, path)
     if node is None or node.value == value:
         return text
     newline, unit = _layout(text)
     written = json.dumps(value, indent=unit, ensure_ascii=False)
-    return text[: node.start] + written.replace("\n", newline + _margin(text, node.start)) + text[node.end :]
+    before = text[: node.lead] + _comments_in(text, node.start, node.end) + text[node.lead : node.start]
+    return before + written.replace("\n", newline + _margin(text, node.start)) + text[node.end :]
 
 
 def add(text: str, path: Path, key: str | None, value: Any) -> str:
@@ -111,16 +129,18 @@ def add(text: str, path: Path, key: str | None, value: Any) -> str:
 
 
 def remove(text: str, path: Path) -> str:
-    """Removes the member or item at `path`, if there is one, along with one comma."""
+    """Removes the member or item at `path`, if there is one, along with one comma. Comments in it stay."""
     parent, node = _find(text, path[:-1]), _find(text, path)
     if parent is None or node is None:
         return text
     siblings = [child for _, child in parent.children]
     index = siblings.index(node)
     after = _skip(text, node.end)
-    before = text[: node.lead].rstrip()
-    if "//" in before.rpartition("\n")[2] and not before.endswith((",", "{", "[")):
-        before = text[: node.lead]  # The line break stays, or the comment would swallow what follows.
+    spaced = text[: node.lead] + _comments_in(text, node.lead, node.end)
+    before = spaced.rstrip()
+    ends_in_comment = any(each.end() >= len(before) and each[0].startswith("//") for each in _comments(spaced)[-1:])
+    if ends_in_comment and not re.match(r",?\r?\n", text[node.end : node.end + 3]):
+        before = spaced  # The line break stays, or the comment would swallow what follows.
     if text.startswith(",", after) and (index + 1 < len(siblings) or index == 0):
         return before + text[node.end : after] + text[after + 1 :]
     if index > 0:  # The last of several takes the comma before it.

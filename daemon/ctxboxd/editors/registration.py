@@ -11,6 +11,8 @@ from ctxbox.paths import LOCATING_VARIABLES
 from ctxboxd.editors.events import Json, value_at
 
 SERVER_NAME = "ctxbox"
+# With this flag the server lists its tools in the way that suits the editor.
+EDITOR_FLAG = "--editor"
 HOOK_SECONDS = 10
 # The tools that `--approve` covers. A fetch runs outside the sandbox and an undo discards work, so both are left out.
 APPROVED_TOOLS = (
@@ -40,6 +42,13 @@ class AllowEntries(NamedTuple):
     entries: list[Any] | Json
 
 
+class ShellSetting(NamedTuple):
+    """Where an editor's settings name its shell, and the path of our stand-in."""
+
+    key: tuple[str, ...]
+    stand_in: str
+
+
 class Registration(NamedTuple):
     """ctxbox's additions to one settings file."""
 
@@ -47,14 +56,24 @@ class Registration(NamedTuple):
     # Our entry among the MCP servers, and the top-level key that lists those.
     server: Json | None = None
     section: str = "mcpServers"
+    # What releases without EDITOR_FLAG put in that entry to have every tool loaded. Installing again removes it.
+    former_server: Json = {}
     # For each event, the entry for its list under "hooks".
     hooks: Json | None = None
     # Top-level keys that the file must have.
     required: Json | None = None
     allowed: tuple[AllowEntries, ...] = ()
+    shell: ShellSetting | None = None
     # In place of all the above: the whole content of a file that is ctxbox's alone, and whether it approves our tools.
     script: str | None = None
     is_approval: bool = False
+    # Whether `--shell` adds it. Such a script is a program.
+    is_for_shell: bool = False
+
+    @property
+    def receipt_name(self) -> str:
+        """What `--shell` adds to a file can be removed by itself, so it has a receipt of its own."""
+        return f"{self.file} --shell" if self.is_for_shell else self.file
 
 
 class InstallTarget(NamedTuple):
@@ -69,6 +88,8 @@ class InstallTarget(NamedTuple):
     program: list[str]
     # The projects in which ctxbox's tools are approved. "" stands for every project.
     approved_in: tuple[str, ...] = ()
+    # For `--shell`, the path of the shell that the editor would otherwise use.
+    shell: str = ""
 
     @property
     def locating_env(self) -> dict[str, str]:
@@ -76,9 +97,13 @@ class InstallTarget(NamedTuple):
         return {name: self.env[name] for name in LOCATING_VARIABLES if self.env.get(name)}
 
     @property
+    def server_command(self) -> list[str]:
+        return [*self.program, "mcp", EDITOR_FLAG, self.editor]
+
+    @property
     def server(self) -> Json:
         """The usual form of an MCP server's entry."""
-        server: Json = {"command": self.program[0], "args": [*self.program[1:], "mcp"]}
+        server: Json = {"command": self.server_command[0], "args": self.server_command[1:]}
         return server | {"env": self.locating_env} if self.locating_env else server
 
     @property

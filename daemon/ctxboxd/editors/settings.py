@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from ctxbox.saved import open_saved
@@ -10,6 +9,7 @@ from ctxboxd.editors import jsonc
 from ctxboxd.editors.events import Event, as_list, first_text, parse_if_json, value_at
 from ctxboxd.editors.registration import is_our_hook
 from ctxboxd.support.decoding import decode_settings, parse_toml
+from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small
 
 # Each settings file's path, with its parsed content.
@@ -38,6 +38,14 @@ def read_settings(files: Iterable[str]) -> SettingsFiles:
 def unreadable_rules(settings: SettingsFiles) -> list[str]:
     """Returns a line of `Editor.bypassed_rules` for each file that couldn't be read."""
     return [f"any in {file}, which can't be read" for file, content in settings.items() if content is None]
+
+
+def require_readable(settings: SettingsFiles) -> SettingsFiles:
+    """Returns the settings, or raises Refusal if a file can't be read, since it may hold a rule."""
+    for file, content in settings.items():
+        if content is None:
+            raise Refusal(f"The editor's rules in {file} can't be read, so nothing was done. Fix that file.")
+    return settings
 
 
 def _handlers(settings: SettingsFiles, event: str) -> Iterator[tuple[str, Any]]:
@@ -86,28 +94,3 @@ def recent_entries(event: Event, pattern: str, containing: str) -> Iterator[Any]
     for line in reversed(tail.split(b"\n")):
         if wanted in line:
             yield parse_if_json(line.decode(errors="replace"))
-
-
-_SHELLS = ("sh", "bash", "dash", "zsh", "fish", "env")
-
-
-def editor_pid(parent: int) -> int:
-    """Returns the pid of the editor behind a hook's or an MCP server's parent, which may be a shell."""
-    import psutil  # Most daemons never need it.
-
-    with suppress(psutil.Error, ValueError, OverflowError):
-        for _ in range(4):
-            if (process := psutil.Process(parent)).name() not in _SHELLS:
-                break
-            parent = process.ppid()
-    return parent
-
-
-def editor_command(parent: int) -> tuple[list[str], bool]:
-    """Returns the command line of the editor behind `parent`, or [], and whether it has a terminal."""
-    import psutil
-
-    with suppress(psutil.Error, ValueError, OverflowError):
-        process = psutil.Process(editor_pid(parent))
-        return process.cmdline(), process.terminal() is not None
-    return [], False

@@ -8,6 +8,7 @@ from ctxboxd.editors.registration import InstallTarget, Registration
 
 class VsCode(Editor):
     protected = (".vscode", ".github/hooks")
+    own_sandbox = "the setting `chat.agent.sandbox.enabled`"
     credentials = ("~/.config/github-copilot", "~/.config/Code/User", "~/Library/Application Support/Code/User")
     tools = {
         "run_in_terminal": "shell", "create_file": "edit", "editfiles": "edit",
@@ -24,7 +25,9 @@ class VsCode(Editor):
         else:
             servers_folder = f"{SYSTEM.settings_folder(target.env, target.home)}/Code/User"
             hooks_folder = f"{target.home}/.copilot/hooks"
-        hooks = dict.fromkeys(("SessionStart", "PreToolUse", "PostToolUse", "PreCompact"), target.handler)
+        hooks = dict.fromkeys(
+            ("SessionStart", "UserPromptSubmit", "PreToolUse", "PostToolUse", "PreCompact"), target.handler
+        )
         return [
             Registration(f"{servers_folder}/mcp.json", {"type": "stdio", **target.server}, "servers"),
             Registration(f"{hooks_folder}/ctxbox.json", hooks=hooks),

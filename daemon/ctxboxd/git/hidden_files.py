@@ -1,7 +1,8 @@
 """The syscall handler that lets git work beside hidden files, which it could otherwise neither read nor pass over.
 
-In the index that the job reads they are marked skip-worktree, and in its info/exclude they are ignored.
-The mark is taken off again before an index is saved, so the user's own git never sees it.
+In the index that the job reads they are marked skip-worktree, and in its info/exclude they are ignored. A sparse
+checkout drops that mark from a file that is present, so they are marked assume-unchanged too.
+The marks are taken off again before an index is saved, so the user's own git never sees them.
 """
 
 import os
@@ -49,7 +50,8 @@ class HiddenFiles(Handler):
         if path == self._exclude:
             names = (prefix[:-1] for prefix in self._prefixes if b"\n" not in prefix)
             content += b"".join(b"\n/%s\n" % re.sub(rb"[\\*?\[ ]", rb"\\\g<0>", name) for name in names)
-        elif hidden := self._hidden_entries(content):
+        elif hidden := self._hidden_entries(content := self._unsplit(content)):
+            content = index_file.with_assuming(content, hidden, is_assumed=True)
             content = index_file.with_skipping(content, hidden, is_skipped=True)
         else:
             return None
@@ -67,14 +69,31 @@ class HiddenFiles(Handler):
                 self._remove_our_marks(rename.old)
 
     def _remove_our_marks(self, new_index: str) -> None:
-        marked_by_user = {entry.path for entry in self._hidden_entries(_read(self._index)[0]) if entry.is_skipped}
+        earlier = self._hidden_entries(self._unsplit(_read(self._index)[0]))
         content, status = _read(new_index)
-        marked = (entry for entry in self._hidden_entries(content) if entry.is_skipped)
-        if ours := [entry for entry in marked if entry.path not in marked_by_user]:
+        hidden = self._hidden_entries(content := self._unsplit(content))
+        assumed_by_user = {entry.path for entry in earlier if entry.is_assumed}
+        skipped_by_user = {entry.path for entry in earlier if entry.is_skipped}
+        assumed = [entry for entry in hidden if entry.is_assumed and entry.path not in assumed_by_user]
+        skipped = [entry for entry in hidden if entry.is_skipped and entry.path not in skipped_by_user]
+        if assumed or skipped:
+            content = index_file.with_assuming(content, assumed, is_assumed=False)
             with SafePath(new_index) as lock, lock.open(os.O_WRONLY | os.O_TRUNC) as file:
-                file.write(index_file.with_skipping(content, ours, is_skipped=False))
+                file.write(index_file.with_skipping(content, skipped, is_skipped=False))
                 file.flush()
                 os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def _unsplit(self, index: bytes) -> bytes:
+        """The shared part of a split index is named after its content, so it can't be marked."""
+
+        def read_shared(name: str) -> bytes:
+            with suppress(FileNotFoundError):
+                return _read(f"{folder}/{name}")[0]
+            return b""
+
+        folder = os.path.dirname(self._index)
+        is_split = b"link" in index and any(name.startswith("sharedindex.") for name in os.listdir(folder))
+        return index_file.unsplit(index, read_shared) if is_split else index
 
     def _hidden_entries(self, index: bytes) -> list[index_file.IndexEntry]:
         # Entries are sorted by path, so those after the last hidden one needn't be parsed.

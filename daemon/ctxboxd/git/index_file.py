@@ -1,4 +1,4 @@
-"""Reads git's index file, in versions 2 to 4, and sets the skip-worktree flag in it. No I/O.
+"""Reads git's index file, in versions 2 to 4, and sets flags in it. No I/O.
 
 Supervisors import this module, so it uses only the standard library.
 """
@@ -24,6 +24,12 @@ class IndexEntry(NamedTuple):
     # The entry's offsets in the file.
     start: int
     end: int
+    # What git remembers of the file's status.
+    status: bytes
+
+    @property
+    def is_assumed(self) -> bool:
+        return bool(self.marks[0])
 
     @property
     def is_skipped(self) -> bool:
@@ -62,28 +68,35 @@ def entries(index: bytes) -> Iterator[IndexEntry]:
         mode = index[start + _MODE_OFFSET : start + _MODE_OFFSET + 4]
         staged = mode + index[flags - size : flags] + bytes([index[flags] & _STAGE])
         marks = index[flags] & _ASSUME_UNCHANGED, index[flags + 2] if is_extended else 0
-        yield IndexEntry(path, staged, marks, start, end)
+        yield IndexEntry(path, staged, marks, start, end, index[start : start + _STAT_BYTES])
         start = end
 
 
 def tracked_paths(read: Callable[[str], bytes]) -> list[bytes]:
     """Returns every path in the index, split or not. `read` returns a file in the git folder, or b"" for none."""
-    index = read("index")
-    paths = []
-    end = _HEADER_BYTES
-    for entry in entries(index):
-        end = entry.end
-        # In a split index, an entry without a path only updates one of the shared index.
-        if entry.path:
-            paths.append(entry.path)
-    # The `link` extension comes first. It holds the shared index's id, then a bitmap of its deleted entries.
-    if index.startswith(b"link", end):
-        link = index[end + 8 : end + 8 + int.from_bytes(index[end + 4 : end + 8])]
-        for size in (20, 32):
-            shared = [entry.path for entry in entries(read(f"sharedindex.{link[:size].hex()}"))]
-            deleted = _set_bits(link[size:], len(shared))
-            paths += [path for number, path in enumerate(shared) if number not in deleted]
-    return paths
+    whole = whole_entries(index := read("index"), read)
+    return [entry.path for entry in (entries(index) if whole is None else whole) if entry.path]
+
+
+def whole_entries(index: bytes, read: Callable[[str], bytes]) -> list[IndexEntry] | None:
+    """Returns the entries with those of a split index's shared part, or None if `read` can't find that part."""
+    own = list(entries(index))
+    end = own[-1].end if own else _HEADER_BYTES
+    if not index.startswith(b"link", end):
+        return own
+    # The `link` extension comes first. It holds the shared index's id, and bitmaps of its deleted and replaced entries.
+    link = index[end + 8 : end + 8 + int.from_bytes(index[end + 4 : end + 8])]
+    for size in (20, 32):
+        if content := read(f"sharedindex.{link[:size].hex()}"):
+            shared, bitmaps = list(entries(content)), link[size:]
+            deleted = _set_bits(bitmaps, len(shared))
+            replaced = _set_bits(bitmaps[12 + 8 * int.from_bytes(bitmaps[4:8]) :], len(shared))
+            # The replacements come first among its own entries, in order and without their paths.
+            for number, entry in zip(sorted(each for each in replaced if each < len(shared)), own, strict=False):
+                shared[number] = entry._replace(path=shared[number].path)
+            kept = [entry for number, entry in enumerate(shared) if number not in deleted]
+            return sorted([*kept, *own[len(replaced) :]], key=lambda entry: (entry.path, entry.staged[-1:]))
+    return None if any(link[:20]) else own
 
 
 def _set_bits(bitmap: bytes, limit: int) -> set[int]:
@@ -109,10 +122,45 @@ def _set_bits(bitmap: bytes, limit: int) -> set[int]:
     return ones
 
 
-def with_skipping(index: bytes, chosen: list[IndexEntry], is_skipped: bool) -> bytes:
-    """Returns the index with the skip-worktree flag of the chosen entries set or cleared."""
+def unsplit(index: bytes, read: Callable[[str], bytes]) -> bytes:
+    """Returns a split index as one file of version 3, and any other as it is."""
+    own = list(entries(index))
+    at = own[-1].end if own else _HEADER_BYTES
+    if not index.startswith(b"link", at) or not (whole := whole_entries(index, read)):
+        return index
+    size = len(whole[0].staged) - 5
+    parts = [b"DIRC\0\0\0\3", len(whole).to_bytes(4)]
+    for entry in whole:
+        assumed, extended = entry.marks
+        flags = (assumed | (_EXTENDED if extended else 0) | entry.staged[-1]) << 8 | min(len(entry.path), 0xFFF)
+        head = entry.status + entry.staged[4:-1] + flags.to_bytes(2) + (bytes([extended, 0]) if extended else b"")
+        parts += [head, entry.path, bytes(8 - (len(head) + len(entry.path)) % 8)]
+    while at + 8 <= len(index) - size:
+        end = at + 8 + int.from_bytes(index[at + 4 : at + 8])
+        # The other extensions are caches, some of which refer to the entries' places.
+        if index.startswith((b"TREE", b"REUC"), at):
+            parts.append(index[at:end])
+        at = end
+    return _with_checksum(b"".join(parts), size)
+
+
+def _with_checksum(content: bytes | bytearray, size: int) -> bytes:
     import hashlib
 
+    return bytes(content) + (hashlib.sha1 if size == 20 else hashlib.sha256)(content).digest()
+
+
+def with_assuming(index: bytes, chosen: list[IndexEntry], is_assumed: bool) -> bytes:
+    """Returns the index with the assume-unchanged flag of the chosen entries set or cleared. No entry moves."""
+    size, edited = _id_size(index), bytearray(index)
+    for entry in chosen:
+        flags = entry.start + _STAT_BYTES + size
+        edited[flags] = index[flags] & ~_ASSUME_UNCHANGED | (_ASSUME_UNCHANGED if is_assumed else 0)
+    return _with_checksum(edited[:-size], size)
+
+
+def with_skipping(index: bytes, chosen: list[IndexEntry], is_skipped: bool) -> bytes:
+    """Returns the index with the skip-worktree flag of the chosen entries set or cleared."""
     size, edited = _id_size(index), bytearray(index)
     for entry in reversed(chosen):
         flags = entry.start + _STAT_BYTES + size
@@ -129,5 +177,4 @@ def with_skipping(index: bytes, chosen: list[IndexEntry], is_skipped: bool) -> b
             new += entry.path + bytes(8 - (len(new) + len(entry.path)) % 8)
         edited[entry.start : entry.end] = new
     edited[7] = max(index[7], 3)  # Version 2 has no extended flags. git goes back to it by itself.
-    edited[-size:] = (hashlib.sha1 if size == 20 else hashlib.sha256)(edited[:-size]).digest()
-    return bytes(edited)
+    return _with_checksum(edited[:-size], size)

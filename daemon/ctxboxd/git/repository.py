@@ -1,5 +1,6 @@
 """Reads a repository's folders, HEADs, index and objects. Running git would obey its config. Call from a thread."""
 
+import errno
 import glob
 import mmap
 import os
@@ -84,27 +85,28 @@ _MAX_ALTERNATE_DEPTH = 5
 def checked_out_branches(git_dir: str) -> dict[str, str]:
     """Maps each worktree's HEAD file to the file of the branch that it names."""
     heads = [f"{git_dir}/HEAD", *glob.glob(f"{glob.escape(git_dir)}/worktrees/*/HEAD")]
-    return {head: f"{git_dir}/{os.fsdecode(_read(head)).removeprefix('ref:').strip()}" for head in heads}
+    return {head: f"{git_dir}/{os.fsdecode(read_git_file(head)).removeprefix('ref:').strip()}" for head in heads}
 
 
-def stage_the_same(one: str, other: str) -> bool:
-    """Whether two index files differ in nothing but what git remembers of the files' status."""
+def stage_the_same(one: bytes | None, other: bytes | None, git_dir: str) -> bool:
+    """Whether two indexes differ in nothing but what git remembers of the files' status."""
 
-    def staged(index: str) -> list[object]:
-        return [(entry.path, entry.staged, entry.marks) for entry in index_file.entries(_read(index))]
+    def staged(index: bytes) -> list[object] | None:
+        whole = index_file.whole_entries(index, lambda name: read_git_file(f"{git_dir}/{name}"))
+        return None if whole is None else [(entry.path, entry.staged, entry.marks) for entry in whole]
 
-    return os.path.isfile(one) and os.path.isfile(other) and staged(one) == staged(other)
+    return bool(one and other and (found := staged(one)) is not None and found == staged(other))
 
 
-def objects_in_index(index: str) -> set[bytes]:
+def objects_in_index(index: bytes) -> set[bytes]:
     """Returns the ids of the staged files. A submodule's commit is in another repository, and is left out."""
-    staged = (entry.staged for entry in index_file.entries(_read(index)))
+    staged = (entry.staged for entry in index_file.entries(index))
     return {each[4:-1] for each in staged if not each.startswith(_SUBMODULE_MODE)}
 
 
-def objects_in_refs(path: str) -> set[bytes]:
+def objects_in_refs(content: bytes) -> set[bytes]:
     """Returns the ids that a ref, a reflog or packed-refs names."""
-    return {bytes.fromhex(name.decode()) for name in _OBJECT_ID.findall(_read(path)) if name.strip(b"0")}
+    return {bytes.fromhex(name.decode()) for name in _OBJECT_ID.findall(content) if name.strip(b"0")}
 
 
 def missing_objects(ids: set[bytes], objects_dir: str, depth: int = 0) -> set[bytes]:
@@ -135,7 +137,12 @@ def _is_in_pack(object_id: bytes, pack_index: mmap.mmap) -> bool:
     return pack_index.find(object_id, start + low * size, start + high * size) >= 0
 
 
-def _read(path: str) -> bytes:
-    with logging_failure(f"reading {path}", errnos=UNREACHABLE), SafePath(path) as entry, entry.open() as file:
+def read_git_file(path: str) -> bytes:
+    """Returns b"" unless a regular file is there."""
+    with (
+        logging_failure(f"reading {path}", errnos=(*UNREACHABLE, errno.EINVAL)),
+        SafePath(path) as entry,
+        entry.open() as file,
+    ):
         return file.read()
     return b""

@@ -1,6 +1,7 @@
 """Lists the credential files that are hidden from jobs unless a grant opens them."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
@@ -8,6 +9,7 @@ from functools import lru_cache
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.grants.grant import Grant, Redact, StandIn
 from ctxboxd.grants.presets import PRESETS
+from ctxboxd.grants.settings import git_config_copies, redacted_settings
 from ctxboxd.project import Caller, Workspace
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import Stamp, is_within, read_small, real_path, stamp, within_any
@@ -45,10 +47,15 @@ _USUAL = (
     "$HISTFILE",
 )
 _MAX_SIBLINGS = 200
+_ENV_FILE = re.compile(r"\.env(?!.*\.(?:example|sample|template|dist|defaults)$)(?:\..+)?")
 
 
-def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspace) -> list[str]:
-    """Returns the real paths of the credential files that exist: the usual ones, and those of the `known` grants."""
+def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspace, opened: Iterable[str]) -> list[str]:
+    """Returns the real paths of the credential files that exist.
+
+    They are the usual ones, those of the `known` grants, settings that hold a secret, and the .env files of the
+    repositories beside the workspace and of the `opened` folders.
+    """
     custom = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
     in_home, elsewhere = _split_by_location(tuple(custom))
     try:
@@ -56,7 +63,13 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     except OSError:  # The listing is only a shortcut, so without it every path is tried.
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
-    located += [*expand_paths(elsewhere, caller.env, caller.home), *_sibling_env_files(caller.home, workspace)]
+    located += [*expand_paths(elsewhere, caller.env, caller.home), *redacted_settings(caller)]
+    # Several projects often share one by a link. A script can make such a link, so it doesn't open a closed HOME.
+    used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")]
+    located += (
+        path for path in _env_files(_sibling_repositories(caller.home, workspace), workspace) if path not in used
+    )
+    located += _env_files(opened, workspace)
     real = {real_path(path) for path in located if os.access(path, os.F_OK)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return sorted(path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path))
@@ -64,13 +77,12 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
 
 def usual_credential_paths(caller: Caller) -> list[str]:
     """Returns the paths of the usual credential files, whether they exist or not."""
-    named = expand_paths(_USUAL, caller.env, real_path(caller.home))
-    return [real_path(path) if os.path.lexists(path) else path for path in named]
+    return expand_paths(_USUAL, caller.env, caller.home)
 
 
 def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     """Returns the redacted copy of each hidden file that has one, by the file's real path."""
-    found = {}
+    found = {path: StandIn(text) for path, text in redacted_settings(caller).items() if within_any(path, hidden)}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
         for path in map(real_path, filter(os.path.isfile, expand_paths([entry], caller.env, caller.home))):
             if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
@@ -93,7 +105,7 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
             path = next(map(real_path, files), None)
             if path in copies and (variable in caller.env or not is_mounted):
                 found[variable] = copies[path]
-    return found
+    return found if is_mounted else found | git_config_copies(copies, caller)
 
 
 @lru_cache(32)
@@ -116,18 +128,27 @@ def _split_by_location(custom: tuple[str, ...]) -> tuple[dict[str, list[str]], l
     return dict(in_home), elsewhere
 
 
-def _sibling_env_files(home: str, workspace: Workspace) -> list[str]:
-    """Returns the .env files of the repositories beside this project, except any that its own .env links to."""
+def _sibling_repositories(home: str, workspace: Workspace) -> list[str]:
     folder = os.path.dirname(workspace.project)
-    if not is_within(folder, real_path(home)):
-        return []
-    found = []
-    with logging_failure(f"listing {folder}", expected=UNREADABLE):
-        for name in sorted(os.listdir(folder))[:_MAX_SIBLINGS]:
-            other = f"{folder}/{name}"
-            if other not in (workspace.root, workspace.project) and os.access(f"{other}/.git/HEAD", os.F_OK):
-                found += [f"{other}/.env", f"{other}/.env.local"]
-    if not found:
-        return []
-    used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")]
-    return [path for path in found if path not in used and not os.path.islink(path)]
+    if is_within(folder, real_path(home)):
+        with logging_failure(f"listing {folder}", expected=UNREADABLE):
+            others = (f"{folder}/{name}" for name in sorted(os.listdir(folder))[:_MAX_SIBLINGS])
+            return [other for other in others if os.access(f"{other}/.git/HEAD", os.F_OK)]
+    return []
+
+
+def is_env_file(path: str) -> bool:
+    return bool(_ENV_FILE.fullmatch(os.path.basename(path)))
+
+
+def _env_files(folders: Iterable[str], workspace: Workspace) -> list[str]:
+    """Returns the .env files at the top of other folders than the project's."""
+    others = (folder for folder in folders if not within_any(folder, (workspace.root, workspace.project)))
+    return [path for folder in others for path in _env_files_in(folder, stamp(folder))]
+
+
+@lru_cache(512)
+def _env_files_in(folder: str, _version: Stamp) -> list[str]:
+    with logging_failure(f"listing {folder}", expected=UNREADABLE), os.scandir(folder) as entries:
+        return [each.path for each in entries if is_env_file(each.name) and each.is_file(follow_symlinks=False)]
+    return []

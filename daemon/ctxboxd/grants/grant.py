@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from ctxboxd.network.tokens import Token
+
 # Captures the host and port of a URL.
 URL_HOST = r"https?://(?:[^/\s]*@)?([\w.-]+(?::\d+)?)"
 # Some registries put the token in the address, so a path must be made of plain words.
@@ -48,9 +50,19 @@ class Login(NamedTuple):
 
     env: dict[str, str] = {}
     # The text of each temporary file, by the variable that will hold its path. It lasts as long as the job.
+    # With VARIABLE/name, the variable holds the file's folder. Several variables are separated by spaces.
     files: dict[str, str] = {}
     # The same for temporary folders, which the job may write. Each has its files' text by their names.
     folders: dict[str, dict[str, str]] = {}
+
+
+class LoginWithStandIns(NamedTuple):
+    """A login in which each token is replaced by its stand-in."""
+
+    tokens: list[Token]
+    login: Login
+    # The text that jobs read in place of each of the user's files.
+    copies: dict[str, str]
 
 
 class Grant(NamedTuple):
@@ -64,9 +76,15 @@ class Grant(NamedTuple):
     hosts: tuple[str, ...] = ()
     # Fetches a login that the tool couldn't get from inside the sandbox.
     login: Callable[[UserTools], Login] | None = None
+    # Takes the place of `login` and of opening `files`, where the proxy can put in real tokens. It is given the hosts
+    # of each of the job's grants.
+    with_stand_ins: Callable[[UserTools, dict[str, list[str]]], LoginWithStandIns] | None = None
+    # Returns why the tool can't use stand-ins as the user has it, or "".
+    needs_real_token: Callable[[UserTools], str] = lambda _: ""
     # Finds more hosts in the user's settings. It must make no network call.
     discover_hosts: Callable[[UserTools], list[str]] | None = None
-    # Settings files that hold no login. A change to one, or to one of `files`, discards the tools' cached answers.
+    # Settings files that jobs can read. One that holds a secret after all is hidden without the grant. A change to
+    # one, or to one of `files`, discards the tools' cached answers.
     settings: tuple[str, ...] = ()
     # For a package manager: a pattern that finds a failed download in a job's output.
     failed_download: str = ""
@@ -82,6 +100,11 @@ class Grant(NamedTuple):
     is_required: bool = False
     # No job can reach a keyring, so such a login must be fetched even under the grant `all`.
     uses_keyring: bool = False
+    # The variables whose values jobs can use at `hosts`, but never hold.
+    tokens: tuple[str, ...] = ()
+    # Whether the daemon runs the tool outside the sandbox for the job's git. The job itself then gets nothing more,
+    # and `hosts` are not opened to it.
+    is_relayed: bool = False
 
 
 def without_comments(text: str) -> str:

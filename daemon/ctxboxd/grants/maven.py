@@ -54,6 +54,7 @@ GRANT = Grant(
     env=("MAVEN_*", "MVNW_*"),
     files=(_SETTINGS, "~/.m2/settings-security.xml"),
     discover_hosts=_hosts,
+    settings=("~/.mavenrc", "~/.m2/toolchains.xml"),
     failed_download=r"Could not transfer (?:artifact|metadata) |Cannot access \S+ \(\S+\) in offline mode",
     stand_ins={_SETTINGS: _without_logins},
 )

@@ -57,7 +57,10 @@ GRANT = Grant(
         "~/.local/share/uv/credentials",
     ),
     discover_hosts=_hosts,
-    settings=("/etc/pip.conf", "/etc/xdg/pip/pip.conf"),
+    settings=(
+        *("/etc/pip.conf", "/etc/xdg/pip/pip.conf", *_UV_SETTINGS, *_POETRY_SETTINGS),
+        *(f"{folder}/{name}/config.toml" for folder in _CONFIG_FOLDERS for name in ("pdm", "hatch")),
+    ),
     stand_in_variables={"PIP_CONFIG_FILE": _PIP_SETTINGS},
     downloaders=r"pip[\d.]*|__pip-runner__|uvx?|poetry|pdm|pipenv|hatch",
     failed_download=r"Retrying \(Retry\(total=\d.* after connection broken|Could not install packages due to an"

@@ -9,7 +9,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from ctxboxd.grants import aws, gh, maven, npm, pip
+from ctxboxd.grants import aws, gh, git, maven, npm, pip, signing, ssh
 from ctxboxd.grants.grant import NOTICE, URL_HOST, Grant, Login, StandIn, UserTools, hosts_in_settings, line_redactor
 from ctxboxd.support.variables import matching_variables
 
@@ -56,35 +56,6 @@ _KUBECTL = Grant(
 )
 
 
-# git over HTTPS
-
-_GIT_STORES = ("~/.git-credentials", "~/.config/git/credentials", "$XDG_CONFIG_HOME/git/credentials")
-# After a login, git tells each credential helper to store it, and the store can't be written from a sandbox. So
-# this helper replaces the user's own: it passes `get` on to them, and ignores everything else.
-_GIT_READ_ONLY_HELPER = (
-    '!f() { rest=${GIT_CONFIG_PARAMETERS#"$CTXBOX_GIT_HELPERS"}; '
-    '[ "$1" = get ] && GIT_CONFIG_PARAMETERS=${rest# } git credential fill || cat >/dev/null; }; f'
-)
-_GIT_HELPER_VARIABLES = dict.fromkeys(
-    ("GIT_CONFIG_PARAMETERS", "CTXBOX_GIT_HELPERS"), f"'credential.helper=' 'credential.helper={_GIT_READ_ONLY_HELPER}'"
-)
-
-
-def _git_hosts(user: UserTools) -> list[str]:
-    """Returns the hosts in git's credential store, which writes a port's colon as %3a."""
-    return re.findall(URL_HOST, re.sub(r"(?im)%3a(?=\d+(?:/|$))", ":", user.read(*_GIT_STORES)))
-
-
-_GIT = Grant(
-    "git",
-    env=("GIT_AUTHOR_*", "GIT_COMMITTER_*", "GIT_SSL_CAINFO", "GIT_CONFIG_GLOBAL"),
-    files=(*_GIT_STORES, "~/.netrc"),
-    hosts=("github.com", "gitlab.com", "bitbucket.org", "codeberg.org"),
-    login=lambda _: Login(_GIT_HELPER_VARIABLES),
-    discover_hosts=_git_hosts,
-)
-
-
 # Cargo
 
 
@@ -104,6 +75,7 @@ _CARGO = Grant(
     env=("CARGO_REGISTRY_*", "CARGO_REGISTRIES_*"),
     files=("~/.cargo/credentials.toml", "~/.cargo/credentials", "$CARGO_HOME/credentials.toml"),
     discover_hosts=_cargo_hosts,
+    settings=tuple(f"{folder}/{name}" for folder in ("~/.cargo", "$CARGO_HOME") for name in ("config.toml", "config")),
     downloaders=r"cargo",
     failed_download=r"you're using offline mode|offline mode \(via `--offline|but --offline was specified"
     r"|failed to update registry `|failed to (?:get|download) (?:from )?`",
@@ -156,6 +128,11 @@ _GRADLE = Grant(
     env=("GRADLE_*", "ORG_GRADLE_PROJECT_*"),
     files=_GRADLE_PROPERTIES,
     discover_hosts=_gradle_hosts,
+    settings=tuple(
+        f"{folder}/{name}"
+        for folder in ("~/.gradle", "$GRADLE_USER_HOME")
+        for name in ("init.gradle", "init.gradle.kts", "init.d/*")
+    ),
     failed_download=r"Could not (?:GET|HEAD|get resource) 'http|org\.gradle\.wrapper\.Download"
     r"|No cached version of .* available for offline|Plugin \[id: .*\] was not found",
     stand_ins=dict.fromkeys(_GRADLE_PROPERTIES, _GRADLE_REDACT),
@@ -229,7 +206,7 @@ _COMPOSER = Grant(
 
 
 _GRANTS = (
-    *(gh.GRANT, aws.GRANT, _GCLOUD, _KUBECTL, _GIT),
+    *(gh.GRANT, aws.GRANT, _GCLOUD, _KUBECTL, git.GRANT, ssh.GRANT, signing.GRANT),
     *(npm.GRANT, pip.GRANT, _CARGO, _GO, maven.GRANT, _GRADLE, _BUNDLER, _COMPOSER),
 )
 PRESETS = {grant.name: grant for grant in _GRANTS}

@@ -10,8 +10,12 @@ from typing import NamedTuple
 from ctxboxd.grants.credentials import usual_credential_paths
 from ctxboxd.grants.grant import Grant, Login, UserTools
 from ctxboxd.grants.presets import PRESETS
+from ctxboxd.grants.settings import with_wildcards, without_secrets
+from ctxboxd.network.addresses import allowed_hosts
+from ctxboxd.network.tokens import Token, stand_in_for
 from ctxboxd.project import Caller
 from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
+from ctxboxd.support.masking import is_secret
 from ctxboxd.support.variables import expand_paths, matching_variables
 
 log = logging.getLogger(__name__)
@@ -31,13 +35,14 @@ class GrantedAccess(NamedTuple):
     hosts: dict[str, list[str]]
     # The credential files that stay hidden.
     hidden: list[str]
-    # The granted credential files that exist.
+    # The granted credential files that exist, as their tools spell them.
     opened: Sequence[str] = ()
-    # Every path at which a granted credential file could be, whether it exists or not.
-    logins: Sequence[str] = ()
     # As in `Login`.
     files: dict[str, str] = {}
     folders: dict[str, dict[str, str]] = {}
+    # The tokens that the job has stand-ins for, and the text that it reads for each hidden file that holds one.
+    tokens: tuple[Token, ...] = ()
+    copies: dict[str, str] = {}
 
 
 class _CachedAnswer(NamedTuple):
@@ -63,7 +68,7 @@ def _output_of(argv: list[str], env: dict[str, str]) -> str:
     return done.stdout.decode(errors="replace").replace("\0", "") if done.returncode == 0 else ""
 
 
-def _without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
+def without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) -> dict[str, str]:
     """Drops the paths that a job can write, since a program outside the sandbox must not run or obey those."""
     cleaned = {}
     for name, value in env.items():
@@ -95,23 +100,66 @@ class GrantResolver:
         for grant in PRESETS.values():
             if grant.uses_keyring:
                 env |= self._login(grant, caller, writable).env
-        return GrantedAccess(env, {}, [], logins=usual_credential_paths(caller))
+        return GrantedAccess(env, {}, [], [*filter(os.path.exists, usual_credential_paths(caller))])
 
-    def only(self, grants: list[Grant], credentials: list[str], caller: Caller, writable: list[str]) -> GrantedAccess:
-        """Returns what these grants give. The `credentials` that they don't open stay hidden."""
+    def only(
+        self,
+        grants: list[Grant],
+        credentials: list[str],
+        caller: Caller,
+        writable: list[str],
+        has_proxy: bool,
+        allowed_variables: Sequence[str],
+    ) -> GrantedAccess:
+        """Returns what these grants give. The `credentials` that they don't open stay hidden.
+
+        A job that `has_proxy` gets stand-ins for tokens, except for those that `allowed_variables` name in full.
+        """
         env: dict[str, str] = {}
         logins: list[str] = []
         files: dict[str, str] = {}
         folders: dict[str, dict[str, str]] = {}
+        tokens: list[Token] = []
+        copies: dict[str, str] = {}
         hosts = {grant.name: self.hosts(grant, caller, writable) for grant in grants}
         for grant in grants:
-            login = self._login(grant, caller, writable)
-            env |= matching_variables(caller.env, grant.env) | login.env
+            if (
+                has_proxy
+                and grant.with_stand_ins
+                and not self.reason_to_hold_tokens(grant, caller, writable, allowed_variables)
+            ):
+                user = self._user_tools(grant, caller, writable, _LOGIN_SECONDS)
+                found, login, texts = grant.with_stand_ins(user, hosts)
+                tokens += found
+                stand_ins = [token.stand_in for token in found]
+                copies |= {os.path.realpath(path): without_secrets(text, stand_ins) for path, text in texts.items()}
+            else:
+                login = self._login(grant, caller, writable)
+                logins += with_wildcards(expand_paths((*grant.files, *grant.settings), caller.env, caller.home))
+            env |= matching_variables(caller.env, (*grant.env, *grant.tokens)) | login.env
             files |= login.files
             folders |= login.folders
-            logins += map(os.path.realpath, expand_paths(grant.files, caller.env, caller.home))
+        for grant in grants if has_proxy else ():
+            for name in (name for name in grant.tokens if caller.env.get(name) and name not in allowed_variables):
+                real = caller.env[name]
+                tokens.append(Token(stand_in_for(real), real, allowed_hosts(hosts[grant.name])))
+        # The same token is often in several variables.
+        stand_in_of = {token.real: token.stand_in for token in tokens if token.real}
+        env = {
+            name: value if name in allowed_variables else stand_in_of.get(value, value) for name, value in env.items()
+        }
         opened = [*filter(os.path.exists, logins)]
-        return GrantedAccess(env, hosts, all_but(credentials, opened), opened, logins, files, folders)
+        hidden = all_but(credentials, [*map(os.path.realpath, opened)])
+        return GrantedAccess(env, hosts, hidden, opened, files, folders, tuple(dict.fromkeys(tokens)), copies)
+
+    def reason_to_hold_tokens(
+        self, grant: Grant, caller: Caller, writable: list[str], allowed_variables: Sequence[str]
+    ) -> str:
+        """Returns why jobs get the real token of a grant that has `with_stand_ins`, despite their proxy, or ""."""
+        secret = (name for name in allowed_variables if is_secret(name, ""))
+        if named := matching_variables(dict.fromkeys(secret, ""), grant.env):
+            return f"you have allowed {min(named)}"
+        return grant.needs_real_token(self._user_tools(grant, caller, writable, _LOGIN_SECONDS))
 
     def hosts(self, grant: Grant, caller: Caller, writable: list[str]) -> list[str]:
         """Returns a grant's fixed hosts, and those that the user's settings name."""
@@ -135,7 +183,7 @@ class GrantResolver:
         def ask(name: str, *arguments: str, **variables: str) -> str:
             if (program := trusted_program(caller.search_path, name, writable)) is None:
                 return ""
-            env = _without_unsafe_paths(caller.env, is_safe)
+            env = without_unsafe_paths(caller.env, is_safe)
             relevant = matching_variables(env, [*grant.env, "HOME"])
             settings = _with_their_files(expand_paths((*grant.files, *grant.settings), caller.env, caller.home))
             argv = [program, *arguments]

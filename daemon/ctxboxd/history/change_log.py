@@ -1,34 +1,49 @@
-"""Writes what one run changed into that run's `changes` folder. `store.py` reads it back.
+"""Writes what one run changed into that run's `changes` folder. `record_import.py` makes a step of it.
 
 `before.jsonl` lists each path as it was before its first write. At the end, `changes.json` replaces it with the paths
 that really differ. A file's backup lies beside them, named after its number.
 """
 
-import errno
 import fcntl
 import json
-import math
 import os
 import re
 import stat
-import time
-from collections.abc import Callable
+from collections.abc import Collection
 from typing import NamedTuple
 
-from ctxboxd.history.backups import Backups, FindIgnored, copy_file, is_intact
-from ctxboxd.history.checksums import checksum, current_state, is_bulk, is_checksummed, is_same
+from ctxboxd.history.backups import Backups, NoCopy, RankPaths, copy_file, has_disk_space, is_intact
+from ctxboxd.history.concurrent_writes import ConcurrentWrites
+from ctxboxd.history.versions import (
+    SQLITE_HEADER,
+    Spellings,
+    checksum,
+    current_state,
+    database_files,
+    is_bulk,
+    is_checksummed,
+    is_regular,
+    is_same,
+    with_attributes,
+)
+from ctxboxd.history.writers import is_being_written
+from ctxboxd.support.caches import is_log
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.kernel import has_writers
-from ctxboxd.support.safe_path import UNREACHABLE, FileState, SafePath
+from ctxboxd.support.files import is_within, write_atomically
+from ctxboxd.support.safe_path import UNREACHABLE, FileState, SafePath, state_of
 
 FORMAT = 1
 UNFINISHED, FINISHED = "before.jsonl", "changes.json"
+# While the job runs, this lists the files that someone else has written since the job last did.
+WRITTEN_BY_OTHERS = "others.json"
+_MAX_SAVES = 20
 # Matches a ref, HEAD or an index, and captures the git folder of the repository, submodule or worktree that has it.
-GIT_STATE = re.compile(r"(.*\.git(?:/modules/.+?)?(?:/worktrees/[^/]+)?)/(?:index|HEAD|packed-refs|refs/.+)")
-_SHORTEST_DELAY_SECONDS, _LONGEST_DELAY_SECONDS = 0.05, 1.0
+GIT_STATE = re.compile(
+    r"(.*\.git(?:/modules/.+?)?(?:/worktrees/[^/]+)?)/(?:index|HEAD|packed-refs|refs/.+|reftable/.+)"
+)
 
 
-class Change(NamedTuple):
+class RecordedChange(NamedTuple):
     """One path, before and after a run."""
 
     path: str
@@ -38,33 +53,55 @@ class Change(NamedTuple):
     number: int
     # False if someone else changed the file during the run, or if the run's end wasn't recorded.
     is_certain: bool = True
+    no_copy: NoCopy = ""
 
 
 class ChangeLog:
-    """Is told of each write before it happens. It never fails the write: what it can't back up just can't be undone."""
+    """Is told of each write before it happens."""
 
-    def __init__(self, folder: str, root: str, max_bytes: int, find_ignored: FindIgnored) -> None:
-        self.folder, self._root = folder, root
-        self.concurrent_edits = ConcurrentEdits(root)
-        self._backups = Backups(folder, root, max_bytes, find_ignored)
+    def __init__(self, folder: str, root: str, max_bytes: int, rank: RankPaths, writes: ConcurrentWrites) -> None:
+        self.folder, self._root, self._writes = folder, root, writes
+        self._backups = Backups(folder, root, max_bytes, rank)
         # Each path's state before its first write, and its number.
         self._before: dict[str, tuple[FileState | None, int]] = {}
         # The paths that the job has hard-linked from, by inode. A write under the new name changes them too.
         self._other_names: dict[int, list[str]] = {}
+        # The path under which each file that got no backup was noted, by inode. A hard link may yet keep it.
+        self._unkept: dict[int, str] = {}
         self._unflushed: list[tuple[str, FileState | None]] = []
         self._journal: int | None = None
+        # After `finish`: the files that are as they were before, though someone else wrote them meanwhile.
+        self.overwritten: list[str] = []
+        # Each file that someone else saved between two of the job's writes to it, with the copy of their version.
+        self.saves: list[tuple[str, str]] = []
+        self._bytes_for_saves = max_bytes
+        self._listed_as_others: set[str] = set()
 
-    def before_create(self, path: str) -> None:
+    def before_create(self, path: str, opens: bool = False) -> None:
         """Notes a call that fails if the path exists."""
-        self._note(path, only_if_absent=True)
+        with logging_failure("noting a write", errnos=UNREACHABLE):
+            if state_of(path) is None:
+                self.before_arrival(path, opens)
 
-    def before_write(self, path: str, may_create: bool = False) -> None:
-        """Notes a change in place."""
-        if now := self._note(path, only_if_present=not may_create):
+    def before_arrival(self, path: str, opens: bool = False) -> None:
+        """Notes that a path is about to get a file, without looking at it. It must be absent, or noted already."""
+        self._add(path, None)
+        self.expect(path, closes=opens, arrivals=1)
+
+    def before_write(self, path: str, may_create: bool = False, opens: bool = False, is_open: bool = False) -> None:
+        """Notes a change in place. `opens` says that the call opens it, and `is_open` that it is open already."""
+        self.expect(path, closes=opens)
+        self._keep_others_save(path)
+        is_first = path not in self._before
+        if now := self._note(path):
+            if is_first and not is_open and self._has_writers(path, now):
+                self._writes.shared.add(path)
             for other in self._other_names.pop(now.inode, ()):
-                self._note(other, only_if_present=True)
+                self._note(other)
             with logging_failure("copying a backup"):
                 self._backups.detach_from(now.inode)
+        elif may_create:
+            self.before_arrival(path)
 
     def before_link(self, path: str, inode: int, is_new_name_recorded: bool) -> None:
         """Notes that the file is about to get a second name."""
@@ -73,33 +110,52 @@ class ChangeLog:
         else:
             self.before_write(path)
 
-    def before_replace(self, path: str, replacement: FileState | None, is_being_removed: bool = True) -> None:
-        """Notes a removal or a rename. Without `is_being_removed`, the present file may still be written later."""
-        now = self._note(path, only_if_present=replacement is None, is_being_removed=is_being_removed)
-        if now or replacement:
-            self.concurrent_edits.expect_replacement(path, now, replacement)
+    def before_removal(self, path: str) -> bool:
+        """Notes that a file is about to lose its name. Returns False if that would destroy what has no other copy."""
+        self.expect(path)
+        self._keep_others_save(path)
+        now = self._note(path, is_being_removed=True)
+        if not now or not now.size or (noted := self._unkept.get(now.inode)) is None:
+            return True
+        before, number = self._before[noted]
+        if not before or before[1:4] != now[1:4]:
+            return True  # What it held before the job is lost already.
+        with logging_failure("backing a file up", errnos=UNREACHABLE), SafePath(path) as entry:
+            self._backups.keep(number, noted, entry, before, is_being_removed=True)
+            has_other_names = os.lstat(entry.name, dir_fd=entry.folder).st_nlink > 1
+            if number in self._backups.missing and not has_other_names and self._backups.is_irreplaceable(noted):
+                return False
+        del self._unkept[now.inode]
+        return True
 
-    def before_arrival(self, path: str) -> None:
-        """Notes that a path is about to get a file, without looking at it. It must be absent, or noted already."""
-        self.add(path, None)
-        self.concurrent_edits.expect_write(path, None)
+    def before_move(self, old: str, new: str | None, is_top: bool) -> None:
+        """Notes that a file is about to be moved, alone or with a folder. `new` is None outside the workspace."""
+        if not is_bulk(old, self._root):
+            self._writes.expect_move(old, new or old, is_top and new is not None)
+            self.expect(old, removals=is_top and new is None)
+        elif new and is_top:
+            self.expect(new, arrivals=1)
+        # A file that is only moved could be written later, so a hard link is not a safe backup of it.
+        self._note(old, is_being_removed=is_bulk(old, self._root))
 
-    def before_restore(self, path: str, is_being_removed: bool) -> None:
-        """Notes a path that an undo may do anything to."""
-        self._note(path, is_being_removed=is_being_removed)
-        self.before_arrival(path)
+    def note_arrival(self, path: str) -> None:
+        """Notes a path that a rename fills, where `before_move` has already told what to expect."""
+        self._add(path, None)
 
-    def add(self, path: str, before: FileState | None) -> int:
-        """Notes a path's earlier state, unless one is known already, and returns the path's number."""
-        if path not in self._before:
-            self._unflushed.append((path, before))
-            self._before[path] = before, len(self._before)
-        return self._before[path][1]
+    def expect(self, path: str, closes: int = 0, arrivals: int = 0, removals: int = 0) -> None:
+        """Says which events the job's next call, or a handler on its behalf, may bring for the path."""
+        if not is_bulk(path, self._root):
+            self._writes.expect(path, closes, arrivals, removals)
 
-    def has_backup(self, path: str) -> bool:
-        """Whether the path's earlier state can be restored. Only a regular file needs a backup for that."""
-        before, number = self._before.get(path, (None, 0))
-        return not before or not stat.S_ISREG(before.mode) or is_intact(f"{self.folder}/{number}", before)
+    def move_to(self, root: str) -> None:
+        """Follows the workspace to its new path."""
+
+        def moved(path: str) -> str:
+            return root + path.removeprefix(self._root) if is_within(path, self._root) else path
+
+        self._before = {moved(path): noted for path, noted in self._before.items()}
+        self._writes.shared = set(map(moved, self._writes.shared))
+        self._root = root
 
     def flush(self) -> None:
         """Writes what has been noted to the journal, where it outlives this process."""
@@ -107,136 +163,126 @@ class ChangeLog:
             return
         with logging_failure("writing a run's journal of changes"):
             if self._journal is None:
-                os.mkdir(self.folder, 0o700)
+                os.makedirs(self.folder, 0o700, exist_ok=True)
                 self._journal = os.open(f"{self.folder}/{UNFINISHED}", os.O_WRONLY | os.O_CREAT, 0o600)
                 fcntl.flock(self._journal, fcntl.LOCK_EX)  # Readers wait for this lock until the run has ended.
                 os.write(self._journal, json.dumps({"format": FORMAT, "root": self._root}).encode())
             rows, self._unflushed = self._unflushed, []
             os.write(self._journal, f"\n{json.dumps(rows)}".encode())
 
-    def finish(self, is_exact: bool = True) -> None:
-        """Stores the paths that really differ. `is_exact` is False if it is unknown who wrote them."""
-        self.flush()
-        if self._journal is None:
-            return
-        changes = []
-        for path, (before, number) in self._before.items():
-            if change := change_since(self.folder, self._root, path, before, number):
-                is_jobs_version = self.concurrent_edits.is_jobs_version(path, change.after)
-                changes.append(change if is_jobs_version else change._replace(is_certain=False))
-            elif before:
-                self._backups.drop(number)
-        with logging_failure("storing a run's changes"):
-            save(self.folder, self._root, changes, is_exact)
-        os.close(self._journal)
+    def list_others_writes(self) -> None:
+        """Keeps WRITTEN_BY_OTHERS up to date."""
+        if self._writes.unseen != self._listed_as_others and self._journal is not None:
+            self._listed_as_others = set(self._writes.unseen)
+            with logging_failure("listing others' writes"):
+                write_atomically(f"{self.folder}/{WRITTEN_BY_OTHERS}", json.dumps([*self._writes.unseen]).encode())
 
-    def _note(
-        self, path: str, only_if_absent: bool = False, only_if_present: bool = False, is_being_removed: bool = False
-    ) -> FileState | None:
+    def finish(self, held_open: Collection[str]) -> str:
+        """Stores the paths that really differ. If that fails, as on a full disk, it returns what it would have stored.
+
+        `held_open` are the files that a paused session has open for writing.
+        """
+        if not self._before:
+            return ""
+        self.flush()
+        self._writes.read_events()
+        changes = []
+        spellings = Spellings(self._before)
+        for path, (before, number) in self._before.items():
+            if spellings.is_misspelt(path):
+                changes += [RecordedChange(path, before, None, number)] if before else []
+            elif change := change_since(self.folder, self._root, path, before, number):
+                if path in self._writes.shared or (path not in held_open and self._has_writers(path, change.after)):
+                    change = change._replace(is_certain=False)
+                changes.append(change._replace(no_copy=self._backups.missing.get(number, "")))
+            else:
+                if before:
+                    self._backups.drop(number)
+                if path in self._writes.shared and _was_rewritten(path, before):
+                    self.overwritten.append(path)
+        record = _final_record(self.folder, self._root, changes, self._writes.has_seen_all)
+        with logging_failure("storing a run's changes"):
+            with open(f"{self.folder}/{FINISHED}.tmp", "w") as file:
+                file.write(record)
+            os.rename(f"{self.folder}/{FINISHED}.tmp", f"{self.folder}/{FINISHED}")
+            os.unlink(f"{self.folder}/{UNFINISHED}")
+            record = ""
+        with logging_failure("removing the list of others' writes", expected=(FileNotFoundError,)):
+            os.unlink(f"{self.folder}/{WRITTEN_BY_OTHERS}")
+        if self._journal is not None:
+            os.close(self._journal)
+        return record
+
+    def _add(self, path: str, before: FileState | None) -> int:
+        """Notes a path's earlier state, unless one is known already, and returns the path's number."""
+        if path not in self._before:
+            self._unflushed.append((path, before))
+            self._before[path] = before, len(self._before)
+        return self._before[path][1]
+
+    def _keep_others_save(self, path: str) -> None:
+        """The path's backup is older than what someone else has saved since, so that is copied beside the run."""
+        if path not in self._writes.unseen or len(self.saves) >= _MAX_SAVES:
+            return
+        self._writes.unseen.remove(path)
+        # A log only grows, and a database's file or one of git's is of no use alone.
+        if is_log(path.removeprefix(self._root)) or "/.git/" in path or database_files(path)[0] != path:
+            return
+        copy = f"{os.path.dirname(self.folder)}/saved-{len(self.saves) + 1}-{os.path.basename(path)[:50]}"
+        with logging_failure("copying what someone else saved", errnos=UNREACHABLE), SafePath(path) as entry:
+            state = entry.state()
+            if not state or not is_regular(state) or state.size > self._bytes_for_saves:
+                return
+            with entry.open() as file:
+                if os.pread(file.fileno(), len(SQLITE_HEADER), 0) != SQLITE_HEADER and has_disk_space(
+                    os.path.dirname(copy), state.size
+                ):
+                    copy_file(file, copy, state.modified)
+                    self.saves.append((path, copy))
+                    self._bytes_for_saves -= state.size
+
+    def _has_writers(self, path: str, state: FileState | None) -> bool:
+        return is_regular(state) and not is_bulk(path, self._root) and is_being_written(path)
+
+    def _note(self, path: str, is_being_removed: bool = False) -> FileState | None:
         """Backs the path up if this is its first write, and returns what is there now."""
         # If its folder is missing or closed, the job's call will fail too.
         with logging_failure("noting a write", errnos=UNREACHABLE), SafePath(path) as entry:
-            now = entry.state()
-            if (now and only_if_absent) or (not now and only_if_present):
-                return None
-            self.concurrent_edits.expect_write(path, now)
-            if path not in self._before:
-                number = self.add(path, now)
-                if now and stat.S_ISREG(now.mode):
+            if (now := entry.state()) and path not in self._before:
+                number = self._add(path, now if is_bulk(path, self._root) else with_attributes(entry, now))
+                if is_regular(now):
                     self.flush()
-                    with logging_failure("backing a file up", errnos=UNREACHABLE):
-                        self._backups.keep(number, path, entry, now, is_being_removed)
+                    self._backups.keep(number, path, entry, now, is_being_removed)
+                    if number in self._backups.missing:
+                        self._unkept[now.inode] = path
             return now
         return None
 
 
-class ConcurrentEdits:
-    """Tells whether a path ends as the job left it, or someone else changed it while the job ran on.
-
-    The job stops before a write and not after it. So each file is checksummed a little later, once it has been closed.
-    """
-
-    def __init__(self, root: str) -> None:
-        self._root = root
-        # The inodes that a path can have if nobody else replaces it. 0 stands for no file.
-        self._expected_inodes: dict[str, tuple[int, int]] = {}
-        # The files that are still to be checksummed, each as it was when the job last stopped at it.
-        self._pending: dict[str, FileState | None] = {}
-        self._as_left: dict[str, FileState] = {}
-        self._delay = _SHORTEST_DELAY_SECONDS
-        self.next_check = math.inf
-
-    def expect_write(self, path: str, now: FileState | None) -> None:
-        if now:
-            self.expect_replacement(path, now, now)
-        else:
-            self._expected_inodes.pop(path, None)
-            self._check_later(path, None)
-
-    def expect_replacement(self, path: str, now: FileState | None, replacement: FileState | None) -> None:
-        # The call may fail, so the path can end as either.
-        self._expected_inodes[path] = _inode(now), _inode(replacement)
-        self._check_later(path, now)
-        if replacement is None:
-            self._pending.pop(path, None)
-
-    def checksum_closed_files(self, is_job_waiting: Callable[[], object]) -> None:
-        for path in list(self._pending):
-            if is_job_waiting():
-                break
-            earlier = self._pending.pop(path)
-            # EINVAL means that it is no regular file by now, or that its file system grants no leases.
-            with logging_failure("checksumming a written file", errnos=(*UNREACHABLE, errno.EINVAL)):
-                if not self._checksum_if_closed(path, earlier):
-                    self._pending[path] = earlier
-        self._delay = min(self._delay * 2, _LONGEST_DELAY_SECONDS)
-        self.next_check = time.monotonic() + self._delay if self._pending else math.inf
-
-    def is_jobs_version(self, path: str, final: FileState | None) -> bool:
-        if path in self._as_left and not is_same(self._as_left[path], final):
-            return False
-        return path not in self._expected_inodes or _inode(final) in self._expected_inodes[path]
-
-    def _check_later(self, path: str, now: FileState | None) -> None:
-        if "/.git/" in path or is_bulk(path, self._root):
-            return
-        if self.next_check == math.inf or self._delay > _SHORTEST_DELAY_SECONDS:
-            self._delay = _SHORTEST_DELAY_SECONDS
-            self.next_check = time.monotonic() + self._delay
-        self._as_left.pop(path, None)
-        self._pending[path] = now
-
-    def _checksum_if_closed(self, path: str, earlier: FileState | None) -> bool:
-        """Returns False if the job may not have finished with the file yet."""
-        with SafePath(path) as entry:
-            if (now := entry.state()) == earlier:
-                return False
-            if now and is_checksummed(path, now, self._root):
-                with entry.open() as file:
-                    if has_writers(file.fileno()) or entry.state() != now:
-                        return False
-                    self._as_left[path] = now._replace(detail=checksum(file))
-        return True
+def _was_rewritten(path: str, before: FileState | None) -> bool:
+    """Whether a path that seems unchanged was written, and not only opened."""
+    with logging_failure("looking at a file that someone else wrote", errnos=UNREACHABLE):
+        now = state_of(path)
+        return not before or not now or (now.inode, now.modified) != (before.inode, before.modified)
+    return True
 
 
-def _inode(state: FileState | None) -> int:
-    return state.inode if state else 0
-
-
-def change_since(folder: str, root: str, path: str, before: FileState | None, number: int) -> Change | None:
+def change_since(folder: str, root: str, path: str, before: FileState | None, number: int) -> RecordedChange | None:
     """Compares a path with what it was. Returns None if it is the same again."""
     try:
         after = current_state(path, root)
     except OSError:  # What can't be looked at counts as changed in an unknown way.
-        return Change(path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False)
+        return RecordedChange(
+            path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False
+        )
     if before and is_checksummed(path, before, root) and is_intact(f"{folder}/{number}", before):
         with logging_failure("checksumming a backup", errnos=UNREACHABLE), open(f"{folder}/{number}", "rb") as backup:
             before = before._replace(detail=checksum(backup))
-    return None if is_same(before, after) else Change(path, before, after, number)
+    return None if is_same(before, after) else RecordedChange(path, before, after, number)
 
 
-def save(folder: str, root: str, changes: list[Change], is_exact: bool) -> None:
-    """Writes `changes.json`, with what undo needs to tell whether git has moved on since, and removes the journal."""
+def _final_record(folder: str, root: str, changes: list[RecordedChange], is_exact: bool) -> str:
+    """Returns the text of `changes.json`, with what undo needs to tell whether git has moved on since."""
     git_dirs = set()
     for change in changes:
         if ".git" in change.path and (found := GIT_STATE.fullmatch(change.path)):
@@ -245,15 +291,11 @@ def save(folder: str, root: str, changes: list[Change], is_exact: bool) -> None:
             if change.after and change.path.endswith("/index"):
                 with logging_failure("copying git's index"), SafePath(change.path) as entry, entry.open() as index:
                     copy_file(index, f"{folder}/{change.number}.after", 0)
-    heads = {path: current_state(path, root) for git_dir in git_dirs for path in _head_files(git_dir)}
-    summary = {"format": FORMAT, "root": root, "isExact": is_exact, "changes": changes, "heads": heads}
-    with open(f"{folder}/{FINISHED}.tmp", "w") as file:
-        file.write(json.dumps(summary))
-    os.rename(f"{folder}/{FINISHED}.tmp", f"{folder}/{FINISHED}")
-    os.unlink(f"{folder}/{UNFINISHED}")
+    heads = {path: current_state(path, root) for git_dir in git_dirs for path in head_files(git_dir)}
+    return json.dumps({"format": FORMAT, "root": root, "isExact": is_exact, "changes": changes, "heads": heads})
 
 
-def _head_files(git_dir: str) -> list[str]:
+def head_files(git_dir: str) -> list[str]:
     """Returns the files that say which commit is checked out: HEAD, and the branch that it names."""
     head = f"{git_dir}/HEAD"
     with logging_failure("reading git's HEAD", errnos=UNREACHABLE), SafePath(head) as entry, entry.open() as file:

@@ -1,13 +1,11 @@
 """Downloads and indexes a page, or finds it cached. The rules and the address are checked at every redirect."""
 
-import glob
 import re
 import ssl
 import time
 import zlib
 from collections.abc import Callable
 from email.utils import format_datetime, parsedate_to_datetime
-from functools import lru_cache
 from typing import NamedTuple
 
 import httpx
@@ -15,12 +13,12 @@ import trio
 from msgspec.structs import replace
 
 from ctxbox import __version__
-from ctxbox.system import SYSTEM
 from ctxboxd.index import writer
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.knowledge_base import KnowledgeBase
 from ctxboxd.index.sources import Source, check_source_name
 from ctxboxd.network.addresses import Kind, kind_of, kind_of_name
+from ctxboxd.network.certificates import client_context
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 from ctxboxd.support.errors import BadArguments, Refusal
 
@@ -30,6 +28,10 @@ _HEADERS = {
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
     "Accept-Encoding": "gzip",
 }
+
+
+class Unreachable(Refusal):
+    """The server couldn't be reached, or broke off."""
 
 
 class FetchRules(NamedTuple):
@@ -81,20 +83,6 @@ async def checked_route(
     return addresses, "public" if "public" in kinds else kinds.pop()
 
 
-@lru_cache(4)
-def _tls_context(file: str | None, folder: str | None) -> ssl.SSLContext:
-    if SYSTEM.has_keychain and not (file or folder):
-        import truststore
-
-        return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context = ssl.create_default_context(cafile=file, capath=folder)
-    # A portable build of Python may look where this system keeps no certificates.
-    usual = ssl.get_default_verify_paths().capath
-    if file or folder or context.cert_store_stats()["x509_ca"] or (usual and glob.glob(f"{usual}/*.0")):
-        return context
-    return httpx.create_ssl_context(trust_env=False)
-
-
 async def _download(url: httpx.URL, rules: FetchRules, validators: dict[str, dict[str, str]]) -> Page:
     """Returns the page, after any redirects. `validators` maps the cached URL to its conditional headers."""
     came_from: Kind | None = None
@@ -114,10 +102,10 @@ async def _download(url: httpx.URL, rules: FetchRules, validators: dict[str, dic
     except (trio.TooSlowError, httpx.TimeoutException):
         raise Refusal(f"{_without_login(url)} didn't answer within {_TIMEOUT_SECONDS} s. Try again later.") from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError, zlib.error) as error:
-        raise Refusal(
-            f"Can't fetch {_without_login(url)}: {_first_message(error)}. "
-            "Check the URL, your network and your proxy settings."
-        ) from None
+        advice = "Check the URL, your network and your proxy settings."
+        if kind_of_name(url.host) == "loopback":
+            advice = "Check that its server is running, and isn't in a job that lacks `ports`."
+        raise Unreachable(f"Can't fetch {_without_login(url)}: {_first_message(error)}. {advice}") from None
     raise Refusal(f"Gave up at {_without_login(url)} after {rules.max_redirects} redirects (limits.redirects).")
 
 
@@ -132,9 +120,8 @@ async def _get(
     url: httpx.URL, addresses: list[str], proxy: str | None, rules: FetchRules, conditions: dict[str, str]
 ) -> Page | httpx.URL:
     """Makes one request, and returns the page or the URL that it redirects to."""
-    certificates = rules.env.get("SSL_CERT_FILE"), rules.env.get("SSL_CERT_DIR")
     if url.scheme == "https":
-        tls = await trio.to_thread.run_sync(_tls_context, *certificates)
+        tls = await trio.to_thread.run_sync(client_context, rules.env)
     else:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     headers = {**_HEADERS, **conditions, "Host": url.netloc.decode()}

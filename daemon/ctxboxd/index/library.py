@@ -11,9 +11,10 @@ import trio
 from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.git.config import config_variables
 from ctxboxd.index.sources import Permission
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.support.background import run_forever, run_logged
 from ctxboxd.support.errors import first_cause
-from ctxboxd.support.files import stamp
+from ctxboxd.support.files import real_path, stamp
 from ctxboxd.support.workers import WorkerPool
 
 if TYPE_CHECKING:
@@ -22,6 +23,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_OPEN = 16
+
+
+def _indexed_by_the_user(scope: Scope, gate: ReadGate) -> list[str]:
+    """Returns the sources that are closed to jobs. Only the user can add such a one, and it stays searchable."""
+    from ctxboxd.index.store import saved_sources
+
+    # A path that jobs can reach may have become a link to anywhere, so it opens nothing.
+    locations = (source.location for source in saved_sources(f"{scope.data}/knowledge.db"))
+    return [real_path(path) for path in locations if gate.is_in_closed_home(path)]
 
 
 class Library:
@@ -83,8 +93,9 @@ class Library:
         # This import is slow, so it is made here and not on the event loop.
         importlib.import_module("ctxboxd.index.knowledge_base")
         git = scope.workspace.git
+        gate = self._scopes.read_gate(scope, is_exact)
         return Permission(
-            gate=self._scopes.read_gate(scope, is_exact),
+            gate=gate.showing(_indexed_by_the_user(scope, gate)),
             max_file_bytes=scope.settings.limits.indexed_file_bytes,
             workspace=scope.workspace,
             home=scope.caller.home,

@@ -18,10 +18,12 @@ from ctxboxd.index.hits import Hit, QueryHits, QueryResult
 from ctxboxd.index.rerank import Scores, final_order
 from ctxboxd.index.scanning import file_stamp
 from ctxboxd.index.search import DocumentFilter, Ranking, Searcher
-from ctxboxd.index.sources import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source
+from ctxboxd.index.secret_values import mask_secrets
+from ctxboxd.index.sources import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source, is_outdated
 from ctxboxd.index.store import column
 from ctxboxd.support.errors import NoSuchName, Refusal
 from ctxboxd.support.files import real_path
+from ctxboxd.support.masking import MASK
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
@@ -175,11 +177,15 @@ class StoreReader:
     def document(self, name: str, checkout: str) -> IndexedDocument:
         query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_FILES_AND_DOCUMENTS}
             WHERE {_IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
+        masked = f"""SELECT 1 FROM chunks CROSS JOIN places USING (document)
+            WHERE document = ? AND checkout != '{ALL_CHECKOUTS}' AND instr(text, ?) LIMIT 1"""
         inside = f"""SELECT places.name FROM {_FILES_AND_DOCUMENTS}
             WHERE {_IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
         with self._searcher() as searcher:
             if row := searcher.db.execute(query, (checkout, name)).get:
                 number, source, path, stamp, size, encoding = row
+                if name != source and searcher.db.execute(masked, (number, MASK)).get:
+                    raise NoSuchName(name)  # Whoever reads a project's file may edit it, so they get the file itself.
                 has_changed = bool(path) and _current_stamp(path) != stamp
                 return IndexedDocument(number, source, path, has_changed, size, encoding)
             if example := searcher.db.execute(inside, (checkout, name)).get:
@@ -219,16 +225,19 @@ def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[
 
     It asks the disk and the rules each time, so a deleted or denied file is never shown while a watcher lags.
     """
-    query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text
+    query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text, recipe
         FROM chunks CROSS JOIN places USING (document) WHERE {_IN_CHECKOUT} AND id = ?2"""
     seen = set()
     for chunk, score in scores.items():
-        for source, name, path, stamp, heading, first, last, text in list(db.execute(query, (allowed.checkout, chunk))):
+        for row in list(db.execute(query, (allowed.checkout, chunk))):
+            source, name, path, stamp, heading, first, last, text, recipe = row
             if path:
                 if (current := _current_stamp(path)) != stamp:
                     stale.setdefault(source, set()).add(path)
                 if current is None or allowed.gate.decide(path, real_path(path)).effect != "allow":
                     continue
+                if name != source and is_outdated(recipe):
+                    heading, text = mask_secrets(name, heading), mask_secrets(name, text)
             if (path or name, first, text) not in seen:
                 seen.add((path or name, first, text))
                 yield Hit(name, heading, first, last, round(score, 4), text)

@@ -32,10 +32,14 @@ _KEY_OR_LOGIN = re.compile(
 )
 
 
+def is_template(path: str) -> bool:
+    return bool(_TEMPLATE.search(path))
+
+
 def is_named_like_a_secret(path: str) -> bool:
     """Whether the path has a secret's name, or is a backup of one. A template such as `.env.example` is no secret."""
     is_listed = _NAMES.search(path) or _NAMES.search(_BACKUP_MARK.sub("", path))
-    return bool(is_listed) and not _TEMPLATE.search(path)
+    return bool(is_listed) and not is_template(path)
 
 
 def holds_a_secret(data: bytes) -> bool:

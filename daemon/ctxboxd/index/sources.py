@@ -16,7 +16,7 @@ from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
 
 # Raise this when files are chunked differently. Each file is then read again.
-_CHUNKING_VERSION = 2
+_CHUNKING_VERSION = 3
 # How the store names the main checkout, and all checkouts at once. It names a linked worktree by its path.
 MAIN_CHECKOUT = ""
 ALL_CHECKOUTS = "*"
@@ -58,6 +58,11 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Whether a user in the checkout at `root` means this source by that name or path."""
         spellings = {name, name.removeprefix("./").rstrip("/")} - {""}
         return not spellings.isdisjoint({self.name, self.name.rstrip("/"), self.at(root).location})
+
+
+def is_outdated(recipe: str | None) -> bool:
+    """Whether a file was chunked by an earlier version, which may have left secrets in it."""
+    return not (recipe or "").startswith(f"{_CHUNKING_VERSION}:")
 
 
 def check_source_name(name: str) -> str:

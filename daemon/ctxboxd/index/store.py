@@ -143,7 +143,7 @@ def _create_draft(path: str) -> str:
         db.pragma("auto_vacuum", "incremental")
         with db:
             db.execute(_SCHEMA)
-            for source in _saved_sources(path):
+            for source in saved_sources(path):
                 define(db, source)
         db.pragma("journal_mode", "wal")
     return draft
@@ -174,7 +174,7 @@ def _source_list_path(path: str) -> str:
     return f"{os.path.dirname(path)}/sources.json"
 
 
-def _saved_sources(path: str) -> list[Source]:
+def saved_sources(path: str) -> list[Source]:
     try:
         return msgspec.json.decode(read_small(_source_list_path(path)) or b"[]", type=list[Source])
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -185,7 +185,7 @@ def save_source_list(path: str, on_disk: list[Source]) -> None:
     """Saves the sources in a file apart from the store, so that a damaged store can be rebuilt."""
     unfinished = [replace(source, indexed=0) for source in on_disk]
     with logging_failure("saving the list of indexed sources"):
-        if _saved_sources(path) != unfinished:
+        if saved_sources(path) != unfinished:
             write_atomically(_source_list_path(path), msgspec.json.encode(unfinished))
 
 

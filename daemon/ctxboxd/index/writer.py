@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ctxboxd.index import store
 from ctxboxd.index.chunking import Chunk, Text, chunks, extract
 from ctxboxd.index.formats.base import Unreadable
+from ctxboxd.index.secret_values import mask_secrets
 from ctxboxd.index.secrets import SECRETS, holds_a_secret
 from ctxboxd.index.sources import ALL_CHECKOUTS, Source
 from ctxboxd.index.words import FullTextEntry, full_text_entry, longer_words, segmented, short_name, words_in
@@ -144,6 +145,8 @@ def _read_file(
         if known := db.execute(query, (source.name, file.name, digest)).get:
             return int(known)
         text = extract(data, file.path, encoding=source.encoding or None)
+        if source.kind == "folder":
+            text = text._replace(content=mask_secrets(file.name, text.content))
         return _prepare(source, file.name, len(data), text, digest)
     except (Refusal, OSError) as error:
         return _NewDocument(file.name, skipped=str(error) if isinstance(error, Unreadable) else "unreadable")

@@ -7,21 +7,33 @@ from contextlib import AbstractContextManager
 import trio
 
 from ctxboxd.digest.read_calls import Reader, read_call
+from ctxboxd.history.latest_change import ProjectFiles
+from ctxboxd.history.recorder import RecorderSettings
 from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.resources import JobResources, spare_slots
 from ctxboxd.network.ports import JobServer, ports_listening_in
 from ctxboxd.runs.record import Note, Record, StoredRun
+from ctxboxd.runs.store import RunStore
+from ctxboxd.runs.waiting import FileChange
+from ctxboxd.support.background import run_logged
 from ctxboxd.support.errors import Refusal
+from ctxboxd.support.files import is_within
 
 log = logging.getLogger(__name__)
+
+_OUTPUT_CHECK_SECONDS = 0.2
+# A job that never stops printing has its project listed for at most this share of the time.
+_LISTING_SHARE = 0.02
 
 
 class BackgroundJobs:
     """Runs jobs in tasks of its own, and stops one on request."""
 
-    def __init__(self, working: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, working: Callable[[], AbstractContextManager[None]], runs: RunStore) -> None:
         """While inside `working`, the daemon doesn't count as idle, and so doesn't exit."""
-        self._working = working
+        self._working, self._runs = working, runs
+        # By the folder of each running job's run.
+        self._files: dict[str, ProjectFiles] = {}
         self._jobs: set[Job] = set()
         self._nursery: trio.Nursery | None = None
 
@@ -42,7 +54,32 @@ class BackgroundJobs:
         self._jobs.add(job)
         run = await self._nursery.start(self._run_job, job)
         assert isinstance(run, StoredRun)
+        scope = job.request.scope
+        # HOME is too large to list, and something in it is always changing.
+        if not is_within(scope.caller.home, scope.workspace.root):
+            self._files[run.folder] = ProjectFiles(
+                scope, run, job.runner.sandbox.setup.interception.has(RecorderSettings)
+            )
+            self._nursery.start_soon(run_logged, self._keep_listed, run)
         return run
+
+    def latest_change(self, run: StoredRun, since: int) -> FileChange | None:
+        """As in `ProjectFiles`. It is None for any run but a running background job. Call this from a thread."""
+        files = self._files.get(run.folder)
+        return files.latest_change(since) if files else None
+
+    async def _keep_listed(self, run: StoredRun) -> None:
+        """Lists the files after each output, as a deletion outdates only what was printed while the file was there."""
+        listed_size = None
+        try:
+            while (size := self._runs.size_while_running(run.folder)) is not None:
+                began = trio.current_time()
+                if size != listed_size:
+                    listed_size = size
+                    await trio.to_thread.run_sync(self._files[run.folder].list_again, abandon_on_cancel=True)
+                await trio.sleep(max(_OUTPUT_CHECK_SECONDS, (trio.current_time() - began) / _LISTING_SHARE))
+        finally:
+            del self._files[run.folder]
 
     async def stop(self, run: StoredRun) -> None:
         """Stops the run's job. It does nothing if the run has ended."""

@@ -12,6 +12,7 @@ from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.protected.protected_writes import ProtectedWritesSettings
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings
+from ctxboxd.sandbox.backends.landlock_metadata import LandlockMetadataSettings
 from ctxboxd.sandbox.denied_writes import DeniedWritesSettings
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
@@ -28,6 +29,7 @@ SUPERVISOR_MODULES = [
         RecorderSettings,
         UnixSocketsSettings,
         LandlockEmulationSettings,
+        LandlockMetadataSettings,
         OpenSockets,
     )
 ]
@@ -43,19 +45,20 @@ def choose_handlers(
     """Returns the job's handlers, in the order in which they are asked. `paths` is None for a read-only workspace."""
     handlers: list[HandlerSettings] = []
     intercepts_writes = paths is not None and may_intercept_writes(settings, backend)
-    if backend.makes_connections or (intercepts_writes and backend.has_namespaces and plan.network != "allow"):
+    if backend.makes_connections or intercepts_writes:
         handlers.append(ConnectLogSettings())
     if paths is None or not intercepts_writes:
         return backend.interception(plan, handlers)
 
     handlers.append(
         DeniedWritesSettings(
-            writable=paths.writable,
+            writable=(*paths.writable, *dict(plan.swapped)),
             hidden=paths.hidden,
             uneditable=paths.uneditable,
             read_only_tmp=plan.shared_tmp if backend.has_namespaces else ("/tmp",),
-            zones=plan.state.zones if plan.state else None,
-            overlays=tuple(overlay.path for overlay in plan.overlays),
+            closed=plan.home.closed,
+            private_home=plan.private_home.home if plan.private_home else "",
+            not_private=plan.private_home.not_private if plan.private_home else (),
         )
     )
     if paths.hidden and (git := workspace.git) and (top := find_checkout(workspace.root)):

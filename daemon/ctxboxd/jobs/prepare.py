@@ -2,45 +2,61 @@
 
 import os
 from collections.abc import Iterable
-from functools import partial
+from functools import cache, partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ctxbox.paths import IN_SANDBOX_VARIABLE
 from ctxboxd.config.approvals import active_preapprovals, preapproval_refusal
 from ctxboxd.config.scope import Scope, ScopeResolver
-from ctxboxd.grants.credentials import stand_in_variables, stand_ins
+from ctxboxd.git_relay.job_setup import RelayedGit, relayed_git
+from ctxboxd.grants.credentials import stand_in_variables
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
-from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
-from ctxboxd.languages.all_languages import LANGUAGES
+from ctxboxd.jobs.file_plan import plan_files, with_tool_state
+from ctxboxd.jobs.handlers import choose_handlers
+from ctxboxd.jobs.job_tokens import real_values, tokens_for_proxy, trust_files, with_projects_helpers
+from ctxboxd.jobs.outside import environment_outside, obstacle_to_running_outside, script_and_backend_outside
+from ctxboxd.jobs.shell_environment import shell_environment
+from ctxboxd.jobs.unbuffering import unbuffering_variables
+from ctxboxd.languages.all_languages import LANGUAGES, SHELL
 from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, RuntimeCache, Script
 from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.network.addresses import AllowedHost, allowed_hosts
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.network_access import NetworkAccess, filtered_access, local_ports, proxy_port
+from ctxboxd.network.tokens import Tokens
+from ctxboxd.policy.outside import mentions_listed
 from ctxboxd.project import resolve_below
 from ctxboxd.protected.guard import ActiveGuards, Guard
-from ctxboxd.protected.locations import paths_in_sandbox, protected_in
+from ctxboxd.protected.locations import paths_in_sandbox
 from ctxboxd.protected.path_rules import WorkspacePaths
+from ctxboxd.sandbox import lasting_tmp
 from ctxboxd.sandbox.backend_choice import Backends
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.unconfined import Outside
+from ctxboxd.sandbox.home.tool_folders import LOCATING_VARIABLES
+from ctxboxd.sandbox.home.toolchains import TOOLCHAIN_VARIABLES
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
-from ctxboxd.sandbox.planner import make_plan, rest_of_home, showing, with_empty_folders, writable_roots
-from ctxboxd.sandbox.scratch import OWN_CODE, ScratchFolders
-from ctxboxd.sandbox.state import pnpm
-from ctxboxd.sandbox.state.moving import move_tools, users_folders
-from ctxboxd.sandbox.state.overlays import Overlays
-from ctxboxd.sandbox.state.tool_folders import LOCATING_VARIABLES, SHARED_PLACES
+from ctxboxd.sandbox.planner import showing, tmp_entries
+from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.supervisor.client import Captured
 from ctxboxd.supervisor.handler import Interception
-from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import all_but, link_chain, real_path, trusted_program, within_any
+from ctxboxd.support.files import link_chain, trusted_program, within_any
+from ctxboxd.support.installation import isolated_python
 from ctxboxd.support.masking import secret_values
-from ctxboxd.support.safe_path import SafePath
-from ctxboxd.support.variables import expand_paths
+from ctxboxd.support.variables import matching_variables
+
+_NOT_A_LINE = "only a plain shell line can run outside, without a session, a file or ports"
+# With -B it writes no bytecode, which in the workspace would have to wait for a run.
+_PYTHON, *_SPAWNER_ARGUMENTS = isolated_python("ctxboxd.supervisor.spawner")
+_SPAWNER = (_PYTHON, "-B", *_SPAWNER_ARGUMENTS, str(GATE_FD))
+# Every later command can read the spawner's variables, even after the user has withdrawn one, so it gets only these.
+_SPAWNERS_VARIABLES = ("PATH", "TMPDIR", "LD_LIBRARY_PATH")
 
 
 class Request(Struct, frozen=True):
@@ -60,6 +76,21 @@ class Request(Struct, frozen=True):
     # The loopback ports on which a background job serves the project's other jobs.
     ports: tuple[int, ...] = ()
     session: str | None = None
+    # Whether the user can be asked about a host while the script runs.
+    can_ask: bool = False
+    # For a command of `ctxbox shell`, its conversation's temporary folder. Its `cwd` may then be any absolute path.
+    shell_tmp: str = ""
+    # Whether it comes from an editor's own shell tool, and so has passed that editor's prompts.
+    has_editor_asked: bool = False
+
+    @property
+    def is_shell(self) -> bool:
+        return bool(self.shell_tmp)
+
+    @property
+    def start_directory(self) -> str | None:
+        """The path that the script starts in, or None if that is one of ctxbox's own folders."""
+        return self.cwd if self.is_shell else self.scope.start_directory(self.cwd)
 
 
 class Setup(Struct, frozen=True, kw_only=True):
@@ -77,15 +108,20 @@ class Setup(Struct, frozen=True, kw_only=True):
     # The hosts that each package grant opens, by the grant's name.
     registries: dict[str, tuple[AllowedHost, ...]]
     secrets: tuple[str, ...]
-    # The text of each file that a grant or a stand-in adds, by the environment variable that will name it.
+    # The text of each file that a grant or a stand-in adds, as in `Login.files`.
     granted_files: dict[str, str]
     # The same for folders, each with the text of its files by name.
     granted_folders: dict[str, dict[str, str]]
-    # Where the credentials that grants open are, or would be. What a job writes there is not kept.
-    logins: tuple[str, ...]
     # This is None where the workspace is read-only.
     workspace_paths: WorkspacePaths | None
     interception: Interception
+    # Whether runtimes that ignore the usual proxy variables are made to use the proxy, which slows their start.
+    forces_proxy: bool = False
+    # Why a script that seems to have a command of sandbox.outside runs in the sandbox.
+    outside_obstacle: str = ""
+    # This is None unless the daemon runs ssh or a signing program for the job's git.
+    relayed_git: RelayedGit | None = None
+    tokens: Tokens = Tokens()
 
     def script_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Script:
         return Script(
@@ -104,13 +140,30 @@ class Setup(Struct, frozen=True, kw_only=True):
     def launch_in(self, scratch: Scratch, variables: dict[str, str] | None = None) -> Launch:
         """Returns the command that runs the script, with the files and variables that it and the grants need."""
         script, language = self.script_in(scratch, variables), self.request.language
-        launch = language.launch_session(script) if self.request.session else language.plan_launch(script)
-        paths = {variable: f"{scratch.inputs}/{variable.lower()}" for variable in self.granted_files}
-        files = {paths[variable]: text for variable, text in self.granted_files.items()}
+        if self._starts_spawner:
+            launch = Launch([*_SPAWNER], {})
+        else:
+            launch = language.launch_session(script) if self.request.session else language.plan_launch(script)
+        paths, files = dict[str, str](), dict[str, str]()
+        for key, text in self.granted_files.items():
+            names, slash, file = key.partition("/")
+            path = f"{scratch.inputs}/{names.split()[0].lower()}"
+            paths |= dict.fromkeys(names.split(), path)
+            files[path + slash + file] = text
         for variable, contents in self.granted_folders.items():
             paths[variable] = f"{scratch.tmp}/.{variable.lower()}"
             files |= {f"{paths[variable]}/{name}": text for name, text in contents.items()}
         return replace(launch, env=launch.env | paths, files=launch.files | files)
+
+    def environment(self, scratch: Scratch, launch: Launch, gateway: Gateway | None) -> dict[str, str]:
+        env = self.env | launch.env | {"TMPDIR": scratch.tmp, "PWD": self._cwd_in(scratch)}
+        if gateway:
+            env |= gateway.variables()
+            for language in LANGUAGES if self.forces_proxy else ():
+                env |= language.proxy_variables(env)
+        if self.relayed_git:
+            env |= self.relayed_git.variables(scratch, env)
+        return env
 
     def spec(
         self,
@@ -121,31 +174,38 @@ class Setup(Struct, frozen=True, kw_only=True):
         is_held: bool = False,
     ) -> LaunchSpec:
         """Returns what a supervisor needs to start the sandbox. With `is_held`, the script waits for HOLD_FD."""
-        cwd = self._cwd_in(scratch)
-        limits = self.request.scope.settings.limits
-        env = self.env | launch.env | added_env | {"TMPDIR": scratch.tmp, "PWD": cwd}
-        if gateway:
-            env |= gateway.variables()
-            for language in LANGUAGES:
-                env |= language.proxy_variables(env)
+        limits, cwd = self.request.scope.settings.limits, self._cwd_in(scratch)
+        env = self.environment(scratch, replace(launch, env=launch.env | added_env), gateway)
+        if self._starts_spawner:
+            env = {name: env[name] for name in _SPAWNERS_VARIABLES if name in env}
         port = gateway.port if gateway else None
         helpers = self.backend.helpers
-        invocation = Invocation(launch.argv, env, cwd, scratch, launch.stdin, port, is_held, self.interception)
+        invocation = Invocation(
+            launch.argv, env, cwd, scratch, launch.stdin, port, is_held, self.interception, self._starts_spawner
+        )
         return self.backend.render(self.plan, invocation)._replace(
             max_memory=limits.job_memory_bytes, max_processes=limits.job_processes + helpers, helpers=helpers
         )
 
     def new_gateway(self) -> Gateway | None:
-        return Gateway(self.hosts, self.backend.has_namespaces) if self.plan.network == "proxy" else None
+        return Gateway(self.hosts, self.backend.has_namespaces, self.tokens) if self.has_proxy else None
+
+    @property
+    def has_proxy(self) -> bool:
+        return self.backend.filters_hosts and self.plan.network != "allow"
 
     @property
     def forwarded_ports(self) -> tuple[int, ...]:
         """The ports on the job's loopback that lead out of its sandbox."""
-        return (*self.plan.local_ports, proxy_port(self.hosts)) if self.plan.network == "proxy" else ()
+        return (*self.plan.local_ports, proxy_port(self.hosts)) if self.has_proxy else ()
 
     @property
     def has_own_loopback(self) -> bool:
         return self.backend.has_namespaces and self.plan.network != "allow"
+
+    @property
+    def _starts_spawner(self) -> bool:
+        return self.request.is_shell and not isinstance(self.backend, Outside)
 
     def _cwd_in(self, scratch: Scratch) -> str:
         return self.cwd if self.cwd.startswith("/") else resolve_below(scratch.tmp, self.cwd, create=True)
@@ -156,7 +216,6 @@ class Preparer:
 
     def __init__(self, scopes: ScopeResolver, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
-        self.overlays = Overlays(scratch, scopes.paths.data)
         self.runtimes = RuntimeCache()
         self._scopes = scopes
         self._scratch = scratch
@@ -174,18 +233,6 @@ class Preparer:
             if standing:
                 raise Refusal(preapproval_refusal(standing, backend.confines))
 
-    def overlay_objection(self, scope: Scope, backend: Backend) -> str:
-        """Returns why this project's jobs get no overlay on HOME, or ""."""
-        sandbox = scope.settings.sandbox
-        if not sandbox.overlay_home:
-            return "sandbox.overlayHome is false"
-        if not scope.workspace.writable:
-            return "the workspace holds your home folder"
-        # Only the supervisor can turn down a write that the overlay would take and hide.
-        if backend.has_namespaces and not may_intercept_writes(sandbox, backend):
-            return "jobs' writes aren't intercepted"
-        return self.overlays.objection(backend, real_path(scope.caller.home))
-
     def prepare(self, request: Request) -> Setup:
         scope, caller = request.scope, request.scope.caller
         name = request.language.name
@@ -195,43 +242,97 @@ class Preparer:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         cwd = _working_directory(request)
 
-        roots = writable_roots(scope.workspace, scope.settings.sandbox.write, caller.home)
+        roots = scope.writable_roots()
         writable = [*roots, *scope.own_writable]
+        obstacle = ""
+        if mentions_listed(request.code, scope.settings.sandbox.outside):
+            is_line = request.language is SHELL and not (request.session or request.path or request.ports)
+            obstacle = obstacle_to_running_outside(request.code, cwd, scope) if is_line else _NOT_A_LINE
+            if not obstacle:
+                return self._prepare_outside(request, cwd, writable)
         backend = self.backend_for(scope, writable)
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, writable)
         access = _network_access(scope, backend, granted)
         passed = [*scope.settings.sandbox.env, *access.passed_variables]
-        env = job_environment(caller, LOCATING_VARIABLES, passed, granted.env)
-        plan, uneditable = self._plan_files(scope, backend, roots, granted, env)
+        env = job_environment(caller, LOCATING_VARIABLES | TOOLCHAIN_VARIABLES, passed, granted.env)
+        plan = plan_files(self._scopes, scope, backend, roots, granted, env)
         plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
+        if request.is_shell:
+            env = shell_environment(caller.env, env, granted.env, scope.settings.known_grants.values())
         if backend.confines:
             env |= sandbox_variables(env, lambda language: access.is_online(language.package_grant))
-            plan, tool_env = self._with_tool_state(scope, backend, plan, env, uneditable, access)
-            env |= tool_env
+            can_download = partial(self._can_download, scope, access, writable)
+            plan, tool_env = with_tool_state(scope, backend, plan, env, granted, can_download, request.code)
+            env |= tool_env | {IN_SANDBOX_VARIABLE: "1"}
         else:
             _check_unconfined(plan, granted)
 
         search = self._runtime_search(request, backend, plan, env, cwd)
         runtime = self.runtimes.find(request.language, scope.settings.language(name).interpreter, search)
-        plan = showing(plan, [*link_chain(runtime.program), runtime.loader, request.path or ""], [request.code])
+        plan = self._with_tmp(plan, request, backend, [*link_chain(runtime.program), runtime.loader])
         copies = {item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None}
-        paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend)
+        paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend, caller.env)
+        tokens = tokens_for_proxy(granted.tokens, scope, writable)
+        env = with_projects_helpers(tokens, env, scope, writable)
+        if request.background:
+            env |= unbuffering_variables(env, scope.tool_cache, self._scratch, backend, _read_only(plan))
+        allowed = {name: env[name] for name in _allowed_variables(scope) if name in env}
+        files = stand_in_variables(copies, caller, backend.has_namespaces) | granted.files
         return Setup(
             request=request,
             backend=backend,
             plan=plan,
             runtime=runtime,
-            env=_with_project_tools(env | runtime.env, request.language, search),
+            env=env if request.is_shell else _with_project_tools(env | runtime.env, request.language, search),
             cwd=cwd,
             hosts=access.hosts,
             registries={grant: allowed_hosts(granted.hosts[grant]) for grant in access.package_grants},
-            secrets=secret_values(granted.env),
-            granted_files=stand_in_variables(copies, caller, backend.has_namespaces) | granted.files,
+            secrets=(*secret_values(granted.env | allowed), *real_values(tokens)),
+            granted_files=files | trust_files(tokens, scope, env),
+            tokens=tokens,
             granted_folders=granted.folders,
-            logins=tuple(granted.logins),
             workspace_paths=paths,
             interception=choose_handlers(scope.settings.sandbox, backend, plan, scope.workspace, paths),
+            forces_proxy=access.mode == "proxy" or request.can_ask,
+            outside_obstacle=obstacle,
+            relayed_git=relayed_git(scope, writable) if backend.confines else None,
+        )
+
+    def _with_tmp(self, plan: Plan, request: Request, backend: Backend, runtime_files: list[str]) -> Plan:
+        """Returns the plan with the job's /tmp, and with what the job needs of the host's in view."""
+        if request.is_shell:
+            writable = plan.writable if backend.has_namespaces else (*plan.writable, request.shell_tmp)
+            return replace(showing(plan, runtime_files), tmp=request.shell_tmp, writable=writable)
+        if not backend.has_namespaces:
+            return plan
+        named = tmp_entries([*runtime_files, request.path or ""], [request.code])
+        gate = cache(partial(self._scopes.read_gate, request.scope))
+        return lasting_tmp.for_run(plan, request.scope.lasting_tmp, named, gate)
+
+    def _prepare_outside(self, request: Request, cwd: str, writable: list[str]) -> Setup:
+        """A job may have planted a shell or a program, so nothing is taken from a folder that it can write."""
+        scope = request.scope
+        code, backend = script_and_backend_outside(request.code, cwd, scope)
+        request = replace(request, code=code)
+        env = environment_outside(scope, writable)
+        if not (shell := trusted_program(f"{env['PATH']}:{os.defpath}", "bash", writable)):
+            raise Refusal("A command outside the sandbox needs bash. Install it.")
+        plan = Plan(writable=tuple(writable), network="allow")
+        return Setup(
+            request=request,
+            backend=backend,
+            plan=plan,
+            runtime=Runtime("bash", shell),
+            env=env,
+            cwd=cwd,
+            hosts=(),
+            registries={},
+            secrets=secret_values(scope.caller.env),
+            granted_files={},
+            granted_folders={},
+            workspace_paths=paths_in_sandbox(scope.workspace, scope.caller.home, plan, backend, scope.caller.env),
+            interception=Interception(),
         )
 
     def guard_for(self, setup: Setup) -> Guard | None:
@@ -255,7 +356,7 @@ class Preparer:
         if ALL in scope.config.grants:
             return self._granter.everything(scope.caller, writable)
         grants = []
-        for name in scope.config.grants:
+        for name in _direct_grants(scope):
             grant = scope.settings.known_grants[name]
             # A backend that can't filter hosts refuses a grant that has some. But most runs download nothing, so
             # a package grant only loses its hosts, and a hint explains a download that fails.
@@ -263,75 +364,15 @@ class Preparer:
                 grants.append(grant._replace(hosts=(), discover_hosts=None))
             else:
                 grants.append(grant._replace(hosts=(*grant.hosts, *scope.config.added_hosts.get(name, ()))))
-        return self._granter.only(grants, scope.credential_paths(), scope.caller, writable)
+        sandbox = scope.settings.sandbox
+        has_proxy = backend.filters_hosts and sandbox.network != "allow"
+        return self._granter.only(grants, scope.credential_paths(), scope.caller, writable, has_proxy, sandbox.env)
 
-    def _plan_files(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
-    ) -> tuple[Plan, list[str]]:
-        """Returns a plan with only its paths set, and all that Edit rules cover, in the workspace or not."""
-        home = scope.caller.home
-        hidden, stand_in_texts = self._hidden_paths(scope, backend, roots, granted, env)
-        edit_rules = scope.config.policy.restricted_paths("Edit")
-        uneditable = self._scopes.finder.find(edit_rules)
-        named = (rule.glob.start for rule in edit_rules if not rule.glob.segments)
-        absent = [path for path in named if not os.path.lexists(path)]
-        plan = make_plan(
-            scope.workspace,
-            lambda writable: protected_in(scope.workspace, writable, home),
-            roots=roots,
-            hidden=hidden,
-            stand_ins=stand_in_texts,
-            uneditable=uneditable,
-            absent_uneditable=absent,
-            private=self._scopes.paths.private_folders,
-            own_writable=scope.own_writable,
-        )
-        if backend.has_namespaces:
-            intercepts_writes = may_intercept_writes(scope.settings.sandbox, backend)
-            plan = with_empty_folders(plan, scope.workspace, scope.caller, intercepts_writes)
-        in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
-        needed = [scope.workspace.root, real_path(home), *OWN_CODE, *in_variables]
-        return showing(plan, needed), [*uneditable, *absent]
-
-    def _hidden_paths(
-        self, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
-    ) -> tuple[list[str], dict[str, str]]:
-        """Returns the paths to hide, and the text without secrets that stands in for some credential files."""
-        hidden = list(self._scopes.finder.find(scope.config.policy.restricted_paths("Read")))
-        if scope.settings.sandbox.hide_home:
-            shown = [*roots, *granted.opened, *OWN_CODE]
-            hidden += rest_of_home(scope.caller.home, shown, scope.workspace, env)
-        copies = stand_ins([path for path in granted.hidden if not within_any(path, hidden)], scope.caller)
-        hidden += all_but(granted.hidden, list(copies))
-        # Where no copy can be mounted over it, a file that has no secret in it stays readable.
-        hidden += (path for path, copy in copies.items() if backend.has_namespaces or not copy.is_whole)
-        return hidden, {path: copy.text for path, copy in copies.items()}
-
-    def _with_tool_state(
-        self, scope: Scope, backend: Backend, plan: Plan, env: dict[str, str], uneditable: list[str], net: NetworkAccess
-    ) -> tuple[Plan, dict[str, str]]:
-        """Lets tools write their state. Returns the plan with overlays on HOME, and variables that move the rest."""
-        caller, writable = scope.caller, list(plan.writable)
-
-        def can_download(grant: str) -> bool:
-            # A registry may be open through sandbox.allowHosts, without its grant.
-            if net.is_granted(grant):
-                return True
-            return net.has_other_hosts and net.covers_any(self._granter.hosts(PRESETS[grant], caller, writable))
-
-        home = real_path(caller.home)
-        folders = users_folders(env, caller.home)
-        store = pnpm.store_for(scope.workspace.root, folders[pnpm.ROW], backend.has_namespaces)
-        folders[pnpm.ROW] = store.path
-        if not within_any(home, plan.writable) and not self.overlay_objection(scope, backend):
-            shared = map(real_path, expand_paths(SHARED_PLACES, env, home))
-            plan = self.overlays.add_to(plan, scope.tool_state, home, [*folders.values(), *shared], uneditable)
-        moves = move_tools(folders, plan, env, scope.workspace.root, scope.tool_cache, can_download)
-        if within_any(f"{home}/.cache", (item.path for item in plan.hidden)):
-            moves.variables["XDG_CACHE_HOME"] = scope.tool_cache
-        if moves.mounts and backend.has_namespaces:
-            plan = replace(plan, swapped=tuple(pair for pair in moves.mounts.items() if _is_safe_to_mount(pair[1])))
-        return plan, moves.variables | store.variables
+    def _can_download(self, scope: Scope, access: NetworkAccess, writable: list[str], grant: str) -> bool:
+        # A registry may be open through sandbox.allowHosts, without its grant.
+        if access.is_granted(grant):
+            return True
+        return access.has_other_hosts and access.covers_any(self._granter.hosts(PRESETS[grant], scope.caller, writable))
 
     def _runtime_search(
         self, request: Request, backend: Backend, plan: Plan, env: dict[str, str], cwd: str
@@ -358,20 +399,33 @@ def _with_project_tools(env: dict[str, str], language: Language, search: Runtime
     return env | {"PATH": ":".join([env["PATH"], *folders])}
 
 
+def _direct_grants(scope: Scope) -> list[str]:
+    """Returns the grants that open something to the job itself."""
+    known = scope.settings.known_grants
+    return [name for name in scope.config.grants if name not in known or not known[name].is_relayed]
+
+
 def _network_access(scope: Scope, backend: Backend, granted: GrantedAccess) -> NetworkAccess:
     sandbox = scope.settings.sandbox
     if ALL in scope.config.grants or sandbox.network == "allow" or not backend.confines:
         return NetworkAccess("allow")
-    hosts = [*sandbox.allow_hosts, *(host for hosts in granted.hosts.values() for host in hosts)]
+    # A yes to a host must not stop every run where the backend has changed to one that can't open it.
+    unusable = () if backend.filters_hosts else [value for kind, value in scope.config.allowed if kind == "host"]
+    listed = [host for host in sandbox.allow_hosts if host not in unusable]
+    hosts = [*listed, *(host for hosts in granted.hosts.values() for host in hosts)]
     known = scope.settings.known_grants
     package_grants = tuple(name for name in scope.config.grants if name in known and known[name].failed_download)
-    has_other_hosts = bool(sandbox.allow_hosts or set(scope.config.grants) - set(package_grants))
+    has_other_hosts = bool(listed or set(_direct_grants(scope)) - set(package_grants))
     return filtered_access(hosts, package_grants, has_other_hosts, backend.filters_hosts)
+
+
+def _allowed_variables(scope: Scope) -> dict[str, str]:
+    return matching_variables(scope.caller.env, (value for kind, value in scope.config.allowed if kind == "env"))
 
 
 def _read_only(plan: Plan) -> Plan:
     """Returns the plan with nothing writable, for one of ctxbox's own commands."""
-    return replace(plan, writable=(), read_only=(), denies_edits=False, state=None, swapped=())
+    return replace(plan, writable=(), read_only=(), denies_edits=False, private_home=None, swapped=(), tmp="")
 
 
 def _check_unconfined(plan: Plan, granted: GrantedAccess) -> None:
@@ -386,18 +440,11 @@ def _check_unconfined(plan: Plan, granted: GrantedAccess) -> None:
 
 def _working_directory(request: Request) -> str:
     """Returns the directory as `Setup.cwd` has it."""
+    if request.is_shell and request.cwd:
+        return request.cwd
     directory = request.scope.directory(request.cwd)
     if directory.base == "workspace":
         return resolve_below(request.scope.workspace.root, directory.relative)
     if directory.base == "pluginData":
         return resolve_below(request.scope.plugin_data, directory.relative, create=True)
     return directory.relative
-
-
-def _is_safe_to_mount(folder: str) -> bool:
-    """Makes the folder if it is missing. Returns False for a link that a script has put there."""
-    try:
-        with SafePath(f"{folder}/-", create_folders=True):
-            return True
-    except OSError:
-        return False

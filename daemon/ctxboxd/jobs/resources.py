@@ -10,9 +10,10 @@ from typing import NamedTuple, TypeVar, TypeVarTuple
 import trio
 
 from ctxboxd.config.schema import Limits
-from ctxboxd.config.scope import ScopeResolver
-from ctxboxd.history.tracker import History
+from ctxboxd.config.scope import Scope, ScopeResolver
+from ctxboxd.history.histories import Histories
 from ctxboxd.jobs.handlers import SUPERVISOR_MODULES
+from ctxboxd.jobs.hints.other_runs import RecentRuns
 from ctxboxd.jobs.prepare import Preparer
 from ctxboxd.jobs.standby import Standbys
 from ctxboxd.network.ports import ProjectNetworks
@@ -32,7 +33,7 @@ _CHECK_SECONDS = 30
 class JobResources:
     """The daemon has one of these, and gives it to each job."""
 
-    def __init__(self, scopes: ScopeResolver, runs: RunStore, cgroups: str) -> None:
+    def __init__(self, scopes: ScopeResolver, runs: RunStore, history: Histories, cgroups: str) -> None:
         self.scopes = scopes
         self.runs = runs
         self.queue = JobQueue()
@@ -41,10 +42,20 @@ class JobResources:
         self.scratch = ScratchFolders(scopes.paths, self.launcher.capture)
         self.preparer = Preparer(scopes, self.scratch)
         self.standbys = Standbys(self.launcher, self.scratch, self.preparer)
-        self.history = History()
+        self.history = history
         self.networks = ProjectNetworks()
+        self.recent_runs = RecentRuns()
+        # The lasting /tmp folders that have been used since their size was last checked, each with its project's data.
+        self.used_tmp: dict[str, str] = {}
         # Preparing can wait on other programs, so it mustn't take the threads that every call needs.
         self.threads = trio.CapacityLimiter(math.inf)
+
+    def ports_to_publish(self, scope: Scope) -> tuple[int, ...]:
+        """Returns sandbox.publishPorts as it is now, or no port while it can't be read. Call this from a thread."""
+        try:
+            return self.scopes.with_current_rules(scope).settings.sandbox.publish_ports
+        except (Refusal, OSError):
+            return ()
 
 
 class ScriptChecker:

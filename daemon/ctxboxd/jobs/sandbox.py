@@ -1,14 +1,18 @@
 """A running sandbox with all that it holds, and the Runner that runs one script in it."""
 
+import math
 import os
 import re
 import shutil
 import socket
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack
+from functools import partial
+from typing import BinaryIO
 
 import trio
 
+from ctxboxd.git_relay.relay import GitRelay
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
 from ctxboxd.jobs.standby import Standby
@@ -16,12 +20,11 @@ from ctxboxd.languages.language import Launch
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.network.ports import JobServer, Loopback
 from ctxboxd.runs.capture import Capture
+from ctxboxd.runs.pictures import Picture
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
-from ctxboxd.sandbox.denied_writes import DeniedPaths
 from ctxboxd.sandbox.plan import Hidden, Scratch
-from ctxboxd.sandbox.state.overlays import discard_writes
-from ctxboxd.supervisor.client import Answerer, Outcome, SandboxProcess
+from ctxboxd.supervisor.client import Answerer, Outcome, SandboxProcess, Sink
 from ctxboxd.supervisor.messages import HOLD_FD, Begin, ExitReport, LaunchSpec
 from ctxboxd.support.decoding import decode
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
@@ -37,12 +40,16 @@ _MAX_FILE_CONTENT_BYTES = 100 << 20
 
 
 class Runner:
-    """Runs one script in a sandbox of its own. `SessionCall` overrides it to use a session's.
+    """Runs one script in a sandbox of its own. Its subclasses use a session's, or a conversation's.
 
     A job calls the public methods in the order in which they are written here.
     """
 
     sandbox: "Sandbox"
+    # Whether the job waits in the queue.
+    takes_slot = True
+    # Whether the script's errors go into its standard output.
+    has_one_stream = False
 
     def __init__(self, resources: JobResources) -> None:
         self._resources = resources
@@ -53,6 +60,8 @@ class Runner:
         # Whether the script was ended on request, by something other than its job.
         self.was_stopped = False
         self.notes: list[Note] = []
+        # The pictures that the script showed. Only a session has any.
+        self.pictures: list[Picture] = []
 
     async def wait_for_turn(self, request: Request, clean_up: AsyncExitStack) -> bool:
         """Waits until the script may use its sandbox. Returns whether it had to wait."""
@@ -60,7 +69,12 @@ class Runner:
 
     def scripts_to_check(self, request: Request) -> list[tuple[str, str | None]]:
         """Returns each text that the rules must allow, with the directory in which it starts."""
-        return [(request.code, request.scope.start_directory(request.cwd))]
+        return [(request.code, request.start_directory)]
+
+    def find_setup(self, request: Request, check_script: Callable[[], None]) -> Setup:
+        """Returns the setup for a script that the rules allow. Call this from a thread."""
+        check_script()
+        return self._resources.preparer.prepare(request)
 
     def prepare(self, setup: Setup, clean_up: AsyncExitStack, check_script: Callable[[], None]) -> Setup:
         """Gets the sandbox ready. Returns the setup that the script really has. Call this from a thread."""
@@ -73,19 +87,30 @@ class Runner:
 
     async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
         """Runs the script to its end. `begin` and `answerer` are as in `SandboxProcess.follow`."""
+        return await self.run_alone(capture, (capture.stdout, capture.stderr), begin, answerer)
+
+    async def run_alone(
+        self,
+        capture: Capture,
+        sinks: tuple[Sink, Sink],
+        begin: Begin,
+        answerer: Answerer,
+        stdin: BinaryIO | None = None,
+    ) -> Outcome:
         sandbox, record = self.sandbox, capture.run.record
-        seconds = record.timeout / 1000
-        process = await sandbox.start(record.id if record.background else "")
+        seconds = record.timeout / 1000 or math.inf
+        process = await sandbox.start(record.id if record.background else "", {0: stdin} if stdin else {})
         self._resources.standbys.job_started(sandbox.setup)
         try:
             async with trio.open_nursery() as publishing:
                 if self.server and not self.server.is_on_host:
                     self.server.supervisor = process.supervisor
-                    publishing.start_soon(self.server.keep_published, self._ports_to_publish)
+                    listed = partial(self._resources.ports_to_publish, sandbox.setup.request.scope)
+                    publishing.start_soon(self.server.keep_published, listed)
                 async with trio.open_nursery() as nursery:
                     await sandbox.serve(nursery)
                     sandbox.masks.watch(nursery, process)
-                    outcome = await process.follow(capture.stdout, capture.stderr, seconds, begin, answerer)
+                    outcome = await process.follow(*sinks, seconds, begin, answerer)
                     nursery.cancel_scope.cancel()
                 self._release_ports()
                 publishing.cancel_scope.relative_deadline = _DRAIN_SECONDS
@@ -97,14 +122,11 @@ class Runner:
         self._resources.standbys.job_ended(sandbox.setup)
         return outcome
 
-    def keep_tool_state(self) -> list[str]:
-        """As in `Sandbox.keep_tool_state`, but a failure becomes a note. Call this from a thread."""
-        try:
-            return self.sandbox.keep_tool_state()
-        except OSError as error:
-            text = f"what the job wrote to tools' folders in HOME was not all kept: {error.strerror}"
-            self.notes.append(Note("warning", text))
-            return []
+    @property
+    def time_limit(self) -> trio.CancelScope:
+        """The scope whose deadline is the running script's timeout."""
+        assert self.sandbox.process
+        return self.sandbox.process.time_limit
 
     def _claim_ports(self, setup: Setup) -> JobServer:
         if not setup.backend.has_namespaces and setup.plan.network != "allow":
@@ -121,14 +143,6 @@ class Runner:
     def _release_ports(self) -> None:
         if self.server:
             self._resources.networks.release(self.server)
-
-    def _ports_to_publish(self) -> tuple[int, ...]:
-        """Returns sandbox.publishPorts as it is now. While the settings can't be read, no port is published."""
-        try:
-            scope = self._resources.scopes.with_current_rules(self.sandbox.setup.request.scope)
-        except (Refusal, OSError):
-            return ()
-        return scope.settings.sandbox.publish_ports
 
 
 class Sandbox:
@@ -147,6 +161,7 @@ class Sandbox:
         # Only a mount can come off its file; the other backends hide by rule.
         self.masks = MaskWatcher(setup.plan.hidden if setup.backend.has_namespaces else (), clean_up)
         self.gateway: Gateway | None = None
+        self.git_relay: GitRelay | None = None
         self.process: SandboxProcess | None = None
         self.loopback: Loopback | None = None
         # What a standby's own start did to protected files.
@@ -157,13 +172,15 @@ class Sandbox:
         # The sockets that the sandbox inherits, by their descriptor number there.
         self._inherited: dict[int, socket.socket] = {}
         self._origin = self._take_standby() or self._prepare_new()
+        if setup.plan.tmp and not setup.request.is_shell:
+            clean_up.callback(resources.used_tmp.__setitem__, setup.plan.tmp, setup.request.scope.data)
 
-    async def start(self, name: str, inherited: dict[int, socket.socket] | None = None) -> SandboxProcess:
+    async def start(self, name: str, inherited: dict[int, socket.socket | BinaryIO]) -> SandboxProcess:
         """Starts the sandbox's processes. Hints use `name` for a sandbox that outlasts a call; otherwise it is ""."""
         if isinstance(self._origin, Standby):
             self.process = self._origin.process
         else:
-            sockets = self._inherited | (inherited or {})
+            sockets = self._inherited | inherited
             descriptors = {number: end.fileno() for number, end in sockets.items()}
             self.process = await self._resources.launcher.start(self._origin, descriptors)
         self._clean_up.push_async_callback(self.process.close)
@@ -177,6 +194,9 @@ class Sandbox:
         """Connects the sandbox to what it may reach, for as long as the nursery lasts, and lets its script begin."""
         if self.gateway:
             nursery.start_soon(self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server)
+        if self.git_relay:
+            scope, resources = self.setup.request.scope, self._resources
+            nursery.start_soon(self.git_relay.serve, scope, resources.scopes, resources.launcher, resources.scratch)
         if self.loopback:
             await nursery.start(self._resources.networks.link, self.loopback)
         if self._hold:
@@ -184,27 +204,24 @@ class Sandbox:
         if isinstance(self._origin, Standby):
             self._origin.release()
 
-    def keep_tool_state(self) -> list[str]:
-        """Keeps what the job wrote to the overlay on HOME, and returns those paths. Call this from a thread."""
-        state = self.setup.plan.state
-        report = self.process.report if self.process else None
-        # Without a report a process of the job may be left, and then its folders aren't safe to walk.
-        if not (state and report):
-            return []
-        removed = report.of_handler(DeniedPaths).removed_overlays
-        try:
-            return self._resources.preparer.overlays.keep(state, self.scratch, self.setup.logins, removed)
-        finally:
-            self._resources.standbys.discard_later(state, self.scratch)
+    def forget_traffic(self) -> None:
+        """Clears what hints are made from, so that the sandbox's next script isn't told of an earlier one's."""
+        if self.gateway:
+            self.gateway.traffic.clear()
+        if self.git_relay:
+            self.git_relay.failures.clear()
+        if self.loopback:
+            self.loopback.unanswered.clear()
 
     def _take_standby(self) -> Standby | None:
         request, standbys = self.setup.request, self._resources.standbys
-        if request.session or (standby := standbys.take(self.setup)) is None:
+        if request.session or request.is_shell or (standby := standbys.take(self.setup)) is None:
             return None
         self._clean_up.push_async_callback(standbys.close, standby)
-        if not standby.has_its_folders():
+        if not os.path.isdir(standby.scratch.inputs):  # It was deleted while the standby waited.
             return None
         self.standby_notes, self.scratch, self.gateway = standby.notes, standby.scratch, standby.gateway
+        self.git_relay = standby.git_relay
         launch, file_env = self._write_inputs()
         if request.path:
             standby.add_variables(launch.env | file_env)
@@ -218,6 +235,9 @@ class Sandbox:
             if self.gateway:
                 self._inherited = self.gateway.passed()
                 self._clean_up.callback(self.gateway.close)
+            if self.setup.relayed_git:
+                self.git_relay = GitRelay(self.setup.relayed_git, self.scratch)
+                self._clean_up.callback(self.git_relay.close)
             if self.setup.has_own_loopback and self._resources.networks.servers(self._project):
                 self._hold, self._inherited[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
             return self.setup.spec(self.scratch, launch, file_env, self.gateway, is_held=bool(self._hold))
@@ -260,10 +280,9 @@ class Sandbox:
         return values
 
     async def _remove_if_never_started(self) -> None:
-        """Removes the folders. Once the job has started, its supervisor and `keep_tool_state` do that."""
+        """Removes the scratch folder. Once the job has started, its supervisor does that."""
         if self.process is None:
             with trio.CancelScope(shield=True), logging_failure("removing a scratch folder", (FileNotFoundError,)):
-                await trio.to_thread.run_sync(discard_writes, self.setup.plan.state, self.scratch)
                 await trio.to_thread.run_sync(remove_tree, self.scratch.root)
 
     async def _connect_to_server(self, port: int) -> trio.SocketStream | None:
@@ -311,3 +330,5 @@ def write_files(files: dict[str, str]) -> None:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         with open(path, "wb") as file:
             file.write(os.fsencode(content))
+            if content.startswith("#!"):
+                os.fchmod(file.fileno(), 0o700)

@@ -22,16 +22,18 @@ import trio
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
+from ctxboxd.jobs.fixed_settings import FixedSettings
+from ctxboxd.jobs.outbox import empty_outbox
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
-from ctxboxd.jobs.sandbox import Runner, Sandbox, hold_open, write_files
+from ctxboxd.jobs.sandbox import Runner, Sandbox, write_files
 from ctxboxd.languages.language import Script
 from ctxboxd.runs.capture import Capture
 from ctxboxd.runs.record import Note
 from ctxboxd.supervisor.client import TIMED_OUT, Answerer, Outcome, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, KILLED, Begin, ExitReport, Interrupt
 from ctxboxd.support.errors import Refusal, logging_failure
-from ctxboxd.support.files import inode_of, read_small, write_atomically
+from ctxboxd.support.files import read_small, write_atomically
 from ctxboxd.support.text import printable
 
 log = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ class Interpreter:
 
     A call is a file `N.SUFFIX` among the sandbox's inputs, with `N.stdin` and `N.cwd` beside it if it has those. The
     interpreter reads N from its gate, and answers with the exit code, a space, its directory, a newline and a NUL.
+    Before that it may leave notes and pictures in the script's `outbox`.
     """
 
     def __init__(self, gate: socket.socket) -> None:
@@ -103,23 +106,6 @@ class Interpreter:
         self._gate.socket.close()
 
 
-def _fixed_settings(setup: Setup) -> dict[str, object]:
-    """Returns the settings that are fixed when a sandbox starts, keyed by the message to show if one changes."""
-    plan, scope = setup.plan, setup.request.scope
-    limits = scope.settings.limits
-    sandbox = replace(scope.settings.sandbox, publish_ports=())
-    covered = plan.read_only, plan.hidden
-    # Other jobs add to tools' state, and each script names its own entries of /tmp. Neither is a protection.
-    lasting = replace(plan, state=None, shared_tmp=(), swapped=(), read_only=(), hidden=())
-    return {
-        "the rules changed": scope.config.policy.deciding_rules,
-        "the grants changed": (scope.config.grants, setup.hosts),
-        "the sandbox's settings changed": (setup.backend.name, sandbox, limits.job_memory_bytes, limits.job_processes),
-        "the sandbox's plan changed, as a protected or hidden file was added or replaced": covered,
-        "the sandbox's plan changed": (lasting, bool(plan.state), [*map(inode_of, plan.writable)]),
-    }
-
-
 class Session:
     """One session. `run` owns its sandbox, and the other methods are for its calls and for whoever ends it."""
 
@@ -132,7 +118,6 @@ class Session:
         self.setup = setup
         self.data = setup.request.scope.data
         self._resources = resources
-        self._settings_at_start: dict[str, object] = {}
         # Why it is ending. It is empty while the session lives.
         self.end_reason = ""
         # Between calls, its deadline is the time at which the session has been idle too long.
@@ -150,7 +135,6 @@ class Session:
         """Starts the sandbox, and keeps it until the session is ended or has been idle too long."""
         async with AsyncExitStack() as clean_up:
             await trio.to_thread.run_sync(self._build, clean_up, limiter=self._resources.threads)
-            clean_up.push_async_callback(self._keep_tool_state)
             gate, far_gate = socket.socketpair()
             with far_gate:
                 self.interpreter = clean_up.enter_context(closing(Interpreter(gate)))
@@ -170,14 +154,8 @@ class Session:
                 nursery.cancel_scope.cancel()
 
     def _build(self, clean_up: AsyncExitStack) -> None:
-        # A locked file that is replaced must get a new inode number, or `reason_to_end` wouldn't notice.
-        hold_open([path for path, _ in self.setup.plan.read_only], clean_up)
-        self._settings_at_start = _fixed_settings(self.setup)
+        self._fixed = FixedSettings(self.setup, clean_up)
         self.sandbox = Sandbox(self.setup, self._resources, clean_up)
-
-    async def _keep_tool_state(self) -> None:
-        with trio.CancelScope(shield=True), logging_failure("keeping what a session wrote to HOME"):
-            await trio.to_thread.run_sync(self.sandbox.keep_tool_state)
 
     def reason_to_end(self, setup: Setup) -> str:
         """Returns why a call with this setup can't run here, or "". Call this from a thread."""
@@ -185,8 +163,7 @@ class Session:
             return self.end_reason or "its process was killed"
         if not os.path.isdir(self.sandbox.scratch.inputs):
             return "its scratch folder was deleted"
-        now = _fixed_settings(setup)
-        return next((change for change in now if now[change] != self._settings_at_start[change]), "")
+        return self._fixed.change(setup)
 
     async def end(self, reason: str) -> None:
         self.end_reason = self.end_reason or reason
@@ -306,6 +283,10 @@ class Sessions:
 class SessionCall(Runner):
     """A Runner that uses a session's sandbox, and starts the session if there is none."""
 
+    # `prepare` sets these.
+    _outbox: str
+    _scope: Scope
+
     def __init__(self, resources: JobResources, sessions: Sessions) -> None:
         super().__init__(resources)
         self._sessions = sessions
@@ -352,6 +333,7 @@ class SessionCall(Runner):
         self.sandbox = session.sandbox
 
         script = replace(setup.script_in(self.sandbox.scratch), code=code)
+        self._outbox, self._scope = script.outbox, request.scope
         session.interpreter.write_call(script, language.suffix, changes_directory=bool(request.cwd))
         short = {
             key: text
@@ -361,10 +343,12 @@ class SessionCall(Runner):
         session.carried = dict(list((session.carried | short).items())[-_MAX_CARRIED_STATEMENTS:])
         missing = set(setup.plan.shared_tmp) - set(session.setup.plan.shared_tmp)
         if session.setup.backend.has_namespaces and (unseen := [path for path in missing if path in request.code]):
-            self._note(f"has its own /tmp, and sees only what its first call named there, not {min(unseen)}")
+            self._note(f"sees only those folders of the host's /tmp that its first call named, not {min(unseen)}")
         directory = setup.cwd if request.cwd else session.interpreter.directory or setup.cwd
         secrets = tuple({*session.setup.secrets, *setup.secrets})
-        return replace(session.setup, request=request, cwd=directory, secrets=secrets)
+        return replace(
+            session.setup, request=request, cwd=directory, secrets=secrets, outside_obstacle=setup.outside_obstacle
+        )
 
     async def run(self, capture: Capture, begin: Begin, answerer: Answerer) -> Outcome | None:
         """Runs the call. If this is cancelled, it interrupts the script and still waits for the session to pause."""
@@ -389,8 +373,9 @@ class SessionCall(Runner):
                 self._timeout.cancel()
         return outcome
 
-    def keep_tool_state(self) -> list[str]:
-        return []  # The session does that when it ends.
+    @property
+    def time_limit(self) -> trio.CancelScope:
+        return self._timeout
 
     def _start_idle_timer(self, key: SessionKey, seconds: float) -> None:
         if session := self._sessions.get(key):
@@ -401,14 +386,13 @@ class SessionCall(Runner):
         process, sandbox = session.process, self.sandbox
         paused = None
         async with session.in_call, trio.open_nursery() as nursery:
-            if sandbox.gateway:
-                sandbox.gateway.traffic.clear()
-            if sandbox.loopback:
-                sandbox.loopback.unanswered.clear()
+            sandbox.forget_traffic()
             sandbox.masks.watch(nursery, process)
             if not session.end_reason:
                 call = partial(self._call, session)
                 paused = await process.follow_call(capture.stdout, capture.stderr, begin, answerer, call)
+            if paused:
+                await trio.to_thread.run_sync(self._empty_outbox, capture)
             nursery.cancel_scope.cancel()
         self.report = paused or process.report
         self.was_stopped = bool(session.end_reason) and not paused
@@ -427,6 +411,12 @@ class SessionCall(Runner):
         if self.was_stopped:
             return None
         return TIMED_OUT if was_interrupted else outcome
+
+    def _empty_outbox(self, capture: Capture) -> None:
+        # Like the output, these are withheld once a hidden file has been uncovered.
+        if not self.sandbox.masks.is_any_off():
+            notes, self.pictures = empty_outbox(self._outbox, capture.run.folder, self._scope)
+            self.notes += notes
 
     async def _call(self, session: Session) -> bool:
         """Has the interpreter run the script. Returns whether it is then ready for another."""

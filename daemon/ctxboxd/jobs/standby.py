@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 import trio
 from msgspec.structs import asdict, replace
 
+from ctxboxd.git_relay.relay import GitRelay
 from ctxboxd.jobs.prepare import Preparer, Request, Setup
 from ctxboxd.network.gateway import Gateway
 from ctxboxd.protected.guard import Guard
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.plan import PrivateState, Scratch
+from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
-from ctxboxd.sandbox.state.overlays import discard_writes
 from ctxboxd.supervisor.client import Launcher, SandboxProcess
 from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
 from ctxboxd.support.background import run_logged
@@ -41,7 +41,7 @@ def _key_of(request: Request) -> _StandbyKey:
 
 def _can_use_standby(setup: Setup) -> bool:
     """Returns False if the job needs something of its own from the start, or a wrapper must run each time."""
-    needs_own_start = setup.request.stdin is not None or not setup.cwd.startswith("/")
+    needs_own_start = setup.request.stdin is not None or setup.request.background or not setup.cwd.startswith("/")
     # A granted folder goes in $TMPDIR, where a process that has already run could have left a link.
     if needs_own_start or setup.granted_folders or not setup.backend.confines or not setup.runtime.is_binary:
         return False
@@ -61,9 +61,11 @@ def _start_conditions(setup: Setup) -> list[object]:
     masked = [*(item.path for item in plan.hidden if item.inode), *filter(os.path.isfile, dict(plan.read_only))]
     stamps = [*map(stamp, (setup.runtime.program, *read_at_start, *masked))]
     # A folder that was deleted and made again is another folder to a process that is already in it.
-    inodes = [*map(inode_of, (setup.cwd, *plan.writable, *plan.shared_tmp))]
+    inodes = [*map(inode_of, (setup.cwd, *plan.writable, plan.tmp, *plan.home.shown, *plan.shared_tmp, *plan.devices))]
+    # A server that restarts makes its socket anew, perhaps with the same inode number.
+    stamps += map(stamp, plan.sockets)
     entries = setup.backend.listed_entries(plan)
-    all_but_the_request = asdict(setup) | {"request": None}
+    all_but_the_request = asdict(setup) | {"request": None, "outside_obstacle": None}
     argv = setup.launch_in(Scratch("/scratch")).argv
     return [all_but_the_request, scope.config.policy, scope.settings.limits, argv, stamps, inodes, entries]
 
@@ -77,9 +79,9 @@ class Standby:
     gate: socket.socket
     scratch: Scratch
     conditions: list[object]
-    state: PrivateState | None
-    # Nothing is served on it until there is a job.
+    # Nothing is served on these until there is a job.
     gateway: Gateway | None
+    git_relay: GitRelay | None
     is_taken: bool = False
     # What its own start did to protected files, for the reply of the job that follows.
     notes: list[Note] = field(default_factory=list)
@@ -95,12 +97,6 @@ class Standby:
             await trio.lowlevel.wait_readable(self.gate)
             return bool(self.gate.recv(1))
         return False
-
-    def has_its_folders(self) -> bool:
-        """Returns False if its folders were deleted while it waited. Call this from a thread."""
-        if self.state and not os.path.isdir(self.state.folder_for(self.scratch)):
-            return False
-        return os.path.isdir(self.scratch.inputs)
 
     def add_variables(self, variables: dict[str, str]) -> None:
         """Has the interpreter put these in its environment when it is released. Call this from a thread."""
@@ -133,7 +129,6 @@ class Standbys:
         # The oldest is first.
         self._ready: dict[_StandbyKey, Standby] = {}
         self._starting: set[_StandbyKey] = set()
-        self._discarding: dict[Scratch, PrivateState] = {}
         self._lock = threading.Lock()
         self._last_job_ended = 0.0
         self._nursery: trio.Nursery | None = None
@@ -143,17 +138,12 @@ class Standbys:
         return len(self._ready)
 
     async def run(self) -> None:
-        try:
-            async with trio.open_nursery() as self._nursery:
-                try:
-                    await trio.sleep_forever()
-                finally:
-                    # The nursery takes no new task from the moment that its last one ends.
-                    self._nursery = None
-        finally:
-            with trio.CancelScope(shield=True):
-                for scratch, state in list(self._discarding.items()):
-                    await trio.to_thread.run_sync(discard_writes, state, scratch)
+        async with trio.open_nursery() as self._nursery:
+            try:
+                await trio.sleep_forever()
+            finally:
+                # The nursery takes no new task from the moment that its last one ends.
+                self._nursery = None
 
     def take(self, setup: Setup) -> Standby | None:
         """Returns a standby that fits the setup, and ends one that no longer does. Call this from a thread."""
@@ -171,26 +161,8 @@ class Standbys:
         standby.gate.close()
         if standby.gateway:
             standby.gateway.close()
-        if standby.state:
-            self.discard_later(standby.state, standby.scratch)
-
-    def discard_later(self, state: PrivateState, scratch: Scratch) -> None:
-        """Removes a sandbox's upper folders once the reply has gone. Any thread may call this."""
-
-        async def discard() -> None:
-            with trio.CancelScope(shield=True):
-                await trio.sleep(_REPLY_SECONDS)
-                await trio.to_thread.run_sync(discard_writes, state, scratch)
-            del self._discarding[scratch]
-
-        def start() -> None:
-            if self._nursery:
-                self._nursery.start_soon(run_logged, discard)
-
-        # While the daemon stops no task can start, and `run` removes what is listed here.
-        if scratch not in self._discarding:
-            self._discarding[scratch] = state
-            self._token.run_sync_soon(start)
+        if standby.git_relay:
+            standby.git_relay.close()
 
     def job_started(self, setup: Setup) -> None:
         """Starts the next standby at once in a burst. Otherwise it waits for the job's end, so as not to slow it."""
@@ -235,6 +207,10 @@ class Standbys:
             if gateway:
                 on_error.callback(gateway.close)
             scratch, spec, conditions, guard = await trio.to_thread.run_sync(prepare)
+            git_relay = None
+            if setup.relayed_git:
+                git_relay = await trio.to_thread.run_sync(GitRelay, setup.relayed_git, scratch)
+                on_error.callback(git_relay.close)
             gate, far_gate = socket.socketpair()
             on_error.enter_context(gate)
             inherited = {GATE_FD: far_gate} | (gateway.passed() if gateway else {})
@@ -242,7 +218,7 @@ class Standbys:
             with far_gate, trio.CancelScope(shield=True):
                 process = await self._launcher.start(spec, descriptors)
             on_error.pop_all()
-        return Standby(process, gate, scratch, conditions, setup.plan.state, gateway), guard
+        return Standby(process, gate, scratch, conditions, gateway, git_relay), guard
 
     async def _start_and_own(self, key: _StandbyKey, setup: Setup, delay: float) -> None:
         """Starts a standby, and owns it until a job takes it or it is discarded."""

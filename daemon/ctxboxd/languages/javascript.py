@@ -89,7 +89,7 @@ class JavaScript(NodeOrBunLanguage):
 
     def launch_session(self, script: Script) -> Launch:
         flags = _BUN_FLAGS if script.runtime.kind == "bun" else ()
-        return Launch([script.runtime.program, *flags, f"{BOOT}/session.cjs", script.inputs], {})
+        return Launch([script.runtime.program, *flags, f"{BOOT}/session.cjs", script.inputs, script.outbox], {})
 
     def session_code(self, code: str) -> str:
         from ctxboxd.languages.javascript_calls import rewrite_for_session

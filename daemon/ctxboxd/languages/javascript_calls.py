@@ -13,6 +13,7 @@ from tree_sitter import Language, Node, Parser
 _GRAMMAR = Language(tree_sitter_javascript.language())
 _FUNCTIONS = ("function_declaration", "generator_function_declaration")
 _OWN_SCOPE = (*_FUNCTIONS, "function_expression", "generator_function", "arrow_function", "method_definition")
+_ASSIGNMENTS = ("assignment_expression", "augmented_assignment_expression", "update_expression")
 _UNPARSED_WARNING = 'console.error("ctxbox: this syntax is too new for a session, so its declarations are not kept");'
 
 
@@ -117,6 +118,16 @@ class _Rewriter:
         )
         self._replace(node, ";")
 
+    def last_value(self, statement: Node) -> None:
+        """Hands over the last statement's value, unless that is an assignment or ends in a semicolon."""
+        if statement.type != "expression_statement" or _text(statement).endswith(";"):
+            return
+        expression = statement.children[0]
+        inner = expression.named_children[-1] if expression.type == "parenthesized_expression" else expression
+        if inner.type not in _ASSIGNMENTS and _text(expression)[1:-1] != "use strict":
+            awaited = expression.named_children[-1] if expression.type == "await_expression" else expression
+            self._wrap(expression, f"ctxbox$.last({json.dumps(awaited.type == 'call_expression')}, (", "))")
+
     def expressions(self, statement: Node) -> None:
         """Rewrites the imports, top-level awaits, unawaited calls and catch clauses inside a statement."""
         queue = [(statement, True)]
@@ -147,7 +158,10 @@ def rewrite_for_session(code: str) -> str:
         # The script runs unchanged. If it really is wrong, the runtime's own message is the best one.
         rewriter.prologue = _UNPARSED_WARNING
     else:
-        for statement in root.named_children:
+        statements = [each for each in root.named_children if each.type != "comment"]
+        for statement in statements:
+            if statement == statements[-1]:
+                rewriter.last_value(statement)
             rewriter.expressions(statement)
             rewriter.statement(statement)
     pieces = []

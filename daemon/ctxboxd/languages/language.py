@@ -39,6 +39,11 @@ class Script(Struct, frozen=True, kw_only=True):
     variables: dict[str, str] = {}
     stdin: str | None = None
 
+    @property
+    def outbox(self) -> str:
+        """The folder in which a session's program leaves a call's notes and pictures."""
+        return f"{self.tmp}/.ctxbox-outbox"
+
     def file(self, suffix: str) -> str:
         return f"{self.inputs}/{SCRIPT_NAME}{suffix}"
 
@@ -91,6 +96,8 @@ class Language:
     tool_variables: dict[str, str] = {}
     # The same, for a job that has no network.
     offline_variables: dict[str, str] = {}
+    # The options, by variable, with which this language's programs print at once, whoever starts them.
+    unbuffering_options: dict[str, str] = {}
     # The grant that lets this language's tools download, and so lifts `offline_variables`.
     package_grant = ""
     # Code that sets {name} to the text of {file}, a path that needs no quoting. It is empty if boot code does that.
@@ -165,6 +172,10 @@ class Language:
         An example is `import subprocess as sp`. Each is keyed by what it sets, so that a later one replaces it.
         """
         return {}
+
+    def lost_picture(self, code: str) -> str:
+        """Returns the call with which a script shows a picture that only a session could return, or ""."""
+        return ""
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
         """Returns the variables beside CTXBOX_STANDBY that make the runtime wait for a script. None if it can't."""

@@ -11,6 +11,7 @@ class Perl(Language):
     programs = ("perl",)
     package = "Perl (perl)"
     arguments = ("-I.", f"-I{BOOT}", "-MCtxboxUnbuffered", "-")
+    unbuffering_options = {"PERL5OPT": f"-I{BOOT} -MCtxboxUnbuffered"}
     passed_variables = "PERL5LIB"
     definition = "use vars '${name}'; BEGIN {{ open my $held, '<', '{file}' or die $!; local $/; ${name} = <$held> }} "
     reopening_stdin = "open STDIN, '<', '{file}' or die $!; $! = 0; "

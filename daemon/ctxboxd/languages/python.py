@@ -69,11 +69,15 @@ class Python(Language):
         return [f"{venv}/bin" for venv in _venvs(search)]
 
     def launch_session(self, script: Script) -> Launch:
-        return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs], {})
+        return Launch([script.runtime.program, f"{BOOT}/python_session.py", script.inputs, script.outbox], {})
 
     def statements_to_remember(self, code: str) -> dict[str, str]:
         imports = re.findall(r"import subprocess as \w+|from (?:subprocess|os) import [^;\n]*", code)
         return {line: line for line in imports}
+
+    def lost_picture(self, code: str) -> str:
+        shown = re.search(r"(?m)(?:^|[;:])[ \t]*+((?:plt|pyplot)\.show)\(", code)
+        return f"{shown[1]}()" if shown and "savefig" not in code else ""
 
     def standby_variables(self, runtime: Runtime, env: dict[str, str]) -> dict[str, str] | None:
         return {}

@@ -14,6 +14,7 @@ class Ruby(Language):
     pins = (".ruby-version",)
     user_pins = (UserPin("RBENV_ROOT", ".rbenv", "version"),)
     arguments = ("-I.", f"-r{BOOT}/unbuffered.rb", "-")
+    unbuffering_options = {"RUBYOPT": f"-r{BOOT}/unbuffered.rb"}
     passed_variables = "GEM_PATH BUNDLE_PATH RUBYLIB RBENV_ROOT RBENV_VERSION"
     definition = "{name} = File.read('{file}', encoding: 'UTF-8'); "
     own_definition = r"{name}\s*=[^=~]"

@@ -16,7 +16,7 @@ _PLAIN_ASSIGNMENT = re.compile(
 )
 
 
-def _with_unix_line_ends(code: str) -> str:
+def with_unix_line_ends(code: str) -> str:
     return code.replace("\r\n", "\n") if code.count("\r\n") == code.count("\n") else code
 
 
@@ -38,7 +38,7 @@ class Shell(Language):
         return super().with_variables(code, {"FILE_CONTENT": file} if file else {})
 
     def launch(self, script: Script) -> Launch:
-        code = _with_unix_line_ends(script.code)
+        code = with_unix_line_ends(script.code)
         if _USES_OWN_PATH.search(code) and len(code.encode()) < _MAX_ARGUMENT_BYTES and "\0" not in code:
             # With -c, the script's $0 can be a path in the working directory, where no file has to exist.
             here = f"{script.cwd}/{SCRIPT_NAME}{self.suffix}"
@@ -53,7 +53,7 @@ class Shell(Language):
         return Launch(argv, {}, env={"BASH_SOURCE": here})
 
     def session_code(self, code: str) -> str:
-        return _with_unix_line_ends(code)
+        return with_unix_line_ends(code)
 
     def statements_to_remember(self, code: str) -> dict[str, str]:
         return {name: statement for statement, name in _PLAIN_ASSIGNMENT.findall(code)}

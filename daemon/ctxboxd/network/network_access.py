@@ -1,9 +1,9 @@
 """Which hosts a job may reach, and which it did. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal, NamedTuple
 
-from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts
+from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts, kind_of_name, normal_host
 
 # One message carries the listeners of all forwarded ports, two for each.
 MAX_LOCAL_PORTS = 100
@@ -11,6 +11,16 @@ _USUAL_PROXY_PORT = 43128
 _MAX_NOTED = 20
 _PROXY_VARIABLES = [f"{name}_proxy" for name in ("http", "https", "all", "no")]
 _PROXY_VARIABLES += [name.upper() for name in _PROXY_VARIABLES]
+
+
+# Is given a host that isn't listed, and its port. Returns the entry that the user allows for it, if any.
+AskForHost = Callable[[str, int], Awaitable[str | None]]
+
+
+def entry_for(host: str, port: int) -> str:
+    """Returns the narrowest entry that works for a host. A site often redirects from one web port to the other."""
+    name = f"[{host}]" if ":" in host else normal_host(host)
+    return name if port in (80, 443) and kind_of_name(host) != "loopback" else f"{name}:{port}"
 
 
 class NetworkAccess(NamedTuple):
@@ -48,7 +58,7 @@ def filtered_access(
     return NetworkAccess("deny")
 
 
-def local_ports(hosts: tuple[AllowedHost, ...]) -> tuple[int, ...]:
+def local_ports(hosts: Sequence[AllowedHost]) -> tuple[int, ...]:
     """Returns this machine's allowed ports. Clients skip a proxy for these, so they appear on the job's loopback."""
     ports = {entry.port for entry in hosts if entry.host in LOOPBACK_NAMES and entry.port}
     return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MAX_LOCAL_PORTS]
@@ -60,16 +70,22 @@ def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
 
 
 class Traffic:
-    """What a job's proxy let through and turned away."""
+    """What a job's proxy let through and turned away, and whom it can ask."""
 
     def __init__(self) -> None:
         self.reached: set[tuple[str, int]] = set()
         # Maps the reason for each refusal to the host, if listing that host would be enough, and otherwise to "".
         self.refused: dict[str, str] = {}
+        # A host at which one of the job's programs turned down the proxy's certificate.
+        self.distrusted_at = ""
+        self.has_sent_token = False
+        # This is set while the job's call can put a question to the user.
+        self.ask_for_host: AskForHost | None = None
 
     def clear(self) -> None:
         self.reached.clear()
         self.refused.clear()
+        self.distrusted_at, self.has_sent_token = "", False
 
     def note_reached(self, host: str, port: int) -> None:
         if len(self.reached) < _MAX_NOTED:

@@ -18,6 +18,7 @@ _ADDRESSES = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
 # A connection waits this long for a server that is starting or restarting.
 _SERVER_START_SECONDS, _RETRY_SECONDS = 3, 0.1
 _SETTINGS_SECONDS = 1
+_MAX_ENDED_REMEMBERED = 200
 
 
 def listen_on_host(port: int) -> list[socket.socket]:
@@ -163,6 +164,13 @@ class ProjectNetworks:
         self._servers: dict[tuple[str, int], JobServer] = {}
         self._loopbacks: set[Loopback] = set()
         self._new_server = trio.Event()
+        # The name of the job that last served on each port of a project, oldest first.
+        self._ended: dict[tuple[str, int], str] = {}
+
+    def ended_servers(self, project: str) -> dict[int, str]:
+        """Returns the name of the job that last had each port which is now free."""
+        ended = {key: name for key, name in [*self._ended.items()] if key not in self._servers}
+        return {port: name for (owner, port), name in ended.items() if owner == project}
 
     def servers(self, project: str) -> dict[int, JobServer]:
         return {port: server for (owner, port), server in [*self._servers.items()] if owner == project}
@@ -178,8 +186,7 @@ class ProjectNetworks:
                     raise Refusal(f"Port {port} is taken by {holder.name}. Stop that, or use another port.")
                 if port in forwarded:
                     raise Refusal(
-                        f"Port {port} is taken: it leads out of the sandbox, for sandbox.allowHosts or a grant. "
-                        "Use another."
+                        f"Port {port} is taken: it leads out of the sandbox, to an allowed host. Use another."
                     )
                 if server.is_on_host:
                     _listen_or_refuse(port)[0].close()
@@ -193,6 +200,8 @@ class ProjectNetworks:
         self._new_server = trio.Event()
 
     def release(self, server: JobServer) -> None:
+        ended = {key: server.name for key, other in self._servers.items() if other is server and server.supervisor}
+        self._ended = dict(list((self._ended | ended).items())[-_MAX_ENDED_REMEMBERED:])
         self._servers = {key: other for key, other in self._servers.items() if other is not server}
         server.close()
 
@@ -212,7 +221,7 @@ class ProjectNetworks:
             while True:
                 new_server, present = self._new_server, set(self.servers(loopback.project).items())
                 for port, server in present - linked:
-                    if server.is_on_host or port in loopback.own_ports:
+                    if server.is_on_host or port in loopback.own_ports or server.supervisor is loopback.supervisor:
                         continue
                     try:
                         listener = await _listen_inside(loopback.supervisor, port)

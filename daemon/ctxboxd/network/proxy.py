@@ -11,25 +11,18 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import h11
 import trio
 
-from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, kind_of, kind_of_name
-from ctxboxd.network.network_access import Traffic
+from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts, kind_of, kind_of_name
+from ctxboxd.network.http_peer import Denied, Peer
+from ctxboxd.network.network_access import Traffic, entry_for
 from ctxboxd.network.relay import MAX_CONNECTIONS, ConnectToServer, accept_each, copy, join
+from ctxboxd.network.token_relay import Logins, TokenRelay
+from ctxboxd.network.tokens import Tokens
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
 
-# h11 takes quadratic time over a long run of blanks in a header. Fed this much at a time, it never sees one.
-PIECE_BYTES = 1024
-_BLANK_RUN = b" " * 100
 _PLAIN_HOST = re.compile(r"(?=.*[A-Za-z0-9])[A-Za-z0-9.:_-]{1,300}")
+_TLS_HANDSHAKE, _HTTP_REQUEST = b"\x16\x03", re.compile(rb"[A-Z]{3,10} /")
 _HEAD_SECONDS = _CONNECT_SECONDS = 30
 _HOP_BY_HOP = (b"connection", b"proxy-connection", b"proxy-authorization", b"keep-alive", b"host", b"upgrade")
-
-
-class Denied(Exception):
-    """A request that gets an HTTP error. `unlisted` is its host, if adding that to sandbox.allowHosts would do."""
-
-    def __init__(self, status: int, reason: str, unlisted: str = "") -> None:
-        super().__init__(reason)
-        self.status, self.unlisted = status, unlisted
 
 
 class Target(NamedTuple):
@@ -42,13 +35,6 @@ class Target(NamedTuple):
     def authority(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.path is not None and self.port == 80 else f"{host}:{self.port}"
-
-
-def feed(parser: h11.Connection, data: bytes) -> None:
-    """Feeds a parser that has asked for data. What such a parser holds back is never part of a body."""
-    if _BLANK_RUN in parser.trailing_data[0].replace(b"\t", b" "):
-        raise h11.RemoteProtocolError("a header holds too many blanks in a row")
-    parser.receive_data(data)
 
 
 def target_of(request: h11.Request) -> Target:
@@ -76,8 +62,7 @@ async def checked_addresses(
     if kind_of_name(target.host) == "forbidden":
         raise Denied(403, f"{named} is a link-local or metadata address, which is never allowed")
     if not entries:
-        entry = target.host if target.port in (80, 443) else named
-        raise Denied(403, f"{named} is not allowed by sandbox.allowHosts or a grant", entry)
+        raise Denied(403, f"{named} is not allowed in this sandbox", entry_for(target.host, target.port))
     if through_upstream:
         return []
     try:
@@ -86,7 +71,7 @@ async def checked_addresses(
         raise Denied(502, f"{target.host} can't be resolved: {error}") from None
     for address in addresses:
         if not any(entry.reaches(kind := kind_of(address)) for entry in entries):
-            advice = "" if kind == "forbidden" else f'; if that is meant, add "{named}" to sandbox.allowHosts'
+            advice = "" if kind == "forbidden" else f"; if that is meant, the user can run `ctxbox allow host {named}`"
             raise Denied(403, f"{target.host} resolves to {address}, which is not a public address{advice}")
     return addresses
 
@@ -95,9 +80,15 @@ class Proxy:
     """Checks each of one job's requests, and relays those that are allowed."""
 
     def __init__(
-        self, allowed: tuple[AllowedHost, ...], caller_env: dict[str, str], traffic: Traffic, to_server: ConnectToServer
+        self,
+        allowed: Iterable[AllowedHost],
+        tokens: Tokens,
+        caller_env: dict[str, str],
+        traffic: Traffic,
+        to_server: ConnectToServer,
     ) -> None:
         self._allowed, self._caller_env, self._traffic, self._to_server = allowed, caller_env, traffic, to_server
+        self._logins = Logins(tokens, caller_env, traffic)
         self._slots = trio.Semaphore(MAX_CONNECTIONS)
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
@@ -112,15 +103,15 @@ class Proxy:
 
     async def _forward(self, client: trio.SocketStream) -> None:
         self._traffic.note_reached("localhost", port := client.socket.getsockname()[1])
-        with suppress(Denied):
+        with suppress(Denied, trio.TooSlowError, h11.ProtocolError):
             async with await _connect_to_any(["127.0.0.1", "::1"], port) as server:
-                await join(client, server)
+                await self._tunnel(Target("localhost", port, None), client, server)
 
     async def _relay(self, client: trio.SocketStream) -> None:
-        parser = h11.Connection(h11.SERVER)
+        peer = Peer(client, h11.SERVER)
         try:
             with trio.fail_after(_HEAD_SECONDS):
-                request = await _next_event(parser, client)
+                request = await peer.next_event()
             if not isinstance(request, h11.Request):
                 return
             target = target_of(request)
@@ -133,25 +124,66 @@ class Proxy:
             self._traffic.note_reached(target.host, target.port)
             async with server:
                 if target.path is not None:
-                    await _pass_request(request, target, upstream, parser, client, server)
+                    passed = _as_passed_on(request, target, upstream)
+                    if _names_its_target(request, target) and (relay := await self._token_relay(target, server)):
+                        await relay.serve(peer, passed)
+                    else:
+                        await _pass_request(passed, peer, client, server)
                 elif await _open_tunnel(target, upstream, client, server):
-                    await server.send_all(parser.trailing_data[0])
-                    await join(client, server)
+                    # Java ignores the variables that name our authority, so it gets its tunnel, and no token.
+                    if peer.unread or b"Java/" in dict(request.headers).get(b"user-agent", b""):
+                        await server.send_all(peer.unread)
+                        await join(client, server)
+                    else:
+                        await self._tunnel(target, client, server)
+
+    async def _token_relay(self, target: Target, server: trio.SocketStream) -> TokenRelay | None:
+        if not self._logins.tokens.cover(target.host, target.port):
+            return None
+        # What listens on this machine may be a job, which must never be sent a token.
+        if kind_of(server.socket.getpeername()[0]) == "loopback" and (job := await self._to_server(target.port)):
+            await job.aclose()
+            return None
+        return TokenRelay(self._logins, target.host, target.port, server)
+
+    async def _tunnel(self, target: Target, client: trio.SocketStream, server: trio.SocketStream) -> None:
+        """Passes the bytes on untouched, unless a token is for this host and the job speaks TLS or HTTP to it."""
+        relay = await self._token_relay(target, server)
+        start = await _first_bytes(client, server) if relay else b""
+        if relay and start.startswith(_TLS_HANDSHAKE):
+            await relay.serve_tls(client)
+        elif relay and _HTTP_REQUEST.match(start):
+            await relay.serve(Peer(client, h11.SERVER))
+        else:
+            await join(client, server)
 
     async def _connect(self, target: Target) -> tuple[trio.SocketStream, SplitResult | None]:
         """Returns the connection, and the user's own proxy if it leads to that."""
         if target.host in LOOPBACK_NAMES and (sibling := await self._to_server(target.port)):
             return sibling, None
         upstream = proxy_for("http" if target.path else "https", target.host, target.port, self._caller_env)
-        addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
+        try:
+            addresses = await checked_addresses(target, self._allowed, resolve, upstream is not None)
+        except Denied as denied:
+            entry = await self._ask(target, denied)
+            addresses = await checked_addresses(target, allowed_hosts([entry]), resolve, upstream is not None)
         return await (_connect_upstream(upstream) if upstream else _connect_to_any(addresses, target.port)), upstream
+
+    async def _ask(self, target: Target, denied: Denied) -> str:
+        """Holds the connection while the user is asked. Returns the entry that they allow, or raises `denied`."""
+        if not denied.unlisted or not self._traffic.ask_for_host:
+            raise denied
+        # The job may give up and end before the user answers.
+        self._traffic.note_refused(str(denied), denied.unlisted)
+        if not (entry := await self._traffic.ask_for_host(target.host, target.port)):
+            raise denied
+        self._traffic.refused.pop(str(denied), None)
+        return entry
 
     async def _refuse(self, client: trio.SocketStream, denied: Denied) -> None:
         if denied.status == 403:
             self._traffic.note_refused(str(denied), denied.unlisted)
-        body = f"ctxbox: {denied}\n".encode()
-        head = b"HTTP/1.1 %d Refused by ctxbox\r\nConnection: close\r\nContent-Length: %d\r\n\r\n"
-        await client.send_all(head % (denied.status, len(body)) + body)
+        await client.send_all(denied.response)
 
 
 async def _open_tunnel(
@@ -178,30 +210,49 @@ def _proxy_authorization(upstream: SplitResult | None) -> list[tuple[bytes, byte
     return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(secret))]
 
 
-async def _pass_request(
-    request: h11.Request,
-    target: Target,
-    upstream: SplitResult | None,
-    parser: h11.Connection,
-    client: trio.SocketStream,
-    server: trio.SocketStream,
-) -> None:
-    """Passes on a connection's first request only. A second could name another host, and would go unchecked."""
-    headers = [header for header in request.headers.raw_items() if header[0].lower() not in _HOP_BY_HOP]
-    if is_chunked := b"transfer-encoding" in dict(request.headers):
-        headers = [(name, value) for name, value in headers if name.lower() != b"content-length"]
-    headers.insert(0, (b"Host", target.authority.encode()))
-    headers += [(b"Connection", b"close"), *_proxy_authorization(upstream)]
+async def _first_bytes(client: trio.SocketStream, server: trio.SocketStream) -> bytes:
+    """Returns the start of what the job sends, without taking it. It is empty if the server speaks first."""
+    starts = {}
+
+    async def peek(stream: trio.SocketStream) -> None:
+        with suppress(OSError):  # Whoever reads next meets the same error.
+            starts[stream] = await stream.socket.recv(16, socket.MSG_PEEK)
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(peek, server)
+        await peek(client)
+    return starts.get(client, b"")
+
+
+def _names_its_target(request: h11.Request, target: Target) -> bool:
+    named = dict(request.headers).get(b"host", b"").decode("ascii", "replace").lower()
+    return named.removesuffix(":80") == target.authority
+
+
+def _as_passed_on(request: h11.Request, target: Target, upstream: SplitResult | None) -> h11.Request:
+    """A connection's first request is its last. A second could name another host, and would go unchecked."""
+    dropped = (*_HOP_BY_HOP, b"content-length") if b"transfer-encoding" in dict(request.headers) else _HOP_BY_HOP
+    headers = [header for header in request.headers.raw_items() if header[0].lower() not in dropped]
+    headers = [
+        (b"Host", target.authority.encode()),
+        *headers,
+        (b"Connection", b"close"),
+        *_proxy_authorization(upstream),
+    ]
     path = f"http://{target.authority}{target.path}" if upstream else target.path or "/"
-    sender = h11.Connection(h11.CLIENT)
-    await server.send_all(sender.send(h11.Request(method=request.method, target=path, headers=headers)))
+    return h11.Request(method=request.method, target=path, headers=headers)
+
+
+async def _pass_request(request: h11.Request, peer: Peer, client: trio.SocketStream, server: trio.SocketStream) -> None:
+    sender = Peer(server, h11.CLIENT)
+    await sender.send(request)
 
     async def send_body() -> None:
-        max_bytes = PIECE_BYTES if is_chunked else 1 << 16  # Chunks may end in more headers.
         with suppress(trio.BrokenResourceError, h11.ProtocolError):
-            while isinstance(event := await _next_event(parser, client, max_bytes), h11.Data):
-                await server.send_all(sender.send(event))
-            await server.send_all(sender.send(h11.EndOfMessage()))
+            while isinstance(event := await peer.next_event(), h11.Data):
+                await sender.send(event)
+            await sender.send(h11.EndOfMessage())
 
     async with trio.open_nursery() as nursery:
         nursery.start_soon(send_body)
@@ -209,15 +260,9 @@ async def _pass_request(
         nursery.cancel_scope.cancel()
 
 
-async def _next_event(parser: h11.Connection, stream: trio.SocketStream, max_bytes: int = PIECE_BYTES) -> object:
-    while (event := parser.next_event()) is h11.NEED_DATA:
-        feed(parser, await stream.receive_some(max_bytes))
-    return event
-
-
 async def _connect_upstream(upstream: SplitResult) -> trio.SocketStream:
     if upstream.scheme != "http":
-        raise Denied(502, f"your proxy uses {upstream.scheme}://, and sandbox.allowHosts can only go through http://")
+        raise Denied(502, f"your proxy uses {upstream.scheme}://, and allowed hosts can only go through http://")
     return await _connect_to_any([upstream.hostname or ""], upstream.port or 80)
 
 

@@ -1,4 +1,4 @@
-"""The syscall handler that lets a job reach its own Unix sockets, but none of the host's.
+"""The syscall handler that lets a job reach its own Unix sockets, and only those of the host's that are allowed.
 
 Before version 9, Landlock can't tell the two apart, so the supervisor makes each connection on a copy of the job's
 socket. This is a security boundary. No `connect` is ever passed on to the kernel, whatever its address, since another
@@ -12,7 +12,7 @@ import os
 import socket
 import stat
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
@@ -54,17 +54,20 @@ class Listener(NamedTuple):
 class UnixSocketsSettings(NamedTuple):
     # The folders in which the job can have made a socket, beside its scratch folder. None if its mounts say that.
     writable: tuple[str, ...] | None
+    # The real paths of the host's sockets that the user has opened.
+    allowed: tuple[str, ...] = ()
 
     @property
     def stops(self) -> Stops:
         return Stops.CONNECT | Stops.DATAGRAM_PAIRS
 
     def start(self, job: JobContext) -> Handler:
-        return UnixSockets(None if self.writable is None else (*self.writable, job.scratch, "/dev/shm"))
+        return UnixSockets(None if self.writable is None else (*self.writable, job.scratch, "/dev/shm"), self.allowed)
 
 
 class UnixSockets(Handler):
-    def __init__(self, writable: tuple[str, ...] | None) -> None:
+    def __init__(self, writable: tuple[str, ...] | None, allowed: tuple[str, ...]) -> None:
+        self._allowed = allowed
         self._writable = writable and as_prefixes(writable)
         # For each network namespace, a netlink socket through which the kernel lists its Unix sockets.
         self._diag_sockets: dict[bytes, socket.socket] = {}
@@ -103,7 +106,7 @@ class UnixSockets(Handler):
         call.write(out, struct.pack("=2i", *numbers))
         return 0
 
-    def between_syscalls(self, now: float, is_job_waiting: Callable[[], object]) -> float:
+    def between_syscalls(self, now: float) -> float:
         """Interrupts each blocked connect whose thread has a signal pending, which the kernel won't do here."""
         if not self._blocked:
             return math.inf
@@ -143,28 +146,32 @@ class UnixSockets(Handler):
             if address[:2] != _AF_UNIX_BYTES or length < 3:
                 raise os_error(errno.EINVAL)
             if address[2]:
-                file = self._open_socket_file(call, os.fsdecode(address[2:].partition(b"\0")[0]), held)
-                self._check_owner(call, copy, _address_of_file(file, call.pid))
+                path = walk_path(call, AT_FDCWD, os.fsdecode(address[2:].partition(b"\0")[0]), follows=True)
+                file = self._open_socket_file(call, path, held)
+                if path not in self._allowed:
+                    self._check_place(path, file)
+                    self._check_owner(call, copy, _address_of_file(file, call.pid))
                 return copy, _AF_UNIX_BYTES + b"/proc/self/fd/%d" % file
             self._check_owner(call, copy, address[2:])
         elif copy.family not in (socket.AF_INET, socket.AF_INET6) and any(address[2:]):
             raise os_error(errno.EPERM)  # Over netlink, this process may have rights that the job lacks.
         return copy, address
 
-    def _open_socket_file(self, call: Syscall, spelling: str, held: ExitStack) -> int:
+    def _open_socket_file(self, call: Syscall, path: str, held: ExitStack) -> int:
         """Opens the file and holds it, so that no other can take its inode before the connection is made."""
-        path = walk_path(call, AT_FDCWD, spelling, follows=True)
         held.callback(os.close, root := os.open(f"/proc/{call.pid}/root", os.O_PATH))
         if (file := kernel.open_without_links(root, path.lstrip("/") or ".", os.O_PATH)) < 0:
             raise os_error(-file)
         held.callback(os.close, file)
         if not stat.S_ISSOCK(os.fstat(file).st_mode):
             raise os_error(errno.ECONNREFUSED)
+        return file
+
+    def _check_place(self, path: str, file: int) -> None:
         # Subvolumes of btrfs share a device and repeat inodes, so a matching address alone could be the host's socket.
         is_read_only = os.fstatvfs(file).f_flag & os.ST_RDONLY
         if is_read_only or (self._writable and not path.startswith(self._writable)):
             raise os_error(errno.EACCES)
-        return file
 
     def _check_owner(self, call: Syscall, copy: socket.socket, address: Address) -> None:
         """Raises OSError unless a process of the job is what listens at the address."""

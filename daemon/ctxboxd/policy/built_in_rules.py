@@ -10,9 +10,9 @@ from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
 from ctxboxd.support.files import is_within, within_any
 
-SELF_WIDENING = "only the user may grant, trust, approve or change a setting, from a terminal"
+SELF_WIDENING = "only the user may allow, grant, trust, approve or change a setting, from a terminal"
 _OVERWRITES_SYSTEM = "it would overwrite a system file or a device"
-_SYSTEM_FOLDERS = (
+SYSTEM_FOLDERS = (
     "/etc", "/usr", "/bin", "/sbin", "/lib", "/lib64", "/boot", "/sys", "/proc", "/dev", "/System", "/private/etc",
 )  # fmt: skip
 _HARMLESS_DEVICE = re.compile(
@@ -54,7 +54,7 @@ def paths_written_by(command: Command) -> list[str]:
 
 def _is_system_path(path: str, folders: UserFolders) -> bool:
     is_users_own = within_any(path, [folder for folder in folders if folder != "/"])
-    return within_any(path, _SYSTEM_FOLDERS) and not _HARMLESS_DEVICE.fullmatch(path) and not is_users_own
+    return within_any(path, SYSTEM_FOLDERS) and not _HARMLESS_DEVICE.fullmatch(path) and not is_users_own
 
 
 def _removes_any(command: Command, folders: Iterable[str]) -> bool:
@@ -80,7 +80,8 @@ def widens_sandbox(command: Command) -> bool:
     # argparse accepts any prefix of a flag, such as --app for --approve.
     approves = subcommand == "install" and any(text[2:] and "--approve".startswith(text) for text in texts)
     configures = subcommand == "config" and _changes_a_setting(command, texts[texts.index("config") + 1 :])
-    return is_ours and (subcommand in ("grant", "trust") or approves or configures) and not asks_help
+    allows = subcommand == "allow" and texts[1:] != ["allow", "--list"]
+    return is_ours and (subcommand in ("grant", "trust") or allows or approves or configures) and not asks_help
 
 
 def _changes_a_setting(command: Command, arguments: list[str]) -> bool:

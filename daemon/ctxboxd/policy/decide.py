@@ -1,7 +1,10 @@
 """Decides whether a script, a path or a host is allowed. A deny rule wins, then an ask rule, then an allow rule."""
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import chain
 from typing import NamedTuple
 
 from ctxboxd.languages.all_languages import SHELL, language_named
@@ -33,6 +36,24 @@ _HARMLESS_VARIABLE = re.compile(
 _INFLUENTIAL_VARIABLE = re.compile(r"\w*PATH|LD_\w+|BASH\w*|ENV|HOME|IFS|PS4|\w+_OPTIONS|\w+(LIB|_HOME|_ROOT)")
 
 
+class RuleApproval(NamedTuple):
+    """The user's yes to one `ask` rule, for one script, path or host."""
+
+    rule: str
+    subject: str
+
+
+class NeedsApproval(Refusal):
+    """The refusal under an `ask` rule. The call may be tried again once the user has given `approval`."""
+
+    def __init__(self, message: str, approval: RuleApproval) -> None:
+        super().__init__(message, approval)
+        self.approval = approval
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class Decision(NamedTuple):
     """The verdict on one script, path or host, with the rule or reason behind it."""
 
@@ -41,6 +62,12 @@ class Decision(NamedTuple):
     subject: str = ""
     rule: Rule | None = None
     reason: str = ""
+    # What a command does depends on its input and its directory too, so the user is asked about its whole script.
+    script: str = ""
+
+    @property
+    def approval(self) -> RuleApproval:
+        return RuleApproval(str(self.rule), self.script or self.subject)
 
     @property
     def explanation(self) -> str:
@@ -51,9 +78,11 @@ class Decision(NamedTuple):
         return f"{subject} {verb[self.effect]} {self.rule}"
 
     def enforce(self) -> None:
+        if self.effect == "ask":
+            advice = "ctxbox has had no yes from them, so use the editor's own tool, which can ask."
+            raise NeedsApproval(f"Refused: {self.explanation}. {advice}", self.approval)
         if self.effect != "allow":
-            advice = " ctxbox can't ask, so use the editor's own tool." if self.effect == "ask" else ""
-            raise Refusal(f"Refused: {self.explanation}.{advice}")
+            raise Refusal(f"Refused: {self.explanation}.")
 
 
 def _denied(subject: str, reason: str) -> Decision:
@@ -90,6 +119,7 @@ class Policy:
         # The same for an editor's allow rules. Dropping one of those is safe, so runs go on.
         self.warnings: list[str] = []
         self.skipped: list[SkippedRule] = []
+        self.approved: frozenset[RuleApproval] = frozenset()
         for source in sources:
             parsed = list(self._parse(source))
             self.rules += parsed
@@ -135,9 +165,13 @@ class Policy:
         return [rule for rule in self.rules if rule.effect != "allow" or not self._allow_all]
 
     def decide_script(
-        self, name: str, code: str, cwd: str | None, background: bool = False, stdin: str = ""
+        self, name: str, code: str, cwd: str | None, background: bool = False, stdin: str = "", was_asked: bool = False
     ) -> Decision:
-        """Judges a script in the language `name`, with each command that it would run."""
+        """Judges a script in the language `name`, with each command that it would run.
+
+        With `was_asked`, an editor has applied the `ask` rules itself, as it does before it calls its shell.
+        That takes the place of no allow rule, since the rule may be another editor's, about which nobody was asked.
+        """
         language = language_named(name)
         is_shell = language.syntax is None
         analysis = self.analyse(language, code, cwd, stdin)
@@ -146,11 +180,17 @@ class Policy:
             return _denied(excerpt, f"{reason} (ctxbox's built-in rules)")
         if analysis.too_complex:
             return _denied("", _TOO_COMPLEX)
+        approved: set[str] = set()
+        place = [] if cwd == self._folders.workspace else [f"(in {cwd or 'a folder outside the project'})"]
+        script = "\n".join([*place, code.strip(), *([f"(with the input)\n{stdin}"] if stdin else [])])
         for effect in _RESTRICTING:
-            if rule := self._language_rule(effect, language):
-                return Decision(effect, name, rule)
-            if decision := self.decide_commands(effect, analysis, background):
-                return decision
+            rule = self._language_rule(effect, language)
+            blanket = [Decision(effect, name, rule, script=script)] if rule else []
+            for decision in chain(blanket, self._matches(effect, analysis, background, script)):
+                if self._is_approved(decision):
+                    approved.add(decision.subject)
+                elif not (was_asked and effect == "ask"):
+                    return decision
         if rule := self._allow_all or self._language_rule("allow", language if is_shell else None):
             return Decision("allow", code if is_shell else name, rule)
         rule = self._language_rule("allow", language)
@@ -158,7 +198,7 @@ class Policy:
             return _not_allowed(name, f"Run({name})")
         if self._language_rule("allow", SHELL):
             return Decision("allow", name, rule)
-        return self._by_allowlist(analysis, Decision("allow", name, rule, "it runs no command"))
+        return self._by_allowlist(analysis, Decision("allow", name, rule, "it runs no command"), approved)
 
     def _language_rule(self, effect: Effect, language: Language | None) -> Rule | None:
         """Returns the rule that covers a whole language or, for None, every language."""
@@ -172,20 +212,26 @@ class Policy:
 
     def decide_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
         """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
+        return next(self._matches(effect, analysis, background, ""), None)
+
+    def _matches(self, effect: Effect, analysis: Analysis, background: bool, script: str) -> Iterator[Decision]:
         rules = self._commands[effect]
         if background and rules.for_background:
-            return Decision(effect, "background", rules.for_background)
+            yield Decision(effect, "background", rules.for_background, script=script)
         for command in analysis.commands:
-            for spelling in _spellings(command, self.ignores_case):
-                if rule := rules.first_match(spelling):
-                    return Decision(effect, command.text, rule)
+            first_match = partial(rules.first_match, as_written=" ".join(word.text for word in command.words))
+            if rule := next(filter(None, map(first_match, _spellings(command, self.ignores_case))), None):
+                yield Decision(effect, command.text, rule, script=script)
         for pipeline in analysis.pipelines:
-            if rule := rules.first_match(pipeline):
-                return Decision(effect, pipeline, rule)
-        return None
+            # A rule with exceptions is about single commands, and each of those has been judged.
+            if (rule := rules.first_match(pipeline)) and not rule.exceptions:
+                yield Decision(effect, pipeline, rule, script=script)
 
-    def _by_allowlist(self, analysis: Analysis, allowed: Decision) -> Decision:
-        """Allows a script only if an allow rule matches each command. `allowed` is returned if it has none."""
+    def _is_approved(self, decision: Decision) -> bool:
+        return decision.effect == "ask" and decision.approval in self.approved
+
+    def _by_allowlist(self, analysis: Analysis, allowed: Decision, approved: set[str]) -> Decision:
+        """Each command must be `approved` or match an allow rule. `allowed` is returned if there is none."""
         if analysis.unresolved:
             return _denied(analysis.unresolved[0], _UNRESOLVABLE)
         for name in analysis.assigned:
@@ -195,7 +241,7 @@ class Policy:
             words = [word.text if word.exact else UNKNOWN for word in command.words]
             names = ((item, item.partition("=")[0]) for item in command.assignments)
             risky = [item for item, name in names if not _HARMLESS_VARIABLE.fullmatch(name)]
-            if not command.needs_allow or (words[0] in _CONTROL_BUILTINS and not risky):
+            if not command.needs_allow or ((words[0] in _CONTROL_BUILTINS or command.text in approved) and not risky):
                 continue
             text = " ".join([*risky, *words])
             if words[0] == UNKNOWN or self._could_be_restricted(text):
@@ -217,6 +263,10 @@ class Policy:
         """Returns the deny and ask rules of Read or of Edit."""
         return [item for item in self.paths if item.rule.tool == tool and item.rule.effect != "allow"]
 
+    def approved_under(self, rule: Rule) -> list[str]:
+        """Returns what the user has said yes to under that rule."""
+        return sorted(subject for name, subject in self.approved if name == str(rule) and rule.effect == "ask")
+
     def _path_rules(self, effect: Effect, *tools: str) -> list[PathRule]:
         return [item for item in self.paths if item.rule.effect == effect and item.rule.tool in tools]
 
@@ -228,7 +278,10 @@ class Policy:
         for effect in _RESTRICTING:
             for item in self._path_rules(effect, tool, "Read"):
                 if item.rule.argument is None or any(map(item.covers, spellings)):
-                    return Decision(effect, spellings[0], item.rule)
+                    # The user is asked about the file itself, whatever link led to it.
+                    decision = Decision(effect, spellings[-1 if effect == "ask" else 0], item.rule)
+                    if not self._is_approved(decision):
+                        return decision
         allows = self._path_rules("allow", "Read") if tool == "Read" and not self._allow_all else []
         if not allows or all(any(item.covers(path) for item in allows) for path in spellings):
             return Decision("allow", spellings[0])
@@ -239,10 +292,23 @@ class Policy:
         for effect in (*_RESTRICTING, "allow"):
             for rule in self._rules_for(effect, "WebFetch"):
                 if domain_matches(rule.argument or "*", host):
-                    return Decision(effect, host, rule)
-        if self._allow_all or not self._rules_for("allow", "WebFetch"):
+                    decision = Decision(effect, host, rule)
+                    if not self._is_approved(decision):
+                        return decision
+        is_approved = any(host in self.approved_under(rule) for rule in self._rules_for("ask", "WebFetch"))
+        if self._allow_all or is_approved or not self._rules_for("allow", "WebFetch"):
             return Decision("allow", host)
         return _not_allowed(host, f"WebFetch(domain:{host})")
+
+
+@lru_cache(64)
+def approving(policy: Policy, approved: frozenset[RuleApproval]) -> Policy:
+    """Returns the policy with those approvals. It is cached, since a standby fits only the very same policy."""
+    if not approved:
+        return policy
+    changed = copy.copy(policy)
+    changed.approved = approved
+    return changed
 
 
 def _spellings(command: Command, ignores_case: bool) -> Iterator[str]:

@@ -33,6 +33,8 @@ class RuleList(NamedTuple):
     from_editor: bool = False
     # A folder in which its relative paths hold as well as in the workspace.
     extra_root: str = ""
+    # The patterns of the commands to which its Bash rules don't apply.
+    exceptions: tuple[str, ...] = ()
 
 
 class Rule(NamedTuple):
@@ -44,6 +46,7 @@ class Rule(NamedTuple):
     argument: str | None
     text: str
     file: str
+    exceptions: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.text} in {self.file}"
@@ -59,7 +62,8 @@ def parse_rule(text: str, source: RuleList) -> list[Rule]:
     name, argument = (match[1], (match[2] or "").strip()) if match else (text, "")
     if match and (tools := _tools_named(name, source)):
         return [
-            Rule(source.effect, tool, _checked_argument(tool, argument, source), text, source.file) for tool in tools
+            Rule(source.effect, tool, _checked_argument(tool, argument, source), text, source.file, source.exceptions)
+            for tool in tools
         ]
     first_word = re.split(r"\W", name)[0].lower()
     meant = next((tool for tool in TOOLS if tool.lower() == first_word), None)
@@ -131,6 +135,7 @@ class CommandPattern:
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
+        self._exceptions = [CommandPattern(rule._replace(argument=text, exceptions=())) for text in rule.exceptions]
         text = " ".join(re.sub(r"\\([()])", r"\1", rule.argument or "*").split())
         if text.endswith(":*"):
             text = text[:-2] + " *"
@@ -144,6 +149,9 @@ class CommandPattern:
 
     def matches(self, command: str) -> bool:
         return command == self._without_arguments or matches_wildcards(self._pieces, command)
+
+    def exempts(self, command: str) -> bool:
+        return any(exception.matches(command) for exception in self._exceptions)
 
     def could_begin_with(self, start: str) -> bool:
         """Returns whether some command that begins with `start` could match."""
@@ -163,6 +171,8 @@ class CommandRules:
     def candidates(self, command: str) -> list[CommandPattern]:
         return [*self._by_program.get(command.partition(" ")[0], ()), *self._by_program.get(None, ())]
 
-    def first_match(self, command: str, must_be_exact: bool = False) -> Rule | None:
+    def first_match(self, command: str, must_be_exact: bool = False, as_written: str = "") -> Rule | None:
+        """`as_written` is the command of which `command` is another spelling. An exception may cover either."""
         patterns = (pattern for pattern in self.candidates(command) if pattern.is_exact or not must_be_exact)
-        return next((pattern.rule for pattern in patterns if pattern.matches(command)), None)
+        matching = (pattern for pattern in patterns if pattern.matches(command))
+        return next((each.rule for each in matching if not (each.exempts(command) or each.exempts(as_written))), None)

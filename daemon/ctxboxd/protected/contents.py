@@ -11,7 +11,9 @@ from ctxboxd.config.claude_rules import parse_editor_settings
 from ctxboxd.config.schema import ADDITIVE, decode_settings_text, is_stricter_switch, parse_layer
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.editors import jsonc
+from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS
+from ctxboxd.editors.shell_call import is_stand_in
 from ctxboxd.git.config import config_entries
 from ctxboxd.support.decoding import parse_toml
 from ctxboxd.support.errors import Refusal
@@ -23,7 +25,8 @@ _HARMLESS_GIT_KEY = re.compile(
     r"|preloadindex|commitgraph|multipackindex|commentchar|trustctime)"
     r"|(user|author|committer)\.(name|email)|(color|advice|column|pack|index|status|feature|grep)\.[\w.]+"
     r"|extensions\.(objectformat|worktreeconfig|refstorage|partialclone|relativeworktrees)|init\.defaultbranch"
-    r"|gc\.(auto|autodetach|autopacklimit|writecommitgraph)|maintenance\.auto|lfs\.repositoryformatversion"
+    r"|gc\.(auto|autodetach|autopacklimit|writecommitgraph)|maintenance\.auto"
+    r"|lfs\.(repositoryformatversion|.+\.(access|locksverify))|filter\.lfs\.required"
     r"|pull\.(rebase|ff)|push\.(default|autosetupremote|followtags)|fetch\.(prune|prunetags|parallel)"
     r"|rebase\.(autostash|autosquash|updaterefs|stat)|rerere\.(enabled|autoupdate)|(commit|tag)\.gpgsign|commit\.verbose"
     r"|merge\.(ff|conflictstyle|renames|renamelimit|log|autostash)|log\.(date|decorate|follow|abbrevcommit)"
@@ -33,7 +36,15 @@ _HARMLESS_GIT_KEY = re.compile(
     r"|remote\..+\.(url|pushurl|fetch|push|mirror|prune|tagopt|promisor|partialclonefilter|gh-resolved)"
     r"|submodule\.(recurse|(.+\.)?(url|active|branch|ignore|shallow))"
 )
-_HARMLESS_GIT_ENTRY = re.compile(r"submodule\..+\.update=(checkout|rebase|merge|none)|core\.fsmonitor=false")
+_HARMLESS_GIT_ENTRY = re.compile(
+    r"submodule\..+\.update=(checkout|rebase|merge|none)|core\.fsmonitor=false"
+    r"|filter\.lfs\.(clean|smudge|process)=git-lfs (clean|smudge|filter-process)( --skip)?( -- %f)?"
+)
+# Git LFS writes these hooks whenever its filter runs. Their message differs between its versions.
+_LFS_HOOK = re.compile(
+    r'#!/bin/sh\ncommand -v git-lfs >/dev/null 2>&1 \|\| \{ (echo|printf) >&2( "([^"$`\\]|\\n)*")+; exit 2; \}\n'
+    r'git lfs (pre-push|post-checkout|post-commit|post-merge) "\$@"\n?'
+)
 # This matches a remote helper's address, an option in place of an address, or a protocol that needs a helper.
 _UNSAFE_ADDRESS = re.compile(r"::|^-|^(?!(https?|ssh|git|file)://)[\w+.-]+://")
 
@@ -73,13 +84,13 @@ def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
     is_passed_over = name in (PROJECT_FILE, "gitdir") or name.endswith(_INERT) or _TEMPORARY.fullmatch(name)
     if folder.endswith(".d") and text.strip():
         return {text}  # By custom, a hook runs all that is in such a folder, whatever its name.
-    if is_passed_over or not text.strip():
+    if is_passed_over or not text.strip() or _LFS_HOOK.fullmatch(content.decode(errors="replace")):
         return set()
     if name == "commondir":
         return set() if content == b"../..\n" and os.path.dirname(folder).endswith("/worktrees") else {text}
     if name in ("config", "config.worktree") and "/hooks" not in folder:
         top = root or path.partition("/.git/")[0]
-        return set(_git_commands(content.decode(errors="backslashreplace"), folder, top))
+        return set(git_commands(content, folder, top))
     if (settings := _settings_in(path, text)) is not None:
         return set(_risky_settings(settings, ""))
     if name.endswith(_PROSE):
@@ -92,6 +103,9 @@ def commands_in(path: str, content: bytes, root: str = "") -> set[str]:
 
 def restrictions_in(path: str, content: bytes) -> set[str]:
     """Returns the rules in a file that restrict jobs, as the daemon itself reads them. A broken file has none."""
+    parsed = _settings_in(path, content.decode(errors="replace"))
+    # Without this setting, the editor's own shell would leave the sandbox.
+    stand_ins = {f"shell {shell}" for editor in EDITORS.values() if is_stand_in(shell := editor.shell_named_in(parsed))}
     try:
         if path.endswith(f"/{PROJECT_FILE}"):
             layer = parse_layer(content, path)
@@ -102,10 +116,14 @@ def restrictions_in(path: str, content: bytes) -> set[str]:
             return listed | switches | ({fingerprint(content)} if is_allowlist else set())
         if path.endswith(PROJECT_SETTINGS):
             settings = parse_editor_settings(content, path)
-            return {*settings.deny, *(f"ask {rule}" for rule in (*settings.permissions.ask, *settings.deny))}
+            return {
+                *stand_ins,
+                *settings.deny,
+                *(f"ask {rule}" for rule in (*settings.permissions.ask, *settings.deny)),
+            }
     except Refusal:
         return set()
-    return set(_other_editors_denies(_settings_in(path, content.decode(errors="replace")), ""))
+    return {*stand_ins, *_other_editors_denies(parsed, "")}
 
 
 def _settings_in(path: str, text: str) -> object:
@@ -129,14 +147,16 @@ def _other_editors_denies(value: object, key: str) -> Iterator[str]:
         yield f"{key}={value}"
 
 
-def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
+def git_commands(content: bytes, folder: str, root: str) -> Iterator[str]:
+    """Yields the risky settings of a git config file in `folder`."""
+    text = content.decode(errors="backslashreplace")
     # git joins such a line to the next, or reads it differently, so what follows may be in another section.
     if re.search(r"\\\r?\n|\r(?!\n)|\0", text):
         yield text
     for key, value in config_entries(text):
         if key == "core.worktree":
             inside = os.path.normpath(os.path.join(folder, value)).removeprefix(f"{root}/")
-            is_harmless = not re.search(r"^/|(^|/)\.|\\", inside)
+            is_harmless = not re.search(r"(?i)^/|(^|/)\.git(/|$)|\\", inside)
         elif key.endswith(("url", "remote", "pushdefault")) and _UNSAFE_ADDRESS.search(value.replace("\\", "")):
             is_harmless = False
         else:
@@ -148,7 +168,7 @@ def _git_commands(text: str, folder: str, root: str) -> Iterator[str]:
 def _risky_settings(value: object, key: str, is_risky: bool = False) -> Iterator[str]:
     """Yields each risky setting whole, so that a job can remove one but can't build a new one from their parts."""
     is_server = isinstance(value, dict) and ("command" in value or "url" in value)
-    if value in ({}, [], None) or (_HARMLESS_KEY.fullmatch(key) and not is_server):
+    if value in ({}, []) or (value is None and not is_risky) or (_HARMLESS_KEY.fullmatch(key) and not is_server):
         return
     if isinstance(value, dict):
         has_plain_values = not all(isinstance(item, dict | list) for item in value.values())

@@ -18,8 +18,9 @@ from weakref import WeakSet
 from ctxboxd.config.approvals import fingerprint
 from ctxboxd.config.scope import Scope
 from ctxboxd.protected.checked_changes import HeldBack, JudgeChange, Version, version_of
+from ctxboxd.protected.git_controls import GIT_CONTROLS
 from ctxboxd.protected.judge import Judge, Objection
-from ctxboxd.protected.locations import GIT_CONTROLS, protected_in
+from ctxboxd.protected.locations import protected_in
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.plan import Plan
@@ -85,7 +86,9 @@ class Guard:
         advice = "The job is not known to have done it, so it was left; check it if it wasn't you"
         warnings = [
             Note("warning", f"protected file {path} changed during the run, and {objection.reason}. {advice}")
-            for path, _, objection in self._harmful_changes()
+            for path, new, objection in self._harmful_changes()
+            # A new worktree or clone brings the hooks that are committed.
+            if not new or self._judge.rules.is_protected(path) or new.content != self._committed(path)
         ]
         return Verdict([*notes, *_logged(warnings)], bool(held_back))
 
@@ -114,7 +117,8 @@ class Guard:
 
     def _harmful_changes(self) -> Iterator[tuple[str, Version | None, Objection]]:
         plan, scope = self._plan, self._scope
-        after = self._snapshot({*plan.protected, *protected_in(scope.workspace, plan.writable, scope.caller.home)})
+        protected = protected_in(scope.workspace, plan.writable, scope.caller.home, scope.caller.env)
+        after = self._snapshot({*plan.protected, *protected.paths})
         for path in sorted(self._before.keys() | after.keys()):
             old, new = self._before.get(path), after.get(path)
             if old == new:

@@ -3,14 +3,17 @@
 import os
 import re
 import stat
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ctxboxd.config.store import PROJECT_FILE
 from ctxboxd.editors.claude_code import PROJECT_SETTINGS
+from ctxboxd.git.config import settings_in
+from ctxboxd.git.named_paths import local_remotes
 from ctxboxd.protected.checked_changes import Version
-from ctxboxd.protected.contents import commands_in, restrictions_in
+from ctxboxd.protected.contents import commands_in, git_commands, restrictions_in
 from ctxboxd.protected.path_rules import PathRules, WorkspacePaths
-from ctxboxd.support.files import read_text_or_empty, within_any
+from ctxboxd.support.files import is_within, read_text_or_empty, real_path, within_any
 
 
 class Objection(NamedTuple):
@@ -49,7 +52,8 @@ class Judge:
             return None
         if not stat.S_ISREG(wanted.mode):
             return Objection("it is not a regular file")
-        if name.endswith(".git"):
+        paths = self.rules.paths
+        if name.endswith(".git") and path not in (*paths.git_configs, *paths.programs):
             is_harmless = not name.endswith("/.git") or self._is_safe_git_file(path, wanted.content)
             return None if is_harmless else Objection("it would point git to settings that aren't protected")
         known: set[str] = set()
@@ -57,11 +61,42 @@ class Judge:
             # git runs only executable hooks, so one that becomes executable counts as newly added.
             becomes_executable = wanted.mode & ~version.mode & stat.S_IXUSR
             if name.endswith("/config") or not becomes_executable:
-                known |= commands_in(name, version.content, self._root)
-        if not (added := commands_in(name, wanted.content, self._root) - known):
-            return None
+                known |= self._commands(name, version.content)
+        if not (added := self._commands(name, wanted.content) - known):
+            return self._objection_to_remotes(path, (original, present), wanted) if path in paths.git_configs else None
         setting = re.match(r"[\w.$\[\]-]{1,60}(?==)", min(added))
         return Objection(f"{setting[0] if setting else 'it'} could run a command or allow more")
+
+    def _commands(self, path: str, content: bytes) -> set[str]:
+        if path in self.rules.paths.programs:
+            return {content.decode(errors="backslashreplace")} if content else set()
+        if path in self.rules.paths.git_configs and not path.endswith(("/config", "/config.worktree")):
+            return set(git_commands(content, "/", self._root))
+        commands = commands_in(path, content, self._root)
+        if path.endswith(("/config", "/config.worktree")):
+            for name, value in settings_in(os.fsdecode(content)):
+                if name == "core.worktree" and not self._may_check_out_in(os.path.join(os.path.dirname(path), value)):
+                    commands.add(f"{name}={value}")
+        return commands
+
+    def _may_check_out_in(self, folder: str) -> bool:
+        """The user's next checkout would write a submodule's files there, so nothing there may be protected."""
+        real = real_path(folder).lower()
+        protected = (path.lower() for path in self.rules.paths.protected if not path.endswith("/.git"))
+        overlaps = any(is_within(real, path) or is_within(path, real) for path in protected)
+        return not overlaps and "/.git/" not in f"{real}/" and is_within(real, self._root.lower())
+
+    def _objection_to_remotes(self, path: str, earlier: Iterable[Version | None], wanted: Version) -> Objection | None:
+        """A push to a folder runs that repository's hooks, so a job may not name one in which it could plant some."""
+        known = {entry for version in filter(None, earlier) for entry in settings_in(os.fsdecode(version.content))}
+        checkout = path.rpartition("/.git/")[0] or self._root
+        for entry, address in local_remotes([*settings_in(os.fsdecode(wanted.content))]):
+            folder = real_path(os.path.join(checkout, address))
+            is_writable = self.rules.is_in_workspace(folder) or within_any(folder, self.rules.paths.writable)
+            is_guarded = self.rules.is_protected(f"{folder}/config") or os.path.lexists(f"{folder}/.git")
+            if entry not in known and (address.startswith("~") or is_writable) and not is_guarded:
+                return Objection(f"{entry[0][:60]} names a folder whose hooks aren't protected, unlike ./NAME.git")
+        return None
 
     def _name_read_by_editor(self, path: str) -> str:
         """Where a settings file is a symlink, its target is judged as what the editor takes it for."""
@@ -83,7 +118,10 @@ class Judge:
             return bool(re.search(r"/(modules|worktrees)/", real)) and self.rules.is_protected(f"{real}/config")
         # No job can have made a repository outside the writable folders that points back here.
         points_back = read_text_or_empty(f"{real}/gitdir").strip() == path
-        return points_back and not within_any(real, self.rules.paths.writable)
+        # While git moves a submodule upwards, its file leads to a missing git folder above the workspace.
+        above, is_module, _ = real.partition("/.git/modules/")
+        is_moving = bool(is_module) and is_within(self._root, above or "/") and not os.path.lexists(real)
+        return (points_back or is_moving) and not within_any(real, self.rules.paths.writable)
 
 
 def _restrictions(path: str, version: Version | None) -> set[str]:

@@ -19,10 +19,13 @@ class WorkspacePaths(NamedTuple):
     # The workspace and then, if it lies elsewhere, its repository's git folder.
     roots: tuple[str, ...]
     protected: tuple[str, ...]
-    # The git folders that are known. Those that appear one level below the workspace are protected too.
+    # The git folders that are known. Each `.git` that appears in the workspace is protected too.
     git_dirs: tuple[str, ...]
     # The protected paths that may not be removed, because the workspace's repository needs them.
     essential: tuple[str, ...]
+    # The files that git reads as settings, and those that it runs, whatever their names are.
+    git_configs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
     # The rest describe one job's sandbox.
     writable: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
@@ -44,9 +47,9 @@ class PathRules:
         self._roots = as_prefixes(paths.roots)
         self._in_scope = self._roots + self._protected
         self._hidden, self._uneditable = as_prefixes(paths.hidden), as_prefixes(paths.uneditable)
-        # This is the workspace's own `.git`, that of a folder in it, or a bare repository such as `name.git`.
-        one_level_down = rf"{re.escape(paths.roots[0])}/(?:[^/]+/|[^/]+)?\.git"
-        self._git_dir = f"(?:{'|'.join([one_level_down, *map(re.escape, (*paths.git_dirs, *git_files))])})"
+        # This is a `.git` at any depth, or a bare repository such as `name.git` one level down.
+        in_workspace = rf"{re.escape(paths.roots[0])}/(?:.+/|[^/]+)?\.git"
+        self._git_dir = f"(?:{'|'.join([in_workspace, *map(re.escape, (*paths.git_dirs, *git_files))])})"
 
     def is_in_workspace(self, path: str) -> bool:
         return f"{path}/".startswith(self._roots)

@@ -3,7 +3,6 @@
 import errno
 import math
 import stat
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ctxboxd.protected.checked_changes import CheckedChanges, Draft, HeldBack
@@ -33,6 +32,8 @@ class ProtectedWritesSettings(NamedTuple):
 
 
 class ProtectedWrites(Handler):
+    is_for_one_run = True
+
     def __init__(self, paths: WorkspacePaths, job: JobContext) -> None:
         self._rules, self._job = PathRules(paths), job
         self._mount_points = set(paths.mounted)
@@ -50,7 +51,7 @@ class ProtectedWrites(Handler):
         self._changes = CheckedChanges(self._rules, self._job, {})
         return HeldBackChanges(tuple(held_back))
 
-    def between_syscalls(self, now: float, is_job_waiting: Callable[[], object]) -> float:
+    def between_syscalls(self, now: float) -> float:
         self.before_syscall()
         return now + _DRAFT_CHECK_SECONDS if self._changes.drafts else math.inf
 
@@ -88,6 +89,10 @@ class ProtectedWrites(Handler):
             return None
         self._changes.chmod(path, mode)
         return 0
+
+    def set_attribute(self, call: Syscall, path: str) -> Result:
+        # An access control list can make a hook executable. Programs that are told this fall back to chmod.
+        return -errno.EOPNOTSUPP if self._rules.is_protected(path) else None
 
     def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
         # The job can't remove a folder that is a mount point in its sandbox, but the supervisor can.

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES, ErrorResponse, Framer, M
 from ctxboxd.rpc.lifetime import Lifetime, is_newer
 from ctxboxd.rpc.mcp import BridgeHello, McpSession
 from ctxboxd.rpc.responses import REFUSED, Json, Method, Sender, dispatch, validated
+from ctxboxd.support.background import run_logged
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.installation import was_upgraded
 from ctxboxd.tools.all_operations import OPERATIONS
@@ -57,6 +58,7 @@ class ClientConnection:
         self._calls: dict[trio.CancelScope, Any] = {}
         # Only a client that said hello knows to resend the requests that an exiting daemon didn't begin.
         self._said_hello = False
+        self._outlasting: trio.Nursery
         self.mcp: McpSession | None = None
         self._methods: dict[str, Method] = {
             **{name: partial(self._call_operation, operation) for name, operation in OPERATIONS.items()},
@@ -68,7 +70,7 @@ class ClientConnection:
     async def serve(self, start: bytes) -> None:
         """Answers requests until the client or the daemon goes. `start` is what has been read already."""
         with self._sender.alive:
-            async with trio.open_nursery() as calls:
+            async with trio.open_nursery() as self._outlasting, trio.open_nursery() as calls:
                 reading = trio.CancelScope()
                 calls.start_soon(self._interrupt_at_exit, reading)
                 with reading:
@@ -77,6 +79,20 @@ class ClientConnection:
                     self._sender.alive.cancel()
             if self._said_hello:
                 await self._sender.notify(CLOSING)
+
+    def _spawn(self, task: Callable[[], Awaitable[None]]) -> None:
+        """Starts work that may outlast its request. It counts as an open call that wants no response."""
+        scope = trio.CancelScope()
+        self._calls[scope] = msgspec.UNSET
+
+        async def run() -> None:
+            try:
+                with scope, self._lifetime.working():
+                    await run_logged(task)
+            finally:
+                del self._calls[scope]
+
+        self._outlasting.start_soon(run)
 
     async def _interrupt_at_exit(self, reading: trio.CancelScope) -> None:
         await self._lifetime.interrupted.wait()
@@ -181,7 +197,7 @@ class ClientConnection:
         if is_newer(hello.version) or await trio.to_thread.run_sync(was_upgraded):
             self._lifetime.exit_when_idle()
         if hello.mcp:
-            self.mcp = McpSession(self._services, self._sender, hello.mcp)
+            self.mcp = McpSession(self._services, self._sender, hello.mcp, self._spawn)
             self._methods = self.mcp.methods()
         return {"version": __version__, "leaving": self._lifetime.leaving.is_set()}
 

@@ -35,9 +35,10 @@ REFUSED = -32000
 _MAX_ERROR_BYTES = 2000
 _STALL_SECONDS = 60
 _PROGRESS_SECONDS = 0.5
+_FREE_SPACE = "Free some disk space. `ctxbox purge --caches` loses nothing; `--runs` also erases what undo needs."
 _NEXT_STEP = {
-    errno.ENOSPC: "Free some disk space; `ctxbox purge --runs` removes kept output.",
-    errno.EDQUOT: "Free some disk space; `ctxbox purge --runs` removes kept output.",
+    errno.ENOSPC: _FREE_SPACE,
+    errno.EDQUOT: _FREE_SPACE,
     errno.EROFS: "Make that folder writable, or set CTXBOX_HOME to one that is.",
     errno.EACCES: "Check its permissions, and that its folder is writable.",
     errno.EPERM: SYSTEM.if_not_permitted or "See `ctxbox doctor`.",
@@ -130,9 +131,9 @@ class Sender:
         await self.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
 
     @asynccontextmanager
-    async def reporting_progress(self, meta: Json) -> AsyncIterator[Progress]:
+    async def reporting_progress(self, meta: Json, progress: Progress | None = None) -> AsyncIterator[Progress]:
         """Sends progress notifications while the block runs, if the request's `_meta` asks for them."""
-        progress = Progress()
+        progress = progress or Progress()
         token = meta.get("progressToken")
         done = trio.Event()
         if not isinstance(token, int | str):

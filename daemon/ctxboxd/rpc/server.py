@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import trio
 
+from ctxbox import shell
 from ctxbox.hook import GREETING
 from ctxbox.startup import peer_uid
 from ctxboxd.config.schema import Limits
@@ -20,6 +21,7 @@ from ctxboxd.rpc.connection import ClientConnection
 from ctxboxd.rpc.framing import MAX_INLINE_PARSE_BYTES
 from ctxboxd.rpc.lifetime import DRAIN_SECONDS, Lifetime
 from ctxboxd.rpc.listener import DaemonLock, notify_ready
+from ctxboxd.rpc.shell import answer_shell
 from ctxboxd.support.background import run_logged
 from ctxboxd.support.decoding import decode_json
 from ctxboxd.support.errors import Refusal
@@ -104,7 +106,7 @@ _CHECK_SECONDS = 2
 
 
 class Server:
-    """Listens on the socket, and serves each connection as JSON-RPC or as a hook's."""
+    """Listens on the socket, and serves each connection as JSON-RPC, a hook's or a shell's."""
 
     def __init__(self, services: Services, lifetime: Lifetime, lock: DaemonLock) -> None:
         self._services = services
@@ -202,6 +204,8 @@ class Server:
         if start[:1] == GREETING[:1]:
             with self._lifetime.working():
                 return await answer_hook(stream, start, self._hooks, self._limits.request_bytes)
+        if start[:1] == shell.GREETING[:1]:
+            return await answer_shell(stream, start, self._services, self._lifetime, self._limits.request_bytes)
         client = ClientConnection(stream, self._services, self._lifetime, lambda: self._limits)
         self._clients.add(client)
         try:

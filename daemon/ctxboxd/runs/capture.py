@@ -1,6 +1,8 @@
 """Writes a run's output to disk as it comes, within limits.outputBytes."""
 
 import os
+import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 import trio
@@ -8,7 +10,7 @@ import trio
 from ctxboxd.config.schema import Limits
 from ctxboxd.digest.log.sampling import lines_containing
 from ctxboxd.digest.stream import BLOCK_BYTES
-from ctxboxd.runs.record import Note, Segment, StoredRun, Tail
+from ctxboxd.runs.record import Note, Position, Segment, StoredRun, Tail
 from ctxboxd.support.files import inode_of
 from ctxboxd.support.masking import StreamMask
 
@@ -17,6 +19,8 @@ _MAX_SEGMENTS = 16
 _FATAL_WORDS = (b"fatal", b"panic")
 _MAX_FATAL_LINES = 20
 _TAIL_BYTES = 8192
+# The time of output is kept to this precision, for this many pieces.
+_MARK_NS, _MAX_MARKS = 10_000_000, 2000
 
 
 class StreamWriter:
@@ -28,7 +32,9 @@ class StreamWriter:
         self._mask = StreamMask(secrets)
         self._file: int | None = None
         self._bytes_left_in_segment = 0
-        self._line = 1
+        self._line, self._line_start = 1, 0
+        # How far the stream had come at each time, oldest first.
+        self._marks: deque[tuple[int, Position]] = deque(maxlen=_MAX_MARKS)
         self._fatal_lines_kept = 0
         self._printed_lines = 0
         self._held = b""
@@ -37,19 +43,37 @@ class StreamWriter:
         # The end of the stream. It is here even if the disk is full.
         self.last_bytes = b""
 
-    async def write(self, data: bytes) -> None:
-        await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread_limiter)
+    async def write(self, data: bytes) -> bytes:
+        return await trio.to_thread.run_sync(self.write_now, data, limiter=self._capture.thread_limiter)
+
+    async def flush(self) -> bytes:
+        """Writes and returns all that is held or could be the start of a secret. Call it at the stream's end."""
+        data = await self.write(b"") if self._held else b""
+        if rest := self._mask.flush():
+            await trio.to_thread.run_sync(self._store, rest, limiter=self._capture.thread_limiter)
+        return data + rest
 
     def hold(self, data: bytes) -> None:
         """Keeps the data in memory until the next write."""
         self._held += data
 
-    def write_now(self, data: bytes) -> None:
-        """Writes what is held, and then the data. Call this from a thread."""
+    def write_now(self, data: bytes) -> bytes:
+        """Writes what is held, and then the data. Returns what the reader may see of that. Call this from a thread."""
         data = self._held + data
         self._held = b""
-        if data and not self._capture.must_withhold():
-            self._store(self._mask.feed(data))
+        if not data or self._capture.must_withhold():
+            return b""
+        self._store(data := self._mask.feed(data))
+        return data
+
+    def position_at(self, moment: int) -> Position:
+        """Returns how far the stream is known to have come by a time, in nanoseconds. This needs no thread."""
+        return next((position for at, position in reversed(self._marks.copy()) if at < moment), Position())
+
+    def time_of(self, line: int) -> int:
+        """Returns when a line was printed or, if that is forgotten, a later time. This needs no thread."""
+        marks = self._marks.copy()
+        return next((at for at, end in marks if (end.line, end.end > end.line_start) > (line, False)), time.time_ns())
 
     def finish(self) -> None:
         self._store(self._mask.flush())
@@ -82,6 +106,7 @@ class StreamWriter:
     def _store(self, data: bytes) -> None:
         self.last_bytes = (self.last_bytes + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         self._printed_lines += data.count(b"\n")
+        now = time.time_ns()
         try:
             while data and not self._capture.write_error:
                 if self._file is None or not self._bytes_left_in_segment:
@@ -89,12 +114,22 @@ class StreamWriter:
                 assert self._file is not None
                 written = os.write(self._file, data[: self._bytes_left_in_segment])
                 self._line += data.count(b"\n", 0, written)
+                if (newline := data.rfind(b"\n", 0, written)) >= 0:
+                    self._line_start = self.size + newline + 1
                 self._bytes_left_in_segment -= written
                 self.size += written
+                self._mark(now)
                 data = data[written:]
         except OSError as error:
             # On a full disk the job goes on, and its reply says that output was lost.
             self._capture.write_error = error.strerror or str(error)
+
+    def _mark(self, now: int) -> None:
+        mark = now, Position(self._line_start, self._line, self.size)
+        if len(self._marks) > 1 and now - self._marks[-2][0] < _MARK_NS:
+            self._marks[-1] = mark
+        else:
+            self._marks.append(mark)
 
     def _begin_segment(self) -> None:
         self._close()

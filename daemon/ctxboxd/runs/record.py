@@ -15,6 +15,7 @@ import msgspec
 
 from ctxboxd.digest.read_calls import Reader
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream, stream_of, to_blocks
+from ctxboxd.policy.decide import RuleApproval
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import read_small, write_atomically
 from ctxboxd.support.masking import mask
@@ -30,12 +31,18 @@ class Note(NamedTuple):
     is_aside: bool = False
     # Set where two hints can say the same thing. A reply has only the first hint on each topic.
     topic: Literal["hidden path"] | None = None
+    # The arguments of the `ctxbox` command that the text suggests.
+    remedy: tuple[str, ...] = ()
+    # Set if the text is about an `ask` rule, which the user could lift for this path.
+    approval: RuleApproval | None = None
 
     def __str__(self) -> str:
         return self.text if self.kind == "plain" else f"{self.kind}: {self.text}"
 
 
 FORMAT = 1
+# In a run's folder: what it changed, and its script if the record's title isn't all of that.
+CHANGES_FOLDER, SCRIPT_FILE = "changes", "script"
 State = Literal["running", "exited", "timed out", "stopped", "cancelled", "interrupted", "captured"]
 _SEGMENT = re.compile(r"(stdout|stderr)\.(\d+)\.(\d+)")
 _SIGNALS = {130: "SIGINT", 134: "SIGABRT", 137: "SIGKILL", 139: "SIGSEGV", 141: "SIGPIPE", 143: "SIGTERM"}
@@ -54,13 +61,14 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
     state: State = "running"
     exit_code: int | None = None
     seconds: float = 0.0
+    # In milliseconds. It is 0 if ctxbox set no limit.
     timeout: int = 0
     notes: list[str] = []
     # A hash that is equal for runs of the same script in the same directory, or "".
     script_key: str = ""
     # Why the run is a failure whatever its exit code, such as "a change was held back".
     fault: str = ""
-    # A summary of the files that it changed. It is empty if git ignores them all.
+    # A summary of the files that it changed. It is empty if none is worth telling of.
     changed: str = ""
     # If this is false, `changed` says why the changes could not be found.
     changes_known: bool = True
@@ -108,7 +116,8 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
 
     @property
     def summary(self) -> str:
-        left = f", {self.timeout / 1000 - self.seconds:.0f} s left" if self.state == "running" else ""
+        has_deadline = self.state == "running" and self.timeout
+        left = f", {self.timeout / 1000 - self.seconds:.0f} s left" if has_deadline else ""
         return f"{self.id}  {self.status}{left}  {self.language}: {self.title}"
 
 
@@ -284,6 +293,11 @@ class StoredRun(NamedTuple):
         if self.tails:
             return [stream_of("stdout", *self.tails[0]), stream_of("stderr", *self.tails[1])]
         return [open_since(self.folder, name, Position())[0] for name in STREAMS]
+
+    def whole_script(self) -> str:
+        """Returns the script or command, with secrets masked. Earlier releases kept only its start."""
+        kept = read_small(f"{self.folder}/{SCRIPT_FILE}", 1 << 30)
+        return self.record.title if kept is None else kept.decode(errors="replace")
 
     def printed_bytes(self) -> int:
         last = (found[-1] for name in STREAMS if (found := segments(self.folder, name)))

@@ -102,6 +102,8 @@ class ReplyText(NamedTuple):
     text: str
     # Notes that are in neither the text nor the run's record. The command line prints them on standard error.
     asides: list[str]
+    # How many lines the run printed.
+    lines: int
 
 
 def run_reply(run: StoredRun, reader: Reader, intent: str, budget: int, seconds: float) -> ReplyText:
@@ -113,7 +115,9 @@ def run_reply(run: StoredRun, reader: Reader, intent: str, budget: int, seconds:
     else:
         asides = []
         report = report._replace(notes=[*encoding_notes(report), *report.notes])
-    return ReplyText(compose_reply(report, intent, budget, timer(seconds)), asides)
+    return ReplyText(
+        compose_reply(report, intent, budget, timer(seconds)), asides, report.stdout.lines + report.stderr.lines
+    )
 
 
 def batch_reply(

@@ -14,7 +14,19 @@ from msgspec.structs import replace
 
 from ctxboxd.config.schema import Limits
 from ctxboxd.runs.capture import Capture
-from ctxboxd.runs.record import START, Note, Positions, Record, StoredRun, load, save
+from ctxboxd.runs.record import (
+    CHANGES_FOLDER,
+    SCRIPT_FILE,
+    START,
+    STREAMS,
+    Note,
+    Positions,
+    Record,
+    StoredRun,
+    load,
+    save,
+    segments,
+)
 from ctxboxd.support.errors import NoSuchName, Refusal, logging_failure
 from ctxboxd.support.files import read_text_or_empty, write_atomically
 from ctxboxd.support.masking import mask
@@ -73,6 +85,12 @@ def _numbers(runs: str) -> list[int]:
         return []
 
 
+def folders_with_changes(data: str) -> list[str]:
+    """Returns the folders of a project's runs that wrote something, oldest first."""
+    folders = (f"{data}/runs/{number}" for number in _numbers(f"{data}/runs"))
+    return [folder for folder in folders if os.path.isdir(f"{folder}/{CHANGES_FOLDER}")]
+
+
 def _has_newer_format(folder: str) -> bool:
     try:
         with logging_failure("reading a run's record"):
@@ -104,6 +122,10 @@ class _OnDisk(NamedTuple):
     data: str
     size: int
 
+    @property
+    def folder(self) -> str:
+        return f"{self.data}/runs/{self.number}"
+
 
 def _blocks_in(folder: str) -> int:
     with os.scandir(folder) as entries:
@@ -128,6 +150,18 @@ def _on_disk(data: str) -> list[_OnDisk]:
     return list(accumulate(reversed(runs), lambda last, run: run._replace(ended=max(last.ended, run.ended))))
 
 
+def _drop_output(folder: str) -> None:
+    """Removes a run's output, and leaves its record, its changes and its date."""
+    files = [segment.path for name in STREAMS for segment in segments(folder, name)]
+    if files and (record := load(folder)):
+        dated = os.stat(folder).st_mtime
+        for file in files:
+            os.unlink(file)
+        record.notes.append(str(Note("note", "its output has expired (limits.runBytes)")))
+        save(folder, record)
+        os.utime(folder, (dated, dated))
+
+
 class RunStore:
     """The stored runs of all projects. In its methods, `data` is one project's folder among ctxbox's data."""
 
@@ -146,8 +180,10 @@ class RunStore:
         # How far callers have been shown the runs that they last waited for, oldest first.
         self._shown: dict[str, Positions] = {}
 
-    def begin(self, data: str, record: Record, limits: Limits, secrets: tuple[str, ...] = ()) -> Capture:
-        """Numbers a run and opens it for output. `end` must follow."""
+    def begin(
+        self, data: str, record: Record, limits: Limits, secrets: tuple[str, ...] = (), script: str = ""
+    ) -> Capture:
+        """Numbers a run, keeps its script and opens it for output. `end` must follow."""
         runs = f"{data}/runs"
         with self._lock:
             # After the data folder was deleted, a second daemon may have numbered runs here too.
@@ -160,6 +196,9 @@ class RunStore:
         try:
             os.makedirs(run.folder, mode=0o700)
             save(run.folder, record)
+            if script.strip() not in ("", record.title):
+                with open(os.open(f"{run.folder}/{SCRIPT_FILE}", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.write(mask(script, secrets).encode(errors="replace"))
             capture = self._captures[run.folder] = Capture(run, limits, secrets)
             return capture
         except OSError:
@@ -197,7 +236,10 @@ class RunStore:
         tails = (capture.stdout.tail(), capture.stderr.tail()) if is_lost else None
         return StoredRun(folder, record, tails, script[:_SCRIPT_START_CHARS], capture.size, inline_notes=inline_notes)
 
-    # These three methods don't touch the disk, so they need no thread.
+    # These four methods don't touch the disk, so they need no thread.
+
+    def capture_while_running(self, folder: str) -> Capture | None:
+        return self._captures.get(folder)
 
     def size_while_running(self, folder: str) -> int | None:
         """Returns the bytes that a run has printed so far, or None once it is stored."""
@@ -227,6 +269,10 @@ class RunStore:
                 if run := self._open(f"{data}/runs/{number}"):
                     yield run
 
+    def is_writing(self, data: str) -> bool:
+        """Whether a run of that project is still to be stored, even if its job has ended."""
+        return any(folder.startswith(f"{data}/") for folder in list(self._live))
+
     def running(self, data: str) -> list[StoredRun]:
         folders = [folder for folder in list(self._live) if folder.startswith(f"{data}/")]
         return [run for run in map(self._open, folders) if run and run.record.state == "running"]
@@ -255,14 +301,23 @@ class RunStore:
         return removed
 
     def prune(self, oldest: float, max_bytes: int) -> None:
-        """Removes runs from before `oldest`, then the oldest of the rest until they fit."""
+        """Removes runs from before `oldest`, then the oldest of the rest until they fit.
+
+        A run that changed files loses only its output to others' output, so that it can still be undone.
+        """
         projects = glob.glob(f"{glob.escape(self._projects_dir)}/*")
         expired: dict[str, list[int]] = {}
-        total = self._written = 0
+        total = total_of_spared = self._written = 0
         newest_first = sorted((run for data in projects for run in _on_disk(data)), reverse=True)
         for index, run in enumerate(newest_first):
             total += run.size
-            if run.ended < oldest or (total > max_bytes and index):
+            is_over = total > max_bytes and index > 0 and run.folder not in self._live
+            if is_over and os.path.isdir(f"{run.folder}/{CHANGES_FOLDER}"):
+                with logging_failure("removing a run's output", expected=(FileNotFoundError, Refusal)):
+                    _drop_output(run.folder)
+                    total_of_spared += _FOLDER_BYTES + _blocks_in(run.folder) * 512
+                is_over = total_of_spared > max_bytes
+            if run.ended < oldest or is_over:
                 expired.setdefault(run.data, []).append(run.number)
         for data, numbers in expired.items():
             self.remove(data, numbers)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import time
 from collections.abc import Awaitable, Callable
 from itertools import chain
 from typing import NamedTuple
@@ -25,6 +26,15 @@ _POLL_SECONDS = 0.02
 _DIGEST_SECONDS = 5
 _MATCH_BYTES = 300
 _MAX_PADDING_LINES = 100_000
+# The record of a job's own writes is at most this far behind them.
+_RECORD_LAG_SECONDS = 0.6
+_MAY_BE_BUFFERED = "nothing has been printed; a program may keep its output in a buffer until it is made to flush it"
+
+
+class FileChange(NamedTuple):
+    # In nanoseconds since the epoch.
+    time: int
+    name: str
 
 
 class Wait(NamedTuple):
@@ -36,6 +46,8 @@ class Wait(NamedTuple):
     is_shown: bool = True
     # Returns notes for the reply to a job that still runs. It is told whether the pattern matched.
     notes_while_running: Callable[[bool], Awaitable[list[Note]]] | None = None
+    # Returns the latest change to the project's files after a time, apart from the job's own. It needs a thread.
+    latest_change: Callable[[int], FileChange | None] | None = None
 
 
 class WaitResult(NamedTuple):
@@ -50,6 +62,15 @@ class PatternMatch(NamedTuple):
     stream: str
     line: int
     text: str
+
+
+class _Outdated(NamedTuple):
+    """A match that was printed before the latest change of the project's files."""
+
+    match: PatternMatch
+    change: FileChange
+    # Where the output after that change begins.
+    fresh: Positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,23 +88,26 @@ class Waiter:
         max_timeout = self.settings.max_timeout
         asked = self.settings.default_timeout if wait.milliseconds is None else wait.milliseconds
         seconds = min(asked, max_timeout) / 1000
-        match = await self._poll(run, wait.until, seconds)
+        match, outdated = await self._wait_for_match(run, wait, trio.current_time() + seconds)
         run = await self._reload(run)
         shown = self.runs.shown(run.folder)
 
         notes = []
         if run.record.state != "running":
             # The record says how the job ended a moment before its changes and notes are stored.
-            await self._poll(run, None, math.inf)
+            await self._poll(run, None, START, math.inf)
             run = await self._reload(run)
         else:
             if wait.notes_while_running:
                 notes += await wait.notes_while_running(bool(match))
             if asked > max_timeout and not match:
                 notes.append(Note("note", f"wait clamped to {max_timeout} ms (maxTimeout)"))
+        was_cut_short = run.record.state in ("running", "timed out")
+        if wait.until and not match and was_cut_short and not await trio.to_thread.run_sync(run.printed_bytes):
+            notes.append(Note("note", _MAY_BE_BUFFERED))
         run = run._replace(record=replace(run.record, notes=[*run.record.notes, *map(str, notes)]))
 
-        result = await self._describe_result(run, wait.until, match, seconds, shown)
+        result = await self._describe_result(run, wait.until, match, outdated, seconds, shown)
         size = await trio.to_thread.run_sync(run.printed_bytes) - sum(position.end for position in shown)
         self.report_progress("reading the output")
         text, shown = await self.workers.digest(
@@ -96,10 +120,39 @@ class Waiter:
     async def _reload(self, run: StoredRun) -> StoredRun:
         return await trio.to_thread.run_sync(self.runs.find, self.data, run.record.number)
 
-    async def _poll(self, run: StoredRun, until: str | None, seconds: float) -> PatternMatch | None:
-        """Returns the first new match, or None when the run is stored or the time is up."""
-        deadline = trio.current_time() + seconds
-        positions = self.runs.shown(run.folder)
+    async def _wait_for_match(
+        self, run: StoredRun, wait: Wait, deadline: float
+    ) -> tuple[PatternMatch | None, _Outdated | None]:
+        """Returns the first match that counts, if one comes, and the one that was passed over as too old."""
+        shown = self.runs.shown(run.folder)
+        outdated = await self._find_outdated(run, wait, shown)
+        if outdated and time.time() - outdated.change.time / 1e9 < _RECORD_LAG_SECONDS:
+            # So young a change may yet turn out to be the job's own.
+            settled = min(deadline, trio.current_time() + _RECORD_LAG_SECONDS)
+            if match := await self._poll(run, wait.until, outdated.fresh, settled):
+                return match, outdated
+            if self.runs.capture_while_running(run.folder):
+                outdated = await self._find_outdated(run, wait, shown)
+        return await self._poll(run, wait.until, outdated.fresh if outdated else shown, deadline), outdated
+
+    async def _find_outdated(self, run: StoredRun, wait: Wait, shown: Positions) -> _Outdated | None:
+        """What is printed during a wait is never too old, so only a match that is there already is checked."""
+        capture = self.runs.capture_while_running(run.folder)
+        if not wait.until or not wait.latest_change or not capture:
+            return None
+        match, _ = await self._search(run, shown, wait.until, capture.size)
+        if not match:
+            return None
+        printed = (capture.stdout if match.stream == "stdout" else capture.stderr).time_of(match.line)
+        if not (change := await trio.to_thread.run_sync(wait.latest_change, printed, abandon_on_cancel=True)):
+            return None
+        stdout, stderr = capture.stdout.position_at(change.time), capture.stderr.position_at(change.time)
+        return _Outdated(match, change, (max(shown[0], stdout), max(shown[1], stderr)))
+
+    async def _poll(
+        self, run: StoredRun, until: str | None, positions: Positions, deadline: float
+    ) -> PatternMatch | None:
+        """Returns the first match after the positions, or None when the run is stored or the time is up."""
         searched_size = 0
         while True:
             began = trio.current_time()
@@ -128,13 +181,22 @@ class Waiter:
         return await self.workers.read(self.data, is_heavy, _search_new_output, run.folder, positions, until)
 
     async def _describe_result(
-        self, run: StoredRun, until: str | None, match: PatternMatch | None, seconds: float, shown: Positions
+        self,
+        run: StoredRun,
+        until: str | None,
+        match: PatternMatch | None,
+        outdated: _Outdated | None,
+        seconds: float,
+        shown: Positions,
     ) -> str:
         """Returns what the reply's first line says of the pattern, after the run's status."""
         if not until:
             return ""
         if match:
             return f"matched at {match.stream} line {match.line}"
+        if outdated:
+            line, name = f"{outdated.match.stream} line {outdated.match.line}", printable(outdated.change.name)
+            return f"no new match; {line} matched before the change to {shorten(name, 100)}"
         if shown != START:
             earlier, _ = await self._search(run, START, until, None)
             if earlier:

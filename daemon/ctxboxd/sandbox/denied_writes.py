@@ -1,8 +1,8 @@
 """The syscall handler that notes the writes which the sandbox denies, so that a hint can name the path.
 
 It also fails two kinds of write that the sandbox itself would let through: creating a path that a rule names but that
-doesn't exist yet, and a write that the overlay of HOME would take and hide. For the second, the overlay is the
-boundary. A script that races this check still writes only its private copy.
+doesn't exist yet, and a write to the private HOME that was surely meant for the user. A script that races the second
+check still writes only the private folder.
 """
 
 import errno
@@ -20,37 +20,16 @@ from ctxboxd.support.safe_path import UNREACHABLE, state_of
 _MAX_NOTED = 20
 
 
-class StateZones(NamedTuple):
-    """Where the overlays keep what a job writes. All paths are real and absolute."""
-
-    home: str
-    # Tools' folders that aren't hidden folders of HOME.
-    folders: tuple[str, ...]
-    # HOME, and the folders on the way to ctxbox's data. What is kept is mounted below these, so it must be a folder.
-    only_folders_in: tuple[str, ...]
-    # Hidden folders in which a write is a result or a setting, and must fail rather than vanish.
-    closed: tuple[str, ...]
-
-    def covers(self, path: str) -> bool:
-        return within_any(path, (self.home, *self.folders))
-
-    def keeps(self, path: str, is_folder: bool) -> bool:
-        if within_any(path, self.closed) or (not is_folder and path.rpartition("/")[0] in self.only_folders_in):
-            return False
-        if path.startswith(f"{self.home}/.") or within_any(path, self.folders):
-            return True
-        is_on_the_way = any(folder.startswith(f"{path}/") for folder in self.folders)
-        return is_folder and is_on_the_way and path.startswith(f"{self.home}/")
-
-
 class DeniedPaths(NamedTuple):
     """The paths outside the workspace that a job failed to write, with the latest last."""
 
     paths: tuple[str, ...] = ()
     # Whether the job wrote nothing and started no program after the last of them.
     was_last_action: bool = False
-    # The overlays whose own folders the job has removed.
-    removed_overlays: tuple[str, ...] = ()
+    # Those of `paths` that the job tried to make as folders.
+    folders: tuple[str, ...] = ()
+    # The first file that the job wrote in its private HOME while the user has one at that path.
+    shadowing: str = ""
 
 
 class DeniedWritesSettings(NamedTuple):
@@ -60,36 +39,37 @@ class DeniedWritesSettings(NamedTuple):
     uneditable: tuple[str, ...] = ()
     # The read-only entries of a /tmp that is the job's own, or /tmp itself where it isn't.
     read_only_tmp: tuple[str, ...] = ()
-    zones: StateZones | None = None
-    overlays: tuple[str, ...] = ()
+    # What is closed to the job, and so may be missing for it alone.
+    closed: tuple[str, ...] = ()
+    # The path of the private HOME. A job can write its hidden entries, except for those that start like `not_private`.
+    private_home: str = ""
+    not_private: tuple[str, ...] = ()
 
     @property
     def stops(self) -> Stops:
-        return Stops.WRITES | Stops.SET_TIMES if self.zones else Stops.WRITES
+        return Stops.WRITES
 
     def start(self, job: JobContext) -> Handler:
         return DeniedWrites(self, job.scratch)
 
 
 class DeniedWrites(Handler):
+    is_for_one_run = True
+
     def __init__(self, settings: DeniedWritesSettings, scratch: str) -> None:
         self._settings = settings
         self._writable = as_prefixes((*settings.writable, scratch, "/dev", "/proc"))
         self._closed = as_prefixes((*settings.hidden, *settings.uneditable))
-        # This is used as an ordered set.
-        self._denied: dict[str, None] = {}
+        # Whether each path was to be a folder.
+        self._denied: dict[str, bool] = {}
         self._was_last_action = False
-        self._removed_overlays: set[str] = set()
-
-    def job_started(self, pid: int) -> None:
-        """Holds the job's mounts until after the reply, since unmounting an overlay syncs its whole file system."""
-        if self._settings.zones:
-            with logging_failure("holding a job's mounts", errnos=UNREACHABLE):
-                os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY)
+        self._shadowing = ""
 
     def finish(self, paused: list[int] | None) -> DeniedPaths:
-        denied, self._denied = tuple(self._denied), {}
-        return DeniedPaths(denied, self._was_last_action and bool(denied), tuple(self._removed_overlays))
+        denied, self._denied = self._denied, {}
+        shadowing, self._shadowing = self._shadowing, ""
+        folders = tuple(path for path, is_folder in denied.items() if is_folder)
+        return DeniedPaths(tuple(denied), self._was_last_action and bool(denied), folders, shadowing)
 
     def execve(self, call: Syscall) -> None:
         self._was_last_action = False
@@ -103,30 +83,11 @@ class DeniedWrites(Handler):
         if access not in (Access.LINK_FROM, Access.RENAME_TO):
             self._check_outside(call.pid, path, access)
 
-    def set_times(self, call: Syscall, path: str) -> None:
-        self._was_last_action = False
-        self._check_outside(call.pid, path, Access.CHANGE)
-
     def rename(self, call: Syscall, rename: Rename) -> Result:
         if not f"{rename.new}/".startswith(self._writable):
             is_folder = stat.S_ISDIR(_mode_seen_by(call.pid, rename.old) or 0)
             self._check_outside(call.pid, rename.new, Access.CREATE_FOLDER if is_folder else Access.CREATE_OR_CHANGE)
-        # An overlay is a mount point. On EXDEV `mv` and its like copy, whereas on the kernel's EBUSY they give up.
-        is_overlay = rename.old in self._settings.overlays or rename.new in self._settings.overlays
-        return -errno.EXDEV if is_overlay else None
-
-    def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
-        """An overlay's folder can't be removed, so an empty one only seems to be. Then `rm -r` works."""
-        if not is_folder or path not in self._settings.overlays or os.listdir(f"/proc/{call.pid}/root{path}"):
-            return None
-        self._removed_overlays.add(path)
-        return 0
-
-    def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> Result:
-        if path not in self._removed_overlays:
-            return None
-        self._removed_overlays.remove(path)
-        return 0
+        return None
 
     def _is_closed(self, prefix: str) -> bool:
         """The innermost folder decides, since an Edit rule may cover one above the job's scratch folder and cache."""
@@ -135,28 +96,33 @@ class DeniedWrites(Handler):
         return max(filter(prefix.startswith, self._closed + self._writable), key=len) in self._closed
 
     def _check_outside(self, pid: int, path: str, access: Access) -> None:
-        zones = self._settings.zones
-        if path[0] != "/" or f"{path}/".startswith(self._writable) or (zones and zones.keeps(path, is_folder=False)):
+        settings, home = self._settings, self._settings.private_home
+        if path[0] != "/" or f"{path}/".startswith(self._writable):
             return
-        if within_any(path, ("/tmp",)) and not within_any(path, self._settings.read_only_tmp):
+        if within_any(path, ("/tmp",)) and not within_any(path, settings.read_only_tmp):
             return
         # A call that fails with ENOENT or EEXIST must go on doing so, as tools rely on that.
-        if (mode := _mode_seen_by(pid, path)) is None:
-            if access is Access.CHANGE or _mode_seen_by(pid, path.rpartition("/")[0]) is None:
+        if _mode_seen_by(pid, path) is None:
+            needed = path if access is Access.CHANGE else path.rpartition("/")[0]
+            if _mode_seen_by(pid, needed) is None:
+                if within_any(needed, settings.closed) and os.path.exists(needed):
+                    self._note(path, access is Access.CREATE_FOLDER)
                 return
         elif access.needs_free_name:
             return
-        if zones and zones.keeps(path, access is Access.CREATE_FOLDER or stat.S_ISDIR(mode or 0)):
+        if home and path.startswith(f"{home}/.") and not f"{path}/".startswith(settings.not_private):
+            if not self._shadowing and not path.startswith(f"{home}/.cache/") and os.path.isfile(path):
+                self._shadowing = path
             return
-        self._note(path)
-        if zones and zones.covers(path):
+        self._note(path, access is Access.CREATE_FOLDER)
+        if home and path.startswith(f"{home}/"):
             raise os_error(errno.EROFS)
 
-    def _note(self, path: str) -> None:
+    def _note(self, path: str, is_folder: bool) -> None:
         # Python tries to write its bytecode for each module that it imports, and goes on without.
         if "/__pycache__" not in path:
             self._denied.pop(path, None)
-            self._denied[path], self._was_last_action = None, True
+            self._denied[path], self._was_last_action = is_folder, True
             if len(self._denied) > _MAX_NOTED:
                 del self._denied[next(iter(self._denied))]
 

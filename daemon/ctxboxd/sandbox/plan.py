@@ -1,11 +1,12 @@
 """The sandbox as data: what a job may do, and what it runs. A backend turns this into a launch."""
 
 import os
-from typing import Literal
+from typing import Literal, NamedTuple
+from urllib.parse import quote
 
 from msgspec import Struct
 
-from ctxboxd.sandbox.denied_writes import StateZones
+from ctxboxd.policy.home_view import HomeView
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.files import parents, within_any
@@ -23,42 +24,58 @@ class Hidden(Struct, frozen=True, order=True):
     looks_empty: bool = False
 
 
-class Overlay(Struct, frozen=True):
+class Protected(NamedTuple):
+    """The paths inside the writable folders that programs outside the sandbox obey. Some of them don't exist."""
+
+    paths: tuple[str, ...]
+    # The files, wherever they are, that git reads as settings, and those that it runs.
+    git_configs: tuple[str, ...]
+    programs: tuple[str, ...]
+
+
+class MountPoint(Struct, frozen=True):
     path: str
-    # What shows through at the path. A later folder covers an earlier one.
-    sources: tuple[str, ...]
+    kind: Literal["folder", "file", "link"]
+    # Where a link points.
+    target: str = ""
 
 
-class PrivateState(Struct, frozen=True):
-    """The overlays through which a job writes tools' folders."""
+class PrivateHome(Struct, frozen=True):
+    """The project's own folders that a job sees at HOME, below all that it may read of the real one."""
 
-    zones: StateZones
-    overlays: tuple[Overlay, ...]
-    # Holds a folder for each sandbox's writes, on the same file system as what is kept.
-    pending: str
-    # What stays read-only below the overlays.
-    read_only: tuple[str, ...] = ()
-    # It changes with what earlier jobs have kept.
-    version: int = 0
+    home: str
+    # It holds a folder for each of `own`, which are HOME and the others in which the job can make entries.
+    folder: str
+    own: tuple[str, ...]
+    # The entries of those on or below which something is mounted.
+    points: tuple[MountPoint, ...] = ()
+    # A write to a path that starts like one of these must fail, because it can't have been meant to stay private.
+    not_private: tuple[str, ...] = ()
+    # Where HOME is open, the user's entries in it and in its shared folders.
+    users: tuple[str, ...] = ()
+    # What jobs once saved among the user's files, and the folder in which each is kept at its absolute path.
+    saved: tuple[str, ...] = ()
+    saved_in: str = ""
 
-    def folder_for(self, scratch: "Scratch") -> str:
-        return f"{self.pending}/{os.path.basename(scratch.root)}"
+    def stored_at(self, path: str) -> str:
+        """Returns where the file that a job has at a path in HOME is kept."""
+        own = next(step for step in (path, *parents(path)) if step in self.own)
+        name = quote(os.fsencode(f"home{own.removeprefix(self.home)}"), safe="")
+        return f"{self.folder}/{name}{path.removeprefix(own)}"
 
-    def folders_for(self, scratch: "Scratch") -> list[tuple[Overlay, str, str]]:
-        """Returns each overlay, with its upper folder and the kernel's work folder."""
-        folder = self.folder_for(scratch)
-        return [(each, f"{folder}/{at}", f"{folder}/{at}-work") for at, each in enumerate(self.overlays)]
-
-    def made_at(self, scratch: "Scratch") -> int:
-        return os.stat(self.folder_for(scratch)).st_mtime_ns
+    def stored_entry(self, path: str) -> str:
+        """The same, but for one of `own` it returns the mount point."""
+        return f"{self.stored_at(os.path.dirname(path))}/{os.path.basename(path)}"
 
 
 class Plan(Struct, frozen=True, kw_only=True):
     """What a job may do. All paths are real and absolute. What no field names is readable and not writable."""
 
     writable: tuple[str, ...] = ()
-    # The paths inside `writable` that programs outside the sandbox obey. Some of them don't exist.
+    # These three are as in `Protected`.
     protected: tuple[str, ...] = ()
+    git_configs: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
     # The protected and uneditable paths that exist, each with its inode.
     read_only: tuple[tuple[str, int], ...] = ()
     hidden: tuple[Hidden, ...] = ()
@@ -66,30 +83,37 @@ class Plan(Struct, frozen=True, kw_only=True):
     private: tuple[str, ...] = ()
     # The entries of the host's /tmp that stay in view where the job gets its own /tmp.
     shared_tmp: tuple[str, ...] = ()
+    # The folder that the job has as /tmp, if that outlasts its sandbox.
+    tmp: str = ""
+    # With "deny" a job may have a proxy too, which lists no host but learns which ones the job wanted.
     network: Literal["deny", "allow", "proxy"] = "deny"
     # The ports of this machine's loopback that a job with a proxy reaches directly.
     local_ports: tuple[int, ...] = ()
+    # The Unix sockets of this machine that the job may connect to.
+    sockets: tuple[str, ...] = ()
+    has_gpu: bool = False
+    # The GPU's files in /dev.
+    devices: tuple[str, ...] = ()
     # Whether an Edit rule added to `read_only`. Comparing such a path after the run is not enough.
     denies_edits: bool = False
     # What Edit rules cover inside `writable`, present or not.
     uneditable: tuple[str, ...] = ()
-    state: PrivateState | None = None
+    home: HomeView = HomeView()
+    private_home: PrivateHome | None = None
     # Pairs of a user's folder and the folder in the project's cache that the job sees there instead.
     swapped: tuple[tuple[str, str], ...] = ()
 
-    @property
-    def overlays(self) -> tuple[Overlay, ...]:
-        return self.state.overlays if self.state else ()
-
-    def is_overlaid(self, path: str) -> bool:
-        """Whether the job sees the path through an overlay, and not through a mount that lies on one."""
-        if self.state is None or within_any(path, (*self.writable, *self.state.read_only)):
-            return False
-        return within_any(path, (overlay.path for overlay in self.state.overlays))
-
     def closed(self) -> set[str]:
-        """Returns all that the job may not read."""
+        """Returns all that the job may not read, apart from what `home` closes."""
         return {*(item.path for item in self.hidden), *self.private}
+
+    @property
+    def tmp_holders(self) -> set[str]:
+        """The entries of /tmp that hold a mount and aren't one of the host's. ctxbox's own folders may be in one."""
+        entries = {
+            "/".join(path.split("/")[:3]) for path in (*self.private, *self.writable) if path.startswith("/tmp/")
+        }
+        return entries.difference(self.shared_tmp, self.writable)
 
     def pinned(self) -> list[str]:
         """Returns the folders that may not be renamed, as that would carry a path out of its rule."""
@@ -114,7 +138,7 @@ class Scratch(Struct, frozen=True):
 
     @property
     def own_tmp(self) -> str:
-        """What the job sees as /tmp, where the backend can arrange that."""
+        """What the job sees as /tmp, where the backend can arrange that, unless its plan names another folder."""
         return f"{self.root}/slash-tmp"
 
 
@@ -130,6 +154,8 @@ class Invocation(Struct, frozen=True):
     # Whether the script must wait until HOLD_FD closes. Only a backend with namespaces is asked for this.
     is_held: bool = False
     interception: Interception = Interception()
+    # Whether the program collects orphans itself. With namespaces it is then process 1, which no script can kill.
+    is_init: bool = False
 
     def as_spec(self) -> LaunchSpec:
         """Returns the launch with no confinement. A backend adds its own to this."""

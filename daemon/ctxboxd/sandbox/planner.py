@@ -1,10 +1,10 @@
 """Turns a workspace and what the user allows into a plan, looking at the disk as it is now."""
 
+import glob
 import os
 import re
 import stat
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,19 +12,23 @@ from msgspec.structs import replace
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.git.repository import find_checkout
 from ctxboxd.project import Caller, Workspace
-from ctxboxd.sandbox.plan import Hidden, Plan
+from ctxboxd.sandbox.plan import Hidden, Plan, Protected
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import all_but, expand_home, is_within, outermost, real_path, within_any
+from ctxboxd.support.files import all_but, expand_home, is_within, link_chain, outermost, parents, real_path, within_any
 
 _TMP_ENTRY = re.compile(r"""(?<![\w.])/tmp/[^/\s"'`;:,|&<>()\\\0]{1,255}""")
 
 
-def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> list[str]:
-    """Returns the real folders that a job may write: the workspace, its git folder, and those of sandbox.write."""
+def absolute_paths(entries: Iterable[str], workspace: Workspace, home: str) -> list[str]:
+    """Returns the entries of a setting such as sandbox.read as absolute paths. Links aren't resolved."""
+    return [os.path.normpath(os.path.join(workspace.root, expand_home(entry, home))) for entry in entries]
+
+
+def writable_roots(workspace: Workspace, named: list[str]) -> list[str]:
+    """Returns the real folders that a job may write: the workspace, its git folder, and those `named` in settings."""
     roots = workspace.writable_folders
     if workspace.writable and workspace.git and not is_within(workspace.git.common_dir, workspace.root):
         roots.append(workspace.git.common_dir)
-    named = [os.path.normpath(os.path.join(workspace.root, expand_home(path, home))) for path in write]
     for path in named:
         real = real_path(path)
         writable_parents = [root for root in (*roots, *named) if root != path and is_within(path, root)]
@@ -38,6 +42,27 @@ def writable_roots(workspace: Workspace, write: Iterable[str], home: str) -> lis
     return roots
 
 
+def real_paths_of(paths: Iterable[str], writable: Sequence[str], setting: str) -> list[str]:
+    """Returns the real paths of those entries of a setting that exist. A script must not be able to redirect one."""
+    found = []
+    for path in filter(os.path.exists, paths):
+        steps = (step for link in link_chain(path) for step in (link, *parents(link)))
+        links = filter(os.path.islink, steps)
+        if link := next((link for link in links if within_any(real_path(os.path.dirname(link)), writable)), None):
+            raise Refusal(
+                f"{setting} names {path}, which leads through the link {link} that a script could have made. "
+                "Remove the link, or take the entry back: see `ctxbox allow --list`."
+            )
+        found.append(real_path(path))
+    return found
+
+
+def gpu_devices() -> tuple[str, ...]:
+    """Returns the files through which Linux offers a GPU for computing. Those that drive a screen are left out."""
+    patterns = ("nvidia*", "dri/renderD*", "kfd", "dxg", "accel")
+    return tuple(sorted(path for pattern in patterns for path in glob.glob(f"/dev/{pattern}")))
+
+
 def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, ...]:
     """Returns the entries of /tmp that hold one of `paths`, or that one of `texts` names."""
     entries = {"/".join(path.split("/")[:3]) for path in paths if path.startswith("/tmp/")}
@@ -47,14 +72,14 @@ def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, .
     return tuple(sorted(entry for entry in present if not os.path.islink(entry)))
 
 
-def showing(plan: Plan, paths: Iterable[str], texts: Iterable[str] = ()) -> Plan:
-    """Returns the plan with those entries of the host's /tmp in view that hold the paths, or that the texts name."""
-    return replace(plan, shared_tmp=tuple(sorted({*plan.shared_tmp, *tmp_entries(paths, texts)})))
+def showing(plan: Plan, paths: Iterable[str]) -> Plan:
+    """Returns the plan with those entries of the host's /tmp in view that hold the paths."""
+    return replace(plan, shared_tmp=tuple(sorted({*plan.shared_tmp, *tmp_entries(paths)})))
 
 
 def make_plan(
     workspace: Workspace,
-    find_protected: Callable[[list[str]], tuple[str, ...]],
+    find_protected: Callable[[list[str]], Protected],
     *,
     roots: list[str],
     hidden: list[str],
@@ -78,13 +103,15 @@ def make_plan(
     hidden = all_but(outermost(hidden), private)
     roots = [root for root in roots if not within_any(root, (*hidden, *uneditable))]
     uneditable = [path for path in uneditable if within_any(path, roots)]
-    protected = find_protected(roots)
+    protected, git_configs, programs = find_protected(roots)
     absent = [path for path in absent_uneditable if within_any(path, roots)]
     present = [path for path in protected if os.access(path, os.F_OK) and real_path(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),
         protected=(*protected, *absent),
+        git_configs=git_configs,
+        programs=programs,
         read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
         hidden=tuple(
             Hidden(
@@ -135,24 +162,3 @@ def _statuses(paths: list[str]) -> Iterator[tuple[str, os.stat_result]]:
     for path in paths:
         with suppress(FileNotFoundError):
             yield path, os.stat(path)
-
-
-_TOOLCHAINS = """.gitconfig .config/git .tool-versions .asdf .config/mise .local/bin .local/lib .local/pipx
-    .pyenv .conda miniconda3 miniforge3 anaconda3 micromamba .cache/pypoetry .nvm .volta .nodenv .fnm .bun .npm
-    .npm-global .deno .rustup .cargo go .rbenv .rvm .gem .sdkman .m2/repository .dotnet .nuget/packages .mix .hex
-    R perl5 .nix-profile .local/share/mise .local/share/uv .local/share/pipx .local/share/pnpm .local/share/fnm
-    .local/share/virtualenvs""".split()
-
-
-def rest_of_home(home: str, needed: list[str], workspace: Workspace, env: dict[str, str]) -> list[str]:
-    """Returns what sandbox.hideHome hides: all of HOME but the workspace, toolchains, `needed` and what `env` names."""
-    home = os.path.realpath(home)
-    located = (path for value in env.values() for path in value.split(":") if path.startswith("/"))
-    # A program in `bin` needs what is installed beside that folder.
-    prefixes = (os.path.dirname(path) for path in env["PATH"].split(":") if path.endswith("/bin"))
-    spared = [workspace.root, sys.prefix, sys.base_prefix, *needed, *(f"{home}/{name}" for name in _TOOLCHAINS)]
-    shared = (home, *(f"{home}/{name}" for name in (".local", ".config", ".local/share", ".cache")))
-    spared += [path for path in map(os.path.realpath, (*located, *prefixes)) if path not in shared]
-    real = {os.path.realpath(path) for path in spared if os.path.exists(path)}
-    entries = [entry.path for entry in os.scandir(home) if not entry.is_symlink()]
-    return all_but(entries, [path for path in real if path.startswith(f"{home}/")])

@@ -20,7 +20,7 @@ from ctxboxd.support.installation import PACKAGE_PARENT
 from ctxboxd.support.safe_path import remove_tree
 
 # What every sandbox must be able to read, to run ctxbox's own boot code.
-OWN_CODE = (PACKAGE_PARENT, sys.executable, os.path.realpath(sys.executable))
+OWN_CODE = (PACKAGE_PARENT, sys.prefix, sys.base_prefix, sys.executable, os.path.realpath(sys.executable))
 
 
 class ScratchFolders:
@@ -40,11 +40,15 @@ class ScratchFolders:
                 with logging_failure("removing an old scratch folder", (FileNotFoundError,)):
                     remove_tree(f"{self._root}/{name}")
 
+    def make_parents(self) -> None:
+        """Makes ctxbox's own folders, which a cleaner of temporary files may have removed."""
+        for folder in self._private:
+            make_private_dir(folder)
+
     @contextmanager
     def new(self) -> Iterator[Scratch]:
         """Makes a scratch folder, and removes it on an error. Otherwise the caller or a supervisor must remove it."""
-        for folder in self._private:
-            make_private_dir(folder)
+        self.make_parents()
         scratch = Scratch(f"{self._root}/{os.urandom(4).hex()}")
         os.makedirs(scratch.root, mode=0o700)
         try:

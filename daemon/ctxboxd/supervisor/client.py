@@ -4,11 +4,12 @@ import array
 import errno
 import fcntl
 import os
+import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import trio
@@ -21,10 +22,10 @@ from ctxboxd.supervisor.messages import (
     Begin,
     ExitReport,
     Freeze,
-    Interrupt,
     LaunchSpec,
-    NamespaceRequest,
     Pause,
+    Request,
+    Signal,
     encode,
     take_message,
 )
@@ -35,6 +36,8 @@ MAX_PASSED_SOCKETS = 16
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS, _REPLY_SECONDS = 5, 60
 _MAX_FINAL_READS = 8
+# How a script is asked to end before it is killed: each signal, and the seconds that it then has.
+GRACE = ((signal.SIGINT, 2), (signal.SIGTERM, 1))
 # Most scripts end right after they print. Short output therefore waits a moment, so that it can be stored
 # together with the run, which saves a trip to a thread.
 _SHORT_OUTPUT_BYTES, _SHORT_OUTPUT_SECONDS = 4096, 0.005
@@ -46,7 +49,7 @@ Answerer = Callable[[object], object]
 class Sink(Protocol):
     """Takes one stream of a job's output."""
 
-    async def write(self, data: bytes) -> None: ...
+    async def write(self, data: bytes) -> object: ...
 
     def hold(self, data: bytes) -> None:
         """Takes the end of the output without waiting for anything."""
@@ -89,9 +92,11 @@ class Launcher:
         with ExitStack() as far_ends, ExitStack() as on_error:
             control, far_control = _socket_pair(on_error, far_ends)
             requests, far_requests = _socket_pair(on_error, far_ends)
-            stdout, far_stdout = _pipe(on_error, far_ends)
-            stderr, far_stderr = _pipe(on_error, far_ends)
-            await self._fork_supervisor([far_control, far_requests], {1: far_stdout, 2: far_stderr, **(extra or {})})
+            stdout, far_stdout = pipe(on_error, far_ends)
+            stderr, far_stderr = pipe(on_error, far_ends)
+            # The numbers are padded with zeros on their way, so descriptor 0 must not come last.
+            passed = dict(sorted({1: far_stdout, 2: far_stderr, **(extra or {})}.items()))
+            await self._fork_supervisor([far_control, far_requests], passed)
             on_error.pop_all()
         process = SandboxProcess(control, requests, stdout, stderr, spec.scratch)
         try:
@@ -149,6 +154,8 @@ class SandboxProcess:
         self.supervisor = SupervisorClient(requests)
         # This comes once every process of the job is gone, unless the supervisor is killed.
         self.report: ExitReport | None = None
+        # While `follow` runs, this scope's deadline is the script's timeout.
+        self.time_limit = trio.CancelScope()
         self._scratch = scratch
         self._control = trio.socket.from_stdlib_socket(control)
         self._stdout, self._stderr = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
@@ -169,14 +176,18 @@ class SandboxProcess:
     async def follow(
         self, stdout: Sink, stderr: Sink, seconds: float, begin: Begin, answerer: Answerer | None = None
     ) -> Outcome:
-        """Begins the script, and copies its output until it ends or is killed after `seconds`."""
-        async with trio.open_nursery() as copying:
-            await self._begin(begin, answerer, copying, stdout, stderr)
-            with trio.move_on_after(seconds) as deadline:
-                await self._wait_for_report()
-            await self._end()
-            copying.cancel_scope.cancel()
-        return TIMED_OUT if deadline.cancelled_caught else self.outcome
+        """Begins the script, and copies its output until it ends. After `seconds`, or if cancelled, it ends it."""
+        await self._begin(begin, answerer)
+        async with copying((self._stdout, stdout), (self._stderr, stderr)):
+            self.time_limit.relative_deadline = seconds
+            try:
+                with self.time_limit:
+                    await self._wait_for_report()
+            finally:
+                with trio.CancelScope(shield=True):
+                    await self._ask_to_end()
+                    await self._end()
+        return TIMED_OUT if self.time_limit.cancelled_caught else self.outcome
 
     async def follow_call(
         self, stdout: Sink, stderr: Sink, begin: Begin, answerer: Answerer, call: Callable[[], Awaitable[bool]]
@@ -193,8 +204,8 @@ class SandboxProcess:
                 await self._wait_for_report()
             calling.cancel()
 
-        async with trio.open_nursery() as copying:
-            await self._begin(begin, answerer, copying, stdout, stderr)
+        await self._begin(begin, answerer)
+        async with copying((self._stdout, stdout), (self._stderr, stderr)):
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(listen)
                 with calling:
@@ -203,8 +214,14 @@ class SandboxProcess:
             if report is None or self._is_gone:
                 report = None
                 await self._end()
-            copying.cancel_scope.cancel()
         return report
+
+    async def answer_until_gone(self, answerer: Answerer) -> str:
+        """Serves a sandbox whose runs have their own output. Returns what the sandbox itself printed as errors."""
+        self._answerer, complaints = answerer, _MemorySink()
+        async with copying((self._stderr, complaints)):
+            await self._wait_for_report()
+        return complaints.text
 
     @property
     def outcome(self) -> Outcome:
@@ -225,14 +242,21 @@ class SandboxProcess:
         with logging_failure("stopping a job", errnos=(errno.ENOTCONN, errno.EBADF)):
             self._control.shutdown(socket.SHUT_WR)
 
-    async def _begin(
-        self, begin: Begin, answerer: Answerer | None, copying: trio.Nursery, stdout: Sink, stderr: Sink
-    ) -> None:
+    async def _begin(self, begin: Begin, answerer: Answerer | None) -> None:
         self._answerer = answerer
         with suppress(trio.BrokenResourceError):
             await self.send(begin)
-        copying.start_soon(_copy, self._stdout, stdout)
-        copying.start_soon(_copy, self._stderr, stderr)
+
+    async def _ask_to_end(self) -> None:
+        """Acts as Ctrl-C does, so that programs remove their locks and print what they have."""
+        for number, seconds in GRACE:
+            if self._is_gone:
+                return
+            with trio.move_on_after(seconds):
+                async with trio.open_nursery() as nursery:
+                    # The supervisor answers no request while it waits for the answer to a question of its own.
+                    nursery.start_soon(self.supervisor.request, Signal(int(number)))
+                    await self._wait_for_report()
 
     async def _end(self) -> None:
         if not self._is_gone:
@@ -251,9 +275,9 @@ class SandboxProcess:
                 elif isinstance(message, ExitReport):
                     self.report = message
                 elif self._answerer:
-                    value = await trio.to_thread.run_sync(self._answerer, message)
-                    with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                        await self.send(Answer(value))
+                    # Without its answer, the supervisor would take no request.
+                    with trio.CancelScope(shield=True), suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                        await self.send(Answer(await trio.to_thread.run_sync(self._answerer, message)))
         if self.report is None and not SYSTEM.has_proc:
             from ctxboxd.supervisor.psutil_listing import PsutilListing
 
@@ -273,7 +297,7 @@ class SupervisorClient:
         report: ExitReport | None = (await self.request(Pause()))[0]
         return report
 
-    async def request(self, request: Pause | Interrupt | NamespaceRequest) -> tuple[Any, list[int]]:
+    async def request(self, request: Request) -> tuple[Any, list[int]]:
         """Returns the answer's value and the descriptors that came with it. The value is None if the job has ended."""
         received, descriptors = bytearray(), array.array("i")
         async with self._lock:
@@ -318,16 +342,33 @@ class _MemorySink:
         return self.data.decode(errors="replace")
 
 
-async def _copy(stream: trio.lowlevel.FdStream, sink: Sink) -> None:
-    """Copies a pipe into a sink. It is cancelled only after the writers have stopped, and then takes what is left."""
+@asynccontextmanager
+async def copying(*pairs: tuple[trio.lowlevel.FdStream, Sink]) -> AsyncIterator[None]:
+    """Copies each pipe into its sink for as long as the block lasts, even while that is being cancelled."""
+    scopes = [trio.CancelScope(shield=True) for _ in pairs]
+    async with trio.open_nursery() as nursery:
+        for (stream, sink), scope in zip(pairs, scopes, strict=True):
+            nursery.start_soon(_copy, stream, sink, scope)
+        try:
+            yield
+        finally:
+            for scope in scopes:
+                scope.cancel()
+
+
+async def _copy(stream: trio.lowlevel.FdStream, sink: Sink, scope: trio.CancelScope) -> None:
+    """Once the scope is cancelled, this takes what is left in the pipe. A sink may refuse more with BrokenPipeError."""
     unwritten = b""
     try:
-        while unwritten := await stream.receive_some(_PIPE_BYTES):
-            if len(unwritten) < _SHORT_OUTPUT_BYTES:
-                await trio.sleep(_SHORT_OUTPUT_SECONDS)
-            with trio.CancelScope(shield=True):
-                data, unwritten = unwritten, b""
-                await sink.write(data)
+        with scope:
+            while unwritten := await stream.receive_some(_PIPE_BYTES):
+                if len(unwritten) < _SHORT_OUTPUT_BYTES:
+                    await trio.sleep(_SHORT_OUTPUT_SECONDS)
+                with trio.CancelScope(shield=True):
+                    data, unwritten = unwritten, b""
+                    await sink.write(data)
+    except BrokenPipeError:
+        stream.close()
     finally:
         sink.hold(unwritten)
         with logging_failure("reading the end of a job's output", expected=(BlockingIOError,), errnos=(errno.EBADF,)):
@@ -341,7 +382,7 @@ def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int
     return ours.enter_context(near), theirs.enter_context(far).fileno()
 
 
-def _pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:
+def pipe(reading: ExitStack, writing: ExitStack) -> tuple[int, int]:
     """Returns both ends of a new pipe. Each is closed by its stack."""
     near, far = os.pipe()
     reading.callback(os.close, near)

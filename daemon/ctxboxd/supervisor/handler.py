@@ -10,6 +10,7 @@ from collections.abc import Callable
 from enum import Enum, Flag, auto
 from typing import Any, NamedTuple, Protocol
 
+from ctxboxd.supervisor.metadata import MetadataChange
 from ctxboxd.supervisor.syscall import Rename, Syscall
 from ctxboxd.support.safe_path import FileState
 
@@ -27,7 +28,8 @@ class Stops(Flag):
     # Each open whose only flag is O_RDONLY, which is how git opens its index.
     PLAIN_READS = auto()
     ALL_OPENS = auto()
-    SET_TIMES = auto()
+    # Each call that changes a file's mode, owner, times, extended attributes or inode flags.
+    METADATA = auto()
     CONNECT = auto()
     DATAGRAM_PAIRS = auto()
 
@@ -60,6 +62,9 @@ class Handler:
     Another thread of the job can change a path after it was read, so passing a call on is never a security boundary.
     """
 
+    # Whether it reports on a run. Runs that overlap in one sandbox then have one each, and otherwise they share it.
+    is_for_one_run = False
+
     # The life of a run
 
     def job_started(self, pid: int) -> None:
@@ -72,7 +77,15 @@ class Handler:
         """Called when the script has ended. `paused` is a session's stopped processes. Returns a report, or None."""
         return None
 
-    def between_syscalls(self, now: float, is_job_waiting: Callable[[], object]) -> float:
+    def workspace_moved(self, root: str) -> None:
+        """Called before `finish` if the workspace was renamed. The job's writes to it have been refused since."""
+
+    @property
+    def event_queue(self) -> int | None:
+        """A descriptor for which `between_syscalls` is to be called soon after it has become readable."""
+        return None
+
+    def between_syscalls(self, now: float) -> float:
         """Does any work that no syscall waits for. Returns the monotonic time by which to be called again."""
         return math.inf
 
@@ -101,8 +114,16 @@ class Handler:
     def chmod(self, call: Syscall, path: str, mode: int) -> Result:
         return None
 
-    def set_times(self, call: Syscall, path: str) -> None:
-        """Called without `check_write`, since new times change no content."""
+    def set_attribute(self, call: Syscall, path: str) -> Result:
+        """Called when an extended attribute or an access control list is set or removed."""
+        return None
+
+    def change_metadata(self, call: Syscall, change: MetadataChange, path: str, held: int | None) -> Result:
+        """Called after `chmod` and `set_attribute`. `held` is the file itself, if the job named it by a descriptor."""
+        return None
+
+    def bind(self, call: Syscall, path: str) -> None:
+        """Called without `check_write`, when a Unix socket is given a name."""
 
     def remove(self, call: Syscall, path: str, is_folder: bool) -> Result:
         return None
@@ -161,8 +182,10 @@ class JobContext(NamedTuple):
     landlock_paths: list[str]
     # Sends the daemon a question and waits for the answer. Returns None if the daemon has gone.
     ask: Callable[[object], Any]
-    # All of the job's handlers, once they have started.
+    # All the handlers of the run that it starts for, once they have started.
     handlers: list[Handler]
+    # Those of the run whose syscall is being answered. A handler that runs share must use these.
+    at_work: list[Handler]
 
 
 class HandlerSettings(Protocol):

@@ -3,7 +3,8 @@
 On the control socket, the daemon sends a LaunchSpec, perhaps Freeze, and then Begin. The supervisor's handlers may then
 ask questions, each of which gets an Answer. The supervisor's last message is an ExitReport.
 
-On the request socket, the daemon may send Pause, Interrupt or a NamespaceRequest at any time. Each gets one reply.
+On the request socket, the daemon may send a Request at any time. Each gets one reply. A sandbox that a shell's commands
+share gets no Begin, but an OpenRun and a CloseRun for each.
 """
 
 import io
@@ -17,7 +18,7 @@ from ctxboxd.supervisor.handler import Interception
 from ctxboxd.support.kernel import Ruleset
 
 # The descriptors that a job's first program may find open, beside the standard three.
-GATE_FD = 3  # A standby or a session waits here for its script.
+GATE_FD = 3  # A standby, a session or a spawner waits here for its script.
 PROXY_FD = 4  # The sandbox sends its listening sockets to the daemon through this one.
 RULESET_FD = 5
 SECCOMP_FD = 6
@@ -48,6 +49,8 @@ class LaunchSpec(NamedTuple):
     interception: Interception = Interception()
     # In-memory files that the first program finds open, by descriptor number.
     memory_files: dict[int, bytes] | None = None
+    # The same for regular files, each as a path without symlinks and the flags with which to open it.
+    files: dict[int, tuple[str, int]] | None = None
     ruleset: Ruleset | None = None
     # With a seccomp filter, the supervisor's child confines itself. Without one, bubblewrap gets the ruleset.
     seccomp: bytes | None = None
@@ -88,11 +91,35 @@ class Interrupt(NamedTuple):
     include_forks: bool
 
 
+class Signal(NamedTuple):
+    """Sends a signal to the script's processes or, with a `key`, to those of that run. The answer counts them."""
+
+    number: int
+    key: int | None = None
+    is_for_first_only: bool = False
+
+
+class OpenRun(NamedTuple):
+    """Begins the run of a command that is about to start, or the next run of what that command left running."""
+
+    key: int
+    begin: Begin
+
+
+class CloseRun(NamedTuple):
+    """Ends a run. The answer is its ExitReport. If processes are left, their writes wait for the key's next OpenRun."""
+
+    key: int
+
+
 class NamespaceRequest(Protocol):
     """A request for something that must be done inside the sandbox's namespaces."""
 
     def answer(self, channel: socket.socket, pid: int) -> None:
         """Sends one Answer. `pid` is a process in those namespaces."""
+
+
+Request = Pause | Interrupt | Signal | OpenRun | CloseRun | NamespaceRequest
 
 
 class ExitReport(NamedTuple):
@@ -106,6 +133,8 @@ class ExitReport(NamedTuple):
     # The resident bytes of a paused session.
     memory: int = 0
     handler_reports: tuple[object, ...] = ()
+    # If a shell's sandbox ends under its commands, this has the `handler_reports` of each by its key.
+    of_runs: dict[int, tuple[object, ...]] = {}
 
     def of_handler(self, kind: type[Report]) -> Report:
         """Returns a handler's report, or an empty one if that handler was off."""

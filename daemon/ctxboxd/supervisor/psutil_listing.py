@@ -64,7 +64,9 @@ class PsutilListing:
             return True
         if not self._scratch:
             return False
-        return _ask(pid, psutil.Process.environ, dict[str, str]()).get("TMPDIR", "").startswith(f"{self._scratch}/")
+        env = _ask(pid, psutil.Process.environ, dict[str, str]())
+        # A shell's commands have a $TMPDIR that outlasts the scratch folder.
+        return env.get("TMPDIR", "").startswith(f"{self._scratch}/") or env.get("CTXBOX_SCRATCH") == self._scratch
 
     def command_of(self, pid: int) -> object:
         return _ask(pid, psutil.Process.cmdline, list[str]())

@@ -12,6 +12,7 @@ from typing import Literal
 
 from ctxboxd.supervisor.dispatcher import WRITE_CALLS
 from ctxboxd.supervisor.handler import HandlerSettings, Interception, Stops
+from ctxboxd.supervisor.metadata import ATTRIBUTE_CALLS, FLAG_IOCTLS, METADATA_CALLS
 from ctxboxd.supervisor.syscall import TRACKED_FDS, WRITE_FLAGS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.kernel import AUDIT_ARCH, THIS_MACHINE, numbers_on
@@ -91,9 +92,9 @@ def _notify_filter(stops: Stops) -> bytes:
         rules = dict.fromkeys(WRITE_CALLS, stop)
         rules |= {"open": for_open(1), "openat": for_open(2)}
         rules |= dict.fromkeys(("close", "fstat", "newfstatat"), if_tracked)
-    if Stops.SET_TIMES in stops:
-        # With a null path, the call is on a descriptor that has been opened already.
-        rules["utimensat"] = _by_argument(1, [0], ALLOW, USER_NOTIF)
+    if Stops.METADATA in stops:
+        rules |= dict.fromkeys(METADATA_CALLS, stop)
+        rules["ioctl"] = _by_argument(1, [*FLAG_IOCTLS], USER_NOTIF, ALLOW)
     if Stops.CONNECT in stops:
         rules["connect"] = stop
     if Stops.DATAGRAM_PAIRS in stops:
@@ -105,16 +106,34 @@ def _notify_filter(stops: Stops) -> bytes:
 
 
 UnixSocketKinds = Literal["all", "streams", "none"]
+# What confines changes to files' metadata. With "nothing", none is made.
+MetadataGuard = Literal["mounts", "supervisor", "nothing"]
 
 # From a mount namespace of its own, a job could rename the folders that ours pins in place.
 _MOUNTING = "mount umount2 pivot_root setns open_tree open_tree_attr move_mount fsopen fsmount fspick mount_setattr"
 _ALWAYS_DENIED = f"{_MOUNTING} add_key request_key keyctl bpf open_by_handle_at".split()
 _SHARED_IPC = "shmget shmat shmctl semget semop semtimedop semctl msgget msgsnd msgrcv msgctl mq_open mq_unlink".split()
+# These change a file, or a folder's entries, through a descriptor that is open only for reading.
+_CHANGING_IOCTLS = [
+    *(0x40046602, 0x40087602, 0x40047602),  # FS_IOC32_SETFLAGS, FS_IOC_SETVERSION and FS_IOC32_SETVERSION
+    *(0x40806685, 0x800C6613),  # FS_IOC_ENABLE_VERITY and FS_IOC_SET_ENCRYPTION_POLICY
+    *(0x40086604, 0x40046604, 0x6609),  # EXT4_IOC_SETVERSION, EXT4_IOC32_SETVERSION and EXT4_IOC_MIGRATE
+    0x40047211,  # FAT_IOCTL_SET_ATTRIBUTES
+    0x4008941A,  # BTRFS_IOC_SUBVOL_SETFLAGS
+    *(0x50009401, 0x5000940E, 0x5000940F),  # BTRFS_IOC_SNAP_CREATE, BTRFS_IOC_SUBVOL_CREATE and BTRFS_IOC_SNAP_DESTROY
+    *(0x50009417, 0x50009418, 0x5000943F),  # The second versions of those three
+]
 
 
 @cache
 def deny_filter(
-    machine: str, *, ip_sockets: bool, unix_sockets: UnixSocketKinds, ipc: bool, guard_truncation: bool = False
+    machine: str,
+    *,
+    ip_sockets: bool,
+    unix_sockets: UnixSocketKinds,
+    ipc: bool,
+    guard_truncation: bool = False,
+    metadata: MetadataGuard = "mounts",
 ) -> bytes:
     """`guard_truncation` is for a Landlock that can't stop a job from truncating a file that it may only read."""
     if machine not in AUDIT_ARCH:
@@ -139,6 +158,15 @@ def deny_filter(
         for_unix = _by_argument(1, sockets, ALLOW, denied, mask=SOCK_TYPE_MASK)
         rules["socket"] = [_load_argument(0), *_if_equal(AF_UNIX, for_unix), *rules["socket"]]
         rules["socketpair"] = _by_argument(1, pairs, ALLOW, denied, mask=SOCK_TYPE_MASK)
+    if metadata != "mounts":
+        unsupported = _verdict(ERRNO | errno.EOPNOTSUPP)
+        requests = _CHANGING_IOCTLS if metadata == "supervisor" else [*_CHANGING_IOCTLS, *FLAG_IOCTLS]
+        tests = [step for request in requests for step in _if_equal(request, unsupported)]
+        rules["ioctl"] = [_load_argument(1), *tests, *rules["ioctl"]]
+        if metadata == "nothing":
+            # As on a FAT disk, modes, owners and times stay as they are. An error would stop git, tar and touch.
+            rules |= dict.fromkeys(METADATA_CALLS, _verdict(ERRNO | 0))
+            rules |= dict.fromkeys((*ATTRIBUTE_CALLS, "file_setattr"), unsupported)
     if guard_truncation:
         # These two flag values truncate a file without opening it for writing.
         truncating = [O_TRUNC, O_TRUNC | O_ACCMODE]

@@ -27,22 +27,28 @@ from ctxboxd.supervisor.messages import (
     STATUS_FD,
     Answer,
     Begin,
+    CloseRun,
     ExitReport,
     Freeze,
     Interrupt,
     LaunchSpec,
+    OpenRun,
     Pause,
+    Signal,
     encode,
     read_message,
 )
 from ctxboxd.supervisor.process_tree import LISTING, JobTree, kill_all, uses_more_memory
+from ctxboxd.supervisor.runs import Run, Runs
 from ctxboxd.supervisor.syscall import Syscall
 from ctxboxd.support import kernel
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.safe_path import remove_tree
+from ctxboxd.support.safe_path import SafePath, remove_tree
 
 _COULD_NOT_START = 127
 _LIMIT_CHECK_SECONDS = 0.25
+# The key of a job's or a session's run.
+_ONLY_RUN = 0
 # Python, or whoever started the daemon, may have set these signals to be ignored. The job gets their defaults.
 _RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _EXIT_CODE = re.compile(rb'"exit-code": (\d+)')
@@ -111,12 +117,10 @@ class RunningJob:
         self._sandbox_exit = _SandboxExit(pid, self._tree, status_file)
         # This is None while a standby or a session is idle.
         self._next_limit_check: float | None = None
-        self._dispatcher = None
-        if listener is not None:
-            landlock_paths = [path for path, _ in spec.ruleset.rules] if spec.ruleset else []
-            context = JobContext(spec.scratch, landlock_paths, self._ask, [self._sandbox_exit])
-            context.handlers.extend([settings.start(context) for settings in spec.interception.handlers])
-            self._dispatcher = SyscallDispatcher(listener, spec.interception, context.handlers)
+        landlock_paths = [path for path, _ in spec.ruleset.rules] if spec.ruleset else []
+        context = JobContext(spec.scratch, landlock_paths, self._ask, [self._sandbox_exit], [])
+        self._runs = Runs(() if listener is None else spec.interception.handlers, context)
+        self._dispatcher = None if listener is None else SyscallDispatcher(listener, spec.interception, self._runs)
 
     def wait(self, requests: socket.socket, child_ended: int) -> ExitReport:
         """Serves the job and the daemon until the script ends, exceeds a limit, or is to be killed."""
@@ -145,8 +149,19 @@ class RunningJob:
         return self._sandbox_exit.exit_code is not None
 
     def with_handler_reports(self, report: ExitReport, paused: list[int] | None = None) -> ExitReport:
-        """Ends the handlers' run. The script's processes must be gone or stopped."""
-        return report._replace(handler_reports=self._dispatcher.finish(paused)) if self._dispatcher else report
+        """Ends every run. The script's processes must be gone or stopped."""
+        of_runs = {key: self._finish(run, paused) for key, run in self._runs.open_runs().items()}
+        return report._replace(handler_reports=of_runs.pop(_ONLY_RUN, ()), of_runs=of_runs)
+
+    def _begin(self, run: Run, message: Begin) -> None:
+        run.begin(message.changes_folder, message.max_backup_bytes)
+        if self._dispatcher:
+            self._dispatcher.answer_deferred()
+        self._next_limit_check = self._next_limit_check or time.monotonic() + _LIMIT_CHECK_SECONDS
+
+    def _finish(self, run: Run, paused: list[int] | None) -> tuple[object, ...]:
+        run.is_open = False
+        return self._dispatcher.finish(run, paused) if self._dispatcher else ()
 
     def _wait_for_any(self, descriptors: list[int]) -> list[int]:
         seconds = None if self._next_limit_check is None else max(0, self._next_limit_check - time.monotonic())
@@ -157,10 +172,8 @@ class RunningJob:
     def _obey(self, message: Begin | Freeze | None) -> bool:
         """Returns False if the daemon has gone."""
         if isinstance(message, Begin):
-            if self._dispatcher:
-                self._dispatcher.begin(message.changes_folder, message.max_backup_bytes)
+            self._begin(self._runs.get(_ONLY_RUN), message)
             self._tree.thaw()
-            self._next_limit_check = time.monotonic() + _LIMIT_CHECK_SECONDS
         elif isinstance(message, Freeze) and self._next_limit_check is None:
             self._tree.freeze()
         return message is not None
@@ -186,6 +199,15 @@ class RunningJob:
                 case Interrupt(include_forks):
                     self._tree.interrupt(include_forks)
                     requests.sendall(encode(Answer()))
+                case Signal(number, key, is_for_first_only):
+                    pids = self._tree.scripts() if key is None else self._runs.processes().get(key, [])
+                    kill_all(pids[:1] if is_for_first_only else pids, number)
+                    requests.sendall(encode(Answer(len(pids))))
+                case OpenRun(key, begin):
+                    self._begin(self._runs.add_command(key), begin)
+                    requests.sendall(encode(Answer()))
+                case CloseRun(key):
+                    requests.sendall(encode(Answer(self._close_run(key))))
                 case _ if inside := self._tree.innermost_helper():
                     request.answer(requests, inside)
                 case _:  # The namespaces don't exist yet.
@@ -202,6 +224,14 @@ class RunningJob:
         memory = sum(LISTING.resident_bytes(alive).values())
         report = ExitReport(0, self._exceeded_limit(), len(self._tree.started_in_call()), memory)
         return self.with_handler_reports(report, alive)
+
+    def _close_run(self, key: int) -> ExitReport:
+        run = self._runs.get(key)
+        left = self._runs.processes()[key]
+        report = ExitReport(0, processes_left=len(left), handler_reports=self._finish(run, left or None))
+        if not left:
+            self._runs.remove(key)
+        return report
 
     def _exceeded_in_cgroup(self) -> str:
         return self._cgroup.exceeded() if self._cgroup else ""
@@ -269,6 +299,13 @@ def _job_descriptors(spec: LaunchSpec, passed: dict[int, int]) -> dict[int, int]
     descriptors = {0: os.open(spec.stdin, os.O_RDONLY), **passed}
     for number, content in (spec.memory_files or {}).items():
         descriptors[number] = passed.get(number) or kernel.memory_file(content)
+    for number, (path, flags) in (spec.files or {}).items():
+        try:
+            with SafePath(path) as entry, entry.open(flags, 0o666) as file:
+                descriptors[number] = os.dup(file.fileno())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path) from None
+        os.set_blocking(descriptors[number], True)
     if spec.ruleset:
         descriptors[RULESET_FD] = kernel.build_ruleset(spec.ruleset)
     return {to: fcntl.fcntl(at, fcntl.F_DUPFD_CLOEXEC, HIGHEST_FD + 1) for to, at in descriptors.items()}

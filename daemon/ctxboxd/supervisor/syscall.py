@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import stat
 import struct
 from contextlib import ExitStack, suppress
@@ -10,10 +11,12 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.support.kernel import MemoryReader, open_without_links, os_error
+from ctxboxd.support.kernel import NUMBERS, MemoryReader, open_without_links, os_error
 from ctxboxd.support.safe_path import FileState, state_of, tree_of
+from ctxboxd.support.text import fold_case
 
 AT_FDCWD = -100
+AT_SYMLINK_NOFOLLOW, AT_REMOVEDIR, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # The job stops when it closes or stats a descriptor with one of these numbers.
@@ -27,23 +30,26 @@ PATH_MAX, MAXSYMLINKS = 4096, 40
 _NOTIFICATION, _RESPONSE = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 _BLANK_NOTIFICATION = bytes(_NOTIFICATION.size)
 _USUAL_PATH_BYTES = 512
+_NAMES = {number: name for name, number in NUMBERS.items()}
+_OWN_DESCRIPTOR = re.compile(r"/(?:proc/self|proc/thread-self|dev)/fd/([0-9]{1,9})")
 _memory = MemoryReader()
 
 
 class Syscall:
     """A syscall in which one thread of the job is waiting."""
 
-    __slots__ = ("_id", "_listener", "arguments", "number", "pid")
+    __slots__ = ("_id", "_listener", "arguments", "name", "pid")
 
     def __init__(self, listener: int) -> None:
         """Receives the next call. Raises OSError if its thread has been killed or interrupted meanwhile."""
         self._listener = listener
         notification = fcntl.ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, _BLANK_NOTIFICATION)
-        self._id, self.pid, self.number, *self.arguments = _NOTIFICATION.unpack(notification)
+        self._id, self.pid, number, *self.arguments = _NOTIFICATION.unpack(notification)
+        self.name = _NAMES[number]
 
     def read(self, address: int, size: int) -> bytes:
-        data = _memory.read(self.pid, address, size)
-        if len(data) < size:
+        data = b""
+        while len(data) < size:
             data += _memory.read(self.pid, address + len(data), size - len(data))
         return data
 
@@ -128,12 +134,22 @@ class Rename:
         return moves
 
     @cached_property
+    def only_respells(self) -> bool:
+        """Whether the new name already leads to the old file, as it does on a disk that ignores case."""
+        folder, name = os.path.split(self.new)
+        return (
+            fold_case(self.old) == fold_case(self.new) and bool(state_of(self.new)) and name not in os.listdir(folder)
+        )
+
+    @cached_property
     def result_without_moving(self) -> int | None:
         """The call's result if it is bound to fail or to do nothing, and otherwise None."""
         if not all(move.tree for move in self.moves):
             return -errno.ENOENT
         if self.old == self.new:
             return 0
+        if self.only_respells:
+            return None
         if self.flags & RENAME_NOREPLACE and state_of(self.new):
             return -errno.EEXIST
         moves_entries = len(self.moves) == 1 and len(self.moves[0].tree) > 1
@@ -156,7 +172,34 @@ class PathResolver:
 
         `follows` says whether the call follows a final symlink. `in_root` is openat2's RESOLVE_IN_ROOT.
         """
-        spelling = call.read_string(address)
+        return self._resolve(call, dirfd, call.read_string(address), follows, in_root)
+
+    def find(self, call: Syscall, dirfd: int, address: int, at_flags: int) -> tuple[str, int | None]:
+        """Returns the real path of a file that must exist. If a descriptor names it, this also returns it opened.
+
+        Such a file may have no path that leads to it. The caller must close it.
+        """
+        if at_flags & 0xFFFFFFFF & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH):
+            raise os_error(errno.EINVAL)
+        spelling, follows = call.read_string(address), not at_flags & AT_SYMLINK_NOFOLLOW
+        if follows and (own := _OWN_DESCRIPTOR.fullmatch(spelling)):
+            dirfd, missing = int(own[1]), errno.ENOENT
+        elif spelling:
+            # With a final slash, a symlink is always followed.
+            return self._resolve(call, dirfd, spelling, follows or spelling.endswith(("/", "/.")))[0], None
+        elif at_flags & AT_EMPTY_PATH:
+            missing = errno.EBADF
+        else:
+            raise os_error(errno.ENOENT if address else errno.EFAULT)
+        try:
+            held = os.open(_proc_link(call, dirfd), os.O_PATH)
+        except FileNotFoundError:
+            raise os_error(missing) from None
+        return _path_of(held), held
+
+    def _resolve(
+        self, call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: bool = False
+    ) -> tuple[str, bool | None]:
         if not self.has_changed_root and not in_root and (found := self._quickly(call, dirfd, spelling, follows)):
             return found
         return walk_path(call, dirfd, spelling, follows, in_root), None
@@ -225,6 +268,21 @@ def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: 
                 here = root if target[:1] == "/" else here
                 names += _names_last_first(target)
         return _path_of(here)
+
+
+def open_too_deep(call: Syscall, dirfd: int, name: str) -> tuple[int, str]:
+    """Opens an entry of a folder that lies too deep to have a path. Also returns the nearest folder that has one."""
+    if "/" in name or name == "..":
+        raise os_error(errno.ENAMETOOLONG)
+    folder = os.open(_proc_link(call, dirfd), os.O_PATH)
+    try:
+        entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        while not (path := _path_of(folder)).startswith("/"):
+            inner, folder = folder, os.open("..", os.O_PATH, dir_fd=folder)
+            os.close(inner)
+        return entry, path
+    finally:
+        os.close(folder)
 
 
 def _proc_link(call: Syscall, dirfd: int) -> str:

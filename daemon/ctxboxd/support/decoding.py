@@ -31,10 +31,19 @@ def decode(data: bytes, encoding: str | None = None, among: Sequence[str] | None
     return Decoded(text, "" if is_utf8 else name, is_binary)
 
 
+def _is_damaged_utf8(data: bytes) -> bool:
+    """Returns whether the data is UTF-8 but for a few stray bytes, for which chardet would rule UTF-8 out."""
+    text = data.decode(errors="replace")
+    stray = text.count("\ufffd")
+    return 0 < stray * 5 <= len(text) - len(text.encode("ascii", errors="ignore"))
+
+
 def _guess_encoding(data: bytes, among: Sequence[str] | None) -> str:
     """Returns the name of the likeliest encoding, or "" if none fits."""
     import chardet
 
+    if not among and _is_damaged_utf8(data):
+        return "utf-8"
     era = chardet.EncodingEra.ALL if among else chardet.EncodingEra.MODERN_WEB
     guess = chardet.detect(
         data, encoding_era=era, max_bytes=len(data) or 1, compat_names=False, include_encodings=among

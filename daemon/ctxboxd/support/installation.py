@@ -9,6 +9,8 @@ from ctxboxd.support.files import stamp
 
 _AT_START = stamp(ctxbox.__file__)
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.realpath(__file__))))
+# The daemon runs what is in these folders, so no job may write them, even in its own project.
+OWN_INSTALLATION = (PACKAGE_PARENT, os.path.realpath(sys.prefix))
 
 
 def was_upgraded() -> bool:

@@ -25,9 +25,13 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "symlink": (88, None), "symlinkat": (266, 36), "link": (86, None), "linkat": (265, 37),
     "rename": (82, None), "renameat": (264, 38), "renameat2": (316, 276),
     "chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53), "fchmodat2": (452, 452),
+    "chown": (92, None), "lchown": (94, None), "fchown": (93, 55), "fchownat": (260, 54),
+    "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "file_setattr": (469, 469),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
+    "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
     "open_by_handle_at": (304, 265), "io_uring_setup": (425, 425),
     # Sockets
-    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203),
+    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211),
     # Processes
     "execve": (59, 221), "prctl": (157, 167), "pidfd_open": (434, 434), "pidfd_getfd": (438, 438),
     # Mounts and namespaces
@@ -54,7 +58,7 @@ def numbers_on(machine: str) -> dict[str, int]:
 NUMBERS = numbers_on(THIS_MACHINE)
 _libc = ctypes.CDLL(None, use_errno=True)
 
-PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 1, 15, 22, 36, 38
 SECCOMP_SET_MODE_FILTER, SECCOMP_MODE_FILTER = 1, 2
 SECCOMP_FILTER_FLAG_NEW_LISTENER, SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV = 8, 32
 LANDLOCK_CREATE_RULESET_VERSION = LANDLOCK_RULE_PATH_BENEATH = 1
@@ -64,11 +68,15 @@ SIGKILL, SIGURG = 9, 23
 MFD_CLOEXEC = 1
 RESOLVE_NO_SYMLINKS = 4
 OPEN_HOW = struct.Struct("=QQQ")
+FICLONE = 0x40049409
+_AT_FDCWD, _MACOS_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, -2, 0x100, 0x800
+# The size of `struct statx`, and the offset of its stx_btime.
+_STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
 
 _PAGE_BYTES = 4096
 _STAT_BYTES = 144 if THIS_MACHINE == "x86_64" else 128
 # Execute, write, read, truncate and ioctl are the only Landlock rights that apply to a single file.
-_FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15
+_FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15 | 1 << 16
 
 
 def os_error(code: int) -> OSError:
@@ -84,7 +92,7 @@ def _call(function: str, *arguments: int | bytes | None) -> int:
     return result
 
 
-def _syscall(name: str, *arguments: int | bytes | None) -> int:
+def syscall(name: str, *arguments: int | bytes | None) -> int:
     return _call("syscall", NUMBERS[name], *arguments)
 
 
@@ -106,7 +114,7 @@ def landlock_abi() -> int:
     if sys.platform != "linux":
         return 0
     try:
-        return _syscall("landlock_create_ruleset", None, 0, LANDLOCK_CREATE_RULESET_VERSION)
+        return syscall("landlock_create_ruleset", None, 0, LANDLOCK_CREATE_RULESET_VERSION)
     except OSError:
         return 0
 
@@ -121,7 +129,7 @@ def add_rule(ruleset: int, path: str, rights: int) -> None:
         mode = os.fstat(target).st_mode
         rights = rights if stat.S_ISDIR(mode) else rights & _FILE_RIGHTS
         if rights and not stat.S_ISLNK(mode):
-            _syscall("landlock_add_rule", ruleset, LANDLOCK_RULE_PATH_BENEATH, struct.pack("=Qi", rights, target), 0)
+            syscall("landlock_add_rule", ruleset, LANDLOCK_RULE_PATH_BENEATH, struct.pack("=Qi", rights, target), 0)
     finally:
         os.close(target)
 
@@ -129,7 +137,7 @@ def add_rule(ruleset: int, path: str, rights: int) -> None:
 def build_ruleset(description: Ruleset) -> int:
     """Returns the descriptor of a new Landlock ruleset."""
     attributes = struct.pack("=QQQ", description.handled, 0, description.scoped)
-    ruleset = _syscall("landlock_create_ruleset", attributes, len(attributes), 0)
+    ruleset = syscall("landlock_create_ruleset", attributes, len(attributes), 0)
     for path, rights in description.rules:
         add_rule(ruleset, path, rights & description.handled)
     return ruleset
@@ -137,7 +145,7 @@ def build_ruleset(description: Ruleset) -> int:
 
 def enforce_ruleset(ruleset: int) -> None:
     _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _syscall("landlock_restrict_self", ruleset, 0)
+    syscall("landlock_restrict_self", ruleset, 0)
     os.close(ruleset)
 
 
@@ -154,14 +162,35 @@ def intercept_syscalls(program: bytes) -> int:
     header = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
     flags = SECCOMP_FILTER_FLAG_NEW_LISTENER
     try:
-        return _syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, header)
+        return syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV, header)
     except OSError:  # The second flag needs Linux 5.19.
-        return _syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags, header)
+        return syscall("seccomp", SECCOMP_SET_MODE_FILTER, flags, header)
 
 
 def drop_capabilities() -> None:
     """Drops every capability. With no_new_privs set, even root can't win them back through exec."""
     _call("capset", struct.pack("=Ii", LINUX_CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+class WithoutCapabilities:
+    """In this context, a thread of root's has no more rights than root's job, which has dropped them."""
+
+    def __init__(self) -> None:
+        self._header = struct.pack("=Ii", LINUX_CAPABILITY_VERSION_3, 0)
+        found = ctypes.create_string_buffer(24)
+        if _libc.capget(self._header, found) < 0:
+            raise os_error(ctypes.get_errno())
+        # Each half of the data has 32 capabilities: the effective ones, the permitted and the inheritable.
+        self._usual = found.raw
+        self._lowered = bytes(4) + found.raw[4:12] + bytes(4) + found.raw[16:]
+
+    def __enter__(self) -> None:
+        if self._usual != self._lowered:
+            _call("capset", self._header, self._lowered)
+
+    def __exit__(self, *_: object) -> None:
+        if self._usual != self._lowered:
+            _call("capset", self._header, self._usual)
 
 
 # Files and sockets
@@ -194,6 +223,42 @@ def has_writers(reader: int) -> bool:
         return True
     fcntl.fcntl(reader, F_SETLEASE, fcntl.F_UNLCK)
     return False
+
+
+def inotify_init() -> int:
+    return _call("inotify_init1", os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+def inotify_add_watch(queue: int, folder: bytes, mask: int) -> int:
+    """A job waits for this at each write, so it goes straight to the C library."""
+    if (watch := _libc.inotify_add_watch(queue, folder, mask)) < 0:
+        raise os_error(ctypes.get_errno())
+    return int(watch)
+
+
+def clone_file(source: int, path: str) -> None:
+    """Makes a new file that shares the blocks of an open one, as APFS, Btrfs and XFS can."""
+    if sys.platform == "darwin":
+        if _libc.fclonefileat(source, _MACOS_AT_FDCWD, os.fsencode(path), 0) < 0:
+            raise os_error(ctypes.get_errno())
+        os.chmod(path, 0o600)
+        return
+    target = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    try:
+        fcntl.ioctl(target, FICLONE, source)
+    finally:
+        os.close(target)
+
+
+def birth_time(path: str) -> tuple[int, int] | None:
+    """Returns the seconds and nanoseconds at which a file was made, or None if its disk or Linux doesn't say."""
+    buffer = ctypes.create_string_buffer(_STATX_BYTES)
+    statx = getattr(_libc, "statx", None)
+    if not statx or statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, buffer):
+        return None
+    [stx_mask] = struct.unpack_from("=I", buffer)
+    seconds, nanoseconds = struct.unpack_from("=qI", buffer, _STX_BTIME_OFFSET)
+    return (seconds, nanoseconds) if stx_mask & _STATX_BTIME and seconds else None
 
 
 def memory_file(content: bytes) -> int:
@@ -233,9 +298,9 @@ class MemoryReader:
 
 def copy_descriptor(pid: int, descriptor: int) -> int:
     """Returns a copy of another process's descriptor."""
-    process = _syscall("pidfd_open", pid, 0)
+    process = syscall("pidfd_open", pid, 0)
     try:
-        return _syscall("pidfd_getfd", process, descriptor, 0)
+        return syscall("pidfd_getfd", process, descriptor, 0)
     finally:
         os.close(process)
 
@@ -250,6 +315,14 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     _call("prctl", PR_SET_PDEATHSIG, SIGKILL, 0, 0, 0)
+
+
+def rename_process(name: str) -> None:
+    """Replaces this process's name and command line, as `ps` and `pkill` see them."""
+    _call("prctl", PR_SET_NAME, name.encode(), 0, 0, 0)
+    with open("/proc/self/stat", "rb") as status:
+        start, end = map(int, status.read().rpartition(b") ")[2].split()[45:47])  # These are arg_start and arg_end.
+    ctypes.memmove(start, name.encode()[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 
 def yield_when_memory_is_short() -> None:

@@ -12,6 +12,11 @@ _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _MIN_SECRET_LENGTH = 6
 
 
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable's name says that it is a secret, or its value is a URL with a password."""
+    return bool(_SECRET_NAME.search(name) or _URL_PASSWORD.search(value))
+
+
 def secret_values(env: dict[str, str]) -> tuple[str, ...]:
     """Returns the values of the variables that look like secrets, and the passwords in URLs."""
     candidates = (value for name, value in env.items() if _SECRET_NAME.search(name))
@@ -33,32 +38,39 @@ def mask(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-class StreamMask:
-    """Masks secrets in a stream, holding back any ending that could be the start of one."""
+class StreamReplacer:
+    """Replaces secrets in a stream, holding back any ending that could be the start of one."""
 
-    def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = [secret.encode() for secret in _spellings(secrets)]
+    def __init__(self, replacements: dict[bytes, bytes]) -> None:
+        # The longest comes first, so that one inside another leaves nothing showing.
+        self._replacements = dict(sorted(replacements.items(), key=lambda pair: -len(pair[0])))
         self._pending = b""
 
     def feed(self, data: bytes) -> bytes:
-        """Returns the masked bytes that are safe to pass on, and keeps the rest for the next call."""
-        if not self._secrets:
+        """Returns the bytes that are safe to pass on, and keeps the rest for the next call."""
+        if not (secrets := self._replacements):
             return data
         data = self._pending + data
-        cut = min(_start_of_partial_match(data, secret) for secret in self._secrets)
-        while (earlier := min(_start_if_spanning(data, secret, cut) for secret in self._secrets)) < cut:
+        cut = min(_start_of_partial_match(data, secret) for secret in secrets)
+        while (earlier := min(_start_if_spanning(data, secret, cut) for secret in secrets)) < cut:
             cut = earlier
         self._pending = data[cut:]
-        return self._replace(data[:cut])
+        return self.replace(data[:cut])
 
     def flush(self) -> bytes:
         pending, self._pending = self._pending, b""
-        return self._replace(pending)
+        return self.replace(pending)
 
-    def _replace(self, data: bytes) -> bytes:
-        for secret in self._secrets:
-            data = data.replace(secret, MASK.encode())
+    def replace(self, data: bytes) -> bytes:
+        """Replaces the secrets in bytes that are complete in themselves."""
+        for secret, replacement in self._replacements.items():
+            data = data.replace(secret, replacement)
         return data
+
+
+class StreamMask(StreamReplacer):
+    def __init__(self, secrets: Iterable[str]) -> None:
+        super().__init__({secret.encode(): MASK.encode() for secret in _spellings(secrets)})
 
 
 def _start_of_partial_match(data: bytes, secret: bytes) -> int:

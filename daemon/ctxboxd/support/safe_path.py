@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -10,6 +11,7 @@ from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.kernel import open_without_links, os_error
 
 _FOLDER_FLAGS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
+_USERS_ATTRIBUTES = ("user.", "system.posix_acl_")
 # The errors that mean that nothing can be reached at a path without following a symlink.
 NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 # Those, and the errors of a path that is closed or too long. A job can cause any of them at will.
@@ -25,6 +27,8 @@ class FileState(NamedTuple):
     inode: int = 0
     # A symlink's target or, if one was worked out, a checksum of a file's content.
     detail: str = ""
+    # Its access control list and extended attributes, as `SafePath.attributes` gives them, if those were read.
+    attributes: str | None = None
 
     @staticmethod
     def of(status: os.stat_result, read_link: Callable[[], str]) -> "FileState":
@@ -76,6 +80,29 @@ class SafePath:
             os.chmod(self.name, stat.S_IMODE(mode), dir_fd=self.folder, follow_symlinks=False)
         except (NotImplementedError, ValueError):
             raise OSError(errno.EOPNOTSUPP, "its mode can't be changed without following a link") from None
+
+    def attributes(self) -> str | None:
+        """Returns "NAME=VALUE" in hex for each attribute that a user can set, or None where they can't be read."""
+        if sys.platform != "linux":
+            return None
+        path = f"/proc/self/fd/{self.folder}/{self.name}"
+        try:
+            names = [name for name in os.listxattr(path, follow_symlinks=False) if name.startswith(_USERS_ATTRIBUTES)]
+            values = {os.fsencode(name): os.getxattr(path, name, follow_symlinks=False) for name in sorted(names)}
+        except OSError:  # Whatever the cause, they are then unknown.
+            return None
+        return " ".join(f"{name.hex()}={value.hex()}" for name, value in values.items())
+
+    def set_attributes(self, wanted: str | None) -> None:
+        """Makes them as `attributes` once gave them. That may change the file's mode."""
+        if wanted is None or (present := self.attributes()) in (None, wanted):
+            return
+        path = f"/proc/self/fd/{self.folder}/{self.name}"
+        self.chmod(os.lstat(path).st_mode | stat.S_IWUSR)
+        for item in (present or "").split():
+            os.removexattr(path, bytes.fromhex(item.partition("=")[0]), follow_symlinks=False)
+        for name, value in (map(bytes.fromhex, item.split("=")) for item in wanted.split()):
+            os.setxattr(path, name, value, follow_symlinks=False)
 
     def move_to(self, other: "SafePath") -> None:
         os.rename(self.name, other.name, src_dir_fd=self.folder, dst_dir_fd=other.folder)

@@ -6,19 +6,18 @@ from typing import Annotated
 import trio
 from msgspec import Meta, Struct
 
-from ctxboxd.jobs.job import Job
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.all_languages import SHELL, language_named
 from ctxboxd.runs.record import ChangedFile, StoredRun
 from ctxboxd.runs.replies import batch_reply
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
-from ctxboxd.tools.execute import Cwd, digest_seconds
-from ctxboxd.tools.operation import Budget, Call, Params, Reply, operation
+from ctxboxd.tools.execute import digest_seconds
+from ctxboxd.tools.operation import Budget, Call, Params, Reply, Timeout, operation
 
 
 class BatchItem(Struct, forbid_unknown_fields=True):
-    command: Annotated[str, Meta(description="Shell; or give language and code")] | None = None
+    command: str | None = None
     language: str | None = None
     code: str | None = None
     label: str | None = None
@@ -30,10 +29,10 @@ class BatchItem(Struct, forbid_unknown_fields=True):
 
 class BatchParams(Params, kw_only=True):
     commands: Annotated[list[BatchItem], Meta(min_length=1)]
-    queries: Annotated[list[str], Meta(max_length=50, description="Show the lines that match these")] = []
-    concurrency: Annotated[int, Meta(ge=1, description="Default 1, in order")] = 1
-    timeout: Annotated[int, Meta(ge=1, description="For each, in ms")] | None = None
-    cwd: Cwd | None = None
+    queries: Annotated[list[str], Meta(max_length=50)] = []
+    concurrency: Annotated[int, Meta(ge=1)] = 1
+    timeout: Timeout | None = None
+    cwd: str | None = None
     budget: Budget | None = None
 
 
@@ -53,13 +52,17 @@ class BatchReply(Reply, kw_only=True):
 
 async def _run_command(call: Call, params: BatchParams, command: BatchItem) -> StoredRun | str:
     """Returns the command's run, or the reason why it couldn't run."""
-    try:
+
+    async def attempt() -> StoredRun:
         language = language_named(command.language or SHELL.name)
         code = command.command or command.code or ""
         # Rules may have changed while the earlier commands ran.
         scope = await call.scope(params.cwd)
         request = Request(scope, language, code, params.cwd, params.timeout, label=command.label)
-        return await Job(request, call.services.jobs).run()
+        return await call.new_job(request).run()
+
+    try:
+        return await call.with_approvals(attempt)
     except (Refusal, OSError) as error:
         return printable(str(error))
 
@@ -73,7 +76,7 @@ def _result(label: str, run: StoredRun | str) -> CommandResult:
 
 @operation(
     "ctx_batch_execute",
-    "Run several sandboxed commands in one call. A failure doesn't stop the rest.",
+    "As ctx_execute, for several: each a shell command, or language and code. queries pick lines.",
     {"openWorldHint": False},
 )
 async def batch_execute(call: Call, params: BatchParams) -> Reply:

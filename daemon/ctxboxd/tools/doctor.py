@@ -16,6 +16,11 @@ from ctxboxd.config.approvals import active_preapprovals
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors import installer
 from ctxboxd.editors.all_editors import EDITORS
+from ctxboxd.editors.events import EditorInstance
+from ctxboxd.editors.shell_call import is_stand_in, shell_behind
+from ctxboxd.history.report import NO_COPY_REASONS, hidden_by, names_of
+from ctxboxd.history.steps import Change
+from ctxboxd.jobs.file_plan import objection_to_private_home
 from ctxboxd.jobs.prepare import Preparer, Request
 from ctxboxd.languages.all_languages import LANGUAGES, SHELL
 from ctxboxd.languages.language import Language
@@ -61,7 +66,7 @@ def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[
     checks.append(Check("sandbox", "warn" if gaps else "ok", "\n".join([f"using {backend.name}", *gaps])))
     checks.append(_changes_check(backend, scope.settings.sandbox.changes))
     if backend.confines:
-        checks.append(_tool_state_check(preparer.overlay_objection(scope, backend)))
+        checks.append(_home_check(scope, backend))
     if with_runtimes:
         checks += (_runtime_check(preparer, scope, language) for language in LANGUAGES)
     return checks, backend.name
@@ -73,15 +78,43 @@ def _changes_check(backend: Backend, wanted: str) -> Check:
     if wanted == "off":
         return Check("changes", "warn", 'not reported, and can\'t be undone (sandbox.changes = "off")')
     why = 'sandbox.changes = "compare"' if wanted == "compare" else "writes can't be recorded here"
-    gaps = "That can't tell a job's writes from yours, and leaves out ignored files and .git."
-    return Check("changes", "warn", f"files are compared before and after each job, as {why}\n{gaps}")
+    gaps = "A job can be undone, but checkpoints can't tell its writes from yours."
+    return Check("changes", "ok", f"files are compared at checkpoints around each job, as {why}\n{gaps}")
 
 
-def _tool_state_check(objection: str) -> Check:
-    if not objection:
-        return Check("tools", "ok", "jobs write hidden folders in HOME through an overlay that is the project's own")
-    gap = "Known tools use the project's cache, and others can't write their folders in HOME."
-    return Check("tools", "warn", f"HOME has no overlay, as {objection}\n{gap}")
+def _history_check(services: Services, scope: Scope) -> Check:
+    """Says whether the editors' own steps can be undone here, and names what the checkpoint leaves out."""
+    if not scope.workspace.writable:
+        return Check("history", "warn", "none is kept for your home folder, so nothing can be undone; open a project")
+    if not scope.settings.hooks.history:
+        return Check("history", "warn", "what an editor's own tools change can't be undone (hooks.history = false)")
+    lines = ["what an editor's own tools change can be undone"]
+    scope = services.scopes.of_whole_checkout(scope)
+    if (checkout := services.history.watched(scope)) is None:
+        return Check("history", "ok", lines[0])
+    if checkout.problem:
+        return Check("history", "warn", f"the last checkpoint failed: {checkout.problem}")
+    if (coverage := checkout.coverage()) is None:
+        return Check("history", "ok", f"{lines[0]}\nthe first checkpoint is still being made")
+    if not coverage.has_events:
+        lines.append("this disk reports no changes, so each checkpoint lists every file")
+    is_hidden = hidden_by(scope.config.policy)
+    by_reason: dict[str, list[Change]] = {}
+    for path, no_copy in coverage.left_out:
+        by_reason.setdefault(NO_COPY_REASONS[no_copy], []).append(Change(path, None, None, is_hidden=is_hidden(path)))
+    for reason, files in by_reason.items():
+        lines.append(f"but not {len(files):,} ({names_of(files, scope.workspace.root)}): {reason}")
+    return Check("history", "warn" if by_reason else "ok", "\n".join(lines))
+
+
+def _home_check(scope: Scope, backend: Backend) -> Check:
+    is_closed = scope.settings.sandbox.hide_home
+    lines = ["closed, apart from the project, toolchains and what you allow"]
+    if not is_closed:
+        lines = ["jobs can read all of it but the logins that ctxbox knows of (sandbox.hideHome = false)"]
+    if objection := objection_to_private_home(scope, backend):
+        lines.append(f"A tool that ctxbox doesn't know can't keep its state there, as {objection}.")
+    return Check("home", "ok" if is_closed and not objection else "warn", "\n".join(lines))
 
 
 def _runtime_check(preparer: Preparer, scope: Scope, language: Language) -> Check:
@@ -121,7 +154,7 @@ def _daemon_checks(services: Services) -> Iterator[Check]:
 
 def _workspace_check(scope: Scope) -> Check:
     if scope.workspace.writable and is_within(PACKAGE_PARENT, scope.workspace.root):
-        advice = "so a script run here could change ctxbox itself; for daily use, install it elsewhere"
+        advice = "which scripts therefore can't write; for daily use, install it elsewhere"
         return Check("workspace", "warn", f"{scope.workspace.root} holds this installation, {advice}")
     if scope.workspace.writable:
         return Check("workspace", "ok", scope.workspace.root)
@@ -140,8 +173,13 @@ def _editor_check(services: Services, scope: Scope, editor: str, project: str | 
     detail = f"{name}: hook {when}"
     if name in active_preapprovals(paths.config_dir, scope.workspace, scope.caller).values():
         detail += ", runs are approved"
+    for_shell = installer.shell_registrations_for(editor, project, scope.caller.env, scope.caller.home)
+    if for_shell and not is_stand_in(installer.configured_shell(for_shell)):
+        detail += f"\nIts own shell is not confined; for that, run `ctxbox install {name} --shell`"
     if state == "outdated":
-        fix = f"its settings are not those that this ctxbox writes; run `ctxbox install {name}`"
+        fix = f"its settings are not those that this ctxbox writes, and may lack an event; run `ctxbox install {name}`"
+        if installer.lists_every_tool(planned):
+            fix += "\nEach request to the model has all of ctxbox's tools, and would carry less after that"
         return Check("editors", "warn", f"{detail}\n{fix}")
     written = max(os.path.getmtime(item.file) for item in planned if item.hooks or item.script)
     if not fired or fired <= written:
@@ -149,12 +187,31 @@ def _editor_check(services: Services, scope: Scope, editor: str, project: str | 
     return Check("editors", "ok", detail)
 
 
+def _shell_check(services: Services, scope: Scope, name: str, project: str | None) -> Check | None:
+    """Says whether the editor's own shell is confined. Returns None if `--shell` isn't installed."""
+    editor, caller, data = EDITORS[name], scope.caller, services.scopes.paths.data
+    planned = installer.shell_registrations_for(name, project, caller.env, caller.home)
+    if not is_stand_in(stand_in := installer.configured_shell(planned)):
+        return None
+    installation = f"{name} --project" if project else name
+    instance = EditorInstance(caller.env, caller.home, scope.workspace.root, data)
+    named = {file: editor.shell_named_in(content) for file, content in editor.settings_files(instance).items()}
+    strongest = next(filter(named.get, reversed(named)), "")
+    if not os.access(stand_in, os.X_OK) or installer.installation_state(planned, data) != "installed":
+        problem = f"{stand_in} is missing or outdated; run `ctxbox install {installation} --shell`"
+    elif strongest and not is_stand_in(named[strongest]):
+        problem = f"{strongest} names another shell, so in this project the editor's own is not confined"
+    elif not (problem := editor.shell_conflict(instance)):
+        return Check("shell", "ok", f"{installation}: its own shell ({shell_behind(stand_in)}) runs in the sandbox")
+    return Check("shell", "warn", f"{installation}: {problem}")
+
+
 def _editor_checks(services: Services, scope: Scope) -> list[Check]:
-    checks = []
+    checks: list[Check] = []
     for editor, project in product(EDITORS, (None, scope.workspace.root)):
         try:
             if check := _editor_check(services, scope, editor, project):
-                checks.append(check)
+                checks += filter(None, [check, _shell_check(services, scope, editor, project)])
         except (Refusal, OSError) as error:
             checks.append(Check("editors", "warn", str(error)))
     return checks or [Check("editors", "ok", "none; to add one, run `ctxbox install EDITOR`")]
@@ -183,6 +240,7 @@ def _blocking_checks(call: Call, params: DoctorParams) -> tuple[Scope, list[Chec
         config,
         _workspace_check(scope),
         *job_checks,
+        _history_check(services, scope),
         *_editor_checks(services, scope),
         _service_check(services, call.caller),
         services.housekeeper.disk_check(scope.data),

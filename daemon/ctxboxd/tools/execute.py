@@ -19,37 +19,34 @@ from ctxboxd.runs.waiting import Wait
 from ctxboxd.support.decoding import canonical_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.text import shorten
-from ctxboxd.tools.operation import Budget, Call, Encoding, Params, Pattern, Reply, Timeout, operation
+from ctxboxd.tools.operation import Budget, Call, Encoding, Image, Params, Pattern, Reply, Timeout, operation
 
 _MIN_DIGEST_SECONDS = 1.5
 
-Cwd = Annotated[str, Meta(description="In the project or a worktree")]
 SessionName = Annotated[str, Meta(min_length=1, max_length=100)]
-_ABOUT_SESSIONS = "A name; calls that give it share variables and directory (python, javascript, shell)"
 
 
 class ExecuteParams(Params, kw_only=True):
-    language: Annotated[str, Meta(description=", ".join(language.name for language in LANGUAGES))]
-    code: str
-    intent: Annotated[str, Meta(description="What to look for in long output")] = ""
-    timeout: Timeout | None = None
-    cwd: Cwd | None = None
-    budget: Budget | None = None
-    stdin: str | None = None
-    session: Annotated[SessionName, Meta(description=_ABOUT_SESSIONS)] | None = None
-    background: Annotated[bool, Meta(description="Return a run id at once")] = False
-    until: Annotated[Pattern, Meta(description="With background: first wait for this regex")] | None = None
-    ports: Annotated[list[Port], Meta(max_length=32, description="With background: let other runs reach these")] = []
-
-
-class ExecuteFileParams(Params, kw_only=True):
-    # These are described only in ctx_execute, to keep the list of tools short.
     language: str
     code: str
     intent: str = ""
-    timeout: Annotated[int, Meta(ge=1)] | None = None
+    timeout: Timeout | None = None
     cwd: str | None = None
-    budget: Annotated[int, Meta(ge=1)] | None = None
+    budget: Budget | None = None
+    stdin: str | None = None
+    session: SessionName | None = None
+    background: bool = False
+    until: Pattern | None = None
+    ports: Annotated[list[Port], Meta(max_length=32)] = []
+
+
+class ExecuteFileParams(Params, kw_only=True):
+    language: str
+    code: str
+    intent: str = ""
+    timeout: Timeout | None = None
+    cwd: str | None = None
+    budget: Budget | None = None
     stdin: str | None = None
     background: bool = False
     path: Annotated[str, Meta(min_length=1)]
@@ -66,6 +63,11 @@ class RunReply(Reply, kw_only=True):
     changes: Sequence[ChangedFile]
     # This is set only with `until`.
     matched: bool | None = None
+    # The pictures that a session's call showed.
+    images: list[Image] = []
+
+    def pictures(self) -> list[Image]:
+        return self.images
 
 
 def reply_for(run: StoredRun, text: str, asides: Sequence[str] = ()) -> RunReply:
@@ -104,6 +106,8 @@ def _check_arguments(params: ExecuteParams, language: Language) -> None:
 async def _run_in_background(call: Call, job: Job, params: ExecuteParams, budget: int) -> RunReply:
     run = await call.services.background.start(job)
     notes = how_to_follow(run.record, call.caller.reader)
+    if warning := job.runner.sandbox.setup.backend.warning:
+        notes.append(Note("warning", warning))
     if job.runner.server:
         notes += how_to_reach(job.runner.server, call.services.scopes.paths.config_file)
     if not params.until:
@@ -136,13 +140,16 @@ async def _run_to_end(call: Call, job: Job, intent: str, budget: int) -> RunRepl
         reply = await call.digest(
             job.request.scope, run.size, run_reply, run, reader, intent, budget, digest_seconds(run)
         )
-    return reply_for(run, reply.text, reply.asides)
+    call.progress.lines = reply.lines
+    result = reply_for(run, reply.text, reply.asides)
+    result.images = [Image(*picture) for picture in job.runner.pictures]
+    return result
 
 
 async def _execute(call: Call, params: ExecuteParams, path: str | None = None, encoding: str | None = None) -> RunReply:
     language = language_named(params.language)
     _check_arguments(params, language)
-    scope = await call.scope(params.cwd)
+    scope = await call.scope(params.cwd, is_for_session=bool(params.session))
     request = Request(
         scope,
         language,
@@ -156,8 +163,7 @@ async def _execute(call: Call, params: ExecuteParams, path: str | None = None, e
         ports=tuple(dict.fromkeys(params.ports)),
         session=params.session,
     )
-    resources = call.services.jobs
-    job = Job(request, resources, SessionCall(resources, call.services.sessions) if params.session else None)
+    job = call.new_job(request, SessionCall(call.services.jobs, call.services.sessions) if params.session else None)
     budget = scope.settings.budget(params.budget)
     if params.background:
         return await _run_in_background(call, job, params, budget)
@@ -166,9 +172,9 @@ async def _execute(call: Call, params: ExecuteParams, path: str | None = None, e
 
 @operation(
     "ctx_execute",
-    "Run a script in an OS sandbox, in the project's directory. Use it for tests, builds, logs and anything that "
-    "may print a lot: short output comes back whole, long output as its failures or an outline, and all is kept "
-    "for ctx_read. It can write the project and $TMPDIR (gone after the run); no network unless the user allows it.",
+    "Run code (shell, python, javascript, go etc.) in a sandbox: project writable, no network unless allowed. Long "
+    "output returns as a digest. intent: what to look for. timeout: ms. budget: reply bytes. session: a name that "
+    "keeps state. With background, until awaits a regex and ports are opened to other runs.",
     {"openWorldHint": False},
 )
 async def execute(call: Call, params: ExecuteParams) -> Reply:
@@ -182,10 +188,7 @@ async def execute(call: Call, params: ExecuteParams) -> Reply:
 
 
 @operation(
-    "ctx_execute_file",
-    "As ctx_execute, on a file that stays out of the conversation. The script gets the variables FILE "
-    "(a read-only copy's path), FILE_PATH and FILE_CONTENT (text).",
-    execute.hints,
+    "ctx_execute_file", "As ctx_execute, with the variables FILE (a copy of path) and FILE_CONTENT.", execute.hints
 )
 async def execute_file(call: Call, params: ExecuteFileParams) -> Reply:
     common = asdict(params)

@@ -1,6 +1,7 @@
 """ctx_fetch_and_index: indexes a web page, and can search it in the same call."""
 
 import importlib
+import re
 from typing import TYPE_CHECKING, Annotated
 
 import trio
@@ -22,11 +23,11 @@ _DAY_MS = 86_400_000
 
 class FetchParams(Params, kw_only=True):
     url: Annotated[str, Meta(max_length=8000)]
-    queries: Annotated[Queries, Meta(description="Search the page in the same call")] = []
+    queries: Queries = []
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
-    force: Annotated[bool, Meta(description="Ignore the cache")] = False
-    ttl: Annotated[int, Meta(ge=0, description="Oldest usable copy, in ms; default 24 h")] = _DAY_MS
+    force: bool = False
+    ttl: Annotated[int, Meta(ge=0)] = _DAY_MS
 
 
 class FetchReply(SearchReply, kw_only=True):
@@ -36,9 +37,21 @@ class FetchReply(SearchReply, kw_only=True):
     chunks: int
 
 
+def _why_server_is_unreachable(call: Call, scope: Scope, url: str) -> str:
+    """Explains a failed fetch from one of the project's own servers. Returns "" for any other address."""
+    if not (local := re.match(r"(?i)(?:https?://)?(?:localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\]):(\d{1,5})\b", url)):
+        return ""
+    port, networks, project = int(local[1]), call.services.jobs.networks, scope.workspace.key
+    if (server := networks.servers(project).get(port)) and port not in server.published and not server.is_on_host:
+        return f"{server.name} serves port {port} only to this project's runs, so fetch it with curl in ctx_execute"
+    if name := networks.ended_servers(project).get(port):
+        return f"{name}, which served port {port}, has ended; read its output"
+    return ""
+
+
 async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParams) -> "IndexedPage":
     """Indexes the page under the caller's rules, and notes the outcome in the project's log."""
-    from ctxboxd.index.fetch import FetchRules, index_page
+    from ctxboxd.index.fetch import FetchRules, Unreachable, index_page
 
     rules = FetchRules(
         check_host=lambda host: scope.config.policy.decide_host(host).enforce(),
@@ -55,6 +68,8 @@ async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParam
         )
     except Refusal as refusal:
         await trio.to_thread.run_sync(journal.append, scope.data, "refused", subject, printable(str(refusal)))
+        if isinstance(refusal, Unreachable) and (cause := _why_server_is_unreachable(call, scope, params.url)):
+            raise Refusal(f"Can't fetch {subject}: {cause}.") from None
         raise
     await trio.to_thread.run_sync(journal.append, scope.data, "fetched", subject, page.status)
     return page
@@ -62,7 +77,7 @@ async def _index_page(call: Call, scope: Scope, index: Index, params: FetchParam
 
 @operation(
     "ctx_fetch_and_index",
-    "Fetch a web page or PDF and index it, keeping it out of the conversation.",
+    "Index a web page or PDF; queries search it. ttl: cache age, ms; force refetches.",
     {"destructiveHint": False, "openWorldHint": True},
 )
 async def fetch_and_index(call: Call, params: FetchParams) -> Reply:

@@ -8,11 +8,14 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
+from ctxboxd.grants.allowance import Allowance
 from ctxboxd.index.secrets import SECRETS
 from ctxboxd.index.sources import Source, source_on_disk
+from ctxboxd.policy.decide import Decision
 from ctxboxd.runs import journal
 from ctxboxd.support.decoding import canonical_encoding
 from ctxboxd.support.errors import BadArguments
+from ctxboxd.support.files import real_path
 from ctxboxd.support.text import printable, shorten
 from ctxboxd.tools.operation import Call, Encoding, Index, Params, Reply, operation
 
@@ -23,18 +26,17 @@ if TYPE_CHECKING:
 # How many skipped files a reply names for each reason. The user may want to check those taken for secrets.
 _MAX_NAMES, _MAX_SECRET_NAMES = 3, 12
 
-ChunkSize = Annotated[int, Meta(ge=16, le=8000, description="Tokens; default 500")]
-SourceName = Annotated[str, Meta(min_length=1, max_length=2000, description="A name to find it by")]
-Globs = Annotated[list[str], Meta(description="Gitignore globs")]
+ChunkSize = Annotated[int, Meta(ge=16, le=8000)]
+SourceName = Annotated[str, Meta(min_length=1, max_length=2000)]
 
 
 class IndexParams(Params, kw_only=True):
     path: str | None = None
-    content: Annotated[str, Meta(description="Or the text itself")] | None = None
+    content: str | None = None
     source: SourceName | None = None
     chunk_size: ChunkSize = 500
-    include: Globs = []
-    exclude: Globs = []
+    include: list[str] = []
+    exclude: list[str] = []
     encoding: Encoding | None = None
 
 
@@ -48,11 +50,25 @@ class IndexReply(Reply, kw_only=True):
     skipped: dict[str, int]
 
 
+def _admitted(call: Call, scope: Scope, params: IndexParams) -> tuple[Scope, IndexParams]:
+    """A tool can index only what a job could read. On the command line, the user can name any folder."""
+    path, gate = scope.absolute_path(params.path or ""), call.services.scopes.read_gate(scope)
+    if not gate.is_in_closed_home(real := real_path(path)):
+        return scope, params
+    if call.caller.reader != "command":
+        _refuse(scope, path, gate.decide(path, real))
+    return scope.allowing([Allowance("read", real)], frozenset()), replace(params, path=real)
+
+
+def _refuse(scope: Scope, path: str, denial: Decision) -> None:
+    journal.append(scope.data, "refused", f"index {printable(path)}", printable(denial.explanation))
+    denial.enforce()
+
+
 def _source_at(scope: Scope, params: IndexParams, index: Index) -> Source:
     path = scope.absolute_path(params.path or "")
     if (denial := index.allowed.denial_of(path)) is not None:
-        journal.append(scope.data, "refused", f"index {printable(path)}", printable(denial.explanation))
-        denial.enforce()
+        _refuse(scope, path, denial)
     return replace(
         source_on_disk(path, scope.workspace.root, params.source),
         encoding=canonical_encoding(params.encoding) or "",
@@ -99,14 +115,15 @@ def _reply(
 
 @operation(
     "ctx_index",
-    "Index a file, a folder or text for ctx_search, out of the conversation: code, docs, JSON, HTML, PDF. "
-    "Files stay fresh.",
+    "Index a path or content for ctx_search. source names it; include and exclude are globs.",
     {"destructiveHint": False, "idempotentHint": True, "openWorldHint": False},
 )
 async def index_source(call: Call, params: IndexParams) -> Reply:
     if (params.path is None) == (params.content is None):
         raise BadArguments("ctx_index takes either `path` or `content`.")
     scope = await call.scope()
+    if params.path:
+        scope, params = await trio.to_thread.run_sync(_admitted, call, scope, params)
 
     async def work(index: Index) -> IndexReply:
         if params.content is None:

@@ -6,10 +6,10 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.jobs.job import Job
+from ctxboxd.config.scope import Scope
 from ctxboxd.jobs.prepare import Request
 from ctxboxd.languages.all_languages import language_named
-from ctxboxd.runs.record import ChangedFile
+from ctxboxd.runs.record import ChangedFile, StoredRun
 from ctxboxd.runs.replies import cut_streams
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
@@ -33,10 +33,14 @@ class PlainReply(Reply, kw_only=True):
 
 async def _run_script(call: Call, language: str, params: PlainParams) -> PlainReply:
     """Returns the reply without its text."""
-    try:
+
+    async def attempt() -> tuple[Scope, StoredRun]:
         scope = await call.scope()
         request = Request(scope, language_named(language), params.code, timeout=params.timeout, is_plain=True)
-        run = await Job(request, call.services.jobs).run()
+        return scope, await call.new_job(request).run()
+
+    try:
+        scope, run = await call.with_approvals(attempt)
     except Refusal as refusal:
         return PlainReply(text="", exit_code=-1, error=printable(str(refusal)))
     record = run.record
@@ -63,7 +67,7 @@ async def _run(language: str, call: Call, params: PlainParams) -> Reply:
 
 
 def _operation(language: str, what: str) -> Operation:
-    description = f"Run {what} in the sandbox. Returns JSON: exitCode, stdout, stderr."
+    description = f"Run {what} in the sandbox. Returns JSON: exitCode, stdout, stderr. timeout: ms."
     handler = partial(_run, language)
     return Operation(f"run_{language}", description, PlainParams, handler, {"openWorldHint": False}, language)
 

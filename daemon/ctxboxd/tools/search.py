@@ -21,8 +21,8 @@ _HOW_TO_INDEX = {
 
 class SearchParams(Params, kw_only=True):
     queries: Queries
-    limit: Annotated[int, Meta(ge=1, le=200, description="For each query; default 5")] = 5
-    source: Annotated[str, Meta(description='A source, a glob, or "run:17"')] | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 5
+    source: str | None = None
     budget: Budget | None = None
 
 
@@ -47,8 +47,7 @@ async def search_index(index: Index, params: SearchParams, budget: int, reader: 
 
 @operation(
     "ctx_search",
-    "Search what this project has indexed. Partial identifiers, typos and CJK work. "
-    "Put all your questions in one call.",
+    'Search what is indexed. source: a name, glob or "run:17".',
     {"readOnlyHint": True, "openWorldHint": False},
 )
 async def search(call: Call, params: SearchParams) -> Reply:

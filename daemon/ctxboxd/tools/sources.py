@@ -1,11 +1,16 @@
 """sources, sources.wait and purge: list what a project has indexed, wait for its embedding, and remove things."""
 
+import os
 import time
+from typing import Annotated
 
 import trio
-from msgspec import Struct
+from msgspec import Meta, Struct
 
+from ctxboxd.config.scope import Scope
+from ctxboxd.runs import journal
 from ctxboxd.support.errors import BadArguments, Refusal
+from ctxboxd.support.safe_path import remove_tree
 from ctxboxd.support.text import counted, printable
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 
@@ -73,10 +78,24 @@ class PurgeParams(Params, kw_only=True):
     runs: bool = False
     all: bool = False
     caches: bool = False
+    project: Annotated[str, Meta(pattern=r"^/[^\x00]*$")] | None = None
+
+
+def _erase_traces_of_runs(scope: Scope) -> None:
+    """Erases the list of edited files, and the compiled scripts, which hold the scripts' text."""
+    journal.erase(f"{scope.data}/edits")
+    remove_tree(f"{scope.tool_cache}/programs")
 
 
 @operation("purge", "Remove an indexed source, kept runs, or what jobs' tools have stored.")
 async def purge(call: Call, params: PurgeParams) -> Reply:
+    if params.project:
+        if params.source or params.runs or params.all or params.caches:
+            raise BadArguments("`project` erases all of a missing project's data, so give nothing else with it.")
+        path = await trio.to_thread.run_sync(os.path.realpath, params.project)
+        return Reply(
+            text=printable(f"removed {await trio.to_thread.run_sync(call.services.housekeeper.purge_project, path)}")
+        )
     if not (params.source or params.runs or params.all or params.caches):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, --caches, or --all.")
     scope = await call.scope()
@@ -93,16 +112,29 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
         return Reply(text=f"removed {counted(count, 'source')}")
 
     reply = await call.with_index(scope, remove_sources) if source or params.all else Reply(text="")
+    ended, kept = [], []
+    if params.all or params.caches:
+        # A session or a shell holds its scripts, and uses the caches.
+        ended = await call.services.sessions.end(scope.data, lambda _: True, "the project's data was purged")
+        ended += await call.services.shells.end(call.services.shells.of_project(scope.data))
     if params.runs or params.all or numbers:
         chosen = None if params.runs or params.all else numbers
         count = await trio.to_thread.run_sync(runs.remove, scope.data, chosen)
+        await trio.to_thread.run_sync(journal.erase, scope.data, f"run:{chosen[0]}" if chosen else "")
+        await trio.to_thread.run_sync(call.services.history.purge, scope, not chosen)
         reply.text += f"{' and' if reply.text else 'removed'} {counted(count, 'run')}"
+        if not chosen:
+            await trio.to_thread.run_sync(_erase_traces_of_runs, scope)
+            kept = [
+                f"{run.record.id} is still running, so it stays; stop it, and purge again"
+                for run in runs.running(scope.data)
+            ]
     if params.caches:
-        ended = await call.services.sessions.end(scope.data, lambda _: True, "the project's caches were purged")
         if scope.settings.search.model:
             # The vectors of the model in use are kept, so it must be known which those are.
             await call.with_index(scope, _wait_for_vectors)
+        await trio.to_thread.run_sync(call.services.history.purge, scope, True)
         freed = await trio.to_thread.run_sync(call.services.housekeeper.purge_caches, scope.data)
         reply.text += f"{' and' if reply.text else 'removed'} {freed}"
-        reply.text = "\n".join([reply.text, *map(str, ended)])
+    reply.text = "\n".join([reply.text, *map(str, ended), *kept])
     return reply

@@ -91,12 +91,14 @@ def _noun(cause: Cause) -> str:
 
 def _title(cause: Cause) -> str:
     title = f"--- {counted(len(cause.failures), _noun(cause))}"
+    if tasks := comma_list(list(dict.fromkeys(item.task for item in cause.failures if item.task)), 100):
+        title += f" in {tasks}"
     return f"{title}, new" if cause.is_new else title
 
 
 def _quoting(cause: Cause, lines: dict[int, str]) -> list[str]:
     title = f"{_title(cause)} (stderr)" if cause.example.stream == "stderr" else _title(cause)
-    return [title, *quote_lines(lines)]
+    return [title, *quote_lines(lines, cause.example.printed_at)]
 
 
 def _in_brief(cause: Cause) -> list[str]:

@@ -1,6 +1,7 @@
 """A failed test or a finding of a compiler or a linter, and how its message and location are extracted."""
 
 import re
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -62,6 +63,10 @@ class Failure(Struct, gc=False):
     is_warning: bool = False
     # Some runners print each failure in full again at the end.
     is_in_second_listing: bool = False
+    # The task runner's name for what printed it.
+    task: str = ""
+    # Its stream's `printed_at`, which gives a line's own number after the lines were sorted by task.
+    printed_at: Callable[[int], int] = lambda number: number
     # What went wrong, without addresses and times. Failures with the same message have the same cause.
     message: tuple[str, ...] = ()
     # The details that the message comes from.

@@ -84,8 +84,6 @@ FORMATS = (
     ),
     # CartTest > total FAILED
     FailureFormat(pattern(r"(?P<name>\w\S*+ > .+) FAILED$")),
-    #   Failed Cart.Total [3 ms]
-    FailureFormat(pattern(r" +Failed (?P<name>\S.*) \[[<\d. ]+m?s\]$"), end=pattern(r"$|\s+(?:Passed|Skipped) ")),
     # Failure:, above the test's name
     FailureFormat(
         pattern(r"\s*(?:\d+\) )?(?:Failure|Error):$"),

@@ -14,6 +14,7 @@ from ctxboxd.digest.failures.failure import (
     states_values,
 )
 from ctxboxd.digest.failures.formats import FORMATS, MAX_HEADING_LENGTH, FailureFormat, may_be_heading
+from ctxboxd.digest.prefixes import find_prefix, has_tasks, task_of
 from ctxboxd.digest.severity import TROUBLE, severity_of
 from ctxboxd.support.text import indent_of
 
@@ -26,6 +27,17 @@ _ANY_VERDICT = re.compile(r"\s*--- (?:PASS|FAIL|SKIP)|=== PAUSE|\[ +(?:OK|FAILED
 _SECTION = re.compile(
     r"(?:=+ )?(?:(FAILURES|ERRORS|failures)|(PASSES|XFAILURES|XPASSES|successes))(?: =+|:)$|={3,} \w.* =+$"
 )
+_CAPTURED = re.compile(r"-+ Captured \w+ \w+ -+$|---- .+ stdout ----$")
+_AFTER_CAPTURED = re.compile(
+    r"_+ (?!_ )\S.* _+$|failures:$|!{3,} |-+ (?:coverage|generated)"
+    r"|=+ (?:FAILURES|ERRORS|X?PASSES|XFAILURES|slowest .*|.* summary.*|.*coverage.*) =+$"
+)
+_REPORT_START = re.compile(r"=+ test session starts =+$|running \d+ tests?$")
+# A quiet report has no title, and begins with its progress or its errors.
+_QUIET_START = re.compile(r"[.FEsxX]+ +\[ *\d+%\]$|=+ ERRORS =+$")
+_REPORT_END = re.compile(r"(?:=+ )?(?:\d+ \w+|no tests ran)(?:, \d+ \w+)* in [\d.]+ ?s|test result: ")
+# This stands for a captured line. It is not blank, and no format takes it for a heading or an end.
+_MASKED = "|"
 _SUBTESTS_FAILED = re.compile(r"\d+ subtests? failed")
 _SECOND_LISTING = ("Summary of all failing tests", "✖ failing tests:")
 
@@ -39,7 +51,7 @@ class FailureScan(NamedTuple):
 
 
 def find_failures(streams: dict[str, list[str]], out_of_time: Callable[[], bool]) -> FailureScan:
-    """Scans each stream's lines, which are given by the stream's name."""
+    """Scans each stream's lines, which are given by the stream's name. Their prefixes don't hide a failure."""
     found: list[Failure] = []
     complete = True
     for failure in (each for name, lines in streams.items() for each in _Scanner(name, lines).failures()):
@@ -60,7 +72,7 @@ def _split_off_duplicates(found: list[Failure]) -> tuple[list[Failure], list[Fai
     failures, duplicates = list[Failure](), list[Failure]()
     seen = set[object]()
     for item in found:
-        key = item.name, item.location, item.message
+        key = item.task, item.name, item.location, item.message
         # Two tests may have one name, but a finding can't be at one location twice.
         is_copy = key in seen and (item.is_in_second_listing or not item.name)
         is_listed = item.format.is_summary and (not has_others or short_name(item.name) in full_names)
@@ -83,12 +95,35 @@ def _did_fail(failure: Failure, section: re.Match[str] | None) -> bool:
     return any(states_values(text) or severity_of(text[:300]) > TROUBLE for text in failure.message[:3])
 
 
+def _without_captured(lines: list[str]) -> list[str]:
+    """Masks what a runner shows of a test's own output, since that may hold the report of another run."""
+    masked = list(lines)
+    is_captured = False
+    # Where each report began that is open inside captured output.
+    inner: list[int] = []
+    last_end = next((i for i in reversed(range(len(lines))) if _REPORT_END.match(lines[i], 0, 300)), 0)
+    for i, text in enumerate(line[:MAX_HEADING_LENGTH] for line in lines[:last_end]):
+        if is_captured and (_REPORT_START.match(text) or (not inner and _QUIET_START.match(text))):
+            inner.append(i)
+        elif inner and _REPORT_END.match(text):
+            start = inner.pop()
+            masked[start : i + 1] = [_MASKED] * (i + 1 - start)
+        elif not inner and (_CAPTURED.match(text) or _AFTER_CAPTURED.match(text) or _REPORT_END.match(text)):
+            is_captured = bool(_CAPTURED.match(text))
+        elif is_captured and not inner and text:
+            masked[i] = _MASKED
+    return masked
+
+
 class _Scanner:
     """Goes through one stream, from heading to heading."""
 
     def __init__(self, stream: str, lines: list[str]) -> None:
         self._stream = stream
-        self._lines = lines
+        prefix = find_prefix(lines)
+        self._whole = lines if has_tasks(lines) else []
+        self._unprefixed = [prefix.sub("", line, count=1) for line in lines]
+        self._lines = _without_captured(self._unprefixed)
         # For each format with an opener, the lines that were printed under each test's name.
         self._printed: dict[FailureFormat, dict[str, list[int]]] = {}
 
@@ -116,12 +151,13 @@ class _Scanner:
                 continue
             below = self._details_below(heading)
             details = below or self._details_above(heading)
-            made = [failure_of(self._stream, self._lines, each, details) for each in [*waiting, heading]]
+            made = [failure_of(self._stream, self._unprefixed, each, details) for each in [*waiting, heading]]
             waiting = []
             if _did_fail(made[-1], section):
                 resume = max([*heading.indexes, *below]) + 1
                 for failure in made:
                     failure.is_in_second_listing = in_second_listing
+                    failure.task = task_of(self._whole[i]) if self._whole else ""
                     yield failure
 
     def _heading(self, i: int, formats: tuple[FailureFormat, ...]) -> Heading | None:

@@ -10,10 +10,10 @@ from ctxboxd.digest.failures.failure import Failure, short_name
 from ctxboxd.digest.failures.formats import may_be_heading
 from ctxboxd.digest.failures.scan import FailureScan, find_failures
 from ctxboxd.digest.log import scoring
-from ctxboxd.digest.log.patterns import find_prefix
 from ctxboxd.digest.log.sampling import Log, LogLine, read_log
 from ctxboxd.digest.log.scoring import ESSENTIAL, NOTABLE, ScoredLog, score_logs
 from ctxboxd.digest.log.selection import Selector
+from ctxboxd.digest.prefixes import by_task, task_of
 from ctxboxd.digest.request import Digest, DigestRequest
 from ctxboxd.digest.stream import Stream
 
@@ -21,8 +21,8 @@ from ctxboxd.digest.stream import Stream
 _SOFT_THRESHOLD, _HARD_THRESHOLD = 6e-6, 2.3e-5
 # With a budget above this one, the second threshold falls in proportion.
 _DEFAULT_BUDGET = 8000
-# The size of a successful run's digest, without and with a rare error.
-_SUCCESS_BYTES, _SUCCESS_WITH_ERRORS_BYTES = 1100, 2400
+# The size of a successful run's digest, without and with a rare error, and what each of its tasks adds.
+_SUCCESS_BYTES, _SUCCESS_WITH_ERRORS_BYTES, _TASK_BYTES = 1100, 2400, 200
 # Up to this many failures, of up to these bytes together, are shown where they stand and not by cause.
 _FEW_FAILURES, _FEW_FINDINGS, _FEW_FAILURES_BYTES = 8, 30, 3000
 # Beside failures by cause, the other lines get these bytes, and a closing list of up to this many tests.
@@ -33,6 +33,7 @@ _RERUN_LINE_BYTES = 600
 _MIN_PROBABILITY, _MIN_SHARE_OF_LINES = 0.35, 0.6
 # A summary that lists more failures than this counts even without their locations.
 _SHORT_SUMMARY = 8
+_FAILED_COUNT = re.compile(r"(?i)\b(\d{1,6}) (?:fail|error)|\b(?:fail\w*|errors)[:= ]+(\d{1,6})\b(?! \w)")
 # What a runner prints around a test's name on a line of progress or of its summary.
 _AROUND_TEST_NAME = re.compile(
     r"^\W*(?:FAILED|FAIL|ERROR|RUN|test)?:? *|(?: \.\.\.)? (?:FAILED|FAIL|ERROR)\b.*| - .*| \(?[\d.]+m?s\)?$"
@@ -47,7 +48,7 @@ def _since_last_run(streams: list[Stream], failures: list[Failure], request: Dig
     earlier_logs = (read_log(stream, request.terms, request.out_of_time) for stream in earlier.streams if stream.size)
     if not failures and not any(map(_may_have_failures, earlier_logs)):
         return None
-    if not (before := _scan(earlier.streams, request.out_of_time)).complete:
+    if not (before := _scan([*map(by_task, earlier.streams)], request.out_of_time)).complete:
         return None
     formats = {failure.format for failure in failures}
     known = [item for item in before.failures if item.format in formats or not item.is_warning]
@@ -57,7 +58,7 @@ def _since_last_run(streams: list[Stream], failures: list[Failure], request: Dig
 
 def rerun_line(streams: list[Stream], request: DigestRequest, max_bytes: int) -> str:
     """Says how a failed run that is shown whole compares with the last one, or returns "" if that isn't known."""
-    scan = _scan(streams, request.out_of_time)
+    scan = _scan([*map(by_task, streams)], request.out_of_time)
     failures = [failure for failure in scan.failures if not failure.is_warning]
     if not failures or not scan.complete:
         return ""
@@ -66,7 +67,7 @@ def rerun_line(streams: list[Stream], request: DigestRequest, max_bytes: int) ->
 
 
 def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget) -> Digest:
-    streams = [stream for stream in streams if stream.size]
+    streams = [by_task(stream) for stream in streams if stream.size]
     logs = score_logs([read_log(stream, request.terms, request.out_of_time) for stream in streams])
     suspect = [scored.log.stream for scored in logs if _may_have_failures(scored.log)]
     scan = _scan(suspect, request.out_of_time)
@@ -75,7 +76,7 @@ def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget
     has_failed = not request.succeeded or any(not failure.is_warning for failure in failures)
     has_failed |= any(map(scoring.ends_in_failure, logs))
     if not has_failed:
-        budget = _budget_for_success(logs, budget)
+        budget = _budget_for_success(logs, failures, budget)
     for scored in logs:
         if has_failed:
             scoring.boost_for_failure(scored)
@@ -90,6 +91,8 @@ def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget
     is_comparable = scan.complete and bool(failures or not has_failed)
     comparison = _since_last_run(streams, failures, request) if is_comparable else None
     opening = [comparison.line(min(_RERUN_LINE_BYTES, budget.hard // 4))] if comparison else []
+    if any(list(stream.numbers) != sorted(stream.numbers) for stream in streams):
+        opening.append("(each task's lines are shown together, so their numbers are out of order)")
     budget = budget.minus(size_of_lines(opening))
     new = comparison.new if comparison and comparison.remaining else []
     if _are_many(failures, bool(new)):
@@ -99,12 +102,14 @@ def digest_log(streams: list[Stream], request: DigestRequest, budget: ByteBudget
     return body._replace(lines=opening + body.lines)
 
 
-def _budget_for_success(logs: list[ScoredLog], budget: ByteBudget) -> ByteBudget:
+def _budget_for_success(logs: list[ScoredLog], findings: list[Failure], budget: ByteBudget) -> ByteBudget:
     """Shrinks the budget, since a successful run needs only a short digest."""
-    if any(scored.log.relevant for scored in logs):
+    # Findings that make up the output are what a linter was run for.
+    if any(scored.log.relevant for scored in logs) or (findings and _dominate_stream(findings)):
         return budget.capped(budget.soft)
-    has_errors = any(scoring.is_rare_error(line) for scored in logs for line in scored.log.lines)
-    return budget.capped(_SUCCESS_WITH_ERRORS_BYTES if has_errors else _SUCCESS_BYTES)
+    lines = [line for scored in logs for line in scored.log.lines]
+    size = _SUCCESS_WITH_ERRORS_BYTES if any(map(scoring.is_rare_error, lines)) else _SUCCESS_BYTES
+    return budget.capped(min(size + _TASK_BYTES * len({task_of(line.prefix) for line in lines} - {""}), budget.soft))
 
 
 def _are_many(failures: list[Failure], some_are_new: bool) -> bool:
@@ -131,9 +136,9 @@ def _in_place(logs: list[ScoredLog], failures: list[Failure], request: DigestReq
     if size_of_lines(lines) < budget.soft:
         lines = selector.lines(budget.soft, 2 * _SOFT_THRESHOLD if is_explained else _SOFT_THRESHOLD)
     if errors:
-        return Digest(lines, errors[0].stream, _around(errors[0].headings[0] + 1))
+        return Digest(lines, errors[0].stream, _around_failure(errors[0]))
     notable = [
-        (score, scored.name, line.number)
+        (score, scored.name, scored.log.stream.printed_at(line.number))
         for scored in logs
         for line, score in zip(scored.log.lines, scored.scores, strict=True)
         if score and (line.level or line.relevance)
@@ -164,7 +169,7 @@ def _by_cause(
     least = _OTHER_LINES_BYTES + size_of_lines(item.lines[item.headings[0]][:200] for item in summary)
     share = min(max(least, deserved), budget.hard // 2)
     others = ["--- other lines", *Selector(logs, request.intent, share).lines(share, _HARD_THRESHOLD)]
-    title = tally(causes)
+    title = tally(causes) + _beside_own_count(causes, logs)
     if not scan.complete:
         title += "; partial: not all of the output was looked through"
     example = causes[0].example
@@ -172,7 +177,18 @@ def _by_cause(
     if example.is_warning:
         left = left.capped(left.soft)
     lines = [title, *sections(causes, left), *others]
-    return Digest(first_that_fit(lines, budget.hard), example.stream, _around(example.headings[0] + 1))
+    return Digest(first_that_fit(lines, budget.hard), example.stream, _around_failure(example))
+
+
+def _beside_own_count(causes: list[Cause], logs: list[ScoredLog]) -> str:
+    """Says why the number of failed tests isn't the one that the runner ends with, if it isn't."""
+    found = sum(len(cause.failures) for cause in causes if cause.example.name)
+    closing = (line.text for scored in logs for line in scored.log.lines[-12:] if len(line.text) < 200)
+    stated = [count for text in closing if (count := sum(int(a or b) for a, b in _FAILED_COUNT.findall(text)))]
+    if not found or not stated or found in stated or causes[0].example.task:
+        return ""
+    why = "the others are from reports before it or inside it" if found > max(stated) else "not all are described"
+    return f"; the last report counts {max(stated):,}, and {why}"
 
 
 def _around(number: int) -> str:
@@ -180,15 +196,17 @@ def _around(number: int) -> str:
     return f"{max(1, number - 5)}-{number + 25}"
 
 
+def _around_failure(failure: Failure) -> str:
+    return _around(failure.printed_at(failure.headings[0] + 1))
+
+
 def _scan(streams: list[Stream], out_of_time: Callable[[], bool]) -> FailureScan:
-    """Scans whole streams for failures, with each line's timestamp or job name removed."""
-    unprefixed = {}
-    for stream in streams:
-        if (lines := stream.all_lines) is not None:
-            prefix = find_prefix(lines)
-            unprefixed[stream.name] = [prefix.sub("", line, count=1) for line in lines]
-    found = find_failures(unprefixed, out_of_time)
-    return found._replace(complete=found.complete and len(unprefixed) == len(streams))
+    """Scans the streams that can be held whole."""
+    held = {stream.name: stream.all_lines for stream in streams if stream.all_lines is not None}
+    found = find_failures(held, out_of_time)
+    for failure in found.failures:
+        failure.printed_at = next(stream.printed_at for stream in streams if stream.name == failure.stream)
+    return found._replace(complete=found.complete and len(held) == len(streams))
 
 
 def _may_have_failures(log: Log) -> bool:

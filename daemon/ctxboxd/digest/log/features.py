@@ -13,8 +13,8 @@ from functools import cache
 from itertools import accumulate
 from operator import sub
 
-from ctxboxd.digest.log.patterns import TIMESTAMP
 from ctxboxd.digest.log.sampling import RARE, Log, LogLine
+from ctxboxd.digest.prefixes import TIMESTAMP
 from ctxboxd.digest.severity import ERROR, TROUBLE
 
 # A line's own time and level are removed first, since they would hide its indent and its first word.

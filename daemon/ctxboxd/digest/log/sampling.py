@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ctxboxd.digest.log.patterns import Templates, find_prefix, has_words
+from ctxboxd.digest.prefixes import find_prefix
 from ctxboxd.digest.quoting import LONG_LINE, excerpt
 from ctxboxd.digest.severity import STRONG_CLUES, WARNING, reports_a_pass, severity_of
 from ctxboxd.digest.stream import BLOCK_BYTES, Block, Stream
+from ctxboxd.digest.templates import Templates, has_words
 from ctxboxd.digest.terms import RELEVANT_SHARE, pattern_of, relevance
 from ctxboxd.support.text import clean, head, tail
 

@@ -11,7 +11,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cache
-from itertools import compress, islice
+from itertools import compress, groupby, islice
 from pathlib import Path
 from sys import byteorder
 
@@ -19,6 +19,7 @@ import msgspec
 
 from ctxboxd.digest.log.features import Features, features_of
 from ctxboxd.digest.log.sampling import RARE, Log, LogLine, varied
+from ctxboxd.digest.prefixes import task_of
 from ctxboxd.digest.severity import ERROR, FATAL, LABELLED, TROUBLE, WARNING, reports_a_pass
 
 # The minimum scores that rules give.
@@ -32,6 +33,7 @@ _NEGLIGIBLE = 1e-5
 _FLOOD_LINES = 500
 _RULER = re.compile(r"[\W\d_]{20,}")
 
+_COUNT = re.compile(r"(?i)\d (?:pass|fail|error)|\b(?:pass|fail)\w*:? +\d")
 _FEW = 5
 _CLOSING_LINES = 6
 _SMALL_STREAM_BYTES = 500
@@ -186,6 +188,11 @@ def boost_for_any_run(scored: ScoredLog) -> None:
         _boost(scored, line, _INTENT / (1 + rank) ** 2, _AROUND_ERROR if rank < 3 else _ALONE)
     last = next((line for line in reversed(lines[-3:]) if not _RULER.fullmatch(line.text)), lines[-1])
     _boost(scored, last, ESSENTIAL)
+    # Each task has a summary of its own: its last counts, or else its last line.
+    for _, own in groupby(lines if scored.log.stream.numbers else [], lambda line: task_of(line.prefix)):
+        closing = list(own)[-2 * _CLOSING_LINES :]
+        counts = [line.number for line in closing if _COUNT.search(line.text[:200])]
+        scored.raise_to(NOTABLE, counts[-2:] or [closing[-1].number])
     # A few lines on stderr beside a long stdout are usually the point.
     if scored.log.stream.size <= _SMALL_STREAM_BYTES:
         scored.raise_to(NOTABLE, (line.number for line in lines))

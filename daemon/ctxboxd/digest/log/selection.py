@@ -6,11 +6,12 @@ from bisect import bisect_left
 from collections import Counter
 
 from ctxboxd.digest.budget import ScoredLine, best_ranges, first_that_fit, size_of_lines, size_of_ranges
-from ctxboxd.digest.log.patterns import MASK, has_words, job_of
 from ctxboxd.digest.log.sampling import RARE, Log, LogLine
 from ctxboxd.digest.log.scoring import NOTABLE, ScoredLog
+from ctxboxd.digest.prefixes import job_of, task_of
 from ctxboxd.digest.quoting import LONG_LINE, fit_line, gap, numbered
 from ctxboxd.digest.severity import FATAL, TROUBLE
+from ctxboxd.digest.templates import MASK, has_words
 from ctxboxd.support.text import indent_of, shorten, size_of
 
 _TYPICAL_WIDTH = 80
@@ -135,6 +136,7 @@ def _quote_log(log: Log, shown: list[tuple[LogLine, str]], with_prefixes: bool) 
     another job's lines begin.
     """
     counts = _unshown_repeats([line for line, _ in shown])
+    printed_at = log.stream.printed_at
     described = set[str]()
     lines: list[str] = []
     # The counts of repeats that wait for the next gap line.
@@ -143,18 +145,19 @@ def _quote_log(log: Log, shown: list[tuple[LogLine, str]], with_prefixes: bool) 
     job = None
     for line, text in shown:
         if previous and log.only_blanks_between(previous, line.number):
-            lines += [numbered(number, "") for number in range(previous + 1, line.number)]
+            lines += [numbered(printed_at(number), "") for number in range(previous + 1, line.number)]
         elif line.number > previous + 1:
             lines.append(_gap_line(log, previous + 1, line.number - 1, described) + "".join(pending))
             pending = []
         is_key = line.repeats <= RARE and (line.level >= FATAL or line.relevance > 0)
-        keeps_prefix = with_prefixes or is_key or not line.prefix or job != job_of(line.prefix)
-        lines.append(numbered(line.number, (line.prefix if keeps_prefix else MASK) + text))
+        own_job = task_of(line.prefix) or job_of(line.prefix)
+        keeps_prefix = with_prefixes or is_key or not line.prefix or job != own_job
+        lines.append(numbered(printed_at(line.number), (line.prefix if keeps_prefix else MASK) + text))
         if line.number in counts:
-            pending.append(f"; {counts[line.number]:,} more like line {line.number} in all")
+            pending.append(f"; {counts[line.number]:,} more like line {printed_at(line.number)} in all")
         previous = line.number
         if line.prefix:
-            job = job_of(line.prefix)
+            job = own_job
     if previous < log.stream.lines:
         lines.append(_gap_line(log, previous + 1, log.stream.lines, described) + "".join(pending))
     elif pending:

@@ -220,6 +220,9 @@ class Diff(Shape):
         if shown:
             lines += [f"--- {len(whole):,} of {counted(len(order), 'hunk')} whole", *quote_lines(shown)]
             lines += gap_if_any(len(self._lines) - max(shown))
+        elif not patches.hunks and left - size_of_lines(index) > 1000:
+            # Without patches, the commits' messages are what was asked for.
+            lines += ["--- from the start", *map(numbered, range(1, left), self._lines)]
         unshown = next((hunk for hunk in patches.hunks if hunk.span.start not in whole), None)
         next_range = f"{unshown.file.start + 1}-" if unshown else ""
         return Digest(first_that_fit(lines, budget.hard), next_range=next_range)

@@ -131,6 +131,11 @@ class Listing(Shape):
         if sized := [entry for entry in entries if _size(entry.note)]:
             largest = sorted(sized, key=lambda entry: -_size(entry.note))
             lines.append(f"largest: {', '.join(f'{entry.path} {entry.note}' for entry in largest[:8])}")
+        # A note that isn't a size is a state, such as git's mark for a conflict.
+        states = Counter(entry.note for entry in entries if 0 < len(entry.note) <= 2 and not entry.note[0].isdigit())
+        for state, count in states.most_common()[::-1]:
+            names = [entry.path for entry in entries if entry.note == state and count * 5 < len(entries)]
+            lines.append(f"{state} ×{count:,}: {comma_list(names, budget.hard // 8)}".removesuffix(": "))
         lines = [shorten(line, budget.hard // 4) for line in lines]
         if relevant := most_relevant([entry.path for entry in entries], request.intent):
             found = (f"  {entries[i].path} {entries[i].note}".rstrip() for i in relevant)

@@ -1,16 +1,20 @@
-"""Digests search matches: every file with its count, then hits from each."""
+"""Digests search matches: the best hits under their files, and every other file with its count."""
 
+import math
 import re
+from collections import Counter
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise, zip_longest
+from itertools import chain, count, groupby, islice, pairwise, takewhile, zip_longest
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
+from ctxboxd.digest.prefixes import has_tasks
 from ctxboxd.digest.quoting import around_match, gap_if_any
 from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.listing import PathEntry, by_folder
-from ctxboxd.digest.terms import most_relevant, pattern_of, searched_for
-from ctxboxd.support.text import counted
+from ctxboxd.digest.shapes.text_kind import DEFINITION
+from ctxboxd.digest.terms import most_relevant, pattern_of, relevance, searched_for
+from ctxboxd.support.text import counted, shorten
 
 # A log's time of day also has a number between two colons.
 _NO_CLOCK = r"(?!(?<=[\sT\[]\d\d):\d\d:\d\d|(?<=/\d{4}):\d\d:\d\d:\d\d)"
@@ -29,7 +33,14 @@ _STYLES = {
 _BINARY = re.compile(r"Binary file (.+) matches$")
 # A compiler or a linter puts one space after the location. A search puts the file's own text there.
 _MESSAGE = re.compile(r" [^\s*]")
-_WIDTHS = (400, 200, 130)
+_IMPORT_OR_COMMENT = re.compile(r"\s*(?:(?:import|from|use|using|require)\b|#|//|/?\*|--|>>>)")
+_TESTS_OR_DOCS = re.compile(
+    r"(?:^|[/_.])(?:tests?|testing|specs?|docs?|examples?|vendor|node_modules|dist)[/_.]|\.(?:md|rst|txt|po|lock)$"
+)
+# Hits within this many lines of a file are at one place, which a reader opens once.
+_PLACE_LINES = 40
+_MIN_WIDTH, _MAX_WIDTH = 100, 400
+_MAX_RANKED = 20_000
 
 
 class _GrepHit(NamedTuple):
@@ -58,11 +69,14 @@ class Matches(Shape):
     is_read_verbatim = True
     files: dict[str, list[_GrepHit]]
     other_lines: list[int]
-    has_context: bool
+    # By their indexes, the lines around the hits, without their paths.
+    context: dict[int, str]
 
     @classmethod
     def parse(cls, lines: list[str]) -> Self | None:
-        return next(filter(None, (cls._parse(lines, style) for style in _STYLES)), None)
+        # A task runner's prefix, such as "@shop/web:test: ", reads like a path.
+        styles = [style for style in _STYLES if style is not _WITH_FILE or not has_tasks(lines)]
+        return next(filter(None, (cls._parse(lines, style) for style in styles)), None)
 
     @classmethod
     def _parse(cls, lines: list[str], style: re.Pattern[str]) -> Self | None:
@@ -71,11 +85,11 @@ class Matches(Shape):
         files: dict[str, list[_GrepHit]] = {}
         other_lines = []
         heading = ""
-        has_context = False
+        context = {}
         for i, (line, match) in enumerate(zip(lines, matches, strict=True)):
             # A line of context can go on to look like a hit, but it starts with the path of a real one.
-            if any(line[: end.start()] in paths for end in _STYLES[style].finditer(line, 0, 320)):
-                has_context = True
+            if ends := [end.start() for end in _STYLES[style].finditer(line, 0, 320) if line[: end.start()] in paths]:
+                context[i] = re.sub(r"^-?(\d*)-?\s*", r"\1- ", line[ends[-1] :])
             elif match:
                 path = match["path"] or heading
                 files.setdefault(path, []).append(_GrepHit(i, path, match["line"], line[match.end() :]))
@@ -87,54 +101,62 @@ class Matches(Shape):
                 other_lines.append(i)
                 if len(other_lines) > 20 + len(lines) // 10:
                     return None
-        return cls(files, other_lines, has_context) if _are_hits(files, len(other_lines)) else None
+        return cls(files, other_lines, context) if _are_hits(files, len(other_lines)) else None
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
         files = self.files
         total = sum(map(len, files.values()))
         title = counted(total, "matching line") + (f" in {counted(len(files), 'file')}" if any(files) else "")
-        if self.has_context:
-            title += "; the lines around them are left out"
-        left = budget.hard - size_of_lines([title]) - 30
-        headings = {path: f"{path} ({len(hits):,})" for path, hits in files.items() if path}
-        if size_of_lines(headings.values()) <= left * 2 // 3:
-            index = []
-            left -= size_of_lines(headings.values())
-        else:
-            counts = [PathEntry(path, f"({len(hits):,})") for path, hits in files.items()]
-            index = by_folder(counts, left * 4 // 5)
-            headings = {}
-            left -= size_of_lines(index) + 20
-        shown = self._choose(request, left, with_paths=bool(index))
-        lines = [title, *index]
-        if index and shown:
-            lines.append("--- some of the hits")
-        for path, hits in files.items():
-            if path in headings:
-                lines.append(headings[path])
-            lines += [shown[hit.position] for hit in hits if hit.position in shown]
-        unshown = next((hit for hits in files.values() for hit in hits if hit.position not in shown), None)
-        lines += gap_if_any(total - len(shown), "more line")
-        next_range = f"{unshown.position + 1}-" if unshown else ""
-        return Digest(first_that_fit(lines, budget.hard), next_range=next_range)
-
-    def _choose(self, request: DigestRequest, max_bytes: int, with_paths: bool) -> dict[int, str]:
-        """Returns the lines to show, by index: the hits that match the intent, then one from each file in turn."""
-        every = list(chain.from_iterable(self.files.values()))
-        texts = [f"{hit.path} {hit.text[:2000]}" for hit in every] if request.terms else []
-        relevant = [every[i] for i in most_relevant(texts, request.intent)]
-        max_hits = max(max_bytes // 4, 0)
-        in_turn = filter(None, chain.from_iterable(zip_longest(*self.files.values())))
-        order = dict.fromkeys([*relevant[:max_hits], *islice(in_turn, max_hits)])
+        if self.context:
+            title += "; the lines around them as far as they fit"
+        left = budget.hard - size_of_lines([title]) - 60
+        counts = {path: PathEntry(path, f"({len(hits):,})") for path, hits in files.items() if path}
         sought = pattern_of([*searched_for(request.script), *request.terms])
-        width = next((width for width in _WIDTHS if len(every) * width <= max_bytes), _WIDTHS[-1])
-        shown = {}
-        packer = Packer(max_bytes)
-        for hit in order:
-            location = ":".join(filter(None, [hit.path if with_paths else "", hit.line]))
-            text = around_match(hit.text.strip(), sought, width)
-            line = f"  {location}: {text}" if location else f"  {text}"
-            if not packer.take_lines(line):
-                break
-            shown[hit.position] = line
-        return shown
+        ranked = _ranked(list(chain.from_iterable(files.values())), sought, request.intent)
+        width = min(max(left // total, _MIN_WIDTH), _MAX_WIDTH)
+        shown: dict[str, dict[int, str]] = {}
+        packer, best = Packer(0), list[_GrepHit]()
+        # Room is kept to list the files that have no hit yet. That list shrinks, which makes room for more hits.
+        for _ in range(2):
+            others = [entry for path, entry in counts.items() if path not in shown]
+            packer.limit = left - size_of_lines(by_folder(others, left // 3))
+            while ranked:
+                hit = ranked[0]
+                line = "  " + ": ".join(filter(None, [hit.line, around_match(hit.text.strip(), sought, width)]))
+                is_new = hit.path and hit.path not in shown
+                if not packer.take_lines(line, *([" ".join(counts[hit.path])] if is_new else [])):
+                    break
+                shown.setdefault(hit.path, {})[hit.position] = line
+                best.append(ranked.pop(0))
+        for hit in best:
+            sides = (takewhile(self.context.__contains__, count(hit.position + step, step)) for step in (-1, 1))
+            around = {i: f"  {shorten(self.context[i], width)}" for i in chain(*sides) if i not in shown[hit.path]}
+            if packer.take_lines(*around.values()):
+                shown[hit.path] |= around
+        lines = [title]
+        for path, own in shown.items():
+            lines += [*([" ".join(counts[path])] if path else []), *(own[position] for position in sorted(own))]
+        if others := [entry for path, entry in counts.items() if path not in shown]:
+            lines += [f"--- {counted(len(others), 'more file')}", *by_folder(others, left - packer.used)]
+        lines += gap_if_any(total - len(best), "more line")
+        return Digest(first_that_fit(lines, budget.hard), next_range=f"{min(ranked).position + 1}-" if ranked else "")
+
+
+def _ranked(hits: list[_GrepHit], sought: re.Pattern[str], intent: re.Pattern[str]) -> list[_GrepHit]:
+    """Orders the hits: those for the intent, then by how rare their terms are and by their role, spread over places."""
+    relevant = most_relevant([f"{hit.path} {hit.text[:2000]}" for hit in hits] if intent.groups else [], intent)
+    # Of a flood, each file's first hits are ranked.
+    in_turn = chain.from_iterable(zip_longest(*(list(own) for _, own in groupby(hits, lambda hit: hit.path))))
+    pool = list(islice(filter(None, in_turn), _MAX_RANKED))
+    scores, whole_words = {}, re.compile(rf"\b(?:{sought.pattern})\b", re.IGNORECASE)
+    for hit, rarity in zip(pool, relevance([hit.text[:2000] for hit in pool], sought), strict=True):
+        role = 2.5 if DEFINITION.match(hit.text[:300]) else 0.3 if _IMPORT_OR_COMMENT.match(hit.text) else 1
+        # A whole word is likelier to be what was meant than a part of a longer name.
+        role *= 1.5 if whole_words.search(hit.text, 0, 2000) else 1
+        scores[hit] = math.sqrt(rarity + 0.001) * role * (0.5 if _TESTS_OR_DOCS.search(hit.path) else 1)
+    seen = Counter[object]()
+    for hit in sorted(pool, key=lambda hit: -scores[hit]):
+        place = hit.path, int(hit.line or 0) // _PLACE_LINES
+        scores[hit] /= (1 + seen[place]) ** 2
+        seen[place] += 1
+    return list(dict.fromkeys([*(hits[i] for i in relevant), *sorted(pool, key=lambda hit: -scores[hit])]))

@@ -1,17 +1,17 @@
-"""Digests JSON: each record's short fields or, of many records, their values and those that stand out."""
+"""Digests JSON: each record's main fields and its text or, of many records, their values and those that stand out."""
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, Packer, first_that_fit, size_of_lines
-from ctxboxd.digest.quoting import around_match
+from ctxboxd.digest.quoting import around_match, without_opaque
 from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.rows import Columns, describe_columns, first_and_last, outliers, render_groups
+from ctxboxd.digest.shapes.text_kind import is_sentence
 from ctxboxd.digest.terms import most_relevant
 from ctxboxd.support.text import counted, printable, shorten, size_of
 
@@ -25,29 +25,12 @@ _MAX_DEPTH, _MAX_LEAVES = 40, 300_000
 _MIN_RECORD_BYTES, _RECORD_BYTES = 110, 420
 
 _JsonPath = tuple[str | int, ...]
-_SAMPLE_ITEMS = 2000
-_MAX_KEYS, _MAX_TYPE_DEPTH = 24, 6
-
-
-class _Truncation(NamedTuple):
-    """How much of a value is kept: characters of a string, items of an array, and levels of nesting."""
-
-    characters: int
-    items: int
-    depth: int
-
-
-# These go from generous to tight. An object keeps more of its keys than an array keeps items.
-_TRUNCATIONS = (
-    _Truncation(2000, 100, 12),
-    _Truncation(400, 30, 6),
-    _Truncation(160, 12, 4),
-    _Truncation(80, 6, 3),
-    _Truncation(50, 3, 2),
-    _Truncation(40, 2, 1),
+_MAX_NESTED_KEYS = 48
+# How many characters of each string are kept, from generous to tight. Items and depth are cut in proportion.
+_WIDTHS = [int(8000 * 0.7**step) for step in range(16)]
+_IDENTIFYING_KEY = re.compile(
+    r"(?i)id|(?:full_?|file_?|user_?)?name|login|author|title|key|number|path|line|version|stat(?:e|us)|message"
 )
-_KEYS_PER_ITEM = 20
-_IDENTIFYING_KEY = re.compile(r"(?i)id|(?:full_?|file_?)?name|title|key|number|path|version|stat(?:e|us)|message")
 
 
 def _scalar(value: Any, characters: int) -> str:
@@ -59,70 +42,74 @@ def _scalar(value: Any, characters: int) -> str:
     return printable(str(value) if isinstance(value, Decimal) else json.dumps(value, ensure_ascii=False))
 
 
-def _pieces(value: Any, cut: _Truncation, depth: int = 0) -> Iterator[str]:
+def _pieces(value: Any, width: int, depth: int = 0) -> Iterator[str]:
     """Yields the value's JSON text lazily, so that a caller can stop once it is too long."""
     if not isinstance(value, dict | list) or not value:
-        yield _scalar(value, cut.characters)
-    elif depth >= cut.depth:
+        yield _scalar(value, width)
+    elif depth >= min(width // 25, 12):
         yield "{…}" if isinstance(value, dict) else f"[…{len(value):,}]"
     else:
         is_object = isinstance(value, dict)
         opening, closing = ("{", "}") if is_object else ("[", "]")
-        max_items = cut.items * _KEYS_PER_ITEM if is_object else cut.items
+        max_items = width if is_object else width // 13
         for index, item in enumerate(islice(value, max_items)):
             yield "," if index else opening
             if is_object:
                 yield f"{_scalar(item, 100)}:"
-            yield from _pieces(value[item] if is_object else item, cut, depth + 1)
+            yield from _pieces(value[item] if is_object else item, width, depth + 1)
         if len(value) > max_items:
             yield f",…{len(value) - max_items:,} more"
         yield closing
 
 
-def _within(pieces: Iterator[str], size: int) -> str | None:
-    """Joins the pieces, or returns None as soon as they pass `size` bytes."""
-    packer = Packer(size)
-    taken = []
-    for piece in pieces:
-        if not packer.take(size_of(piece)):
-            return None
-        taken.append(piece)
-    return "".join(taken)
+def _within(value: Any, width: int, size: int) -> str:
+    """Returns the value with its strings cut to `width`, or "" as soon as that passes `size` bytes."""
+    # The empty piece at the end is taken only if all the others fit.
+    taken = first_that_fit(chain(_pieces(value, width), [""]), size, separator="")
+    return "".join(taken) if taken[-1:] == [""] else ""
 
 
 def _brief(value: Any, size: int) -> str:
     """Returns the value in at most `size` bytes. Long strings and deep parts are cut first, with … for each cut."""
-    for cut in _TRUNCATIONS:
-        if (text := _within(_pieces(value, cut), size)) is not None:
-            return text
-    if isinstance(value, dict):
-        return _short_fields(value, size)
-    return shorten("".join(_pieces(value, cut)), size)
+    text = next(filter(None, (_within(value, width, size) for width in _WIDTHS)), "")
+    return text or (_fields(value, size) if isinstance(value, dict) else shorten("".join(_pieces(value, 40)), size))
 
 
-def _brief_record(record: Any, size: int) -> str:
-    """Does as `_brief`, but a record keeps its short fields at any depth, since they say which one it is."""
-    if not isinstance(record, dict):
-        return _brief(record, size)
-    nested = (_within(_pieces(record, cut), size) for cut in _TRUNCATIONS if cut.depth > 2)
-    return next(filter(None, nested), None) or _short_fields(record, size)
-
-
-def _short_fields(record: dict[str, Any], size: int) -> str:
-    """Returns as many of a record's scalars as fit, by dotted names. Ids, names and states come first."""
-    found = [(path, leaf) for path, leaf in islice(_leaves(record, 3), 300) if not isinstance(leaf, dict | list)]
-    texts = [f"{_scalar('.'.join(map(str, path)), 50)}:{_scalar(leaf, 70)}" for path, leaf in found]
+def _fields(record: dict[str, Any], size: int) -> str:
+    """Returns as many of a record's scalars as fit, by dotted names: those that say which one it is, and its text."""
+    found = [(path, leaf) for path, leaf in islice(_leaves(record, 6), 300) if not isinstance(leaf, dict | list)]
+    names = [_scalar(".".join(map(str, path)), 50) for path, _ in found]
 
     def rank(i: int) -> tuple[bool, ...]:
         path, leaf = found[i]
         is_in_array = any(isinstance(step, int) for step in path)
         is_identifying = _IDENTIFYING_KEY.fullmatch(str(path[-1]))
-        return is_in_array, not is_identifying, leaf in (None, ""), len(texts[i]) > 50, len(path) > 1
+        return is_in_array, not is_identifying, leaf in (None, "") or "://" in str(leaf), len(path) > 1
 
-    packer = Packer(size - 5)
-    kept = [i for i in sorted(range(len(texts)), key=rank) if packer.take_lines(texts[i])]
-    fields = ",".join([*(texts[i] for i in sorted(kept)), "…"])
-    return shorten("{" + fields + "}", size)
+    kept: dict[int, str] = {}
+    packer = Packer(0)
+
+    def add_short_fields(limit: int) -> None:
+        packer.limit = limit
+        for i in sorted(set(range(len(found))) - {*kept, *texts}, key=lambda i: (rank(i), i)):
+            if packer.take_lines(field := f"{names[i]}:{_scalar(found[i][1], 70)}"):
+                kept[i] = field
+
+    # What a person wrote is what the record is read for. Sentences get more room than code does.
+    texts = {i: leaf for i, (_, leaf) in enumerate(found) if isinstance(leaf, str) and _is_written(leaf)}
+    texts = dict(sorted(texts.items(), key=lambda item: not is_sentence(item[1]))[: size // 200 + 1])
+    add_short_fields(min(max(size // 4, 60), 200))
+    packer.limit = size - 5
+    for i, share in packer.shares(sorted(texts, key=lambda i: len(texts[i])), lambda i: 1 + 4 * is_sentence(texts[i])):
+        text = _scalar(without_opaque(texts[i][: 20 * size]), size)
+        kept[i] = f'{names[i]}:{shorten(text[:-1], max(share - size_of(names[i]) - 3, 20))}"'
+        packer.charge(size_of_lines([kept[i]]))
+    add_short_fields(size - 5)
+    return shorten("{" + ",".join([*(kept[i] for i in sorted(kept)), "…"]) + "}", size)
+
+
+def _is_written(text: str) -> bool:
+    return text.count(" ") > 2 or is_sentence(text)
 
 
 def _leaves(value: Any, depth: int, path: _JsonPath = ()) -> Iterator[tuple[_JsonPath, Any]]:
@@ -144,7 +131,7 @@ def _flattened(record: dict[str, Any], prefix: str = "", depth: int = 3) -> Iter
             yield prefix + key, json.dumps(value)
         elif not isinstance(value, dict):
             yield prefix + key, value
-        elif depth > 1 and len(value) <= 2 * _MAX_KEYS:
+        elif depth > 1 and len(value) <= _MAX_NESTED_KEYS:
             yield from _flattened(value, f"{prefix}{key}.", depth - 1)
 
 
@@ -152,44 +139,6 @@ def _path_text(path: _JsonPath) -> str:
     """Returns a path in JSONPath notation, such as $.rows[3]."""
     steps = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{_scalar(key, 120)}]" for key in path)
     return shorten("$" + "".join(steps), 160)
-
-
-def _type_of(values: list[Any], depth: int = 0) -> str:
-    """Describes the type that the values at one path share, such as [40 × {id: number}]."""
-    values = values[:_SAMPLE_ITEMS]
-    objects = [value for value in values if isinstance(value, dict)]
-    arrays = [value for value in values if isinstance(value, list)]
-    scalars = [value for value in values if not isinstance(value, dict | list)]
-    if depth >= _MAX_TYPE_DEPTH and (objects or arrays):
-        return "…"
-    parts = []
-    if objects:
-        parts.append("{" + _fields_type(objects, depth) + "}")
-    if arrays:
-        items = [item for array in arrays for item in array[:_SAMPLE_ITEMS]]
-        length = f"{len(arrays[0]):,} × " if len({len(array) for array in arrays}) == 1 else ""
-        parts.append(f"[{length}{_type_of(items, depth + 1)}]" if items else "[]")
-    if len(distinct := dict.fromkeys(shorten(_scalar(value, 60), 60) for value in scalars)) <= 3:
-        return " | ".join([*parts, *distinct])
-    names = {str: "string", bool: "boolean", type(None): "null"}
-    return " | ".join([*parts, *dict.fromkeys(names.get(type(value), "number") for value in scalars)])
-
-
-def _fields_type(objects: list[dict[str, Any]], depth: int) -> str:
-    """Describes the objects' fields. A question mark follows the name of one that some objects lack."""
-    fields: defaultdict[str, list[Any]] = defaultdict(list)
-    for value in objects:
-        for key, item in value.items():
-            fields[key].append(item)
-    if len(fields) > _MAX_KEYS:
-        example = shorten(_scalar(next(iter(fields)), 40), 40)
-        inner = _type_of([items[0] for items in fields.values()], depth + 1)
-        return f"{len(fields):,} keys such as {example}: {inner}"
-    described = []
-    for key, items in fields.items():
-        mark = "?" if len(items) < len(objects) else ""
-        described.append(f"{shorten(_scalar(key, 40)[1:-1], 40)}{mark}: {_type_of(items, depth + 1)}")
-    return ", ".join(described)
 
 
 class _Collection(NamedTuple):
@@ -204,7 +153,10 @@ class _Collection(NamedTuple):
         """Returns one record, after its label, in about `size` bytes."""
         key = self.labels[row]
         label = f"line {key}:" if self.is_series else f"{_path_text((*self.path, key))} ="
-        return f"{label} {_brief_record(self.records[row], max(size - size_of(label) - 2, 30))}"
+        record, size = self.records[row], max(size - size_of(label) - 2, 30)
+        if isinstance(record, dict):
+            return f"{label} {_within(record, _WIDTHS[0], size) or _fields(record, size)}"
+        return f"{label} {_brief(record, size)}"
 
 
 def _collections(value: Any, path: _JsonPath = ()) -> Iterator[_Collection]:
@@ -281,14 +233,9 @@ class Records(Shape):
 
     def digest(self, request: DigestRequest, budget: ByteBudget) -> Digest:
         found = self._collection
-        kind = f"JSON: {_type_of([self._root])}"
-        if found and found.is_series:
-            kind = f"JSON: {len(found.records):,} values like {_type_of(found.records)}"
-        lines = [shorten(kind, max(budget.hard // 10, min(budget.hard, 80)))]
+        lines = [f"JSON: {counted(len(found.records), 'record') if found else 'one value'}"]
         if not found:
-            matching = _matching_leaves(self._root, request)
-            relevant = (f"{_path_text(path)} = {_around_match(leaf, request)}" for path, leaf in matching)
-            lines += first_that_fit(relevant, budget.hard // 2)
+            lines += first_that_fit(_matching_leaves(self._root, request), budget.hard // 2)
             lines.append(f"$ = {_brief(self._root, budget.hard - size_of_lines(lines) - 5)}")
         else:
             if found.path and size_of(rest := _brief(_without(self._root, found.path), budget.hard // 5)) > 40:
@@ -315,7 +262,11 @@ def _describe(found: _Collection, request: DigestRequest, budget: ByteBudget) ->
     relevant = _matching_records(found, request, budget.hard // 2)
     budget = budget.minus(size_of_lines(relevant))
     if total * _MIN_RECORD_BYTES <= budget.hard:
-        every = [found.show(row, (budget.hard - 20) // total) for row in range(total)]
+        every = [""] * total
+        packer = Packer(budget.hard - 20)
+        for row, share in packer.shares(sorted(range(total), key=lambda row: _weight(found.records[row]))):
+            every[row] = found.show(row, share)
+            packer.charge(size_of_lines([every[row]]))
         return [*relevant, "--- every record", *every] if relevant else every
     columns = _columns(found.records)
     lines = [f"--- the fields of {counted(total, 'record')}", *describe_columns(columns, total, budget.hard // 3)]
@@ -337,24 +288,19 @@ def _matching_records(found: _Collection, request: DigestRequest, max_bytes: int
     named = zip(found.labels, found.records, strict=True)
     texts = [f"{label} {record}" if isinstance(label, str) else str(record) for label, record in named]
     rows = most_relevant(texts, request.intent)
+    lines = [f"--- {counted(len(rows), 'record')} for the intent"] if rows else []
     briefs = {row: found.show(row, _RECORD_BYTES) for row in rows[:200]}
     # A record that is named after the term comes before one that mentions it somewhere.
-    order = [*(rows[i] for i in most_relevant(list(briefs.values()), request.intent)), *briefs]
-    lines = [f"--- {counted(len(rows), 'record')} for the intent"] if rows else []
-    for row in list(dict.fromkeys(order))[:30]:
-        lines.append(briefs[row])
-        for path, leaf in _matching_leaves(found.records[row], request)[:2]:
-            if _brief(leaf, 4000) not in briefs[row]:
-                lines.append(f"  {_path_text(path)[1:]} = {_around_match(leaf, request)}")
+    for row in sorted(briefs, key=lambda row: not request.intent.search(briefs[row]))[:30]:
+        leaves = _matching_leaves(found.records[row], request)
+        lines += [briefs[row], *(f"  {line[1:]}" for line in leaves[:2] if line.partition(" = ")[2] not in briefs[row])]
     return first_that_fit(lines, max_bytes)
 
 
-def _matching_leaves(value: Any, request: DigestRequest) -> list[tuple[_JsonPath, Any]]:
-    """Returns the scalars whose path or value matches the intent, best first."""
+def _matching_leaves(value: Any, request: DigestRequest) -> list[str]:
+    """Returns a line for each scalar whose path or value matches the intent, best first."""
     parts = list(islice(_leaves(value, _MAX_DEPTH), _MAX_LEAVES)) if request.terms else []
     relevant = most_relevant([f"{' '.join(map(str, path))} {leaf}" for path, leaf in parts], request.intent)
-    return [parts[i] for i in relevant[:40]]
-
-
-def _around_match(leaf: Any, request: DigestRequest) -> str:
-    return _brief(around_match(leaf, request.intent, 240) if isinstance(leaf, str) else leaf, 1000)
+    best = (parts[i] for i in relevant[:40])
+    cut = ((path, around_match(leaf, request.intent, 240) if isinstance(leaf, str) else leaf) for path, leaf in best)
+    return [f"{_path_text(path)} = {_brief(leaf, 1000)}" for path, leaf in cut]

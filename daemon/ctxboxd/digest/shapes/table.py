@@ -11,7 +11,7 @@ from functools import cache
 from typing import NamedTuple, Self
 
 from ctxboxd.digest.budget import ByteBudget, first_that_fit, size_of_lines
-from ctxboxd.digest.log.patterns import TIMESTAMP
+from ctxboxd.digest.prefixes import TIMESTAMP
 from ctxboxd.digest.quoting import fit_line, numbered
 from ctxboxd.digest.request import Digest, DigestRequest, Shape
 from ctxboxd.digest.shapes.rows import Columns, RowGroup, describe_columns, first_and_last, outliers, render_groups

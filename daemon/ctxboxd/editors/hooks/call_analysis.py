@@ -16,6 +16,7 @@ from ctxboxd.policy.decide import Decision, Policy
 from ctxboxd.policy.shell import Analysis
 from ctxboxd.policy.words import UNKNOWN
 from ctxboxd.policy.wrappers import program_name
+from ctxboxd.support.caches import is_log
 from ctxboxd.support.files import expand_home, is_within
 from ctxboxd.support.text import fold_case
 
@@ -24,8 +25,8 @@ _PATH_MAX = 4096
 _MAX_GLOB_MATCHES = 200
 _PRINTS_FILES = frozenset(("cat", "head", "tail", "sed", "nl", "bat", "less", "more"))
 _READ_ONLY = _PRINTS_FILES | set("ls stat grep rg wc file diff echo cd test [ realpath".split())
+_WRITES_NOTHING = _READ_ONLY - {"sed"} | {"sleep", "pwd", "which"}
 _SETTINGS_BY_VARIABLE = re.compile(r"CTXBOX_HOME\W*/(config|approvals)")
-_LOG_FILE = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
 _LOG_COMMAND = re.compile(r"(?:docker|podman|kubectl)\b.* logs\b|journalctl\b|git log\b.* (?:-p|--patch|--stat)\b")
 _LOG_LIMIT_FLAG = re.compile(r" (?:-n|-\d|--tail|--since|--max-count|--lines)")
 # With one of these flags, curl doesn't print the body.
@@ -59,6 +60,18 @@ class CallAnalysis:
         self._written = [*self._script.written, *(path for item in commands for path in paths_written_by(item))]
         printing = (item for item in commands if program_name(item.words[0]) in _PRINTS_FILES)
         self._printed = [path for item in printing for path in operands(item)]
+
+    @property
+    def only_reads(self) -> bool:
+        """Whether the call is a command whose text shows no way to write a file."""
+        script = self._script
+        programs = (program_name(command.words[0]) for command in script.commands)
+        return (
+            bool(script.commands)
+            and not self._written
+            and not script.unresolved
+            and _WRITES_NOTHING.issuperset(programs)
+        )
 
     def widening(self, config_dir: str) -> str | None:
         """Returns a refusal if the call would widen the sandbox, which only the user may do."""
@@ -135,7 +148,7 @@ class CallAnalysis:
         if self._event.tool == "mcp":
             return math.inf if _FILE_READING_TOOL.search(self._event.tool_name) else 0
         # `sed -i` prints nothing, and nobody edits a log.
-        paths = [path for path in self._printed if path not in self._written and not _LOG_FILE.search(path)]
+        paths = [path for path in self._printed if path not in self._written and not is_log(path)]
         if not all(map(_is_known, paths)):
             return math.inf
         files = (file for path in paths for file in {path, *islice(glob.iglob(path), _MAX_GLOB_MATCHES)})

@@ -11,16 +11,27 @@ from msgspec.structs import replace
 from ctxboxd.config.scope import Scope
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.editor import Editor
-from ctxboxd.editors.events import EditorInstance, Event, Json, ToolKind, as_list, as_strings, first_text, parse_if_json
+from ctxboxd.editors.events import (
+    EditorInstance,
+    Event,
+    Json,
+    ToolKind,
+    as_int,
+    as_list,
+    as_strings,
+    first_text,
+    parse_if_json,
+)
 from ctxboxd.editors.hooks.call_analysis import CallAnalysis
 from ctxboxd.editors.installer import note_hook_run
+from ctxboxd.editors.shell_call import is_stand_in
 from ctxboxd.project import Caller
-from ctxboxd.tools.all_operations import OPERATIONS
+from ctxboxd.tools.callers import Callers
+from ctxboxd.tools.listing import LOADING_CALL, MCP_TOOLS, Listing, listing_for
 from ctxboxd.tools.operation import Services
 
 _PHASES = {name: phase for editor in EDITORS.values() for name, phase in editor.phases.items()}
 _TOOL_KINDS = {name: kind for editor in EDITORS.values() for name, kind in editor.tools.items()}
-_MCP_TOOLS = frozenset(name for name, operation in OPERATIONS.items() if operation.hints is not None)
 _OUR_TOOL = re.compile(r"ctxbox|(?:^|[_:])(?:ctx_\w+|run_python|run_javascript)$")
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:(?:Update|Add|Delete) File|Move to): (.+)$", re.MULTILINE)
 _URL = re.compile(r"https?://[^\s\"'<>]+")
@@ -60,6 +71,7 @@ def parse_event(payload: Json) -> Event:
     tool = _tool_kind(tool_name)
     workdir = first_text(arguments, "dir_path", "workdir", "working_directory", "cwd")
     urls = [url for url in (first_text(arguments, "url"), *as_strings(arguments.get("urls"))) if url]
+    milliseconds = as_int(payload.get("duration_ms"))
     return Event(
         phase=_PHASES.get(name.lower(), "other"),
         name=name,
@@ -76,6 +88,12 @@ def parse_event(payload: Json) -> Event:
         is_partial=any(arguments.get(key) for key in ("limit", "endLine", "end_line", "pages")),
         response=payload.get("tool_response", payload.get("tool_output", payload.get("error"))),
         payload=payload,
+        call_id=first_text(payload, "tool_use_id", "toolCallId")[:200],
+        turn=first_text(payload, "prompt_id", "turn_id", "generation_id")[:100],
+        agent=first_text(payload, "agent_id")[:100],
+        seconds=None if milliseconds is None or milliseconds < 0 else milliseconds / 1000,
+        is_background=any(arguments.get(key) is True for key in ("run_in_background", "is_background", "isBackground")),
+        arguments=arguments if tool == "ours" else {},
     )
 
 
@@ -89,8 +107,12 @@ class Conversation:
     # The id of the last compaction, or None before the first look at the transcript.
     compaction: str | None = None
     needs_recap: bool = False
+    # The editor's id for the present turn.
+    turn: str = ""
     # For each event and tool, the editor whose installed hook delivered it first.
     first_hooks: dict[tuple[str, str], str] = field(default_factory=dict)
+    # The size of the tool list, by whether the editor was seen to load all of it.
+    tool_list_bytes: dict[bool, int] = field(default_factory=dict)
 
     def is_first_time(self, *key: object) -> bool:
         """Returns whether this key is new to the conversation, and remembers it."""
@@ -136,36 +158,62 @@ class HookContext:
     workdir: str
     call: CallAnalysis
 
+    def note_caller(self, callers: Callers) -> None:
+        """Says where the agent works, and announces a call of one of our tools."""
+        event = self.event
+        # A command that names a folder of its own says nothing of where the agent is.
+        if self.workdir == os.path.normpath(self.scope.caller.cwd):
+            tool = next(filter(event.tool_name.endswith, MCP_TOOLS), "")
+            callers.note(self.editor.name, event, tool, self.scope.caller, self.scope.workspace)
+
+    @cached_property
+    def stand_in(self) -> str:
+        """The path of ctxbox's stand-in, if the editor has that for its shell."""
+        shell = self.editor.shell_in_use(self.event, self.instance)
+        return shell if is_stand_in(shell) else ""
+
+    @cached_property
+    def hidden_tools(self) -> frozenset[str]:
+        """Those of ctxbox's tools that the editor keeps from the model. This reads files, so use it from a thread."""
+        return frozenset(self.editor.hidden_tools(self.instance, MCP_TOOLS))
+
+    @cached_property
+    def listing(self) -> Listing:
+        return listing_for(self.editor, self.scope.settings, self.hidden_tools)
+
     @cached_property
     def offered_tools(self) -> frozenset[str]:
-        """Those of ctxbox's tools that the editor offers to the model. This reads files, so use it from a thread."""
-        return _MCP_TOOLS.difference(self.editor.hidden_tools(self.instance, _MCP_TOOLS))
+        """The tools that the model can call, or find with the editor's own search."""
+        return frozenset(self.listing.listed) - self.hidden_tools
+
+    def way_to(self, tool: str) -> str:
+        """Returns a tool's name, with the call that loads it if one is needed, or "" if the model can't get at it."""
+        if tool in self.listing.withheld:
+            return f"{tool} ({LOADING_CALL} loads it)"
+        return tool if tool in self.offered_tools else ""
 
 
 def gather_context(
     services: Services, conversations: Conversations, installed_for: str, caller: Caller, payload: Json
 ) -> HookContext:
-    """Builds an event's context, and notes that the hook ran and in which worktree. Call this from a thread."""
+    """Builds an event's context, and notes that the hook ran. Call this from a thread."""
     scopes = services.scopes
     senders = (editor for editor in EDITORS.values() if editor.is_sender(payload, caller.env))
     editor = next(senders, EDITORS[installed_for])
     note_hook_run(scopes.paths.data, editor.name)
     event = editor.adapted(parse_event(payload))
 
-    parent = caller.parent
     cwd = os.path.join(caller.cwd, event.cwd)
-    # Without a parent, the scope follows this event's directory and not the worktree that was last reported.
-    caller = replace(caller, cwd=cwd if os.path.isdir(cwd) else caller.cwd, parent=0)
+    if os.path.isdir(cwd):
+        event, caller = event._replace(cwd=cwd), replace(caller, cwd=cwd)
     workdir = os.path.normpath(os.path.join(caller.cwd, event.workdir))
     scope = scopes.resolve_despite_problems(caller, workdir)
-    if not event.is_subagent and workdir == os.path.normpath(caller.cwd):
-        scopes.worktrees.report(parent, scope.workspace)
 
     # A long command is analysed in a worker, which has no use for the tool's output.
-    bare_event = event._replace(response=None, payload={})
+    bare_event = event._replace(response=None, payload={}, arguments={})
     call = services.jobs.checker.run_from_thread(
         event.command, CallAnalysis, bare_event, scope.config.policy, workdir, caller.home
     )
-    instance = EditorInstance(caller.env, caller.home, scope.workspace.root, scopes.paths.data, parent)
+    instance = EditorInstance(caller.env, caller.home, scope.workspace.root, scopes.paths.data, caller.parent)
     conversation = conversations.get(editor.name, event.session)
     return HookContext(editor, event, instance, conversation, scope, workdir, call)

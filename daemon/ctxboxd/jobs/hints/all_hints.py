@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from ctxboxd.jobs.hints import files, network
+from ctxboxd.jobs.hints import access, files, fresh_start, git, home, network, syscalls, tokens
 from ctxboxd.jobs.hints.ended_run import EndedRun
+from ctxboxd.jobs.hints.remedies import with_what_must_come_first
 from ctxboxd.runs.record import Note
 from ctxboxd.supervisor.messages import KILLED, MEMORY_LIMIT
 from ctxboxd.support.text import printable
@@ -19,6 +20,19 @@ _LINE_ENDS_IN_AMPERSAND = re.compile(rf"(?m){_AMPERSAND}[ \t]*$")
 def supervisor_killed(run: EndedRun) -> Iterator[Note]:
     if run.outcome and run.outcome.is_lost:
         yield Note("stopped", "the job's supervisor was killed, and the job with it; run it again")
+
+
+def timed_out(run: EndedRun) -> Iterator[Note]:
+    if not run.outcome or not run.outcome.timed_out:
+        return
+    request, flag = run.setup.request, "--" if run.scope.caller.reader == "command" else ""
+    if request.background:
+        limit = run.scope.settings.limits.background_lifetime
+        advice = f"`{flag}timeout` can be up to {limit} ms (limits.backgroundLifetime)"
+    else:
+        advice = f"raise `{flag}timeout` (up to {run.scope.settings.max_timeout} ms)"
+        advice += "" if request.session or request.is_plain else f", or use `{flag}background`"
+    yield Note("note", f"it was interrupted as by Ctrl-C. To give it longer, {advice}")
 
 
 def limit_exceeded(run: EndedRun) -> Iterator[Note]:
@@ -58,6 +72,13 @@ def process_left_running(run: EndedRun) -> Iterator[Note]:
         yield Note("note", text, is_aside=True)
 
 
+def lost_picture(run: EndedRun) -> Iterator[Note]:
+    request = run.setup.request
+    if not request.session and (call := request.language.lost_picture(run.code)):
+        text = f"{call} returns a picture only in a `session`. Use one, or save the figure in the project and read it"
+        yield Note("note", text, is_aside=True)
+
+
 class Hint(NamedTuple):
     find: Callable[[EndedRun], Iterator[Note]]
     # A run that was stopped or timed out is a failure.
@@ -66,34 +87,58 @@ class Hint(NamedTuple):
     # A guess is a likely cause, read from the output. A reply gets at most one such note.
     # A remark is worth knowing but isn't a cause. It is always given.
     basis: Literal["fact", "guess", "remark"]
+    # Whether it is about what a run loses at its end, which the commands of a shell keep.
+    is_for_lone_runs: bool = False
 
 
 # The order is that of the notes in a reply. Among guesses the first wins, so the more specific ones come first.
 HINTS = (
     Hint(network.refused_hosts, "both", "fact"),
+    Hint(git.relay_failures, "both", "fact"),
     Hint(network.unreached_server, "both", "fact"),
     Hint(files.uncovered_file, "both", "fact"),
-    Hint(files.private_overlay_write, "both", "remark"),
+    Hint(home.private_write, "both", "remark"),
     Hint(supervisor_killed, "failure", "fact"),
     Hint(limit_exceeded, "both", "fact"),
+    Hint(timed_out, "failure", "remark"),
+    Hint(access.not_run_outside, "failure", "remark"),
+    # Git's output often goes through `tail`, which hides its exit code.
+    Hint(tokens.proxy_not_trusted, "both", "guess"),
+    Hint(tokens.stand_in_was_sent, "failure", "guess"),
+    Hint(git.ssh_grant_missing, "both", "guess"),
+    Hint(git.signing_grant_missing, "both", "guess"),
+    Hint(git.login_grant_missing, "both", "guess"),
     Hint(network.ignored_closed_port, "success", "guess"),
-    Hint(files.hidden_signing_key, "failure", "guess"),
+    Hint(syscalls.foreign_program, "both", "guess"),
+    Hint(syscalls.interrupted_syscall, "both", "guess"),
     Hint(files.hidden_or_protected_path, "failure", "guess"),
+    Hint(access.needs_privileges, "failure", "guess"),
+    Hint(fresh_start.missing_after_earlier_cd, "both", "guess", is_for_lone_runs=True),
+    Hint(access.closed_socket, "both", "guess"),
+    Hint(home.closed_dependency, "failure", "guess"),
     # Until it may download, a package manager has only the user's folder, and fails to write there as well.
     Hint(network.package_grant_missing, "failure", "guess"),
     Hint(files.denied_path, "both", "guess"),
     Hint(files.denied_write, "both", "guess"),
+    Hint(home.closed_path_in_an_error, "both", "guess"),
     Hint(files.hidden_certificates, "failure", "guess"),
-    Hint(files.missing_in_tmp, "failure", "guess"),
+    Hint(files.missing_in_tmp, "failure", "guess", is_for_lone_runs=True),
     Hint(network.closed_port, "failure", "guess"),
     Hint(files.missing_credentials, "failure", "guess"),
-    Hint(network.closed_unix_socket, "failure", "guess"),
+    Hint(access.no_own_socket, "failure", "guess"),
+    Hint(access.closed_gpu, "both", "guess"),
+    Hint(access.withheld_variable, "failure", "guess"),
     Hint(network.network_off, "failure", "guess"),
     Hint(files.hidden_path_in_an_error, "failure", "guess"),
     Hint(files.denied_last_write, "failure", "guess"),
     Hint(backend_limitation, "failure", "guess"),
+    Hint(access.variable_in_script, "both", "guess"),
     Hint(files.folder_looks_empty, "both", "remark"),
-    Hint(process_left_running, "both", "remark"),
+    Hint(home.closed_path_in_the_script, "both", "remark"),
+    Hint(lost_picture, "success", "remark"),
+    Hint(process_left_running, "both", "remark", is_for_lone_runs=True),
+    Hint(fresh_start.process_of_another_run, "both", "remark", is_for_lone_runs=True),
+    Hint(fresh_start.ends_in_cd, "success", "remark", is_for_lone_runs=True),
 )
 
 
@@ -103,12 +148,12 @@ def hints_for(run: EndedRun) -> list[Note]:
     may_guess = run.outcome is not None and run.setup.backend.confines and not run.has_held_back
     notes: list[Note] = []
     for hint in HINTS:
-        if hint.after not in (ending, "both"):
+        if hint.after not in (ending, "both") or (hint.is_for_lone_runs and run.setup.request.is_shell):
             continue
         if hint.basis != "guess":
             topics = {note.topic for note in notes if note.topic}
             found = [note for note in hint.find(run) if note.topic not in topics]
-            notes += found
+            notes += (note._replace(text=printable(note.text)) for note in found)
             if found and hint.basis == "fact":
                 may_guess = False
         elif may_guess and (guess := next(hint.find(run), None)):
@@ -116,4 +161,4 @@ def hints_for(run: EndedRun) -> list[Note]:
             # The setting that would have helped may be in a project file that the user hasn't trusted.
             notes += (Note("note", text) for text in run.scope.config.trust_notes)
             may_guess = False
-    return notes
+    return [with_what_must_come_first(run, note) for note in notes]

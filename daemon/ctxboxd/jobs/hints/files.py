@@ -1,34 +1,33 @@
-"""Hints about files that a job couldn't read or write. Each names the narrowest setting that would permit it."""
+"""Hints about files that a job couldn't read or write. Each names the narrowest command that would permit it."""
 
 import os
 import re
 from collections.abc import Iterator
 
+from ctxboxd.config.allowances import danger_of, is_obeyed
+from ctxboxd.grants.allowance import Allowance
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.hints.ended_run import EndedRun
+from ctxboxd.jobs.hints.remedies import blocked
+from ctxboxd.policy.decide import Decision, RuleApproval
+from ctxboxd.policy.home_view import SHARED_FOLDERS
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.state.moving import users_folders
+from ctxboxd.sandbox.home.tool_folders import users_folders
 from ctxboxd.support.files import expand_home, is_within, parents, real_path, within_any
+from ctxboxd.support.installation import OWN_INSTALLATION
 from ctxboxd.support.text import printable
 from ctxboxd.support.variables import expand_paths
 
 # A path in quotes, before a colon, or after a space.
-_PATH = re.compile(r"""['"‘`]([^'"’`\n]+)['"’`]|((?:[~.]?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )(/[^\s:'",()]+)""")
-_ERROR = re.compile(r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable|no such file|not found")
+_PATH = re.compile(
+    r"""['"‘`]([^'"’`\n]+)['"’`]|((?:(?:~|\.\.?)?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )((?:file://|\.\.)?/[^\s:'",()]+)"""
+)
 _MISSING_IN_TMP = re.compile(r"""(?im)^(?=.*(?:no such file|ENOENT)).*[ '"]/tmp/[^/\s]+['":]""")
 _CA_BUNDLE = re.compile(r"(?i)/(ca-?certs?|ca-?bundle|ca-certificates|cert|roots|ca)\.(pem|crt)$")
-_LOGIN_ERROR = re.compile(r"(?i)credential|auth|log ?in|token|permission denied")
-_SIGNING_ERROR = re.compile(r"gpg failed to sign|failed to write commit object|unable to sign the tag")
-_BRANCH_OF_BARE_REPOSITORY = re.compile(r"(.*\.git)/refs/heads/")
-# A script that could write one of these in HOME could run anything as the user.
-_OBEYED = re.compile(
-    r"/\.(?:ssh|gnupg|gitconfig|(?:bash_|z)?(?:profile|login)|bashrc|zshrc|zshenv"
-    r"|config/(?:git|systemd|autostart|environment\.d|fish))(?:$|/|\.lock)"
-)
-# These folders in HOME hold the state of many tools, and so are too much to open for one.
-_SHARED_STATE = (".config", ".cache", ".local", ".local/share", ".local/state")
-# What is written to these folders in HOME is never meant for the user.
-_FOR_TOOLS_ALONE = (".cache", ".local/state")
+# Without its config, kubectl falls back to port 8080.
+_LOGIN_ERROR = re.compile(r"(?i)credential|auth|log ?in|token|permission denied|server localhost:8080 was refused")
+_TEMPORARY_NAME = re.compile(r"(?i)^sed\w{6}$|tmp|temp\b|\.(?:part|swp)$|^\..+\.\w{6}$")
+_HATCH_PROJECT = re.compile(r".*/hatch/env/virtual/[^/]+/[^/]+")
 
 
 # Paths that are hidden or read-only
@@ -40,30 +39,29 @@ def uncovered_file(run: EndedRun) -> Iterator[Note]:
         yield Note("stopped", f"{cause}, so what the job printed from then on is withheld; run it again")
 
 
-def hidden_signing_key(run: EndedRun) -> Iterator[Note]:
-    is_about_key = _SIGNING_ERROR.search(run.output) and re.search(r"(?i)gpg|\bkey\b|ssh|agent", run.output)
-    if is_about_key and any(_is_hidden(run, real_path(f"{run.home}/{name}")) for name in (".ssh", ".gnupg")):
-        remedy = "commit outside ctxbox, or with --no-gpg-sign if the user agrees"
-        yield Note("sandbox", f"signing keys and their agents are closed to scripts; {remedy}")
-
-
 def hidden_or_protected_path(run: EndedRun) -> Iterator[Note]:
     """Explains a denial that names a path which is hidden, or read-only on purpose."""
-    for path in _paths_in(run, run.denials):
+    for path in paths_in(run, run.denials):
         yield from _why_hidden(run, path)
         yield from _why_protected(run, path)
 
 
 def denied_path(run: EndedRun) -> Iterator[Note]:
     """Explains a denial that names a path. A tool that succeeds without its own cache or settings has lost nothing."""
-    for path in _paths_in(run, run.denials):
-        if run.succeeded and _is_tool_state(run, path) and not _is_hidden(run, path):
+    for path in paths_in(run, run.denials):
+        if run.succeeded and _is_tool_state(run, path) and not is_hidden(run, path):
             continue
         yield from _why_hidden(run, path)
         yield from _why_protected(run, path)
         # Where writes are intercepted, `denied_write` knows which ones were refused.
-        if not run.setup.interception.covers_writes:
-            yield from _why_unwritable(run, path)
+        if not run.setup.interception.covers_writes and not _is_closed_for_reading(run, path):
+            yield from why_unwritable(run, path)
+
+
+def _is_closed_for_reading(run: EndedRun, path: str) -> bool:
+    """Where nothing was intercepted, a closed file was probably read, unless the script redirects to it."""
+    is_written = re.search(rf">\s*\S*{re.escape(os.path.basename(path))}", run.code)
+    return run.setup.plan.home.closes(path) and os.path.exists(path) and not is_written
 
 
 def hidden_certificates(run: EndedRun) -> Iterator[Note]:
@@ -81,7 +79,7 @@ def missing_credentials(run: EndedRun) -> Iterator[Note]:
     for name, grant in PRESETS.items():
         is_missing = grant.is_required and name not in run.scope.config.grants
         if is_missing and re.search(rf"\b{name} [\w-]", run.code) and _LOGIN_ERROR.search(run.output):
-            yield Note("sandbox", f"{name} has no credentials here; the user can run `ctxbox grant {name}`")
+            yield blocked(f"{name} has no credentials here", ("grant", name))
         if grant.failed_read and re.search(grant.failed_read, run.output):
             for path in expand_paths(grant.files, caller.env, caller.home):
                 yield from _why_hidden(run, real_path(path))
@@ -89,8 +87,7 @@ def missing_credentials(run: EndedRun) -> Iterator[Note]:
 
 def hidden_path_in_an_error(run: EndedRun) -> Iterator[Note]:
     """Explains any error that names a hidden path. Some tools call a file that they can't read missing, or damaged."""
-    errors = [line for line in run.output.split("\n") if _ERROR.search(line)][-5:]
-    for path in _paths_in(run, errors):
+    for path in paths_in(run, run.errors):
         yield from _why_hidden(run, path)
 
 
@@ -106,19 +103,23 @@ def folder_looks_empty(run: EndedRun) -> Iterator[Note]:
 
 def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
     if run.setup.backend.has_namespaces and _MISSING_IN_TMP.search(run.output):
-        yield Note("sandbox", "each run has its own /tmp; keep files in the project to use them in a later run")
+        whose = "this checkout's runs have a /tmp of their own, which loses its oldest files past limits.tmpBytes"
+        yield Note(
+            "sandbox",
+            whose if run.setup.plan.tmp else "this run had a new /tmp, to see a large or special file of the host's",
+        )
 
 
-def _paths_in(run: EndedRun, lines: list[str]) -> Iterator[str]:
+def paths_in(run: EndedRun, lines: list[str]) -> Iterator[str]:
     """Yields the real path of each word in the lines that may name a file."""
     cwd = run.setup.cwd if run.setup.cwd.startswith("/") else run.scope.tool_cache
     for line in lines:
         for found in _PATH.finditer(re.sub(r"line \d+: ", "", line[:500])):
-            name = found[1] or found[2] or found[3]
+            name = (found[1] or found[2] or found[3]).removeprefix("file://")
             yield real_path(os.path.join(cwd, expand_home(name, run.scope.caller.home)))
 
 
-def _is_hidden(run: EndedRun, path: str) -> bool:
+def is_hidden(run: EndedRun, path: str) -> bool:
     return any(is_within(path, hidden.path) for hidden in run.setup.plan.hidden)
 
 
@@ -127,29 +128,37 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
     hidden = next((item for item in run.setup.plan.hidden if is_within(path, item.path)), None)
     if hidden is None:
         return
-    if rule := scope.config.policy.decide_path("Read", path).rule:
-        text = f"{path} is hidden by {rule}"
+    if (decision := scope.config.policy.decide_path("Read", path)).rule:
+        text = f"{path} is hidden by {decision.rule}"
         if any(item.looks_empty for item in run.setup.plan.hidden if item.path == hidden.path):
             text += " (a denied folder looks empty)"
-        yield Note("sandbox", text, topic="hidden path")
-    elif scope.settings.sandbox.hide_home and not within_any(hidden.path, scope.credential_paths()):
-        text = f"{path} is hidden by sandbox.hideHome; the user can define a grant for it"
-        yield Note("sandbox", text, topic="hidden path")
+        yield Note("sandbox", text, topic="hidden path", approval=_approval_for(decision))
     else:
         env, home = scope.caller.env, scope.caller.home
-        files = {name: expand_paths(grant.files, env, home) for name, grant in PRESETS.items()}
-        grant = next((name for name in files if within_any(hidden.path, files[name])), None)
-        remedy = f"run `ctxbox grant {grant}`" if grant else "define a grant for it"
-        yield Note("sandbox", f"{hidden.path} is a credential; the user can {remedy}")
+        files = {name: expand_paths((*each.files, *each.settings), env, home) for name, each in PRESETS.items()}
+        grant = next((name for name in files if within_any(hidden.path, map(real_path, files[name]))), None)
+        cause = f"{hidden.path} is a credential"
+        if grant:
+            yield blocked(cause, ("grant", grant))
+        elif os.path.isfile(path) and not is_obeyed(path, scope):
+            yield blocked(cause, Allowance("read", path), "Scripts could then use or print it.")
+        else:
+            yield Note("sandbox", f"{cause}, which is closed to scripts")
+
+
+def _approval_for(decision: Decision) -> RuleApproval | None:
+    return decision.approval if decision.effect == "ask" and os.path.exists(decision.subject) else None
 
 
 def _why_protected(run: EndedRun, path: str) -> Iterator[Note]:
     """Yields one note if the path is a protected file, or is under an Edit rule."""
     plan = run.setup.plan
     if within_any(path, [*dict(plan.read_only), *plan.uneditable]) or path in plan.pinned():
-        rule = run.scope.config.policy.decide_path("Edit", path).rule
-        why = f"under {rule}" if rule else "because programs outside the sandbox obey it"
-        yield Note("sandbox", f"{path} is read-only {why}")
+        decision = run.scope.config.policy.decide_path("Edit", path)
+        why = f"under {decision.rule}" if decision.rule else "because programs outside the sandbox obey it"
+        if not decision.rule and within_any(path, OWN_INSTALLATION):
+            why = "because ctxbox itself is installed there; the user can install ctxbox outside the project"
+        yield Note("sandbox", f"{path} is read-only {why}", approval=_approval_for(decision))
 
 
 # Writes outside the workspace
@@ -159,7 +168,7 @@ def denied_write(run: EndedRun) -> Iterator[Note]:
     """Explains a write that the supervisor saw fail, and that the job complained of."""
     complaints = "\n".join(run.denials)
     output = complaints if run.succeeded else run.output
-    has_failed = bool(run.report and run.report.exit_code)
+    has_failed = not run.succeeded if run.setup.request.is_shell else bool(run.report and run.report.exit_code)
     # A tool that succeeds without its own cache or settings folder has lost nothing.
     denied = [path for path in reversed(run.denied_writes.paths) if has_failed or not _is_tool_state(run, path)]
 
@@ -174,7 +183,7 @@ def denied_write(run: EndedRun) -> Iterator[Note]:
         if complaints and "/" not in complaints:
             suspects += denied[:1]
     for path in suspects:
-        yield from _why_unwritable(run, path)
+        yield from why_unwritable(run, path)
 
 
 def denied_last_write(run: EndedRun) -> Iterator[Note]:
@@ -183,34 +192,11 @@ def denied_last_write(run: EndedRun) -> Iterator[Note]:
     if not denied.was_last_action or not is_within(path := denied.paths[-1], run.home):
         return
     # Many tools try to save a history file as they exit, which is not why they failed.
-    is_history = os.path.dirname(path) == run.home and run.setup.plan.state and _is_tool_state(run, path)
+    is_history = os.path.dirname(path) == run.home and run.setup.plan.private_home and _is_tool_state(run, path)
     # A tool that ctxbox knows works without writing the user's folder, though it may try.
     is_known_tool = within_any(path, users_folders(run.scope.caller.env, run.home).values())
     if not is_history and not is_known_tool:
-        yield from _why_unwritable(run, path)
-
-
-def private_overlay_write(run: EndedRun) -> Iterator[Note]:
-    """Points out a write that the overlay kept private, where the script most likely meant it for the user."""
-    if not run.overlay_writes:
-        return
-    caller = run.scope.caller
-    caches = [f"{run.home}/{name}" for name in _FOR_TOOLS_ALONE]
-    written = [path for path in run.overlay_writes if not within_any(path, caches)]
-    spellings_of_home = "|".join([r"~|\$HOME|\$\{HOME\}", re.escape(caller.home), re.escape(run.home)])
-    endings = re.findall(rf"""(?:{spellings_of_home})"?(/\.[\w./@+-]*\w)""", run.code)
-    named = [os.path.realpath(run.home + ending) for ending in list(dict.fromkeys(endings))[:20]]
-    # A version manager remakes its shims whenever a shell starts.
-    on_path = {folder for folder in caller.search_path.split(":") if not folder.endswith("/shims")}
-    pushes = filter(None, map(_BRANCH_OF_BARE_REPOSITORY.match, written))
-    meant = [
-        *(path for path in named if any(is_within(path, each) or is_within(each, path) for each in written)),
-        *(folder for folder in map(os.path.dirname, written) if folder in on_path),
-        *(push[1] for push in pushes if os.path.isdir(push[1])),
-    ]
-    if meant:
-        path = printable(meant[0])
-        yield Note("note", f"only this project's jobs see what was written to {path}; the user's copy is unchanged")
+        yield from why_unwritable(run, path)
 
 
 def _is_tool_state(run: EndedRun, path: str) -> bool:
@@ -225,52 +211,60 @@ def _nearest_existing(path: str) -> str:
     return next(filter(os.path.exists, (path, *parents(path))))
 
 
-def _why_unwritable(run: EndedRun, path: str) -> Iterator[Note]:
+def why_unwritable(run: EndedRun, path: str) -> Iterator[Note]:
     """Yields one note, unless the job may write the path, or the user can't write it either."""
     plan = run.setup.plan
     if not within_any(path, [*plan.writable, *plan.closed()]) and os.access(_nearest_existing(path), os.W_OK):
-        yield Note("sandbox", _advice_on_writing(run, path))
+        yield _advice_on_writing(run, path)
 
 
-def _advice_on_writing(run: EndedRun, path: str) -> str:
-    scope, home = run.scope, run.home
+def _advice_on_writing(run: EndedRun, path: str) -> Note:
+    scope = run.scope
     if is_within(path, scope.workspace.root) and not scope.workspace.writable:
-        return "the workspace is your home folder, which is read-only; start in a project folder"
-    if os.path.dirname(path) == "/tmp":
-        return f"{path} can't be written; use $TMPDIR"
+        return Note("sandbox", "the workspace is your home folder, which is read-only; start in a project folder")
+    if os.path.dirname(path) == "/tmp" and not os.path.isdir(path):
+        return Note("sandbox", f"{path} can't be written; use $TMPDIR")
     if rule := scope.config.policy.decide_path("Edit", path).rule:
-        return f"{path} is read-only under {rule}"
-
-    outside = f"{path} is outside the workspace"
-    if not _is_tool_state(run, path):
-        folder = _nearest_existing(os.path.dirname(path))
-        if folder == home:
-            return f"{outside}; write inside it, or the user can {_how_to_open(path)}"
-        return f"{outside}; the user can {_how_to_open(folder)}"
-    if _OBEYED.match(path[len(home) :]):
-        return f"{path} is obeyed by programs outside the sandbox; the user can change it in their terminal"
-    how_to_open = _how_to_open(_folder_of_tool(run, path))
-    if run.setup.plan.state or os.path.dirname(path) == home:
-        return f"{outside}; the user can change it in their terminal, or {how_to_open}"
-    return f"{outside}; the user can {how_to_open}"
+        return Note("sandbox", f"{path} is read-only under {rule}")
+    for place in _places_to_open(run, path):
+        # A missing folder is told from a missing file by its slash.
+        is_missing_folder = not os.path.exists(place) and (place != path or _was_to_be_a_folder(run, path))
+        if not danger_of(allowance := Allowance("write", f"{place}/" if is_missing_folder else place), scope):
+            return blocked(f"{path} is outside the workspace", allowance)
+    why = "is obeyed by programs outside the sandbox" if is_obeyed(path, scope) else "is outside the workspace"
+    return Note("sandbox", f"{path} {why}; the user can change it in their terminal")
 
 
-def _folder_of_tool(run: EndedRun, path: str) -> str:
-    """Returns the folder in HOME that a tool needs. Opening only `path` wouldn't do, as it goes on to write others."""
-    candidates = [step for step in reversed([path, *parents(path)]) if _is_tool_state(run, step)]
-    if environment := next((step for step in candidates if os.path.exists(f"{step}/pyvenv.cfg")), None):
-        return environment
-    if checkout := next((step for step in candidates if os.path.exists(f"{step}/.git")), None):
-        candidates = candidates[candidates.index(checkout) :]
-    # A script that can write a folder of PATH can plant a program there.
-    on_path = run.scope.caller.search_path.split(":")
-    too_wide = {parent for folder in on_path for parent in parents(folder)}
-    too_wide |= set(on_path) - {path, os.path.dirname(path)}
-    too_wide |= {f"{run.home}/{name}" for name in _SHARED_STATE}
-    return next((step for step in candidates if step not in too_wide), path)
+def _was_to_be_a_folder(run: EndedRun, path: str) -> bool:
+    if run.setup.interception.covers_writes:
+        return path in run.denied_writes.folders
+    return bool(re.search(r"(?i)create directory|mkdir|makedirs", run.output))
 
 
-def _how_to_open(path: str) -> str:
-    if os.path.exists(path):
-        return f'add "{path}" to sandbox.write'
-    return f'create "{path}" and add it to sandbox.write'
+def _places_to_open(run: EndedRun, path: str) -> list[str]:
+    """Returns what would let the job write the path, best first."""
+    if _is_tool_state(run, path):
+        return [*_folders_of_tool(run, path), path]
+    folder = os.path.dirname(path)
+    has_neighbours = any(other != path and os.path.dirname(other) == folder for other in run.denied_writes.paths)
+    if os.path.isfile(path) and not has_neighbours and not re.search(r"\b(?:rm|mv|unlink|rename|remove)\b", run.code):
+        return [path]
+    # What makes one file often makes another beside it, or writes a temporary one first.
+    present = _nearest_existing(folder)
+    first_missing = next(step for step in (path, *parents(path)) if os.path.dirname(step) == present)
+    if _TEMPORARY_NAME.search(name := os.path.basename(path)) and name not in run.code:
+        return [present]  # The next run would choose another name.
+    is_general = os.path.dirname(present) in (run.home, "/") and not os.path.exists(f"{present}/.git")
+    return [first_missing] if is_general else [present, first_missing]
+
+
+def _folders_of_tool(run: EndedRun, path: str) -> list[str]:
+    """Returns the folders in HOME that a tool may need, widest first. It goes on to write others than `path`."""
+    candidates = [step for step in reversed(list(parents(path))) if _is_tool_state(run, step)]
+    # Hatch makes a project's environments side by side, and notes each in the folder above them.
+    if hatch := _HATCH_PROJECT.match(path):
+        return [hatch[0]]
+    for marker in ("pyvenv.cfg", ".git"):
+        if top := next((step for step in candidates if os.path.exists(f"{step}/{marker}")), None):
+            candidates = candidates[candidates.index(top) :]
+    return [step for step in candidates if step.removeprefix(f"{run.home}/") not in SHARED_FOLDERS]

@@ -1,17 +1,20 @@
-"""Hints about hosts, ports and sockets that a job couldn't reach. Each names the narrowest way to open one."""
+"""Hints about hosts and ports that a job couldn't reach. Each names the narrowest way to open one."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from itertools import islice
 
+from ctxboxd.config.allowances import rule_against_host
+from ctxboxd.grants.allowance import Allowance
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.hints.ended_run import EndedRun
+from ctxboxd.jobs.hints.git import grant_for_unreached
+from ctxboxd.jobs.hints.remedies import blocked, blocked_with_way_outside
 from ctxboxd.network.connect_log import ELSEWHERE
 from ctxboxd.network.namespace import listening_ports
-from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK, USE_BUBBLEWRAP
+from ctxboxd.sandbox.backends.backend import NO_HOST_FILTER
+from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 
 _NETWORK_ERROR = re.compile(
     r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
@@ -23,10 +26,11 @@ _NETWORK_ERROR = re.compile(
 )
 # Some resolvers send their query without connecting, and so aren't in the connect log.
 _DNS_ERROR = re.compile(r"(?i)name resolution|dns error|could ?n[o']t resolve|EAI_AGAIN|is unreachable")
+# These runtimes are made to use the proxy only once a host is allowed.
+_FROM_NODE_OR_JAVA = re.compile(r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|fetch failed|Unknown ?[Hh]ost|java\.net")
 _REFUSED = re.compile(r"(?i)refused|could ?n[o']t connect|failed to connect|unable to connect|fetch failed")
 _PORT_IN_USE = re.compile(r"(?i)already in use|EADDRINUSE")
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
-_UNIX_SOCKET = re.compile(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:")
 _HOST = re.compile(
     r"(?:https?://(?:[^/\s]*@)?|resolve host:? |ENOTFOUND |EAI_AGAIN |lookup )([\w-]+(?:\.[\w-]+)+(?::\d+)?)"
 )
@@ -41,16 +45,24 @@ _MAX_REFUSED_HOSTS = 3
 def refused_hosts(run: EndedRun) -> Iterator[Note]:
     """Lists what the job's proxy refused."""
 
-    def is_update_check(host: str) -> bool:
-        """After an install that worked, a refusal that the job doesn't mention was only a check for updates."""
-        return bool(host and run.succeeded and run.used_package_grant) and host.partition(":")[0] not in run.output
+    def is_incidental(host: str) -> bool:
+        """After a success, a refusal that the job doesn't mention was only telemetry or a check for updates."""
+        is_expected = run.used_package_grant or not run.setup.hosts
+        name = host.rpartition(":")[0] or host
+        return bool(host and run.succeeded and is_expected) and name not in run.output and name not in run.code
 
-    refused = ((reason, host) for reason, host in run.traffic.refused.items() if not is_update_check(host))
-    for reason, host in islice(refused, _MAX_REFUSED_HOSTS):
+    # One host may have been refused at both of the web's ports.
+    refused = {host or reason: host for reason, host in run.traffic.refused.items() if not is_incidental(host)}
+    for reason, host in islice(refused.items(), _MAX_REFUSED_HOSTS):
         if host:
-            yield Note("sandbox", f"{host} is not allowed; {_remedy(run, host, run.needed_package_grant)}")
+            yield _blocked_host(run, f"{host} is not allowed", host, run.needed_package_grant or _registry_of(host))
         else:
             yield Note("sandbox", reason)
+
+
+def _registry_of(host: str) -> str | None:
+    """Returns the package grant that opens this host, along with the others that its package manager needs."""
+    return next((grant.name for grant in PRESETS.values() if grant.failed_download and host in grant.hosts), None)
 
 
 def package_grant_missing(run: EndedRun) -> Iterator[Note]:
@@ -70,11 +82,17 @@ def network_off(run: EndedRun) -> Iterator[Note]:
     if grant and network != "allow" and grant not in run.setup.registries:
         # Under another ecosystem's grant there is a proxy, but this package manager has been told to stay offline.
         if network != "proxy" or not run.scope.settings.sandbox.allow_hosts:
-            yield Note("sandbox", f"the network is off; {_remedy(run, None, grant)}")
-    elif network == "deny" and has_network_error:
+            yield _blocked_host(run, "the network is off", None, grant)
+    elif network != "allow" and has_network_error:
         host = _HOST.search(run.output) or _HOST.search(run.code)
-        if not _stayed_on_loopback(run, host):
-            yield Note("sandbox", f"the network is off; {_remedy(run, host[1] if host else None, grant)}")
+        if _stayed_on_loopback(run, host):
+            return
+        would_use_proxy = not run.setup.forces_proxy and _FROM_NODE_OR_JAVA.search(run.output)
+        if would_use_proxy or not run.setup.backend.filters_hosts:
+            yield _blocked_host(run, "the network is off", host[1] if host else None, grant)
+        elif ELSEWHERE in run.connect_attempts or _DNS_ERROR.search(run.output):
+            cause = "the network is off, except to allowed hosts through $https_proxy, which this program didn't use"
+            yield blocked_with_way_outside(run, cause)
 
 
 def _stayed_on_loopback(run: EndedRun, host: re.Match[str] | None) -> bool:
@@ -91,19 +109,26 @@ def _grant_for_command(command: str) -> str | None:
     return next(named, None)
 
 
-def _remedy(run: EndedRun, host: str | None, grant: str | None) -> str:
+def _blocked_host(run: EndedRun, cause: str, host: str | None, grant: str | None) -> Note:
     backend = run.setup.backend
+    if host and (rule := rule_against_host(host, run.scope)):
+        return Note("sandbox", f"{host} is denied by {rule}")
     if not backend.filters_hosts:
-        return f"{backend.name} can't open single hosts. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
+        cause = f"{cause}, and {backend.name} {NO_HOST_FILTER}. {OR_OPEN_THE_NETWORK}"
+        # A package manager runs the project's code, so it is no command to let out.
+        return Note("sandbox", cause) if grant else blocked_with_way_outside(run, cause)
+    if host and not grant and (with_login := grant_for_unreached(run, host)):
+        return blocked(cause, ("grant", with_login))
     if grant and grant not in run.scope.config.grants:
-        return f"the user can run `ctxbox grant {grant}`"
+        return blocked(cause, ("grant", grant))
     if grant and host:
-        return f"the user can run `ctxbox grant {grant} --host {shlex.quote(host)}`"
-    entry = f'"{host}"' if host else "the host"
-    return f"the user can add {entry} to sandbox.allowHosts"
+        return blocked(cause, ("grant", grant, "--host", host))
+    if host:
+        return blocked(cause, Allowance("host", host))
+    return Note("sandbox", f"{cause}; the user can run `ctxbox allow host HOST` for the one that it needs")
 
 
-# This machine's ports and sockets
+# This machine's ports
 
 
 def closed_port(run: EndedRun) -> Iterator[Note]:
@@ -112,16 +137,9 @@ def closed_port(run: EndedRun) -> Iterator[Note]:
 
 def ignored_closed_port(run: EndedRun) -> Iterator[Note]:
     """Names a closed port that the script shrugged off, as a user who filters by host expects to hear of it."""
-    if run.setup.hosts:
+    is_piped_in_silence = run.setup.request.is_shell and "|" in run.code and not run.output.strip()
+    if run.setup.hosts or is_piped_in_silence:
         yield from _closed_ports(run, "", None)
-
-
-def closed_unix_socket(run: EndedRun) -> Iterator[Note]:
-    if _was_socket_denied(run) and _UNIX_SOCKET.search(run.code + run.output):
-        text = "this machine's Unix sockets are closed to scripts."
-        if not run.setup.backend.allows_unix_sockets:
-            text += f" {NO_OWN_SOCKETS}"
-        yield Note("sandbox", text)
 
 
 def _was_socket_denied(run: EndedRun) -> bool:
@@ -140,7 +158,8 @@ def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Not
     ports = _local_ports_in(run.code + output)
     if run.has_connect_log:
         # Without an error in the output, a port that was tried but isn't named is more likely the job's own server.
-        has_error = grant or _NETWORK_ERROR.search(output)
+        has_failed_silently = not run.succeeded and not output.strip()
+        has_error = grant or has_failed_silently or _NETWORK_ERROR.search(output)
         ports = [port for port in run.connect_attempts if port in ports or (has_error and port != ELSEWHERE)]
     if not ports:
         return
@@ -150,8 +169,7 @@ def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Not
         is_open = port in setup.plan.local_ports or any(host.covers("localhost", port) for host in setup.hosts)
         if port in listening and not is_open:
             needed = _grant_for_command(run.connect_attempts.get(port, "")) or grant
-            remedy = _remedy(run, f"localhost:{port}", needed)
-            yield Note("sandbox", f"this machine's port {port} is closed to scripts; {remedy}")
+            yield _blocked_host(run, f"this machine's port {port} is closed to scripts", f"localhost:{port}", needed)
 
 
 # The project's own servers
@@ -161,13 +179,13 @@ def unreached_server(run: EndedRun) -> Iterator[Note]:
     """Says why the script couldn't reach a server that another job of the project runs."""
     if run.outcome:
         tried = _tried_ports(run)
-        if cause := _trouble_with_shared_port(run, tried) or _unshared_port(run, tried):
+        if cause := _trouble_with_shared_port(run, tried) or _unshared_port(run, tried) or _ended_server(run, tried):
             yield Note("sandbox", cause)
 
 
 def _tried_ports(run: EndedRun) -> list[int]:
     """Returns the loopback ports that a job connected to or, where that isn't logged, that its script names."""
-    if run.has_connect_log and run.setup.has_own_loopback:
+    if run.has_connect_log:
         return [port for port in reversed(run.connect_attempts) if port != ELSEWHERE]
     return _local_ports_in(run.code) if "localhost" in run.code or "127.0.0.1" in run.code else []
 
@@ -187,16 +205,31 @@ def _trouble_with_shared_port(run: EndedRun, tried: list[int]) -> str | None:
     return None
 
 
+def _ended_server(run: EndedRun, tried: list[int]) -> str | None:
+    for port in tried:
+        if port in run.ended_servers and _has_failed_at(run, port) and port not in listening_ports():
+            name = run.ended_servers[port]
+            return f"nothing listens on port {port}, since {name}, which served it, has ended; read its output"
+    return None
+
+
+def _has_failed_at(run: EndedRun, port: int) -> bool:
+    """Unless the job reports a refusal or fails in silence, the port may have been that of its own server."""
+    has_failed_silently = not run.succeeded and not run.output.strip() and str(port) in run.code
+    return bool(_REFUSED.search(run.output)) or has_failed_silently
+
+
 def _unshared_port(run: EndedRun, tried: list[int]) -> str | None:
     if not tried:
         return None
     unshared = run.find_unshared_ports()
     for port in tried:
-        # Unless the job reports a refusal or fails in silence, the port may have been that of its own server.
-        has_failed_silently = not run.succeeded and not run.output.strip() and str(port) in run.code
-        if port in unshared and (_REFUSED.search(run.output) or has_failed_silently):
-            return (
-                f"{unshared[port]} listens on port {port}, but only inside its own sandbox; "
-                f"start the server with background and ports=[{port}]"
-            )
+        if port in unshared and _has_failed_at(run, port):
+            if unshared[port].startswith("shell:"):
+                remedy = f"use it from that shell, or the user can add {port} to sandbox.publishPorts"
+            elif run.setup.request.is_shell:
+                remedy = "start the server in this shell"
+            else:
+                remedy = f"start the server with background and ports=[{port}]"
+            return f"{unshared[port]} listens on port {port}, but only inside its own sandbox; {remedy}"
     return None

@@ -1,5 +1,5 @@
-// Runs a JavaScript session on Node or Bun: one call after another. Its argument is the folder of their files. Each
-// call is a generator that languages/javascript_calls.py has made of the script.
+// Runs a JavaScript session on Node or Bun: one call after another. Its arguments are the folder of their files, and
+// the outbox. Each call is a generator that languages/javascript_calls.py has made of the script.
 "use strict";
 const EventEmitter = require("events");
 const fs = require("fs");
@@ -7,6 +7,8 @@ const Module = require("module");
 const { pathToFileURL } = require("url");
 const vm = require("vm");
 require("./globals.cjs");
+const modules = require("./session_modules.cjs");
+const values = require("./session_values.cjs");
 
 const [inputs] = process.argv.splice(2);
 // The daemon sends each call's name on this descriptor, and gets back the exit code and the working directory.
@@ -19,6 +21,7 @@ const DRAIN_MS = 1500, SHORT_DRAIN_MS = 30;
 const { setTimeout, clearTimeout, setInterval, setImmediate, console } = globalThis;
 const exit = process.exit.bind(process);
 const turn = () => new Promise((resolve) => setImmediate(resolve));
+const Immediate = setImmediate(() => {}).constructor;
 const pipes = () => [1, 2].map((number) => fs.fstatSync(number).ino).join();
 const ownPipes = pipes();
 for (const stream of [process.stdout, process.stderr]) stream._handle?.setBlocking?.(true);
@@ -31,7 +34,7 @@ function fail(error) {
   if (error === EXIT_REQUEST) return;
   if (error?.code === "ERR_SCRIPT_EXECUTION_INTERRUPTED") return call?.end(130);
   if (typeof error?.stack === "string") {
-    const frames = error.stack.split("\n").filter((line) => !/^\s+at .*(session\.cjs|node:vm|evalmachine)/.test(line));
+    const frames = error.stack.split("\n").filter((line) => !/^\s+at .*(session\w*\.cjs|node:vm|evalmachine)/.test(line));
     Reflect.set(error, "stack", frames.join("\n"));
   }
   console.error(error);
@@ -92,7 +95,9 @@ function openInput(path) {
 function prepareCall(own) {
   const here = `${process.cwd()}/ctxbox_script.js`;
   const module = { exports: {}, filename: here };
-  const require = Object.defineProperty(Module.createRequire(here), "main", { value: module });
+  const load = Module.createRequire(here), dynamicImport = importer(here);
+  const require = (name) => (Module.isBuiltin?.(name) || modules.unloadChanged(), load(name));
+  Object.assign(require, { resolve: load.resolve, cache: load.cache, extensions: load.extensions, main: module });
   const asInAFile = { require, module, exports: module.exports, __filename: here, __dirname: process.cwd() };
   Object.assign(globalThis, asInAFile, { ctxbox$leave: undefined });
   const timed = (start, waits) =>
@@ -103,7 +108,7 @@ function prepareCall(own) {
       return timer;
     }, Object.getOwnPropertyDescriptors(start));
   const helpers = {
-    import: importer(here),
+    import: async (name, options) => (modules.beforeImport(name), dynamicImport(name, options)),
     meta: { url: pathToFileURL(here).href, filename: here, dirname: process.cwd(), main: true },
     awaited: (value) => value,
     having(names, imported) {
@@ -116,6 +121,12 @@ function prepareCall(own) {
       const isChild = value instanceof EventEmitter && value.stdio && value.exitCode === null;
       const ending = isChild ? new Promise((resolve) => value.once("close", resolve)) : value;
       if (ending instanceof Promise) own.promises.push(ending.catch(fail));
+      return value;
+    },
+    last(isCall, value) {
+      // A call that starts a timer, a stream, a server or a process is made for that, and not for its handle.
+      const isHandle = isCall && (value instanceof EventEmitter || own.timers.has(value) || value instanceof Immediate);
+      if (!isHandle) own.last = { value, isCall };
     },
   };
   return [helpers, timed(setTimeout, true), timed(setInterval, false)];
@@ -157,12 +168,19 @@ async function run(path, own) {
   const filename = `call-${path.split("/").pop()}.js`;
   new vm.Script(code, { filename }); // Unlike eval, this says where a syntax error is.
   names.forEach(declare);
+  modules.beginCall(names, code);
   const steps = evaluate(`${code}\n//# sourceURL=${filename}`)(...prepareCall(own));
   for (let step = {}, count = 0; !step.done && call === own; count++) {
     const next = (globalThis.ctxbox$step = () => steps.next(step.value));
     step = await (count < MAX_INTERRUPTIBLE_STEPS ? vm.runInThisContext("ctxbox$step()", { breakOnSigint: true }) : next());
   }
   if (call === own) await settled(own);
+  if (call === own && own.last) {
+    const { value, isCall } = own.last;
+    const result = isCall && value instanceof Promise ? await value : value;
+    globalThis.ctxbox$step = () => values.show(result);
+    if (call === own) vm.runInThisContext("ctxbox$step()", { breakOnSigint: true });
+  }
   own.end(Number(process.exitCode ?? 0));
 }
 
@@ -215,6 +233,7 @@ function nextCall() {
     const status = await runCall(`${inputs}/${name}`);
     await turn();
     if (hasLostOutput()) exit(status);
+    modules.endCall(directory()).forEach(values.addNote);
     fs.writeSync(CONTROL, `${status} ${directory()}\n\0`);
   }
   exit(0);

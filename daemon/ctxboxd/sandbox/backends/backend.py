@@ -8,6 +8,8 @@ from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.supervisor.seccomp import UnixSocketKinds, intercepting
 
+NO_HOST_FILTER = "can't open single hosts. To get that, install bubblewrap and check with `ctxbox doctor`"
+
 
 class Backend:
     """Turns a plan into a launch that one mechanism of the OS confines."""
@@ -27,13 +29,19 @@ class Backend:
     locks_protected_files = False
     # Whether the OS tells a job's own Unix sockets from the host's.
     tells_sockets_apart = True
+    # Whether each such machine has a GPU, which is reached by other means than files in /dev.
+    has_gpu_without_devices = False
     # The trial run sets these two: whether a supervisor can intercept a job's syscalls here, and whether it can and
     # must make the job's connections, because the OS doesn't tell sockets apart.
     can_intercept = False
     makes_connections = False
-    # What every reply must warn of, and what an editor's session is told at its start.
-    warning = ""
+    # What an editor's session is told at its start.
     briefing = ""
+
+    @property
+    def warning(self) -> str:
+        """What every reply must warn of."""
+        return ""
 
     @classmethod
     def find_program(cls, search_path: str, writable: Iterable[str]) -> str | None:
@@ -65,15 +73,23 @@ class Backend:
     ) -> Interception:
         """Returns the Interception with these handlers, and after them those that the backend itself needs."""
         if self.makes_connections:
-            handlers = [*handlers, UnixSocketsSettings(None if self.has_namespaces else plan.writable)]
+            handlers = [*handlers, UnixSocketsSettings(None if self.has_namespaces else plan.writable, plan.sockets)]
         return intercepting(handlers, self.has_namespaces, workspace)
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         """Returns the launch that confines the invocation to the plan. It raises what `check` does."""
         raise NotImplementedError
 
+    def variables(self, plan: Plan) -> dict[str, str]:
+        """Returns the variables that every program needs in that sandbox. `render` gives them to the first."""
+        return {}
+
     def listed_entries(self, plan: Plan) -> list[object]:
         """Returns what `render` finds on the disk and names one by one. A standby is discarded when that changes."""
+        return []
+
+    def held_by_inode(self, plan: Plan) -> list[str]:
+        """Returns the paths at which a running job doesn't see what the user puts in their place."""
         return []
 
     @property

@@ -1,7 +1,7 @@
 """The first program inside bubblewrap. It does what can't be done before the namespaces exist.
 
 Its arguments are PROXY_FD, RULESET_FD, the ports to listen on for the daemon, the Landlock rights for the sandbox's own
-mounts (0 without Landlock), the number of those mounts, their paths, and then the command.
+/dev and /proc (0 without Landlock), and then the command.
 """
 
 import os
@@ -28,12 +28,11 @@ def _hand_over_listeners(proxy_fd: int, proxy_port: int, *forwarded: int) -> Non
 
 
 def main() -> None:
-    proxy_fd, ruleset_fd, ports, rights, count, *rest = sys.argv[1:]
-    mounts, command = rest[: int(count)], rest[int(count) :]
+    proxy_fd, ruleset_fd, ports, rights, *command = sys.argv[1:]
     if ports:
         _hand_over_listeners(int(proxy_fd), *map(int, ports.split(",")))
     if int(rights):
-        for mount in mounts:
+        for mount in ("/dev", "/proc"):
             kernel.add_rule(int(ruleset_fd), mount, int(rights))
         kernel.enforce_ruleset(int(ruleset_fd))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

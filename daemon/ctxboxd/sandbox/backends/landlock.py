@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 
+from ctxbox.system import SIMULATED
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
-from ctxboxd.sandbox.backends.landlock_rules import READ, READ_DIR, WRITE, siblings_of
+from ctxboxd.sandbox.backends.landlock_metadata import LandlockMetadataSettings
+from ctxboxd.sandbox.backends.landlock_rules import READ, READ_DIR, RESOLVE_UNIX, WRITE, Identity, siblings_of
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
@@ -24,14 +26,12 @@ _SHARED_MEMORY = "/dev/shm"
 _TERMINALS = "/dev/pts"
 USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with `ctxbox doctor`."
 OR_OPEN_THE_NETWORK = 'Or set sandbox.network = "allow"'
+_FIXED_METADATA = "chmod, chown and setting a file's times do nothing, as landlock can't confine them on this machine"
 
 
 class Landlock(Backend):
     name, platform = "landlock", "linux"
-    briefing = (
-        "The sandbox here is Landlock: git hooks, git config and editor settings are checked, "
-        "not locked. Installing bubblewrap fixes that."
-    )
+    briefing = "The sandbox is Landlock: git's and editors' settings are checked, not locked."
 
     def __init__(self, abi: int, machine: str) -> None:
         self._abi, self._machine = abi, machine
@@ -42,6 +42,15 @@ class Landlock(Backend):
         if (abi := landlock_rules.usable_abi()) < landlock_rules.OLDEST_USABLE:
             raise Refusal("it needs Linux 5.19 or later, with landlock in the kernel's lsm= list")
         return cls(abi, os.uname().machine)
+
+    @property
+    def _changes_metadata(self) -> bool:
+        """On a simulated Mac this backend stands in for Seatbelt, under which chmod works."""
+        return self.can_intercept or "macos" in SIMULATED
+
+    @property
+    def warning(self) -> str:
+        return "" if self._changes_metadata else f"{_FIXED_METADATA}. {USE_BUBBLEWRAP}"
 
     def explain(self, denials: list[str], plan: Plan) -> str | None:
         if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
@@ -63,9 +72,13 @@ class Landlock(Backend):
             "The network can't be filtered by host.",
             "A deny inside the workspace slows each opening of a file, and allows no socket or FIFO beside it.",
             "A job can't run a loopback server, open a pseudo-terminal or write to /tmp ($TMPDIR works).",
-            "A job can list hidden folders and other processes, write to /dev/shm, and change the mode "
-            "and times of your files.",
+            "A job can list hidden folders and other processes, and write to /dev/shm.",
         ]
+        if not self._changes_metadata:
+            gaps.append(
+                f"Even in the workspace, {_FIXED_METADATA}: syscalls can't be intercepted. So a program that a linker "
+                "makes executable afterwards, as GNU ld does, can't be started."
+            )
         if self._abi < landlock_rules.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
         gaps.append("bubblewrap closes these gaps; install it with your package manager.")
@@ -74,38 +87,45 @@ class Landlock(Backend):
     def interception(
         self, plan: Plan, handlers: Sequence[HandlerSettings] = (), workspace: tuple[str, ...] = ()
     ) -> Interception:
+        denied = (*_denied_in_writable(plan), *plan.uneditable)
         if workspace and (folders := _folders_without_rule(plan)):
-            denied = (*_denied_in_writable(plan), *plan.uneditable)
             handlers = [*handlers, LandlockEmulationSettings(folders, plan.writable, denied)]
+        if self._changes_metadata:
+            handlers = [*handlers, LandlockMetadataSettings((*plan.writable, *_shared_memory(plan)), denied)]
         return super().interception(plan, handlers, workspace)
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         self.check(plan, invocation.interception)
-        closed = {*plan.closed(), _TERMINALS}
-        writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES]
+        writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES, *plan.devices, *_shared_memory(plan)]
         if invocation.interception.has(LandlockEmulationSettings):
             writable += make_spares(invocation.scratch.root)
         rules = [("/", READ_DIR), (invocation.scratch.inputs, READ)]
-        rules += [(path, READ) for path in siblings_of(closed)]
+        rules += [(path, READ) for path in _readable_trees(plan)]
         rules += [(path, READ | WRITE) for path in writable]
-        if not any(within_any(path, [_SHARED_MEMORY]) for path in closed):
-            rules.append((_SHARED_MEMORY, READ | WRITE))
+        rules += [(path, RESOLVE_UNIX) for path in plan.sockets]
         seccomp = deny_filter(
             self._machine,
             ip_sockets=plan.network == "allow",
             unix_sockets=self.unix_socket_kinds(invocation.interception),
             ipc=False,
             guard_truncation=self._abi < landlock_rules.HAS_TRUNCATE,
+            metadata="supervisor" if invocation.interception.has(LandlockMetadataSettings) else "nothing",
         )
         ruleset = Ruleset(READ | landlock_rules.restricted_writes(self._abi), landlock_rules.scopes(self._abi), rules)
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:
-        return [*siblings_of(plan.closed()).items(), *siblings_of(_denied_in_writable(plan)).items()]
+        return [*_readable_trees(plan).items(), *siblings_of(_denied_in_writable(plan)).items()]
+
+    def held_by_inode(self, plan: Plan) -> list[str]:
+        return [*plan.home.shown]
 
     def check(self, plan: Plan, interception: Interception) -> None:
         if plan.network == "proxy":
-            raise Refusal(f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP}")
+            raise Refusal(
+                f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP} "
+                f"{OR_OPEN_THE_NETWORK}, or take a grant back with `ctxbox grant NAME --revoke`."
+            )
         for path in _denied_in_writable(plan):
             if path in plan.private:
                 raise Refusal(f"Landlock can't close {path} inside a writable folder. {USE_BUBBLEWRAP}")
@@ -114,6 +134,20 @@ class Landlock(Backend):
                     f"Landlock can't close {path} inside a writable folder, unless the job's writes are intercepted "
                     f'(not with sandbox.changes = "compare"). {USE_BUBBLEWRAP}'
                 )
+
+
+def _readable_trees(plan: Plan) -> dict[str, Identity | None]:
+    """Returns the largest trees in which everything may be read."""
+    hidden = {*plan.closed(), _TERMINALS}
+    inside = [path for path in hidden if within_any(path, plan.home.shown)]
+    divided = {folder for path in inside for folder in parents(path)}
+    whole = (path for path in plan.home.shown if path not in divided and not within_any(path, hidden))
+    beside = {path: each for path, each in siblings_of(inside).items() if within_any(path, plan.home.shown)}
+    return siblings_of({*hidden, *plan.home.closed}) | beside | dict.fromkeys(whole)
+
+
+def _shared_memory(plan: Plan) -> list[str]:
+    return [] if any(within_any(path, [_SHARED_MEMORY]) for path in plan.closed()) else [_SHARED_MEMORY]
 
 
 def _denied_in_writable(plan: Plan) -> tuple[str, ...]:

@@ -56,6 +56,7 @@ class LandlockEmulationSettings(NamedTuple):
 
 class LandlockEmulation(Handler):
     def __init__(self, settings: LandlockEmulationSettings, job: JobContext) -> None:
+        self._handlers = job.at_work
         self._folders = frozenset(settings.folders)
         self._folder_prefixes = as_prefixes(settings.folders)
         self._writable = as_prefixes(settings.writable)
@@ -83,6 +84,8 @@ class LandlockEmulation(Handler):
             return None
         with SafePath(path) as entry:
             if (present := entry.state()) is None and flags & os.O_CREAT:
+                for handler in self._handlers:
+                    handler.will_write(path)
                 entry.open(os.O_WRONLY | os.O_CREAT | os.O_EXCL).close()
                 if mode & stat.S_IXUSR or len(self._spare_files) > _SPARES_FOR_PROGRAMS:
                     self._swap_in_spare(path, self._spare_files)

@@ -17,7 +17,7 @@ EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1, 2, 4, 8
 READ = EXECUTE | READ_FILE | READ_DIR
 MAKE_DEVICES = 1 << 6 | 1 << 11
 _REMOVE_AND_MAKE = 0b1_1111_1111_0000
-_REFER, TRUNCATE, _RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 16
+_REFER, TRUNCATE, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 16
 SCOPE_ABSTRACT_SOCKETS, SCOPE_SIGNALS = 1, 2
 
 # Before version 2, no file can be moved between folders, which breaks too many tools.
@@ -29,7 +29,7 @@ WRITE = (WRITE_FILE | _REMOVE_AND_MAKE | _REFER | TRUNCATE) & ~MAKE_DEVICES
 
 def restricted_writes(abi: int) -> int:
     """Returns the rights to change things that this version can deny."""
-    rights = WRITE | MAKE_DEVICES | (_RESOLVE_UNIX if abi >= HAS_SOCKET_PATHS else 0)
+    rights = WRITE | MAKE_DEVICES | (RESOLVE_UNIX if abi >= HAS_SOCKET_PATHS else 0)
     return rights if abi >= HAS_TRUNCATE else rights & ~TRUNCATE
 
 

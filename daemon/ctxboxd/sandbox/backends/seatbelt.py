@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.support.files import parents
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -69,11 +70,18 @@ _TLS_AND_DNS = """\
   (global-name "com.apple.SystemConfiguration.DNSConfiguration")
   (global-name "com.apple.SystemConfiguration.configd"))
 """
+_GPU = """\
+(allow iokit-open
+  (iokit-user-client-class "AGXDeviceUserClient" "AGXSharedUserClient" "IOSurfaceRootUserClient")
+  (iokit-connection "IOAccelerator"))
+(allow iokit-get-properties)
+(allow mach-lookup (xpc-service-name "com.apple.MTLCompilerService"))
+"""
 
 
 class Seatbelt(Backend):
     name, platform = "seatbelt", "darwin"
-    filters_hosts = locks_protected_files = True
+    filters_hosts = locks_protected_files = has_gpu_without_devices = True
 
     def gaps(self) -> list[str]:
         return [
@@ -83,16 +91,21 @@ class Seatbelt(Backend):
             "The names in a hidden folder of the workspace can be listed.",
         ]
 
+    def variables(self, plan: Plan) -> dict[str, str]:
+        # A conversation's own temporary folder is left out, or each would leave new folders in macOS's.
+        writable = tuple(path for path in plan.writable if path != plan.tmp)
+        return {_SUFFIX_VARIABLE: f"ctxbox-{zlib.crc32(repr(writable).encode()):08x}"}
+
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        suffix = f"ctxbox-{zlib.crc32(repr(plan.writable).encode()):08x}"
+        variables = self.variables(plan)
         temporary = [
-            f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{suffix}"
+            f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{variables[_SUFFIX_VARIABLE]}"
             for name in (_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR)
         ]
         profile, parameters = build_profile(plan, invocation, temporary)
         definitions = [f"-D{name}={path}" for path, name in parameters.items()]
         argv = [PROGRAM, "-p", profile, *definitions, "--", *invocation.argv]
-        return invocation.as_spec()._replace(argv=argv, env=invocation.env | {_SUFFIX_VARIABLE: suffix})
+        return invocation.as_spec()._replace(argv=argv, env=invocation.env | variables)
 
 
 def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> tuple[str, dict[str, str]]:
@@ -119,13 +132,23 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
 
     add_rule("allow file-write*", [*plan.writable, *temporary])
 
+    # People's own folders are closed. Some tools list each folder above the project, and give up if they can't.
+    if plan.home.closed:
+        shown = [*plan.home.shown, *plan.writable, *temporary, invocation.scratch.root]
+        outside = (
+            f"(require-all (require-any {filters(plan.home.closed)}) (require-not (require-any {filters(shown)})))"
+        )
+        rules.append(f"(deny file-read-data file-read-xattr file-link file-clone {outside})\n")
+        above = (invocation.cwd, *parents(invocation.cwd))
+        add_rule("allow file-read-data", [path for path in above if plan.home.closes(path)], "literal")
+
     # ctxbox's own folders are closed, except for the parts that belong to this job.
     scratch = invocation.scratch
     reopened = [path for path in plan.writable if any(path.startswith(f"{top}/") for top in plan.private)]
     add_rule("deny file-read-data file-write*", plan.private)
     add_rule("allow file-read-data", [scratch.inputs])
     add_rule("allow file-read-data file-write*", [*reopened, scratch.tmp])
-    add_rule("allow network-bind network-inbound network-outbound", [scratch.tmp])
+    add_rule("allow network-bind network-inbound network-outbound", [*filter(None, (scratch.tmp, plan.tmp))])
 
     # A protected `.git` is locked only if the plan also makes it read-only.
     read_only = [path for path, _ in plan.read_only]
@@ -144,6 +167,9 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
     # Renaming a folder would carry the paths below it out of their rules.
     add_rule("deny file-write-unlink", sorted({*plan.pinned(), *plan.writable}), "literal")
 
+    add_rule("allow network-outbound", plan.sockets, "literal")
+    if plan.has_gpu:
+        rules.append(_GPU)
     if plan.network == "allow":
         rules.append(_OPEN_NETWORK)
     if plan.network != "deny":

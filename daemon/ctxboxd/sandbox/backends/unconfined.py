@@ -15,3 +15,9 @@ class Unconfined(Backend):
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         return invocation.as_spec()
+
+
+class Outside(Unconfined):
+    """Runs one line of the commands that the user has listed."""
+
+    warning = "ran unconfined, outside the sandbox (sandbox.outside)"
