@@ -13,9 +13,11 @@ from pathlib import Path
 from bench.common import median_and_p95, print_table, throwaway_box, timed
 from bench.search_quality import use_model
 
+COLUMNS = ["project", "questions", "among five", "first", "indexing, ms", "a search, ms"]
+
 
 def measure(questions, project, model):
-    questions = [each for each in questions if (project / each["file"]).exists()]
+    """Each question has a `query`, and the `files` of which any is a right answer."""
     with throwaway_box() as box:
         use_model(box, model)
         shutil.copytree(project, box.project, symlinks=True, dirs_exist_ok=True)
@@ -27,8 +29,8 @@ def measure(questions, project, model):
             for each in questions:
                 took, reply = timed(wire.request, "ctx_search", {"caller": box.caller, "queries": each["query"]})
                 files = [hit["source"] for hit in reply["result"]["results"][0]["hits"]]
-                among_five += each["file"] in files
-                first += files[:1] == [each["file"]]
+                among_five += any(file in each["files"] for file in files)
+                first += any(file in each["files"] for file in files[:1])
                 times.append(took)
     return [project.name, len(questions), among_five, first, indexing, median_and_p95(times)[0]]
 
@@ -43,5 +45,5 @@ if __name__ == "__main__":
     listed = (
         json.loads(text)["questions"] if options.questions.suffix == ".json" else map(json.loads, text.splitlines())
     )
-    columns = ["project", "questions", "among five", "first", "indexing, ms", "a search, ms"]
-    print_table(columns, [measure(listed, options.project, options.model)])
+    questions = [each | {"files": [each["file"]]} for each in listed if (options.project / each["file"]).exists()]
+    print_table(COLUMNS, [measure(questions, options.project, options.model)])
