@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.index import store, writer
+from ctxboxd.index.rerank import final_order
 from ctxboxd.index.search import DocumentFilter, Searcher
+from ctxboxd.index.semantic import fuse
 from ctxboxd.index.sources import Source
 from harness import wait_until
 
@@ -34,6 +36,40 @@ def stored_texts(box):
         texts = "".join(row[0] for row in db.execute("SELECT text FROM chunks"))
     db.close()
     return texts
+
+
+def searcher_of(folder, texts):
+    path = str(folder / "knowledge.db")
+    store.create(path)
+    for name, text in texts.items():
+        writer.put_text(path, Source(name, "text"), text.encode())
+    searcher = Searcher(store.connect_to_read(path))
+    searcher.notice_changes()
+    return searcher
+
+
+def ranked(searcher, query, similarities=None):
+    """Returns the hits' names in their final order, with a `?` after each weak one."""
+    ranking = searcher.rank(query, DocumentFilter(), 5)
+    ranking.similarities.update(similarities or {})
+    scores = fuse(query, ranking)
+    origins = searcher.origins(scores)
+    chunks = [*final_order(scores, origins, query, searcher.code_share)]
+    weak = searcher.weak_hits(ranking, chunks)
+    return [f"{origins[chunk].name}?" if chunk in weak else origins[chunk].name for chunk in chunks]
+
+
+def test_a_hit_is_weak_if_it_has_little_of_the_query_and_is_not_close_in_meaning(tmp_path):
+    searcher = searcher_of(tmp_path, NOTES)
+    assert ranked(searcher, "how many nodes has the cluster") == ["cluster"]
+    assert ranked(searcher, "a cluster of grapes on the vine") == ["cluster?"]
+    assert ranked(searcher, "kubernetes cluster job") == ["cluster", "ran?"]
+    for query in ("kuberentes", "useEff", "running", "maxRetryCount", "数据库", "猫", "--"):
+        assert not ranked(searcher, query)[0].endswith("?"), query
+    assert ranked(searcher, "数据可视化图表的颜色") == ["zh?"]
+    cluster = [*NOTES].index("cluster") + 1
+    assert ranked(searcher, "container orchestration", {cluster: 0.6}) == ["cluster"]
+    assert ranked(searcher, "container orchestration", {cluster: 0.3}) == ["cluster?"]
 
 
 def test_what_a_query_finds(box):

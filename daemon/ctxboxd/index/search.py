@@ -5,7 +5,7 @@ import math
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from itertools import accumulate, islice
 from typing import NamedTuple
@@ -60,6 +60,13 @@ class _FullTextTable:
     def rarity(self, phrase: str) -> float:
         """Returns the phrase's inverse document frequency."""
         return math.log(self.row_count / (self.frequency(phrase) or 1)) if self.row_count else 0
+
+    def having(self, phrases: Iterable[str], rows: Collection[int]) -> set[int]:
+        """Returns those of the rows that have any of the phrases."""
+        if not rows or not (present := [*filter(self.frequency, phrases)]):
+            return set()
+        query = f"SELECT rowid FROM {self._name} WHERE {self._name} MATCH ? AND rowid IN ({_id_list(rows)})"
+        return set(column(self._db, query, any_of(present)))
 
     def split(self, phrases: list[str], max_rows: int) -> tuple[list[str], list[str]]:
         """Divides the phrases that occur into the rarest, which together match at most `max_rows`, and the rest."""
@@ -169,6 +176,15 @@ _EXACT_SHARE = 0.8
 # If a name has more definitions than this, only those that are already candidates get the bonus.
 _MAX_DEFINITIONS, _MAX_DEFINITIONS_OF_ONLY_NAME = 40, 600
 
+# A hit is weak if it has less than this share of the query's terms, each weighted by its rarity. It needs the second
+# share if the model finds it unrelated to the query, and none if the model finds it close.
+_MIN_COVERAGE, _MIN_COVERAGE_IF_UNRELATED = 0.5, 0.75
+_UNRELATED, _CLOSE = 0.25, 0.42
+# However long a query is, it weighs no more than this many words that no text has.
+_MAX_QUERY_WEIGHT = 2
+# The credit for a term that is only elsewhere in the file of code, or is a guess at a typo.
+_PARTIAL_CREDIT = 0.5
+
 
 class DocumentFilter(NamedTuple):
     """The documents to search: those that are listed or, if `is_inverted`, all the others."""
@@ -184,6 +200,17 @@ class DocumentFilter(NamedTuple):
         return f"AND +rowid {operator} ({rows.format(_id_list(self.documents))})"
 
 
+class _Term(NamedTuple):
+    """One word of a query."""
+
+    # The FTS5 phrases that count as this word.
+    spellings: list[str]
+    # The share of its weight that a chunk earns by having it.
+    credit: float = 1
+    # Its length in words. Pairs of unspaced characters overlap, so each is less than one.
+    length: float = 1
+
+
 class Ranking(NamedTuple):
     # Chunk ids, best first, with scores that fall from 1.
     scores: Scores
@@ -196,6 +223,9 @@ class Ranking(NamedTuple):
     # The identifier, if that is all of the query.
     name: str
     is_about_code: bool
+    query_terms: list[_Term]
+    # How close each chunk is to the query in meaning. It stays empty unless `SemanticSearch.rerank` fills it.
+    similarities: Scores
 
 
 _CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
@@ -269,7 +299,48 @@ class Searcher:
         name = [*query.names][-1] if query.is_one_name and query.names else ""
         terms = [*dict.fromkeys(filter(None, terms))]
         scores = _fuse(lists)
-        return Ranking(scores, terms, corrections, is_literal, name, self._is_about_code(scores))
+        query_terms = self._query_terms(query, corrections, partial)
+        return Ranking(scores, terms, corrections, is_literal, name, self._is_about_code(scores), query_terms, {})
+
+    def weak_hits(self, ranking: Ranking, chunks: list[int]) -> set[int]:
+        """Returns those of the chunks that have little of the query just ranked, and aren't close to it in meaning."""
+        origins = self.origins(dict.fromkeys(chunks, 0))
+        weighted = [(self._weight(term), term) for term in ranking.query_terms]
+        total = min(sum(weight for weight, _ in weighted), _MAX_QUERY_WEIGHT * self._weight(_Term([])))
+        # The weight that each chunk still needs. One that has enough is not looked at again.
+        lacking = {}
+        for chunk in origins.keys() & chunks:
+            similarity = ranking.similarities.get(chunk, _UNRELATED)
+            if total and similarity < _CLOSE:
+                lacking[chunk] = total * (_MIN_COVERAGE_IF_UNRELATED if similarity < _UNRELATED else _MIN_COVERAGE)
+        for weight, term in sorted(weighted, reverse=True):
+            in_chunk = self._chunks.having(term.spellings, lacking)
+            code = {origins[chunk].document for chunk in lacking.keys() - in_chunk if origins[chunk].is_code}
+            in_file = self._files.having(term.spellings, code)
+            for chunk in lacking:
+                if chunk in in_chunk:
+                    lacking[chunk] -= weight * term.credit
+                elif origins[chunk].document in in_file:
+                    lacking[chunk] -= weight * term.credit * _PARTIAL_CREDIT
+            lacking = {chunk: rest for chunk, rest in lacking.items() if rest > 1e-9}
+        return set(lacking)
+
+    def _weight(self, term: _Term) -> float:
+        """Returns the term's inverse document frequency, in the form that stays positive in the smallest index."""
+        frequency = max(map(self._chunks.frequency, term.spellings), default=0)
+        return term.length * math.log((self._chunks.row_count + 1) / (frequency + 0.5))
+
+    def _query_terms(self, query: Query, corrections: dict[str, str], partial: dict[str, list[str]]) -> list[_Term]:
+        terms = []
+        for word in query.words:
+            forms = [corrections.get(word, word), *self._irregular_forms(word), *partial.get(word, ())]
+            if self._files.row_count:
+                forms += ["".join(parts) for parts in (*query.neighbours, *query.identifiers) if word in parts]
+            apart = [phrase(*parts) for parts in query.identifiers if "".join(parts) == word]
+            is_guess = word in corrections and not any(map(self._chunks.frequency, apart))
+            terms.append(_Term([*map(phrase, forms), *apart], _PARTIAL_CREDIT if is_guess else 1))
+        terms += [_Term([_unspaced_phrase(pair)], length=0.6) for pair in query.unspaced]
+        return terms + [_Term([phrase(token)]) for token in map(symbol_token, query.symbols) if self._frequency(token)]
 
     def origins(self, chunks: Scores) -> dict[int, ChunkOrigin]:
         """Returns the origin of these chunks, and of all that were asked about since `rank` began."""
@@ -286,7 +357,7 @@ class Searcher:
         """Returns the FTS5 phrases to search for."""
         distinct = {self._stem(word): phrase(word) for word in words}
         phrases = [*distinct.values(), *(phrase(*parts) for parts in query.identifiers)]
-        phrases += [phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*" for pair in query.unspaced]
+        phrases += map(_unspaced_phrase, query.unspaced)
         phrases += [phrase(symbol_token(symbol)) for symbol in query.symbols]
         if self._files.row_count:
             # Code runs words together, and people write them apart.
@@ -434,6 +505,10 @@ class Searcher:
             alike = column(self.db, query, word[:2], len(word))
             near = difflib.get_close_matches(word, alike, n=1, cutoff=0.8)
         return max(filter(self._frequency, near), key=self._frequency, default=None)
+
+
+def _unspaced_phrase(pair: str) -> str:
+    return phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*"
 
 
 def _blend(scores: Scores, bonus: Scores, weight: float) -> Scores:

@@ -81,10 +81,12 @@ def _has_identifier(query: str) -> bool:
     return has_camel_case or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
 
 
-def fuse(query: str, ranking: Ranking, similar: Scores) -> Scores:
+def fuse(query: str, ranking: Ranking) -> Scores:
     """Mixes the scores by words with the model's similarities."""
     lexical = ranking.scores
-    similar = {chunk: value for chunk, value in similar.items() if chunk in lexical or value >= _MIN_SIMILARITY}
+    similar = {
+        chunk: value for chunk, value in ranking.similarities.items() if chunk in lexical or value >= _MIN_SIMILARITY
+    }
     if not similar:
         return lexical
     weight = _WEIGHT
@@ -197,10 +199,10 @@ class SemanticSearch:
             return None
 
         try:
-            return fuse(query, ranking, trio.from_thread.run(ask) or {})
+            ranking.similarities.update(trio.from_thread.run(ask) or {})
         except (Refusal, OSError, RuntimeError) as error:
             self._fail(error)
-            return ranking.scores
+        return fuse(query, ranking)
 
     async def wait_until_done(self, report: Callable[[str], None]) -> None:
         """Returns when every chunk is embedded or the model has failed. It reports the status each second."""
