@@ -42,7 +42,7 @@ def searcher_of(folder, texts):
     path = str(folder / "knowledge.db")
     store.create(path)
     for name, text in texts.items():
-        writer.put_text(path, Source(name, "text"), text.encode())
+        writer.put_text(path, Source(name=name, kind="text"), text.encode())
     searcher = Searcher(store.connect_to_read(path))
     searcher.notice_changes()
     return searcher
@@ -103,12 +103,7 @@ def test_what_a_query_finds(box):
 
 @pytest.mark.slow
 def test_no_query_text_is_an_error(tmp_path):
-    path = str(tmp_path / "store")
-    store.create(path)
-    searcher = Searcher(store.connect(path))
-    writer.put_text(path, Source(name="a", kind="text"), "\n# a\n".join(NOTES.values()).encode())
-    writer.put_text(path, Source(name="a.py", kind="text"), b"def run(body):\n    return body ** 2\n")
-    searcher.notice_changes()
+    searcher = searcher_of(tmp_path, {"a": "\n# a\n".join(NOTES.values()), "a.py": "def run(body):\n    body ** 2\n"})
 
     @given(
         st.text()
@@ -116,6 +111,7 @@ def test_no_query_text_is_an_error(tmp_path):
     )
     def any_query(text):
         assert all(0 <= score <= 1 for score in searcher.rank(text, DocumentFilter(), 5).scores.values())
+        ranked(searcher, text)
 
     any_query()
     searcher.db.close()
