@@ -2,12 +2,12 @@
 
 import re
 import time
-from typing import Literal
 
 from tree_sitter import Node, Parser
 
+from ctxboxd.index.definition_patterns import Kind, Span, spans_by_pattern, unqualified
 from ctxboxd.index.formats.base import HEADING_SEPARATOR, Cut
-from ctxboxd.index.grammars import GRAMMARS, Grammar, without_macros
+from ctxboxd.index.grammars import COMPONENTS, GRAMMARS, Grammar, only_scripts, without_macros
 
 # A larger file, or one with longer lines, was generated and isn't parsed.
 _MAX_PARSED_SIZE = 4 << 20
@@ -21,37 +21,25 @@ _MAX_HEADING_LENGTH = 300
 _PREAMBLES = ("comment", "attribute_item", "decorator")
 # No row is right below this one.
 _NO_ROW = -2
-_BODIES = ("block", "body_statement", "class_body", "declaration_list")
+_BODIES = ("block", "body_statement", "class_body", "enum_class_body", "protocol_body", "declaration_list")
 _NAMESPACES = ("namespace_definition", "namespace_declaration", "file_scoped_namespace_declaration")
 _OVERLOAD = (b"@overload", b"@typing.overload", b"@t.overload")
 _ONLY_CLOSING = re.compile(rb"(?:[\s)\]};,]|\bend\b|#endif\b|\b(?:public|private|protected)\b:?)*+")
-# Finds definitions, with the comments above them, in the languages that have no grammar here.
-_DEFINITION = re.compile(
-    r"^(?:[ \t]{0,4}(?:@|#|//|--|/\*| \*)[^\n]{0,300}\n){0,30}+([ \t]{0,4})"
-    r"(?:(?:export|default|public|private|protected|internal|static|async|pub|abstract|final|open|override|local"
-    r"|suspend|data|case) ){0,5}+(?:(?:def|defp|class|function|func|fun|fn|impl|struct|enum|trait|interface|module"
-    r"|defmodule|object|protocol|type|sub) ([\w.:?!-]{1,100})|([\w:-]{1,100})(?=\(\) ?\{| <- function))",
-    re.MULTILINE,
-)
-# "titled" is a call such as `it("adds", …)`, and "" is a node that defines nothing.
-_Kind = Literal["function", "container", "value", "titled", ""]
+# The offset and heading of a cut, and whether it only resumes the enclosing definition.
+_RawCut = tuple[int, str, bool]
 # A file's cuts, and the offset and unqualified name of each definition.
 Definitions = tuple[list[Cut], list[tuple[int, str]]]
-
-
-def _unqualified(qualified: str) -> str:
-    return re.split(r"\.|::|\\", qualified)[-1]
 
 
 class _DefinitionFinder:
     """Walks one file's syntax tree in order, and collects cuts and names. Its offsets count bytes."""
 
     def __init__(self, source: bytes, grammar: Grammar, size: int) -> None:
-        self._source = source
+        self.source = source
         self._grammar = grammar
         self._size = size
-        # The offset and heading of each cut, and whether it only resumes the enclosing definition.
-        self.cuts: list[tuple[int, str, bool]] = []
+        self.cuts: list[_RawCut] = []
+        self.spans: list[Span] = []
         self.names: list[tuple[int, str]] = []
         # The offset of the latest comments and attributes, and their last row.
         self._preamble_start, self._preamble_row = 0, _NO_ROW
@@ -86,6 +74,7 @@ class _DefinitionFinder:
                     continue
             if kind == "value" and name != "module.exports":
                 self._note_name(outer, node, name)
+                self.spans.append(Span(self._qualified(scope, name), kind, start, node.start_byte, outer.end_byte))
             may_hold_more = node.end_point.row > node.start_point.row or node.type in _BODIES
             if kind and kind != "value":
                 self._define(start, outer, node, kind, name, scope, depth)
@@ -93,25 +82,27 @@ class _DefinitionFinder:
                 inner = self._qualified(scope, name) if kind and "exports" not in name else scope
                 self.visit_children(node, inner, is_local, depth + 1)
 
-    def _define(self, start: int, outer: Node, node: Node, kind: _Kind, name: str, scope: str, depth: int) -> None:
+    def _define(self, start: int, outer: Node, node: Node, kind: Kind, name: str, scope: str, depth: int) -> None:
         """Cuts before and after a definition. `outer` is `node` with its wrappers, such as `export`."""
         if kind == "titled":
             heading = f"{scope}{HEADING_SEPARATOR}{name}".removeprefix(HEADING_SEPARATOR)
         else:
             heading = self._qualified(scope, name)
-        self.cuts.append((self._source.rfind(b"\n", 0, start) + 1, heading[-_MAX_HEADING_LENGTH:], False))
-        if kind != "titled" and node.type not in ("impl_item", *_NAMESPACES):
+        self.cuts.append((self.source.rfind(b"\n", 0, start) + 1, heading[-_MAX_HEADING_LENGTH:], False))
+        span_kind = "namespace" if node.type in _NAMESPACES else kind
+        self.spans.append(Span(heading, span_kind, start, node.start_byte, outer.end_byte))
+        if span_kind not in ("titled", "namespace") and not _is_extension(node):
             self._note_name(outer, node, name)
         if kind == "container" or (self._grammar.nests and node.end_byte - node.start_byte > self._size):
             self.visit_children(node, heading, kind != "container", depth + 1)
-        self.cuts.append((self._source.find(b"\n", outer.end_byte - 1) + 1 or len(self._source), scope, True))
+        self.cuts.append((self.source.find(b"\n", outer.end_byte - 1) + 1 or len(self.source), scope, True))
 
     def _note_name(self, outer: Node, node: Node, name: str) -> None:
         """Records a defined name. Of overloads in TypeScript or Python only the last counts, since it has the body."""
         if self._last_overload == name:
             self.names.pop()
-        self.names.append((outer.start_byte, _unqualified(name)))
-        is_overload = node.type.endswith("_signature") or self._source.startswith(_OVERLOAD, outer.start_byte)
+        self.names.append((outer.start_byte, unqualified(name)))
+        is_overload = node.type.endswith("_signature") or self.source.startswith(_OVERLOAD, outer.start_byte)
         self._last_overload = name if is_overload else ""
 
     def _qualified(self, scope: str, name: str) -> str:
@@ -121,7 +112,7 @@ class _DefinitionFinder:
         return f"{scope}{separator}{name}" if scope else name
 
     def _starts_line(self, offset: int) -> bool:
-        return not self._source[self._source.rfind(b"\n", max(offset - 200, 0), offset) + 1 : offset].strip()
+        return not self.source[self.source.rfind(b"\n", max(offset - 200, 0), offset) + 1 : offset].strip()
 
     def _unwrapped(self, node: Node) -> Node:
         while node.type in self._grammar.wrappers:
@@ -132,9 +123,9 @@ class _DefinitionFinder:
             node = inside[0]
         return node
 
-    def _kind_and_name(self, node: Node, is_local: bool) -> tuple[_Kind, str]:
+    def _kind_and_name(self, node: Node, is_local: bool) -> tuple[Kind, str]:
         grammar = self._grammar
-        kind: _Kind = ""
+        kind: Kind = ""
         if node.type in grammar.functions:
             if node.type != "enum_specifier" or node.child_by_field_name("body"):
                 kind = "function"
@@ -142,8 +133,8 @@ class _DefinitionFinder:
             if not node.type.endswith(("_specifier", "mod_item")) or node.child_by_field_name("body"):
                 kind = "container"
         elif node.type in grammar.values and not (node.type == "declaration" and _is_prototype(node)):
-            kind = _assigned_kind(node)
-            start = self._source[node.start_byte : min(node.end_byte, node.start_byte + 200)]
+            kind = "" if is_local and node.type == "property_declaration" else _assigned_kind(node)
+            start = self.source[node.start_byte : min(node.end_byte, node.start_byte + 200)]
             if not (kind or is_local or b"require(" in start or node.type == "pair"):
                 kind = "value"
         elif grammar.nests and (title := _title_of_call(node)):
@@ -151,15 +142,16 @@ class _DefinitionFinder:
         name = _name_of(node) if kind else ""
         return (kind, name) if name and name[0] not in "{([" else ("", "")
 
-    def final_cuts(self) -> list[tuple[int, str]]:
-        """Returns the cuts, at most one a line. A closing brace or a blank line stays with what it follows."""
-        cuts: list[tuple[int, str]] = []
-        ends = [*(offset for offset, _, _ in self.cuts[1:]), len(self._source)]
-        for (offset, heading, resumes), end in zip(self.cuts, ends, strict=False):
-            is_empty = resumes and (end <= offset or _ONLY_CLOSING.fullmatch(self._source, offset, end))
-            if not is_empty and (not cuts or offset > cuts[-1][0]):
-                cuts.append((offset, heading))
-        return cuts
+
+def _final_cuts(source: bytes, found: list[_RawCut]) -> list[tuple[int, str]]:
+    """Returns the cuts, at most one a line. A closing brace or a blank line stays with what it follows."""
+    cuts: list[tuple[int, str]] = []
+    ends = [*(offset for offset, _, _ in found[1:]), len(source)]
+    for (offset, heading, resumes), end in zip(found, ends, strict=False):
+        is_empty = resumes and (end <= offset or _ONLY_CLOSING.fullmatch(source, offset, end))
+        if not is_empty and (not cuts or offset > cuts[-1][0]):
+            cuts.append((offset, heading))
+    return cuts
 
 
 def _parse(source: bytes, grammar: Grammar) -> Node:
@@ -195,34 +187,82 @@ def _in_characters(source: bytes, labelled: list[tuple[int, str]]) -> list[tuple
     return converted
 
 
-def _by_pattern(content: str) -> Definitions:
-    cuts, names = [], []
-    enclosing = ""
-    for match in _DEFINITION.finditer(content):
-        name = (match[2] or match[3]).rstrip(":")
-        if not match[1]:
-            enclosing = name
-        cuts.append(Cut(match.start(), f"{enclosing}.{name}" if match[1] and enclosing else name))
-        names.append((match.end() - 1, _unqualified(name)))
-    return cuts, names
+def _component_name(path: str) -> str:
+    """Returns the name by which code uses a component: `DatePicker` for `date-picker.vue` or `DatePicker/index.vue`."""
+    folder, _, file = path.rpartition("/")
+    stem = file.partition(".")[0]
+    words = re.findall(r"[^\W_]+", folder.rpartition("/")[2] if stem == "index" and folder else stem)
+    return "".join(word[0].upper() + word[1:] for word in words)
 
 
-def definitions_in(content: str, suffix: str, size: int) -> Definitions:
-    """Returns a file's cuts and defined names. A function shorter than `size` characters isn't divided."""
+def _walked(content: str, suffix: str, size: int, path: str) -> _DefinitionFinder | None:
+    """Parses a file and collects its definitions. Returns None if it has no grammar, was generated, or defeats it."""
     grammar = GRAMMARS.get(suffix)
     if not grammar or len(content) > min(_MAX_PARSED_SIZE, _MAX_MEAN_LINE_LENGTH * (content.count("\n") + 4)):
-        return _by_pattern(content)
-    source = content.encode()
+        return None
+    source = parsed = content.encode()
+    component = ""
+    if suffix in COMPONENTS:
+        parsed, grammar = only_scripts(source)
+        component = _component_name(path)
+    elif grammar.loader == "cpp":
+        parsed = without_macros(source)
+    root = _parse(parsed, grammar)
+    errors = (node for node in (root, *root.children) if node.is_error)
+    if grammar.has_keywords and any(node.end_byte - node.start_byte > len(source) / 2 for node in errors):
+        return None
     finder = _DefinitionFinder(source, grammar, size)
-    finder.visit_children(_parse(without_macros(source) if grammar.loader == "cpp" else source, grammar), "")
-    cuts = [Cut(*cut) for cut in _in_characters(source, finder.final_cuts())]
-    return cuts, _in_characters(source, sorted(finder.names))
+    if component:
+        finder.cuts.append((0, component, False))
+        finder.names.append((0, component))
+        finder.spans.append(Span(component, "container", 0, 0, len(source)))
+    finder.visit_children(root, component)
+    return finder
+
+
+def definitions_in(content: str, suffix: str, size: int, path: str = "") -> Definitions:
+    """Returns a file's cuts and defined names. A function shorter than `size` characters isn't divided."""
+    if finder := _walked(content, suffix, size, path):
+        cuts = [Cut(*cut) for cut in _in_characters(finder.source, _final_cuts(finder.source, finder.cuts))]
+        return cuts, _in_characters(finder.source, sorted(finder.names))
+    source = content.encode()
+    spans = spans_by_pattern(source, suffix)
+    cuts = [Cut(*cut) for cut in _in_characters(source, _final_cuts(source, _cuts_around(spans, size)))]
+    return cuts, _in_characters(source, [(span.offset, unqualified(span.name)) for span in spans])
+
+
+def spans_in(content: str, suffix: str, path: str) -> list[Span]:
+    """Returns every definition in a file, nested ones too. Each comes before those inside it."""
+    finder = _walked(content, suffix, 0, path)
+    return finder.spans if finder else spans_by_pattern(content.encode(), suffix)
+
+
+def _cuts_around(spans: list[Span], size: int) -> list[_RawCut]:
+    """Returns a cut before and after each definition, apart from values and what is inside a short function."""
+    cuts: list[_RawCut] = []
+    enclosing: list[Span] = []
+    for span in [*spans, None]:
+        while enclosing and (span is None or enclosing[-1].end <= span.offset):
+            cuts.append((enclosing.pop().end, enclosing[-1].name if enclosing else "", True))
+        outer = enclosing[-1] if enclosing else None
+        is_kept_whole = outer and outer.kind == "function" and outer.end - outer.offset <= size
+        if span and span.kind != "value" and not is_kept_whole:
+            cuts.append((span.start, span.name, False))
+            enclosing.append(span)
+    return cuts
 
 
 _MAX_NAME_LENGTH = 120
 _NAME_FIELDS = ("declarator", "name", "left", "key", "property")
 _NAME_HOLDERS = ("variable_declaration", "variable_declarator", "function_declarator", "pointer_declarator", "name")
 _FUNCTIONS = ("arrow_function", "function_expression", "generator_function", "function", "do_block", "block")
+_FIXED_NAMES = {
+    "init_declaration": "init",
+    "deinit_declaration": "deinit",
+    "subscript_declaration": "subscript",
+    "secondary_constructor": "constructor",
+    "anonymous_initializer": "init",
+}
 _NAME_DECORATION = re.compile(r"<[^()]*>|\[.*\]|^(?:(?:module\.)?exports|this|self)\.|\.prototype\b|^[\s*&'\"]+|['\"]$")
 
 
@@ -254,12 +294,26 @@ def _name_of(node: Node) -> str:
     """Returns a definition's name, or "". It may be qualified already, as that of a C++ or Go method is."""
     if node.type == "impl_item":
         return _bare_name(node.child_by_field_name("type"))
+    if node.type in _FIXED_NAMES:
+        return _FIXED_NAMES[node.type]
+    if node.type == "type_alias" and not node.child_by_field_name("name"):
+        return _bare_name(node.child_by_field_name("type"))
+    if node.type == "enum_entry":
+        return _bare_name(next((each for each in node.named_children if each.type.endswith("identifier")), None))
+    if node.type == "protocol_property_declaration":
+        return _bare_name(node.child_by_field_name("name")).rpartition(" ")[2]
     if node.type == "operator_declaration":
         return f"operator {_text(node.child_by_field_name('operator'))}"
     name = _bare_name(_innermost_name(node))
     if (receiver := node.child_by_field_name("receiver")) and receiver.named_child_count:
         return f"{_bare_name(receiver.named_children[0].child_by_field_name('type'))}.{name}"
     return name
+
+
+def _is_extension(node: Node) -> bool:
+    """Whether a node adds to a type that is defined elsewhere, as Rust's `impl` and Swift's `extension` do."""
+    keyword = node.child_by_field_name("declaration_kind")
+    return node.type == "impl_item" or (keyword is not None and keyword.type == "extension")
 
 
 def _is_prototype(node: Node) -> bool:
@@ -270,8 +324,13 @@ def _is_prototype(node: Node) -> bool:
     return bool(inner) or (node.text or b"").startswith(b"extern")
 
 
-def _assigned_kind(node: Node) -> _Kind:
-    """Returns the kind of JavaScript's `name = () => …`, `name = wrap(() => …)` and `name = class`."""
+def _assigned_kind(node: Node) -> Kind:
+    """Returns the kind of JavaScript's `name = () => …`, `name = wrap(() => …)` and `name = class`.
+
+    In Swift and Kotlin, a property of several lines counts as a function.
+    """
+    if node.type == "property_declaration":
+        return "function" if node.end_point.row - node.start_point.row > 1 else ""
     value = node.child_by_field_name("value") or node.child_by_field_name("right")
     if value and value.type == "call_expression" and (arguments := value.child_by_field_name("arguments")):
         is_long = value.end_point.row - value.start_point.row > 2

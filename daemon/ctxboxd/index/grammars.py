@@ -1,4 +1,4 @@
-"""Lists the node types that are definitions in each language's syntax tree, and prepares C++ for its parser.
+"""Lists the node types that are definitions in each language's syntax tree, and prepares files for their parsers.
 
 Each grammar is a tree-sitter wheel, which is imported on first use.
 """
@@ -32,6 +32,8 @@ class Grammar(NamedTuple):
     nests: bool = False
     # What follows a namespace's name, where that isn't `separator`.
     after_namespace: str = ""
+    # Whether every definition begins with a keyword, so that patterns can stand in for a parse that fails.
+    has_keywords: bool = False
 
     @cache  # noqa: B019 (the grammars live as long as the process)
     def load(self) -> Language:
@@ -125,6 +127,29 @@ _PHP = Grammar(
     separator="::",
     after_namespace="\\",
 )
+_SWIFT = Grammar(
+    "swift",
+    functions=_types(
+        """function_declaration protocol_function_declaration init_declaration deinit_declaration
+        subscript_declaration macro_declaration"""
+    ),
+    # A struct, an enum, an actor and an extension are all a `class_declaration`.
+    containers=_types("class_declaration protocol_declaration"),
+    values=_types(
+        "property_declaration protocol_property_declaration typealias_declaration associatedtype_declaration enum_entry"
+    ),
+    has_keywords=True,
+)
+_KOTLIN = Grammar(
+    "kotlin",
+    functions=_types("function_declaration secondary_constructor anonymous_initializer"),
+    containers=_types("class_declaration object_declaration"),
+    values=_types("property_declaration type_alias enum_entry"),
+    has_keywords=True,
+    nests=True,
+)
+# The suffixes of the files that are one component each, with its code in `<script>` blocks.
+COMPONENTS = ("vue", "svelte")
 
 # A `.h` may be either language, and C++'s grammar reads nearly all of C.
 GRAMMARS = {
@@ -132,7 +157,7 @@ GRAMMARS = {
     for suffixes, grammar in {
         "py pyi": _PYTHON,
         "js jsx mjs cjs": _JAVASCRIPT,
-        "ts mts cts": _JAVASCRIPT._replace(loader="typescript:language_typescript"),
+        "ts mts cts vue svelte": _JAVASCRIPT._replace(loader="typescript:language_typescript"),
         "tsx": _JAVASCRIPT._replace(loader="typescript:language_tsx"),
         "go": _GO,
         "rs": _RUST,
@@ -142,6 +167,8 @@ GRAMMARS = {
         "cs": _CSHARP,
         "rb rake": _RUBY,
         "php": _PHP,
+        "swift": _SWIFT,
+        "kt kts": _KOTLIN,
     }.items()
     for suffix in suffixes.split()
 }
@@ -171,3 +198,19 @@ def _blanked(match: re.Match[bytes]) -> bytes:
 def without_macros(source: bytes) -> bytes:
     """Replaces with spaces the macros that would mislead the C++ parser. All offsets stay as they were."""
     return _MISLEADING_MACRO.sub(_blanked, source)
+
+
+# An attribute's value may hold a `>`, as in `generic="T extends List<U>"`.
+_SCRIPT = re.compile(
+    rb"""(?ms)^[ \t]*+<script\b((?:[^<>"']|"[^"]{0,2000}+"|'[^']{0,2000}+')*)>(.*?)(?:</script\s*>|\Z)"""
+)
+
+
+def only_scripts(source: bytes) -> tuple[bytes, Grammar]:
+    """Replaces with spaces all of a component but its scripts, and returns their grammar. All offsets stay."""
+    kept = bytearray(_NOT_A_LINE_END.sub(b" ", source))
+    has_jsx = False
+    for script in _SCRIPT.finditer(source):
+        kept[script.start(2) : script.end(2)] = script[2]
+        has_jsx |= bool(re.search(rb"lang=.?[jt]sx", script[1]))
+    return bytes(kept), GRAMMARS["tsx" if has_jsx else "ts"]
