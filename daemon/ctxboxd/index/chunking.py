@@ -17,7 +17,7 @@ Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text
 
 _CODE_SUFFIXES = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
     java kt cs swift scala sh bash zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto
-    bzl nix ps1 cfg conf"""
+    bzl nix ps1 cfg conf sc groovy jl nim cr sol fish"""
 # A file without a known suffix is recognised by its name, or by the interpreter on its first line.
 _BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
 _RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
@@ -51,6 +51,8 @@ class Text(NamedTuple):
     suffix: str = ""
     # The encoding that the bytes were read in, if it wasn't UTF-8.
     encoding: str = ""
+    # The file's path, after which a Vue or Svelte component is named.
+    path: str = ""
 
 
 def _basic_format(suffix: str, media_type: str, start: str) -> Format:
@@ -141,7 +143,7 @@ def extract(
         text = _JSON_ESCAPES.sub(_unescape, text)
     if not text.strip():
         raise Unreadable("empty")
-    return Text(text, kind, suffix if kind == "code" else "", encoding)
+    return Text(text, kind, suffix if kind == "code" else "", encoding, path=name)
 
 
 def _unescape(match: re.Match[str]) -> str:
@@ -204,7 +206,7 @@ def chunks(text: Text, chunk_size: int) -> Iterator[Chunk]:
     cuts, fences = outline(text, size)
     names: list[tuple[int, str]] = []
     if is_code:
-        cuts, names = definitions_in(content, text.suffix, size)
+        cuts, names = definitions_in(content, text.suffix, size, text.path)
     line = 1
     for start, end, heading in _sections(content, cuts, joins_titles=not is_code):
         while start < end:
