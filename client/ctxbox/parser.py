@@ -95,8 +95,8 @@ def _add_run_commands(command: Callable[..., ArgumentParser]) -> None:
         runner.add_argument("--timeout", type=int, metavar="MS", help="time limit in milliseconds")
         runner.add_argument("--cwd", type=_directory, metavar="DIR", help="directory to run in")
 
-    read = command("read", "read a kept run, an indexed source or a project file", "run:17 --lines 120-180", "ctx_read")
-    read.add_argument("id", help="such as run:17, or log")
+    read = command("read", "read a kept run, a source, a file or a folder", "run:17 --lines 120-180", "ctx_read")
+    read.add_argument("id", help="run:17, log, a source, a path, PATH:LINE or PATH::NAME")
     read.add_argument("--lines", metavar="RANGE", help="120-180, 120, 120-, or --lines=-50 for the last 50")
     read.add_argument("--grep", metavar="REGEX", help="only the lines that match, with their context")
     read.add_argument("--context", type=int, metavar="N", help="lines around each match")

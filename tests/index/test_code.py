@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from ctxboxd.index.chunking import Text, chunks, extract
 from ctxboxd.index.grammars import GRAMMARS
+from ctxboxd.index.outline import symbols_of
 from ctxboxd.index.rerank import role_of
 
 # Each has a comment above the definition, and `marker` in its body.
@@ -23,6 +24,14 @@ SAMPLES = {
     "a.rb": ("Shop.Cart.total", "module Shop\n  class Cart\n    # Doc é\n    def self.total\n      marker\n    end\n  end\nend\n"),
     "a.php": ("Cart::total", "<?php\nclass Cart {\n  /** Doc é */\n  public function total() { $marker; }\n}\n"),
     "a.kt": ("Cart.total", "class Cart {\n    // Doc é\n    private fun total() { marker }\n}\n"),
+    "a.swift": ("Cart.total", "extension Cart {\n  /// Doc é\n  @MainActor\n  func total() async {\n    marker()\n  }\n}\n"),
+    "my-cart.vue": ("MyCart.total", '<template>é</template>\n<script setup lang="ts" generic="T extends A<B>">\n// Doc é\nconst total = async (a: T) => {\n  marker()\n}\n</script>\n<style></style>\n'),
+    "Cart.svelte": ("Cart.total", "<script>\n  // Doc é\n  function total() { marker() }\n</script>\n<p>{total()}</p>\n"),
+    "a.scala": ("Cart.total", "sealed trait Cart {\n  /** Doc é */\n  private[shop] def total(\n    a: Int\n  ): Int = {\n    marker\n  }\n  val after = 1\n}\n"),
+    "a.dart": ("Cart.total", "class Cart {\n  /// Doc é\n  Future<List<int>> total({int? a}) async {\n    return sum(a) {\n    marker;\n  }\n}\n"),
+    "a.lua": ("M.total", "local M = {}\n-- Doc é\nM.total = function(a)\n  marker()\nend\nreturn M\n"),
+    "a.ex": ("Cart.total", 'defmodule Cart do\n  @doc """ Doc é\n      def example do\n  """\n  defmacro total(a) do\n    marker\n  end\nend\n'),
+    "a.sh": ("total", "set -e\n# Doc é\ntotal ()\n{\n  cat <<E\nmarker\nE\n}\ntotal\n"),
 }  # fmt: skip
 
 
@@ -48,10 +57,20 @@ def test_a_long_function_keeps_its_name_and_its_inner_ones_get_theirs():
     ]
 
 
+def test_a_component_defines_its_own_name_and_an_extension_does_not():
+    def names(name, code):
+        return [name for chunk in chunks(extract(code.encode(), name), 500) for name in chunk.names]
+
+    assert names("src/date-picker/index.vue", "<template><p/></template>\n") == ["DatePicker"]
+    assert names("a.swift", "extension Cart {\n  init() {}\n  var size: Int { 1 }\n}\n") == ["init", "size"]
+
+
 lines = sorted({line for _, code in SAMPLES.values() for line in code.splitlines(keepends=True)})
 
+suffixes = sorted({*GRAMMARS, *(name.partition(".")[2] for name in SAMPLES)})
 
-@given(st.lists(st.sampled_from([*lines, "(", '"', "語"])), st.sampled_from(sorted(GRAMMARS)), st.integers(16, 40))
+
+@given(st.lists(st.sampled_from([*lines, "(", '"', "語"])), st.sampled_from(suffixes), st.integers(16, 40))
 def test_any_code_is_divided_without_loss(pieces, suffix, size):
     content, offset = "".join(pieces), 0
     for chunk in chunks(Text(content, "code", suffix), size):
@@ -59,6 +78,8 @@ def test_any_code_is_divided_without_loss(pieces, suffix, size):
         assert chunk.first_line == content.count("\n", 0, offset) + 1
         offset += len(chunk.text)
     assert offset == len(content)
+    for symbol in symbols_of(Text(content, "code", suffix)):
+        assert 1 <= symbol.first <= symbol.line <= symbol.last <= content.count("\n") + 1
 
 
 def test_what_files_are_for():

@@ -1,4 +1,5 @@
 import base64
+import json
 import os
 import struct
 import zlib
@@ -86,7 +87,9 @@ def test_the_rules_hold_and_home_is_closed(box):
     outside = box.write(box.home / "outside.txt", "private")
     box.write(".env", "private")
     box.write("secret.png", png(1))
-    box.configure({"policy.deny": ["Read(./.env)"], "sandbox.hide": ["secret.png"]})
+    box.write("vault/a.py", "def private(): pass")
+    box.write("open.py", "def public(): pass")
+    box.configure({"policy.deny": ["Read(./.env)", "Read(./vault/**)"], "sandbox.hide": ["secret.png"]})
     for name, target in {"out": outside, "in": ".env", "up": box.home}.items():
         (box.project / name).symlink_to(target)
     os.mkfifo(box.project / "pipe")
@@ -94,7 +97,45 @@ def test_the_rules_hold_and_home_is_closed(box):
         *((name, "closed to scripts") for name in (str(outside), "../home/outside.txt", "out", "up/outside.txt")),
         *((name, "denied") for name in (".env", "in", "secret.png")),
         ("pipe", "not a regular file"),
-        (".", "is a folder"),
+        *((name, "closed to scripts") for name in ("up", str(box.home), "out:1", "up/outside.txt::a")),
+        *((name, "denied") for name in (".env:1", "in::a", "vault")),
         ("absent.txt", "no run, indexed source or file"),
     ]:
         assert cause in box.call_error("ctx_read", {"id": name}), name
+    assert read(box, ".").split("\n")[:-1] == ["./ · 1 file", "open.py: public"]
+
+
+@pytest.mark.slow
+def test_targets_folders_and_documents_read_the_same_with_and_without_an_index(box):
+    cell = {"cell_type": "markdown", "source": "# Findings\nAll well."}
+    for name, text in {
+        "shop/cart.py": "class Cart:\n    def total(self):\n        return 'e\u0301'\n",
+        "shop/README.md": "# Inner\n",
+        "shop/made.py": "def made(): pass\n",
+        "README.md": "# Outer\ncafe\u0301\n",
+        ".gitignore": "made.py\n",
+        "at 12:30": "a real name\n",
+        "log/a.txt": "text\n",
+        "page.html": "<h1>Title</h1>\n<p>Words</p>\n",
+        "book.ipynb": json.dumps({"cells": [cell], "nbformat": 4}),
+    }.items():
+        box.write(name, text)
+    box.sh("git init -q")
+    for _ in ("without", "with"):
+        for name in ("shop/cart.py:3:9:", f"{box.project}/shop/cart.py:2", "shop/cart.py::Cart::total[a-1]"):
+            assert "Cart.total, lines 2-3\n2 " in read(box, name)
+        assert read(box, "shop").split("\n")[:-1] == ["shop/ · 2 files", "README.md: Inner", "cart.py: Cart, .total"]
+        assert "cart.py: Cart" in read(box, ".") and "a.txt" in read(box, "log/") and "a.txt" not in read(box, "log")
+        assert "a real name" in read(box, "at 12:30") and "a real name" in read(box, "at 12:30:1")
+        assert "Inner" in box.cli("read", "README.md", cwd=box.project / "shop").stdout
+        assert "cafe\u0301" in read(box, "README.md")
+        assert "2  All well." in read(box, "book.ipynb::Findings") and "cells" in read(
+            box, "book.ipynb", encoding="utf-8"
+        )
+        assert "is a folder" in box.call_error("ctx_read", {"id": "shop", "grep": "a"})
+        box.call("ctx_index", {"path": "."})
+    assert "converted to text" in read(box, "page.html") and "<h1>" in read(box, "page.html", encoding="utf-8")
+    box.write("page.html", "<h1>Changed</h1>\n")
+    assert "# Changed" in read(box, "page.html")
+    box.call("ctx_index", {"source": "manual", "content": "".join(f"# Part {n}\n" + "words\n" * 99 for n in range(30))})
+    assert "\n  Part 29:2901\nmore: " in read(box, "manual") and "lines 701-800" in read(box, "manual::Part 7")

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from typing import NamedTuple
 
 from ctxboxd.digest.budget import Packer
@@ -30,6 +31,41 @@ class ReadRequest(NamedTuple):
     # How the text was decoded, and who asks. The call that reads on depends on both.
     encoding: str = ""
     reader: Reader = "tool"
+
+
+class Target(NamedTuple):
+    """The part of a file that an id names after the path: a definition or heading, a line, or a range of lines."""
+
+    name: str = ""
+    line: int = 0
+    last: int = 0
+
+
+# A line as compilers, tracebacks, grep and links write it. A column or a message may follow.
+_LINES = re.compile(
+    r"""(?sx)(?: :(?P<a>\d{1,15}) (?:[-–](?P<last>\d{1,15}))? (?:[:\s].*|[.,)])?
+      | \((?P<b>\d{1,15}) (?:,[ ]?\d+)*\) (?::.*)?
+      | "?,[ ]line[ ](?P<c>\d{1,15}) (?:,.*)?
+      | \#L(?P<d>\d{1,15}) (?:-L?(?P<end>\d{1,15}))? )"""
+)
+_MAX_SPLITS = 8
+
+
+def split_targets(id: str) -> list[tuple[str, Target | None]]:
+    """Returns each way to read an id as a path and a target. A name may hold a colon, so long paths come first."""
+    splits: list[tuple[str, Target | None]] = []
+    for mark in islice(re.finditer(r'::|[:(#]|"?, line ', id), 4 * _MAX_SPLITS):
+        path, rest = id[: mark.start()], id[mark.start() :]
+        if not path or rest.startswith("://") or (mark[0] == ":" and re.fullmatch(r"\w+://[^/]*", path)):
+            continue  # What follows a URL's host is its port.
+        if lines := _LINES.fullmatch(rest):
+            first = lines["a"] or lines["b"] or lines["c"] or lines["d"]
+            path = re.sub(r'^\s*(?:File )?"', "", path) if lines["c"] else path
+            splits.append((path, Target(line=int(first), last=int(lines["last"] or lines["end"] or 0))))
+        elif mark[0] in ("::", ":", "#"):
+            name = rest[len(mark[0]) :].strip()
+            splits.append((path, Target(name) if name else None))
+    return [(id, None), *reversed(splits[:_MAX_SPLITS])]
 
 
 def parse_range(text: str | None, total: int) -> tuple[int, int]:
@@ -147,13 +183,22 @@ def _fill_with_matches(
 
 class ReadResult(NamedTuple):
     text: str
-    # Whether some of the selected lines didn't fit.
-    has_more: bool = False
+    # The line at which to read on, if some of the selected lines didn't fit.
+    next_line: int = 0
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self.next_line)
+
+
+def page_bytes(name: str, selection: ReadRequest, max_bytes: int) -> int:
+    """Returns how many of these bytes are left for lines, beside the call that reads on."""
+    return max_bytes - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding)
 
 
 def _section(name: str, stream: Stream, selection: ReadRequest, is_titled: bool, max_bytes: int) -> ReadResult:
     """Returns the selected lines of one stream, and the call that reads on if they don't all fit."""
-    page = _ReadPage(max_bytes - _FOOTER_BYTES - size_of(name) - 2 * len(selection.encoding))
+    page = _ReadPage(page_bytes(name, selection, max_bytes))
     first, last = parse_range(selection.lines, stream.lines)
     last = min(last, stream.lines)
     title = [f"{stream.name}:"] if is_titled else []
@@ -168,7 +213,8 @@ def _section(name: str, stream: Stream, selection: ReadRequest, is_titled: bool,
         which = stream.name if stream.name in ("stdout", "stderr", "changes", "script") else ""
         call = read_call(selection.reader, name, stream=which, **page.resume, encoding=selection.encoding)
         lines.append(f"more: {call} with the same grep" if selection.grep else f"more: {call}")
-    return ReadResult(shorten("\n".join(lines), max_bytes - 1), has_more=bool(page.resume))
+    next_line = parse_range(str(page.resume["lines"]), last)[0] if page.resume else 0
+    return ReadResult(shorten("\n".join(lines), max_bytes - 1), next_line)
 
 
 def read_streams(name: str, headline: str, streams: list[Stream], selection: ReadRequest, budget: int) -> ReadResult:
@@ -188,7 +234,7 @@ def read_streams(name: str, headline: str, streams: list[Stream], selection: Rea
             sections[stream.name] = _section(name, stream, selection, is_titled, share)
             packer.charge(size_of(sections[stream.name].text) + 1)
     text = "\n".join([headline, *(sections[stream.name].text for stream in reached)])
-    return ReadResult(text, any(section.has_more for section in sections.values()))
+    return ReadResult(text, max(section.next_line for section in sections.values()))
 
 
 def _give_up(*_: object) -> None:

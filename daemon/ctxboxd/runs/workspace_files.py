@@ -1,31 +1,29 @@
-"""Reads a file for ctx_read: text by lines, or a whole picture. Call these from a thread or a worker."""
+"""Finds and opens the file that ctx_read is asked for. Call these from a thread or a worker."""
 
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ctxboxd.config.schema import Limits
 from ctxboxd.config.scope import Scope
-from ctxboxd.digest.conversion import with_rows_as_lines
-from ctxboxd.digest.reading import ReadRequest, read_streams
-from ctxboxd.digest.stream import stream_of
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.project import worktree_containing
 from ctxboxd.runs.pictures import Picture, check_picture_size, picture_kind, picture_reply
 from ctxboxd.sandbox.home.private import stored_home
-from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import expand_home, within_any
-from ctxboxd.support.text import counted, printable
+from ctxboxd.support.text import printable
 
 
 class WorkspaceFile(NamedTuple):
     path: str
     # The root of the checkout whose rules apply to it.
     root: str
+    is_folder: bool = False
 
 
-def locate(scope: Scope, name: str, gate: ReadGate, scratch_root: str) -> WorkspaceFile | None:
-    """Returns the file that the name means, or None if there is none. Whether it may be read isn't checked here."""
+def locate(scope: Scope, name: str, gate: ReadGate) -> WorkspaceFile | None:
+    """Returns the file or folder that the name means, if any. Whether it may be read isn't checked here."""
     if "\0" in name or not name:
         return None
     bases = [scope.workspace.root]
@@ -39,23 +37,25 @@ def locate(scope: Scope, name: str, gate: ReadGate, scratch_root: str) -> Worksp
             private = (stored_home(home, scope.private_home).stored_at(path), scope.old_overlay + path)
             # An empty file there may be only a mount point.
             path = next((each for each in private if os.path.isfile(each) and os.path.getsize(each)), path)
-        if os.path.isdir(path):
-            raise Refusal(f"{name} is a folder. Give one of its files.")
         if os.path.lexists(path):
-            return WorkspaceFile(path, root)
+            return WorkspaceFile(path, root, os.path.isdir(path))
+    return None
+
+
+def explain_absence(name: str, scratch_root: str) -> None:
+    """Raises a Refusal if a file that wasn't found is likely to have gone with its run."""
     if name.startswith("/") and within_any(name, ("/tmp", scratch_root)):
         raise Refusal(
             f"There is no file {name[:200]}: /tmp and $TMPDIR go with each run. "
             "Have scripts save in the project what you want to read."
         )
-    return None
 
 
 def read_file(
-    name: str, found: WorkspaceFile, gate: ReadGate, selection: ReadRequest, budget: int, limits: Limits
+    name: str, path: str, gate: ReadGate, limits: Limits, page_of: Callable[[bytes], str]
 ) -> tuple[str, Picture | None]:
-    """Returns the reply's text, and the picture if the file is one."""
-    with gate.open(found.path) as file:
+    """Returns the reply's text, and the picture if the file is one. `page_of` makes the text for any other."""
+    with gate.open(path) as file:
         start = file.read(16)
         size = os.fstat(file.fileno()).st_size
         if kind := picture_kind(start):
@@ -67,11 +67,4 @@ def read_file(
         content = start + file.read(max(size - len(start), 0))
     if kind:
         return picture_reply(printable(name), kind, content)
-    text, encoding, is_binary = decode(content, canonical_encoding(selection.encoding))
-    if is_binary:
-        raise Refusal(f"{name} is not text, nor a PNG, JPEG, GIF or WebP picture. Run a script on it, or index a PDF.")
-    stream = with_rows_as_lines(stream_of("text", text.encode(errors="replace")))
-    headline = f"{printable(name)} · {counted(stream.lines, 'line')}"
-    if encoding:
-        headline += f" · read as {encoding}"
-    return (read_streams(name, headline, [stream], selection, budget).text if text else headline), None
+    return page_of(content), None

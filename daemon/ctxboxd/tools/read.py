@@ -1,9 +1,10 @@
 """ctx_read, and the exact bytes of a run for `ctxbox run --raw`."""
 
+import importlib
 import os
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import trio
 from msgspec import Meta
@@ -11,19 +12,24 @@ from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.budget import first_that_fit
-from ctxboxd.digest.reading import ReadRequest, parse_range, read_streams
+from ctxboxd.digest.reading import ReadRequest, parse_range, read_streams, split_targets
 from ctxboxd.digest.stream import stream_of
+from ctxboxd.git.config import config_variables
 from ctxboxd.history.diff import read_diff
 from ctxboxd.history.walk import Selection
+from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.runs.record import read_bytes
 from ctxboxd.runs.replies import read_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.runs.waiting import Wait
-from ctxboxd.runs.workspace_files import locate, read_file
-from ctxboxd.support.errors import BadArguments, NoSuchName, Refusal
+from ctxboxd.runs.workspace_files import WorkspaceFile, explain_absence, locate, read_file
+from ctxboxd.support.errors import BadArguments, NeedsWorker, NoSuchName, Refusal
 from ctxboxd.tools.log import project_log
 from ctxboxd.tools.operation import Call, Encoding, Image, Index, Params, Pattern, Reply, operation
 from ctxboxd.tools.undo import diff_request, history_scope
+
+if TYPE_CHECKING:
+    from ctxboxd.index.pages import PageRequest
 
 _PIECE_BYTES = 4 << 20
 _LARGE_FILE_BYTES = 1 << 20
@@ -67,42 +73,115 @@ class ReadReply(Reply, kw_only=True):
         return [self.image] if self.image else []
 
 
-async def _read_source(call: Call, scope: Scope, name: str, selection: ReadRequest, budget: int) -> ReadReply:
-    async def work(index: Index) -> ReadReply:
-        from ctxboxd.index.reader import read_document
+async def _read_on_disk(
+    call: Call, scope: Scope, gate: ReadGate, file: WorkspaceFile, request: "PageRequest", converts_html: bool = False
+) -> ReadReply:
+    from ctxboxd.index.folder_outline import Folder, folder_page
+    from ctxboxd.index.pages import file_page
 
-        if not await trio.to_thread.run_sync(index.base.reader.exists):
+    name, target, selection, budget = request
+    read = partial(call.services.replies.read, scope.data)
+    if file.is_folder:
+        if target or selection.lines or selection.grep:
+            search = "ctx_search" if selection.reader == "tool" else "`ctxbox search`"
+            raise BadArguments(f"{name} is a folder, so it has no lines. Give one of its files, or use {search}.")
+        folder = Folder(name, file.path, gate, scope.caller.home, config_variables(scope.caller.env))
+        return ReadReply(text=await read(True, folder_page, folder, selection.reader, budget), id=name)
+
+    async def attempt(in_worker: bool) -> ReadReply:
+        page_of = partial(file_page, request, file.path, converts_html, in_worker)
+        text, picture = await read(in_worker, read_file, name, file.path, gate, scope.settings.limits, page_of)
+        return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
+
+    if not selection.grep and await trio.to_thread.run_sync(_is_small, file.path):
+        with suppress(NeedsWorker):
+            return await attempt(in_worker=False)
+    return await attempt(in_worker=True)
+
+
+def _is_small(path: str) -> bool:
+    return not os.path.isfile(path) or os.path.getsize(path) <= _LARGE_FILE_BYTES
+
+
+async def _read_source(call: Call, scope: Scope, request: "PageRequest", file: WorkspaceFile | None) -> ReadReply:
+    """Reads what the index has under a name. `file` is what that name means on disk.
+
+    The index only says where a plain file is, and how it is encoded. Its text comes from the disk.
+    """
+    from ctxboxd.index.pages import document_page, is_converted
+
+    name = request.name
+
+    async def work(index: Index) -> ReadReply:
+        reader, gate, root = index.base.reader, index.allowed.gate, index.allowed.root
+        if not await trio.to_thread.run_sync(reader.exists):
             raise NoSuchName(name)
-        syncer = index.base.syncer(index.allowed)
-        find = partial(index.base.reader.document, name, index.allowed.checkout)
-        await syncer.catch_up()
-        if (document := await trio.to_thread.run_sync(find)).has_changed:
-            syncer.mark_stale({document.source})
-            await syncer.catch_up()
-            if (document := await trio.to_thread.run_sync(find)).has_changed:
-                raise NoSuchName(name)  # The file itself is read then.
+        sources = {source.name: source for source in await trio.to_thread.run_sync(reader.sources)}
+        if name in sources and sources[name].kind == "folder":
+            folder = WorkspaceFile(sources[name].at(root).location, root, is_folder=True)
+            is_path = file and file.is_folder and name == sources[name].within
+            return await _read_on_disk(call, scope, gate, file if file and is_path else folder, request)
+        if not file and any(name.startswith(f"{each}/") for each in sources if each != sources[each].within):
+            await index.base.syncer(index.allowed).catch_up()  # It may be a new file, under its folder's label.
+        document = await trio.to_thread.run_sync(reader.document, name, index.allowed.checkout)
         if path := document.path:
-            await trio.to_thread.run_sync(lambda: index.allowed.gate.decide(path, os.path.realpath(path)).enforce())
-        is_heavy = bool(selection.grep) or document.size > _LARGE_FILE_BYTES
-        arguments = index.base.path, name, document, selection, budget
-        text = await call.services.replies.read(scope.data, is_heavy, read_document, *arguments)
-        return ReadReply(text=text, id=name)
+            # In a subfolder, a file's name may also be that of an indexed file at the project's top.
+            is_shadowed = file and file.path != path and path.endswith(f"/{name}")
+            if is_shadowed or not await trio.to_thread.run_sync(os.path.lexists, path):
+                raise NoSuchName(name)
+            if document.has_changed or not is_converted(path):
+                encoding = sources[document.source].encoding if document.source in sources else ""
+                decoded = request._replace(selection=request.selection._replace(encoding=encoding))
+                return await _read_on_disk(call, scope, gate, WorkspaceFile(path, root), decoded, is_converted(path))
+            await trio.to_thread.run_sync(lambda: gate.decide(path, os.path.realpath(path)).enforce())
+        is_heavy = bool(request.selection.grep or request.target) or document.size > _LARGE_FILE_BYTES
+        arguments = request, index.base.path, document.id, path, document.encoding
+        return ReadReply(
+            text=await call.services.replies.read(scope.data, is_heavy, document_page, *arguments), id=name
+        )
 
     return await call.with_index(scope, work)
 
 
-async def _read_file(call: Call, scope: Scope, name: str, selection: ReadRequest, budget: int) -> ReadReply:
-    scopes = call.services.scopes
+async def _read_named(call: Call, scope: Scope, params: ReadParams, selection: ReadRequest, budget: int) -> ReadReply:
+    """Tries a name as a source, as a run's number and as a file. Then it does so without a target such as `:12`."""
+    scopes, whole = call.services.scopes, str(params.id)
+    # This import is slow, so it isn't made on the event loop.
+    await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.index.folder_outline")
+    from ctxboxd.index.pages import PageRequest
+
+    missing = NoSuchName(
+        f"There is no run, indexed source or file {whole[:200]!r}. `ctxbox sources` lists the sources."
+    )
     gate = await trio.to_thread.run_sync(scopes.read_gate, scope)
-    if (file := await trio.to_thread.run_sync(locate, scope, name, gate, scopes.paths.scratch_root)) is None:
-        raise NoSuchName(name)
-    if file.root != scope.workspace.root:
-        scope = await call.scope(file.root)
-        gate = await trio.to_thread.run_sync(scopes.read_gate, scope)
-    is_heavy = bool(selection.grep) or await trio.to_thread.run_sync(os.path.getsize, file.path) > _LARGE_FILE_BYTES
-    arguments = name, file, gate, selection, budget, scope.settings.limits
-    text, picture = await call.services.replies.read(scope.data, is_heavy, read_file, *arguments)
-    return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
+    is_number = run_number(whole) is not None
+    for name, target in split_targets(whole):
+        request = PageRequest(name, target, selection, budget)
+        file = await trio.to_thread.run_sync(locate, scope, name, gate)
+        # A source was decoded when it was indexed, so with `encoding` its file is meant.
+        if not params.encoding:
+            with suppress(Refusal if is_number else NoSuchName):
+                return await _read_source(call, scope, request, file)
+        if is_number:
+            try:
+                return await _read_run(call, scope, params, selection, budget)
+            except NoSuchName as no_run:
+                missing = no_run
+        # Many projects have a folder of that name, which `log/` reads.
+        if file and not (whole == "log" and file.is_folder):
+            if file.root != scope.workspace.root:
+                scope = await call.scope(file.root)
+                gate = await trio.to_thread.run_sync(scopes.read_gate, scope)
+            return await _read_on_disk(call, scope, gate, file, request)
+    if whole == "log":
+        return await _read_log(call, selection, budget)
+    explain_absence(whole, scopes.paths.scratch_root)
+    if params.encoding and not is_number:
+        raise BadArguments(
+            "`encoding` is for a run's output or a project file, and there is none of that name. "
+            "A source was decoded when it was indexed."
+        )
+    raise missing
 
 
 async def _read_log(call: Call, selection: ReadRequest, budget: int) -> ReadReply:
@@ -156,8 +235,8 @@ async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: Rea
         is_followed = run.record.background and not params.selects and not params.stop
         ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
         arguments = run, params.stream, selection, budget
-        reply.text, has_more = await workers.read(scope.data, bool(selection.grep), read_reply, *arguments)
-        if ends and not has_more:
+        reply.text, next_line = await workers.read(scope.data, bool(selection.grep), read_reply, *arguments)
+        if ends and not next_line:
             call.services.runs.mark_shown(run.folder, ends)
     reply.state, reply.run_exit_code = run.record.state, run.record.exit_code
     return reply
@@ -165,7 +244,8 @@ async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: Rea
 
 @operation(
     "ctx_read",
-    'Read a run (id "run:17"), "log", a source, file or picture. lines: "120-180", or "-50" for the last 50. '
+    'Read a run (id "run:17"), "log", a source, file, picture, folder (outline), or one definition: "a.py:42", '
+    '"a.py::Class.method". lines: "120-180", or "-50" for the last 50. '
     "grep: regex. For a job, wait (ms) or until (regex) gives new output; stop ends it.",
     {"destructiveHint": False, "openWorldHint": False},
 )
@@ -180,31 +260,7 @@ async def read(call: Call, params: ReadParams) -> Reply:
         return ReadReply(text="\n".join(map(str, ended)), id=name)
     if name.startswith("run:") or params.waits or params.stream in ("changes", "script"):
         return await _read_run(call, scope, params, selection, budget)
-
-    # Any other name is tried as a source, then as a run's number, then as a file, and last as the log.
-    is_number = run_number(name) is not None
-    # A source was decoded when it was indexed, so with `encoding` its file is meant.
-    if not params.encoding:
-        with suppress(Refusal if is_number else NoSuchName):
-            return await _read_source(call, scope, name, selection, budget)
-    missing: Refusal = Refusal(
-        f"There is no run, indexed source or file {name[:200]!r}. `ctxbox sources` lists the sources."
-    )
-    if is_number:
-        try:
-            return await _read_run(call, scope, params, selection, budget)
-        except NoSuchName as no_run:
-            missing = no_run
-    elif params.encoding:
-        missing = BadArguments(
-            "`encoding` is for a run's output or a project file, and there is none of that name. "
-            "A source was decoded when it was indexed."
-        )
-    with suppress(NoSuchName):
-        return await _read_file(call, scope, name, selection, budget)
-    if name == "log":
-        return await _read_log(call, selection, budget)
-    raise missing
+    return await _read_named(call, scope, params, selection, budget)
 
 
 class BytesParams(Params, kw_only=True):
