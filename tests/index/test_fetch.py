@@ -89,6 +89,8 @@ def test_what_is_not_text_is_explained_and_not_cached(box):
         "/png": (200, HTML, b"\x89PNG\r\n\x1a\n\0\0"),
         "/app": (200, HTML, '<title>App</title><div id="root"></div><script src="a.js"></script>'),
         "/gone": (404, HTML, "<p>nothing</p>"),
+        "/cut": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"a lantern " * 99)[:-9]),
+        "/part": (206, {"Content-Range": "bytes 0-3/9"}, "part"),
         "/bomb": (200, {"Content-Encoding": "gzip"}, gzip.compress(b"a" * 30_000_000)),
     }
     with http_server(lambda request: pages[request.path]) as server:
@@ -97,6 +99,8 @@ def test_what_is_not_text_is_explained_and_not_cached(box):
             "png": "unsupported",
             "app": "JavaScript",
             "gone": "404",
+            "cut": "ended early",
+            "part": "ended early",
             "bomb": "fetchedBodyBytes",
         }.items():
             assert cause in refusal(box, f"{server.url}/{path}")
@@ -118,6 +122,11 @@ def test_pages_are_read_as_they_are_served(box):
         "/wrong": (200, {"Content-Type": "text/plain; charset=utf-16"}, text),
         "/raw": (200, {"Content-Encoding": "deflate"}, zlib.compress(text.encode(), wbits=-15)),
         "/zlib": (200, {"Content-Encoding": "deflate"}, zlib.compress(text.encode())),
+        "/members": (
+            200,
+            {"Content-Encoding": "gzip"},
+            gzip.compress(text[:9].encode()) + gzip.compress(text[9:].encode()),
+        ),
         "/aes": (200, {}, locked_pdf("")),
         "/locked": (200, {}, locked_pdf("secret")),
     }

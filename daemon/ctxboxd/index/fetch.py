@@ -16,7 +16,7 @@ from ctxbox import __version__
 from ctxboxd.index import writer
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.knowledge_base import KnowledgeBase
-from ctxboxd.index.sources import Source, check_source_name
+from ctxboxd.index.sources import CHUNKING_VERSION, Source, check_source_name
 from ctxboxd.network.addresses import Kind, kind_of, kind_of_name
 from ctxboxd.network.certificates import client_context
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
@@ -156,6 +156,42 @@ def _window_bits(encoding: str, first_byte: int) -> int:
     return zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS
 
 
+async def _read_body(response: httpx.Response, encoding: str, max_bytes: int, shown: str) -> bytes:
+    """Returns the whole body, decompressed. One that ends early is refused."""
+    decompressor = None
+    body = bytearray()
+    is_whole = response.status_code != 206 or _is_whole_range(response.headers.get("content-range", ""))
+    try:
+        async for data in response.aiter_raw():
+            while data and len(body) <= max_bytes:
+                if encoding == "identity":
+                    body += data
+                    break
+                # A gzip stream can have several members. Anything else after its end is padding.
+                if decompressor and decompressor.eof and data[0] != 0x1F:
+                    break
+                if not decompressor or decompressor.eof:
+                    decompressor = zlib.decompressobj(_window_bits(encoding, data[0]))
+                body += decompressor.decompress(data, max_bytes + 1 - len(body))
+                data = decompressor.unused_data
+            if len(body) > max_bytes:
+                raise Refusal(
+                    f"{shown} is over limits.fetchedBodyBytes ({max_bytes:,}). Download it, and index the file."
+                )
+    except (httpx.RemoteProtocolError, httpx.ReadError):
+        is_whole = False
+    if not is_whole or (decompressor and not decompressor.eof):
+        raise Unreachable(
+            f"The download of {shown} ended early, after {len(body):,} bytes. Nothing was indexed. Try again."
+        )
+    return bytes(body)
+
+
+def _is_whole_range(content_range: str) -> bool:
+    found = re.fullmatch(r"bytes 0-(\d{1,18})/(\d{1,18})", content_range)
+    return found is not None and int(found[1]) + 1 == int(found[2])
+
+
 async def _read_response(
     url: httpx.URL, response: httpx.Response, max_bytes: int, conditional: bool
 ) -> Page | httpx.URL:
@@ -173,19 +209,11 @@ async def _read_response(
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", "gzip", "x-gzip", "deflate"):
         raise Refusal(f"{shown} is compressed with {encoding}, which is unsupported.")
-    decompressor = None
-    body = bytearray()
-    async for data in response.aiter_raw():
-        if encoding != "identity" and data:
-            decompressor = decompressor or zlib.decompressobj(_window_bits(encoding, data[0]))
-            data = decompressor.decompress(data, max_bytes + 1 - len(body))
-        body += data
-        if len(body) > max_bytes:
-            raise Refusal(f"{shown} is over limits.fetchedBodyBytes ({max_bytes:,}). Download it, and index the file.")
+    body = await _read_body(response, encoding, max_bytes, shown)
     media_type = headers.get("content-type", "").partition(";")[0].strip().lower()
     validators = headers.get("etag", ""), headers.get("last-modified", "")
     etag, last_modified = (value if value.isascii() else "" for value in validators)
-    return Page(shown, bytes(body), media_type, response.charset_encoding, etag, last_modified)
+    return Page(shown, body, media_type, response.charset_encoding, etag, last_modified)
 
 
 class IndexedPage(NamedTuple):
@@ -207,13 +235,19 @@ async def index_page(
     """Indexes a page, unless the cached copy is young enough or unchanged. A `max_age_ms` of None skips the cache."""
     url = _parse_url(address)
     location = _without_login(url)
-    wanted = Source(name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size)
+    wanted = Source(
+        name=check_source_name(name or location),
+        kind="url",
+        location=location,
+        chunk_size=chunk_size,
+        read_by=CHUNKING_VERSION,
+    )
     rules.check_host(url.host)
     cached = None
     validators = {}
     for old in await trio.to_thread.run_sync(base.reader.sources, wanted.name):
         is_same_page = (old.kind, old.location, old.chunk_size) == ("url", location, chunk_size)
-        if is_same_page and max_age_ms is not None:
+        if is_same_page and old.read_by == CHUNKING_VERSION and max_age_ms is not None:
             cached = old
             rules.check_host(_parse_url(old.final_url).host)
             if 0 <= (age := time.time() - old.indexed) * 1000 < max_age_ms:
