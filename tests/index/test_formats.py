@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from ctxboxd.index.chunking import extract, outline
 from ctxboxd.index.formats.base import Cut, Unreadable
 from ctxboxd.index.formats.markdown import fenced_spans
+from ctxboxd.index.formats.omissions import omissions_in, summary
 from harness import http_server
 
 
@@ -116,9 +117,54 @@ def test_prose_says_what_the_page_shows():
         "Use `a_b | c`, 2^8 times, or [ask](https://docs.test/faq).",
         "\\# no heading\n\\``` no fence",
         "3. a\n4. b",
-        "| x | 1 |\n| --- | --- |\n|  | 2 |",
+        "| x | 1 |\n| --- | --- |\n| x | 2 |",
         "late\n",
     ]
+
+
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        ("<math><mfrac><mn>3</mn><msqrt><mn>7</mn></msqrt></mfrac></math>", r"$\frac{3}{\sqrt{7}}$"),
+        (
+            '<span class="katex"><math><mn>2</mn><annotation encoding="application/x-tex">2^{53}</annotation></math>'
+            '<span class="katex-html">253</span></span>',
+            "$2^{53}$",
+        ),
+        (
+            '<span class="mwe-math-element"><span style="display: none"><math><msup><mn>10</mn><mn>9</mn></msup></math>'
+            '</span><img alt="10^9"></span>',
+            "$10^{9}$",
+        ),
+        ('<span class="MathJax">37</span><script type="math/tex">3/7</script>', "$3/7$"),
+        ("a <mjx-container><svg></svg></mjx-container>", "a [omitted: formula]"),
+        ("x<sup>n+1</sup> 101<sub>2</sub> H<sub>2</sub>O 1<sup>st</sup> <code>2<sup>31</sup></code>", "x^(n+1) 101_2 H2O 1st `2^31`"),
+        ('1<sup>3</sup>&frasl;<sub>7</sub>, <span class="frac"><b>1</b><b>a+b</b></span>', "1 3/7, 1/(a+b)"),
+        ('<li><input type="checkbox" checked>a<li><input type="checkbox">b', "- [x] a\n- [ ] b"),
+        ('<input value="Jo"><select><option>a<option selected>b</select><input type="password" value="c">', "[Jo] [b]"),
+        ('<input type="checkbox" class="md-toggle"><img src="logo.png"><p><img src="a.png" alt="Plan">b', "[omitted: picture, Plan] b"),
+        (
+            '<table><tr><th rowspan="2"><button>Plan</button><th colspan="2">2024<tr><th>Q1<th>Q2'
+            '<tr><td>a|b<td><svg aria-label="Yes"></svg><td><i class="fa fa-times"></i><tr><td>c<td><td><img alt="No"></table>',
+            "| Plan | 2024 / Q1 | 2024 / Q2 |\n| --- | --- | --- |\n| a\\|b | Yes | [icon: times] |\n| c |  | No |",
+        ),
+    ],
+)  # fmt: skip
+def test_values_that_are_not_plain_text(html, text):
+    assert page(html) == f"{text}\n"
+
+
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 3), st.integers(1, 3)), min_size=2, max_size=4), min_size=1, max_size=5)
+)
+def test_a_table_keeps_every_cell_and_one_width(rows):
+    html = "".join(
+        "<tr>" + "".join(f"<td rowspan={down} colspan={across}>c{y}{x}" for x, (down, across) in enumerate(row))
+        for y, row in enumerate(rows)
+    )
+    text = page(f"<table>{html}</table>")
+    assert len({line.count("|") for line in text.splitlines()}) == 1
+    assert len(set(re.findall(r"c\d\d", text))) == sum(map(len, rows))
 
 
 def test_link_targets_do_not_swamp_the_text():
@@ -225,6 +271,7 @@ def test_a_notebook_is_its_cells_and_short_outputs():
     assert "```python\n# reads\nload()\n```\n\n```output\nrow 0\n" in found["Sales > Load"]
     assert "500 lines" in found["Sales > Load"] and "ZeroDivisionError: by zero" in found["Sales > Load"]
     assert not re.search("iVBOR|row 20|Figure", "".join(found.values()))
+    assert summary(omissions_in("".join(found.values()))) == "2 pictures, 1 output ending"
     with pytest.raises(Unreadable, match="merge conflict"):
         sections(notebook().replace("\n", "\n<<<<<<< HEAD\n", 1), "a.ipynb")
 
@@ -271,6 +318,23 @@ def test_a_word_file_goes_by_its_headings(box):
         assert "| Gold | ninety |" in box.call("ctx_fetch_and_index", {"url": server.url, "queries": "gold"})["text"]
 
 
+def test_word_formulas_fields_and_pictures():
+    math = 'xmlns:m="http://schemas.openxmlformats.org/officeDocument/2006/math"'
+    three, seven = (f"<m:r><m:t>{digit}</m:t></m:r>" for digit in "37")
+    raised = '<w:r><w:rPr>{}<w:vertAlign w:val="superscript"/></w:rPr><w:t>{}</w:t></w:r>'
+    body = f"""<w:p><m:oMath {math}><m:f><m:num>{three}</m:num><m:den>{seven}</m:den></m:f></m:oMath></w:p>
+        <w:p><w:r><w:t>2</w:t></w:r>{raised.format("", "-")}{raised.format("<w:i/>", "n")}</w:p>
+        <w:p><w:fldSimple><w:r><w:t>Acme</w:t></w:r></w:fldSimple><w:r><w:drawing><docPr descr="Map"/><blip/></w:drawing></w:r></w:p>
+        <w:tbl><w:tr><w:tc>{paragraph("Min")}</w:tc><w:tc>{paragraph("Max")}</w:tc></w:tr>
+        <w:tr><w:trPr><w:gridBefore w:val="1"/></w:trPr><w:tc>{paragraph("5")}</w:tc></w:tr></w:tbl>"""
+    assert extract(word_file(body), "a.docx").content.split("\n\n") == [
+        r"$\frac{3}{7}$",
+        "2^-n",
+        "Acme [omitted: picture, Map]",
+        "| Min | Max |\n| --- | --- |\n|  | 5 |\n",
+    ]
+
+
 def test_word_files_that_cannot_be_read_are_explained():
     for data, cause in (
         (word_file(" " * 51_000_000), "unpacks to over"),
@@ -287,7 +351,8 @@ def test_word_files_that_cannot_be_read_are_explained():
 
 PIECES = {
     "a.html": """<pre>|</pre>|<table>|<tr>|<td rowspan=2>|<th>|<h2>|</h2>|<li>|<ol start=²>|<code>|<br>|<a href="//[">|&#1;|x|1|\x0b|
-        |<label>|<b role=tab>|</b>|<div>|</div>|<dt class=sig>|<dd>|<h4 class=code-header>|<sup>|&#xd800;|&#0;|`|<base href=x>""",
+        |<label>|<b role=tab>|</b>|<div>|</div>|<dt class=sig>|<dd>|<h4 class=code-header>|<sup>|&#xd800;|&#0;|`|<base href=x>
+        |<math>|<mfrac>|<sub>|<img alt=&#1;>|<svg>|<select>|<input value=&#1;>|<b class=frac>|<td title=a>|<embed>""",
     "a.adoc": "== a\n|====\n|----\n|--\n|[a]\n|.b\n|\n|text\n|```\n|:a: b\n|{a}|////\n|=",
     "a.yaml": 'paths:\n| /a:\n|  get:\n|components:\n|- |[|]|{|}|? |: |&a |*a|"\\ud800"|"\\0"|\n|---\n|\x85|é|\t',
     "a.ipynb": '{"cell_type":"code",|"source":"\\ud800"|"source":[1]|"outputs":[{"data":{"text/plain":|1|"a"|}|]|,',

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ctxboxd.index.definitions import definitions_in
-from ctxboxd.index.formats import asciidoc, docx, json_paths, markdown, notebook, openapi, rst
+from ctxboxd.index.formats import asciidoc, binary, json_paths, markdown, notebook, openapi, rst
 from ctxboxd.index.formats.base import BINARY, Cut, Unreadable
 from ctxboxd.support.decoding import decode
 
@@ -115,13 +115,9 @@ def extract(
 
     `charset` is the encoding that a server claims, and `encoding` one that the caller knows to be right.
     """
+    if converter := binary.converter_for(data, name, media_type):
+        return Text(converter(data), "markdown")
     suffix = name.lower().removesuffix(".txt").rpartition(".")[2] if "." in name else ""
-    if data[:1024].lstrip().startswith(b"%PDF-"):
-        from ctxboxd.index.formats import pdf
-
-        return Text(pdf.convert(data), "markdown")
-    if docx.is_word(data, suffix, media_type):
-        return Text(docx.convert(data), "markdown")
     text, encoding, is_binary = decode(data, encoding, _known_charset(charset))
     if is_binary:
         raise Unreadable(BINARY)

@@ -12,7 +12,8 @@ import apsw
 import msgspec
 from msgspec.structs import replace
 
-from ctxboxd.index.sources import Source
+from ctxboxd.index.formats.omissions import MARK_WORD, omissions_in
+from ctxboxd.index.sources import ALL_CHECKOUTS, Source
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import damaged_name, read_small, write_atomically
 
@@ -257,6 +258,22 @@ def sources_in(db: apsw.Connection, name: str | None = None) -> list[Source]:
     where, values = ("WHERE name = ?", (name,)) if name is not None else ("ORDER BY name", ())
     rows = db.execute(f"SELECT definition FROM sources {where}", values)
     return [msgspec.json.decode(definition, type=Source) for (definition,) in rows]
+
+
+def omissions(path: str, source: str, checkout: str) -> dict[str, dict[str, list[int]]]:
+    """Returns what the readers left out of each of a source's documents, by name. The marks in the text say so."""
+    # Code and Markdown are stored as they are, so a mark in them is only a quotation.
+    query = """SELECT DISTINCT places.name, documents.id FROM stems CROSS JOIN chunks ON chunks.id = stems.rowid
+        CROSS JOIN documents ON documents.id = chunks.document CROSS JOIN places ON places.document = documents.id
+        WHERE stems MATCH ?1 AND instr(text, '[' || ?1 || ':') AND NOT is_code AND coalesce(path, '') NOT LIKE '%.md'
+        AND places.source = ?2 AND checkout IN (?3, ?4) ORDER BY places.name"""
+    found = {}
+    with translating_errors(path), closing(connect_to_read(path)) as db:
+        for name, document in list(db.execute(query, (MARK_WORD, source, checkout, ALL_CHECKOUTS))):
+            text = "".join(column(db, "SELECT text FROM chunks WHERE document = ? ORDER BY id", document))
+            if marks := omissions_in(text):
+                found[name] = marks
+    return found
 
 
 def read_names(path: str) -> list[str]:

@@ -11,7 +11,7 @@ from ctxboxd.config.scope import Scope
 from ctxboxd.runs import journal
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import counted, human_size, printable, shorten, size_of
-from ctxboxd.tools.index import ChunkSize, SourceName
+from ctxboxd.tools.index import ChunkSize, SourceName, omission_notes
 from ctxboxd.tools.operation import Call, Index, Params, Reply, operation
 from ctxboxd.tools.search import Queries, SearchParams, SearchReply, search_index
 
@@ -95,7 +95,8 @@ async def fetch_and_index(call: Call, params: FetchParams) -> Reply:
         budget = scope.settings.budget()
         sizes = f"{counted(totals.chunks, 'chunk')}, {human_size(totals.size)}"
         sizes += "".join(f", read as {encoding}" for encoding in encodings.values())
-        text = shorten(f"{source.final_url} · {status} · indexed{named}: {sizes}", budget // 2)
+        notes = await trio.to_thread.run_sync(omission_notes, index, source)
+        text = shorten("\n".join([f"{source.final_url} · {status} · indexed{named}: {sizes}", *notes]), budget // 2)
         if skipped := [rule.message for rule in scope.config.policy.skipped if rule.tool == "WebFetch"]:
             text += "\n" + shorten(f"warning: {printable(skipped[0])}", budget // 4)
         reply = FetchReply(text=text, source=source.name, url=source.final_url, cached=is_cached, chunks=totals.chunks)

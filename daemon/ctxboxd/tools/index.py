@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.grants.allowance import Allowance
+from ctxboxd.index.formats.omissions import summary
 from ctxboxd.index.secrets import SECRETS
 from ctxboxd.index.sources import Source, source_on_disk
 from ctxboxd.policy.decide import Decision
@@ -16,7 +17,7 @@ from ctxboxd.runs import journal
 from ctxboxd.support.decoding import canonical_encoding
 from ctxboxd.support.errors import BadArguments
 from ctxboxd.support.files import real_path
-from ctxboxd.support.text import printable, shorten
+from ctxboxd.support.text import counted, printable, shorten
 from ctxboxd.tools.operation import Call, Encoding, Index, Params, Reply, operation
 
 if TYPE_CHECKING:
@@ -82,18 +83,37 @@ def _first_few(names: list[str], limit: int) -> str:
     return ", ".join([*names[:limit], "…"] if len(names) > limit else names)
 
 
+def omission_notes(index: Index, source: Source) -> list[str]:
+    """Returns the lines that say what the readers left out of a source. Call this from a thread."""
+    from ctxboxd.index import store
+
+    found = store.omissions(index.base.path, source.name, index.allowed.checkout)
+    if source.kind != "folder":
+        return [f"omitted, and marked in the text: {summary(marks)}" for marks in found.values()]
+    # Files that lack whole pages come first.
+    names = sorted(found, key=lambda name: -sum(map(all, found[name].values())))
+    notes = [f"omitted from {name}, and marked in its text: {summary(found[name])}" for name in names[:_MAX_NAMES]]
+    if rest := names[_MAX_NAMES:]:
+        totals: dict[str, list[int]] = defaultdict(list)
+        for name in rest:
+            for kind, pages in found[name].items():
+                totals[kind] += [0] * len(pages)
+        notes.append(f"omitted from {counted(len(rest), 'more file')}: {summary(totals)}")
+    return notes
+
+
 def _reply(
-    source: Source, totals: "Totals", synced: "SyncResult", encodings: dict[str, str], budget: int
+    source: Source, totals: "Totals", synced: "SyncResult", encodings: dict[str, str], notes: list[str], budget: int
 ) -> IndexReply:
     name = f'"{source.name}"'
-    summary = f"indexed {name}: {totals}" if totals.documents else f"nothing was indexed from {name}"
+    first_line = f"indexed {name}: {totals}" if totals.documents else f"nothing was indexed from {name}"
     if totals.documents > synced.changed or synced.removed:
-        summary += f" ({synced.changed:,} new or changed, {synced.removed:,} removed)"
+        first_line += f" ({synced.changed:,} new or changed, {synced.removed:,} removed)"
     by_reason = defaultdict(list)
     for path, reason in synced.skipped.items():
         inside = path.removeprefix(f"{source.location}/")
         by_reason[reason].append(inside if source.kind == "folder" else source.name)
-    lines = [summary]
+    lines = [first_line]
     for reason, paths in sorted(by_reason.items(), key=lambda item: -len(item[1])):
         limit = _MAX_SECRET_NAMES if reason == SECRETS else _MAX_NAMES
         lines.append(f"skipped {len(paths):,} ({reason}): {_first_few(paths, limit)}")
@@ -102,7 +122,7 @@ def _reply(
         remedy = "" if source.encoding else "; `encoding` overrides that"
         lines.append(f"read {len(names):,} as {encoding}, not UTF-8: {_first_few(names, _MAX_NAMES)}{remedy}")
     return IndexReply(
-        text=shorten(printable("\n".join(lines)), budget),
+        text=shorten(printable("\n".join([*lines, *notes])), budget),
         failed=not totals.documents,
         source=source.name,
         documents=totals.documents,
@@ -134,9 +154,10 @@ async def index_source(call: Call, params: IndexParams) -> Reply:
         reader, checkout = index.base.reader, index.allowed.checkout
         totals = await trio.to_thread.run_sync(reader.totals, source.name, checkout)
         encodings = await trio.to_thread.run_sync(reader.encodings, source.name, checkout)
+        notes = await trio.to_thread.run_sync(omission_notes, index, source)
         if source.kind == "file" and not totals.documents:
             await index.base.purge([source.name])
         budget = scope.settings.budget()
-        return await trio.to_thread.run_sync(_reply, source, totals, synced, encodings, budget)
+        return await trio.to_thread.run_sync(_reply, source, totals, synced, encodings, notes, budget)
 
     return await call.with_index(scope, work)

@@ -13,6 +13,10 @@ class Unreadable(Refusal):
     """A file or page has no text to index. The message says why, and completes the sentence "The file is …"."""
 
 
+class TooLarge(Exception):
+    """A file is beyond a reader's limit. The message completes the words "a file that …"."""
+
+
 class Cut(NamedTuple):
     """The offset at which a section begins, and its heading."""
 

@@ -22,22 +22,25 @@ from ctxboxd.index.formats.html_elements import (
     copied,
     has_tag,
     is_gutter,
+    is_invisible,
     is_left_out,
     language_of,
     move_tab_labels,
     signature_of,
 )
-from ctxboxd.index.formats.markdown import backticks_around, fenced
+from ctxboxd.index.formats.html_values import write_values
+from ctxboxd.index.formats.markdown import backticks_around, escaped, fenced
+from ctxboxd.index.formats.omissions import without_marks
+from ctxboxd.index.formats.tables import Cell, grid_of, pipe_table
 
 # No parsed text holds a NUL, so it can stand for <br> until a paragraph's spaces are collapsed.
 _BREAK = "\0"
-_LOOKS_LIKE_MARKUP = re.compile(r"^([> ]*+(?:[-*] +)?)(?=#{1,6}\s|`{3,}+[^`]*$|~~~|={3,}$|-{3,}$)")
 _PREFORMATTED = re.compile(r"white-space\s*:\s*pre\s*(?:;|$)")
 _GRID_COLUMNS = {"two-column-summary": 2, "three-column-summary": 3, "four-column-summary": 4}
 _ROW_GROUPS = ("thead", "tbody", "tfoot")
 _HAS_LOOSE_CONTENT = etree.XPath("boolean((.|tbody|tr|*/tr)/text()[normalize-space()] | (tr|*/tr)/pre)")
 _MAX_INDENT = 24
-_MAX_SPAN = 20
+_MAX_COLUMN_SPAN = 1000
 
 
 class _MarkdownBlock(NamedTuple):
@@ -91,7 +94,7 @@ class _MarkdownWriter:
         self._words = []
         if text.isspace() or not (lines := _lines(text)):
             return
-        body = f"\n{self._indent}".join(map(_escaped, lines))
+        body = f"\n{self._indent}".join(map(escaped, lines))
         self._links.text_size += len(body)
         self._blocks.append(_MarkdownBlock((self._marker or self._indent) + body, "item" if self._marker else "prose"))
         self._marker = ""
@@ -152,18 +155,11 @@ class _MarkdownWriter:
         else:
             self._marked(element, _code_span, is_plain=True)
 
-    def _superscript(self, element: Element) -> None:
-        self._marked(element, lambda text: f"^{text}" if text.lstrip("-−").isalnum() else text)
-
     def _strikethrough(self, element: Element) -> None:
         self._marked(element, lambda text: f"~~{text}~~")
 
     def _break(self, _: Element) -> None:
         self._words.append(_BREAK)
-
-    def _image(self, element: Element) -> None:
-        if "math" in classes(element):
-            self._words.append(element.get("alt", ""))
 
     def _spaced(self, element: Element) -> None:
         self._words.append(" ")
@@ -277,8 +273,9 @@ class _MarkdownWriter:
             self._block(table)
             return
         rows: list[list[Element]] = []
-        for row in (row for part in table for row in (part if part.tag in _ROW_GROUPS else [part])):
-            cells = [cell for cell in row if not is_left_out(cell, str(cell.tag))]
+        parts = sorted(table, key=lambda part: part.tag == "tfoot")
+        for row in (row for part in parts for row in (part if part.tag in _ROW_GROUPS else [part])):
+            cells = _cells_of(row)
             if row.tag != "tr":
                 # Captions, and whatever else strays into a table, are shown above it.
                 self._end_paragraph()
@@ -291,25 +288,23 @@ class _MarkdownWriter:
     def _rows(self, rows: list[list[Element]]) -> None:
         """Writes rows of cells as a Markdown table, if they fit in one."""
         self._end_paragraph()
-        grid: list[list[list[_MarkdownBlock]]] = []
-        # For each column, this has the last row that a cell above reaches down to.
-        covered: dict[int, int] = {}
-        for number, row in enumerate(rows):
-            cells: list[list[_MarkdownBlock]] = []
-            for cell in row:
-                while len(cells) < _MAX_SPAN and covered.get(len(cells), -1) >= number:
-                    cells.append([])
-                covered[len(cells)] = number + _span(cell, "rowspan") - 1
-                cells += [self._blocks_in(cell), *[[]] * (min(_span(cell, "colspan"), _MAX_SPAN) - 1)]
-            if any(cells):
-                grid.append(cells)
-        if any(block.kind == "verbatim" for cells in grid for cell in cells for block in cell):
-            self._cells_in_sequence(grid, has_header=len(rows[0]) > 1 and all(cell.tag == "th" for cell in rows[0]))
-        elif any(len(cells) > 1 for cells in grid):
-            lines = [f"| {' | '.join(map(_one_line, cells))} |" for cells in grid]
-            self._add_verbatim("\n".join([lines[0], "| --- " * len(grid[0]) + "|", *lines[1:]]))
-        else:
-            self._cells_in_sequence(grid, has_header=False)
+        contents: dict[Cell, list[_MarkdownBlock]] = {}
+
+        def spanning(element: Element) -> tuple[Cell, int, int]:
+            blocks = self._blocks_in(element)
+            contents[cell := Cell(_one_line(blocks), element.tag == "th")] = blocks
+            width = min(_span(element, "colspan") or 1, _MAX_COLUMN_SPAN)
+            return cell, _span(element, "rowspan") or len(rows), width
+
+        grid = grid_of(map(spanning, row) for row in rows)
+        has_code = any(block.kind == "verbatim" for blocks in contents.values() for block in blocks)
+        if not has_code and any(len(cells) > 1 for cells in grid):
+            if table := pipe_table(grid):
+                self._add_verbatim(table)
+            return
+        once = ([contents.pop(cell, []) for cell in cells] for cells in grid)
+        has_header = has_code and len(rows[0]) > 1 and all(cell.tag == "th" for cell in rows[0])
+        self._cells_in_sequence([cells for cells in once if any(cells)], has_header)
 
     def _cells_in_sequence(self, grid: list[list[list[_MarkdownBlock]]], has_header: bool) -> None:
         """Writes the cells one after another, each under its column's name, since a table's row can't hold code."""
@@ -321,12 +316,6 @@ class _MarkdownWriter:
                 if cell and column < len(names) and names[column]:
                     self._blocks.append(_MarkdownBlock(f"**{names[column]}**", "prose"))
                 self._blocks += cell
-
-
-def _escaped(line: str) -> str:
-    """Escapes a line of prose that would pass for a heading or a fence."""
-    mark = _LOOKS_LIKE_MARKUP.match(line) if line[0] in ">-*#`~=" else None
-    return f"{mark[1]}\\{line[mark.end() :]}" if mark else line
 
 
 def _lines(text: str) -> list[str]:
@@ -347,7 +336,14 @@ def _code_span(text: str) -> str:
 
 def _span(cell: Element, name: str) -> int:
     given = cell.get(name, "")
-    return max(int(given), 1) if given.isdecimal() and len(given) < 6 else 1
+    return int(given) if given.isdecimal() and len(given) < 6 else 1
+
+
+def _cells_of(row: Element) -> list[Element]:
+    """Returns a row's cells. Among several, each that takes up room counts, or the rest would shift."""
+    if len(row) > 2:
+        return [cell for cell in row if not (is_invisible(cell) or cell.tag in ("script", "style", "template"))]
+    return [cell for cell in row if not is_left_out(cell, str(cell.tag))]
 
 
 _WRITERS: dict[str, Callable[[_MarkdownWriter, Element], None]] = {
@@ -363,11 +359,9 @@ _WRITERS: dict[str, Callable[[_MarkdownWriter, Element], None]] = {
     "dd": _MarkdownWriter._description,
     "div": _MarkdownWriter._div,
     "dt": _MarkdownWriter._term,
-    "img": _MarkdownWriter._image,
     "li": _MarkdownWriter._item,
     "ol": _MarkdownWriter._ordered_list,
     "section": _MarkdownWriter._section,
-    "sup": _MarkdownWriter._superscript,
     "table": _MarkdownWriter._table,
 }
 
@@ -446,10 +440,11 @@ def convert(html: str, url: str | None) -> str:
     """Returns the page as Markdown. `url` is its address, or None for a file, whose links are then dropped."""
     root = _tree(html)
     move_tab_labels(root)
+    write_values(root, html)
     writer = _MarkdownWriter(LinkChooser(url, root))
     writer.children(root)
     text = writer.text()
-    if _needs_scripts(root, text):
+    if _needs_scripts(root, without_marks(text).strip()):
         raise Unreadable("a page that needs JavaScript to show its content")
     title = " ".join((root.findtext("head/title") or "")[:300].split())
     return f"# {title}\n\n{text}\n" if text and title and not writer.has_title else f"{text}\n"

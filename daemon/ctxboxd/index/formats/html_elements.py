@@ -61,6 +61,10 @@ def _is_numbers(element: Element) -> bool:
     return bool(_ONLY_NUMBERS.fullmatch(text_of(element)))
 
 
+def is_invisible(element: Element) -> bool:
+    return element.get("hidden") is not None or bool(_INVISIBLE.search(element.get("style", "")))
+
+
 def is_left_out(element: Element, tag: str) -> bool:
     """Whether the element is hidden, chrome or line numbers, and so no part of the page's text."""
     if tag in _NEVER_SHOWN:
@@ -153,6 +157,9 @@ def move_tab_labels(root: Element) -> None:
         panels = panels or _panels_in_order(strip, labels)
         if len(panels) != len(labels):
             continue
+        parent = strip.getparent()
+        for radio in (*strip.iterchildren("input"), *(() if parent is None else parent.iterchildren("input"))):
+            radio.set("hidden", "")
         for label, panel in zip(labels, panels, strict=True):
             # lxml refuses the control characters that its own parser lets through.
             panel.set(TAB_LABEL, "".join(filter(str.isprintable, " ".join(text_of(label).split()))))

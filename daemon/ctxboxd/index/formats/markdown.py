@@ -11,6 +11,13 @@ from ctxboxd.index.formats.base import Cut, HeadingPath, line_above
 _FRONT_MATTER = re.compile(r"(---|\+\+\+)[ \t]*\n((?:[^\n]*\n){1,100}?)(?:\1|\.\.\.)[ \t]*(?:\n|\Z)")
 _HEADING = re.compile(r"^ {0,3}(?:(#{1,6})[ \t\xa0\u3000]+(\S[^\n]*)|(=|-)\3{2,}[ \t]*$)", re.MULTILINE)
 _FENCE = re.compile(r"^[ \t>]*(?:[-*] +)?(`{3,}(?=[^`\n]*$)|~{3,})", re.MULTILINE)
+_LOOKS_LIKE_MARKUP = re.compile(r"^([> ]*+(?:[-*] +)?)(?=#{1,6}\s|`{3,}+[^`]*$|~~~|={3,}$|-{3,}$)")
+
+
+def escaped(line: str) -> str:
+    """Escapes a line of prose that would pass for a heading or a fence."""
+    mark = _LOOKS_LIKE_MARKUP.match(line) if line[:1] in ">-*#`~=" else None
+    return f"{mark[1]}\\{line[mark.end() :]}" if mark else line
 
 
 def backticks_around(code: str, minimum: int) -> str:

@@ -10,6 +10,7 @@ import msgspec
 
 from ctxboxd.index.formats.base import Unreadable, storable
 from ctxboxd.index.formats.markdown import fenced, with_fence_closed
+from ctxboxd.index.formats.omissions import omitted
 
 _MAX_OUTPUT_LINES = 20
 _MAX_OUTPUT_CHARACTERS = 1500
@@ -18,6 +19,8 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{200,}={0,2}")
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 # A picture or a widget leaves such a line as its text.
 _PLACEHOLDER = re.compile(r"\[?<[\w.]+(?: [^<>\n]*)?>\]?")
+
+_PASTED_PICTURE = re.compile(r"!\[([^\[\]\n]*)\]\((?:data:…|attachment:[^()\n]*)\)")
 
 _Lines = str | list[str]
 
@@ -66,9 +69,17 @@ def _printed(output: _CellOutput) -> str:
         return f"{output.ename}: {output.evalue}\n"
     if output.text:
         return _joined(output.text)
-    shown = output.data.get("text/markdown") or output.data.get("text/plain") or ""
+    shown = output.data.get("text/markdown") or output.data.get("text/latex") or output.data.get("text/plain") or ""
     text = _joined(msgspec.convert(shown, _Lines))
     return "" if not text or _PLACEHOLDER.fullmatch(text) else f"{text}\n"
+
+
+def _omission(output: _CellOutput) -> str:
+    """Returns the mark for an output that has no text to stand for it, or ""."""
+    if any(kind.startswith("image/") for kind in output.data):
+        return omitted("picture")
+    rich = [kind for kind in output.data if not kind.startswith("text/plain")]
+    return omitted("rich output", rich[0]) if rich and not _printed(output) else ""
 
 
 def _short_output(cell: _NotebookCell) -> str:
@@ -76,7 +87,9 @@ def _short_output(cell: _NotebookCell) -> str:
     # A progress bar writes each of its states over the last.
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in text.strip("\n").split("\n")]
     start = "\n".join(lines[:_MAX_OUTPUT_LINES])[:_MAX_OUTPUT_CHARACTERS]
-    return start if start == "\n".join(lines) else f"{start}\n… (cut short; {len(lines):,} lines in all)"
+    if start == "\n".join(lines):
+        return start
+    return f"{start}\n{omitted('output ending', f'{len(lines):,} lines in all')}"
 
 
 def _blocks(notebook: _Notebook) -> Iterator[str]:
@@ -85,6 +98,7 @@ def _blocks(notebook: _Notebook) -> Iterator[str]:
     for cell in (cell for sheet in (notebook, *notebook.worksheets) for cell in sheet.cells):
         source = _joined(cell.source or cell.input).strip("\n")
         if cell.cell_type == "markdown":
+            source = _PASTED_PICTURE.sub(lambda picture: omitted("picture", picture[1]), source)
             yield with_fence_closed(unicodedata.normalize("NFC", source))
         elif cell.cell_type == "heading":
             yield f"{'#' * min(max(cell.level, 1), 6)} {source}"
@@ -93,6 +107,7 @@ def _blocks(notebook: _Notebook) -> Iterator[str]:
             yield fenced(_BASE64.sub("…", source), label)
         if (output := _short_output(cell)).strip():
             yield fenced(output, "output")
+        yield from map(_omission, cell.outputs)
 
 
 def convert(text: str) -> str:
