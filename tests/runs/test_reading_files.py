@@ -117,6 +117,7 @@ def test_targets_folders_and_documents_read_the_same_with_and_without_an_index(b
         "at 12:30": "a real name\n",
         "log/a.txt": "text\n",
         "page.html": "<h1>Title</h1>\n<p>Words</p>\n",
+        "base.html": "{% block a %}\n<p>Words</p>\n",
         "book.ipynb": json.dumps({"cells": [cell], "nbformat": 4}),
     }.items():
         box.write(name, text)
@@ -128,6 +129,7 @@ def test_targets_folders_and_documents_read_the_same_with_and_without_an_index(b
         assert "cart.py: Cart" in read(box, ".") and "a.txt" in read(box, "log/") and "a.txt" not in read(box, "log")
         assert "a real name" in read(box, "at 12:30") and "a real name" in read(box, "at 12:30:1")
         assert "Inner" in box.cli("read", "README.md", cwd=box.project / "shop").stdout
+        assert "2  <p>Words</p>" in read(box, "base.html") and "2  <p>Words</p>" in read(box, "page.html:2")
         assert "cafe\u0301" in read(box, "README.md")
         assert "2  All well." in read(box, "book.ipynb::Findings") and "cells" in read(
             box, "book.ipynb", encoding="utf-8"

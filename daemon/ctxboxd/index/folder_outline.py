@@ -52,6 +52,10 @@ class Folder(NamedTuple):
     git_env: dict[str, str]
 
 
+def _one_line(path: str) -> str:
+    return printable(path).replace("\n", "?")
+
+
 def _suffix(path: str) -> str:
     return os.path.splitext(path)[1][1:].lower()
 
@@ -176,8 +180,8 @@ def _left_out(paths: list[str], shown: list[str], max_bytes: int) -> str:
     for path in paths:
         if folders := [path[: end.end()] for end in re.finditer("/", path)]:
             counts[next((each for each in folders if shown_below[each] <= len(shown) // 2), folders[-1])] += 1
-    parts = [f"{printable(name)} {count:,}" for name, count in counts.items()]
-    parts += [printable(path) for path in paths if "/" not in path]
+    parts = [f"{_one_line(name)} {count:,}" for name, count in counts.items()]
+    parts += [_one_line(path) for path in paths if "/" not in path]
     start = f"left out, {counted(len(paths), 'file')}"
     return f"{start}: {listed}" if (listed := comma_list(parts, max_bytes - len(start) - 3)) else start
 
@@ -185,7 +189,7 @@ def _left_out(paths: list[str], shown: list[str], max_bytes: int) -> str:
 def folder_page(folder: Folder, reader: Reader, budget: int) -> str:
     sizes, is_complete = _list_files(folder)
     prefix = "" if folder.name in (".", "./") else f"{folder.name.rstrip('/')}/"
-    headline = f"{printable(prefix or './')} · {'' if is_complete else 'over '}{counted(len(sizes), 'file')}"
+    headline = f"{_one_line(prefix or './')} · {'' if is_complete else 'over '}{counted(len(sizes), 'file')}"
     if not sizes:
         return shorten(f"{headline}, apart from any that are ignored or denied", budget)
     ranked, imported = _ranked(folder, sizes)
@@ -195,22 +199,22 @@ def folder_page(folder: Folder, reader: Reader, budget: int) -> str:
         if 0 < size < _MAX_PARSED_BYTES and _suffix(path) in (*_CODE, *_PROSE) and not is_named_like_a_secret(path)
     }
     example = next((path for path in ranked if _suffix(path) in _CODE), ranked[0])
-    more = f"more: {read_call(reader, printable(prefix + example))}, or with ::NAME or :LINE after the path"
+    more = f"more: {read_call(reader, _one_line(prefix + example))}, or with ::NAME or :LINE after the path"
     packer = Packer(budget - size_of_lines([headline, more]))
 
     # If all the paths fit in half of the reply, every file is listed. Otherwise each that is listed gets some names.
-    if size_of_lines(map(printable, ranked)) <= packer.free // 2:
+    if size_of_lines(map(_one_line, ranked)) <= packer.free // 2:
         chosen, footer = ranked, []
     else:
         room = Packer(packer.free - min(packer.free // 4, 700))
         chosen = []
         for path in ranked:
-            if not room.take(size_of(printable(path)) + 1 + (_MIN_NAMES_BYTES if path in has_names else 0)):
+            if not room.take(size_of(_one_line(path)) + 1 + (_MIN_NAMES_BYTES if path in has_names else 0)):
                 break
             chosen.append(path)
         rest = ranked[len(chosen) :]
         footer = [_left_out(rest, chosen, packer.free - room.used)] if rest else []
-    rows = {path: printable(path) for path in chosen}
+    rows = {path: _one_line(path) for path in chosen}
     packer.charge(size_of_lines([*rows.values(), *footer]))
 
     deadline = time.thread_time() + _PARSE_SECONDS

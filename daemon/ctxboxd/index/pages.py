@@ -24,6 +24,7 @@ from ctxboxd.support.text import counted, printable, shorten, size_of
 # The index holds these as Markdown. The first kind is also text, which `encoding` reads as it is.
 _MARKUP = re.compile(r"(?i)\.(?:x?html?|ipynb)$")
 _BINARY_DOCUMENT = re.compile(r"(?i)\.(?:pdf|do[ct][xm]|xls[xm]|ppt[xm])$")
+_TEMPLATE_TAG = re.compile(r"\{[{%]|<%|<\?php")
 _PROSE = re.compile(r"(?i:\.(?:md[xc]?|markdown|[qr]md|txt))$|(?:^|/)[A-Z]+$")
 _RST_DIRECTIVE = re.compile(r"(?m)^\.\. (?:[\w:-]+::|_[\w-]+:$)")
 # The lines to show on each side of one that has no definition around it.
@@ -164,7 +165,9 @@ def file_page(request: PageRequest, path: str, converts_html: bool, may_parse: b
     asked = canonical_encoding(request.selection.encoding)
     is_document = content[:1024].lstrip().startswith(b"%PDF-")
     text, encoding, is_binary = ("", "", True) if is_document else decode(content, asked)
-    converts = converts_html or (not asked and path.lower().endswith(".ipynb"))
+    # A template is code, and a line's number in a page comes from a traceback or from grep.
+    is_source = _TEMPLATE_TAG.search(text, 0, 2000) or (request.target and request.target.line)
+    converts = (converts_html and not is_source) or (not asked and path.lower().endswith(".ipynb"))
     if is_binary or converts:
         if not may_parse:
             raise NeedsWorker

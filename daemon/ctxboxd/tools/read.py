@@ -129,10 +129,12 @@ async def _read_source(call: Call, scope: Scope, request: "PageRequest", file: W
             is_shadowed = file and file.path != path and path.endswith(f"/{name}")
             if is_shadowed or not await trio.to_thread.run_sync(os.path.lexists, path):
                 raise NoSuchName(name)
-            if document.has_changed or not is_converted(path):
+            is_html = path.lower().endswith((".html", ".htm", ".xhtml"))
+            # A stored conversion saves time, but only an HTML file itself says whether it is a template.
+            if document.has_changed or not is_converted(path) or (is_html and document.size <= _LARGE_FILE_BYTES):
                 encoding = sources[document.source].encoding if document.source in sources else ""
                 decoded = request._replace(selection=request.selection._replace(encoding=encoding))
-                return await _read_on_disk(call, scope, gate, WorkspaceFile(path, root), decoded, is_converted(path))
+                return await _read_on_disk(call, scope, gate, WorkspaceFile(path, root), decoded, is_html)
             await trio.to_thread.run_sync(lambda: gate.decide(path, os.path.realpath(path)).enforce())
         is_heavy = bool(request.selection.grep or request.target) or document.size > _LARGE_FILE_BYTES
         arguments = request, index.base.path, document.id, path, document.encoding
