@@ -14,7 +14,7 @@ from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.restrictions import Restriction
 from ctxboxd.git.repository import GitLayout, find_checkout, read_layout
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
-from ctxboxd.support.files import is_within, read_text_or_empty, real_path
+from ctxboxd.support.files import is_within, outermost, read_text_or_empty, real_path
 from ctxboxd.support.kernel import birth_time
 
 
@@ -76,6 +76,11 @@ class Workspace(Struct, frozen=True):
     @property
     def writable_folders(self) -> list[str]:
         return [self.root] if self.writable else []
+
+    @property
+    def tops(self) -> tuple[str, ...]:
+        """The workspace, and git's folder if that is outside. A worktree inside its bare repository is part of that."""
+        return outermost([self.root, *([self.git.common_dir] if self.git else [])])
 
     @property
     def repository(self) -> str | None:

@@ -33,11 +33,20 @@ class BatchResult(NamedTuple):
         return isinstance(self.outcome, str) or not self.outcome.succeeded
 
 
-_Rank = tuple[int, float, bool]
+_Rank = tuple[bool, int, float, bool]
 
 
-def _ranked_matches(samples: list[Sample], pattern: re.Pattern[str]) -> Iterator[tuple[_Rank, Sample]]:
-    """Ranks lines, best lowest, by how many terms they hold, then by how rare those are. Routine lines lose a tie."""
+def _phrase_in(query: str) -> str:
+    """Returns a query of several words as it would stand in a line, in lower case, or else nothing."""
+    words = query.strip().strip("\"'`").lower().split()
+    return " ".join(words) if len(words) > 1 else ""
+
+
+def _ranked_matches(samples: list[Sample], pattern: re.Pattern[str], phrase: str) -> Iterator[tuple[_Rank, Sample]]:
+    """Ranks lines, best lowest: those with the whole phrase, then by how many terms they hold and how rare those are.
+
+    Routine lines lose a tie.
+    """
     matching = [item for item in samples if pattern.search(item.text)]
     templates = Templates([(item.text, item.weight) for item in matching])
     repeats = Counter[str]()
@@ -47,19 +56,21 @@ def _ranked_matches(samples: list[Sample], pattern: re.Pattern[str]) -> Iterator
     for item, score in zip(matching, scores, strict=True):
         term_count = len({match.lastindex for match in pattern.finditer(item.text)})
         is_routine = repeats[templates.of(item.text)] > 10
-        yield (-term_count, -round(score, 1), is_routine), item
+        lacks_phrase = not phrase or phrase not in " ".join(item.text.lower().split())
+        yield (lacks_phrase, -term_count, -round(score, 1), is_routine), item
 
 
 def query_section(reports: list[RunReport], query: str, budget: int, out_of_time: Callable[[], bool]) -> str:
     """Returns the lines of these runs that best match the query, under a title."""
     terms = terms_of(query)
-    pattern = pattern_of(terms)
+    pattern, phrase = pattern_of(terms), _phrase_in(query[:500])
     matches = []
     is_partial = False
     for report in reports:
         for stream, label in ((report.stdout, ":"), (report.stderr, " stderr:")):
-            sampled = sample(stream, terms, out_of_time)
-            matches += [(rank, report.id + label, item) for rank, item in _ranked_matches(sampled.samples, pattern)]
+            sampled = sample(stream, terms, out_of_time, phrase)
+            ranked = _ranked_matches(sampled.samples, pattern, phrase)
+            matches += [(rank, report.id + label, item) for rank, item in ranked]
             is_partial |= sampled.unread is not None
     title = f'## query "{_one_line(query, 60)}"'
     if not matches:
@@ -69,16 +80,17 @@ def query_section(reports: list[RunReport], query: str, budget: int, out_of_time
 
     packer = Packer(budget - size_of(title) - 55)
     width = max(80, min(300, budget // 3))
-    chosen: dict[str, dict[int, str]] = {}
-    for _, heading, item in sorted(matches, key=itemgetter(0))[:_MAX_MATCHES]:
+    # The lines that have the whole phrase stand first, under headings of their own.
+    chosen: dict[tuple[bool, str], dict[int, str]] = {}
+    for (lacks_phrase, *_), heading, item in sorted(matches, key=itemgetter(0))[:_MAX_MATCHES]:
         text = highlight(excerpt(item.text, pattern, width), pattern)
         line = numbered(item.number, shorten(text, width * 2))
-        block = [line] if heading in chosen else [heading, line]
+        block = [line] if (lacks_phrase, heading) in chosen else [heading, line]
         if not packer.take_lines(*block):
             break
-        chosen.setdefault(heading, {})[item.number] = line
+        chosen.setdefault((lacks_phrase, heading), {})[item.number] = line
     lines = [title]
-    for heading, found in chosen.items():
+    for (_, heading), found in chosen.items():
         lines += [heading, *(found[number] for number in sorted(found))]
     if len(matches) > sum(map(len, chosen.values())):
         lines.append(f"  … more lines match: use {read_name(reports[0].reader)} with grep")

@@ -2,7 +2,7 @@
 
 import os
 from codecs import BOM_UTF8
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from ctxboxd.git.patterns import IgnorePatterns, fold_case
 from ctxboxd.git.repository import GitLayout, claimed_layout, find_checkout
 from ctxboxd.support.caches import is_rebuildable
 from ctxboxd.support.errors import UNREADABLE, logging_failure
-from ctxboxd.support.files import Stamp, parents, read_small, stamp
+from ctxboxd.support.files import Stamp, as_prefixes, parents, read_small, stamp
 
 _MAX_INDEX_BYTES = 1 << 28
 
@@ -155,6 +155,11 @@ class IgnoredPaths:
         answer = checkout.tracks(path) or checkout.tracks_inside(path)
         self._tracked_answers.setdefault(checkout, {})[path] = answer
         return answer
+
+    def forget(self, folders: Iterable[str]) -> None:
+        """Has the rules in these folders, which are below `root`, and in those below them read again."""
+        prefixes = as_prefixes(folders)
+        self._folders = {path: rules for path, rules in self._folders.items() if not f"{path}/".startswith(prefixes)}
 
     def has_changed(self) -> bool:
         """Whether an answer may be out of date, because of a file that a watcher of `root` doesn't see.

@@ -28,9 +28,9 @@ from ctxboxd.history.file_kinds import FileKinds
 from ctxboxd.history.own_steps import CallEnd, OwnSteps, StoredStep
 from ctxboxd.history.reserve import Reserve
 from ctxboxd.history.steps import change_from
-from ctxboxd.history.watchers import Watcher, watcher_for
+from ctxboxd.support.changed_paths import Watcher, watcher_for
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import inode_of, outermost
+from ctxboxd.support.files import inode_of
 
 log = logging.getLogger(__name__)
 
@@ -198,11 +198,8 @@ class Checkout:
         for name, value in (("journal_mode", "wal"), ("synchronous", "normal"), ("journal_size_limit", 4 << 20)):
             db.pragma(name, value)
         db.execute(_SCHEMA)
-        git = self.scope.workspace.git
-        others = [top for top in outermost([self._root, git.common_dir]) if top != self._root] if git else []
-        # A worktree may lie inside its bare repository, and is then covered as a part of that.
-        tops = outermost([self._root, *others])
-        self._watcher = watcher_for(tops, f"{os.path.dirname(self._file)}/markers")
+        tops = self.scope.workspace.tops
+        self._watcher = watcher_for(tops, self.scope.data)
         self._checkpoint = Checkpoint(db, tops, self._closed, self._content, self._watcher)
         self._db, self._inode = db, inode_of(self._file)
         if not self._calls:

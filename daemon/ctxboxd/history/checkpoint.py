@@ -20,7 +20,7 @@ from ctxboxd.history.content import ContentStore, unhashed_key
 from ctxboxd.history.file_kinds import FileKinds
 from ctxboxd.history.steps import Change
 from ctxboxd.history.versions import database_files, is_folder, is_regular, is_same
-from ctxboxd.history.watchers import Watcher
+from ctxboxd.support.changed_paths import Watcher
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import ignores_case, outermost
 from ctxboxd.support.safe_path import NOT_THERE, UNREACHABLE, FileState, SafePath

@@ -12,13 +12,15 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from ctxboxd.index import store, writer
+from ctxboxd.index.backlog import Wanted
+from ctxboxd.index.first_search import IN_HOME, NotIndexed
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.hits import QueryHits
 from ctxboxd.index.reader import MAX_SEARCHES, StoreReader
 from ctxboxd.index.semantic import ModelWorkers, SemanticSearch
 from ctxboxd.index.sources import Permission, Source, check_source_name
 from ctxboxd.index.store import Damaged, Outdated
-from ctxboxd.index.sync import CATCH_UP_SECONDS, Syncer, SyncResult
+from ctxboxd.index.sync import Lag, Syncer, SyncResult
 from ctxboxd.support.background import run_forever, run_logged
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.workers import WorkerPool
@@ -41,7 +43,7 @@ class KnowledgeBase:
         self.notes: dict[str, None] = {}
         # How often the store has been set aside or migrated.
         self.generation = 0
-        self._recovering = trio.Lock()
+        self._recovering, self._starting = trio.Lock(), trio.Lock()
         self._searching = trio.CapacityLimiter(MAX_SEARCHES)
         self._workers = workers
         self.semantic = SemanticSearch(self.path, model_workers)
@@ -83,20 +85,41 @@ class KnowledgeBase:
         syncer.use_rules(allowed)
         return syncer
 
+    async def sources(self) -> list[Source]:
+        return await trio.to_thread.run_sync(lambda: self.reader.sources() if self.reader.exists() else [])
+
+    async def index_the_project(self, allowed: Permission) -> NotIndexed | None:
+        """Starts to index a project that has no source, or returns why it doesn't."""
+        if not allowed.workspace.writable:
+            return IN_HOME
+        source = Source(name=".", kind="folder", location=allowed.root, within=".")
+        async with self._starting:
+            # Another call may have got here first, or be indexing the project with options of its own.
+            if await self.sources() or (lock := self.source_lock(source.name)).locked():
+                return None
+            async with lock:
+                # This creates the store, with the sources that a deleted one had.
+                if await trio.to_thread.run_sync(self.reader.sources):
+                    self.syncer(allowed).mark_stale()
+                elif refusal := await self.syncer(allowed).start_with_the_project(source):
+                    return refusal
+        await self._after_change(sources_changed=True)
+        return None
+
     async def search(
-        self, queries: list[str], source: str | None, limit: int, allowed: Permission
-    ) -> tuple[list[QueryHits], bool]:
-        """Returns each query's hits, and whether all known changes had been indexed."""
-        search_store = partial(self.reader.search, queries, source, limit, allowed, self.semantic.rerank)
+        self, wanted: Wanted, limit: int, allowed: Permission, since: float
+    ) -> tuple[list[QueryHits], Lag | None]:
+        """Returns each query's hits, and how far the index was behind. `since` is when the caller began to wait."""
+        search_store = partial(self.reader.search, *wanted, limit, allowed, self.semantic.rerank)
         syncer = self.syncer(allowed)
-        is_fresh = await syncer.catch_up()
+        lag = await syncer.catch_up(wanted, since)
         found, stale = await trio.to_thread.run_sync(search_store, limiter=self._searching)
-        if stale:
+        if stale and not lag:
             for name, paths in stale.items():
                 syncer.mark_changed(name, paths)
-            if is_fresh := await syncer.catch_up(CATCH_UP_SECONDS if is_fresh else 0):
+            if not (lag := await syncer.catch_up()):
                 found, _ = await trio.to_thread.run_sync(search_store, limiter=self._searching)
-        return found, is_fresh
+        return found, lag
 
     async def write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T:
         """Calls a function of `writer` on this store, in a worker."""
@@ -104,7 +127,7 @@ class KnowledgeBase:
 
     async def put_text(self, source: Source, data: bytes, media_type: str = "", charset: str | None = None) -> None:
         """Replaces a source with one document, such as a text or a downloaded page."""
-        async with self.source_lock(source.name):
+        async with self._changing(source.name):
             replaced = await trio.to_thread.run_sync(self.reader.sources, source.name)
             await self.write(writer.put_text, source, data, media_type, charset)
         await self._after_change(sources_changed=any(old.is_on_disk for old in replaced))
@@ -137,7 +160,7 @@ class KnowledgeBase:
         """Removes these sources, and erases their text from the disk."""
         async with AsyncExitStack() as locks:
             for name in sorted(set(names)):
-                await locks.enter_async_context(self.source_lock(name))
+                await locks.enter_async_context(self._changing(name))
             if not await self.write(writer.purge, names):
                 self.notes[_NOT_ERASED] = None
         await self._after_change(sources_changed=True)
@@ -145,13 +168,13 @@ class KnowledgeBase:
     async def sync(self, source: Source, allowed: Permission, report: Callable[[str], None]) -> SyncResult:
         """Indexes a file or a folder in the caller's checkout now, and in the other checkouts soon."""
         own = self.syncer(allowed)
-        async with self.source_lock(source.name):
+        async with self._changing(source.name):
             try:
                 return await own.sync(source, report)
             finally:
                 for other in self._syncers.values():
                     if other is not own:
-                        other.mark_stale({source.name})
+                        other.forget(source.name)
                 # If the store is damaged or outdated, the sync's own error says so.
                 with trio.CancelScope(shield=True), suppress(Damaged, Outdated):
                     await self._after_change(sources_changed=True)
@@ -161,13 +184,18 @@ class KnowledgeBase:
         self._source_locks = {key: lock for key, lock in self._source_locks.items() if lock.locked()}
         return self._source_locks.setdefault(name, trio.Lock())
 
+    def _changing(self, name: str) -> trio.Lock:
+        """Returns a source's lock for replacing or removing it, and ends the background work that may hold the lock."""
+        for syncer in self._syncers.values():
+            syncer.forget(name)
+        return self.source_lock(name)
+
     async def _after_change(self, sources_changed: bool) -> None:
         """Wakes the background work. `sources_changed` says that a file or folder may have been added or removed."""
-        listed = await trio.to_thread.run_sync(self.reader.save_source_list) if sources_changed else None
+        if sources_changed:
+            await trio.to_thread.run_sync(self.reader.save_source_list)
         for syncer in self._syncers.values():
-            if listed is not None:
-                syncer.keep_only(listed)
-            syncer.wake()
+            syncer.sources_changed()
         self.semantic.wake()
 
     async def tidy(self) -> None:

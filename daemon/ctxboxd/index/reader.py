@@ -5,7 +5,6 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from typing import NamedTuple
 
 import apsw
@@ -14,23 +13,20 @@ from ctxboxd.digest.reading import ReadRequest, read_streams
 from ctxboxd.digest.stream import Stream, to_blocks
 from ctxboxd.git.ignore import compile_patterns
 from ctxboxd.index import store
-from ctxboxd.index.hits import Hit, QueryHits, QueryResult
+from ctxboxd.index.answers import IN_CHECKOUT, VisibleChunks, answer_for, current_stamp
+from ctxboxd.index.hits import QueryHits
 from ctxboxd.index.rerank import Scores, final_order
-from ctxboxd.index.scanning import file_stamp
+from ctxboxd.index.scanning import Rescanned
 from ctxboxd.index.search import DocumentFilter, Ranking, Searcher
-from ctxboxd.index.secret_values import mask_secrets
-from ctxboxd.index.sources import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source, is_outdated
+from ctxboxd.index.sources import ALL_CHECKOUTS, MAIN_CHECKOUT, Permission, Source
 from ctxboxd.index.store import column
 from ctxboxd.support.errors import NoSuchName, Refusal
-from ctxboxd.support.files import real_path
 from ctxboxd.support.masking import MASK
 from ctxboxd.support.text import counted, human_size
 
 # A project runs this many searches at once, and keeps as many connections open.
 MAX_SEARCHES = 2
 _FILES_AND_DOCUMENTS = "places CROSS JOIN documents ON documents.id = document"
-# A condition on `places`. The query's first parameter is the checkout.
-_IN_CHECKOUT = f"checkout IN (?1, '{ALL_CHECKOUTS}')"
 # Makes new scores from the query, its ranking by words, and the documents that were searched.
 Rerank = Callable[[str, Ranking, DocumentFilter], Scores]
 
@@ -131,22 +127,25 @@ class StoreReader:
         with self._searcher() as searcher:
             return store.sources_in(searcher.db, name)
 
-    def save_source_list(self) -> set[str]:
-        """Records which sources are on disk, and returns their names."""
-        on_disk = [source for source in self.sources() if source.is_on_disk]
-        store.save_source_list(self.path, on_disk)
-        return {source.name for source in on_disk}
+    def save_source_list(self) -> None:
+        """Records which sources are on disk."""
+        store.save_source_list(self.path, [source for source in self.sources() if source.is_on_disk])
 
-    def files(self, source: str, checkout: str, names: list[str] | None = None) -> dict[str, StoredFile]:
-        """Returns a source's files in one checkout by name: those in `names`, or else all."""
+    def files(self, source: str, checkout: str, part: Rescanned | None = None) -> dict[str, StoredFile]:
+        """Returns a source's files in one checkout by name: those that `part` covers, or else all."""
         query = f"""SELECT places.name, path, stamp, recipe, skipped FROM {_FILES_AND_DOCUMENTS}
             WHERE places.source = ? AND checkout = ?"""
-        parameters = [source, checkout]
-        if names is not None:
-            query += " AND places.name IN (SELECT value FROM json_each(?))"
-            parameters.append(store.as_json(names))
         with self._searcher() as searcher:
-            return {name: StoredFile(*rest) for name, *rest in searcher.db.execute(query, parameters)}
+            if part is None:
+                rows = list(searcher.db.execute(query, (source, checkout)))
+            else:
+                named = f"{query} AND places.name IN (SELECT value FROM json_each(?))"
+                rows = list(searcher.db.execute(named, (source, checkout, store.as_json([*part.names]))))
+                # In the order of the names, "0" comes right after "/".
+                ranges = [(source, checkout, folder, f"{folder[:-1]}0") for folder in part.folders]
+                if ranges:
+                    rows += searcher.db.executemany(f"{query} AND places.name > ? AND places.name < ?", ranges)
+        return {name: StoredFile(*rest) for name, *rest in rows}
 
     def deleted_worktrees(self) -> list[tuple[str, str]]:
         """Returns (source, worktree) for each worktree that is gone but still has files in the store."""
@@ -158,35 +157,35 @@ class StoreReader:
     def totals(self, source: str, checkout: str) -> Totals:
         count = "(SELECT count(*) FROM chunks WHERE document = documents.id)"
         query = f"""SELECT count(*), total({count}), total(size) FROM {_FILES_AND_DOCUMENTS}
-            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL"""
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL"""
         with self._searcher() as searcher:
             return Totals(*map(int, searcher.db.execute(query, (checkout, source)).get))
 
     def encodings(self, source: str, checkout: str) -> dict[str, str]:
         """Returns the encoding of each of the source's documents that wasn't read as UTF-8, by name."""
         query = f"""SELECT places.name, encoding FROM {_FILES_AND_DOCUMENTS}
-            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND encoding != '' """
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND encoding != '' """
         with self._searcher() as searcher:
             return dict(searcher.db.execute(query, (checkout, source)))
 
     def has_text(self, checkout: str) -> bool:
-        query = f"SELECT 1 FROM {_FILES_AND_DOCUMENTS} WHERE {_IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
+        query = f"SELECT 1 FROM {_FILES_AND_DOCUMENTS} WHERE {IN_CHECKOUT} AND skipped IS NULL LIMIT 1"
         with self._searcher() as searcher:
             return bool(searcher.db.execute(query, (checkout,)).get)
 
     def document(self, name: str, checkout: str) -> IndexedDocument:
         query = f"""SELECT id, places.source, path, stamp, size, encoding FROM {_FILES_AND_DOCUMENTS}
-            WHERE {_IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
+            WHERE {IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
         masked = f"""SELECT 1 FROM chunks CROSS JOIN places USING (document)
             WHERE document = ? AND checkout != '{ALL_CHECKOUTS}' AND instr(text, ?) LIMIT 1"""
         inside = f"""SELECT places.name FROM {_FILES_AND_DOCUMENTS}
-            WHERE {_IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
+            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
         with self._searcher() as searcher:
             if row := searcher.db.execute(query, (checkout, name)).get:
                 number, source, path, stamp, size, encoding = row
                 if name != source and searcher.db.execute(masked, (number, MASK)).get:
                     raise NoSuchName(name)  # Whoever reads a project's file may edit it, so they get the file itself.
-                has_changed = bool(path) and _current_stamp(path) != stamp
+                has_changed = bool(path) and current_stamp(path) != stamp
                 return IndexedDocument(number, source, path, has_changed, size, encoding)
             if example := searcher.db.execute(inside, (checkout, name)).get:
                 raise Refusal(f"{name} is a folder. Give one of its files, such as {example}.")
@@ -197,8 +196,8 @@ class StoreReader:
     ) -> tuple[list[QueryHits], dict[str, set[str]]]:
         """Returns each query's hits, and by source the paths that have changed since they were indexed."""
         found = []
-        stale = dict[str, set[str]]()
         with self._searcher() as searcher:
+            visible = VisibleChunks(searcher.db, allowed)
             searcher.notice_changes()
             if (asked := (allowed.checkout, source)) not in searcher.filters:
                 searcher.filters = dict([*searcher.filters.items()][-4:])
@@ -208,39 +207,8 @@ class StoreReader:
                 ranking = searcher.rank(query, selected, limit)
                 scores = rerank(query, ranking, selected)
                 scores = final_order(scores, searcher.origins(scores), query, searcher.code_share)
-                hits = list(islice(_hits(searcher.db, scores, allowed, stale), limit))
-                found.append(QueryHits(QueryResult(query, hits, ranking.corrections), ranking.terms, ranking.name))
-        return found, stale
-
-
-def _current_stamp(path: str) -> str | None:
-    try:
-        return file_stamp(os.stat(path))
-    except OSError:
-        return None
-
-
-def _hits(db: apsw.Connection, scores: Scores, allowed: Permission, stale: dict[str, set[str]]) -> Iterator[Hit]:
-    """Yields the hits in order, and adds the files that have changed to `stale`.
-
-    It asks the disk and the rules each time, so a deleted or denied file is never shown while a watcher lags.
-    """
-    query = f"""SELECT source, name, path, stamp, heading, first_line, last_line, text, recipe
-        FROM chunks CROSS JOIN places USING (document) WHERE {_IN_CHECKOUT} AND id = ?2"""
-    seen = set()
-    for chunk, score in scores.items():
-        for row in list(db.execute(query, (allowed.checkout, chunk))):
-            source, name, path, stamp, heading, first, last, text, recipe = row
-            if path:
-                if (current := _current_stamp(path)) != stamp:
-                    stale.setdefault(source, set()).add(path)
-                if current is None or allowed.gate.decide(path, real_path(path)).effect != "allow":
-                    continue
-                if name != source and is_outdated(recipe):
-                    heading, text = mask_secrets(name, heading), mask_secrets(name, text)
-            if (path or name, first, text) not in seen:
-                seen.add((path or name, first, text))
-                yield Hit(name, heading, first, last, round(score, 4), text)
+                found.append(answer_for(searcher, query, ranking, selected, visible, scores, limit))
+        return found, visible.stale
 
 
 _BRACES = re.compile(r"([^{]*)\{([^{}]*)\}(.*)")
@@ -261,7 +229,7 @@ def _documents_matching(db: apsw.Connection, checkout: str, glob: str) -> list[i
     The glob is tried against their names, then against their absolute paths, then from any folder.
     """
     globs = [each.removeprefix("./") for each in _expand_braces(glob.removeprefix("!"))]
-    query = f"SELECT document, name, coalesce(path, name) FROM places WHERE {_IN_CHECKOUT}"
+    query = f"SELECT document, name, coalesce(path, name) FROM places WHERE {IN_CHECKOUT}"
     rows: list[tuple[int, str, str]] = list(db.execute(query, (checkout,)))
     for prefix, is_by_path in (("", False), ("", True), ("**/", False)):
         spec = compile_patterns(tuple(prefix + each for each in globs))
@@ -272,7 +240,7 @@ def _documents_matching(db: apsw.Connection, checkout: str, glob: str) -> list[i
 
 def _documents_named(db: apsw.Connection, checkout: str, name: str) -> list[int]:
     """Returns the documents that a `source` argument means: a source, a file, a folder, a glob or part of a name."""
-    query = f"SELECT document FROM places WHERE {_IN_CHECKOUT} AND "
+    query = f"SELECT document FROM places WHERE {IN_CHECKOUT} AND "
     folder = f"{name.removeprefix('./').rstrip('/')}/"
     found = (
         column(db, f"{query} ?2 IN (source, name, path)", checkout, name)
@@ -292,8 +260,8 @@ def _filter_for(db: apsw.Connection, checkout: str, source: str | None) -> Docum
     if source:
         return DocumentFilter(tuple(_documents_named(db, checkout, source)), is_inverted=False)
     # Checkouts share most of their files, so it is shorter to list the documents that only the others have.
-    elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {_IN_CHECKOUT}
-        AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {_IN_CHECKOUT})"""
+    elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {IN_CHECKOUT}
+        AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {IN_CHECKOUT})"""
     return DocumentFilter(tuple(column(db, elsewhere, checkout)))
 
 

@@ -1,8 +1,11 @@
 """Lists the files of a source on disk, less what git ignores and the rules deny. Call this from a thread."""
 
+import math
 import os
 import stat
-from itertools import takewhile
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 from ctxboxd.git.ignore import IgnoredPaths, compile_patterns
 from ctxboxd.git.repository import claimed_layout, find_checkout, read_layout
@@ -11,8 +14,7 @@ from ctxboxd.index.secrets import SECRETS, is_named_like_a_secret
 from ctxboxd.index.sources import Permission, Source
 from ctxboxd.index.writer import ScannedFile
 from ctxboxd.support.caches import is_rebuildable
-from ctxboxd.support.files import parents
-from ctxboxd.support.mounts import reports_every_change
+from ctxboxd.support.files import as_prefixes, is_within, outermost, stamp
 
 _IGNORED = "ignored"
 _EXCLUDED = "excluded"
@@ -35,87 +37,129 @@ def file_stamp(status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
-class Scan:
-    """One listing of a source: the files to index, the folders to watch, and what was left out."""
+class TooManyFiles(Exception):
+    """A scan has stopped at its limit. The argument is the files that it had found."""
 
-    def __init__(self, source: Source, allowed: Permission) -> None:
+
+class Rescanned(NamedTuple):
+    """The documents that a rescan has covered: those with these names, and all in these folders."""
+
+    names: frozenset[str]
+    # Each ends with a slash.
+    folders: tuple[str, ...]
+
+    def covers(self, name: str) -> bool:
+        return name in self.names or name.startswith(self.folders)
+
+
+def _identity(source: Source) -> object:
+    """Returns a value that changes when a source's file does, or when another folder takes its folder's place."""
+    found = stamp(source.location)
+    return os.path.realpath(source.location), found and (found if source.kind == "file" else found[0])
+
+
+class Scan:
+    """One listing of a source: the files to index, the folders that hold them, and what was left out."""
+
+    def __init__(
+        self,
+        source: Source,
+        allowed: Permission,
+        before_listing: Callable[[str], None] = lambda _: None,
+        max_entries: float = math.inf,
+    ) -> None:
+        """`before_listing` is called with the real path of each folder. `max_entries` bounds files and folders each."""
         self.source = source
         self.allowed = allowed
+        self._before_listing, self._max_entries = before_listing, max_entries
+        self._identity = _identity(source)
         self._root = source.location
         self._real_root = os.path.realpath(source.location)
         self.files: list[ScannedFile] = []
         self.folders: set[str] = set()
         # The reason for each path that was left out.
         self.skipped: dict[str, str] = {}
-        # Whether file events report every change to the source. On a network drive they don't.
-        self.is_watchable = reports_every_change(self._root)
-        # For a single file or an absent folder, the only paths whose changes matter.
-        self._awaited_paths: set[str] = set()
         # For a folder that exists, git's rules.
         self._ignored: IgnoredPaths | None = None
         self._is_rebuildable = is_rebuildable(source.within or source.location)
         if source.kind == "file":
-            self._watch_for(self._root, self._real_root)
             self._add_file(source.name, self._root, self._real_root)
         elif os.path.isdir(self._root):
             checkout = find_checkout(self._root)
             git = claimed_layout(checkout) if checkout else None
             self._ignored = IgnoredPaths(self._root, git, allowed.home, allowed.git_env, ignores_rebuildable=False)
-            self._walk(self._ignored)
-        else:
-            self._watch_for(self._root)
+            self._walk(self._ignored, self._root)
+        self._max_entries = math.inf
 
-    def is_affected_by(self, path: str) -> bool:
-        if self.skipped.get(path) in (_IGNORED, _EXCLUDED) and not path.endswith("/.gitignore"):
-            return False
-        if self._ignored is None:
-            return path in self._awaited_paths or path in self.folders
-        return os.path.dirname(path) in self.folders or path in self.folders
+    def is_outdated(self) -> bool:
+        """Whether the source must be listed again, for a reason that no event in its folders reports."""
+        return _identity(self.source) != self._identity or bool(self._ignored and self._ignored.has_changed())
 
-    def ignore_rules_changed(self) -> bool:
-        """Whether git's rules have changed in a file that isn't watched, such as info/exclude."""
-        return self._ignored is not None and self._ignored.has_changed()
+    def affected_among(self, real_paths: set[str]) -> set[str]:
+        """Returns the changed paths that may matter to the source, spelt as its own."""
+        inside = (path for path in real_paths if is_within(path, self._real_root))
+        paths = {self._root + path[len(self._real_root) :] for path in inside}
+        return {
+            path
+            for path in paths
+            if (path in self.folders or os.path.dirname(path) in self.folders)
+            and (self.skipped.get(path) not in (_IGNORED, _EXCLUDED) or path.endswith("/.gitignore"))
+        }
 
-    def rescan(self, paths: set[str]) -> list[str] | None:
-        """Looks at these paths again, leaves only them in `files`, and returns their documents' names.
+    def rescan(self, paths: set[str]) -> Rescanned | None:
+        """Looks at these paths and all below them again, and leaves only those in `files`.
 
         Returns None if that isn't enough, and the whole source must be listed again.
         """
-        if self._ignored is None or any(path in self.folders or path.endswith(_RULE_FILES) for path in paths):
+        tops = outermost(os.path.dirname(path) if path.endswith(_RULE_FILES) else path for path in paths)
+        if self._ignored is None or self._root in tops:
             return None
+        folders = [path for path in tops if path in self.folders or os.path.isdir(path)]
+        if prefixes := as_prefixes(folders):
+            self.folders = {path for path in self.folders if not f"{path}/".startswith(prefixes)}
+            self.skipped = {path: why for path, why in self.skipped.items() if not path.startswith(prefixes)}
+            self._ignored.forget(folders)
         self.files = []
-        for path in paths:
+        for path in tops:
             self.skipped.pop(path, None)
-            if not os.path.lexists(path):
-                continue
-            is_link = os.path.islink(path)
-            is_folder = os.path.isdir(path) and not is_link
-            if self._visit(self._ignored, path, is_folder, is_link):
-                return None
-        return [name for name in map(self._name_of, paths) if _is_utf8(name)]
+            if self._exists(path):
+                is_link = os.path.islink(path)
+                if self._visit(self._ignored, path, os.path.isdir(path) and not is_link, is_link):
+                    self._walk(self._ignored, path)
+        names = frozenset(filter(_is_utf8, map(self._name_of, tops)))
+        return Rescanned(names, tuple(f"{name}/" for name in map(self._name_of, folders) if name in names))
 
-    def _watch_for(self, *paths: str) -> None:
-        """Watches the nearest existing folder above each path, since another branch may lack the ones between."""
-        for path in paths:
-            absent = takewhile(lambda folder: not os.path.isdir(folder), parents(path))
-            self._awaited_paths.update([path, *absent])
-            self.folders.add(next(filter(os.path.isdir, parents(path)), "/"))
+    def _exists(self, path: str) -> bool:
+        """Where case is ignored, only a listing shows whether a name is still spelt like this."""
+        folder, name = os.path.split(path)
+        if not self.allowed.gate.policy.ignores_case:
+            return os.path.lexists(path)
+        with suppress(OSError):
+            return name in os.listdir(folder)
+        return False
 
-    def _walk(self, ignored: IgnoredPaths) -> None:
-        waiting = [self._root]
+    def _walk(self, ignored: IgnoredPaths, top: str) -> None:
+        waiting = [top]
         for folder in waiting:
+            if max(len(self.files), len(waiting)) > self._max_entries:
+                raise TooManyFiles(self.files)
+            self._before_listing(self.real_path_of(folder))
+            self.folders.add(folder)
             try:
                 entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
             except OSError as error:
                 self.skipped[folder] = error.strerror or "unreadable"
-                entries = []
+                continue
             if folder != self._root and _is_worktree(folder, entries):
                 self.skipped[folder] = "another worktree"
+                self.folders.remove(folder)
                 continue
-            self.folders.add(folder)
             for entry in entries:
                 if self._visit(ignored, entry.path, entry.is_dir(follow_symlinks=False), entry.is_symlink()):
                     waiting.append(entry.path)
+
+    def real_path_of(self, folder: str) -> str:
+        return self._real_root + folder[len(self._root) :]
 
     def _relative(self, path: str) -> str:
         return path[len(self._root.rstrip("/")) + 1 :]

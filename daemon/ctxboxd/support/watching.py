@@ -1,4 +1,4 @@
-"""Watches a set of folders for changes. The set itself can change over time."""
+"""Calls back when a few folders change, such as that of the settings. The set of folders can change over time."""
 
 import logging
 import os
@@ -43,15 +43,11 @@ class FolderWatcher:
     A notification can be late or lost, so nothing that protects the user may depend on one.
     """
 
-    def __init__(
-        self, on_change: Callable[[set[str]], Awaitable[None]], on_state: Callable[[], None] = lambda: None
-    ) -> None:
-        """`on_state` is called once a new set of folders is being watched, and when `problem` appears."""
+    def __init__(self, on_change: Callable[[set[str]], Awaitable[None]]) -> None:
         self._on_change = on_change
-        self._on_state = on_state
         self._folders: frozenset[str] = frozenset()
         self._restart = trio.Event()
-        self.problem: str | None = None
+        self._has_warned = False
 
     def watch(self, folders: Iterable[str]) -> None:
         """Replaces the set of folders that are watched."""
@@ -71,9 +67,7 @@ class FolderWatcher:
 
     async def _watch_until_stopped(self, folders: frozenset[str], stop: threading.Event, nursery: trio.Nursery) -> None:
         def forward_changes() -> None:
-            for turn, changes in enumerate(_changes(folders, stop)):
-                if turn == 0:
-                    trio.from_thread.run_sync(self._set_problem, None)
+            for changes in _changes(folders, stop):
                 # A folder that is removed loses its watch, even if it is made again at once.
                 if any(kind == watchfiles.Change.deleted and path in folders for kind, path in changes):
                     trio.from_thread.run_sync(lambda: self._restart.set())
@@ -91,11 +85,7 @@ class FolderWatcher:
                 if "decode path" in str(error):  # watchfiles gives up at a name that isn't UTF-8.
                     await trio.sleep(_QUICK_RETRY_SECONDS)
                     continue
-                if self.problem is None and not stop.is_set():
+                if not self._has_warned and not stop.is_set():
                     log.warning("can't watch files: %s", error)
-                    self._set_problem(str(error).partition(". ")[0][:100])
+                    self._has_warned = True
                 await trio.sleep(_RETRY_SECONDS)
-
-    def _set_problem(self, problem: str | None) -> None:
-        self.problem = problem
-        self._on_state()

@@ -63,8 +63,11 @@ class Sampled(NamedTuple):
     unread: tuple[int, int] | None = None
 
 
-def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) -> Sampled:
-    """Returns every line of a small stream, and of a large one a line of each kind and those with the terms."""
+def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool], phrase: str = "") -> Sampled:
+    """Returns every line of a small stream, and of a large one a line of each kind and those with the terms.
+
+    However common the terms are, some lines with `phrase`, which is in lower case, are kept too.
+    """
     intent = pattern_of(terms)
     if stream.size - stream.lost_bytes <= _EXHAUSTIVE_BYTES and stream.lines <= _EXHAUSTIVE_LINES:
         lines = (
@@ -72,7 +75,7 @@ def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool]) ->
         )
         samples = [Sample(number, excerpt(text, intent)) for number, text in lines]
         return Sampled(samples, exhaustive=True, opening=[item.text for item in samples])
-    reducer = _Reducer(terms, intent)
+    reducer = _Reducer(terms, intent, phrase)
     skipped: tuple[int, int] | None = None
     opening: list[str] = []
     # Each block is added one turn late, so that the last is read even when time has run out.
@@ -102,8 +105,9 @@ class _Reducer:
     It works on whole blocks with bytes methods, so Python sees only the lines that are new.
     """
 
-    def __init__(self, terms: list[str], intent: re.Pattern[str]) -> None:
+    def __init__(self, terms: list[str], intent: re.Pattern[str], phrase: str) -> None:
         self._intent = intent
+        self._phrase, self._left_for_phrase = phrase.encode(errors="replace"), _MAX_PER_TERM if phrase else 0
         self._left_per_term = dict.fromkeys((term.encode() for term in terms), _MAX_PER_TERM)
         self._numberless: dict[int, Sample] = {}
         self._wordless: dict[int, Sample] = {}
@@ -161,7 +165,8 @@ class _Reducer:
 
     def _search_terms(self, block: Block) -> None:
         lowered = block.data.lower()
-        spans = []
+        spans = [*islice(lines_containing(lowered, self._phrase), self._left_for_phrase)]
+        self._left_for_phrase -= len(spans)
         rare = [term for term, left in self._left_per_term.items() if left > 0]
         for term in rare:
             for start, end in lines_containing(lowered, term):
