@@ -132,7 +132,7 @@ def answer_for(
     """Returns a query's best `limit` hits. `scores` are in their final order."""
     db, chunks = searcher.db, list(islice(visible.read(scores), limit))
     origins = searcher.origins(scores)
-    weak: set[int] = set()
+    weak = searcher.weak_hits(ranking, [each.id for each in chunks])
     hits = [
         Hit(file, heading, first, last, round(scores[chunk], 4), text, chunk in weak)
         for chunk, file, heading, first, last, text in chunks

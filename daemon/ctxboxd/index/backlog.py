@@ -19,7 +19,7 @@ from ctxboxd.support.caches import is_log
 from ctxboxd.support.files import open_regular
 
 BATCH_BYTES, _BATCH_FILES = 1 << 19, 200
-_LARGE_BYTES = 1 << 20
+_LARGE_BYTES, _LARGE_LOG_BYTES = 1 << 20, 8 << 20
 _LIKELIHOOD: dict[Role, float] = {"source": 1, "docs": 0.5, "test": 0.4, "example": 0.3, "generated": 0.1}
 # How long the waiting files are read to find those that a search wants, and how many bytes of them go first.
 _SKIM_SECONDS, _WANTED_BYTES = 1.0, 6 << 20
@@ -128,7 +128,7 @@ class Backlog:
     def has_only_large_logs(self) -> bool:
         """A log may grow all the time, so no search waits for a large one."""
         files = (file for writes in (self._writing, self._waiting) for file in writes.values())
-        return all(file and file.size > _LARGE_BYTES and is_log(file.path) for file in files)
+        return all(file and file.size > _LARGE_LOG_BYTES and is_log(file.path) for file in files)
 
     def add(self, writes: Writes) -> None:
         """Puts these writes first, in place of any that wait under the same names."""

@@ -63,7 +63,7 @@ class Follower:
 
     def changes(self, is_exact: bool) -> set[str] | None:
         """Returns the paths to look at again, or None for the whole source. Call this from a thread."""
-        if not self.scan or (is_exact and self.scan.is_outdated()):
+        if not self.scan or self.scan.is_outdated():
             return None
         paths = self.watcher.changed_paths(is_exact) if self.scan.folders else set()
         return paths and self.scan.affected_among(paths)

@@ -207,8 +207,11 @@ class Syncer:
             return await trio.to_thread.run_sync(os.path.isdir, self._allowed.root)
         try:
             async with self._looking:
+                started = trio.current_time()
                 if not await self._find_changes(is_exact=is_asked):
                     return False
+                if not is_asked:
+                    self._pause_after(started)
         except Exception as error:
             if await self._recover_or_warn(first_cause(error), generation):
                 return True
@@ -274,10 +277,13 @@ class Syncer:
         finally:
             self._writing.remove(follower)
             self._note_progress()
-        now = trio.current_time()
-        self._pause_until = now + min((now - started) * _PAUSE_FACTOR, _MAX_PAUSE_SECONDS)
+        self._pause_after(started)
         self._needs_tidying = True
         self._base.semantic.wake()
+
+    def _pause_after(self, started: float) -> None:
+        now = trio.current_time()
+        self._pause_until = now + min((now - started) * _PAUSE_FACTOR, _MAX_PAUSE_SECONDS)
 
     async def _recover_or_warn(self, error: BaseException, generation: int) -> bool:
         """Starts afresh after a failure. Returns whether the store was repaired, so that another look follows."""
