@@ -3,6 +3,7 @@
 Call this from a thread.
 """
 
+import json
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -20,14 +21,14 @@ from ctxboxd.index.secret_values import mask_secrets
 from ctxboxd.index.sources import ALL_CHECKOUTS, Permission, is_outdated
 from ctxboxd.index.store import as_json, column
 from ctxboxd.index.table_headers import Line, header_above, header_of_values, is_separated_values, numbered_lines
-from ctxboxd.index.uses import ReadChunk, Uses, name_to_list, uses_in, whole_name
+from ctxboxd.index.uses import ReadChunk, Use, Uses, name_to_list, uses_in, whole_name
 from ctxboxd.index.words import short_name, spelling_token, words_in
 from ctxboxd.support.files import real_path
 
 # A condition on `places`. The query's first parameter is the checkout.
 IN_CHECKOUT = f"checkout IN (?1, '{ALL_CHECKOUTS}')"
-# A name's uses are read from this many chunks at most. Those are chosen, source first, from the larger number.
-_MAX_READ_CHUNKS, _MAX_LISTED_CHUNKS = 300, 3000
+# The search for a name's uses stops after this many. It reads them, source first, from at most this many chunks.
+_MAX_USES, _MAX_LISTED_CHUNKS = 400, 2000
 _ORDER: tuple[Role, ...] = ("source", "test", "example", "docs", "generated")
 
 
@@ -79,24 +80,25 @@ def _defining(db: apsw.Connection, name: str, chunks: list[int]) -> set[int]:
 
 
 def _find_uses(
-    db: apsw.Connection, name: str, selected: DocumentFilter, read: Callable[[list[int]], Iterator[ReadChunk]]
+    db: apsw.Connection, name: str, selected: DocumentFilter, read: Callable[[Iterable[int]], Iterator[ReadChunk]]
 ) -> Uses:
     """Returns the lines that have the whole name, source first. `read` leaves out what the caller may not see."""
     in_selected = selected.condition("SELECT id FROM chunks WHERE document IN ({})")
     matching = f"SELECT rowid FROM stems WHERE stems MATCH ?1 {in_selected}"
-    query = f"""SELECT chunks.id, name, source, is_code FROM ({matching}) AS matching
-        CROSS JOIN chunks ON chunks.id = matching.rowid CROSS JOIN documents ON documents.id = document
-        WHERE instr(text, ?2) LIMIT {_MAX_LISTED_CHUNKS}"""
-    rows = db.execute(query, (f"body : {phrase(*words_in(name))}", name))
-    ordered = sorted(
-        (_ORDER.index(role_of(short_name(file, source), bool(is_code))), file, chunk)
-        for chunk, file, source, is_code in rows
-    )
+    query = f"""SELECT name, source, is_code, json_group_array(chunk), count(*) FROM (
+            SELECT chunks.id AS chunk, document FROM ({matching}) AS matching
+            CROSS JOIN chunks ON chunks.id = matching.rowid WHERE instr(text, ?2) LIMIT {_MAX_LISTED_CHUNKS}
+        ) CROSS JOIN documents ON documents.id = document GROUP BY document"""
+    rows = list(db.execute(query, (f"body : {phrase(*words_in(name))}", name)))
+    rows.sort(key=lambda row: (_ORDER.index(role_of(short_name(row[0], row[1]), bool(row[2]))), row[0]))
     pattern = whole_name(name)
-    chunks = read([chunk for _, _, chunk in ordered[:_MAX_READ_CHUNKS]])
     # A line that is longer than a chunk is in several.
-    found = {(use.file, use.line): use for chunk in chunks for use in uses_in(chunk, pattern)}
-    return Uses(name, [*found.values()], is_complete=len(ordered) <= _MAX_READ_CHUNKS)
+    found: dict[tuple[str, int], Use] = {}
+    for chunk in read(chunk for row in rows for chunk in sorted(json.loads(row[3]))):
+        if len(found) >= _MAX_USES:
+            return Uses(name, [*found.values()], is_complete=False)
+        found |= {(use.file, use.line): use for use in uses_in(chunk, pattern)}
+    return Uses(name, [*found.values()], is_complete=sum(row[4] for row in rows) < _MAX_LISTED_CHUNKS)
 
 
 def _header_before(db: apsw.Connection, chunk: ReadChunk) -> Line | None:
