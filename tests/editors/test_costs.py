@@ -52,7 +52,7 @@ def test_an_editor_gets_a_short_list_and_a_way_to_all_but_the_duplicates(editor)
 def test_no_message_names_a_tool_that_the_model_may_lack():
     """A tool that some editor doesn't list at first is named only by its fellows, or by the hook, which checks."""
     sure = set.intersection(*(set(listing_for(editor, Settings()).listed) for editor in EDITORS.values()))
-    fellows = {"index/fetch.py", "tools/fetch.py", "tools/index.py", "tools/search.py"}
+    fellows = {"index/fetch.py", "index/first_search.py", "tools/fetch.py", "tools/index.py", "tools/search.py"}
     package, named = Path(ctxboxd.__file__).parent, {}
     for file in package.rglob("*.py"):
         source = file.read_text()

@@ -1,4 +1,5 @@
 import re
+from itertools import takewhile
 
 import pytest
 from hypothesis import given
@@ -149,9 +150,9 @@ def test_code_is_ranked_as_code(project):
 def test_a_hit_has_the_files_own_lines_and_is_short_for_a_name(project):
     on_disk = (project.project / "shop/dates.py").read_text().split("\n")
     for query, most_lines in (("parse_date", 6), ("reads the timezone offset of a text", 50)):
-        _, label, *shown, _ = project.call("ctx_search", {"queries": query, "limit": 1, "source": "shop"})[
-            "text"
-        ].split("\n")
+        reply = project.call("ctx_search", {"queries": query, "limit": 1, "source": "shop"})["text"]
+        _, label, *rest = reply.split("\n")
+        shown = list(takewhile(lambda line: line[0].isdigit(), rest))
         assert label.endswith("Clock.parse_date") and 3 <= len(shown) <= most_lines
         assert shown == [f"{number}  {on_disk[number - 1]}" for number in range(3, 3 + len(shown))]
 

@@ -19,7 +19,7 @@ _MAX_PASSAGE_BYTES, _WEAK_PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 1000, 400, 68
 # A search for one identifier shows this many lines from where it occurs.
 _LINES_FOR_A_NAME = 5
 _COMMENT = re.compile(r"\s*(?:#(?!\s*define)|//|/?\*|--|\"\"\")")
-_FOOTERS = {"tool": "ctx_read(id, lines) opens a hit", "command": "ctxbox read SOURCE --lines RANGE opens a hit"}
+_FOOTERS = {"tool": 'ctx_read(id="SOURCE:LINE") opens a hit', "command": "ctxbox read SOURCE:LINE opens a hit"}
 
 
 class Hit(msgspec.Struct, rename="camel"):

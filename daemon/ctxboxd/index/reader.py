@@ -4,13 +4,11 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.digest.reading import ReadRequest, read_streams
-from ctxboxd.digest.stream import Stream, to_blocks
 from ctxboxd.git.ignore import compile_patterns
 from ctxboxd.index import store
 from ctxboxd.index.answers import IN_CHECKOUT, VisibleChunks, answer_for, current_stamp
@@ -178,8 +176,6 @@ class StoreReader:
             WHERE {IN_CHECKOUT} AND ?2 IN (places.name, path) AND skipped IS NULL ORDER BY id DESC LIMIT 1"""
         masked = f"""SELECT 1 FROM chunks CROSS JOIN places USING (document)
             WHERE document = ? AND checkout != '{ALL_CHECKOUTS}' AND instr(text, ?) LIMIT 1"""
-        inside = f"""SELECT places.name FROM {_FILES_AND_DOCUMENTS}
-            WHERE {IN_CHECKOUT} AND places.source = ?2 AND skipped IS NULL LIMIT 1"""
         with self._searcher() as searcher:
             if row := searcher.db.execute(query, (checkout, name)).get:
                 number, source, path, stamp, size, encoding = row
@@ -187,8 +183,6 @@ class StoreReader:
                     raise NoSuchName(name)  # Whoever reads a project's file may edit it, so they get the file itself.
                 has_changed = bool(path) and current_stamp(path) != stamp
                 return IndexedDocument(number, source, path, has_changed, size, encoding)
-            if example := searcher.db.execute(inside, (checkout, name)).get:
-                raise Refusal(f"{name} is a folder. Give one of its files, such as {example}.")
         raise NoSuchName(name)
 
     def search(
@@ -263,35 +257,3 @@ def _filter_for(db: apsw.Connection, checkout: str, source: str | None) -> Docum
     elsewhere = f"""SELECT DISTINCT document FROM places AS other WHERE NOT {IN_CHECKOUT}
         AND NOT EXISTS (SELECT 1 FROM places WHERE document = other.document AND {IN_CHECKOUT})"""
     return DocumentFilter(tuple(column(db, elsewhere, checkout)))
-
-
-_CHUNKS_PER_BLOCK = 128
-
-
-def _document_stream(db: apsw.Connection, document: int, name: str) -> Stream:
-    """Returns a document's text as a stream, joined from its chunks."""
-    ids = column(db, "SELECT id FROM chunks WHERE document = ? ORDER BY id", document)
-    if not ids:
-        raise Refusal(f"{name} was indexed anew just now. Read it again.")
-
-    def pieces() -> Iterator[bytes]:
-        query = "SELECT text FROM chunks WHERE id BETWEEN ? AND ? AND +document = ? ORDER BY id"
-        for start in range(0, len(ids), _CHUNKS_PER_BLOCK):
-            block = ids[start : start + _CHUNKS_PER_BLOCK]
-            yield "".join(column(db, query, block[0], block[-1], document)).encode()
-
-    first_line, text = db.execute("SELECT first_line, text FROM chunks WHERE id = ?", ids[-1:]).get
-    size = db.execute("SELECT size FROM documents WHERE id = ?", (document,)).get
-    lines = first_line + text.removesuffix("\n").count("\n")
-    return Stream("text", lambda: to_blocks(pieces()), size, lines, text.endswith("\n"))
-
-
-def read_document(path: str, name: str, document: IndexedDocument, selection: ReadRequest, budget: int) -> str:
-    """Returns the reply of `ctx_read` for a document in the store at `path`. This may run in a worker."""
-    with store.translating_errors(path), closing(store.connect_to_read(path)) as db, db:
-        stream = _document_stream(db, document.id, name)
-        header = f"{name} · {counted(stream.lines, 'line')}"
-        if document.encoding:
-            header += f" · read as {document.encoding}"
-        text = read_streams(name, header, [stream], selection, budget).text
-    return text

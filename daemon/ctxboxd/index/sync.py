@@ -83,11 +83,10 @@ class Syncer:
 
     # Marking changes
 
-    def mark_stale(self, names: set[str] | None = None) -> None:
-        """Has these sources, or all, compared with the store again."""
-        for name, follower in self._followers.items():
-            if names is None or name in names:
-                follower.suspects = None
+    def mark_stale(self) -> None:
+        """Has all sources compared with the store again."""
+        for follower in self._followers.values():
+            follower.suspects = None
         self.sources_changed()
 
     def mark_changed(self, name: str, paths: set[str]) -> None:
