@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.index import store, writer
-from ctxboxd.index.rerank import final_order
+from ctxboxd.index.query import parse_query
+from ctxboxd.index.rerank import ChunkOrigin, final_order, role_of
 from ctxboxd.index.search import DocumentFilter, Searcher
 from ctxboxd.index.semantic import fuse
 from ctxboxd.index.sources import Source
@@ -70,6 +71,50 @@ def test_a_hit_is_weak_if_it_has_little_of_the_query_and_is_not_close_in_meaning
     cluster = [*NOTES].index("cluster") + 1
     assert ranked(searcher, "container orchestration", {cluster: 0.6}) == ["cluster"]
     assert ranked(searcher, "container orchestration", {cluster: 0.3}) == ["cluster?"]
+
+
+def test_an_exact_phrase_comes_first_but_a_repeated_question_does_not(tmp_path):
+    filler = "Other matters fill the rest of this long page. " * 20
+    texts = {
+        "topic": "# Locks held\n\nA held lock, held locks, and who is holding locks.",
+        "message": f"{filler}It then says: The lock is\nheld. {filler}",
+        "link": f"{filler}See also: Why is a lock held? {filler}",
+    }
+    searcher = searcher_of(tmp_path, NOTES | texts)
+    assert ranked(searcher, "the lock is held")[0] == "message"
+    assert ranked(searcher, '"is held"')[0] == "message"
+    for query in ("is held", "the locks is held", "Why is a lock held?"):
+        assert ranked(searcher, query)[0] == "topic", query
+
+
+def test_a_page_on_the_subject_comes_before_a_passing_mention(tmp_path):
+    section = "# Part\n\nA replica follows its leader, and takes over from it.\n\n"
+    texts = {"mention": section.replace(", and takes over from it", ""), "page": section * 4}
+    assert ranked(searcher_of(tmp_path, NOTES | texts), "replica leader")[:2] == ["page", "mention"]
+
+
+def test_contractions_add_no_words():
+    assert parse_query("Why doesn't the user’s cache expire? I'm lost").words == ["user", "cache", "expire", "lost"]
+    assert parse_query("don't").words == ["don", "t"]
+
+
+@pytest.mark.parametrize(
+    ("query", "lower", "higher"),
+    [
+        ("retry a request", "docs/releases/2.1.md", "docs/retries.md"),
+        ("retry a request", "CHANGELOG.md", "docs/release-process.md"),
+        ("which release added retries", "docs/retries.md", "CHANGELOG.md"),
+        ("retry a request", "searchindex.js", "retries.html"),
+        ("retry a request", "src/retry.h", "src/retry.c"),
+    ],
+)
+def test_what_only_mentions_a_subject_gives_way(query, lower, higher):
+    origins = {}
+    for chunk, name in enumerate((lower, higher)):
+        is_code = name.endswith((".js", ".h", ".c"))
+        origins[chunk] = ChunkOrigin(chunk, name, is_code, 1000, role_of(name, is_code))
+    scores = {0: 0.9, 1: 1.0} if "release" in query else {0: 1.0, 1: 0.9}
+    assert [*final_order(scores, origins, query, 0.05)] == [1, 0]
 
 
 def test_what_a_query_finds(box):

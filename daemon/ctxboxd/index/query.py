@@ -14,6 +14,9 @@ _COMPOUND = re.compile(r"[^\W_]+(?:(?:[-._/]|::)+[^\W_]+)*")
 _NAME = re.compile(r"[^\W\d]\w*")
 _KEYWORD = r"(?:def|class|function|func|fn|struct|type|interface) +"
 _ONE_NAME = re.compile(rf"\s*(?:{_KEYWORD})?[`@$]?\w+(?:(?:\.|::|#|->|\\)\w+)*[?!=]?(?:\(\))?`?\s*")
+# What an apostrophe leaves, such as "doesn" and "t", would count as rare words.
+_CONTRACTION = re.compile(r"(?i)\b[a-z]+n['’]t\b|(?<=[a-z]{2})['’](?:s|re|ve|ll|d)\b(?!['’])|\bI['’](?:m|ve|ll|d)\b")
+_QUOTED = re.compile(r'\s*["“][^"“”]+["”]\s*')
 _MAX_TERMS, _MAX_NAMES, _MAX_SYMBOLS = 48, 16, 8
 
 
@@ -33,6 +36,14 @@ class Query(NamedTuple):
     is_one_name: bool
     # The words of each dotted name or path, with a space around each word and `|` between names.
     dotted_names: str
+    # All of the query's words in their order, as from `wording_of`, and whether it stands in quotes.
+    wording: str
+    is_quoted: bool
+    is_question: bool
+
+    @property
+    def identifier_parts(self) -> list[str]:
+        return [part for parts in self.identifiers for part in parts if part not in STOP_WORDS]
 
     def names_file(self, path: str) -> bool:
         """Whether the query has the file's name, as in `text.py`, or its module's, as in `utils.text`."""
@@ -94,8 +105,17 @@ def _unique(items: Iterable[T], limit: int = _MAX_TERMS) -> list[T]:
     return list(dict.fromkeys(items))[:limit]
 
 
+def wording_of(text: str) -> str:
+    """Returns the text's words without case or punctuation, and with one space between them."""
+    return " ".join(words_in(unicodedata.normalize("NFKC", text).lower()))
+
+
 def parse_query(text: str) -> Query:
     text = unicodedata.normalize("NFKC", text[:2000].encode(errors="replace").decode())
+    wording = wording_of(text)
+    is_quoted = bool(_QUOTED.fullmatch(text))
+    is_question = text.rstrip().endswith("?") or wording.startswith(("how ", "what ", "why "))
+    text = _CONTRACTION.sub("", text).strip() or text
     runs = UNSPACED_SCRIPT.findall(text)
     unspaced = [run[at : at + 2] for run in runs for at in range(max(1, len(run) - 1))]
     # The letter of `C#` is dropped, because alone it would match every C.
@@ -121,6 +141,9 @@ def parse_query(text: str) -> Query:
         names=_names(text),
         is_one_name=bool(_ONE_NAME.fullmatch(text)),
         dotted_names="|".join(f" {' '.join(words_in(name.lower()))} " for name in dotted),
+        wording=wording,
+        is_quoted=is_quoted,
+        is_question=is_question,
     )
 
 

@@ -2,18 +2,19 @@
 
 import difflib
 import math
+import os
 import re
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 import apsw
 
 from ctxboxd.index.formats.base import HEADING_SEPARATOR
-from ctxboxd.index.query import Query, any_of, parse_query, phrase
+from ctxboxd.index.query import Query, any_of, parse_query, phrase, wording_of
 from ctxboxd.index.rerank import MIN_CODE_SHARE, ChunkOrigin, Scores, best_first, role_of
 from ctxboxd.index.store import as_json, column
 from ctxboxd.index.words import (
@@ -21,8 +22,10 @@ from ctxboxd.index.words import (
     STOP_WORDS,
     definition_token,
     one_edit_away,
+    segmented,
     short_name,
     spelling_token,
+    split_camel_case,
     symbol_token,
     words_in,
 )
@@ -79,20 +82,22 @@ class _FullTextTable:
         rare, common = self.split(phrases, _MAX_SCORED_ROWS)
         if not common:
             return self.top(rare, depth)
-        scores = self.top([f"{any_of(rare)} AND {any_of(common)}"], depth)
-        if len(scores) < depth or len(rare) > 1:
-            scores = self.top(rare, depth) | scores
-        return best_first(scores)
+        has_rare = f"AND +rowid IN (SELECT rowid FROM {self._name} WHERE {self._name} MATCH :rare)"
+        return self.top([*rare, *common], depth, has_rare, rare=any_of(rare))
 
-    def top(self, phrases: list[str], depth: int, extra_filter: str = "") -> Scores:
-        """Returns the best `depth` rows that have any of the phrases. `extra_filter` is like `row_filter`."""
+    def top(self, phrases: list[str], depth: int, extra_filter: str = "", **values: str) -> Scores:
+        """Returns the best `depth` rows that have any of the phrases.
+
+        `extra_filter` is like `row_filter`, and `values` are its parameters.
+        """
         if not phrases:
             return {}
         # If a word is nearly everywhere, only the newest rows are scored.
         matching = f"""SELECT rowid, -bm25({self._name}, {self._column_weights}) AS score FROM {self._name}
-            WHERE {self._name} MATCH ? {self.row_filter} {extra_filter} ORDER BY rowid DESC LIMIT ?"""
-        best = f"SELECT * FROM ({matching}) ORDER BY score DESC, 1 LIMIT ?"
-        return dict(self._db.execute(best, (any_of(phrases), 4 * _MAX_SCORED_ROWS, depth)))
+            WHERE {self._name} MATCH :phrases {self.row_filter} {extra_filter}
+            ORDER BY rowid DESC LIMIT {4 * _MAX_SCORED_ROWS}"""
+        best = f"SELECT * FROM ({matching}) ORDER BY score DESC, 1 LIMIT {depth}"
+        return dict(self._db.execute(best, {"phrases": any_of(phrases), **values}))
 
 
 _ROUTE = re.compile(r"[A-Za-z]{3,7} /\S*")
@@ -153,19 +158,26 @@ _MAX_COMPLETIONS = 40
 # The weight of two query words that stand side by side in a chunk.
 _NEIGHBOUR_WEIGHT = 0.25
 
+# Without quotes, a query is an exact phrase if it has this many words, and fewer chunks have it than it has words.
+_MIN_PHRASE_WORDS = 3
+# Only this much of a phrase is looked up, since each token costs a pass over its rows.
+_MAX_PHRASE_TOKENS = 12
+
 # Pseudo-relevance feedback: a long question is also scored by the words that its best hits share.
 _FEEDBACK_WEIGHT = 0.35
 _FEEDBACK_CHUNKS, _FEEDBACK_WORDS = 4, 10
-_FEEDBACK_MIN_QUERY_WORDS = 5
+FEEDBACK_MIN_QUERY_WORDS = 7
 
-# In a long document, a short chunk is marked down by a power of its size. Sizes are in bytes.
-_LONG_DOCUMENT, _SHORT_CHUNK, _SHORT_CHUNK_EXPONENT = 20_000, 1000, 0.3
+# A document's best chunk gains this share of the scores of a few others, which are at most so many chunks away.
+_SUPPORT_SHARE, _SUPPORTING_CHUNKS, _SUPPORT_DISTANCE = 0.12, 3, 15
+# The bonus for a file whose path has all of the query's words. Each word earns a part, by its rarity.
+_PATH_BONUS_IN_CODE, _PATH_BONUS_IN_PROSE = 0.55, 0.2
 
 # The whole file's share in the score of a chunk of code, and how many of the best files always get a candidate.
 _FILE_SHARE, _BEST_FILES = 0.55, 20
 # BM25 marks a long file down more than it deserves, since more happens in it. A power of its size gives some back.
-_SIZE_EXPONENT = 0.06
-_SMALL_FILE, _LARGE_FILE = 2000, 100_000
+_SIZE_EXPONENT = 0.12
+_SMALL_FILE, _LARGE_FILE = 2000, 300_000
 # The bonuses for defining a name in the query, for defining the name that is the whole query, and for being in a
 # file that the query names.
 _DEFINITION_BONUS = 0.15
@@ -243,12 +255,20 @@ class Searcher:
         self._chunks = _FullTextTable(db, "stems", "5, 1, 1, 0")
         self._files = _FullTextTable(db, "files", "6, 3, 1")
         self._origins: dict[int, ChunkOrigin] = {}
+        # The chunks that have the latest query word for word.
+        self._verbatim: set[int] = set()
         self._tokenizer = db.fts5_tokenizer("porter", ["unicode61", "remove_diacritics", "2"])
+        self._stem = lru_cache(1 << 14)(self._stem_of)
+        self._path_stems = lru_cache(1 << 14)(self._stems_of_path)
         self._forms = {self._stem(form): group for group in IRREGULAR_FORMS for form in group}
 
-    def _stem(self, word: str) -> str:
+    def _stem_of(self, word: str) -> str:
         tokens = self._tokenizer(word.encode(), apsw.FTS5_TOKENIZE_QUERY, None)
         return "".join(str(token[-1]) for token in tokens)
+
+    def _stems_of_path(self, name: str) -> frozenset[str]:
+        words = words_in(os.path.splitext(name)[0])
+        return frozenset(self._stem(part) for word in words for part in (word, *split_camel_case(word)))
 
     def notice_changes(self) -> None:
         """Drops what is cached if the store has changed. Call this before ranking."""
@@ -266,6 +286,7 @@ class Searcher:
         self._files.row_filter = selected.condition("{}")
         self._origins = {}
         query = parse_query(text)
+        self._verbatim = self._with_exact_phrase(query)
         depth = max(_DEPTH, 3 * limit)
 
         unknown = [word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)]
@@ -277,11 +298,16 @@ class Searcher:
         by_stems = self._by_stems(query, phrases, depth)
         if self._files.row_count:
             by_stems = self._add_code_scores(by_stems, query, phrases)
+        if not query.is_one_name:
+            by_stems = self._add_path_bonuses(by_stems, [*words, *query.identifier_parts])
 
         if headed := _headed_by(self.db, text, query, self._chunks.row_filter):
             best = max(by_stems.values(), default=0) or 1
             boosted = {chunk: by_stems.get(chunk, 0) + best * score for chunk, score in headed.items()}
             by_stems = best_first(by_stems | boosted)
+
+        # The chunks with the exact phrase become candidates here, and `final_order` puts them first.
+        by_stems |= dict.fromkeys(sorted(self._verbatim - by_stems.keys()), min(by_stems.values(), default=1))
 
         lists = [(1.0, by_stems)]
         if partial:
@@ -294,7 +320,7 @@ class Searcher:
         if query.symbols and not any(scores for _, scores in lists):
             lists.append((1.0, self._by_substring(query.symbols[0], depth)))
         is_literal = len(text.split()) == 1 and bool(query.identifiers or query.symbols)
-        is_literal |= bool(headed) or (bool(partial) and len(query.words) <= 2 * len(partial))
+        is_literal |= bool(headed) or (bool(partial) and len(text.split()) <= 2 * len(partial))
         terms = [*words, *(self._stem(word) for word in words), *query.unspaced, *query.symbols]
         name = [*query.names][-1] if query.is_one_name and query.names else ""
         terms = [*dict.fromkeys(filter(None, terms))]
@@ -350,8 +376,26 @@ class Searcher:
             rows = self.db.execute(query, (as_json(missing),))
             for chunk, document, name, source, is_code, size, is_file in rows:
                 role = role_of(short_name(name, source), bool(is_code)) if is_file else None
-                self._origins[chunk] = ChunkOrigin(document, name, bool(is_code), size, role)
+                self._origins[chunk] = ChunkOrigin(document, name, bool(is_code), size, role, chunk in self._verbatim)
         return self._origins
+
+    def _with_exact_phrase(self, query: Query) -> set[int]:
+        """Returns the chunks that have the query word for word. A phrase that many have counts only in quotes."""
+        tokens = words_in(segmented(query.wording))
+        # A text that repeats a question is more often a link to the answer than the answer.
+        may_be_phrase = len(tokens) >= _MIN_PHRASE_WORDS and not (query.is_one_name or query.is_question)
+        if not (may_be_phrase or (query.is_quoted and len(tokens) > 1)):
+            return set()
+        sought = phrase(*tokens[:_MAX_PHRASE_TOKENS])
+        if query.unspaced:
+            sought += "*"  # The last character begins a pair, in a text that goes on.
+        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {_DEPTH}"
+        chunks = column(self.db, matching, sought)
+        if not chunks or (len(chunks) >= len(tokens) and not query.is_quoted):
+            return set()
+        # The index has only stems, so the text decides.
+        texts = self.db.execute(f"SELECT id, text FROM chunks WHERE id IN ({_id_list(chunks)})")
+        return {chunk for chunk, text in texts if query.wording in wording_of(text)}
 
     def _phrases(self, query: Query, words: list[str], prefixes: list[str]) -> list[str]:
         """Returns the FTS5 phrases to search for."""
@@ -362,7 +406,7 @@ class Searcher:
         if self._files.row_count:
             # Code runs words together, and people write them apart.
             phrases += [phrase("".join(parts)) for parts in (*query.neighbours, *query.identifiers)]
-            phrases += [phrase(part) for parts in query.identifiers for part in parts if part not in STOP_WORDS]
+            phrases += map(phrase, query.identifier_parts)
         return [*phrases, *(f"{phrase(prefix)}*" for prefix in prefixes)]
 
     def _by_stems(self, query: Query, phrases: list[str], depth: int) -> Scores:
@@ -374,19 +418,24 @@ class Searcher:
         if query.neighbours:
             pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= _MAX_SCORED_ROWS]
             scores = _blend(scores, self._chunks.top(pairs, depth), _NEIGHBOUR_WEIGHT)
-        if len(query.words) >= _FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
+        if len(query.words) >= FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
             related = self._chunks.best(self._feedback_phrases(scores), 3 * depth)
             weight = _FEEDBACK_WEIGHT * max(scores.values()) / max(related.values(), default=1)
             scores = _blend(scores, related, weight)
-        return scores if query.is_one_name else self._mark_down_short_chunks(scores)
+        return scores if query.is_one_name else _with_support(scores, self.origins(scores))
 
-    def _mark_down_short_chunks(self, scores: Scores) -> Scores:
-        """Corrects BM25's liking for a manual's shortest sections, which seldom answer a question."""
-        query = f"""SELECT chunks.id, octet_length(text) FROM chunks CROSS JOIN documents ON documents.id = document
-            WHERE chunks.id IN (SELECT value FROM json_each(?)) AND size > {_LONG_DOCUMENT} AND NOT is_code"""
-        sizes = self.db.execute(query, (as_json([*scores]),))
-        shares = {chunk: (size / _SHORT_CHUNK) ** _SHORT_CHUNK_EXPONENT for chunk, size in sizes if size < _SHORT_CHUNK}
-        return best_first({chunk: score * shares.get(chunk, 1) for chunk, score in scores.items()})
+    def _add_path_bonuses(self, scores: Scores, words: list[str]) -> Scores:
+        """Raises the files whose paths have the query's words. In a long file, BM25 hardly notices them."""
+        rarities = {self._stem(word): self._weight(_Term([phrase(word)])) for word in words if self._frequency(word)}
+        scale = max(scores.values(), default=0) / (sum(rarities.values()) or 1)
+        origins = self.origins(scores)
+
+        @cache
+        def bonus(origin: ChunkOrigin) -> float:
+            held = sum(rarities[stem] for stem in self._path_stems(origin.name) & rarities.keys())
+            return scale * held * (_PATH_BONUS_IN_CODE if origin.is_code else _PATH_BONUS_IN_PROSE)
+
+        return best_first({chunk: score + bonus(origins[chunk]) for chunk, score in scores.items()})
 
     def _is_about_code(self, scores: Scores) -> bool:
         origins = self.origins(scores) if self._files.row_count else {}
@@ -509,6 +558,18 @@ class Searcher:
 
 def _unspaced_phrase(pair: str) -> str:
     return phrase(pair) if len(pair) > 1 else f"{phrase(pair)}*"
+
+
+def _with_support(scores: Scores, origins: dict[int, ChunkOrigin]) -> Scores:
+    """Raises each document's best chunk by those near it, so that a page on the subject beats a passing mention."""
+    by_document = defaultdict(list)
+    for chunk in scores:
+        by_document[origins[chunk].document].append(chunk)
+    raised = {}
+    for best, *others in by_document.values():
+        near = [scores[chunk] for chunk in others if abs(chunk - best) <= _SUPPORT_DISTANCE]
+        raised[best] = scores[best] + _SUPPORT_SHARE * sum(near[:_SUPPORTING_CHUNKS])
+    return best_first(scores | raised)
 
 
 def _blend(scores: Scores, bonus: Scores, weight: float) -> Scores:
