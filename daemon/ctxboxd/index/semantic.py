@@ -14,7 +14,7 @@ import trio
 
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.rerank import Scores, best_first
-from ctxboxd.index.search import DocumentFilter, Ranking
+from ctxboxd.index.search import FEEDBACK_MIN_QUERY_WORDS, DocumentFilter, Ranking
 from ctxboxd.index.store import open_vectors, set_aside_damaged_vectors
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import stamp
@@ -23,7 +23,7 @@ from ctxboxd.support.workers import WorkerPool
 
 # The model's share of a score. It was trained on prose: with more weight in code, it pushes the right file out of
 # the first five.
-_WEIGHT, _WEIGHT_BESIDE_NAMES, _WEIGHT_IN_CODE = 0.7, 0.5, 0.25
+_WEIGHT, _WEIGHT_BESIDE_NAMES, _WEIGHT_IN_CODE = 0.78, 0.6, 0.4
 # Some chunk is always the nearest. Below this similarity, one with none of the query's words is no hit.
 _MIN_SIMILARITY = 0.2
 _MODEL_FILES = ("tokenizer.json", "onnx/model_quantized.onnx")
@@ -76,33 +76,33 @@ def in_worker(function: str, *arguments: Any) -> Any:
         raise Refusal(f"{type(error).__name__}: {error}") from None
 
 
-def _has_identifier(query: str) -> bool:
-    has_camel_case = any(word[1:] != word[1:].lower() and not word.isupper() for word in query.split())
-    return has_camel_case or len(parse_query(query).words) == 1 or any(mark in query for mark in ("_", "::", "()"))
+def _model_weight(query: str, ranking: Ranking) -> float:
+    if ranking.is_about_code:
+        return _WEIGHT_IN_CODE
+    return _WEIGHT_BESIDE_NAMES if 1 in parse_query(query).names.values() else _WEIGHT
+
+
+def feedback_weight(query: str, ranking: Ranking) -> float | None:
+    """Returns the model's share in choosing the hits that a long question is moved towards. Others aren't moved."""
+    is_long = len(parse_query(query).words) >= FEEDBACK_MIN_QUERY_WORDS
+    return _model_weight(query, ranking) if is_long and not ranking.is_about_code else None
 
 
 def fuse(query: str, ranking: Ranking) -> Scores:
-    """Mixes the scores by words with the model's similarities."""
+    """Mixes the scores by words with the model's similarities, each as a share of the best."""
     lexical = ranking.scores
-    similar = {
-        chunk: value for chunk, value in ranking.similarities.items() if chunk in lexical or value >= _MIN_SIMILARITY
+    best = max([_MIN_SIMILARITY, *ranking.similarities.values()])
+    by_meaning = {
+        chunk: max(0, value) / best
+        for chunk, value in ranking.similarities.items()
+        if chunk in lexical or value >= _MIN_SIMILARITY
     }
-    if not similar:
+    if not by_meaning:
         return lexical
-    weight = _WEIGHT
-    if ranking.is_about_code:
-        weight = _WEIGHT_IN_CODE
-    elif _has_identifier(query):
-        weight = _WEIGHT_BESIDE_NAMES
-    best = max(similar.values())
-    floor = min(sorted(similar.values(), reverse=True)[:100][-1], best - 0.15)
-    scaled = {chunk: max(0.0, (value - floor) / (best - floor)) for chunk, value in similar.items()}
+    weight = _model_weight(query, ranking)
     # A chunk that is too new to have a vector is scored by its words alone.
-    fused = {
-        chunk: (1 - weight) * lexical.get(chunk, 0) + weight * scaled.get(chunk, lexical.get(chunk, 0))
-        for chunk in (*lexical, *scaled)
-    }
-    return best_first(fused)
+    fused = {chunk: (1 - weight) * lexical.get(chunk, 0) + weight * value for chunk, value in by_meaning.items()}
+    return best_first(lexical | fused)
 
 
 def _size_below(folder: str) -> int:
@@ -191,9 +191,11 @@ class SemanticSearch:
         if (ready := self._ready) is None or ranking.is_literal:
             return ranking.scores
 
+        feedback = feedback_weight(query, ranking)
+
         async def ask() -> Any:
             paths = self._store, ready.vectors, ready.model
-            arguments = *paths, query[:2000], list(ranking.scores), selected.documents, selected.is_inverted
+            arguments = *paths, query[:2000], ranking.scores, feedback, selected.documents, selected.is_inverted
             with trio.move_on_after(_QUERY_SECONDS):
                 return await self._workers.querying.run(in_worker, "similarities", *arguments)
             return None

@@ -20,10 +20,8 @@ from ctxboxd.support.errors import Refusal
 
 _MAX_TOKENS = 256
 _BATCH = 16
-# A question of this many words is moved towards its best hits by words, if they are nearly as similar as the best.
-_FEEDBACK_MIN_QUERY_WORDS = 12
-_FEEDBACK_CHUNKS = 3
-_FEEDBACK_MIN_SHARE = 0.6
+# A long question is moved towards the mean of this many of its best hits, with this weight.
+_FEEDBACK_CHUNKS, _FEEDBACK_WEIGHT = 3, 0.6
 # How many chunks are compared exactly, and how many of the nearest are returned.
 _SHORTLIST, _NEAREST = 2000, 100
 # A model with a vocabulary this small knows one language. Words of another break into more tokens than this.
@@ -148,12 +146,14 @@ def similarities(
     vectors: str,
     model_files: tuple[str, str],
     query: str,
-    candidates: list[int],
+    lexical: dict[int, float],
+    feedback: float | None,
     documents: tuple[int, ...],
     is_inverted: bool,
 ) -> dict[int, float] | None:
-    """Returns the similarity to the query of the nearest chunks and of the `candidates`.
+    """Returns the similarity to the query of the nearest chunks and of those that have a `lexical` score.
 
+    With `feedback`, the query is moved towards its best hits, and the model has that share in choosing them.
     `documents` and `is_inverted` are a `DocumentFilter`. Returns None if the model doesn't know the query's
     language, or too few chunks have vectors.
     """
@@ -170,17 +170,16 @@ def similarities(
         # Signs alone rule out most chunks, for a sixteenth of the memory traffic.
         differing = np.bitwise_count(signs ^ _signs(query_vector[None])).sum(axis=1, dtype=np.uint16)[rows]
         rows = rows[np.argpartition(differing, _SHORTLIST)[:_SHORTLIST]]
+    positions = np.minimum(np.searchsorted(ids, [*lexical]), len(ids) - 1)
+    by_words = positions[ids[positions] == [*lexical]]
+    rows = np.union1d(rows, by_words)
     shortlist = stored[rows].astype(np.float32)
-    nearest = rows[np.argsort(-(shortlist @ query_vector))[:_NEAREST]]
-    positions = np.minimum(np.searchsorted(ids, candidates), len(ids) - 1)
-    lexical = positions[ids[positions] == candidates]
-    if len(nearest) and len(query.split()) >= _FEEDBACK_MIN_QUERY_WORDS:
-        # A long question is moved towards the best hits that its words and its meaning agree on.
-        leaders = stored[lexical[:_FEEDBACK_CHUNKS]].astype(np.float32)
-        best = float(stored[nearest[0]].astype(np.float32) @ query_vector)
-        agreed = leaders[leaders @ query_vector >= _FEEDBACK_MIN_SHARE * best]
-        query_vector = query_vector + agreed.sum(axis=0) / _FEEDBACK_CHUNKS
-        query_vector /= np.linalg.norm(query_vector) or 1
-        nearest = rows[np.argsort(-(shortlist @ query_vector))[:_NEAREST]]
-    chosen = np.union1d(nearest, lexical)
-    return dict(zip(ids[chosen].tolist(), (stored[chosen].astype(np.float32) @ query_vector).tolist(), strict=True))
+    found = shortlist @ query_vector
+    if feedback and (best := found.max(initial=0)) > 0:
+        scores = np.array([lexical.get(chunk, 0) for chunk in ids[rows].tolist()])
+        leaders = np.argsort(-(1 - feedback) * scores - feedback * found / best)[:_FEEDBACK_CHUNKS]
+        found = shortlist @ (query_vector + _FEEDBACK_WEIGHT * shortlist[leaders].mean(axis=0))
+        # The move makes its own hits look close. That says nothing about how well the question was answered.
+        found *= best / found.max()
+    chosen = np.union1d(np.argsort(-found)[:_NEAREST], np.searchsorted(rows, by_words))
+    return dict(zip(ids[rows[chosen]].tolist(), found[chosen].tolist(), strict=True))
