@@ -268,7 +268,8 @@ def code(data):
     JSON
     + """ ==¦ ====⏎ ----⏎ [source,a]⏎ :a:¦ {a} ////⏎ paths:⏎ ¦/a:⏎ ¦¦get:⏎ components:⏎ -¦ &a *a ?¦ "cell_type":"code", "source":
     "outputs": "data": "text/plain": <w:p> </w:p> <w:p><w:r><w:t>a</w:t></w:r></w:p> <w:tbl><w:tr><w:tc> </w:tc></w:tr></w:tbl>
-    <pre> </pre> <td¦rowspan=9> <dt¦class=sig> <b¦role=tab> <ol> <li> <h2> <code>"""
+    <pre> </pre> <td¦rowspan=9> <dt¦class=sig> <b¦role=tab> <ol> <li> <h2> <code> <table><tr> <td¦colspan=9> <sup> </sup> <sub>
+    <math> <mfrac> </math> <b¦class=katex> <b¦class=frac> </b> <img¦alt=a> <svg> <input¦value=a> <select> <w:drawing/>"""
 )
 def documents(data):
     word, markup = io.BytesIO(), b'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'

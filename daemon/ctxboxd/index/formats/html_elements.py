@@ -5,7 +5,7 @@ In order: what is no content, tabs and their panels, blocks of code, API signatu
 
 import re
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Literal, NamedTuple, TypeAlias
 from urllib.parse import urljoin
 
@@ -157,8 +157,8 @@ def move_tab_labels(root: Element) -> None:
         panels = panels or _panels_in_order(strip, labels)
         if len(panels) != len(labels):
             continue
-        parent = strip.getparent()
-        for radio in (*strip.iterchildren("input"), *(() if parent is None else parent.iterchildren("input"))):
+        before = takewhile(lambda sibling: sibling.tag == "input", strip.itersiblings(preceding=True))
+        for radio in (*strip.iterchildren("input"), *before):
             radio.set("hidden", "")
         for label, panel in zip(labels, panels, strict=True):
             # lxml refuses the control characters that its own parser lets through.

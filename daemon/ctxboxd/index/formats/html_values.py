@@ -51,6 +51,14 @@ def _tex(formula: Element) -> str:
     return next(filter(None, labels), "")
 
 
+def _has_source_after(rendered: Element) -> bool:
+    """Whether this is MathJax 2's rendering of the script that follows it."""
+    parent = rendered.getparent()
+    is_wrapped = parent is not None and re.search("_Display|MJXc-display", parent.get("class", ""))
+    script = (parent if parent is not None and is_wrapped else rendered).getnext()
+    return script is not None and script.get("type", "").startswith("math/tex")
+
+
 def _write_formulas(root: Element) -> None:
     candidates = """*[contains(name(), 'math') or self::mjx-container or starts-with(@type, 'math/')
         or contains(@class, 'katex') or contains(@class, 'mwe-math') or contains(@class, 'MathJax')]"""
@@ -61,10 +69,7 @@ def _write_formulas(root: Element) -> None:
             continue
         if element.tag == "script" and "mml" in element.get("type", ""):
             continue
-        # MathJax 2 puts its preview and its rendering before the script that has the source.
-        source = "(. | parent::*[contains(@class, '_Display') or contains(@class, 'MJXc-display')])"
-        source += "/following-sibling::*[1][starts-with(@type, 'math/tex')]"
-        if "MathJax_Preview" in names or (is_rendered and element.xpath(source)):
+        if "MathJax_Preview" in names or (is_rendered and _has_source_after(element)):
             _replace(element, "")
         elif tex := " ".join(_tex(element).split()):
             _replace(element, "${}$".format(re.sub(r"^\{\\(?:display|text)style (.*)\}$", r"\1", tex)))
@@ -215,7 +220,9 @@ def _write_icons(cell: Element) -> None:
             _replace(only, text_of(only))
 
 
-_DECORATION = re.compile(r"(?i)logo|icon(?!d)|badge|avatar|emoji|spacer|shields\.io|spinner")
+_DECORATION = re.compile(r"(?i)logo|(?:fav|(?<![a-z]))icon|badge|avatar|emoji|spacer|shields\.io|spinner")
+# Outside a table, an icon's label counts only if it is a verdict on the text beside it.
+_VERDICT = re.compile(r"(?i)yes|no|(?:not |un)?(?:supported|included|available|checked)|done|passed|failed|warning")
 _PICTURE_FILE = re.compile(r"(?i)\.(?:png|jpe?g|gif|svg|webp|avif)\b")
 _MEDIA: dict[str, Kind] = {
     **dict.fromkeys(("iframe", "frame"), "frame"),
@@ -239,10 +246,12 @@ def _is_decoration(element: Element) -> bool:
         return not has_tag(element, "text", "foreignobject") and min(sizes, default=0) <= 2 * _MAX_ICON_PIXELS
     if element.tag != "img":
         return False
+    if next(element.iterancestors("figure"), None) is not None:
+        return False
     link = next(element.iterancestors("a"), None)
     is_button = link is not None and not _PICTURE_FILE.search(link.get("href", ""))
     # Markdown's converters give an empty `alt` to any picture without a caption.
-    is_blank = element.get("alt") == "" and not element.xpath("parent::p | parent::a | ancestor::figure")
+    is_blank = element.get("alt") == "" and not element.xpath("parent::p | parent::a")
     names = " ".join(element.get(name, "")[:300] for name in ("class", "src", "alt"))
     return is_button or is_blank or bool(_DECORATION.search(names))
 
@@ -256,9 +265,12 @@ def _write_media(element: Element) -> None:
             return _replace(element, f"${label.strip('$')}$")
         if len(label) <= 2 and not label.isascii():
             return _replace(element, label)
-    if (element.tag != "svg" and element.tag != "iframe" and is_left_out(element, str(element.tag))) or (
-        is_invisible(element) or element.get("aria-hidden") == "true" or _is_decoration(element)
-    ):
+    is_chrome = element.tag not in ("svg", "iframe") and is_left_out(element, str(element.tag))
+    if is_chrome or is_invisible(element) or element.get("aria-hidden") == "true":
+        return None
+    if _VERDICT.fullmatch(label):
+        return _replace(element, f" [{label}] ")
+    if _is_decoration(element):
         return None
     if element.tag == "svg":
         detail = " ".join([label, *map(text_of, element.iter("text", "foreignobject"))])

@@ -17,7 +17,7 @@ from openpyxl.utils import coordinate_to_tuple
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, VALUE_TAG, WorkSheetParser
 
-from ctxboxd.index.formats.base import Unreadable
+from ctxboxd.index.formats.base import TooLarge, Unreadable
 from ctxboxd.index.formats.formulas import joined_runs
 from ctxboxd.index.formats.markdown import escaped
 from ctxboxd.index.formats.number_formats import shown_number
@@ -29,6 +29,7 @@ from ctxboxd.index.formats.tables import MAX_ADDED_CELLS, Cell, pipe_table
 _MAX_XML_BYTES, _MAX_NODES = 200_000_000, 30_000_000
 # A long text counts as several cells, since one that is stored once can fill them all.
 _MAX_CELLS, _CELL_CHARACTERS = 1_000_000, 30
+_MAX_GRID_CELLS = 10_000_000
 _PERIOD = re.compile(r"(?:19|20)\d\d(?:-\d\d-\d\d)?")
 _UNCALCULATED = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
 _SHIFTS = {"superscript": 1, "subscript": -1}
@@ -200,6 +201,8 @@ def _table_blocks(table: list[_Row], hidden: set[int]) -> Iterator[str]:
     for column in hidden.intersection(columns):
         table[0][column] = _SheetCell(f"{table[0].get(column, Cell()).text} (hidden column)")
     ends = {column: end for end, column in enumerate(columns, 1)}
+    if sum(ends[max(row)] for row in table) > _MAX_GRID_CELLS:
+        raise TooLarge(f"scatters its values over more than {_MAX_GRID_CELLS:,} cells")
     yield pipe_table([[row.get(column) or Cell() for column in columns[: ends[max(row)]]] for row in table])
 
 
