@@ -32,6 +32,7 @@ def _select(root: Element, path: str) -> list[Element]:
 
 # Each of these holds one formula in several forms, for eyes and for screen readers.
 _FORMULA_CLASS = re.compile(r"katex|mwe-math-element|MathJax(?:_CHTML|_SVG|_MathML|_Preview)?")
+_MATH_WORD = re.compile(r"math(?:(?<=[<:]math)\b|/tex|-element)")
 _FORMULA_PICTURE = re.compile(r"(?i)math|latex|\btex\b|equation|formula")
 
 
@@ -81,7 +82,7 @@ _SCRIPT_STYLE = re.compile(r"vertical-align\s*:\s*(su[pb])")
 _SCRIPT_CLASS = re.compile(r"(?:^|\s)(su[pb])(?:(?:er)?script)(?:\s|$)|^(sup)(?:er)?$")
 _FRACTION_CLASS = re.compile(r"(?i)(?:\b|_)[sdt]?frac(?:tion)?(?:\b|_)")
 _DENOMINATOR_CLASS = re.compile(r"(?i)(?:\b|_)den(?:om(?:inator)?)?(?:\b|_)")
-_STYLE_WORDS = ("vertical-align", "frac", "Frac", "inline-", "denom", '"den', '"sup', '"subscript')
+_STYLE_WORDS = ("vertical-align", "frac", "Fraction", "border-", '"den', "denom", '"sup', '"subscript')
 _SLASHES = ("/", "⁄", "∕")
 
 
@@ -179,6 +180,7 @@ def _write_controls(root: Element, has_roles: bool) -> None:
 _TABLE_ROLES = {"table": "table", "grid": "table", "rowgroup": "tbody", "row": "tr", "cell": "td", "gridcell": "td"}
 _TABLE_ROLES |= {"columnheader": "th", "rowheader": "th"}
 _ICON_CLASS = re.compile(r"\b(?:fa|bi|mdi|icon|glyphicon|octicon|lucide)-(?!solid|regular|light|fw|lg|sm|\d)([a-z-]+)")
+_HAS_TEXT = etree.XPath("boolean(descendant::text()[normalize-space()][not(ancestor::svg)][1])")
 _MAX_ICON_PIXELS, _MAX_ICON_LABEL = 64, 40
 
 
@@ -195,7 +197,7 @@ def _label(element: Element) -> str:
 
 def _write_icons(cell: Element) -> None:
     """Writes the label of each icon in a cell. If the cell would be empty, an icon's name or a button's text does."""
-    has_text = bool(cell.xpath("boolean(.//text()[normalize-space()][not(ancestor::svg)])"))
+    has_text = _HAS_TEXT(cell)
     for part in list(cell.iter("img", "svg") if has_text else cell.iter()):
         label = _label(part)
         is_large = min(_pixels(part), default=0) > _MAX_ICON_PIXELS or len(label) > _MAX_ICON_LABEL
@@ -208,7 +210,7 @@ def _write_icons(cell: Element) -> None:
             _surround(cell, "", _NOT_XML.sub("", label))
         elif label:
             _replace(part, f" {label} ")
-    if not text_of(cell).strip():
+    if not has_text and not text_of(cell).strip():
         if icon := _ICON_CLASS.search(" ".join(part.get("class", "") for part in cell.iter())):
             _surround(cell, "", f"[icon: {icon[1]}]")
         elif (picture := next(cell.iter("img", "svg"), None)) is not None and picture.get("alt") != "":
@@ -287,7 +289,7 @@ def _write_media(element: Element) -> None:
 
 def write_values(root: Element, source: str) -> None:
     """Rewrites the tree. Its `source` tells cheaply which searches of it can be spared."""
-    if re.search(r"<[\w:]*math\b|math/|katex|mwe-math|MathJax[_\" ]|<mjx-", source):
+    if _MATH_WORD.search(source) or any(word in source for word in ("katex", "MathJax", "<mjx-")):
         _write_formulas(root)
     if any(word in source for word in _STYLE_WORDS):
         _write_styled_values(root)
