@@ -16,7 +16,7 @@ from ctxbox import __version__
 from ctxboxd.index import writer
 from ctxboxd.index.formats.base import Unreadable
 from ctxboxd.index.knowledge_base import KnowledgeBase
-from ctxboxd.index.sources import CHUNKING_VERSION, Source, check_source_name
+from ctxboxd.index.sources import Source, check_source_name
 from ctxboxd.network.addresses import Kind, kind_of, kind_of_name
 from ctxboxd.network.certificates import client_context
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
@@ -235,19 +235,13 @@ async def index_page(
     """Indexes a page, unless the cached copy is young enough or unchanged. A `max_age_ms` of None skips the cache."""
     url = _parse_url(address)
     location = _without_login(url)
-    wanted = Source(
-        name=check_source_name(name or location),
-        kind="url",
-        location=location,
-        chunk_size=chunk_size,
-        read_by=CHUNKING_VERSION,
-    )
+    wanted = Source(name=check_source_name(name or location), kind="url", location=location, chunk_size=chunk_size)
     rules.check_host(url.host)
     cached = None
     validators = {}
     for old in await trio.to_thread.run_sync(base.reader.sources, wanted.name):
         is_same_page = (old.kind, old.location, old.chunk_size) == ("url", location, chunk_size)
-        if is_same_page and old.read_by == CHUNKING_VERSION and max_age_ms is not None:
+        if is_same_page and max_age_ms is not None:
             cached = old
             rules.check_host(_parse_url(old.final_url).host)
             if 0 <= (age := time.time() - old.indexed) * 1000 < max_age_ms:

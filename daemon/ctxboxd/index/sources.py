@@ -15,8 +15,8 @@ from ctxboxd.support.errors import BadArguments, Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
 
-# Raise this when files are read or chunked differently. Each file is then read again, and no cached page is used.
-CHUNKING_VERSION = 4
+# Raise this when files are read or chunked differently. Each file is then read again.
+_CHUNKING_VERSION = 4
 # How the store names the main checkout, and all checkouts at once. It names a linked worktree by its path.
 MAIN_CHECKOUT = ""
 ALL_CHECKOUTS = "*"
@@ -40,8 +40,6 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     final_url: str = ""
     etag: str = ""
     last_modified: str = ""
-    # For a page, the `CHUNKING_VERSION` that read it.
-    read_by: int = 0
 
     @property
     def is_on_disk(self) -> bool:
@@ -50,7 +48,7 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def recipe(self) -> str:
         """Everything but its content that decides a file's chunks."""
-        return f"{CHUNKING_VERSION}:{self.chunk_size}:{self.encoding}:"
+        return f"{_CHUNKING_VERSION}:{self.chunk_size}:{self.encoding}:"
 
     def at(self, root: str) -> "Source":
         """Returns the source as it is located in the checkout at `root`."""
@@ -64,7 +62,7 @@ class Source(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def is_outdated(recipe: str | None) -> bool:
     """Whether a file was chunked by an earlier version, which may have left secrets in it."""
-    return not (recipe or "").startswith(f"{CHUNKING_VERSION}:")
+    return not (recipe or "").startswith(f"{_CHUNKING_VERSION}:")
 
 
 def check_source_name(name: str) -> str:
