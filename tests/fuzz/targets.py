@@ -84,7 +84,7 @@ def text_of(data):
 
 def check_chunks(data, name):
     with suppress(Refusal):
-        text = extract(data, name)
+        text = extract(data, name, isolates=False)
         found, line = list(chunks(text, 16)), 1
         assert "".join(chunk.text for chunk in found) == text.content
         for chunk in found:

@@ -327,7 +327,7 @@ def test_word_formulas_fields_and_pictures():
         <w:p><w:fldSimple><w:r><w:t>Acme</w:t></w:r></w:fldSimple><w:r><w:drawing><docPr descr="Map"/><blip/></w:drawing></w:r></w:p>
         <w:tbl><w:tr><w:tc>{paragraph("Min")}</w:tc><w:tc>{paragraph("Max")}</w:tc></w:tr>
         <w:tr><w:trPr><w:gridBefore w:val="1"/></w:trPr><w:tc>{paragraph("5")}</w:tc></w:tr></w:tbl>"""
-    assert extract(word_file(body), "a.docx").content.split("\n\n") == [
+    assert extract(word_file(body), "a.docx", isolates=False).content.split("\n\n") == [
         r"$\frac{3}{7}$",
         "2^-n",
         "Acme [omitted: picture, Map]",
@@ -346,7 +346,7 @@ def test_word_files_that_cannot_be_read_are_explained():
         (b"\xd0\xcf\x11\xe0" + bytes(100), "password"),
     ):
         with pytest.raises(Unreadable, match=cause):
-            extract(data, "a.docx")
+            extract(data, "a.docx", isolates=False)
 
 
 PIECES = {
@@ -377,4 +377,4 @@ def test_any_input_gives_ordered_cuts_or_a_reason(name, data):
 def test_a_damaged_word_file_gives_text_or_a_reason(offset, damage):
     data = word_file(paragraph("Terms", "H"))
     with suppress(Unreadable):
-        assert extract(data[:offset] + damage + data[offset + len(damage) :], "a.docx").content
+        assert extract(data[:offset] + damage + data[offset + len(damage) :], "a.docx", isolates=False).content

@@ -54,7 +54,7 @@ def workbook():
 
 
 def test_a_workbook_reads_as_it_is_shown():
-    assert extract(workbook(), "download").content.split("\n\n") == [
+    assert extract(workbook(), "download", isolates=False).content.split("\n\n") == [
         "# Sheet Sales",
         "Report",
         "| Region | Day | Share | Total |\n| --- | --- | --- | --- |\n"
@@ -103,7 +103,7 @@ def test_slides_keep_groups_tables_charts_and_notes():
     values.add_series("Margin", [0.25])
     slide.shapes.add_chart(XL_CHART_TYPE.PIE, 0, 4_000_000, 99, 99, values)
     slide.notes_slide.notes_text_frame.text = "Speak slowly"
-    assert extract(saved(deck), "a.pptx").content.split("\n\n") == [
+    assert extract(saved(deck), "a.pptx", isolates=False).content.split("\n\n") == [
         "# Slide 1: Plan",
         "\\# grouped",
         "| Team | Size |\n| --- | --- |\n| Web | 3 |\n| Web | 4 |",
@@ -118,7 +118,7 @@ def test_old_and_cut_files_are_explained():
         with pytest.raises(Unreadable, match="old format or with a password"):
             extract(b"\xd0\xcf\x11\xe0" + bytes(100), name)
     with pytest.raises(Unreadable, match="damaged Excel"):
-        extract(workbook()[:-30], "a.xlsx")
+        extract(workbook()[:-30], "a.xlsx", isolates=False)
 
 
 def report():
@@ -153,7 +153,7 @@ def report():
 
 
 def test_a_pdf_keeps_columns_form_values_and_powers():
-    assert extract(report(), "a.pdf").content.split("\n\n")[1:5] == [
+    assert extract(report(), "a.pdf", isolates=False).content.split("\n\n")[1:5] == [
         "| Part | Min | Max |\n| --- | --- | --- |\n| Volts | 2 |  |\n| Amps |  | 9 |",
         "Team: [team: Hydrology]\n[x] (urgent)\n10^9",
         "# Page 2",
@@ -175,7 +175,7 @@ def test_a_page_loses_no_text_wherever_it_stands(places, is_in_order):
 def test_a_damaged_pdf_gives_text_or_a_reason(offset, damage):
     data = report()
     with suppress(Unreadable):
-        assert extract(data[:offset] + damage + data[offset + len(damage) :], "a.pdf").content.encode()
+        assert extract(data[:offset] + damage + data[offset + len(damage) :], "a.pdf", isolates=False).content.encode()
 
 
 def spin(_):

@@ -1,4 +1,4 @@
-"""Turns a file's or a page's bytes into text, and divides that into chunks, which joined are the text again. No I/O."""
+"""Turns a file's or a page's bytes into text, and divides that into chunks, which joined are the text again."""
 
 import re
 import unicodedata
@@ -110,13 +110,15 @@ def extract(
     charset: str | None = None,
     url: str | None = None,
     encoding: str | None = None,
+    isolates: bool = True,
 ) -> Text:
     """Returns a document's text, or raises `Unreadable`.
 
     `charset` is the encoding that a server claims, and `encoding` one that the caller knows to be right.
+    If it `isolates`, a PDF or Office file is converted in a child process, so call this from a worker.
     """
     if converter := binary.converter_for(data, name, media_type):
-        return Text(converter(data), "markdown")
+        return Text(binary.run_limited(converter, data) if isolates else converter(data), "markdown")
     suffix = name.lower().removesuffix(".txt").rpartition(".")[2] if "." in name else ""
     text, encoding, is_binary = decode(data, encoding, _known_charset(charset))
     if is_binary:

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from ctxboxd.index import store
 from ctxboxd.index.chunking import Chunk, Text, chunks, extract
 from ctxboxd.index.formats.base import Unreadable
-from ctxboxd.index.formats.binary import converter_for, run_limited
 from ctxboxd.index.secret_values import mask_secrets
 from ctxboxd.index.secrets import SECRETS, holds_a_secret
 from ctxboxd.index.sources import ALL_CHECKOUTS, Source
@@ -56,12 +55,6 @@ def _opened(path: str) -> Iterator[apsw.Connection]:
     except Refusal:
         _connection.cache_clear()  # A connection made while the disk was read-only would stay so.
         raise
-
-
-def _extract(source: Source, data: bytes, name: str, media_type: str = "", charset: str | None = None) -> Text:
-    if converter := converter_for(data, name, media_type):
-        return Text(run_limited(converter, data), "markdown")
-    return extract(data, name, media_type, charset, source.final_url or None, source.encoding or None)
 
 
 def _prepare(source: Source, name: str, size: int, text: Text, digest: bytes | None = None) -> _NewDocument:
@@ -128,7 +121,7 @@ def _insert(db: apsw.Connection, source: str, documents: list[_NewDocument]) -> 
 def put_text(path: str, source: Source, data: bytes, media_type: str = "", charset: str | None = None) -> None:
     """Replaces the source with one document, in one transaction."""
     name = source.final_url.partition("?")[0] or source.name
-    text = _extract(source, data, name, media_type, charset)
+    text = extract(data, name, media_type, charset, source.final_url or None, source.encoding or None)
     document = _prepare(source, source.name, len(data), text)
     with _opened(path) as db, store.writing(db):
         _delete_orphans(db, _unlink(db, "source = ?", source.name))
@@ -151,7 +144,7 @@ def _read_file(
         query = "SELECT id FROM documents WHERE source = ? AND name = ? AND digest = ? LIMIT 1"
         if known := db.execute(query, (source.name, file.name, digest)).get:
             return int(known)
-        text = _extract(source, data, file.path)
+        text = extract(data, file.path, encoding=source.encoding or None)
         if source.kind == "folder":
             text = text._replace(content=mask_secrets(file.name, text.content))
         return _prepare(source, file.name, len(data), text, digest)
