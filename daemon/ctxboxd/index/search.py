@@ -32,6 +32,7 @@ from ctxboxd.index.words import (
 
 # Scoring costs microseconds a row. If more rows than this match, only those with a rarer term are scored.
 _MAX_SCORED_ROWS = 4000
+_ROWS_PER_LOOKUP = 100
 
 
 class _FullTextTable:
@@ -68,8 +69,11 @@ class _FullTextTable:
         """Returns those of the rows that have any of the phrases."""
         if not rows or not (present := [*filter(self.frequency, phrases)]):
             return set()
-        query = f"SELECT rowid FROM {self._name} WHERE {self._name} MATCH ? AND rowid IN ({_id_list(rows)})"
-        return set(column(self._db, query, any_of(present)))
+        # With `+`, all of the phrases' rows are read. For rare ones that is quicker than looking up each of ours.
+        rowid = "+rowid" if sum(map(self.frequency, present)) < _ROWS_PER_LOOKUP * len(rows) else "rowid"
+        among = f"{rowid} IN (SELECT value FROM json_each(?))"
+        query = f"SELECT rowid FROM {self._name} WHERE {self._name} MATCH ? AND {among}"
+        return set(column(self._db, query, any_of(present), as_json([*rows])))
 
     def split(self, phrases: list[str], max_rows: int) -> tuple[list[str], list[str]]:
         """Divides the phrases that occur into the rarest, which together match at most `max_rows`, and the rest."""
@@ -79,7 +83,9 @@ class _FullTextTable:
 
     def best(self, phrases: list[str], depth: int) -> Scores:
         """Returns the best `depth` rows. Rows that have only common phrases aren't scored."""
-        rare, common = self.split(phrases, _MAX_SCORED_ROWS)
+        # BM25 gives next to nothing for a phrase that half of the rows have.
+        useful = [each for each in phrases if 0 < self.frequency(each) <= max(self.row_count / 2, _DEPTH)]
+        rare, common = self.split(useful or phrases, _MAX_SCORED_ROWS)
         if not common:
             return self.top(rare, depth)
         has_rare = f"AND +rowid IN (SELECT rowid FROM {self._name} WHERE {self._name} MATCH :rare)"
@@ -196,6 +202,7 @@ _UNRELATED, _CLOSE = 0.25, 0.42
 _MAX_QUERY_WEIGHT = 2
 # The credit for a term that is only elsewhere in the file of code, or is a guess at a typo.
 _PARTIAL_CREDIT = 0.5
+_ROUNDING = 1e-9
 
 
 class DocumentFilter(NamedTuple):
@@ -240,6 +247,7 @@ class Ranking(NamedTuple):
     similarities: Scores
 
 
+_MAX_CACHED_DOCUMENTS = 10_000
 _CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
 
 
@@ -255,6 +263,7 @@ class Searcher:
         self._chunks = _FullTextTable(db, "stems", "5, 1, 1, 0")
         self._files = _FullTextTable(db, "files", "6, 3, 1")
         self._origins: dict[int, ChunkOrigin] = {}
+        self._documents: dict[int, ChunkOrigin] = {}
         # The chunks that have the latest query word for word.
         self._verbatim: set[int] = set()
         self._tokenizer = db.fts5_tokenizer("porter", ["unicode61", "remove_diacritics", "2"])
@@ -275,6 +284,7 @@ class Searcher:
         if (version := self.db.pragma("data_version")) != self._version:
             self._version = version
             self.filters = {}
+            self._documents = {}
             self._chunks.reset(self.db.execute("SELECT count(*) FROM chunks").get)
             self._files.reset(self.db.execute("SELECT count(*) FROM files_docsize").get)
             documents = self.db.execute("SELECT count(*) FROM documents WHERE skipped IS NULL").get
@@ -285,6 +295,8 @@ class Searcher:
         self._chunks.row_filter = selected.condition(_CHUNKS_OF)
         self._files.row_filter = selected.condition("{}")
         self._origins = {}
+        if len(self._documents) > _MAX_CACHED_DOCUMENTS:
+            self._documents = {}
         query = parse_query(text)
         self._verbatim = self._with_exact_phrase(query)
         depth = max(_DEPTH, 3 * limit)
@@ -296,7 +308,7 @@ class Searcher:
         words += [form for word in words for form in self._irregular_forms(word)]
         phrases = self._phrases(query, words, [word for word in unknown if len(word) == 2])
         by_stems = self._by_stems(query, phrases, depth)
-        if self._files.row_count:
+        if self._may_find_code(query, by_stems):
             by_stems = self._add_code_scores(by_stems, query, phrases)
         if not query.is_one_name:
             by_stems = self._add_path_bonuses(by_stems, [*words, *query.identifier_parts])
@@ -333,13 +345,17 @@ class Searcher:
         origins = self.origins(dict.fromkeys(chunks, 0))
         weighted = [(self._weight(term), term) for term in ranking.query_terms]
         total = min(sum(weight for weight, _ in weighted), _MAX_QUERY_WEIGHT * self._weight(_Term([])))
-        # The weight that each chunk still needs. One that has enough is not looked at again.
+        # The weight that each chunk still needs. One that has enough, or can't get it, isn't looked at again.
         lacking = {}
         for chunk in origins.keys() & chunks:
             similarity = ranking.similarities.get(chunk, _UNRELATED)
             if total and similarity < _CLOSE:
                 lacking[chunk] = total * (_MIN_COVERAGE_IF_UNRELATED if similarity < _UNRELATED else _MIN_COVERAGE)
+        weak = set()
+        remaining = sum(weight for weight, _ in weighted)
         for weight, term in sorted(weighted, reverse=True):
+            if not lacking:
+                break
             in_chunk = self._chunks.having(term.spellings, lacking)
             code = {origins[chunk].document for chunk in lacking.keys() - in_chunk if origins[chunk].is_code}
             in_file = self._files.having(term.spellings, code)
@@ -348,8 +364,10 @@ class Searcher:
                     lacking[chunk] -= weight * term.credit
                 elif origins[chunk].document in in_file:
                     lacking[chunk] -= weight * term.credit * _PARTIAL_CREDIT
-            lacking = {chunk: rest for chunk, rest in lacking.items() if rest > 1e-9}
-        return set(lacking)
+            remaining -= weight
+            weak |= {chunk for chunk, rest in lacking.items() if rest > remaining + _ROUNDING}
+            lacking = {chunk: rest for chunk, rest in lacking.items() if rest > _ROUNDING and chunk not in weak}
+        return weak
 
     def _weight(self, term: _Term) -> float:
         """Returns the term's inverse document frequency, in the form that stays positive in the smallest index."""
@@ -370,14 +388,24 @@ class Searcher:
 
     def origins(self, chunks: Scores) -> dict[int, ChunkOrigin]:
         """Returns the origin of these chunks, and of all that were asked about since `rank` began."""
-        query = """SELECT chunks.id, document, name, source, is_code, size, documents.digest IS NOT NULL
-            FROM chunks JOIN documents ON documents.id = document WHERE chunks.id IN (SELECT value FROM json_each(?))"""
         if missing := [chunk for chunk in chunks if chunk not in self._origins]:
-            rows = self.db.execute(query, (as_json(missing),))
-            for chunk, document, name, source, is_code, size, is_file in rows:
-                role = role_of(short_name(name, source), bool(is_code)) if is_file else None
-                self._origins[chunk] = ChunkOrigin(document, name, bool(is_code), size, role, chunk in self._verbatim)
+            query = "SELECT chunks.id, document FROM json_each(?) CROSS JOIN chunks ON chunks.id = value"
+            owners = dict(self.db.execute(query, (as_json(sorted(missing)),)))
+            documents = self._describe(owners.values())
+            self._origins |= {chunk: documents[document] for chunk, document in owners.items()}
+            for chunk in self._verbatim & owners.keys():
+                self._origins[chunk] = self._origins[chunk]._replace(is_verbatim=True)
         return self._origins
+
+    def _describe(self, documents: Iterable[int]) -> dict[int, ChunkOrigin]:
+        """Returns the origin that a document's chunks share, for these documents and others."""
+        query = """SELECT documents.id, name, source, is_code, size, digest IS NOT NULL
+            FROM json_each(?) CROSS JOIN documents ON documents.id = value"""
+        if missing := {number for number in documents if number not in self._documents}:
+            for number, name, source, is_code, size, is_file in self.db.execute(query, (as_json([*missing]),)):
+                role = role_of(short_name(name, source), bool(is_code)) if is_file else None
+                self._documents[number] = ChunkOrigin(number, name, bool(is_code), size, role)
+        return self._documents
 
     def _with_exact_phrase(self, query: Query) -> set[int]:
         """Returns the chunks that have the query word for word. A phrase that many have counts only in quotes."""
@@ -390,6 +418,9 @@ class Searcher:
         if query.unspaced:
             sought += "*"  # The last character begins a pair, in a text that goes on.
         matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {_DEPTH}"
+        # Seldom has any chunk all of the words. That is quicker to learn, as it leaves out the commonest.
+        if len(query.words) > 2 and not column(self.db, matching, " AND ".join(map(phrase, query.words))):
+            return set()
         chunks = column(self.db, matching, sought)
         if not chunks or (len(chunks) >= len(tokens) and not query.is_quoted):
             return set()
@@ -441,6 +472,14 @@ class Searcher:
         origins = self.origins(scores) if self._files.row_count else {}
         return bool(origins) and sum(origins[chunk].is_code for chunk in [*scores][:10]) >= 3
 
+    def _may_find_code(self, query: Query, scores: Scores) -> bool:
+        """Whether code is worth scoring. A manual's few scripts aren't, unless one matches or may define a name."""
+        if not self._files.row_count:
+            return False
+        if self.code_share >= MIN_CODE_SHARE or query.names:
+            return True
+        return any(origin.is_code and origin.role != "generated" for origin in self.origins(scores).values())
+
     def _add_code_scores(self, scores: Scores, query: Query, phrases: list[str]) -> Scores:
         """Mixes into each chunk of code the score of its whole file, and a bonus for the names that it defines."""
         files = self._files.best(phrases, 3 * _DEPTH)
@@ -450,8 +489,8 @@ class Searcher:
         wanted -= {origin.document for origin in self.origins(scores).values()}
         if wanted or bonuses.keys() - scores.keys():
             rows = f"{_CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
-            rare, _ = self._chunks.split(phrases, 2 * _MAX_SCORED_ROWS)
-            scores = self._chunks.top(rare, 3 * _DEPTH, f"AND +rowid IN ({rows})") | scores
+            rare, _ = self._chunks.split(phrases, _MAX_SCORED_ROWS)
+            scores = self._chunks.top(rare, 2 * _DEPTH, f"AND +rowid IN ({rows})") | scores
         scores = dict.fromkeys(bonuses, 0.0) | scores
         origins = self.origins(scores)
         best = max(scores.values(), default=0) or 1
@@ -476,10 +515,9 @@ class Searcher:
 
     def _best_source_files(self, files: Scores) -> list[int]:
         """Returns the best files that are source, since tests can fill the top of the list until the final order."""
-        query = "SELECT value, name, source FROM json_each(?) JOIN documents ON documents.id = value"
-        rows = self.db.execute(query, (as_json([*files][:_DEPTH]),))
-        found = [number for number, name, source in rows if role_of(short_name(name, source), True) == "source"]
-        return found[:_BEST_FILES]
+        best = [*files][:_DEPTH]
+        documents = self._describe(best)
+        return [number for number in best if documents[number].role in ("source", None)][:_BEST_FILES]
 
     def _definition_bonuses(self, query: Query, candidates: Scores) -> Scores:
         """Returns a bonus for each chunk that defines a queried name: less for another spelling or a common name."""
