@@ -299,7 +299,7 @@ def queries(data):
     text = text_of(data)
     query = parse_query(text)
     hits = Hits(text, [Hit("a", text[:500], 1, 2, 1.0, text[:32_000])])
-    assert len(render_hits([QueryHits(hits, [*query.words, *query.unspaced])], 400).encode()) <= 400
+    assert len(render_hits([QueryHits(hits, [*query.words, *query.unspaced], passages={0: None})], 400).encode()) <= 400
 
 
 @target(

@@ -19,6 +19,7 @@ def test_a_name_gives_its_definition_and_then_every_use(box):
     box.write("shop/other.py", "def parse_datetime():\n    return reparse_date, ''.join([])\n")
     box.write("README.md", "# Dates\n\nCall `parse_date`.\n")
     box.write("tests/test_a.py", "def test_it():\n    parse_date()\n")
+    box.write("shop/page.html", '<p>\n  <a href="{{ parse_date(day) }}">Today</a>\n')
     box.write("hidden.py", "parse_date('denied')\n")
     for number in range(10):
         box.write(f"shop/m{number}.py", f"import parse_date\n\ndef send_{number}():\n    clock.parse_date({number})\n")
@@ -26,11 +27,12 @@ def test_a_name_gives_its_definition_and_then_every_use(box):
     search(box, "anything")
 
     for query in ("parse_date", "Clock.parse_date", "parse_date()"):
-        definition, uses = search(box, query).split("--- 22 uses of parse_date in 12 files\n")
+        definition, uses = search(box, query).split("--- 23 uses of parse_date in 13 files\n")
         assert "shop/dates.py · lines 2-3 · Clock.parse_date" in definition and definition.count("---") == 1
         assert uses.startswith("shop/m0.py\n  1  import parse_date\n  in send_0:\n    4  clock.parse_date(0)\n")
-        assert re.findall(r"(?m)^\S+\.\w+$", uses)[-2:] == ["tests/test_a.py", "README.md"]
-        assert len(uses) < 1100 and "denied" not in uses and "other.py" not in uses
+        assert re.findall(r"(?m)^\S+\.\w+$", uses)[-3:] == ["tests/test_a.py", "README.md", "shop/page.html"]
+        assert '  2  <a href="{{ parse_date(day) }}">Today</a>' in uses
+        assert len(uses) < 1200 and "denied" not in uses and "other.py" not in uses
     assert "--- 1 use of os.path.join in 1 file\nshop/dates.py" in search(box, "os.path.join")
     assert "--- 1 use of parse_date" in search(box, "parse_date", source="tests")
 

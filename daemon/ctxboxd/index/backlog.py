@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ctxboxd.digest.terms import terms_of
 from ctxboxd.git.ignore import compile_patterns
-from ctxboxd.index.grammars import GRAMMARS
+from ctxboxd.index.chunking import is_code_file
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.reader import StoredFile
 from ctxboxd.index.rerank import Role, role_of
@@ -39,12 +39,9 @@ class Wanted(NamedTuple):
     source: str | None
 
 
-def is_code_file(name: str) -> bool:
-    return name.rpartition(".")[2] in GRAMMARS
-
-
 def _likelihood(file: ScannedFile) -> float:
-    return 0 if file.size > _LARGE_BYTES else _LIKELIHOOD[role_of(file.name, is_code_file(file.name))]
+    is_slow = file.size > _LARGE_BYTES or file.name.lower().endswith((".pdf", ".docx", ".xlsx", ".pptx"))
+    return 0 if is_slow else _LIKELIHOOD[role_of(file.name, is_code_file(file.name))]
 
 
 def plan_writes(files: list[ScannedFile], stored: Mapping[str, StoredFile | None], recipe: str) -> Writes:

@@ -41,6 +41,11 @@ _MEDIA_TYPES: dict[str, Format] = {
     "html": "html",
     "json": "json",
 }
+# The tags and attributes of templates such as Jinja's, ERB's and Angular's. In TeX, `{{` follows a command or a brace.
+_TEMPLATE_SYNTAX = re.compile(
+    r'(?<![\w^{}])\{\{[-#>]? ?[\w$.]|\{%-? ?\w|<%|<\?php|\s(?:\*ng\w+|\(\w+\)|\[\w+\]|th:\w+)="'
+)
+_RST_DIRECTIVE = re.compile(r"(?m)^\.\. (?:[\w:-]+::|_[\w-]+:$)")
 _JSON_ESCAPES = re.compile(r"\\\\|(?:\\u[0-9a-fA-F]{4})+")
 
 
@@ -53,6 +58,16 @@ class Text(NamedTuple):
     encoding: str = ""
     # The file's path, after which a Vue or Svelte component is named.
     path: str = ""
+
+
+def is_code_file(name: str) -> bool:
+    """Whether a file is code, as far as its suffix tells."""
+    return _SUFFIXES.get(name.lower().rpartition(".")[2]) == "code"
+
+
+def is_template(html: str) -> bool:
+    """Whether HTML is a program's template. Converting one would lose its tags and the numbers of its lines."""
+    return bool(_TEMPLATE_SYNTAX.search(html, 0, 2000))
 
 
 def _basic_format(suffix: str, media_type: str, start: str) -> Format:
@@ -129,6 +144,10 @@ def extract(
     if suffix not in _SUFFIXES:
         suffix = _implied_suffix(name, text) or suffix
     kind = _detect_format(suffix, media_type, text)
+    if kind == "markdown" and name.endswith(".txt") and suffix not in _SUFFIXES and _RST_DIRECTIVE.search(text):
+        kind = "rst"
+    elif kind == "html" and not media_type and name.startswith("/") and is_template(text):
+        kind = "text"
     if kind == "html":
         from ctxboxd.index.formats import html
 

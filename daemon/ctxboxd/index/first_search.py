@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ctxboxd.digest.read_calls import Reader
-from ctxboxd.index.backlog import is_code_file
+from ctxboxd.index.chunking import is_code_file
 from ctxboxd.index.rerank import role_of
 from ctxboxd.index.writer import ScannedFile
 from ctxboxd.support.text import counted, human_size, printable

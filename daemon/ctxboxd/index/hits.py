@@ -19,7 +19,11 @@ _MAX_PASSAGE_BYTES, _WEAK_PASSAGE_BYTES, _MIN_PASSAGE_BYTES = 1000, 400, 68
 # A search for one identifier shows this many lines from where it occurs.
 _LINES_FOR_A_NAME = 5
 _COMMENT = re.compile(r"\s*(?:#(?!\s*define)|//|/?\*|--|\"\"\")")
-_FOOTERS = {"tool": 'ctx_read(id="SOURCE:LINE") opens a hit', "command": "ctxbox read SOURCE:LINE opens a hit"}
+_FOOTERS = {"tool": "ctx_read(id, lines) opens a hit", "command": "ctxbox read SOURCE --lines RANGE opens a hit"}
+_FOOTERS_FOR_USES = {
+    "tool": 'ctx_read(id="FILE:LINE") opens the definition around a line',
+    "command": "ctxbox read FILE:LINE opens the definition around a line",
+}
 
 
 class Hit(msgspec.Struct, rename="camel"):
@@ -136,7 +140,7 @@ def _passage_with_header(
     """Returns a hit's passage. If that is inside a table, the row that names the columns comes first."""
     lines = _passage(hit, pattern, name, size)
     header = _header_for(hit, inherited, lines[0].number)
-    if not header or header.number >= lines[0].number or size < 2 * _MIN_PASSAGE_BYTES:
+    if not header or not header.text.strip("| ") or header.number >= lines[0].number or size < 2 * _MIN_PASSAGE_BYTES:
         return lines
     header = header._replace(text=shorten(header.text, size // 2))
     rows = _passage(hit, pattern, name, size - header.size)
@@ -170,7 +174,8 @@ def render(found: list[QueryHits], budget: int, reader: Reader = "tool") -> str:
     """
     titles = [_title(item.answer) for item in found]
     listings = {query: item.uses for query, item in enumerate(found) if item.uses}
-    free = budget - size_of_lines(titles) - len(_FOOTERS[reader]) - 45
+    footer = (_FOOTERS_FOR_USES if listings else _FOOTERS)[reader]
+    free = budget - size_of_lines(titles) - len(footer) - 45
     half_share = free // len(found) // 2
     max_bytes = free - sum(size_of_lines(list_uses(uses, half_share)) for uses in listings.values())
     ranks = sorted((rank, query) for query, item in enumerate(found) for rank in item.passages)
@@ -213,5 +218,5 @@ def render(found: list[QueryHits], budget: int, reader: Reader = "tool") -> str:
     if len(shown) < len(ranks):
         lines.append(f"… {len(ranks) - len(shown)} more hits didn't fit the budget")
     if shown or listings:
-        lines.append(_FOOTERS[reader])
+        lines.append(footer)
     return shorten("\n".join(lines), budget)

@@ -14,7 +14,7 @@ from ctxboxd.index.sources import Permission
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.support.background import run_forever, run_logged
 from ctxboxd.support.errors import first_cause
-from ctxboxd.support.files import real_path, stamp
+from ctxboxd.support.files import real_path
 from ctxboxd.support.workers import WorkerPool
 
 if TYPE_CHECKING:
@@ -92,7 +92,6 @@ class Library:
         """Reads the caller's rules. Call this from a thread."""
         # This import is slow, so it is made here and not on the event loop.
         importlib.import_module("ctxboxd.index.knowledge_base")
-        git = scope.workspace.git
         gate = self._scopes.read_gate(scope, is_exact)
         return Permission(
             gate=gate.showing(_indexed_by_the_user(scope, gate)),
@@ -100,7 +99,6 @@ class Library:
             workspace=scope.workspace,
             home=scope.caller.home,
             git_env=config_variables(scope.caller.env),
-            head=[stamp(f"{git.git_dir}/{name}") for name in ("HEAD", "logs/HEAD")] if git else [],
             renewed=lambda: self._permission(self._scopes.with_current_rules(scope)),
         )
 

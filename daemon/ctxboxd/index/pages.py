@@ -14,7 +14,7 @@ from ctxboxd.digest.read_calls import read_call
 from ctxboxd.digest.reading import ReadRequest, ReadResult, Target, page_bytes, read_streams
 from ctxboxd.digest.stream import Stream, stream_of
 from ctxboxd.index import store
-from ctxboxd.index.chunking import extract
+from ctxboxd.index.chunking import extract, is_template
 from ctxboxd.index.formats.base import BINARY, Unreadable
 from ctxboxd.index.outline import Symbol, nearest_names, outline_lines, sections, symbol_at, symbols_named, symbols_of
 from ctxboxd.support.decoding import canonical_encoding, decode
@@ -24,9 +24,7 @@ from ctxboxd.support.text import counted, printable, shorten, size_of
 # The index holds these as Markdown. The first kind is also text, which `encoding` reads as it is.
 _MARKUP = re.compile(r"(?i)\.(?:x?html?|ipynb)$")
 _BINARY_DOCUMENT = re.compile(r"(?i)\.(?:pdf|do[ct][xm]|xls[xm]|ppt[xm])$")
-_TEMPLATE_TAG = re.compile(r"\{[{%]|<%|<\?php")
 _PROSE = re.compile(r"(?i:\.(?:md[xc]?|markdown|[qr]md|txt))$|(?:^|/)[A-Z]+$")
-_RST_DIRECTIVE = re.compile(r"(?m)^\.\. (?:[\w:-]+::|_[\w-]+:$)")
 # The lines to show on each side of one that has no definition around it.
 _WINDOW_LINES = 20
 # An outline takes at most this part of a page.
@@ -166,7 +164,7 @@ def file_page(request: PageRequest, path: str, converts_html: bool, may_parse: b
     is_document = content[:1024].lstrip().startswith(b"%PDF-")
     text, encoding, is_binary = ("", "", True) if is_document else decode(content, asked)
     # A template is code, and a line's number in a page comes from a traceback or from grep.
-    is_source = _TEMPLATE_TAG.search(text, 0, 2000) or (request.target and request.target.line)
+    is_source = is_template(text) or (request.target and request.target.line)
     converts = (converts_html and not is_source) or (not asked and path.lower().endswith(".ipynb"))
     if is_binary or converts:
         if not may_parse:
@@ -206,8 +204,6 @@ def symbols_in(content: str, path: str) -> list[Symbol]:
     # The index takes any unknown text for Markdown, but in code a `#` begins a comment and not a heading.
     if text.format == "markdown" and not _PROSE.search(path):
         text = text._replace(format="code")
-    elif text.format == "markdown" and path.endswith(".txt") and _RST_DIRECTIVE.search(content):
-        text = text._replace(format="rst")
     return symbols_of(text) if text.content.count("\n") == content.count("\n") else []
 
 

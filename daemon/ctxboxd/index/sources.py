@@ -100,8 +100,6 @@ class Permission(NamedTuple):
     # The caller's home folder and variables, which say where git's global config is.
     home: str
     git_env: dict[str, str]
-    # A value that changes when git moves the checkout to another commit.
-    head: object
     # Reads the caller's rules again, for work that goes on after the call. Call it from a thread.
     renewed: Callable[[], "Permission"]
 
