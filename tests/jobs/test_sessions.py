@@ -120,6 +120,8 @@ def test_an_error_an_exit_or_closed_streams_end_only_the_call(box, language, mis
     session = Session(box, language).remember()
     for code, exit_code in mishaps.items():
         result = session(code)
+        if code == "if then" and session.ok("echo $BASH_VERSINFO") == "3":
+            exit_code = 1  # That is what `source` returns in a Mac's bash.
         assert (result["exitCode"], result["notes"]) == (exit_code, []), code
         assert "session.cjs" not in result["text"] and "python_session" not in result["text"]
         session.assert_kept()

@@ -101,6 +101,8 @@ def test_what_is_left_running_is_recorded_and_guarded(each_backend, changes):
     box.shell_ok(f"(until [ -e go ]; do sleep 0.02; done; {later}) &")
     box.write("go")
     wait_until(lambda: not listed(box))
+    # A job leaves the list a moment before its changes are checked.
+    wait_until(lambda: "run:2" in box.cli("log").stdout)
     assert not (box.project / ".mcp.json").exists() and "printed" in box.cli("read", "run:2").stdout
     assert "run:2, in the background: that deleted 1 file (notes.txt)" in box.shell("true").stderr
     assert box.cli("undo", "run:2", "notes.txt").returncode == 0 and (box.project / "notes.txt").exists()

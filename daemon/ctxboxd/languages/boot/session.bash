@@ -3,7 +3,7 @@
 # Nothing can stop bash from exiting after `exit`, `set -e` or an unset variable. So the exit handler
 # goes on in a subshell, which has the same variables, functions and directory.
 exec 247<&3 248>&1 249>&2 3<&-
-__ctxbox_inputs=$2 __ctxbox_at_exit=
+__ctxbox_boot=${1%/*} __ctxbox_inputs=$2 __ctxbox_at_exit=
 set --
 
 # A script's own exit handler would replace ours, so it is kept aside and run when its call ends.
@@ -48,4 +48,5 @@ __ctxbox_serve='
     { builtin eval "$__ctxbox_note_end"; } 2>/dev/null
   done'
 __ctxbox_go_on='{ builtin eval "$__ctxbox_note_end"; } 2>/dev/null; (builtin eval "$__ctxbox_serve")'
+((BASH_VERSINFO[0] > 3)) || builtin source "$__ctxbox_boot/session_bash3.bash"
 builtin eval "$__ctxbox_serve"
