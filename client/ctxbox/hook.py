@@ -7,7 +7,7 @@ anything goes wrong it steps aside, and the editor's own rules apply.
 import os
 import select
 import time
-from _socket import SHUT_WR
+from _socket import SHUT_WR, socket
 
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError, dial, dial_or_start
@@ -34,6 +34,18 @@ _START_SECONDS = 2.0
 _SET_ASIDE_MARKER = b"[ctxbox left out "
 
 
+def _pass_on(daemon: socket, data: bytes) -> bool:
+    """Sends more of the event, or with b"" its end. Returns whether more may follow."""
+    try:
+        if data:
+            daemon.sendall(data)
+        else:
+            daemon.shutdown(SHUT_WR)
+    except OSError:
+        return False  # The daemon may have answered and closed already. On macOS even `shutdown` then fails.
+    return bool(data)
+
+
 def _ask_daemon(editor: str, event: bytearray) -> bytes:
     """Relays standard input to the daemon, copying it to `event`. Returns the answer, or b"" if none came."""
     paths = Paths(os.environ)
@@ -54,12 +66,10 @@ def _ask_daemon(editor: str, event: bytearray) -> bytes:
             answer += more
             if answer.endswith(b"\n"):
                 return answer.lstrip()
-        elif data := os.read(0, 1 << 18):
-            event += data
-            daemon.sendall(data)
         else:
-            sources.remove(0)
-            daemon.shutdown(SHUT_WR)
+            event += (data := os.read(0, 1 << 18))
+            if not _pass_on(daemon, data):
+                sources.remove(0)
     return b""
 
 

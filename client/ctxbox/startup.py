@@ -1,11 +1,13 @@
 """Reaching the daemon's socket, and starting the daemon when nothing listens there."""
 
 import os
+import stat
 import sys
 import time
 from _socket import AF_UNIX, SOCK_STREAM, socket
 
 from ctxbox.paths import LOCATING_VARIABLES, Paths, make_private_dir
+from ctxbox.system import SYSTEM
 
 # The daemon outlives its first client, so it gets only what locates its own code, files and models.
 _INHERITED = (*LOCATING_VARIABLES, "HOME", "PYTHONPATH", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "CTXBOX_SIMULATE")
@@ -36,6 +38,14 @@ def peer_pid(connection: socket) -> int:
     return int.from_bytes(connection.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)[:4], sys.byteorder)
 
 
+def _is_our_daemon(listener_uid: int, path: str) -> bool:
+    """The peer is whoever called `listen`. For a LaunchAgent that is launchd, which does so as root for any user."""
+    if listener_uid == 0 != os.getuid() and SYSTEM.service_manager == "launchd":
+        folder = os.lstat(os.path.dirname(path))
+        return folder.st_uid == os.getuid() and stat.S_ISDIR(folder.st_mode) and not folder.st_mode & 0o022
+    return listener_uid == os.getuid()
+
+
 def dial(paths: Paths, timeout: float) -> socket | None:
     """Connects to this user's daemon, or returns None if none is listening."""
     connection = socket(AF_UNIX, SOCK_STREAM)
@@ -45,7 +55,7 @@ def dial(paths: Paths, timeout: float) -> socket | None:
     except (FileNotFoundError, ConnectionRefusedError, NotADirectoryError, BlockingIOError):
         connection.close()
         return None
-    if peer_uid(connection) != os.getuid():
+    if not _is_our_daemon(peer_uid(connection), paths.socket):
         connection.close()
         raise ClientError(f"{paths.socket} is served by another user. Remove it, or set CTXBOX_HOME.")
     return connection
