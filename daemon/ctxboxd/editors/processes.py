@@ -6,9 +6,12 @@ psutil is imported late, since a daemon that serves no editor never needs it.
 import re
 from contextlib import suppress
 from itertools import takewhile
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ctxboxd.support.errors import Refusal
+
+if TYPE_CHECKING:
+    import psutil
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "fish", "env")
 # These run one command for another program, and end with it.
@@ -22,13 +25,28 @@ class Process(NamedTuple):
     identity: int
 
 
+def _command_line(process: "psutil.Process") -> list[str]:
+    """macOS withholds that of another user's process, such as the `login` above a terminal's shell."""
+    import psutil
+
+    with suppress(psutil.AccessDenied, SystemError):  # psutil 7.2.2 may raise either.
+        return process.cmdline()
+    return []
+
+
+def _name(process: "psutil.Process") -> str:
+    with suppress(SystemError):  # psutil reads the command line to complete a long name, which is no shell's.
+        return process.name()
+    return ""
+
+
 def editor_pid(parent: int) -> int:
     """Returns the pid of the editor behind a hook's or an MCP server's parent, which may be a shell."""
     import psutil
 
     with suppress(psutil.Error, ValueError, OverflowError):
         for _ in range(4):
-            if (process := psutil.Process(parent)).name() not in _SHELLS:
+            if _name(process := psutil.Process(parent)) not in _SHELLS:
                 break
             parent = process.ppid()
     return parent
@@ -46,10 +64,10 @@ def owner_of_shell(client: int) -> tuple[Process, str]:
             # Its parent is outside the container, as under `docker exec`, so the command is a conversation by itself.
             return Process(client, hash(process)), ""
         process = psutil.Process(parent)
-        while (name := process.name()) in (*_SHELLS, *_WRAPPERS) and (above := process.parent()):
-            words = process.cmdline()
+        while (name := _name(process)) in (*_SHELLS, *_WRAPPERS) and (above := process.parent()):
+            words = _command_line(process)
             is_one_line = any(map(_COMMAND_OPTION.fullmatch, takewhile(lambda word: word.startswith("-"), words[1:])))
-            if not (name in _WRAPPERS or is_one_line or words == above.cmdline()):
+            if not (name in _WRAPPERS or is_one_line or (words and words == _command_line(above))):
                 break
             process = above
         owner = Process(process.pid, hash(process))
@@ -84,5 +102,5 @@ def editor_command(parent: int) -> tuple[list[str], bool]:
 
     with suppress(psutil.Error, ValueError, OverflowError):
         process = psutil.Process(editor_pid(parent))
-        return process.cmdline(), process.terminal() is not None
+        return _command_line(process), process.terminal() is not None
     return [], False

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import psutil
 
+from ctxboxd.supervisor.sandbox_marker import has_marker
+
 T = TypeVar("T")
 
 
@@ -13,7 +15,7 @@ def _ask(pid: int, question: Callable[[psutil.Process], T], otherwise: T) -> T:
     """Returns `otherwise` for a process that has ended or is another user's."""
     try:
         return question(psutil.Process(pid))
-    except (psutil.Error, OSError):
+    except (psutil.Error, OSError, SystemError):  # psutil 7.2.2 raises the last if macOS withholds a command line.
         return otherwise
 
 
@@ -22,7 +24,7 @@ def _session_of(pid: int) -> int:
 
 
 class PsutilListing:
-    """Stands in for ProcListing. Nothing adopts orphans there, so a job's are told by their session or $TMPDIR."""
+    """Stands in for ProcListing. Nothing adopts orphans there, so a job's are told by other signs."""
 
     def __init__(self) -> None:
         self._scratch, self._job = "", 0
@@ -64,6 +66,9 @@ class PsutilListing:
             return True
         if not self._scratch:
             return False
+        if has_marker(pid, self._scratch):
+            return True
+        # This is for a job without a sandbox. Apple's own programs show no environment.
         env = _ask(pid, psutil.Process.environ, dict[str, str]())
         # A shell's commands have a $TMPDIR that outlasts the scratch folder.
         return env.get("TMPDIR", "").startswith(f"{self._scratch}/") or env.get("CTXBOX_SCRATCH") == self._scratch
