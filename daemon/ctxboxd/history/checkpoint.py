@@ -6,9 +6,10 @@ project's store. The first walk only lists the files, which is quick, and their 
 
 import os
 import re
+import stat
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -43,11 +44,16 @@ _GIT_TRANSIENT = re.compile(
 # The first copies leave the rest of the store to the steps.
 _SHARE_FOR_FIRST_COPIES = 0.75
 _SECOND = 10**9
+_S_IFMT = 0o170000
 # Between steps, a file is copied once it has been left alone for this long, and a nanosecond more for each of these
 # bytes. It is copied again only until these many bytes have gone to it, since a log may be written all day.
 _QUIET_NS, _QUIET_NS_PER_BYTE = _SECOND // 10, 1000
 _MAX_IDLE_BYTES, _MIN_IDLE_BYTES = 1 << 20, 1 << 16
 _DATABASE_TRIES = 5
+# Where a file that stays open brings no event, each step looks at this many of each: the databases and logs, and the
+# other files that changed last.
+_MAX_MAYBE_OPEN = 128
+_KEPT_OPEN = (".db", ".sqlite", ".sqlite3", ".duckdb", "-wal", ".wal", ".log")
 
 
 class Entry(NamedTuple):
@@ -124,6 +130,8 @@ class Checkpoint:
         # The paths that were still being written when they were last looked at between steps.
         self._deferred: set[str] = set()
         self._idle_bytes = Counter[str]()
+        # The databases and logs, and the other files, that a process may be writing unseen. The newest are last.
+        self._maybe_open: tuple[dict[str, None], ...] = ({}, {})
         # Whether a later try may give some file the copy that it lacks.
         self.lacks_copies = True
 
@@ -143,6 +151,7 @@ class Checkpoint:
         if is_exact and not self._needs_walk and paths is not None:
             # No event says that a folder above a top was replaced, or that a top which had gone is back.
             paths.update(top for top in self._tops if self._has_moved(top))
+            paths.update(path for group in self._maybe_open for path in group if self._has_changed(path))
         if self._needs_walk or paths is None:
             self._needs_walk = True
             if not is_exact:
@@ -152,6 +161,9 @@ class Checkpoint:
         if not paths:
             return []
         findings = _Pass(self, kinds, is_exact).run(paths)
+        if self._watcher.misses_open_files:
+            changed = (each.change.path for each in findings if is_regular(each.change.after))
+            self._note_maybe_open(self._files_by_age() if self._checks_copies else changed)
         self._needs_walk = self._checks_copies = False
         return findings
 
@@ -196,6 +208,24 @@ class Checkpoint:
             return not listed or listed.state.inode != os.lstat(top).st_ino
         except OSError:
             return bool(listed)
+
+    def _has_changed(self, path: str) -> bool:
+        with suppress(OSError):  # A file that has gone has an event.
+            return bool((listed := self.entry(path)) and not listed.still_is(os.lstat(path)))
+        return False
+
+    def _files_by_age(self) -> Iterator[str]:
+        query = "SELECT folder, name FROM files WHERE mode & ? = ? ORDER BY CAST(modified AS INTEGER)"
+        for folder, name in self._db.execute(query, (_S_IFMT, stat.S_IFREG)):
+            yield os.fsdecode(folder + b"/" + name)
+
+    def _note_maybe_open(self, paths: Iterable[str]) -> None:
+        for path in (path for path in paths if "/.git/" not in path):
+            group = self._maybe_open[0 if path.endswith(_KEPT_OPEN) else 1]
+            group.pop(path, None)
+            group[path] = None
+            if len(group) > _MAX_MAYBE_OPEN:
+                del group[next(iter(group))]
 
     def _put(self, path: str, entry: Entry) -> None:
         mode, size, modified, inode, detail, attributes = entry.state

@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import stat
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.kernel import clone_file
 from ctxboxd.support.safe_path import FileState, SafePath
 
+_LOCKED = stat.UF_IMMUTABLE | stat.UF_APPEND | stat.SF_IMMUTABLE | stat.SF_APPEND
 _PIECE_BYTES = 1 << 20
 _BLOCK_BYTES = 4096
 # The store holds this many times limits.undoBytes, for the copy of each checkout and all the steps together.
@@ -254,6 +256,9 @@ class ContentStore(StoredContent):
                 os.unlink(draft)
 
     def _clone(self, file: BinaryIO, path: str, state: FileState) -> FileState | None:
+        # On macOS the clone of a locked file is locked too, and could then be neither renamed nor removed.
+        if getattr(os.fstat(file.fileno()), "st_flags", 0) & _LOCKED:
+            return None
         try:
             clone_file(file.fileno(), path)
         except OSError:  # Most file systems can't clone, and each says so with another errno.

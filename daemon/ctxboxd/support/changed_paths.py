@@ -41,6 +41,11 @@ class Watcher:
         """Whether `changed_paths` is cheap enough to ask while nobody waits for it."""
         return self._events is not None
 
+    @property
+    def misses_open_files(self) -> bool:
+        """Whether a write is reported only once its file is closed, as on macOS."""
+        return isinstance(self._events, _MarkedEvents)
+
     def changed_paths(self, is_exact: bool) -> set[str] | None:
         """Returns the paths that may have changed since the last call, or None for all. A folder includes its content.
 
@@ -209,6 +214,7 @@ class _MarkedEvents(_Events):
     def __init__(self, tops: tuple[str, ...], marker_folder: str) -> None:
         super().__init__(tops)
         self._folders, self._marker = (*tops, marker_folder), f"{marker_folder}/marker-{os.urandom(4).hex()}"
+        self._prefixes = tuple(f"{folder.rstrip('/')}/" for folder in self._folders)
         self._markers_written = 0
         self._inodes: list[int] = []
         # watchfiles can lose an event that comes while it hands others over. So there are two streams, which are never
@@ -230,6 +236,9 @@ class _MarkedEvents(_Events):
             self._streams.pop().close()
 
     def _hand_out(self, paths: set[str]) -> None:
+        # FSEvents spells a path as the disk does. If a top was named in another case, no reader would know its paths.
+        if not all(f"{path}/".startswith(self._prefixes) for path in paths):
+            self._ask_for_walks()
         for watcher in self.watchers:
             watcher.paths.update(path for path in paths if not path.startswith(self._marker))
 

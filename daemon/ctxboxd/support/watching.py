@@ -19,10 +19,18 @@ _RETRY_SECONDS, _QUICK_RETRY_SECONDS = 30, 0.5
 def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tuple[watchfiles.Change, str]]]:
     """Yields the changes, or none, a few times a second. Call this from a thread."""
     # watchfiles' own ignore_permission_denied would also hide that the system is out of watches.
-    usable = [folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)]
+    usable: dict[str, list[str]] = {}
+    for folder in (folder for folder in folders if os.path.isdir(folder) and os.access(folder, os.R_OK)):
+        # FSEvents reports real paths, and many folders on PATH are links.
+        usable.setdefault(os.path.realpath(folder), []).append(folder)
     if not usable:
         return
-    yield from watchfiles.watch(
+
+    def as_named(path: str) -> list[str]:
+        parent, name = os.path.split(path)
+        return [*usable.get(path, ()), *(f"{folder}/{name}" for folder in usable.get(parent, ()))]
+
+    for changes in watchfiles.watch(
         *usable,
         watch_filter=None,
         recursive=False,
@@ -34,7 +42,8 @@ def _changes(folders: frozenset[str], stop: threading.Event) -> Iterator[set[tup
         ignore_permission_denied=False,
         # On WSL it would poll, which costs all the time and misses a second edit within a second.
         force_polling=False,
-    )
+    ):
+        yield {(kind, named) for kind, path in changes for named in as_named(path)}
 
 
 class FolderWatcher:
