@@ -181,7 +181,7 @@ def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
     check.add_argument("--language", help="judge a script in this language instead")
 
     allow = command("allow", "open one thing to this project's scripts", "host example.org", has_json=False)
-    kinds = ["host", "read", "write", "socket", "env", "device", "command"]
+    kinds = ["host", "read", "write", "socket", "env", "device", "command", "loopback"]
     allow.add_argument("kind", nargs="?", choices=kinds, help="without it, choose from what was blocked lately")
     value_help = "HOST[:PORT], a path, a variable's name, gpu, or a command such as 'docker compose *'"
     allow.add_argument("value", nargs="?", help=value_help)

@@ -25,6 +25,8 @@ class System:
     # Whether the sender may close a socket that it has passed to another process, before that has received it.
     keeps_sockets_in_flight = True
     has_keychain = False
+    # Whether a job's loopback servers can only be opened together with every other service of the machine.
+    shares_loopback = False
     service_manager = "systemd"
     utf8_locale = "C.UTF-8"
     # Where programs keep their files, and the environment variables that override that.
@@ -32,6 +34,8 @@ class System:
     settings_variable, data_variable = "XDG_CONFIG_HOME", "XDG_DATA_HOME"
     # The folder of the Claude Code settings that an administrator manages.
     claude_managed = "/etc/claude-code"
+    # Folders that lead to people's files by another path, and without a symlink.
+    path_aliases: tuple[str, ...] = ()
     # What to advise after EPERM on one of the user's own files.
     if_not_permitted = ""
 
@@ -52,7 +56,7 @@ class MacProcesses(System):
 class MacOS(MacProcesses):
     name = "macOS"
     has_seccomp = False
-    has_keychain = True
+    has_keychain = shares_loopback = True
     service_manager = "launchd"
     # macOS 13 has no C.UTF-8.
     utf8_locale = "en_US.UTF-8"
@@ -60,6 +64,10 @@ class MacOS(MacProcesses):
     caches = "~/Library/Caches"
     settings_variable = data_variable = ""
     claude_managed = "/Library/Application Support/ClaudeCode"
+    path_aliases = (
+        *("/System/Volumes/Data/Users", "/System/Volumes/Data/Volumes", "/System/Volumes/Data/private"),
+        *("/.vol", "/.nofollow", "/.resolve"),
+    )
     if_not_permitted = (
         "macOS keeps a LaunchAgent out of Documents, Desktop and Downloads. Move the project, or run "
         "`ctxbox service uninstall` so that your editor starts the daemon with its own rights."

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 from msgspec.structs import replace
 
+from ctxboxd.policy.home_view import HomeView
 from ctxboxd.sandbox.backends.seatbelt import Seatbelt, build_profile
 from ctxboxd.sandbox.plan import Hidden, Invocation, Plan, Scratch
 
@@ -105,6 +106,7 @@ def test_paths_travel_as_parameters(monkeypatch):
     monkeypatch.setattr("os.confstr", {65537: "/folders/T/", 65538: "/folders/C/"}.get)
     spec = Seatbelt().render(PLAN, COMMAND)
     assert f"-DP2=/folders/T/{spec.env['DIRHELPER_USER_DIR_SUFFIX']}" in spec.argv
+    assert spec.env["TMPPREFIX"] == "/data/tmp/1/tmp/zsh"
     program, flag, profile, *rest = spec.argv
     assert (program, flag, rest[-3:]) == ("/usr/bin/sandbox-exec", "-p", ["--", "/bin/sh", "-x"])
     assert f"-DP0={ROOT}" in rest and "allow default" not in profile and "(deny default)" in profile
@@ -133,6 +135,10 @@ def test_paths_travel_as_parameters(monkeypatch):
         ("network-outbound", "/data/tmp/1/tmp/s", "allow"),
         ("network-outbound", "/data/run/daemon.sock", "deny"),
         ("file-read-data", "/dev/ttys001", "deny"),
+        ("file-write-data", "/dev/ttys001", "deny"),
+        ("file-ioctl", "/dev/ttys001", "deny"),
+        ("file-ioctl", "/dev/ptmx", "allow"),
+        ("file-write-data", "/dev/tty", "allow"),
     ],
 )
 def test_the_profile_enforces_the_plan(operation, path, expected):
@@ -149,6 +155,23 @@ def test_a_hidden_file_in_a_writable_folder_stays_closed(folder):
 def test_the_network_opens_only_on_request():
     assert "remote ip" not in build_profile(PLAN, COMMAND, [])[0]
     assert '(remote ip "*:*")' in build_profile(replace(PLAN, network="allow"), COMMAND, [])[0]
+
+
+def test_loopback_opens_no_other_host():
+    assert "local ip" not in build_profile(PLAN, COMMAND, [])[0]
+    rules = parse(build_profile(replace(PLAN, opens_loopback=True), COMMAND, [])[0])
+    outbound = [part for rule in rules if "network-outbound" in rule for part in rule if part[1] == "ip"]
+    assert outbound == [["remote", "ip", "localhost:*"]]
+    assert ["allow", "network-inbound", ["local", "ip", "localhost:*"]] in rules
+
+
+def test_a_job_has_temporary_files_and_the_users_stay_closed():
+    plan = replace(PLAN, home=HomeView(closed=("/folders/T",)))
+    profile = build_profile(plan, COMMAND, ["/folders/T/own"])
+    for operation in ("file-read-data", "file-write-create", "network-outbound"):
+        assert evaluate(*profile, operation, "/folders/T/own/file") == "allow"
+        assert evaluate(*profile, operation, "/folders/T/users") == "deny"
+    assert evaluate(*profile, "file-write-data", "/private/var/tmp/sh-thd-1") == "deny"
 
 
 def test_what_deny_default_leaves_open_is_closed():

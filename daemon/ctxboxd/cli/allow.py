@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from ctxbox.parser import parse
 from ctxbox.paths import Paths
+from ctxbox.system import SYSTEM
 from ctxboxd.cli import consent
 from ctxboxd.cli.terminal import backend_without_hosts, confirm, exiting_on_error, this_process
 from ctxboxd.config.allowances import checked, danger_of, make_missing, spelled_out
 from ctxboxd.config.approvals import EVERYWHERE, Approval, read_approvals, update_approval
 from ctxboxd.config.scope import Scope, ScopeResolver
-from ctxboxd.grants.allowance import SETTING_OF, Allowance, command_line, quoted
+from ctxboxd.grants.allowance import LOOPBACK, SETTING_OF, Allowance, command_line, quoted
 from ctxboxd.runs import journal
 from ctxboxd.sandbox.backends.backend import NO_HOST_FILTER
 from ctxboxd.sandbox.planner import gpu_devices
@@ -51,12 +52,18 @@ def _check_it_can_work(allowance: Allowance, paths: Paths) -> None:
         raise Refusal(f"{allowance.value} is ctxbox's own, which scripts may never reach.")
     if allowance.kind == "device" and sys.platform == "linux" and not gpu_devices():
         raise Refusal("This machine has no GPU device in /dev. Check its driver, or the container's options.")
+    if allowance == LOOPBACK and not SYSTEM.shares_loopback:
+        raise Refusal(
+            "Only macOS needs this, so nothing was changed. Linux can tell a script's own servers from this machine's, "
+            "so they need no step; `ctxbox doctor` says if your kernel is an exception. To reach a service of this "
+            "machine, run `ctxbox allow host localhost:PORT`."
+        )
     if allowance.kind == "host" and (backend := backend_without_hosts()):
         raise Refusal(f"{backend} {NO_HOST_FILTER}. The next best is `ctxbox allow command PATTERN`.")
 
 
 def _log(scope: Scope, allowance: Allowance, detail: str) -> None:
-    journal.append(scope.data, "granted", printable(" ".join(allowance)), detail)
+    journal.append(scope.data, "granted", printable(" ".join(allowance).strip()), detail)
 
 
 def _allow(paths: Paths, scope: Scope, options: Namespace, project: str) -> str:
@@ -81,7 +88,7 @@ def _stored(paths: Paths, scope: Scope) -> dict[str, tuple[Allowance, ...]]:
 
 
 def _revoke(paths: Paths, scope: Scope, options: Namespace, project: str) -> str:
-    allowance = spelled_out(options.kind, options.value.rstrip("/") or "/", scope)
+    allowance = spelled_out(options.kind, options.value.rstrip("/") or options.value[:1], scope)
     was_there = allowance in _stored(paths, scope)[project]
     update_approval(
         paths.config_dir,
@@ -112,6 +119,8 @@ def _listing(paths: Paths, scope: Scope) -> str:
 def _recent_blocks(scope: Scope) -> list[journal.LogEntry]:
     """Returns the last entry for each thing that was blocked lately and still is, newest first."""
     done = {each.arguments for each in scope.config.allowed} | {("grant", name) for name in scope.config.grants}
+    if scope.config.allows_loopback:
+        done.add(LOOPBACK.arguments)
     latest: dict[tuple[str, ...], journal.LogEntry] = {}
     for event in reversed(journal.events(scope.data)):
         arguments = (*event.remedy[:-1], *(last.rstrip("/") for last in event.remedy[-1:]))
@@ -146,6 +155,8 @@ def _run(paths: Paths, scope: Scope, options: Namespace) -> str:
         return _listing(paths, scope)
     if options.kind is None and not options.revoke:
         return _pick(paths, scope, options)
+    if options.kind == LOOPBACK.kind:
+        options.value = options.value or ""
     if options.kind is None or options.value is None:
         raise Refusal("Give a kind and a value, as in `ctxbox allow host example.org`. See `ctxbox allow --help`.")
     change = _revoke if options.revoke else _allow

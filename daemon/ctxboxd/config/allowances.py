@@ -20,8 +20,8 @@ _OBEYED_IN_HOME = """.ssh .gnupg .gitconfig .profile .bashrc .bashrc.d .bash_pro
     .bash_aliases .zshrc .zshenv .zprofile .zlogin .oh-my-zsh .xprofile .xinitrc .vimrc .vim .emacs.d .tmux.conf
     bin .local/bin .config/git .config/systemd .config/autostart .config/environment.d .config/fish .config/nvim
     .config/Code .config/direnv .local/share/applications .local/share/systemd .local/share/dbus-1 .vscode .claude
-    .claude.json .codex .gemini .copilot .cursor .config/opencode Applications Library/LaunchAgents Library/Services
-    Library/Scripts Library/Application*Support/Code"""
+    .vscode-server .claude.json .codex .gemini .copilot .cursor .config/opencode Applications Library/LaunchAgents
+    Library/Services Library/Scripts Library/Application*Support/Code"""
 _OBEYED_ELSEWHERE = (*SYSTEM_FOLDERS, "/Applications", "/Library", "/opt/homebrew", "/var/spool", "/run")
 _OBEYED_IN_A_CHECKOUT = re.compile(r"/\.(?:git|vscode|idea|claude|cursor|envrc|mcp\.json|ctxbox\.toml)(?:/|$)")
 _RUNS_ANYTHING = re.compile(
@@ -58,7 +58,10 @@ def checked(kind: Kind, text: str, scope: Scope) -> Allowance:
 
 def spelled_out(kind: Kind, text: str, scope: Scope) -> Allowance:
     """Returns the form in which it is kept: a real path, a host without its URL, or a command with single spaces."""
-    if not text.strip():
+    if kind == "loopback":
+        if text:
+            raise Refusal("`loopback` takes no value. To reach one port, run `ctxbox allow host localhost:PORT`.")
+    elif not text.strip():
         raise Refusal(f"Say which {kind}, as in `ctxbox allow --help`.")
     if kind in ("read", "write", "socket"):
         path = real_path(os.path.join(scope.caller.cwd, expand_home(text, scope.caller.home)))
@@ -125,6 +128,12 @@ def danger_of(allowance: Allowance, scope: Scope) -> str:
             return "It opens all of your home folder, apart from the logins that ctxbox knows of."
     elif kind == "write":
         return _danger_of_writing(os.path.normpath(value), scope)
+    elif kind == "loopback":
+        return (
+            "macOS can't tell a script's own servers from the rest, so this opens every service on this machine: "
+            "databases, debuggers, other jobs' proxies. Some of those can run anything or reach any host. Other "
+            "programs can reach a script's server, and so may other machines if it listens on every address."
+        )
     elif kind == "command":
         return (
             "It is unconfined: it has all of your files, logins and network, and no deny on a path binds it. If it "

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ctxbox.paths import Paths
+from ctxbox.system import SYSTEM
 from ctxboxd.config.schema import Settings
 from ctxboxd.config.store import Config, ConfigStore
 from ctxboxd.git.repository import find_checkout
@@ -265,5 +266,6 @@ class ScopeResolver:
             home = scope.home_view(scope.readable_paths(roots), roots)
         except Refusal:  # A script has redirected an allowed path. That stops runs, but mustn't stop an undo.
             home = scope.home_view((), scope.workspace.writable_folders)
-        closed = outermost([*scope.credential_paths(), *home.secrets, *denied, *self.paths.private_folders])
+        aliases = [path for path in SYSTEM.path_aliases if not is_within(scope.workspace.root, path)]
+        closed = outermost([*scope.credential_paths(), *home.secrets, *denied, *self.paths.private_folders, *aliases])
         return ReadGate(scope.config.policy, closed, home, (*scope.own_writable, scope.private_home, scope.old_overlay))

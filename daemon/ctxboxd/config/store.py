@@ -13,7 +13,7 @@ from ctxboxd.config.claude_rules import editor_rules, read_settings_file
 from ctxboxd.config.inherited_rules import rule_list
 from ctxboxd.config.schema import Layer, Settings, combine, parse_layer, salvage_restrictions
 from ctxboxd.git.repository import find_checkout
-from ctxboxd.grants.allowance import SETTING_OF, Allowance
+from ctxboxd.grants.allowance import LOOPBACK, SETTING_OF, Allowance
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.policy.decide import Policy
 from ctxboxd.policy.rules import RuleList
@@ -40,6 +40,7 @@ class Config(Struct, frozen=True):
     allowed: tuple[Allowance, ...] = ()
     # As in `Approval`.
     git_settings: dict[str, dict[str, str]] = {}
+    allows_loopback: bool = False
 
     def allowing(self, allowances: Iterable[Allowance]) -> "Config":
         """Returns the config with these added to the lists in its settings."""
@@ -153,7 +154,9 @@ class ConfigStore:
         policy = self._policy(tuple(sources), checkouts, home, ignores_case(workspace.root))
         problems += (f"{problem} Nothing runs until it is fixed." for problem in policy.problems)
         config = Config(settings, policy, grants, ignored, added, tuple(problems), git_settings=approval.git_settings)
-        return config.allowing((*everywhere.allowed, *approval.allowed))
+        allowed = (*everywhere.allowed, *approval.allowed)
+        config = replace(config, allows_loopback=LOOPBACK in allowed)
+        return config.allowing(each for each in allowed if each != LOOPBACK)
 
     def _load(self, path: str, problems: list[str]) -> _ConfigFile:
         """Reads one config file. If it is broken, the reason is added to `problems`."""

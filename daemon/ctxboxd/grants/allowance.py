@@ -3,8 +3,8 @@
 import shlex
 from typing import Literal, NamedTuple
 
-Kind = Literal["host", "read", "write", "socket", "env", "device", "command"]
-# The field of the `sandbox` settings that each kind adds to.
+Kind = Literal["host", "read", "write", "socket", "env", "device", "command", "loopback"]
+# The field of the `sandbox` settings that each kind adds to. "loopback" has none, so no file can set it.
 SETTING_OF: dict[Kind, str] = {
     "host": "allow_hosts",
     "read": "read",
@@ -22,23 +22,27 @@ _ACTIONS: dict[Kind, str] = {
     "env": "read the variable {}",
     "device": "use the {}",
     "command": "run {} outside the sandbox",
+    "loopback": "start servers, and connect to any port of this machine",
 }
 
 
 class Allowance(NamedTuple):
     kind: Kind
-    # A path is real and absolute. One that is to be made as a folder ends in a slash.
-    value: str
+    # A path is real and absolute. One that is to be made as a folder ends in a slash. "loopback" has no value.
+    value: str = ""
 
     @property
     def arguments(self) -> tuple[str, ...]:
         """The arguments of the `ctxbox` command that allows it."""
-        return "allow", self.kind, self.value
+        return ("allow", self.kind, self.value) if self.value else ("allow", self.kind)
 
     @property
     def action(self) -> str:
         """Completes "scripts may …". The value is quoted, as a script may have chosen it."""
         return _ACTIONS[self.kind].format("GPU" if self.kind == "device" else quoted(self.value))
+
+
+LOOPBACK = Allowance("loopback")
 
 
 def quoted(text: str) -> str:

@@ -116,7 +116,7 @@ def how_to_reach(server: JobServer, config_file: str) -> list[Note]:
     """Returns the lines that say who can reach a server's ports."""
     if server.is_on_host:
         text = (
-            f"the network is open, so port {_listed(server.ports)} is this machine's own: "
+            f"port {_listed(server.ports)} is this machine's own: "
             "any program with the network can reach it, other projects' jobs too"
         )
         return [Note("note", text)]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from ctxbox.system import SYSTEM
 from ctxboxd.config.allowances import obeyed_in
 from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.grants.credentials import is_env_file, stand_ins
@@ -14,6 +15,7 @@ from ctxboxd.grants.presets import ALL
 from ctxboxd.grants.resolver import GrantedAccess
 from ctxboxd.grants.settings import without_secrets
 from ctxboxd.jobs.handlers import may_intercept_writes
+from ctxboxd.languages.environment import loopback_variables
 from ctxboxd.policy.home_view import XDG_FOLDERS, HomeView
 from ctxboxd.protected.locations import protected_in
 from ctxboxd.sandbox.backends.backend import Backend
@@ -63,6 +65,8 @@ def plan_files(
     if backend.has_namespaces:
         plan = with_empty_folders(plan, scope.workspace, scope.caller, may_intercept_writes(sandbox, backend))
     plan = replace(plan, home=view, sockets=tuple(sockets))
+    if scope.config.allows_loopback and SYSTEM.shares_loopback and not backend.has_namespaces:
+        plan = replace(plan, opens_loopback=True)
     if "gpu" in sandbox.devices:
         plan = replace(plan, has_gpu=True, devices=gpu_devices())
     in_variables = (path for value in env.values() for path in value.split(":") if scope.data not in path)
@@ -138,6 +142,8 @@ def with_tool_state(
     variables = (
         moves.variables | store.variables | ({} if backend.has_namespaces else variables_without_mounts(job, env))
     )
+    if SYSTEM.shares_loopback and (plan.opens_loopback or plan.local_ports):
+        variables |= loopback_variables(env | variables)
     return plan, variables | cache_for_other_tools(plan, env, scope.tool_cache)
 
 

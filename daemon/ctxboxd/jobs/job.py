@@ -130,7 +130,7 @@ class Job:
         assert self._asker
         scope, record = self.request.scope, run.record
         if note.remedy:
-            allowance = Allowance(cast(Kind, note.remedy[1]), note.remedy[2])
+            allowance = Allowance(cast(Kind, note.remedy[1]), *note.remedy[2:])
             is_allowed, what = await self._asker.allows(allowance, scope, record.title), f"may {allowance.action}"
         else:
             assert note.approval

@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 import trio
 
+from ctxbox.system import SYSTEM
 from ctxboxd.git_relay.relay import GitRelay
 from ctxboxd.jobs.prepare import Request, Setup
 from ctxboxd.jobs.resources import JobResources
@@ -129,7 +130,9 @@ class Runner:
         return self.sandbox.process.time_limit
 
     def _claim_ports(self, setup: Setup) -> JobServer:
-        if not setup.backend.has_namespaces and setup.plan.network != "allow":
+        if not setup.backend.has_namespaces and setup.plan.network != "allow" and not setup.plan.opens_loopback:
+            if SYSTEM.shares_loopback:
+                raise Refusal("On macOS a script can serve on a port only after the user runs `ctxbox allow loopback`.")
             raise Refusal(
                 f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job a loopback of "
                 f"its own. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."

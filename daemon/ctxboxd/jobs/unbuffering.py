@@ -38,7 +38,9 @@ def unbuffering_variables(
     if not _SEPARATOR.search(BOOT):
         for language in LANGUAGES:
             added |= language.unbuffering_options
-    if SYSTEM.has_proc and not _SEPARATOR.search(cache) and (library := _stdio_library(cache, run_confined)):
+    if not SYSTEM.has_proc:
+        added["STDBUF1"] = "" if "STDBUF1" in env else "L"  # Apple's C library reads this; see setbuf(3).
+    elif not _SEPARATOR.search(cache) and (library := _stdio_library(cache, run_confined)):
         added |= {"LD_PRELOAD": library, "CTXBOX_STDOUT": _PLACEHOLDER}
         # This is for a program whose own default options replace the library's.
         added["ASAN_OPTIONS"] = "verify_asan_link_order=0"

@@ -51,6 +51,12 @@ def job_environment(
     return env
 
 
+def loopback_variables(env: dict[str, str]) -> dict[str, str]:
+    """Returns the variables that tools need to reach those ports of a Mac's loopback that are open."""
+    added = (item for language in LANGUAGES for item in language.loopback_variables.items())
+    return {name: value.format(before=env.get(name, "")).strip() for name, value in added}
+
+
 def sandbox_variables(env: dict[str, str], is_online: Callable[[Language], bool]) -> dict[str, str]:
     """Returns the variables that tools need in a sandbox. Offline, they say to use caches and not to retry."""
     added: dict[str, str] = {}

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
+from ctxbox.system import SYSTEM
 from ctxboxd.languages.language import OUTPUT, SCRIPT_NAME, Language, Launch, Script, compiled_launch
 from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import ONE_LINE, SLASHES, TRIPLE, Syntax
@@ -89,6 +90,8 @@ def _class_path(script: Script) -> Iterator[str]:
 
 _BUILD_OPTIONS = ("MAVEN_OPTS", "GRADLE_OPTS")
 _HARMLESS_OPTION = re.compile(r"""-X[\w:+=.-]+|-D(?:user\.\w+|file\.encoding|maven\.repo\.local)=[^"']*""")
+# Java dials 127.0.0.1 as ::ffff:127.0.0.1, which Seatbelt doesn't take for `localhost`.
+_PLAIN_IPV4 = "-Djava.net.preferIPv4Stack=true"
 
 
 class Java(Language):
@@ -101,6 +104,8 @@ class Java(Language):
     passed_variables = "CLASSPATH ANDROID_HOME"
     # A Gradle daemon would end with the job. And on an open network, Gradle could reach the user's unconfined one.
     tool_variables = {"GRADLE_OPTS": "{before} -Dorg.gradle.daemon=false"}
+    # Every JVM announces this variable on stderr, but no other reaches those that a build starts for its tests.
+    loopback_variables = {"JAVA_TOOL_OPTIONS": f"{{before}} {_PLAIN_IPV4}"}
 
     def passed_options(self, caller_env: dict[str, str]) -> dict[str, str]:
         words = {name: caller_env.get(name, "").split() for name in (*_BUILD_OPTIONS, "JAVA_TOOL_OPTIONS")}
@@ -114,6 +119,8 @@ class Java(Language):
             f"-D{scheme}.proxyHost={proxy.hostname} -D{scheme}.proxyPort={proxy.port}" for scheme in ("http", "https")
         ]
         options.append("-Daether.connector.http.useSystemProperties=true")
+        if SYSTEM.shares_loopback:
+            options.append(_PLAIN_IPV4)
         if not env["no_proxy"]:
             options.append("-Dhttp.nonProxyHosts=")
         return {name: " ".join([env.get(name, ""), *options]).strip() for name in _BUILD_OPTIONS}

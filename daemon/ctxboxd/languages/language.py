@@ -96,6 +96,8 @@ class Language:
     tool_variables: dict[str, str] = {}
     # The same, for a job that has no network.
     offline_variables: dict[str, str] = {}
+    # The same, for a job on macOS that may reach ports of the machine.
+    loopback_variables: dict[str, str] = {}
     # The options, by variable, with which this language's programs print at once, whoever starts them.
     unbuffering_options: dict[str, str] = {}
     # The grant that lets this language's tools download, and so lifts `offline_variables`.

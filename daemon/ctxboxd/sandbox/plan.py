@@ -89,6 +89,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     network: Literal["deny", "allow", "proxy"] = "deny"
     # The ports of this machine's loopback that a job with a proxy reaches directly.
     local_ports: tuple[int, ...] = ()
+    # Whether the job may listen on this machine's loopback, and reach all of its ports.
+    opens_loopback: bool = False
     # The Unix sockets of this machine that the job may connect to.
     sockets: tuple[str, ...] = ()
     has_gpu: bool = False

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
-from ctxboxd.jobs.hints import access, files, fresh_start, git, home, network, syscalls, tokens
+from ctxboxd.jobs.hints import access, files, fresh_start, git, home, macos, network, syscalls, tokens
 from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.jobs.hints.remedies import with_what_must_come_first
 from ctxboxd.runs.record import Note
@@ -111,6 +111,8 @@ HINTS = (
     Hint(network.ignored_closed_port, "success", "guess"),
     Hint(syscalls.foreign_program, "both", "guess"),
     Hint(syscalls.interrupted_syscall, "both", "guess"),
+    Hint(macos.closed_loopback, "failure", "guess"),
+    Hint(macos.limit_of_seatbelt, "both", "guess"),
     Hint(files.hidden_or_protected_path, "failure", "guess"),
     Hint(access.needs_privileges, "failure", "guess"),
     Hint(fresh_start.missing_after_earlier_cd, "both", "guess", is_for_lone_runs=True),

@@ -153,7 +153,7 @@ def _local_ports_in(text: str) -> list[int]:
 def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Note]:
     """Yields a note for each port that the job tried, and on which something outside the sandbox listens."""
     setup = run.setup
-    if setup.plan.network == "allow":
+    if setup.plan.network == "allow" or setup.plan.opens_loopback:
         return
     ports = _local_ports_in(run.code + output)
     if run.has_connect_log:

@@ -8,8 +8,10 @@ import zlib
 from collections.abc import Sequence
 
 from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.home.view import CS_DARWIN_USER_CACHE_DIR, CS_DARWIN_USER_TEMP_DIR
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.messages import LaunchSpec
+from ctxboxd.supervisor.sandbox_marker import marker_of
 from ctxboxd.support.files import parents
 
 PROGRAM = "/usr/bin/sandbox-exec"
@@ -17,11 +19,15 @@ PROGRAM = "/usr/bin/sandbox-exec"
 # Apple's mktemp and xcrun ignore $TMPDIR, and use the user's temporary and cache folders. This variable moves them to
 # a subfolder of each, so that a job can't change the cache of programs that xcrun uses outside the sandbox.
 _SUFFIX_VARIABLE = "DIRHELPER_USER_DIR_SUFFIX"
-# The names of those two folders for confstr(3).
-_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR = 65537, 65538
 
 # The keychain's services are left out on purpose. Two things are denied by name because `deny default` doesn't cover
 # them: other processes' details, and fcntl commands 80 and 110, which change a file through a read-only descriptor.
+#
+# Node's watchers need FSEvents, and uv panics without configd, even offline. Chromium's processes find each other
+# under a name with their pid. That of the user's own Chrome is not among those.
+#
+# macOS gives the `pty` extension for a terminal to the sandbox that made it. A job starts with no controlling
+# terminal, so /dev/tty can only be one of its own too.
 _BASE = """\
 (version 1)
 (deny default)
@@ -45,12 +51,18 @@ _BASE = """\
   (global-name "com.apple.system.logger")
   (global-name "com.apple.logd")
   (global-name "com.apple.bsd.dirhelper")
+  (global-name "com.apple.FSEvents")
+  (global-name "com.apple.fonts")
+  (global-name "com.apple.SystemConfiguration.configd")
   (global-name "com.apple.PowerManagement.control"))
+(allow mach-register mach-lookup
+  (global-name-prefix "org.chromium.Chromium.MachPortRendezvousServer.")
+  (global-name-prefix "com.google.chrome.for.testing.MachPortRendezvousServer."))
 (allow file-read*)
 (deny file-read-data (regex #"^/dev/ttys[0-9]+"))
 (allow file-write-data file-ioctl
   (literal "/dev/null") (literal "/dev/zero") (literal "/dev/dtracehelper") (literal "/dev/ptmx")
-  (literal "/dev/stdout") (literal "/dev/stderr") (subpath "/dev/fd"))
+  (literal "/dev/tty") (literal "/dev/stdout") (literal "/dev/stderr") (subpath "/dev/fd"))
 (allow file-read* file-read-data file-write* file-ioctl
   (require-all (regex #"^/dev/ttys[0-9]+") (extension "com.apple.sandbox.pty")))
 (allow system-socket (socket-domain AF_UNIX))
@@ -67,8 +79,13 @@ _TLS_AND_DNS = """\
   (global-name "com.apple.trustd.agent")
   (global-name "com.apple.TrustEvaluationAgent")
   (global-name "com.apple.networkd")
-  (global-name "com.apple.SystemConfiguration.DNSConfiguration")
-  (global-name "com.apple.SystemConfiguration.configd"))
+  (global-name "com.apple.SystemConfiguration.DNSConfiguration"))
+"""
+# A profile can name no other address than these two. An outbound rule with `local ip` would open every host.
+_LOOPBACK = """\
+(allow network-bind (local ip "*:*"))
+(allow network-inbound (local ip "localhost:*"))
+(allow network-outbound (remote ip "localhost:*"))
 """
 _GPU = """\
 (allow iokit-open
@@ -85,27 +102,33 @@ class Seatbelt(Backend):
 
     def gaps(self) -> list[str]:
         return [
-            "A job can't run a loopback server or write to /tmp ($TMPDIR works), and its Unix sockets "
-            "must be in $TMPDIR.",
-            "A process that starts its own session, clears $TMPDIR and outlives its parent is confined, but not ended.",
+            "A job can run a server only after `ctxbox allow loopback`, which opens this machine's services too.",
+            "A job can't write to /tmp ($TMPDIR and mktemp work), and its Unix sockets must be in $TMPDIR.",
+            "A job can't run ps or top.",
             "The names in a hidden folder of the workspace can be listed.",
         ]
 
     def variables(self, plan: Plan) -> dict[str, str]:
         # A conversation's own temporary folder is left out, or each would leave new folders in macOS's.
         writable = tuple(path for path in plan.writable if path != plan.tmp)
-        return {_SUFFIX_VARIABLE: f"ctxbox-{zlib.crc32(repr(writable).encode()):08x}"}
+        variables = {_SUFFIX_VARIABLE: f"ctxbox-{zlib.crc32(repr(writable).encode()):08x}"}
+        return variables | (_for_zsh(plan.tmp) if plan.tmp else {})
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        variables = self.variables(plan)
+        variables = _for_zsh(invocation.scratch.tmp) | self.variables(plan)
         temporary = [
             f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{variables[_SUFFIX_VARIABLE]}"
-            for name in (_CS_DARWIN_USER_TEMP_DIR, _CS_DARWIN_USER_CACHE_DIR)
+            for name in (CS_DARWIN_USER_TEMP_DIR, CS_DARWIN_USER_CACHE_DIR)
         ]
         profile, parameters = build_profile(plan, invocation, temporary)
         definitions = [f"-D{name}={path}" for path, name in parameters.items()]
         argv = [PROGRAM, "-p", profile, *definitions, "--", *invocation.argv]
         return invocation.as_spec()._replace(argv=argv, env=invocation.env | variables)
+
+
+def _for_zsh(tmp: str) -> dict[str, str]:
+    """zsh ignores $TMPDIR for here-documents. So does Apple's bash, which falls back to the working directory."""
+    return {"TMPPREFIX": f"{tmp}/zsh"}
 
 
 def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> tuple[str, dict[str, str]]:
@@ -118,7 +141,7 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
     covers it with a `*`. So only `allow file-read-data`, not `allow file-read*`, can undo `deny file-read-data`.
     """
     parameters: dict[str, str] = {}
-    rules = [_BASE]
+    rules = [_BASE, f'(allow mach-lookup (global-name "{marker_of(invocation.scratch.root)}"))\n']
 
     def filters(paths: Sequence[str], match: str = "subpath") -> str:
         names = [parameters.setdefault(path, f"P{len(parameters)}") for path in paths]
@@ -148,7 +171,8 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
     add_rule("deny file-read-data file-write*", plan.private)
     add_rule("allow file-read-data", [scratch.inputs])
     add_rule("allow file-read-data file-write*", [*reopened, scratch.tmp])
-    add_rule("allow network-bind network-inbound network-outbound", [*filter(None, (scratch.tmp, plan.tmp))])
+    for_sockets = [*filter(None, (scratch.tmp, plan.tmp)), *temporary]
+    add_rule("allow network-bind network-inbound network-outbound", for_sockets)
 
     # A protected `.git` is locked only if the plan also makes it read-only.
     read_only = [path for path, _ in plan.read_only]
@@ -172,6 +196,8 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
         rules.append(_GPU)
     if plan.network == "allow":
         rules.append(_OPEN_NETWORK)
+    elif plan.opens_loopback:
+        rules.append(_LOOPBACK)
     if plan.network != "deny":
         rules.append(_TLS_AND_DNS)
     if invocation.proxy_port:

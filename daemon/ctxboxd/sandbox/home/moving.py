@@ -59,11 +59,13 @@ def move_tools(
         if tool.keeps_its_path and not is_hidden:
             moves.mounts[users] = own
         for name, template in tool.variables.items():
-            # Java's start scripts split their options at spaces, and know no quoting.
-            if not (name.endswith("_OPTS") and re.search(r"\s", own + users)):
-                moves.variables[name] = template.format(
-                    own=own, users=users, before=env.get(name, ""), opened=job.opened
-                )
+            if name.endswith("_OPTS") and re.search(r"\s", own + users):
+                # Java's start scripts split their options at spaces, as in a Mac's "Application Support". The JVM's
+                # own variable takes quotes, but every JVM announces it, so it is set only where it may be needed.
+                if not (_may_be_used(tool, job) or can_download(tool.grant)) or '"' in own + users:
+                    continue
+                name, template = "JAVA_TOOL_OPTIONS", re.sub(r"\{(own|users)\}", r'"\g<0>"', template)
+            moves.variables[name] = template.format(own=own, users=users, before=env.get(name, ""), opened=job.opened)
         if is_shared and _may_be_used(tool, job):
             _share(users, own, tool.linked.split(), tool.copied.split(), hidden)
             for source, list_needed in tool.needed.items():

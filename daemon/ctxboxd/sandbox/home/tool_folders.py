@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from ctxbox.system import SYSTEM
+from ctxbox.system import SYSTEM, MacOS
 from ctxboxd.sandbox.home.downloads import (
     Lister,
     all_inside,
@@ -20,6 +20,7 @@ from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, real_p
 from ctxboxd.support.variables import expand_paths
 
 Variables = tuple[tuple[str, str], ...]
+_IS_MAC = isinstance(SYSTEM, MacOS)
 
 
 class Tool(NamedTuple):
@@ -68,6 +69,11 @@ def _cache(name: str, variable: str, folder: str = "") -> Tool:
     return Tool(name, in_cache(folder or name, f"${variable}"), {variable: "{own}"})
 
 
+def _xdg_cache(name: str, variable: str) -> Tool:
+    """The same, for a tool that uses ~/.cache on a Mac too."""
+    return Tool(name, (f"${variable}", f"$XDG_CACHE_HOME/{name}", f"~/.cache/{name}"), {variable: "{own}"})
+
+
 def _is_on_first_yarn(root: str) -> bool:
     """Later Yarns take the same variable for the packages that a project runs from."""
     manifest = read_text_or_empty(f"{root}/package.json")
@@ -80,6 +86,7 @@ _POETRY_SETTINGS = (
 )
 _PNPM_FOLDERS = ("$XDG_CONFIG_HOME/pnpm", "~/.config/pnpm", "~/Library/Preferences/pnpm")
 _PNPM_SETTINGS = (*(f"{folder}/{name}" for folder in _PNPM_FOLDERS for name in ("config.yaml", "rc")), "~/.npmrc")
+_PNPM_STORES = ("$XDG_DATA_HOME/pnpm/store", "~/Library/pnpm/store" if _IS_MAC else "~/.local/share/pnpm/store")
 _NPM = Tool(
     "npm",
     ("$npm_config_cache", "$NPM_CONFIG_CACHE", "~/.npm"),
@@ -93,13 +100,8 @@ _COMPOSER = _cache("composer", "COMPOSER_CACHE_DIR")._replace(
 
 TOOLS = (
     _cache("pip", "PIP_CACHE_DIR"),
-    Tool(
-        "uv",
-        ("$UV_CACHE_DIR", "$XDG_CACHE_HOME/uv", "~/.cache/uv"),
-        {"UV_CACHE_DIR": "{own}"},
-        shown="archive-v* simple-v* wheels-v*",
-        needed={"{root}/uv.lock": uv_downloads},
-        signs="uv",
+    _xdg_cache("uv", "UV_CACHE_DIR")._replace(
+        shown="archive-v* simple-v* wheels-v*", needed={"{root}/uv.lock": uv_downloads}, signs="uv"
     ),
     Tool(
         "uv-tools",
@@ -119,7 +121,7 @@ TOOLS = (
     _cache("hatch", "HATCH_CACHE_DIR"),
     _cache("virtualenv", "VIRTUALENV_OVERRIDE_APP_DATA"),
     # Its database holds the full path of each hook that the user has installed.
-    _cache("pre-commit", "PRE_COMMIT_HOME")._replace(shown="db.db", copied="db.db"),
+    _xdg_cache("pre-commit", "PRE_COMMIT_HOME")._replace(shown="db.db", copied="db.db"),
     _NPM._replace(
         grant="npm",
         offline=_NPM._replace(
@@ -131,7 +133,7 @@ TOOLS = (
     ),
     Tool(
         "pnpm-store",
-        in_data("pnpm/store", "$pnpm_config_store_dir", "$npm_config_store_dir", "$PNPM_HOME/store"),
+        ("$pnpm_config_store_dir", "$npm_config_store_dir", "$PNPM_HOME/store", *_PNPM_STORES),
         grant="npm",
         shown=".",
         keeps_its_path=True,
@@ -145,7 +147,7 @@ TOOLS = (
         needed={"{users}/v*/metadata*/*": all_inside("*.json* @*/*.json*")},
         signs="pnpm-lock.yaml pnpm",
     ),
-    _cache("yarn", "YARN_CACHE_FOLDER")._replace(
+    _cache("yarn", "YARN_CACHE_FOLDER", "Yarn" if _IS_MAC else "yarn")._replace(
         shown=".", needed={"{users}/v6": all_inside("*")}, signs="yarn.lock yarn", suits=_is_on_first_yarn
     ),
     Tool(
@@ -181,12 +183,13 @@ TOOLS = (
     ),
     _cache("sccache", "SCCACHE_DIR"),
     _cache("ccache", "CCACHE_DIR")._replace(variables={"CCACHE_DIR": "{own}", "CCACHE_TEMPDIR": "{own}/tmp"}),
-    _cache("zig", "ZIG_GLOBAL_CACHE_DIR")._replace(shown="p", linked="p/*"),
+    _xdg_cache("zig", "ZIG_GLOBAL_CACHE_DIR")._replace(shown="p", linked="p/*"),
     Tool(
         "maven",
         ("~/.m2/repository",),
         {"MAVEN_OPTS": "{before} -Dmaven.repo.local={own} -Dmaven.repo.local.tail={users}"},
         shown=".",
+        signs="pom.xml mvn mvnw",
         grant="maven",
     ),
     Tool(

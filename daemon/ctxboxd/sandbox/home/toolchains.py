@@ -18,6 +18,7 @@ _TOOLCHAINS: dict[tuple[str, ...], str] = {
     ("$PYENV_ROOT", "~/.pyenv", "$RBENV_ROOT", "~/.rbenv", "$NODENV_ROOT", "~/.nodenv", "~/.goenv", "~/.jenv"): ".",
     ("$ASDF_DIR", "$ASDF_DATA_DIR", "~/.asdf", *in_data("mise", "$MISE_DATA_DIR"), "~/.local/state/mise"): ".",
     ("$RUSTUP_HOME", "~/.rustup", "$VOLTA_HOME", "~/.volta", *in_data("fnm", "$FNM_DIR"), "~/.fnm"): ".",
+    ("~/Library/Application Support/fnm",): ".",
     ("$NVM_DIR", "~/.nvm", "~/.config/nvm"): "versions alias nvm.sh nvm-exec",
     ("$BUN_INSTALL", "~/.bun"): "bin install/global",
     (*in_data("pnpm", "$PNPM_HOME"), "~/Library/pnpm"): "global .tools nodejs package-manager-store",
@@ -25,10 +26,10 @@ _TOOLCHAINS: dict[tuple[str, ...], str] = {
     ("~/.yarn",): "berry/cache berry/index berry/metadata",
     ("~/.config/yarn",): "global",
     in_data("uv"): "python",
-    (*in_data("pipx"), "~/.local/pipx"): "venvs shared",
+    (*in_data("pipx"), "~/.local/pipx", "~/Library/Application Support/pipx"): "venvs shared",
     (*in_data("pypoetry"), "~/Library/Application Support/pypoetry"): "venv",
     (*in_data("hatch"), "~/Library/Application Support/hatch"): "env pythons",
-    in_data("pdm"): "venvs python",
+    (*in_data("pdm"), "~/Library/Application Support/pdm"): "venvs python",
     in_data("virtualenvs"): ".",
     ("$PYTHONUSERBASE", "~/.local"): "lib",
     ("~/.conda", "~/micromamba", *in_data("mamba")): "envs",
@@ -54,7 +55,9 @@ TOOLCHAIN_VARIABLES = frozenset(place[1:].partition("/")[0] for place in _PLACES
 def toolchain_paths(env: dict[str, str], home: str, workspace: Workspace, survey: Survey) -> Iterator[str]:
     for places, names in _TOOLCHAINS.items():
         yield from (f"{folder}/{name}" for folder in expand_paths(places, env, home) for name in names.split())
-    yield from expand_paths((place for name in DOWNLOADED_PROGRAMS for place in in_cache(name)), env, home)
+    # Some of these use ~/.cache on a Mac too.
+    caches = {place: None for name in DOWNLOADED_PROGRAMS for place in (*in_cache(name), f"~/.cache/{name}")}
+    yield from expand_paths(caches, env, home)
 
     survey.note(*expand_paths((file for tool in TOOLS for file in tool.setting[0]), env, home))
     folders = spelled_folders(env, home)

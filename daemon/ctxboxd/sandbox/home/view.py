@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ _PERSONAL = "/home /Users /root /var/root /var/home /Volumes /media /run/media /
 # A link in HOME to one of these, or an account whose home is there, doesn't make it anyone's own.
 _PUBLIC = (*SYSTEM_FOLDERS, "/nix", "/gnu", "/opt", "/run", "/snap", "/private/var/folders")
 _TEMPORARY = ("/tmp", "/var/tmp", "/private/tmp", "/private/var/tmp")
+# The names, for confstr(3), of the folders in which a Mac keeps the user's temporary files and caches.
+CS_DARWIN_USER_TEMP_DIR, CS_DARWIN_USER_CACHE_DIR = 65537, 65538
 # A line of /etc/passwd for a person's account. It captures the home folder.
 _PERSONS_ACCOUNT = re.compile(r"(?m)^[^:]*:[^:]*:\d{4,}:[^:]*:[^:]*:(/[^:/]+/[^:]+):(?!.*(?:nologin|false)$)")
 # Tools look for these in each folder above a project, and would pick another version or style without them.
@@ -117,6 +120,8 @@ def _personal_places(home: str, survey: Survey) -> set[str]:
     """Returns the real paths of people's homes and disks, and of what HOME links to on other disks."""
     survey.note("/", "/mnt", "/run", "/var", "/etc/passwd")
     usual = [path for pattern in _PERSONAL for path in glob.glob(pattern)]
+    if sys.platform == "darwin":
+        usual += filter(None, [os.confstr(CS_DARWIN_USER_TEMP_DIR)])
     accounts = map(real_path, _PERSONS_ACCOUNT.findall(read_text_or_empty("/etc/passwd")))
     linked = (path for path in map(real_path, survey.links_in(home)) if _is_the_users(path))
     others = (path for path in (*accounts, *linked) if not within_any(path, _PUBLIC) and not is_within(home, path))

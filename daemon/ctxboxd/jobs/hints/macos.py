@@ -1,0 +1,45 @@
+"""Hints about what only a Mac's sandbox refuses. It answers each such call with EPERM."""
+
+import re
+from collections.abc import Iterator
+
+from ctxbox.system import SYSTEM
+from ctxboxd.grants.allowance import LOOPBACK
+from ctxboxd.jobs.hints.ended_run import EndedRun
+from ctxboxd.jobs.hints.remedies import blocked
+from ctxboxd.runs.record import Note
+
+_LISTENING = re.compile(r"(?i)\b(?:bind|listen)\b|Listener\b|\bbind_|_bind\b|(?:create|start)_server|ServerSocket")
+# Node and Go put a Unix socket's path in the error, and Python's own error for a file ends in one.
+_ABOUT_A_PATH = re.compile(r"""(?i)AF_UNIX|\bunix|\.sock\b|\.pipe\b|(?:permitted|denied):? '?/""")
+_ABOUT_A_FILE = re.compile(r"""(?i)(?:permitted|denied)(?:: |, \w+ )'|/\S*: (?:operation not|permission)""")
+_LIMITS = {
+    r"temp file for here document": (
+        "macOS's bash ignores $TMPDIR for a here-document, and can't write /tmp here, so it uses the working "
+        "directory; run that line in the project or in $TMPDIR, or use printf"
+    ),
+    r"(?:^|[/ '])(?:ps|top)(?:: |'$)": (
+        "macOS runs no setuid program in a sandbox, and ps and top are such; use `jobs -l`, `kill -0 PID` or lsof"
+    ),
+}
+
+
+def _is_under_seatbelt(run: EndedRun) -> bool:
+    return SYSTEM.shares_loopback and not run.setup.backend.has_namespaces
+
+
+def closed_loopback(run: EndedRun) -> Iterator[Note]:
+    """Names the step that lets a script listen on a port."""
+    plan = run.setup.plan
+    if not _is_under_seatbelt(run) or plan.opens_loopback or plan.network == "allow":
+        return
+    denials = [line for line in run.denials if not _ABOUT_A_FILE.search(line)]
+    if denials and _LISTENING.search(run.output) and not _ABOUT_A_PATH.search("\n".join((*denials, run.code))):
+        cause = "on macOS a script can't listen on a port"
+        yield blocked(cause, LOOPBACK, "That also opens this machine's own services.")
+
+
+def limit_of_seatbelt(run: EndedRun) -> Iterator[Note]:
+    for pattern, text in _LIMITS.items():
+        if _is_under_seatbelt(run) and any(re.search(pattern, line) for line in run.denials):
+            yield Note("sandbox", text)
