@@ -88,6 +88,9 @@ class _FullTextTable:
         rare, common = self.split(useful or phrases, _MAX_SCORED_ROWS)
         if not common:
             return self.top(rare, depth)
+        # Rows with more than the one rare phrase score higher, and are quicker to find.
+        if len(rare) == 1 and len(scores := self.top([f"{rare[0]} AND {any_of(common)}"], depth)) == depth:
+            return scores
         has_rare = f"AND +rowid IN (SELECT rowid FROM {self._name} WHERE {self._name} MATCH :rare)"
         return self.top([*rare, *common], depth, has_rare, rare=any_of(rare))
 
@@ -412,16 +415,18 @@ class Searcher:
         tokens = words_in(segmented(query.wording))
         # A text that repeats a question is more often a link to the answer than the answer.
         may_be_phrase = len(tokens) >= _MIN_PHRASE_WORDS and not (query.is_one_name or query.is_question)
+        # Looking for a phrase of only the commonest words would cost more than the rest of the search.
+        may_be_phrase &= min(map(self._frequency, query.words), default=0) <= 4 * _MAX_SCORED_ROWS
         if not (may_be_phrase or (query.is_quoted and len(tokens) > 1)):
             return set()
         sought = phrase(*tokens[:_MAX_PHRASE_TOKENS])
         if query.unspaced:
             sought += "*"  # The last character begins a pair, in a text that goes on.
-        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {_DEPTH}"
+        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT ?"
         # Seldom has any chunk all of the words. That is quicker to learn, as it leaves out the commonest.
-        if len(query.words) > 2 and not column(self.db, matching, " AND ".join(map(phrase, query.words))):
+        if len(query.words) > 2 and not column(self.db, matching, " AND ".join(map(phrase, query.words)), 1):
             return set()
-        chunks = column(self.db, matching, sought)
+        chunks = column(self.db, matching, sought, _DEPTH if query.is_quoted else len(tokens))
         if not chunks or (len(chunks) >= len(tokens) and not query.is_quoted):
             return set()
         # The index has only stems, so the text decides.
