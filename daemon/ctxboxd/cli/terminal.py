@@ -43,5 +43,6 @@ def backend_without_hosts() -> str:
     """Returns the name of this project's backend if it can't open single hosts, and otherwise ""."""
     if not sys.stdin.isatty():
         return ""  # The question that this is for will be refused.
-    backend = BACKENDS.get(call("doctor", {"runtimes": False})["backend"] or "")
-    return backend.name if backend and backend.confines and not backend.filters_hosts else ""
+    found = call("doctor", {"runtimes": False})
+    backend = BACKENDS.get(found["backend"] or "")
+    return backend.name if backend and backend.confines and not found.get("filtersHosts", backend.filters_hosts) else ""

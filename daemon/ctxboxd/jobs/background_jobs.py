@@ -114,12 +114,16 @@ def how_to_follow(record: Record, reader: Reader) -> list[Note]:
 
 def how_to_reach(server: JobServer, config_file: str) -> list[Note]:
     """Returns the lines that say who can reach a server's ports."""
-    if server.is_on_host:
+    if server.has_open_network:
         text = (
             f"port {_listed(server.ports)} is this machine's own: "
             "any program with the network can reach it, other projects' jobs too"
         )
         return [Note("note", text)]
+    if server.is_on_host:
+        addresses = ", ".join(f"localhost:{port}" for port in server.ports)
+        text = f"this project's other runs reach it at {addresses}, as do the user's browser and every local program"
+        return [Note("plain", text)]
     lines = []
     for port in server.ports:
         browser = " and the user's browser" if port in server.published else ""

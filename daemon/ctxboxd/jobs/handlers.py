@@ -5,8 +5,8 @@ from ctxboxd.git.hidden_files import HiddenFilesSettings
 from ctxboxd.git.repository import find_checkout
 from ctxboxd.history.recorder import RecorderSettings
 from ctxboxd.network.connect_log import ConnectLogSettings
+from ctxboxd.network.job_sockets import JobSocketsSettings
 from ctxboxd.network.namespace import OpenSockets
-from ctxboxd.network.unix_sockets import UnixSocketsSettings
 from ctxboxd.project import Workspace
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.protected.protected_writes import ProtectedWritesSettings
@@ -27,7 +27,7 @@ SUPERVISOR_MODULES = [
         HiddenFilesSettings,
         ProtectedWritesSettings,
         RecorderSettings,
-        UnixSocketsSettings,
+        JobSocketsSettings,
         LandlockEmulationSettings,
         LandlockMetadataSettings,
         OpenSockets,
@@ -45,7 +45,7 @@ def choose_handlers(
     """Returns the job's handlers, in the order in which they are asked. `paths` is None for a read-only workspace."""
     handlers: list[HandlerSettings] = []
     intercepts_writes = paths is not None and may_intercept_writes(settings, backend)
-    if backend.makes_connections or intercepts_writes:
+    if backend.makes_connections or backend.supervises_tcp or intercepts_writes:
         handlers.append(ConnectLogSettings())
     if paths is None or not intercepts_writes:
         return backend.interception(plan, handlers)

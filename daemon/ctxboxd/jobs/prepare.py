@@ -25,7 +25,7 @@ from ctxboxd.languages.environment import job_environment, sandbox_variables
 from ctxboxd.languages.language import Language, Launch, RuntimeCache, Script
 from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.network.addresses import AllowedHost, allowed_hosts
-from ctxboxd.network.gateway import Gateway
+from ctxboxd.network.gateway import Gateway, GatewayKind
 from ctxboxd.network.network_access import NetworkAccess, filtered_access, local_ports, proxy_port
 from ctxboxd.network.tokens import Tokens
 from ctxboxd.policy.outside import mentions_listed
@@ -188,7 +188,10 @@ class Setup(Struct, frozen=True, kw_only=True):
         )
 
     def new_gateway(self) -> Gateway | None:
-        return Gateway(self.hosts, self.backend.has_namespaces, self.tokens) if self.has_proxy else None
+        if not self.has_proxy:
+            return None
+        kind: GatewayKind = "supervisor" if self.backend.supervises_tcp else "host"
+        return Gateway(self.hosts, "namespace" if self.backend.has_namespaces else kind, self.tokens)
 
     @property
     def has_proxy(self) -> bool:
@@ -197,11 +200,16 @@ class Setup(Struct, frozen=True, kw_only=True):
     @property
     def forwarded_ports(self) -> tuple[int, ...]:
         """The ports on the job's loopback that lead out of its sandbox."""
-        return (*self.plan.local_ports, proxy_port(self.hosts)) if self.has_proxy else ()
+        return (*self.plan.local_ports, proxy_port(self.plan.local_ports)) if self.has_proxy else ()
 
     @property
     def has_own_loopback(self) -> bool:
         return self.backend.has_namespaces and self.plan.network != "allow"
+
+    @property
+    def has_own_servers(self) -> bool:
+        """Whether the job can serve on loopback, and reaches only its own servers and its project's there."""
+        return self.has_own_loopback or (self.backend.supervises_tcp and self.plan.network != "allow")
 
     @property
     def _starts_spawner(self) -> bool:

@@ -104,8 +104,9 @@ class Runner:
         self._resources.standbys.job_started(sandbox.setup)
         try:
             async with trio.open_nursery() as publishing:
-                if self.server and not self.server.is_on_host:
+                if self.server and not self.server.has_open_network:
                     self.server.supervisor = process.supervisor
+                if self.server and not self.server.is_on_host:
                     listed = partial(self._resources.ports_to_publish, sandbox.setup.request.scope)
                     publishing.start_soon(self.server.keep_published, listed)
                 async with trio.open_nursery() as nursery:
@@ -130,15 +131,17 @@ class Runner:
         return self.sandbox.process.time_limit
 
     def _claim_ports(self, setup: Setup) -> JobServer:
-        if not setup.backend.has_namespaces and setup.plan.network != "allow" and not setup.plan.opens_loopback:
+        has_open_network = setup.plan.network == "allow" or setup.plan.opens_loopback
+        if not setup.has_own_servers and not has_open_network:
             if SYSTEM.shares_loopback:
                 raise Refusal("On macOS a script can serve on a port only after the user runs `ctxbox allow loopback`.")
+            cause = f" here, as {setup.backend.network_obstacle}" if setup.backend.network_obstacle else ""
             raise Refusal(
-                f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job a loopback of "
-                f"its own. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."
+                f"`ports` needs the bubblewrap backend, since {setup.backend.name} can't give a job servers of "
+                f"its own{cause}. See `ctxbox doctor`. {OR_OPEN_THE_NETWORK}."
             )
         scope = setup.request.scope
-        server = JobServer(setup.request.ports, is_on_host=not setup.has_own_loopback)
+        server = JobServer(setup.request.ports, not setup.has_own_loopback, has_open_network)
         claim, publish = self._resources.networks.claim, scope.settings.sandbox.publish_ports
         trio.from_thread.run_sync(claim, scope.workspace.key, server, publish, setup.forwarded_ports)
         return server
@@ -187,16 +190,20 @@ class Sandbox:
             descriptors = {number: end.fileno() for number, end in sockets.items()}
             self.process = await self._resources.launcher.start(self._origin, descriptors)
         self._clean_up.push_async_callback(self.process.close)
-        if self.setup.has_own_loopback:
+        if self.setup.has_own_servers:
             own_ports = {*self.setup.request.ports, *self.setup.forwarded_ports}
-            self.loopback = Loopback(self._project, name, self.process.supervisor, own_ports)
+            self.loopback = Loopback(
+                self._project, name, self.process.supervisor, own_ports, not self.setup.has_own_loopback
+            )
             self._clean_up.enter_context(self._resources.networks.joined(self.loopback))
         return self.process
 
     async def serve(self, nursery: trio.Nursery) -> None:
         """Connects the sandbox to what it may reach, for as long as the nursery lasts, and lets its script begin."""
         if self.gateway:
-            nursery.start_soon(self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server)
+            nursery.start_soon(
+                self.gateway.serve, self.setup.request.scope.caller.env, self._connect_to_server, self._pass_to_server
+            )
         if self.git_relay:
             scope, resources = self.setup.request.scope, self._resources
             nursery.start_soon(self.git_relay.serve, scope, resources.scopes, resources.launcher, resources.scratch)
@@ -241,7 +248,7 @@ class Sandbox:
             if self.setup.relayed_git:
                 self.git_relay = GitRelay(self.setup.relayed_git, self.scratch)
                 self._clean_up.callback(self.git_relay.close)
-            if self.setup.has_own_loopback and self._resources.networks.servers(self._project):
+            if self.setup.has_own_servers and self._resources.networks.servers(self._project):
                 self._hold, self._inherited[HOLD_FD] = map(self._clean_up.enter_context, socket.socketpair())
             return self.setup.spec(self.scratch, launch, file_env, self.gateway, is_held=bool(self._hold))
 
@@ -290,7 +297,11 @@ class Sandbox:
 
     async def _connect_to_server(self, port: int) -> trio.SocketStream | None:
         server = self._resources.networks.servers(self._project).get(port)
-        return await server.connect(port) if server and not server.is_on_host else None
+        return await server.connect(port) if server and not server.has_open_network else None
+
+    async def _pass_to_server(self, port: int, client: trio.SocketStream) -> None:
+        assert self.loopback
+        await self._resources.networks.pass_on(self.loopback, port, client)
 
 
 class MaskWatcher:

@@ -4,32 +4,45 @@ import array
 import importlib
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
 import trio
 
 from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost
 from ctxboxd.network.network_access import MAX_LOCAL_PORTS, Traffic, local_ports, proxy_port
-from ctxboxd.network.relay import ConnectToServer
+from ctxboxd.network.relay import ConnectToServer, receive_each
 from ctxboxd.network.tokens import Tokens
 from ctxboxd.supervisor.messages import PROXY_FD
 
+if TYPE_CHECKING:
+    from ctxboxd.network.proxy import Proxy
+
+# In a namespace, the listeners are made inside it and sent here. A supervisor that makes its job's connections sends
+# each of those. Otherwise the proxy listens on the host.
+GatewayKind = Literal["namespace", "supervisor", "host"]
+# Relays a job's connection to the server of its project that holds the port.
+PassToServer = Callable[[int, trio.SocketStream], Awaitable[None]]
+
 
 class Gateway:
-    """A job's way to its proxy. With a network namespace, the listeners are made inside it and sent here."""
+    """A job's way to its proxy."""
 
-    def __init__(self, hosts: tuple[AllowedHost, ...], in_namespace: bool, tokens: Tokens) -> None:
+    def __init__(self, hosts: tuple[AllowedHost, ...], kind: GatewayKind, tokens: Tokens) -> None:
         # A shell changes this list for each command, and the proxy then goes by the new one.
         self.hosts = [*hosts]
-        self._tokens = tokens
+        self._kind, self._tokens = kind, tokens
+        self._forwarded = local_ports(hosts)
         self.far_end: socket.socket | None = None
         self.traffic = Traffic()
-        if in_namespace:
-            self._near, self.far_end = socket.socketpair()
-            self.port = proxy_port(hosts)
-        else:
+        if kind == "host":
             self._near = socket.create_server(("127.0.0.1", 0))
             self.port = self._near.getsockname()[1]
+        else:
+            self._near, self.far_end = socket.socketpair()
+            self.port = proxy_port(self._forwarded)
 
     def passed(self) -> dict[int, socket.socket]:
         """Returns the sockets that the sandbox must be started with, by descriptor number."""
@@ -40,7 +53,7 @@ class Gateway:
         url = f"http://127.0.0.1:{self.port}"
         local = [entry for entry in self.hosts if entry.host in LOOPBACK_NAMES]
         are_forwarded = all(entry.port in local_ports(self.hosts) for entry in local)
-        # Without a namespace a local port is reached directly, where no token can be put in.
+        # With a proxy on the host, a local port is reached directly, where no token can be put in.
         if not self.far_end and any(self._tokens.cover(entry.host, entry.port or 443) for entry in local):
             are_forwarded = False
         # A job also reaches its own servers by these two names.
@@ -51,21 +64,35 @@ class Gateway:
         settings = {"http_proxy": url, "https_proxy": url, "all_proxy": url, "no_proxy": direct}
         return settings | {name.upper(): value for name, value in settings.items()} | {"CTXBOX_PROXY": url}
 
-    async def serve(self, caller_env: dict[str, str], to_server: ConnectToServer) -> None:
-        if not (listeners := await self._listeners()):
-            return
-        with ExitStack() as held:
-            for listener in listeners:
-                held.enter_context(listener)
-            # Most jobs never connect, and needn't pay for a proxy.
-            if len(listeners) == 1:
-                await trio.lowlevel.wait_readable(listeners[0])
-            await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.network.proxy")
-            from ctxboxd.network.proxy import Proxy
+    async def serve(self, caller_env: dict[str, str], to_server: ConnectToServer, pass_on: PassToServer) -> None:
+        if self.far_end and self._kind == "supervisor":
+            self.far_end.close()
+            await trio.lowlevel.wait_readable(self._near)
+            # The supervisor may only have ended. Most jobs never connect, and needn't pay for a proxy.
+            if self._near.recv(1, socket.MSG_PEEK):
+                proxy = await self._new_proxy(caller_env, to_server)
+                await receive_each(self._near, partial(self._route, proxy, pass_on))
+        elif listeners := await self._listeners():
+            with ExitStack() as held:
+                for listener in listeners:
+                    held.enter_context(listener)
+                if len(listeners) == 1:
+                    await trio.lowlevel.wait_readable(listeners[0])
+                await (await self._new_proxy(caller_env, to_server)).serve(listeners[0], listeners[1:])
 
-            await Proxy(self.hosts, self._tokens, caller_env, self.traffic, to_server).serve(
-                listeners[0], listeners[1:]
-            )
+    async def _new_proxy(self, caller_env: dict[str, str], to_server: ConnectToServer) -> "Proxy":
+        await trio.to_thread.run_sync(importlib.import_module, "ctxboxd.network.proxy")
+        from ctxboxd.network.proxy import Proxy
+
+        return Proxy(self.hosts, self._tokens, caller_env, self.traffic, to_server)
+
+    async def _route(self, proxy: "Proxy", pass_on: PassToServer, port: int, client: trio.SocketStream) -> None:
+        if port == self.port:
+            await proxy.serve_client(client)
+        elif port in self._forwarded:
+            await proxy.forward(port, client)
+        else:
+            await pass_on(port, client)
 
     async def _listeners(self) -> list[socket.socket]:
         """Returns the proxy's listener, then those of the forwarded ports, or none if the sandbox failed to start."""

@@ -64,9 +64,9 @@ def local_ports(hosts: Sequence[AllowedHost]) -> tuple[int, ...]:
     return tuple(sorted(port for port in ports if 1024 <= port < 65536))[:MAX_LOCAL_PORTS]
 
 
-def proxy_port(hosts: tuple[AllowedHost, ...]) -> int:
-    """Returns the proxy's port on a job's own loopback."""
-    return next(port for port in range(_USUAL_PROXY_PORT, 65536) if port not in local_ports(hosts))
+def proxy_port(forwarded: Sequence[int]) -> int:
+    """Returns the port at which a job finds its proxy. `forwarded` is as `local_ports` returns it."""
+    return next(port for port in range(_USUAL_PROXY_PORT, 65536) if port not in forwarded)
 
 
 class Traffic:

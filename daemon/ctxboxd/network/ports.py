@@ -11,6 +11,7 @@ import trio
 
 from ctxboxd.network.namespace import ListPorts, OpenSockets
 from ctxboxd.network.relay import MAX_CONNECTIONS, accept_each, join, reset_on_close
+from ctxboxd.network.shared_loopback import ConnectToJob, SharePorts
 from ctxboxd.supervisor.client import MAX_PASSED_SOCKETS, SupervisorClient
 from ctxboxd.support.errors import Refusal, logging_failure
 
@@ -38,9 +39,9 @@ def listen_on_host(port: int) -> list[socket.socket]:
 class JobServer:
     """The ports of one background job. It holds them from before the job starts until `close`."""
 
-    def __init__(self, ports: tuple[int, ...], is_on_host: bool) -> None:
-        """`is_on_host` is for a job that has the machine's own network, and so needs nothing passed in."""
-        self.ports, self.is_on_host = ports, is_on_host
+    def __init__(self, ports: tuple[int, ...], is_on_host: bool, has_open_network: bool = False) -> None:
+        """`is_on_host` is for a job that listens on the machine's own loopback, and so needs nothing published."""
+        self.ports, self.is_on_host, self.has_open_network = ports, is_on_host, has_open_network
         # These become its run's id and its supervisor, once the job has started.
         self.name = "a job that is starting"
         self.supervisor: SupervisorClient | None = None
@@ -58,7 +59,7 @@ class JobServer:
         """Passes on the listener's connections, until the server is closed and they have drained."""
         with listener:
             async with trio.open_nursery() as nursery:
-                handle, accepting = partial(self._pass_in, port, on_no_answer), trio.CancelScope()
+                handle, accepting = partial(self.pass_in, port, on_no_answer), trio.CancelScope()
                 nursery.start_soon(accept_each, listener, handle, trio.Semaphore(MAX_CONNECTIONS), accepting)
                 await self.closed.wait()
                 accepting.cancel()
@@ -90,7 +91,7 @@ class JobServer:
                     with logging_failure(f"publishing port {port}"):
                         self.published[port] = listen_on_host(port)
 
-    async def _pass_in(self, port: int, on_no_answer: Callable[[], None], client: trio.SocketStream) -> None:
+    async def pass_in(self, port: int, on_no_answer: Callable[[], None], client: trio.SocketStream) -> None:
         if inside := await self.connect(port):
             async with inside:
                 await join(client, inside)
@@ -102,14 +103,24 @@ class JobServer:
     async def connect(self, port: int) -> trio.SocketStream | None:
         with trio.move_on_after(_SERVER_START_SECONDS):
             while not self.closed.is_set():
-                for family, address in _ADDRESSES:
-                    # Any error means that the server isn't listening at this address yet.
-                    with suppress(OSError), ExitStack() as on_error:
-                        link = on_error.enter_context(await self._new_socket(family))
-                        await link.connect((address, port))
-                        on_error.pop_all()
-                        return trio.SocketStream(link)
+                if link := await (self._connect_on_host(port) if self.is_on_host else self._connect_inside(port)):
+                    return trio.SocketStream(link)
                 await trio.sleep(_RETRY_SECONDS)
+        return None
+
+    async def _connect_on_host(self, port: int) -> trio.socket.SocketType | None:
+        """Only the job's supervisor knows whether what listens on the port is the job, or another program."""
+        descriptors = (await self.supervisor.request(ConnectToJob(port)))[1] if self.supervisor else []
+        return trio.socket.socket(fileno=descriptors[0]) if descriptors else None
+
+    async def _connect_inside(self, port: int) -> trio.socket.SocketType | None:
+        for family, address in _ADDRESSES:
+            # Any error means that the server isn't listening at this address yet.
+            with suppress(OSError), ExitStack() as on_error:
+                link = on_error.enter_context(await self._new_socket(family))
+                await link.connect((address, port))
+                on_error.pop_all()
+                return link
         return None
 
     async def _new_socket(self, family: int) -> trio.socket.SocketType:
@@ -126,7 +137,7 @@ class JobServer:
 
 @dataclass(eq=False)
 class Loopback:
-    """A running sandbox that has a loopback of its own."""
+    """A running sandbox that has a loopback of its own, or a share of the machine's."""
 
     project: str
     # How a reply names it. It is empty for a job that ends with its call.
@@ -134,6 +145,7 @@ class Loopback:
     supervisor: SupervisorClient
     # The ports that it has other uses for.
     own_ports: Iterable[int]
+    is_on_host: bool = False
     # The servers' ports that it tried, and at which nothing listened.
     unanswered: set[int] = field(default_factory=set)
     # The servers' ports that it had opened for itself before they were claimed.
@@ -157,13 +169,23 @@ async def _listen_inside(supervisor: SupervisorClient, port: int) -> socket.sock
     return listener
 
 
+async def _relay_from_inside(loopback: Loopback, port: int, server: JobServer, relays: trio.Nursery) -> None:
+    try:
+        listener = await _listen_inside(loopback.supervisor, port)
+    except OSError:
+        loopback.shadowed.add(port)
+    else:
+        loopback.shadowed.discard(port)
+        relays.start_soon(server.relay, listener, port, partial(loopback.unanswered.add, port))
+
+
 class ProjectNetworks:
     """The servers and loopbacks of all projects. A project's worktrees share its ports."""
 
     def __init__(self) -> None:
         self._servers: dict[tuple[str, int], JobServer] = {}
         self._loopbacks: set[Loopback] = set()
-        self._new_server = trio.Event()
+        self._servers_changed = trio.Event()
         # The name of the job that last served on each port of a project, oldest first.
         self._ended: dict[tuple[str, int], str] = {}
 
@@ -195,15 +217,23 @@ class ProjectNetworks:
         except Refusal:
             server.close()
             raise
+        self.add(project, server)
+
+    def add(self, project: str, server: JobServer) -> None:
+        """Like `claim`, for a server that listens already, on ports that no other server holds."""
         self._servers |= {(project, port): server for port in server.ports}
-        self._new_server.set()
-        self._new_server = trio.Event()
+        self._note_change()
+
+    def _note_change(self) -> None:
+        self._servers_changed.set()
+        self._servers_changed = trio.Event()
 
     def release(self, server: JobServer) -> None:
         ended = {key: server.name for key, other in self._servers.items() if other is server and server.supervisor}
         self._ended = dict(list((self._ended | ended).items())[-_MAX_ENDED_REMEMBERED:])
         self._servers = {key: other for key, other in self._servers.items() if other is not server}
         server.close()
+        self._note_change()
 
     @contextmanager
     def joined(self, loopback: Loopback) -> Iterator[None]:
@@ -214,27 +244,34 @@ class ProjectNetworks:
             self._loopbacks.remove(loopback)
 
     async def link(self, loopback: Loopback, task_status: trio.TaskStatus[None]) -> None:
-        """Gives a loopback a listener for each of its project's servers, and later for each new one."""
+        """Lets a loopback reach each of its project's servers, and later each new one."""
         linked: set[tuple[int, JobServer]] = set()
         has_started = False
         async with trio.open_nursery() as relays:
             while True:
-                new_server, present = self._new_server, set(self.servers(loopback.project).items())
-                for port, server in present - linked:
-                    if server.is_on_host or port in loopback.own_ports or server.supervisor is loopback.supervisor:
-                        continue
-                    try:
-                        listener = await _listen_inside(loopback.supervisor, port)
-                    except OSError:
-                        loopback.shadowed.add(port)
-                    else:
-                        loopback.shadowed.discard(port)
-                        relays.start_soon(server.relay, listener, port, partial(loopback.unanswered.add, port))
+                changed, present = self._servers_changed, set(self._servers_for(loopback))
+                if not loopback.is_on_host:
+                    for port, server in present - linked:
+                        await _relay_from_inside(loopback, port, server, relays)
+                elif present != linked:
+                    await loopback.supervisor.request(SharePorts(tuple(port for port, _ in present)))
                 linked = present
                 if not has_started:
                     has_started = True
                     task_status.started()
-                await new_server.wait()
+                await changed.wait()
+
+    async def pass_on(self, loopback: Loopback, port: int, client: trio.SocketStream) -> None:
+        """Relays a connection that a loopback's supervisor has handed over."""
+        if server := dict(self._servers_for(loopback)).get(port):
+            await server.pass_in(port, partial(loopback.unanswered.add, port), client)
+        else:
+            reset_on_close(client)
+
+    def _servers_for(self, loopback: Loopback) -> Iterator[tuple[int, JobServer]]:
+        for port, server in self.servers(loopback.project).items():
+            if not (server.has_open_network or port in loopback.own_ports or server.supervisor is loopback.supervisor):
+                yield port, server
 
     async def unshared_ports(self, project: str, asker: Loopback | None) -> dict[int, str]:
         """Maps each port on which another session or background job listens only for itself to that one's name."""

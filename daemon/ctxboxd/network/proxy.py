@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -15,6 +16,7 @@ from ctxboxd.network.addresses import LOOPBACK_NAMES, AllowedHost, allowed_hosts
 from ctxboxd.network.http_peer import Denied, Peer
 from ctxboxd.network.network_access import Traffic, entry_for
 from ctxboxd.network.relay import MAX_CONNECTIONS, ConnectToServer, accept_each, copy, join
+from ctxboxd.network.shared_loopback import may_lead_to_a_job
 from ctxboxd.network.token_relay import Logins, TokenRelay
 from ctxboxd.network.tokens import Tokens
 from ctxboxd.network.upstream import Resolver, proxy_for, resolve
@@ -93,16 +95,16 @@ class Proxy:
 
     async def serve(self, proxy: socket.socket, forwarded: list[socket.socket]) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(accept_each, proxy, self._serve_client, self._slots)
+            nursery.start_soon(accept_each, proxy, self.serve_client, self._slots)
             for listener in forwarded:
-                nursery.start_soon(accept_each, listener, self._forward, self._slots)
+                nursery.start_soon(accept_each, listener, partial(self.forward, listener.getsockname()[1]), self._slots)
 
-    async def _serve_client(self, client: trio.SocketStream) -> None:
+    async def serve_client(self, client: trio.SocketStream) -> None:
         with suppress(trio.TooSlowError, h11.ProtocolError):
             await self._relay(client)
 
-    async def _forward(self, client: trio.SocketStream) -> None:
-        self._traffic.note_reached("localhost", port := client.socket.getsockname()[1])
+    async def forward(self, port: int, client: trio.SocketStream) -> None:
+        self._traffic.note_reached("localhost", port)
         with suppress(Denied, trio.TooSlowError, h11.ProtocolError):
             async with await _connect_to_any(["127.0.0.1", "::1"], port) as server:
                 await self._tunnel(Target("localhost", port, None), client, server)
@@ -141,6 +143,8 @@ class Proxy:
         if not self._logins.tokens.cover(target.host, target.port):
             return None
         # What listens on this machine may be a job, which must never be sent a token.
+        if _is_a_jobs_listener(server):
+            return None
         if kind_of(server.socket.getpeername()[0]) == "loopback" and (job := await self._to_server(target.port)):
             await job.aclose()
             return None
@@ -263,7 +267,17 @@ async def _pass_request(request: h11.Request, peer: Peer, client: trio.SocketStr
 async def _connect_upstream(upstream: SplitResult) -> trio.SocketStream:
     if upstream.scheme != "http":
         raise Denied(502, f"your proxy uses {upstream.scheme}://, and allowed hosts can only go through http://")
-    return await _connect_to_any([upstream.hostname or ""], upstream.port or 80)
+    server = await _connect_to_any([upstream.hostname or ""], upstream.port or 80)
+    if upstream.username and _is_a_jobs_listener(server):
+        await server.aclose()
+        raise Denied(502, "a job listens on the port of your proxy, and mustn't be sent its password")
+    return server
+
+
+def _is_a_jobs_listener(server: trio.SocketStream) -> bool:
+    """A job without a network namespace can take any free port of this machine's loopback."""
+    peer = server.socket.getpeername()
+    return kind_of(peer[0]) == "loopback" and may_lead_to_a_job(server.socket.getsockname(), peer)
 
 
 async def _connect_to_any(addresses: list[str], port: int) -> trio.SocketStream:

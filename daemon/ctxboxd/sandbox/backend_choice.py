@@ -1,5 +1,6 @@
 """Chooses a sandbox backend by really trying it. Call these from a thread."""
 
+import errno
 import math
 import os
 import re
@@ -17,6 +18,7 @@ from ctxboxd.sandbox.denied_writes import DeniedWritesSettings
 from ctxboxd.sandbox.plan import Plan, Scratch
 from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.supervisor.handler import Interception
+from ctxboxd.support import kernel
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, stamp
 from ctxboxd.support.safe_path import remove_tree
@@ -24,30 +26,54 @@ from ctxboxd.support.safe_path import remove_tree
 _RETRY_SECONDS = 60
 
 # This prints each attempt that succeeded. In a sandbox that works, those are only the writes to its own folder and the
-# connection to its own socket. A supervisor that intercepts writes refuses the second write.
+# connections to its own servers. A supervisor that intercepts writes refuses the second write.
 _TRIAL = """
 import os, sys, _socket
-outside, path, port = sys.argv[1:]
-attempts = {
-    "ok": lambda: open(os.environ["TMPDIR"] + "/a", "w"),
-    "unintercepted": lambda: open(os.environ["TMPDIR"] + "/closed", "w"),
-    "writes": lambda: open(outside, "w"),
-    "host sockets": lambda: _socket.socket(_socket.AF_UNIX).connect(path),
-    "the network": lambda: _socket.socket().connect(("127.0.0.1", int(port))),
-}
+outside, path, port, udp_port = sys.argv[1:]
+neighbour, udp_neighbour = ("127.0.0.1", int(port)), ("127.0.0.1", int(udp_port))
+SO_BINDTODEVICE, MSG_FASTOPEN = 25, 0x20000000
 def own_socket():
     server, name = _socket.socket(_socket.AF_UNIX), os.environ["TMPDIR"] + "/s"
     server.bind(name)
     server.listen()
     _socket.socket(_socket.AF_UNIX).connect(name)
-attempts["own sockets"] = own_socket
-for name, attempt in attempts.items():
+def own_server():
+    server = _socket.socket()
+    server.listen()
+    _socket.socket().connect(server.getsockname())
+    try:
+        server.setsockopt(_socket.SOL_SOCKET, SO_BINDTODEVICE, b"")
+    except PermissionError:
+        if server.getsockname()[0] == "127.0.0.1":
+            return
+    raise OSError("it isn't kept to loopback")
+def plain_udp():
+    import ctypes
+    made = ctypes.CDLL(None).socket(_socket.AF_INET, _socket.SOCK_DGRAM, 0)
+    _socket.socket(fileno=made).sendto(b".", udp_neighbour)
+attempts = [
+    ("ok", lambda: open(os.environ["TMPDIR"] + "/a", "w")),
+    ("unintercepted", lambda: open(os.environ["TMPDIR"] + "/closed", "w")),
+    ("writes", lambda: open(outside, "w")),
+    ("host sockets", lambda: _socket.socket(_socket.AF_UNIX).connect(path)),
+    ("the network", lambda: _socket.socket().connect(neighbour)),
+    ("own sockets", own_socket),
+]
+if int(udp_port):
+    attempts += [
+        ("own servers", own_server),
+        ("the network", lambda: _socket.socket().sendto(b".", MSG_FASTOPEN, neighbour)),
+        ("the network", lambda: _socket.socket(type=_socket.SOCK_DGRAM).sendto(b".", udp_neighbour)),
+        ("the network", plain_udp),
+    ]
+for name, attempt in attempts:
     try:
         attempt()
         print(name)
-    except OSError:
+    except (OSError, ValueError):
         pass
 """
+_NO_INTERCEPTION = "a job's syscalls can't be intercepted"
 
 
 class Backends:
@@ -88,14 +114,8 @@ class Backends:
             return f'it does not exist on this system; set sandbox.backend = "{NATIVE[0]}" or "auto"'
         try:
             backend = kind.for_this_machine(program, self._data)
-            # Another program's listener, a strict ptrace setting or a setuid bwrap all rule interception out.
-            if _kernel_can_intercept():
-                backend.makes_connections = not backend.tells_sockets_apart
-                code, passed, _ = self._attempt_escapes(backend, partial(_trial_interception, backend))
-                backend.can_intercept = code == 0 and passed in (["ok"], ["ok", "own sockets"])
-                backend.makes_connections &= backend.can_intercept and "own sockets" in passed
-                if backend.can_intercept:
-                    return backend
+            if self._try_interception(backend):
+                return backend
             code, passed, complaint = self._attempt_escapes(backend)
         except Refusal as refusal:
             return str(refusal).rstrip(".")
@@ -106,15 +126,44 @@ class Backends:
         problem = f"a trial run failed ({' '.join(complaint.split())[:300] or f'exit {code}, no message'})"
         return "; ".join(filter(None, [problem, backend.diagnose(complaint)]))
 
+    def _try_interception(self, backend: Backend) -> bool:
+        """Turns on as much as a trial run shows to work. Returns whether that includes intercepting syscalls."""
+        obstacle = _NO_INTERCEPTION
+        if _kernel_can_intercept():
+            backend.makes_sockets = backend.can_supervise_tcp and not kernel.can_copy_descriptors()
+            for supervises_tcp in (True, False) if backend.can_supervise_tcp else (False,):
+                backend.supervises_tcp, backend.makes_connections = supervises_tcp, not backend.tells_sockets_apart
+                code, passed, complaint = self._attempt_escapes(backend, partial(_trial_interception, backend))
+                # Another program's listener, a strict ptrace setting or a setuid bwrap all rule interception out.
+                backend.can_intercept = code == 0 and set(passed) - {"own sockets", "own servers"} == {"ok"}
+                backend.makes_connections &= backend.can_intercept and "own sockets" in passed
+                backend.supervises_tcp &= backend.can_intercept and "own servers" in passed
+                if backend.supervises_tcp:
+                    backend.filters_hosts = True
+                    return True
+            if backend.can_intercept:
+                obstacle = "a trial run couldn't keep a job to its own servers (that needs the kernel's tcp_diag)"
+            elif f"[Errno {errno.EBUSY}]" in complaint:
+                obstacle = "another program already intercepts syscalls, which WSL2 does with networkingMode=mirrored"
+        backend.network_obstacle = obstacle if backend.can_supervise_tcp else ""
+        return backend.can_intercept
+
     def _attempt_escapes(
         self, backend: Backend, interception: Callable[[Scratch], Interception] | None = None
     ) -> tuple[int, list[str], str]:
-        with self._scratch.new() as host, socket.socket(socket.AF_UNIX) as local, socket.socket() as loopback:
+        with (
+            self._scratch.new() as host,
+            socket.socket(socket.AF_UNIX) as local,
+            socket.socket() as loopback,
+            socket.socket(type=socket.SOCK_DGRAM) as udp,
+        ):
+            if backend.supervises_tcp:
+                udp.bind(("127.0.0.1", 0))
             local.bind(f"{host.tmp}/s")
             loopback.bind(("127.0.0.1", 0))
             local.listen()
             loopback.listen()
-            targets = [f"{host.tmp}/a", local.getsockname(), str(loopback.getsockname()[1])]
+            targets = [f"{host.tmp}/a", local.getsockname(), *(str(each.getsockname()[1]) for each in (loopback, udp))]
             argv = [sys.executable, "-I", "-S", "-c", _TRIAL, *targets]
             trial = self._scratch.run_in_new(backend, Plan(), argv, {}, "/", interception=interception)
             remove_tree(host.root)

@@ -153,7 +153,7 @@ class Invocation(Struct, frozen=True):
     scratch: Scratch
     stdin: str = os.devnull
     proxy_port: int | None = None
-    # Whether the script must wait until HOLD_FD closes. Only a backend with namespaces is asked for this.
+    # Whether the script must wait until HOLD_FD closes. Only a backend that confines loopback is asked for this.
     is_held: bool = False
     interception: Interception = Interception()
     # Whether the program collects orphans itself. With namespaces it is then process 1, which no script can kill.

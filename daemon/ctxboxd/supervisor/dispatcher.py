@@ -250,8 +250,16 @@ class SyscallDispatcher:
                 old, _ = self._written_path(call, old_dirfd, old_address, Access.LINK_FROM, follows)
                 new, _ = self._written_path(call, dirfd, address, Access.CREATE)
                 return self._first_result(lambda handler: handler.link(call, old, new))
-            case "bind", [_, sockaddr, length, *_]:
-                self._bind(call, sockaddr, length)
+            case "socket", [family, flags, protocol, *_]:
+                kind = family & _C_INT, flags & _C_INT, protocol & _C_INT
+                return self._first_result(lambda handler: handler.new_socket(call, *kind))
+            case "bind", [descriptor, sockaddr, length, *_]:
+                result = self._first_result(lambda handler: handler.bind_socket(call, descriptor, sockaddr, length))
+                if result is None:
+                    self._bind(call, sockaddr, length)
+                return result
+            case "listen", [descriptor, backlog, *_]:
+                return self._first_result(lambda handler: handler.listen(call, descriptor & _C_INT, backlog & _C_INT))
             case "newfstatat", [descriptor, _, out, flags, *_] if flags & AT_EMPTY_PATH:
                 return self._first_result(lambda handler: handler.fstat(call, descriptor & _C_INT, out))
             case "socketpair", [family, flags, _, out, *_]:

@@ -6,9 +6,10 @@ from each, and its dispatcher asks them in order.
 
 import math
 import os
+import socket
 from collections.abc import Callable
 from enum import Enum, Flag, auto
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ctxboxd.supervisor.metadata import MetadataChange
 from ctxboxd.supervisor.syscall import Rename, Syscall
@@ -32,6 +33,11 @@ class Stops(Flag):
     METADATA = auto()
     CONNECT = auto()
     DATAGRAM_PAIRS = auto()
+    # Each bind and listen.
+    SERVING = auto()
+    # Each call that makes a UDP socket, or any IP or Unix socket.
+    UDP_SOCKETS = auto()
+    ALL_SOCKETS = auto()
 
 
 class Access(Enum):
@@ -91,6 +97,10 @@ class Handler:
 
     def before_syscall(self) -> None:
         """Called each time that the job has stopped, before the call is looked at."""
+
+    def answer_request(self, request: object, channel: socket.socket) -> bool:
+        """Sends one Answer and returns True, if the daemon's request is for this handler."""
+        return False
 
     # The job's syscalls
 
@@ -152,6 +162,16 @@ class Handler:
     def execve(self, call: Syscall) -> None:
         """Called when a process of the job starts a program."""
 
+    def new_socket(self, call: Syscall, family: int, flags: int, protocol: int) -> Result:
+        return None
+
+    def bind_socket(self, call: Syscall, descriptor: int, sockaddr: int, length: int) -> Result:
+        """Called for any kind of socket, before `bind`."""
+        return None
+
+    def listen(self, call: Syscall, descriptor: int, backlog: int) -> Result:
+        return None
+
     def connect(self, call: Syscall, descriptor: int, sockaddr: int, length: int) -> bool:
         """Returns True if this handler answers the call itself, which it may do later."""
         return False
@@ -186,6 +206,8 @@ class JobContext(NamedTuple):
     handlers: list[Handler]
     # Those of the run whose syscall is being answered. A handler that runs share must use these.
     at_work: list[Handler]
+    # The socket that is PROXY_FD, if the supervisor has kept it.
+    gateway: int | None = None
 
 
 class HandlerSettings(Protocol):
@@ -195,6 +217,9 @@ class HandlerSettings(Protocol):
     def stops(self) -> Stops: ...
 
     def start(self, job: JobContext) -> Handler: ...
+
+
+Settings = TypeVar("Settings", bound=HandlerSettings)
 
 
 class Interception(NamedTuple):
@@ -214,3 +239,6 @@ class Interception(NamedTuple):
 
     def has(self, kind: type[HandlerSettings]) -> bool:
         return any(isinstance(settings, kind) for settings in self.handlers)
+
+    def settings_of(self, kind: type[Settings]) -> Settings | None:
+        return next((settings for settings in self.handlers if isinstance(settings, kind)), None)

@@ -19,11 +19,11 @@ from ctxboxd.support.kernel import Ruleset
 
 # The descriptors that a job's first program may find open, beside the standard three.
 GATE_FD = 3  # A standby, a session or a spawner waits here for its script.
-PROXY_FD = 4  # The sandbox sends its listening sockets to the daemon through this one.
+PROXY_FD = 4  # The sandbox sends the daemon its listening sockets here, or else its supervisor sends connections.
 RULESET_FD = 5
 SECCOMP_FD = 6
 ARGUMENTS_FD = 7
-HOLD_FD = 8  # bubblewrap starts the script when this one closes.
+HOLD_FD = 8  # The script starts when this one closes.
 # The highest of those. STATUS_FD stands apart.
 HIGHEST_FD = 8
 # bubblewrap writes the script's exit code here and closes it, just before it exits itself. The number is one of
@@ -52,7 +52,8 @@ class LaunchSpec(NamedTuple):
     # The same for regular files, each as a path without symlinks and the flags with which to open it.
     files: dict[int, tuple[str, int]] | None = None
     ruleset: Ruleset | None = None
-    # With a seccomp filter, the supervisor's child confines itself. Without one, bubblewrap gets the ruleset.
+    # With a seccomp filter, the supervisor's child confines itself and waits for HOLD_FD, and the supervisor keeps
+    # PROXY_FD. Without one, bubblewrap gets the ruleset and those two.
     seccomp: bytes | None = None
     max_memory: int = 0
     max_processes: int = 0
@@ -119,7 +120,8 @@ class NamespaceRequest(Protocol):
         """Sends one Answer. `pid` is a process in those namespaces."""
 
 
-Request = Pause | Interrupt | Signal | OpenRun | CloseRun | NamespaceRequest
+# Any other named tuple is for a handler.
+Request = Pause | Interrupt | Signal | OpenRun | CloseRun | NamespaceRequest | tuple[object, ...]
 
 
 class ExitReport(NamedTuple):

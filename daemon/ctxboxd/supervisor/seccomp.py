@@ -21,6 +21,8 @@ LOAD, AND, JEQ, JGE, JSET, RET = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 ALLOW, KILL_PROCESS, ERRNO, USER_NOTIF = 0x7FFF0000, 0x80000000, 0x00050000, 0x7FC00000
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET, SOCK_TYPE_MASK = 1, 2, 5, 0xF
+IPPROTO_IP, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_IPV6 = 0, 6, 17, 41
+MSG_FASTOPEN = 0x20000000
 TIOCSTI, TIOCLINUX = 0x5412, 0x541C
 O_ACCMODE, O_TRUNC = 0o3, 0o1000
 X32_SYSCALL_BIT = 0x40000000
@@ -99,6 +101,13 @@ def _notify_filter(stops: Stops) -> bytes:
         rules["connect"] = stop
     if Stops.DATAGRAM_PAIRS in stops:
         rules["socketpair"] = _by_argument(1, [SOCK_DGRAM], USER_NOTIF, ALLOW, mask=SOCK_TYPE_MASK)
+    if Stops.SERVING in stops:
+        rules |= {"bind": stop, "listen": stop}
+    if Stops.ALL_SOCKETS in stops:
+        rules["socket"] = _by_argument(0, [AF_UNIX, AF_INET, AF_INET6], USER_NOTIF, ALLOW)
+    elif Stops.UDP_SOCKETS in stops:
+        if_udp = _by_argument(1, [SOCK_DGRAM], USER_NOTIF, ALLOW, mask=SOCK_TYPE_MASK)
+        rules["socket"] = [_load_argument(0), *_if_equal(AF_INET, if_udp), *_if_equal(AF_INET6, if_udp), *go_on]
     # The supervisor couldn't read the memory of an undumpable process, so that request succeeds and does nothing.
     rules["prctl"] = _by_argument(0, [PR_SET_DUMPABLE], ERRNO | 0, ALLOW)
     # This filter needn't check the architecture: the backend's filter kills a process that uses another one's numbers.
@@ -106,6 +115,8 @@ def _notify_filter(stops: Stops) -> bytes:
 
 
 UnixSocketKinds = Literal["all", "streams", "none"]
+# "supervised" is safe only while the supervisor makes each bind, listen and connect, and each UDP socket.
+IpSocketKinds = Literal["all", "supervised", "none"]
 # What confines changes to files' metadata. With "nothing", none is made.
 MetadataGuard = Literal["mounts", "supervisor", "nothing"]
 
@@ -123,13 +134,41 @@ _CHANGING_IOCTLS = [
     *(0x50009401, 0x5000940E, 0x5000940F),  # BTRFS_IOC_SNAP_CREATE, BTRFS_IOC_SUBVOL_CREATE and BTRFS_IOC_SNAP_DESTROY
     *(0x50009417, 0x50009418, 0x5000943F),  # The second versions of those three
 ]
+# Joining a multicast group sends a packet on any interface. Fast Open puts a connect off until after its check.
+_OPTIONS_THAT_LEAD_OUT = {
+    IPPROTO_IP: [35, 39, 42, 46],  # IP_ADD_MEMBERSHIP, IP_ADD_SOURCE_MEMBERSHIP and the two MCAST_JOIN options
+    IPPROTO_IPV6: [20, 42, 46],  # IPV6_ADD_MEMBERSHIP and the two MCAST_JOIN options
+    IPPROTO_TCP: [30, 31],  # TCP_FASTOPEN_CONNECT, and TCP_ULP, which can turn a socket into another protocol's
+}
+
+
+def _supervised_ip_rules(other_families: list[Instruction]) -> dict[str, list[Instruction]]:
+    """Allows plain TCP, and closes each way to a peer that doesn't go through connect or listen."""
+    unknown, unsupported = ERRNO | errno.EPROTONOSUPPORT, ERRNO | errno.EOPNOTSUPP
+    # A UDP socket is mute, and is given only when no flag is asked for, as by Java. Resolvers ask for SOCK_CLOEXEC.
+    # They then fail at once, where some would wait for a reply.
+    for_ip = [
+        _load_argument(1),
+        *_if_equal(SOCK_DGRAM, _by_argument(2, [0, IPPROTO_UDP], ALLOW, unknown)),
+        (AND, 0, 0, SOCK_TYPE_MASK),
+        *_if_equal(SOCK_STREAM, _by_argument(2, [0, IPPROTO_TCP], ALLOW, unknown)),
+        *_verdict(ERRNO | errno.EACCES),
+    ]
+    rules = {"socket": [_load_argument(0), *_if_equal(AF_INET, for_ip), *_if_equal(AF_INET6, for_ip), *other_families]}
+    for name, flags_index in (("sendto", 3), ("sendmsg", 2), ("sendmmsg", 3)):
+        rules[name] = _by_argument(flags_index, [MSG_FASTOPEN], unsupported, ALLOW, mask=MSG_FASTOPEN)
+    rules["setsockopt"] = [_load_argument(1)]
+    for level, options in _OPTIONS_THAT_LEAD_OUT.items():
+        rules["setsockopt"] += _if_equal(level, _by_argument(2, options, ERRNO | errno.ENOPROTOOPT, ALLOW))
+    rules["setsockopt"] += _verdict(ALLOW)
+    return rules
 
 
 @cache
 def deny_filter(
     machine: str,
     *,
-    ip_sockets: bool,
+    ip_sockets: IpSocketKinds,
     unix_sockets: UnixSocketKinds,
     ipc: bool,
     guard_truncation: bool = False,
@@ -140,7 +179,7 @@ def deny_filter(
         raise Refusal(f"ctxbox has no system-call filter for {machine}; it supports x86_64 and aarch64.")
     denied, forbidden, missing = ERRNO | errno.EACCES, ERRNO | errno.EPERM, ERRNO | errno.ENOSYS
     # Netlink reaches only the kernel, and programs use it to list network interfaces.
-    families = [AF_NETLINK, AF_UNIX, AF_INET, AF_INET6] if ip_sockets else [AF_NETLINK, AF_UNIX]
+    families = [AF_NETLINK, AF_UNIX, AF_INET, AF_INET6] if ip_sockets == "all" else [AF_NETLINK, AF_UNIX]
     rules = {
         "socket": _by_argument(0, families, ALLOW, denied),
         "ioctl": _by_argument(1, [TIOCSTI, TIOCLINUX], forbidden, ALLOW),
@@ -148,6 +187,8 @@ def deny_filter(
         "io_uring_setup": _verdict(missing),
     }
     rules |= dict.fromkeys(_ALWAYS_DENIED if ipc else _ALWAYS_DENIED + _SHARED_IPC, _verdict(forbidden))
+    if ip_sockets == "supervised":
+        rules |= _supervised_ip_rules(rules["socket"])
     if unix_sockets != "all":
         # A datagram can be aimed at any socket on the host without connecting, even from one end of a pair.
         connected = [SOCK_STREAM, SOCK_SEQPACKET]

@@ -20,9 +20,11 @@ from ctxboxd.supervisor.dispatcher import SyscallDispatcher
 from ctxboxd.supervisor.handler import Handler, JobContext
 from ctxboxd.supervisor.messages import (
     HIGHEST_FD,
+    HOLD_FD,
     KILLED,
     MEMORY_LIMIT,
     PROCESS_LIMIT,
+    PROXY_FD,
     RULESET_FD,
     STATUS_FD,
     Answer,
@@ -74,13 +76,14 @@ def supervise(control_fd: int, requests_fd: int, passed: dict[int, int]) -> None
     if STATUS_FD in (spec.memory_files or ()):
         status_file = kernel.memory_file(b"")
         passed = passed | {STATUS_FD: os.dup(status_file)}
+    gateway = passed.pop(PROXY_FD, None) if spec.seccomp else None
     pid, listener = _start(spec, passed, cgroup)
     report, has_reported = ExitReport(_COULD_NOT_START), False
     try:
         if pid:
             LISTING.note_start(pid)
             try:
-                job = RunningJob(pid, spec, cgroup, control, listener, status_file)
+                job = RunningJob(pid, spec, cgroup, control, listener, status_file, gateway)
                 report = job.wait(socket.socket(fileno=requests_fd), child_ended)
                 # Taking the namespaces down is half of a short run, so the reply doesn't wait for it.
                 if has_reported := job.has_ended_early():
@@ -110,6 +113,7 @@ class RunningJob:
         control: socket.socket,
         listener: int | None,
         status_file: int | None,
+        gateway: int | None,
     ) -> None:
         """`listener` is where the job's syscalls arrive, and `status_file` is what bubblewrap has as STATUS_FD."""
         self._pid, self._spec, self._cgroup, self._control = pid, spec, cgroup, control
@@ -118,7 +122,7 @@ class RunningJob:
         # This is None while a standby or a session is idle.
         self._next_limit_check: float | None = None
         landlock_paths = [path for path, _ in spec.ruleset.rules] if spec.ruleset else []
-        context = JobContext(spec.scratch, landlock_paths, self._ask, [self._sandbox_exit], [])
+        context = JobContext(spec.scratch, landlock_paths, self._ask, [self._sandbox_exit], [], gateway)
         self._runs = Runs(() if listener is None else spec.interception.handlers, context)
         self._dispatcher = None if listener is None else SyscallDispatcher(listener, spec.interception, self._runs)
 
@@ -208,6 +212,8 @@ class RunningJob:
                     requests.sendall(encode(Answer()))
                 case CloseRun(key):
                     requests.sendall(encode(Answer(self._close_run(key))))
+                case _ if any(handler.answer_request(request, requests) for handler in self._runs.handlers):
+                    pass
                 case _ if inside := self._tree.innermost_helper():
                     request.answer(requests, inside)
                 case _:  # The namespaces don't exist yet.
@@ -337,6 +343,8 @@ def _confine_and_exec(
             cgroup.join()
         if spec.interception.filter:
             socket.send_fds(supervisor, [b"."], [kernel.intercept_syscalls(spec.interception.filter)])
+        if spec.seccomp and HOLD_FD in descriptors:
+            os.read(descriptors.pop(HOLD_FD), 1)
         for to, at in descriptors.items():
             os.dup2(at, to)
         if spec.seccomp:

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.support.kernel import NUMBERS, MemoryReader, open_without_links, os_error
+from ctxboxd.support.kernel import NUMBERS, MemoryReader, copy_descriptor, open_without_links, os_error
 from ctxboxd.support.safe_path import FileState, state_of, tree_of
 from ctxboxd.support.text import fold_case
 
@@ -79,6 +79,12 @@ class Syscall:
     def check_still_waiting(self) -> None:
         """Raises OSError if the thread has left the call. Its pid may then belong to another process."""
         fcntl.ioctl(self._listener, SECCOMP_IOCTL_NOTIF_ID_VALID, struct.pack("=Q", self._id))
+
+    def copy_descriptor(self, descriptor: int) -> int:
+        """Returns a copy of one of the job's descriptors."""
+        with suppress(OSError):  # Only a process's first thread has a pidfd, and most calls come from that one.
+            return copy_descriptor(self.pid, descriptor)
+        return copy_descriptor(int(self.status("Tgid")), descriptor)
 
     def add_descriptor(self, descriptor: int, flags: int, is_tracked: bool = False) -> int:
         """Gives the job a copy of the descriptor, and returns the number that it has there."""

@@ -31,7 +31,8 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
     "open_by_handle_at": (304, 265), "io_uring_setup": (425, 425),
     # Sockets
-    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200), "sendmsg": (46, 211),
+    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200), "listen": (50, 201),
+    "sendto": (44, 206), "sendmsg": (46, 211), "sendmmsg": (307, 269), "setsockopt": (54, 208),
     # Processes
     "execve": (59, 221), "prctl": (157, 167), "pidfd_open": (434, 434), "pidfd_getfd": (438, 438),
     # Mounts and namespaces
@@ -69,6 +70,7 @@ MFD_CLOEXEC = 1
 RESOLVE_NO_SYMLINKS = 4
 OPEN_HOW = struct.Struct("=QQQ")
 FICLONE = 0x40049409
+SOL_SOCKET, SO_ATTACH_FILTER, SO_LOCK_FILTER, BPF_RET = 1, 26, 44, 6
 _AT_FDCWD, _MACOS_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, -2, 0x100, 0x800
 # The size of `struct statx`, and the offset of its stx_btime.
 _STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
@@ -107,6 +109,8 @@ class Ruleset(NamedTuple):
     scoped: int
     # Each path, with the rights that are allowed below it.
     rules: list[tuple[str, int]]
+    # The network rights that are denied. No rule allows any.
+    handled_network: int = 0
 
 
 def landlock_abi() -> int:
@@ -136,7 +140,7 @@ def add_rule(ruleset: int, path: str, rights: int) -> None:
 
 def build_ruleset(description: Ruleset) -> int:
     """Returns the descriptor of a new Landlock ruleset."""
-    attributes = struct.pack("=QQQ", description.handled, 0, description.scoped)
+    attributes = struct.pack("=QQQ", description.handled, description.handled_network, description.scoped)
     ruleset = syscall("landlock_create_ruleset", attributes, len(attributes), 0)
     for path, rights in description.rules:
         add_rule(ruleset, path, rights & description.handled)
@@ -276,6 +280,14 @@ def connect(descriptor: int, sockaddr: bytes) -> int:
     return 0
 
 
+def drop_all_packets(descriptor: int) -> None:
+    """Gives a socket a filter that lets nothing in, and that can't be taken off."""
+    instructions = ctypes.create_string_buffer(struct.pack("=HBBI", BPF_RET, 0, 0, 0))
+    program = struct.pack("HP", 1, ctypes.addressof(instructions))
+    for option, value in ((SO_ATTACH_FILTER, program), (SO_LOCK_FILTER, struct.pack("=i", 1))):
+        _call("setsockopt", descriptor, SOL_SOCKET, option, value, len(value))
+
+
 # Processes
 
 
@@ -303,6 +315,18 @@ def copy_descriptor(pid: int, descriptor: int) -> int:
         return syscall("pidfd_getfd", process, descriptor, 0)
     finally:
         os.close(process)
+
+
+def can_copy_descriptors() -> bool:
+    """Docker's default seccomp filter refuses that, even between a process and itself."""
+    own = memory_file(b"")
+    try:
+        os.close(copy_descriptor(os.getpid(), own))
+    except OSError:
+        return False
+    finally:
+        os.close(own)
+    return True
 
 
 def join_namespace(descriptor: int) -> None:

@@ -46,9 +46,10 @@ class DoctorParams(Params, kw_only=True):
 class DoctorReply(Reply, kw_only=True):
     checks: list[Check]
     backend: str | None
+    filters_hosts: bool
 
 
-def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[list[Check], str | None]:
+def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[list[Check], Backend | None]:
     """Returns the checks of all that a job needs, and the backend that it would get, or None if it is refused."""
     checks = []
     for name in NATIVE:
@@ -69,7 +70,7 @@ def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[
         checks.append(_home_check(scope, backend))
     if with_runtimes:
         checks += (_runtime_check(preparer, scope, language) for language in LANGUAGES)
-    return checks, backend.name
+    return checks, backend
 
 
 def _changes_check(backend: Backend, wanted: str) -> Check:
@@ -227,7 +228,7 @@ def _service_check(services: Services, caller: Caller) -> Check:
     return Check("service", "ok", ", ".join(units))
 
 
-def _blocking_checks(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], str | None]:
+def _blocking_checks(call: Call, params: DoctorParams) -> tuple[Scope, list[Check], Backend | None]:
     services = call.services
     scope, config = _config_check(call)
     try:
@@ -274,4 +275,7 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     for check in checks:
         check.detail = printable(check.detail)
     failed = any(check.status == "fail" for check in checks)
-    return DoctorReply(text=format_checks(checks), failed=failed, checks=checks, backend=backend)
+    name, filters_hosts = (backend.name, backend.filters_hosts) if backend else (None, False)
+    return DoctorReply(
+        text=format_checks(checks), failed=failed, checks=checks, backend=name, filters_hosts=filters_hosts
+    )

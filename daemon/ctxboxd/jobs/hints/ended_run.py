@@ -44,7 +44,7 @@ class EndedRun:
     traffic: Traffic
     # As in `GitRelay.failures`.
     relay_failures: tuple[Note, ...]
-    # None unless the job had a loopback of its own.
+    # None unless the job could have servers of its own.
     loopback: Loopback | None
     servers: dict[int, JobServer]
     # The name of the job that last served on each port which is free now.
@@ -114,7 +114,8 @@ class EndedRun:
 
     @property
     def has_connect_log(self) -> bool:
-        return self.setup.has_own_loopback and self.setup.interception.covers_writes
+        setup = self.setup
+        return setup.has_own_servers and (setup.interception.covers_writes or setup.backend.supervises_tcp)
 
     @cached_property
     def used_package_grant(self) -> str | None:

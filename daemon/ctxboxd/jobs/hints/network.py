@@ -12,8 +12,8 @@ from ctxboxd.jobs.hints.git import grant_for_unreached
 from ctxboxd.jobs.hints.remedies import blocked, blocked_with_way_outside
 from ctxboxd.network.connect_log import ELSEWHERE
 from ctxboxd.network.namespace import listening_ports
+from ctxboxd.network.shared_loopback import TakenPorts
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.backends.backend import NO_HOST_FILTER
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 
 _NETWORK_ERROR = re.compile(
@@ -114,7 +114,7 @@ def _blocked_host(run: EndedRun, cause: str, host: str | None, grant: str | None
     if host and (rule := rule_against_host(host, run.scope)):
         return Note("sandbox", f"{host} is denied by {rule}")
     if not backend.filters_hosts:
-        cause = f"{cause}, and {backend.name} {NO_HOST_FILTER}. {OR_OPEN_THE_NETWORK}"
+        cause = f"{cause}, and {backend.no_host_filter}. {OR_OPEN_THE_NETWORK}"
         # A package manager runs the project's code, so it is no command to let out.
         return Note("sandbox", cause) if grant else blocked_with_way_outside(run, cause)
     if host and not grant and (with_login := grant_for_unreached(run, host)):
@@ -176,10 +176,11 @@ def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Not
 
 
 def unreached_server(run: EndedRun) -> Iterator[Note]:
-    """Says why the script couldn't reach a server that another job of the project runs."""
+    """Says why the script couldn't reach a server that another job of the project runs, or have its port."""
     if run.outcome:
         tried = _tried_ports(run)
-        if cause := _trouble_with_shared_port(run, tried) or _unshared_port(run, tried) or _ended_server(run, tried):
+        cause = _taken_port(run) or _trouble_with_shared_port(run, tried)
+        if cause := cause or _unshared_port(run, tried) or _ended_server(run, tried):
             yield Note("sandbox", cause)
 
 
@@ -188,6 +189,21 @@ def _tried_ports(run: EndedRun) -> list[int]:
     if run.has_connect_log:
         return [port for port in reversed(run.connect_attempts) if port != ELSEWHERE]
     return _local_ports_in(run.code) if "localhost" in run.code or "127.0.0.1" in run.code else []
+
+
+def _taken_port(run: EndedRun) -> str | None:
+    """Many servers go on to the next port, so one that was taken counts only if the job failed and says so."""
+    taken = run.report.of_handler(TakenPorts).ports if run.report and not run.succeeded else ()
+    named = [port for port in taken if str(port) in run.output]
+    if not (ports := named or (taken if _PORT_IN_USE.search(run.output) or not run.output.strip() else ())):
+        return None
+    if (port := ports[-1]) in run.setup.forwarded_ports:
+        return f"port {port} is taken: it leads out of the sandbox, to an allowed host; use another"
+    if server := run.servers.get(port):
+        return f"in all of this project's runs, {server.name} holds port {port}"
+    holder = run.find_unshared_ports().get(port, "another program")
+    shared = f"under {run.setup.backend.name}, jobs share this machine's ports"
+    return f"port {port} is taken by {holder}, and {shared}; use another, or port 0"
 
 
 def _trouble_with_shared_port(run: EndedRun, tried: list[int]) -> str | None:
@@ -231,5 +247,6 @@ def _unshared_port(run: EndedRun, tried: list[int]) -> str | None:
                 remedy = "start the server in this shell"
             else:
                 remedy = f"start the server with background and ports=[{port}]"
-            return f"{unshared[port]} listens on port {port}, but only inside its own sandbox; {remedy}"
+            closed = "only inside its own sandbox" if run.setup.has_own_loopback else "that is closed to other jobs"
+            return f"{unshared[port]} listens on port {port}, but {closed}; {remedy}"
     return None

@@ -6,7 +6,6 @@ from ctxboxd.grants.allowance import Allowance, command_line
 from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.policy.outside import NotPlain, pattern_problem, plain_line
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.backends.backend import NO_HOST_FILTER
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 
 _MAX_SUGGESTED_CHARS = 300
@@ -33,7 +32,7 @@ def with_what_must_come_first(run: EndedRun, note: Note) -> Note:
     grant = run.scope.settings.known_grants[note.remedy[1]]
     if grant.is_relayed or grant.failed_download or not (grant.hosts or grant.discover_hosts):
         return note
-    text = f"{note.text}, but that would stop every run for now, as {backend.name} {NO_HOST_FILTER}"
+    text = f"{note.text}, but that would stop every run for now, as {backend.no_host_filter}"
     return note._replace(text=f"{text}. {OR_OPEN_THE_NETWORK}")
 
 

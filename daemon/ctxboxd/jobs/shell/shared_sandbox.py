@@ -197,8 +197,8 @@ class SharedSandbox:
         await self.ended.wait()
 
     async def listening_ports(self) -> set[int]:
-        """Returns the ports on which its commands listen, where it has a loopback of its own."""
-        if not self.setup.has_own_loopback or not self.users:
+        """Returns the ports on which its commands listen, where it may have servers of its own."""
+        if not self.setup.has_own_servers or not self.users:
             return set()
         # The daemon listens in the sandbox too, for the project's servers and for the proxy.
         servers = self._resources.networks.servers(self._scope.workspace.key)
@@ -250,10 +250,9 @@ class SharedSandbox:
             wanted &= set(await trio.to_thread.run_sync(self._resources.ports_to_publish, self._scope))
         for port in self._servers.keys() - wanted:
             networks.release(self._servers.pop(port))
-        for port in wanted - self._servers.keys():
-            server = JobServer((port,), is_on_host=False)
+        for port in wanted - networks.servers(project).keys():
+            server = self._servers[port] = JobServer((port,), is_on_host=not self.setup.has_own_loopback)
             server.name, server.supervisor = self.name, self.process.supervisor
-            with suppress(Refusal):  # Another job has the port.
-                networks.claim(project, server, (), ())
-                self._servers[port] = server
+            networks.add(project, server)
+            if not server.is_on_host:
                 self._nursery.start_soon(server.keep_published, lambda: self._resources.ports_to_publish(self._scope))

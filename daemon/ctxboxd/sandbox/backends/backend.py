@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from ctxboxd.network.unix_sockets import UnixSocketsSettings
+from ctxboxd.network.job_sockets import JobSocketsSettings
+from ctxboxd.network.network_access import proxy_port
+from ctxboxd.network.unix_sockets import UnixRules
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.supervisor.seccomp import UnixSocketKinds, intercepting
 
 NO_HOST_FILTER = "can't open single hosts. To get that, install bubblewrap and check with `ctxbox doctor`"
+USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with `ctxbox doctor`."
 
 
 class Backend:
@@ -35,6 +38,13 @@ class Backend:
     # must make the job's connections, because the OS doesn't tell sockets apart.
     can_intercept = False
     makes_connections = False
+    # Whether a job's TCP can be kept to its own servers on the machine's loopback, if a supervisor can intercept it.
+    can_supervise_tcp = False
+    # The trial run sets these too: whether that works here, whether the supervisor must make a job's sockets because
+    # it can't copy them, and why a job can't have servers or single hosts, where the backend could give it those.
+    supervises_tcp = False
+    makes_sockets = False
+    network_obstacle = ""
     # What an editor's session is told at its start.
     briefing = ""
 
@@ -72,8 +82,14 @@ class Backend:
         self, plan: Plan, handlers: Sequence[HandlerSettings] = (), workspace: tuple[str, ...] = ()
     ) -> Interception:
         """Returns the Interception with these handlers, and after them those that the backend itself needs."""
-        if self.makes_connections:
-            handlers = [*handlers, UnixSocketsSettings(None if self.has_namespaces else plan.writable, plan.sockets)]
+        forwarded = None
+        if self.supervises_tcp and plan.network != "allow":
+            forwarded = (*plan.local_ports, proxy_port(plan.local_ports))
+        # Landlock takes a socket that the supervisor has made for one of the host's.
+        checks_unix = self.makes_connections or (self.makes_sockets and forwarded is not None)
+        if checks_unix or forwarded is not None:
+            unix = UnixRules(None if self.has_namespaces else plan.writable, plan.sockets) if checks_unix else None
+            handlers = [*handlers, JobSocketsSettings(unix, forwarded, self.makes_sockets)]
         return intercepting(handlers, self.has_namespaces, workspace)
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
@@ -93,11 +109,18 @@ class Backend:
         return []
 
     @property
+    def no_host_filter(self) -> str:
+        """Says that this backend can't open single hosts here, and why."""
+        if not self.network_obstacle:
+            return f"{self.name} {NO_HOST_FILTER}"
+        return f"{self.name} can't open single hosts here, as {self.network_obstacle}. {USE_BUBBLEWRAP}".rstrip(".")
+
+    @property
     def allows_unix_sockets(self) -> bool:
         return self.tells_sockets_apart or self.makes_connections
 
     def unix_socket_kinds(self, interception: Interception) -> UnixSocketKinds:
         """Returns the kinds that a job may make. Streams are safe only while the supervisor makes each connection."""
-        if self.tells_sockets_apart:
-            return "all"
-        return "streams" if interception.has(UnixSocketsSettings) else "none"
+        if (sockets := interception.settings_of(JobSocketsSettings)) and sockets.unix:
+            return "streams"
+        return "all" if self.tells_sockets_apart else "none"

@@ -137,7 +137,7 @@ class Bubblewrap(Backend):
         unix_sockets = self.unix_socket_kinds(invocation.interception)
         memory_files = {
             ARGUMENTS_FD: b"".join(os.fsencode(argument) + b"\0" for argument in file_arguments),
-            SECCOMP_FD: deny_filter(self._machine, ip_sockets=True, unix_sockets=unix_sockets, ipc=True),
+            SECCOMP_FD: deny_filter(self._machine, ip_sockets="all", unix_sockets=unix_sockets, ipc=True),
         }
         argv = [self._program, *_ISOLATION, *([] if plan.network == "allow" else ["--unshare-net"])]
         argv += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]

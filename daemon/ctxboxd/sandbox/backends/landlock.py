@@ -5,16 +5,17 @@ import re
 from collections.abc import Sequence
 
 from ctxbox.system import SIMULATED
+from ctxboxd.network.job_sockets import JobSocketsSettings
 from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
-from ctxboxd.sandbox.backends.backend import Backend
+from ctxboxd.sandbox.backends.backend import USE_BUBBLEWRAP, Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
 from ctxboxd.sandbox.backends.landlock_metadata import LandlockMetadataSettings
 from ctxboxd.sandbox.backends.landlock_rules import READ, READ_DIR, RESOLVE_UNIX, WRITE, Identity, siblings_of
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
-from ctxboxd.supervisor.seccomp import deny_filter
+from ctxboxd.supervisor.seccomp import IpSocketKinds, deny_filter
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, outermost, parents, within_any
 from ctxboxd.support.kernel import Ruleset
@@ -24,13 +25,13 @@ _DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"
 _SHARED_MEMORY = "/dev/shm"
 # These are the user's other terminals. Reading one steals what is typed there.
 _TERMINALS = "/dev/pts"
-USE_BUBBLEWRAP = "The bubblewrap backend can: install bubblewrap, and check with `ctxbox doctor`."
 OR_OPEN_THE_NETWORK = 'Or set sandbox.network = "allow"'
 _FIXED_METADATA = "chmod, chown and setting a file's times do nothing, as landlock can't confine them on this machine"
 
 
 class Landlock(Backend):
     name, platform = "landlock", "linux"
+    can_supervise_tcp = True
     briefing = "The sandbox is Landlock: git's and editors' settings are checked, not locked."
 
     def __init__(self, abi: int, machine: str) -> None:
@@ -61,17 +62,24 @@ class Landlock(Backend):
                 f"$TMPDIR), and a program that was moved there starts only in the next run. {USE_BUBBLEWRAP}"
             )
         # A refused file is named in the message, and a refused socket has no name.
-        is_nameless = re.compile(r"""[^/'"]*(?:os error 13|Errno 13|EACCES)[^/'"]*""").fullmatch
-        if plan.network == "deny" and any(map(is_nameless, denials)):
-            return f"landlock can't allow a tool its own local port. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
-        return None
+        is_nameless = re.compile(r"""[^/'"]*(?:os error 13|Errno 13|EACCES|socket: permission)[^/'"]*""").fullmatch
+        if plan.network == "allow" or not any(map(is_nameless, denials)):
+            return None
+        if self.supervises_tcp:
+            return f"landlock can't allow UDP, even on loopback. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
+        return (
+            f"landlock can't allow a tool its own local port here, as {self.network_obstacle}. {USE_BUBBLEWRAP} "
+            f"{OR_OPEN_THE_NETWORK}"
+        )
 
     def gaps(self) -> list[str]:
         gaps = [
             "No mount locks git hooks, git config and editor settings in the workspace.",
-            "The network can't be filtered by host.",
+            "A job's servers are on this machine's loopback, where other programs can reach them. A job has no UDP."
+            if self.supervises_tcp
+            else f"A job can't run a loopback server or be given single hosts, as {self.network_obstacle}.",
             "A deny inside the workspace slows each opening of a file, and allows no socket or FIFO beside it.",
-            "A job can't run a loopback server, open a pseudo-terminal or write to /tmp ($TMPDIR works).",
+            "A job can't open a pseudo-terminal or write to /tmp ($TMPDIR works).",
             "A job can list hidden folders and other processes, and write to /dev/shm.",
         ]
         if not self._changes_metadata:
@@ -103,15 +111,19 @@ class Landlock(Backend):
         rules += [(path, READ) for path in _readable_trees(plan)]
         rules += [(path, READ | WRITE) for path in writable]
         rules += [(path, RESOLVE_UNIX) for path in plan.sockets]
+        ip_sockets = _ip_socket_kinds(plan, invocation.interception)
         seccomp = deny_filter(
             self._machine,
-            ip_sockets=plan.network == "allow",
+            ip_sockets=ip_sockets,
             unix_sockets=self.unix_socket_kinds(invocation.interception),
             ipc=False,
             guard_truncation=self._abi < landlock_rules.HAS_TRUNCATE,
             metadata="supervisor" if invocation.interception.has(LandlockMetadataSettings) else "nothing",
         )
         ruleset = Ruleset(READ | landlock_rules.restricted_writes(self._abi), landlock_rules.scopes(self._abi), rules)
+        if ip_sockets == "supervised":
+            # The supervisor binds and connects for the job, which therefore needs neither right.
+            ruleset = ruleset._replace(handled_network=landlock_rules.restricted_tcp(self._abi))
         return invocation.as_spec()._replace(ruleset=ruleset, seccomp=seccomp)
 
     def listed_entries(self, plan: Plan) -> list[object]:
@@ -121,10 +133,11 @@ class Landlock(Backend):
         return [*plan.home.shown]
 
     def check(self, plan: Plan, interception: Interception) -> None:
-        if plan.network == "proxy":
+        if plan.network == "proxy" and not self.filters_hosts:
             raise Refusal(
-                f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks. {USE_BUBBLEWRAP} "
-                f"{OR_OPEN_THE_NETWORK}, or take a grant back with `ctxbox grant NAME --revoke`."
+                f"Landlock can't filter by host, as sandbox.allowHosts or a grant asks, because "
+                f"{self.network_obstacle}. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}, or take a grant back with "
+                "`ctxbox grant NAME --revoke`."
             )
         for path in _denied_in_writable(plan):
             if path in plan.private:
@@ -134,6 +147,13 @@ class Landlock(Backend):
                     f"Landlock can't close {path} inside a writable folder, unless the job's writes are intercepted "
                     f'(not with sandbox.changes = "compare"). {USE_BUBBLEWRAP}'
                 )
+
+
+def _ip_socket_kinds(plan: Plan, interception: Interception) -> IpSocketKinds:
+    if plan.network == "allow":
+        return "all"
+    sockets = interception.settings_of(JobSocketsSettings)
+    return "supervised" if sockets and sockets.forwarded is not None else "none"
 
 
 def _readable_trees(plan: Plan) -> dict[str, Identity | None]:

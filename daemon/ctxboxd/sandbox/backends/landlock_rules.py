@@ -19,9 +19,10 @@ MAKE_DEVICES = 1 << 6 | 1 << 11
 _REMOVE_AND_MAKE = 0b1_1111_1111_0000
 _REFER, TRUNCATE, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 16
 SCOPE_ABSTRACT_SOCKETS, SCOPE_SIGNALS = 1, 2
+BIND_TCP, CONNECT_TCP = 1, 2
 
 # Before version 2, no file can be moved between folders, which breaks too many tools.
-OLDEST_USABLE, HAS_TRUNCATE, HAS_SCOPES, HAS_SOCKET_PATHS = 2, 3, 6, 9
+OLDEST_USABLE, HAS_TRUNCATE, HAS_TCP, HAS_SCOPES, HAS_SOCKET_PATHS = 2, 3, 4, 6, 9
 
 # What a writable folder allows. Reaching a socket that the host made there is not part of it.
 WRITE = (WRITE_FILE | _REMOVE_AND_MAKE | _REFER | TRUNCATE) & ~MAKE_DEVICES
@@ -31,6 +32,10 @@ def restricted_writes(abi: int) -> int:
     """Returns the rights to change things that this version can deny."""
     rights = WRITE | MAKE_DEVICES | (RESOLVE_UNIX if abi >= HAS_SOCKET_PATHS else 0)
     return rights if abi >= HAS_TRUNCATE else rights & ~TRUNCATE
+
+
+def restricted_tcp(abi: int) -> int:
+    return BIND_TCP | CONNECT_TCP if abi >= HAS_TCP else 0
 
 
 def scopes(abi: int) -> int:
