@@ -7,7 +7,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from ctxbox.system import SIMULATED
+from ctxbox.system import SIMULATED, SYSTEM
 from ctxboxd.sandbox.backends.landlock_rules import OLDEST_USABLE, usable_abi
 from harness import CTXBOX, IN_CI, NEED_AN_ORDINARY_USER, Box, can_run_as_nobody, unavailable
 
@@ -125,6 +125,28 @@ def bubblewrapped(request, make_box):
     if sys.platform != "linux":
         pytest.skip("bubblewrap needs Linux")
     return make_box("bubblewrap", request.param)
+
+
+@pytest.fixture(params=[slow_if(backend == "landlock", backend) for backend in ("bubblewrap", "landlock")])
+def make_box_with_proxy(request, make_box):
+    """Like `make_box`, for each of Linux's backends. Landlock is as on Ubuntu 24.04, unless another system is simulated."""
+
+    def make(user="ordinary", all_in_home=False):
+        if request.param == "landlock" and not (sys.platform == "linux" and SYSTEM.has_seccomp):
+            pytest.skip("Landlock has a proxy only where syscalls can be intercepted")
+        box = make_box(request.param, user, all_in_home)
+        if request.param == "landlock":
+            box.env.setdefault("CTXBOX_SIMULATE", "landlock=4")
+        return box
+
+    return make
+
+
+@pytest.fixture
+def without_interception(landlocked):
+    """Landlock where syscalls can't be intercepted, so that a job has no proxy and no servers."""
+    landlocked.env["CTXBOX_SIMULATE"] = ",".join([*SIMULATED, "no-interception"])
+    return landlocked
 
 
 @pytest.fixture

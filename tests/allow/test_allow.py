@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from ctxbox.system import SIMULATED
 from harness import CTXBOX, USER_WHO_SEES_OUR_PORTS, http_server, unavailable, wait_until
 from history.trees import project, undo
 
@@ -55,8 +56,8 @@ def socket_server(path):
             path.unlink()
 
 
-def test_a_host_is_named_from_what_was_refused(make_box):
-    box = make_box("bubblewrap", "ordinary")
+def test_a_host_is_named_from_what_was_refused(make_box_with_proxy):
+    box = make_box_with_proxy()
     code = "import urllib.request as u; print(u.urlopen(open('url').read()).read().decode())"
     box.write("url", "http://files.example.test/a")
     with http_server(lambda request: request.path) as upstream:
@@ -262,8 +263,9 @@ def test_a_stand_in_gpu(make_box, backend):
     assert box.ok("shell", "python3 train.py") == "ready"
 
 
-def test_landlock_names_the_next_best_for_a_host(make_box):
+def test_landlock_without_interception_names_the_next_best_for_a_host(make_box):
     box = make_box("landlock", USER_WHO_SEES_OUR_PORTS)
+    box.env["CTXBOX_SIMULATE"] = ",".join([*SIMULATED, "no-interception"])
     with http_server(lambda _: "hello") as server:
         has_worked, printed = box.at_a_terminal("y", "allow", "host", f"localhost:{server.port}")
         assert not has_worked and "bubblewrap" in printed

@@ -45,8 +45,8 @@ class User:
 
 
 @pytest.fixture
-def box(make_box):
-    box = make_box("bubblewrap", USER_WHO_SEES_OUR_PORTS)
+def box(make_box_with_proxy):
+    box = make_box_with_proxy(USER_WHO_SEES_OUR_PORTS)
     with http_server(lambda request: f"got {request.path}") as box.upstream:
         box.env["http_proxy"] = box.upstream.url
         yield box

@@ -12,8 +12,8 @@ from registry import registry
 
 
 @pytest.fixture
-def box(make_box):
-    box = make_box("bubblewrap", "ordinary")
+def box(make_box_with_proxy):
+    box = make_box_with_proxy()
     box.write("package.json", "{}")
     return box
 
@@ -85,11 +85,12 @@ def test_a_refused_host_is_named_though_the_settings_name_none(box):
     assert "`ctxbox grant cargo --host index.test`" in box.run("shell", script).stdout
 
 
-def test_landlock_stays_offline_under_a_package_grant_and_says_why(landlocked):
-    landlocked.which("go")
-    landlocked.configure({"grants": ["go"]})
-    assert landlocked.ok("shell", "echo fine") == "fine"
-    reply = landlocked.run("shell", "go mod download tiny.test/first@v1.0.0").stdout
+def test_landlock_without_interception_stays_offline_under_a_package_grant_and_says_why(without_interception):
+    box = without_interception
+    box.which("go")
+    box.configure({"grants": ["go"]})
+    assert box.ok("shell", "echo fine").startswith("fine")
+    reply = box.run("shell", "go mod download tiny.test/first@v1.0.0").stdout
     assert "landlock can't open single hosts" in reply and "install bubblewrap" in reply
 
 

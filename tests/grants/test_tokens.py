@@ -21,8 +21,8 @@ API = "https://api.example.test"
 
 
 @pytest.fixture
-def box(make_box):
-    return make_box("bubblewrap", "ordinary", all_in_home=True)
+def box(make_box_with_proxy):
+    return make_box_with_proxy(all_in_home=True)
 
 
 @pytest.fixture

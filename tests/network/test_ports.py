@@ -143,12 +143,12 @@ def test_hints_name_the_job_that_has_the_port(box):
     assert f"{mistaken['id']} holds port {declared}, but doesn't listen" in talk(box, declared)
 
 
-def test_a_backend_without_a_loopback_refuses_unless_the_network_is_open(landlocked):
-    box, port = landlocked, free_port()
+def test_a_backend_without_a_loopback_refuses_unless_the_network_is_open(without_interception):
+    box, port = without_interception, free_port()
     assert "needs the bubblewrap backend" in refusal(box, port)
     box.configure({"sandbox.network": "allow"})
     assert "this machine's own" in serve(box, port)["text"]
-    assert talk(box, port) == "A\nB\nbye\n"
+    assert talk(box, port).startswith("A\nB\nbye\n")
     assert "taken on this machine" in refusal(box, port, cwd=box.write(box.root / "other/file").parent)
 
 

@@ -13,8 +13,8 @@ CLIENTS = {
 
 
 @pytest.fixture
-def box(make_box):
-    return make_box("bubblewrap", "ordinary")
+def box(make_box_with_proxy):
+    return make_box_with_proxy()
 
 
 def request(box, client, url):
@@ -22,8 +22,8 @@ def request(box, client, url):
     return box.run(language, code.replace("URL", url))
 
 
-def test_an_allowed_port_answers_and_its_neighbour_does_not(make_box):
-    box = make_box("bubblewrap", USER_WHO_SEES_OUR_PORTS)
+def test_an_allowed_port_answers_and_its_neighbour_does_not(make_box_with_proxy):
+    box = make_box_with_proxy(USER_WHO_SEES_OUR_PORTS)
 
     def answer(request):
         return f"{'a' * 40}\trefs/heads/main\n" if "info/refs" in request.path else "hello"

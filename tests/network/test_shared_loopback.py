@@ -266,7 +266,7 @@ def test_a_declared_port_that_another_program_took_stays_closed_and_a_taken_port
 def test_where_another_program_intercepts_syscalls_the_refusals_say_so(on):
     box = on("mirrored,landlock=4")
     assert "mirrored" in box.refused("shell", "sleep 9", "--background", "--ports", "4000")
-    assert "mirrored" in box.run("python", "import socket; socket.create_server(('127.0.0.1', 0))").stdout
+    assert "mirrored" in box.run("shell", "curl -sS http://docs.test/").stdout
     assert not json.loads(box.cli("doctor", "--json").stdout)["filtersHosts"]
     box.configure({"sandbox.allowHosts": ["example.test"]})
     assert "mirrored" in box.refused("shell", "true")

@@ -34,8 +34,8 @@ def first_pixel(png):
     return tuple(zlib.decompress(data)[1:4])
 
 
-async def test_start_look_and_hot_reload(make_box, anyio_backend):
-    box = make_box("bubblewrap", "ordinary", all_in_home=True)
+async def test_start_look_and_hot_reload(make_box_with_proxy, anyio_backend):
+    box = make_box_with_proxy(all_in_home=True)
     box.which("vite")
     box.which(BROWSER)
     with socket.create_server(("127.0.0.1", 0)) as holder:

@@ -146,7 +146,6 @@ def test_a_backend_that_cannot_enforce_a_rule_refuses(landlocked):
     for settings in (
         {"policy.deny": ["Read(./vault/**)"], "sandbox.changes": "compare"},
         {"policy.deny": ["Edit(./vault/**)"]},
-        {"policy.deny": [], "sandbox.allowHosts": ["a.test"]},
         {"policy.deny": ["Read(./vault/**)"], "sandbox.mode": "none"},
     ):
         landlocked.configure(settings)

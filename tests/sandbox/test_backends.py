@@ -38,7 +38,7 @@ def test_landlock_serves_where_bubblewrap_is_missing(landlocked):
     landlocked.configure({"sandbox.backend": "auto"})
     assert landlocked.ok("shell", "echo ok") == "ok"
     detail = doctor(landlocked)["sandbox"]["detail"]
-    assert "using landlock" in detail and "filtered by host" in detail and "bubblewrap" in detail
+    assert "using landlock" in detail and "loopback" in detail and "bubblewrap" in detail
 
 
 def test_unconfined_mode_warns_on_every_run(box):

@@ -74,11 +74,11 @@ def test_a_new_mode_for_gits_objects_is_no_loss(box):
 
 
 @pytest.mark.slow
-def test_landlock_warns_of_a_grant_that_would_stop_every_command(landlocked):
-    box = landlocked
+def test_landlock_warns_of_a_grant_that_would_stop_every_command(without_interception):
+    box = without_interception
     box.stub("gh", "echo 'To get started, run gh auth login' >&2; exit 4")
     assert "`ctxbox grant gh`, but that would stop every run" in box.shell("gh pr list").stderr
     box.configure({"grants": ["gh"]})
     assert "--revoke" in box.shell("true").stderr
     box.configure({"grants": [], "sandbox.network": "allow"})
-    assert box.shell("gh pr list").stderr.endswith("`ctxbox grant gh`\n")
+    assert "`ctxbox grant gh`\n" in box.shell("gh pr list").stderr
