@@ -59,12 +59,13 @@ def refusal(box, port, **options):
 
 
 @pytest.mark.slow
-def test_the_projects_other_runs_reach_a_server_and_nobody_else_does(bubblewrapped):
-    box, port = bubblewrapped, free_port()
+def test_the_projects_other_runs_reach_a_server_and_no_other_job_does(make_box_with_proxy):
+    box, port = make_box_with_proxy(), free_port()
     box.ok("python", "pass", "--session", "early")
     box.ok("python", "pass")
     started = serve(box, port)
-    assert f"localhost:{port}" in started["text"] and "sandbox.publishPorts" in started["text"]
+    assert f"localhost:{port}" in started["text"]
+    assert ("sandbox.publishPorts" if box.backend == "bubblewrap" else "every local program") in started["text"]
     assert f"port {port}" in box.cli("jobs").stdout
     # These are a standby, a cold start, and a sandbox that is older than the server.
     for flags in ([], ["--cwd", "tmp:/"], ["--session", "early"]):
@@ -72,8 +73,11 @@ def test_the_projects_other_runs_reach_a_server_and_nobody_else_does(bubblewrapp
 
     other = box.write(box.root / "other/file").parent
     assert "ConnectionRefusedError" in (refused := talk(box, port, cwd=other)) and "run:" + "3" not in refused
-    assert not is_open_on_host(port)
-    serve(box, port, cwd=other)
+    if box.backend == "bubblewrap":
+        assert not is_open_on_host(port)
+        serve(box, port, cwd=other)
+    else:
+        assert is_open_on_host(port) and "taken on this machine" in refusal(box, port, cwd=other)
 
     assert f"taken by {started['id']}" in refusal(box, port)
     box.cli("read", started["id"], "--stop")
@@ -84,8 +88,8 @@ def test_the_projects_other_runs_reach_a_server_and_nobody_else_does(bubblewrapp
 
 @pytest.mark.slow
 @pytest.mark.skipif(not socket.has_ipv6, reason="there is no IPv6")
-def test_servers_reach_each_other_at_either_address_and_beside_a_proxy(box):
-    first, second = free_port(), free_port()
+def test_servers_reach_each_other_at_either_address_and_beside_a_proxy(make_box_with_proxy):
+    box, first, second = make_box_with_proxy(), free_port(), free_port()
     with http_server(lambda _: "host's") as outside:
         box.configure({"sandbox.allowHosts": [f"localhost:{outside.port}", "localhost:80"]})
         assert "leads out" in refusal(box, outside.port)
@@ -129,14 +133,18 @@ def test_only_a_listed_port_is_published_and_only_while_it_is_listed(bubblewrapp
 
 
 @pytest.mark.slow
-def test_hints_name_the_job_that_has_the_port(box):
+def test_hints_name_the_job_that_has_the_port(make_box_with_proxy):
+    box = make_box_with_proxy()
     private, declared, actual = free_port(), free_port(), free_port()
     holder = serve(box, private, ports=[])["id"]
     assert f"sandbox: {holder} listens on port {private}" in (hint := talk(box, private))
     assert f"ports=[{private}]" in hint
     assert f"ports=[{private}]" in box.run("shell", f"curl -s localhost:{private}").stdout
     own = f"import socket; s = socket.create_server(('', {private})); socket.create_connection(('localhost', {private})); 1/0"
-    assert "sandbox:" not in box.run("python", own).stdout
+    if box.backend == "bubblewrap":
+        assert "sandbox:" not in box.run("python", own).stdout
+    else:
+        assert f"port {private} is taken by {holder}" in box.run("python", own).stdout
 
     mistaken = serve(box, actual, ports=[declared])
     assert f"it listens on {actual}" in mistaken["text"]
@@ -172,8 +180,8 @@ def test_a_process_that_is_left_behind_gets_a_note(each_backend, changes):
 
 
 @pytest.mark.slow
-def test_a_reply_outlives_its_server_and_a_reset_stays_one(box):
-    port = free_port()
+def test_a_reply_outlives_its_server_and_a_reset_stays_one(make_box_with_proxy):
+    box, port = make_box_with_proxy(), free_port()
     code = f"""import socket, struct
 server = socket.create_server(("", {port})); print("ready")
 link = server.accept()[0]; link.recv(1); link.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)); link.close()

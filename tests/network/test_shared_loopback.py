@@ -263,6 +263,59 @@ def test_a_declared_port_that_another_program_took_stays_closed_and_a_taken_port
 
 
 @pytest.mark.slow
+def test_a_server_lasts_in_a_shell_and_a_session_and_a_background_one_can_be_fetched(on):
+    box = on("landlock=4", {"sandbox.allowHosts": ["docs.test"]})
+    box.write("page.txt", "served by a marmot")
+    serve = f"{sys.executable} -u -m http.server"
+    box.shell_ok(f"{serve} 0 >$TMPDIR/log 2>&1 & until grep -q port $TMPDIR/log; do sleep 0.02; done")
+    port = int(box.shell_ok("cut -d' ' -f6 $TMPDIR/log"))
+    assert box.shell_ok(f"curl -sS localhost:{port}/page.txt") == "served by a marmot"
+    missing = box.shell(f"curl -sf localhost:{port}/absent")
+    assert (missing.returncode, missing.stderr) == (22, "")
+    assert "use it from that shell" in box.run("shell", f"curl -sS localhost:{port}").stdout
+    # A new rule gives the shell a new sandbox, which reaches the old one's server.
+    box.write("private.txt")
+    box.configure({"policy.deny": ["Read(./private.txt)"]})
+    assert box.shell(f"curl -sS localhost:{port}/page.txt").stdout == "served by a marmot"
+
+    box.ok("python", "import socket; server = socket.create_server(('', 0))", "--session", "s")
+    assert box.ok("python", "socket.socket().connect_ex(server.getsockname())", "--session", "s") == "0"
+
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+    box.ok("shell", f"{serve} {port}", "--background", "--ports", str(port), "--until", "Serving")
+    assert (
+        "marmot"
+        in box.call("ctx_fetch_and_index", {"url": f"http://localhost:{port}/page.txt", "queries": ["marmot"]})["text"]
+    )
+
+
+@pytest.mark.slow
+def test_a_job_that_takes_the_port_of_a_tokens_host_is_not_sent_the_token(on):
+    box = on("landlock=4")
+    box.env["API_TOKEN"] = token = "a-real-token-of-some-length"
+    with http_server(lambda request: request.headers["Authorization"]) as server:
+        box.configure(
+            {
+                "grants": ["api"],
+                "grant.api.tokens": ["API_TOKEN"],
+                "grant.api.hosts": [host := f"api.localhost:{server.port}"],
+            }
+        )
+        ask = f'curl -sS -m 20 -H "Authorization: Bearer $API_TOKEN" http://{host}/'
+        box.ok("shell", ask)
+        assert server.requests[0].headers["Authorization"] == f"Bearer {token}"
+    code = f"""
+import socket, subprocess
+server = socket.create_server(("127.0.0.1", {server.port}))
+subprocess.Popen({ask!r}, shell=True)
+open("seen", "wb").write(server.accept()[0].recv(4096))
+"""
+    box.ok("python", code)
+    assert "Bearer" in (seen := (box.project / "seen").read_text()) and token not in seen
+
+
+@pytest.mark.slow
 def test_where_another_program_intercepts_syscalls_the_refusals_say_so(on):
     box = on("mirrored,landlock=4")
     assert "mirrored" in box.refused("shell", "sleep 9", "--background", "--ports", "4000")

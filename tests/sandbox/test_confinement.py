@@ -161,6 +161,21 @@ print(urllib.request.urlopen(f"http://localhost:{{server.server_port}}").status,
     assert not os.path.exists(marker)
 
 
+@pytest.mark.slow
+def test_a_projects_tests_start_and_call_their_own_server(make_box_with_proxy):
+    box = make_box_with_proxy()
+    script = """
+import http.server, threading, unittest, urllib.request
+class Site(unittest.TestCase):
+    def test_it_serves(self):
+        with http.server.HTTPServer(("", 0), http.server.SimpleHTTPRequestHandler) as server:
+            threading.Thread(target=server.handle_request).start()
+            self.assertIn(b"test_site.py", urllib.request.urlopen(f"http://localhost:{server.server_port}").read())
+"""
+    box.write("test_site.py", script)
+    assert "Ran 1 test" in box.ok("shell", f"{sys.executable} -m unittest 2>&1")
+
+
 def test_commits_work_in_a_checkout_and_its_worktree(confined):
     confined.git_repository()
     confined.sh("git worktree add -q ../sibling")

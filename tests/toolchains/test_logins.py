@@ -24,8 +24,8 @@ cloudresourcemanager = {url}/
 
 
 @pytest.fixture
-def box(make_box):
-    box = make_box("bubblewrap", "ordinary", all_in_home=True)
+def box(make_box_with_proxy):
+    box = make_box_with_proxy(all_in_home=True)
     box.env["PATH"] = f"{os.environ['TOOLCHAINS']}/conda/bin:{box.env['PATH']}"
     return box
 

@@ -47,13 +47,6 @@ class User:
             assert box.at_a_terminal("y", *arguments)[0]
             self.opened += [value.rstrip("/")] if kind == "write" else []
             return f"write {value}" if kind == "write" else "host"
-        if box.backend == "landlock" and 'sandbox.network = "allow"' in hint:
-            box.configure({"sandbox.network": "allow"})
-            return "network"
-        if "install bubblewrap" in hint:
-            box.configure({"sandbox.backend": "bubblewrap"})
-            box.backend = "bubblewrap"
-            return "bubblewrap"
         return None
 
 
@@ -77,6 +70,9 @@ def box(make_box, sandbox, name):
     first = [f"{os.environ['TOOLCHAINS']}/{folder}" for folder in (PROJECTS[name].programs, *FOLDERS) if folder]
     box.env["PATH"] = ":".join([*first, box.env["PATH"]])
     del box.env["RUSTUP_HOME"]
+    if sandbox == "landlock":  # This is Ubuntu 24.04's.
+        box.env["CTXBOX_SIMULATE"] = "landlock=4"
+        box.hide_programs("bwrap")
     # Java takes its home from the account, and Debian's Ruby installs for the whole machine.
     box.env |= {"GRADLE_USER_HOME": f"{box.home}/.gradle", "GEM_HOME": f"{box.home}/.gem"}
     box.env["JAVA_TOOL_OPTIONS"] = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
@@ -102,14 +98,13 @@ def test_a_real_tool(box, name, sandbox):
 
         output, advice = user.run(project.test)
         assert "first-value" in output
-        assert len(index.requests + files.requests) == asked or "network" in advice
+        assert len(index.requests + files.requests) == asked or advice
         assert kinds(advice) == set(project.under_landlock if sandbox == "landlock" else ())
 
-        if box.backend == "landlock":
-            expected = [[]] if "network" in advice else [["network"]]
-        elif project.grant:
+        if project.grant:
             first = f"grant {project.grant}"
             expected = [[first], [first, f"{first} --host localhost:{files.port}"]]
+            expected = [steps[1:] for steps in expected] if first in advice else expected
         else:
             expected = [["host"]]
         downloaded = len(files.requests)

@@ -19,8 +19,8 @@ from functools import partial
 from typing import NamedTuple
 
 from ctxboxd.network.shared_loopback import (
+    OthersPorts,
     SharedLoopback,
-    TakenPorts,
     mute_udp_socket,
     name_in_proc,
     target_of,
@@ -140,7 +140,7 @@ class JobSockets(Handler):
             number = call.add_descriptor(made.fileno(), flags)
             if self._made:
                 on_exit.pop_all()
-                self._made.add(made, _link_to(call, number))
+                self._made.add(made, _lasting_link_to(call, number))
         return number
 
     def datagram_pair(self, call: Syscall, family: int, flags: int, out: int) -> Result:
@@ -196,7 +196,7 @@ class JobSockets(Handler):
     def answer_request(self, request: object, channel: socket.socket) -> bool:
         return bool(self._loopback and self._loopback.answer_request(request, channel))
 
-    def finish(self, paused: list[int] | None) -> TakenPorts | None:
+    def finish(self, paused: list[int] | None) -> OthersPorts | None:
         if self._made:
             self._made.sweep()
         return self._loopback.report() if self._loopback else None

@@ -50,10 +50,12 @@ class ConnectToJob(NamedTuple):
     port: int
 
 
-class TakenPorts(NamedTuple):
-    """The ports that a job couldn't have, because something outside its sandbox has them."""
+class OthersPorts(NamedTuple):
+    """The ports that a job tried, and that something outside its sandbox has."""
 
-    ports: tuple[int, ...] = ()
+    # It wanted to listen on these, and to connect to those.
+    taken: tuple[int, ...] = ()
+    closed: tuple[int, ...] = ()
 
 
 class _Handshake(NamedTuple):
@@ -170,7 +172,8 @@ class SharedLoopback:
         self._exits: dict[Endpoint, socket.socket] = {}
         self._exit_ports: dict[Endpoint, int] = {}
         self._handshakes: list[_Handshake] = []
-        self._taken: dict[int, None] = {}
+        self._taken: list[int] = []
+        self._closed: list[int] = []
         self._without_capabilities = kernel.WithoutCapabilities()
 
     def bind(self, copy: socket.socket, sockaddr: bytes) -> None:
@@ -194,6 +197,7 @@ class SharedLoopback:
             raise os_error(errno.EADDRINUSE)
         cookie = int.from_bytes(copy.getsockopt(socket.SOL_SOCKET, SO_COOKIE, 8), sys.byteorder)
         self._listeners.setdefault(now[1], {})[cookie] = local
+        self._closed = [other for other in self._closed if other != now[1]]
 
     def connect(
         self, copy: socket.socket, sockaddr: bytes, link: Callable[[], str], answer: Callable[[int], object]
@@ -212,9 +216,11 @@ class SharedLoopback:
         if not (target := next(filter(self._is_own, candidates), None)):
             # A client may dial the peer of a connection that it has.
             port = self._exit_ports.get(candidates[-1], port)
-            if port not in self._leading_out or state != TCP_CLOSE:
-                return -errno.ECONNREFUSED
-            return self._connect_out(copy, (candidates[-1][0], port))
+            if port in self._leading_out and state == TCP_CLOSE:
+                return self._connect_out(copy, (candidates[-1][0], port))
+            if port not in self._closed and self._is_foreign((local, port)):
+                self._closed = [*self._closed, port][-_MAX_NOTED_PORTS:]
+            return -errno.ECONNREFUSED
         result, blocks = self._start_connecting(copy, target)
         if result not in (0, -errno.EINPROGRESS, -errno.EALREADY):
             return result
@@ -253,6 +259,7 @@ class SharedLoopback:
         match request:
             case SharePorts(ports):
                 self._leading_out = self._forwarded.union(ports)
+                self._closed = [port for port in self._closed if port not in ports]
                 channel.sendall(encode(Answer()))
             case ListPorts():
                 channel.sendall(encode(Answer({port for port in [*self._listeners] if self._forget_closed(port)})))
@@ -266,9 +273,10 @@ class SharedLoopback:
                 return False
         return True
 
-    def report(self) -> TakenPorts:
-        taken, self._taken = self._taken, {}
-        return TakenPorts(tuple(taken))
+    def report(self) -> OthersPorts:
+        """A shell's commands share this object. So a closed port stays in the reports until it has opened."""
+        taken, self._taken = self._taken, []
+        return OthersPorts(tuple(taken), tuple(self._closed))
 
     def _bind(self, copy: socket.socket, address: bytes, port: int) -> None:
         if not (local := on_loopback(address)):
@@ -286,8 +294,7 @@ class SharedLoopback:
         """With SO_REUSEPORT, the kernel would let a job share a port of the user's, and take its connections."""
         addresses = [_LOCAL_IPV4, _LOCAL_IPV6] if _takes_both_families(copy, address) else [on_loopback(address)]
         if port in self._leading_out or any(self._is_foreign((each, port)) for each in addresses if each):
-            if len(self._taken) < _MAX_NOTED_PORTS:
-                self._taken[port] = None
+            self._taken = [*self._taken, port][-_MAX_NOTED_PORTS:]
             raise os_error(errno.EADDRINUSE)
 
     def _is_own(self, target: Endpoint) -> bool:

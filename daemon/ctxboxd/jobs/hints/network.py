@@ -12,9 +12,9 @@ from ctxboxd.jobs.hints.git import grant_for_unreached
 from ctxboxd.jobs.hints.remedies import blocked, blocked_with_way_outside
 from ctxboxd.network.connect_log import ELSEWHERE
 from ctxboxd.network.namespace import listening_ports
-from ctxboxd.network.shared_loopback import TakenPorts
+from ctxboxd.network.shared_loopback import OthersPorts
 from ctxboxd.runs.record import Note
-from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
+from ctxboxd.sandbox.backends.landlock import NO_UDP, OR_OPEN_THE_NETWORK
 
 _NETWORK_ERROR = re.compile(
     r"(?i)could ?n[o']t (?:resolve|connect)|failed to connect|name resolution|name or service not known|ENOTFOUND"
@@ -29,6 +29,7 @@ _DNS_ERROR = re.compile(r"(?i)name resolution|dns error|could ?n[o']t resolve|EA
 # These runtimes are made to use the proxy only once a host is allowed.
 _FROM_NODE_OR_JAVA = re.compile(r"EAI_AGAIN|ENOTFOUND|ENETUNREACH|fetch failed|Unknown ?[Hh]ost|java\.net")
 _REFUSED = re.compile(r"(?i)refused|could ?n[o']t connect|failed to connect|unable to connect|fetch failed")
+_JAVAS_UDP_ERROR = re.compile(r"Broken pipe\s+at \S*Datagram")
 _PORT_IN_USE = re.compile(r"(?i)already in use|EADDRINUSE")
 _SOCKET_CALL = re.compile(r"(?i)\b(?:socket|connect|listen|bind)\b")
 _HOST = re.compile(
@@ -79,7 +80,9 @@ def network_off(run: EndedRun) -> Iterator[Note]:
     if not grant and has_network_error:
         grant = _grant_for_command(run.connect_attempts.get(ELSEWHERE, ""))
 
-    if grant and network != "allow" and grant not in run.setup.registries:
+    if network != "allow" and run.setup.backend.supervises_tcp and _JAVAS_UDP_ERROR.search(run.output):
+        yield Note("sandbox", NO_UDP)
+    elif grant and network != "allow" and grant not in run.setup.registries:
         # Under another ecosystem's grant there is a proxy, but this package manager has been told to stay offline.
         if network != "proxy" or not run.scope.settings.sandbox.allow_hosts:
             yield _blocked_host(run, "the network is off", None, grant)
@@ -164,6 +167,8 @@ def _closed_ports(run: EndedRun, output: str, grant: str | None) -> Iterator[Not
     if not ports:
         return
     listening = listening_ports()
+    if setup.backend.supervises_tcp:  # Jobs' own servers are then among this machine's.
+        listening &= set(run.report.of_handler(OthersPorts).closed if run.report else ())
     # The last port is the likeliest to have ended the run.
     for port in reversed(ports):
         is_open = port in setup.plan.local_ports or any(host.covers("localhost", port) for host in setup.hosts)
@@ -193,7 +198,7 @@ def _tried_ports(run: EndedRun) -> list[int]:
 
 def _taken_port(run: EndedRun) -> str | None:
     """Many servers go on to the next port, so one that was taken counts only if the job failed and says so."""
-    taken = run.report.of_handler(TakenPorts).ports if run.report and not run.succeeded else ()
+    taken = run.report.of_handler(OthersPorts).taken if run.report and not run.succeeded else ()
     named = [port for port in taken if str(port) in run.output]
     if not (ports := named or (taken if _PORT_IN_USE.search(run.output) or not run.output.strip() else ())):
         return None

@@ -26,6 +26,7 @@ _SHARED_MEMORY = "/dev/shm"
 # These are the user's other terminals. Reading one steals what is typed there.
 _TERMINALS = "/dev/pts"
 OR_OPEN_THE_NETWORK = 'Or set sandbox.network = "allow"'
+NO_UDP = f"landlock can't allow UDP, even on loopback. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
 _FIXED_METADATA = "chmod, chown and setting a file's times do nothing, as landlock can't confine them on this machine"
 
 
@@ -66,7 +67,7 @@ class Landlock(Backend):
         if plan.network == "allow" or not any(map(is_nameless, denials)):
             return None
         if self.supervises_tcp:
-            return f"landlock can't allow UDP, even on loopback. {USE_BUBBLEWRAP} {OR_OPEN_THE_NETWORK}"
+            return f"no job can listen below port 1024, and {NO_UDP}"
         return (
             f"landlock can't allow a tool its own local port here, as {self.network_obstacle}. {USE_BUBBLEWRAP} "
             f"{OR_OPEN_THE_NETWORK}"
