@@ -85,8 +85,11 @@ class KnowledgeBase:
         syncer.use_rules(allowed)
         return syncer
 
-    async def sources(self) -> list[Source]:
-        return await trio.to_thread.run_sync(lambda: self.reader.sources() if self.reader.exists() else [])
+    async def sources(self, allowed: Permission) -> list[Source]:
+        """Returns the sources, and sees to it that the caller's checkout follows them."""
+        sources = await trio.to_thread.run_sync(lambda: self.reader.sources() if self.reader.exists() else [])
+        self.syncer(allowed).expect(sources)
+        return sources
 
     async def index_the_project(self, allowed: Permission) -> NotIndexed | None:
         """Starts to index a project that has no source, or returns why it doesn't."""
@@ -95,7 +98,7 @@ class KnowledgeBase:
         source = Source(name=".", kind="folder", location=allowed.root, within=".")
         async with self._starting:
             # Another call may have got here first, or be indexing the project with options of its own.
-            if await self.sources() or (lock := self.source_lock(source.name)).locked():
+            if await self.sources(allowed) or (lock := self.source_lock(source.name)).locked():
                 return None
             async with lock:
                 # This creates the store, with the sources that a deleted one had.

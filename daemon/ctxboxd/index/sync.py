@@ -70,6 +70,7 @@ class Syncer:
         self._writing: set[Follower] = set()
         self._requested: set[Follower] = set()
         self._dropped: list[Follower] = []
+        self._drops = 0
         self._must_list_sources = True
         self._looking = trio.Lock()
         # How many looks have been asked for, and how many of those have been made.
@@ -98,6 +99,10 @@ class Syncer:
         self._must_list_sources = self._needs_tidying = True
         self._ask_for_a_look()
 
+    def expect(self, sources: list[Source]) -> None:
+        """Is told of the sources that a caller has seen. Another checkout may have added one a moment ago."""
+        self._must_list_sources |= any(each.is_on_disk and each.name not in self._followers for each in sources)
+
     def use_rules(self, allowed: Permission) -> None:
         if not allowed.lists_same_files(self._allowed):
             self.mark_stale()
@@ -112,6 +117,7 @@ class Syncer:
         if self._followers.get(follower.source.name) is follower:
             del self._followers[follower.source.name]
         self._dropped.append(follower)
+        self._drops += 1
         self._must_list_sources = True
         follower.drop()
 
@@ -132,32 +138,42 @@ class Syncer:
         A search gives what it wants, which is then indexed first. The wait counts from `since`, or else from now.
         """
         started = since or trio.current_time()
-        look = self._ask_for_a_look()
+        has_looked = False
         with trio.move_on_at(started + (_SEARCH_SECONDS if wanted else _OTHER_CALL_SECONDS)) as waiting:
-            while self._looks_made < look:
-                await self._progress.wait()
-            for follower in self._awaited():
-                files = follower.backlog.waiting_files
-                if wanted and sum(file.size for file in files) > 4 * BATCH_BYTES:
-                    follower.backlog.put_first(await trio.to_thread.run_sync(most_wanted, files, wanted))
-            if wanted and any(follower.is_first for follower in self._awaited()):
-                # Even if listing the files has taken all the time, the first batches are worth waiting for.
-                waiting.deadline = max(started + _FIRST_INDEXING_SECONDS, trio.current_time() + _OTHER_CALL_SECONDS)
-            while self._awaited():
-                await self._progress.wait()
-        behind = [follower for follower in self._writing if follower.has_work and not follower.is_dropped]
-        if not behind and self._looks_made >= look:
+            while not has_looked:
+                look, drops = self._ask_for_a_look(), self._drops
+                while self._looks_made < look:
+                    await self._progress.wait()
+                has_looked = True
+                if wanted:
+                    await self._put_first(wanted)
+                if wanted and any(follower.is_first for follower in self._awaited()):
+                    # Even if listing the files has taken all the time, the first batches are worth waiting for.
+                    soonest = max(started + _FIRST_INDEXING_SECONDS, trio.current_time() + _OTHER_CALL_SECONDS)
+                    waiting.deadline = min(waiting.deadline, soonest)
+                while self._awaited():
+                    await self._progress.wait()
+                # A follower that was dropped meanwhile has left its backlog unwritten.
+                has_looked = self._drops == drops or bool(self.failure_warning)
+        behind = self._behind()
+        if has_looked and not behind:
             return None
         done, left = sum(each.backlog.done for each in behind), sum(len(each.backlog) for each in behind)
         return Lag(done, done + left, any(each.is_first for each in behind))
 
+    async def _put_first(self, wanted: Wanted) -> None:
+        for follower in self._awaited():
+            files = follower.backlog.waiting_files
+            if sum(file.size for file in files) > 4 * BATCH_BYTES:
+                follower.backlog.put_first(await trio.to_thread.run_sync(most_wanted, files, wanted))
+
+    def _behind(self) -> list[Follower]:
+        return [follower for follower in self._writing if follower.has_work and not follower.is_dropped]
+
     def _awaited(self) -> list[Follower]:
         """Returns the followers that a call waits for. An indexing that another call asked for can take any time."""
-        return [
-            follower
-            for follower in self._writing - self._requested
-            if follower.has_work and not (follower.backlog and follower.backlog.has_only_large_logs)
-        ]
+        own = (follower for follower in self._behind() if follower not in self._requested)
+        return [follower for follower in own if not (follower.backlog and follower.backlog.has_only_large_logs)]
 
     def _ask_for_a_look(self) -> int:
         self._looks_asked += 1

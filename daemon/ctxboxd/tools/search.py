@@ -52,7 +52,8 @@ async def search_index(index: Index, params: SearchParams, budget: int, reader: 
 
     base, started = index.base, trio.current_time()
     empty = [QueryResult(query, []) for query in params.queries]
-    if not (sources := await base.sources()) and (not_indexed := await base.index_the_project(index.allowed)):
+    sources = await base.sources(index.allowed)
+    if not sources and (not_indexed := await base.index_the_project(index.allowed)):
         return SearchReply(text=not_indexed.text(reader), results=empty)
     found, lag = await base.search(Wanted(params.queries, params.source), params.limit, index.allowed, started)
     hits = [hit for item in found for hit in item.answer.hits]
