@@ -4,6 +4,7 @@ import errno
 import os
 import plistlib
 import select
+import shlex
 import signal
 import socket
 import struct
@@ -51,6 +52,14 @@ class LibSystem:
 ctypes.CDLL = lambda _: LibSystem
 print(from_launchd().getsockname() == listener.getsockname())
 """
+SEATBELTS_ERRORS = {
+    "Error: listen EPERM: operation not permitted 127.0.0.1:3000": "allow loopback",
+    "httptest: failed to listen on a port: listen tcp6 [::1]:0: bind: operation not permitted": "allow loopback",
+    "x.sh: line 1: cannot create temp file for here document: Operation not permitted": "working directory",
+    "x.sh: line 1: /bin/ps: Operation not permitted": "jobs -l",
+    "zsh:1: operation not permitted: ps": "jobs -l",
+    "sysmon request failed with error: sysmond service not found": "jobs -l",
+}
 SHELL_STATE = r"""cd sub; exec 7>log; pushd / >/dev/null; pushd >/dev/null
 text=$'two\nlines \\ " \' $x é'; export shared='a b' tilde='~'; empty=; list=(one '' $'t\nw'); list[9]=far; none=()
 declare -i count=3; readonly fixed=1; set -o pipefail; set -f; shopt -s extglob; IFS=:; set -- 'a b' ''
@@ -189,6 +198,8 @@ def test_loopback_is_one_step_on_a_mac_and_none_on_linux(mac):
     assert "`ctxbox allow loopback`" in mac.run("python", serve).stdout
     assert "ctxbox allow loopback" in mac.cli("allow").stdout and "`ctxbox allow loopback`" in refusal_of_ports()
     assert "loopback" not in mac.run("python", "listen = 1; open('/etc/new', 'w')  # listen").stdout
+    for error, hint in SEATBELTS_ERRORS.items():
+        assert hint in mac.run("shell", f"echo {shlex.quote(error)} >&2; exit 1").stdout, error
     assert "in a terminal" in mac.cli("allow", "loopback").stderr
     assert "takes no value" in mac.at_a_terminal("y", "allow", "loopback", "80")[1]
 

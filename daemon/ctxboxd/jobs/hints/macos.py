@@ -10,16 +10,16 @@ from ctxboxd.jobs.hints.remedies import blocked
 from ctxboxd.runs.record import Note
 
 _LISTENING = re.compile(r"(?i)\b(?:bind|listen)\b|Listener\b|\bbind_|_bind\b|(?:create|start)_server|ServerSocket")
-# Node and Go put a Unix socket's path in the error, and Python's own error for a file ends in one.
-_ABOUT_A_PATH = re.compile(r"""(?i)AF_UNIX|\bunix|\.sock\b|\.pipe\b|(?:permitted|denied):? '?/""")
+# No step opens these: a Unix socket outside $TMPDIR, and a file.
+_ABOUT_A_UNIX_SOCKET = re.compile(r"""(?i)AF_UNIX|\bunix|\.sock\b|\.pipe\b|(?:permitted|denied):? '?/""")
 _ABOUT_A_FILE = re.compile(r"""(?i)(?:permitted|denied)(?:: |, \w+ )'|/\S*: (?:operation not|permission)""")
 _LIMITS = {
-    r"temp file for here document": (
+    r"cannot create temp file for here document: Operation not permitted": (
         "macOS's bash ignores $TMPDIR for a here-document, and can't write /tmp here, so it uses the working "
         "directory; run that line in the project or in $TMPDIR, or use printf"
     ),
-    r"(?:^|[/ '])(?:ps|top)(?:: |'$)": (
-        "macOS runs no setuid program in a sandbox, and ps and top are such; use `jobs -l`, `kill -0 PID` or lsof"
+    r"(?m)/(?:ps|top): Operation not permitted|not permitted: '?(?:/bin/)?ps'?$|sysmond service not found": (
+        "ps, top, pgrep and pkill don't work in macOS's sandbox; use `jobs -l`, `kill` with a pid from `$!`, or lsof"
     ),
 }
 
@@ -34,12 +34,12 @@ def closed_loopback(run: EndedRun) -> Iterator[Note]:
     if not _is_under_seatbelt(run) or plan.opens_loopback or plan.network == "allow":
         return
     denials = [line for line in run.denials if not _ABOUT_A_FILE.search(line)]
-    if denials and _LISTENING.search(run.output) and not _ABOUT_A_PATH.search("\n".join((*denials, run.code))):
+    if denials and _LISTENING.search(run.output) and not _ABOUT_A_UNIX_SOCKET.search("\n".join((*denials, run.code))):
         cause = "on macOS a script can't listen on a port"
         yield blocked(cause, LOOPBACK, "That also opens this machine's own services.")
 
 
 def limit_of_seatbelt(run: EndedRun) -> Iterator[Note]:
     for pattern, text in _LIMITS.items():
-        if _is_under_seatbelt(run) and any(re.search(pattern, line) for line in run.denials):
+        if _is_under_seatbelt(run) and re.search(pattern, run.complaints):
             yield Note("sandbox", text)

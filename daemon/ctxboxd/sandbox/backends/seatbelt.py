@@ -104,7 +104,7 @@ class Seatbelt(Backend):
         return [
             "A job can run a server only after `ctxbox allow loopback`, which opens this machine's services too.",
             "A job can't write to /tmp ($TMPDIR and mktemp work), and its Unix sockets must be in $TMPDIR.",
-            "A job can't run ps or top.",
+            "A job can't run ps, top, pgrep or pkill.",
             "The names in a hidden folder of the workspace can be listed.",
         ]
 
