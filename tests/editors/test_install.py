@@ -25,6 +25,16 @@ def tree(box):
 
 
 @pytest.mark.slow
+def test_vs_codes_remote_server_is_told_too(box):
+    remote = box.home / ".vscode-server/data/User/mcp.json"
+    assert box.cli("install", "vscode").returncode == 0 and not (box.home / ".vscode-server").exists()
+    box.write(remote, '{"servers": {"mine": {}}}')
+    assert box.cli("install", "vscode").returncode == 0
+    assert json.loads(remote.read_text())["servers"].keys() == {"mine", "ctxbox"}
+    assert box.cli("uninstall", "vscode").returncode == 0 and remote.read_text() == '{"servers": {"mine": {}}}'
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("editor", EDITORS)
 def test_install_can_be_repeated_and_undone(box, editor):
     for scope, existing in (([], False), (["--project"], False), ([], True)):

@@ -1,7 +1,7 @@
 import pytest
 
 from history.agent import Agent
-from history.trees import run
+from history.trees import needs_the_record, run
 
 
 @pytest.fixture
@@ -9,7 +9,14 @@ def agent(make_box):
     return Agent(make_box(user="ordinary"))
 
 
-@pytest.fixture(params=["recorded", "own", "compared", pytest.param("macos", marks=pytest.mark.slow)])
+@pytest.fixture(
+    params=[
+        pytest.param("recorded", marks=needs_the_record),
+        "own",
+        "compared",
+        pytest.param("macos", marks=pytest.mark.slow),
+    ]
+)
 def stepper(request, make_box):
     """A box whose `step(script)` makes a step in one of the ways that there are, and returns what is said of it."""
     box = make_box(user="ordinary")

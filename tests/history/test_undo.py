@@ -7,7 +7,7 @@ import pytest
 
 from harness import wait_until
 from history import rounds
-from history.trees import during_a_job, kinds, picture, project, run, undo
+from history.trees import during_a_job, kinds, needs_the_record, picture, project, run, undo
 
 HARM = """echo more >> src/a; : > src/b; rm notes .env; chmod +x src/c; mv lib moved; mkdir -p new/deep build/x
 echo 1 > new/deep/file; ln -sfn src/b link; rm -r empty; echo 2 > build/kept; chmod 500 new/deep"""
@@ -20,6 +20,7 @@ def harmed(box):
     return picture(box.project), run(box, HARM)
 
 
+@needs_the_record
 def test_a_runs_changes_are_reported_and_undone(confined):
     box = confined
     before, result = harmed(box)
@@ -40,6 +41,7 @@ def test_a_runs_changes_are_reported_and_undone(confined):
     assert "redid run:1: its changes are in place again" in box.cli("redo").stdout and picture(box.project) == after
 
 
+@needs_the_record
 def test_the_line_is_for_files_that_git_does_not_ignore(box):
     project(box, a="a")
     box.write(box.home / ".config/git/ignore", "*.swp\n")
@@ -90,6 +92,7 @@ def test_runs_can_be_undone_one_after_another(box):
     assert picture(box.project) == before and box.sh("git status -s; git log --format=%s") == "first\n"
 
 
+@needs_the_record
 def test_a_file_that_the_user_replaces_during_the_job_is_theirs(each_backend):
     project(each_backend, a="0", b="0")
     with during_a_job(each_backend, "echo job > a; rm -f c") as result:
@@ -118,6 +121,7 @@ def test_undo_is_not_steered_by_links(each_backend):
     assert os.listdir(outside) == ["b"] and (outside / "b").read_text() == "theirs"
 
 
+@needs_the_record
 def test_undo_obeys_the_rules_and_never_shows_a_hidden_path(bubblewrapped):
     box = bubblewrapped
     project(box, locked="old", secret="tamarind", plain="old")
@@ -135,6 +139,7 @@ def test_undo_obeys_the_rules_and_never_shows_a_hidden_path(bubblewrapped):
     assert box.sh("cat locked secret plain") == "new\ntamarindold" and box.sh("cat late.pem") == "quince"
 
 
+@needs_the_record
 def test_the_users_own_work_is_kept_before_what_can_be_rebuilt(each_backend):
     box = each_backend
     box.configure({"limits.undoBytes": 400_000})
@@ -236,6 +241,7 @@ def test_the_last_copy_of_a_large_ignored_file_stays(box):
     assert box.cli("redo").returncode == 0 and box.sh("cmp build/dump.gz build/copy") == ""
 
 
+@needs_the_record
 def test_a_file_that_the_user_edits_after_the_job_has_closed_it_is_theirs(each_backend):
     box = each_backend
     project(box, old="0\n", held="0\n")
@@ -272,6 +278,7 @@ def test_a_path_may_come_through_a_link_to_the_workspace(box):
     assert not undo(box, "--path", str(box.home / "link/a"))["failed"] and box.sh("cat a") == "old"
 
 
+@needs_the_record
 def test_a_large_file_that_is_replaced_from_another_mount_comes_back(confined):
     """A folder that holds a hidden file is a mount of its own, so the supervisor makes this rename."""
     box = confined

@@ -5,7 +5,12 @@ import os
 import stat
 from contextlib import contextmanager
 
+import pytest
+
+from ctxbox.system import SYSTEM
 from harness import wait_until
+
+needs_the_record = pytest.mark.skipif(not SYSTEM.has_seccomp, reason="writes can't be intercepted on this system")
 
 
 def picture(folder, but=(".git",)):

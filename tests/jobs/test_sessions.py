@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from harness import processes_with, unique_seconds, wait_until
+from history.trees import needs_the_record
 
 SET = {"python": "kept = 41", "javascript": "const kept = 41", "shell": "kept=41"}
 SHOW = {
@@ -259,6 +260,7 @@ def test_each_call_has_its_own_changes_even_through_a_file_held_open(each_backen
     session.assert_gone(f"{last['id']} was undone")
 
 
+@needs_the_record
 def test_a_protected_file_held_open_is_judged_in_every_call(box):
     box.git_repository()
     session, config = Session(box, "python"), box.project / ".git/config"

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ctxbox.system import SYSTEM
 from ctxboxd.grants.settings import without_secrets
 from ctxboxd.project import workspace_at
 from ctxboxd.sandbox.backends.seatbelt import build_profile
@@ -23,9 +24,9 @@ FOLDERS = """. Downloads Documents Desktop code code/other code/other/backend .c
     .fly tools Library/Application*Support/sops Library/Preferences/helm .nuget .hex .yarn .conan2 .local/share/pnpm"""
 NAMES = ".env.production token.json prod.pem keys.csv .toolrc notes.txt terraform.tfstate auth.yaml".split()
 # These are in view, beside the secrets.
-TOOLS = """.cargo/registry/a .npm/_cacache/a .m2/repository/a .gradle/caches/modules-2/a .gem/ruby/a .nvm/versions/a
-    go/pkg/mod/a .cache/pypoetry/virtualenvs/a .local/share/uv/python/a .config/git/ignore R/x86_64-library/a .fly/bin/a
-    tools/bin/a tools/lib/a""".split()
+TOOLS = f""".cargo/registry/a .npm/_cacache/a .m2/repository/a .gradle/caches/modules-2/a .gem/ruby/a .nvm/versions/a
+    go/pkg/mod/a {SYSTEM.caches[2:]}/pypoetry/virtualenvs/a .local/share/uv/python/a .config/git/ignore
+    R/x86_64-library/a .fly/bin/a tools/bin/a tools/lib/a""".split()
 
 
 @pytest.fixture(params=["bubblewrap", pytest.param("landlock", marks=pytest.mark.slow)])

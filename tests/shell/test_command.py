@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from harness import CTXBOX, http_server, processes_with, unique_seconds, wait_until
+from history.trees import needs_the_record
 
 
 def test_it_acts_as_bash_does_and_is_confined(confined):
@@ -147,6 +148,7 @@ def test_a_command_is_one_step_and_says_what_it_lost(each_backend, changes):
     assert box.sh("cat notes.txt readme.txt") == "mine\nhello\n"
 
 
+@needs_the_record
 def test_a_git_hook_cant_be_planted(each_backend):
     each_backend.git_repository()
     done = each_backend.shell("printf '#!/bin/sh\\n' > .git/hooks/pre-commit; chmod +x .git/hooks/pre-commit; true")

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from harness import http_server, wait_until
+from history.trees import needs_the_record
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def test_a_block_is_named_though_the_exit_code_is_lost(box):
         assert done.returncode == 0 and remedy in done.stderr, command
 
 
+@needs_the_record
 def test_a_denied_write_is_named_when_the_error_has_no_path(box):
     box.write(box.root / "shared/kept")
     box.write("tool.sh", f"touch {box.root}/shared/new 2>/dev/null || {{ echo Permission denied; exit 1; }}")
@@ -67,6 +69,7 @@ def test_what_is_left_running_isnt_blamed_when_a_command_removes_its_log(box):
     assert box.shell_ok("true") == ""
 
 
+@needs_the_record
 def test_a_new_mode_for_gits_objects_is_no_loss(box):
     box.git_repository()
     box.shell_ok("chmod -R u+w .")
