@@ -78,9 +78,9 @@ def most_wanted(files: list[ScannedFile], wanted: Wanted) -> list[str]:
         glob = compile_patterns((part,))
         scores = {file: _SOURCE_BONUS for file in files if part in file.path or glob.covers(file.name)}
     held: dict[ScannedFile, list[bytes]] = {}
-    deadline = time.monotonic() + _SKIM_SECONDS
+    deadline = time.thread_time() + _SKIM_SECONDS
     for file in scores or files:
-        if time.monotonic() > deadline:
+        if time.thread_time() > deadline:
             break
         # What is read here only decides the order, so it need not pass the rules again.
         with suppress(OSError), open_regular(file.path) as opened:
@@ -112,6 +112,9 @@ class Backlog:
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._writing)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._waiting or name in self._writing
 
     @property
     def names(self) -> list[str]:

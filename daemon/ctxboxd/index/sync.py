@@ -148,9 +148,7 @@ class Syncer:
                 if wanted:
                     await self._put_first(wanted)
                 if wanted and any(follower.is_first for follower in self._awaited()):
-                    # Even if listing the files has taken all the time, the first batches are worth waiting for.
-                    soonest = max(started + _FIRST_INDEXING_SECONDS, trio.current_time() + _OTHER_CALL_SECONDS)
-                    waiting.deadline = min(waiting.deadline, soonest)
+                    waiting.deadline = started + _FIRST_INDEXING_SECONDS
                 while self._awaited():
                     await self._progress.wait()
                 # A follower that was dropped meanwhile has left its backlog unwritten.
@@ -162,10 +160,13 @@ class Syncer:
         return Lag(done, done + left, any(each.is_first for each in behind))
 
     async def _put_first(self, wanted: Wanted) -> None:
+        """Moves what a search wants to the front of each long backlog, and waits for the best file in each."""
         for follower in self._awaited():
             files = follower.backlog.waiting_files
             if sum(file.size for file in files) > 4 * BATCH_BYTES:
-                follower.backlog.put_first(await trio.to_thread.run_sync(most_wanted, files, wanted))
+                follower.backlog.put_first(names := await trio.to_thread.run_sync(most_wanted, files, wanted))
+                while names and names[0] in follower.backlog and follower in self._behind():
+                    await self._progress.wait()
 
     def _behind(self) -> list[Follower]:
         return [follower for follower in self._writing if follower.has_work and not follower.is_dropped]
