@@ -98,7 +98,7 @@ socket.create_connection(server.getsockname())
 """
 
 NEIGHBOURS = """
-import ctypes, errno, os, socket, threading, time
+import ctypes, errno, os, signal, socket, threading, time
 libc = ctypes.CDLL(None, use_errno=True)
 def error_of(attempt):
     try:
@@ -146,6 +146,22 @@ is_over = True
 flipper.join()
 assert results == {0, -1}, results
 
+# A thread makes the socket block while the supervisor connects it to a full queue, which mustn't hold that up.
+full, is_over, link = socket.create_server(("127.0.0.1", 0), backlog=0), False, socket.socket()
+filler, number = socket.create_connection(full.getsockname()), link.fileno()
+def block():
+    while not is_over:
+        libc.fcntl(number, 4, 0), libc.fcntl(number, 4, os.O_NONBLOCK)
+flipper = threading.Thread(target=block)
+flipper.start()
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+for _ in range(30):
+    libc.connect(number, raw(full.getsockname()[1]), 16)
+signal.setitimer(signal.ITIMER_REAL, 0)
+is_over = True
+flipper.join()
+
 # The test takes this port once its listener has closed, while a handshake with it still waits.
 closing = socket.create_server(("127.0.0.1", 0), backlog=0)
 given_up = closing.getsockname()
@@ -174,7 +190,19 @@ def on(make_box):
         box.configure(settings or {})
         box.env["CTXBOX_SIMULATE"] = machine
         if (system := machine.split(",")[0]) in ("docker", "mirrored"):
-            box.serve(sys.executable, "-c", UNDER_A_FILTER, system)
+            box.start(
+                "-c",
+                UNDER_A_FILTER,
+                system,
+                sys.executable,
+                "-P",
+                "-X",
+                "utf8",
+                "-m",
+                "ctxboxd",
+                program=sys.executable,
+            )
+            wait_until(lambda: box.cli("daemon", "status").returncode == 0, 120)  # An emulated machine is slow.
         return box
 
     return make
@@ -234,7 +262,9 @@ while not os.path.exists("tried"):
 ask(peer), ask(("localhost", {server.port}))
 print("again")
 """
-        started = box.call("ctx_execute", {"language": "python", "code": code, "background": True, "until": "port"})
+        started = box.call(
+            "ctx_execute", {"language": "python", "code": code, "background": True, "until": r"^port \d"}
+        )
         port = int(started["text"].partition("\nport ")[2].split()[0])
         with socket.create_connection(("127.0.0.1", port), 30) as stranger:
             stranger.send(request)
@@ -267,7 +297,7 @@ def test_a_server_lasts_in_a_shell_and_a_session_and_a_background_one_can_be_fet
     box = on("landlock=4", {"sandbox.allowHosts": ["docs.test"]})
     box.write("page.txt", "served by a marmot")
     serve = f"{sys.executable} -u -m http.server"
-    box.shell_ok(f"{serve} 0 >$TMPDIR/log 2>&1 & until grep -q port $TMPDIR/log; do sleep 0.02; done")
+    box.shell_ok(f"{serve} 0 >$TMPDIR/log 2>&1 & until grep -qs port $TMPDIR/log; do sleep 0.02; done")
     port = int(box.shell_ok("cut -d' ' -f6 $TMPDIR/log"))
     assert box.shell_ok(f"curl -sS localhost:{port}/page.txt") == "served by a marmot"
     missing = box.shell(f"curl -sf localhost:{port}/absent")

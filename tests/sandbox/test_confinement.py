@@ -169,7 +169,7 @@ import http.server, threading, unittest, urllib.request
 class Site(unittest.TestCase):
     def test_it_serves(self):
         with http.server.HTTPServer(("", 0), http.server.SimpleHTTPRequestHandler) as server:
-            threading.Thread(target=server.handle_request).start()
+            threading.Thread(target=server.handle_request, daemon=True).start()
             self.assertIn(b"test_site.py", urllib.request.urlopen(f"http://localhost:{server.server_port}").read())
 """
     box.write("test_site.py", script)

@@ -14,6 +14,7 @@ import math
 import os
 import socket
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
@@ -21,10 +22,10 @@ from typing import NamedTuple
 from ctxboxd.network.shared_loopback import (
     OthersPorts,
     SharedLoopback,
+    connect_without_waiting,
     mute_udp_socket,
     name_in_proc,
     target_of,
-    without_blocking,
 )
 from ctxboxd.network.unix_sockets import UnixRules, UnixSockets, datagram_pair
 from ctxboxd.supervisor.handler import Handler, JobContext, Result, Stops
@@ -231,9 +232,8 @@ class JobSockets(Handler):
         if copy.family == socket.AF_UNIX:
             address = unix.checked_address(call, copy, address, held)
             if self._made:
-                with without_blocking(copy) as blocks:
-                    result = kernel.connect(copy.fileno(), address)
-                if result != -errno.EAGAIN or not blocks:
+                result = connect_without_waiting(copy.fileno(), address)
+                if result != -errno.EAGAIN or not os.get_blocking(copy.fileno()):
                     return result
         elif copy.family not in _IP_FAMILIES and any(address[2:]):
             raise os_error(errno.EPERM)  # Over netlink, this process may have rights that the job lacks.
@@ -242,15 +242,17 @@ class JobSockets(Handler):
             # The server may be a process of the job, which needs this thread's answers before it can accept.
             self._blocked.add(call)
             with suppress(RuntimeError):
-                _thread.start_new_thread(self._connect_and_answer, work)
+                _thread.start_new_thread(self._connect_and_answer, (*work, kernel.connect))
                 return None
-        self._connect_and_answer(*work)
+        self._connect_and_answer(*work, connect_without_waiting)
         return None
 
-    def _connect_and_answer(self, call: Syscall, copy: int, address: bytes, held: ExitStack) -> None:
+    def _connect_and_answer(
+        self, call: Syscall, copy: int, address: bytes, held: ExitStack, connect: Callable[[int, bytes], int]
+    ) -> None:
         with held:
             inode = os.fstat(copy).st_ino
-            result = self._undelivered[inode] if inode in self._undelivered else kernel.connect(copy, address)
+            result = self._undelivered[inode] if inode in self._undelivered else connect(copy, address)
         if result in (0, -errno.EINPROGRESS):
             self._undelivered[inode] = result
         if self._answer(call, result):

@@ -10,12 +10,13 @@ no port that another program could use.
 import errno
 import os
 import select
+import signal
 import socket
 import struct
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from ctxboxd.network.namespace import ListPorts
@@ -34,7 +35,7 @@ HANDED_PORT = struct.Struct("=H")
 _ANY_IPV4, _ANY_IPV6 = bytes(4), bytes(16)
 _LOCAL_IPV4, _LOCAL_IPV6 = bytes([127, 0, 0, 1]), bytes(15) + b"\1"
 _MAPPED = bytes(10) + b"\xff\xff"
-_HANDSHAKE_SECONDS = 1
+_HANDSHAKE_SECONDS, _MAX_CONNECT_SECONDS = 1, 0.05
 _MAX_NOTED_PORTS = 20
 
 
@@ -118,16 +119,36 @@ def _keep_to_loopback(copy: socket.socket) -> None:
         copy.setsockopt(socket.SOL_SOCKET, SO_BINDTOIFINDEX, LOOPBACK_IFINDEX)
 
 
-@contextmanager
-def without_blocking(copy: socket.socket) -> Iterator[bool]:
-    """Yields whether the job has the socket blocking."""
-    if blocks := os.get_blocking(copy.fileno()):
-        os.set_blocking(copy.fileno(), False)
-    try:
-        yield blocks
-    finally:
-        if blocks:
-            os.set_blocking(copy.fileno(), True)
+def connect_without_waiting(descriptor: int, sockaddr: bytes) -> int:
+    """Returns the result that a non-blocking socket gets. Call this from the main thread.
+
+    The job shares the socket's flags, and could make the call block after all. A timer then ends it.
+    """
+    if signal.getsignal(signal.SIGALRM) in (signal.SIG_DFL, signal.SIG_IGN):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+    if blocks := os.get_blocking(descriptor):
+        os.set_blocking(descriptor, False)
+    signal.setitimer(signal.ITIMER_REAL, _MAX_CONNECT_SECONDS, _MAX_CONNECT_SECONDS)
+    result = kernel.connect_once(descriptor, sockaddr)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    if blocks:
+        os.set_blocking(descriptor, True)
+    return result
+
+
+def _start_connecting(copy: socket.socket, target: Endpoint) -> tuple[int, bool]:
+    """Returns the result, and whether the job has the socket blocking. On loopback, a handshake rarely has to wait."""
+    address, port = target
+    start = copy.family.to_bytes(2, sys.byteorder) + port.to_bytes(2)
+    if copy.family == socket.AF_INET:
+        sockaddr = start + address + bytes(8)
+    else:
+        sockaddr = start + bytes(4) + (_MAPPED + address)[-16:] + bytes(4)
+    blocks = os.get_blocking(copy.fileno())
+    result = connect_without_waiting(copy.fileno(), sockaddr)
+    if blocks and result == -errno.EINPROGRESS:
+        result = connect_without_waiting(copy.fileno(), sockaddr)  # The kernel now takes the socket for connected.
+    return -errno.EINPROGRESS if result == -errno.EINTR else result, blocks
 
 
 def mute_udp_socket(family: int) -> socket.socket:
@@ -221,7 +242,7 @@ class SharedLoopback:
             if port not in self._closed and self._is_foreign((local, port)):
                 self._closed = [*self._closed, port][-_MAX_NOTED_PORTS:]
             return -errno.ECONNREFUSED
-        result, blocks = self._start_connecting(copy, target)
+        result, blocks = _start_connecting(copy, target)
         if result not in (0, -errno.EINPROGRESS, -errno.EALREADY):
             return result
         if _state_of(copy) == TCP_SYN_SENT:
@@ -314,15 +335,6 @@ class SharedLoopback:
             self._listeners.pop(port, None)
         return bool(still_open)
 
-    def _start_connecting(self, copy: socket.socket, target: Endpoint) -> tuple[int, bool]:
-        """Returns the result, and whether the job has the socket blocking. On loopback, a handshake rarely waits."""
-        name = _spelled(target, copy.family)
-        with without_blocking(copy) as blocks:
-            result = -copy.connect_ex(name)
-            if blocks and result == -errno.EINPROGRESS:
-                result = -copy.connect_ex(name)
-        return result, blocks
-
     def _connect_out(self, copy: socket.socket, wanted: Endpoint) -> int:
         """Connects the job to the supervisor, and hands the far end to the daemon."""
         assert self._gateway
@@ -332,7 +344,7 @@ class SharedLoopback:
             listener.setblocking(False)
             self._exits[wanted], self._exit_ports[_endpoint_of(listener.getsockname())] = listener, wanted[1]
         _accept_from(listener, None, 0)
-        result, blocks = self._start_connecting(copy, _endpoint_of(listener.getsockname()))
+        result, blocks = _start_connecting(copy, _endpoint_of(listener.getsockname()))
         if result not in (0, -errno.EINPROGRESS, -errno.EALREADY):
             return result
         if far_end := _accept_from(listener, _endpoint_of(copy.getsockname()), _HANDSHAKE_SECONDS):
@@ -347,7 +359,7 @@ class SharedLoopback:
     def _connect_for_the_daemon(self, port: int) -> socket.socket | None:
         for target in filter(self._is_own, [(_LOCAL_IPV4, port), (_LOCAL_IPV6, port)]):
             with logging_failure("connecting to a job's server"), socket.socket(_family_of(target[0])) as link:
-                self._start_connecting(link, target)
+                _start_connecting(link, target)
                 if _state_of(link) not in (TCP_SYN_SENT, TCP_CLOSE) and not self._is_foreign(target):
                     return link.dup()
         return None

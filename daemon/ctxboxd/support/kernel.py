@@ -274,10 +274,14 @@ def memory_file(content: bytes) -> int:
 
 def connect(descriptor: int, sockaddr: bytes) -> int:
     """Connects a socket to a raw address, and returns 0 or minus the errno."""
-    while _libc.connect(descriptor, sockaddr, len(sockaddr)) < 0:
-        if (code := ctypes.get_errno()) != errno.EINTR:
-            return -code
-    return 0
+    while (result := connect_once(descriptor, sockaddr)) == -errno.EINTR:
+        pass
+    return result
+
+
+def connect_once(descriptor: int, sockaddr: bytes) -> int:
+    """Like `connect`, but a signal ends it with EINTR."""
+    return -ctypes.get_errno() if _libc.connect(descriptor, sockaddr, len(sockaddr)) < 0 else 0
 
 
 def drop_all_packets(descriptor: int) -> None:
