@@ -1,7 +1,10 @@
 """Under Landlock a job shares the machine's loopback, and its supervisor makes each bind, listen and connect."""
 
+import errno
 import json
+import os
 import select
+import signal
 import socket
 import sys
 from contextlib import ExitStack
@@ -11,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ctxboxd.network.addresses import kind_of
-from ctxboxd.network.shared_loopback import endpoint_in, on_loopback
+from ctxboxd.network.shared_loopback import connect_without_waiting, endpoint_in, on_loopback
 from harness import http_server, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
@@ -98,7 +101,7 @@ socket.create_connection(server.getsockname())
 """
 
 NEIGHBOURS = """
-import ctypes, errno, os, signal, socket, threading, time
+import ctypes, errno, os, socket, threading, time
 libc = ctypes.CDLL(None, use_errno=True)
 def error_of(attempt):
     try:
@@ -145,22 +148,6 @@ for _ in range(300):
 is_over = True
 flipper.join()
 assert results == {0, -1}, results
-
-# A thread makes the socket block while the supervisor connects it to a full queue, which mustn't hold that up.
-full, is_over, link = socket.create_server(("127.0.0.1", 0), backlog=0), False, socket.socket()
-filler, number = socket.create_connection(full.getsockname()), link.fileno()
-def block():
-    while not is_over:
-        libc.fcntl(number, 4, 0), libc.fcntl(number, 4, os.O_NONBLOCK)
-flipper = threading.Thread(target=block)
-flipper.start()
-signal.signal(signal.SIGALRM, lambda *_: None)
-signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-for _ in range(30):
-    libc.connect(number, raw(full.getsockname()[1]), 16)
-signal.setitimer(signal.ITIMER_REAL, 0)
-is_over = True
-flipper.join()
 
 # The test takes this port once its listener has closed, while a handshake with it still waits.
 closing = socket.create_server(("127.0.0.1", 0), backlog=0)
@@ -371,6 +358,17 @@ if __name__ == "__main__":
         box.configure({"sandbox.network": "allow"})
         assert box.ok("python", code).startswith("[1, 2] 13")
         assert box.ok("shell", f"curl -sS localhost:{server.port}") == "served"
+
+
+def test_a_socket_that_the_job_keeps_blocking_doesnt_hold_up_the_supervisor(monkeypatch):
+    monkeypatch.setattr(os, "set_blocking", lambda *_: None)
+    with ExitStack() as opened:
+        opened.callback(signal.signal, signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+        full = opened.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
+        opened.enter_context(socket.create_connection(full.getsockname()))
+        sockaddr = int(socket.AF_INET).to_bytes(2, sys.byteorder) + full.getsockname()[1].to_bytes(2) + b"\x7f\0\0\1"
+        link = opened.enter_context(socket.socket())
+        assert connect_without_waiting(link.fileno(), sockaddr + bytes(8)) == -errno.EINTR
 
 
 @given(
