@@ -13,6 +13,8 @@ from ctxboxd.protected.protected_writes import ProtectedWritesSettings
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings
 from ctxboxd.sandbox.backends.landlock_metadata import LandlockMetadataSettings
+from ctxboxd.sandbox.backends.landlock_terminals import LandlockTerminalsSettings
+from ctxboxd.sandbox.backends.landlock_tmp import LandlockTmpSettings
 from ctxboxd.sandbox.denied_writes import DeniedWritesSettings
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
@@ -30,6 +32,8 @@ SUPERVISOR_MODULES = [
         JobSocketsSettings,
         LandlockEmulationSettings,
         LandlockMetadataSettings,
+        LandlockTerminalsSettings,
+        LandlockTmpSettings,
         OpenSockets,
     )
 ]
@@ -56,6 +60,7 @@ def choose_handlers(
             hidden=paths.hidden,
             uneditable=paths.uneditable,
             read_only_tmp=plan.shared_tmp if backend.has_namespaces else ("/tmp",),
+            has_files_in_tmp=bool(plan.tmp) and not backend.has_namespaces,
             closed=plan.home.closed,
             private_home=plan.private_home.home if plan.private_home else "",
             not_private=plan.private_home.not_private if plan.private_home else (),

@@ -312,11 +312,17 @@ class Preparer:
         if request.is_shell:
             writable = plan.writable if backend.has_namespaces else (*plan.writable, request.shell_tmp)
             return replace(showing(plan, runtime_files), tmp=request.shell_tmp, writable=writable)
-        if not backend.has_namespaces:
+        folder, gate = request.scope.lasting_tmp, cache(partial(self._scopes.read_gate, request.scope))
+        if backend.has_namespaces:
+            named = tmp_entries([*runtime_files, request.path or ""], [request.code])
+            return lasting_tmp.for_run(plan, folder, named, gate)
+        # Without a mount, a /tmp slows each look at a file. So a script that doesn't name it goes without.
+        if not backend.can_intercept or not (request.session or lasting_tmp.is_named_in(request.code)):
             return plan
-        named = tmp_entries([*runtime_files, request.path or ""], [request.code])
-        gate = cache(partial(self._scopes.read_gate, request.scope))
-        return lasting_tmp.for_run(plan, request.scope.lasting_tmp, named, gate)
+        lasting_tmp.make_usable(folder)
+        plan = replace(plan, tmp=folder, writable=(*plan.writable, folder))
+        lasting_tmp.copy_files_in(lasting_tmp.paths_named_in(request.code, ""), plan, gate)
+        return plan
 
     def _prepare_outside(self, request: Request, cwd: str, writable: list[str]) -> Setup:
         """A job may have planted a shell or a program, so nothing is taken from a folder that it can write."""

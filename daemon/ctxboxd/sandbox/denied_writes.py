@@ -39,6 +39,8 @@ class DeniedWritesSettings(NamedTuple):
     uneditable: tuple[str, ...] = ()
     # The read-only entries of a /tmp that is the job's own, or /tmp itself where it isn't.
     read_only_tmp: tuple[str, ...] = ()
+    # Whether the job can make files, though no folders, directly in such a /tmp.
+    has_files_in_tmp: bool = False
     # What is closed to the job, and so may be missing for it alone.
     closed: tuple[str, ...] = ()
     # The path of the private HOME. A job can write its hidden entries, except for those that start like `not_private`.
@@ -100,6 +102,8 @@ class DeniedWrites(Handler):
         if path[0] != "/" or f"{path}/".startswith(self._writable):
             return
         if within_any(path, ("/tmp",)) and not within_any(path, settings.read_only_tmp):
+            return
+        if settings.has_files_in_tmp and path.rpartition("/")[0] == "/tmp" and access is not Access.CREATE_FOLDER:
             return
         # A call that fails with ENOENT or EEXIST must go on doing so, as tools rely on that.
         if _mode_seen_by(pid, path) is None:

@@ -29,6 +29,10 @@ _TMP_ITSELF = re.compile(r"(?<![\w.])/tmp/?(?![\w./-])")
 _copied: dict[str, FileState] = {}
 
 
+def is_named_in(script: str) -> bool:
+    return "/tmp" in script and bool(_TMP_PATH.search(script) or _TMP_ITSELF.search(script))
+
+
 def paths_named_in(script: str, cwd: str) -> list[str]:
     """Returns the paths below /tmp that a script seems to use."""
     paths = _TMP_PATH.findall(script) if "/tmp/" in script else []
@@ -97,6 +101,12 @@ def copy_in(paths: Iterable[str], plan: Plan, gate: Callable[[], ReadGate]) -> d
             if is_new and any(copies[1:]):
                 notable[path] = True
     return notable
+
+
+def copy_files_in(paths: Iterable[str], plan: Plan, gate: Callable[[], ReadGate]) -> None:
+    """Like `copy_in`, for a sandbox that can have only files of its own in /tmp, and sees the host's other entries."""
+    files = (path for path in paths if os.path.dirname(path) == "/tmp" and os.path.isfile(path))
+    copy_in((path for path in files if not within_any(path, plan.writable)), plan, gate)
 
 
 def clear_mount_points(plan: Plan) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from ctxboxd.supervisor.handler import Access, Handler, Interception, Result
+from ctxboxd.supervisor.lookups import LOOKUP_CALLS
 from ctxboxd.supervisor.metadata import ATTRIBUTE_CALLS, METADATA_CALLS, MODE_CALLS, MetadataChange, decode_change
 from ctxboxd.supervisor.runs import Run, Runs
 from ctxboxd.supervisor.syscall import (
@@ -217,6 +218,9 @@ class SyscallDispatcher:
         """Decodes a call's raw arguments, and offers it to the handlers."""
         if name in _CHANGES_METADATA:
             return self._change_metadata(call, decode_change(call, name))
+        if name in LOOKUP_CALLS and (name != "newfstatat" or call.arguments[0] & _C_INT == AT_FDCWD & _C_INT):
+            spelling = call.read_string(call.arguments[LOOKUP_CALLS[name]])
+            return self._first_result(lambda handler: handler.look_up(call, spelling))
         rewrite = _OLDER_CALLS.get(name)
         match rewrite(*call.arguments) if rewrite else (name, call.arguments):
             case "openat", [dirfd, address, flags, mode, *_]:

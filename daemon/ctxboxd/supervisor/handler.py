@@ -29,6 +29,10 @@ class Stops(Flag):
     # Each open whose only flag is O_RDONLY, which is how git opens its index.
     PLAIN_READS = auto()
     ALL_OPENS = auto()
+    # Each call that opens or asks about a path, unless that is relative to a folder's descriptor.
+    LOOKUPS = auto()
+    # This stops nothing. It fails the request for a pseudo-terminal's other end, so that programs open that by name.
+    TERMINAL_PEERS = auto()
     # Each call that changes a file's mode, owner, times, extended attributes or inode flags.
     METADATA = auto()
     CONNECT = auto()
@@ -116,6 +120,10 @@ class Handler:
         return False
 
     def open_to_read(self, call: Syscall, path: str, flags: int) -> Result:
+        return None
+
+    def look_up(self, call: Syscall, spelling: str) -> Result:
+        """Called for one of LOOKUP_CALLS, with its path as the job spelled it."""
         return None
 
     def truncate(self, call: Syscall, path: str, size: int) -> Result:

@@ -12,8 +12,9 @@ from typing import Literal
 
 from ctxboxd.supervisor.dispatcher import WRITE_CALLS
 from ctxboxd.supervisor.handler import HandlerSettings, Interception, Stops
+from ctxboxd.supervisor.lookups import LOOKUP_CALLS, WITH_A_FOLDER
 from ctxboxd.supervisor.metadata import ATTRIBUTE_CALLS, FLAG_IOCTLS, METADATA_CALLS
-from ctxboxd.supervisor.syscall import TRACKED_FDS, WRITE_FLAGS
+from ctxboxd.supervisor.syscall import AT_FDCWD, TRACKED_FDS, WRITE_FLAGS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.kernel import AUDIT_ARCH, THIS_MACHINE, numbers_on
 
@@ -23,7 +24,7 @@ AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
 SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET, SOCK_TYPE_MASK = 1, 2, 5, 0xF
 IPPROTO_IP, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_IPV6 = 0, 6, 17, 41
 MSG_FASTOPEN = 0x20000000
-TIOCSTI, TIOCLINUX = 0x5412, 0x541C
+TIOCSTI, TIOCLINUX, TIOCGPTPEER = 0x5412, 0x541C, 0x5441
 O_ACCMODE, O_TRUNC = 0o3, 0o1000
 X32_SYSCALL_BIT = 0x40000000
 PR_SET_DUMPABLE = 4
@@ -94,9 +95,16 @@ def _notify_filter(stops: Stops) -> bytes:
         rules = dict.fromkeys(WRITE_CALLS, stop)
         rules |= {"open": for_open(1), "openat": for_open(2)}
         rules |= dict.fromkeys(("close", "fstat", "newfstatat"), if_tracked)
+    if Stops.LOOKUPS in stops:
+        from_cwd = [_load_argument(0), *_if_equal(AT_FDCWD & 0xFFFFFFFF, stop)]
+        rules |= {name: stop for name in (*LOOKUP_CALLS, "open") if name not in WITH_A_FOLDER}
+        rules |= {name: [*from_cwd, *rules.get(name, go_on)] for name in (*WITH_A_FOLDER, "openat")}
     if Stops.METADATA in stops:
         rules |= dict.fromkeys(METADATA_CALLS, stop)
         rules["ioctl"] = _by_argument(1, [*FLAG_IOCTLS], USER_NOTIF, ALLOW)
+    if Stops.TERMINAL_PEERS in stops:
+        refusal = _if_equal(TIOCGPTPEER, _verdict(ERRNO | errno.EPERM))
+        rules["ioctl"] = [_load_argument(1), *refusal, *rules.get("ioctl", go_on)]
     if Stops.CONNECT in stops:
         rules["connect"] = stop
     if Stops.DATAGRAM_PAIRS in stops:

@@ -29,6 +29,9 @@ _NUMBERS: dict[str, tuple[int, int | None]] = {
     "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "file_setattr": (469, 469),
     "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "setxattrat": (463, 463),
     "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16), "removexattrat": (466, 466),
+    "stat": (4, None), "lstat": (6, None), "statx": (332, 291), "readlink": (89, None), "readlinkat": (267, 78),
+    "access": (21, None), "faccessat": (269, 48), "faccessat2": (439, 439), "inotify_add_watch": (254, 27),
+    "getxattr": (191, 8), "lgetxattr": (192, 9), "listxattr": (194, 11), "llistxattr": (195, 12),
     "open_by_handle_at": (304, 265), "io_uring_setup": (425, 425),
     # Sockets
     "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200), "listen": (50, 201),
@@ -72,6 +75,7 @@ OPEN_HOW = struct.Struct("=QQQ")
 FICLONE = 0x40049409
 SOL_SOCKET, SO_ATTACH_FILTER, SO_LOCK_FILTER, BPF_RET = 1, 26, 44, 6
 _AT_FDCWD, _MACOS_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, -2, 0x100, 0x800
+_AT_EMPTY_PATH = 0x1000
 # The size of `struct statx`, and the offset of its stx_btime.
 _STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
 
@@ -213,6 +217,14 @@ def raw_fstat(descriptor: int) -> bytes:
     """Returns the bytes that fstat writes into its caller's memory."""
     status = ctypes.create_string_buffer(_STAT_BYTES)
     if _libc.syscall(NUMBERS["fstat"], descriptor, status) < 0:
+        raise os_error(ctypes.get_errno())
+    return status.raw
+
+
+def raw_statx(descriptor: int, mask: int) -> bytes:
+    """Returns the bytes that statx writes into its caller's memory."""
+    status = ctypes.create_string_buffer(_STATX_BYTES)
+    if _libc.syscall(NUMBERS["statx"], descriptor, b"", _AT_EMPTY_PATH, mask & 0x7FFFFFFF, status) < 0:
         raise os_error(ctypes.get_errno())
     return status.raw
 

@@ -123,6 +123,7 @@ HINTS = (
     Hint(files.denied_path, "both", "guess"),
     Hint(files.denied_write, "both", "guess"),
     Hint(home.closed_path_in_an_error, "both", "guess"),
+    Hint(files.program_in_tmp, "failure", "guess"),
     Hint(files.hidden_certificates, "failure", "guess"),
     Hint(files.missing_in_tmp, "failure", "guess", is_for_lone_runs=True),
     Hint(network.closed_port, "failure", "guess"),

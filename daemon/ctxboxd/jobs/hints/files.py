@@ -23,6 +23,7 @@ _PATH = re.compile(
     r"""['"‘`]([^'"’`\n]+)['"’`]|((?:(?:~|\.\.?)?/|\.?\w)[^\s:'",()]*)(?=: )|(?<= )((?:file://|\.\.)?/[^\s:'",()]+)"""
 )
 _MISSING_IN_TMP = re.compile(r"""(?im)^(?=.*(?:no such file|ENOENT)).*[ '"]/tmp/[^/\s]+['":]""")
+_NOT_FOUND = re.compile(r"(?i)no such file|not found|ENOENT")
 _CA_BUNDLE = re.compile(r"(?i)/(ca-?certs?|ca-?bundle|ca-certificates|cert|roots|ca)\.(pem|crt)$")
 # Without its config, kubectl falls back to port 8080.
 _LOGIN_ERROR = re.compile(r"(?i)credential|auth|log ?in|token|permission denied|server localhost:8080 was refused")
@@ -108,6 +109,27 @@ def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
             "sandbox",
             whose if run.setup.plan.tmp else "this run had a new /tmp, to see a large or special file of the host's",
         )
+
+
+def program_in_tmp(run: EndedRun) -> Iterator[Note]:
+    """Without a mount, the kernel doesn't find a job's own file in /tmp when it is to start it."""
+    if run.setup.backend.has_namespaces or not run.setup.plan.tmp:
+        return
+    for path in paths_in(run, [line for line in run.errors if _NOT_FOUND.search(line)]):
+        folder, name = os.path.split(path)
+        if folder == "/tmp" and os.path.isfile(f"{run.setup.plan.tmp}/{name}"):
+            remedy = "it is in $TMPDIR too" if run.setup.request.is_shell else "copy it to $TMPDIR"
+            yield Note("sandbox", f"{path} can be read and written, but not started by that name; {remedy}")
+
+
+def _instead_of_tmp(run: EndedRun) -> str:
+    setup = run.setup
+    text = f"use $TMPDIR, which lasts for this {'conversation' if setup.request.is_shell else 'run'}"
+    if setup.backend.has_namespaces or not setup.interception.covers_writes:
+        return text
+    if setup.plan.tmp:
+        return f"this sandbox's /tmp can hold only plain files. For anything else, {text}"
+    return f"{text}. A script that spells out /tmp can also keep plain files there"
 
 
 def paths_in(run: EndedRun, lines: list[str]) -> Iterator[str]:
@@ -223,7 +245,7 @@ def _advice_on_writing(run: EndedRun, path: str) -> Note:
     if is_within(path, scope.workspace.root) and not scope.workspace.writable:
         return Note("sandbox", "the workspace is your home folder, which is read-only; start in a project folder")
     if os.path.dirname(path) == "/tmp" and not os.path.isdir(path):
-        return Note("sandbox", f"{path} can't be written; use $TMPDIR")
+        return Note("sandbox", f"{path} can't be written; {_instead_of_tmp(run)}")
     if rule := scope.config.policy.decide_path("Edit", path).rule:
         return Note("sandbox", f"{path} is read-only under {rule}")
     for place in _places_to_open(run, path):

@@ -12,6 +12,8 @@ from ctxboxd.sandbox.backends.backend import USE_BUBBLEWRAP, Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
 from ctxboxd.sandbox.backends.landlock_metadata import LandlockMetadataSettings
 from ctxboxd.sandbox.backends.landlock_rules import READ, READ_DIR, RESOLVE_UNIX, WRITE, Identity, siblings_of
+from ctxboxd.sandbox.backends.landlock_terminals import LandlockTerminalsSettings
+from ctxboxd.sandbox.backends.landlock_tmp import LandlockTmpSettings
 from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
@@ -99,6 +101,10 @@ class Landlock(Backend):
         denied = (*_denied_in_writable(plan), *plan.uneditable)
         if workspace and (folders := _folders_without_rule(plan)):
             handlers = [*handlers, LandlockEmulationSettings(folders, plan.writable, denied)]
+        if workspace:
+            handlers = [*handlers, LandlockTerminalsSettings()]
+        if workspace and plan.tmp and not within_any("/tmp", plan.writable):
+            handlers = [LandlockTmpSettings(plan.tmp, plan.writable), *handlers]
         if self._changes_metadata:
             handlers = [*handlers, LandlockMetadataSettings((*plan.writable, *_shared_memory(plan)), denied)]
         return super().interception(plan, handlers, workspace)
