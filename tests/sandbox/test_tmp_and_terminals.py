@@ -74,6 +74,7 @@ def test_files_in_tmp_last_and_are_never_the_users(landlocked, in_tmp, way):
         done = box.run("shell", script) if way == "run" else box.cli("shell", "-c", script)
         return done.stdout + done.stderr
 
+    run("true")
     for kind in ("named", "unnamed"):
         Path(f"{in_tmp}.{kind}").write_text("theirs\n")
         os.chmod(f"{in_tmp}.{kind}", 0o666)
@@ -88,18 +89,17 @@ def test_files_in_tmp_last_and_are_never_the_users(landlocked, in_tmp, way):
 
     # A link among the job's files must not lead the supervisor anywhere.
     outside = box.write(box.home / "outside", "theirs\n")
-    [folder] = {path.parent for path in box.root.rglob(f"{os.path.basename(in_tmp)}.py")} or [None]
-    if folder:
-        run(f"t={in_tmp}; ln -s {outside} {folder}/{os.path.basename(in_tmp)}.link; echo x > $t.link")
+    [folder] = {path.parent for path in box.root.rglob(f"{os.path.basename(in_tmp)}.py")}
+    run(f"t={in_tmp}; ln -s {outside} {folder}/{os.path.basename(in_tmp)}.link; echo x > $t.link")
     run(f"t={in_tmp}; echo x >> $t.unnamed; rm -f $t.unnamed; chmod 600 $t.unnamed; echo x > $t.unnamed; rm $t.named")
     theirs = sorted(Path("/tmp").glob(f"{os.path.basename(in_tmp)}.*"))
     assert [(path.suffix, path.read_text(), path.stat().st_mode & 0o777) for path in theirs] == [
         *((".named", "theirs\n", 0o666), (".unnamed", "theirs\n", 0o666))
     ]
-    assert folder and outside.read_text() == "theirs\n"
+    assert outside.read_text() == "theirs\n"
 
     assert "only plain files. For anything else, use $TMPDIR" in run(f"mkdir -p {in_tmp}.folder/a")
-    assert "not started by that name" in run(f"cp /bin/true {in_tmp}.true && {in_tmp}.true")
+    assert "but not started" in run(f"cp /bin/true {in_tmp}.true && {in_tmp}.true")
     if way == "run":
         box.write("job.sh", f"echo > {in_tmp}.new")
         assert "A script that spells out /tmp" in run("sh job.sh")

@@ -24,7 +24,8 @@ def _fixed_settings(setup: Setup) -> dict[str, object]:
     covered = plan.read_only, plan.hidden
     # The user installs tools, and each script names its own entries of /tmp. Neither is a protection.
     home = HomeView(plan.home.closed)
-    lasting = replace(plan, home=home, private_home=None, shared_tmp=(), tmp="", swapped=(), read_only=(), hidden=())
+    plan = replace(plan, shared_tmp=(), tmp="", has_files_in_tmp=False)
+    lasting = replace(plan, home=home, private_home=None, swapped=(), read_only=(), hidden=())
     return {
         "the rules changed": rules,
         "the grants changed": (scope.config.grants, hosts, setup.tokens.each, setup.relayed_git),

@@ -60,7 +60,7 @@ def choose_handlers(
             hidden=paths.hidden,
             uneditable=paths.uneditable,
             read_only_tmp=plan.shared_tmp if backend.has_namespaces else ("/tmp",),
-            has_files_in_tmp=bool(plan.tmp) and not backend.has_namespaces,
+            has_files_in_tmp=plan.has_files_in_tmp,
             closed=plan.home.closed,
             private_home=plan.private_home.home if plan.private_home else "",
             not_private=plan.private_home.not_private if plan.private_home else (),

@@ -15,7 +15,7 @@ from ctxboxd.grants.credentials import stand_in_variables
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
 from ctxboxd.jobs.file_plan import plan_files, with_tool_state
-from ctxboxd.jobs.handlers import choose_handlers
+from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
 from ctxboxd.jobs.job_tokens import real_values, tokens_for_proxy, trust_files, with_projects_helpers
 from ctxboxd.jobs.outside import environment_outside, obstacle_to_running_outside, script_and_backend_outside
 from ctxboxd.jobs.shell_environment import shell_environment
@@ -80,6 +80,8 @@ class Request(Struct, frozen=True):
     can_ask: bool = False
     # For a command of `ctxbox shell`, its conversation's temporary folder. Its `cwd` may then be any absolute path.
     shell_tmp: str = ""
+    # Whether an earlier command of that shell has named /tmp.
+    has_named_tmp: bool = False
     # Whether it comes from an editor's own shell tool, and so has passed that editor's prompts.
     has_editor_asked: bool = False
 
@@ -309,19 +311,22 @@ class Preparer:
 
     def _with_tmp(self, plan: Plan, request: Request, backend: Backend, runtime_files: list[str]) -> Plan:
         """Returns the plan with the job's /tmp, and with what the job needs of the host's in view."""
-        if request.is_shell:
-            writable = plan.writable if backend.has_namespaces else (*plan.writable, request.shell_tmp)
-            return replace(showing(plan, runtime_files), tmp=request.shell_tmp, writable=writable)
-        folder, gate = request.scope.lasting_tmp, cache(partial(self._scopes.read_gate, request.scope))
+        scope = request.scope
+        folder, gate = request.shell_tmp or scope.lasting_tmp, cache(partial(self._scopes.read_gate, scope))
+        if backend.has_namespaces and request.is_shell:
+            return replace(showing(plan, runtime_files), tmp=folder)
         if backend.has_namespaces:
             named = tmp_entries([*runtime_files, request.path or ""], [request.code])
             return lasting_tmp.for_run(plan, folder, named, gate)
-        # Without a mount, a /tmp slows each look at a file. So a script that doesn't name it goes without.
-        if not backend.can_intercept or not (request.session or lasting_tmp.is_named_in(request.code)):
-            return plan
-        lasting_tmp.make_usable(folder)
-        plan = replace(plan, tmp=folder, writable=(*plan.writable, folder))
-        lasting_tmp.copy_files_in(lasting_tmp.paths_named_in(request.code, ""), plan, gate)
+        # Without a mount, files in /tmp slow each look at any file. So only a job that is likely to want them has them.
+        wants_files = bool(request.session) or request.has_named_tmp or lasting_tmp.is_named_in(request.code)
+        can_have_files = scope.workspace.writable and may_intercept_writes(scope.settings.sandbox, backend)
+        has_files = wants_files and can_have_files and not within_any("/tmp", plan.writable)
+        if has_files or request.is_shell:
+            plan = replace(plan, tmp=folder, writable=(*plan.writable, folder), has_files_in_tmp=has_files)
+        if has_files:
+            lasting_tmp.make_usable(folder)
+            lasting_tmp.copy_files_in(lasting_tmp.paths_named_in(request.code, ""), plan, gate)
         return plan
 
     def _prepare_outside(self, request: Request, cwd: str, writable: list[str]) -> Setup:

@@ -85,6 +85,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     shared_tmp: tuple[str, ...] = ()
     # The folder that the job has as /tmp, if that outlasts its sandbox.
     tmp: str = ""
+    # Where no mount can make it /tmp: whether the files that the job makes directly in /tmp are kept there.
+    has_files_in_tmp: bool = False
     # With "deny" a job may have a proxy too, which lists no host but learns which ones the job wanted.
     network: Literal["deny", "allow", "proxy"] = "deny"
     # The ports of this machine's loopback that a job with a proxy reaches directly.

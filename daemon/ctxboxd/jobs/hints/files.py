@@ -113,22 +113,24 @@ def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
 
 def program_in_tmp(run: EndedRun) -> Iterator[Note]:
     """Without a mount, the kernel doesn't find a job's own file in /tmp when it is to start it."""
-    if run.setup.backend.has_namespaces or not run.setup.plan.tmp:
+    if not run.setup.plan.has_files_in_tmp:
         return
     for path in paths_in(run, [line for line in run.errors if _NOT_FOUND.search(line)]):
         folder, name = os.path.split(path)
         if folder == "/tmp" and os.path.isfile(f"{run.setup.plan.tmp}/{name}"):
             remedy = "it is in $TMPDIR too" if run.setup.request.is_shell else "copy it to $TMPDIR"
-            yield Note("sandbox", f"{path} can be read and written, but not started by that name; {remedy}")
+            yield Note(
+                "sandbox", f"{path} can be read and written, but not started or examined in other ways; {remedy}"
+            )
 
 
 def _instead_of_tmp(run: EndedRun) -> str:
     setup = run.setup
     text = f"use $TMPDIR, which lasts for this {'conversation' if setup.request.is_shell else 'run'}"
-    if setup.backend.has_namespaces or not setup.interception.covers_writes:
-        return text
-    if setup.plan.tmp:
+    if setup.plan.has_files_in_tmp:
         return f"this sandbox's /tmp can hold only plain files. For anything else, {text}"
+    if setup.backend.has_namespaces or setup.request.is_shell or not setup.interception.covers_writes:
+        return text
     return f"{text}. A script that spells out /tmp can also keep plain files there"
 
 

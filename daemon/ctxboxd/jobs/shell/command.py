@@ -113,14 +113,13 @@ class ShellCommand(Runner):
         shared = self._shared = trio.from_thread.run(self._shell.sandbox_for, setup, clean_up)
         self.sandbox, self._key = shared.sandbox, shared.new_key()
         clean_up.callback(self.sandbox.forget_traffic)
-        self._setup = setup = replace(setup, secrets=tuple({*shared.setup.secrets, *setup.secrets}))
+        plan = replace(setup.plan, has_files_in_tmp=shared.setup.plan.has_files_in_tmp)
+        self._setup = setup = replace(setup, plan=plan, secrets=tuple({*shared.setup.secrets, *setup.secrets}))
         call, scratch, scope = self._launch.call, self.sandbox.scratch, setup.request.scope
-        named = lasting_tmp.paths_named_in(setup.request.code, setup.cwd)
-        gate = cache(lambda: self._resources.scopes.read_gate(scope))
         if setup.backend.has_namespaces:
+            named = lasting_tmp.paths_named_in(setup.request.code, setup.cwd)
+            gate = cache(lambda: self._resources.scopes.read_gate(scope))
             self.notes += map(_note_on_copy, lasting_tmp.copy_in(named, shared.setup.plan, gate).items())
-        elif setup.backend.can_intercept:
-            lasting_tmp.copy_files_in(named, shared.setup.plan, gate)
         if call.sourced and not os.path.exists(copy := f"{scratch.inputs}/{call.sourced.name}"):
             # To a shell, the usual mask would be a pattern.
             write_atomically(copy, os.fsencode(mask_secrets("", call.sourced.text).replace(MASK, "masked")))

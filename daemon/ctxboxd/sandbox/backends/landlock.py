@@ -103,7 +103,7 @@ class Landlock(Backend):
             handlers = [*handlers, LandlockEmulationSettings(folders, plan.writable, denied)]
         if workspace:
             handlers = [*handlers, LandlockTerminalsSettings()]
-        if workspace and plan.tmp and not within_any("/tmp", plan.writable):
+        if plan.has_files_in_tmp:
             handlers = [LandlockTmpSettings(plan.tmp, plan.writable), *handlers]
         if self._changes_metadata:
             handlers = [*handlers, LandlockMetadataSettings((*plan.writable, *_shared_memory(plan)), denied)]
