@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-TRIALS = ["standby", "timeout", "write", "network", "hidden", "undo", "index", "hook"]
+from ctxboxd.cli import trials
+
+TRIALS = [trial.__name__ for trial in trials.TRIALS]
 
 
 def outcome(box):
@@ -29,4 +31,6 @@ def test_every_promise_holds_and_the_report_names_nothing_private(each_backend):
 def test_a_promise_that_is_broken_fails(box):
     box.configure({"sandbox.mode": "none"})
     statuses, text = outcome(box)
-    assert {statuses[name] for name in ("write", "network", "hidden")} == {"fail"} and statuses["index"] == "ok", text
+    assert {statuses[name] for name in ("write", "read", "network", "hidden", "tmp")} == {"fail"} and statuses[
+        "index"
+    ] == "ok", text
