@@ -106,7 +106,6 @@ def test_paths_travel_as_parameters(monkeypatch):
     monkeypatch.setattr("os.confstr", {65537: "/folders/T/", 65538: "/folders/C/"}.get)
     spec = Seatbelt().render(PLAN, COMMAND)
     assert f"-DP2=/folders/T/{spec.env['DIRHELPER_USER_DIR_SUFFIX']}" in spec.argv
-    assert spec.env["TMPPREFIX"] == "/data/tmp/1/tmp/zsh"
     program, flag, profile, *rest = spec.argv
     assert (program, flag, rest[-3:]) == ("/usr/bin/sandbox-exec", "-p", ["--", "/bin/sh", "-x"])
     assert f"-DP0={ROOT}" in rest and "allow default" not in profile and "(deny default)" in profile

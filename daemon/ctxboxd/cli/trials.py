@@ -12,7 +12,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ _OWN_TERMINAL = """
 import os, pty
 pid, terminal = pty.fork()
 if not pid:
-    os.execv("/bin/sh", ["sh", "-c", "test -t 0 && echo worked; sleep 1"])
+    os.execv("/bin/sh", ["sh", "-c", "test -t 0 && echo worked >/dev/tty; sleep 1"])
 print(os.read(terminal, 99).decode())
 """
 _CALL_WITH_TOKEN = """
@@ -120,7 +120,7 @@ def standby() -> str:
 
 def timeout() -> str:
     seconds = f"20.{os.getpid()}"
-    reply = _run("shell", f"echo begun; (sleep {seconds} &); sleep {seconds}", timeout=700)
+    reply = _run("shell", f"echo begun; (env -i sleep {seconds} &); sleep {seconds}", timeout=700)
     _expect(reply["timedOut"] and "begun" in reply["text"], f"it answered {reply['text'][:200]!r}")
     left = (each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", seconds])
     _expect(not any(left), "a process was left running")
@@ -204,7 +204,11 @@ def token() -> str:
 
 def terminal() -> str:
     _try_feature("python", _OWN_TERMINAL)
-    return "a script opened a pseudo-terminal"
+    with ExitStack() as opened:
+        ends = [opened.enter_context(open(end, "rb", buffering=0)) for end in os.openpty()]
+        name = os.ttyname(ends[1].fileno())
+        _expect(_is_refused(f"open({name!r}, 'rb', buffering=0)"), "a script opened a terminal from outside")
+    return "a script had a pseudo-terminal of its own, and one from outside stayed closed"
 
 
 def tmp() -> str:

@@ -159,6 +159,8 @@ class Setup(Struct, frozen=True, kw_only=True):
 
     def environment(self, scratch: Scratch, launch: Launch, gateway: Gateway | None) -> dict[str, str]:
         env = self.env | launch.env | {"TMPDIR": scratch.tmp, "PWD": self._cwd_in(scratch)}
+        if not self.backend.has_namespaces:
+            env["TMPPREFIX"] = f"{scratch.tmp}/zsh"  # zsh ignores $TMPDIR for here-documents.
         if gateway:
             env |= gateway.variables()
             for language in LANGUAGES if self.forces_proxy else ():

@@ -19,11 +19,6 @@ from ctxboxd.support import kernel
 from ctxboxd.support.files import as_prefixes
 from ctxboxd.support.kernel import os_error
 
-NO_OWN_SOCKETS = (
-    "A job can't make Unix sockets of its own (socketpair works). That needs Linux 5.14 with unix_diag, and a "
-    "supervisor that may look into its job."
-)
-
 SO_NETNS_COOKIE = 71
 _AF_UNIX_BYTES = struct.pack("=H", socket.AF_UNIX)
 

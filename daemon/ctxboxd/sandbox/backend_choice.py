@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from ctxbox.system import SYSTEM
@@ -73,7 +74,6 @@ for name, attempt in attempts:
     except (OSError, ValueError):
         pass
 """
-_NO_INTERCEPTION = "a job's syscalls can't be intercepted"
 
 
 class Backends:
@@ -128,8 +128,8 @@ class Backends:
 
     def _try_interception(self, backend: Backend) -> bool:
         """Turns on as much as a trial run shows to work. Returns whether that includes intercepting syscalls."""
-        obstacle = _NO_INTERCEPTION
-        if _kernel_can_intercept():
+        obstacle = _why_kernel_cannot_intercept()
+        if not obstacle:
             backend.makes_sockets = backend.can_supervise_tcp and not kernel.can_copy_descriptors()
             for supervises_tcp in (True, False) if backend.can_supervise_tcp else (False,):
                 backend.supervises_tcp, backend.makes_connections = supervises_tcp, not backend.tells_sockets_apart
@@ -143,8 +143,9 @@ class Backends:
                     return True
             if backend.can_intercept:
                 obstacle = "a trial run couldn't keep a job to its own servers (that needs the kernel's tcp_diag)"
-            elif f"[Errno {errno.EBUSY}]" in complaint:
-                obstacle = "another program already intercepts syscalls, which WSL2 does with networkingMode=mirrored"
+            else:
+                obstacle = _why_interception_failed(complaint)
+        backend.interception_obstacle = "" if backend.can_intercept else obstacle
         backend.network_obstacle = obstacle if backend.can_supervise_tcp else ""
         return backend.can_intercept
 
@@ -170,9 +171,24 @@ class Backends:
         return trial.exit_code, trial.stdout.splitlines(), trial.stderr
 
 
-def _kernel_can_intercept() -> bool:
-    """A supervisor can add a descriptor to its job from Linux 5.9."""
-    return SYSTEM.has_seccomp and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 9]
+def _why_kernel_cannot_intercept() -> str:
+    if not SYSTEM.has_seccomp:
+        return "this system can't intercept a job's syscalls"
+    # A supervisor can add a descriptor to its job from Linux 5.9.
+    is_old = [*map(int, re.findall(r"\d+", os.uname().release)[:2])] < [5, 9]
+    return "intercepting a job's syscalls needs Linux 5.9" if is_old else ""
+
+
+def _why_interception_failed(complaint: str) -> str:
+    if f"[Errno {errno.EBUSY}]" in complaint:
+        return (
+            "another program already intercepts syscalls (WSL2 does with networkingMode=mirrored in .wslconfig, "
+            "and doesn't with nat)"
+        )
+    with suppress(OSError), open("/proc/sys/kernel/yama/ptrace_scope") as setting:
+        if (scope := setting.read().strip()) in ("2", "3"):
+            return f"kernel.yama.ptrace_scope is {scope}, which keeps a supervisor from reading its job's syscalls"
+    return "a supervisor may not read its job's syscalls (a container's seccomp profile or a setuid bwrap does that)"
 
 
 def _trial_interception(backend: Backend, scratch: Scratch) -> Interception:

@@ -78,7 +78,9 @@ def _changes_check(backend: Backend, wanted: str) -> Check:
         return Check("changes", "ok", "each job's writes are recorded, and can be undone")
     if wanted == "off":
         return Check("changes", "warn", 'not reported, and can\'t be undone (sandbox.changes = "off")')
-    why = 'sandbox.changes = "compare"' if wanted == "compare" else "writes can't be recorded here"
+    why = (
+        'sandbox.changes = "compare"' if wanted == "compare" else backend.interception_obstacle or "no sandbox is used"
+    )
     gaps = "A job can be undone, but checkpoints can't tell its writes from yours."
     return Check("changes", "ok", f"files are compared at checkpoints around each job, as {why}\n{gaps}")
 

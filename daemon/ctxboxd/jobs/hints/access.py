@@ -11,7 +11,6 @@ from ctxboxd.grants.allowance import Allowance
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.jobs.hints.ended_run import EndedRun
 from ctxboxd.jobs.hints.remedies import blocked, blocked_with_way_outside
-from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.planner import gpu_devices
 from ctxboxd.support.errors import logging_failure
@@ -90,7 +89,7 @@ def closed_socket(run: EndedRun) -> Iterator[Note]:
 
 def no_own_socket(run: EndedRun) -> Iterator[Note]:
     if run.denials and not run.setup.backend.allows_unix_sockets and _UNIX_SOCKET.search(run.code + run.output):
-        yield Note("sandbox", f"this machine's Unix sockets are closed to scripts. {NO_OWN_SOCKETS}")
+        yield Note("sandbox", f"this machine's Unix sockets are closed to scripts. {run.setup.backend.no_own_sockets}")
 
 
 def _is_socket(path: str) -> bool:

@@ -45,6 +45,8 @@ class Backend:
     supervises_tcp = False
     makes_sockets = False
     network_obstacle = ""
+    # Why syscalls can't be intercepted here, if they can't.
+    interception_obstacle = ""
     # What an editor's session is told at its start.
     briefing = ""
 
@@ -114,6 +116,14 @@ class Backend:
         if not self.network_obstacle:
             return f"{self.name} {NO_HOST_FILTER}"
         return f"{self.name} can't open single hosts here, as {self.network_obstacle}. {USE_BUBBLEWRAP}".rstrip(".")
+
+    @property
+    def no_own_sockets(self) -> str:
+        """Says why a job can't make Unix sockets here. It is true only without `allows_unix_sockets`."""
+        cause = (
+            self.interception_obstacle or "that needs Linux 5.14 with unix_diag, and a supervisor that may copy them"
+        )
+        return f"A job can't make Unix sockets of its own (socketpair works), as {cause}."
 
     @property
     def allows_unix_sockets(self) -> bool:

@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Iterable
 
-from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.bubblewrap_entry import DEFERRED_PREFIX
@@ -54,6 +53,17 @@ exit 127;
 """
 
 
+_FOR_A_CONTAINER = (
+    "start the container with --security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined, "
+    "each as an option of its own. That loosens the container itself"
+)
+
+
+def _is_in_container() -> bool:
+    """Docker and Podman each leave a file that says so."""
+    return os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv")
+
+
 class Bubblewrap(Backend):
     name, platform, helpers = "bubblewrap", "linux", 2
     has_namespaces = filters_hosts = locks_protected_files = True
@@ -71,7 +81,10 @@ class Bubblewrap(Backend):
     @classmethod
     def for_this_machine(cls, program: str | None, data: str) -> Backend:
         if program is None:
-            raise Refusal("bwrap is not on PATH (outside the workspace); install the bubblewrap package")
+            advice = (
+                f". If this container refuses user namespaces, also {_FOR_A_CONTAINER}" if _is_in_container() else ""
+            )
+            raise Refusal(f"bwrap is not on PATH (outside the workspace); install the bubblewrap package{advice}")
         perl = _SYSTEM_PERL if os.access(_SYSTEM_PERL, os.X_OK) else None
         return cls(program, landlock_rules.usable_abi(), os.uname().machine, f"{data}/masks", perl)
 
@@ -90,14 +103,15 @@ class Bubblewrap(Backend):
                 "and run `sudo apparmor_parser -r /etc/apparmor.d/bwrap`"
             )
         if "namespace" in complaint:
-            return (
-                "user namespaces are off or filtered. In a container, run with --security-opt "
-                "seccomp=unconfined; elsewhere check `sysctl user.max_user_namespaces`"
-            )
+            if _is_in_container():
+                return (
+                    f"this container's default profile refuses user namespaces. To use bubblewrap, {_FOR_A_CONTAINER}"
+                )
+            return "user namespaces are off or filtered; check `sysctl user.max_user_namespaces`"
         return "reinstall or update bubblewrap"
 
     def gaps(self) -> list[str]:
-        return [] if self.allows_unix_sockets else [NO_OWN_SOCKETS]
+        return [] if self.allows_unix_sockets else [self.no_own_sockets]
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
         scratch = invocation.scratch

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from ctxbox.system import SIMULATED
 from ctxboxd.network.job_sockets import JobSocketsSettings
-from ctxboxd.network.unix_sockets import NO_OWN_SOCKETS
 from ctxboxd.sandbox.backends import landlock_rules
 from ctxboxd.sandbox.backends.backend import USE_BUBBLEWRAP, Backend
 from ctxboxd.sandbox.backends.landlock_emulation import LandlockEmulationSettings, make_spares
@@ -58,7 +57,7 @@ class Landlock(Backend):
 
     def explain(self, denials: list[str], plan: Plan) -> str | None:
         if any(re.search(r"/dev/ptmx|\b(?:open)?pty\b", line) for line in denials):
-            return f"landlock can't allow a pseudo-terminal. {USE_BUBBLEWRAP}"
+            return f"landlock allows a pseudo-terminal only where it intercepts a job's writes. {USE_BUBBLEWRAP}"
         if (denied := _denied_in_writable(plan)) and any("denied" in line.lower() for line in denials):
             return (
                 f"in {os.path.dirname(denied[0])}, which holds a denied path, landlock allows no socket or FIFO (use "
@@ -81,8 +80,10 @@ class Landlock(Backend):
             "A job's servers are on this machine's loopback, where other programs can reach them. A job has no UDP."
             if self.supervises_tcp
             else f"A job can't run a loopback server or be given single hosts, as {self.network_obstacle}.",
+            "A job's /tmp holds only plain files. Folders and programs go in $TMPDIR."
+            if self.can_intercept
+            else "A job can't open a pseudo-terminal or write to /tmp ($TMPDIR works), for the same reason.",
             "A deny inside the workspace slows each opening of a file, and allows no socket or FIFO beside it.",
-            "A job can't open a pseudo-terminal or write to /tmp ($TMPDIR works).",
             "A job can list hidden folders and other processes, and write to /dev/shm.",
         ]
         if not self._changes_metadata:
@@ -92,8 +93,8 @@ class Landlock(Backend):
             )
         if self._abi < landlock_rules.HAS_SCOPES:
             gaps.append("A job can signal your other processes (Linux 6.12 ends that).")
-        gaps.append("bubblewrap closes these gaps; install it with your package manager.")
-        return gaps if self.allows_unix_sockets else [*gaps, NO_OWN_SOCKETS]
+        gaps.append("bubblewrap closes these gaps. Its own line above says what it needs here.")
+        return gaps if self.allows_unix_sockets else [*gaps, self.no_own_sockets]
 
     def interception(
         self, plan: Plan, handlers: Sequence[HandlerSettings] = (), workspace: tuple[str, ...] = ()

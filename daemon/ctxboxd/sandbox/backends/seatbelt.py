@@ -111,11 +111,10 @@ class Seatbelt(Backend):
     def variables(self, plan: Plan) -> dict[str, str]:
         # A conversation's own temporary folder is left out, or each would leave new folders in macOS's.
         writable = tuple(path for path in plan.writable if path != plan.tmp)
-        variables = {_SUFFIX_VARIABLE: f"ctxbox-{zlib.crc32(repr(writable).encode()):08x}"}
-        return variables | (_for_zsh(plan.tmp) if plan.tmp else {})
+        return {_SUFFIX_VARIABLE: f"ctxbox-{zlib.crc32(repr(writable).encode()):08x}"}
 
     def render(self, plan: Plan, invocation: Invocation) -> LaunchSpec:
-        variables = _for_zsh(invocation.scratch.tmp) | self.variables(plan)
+        variables = self.variables(plan)
         temporary = [
             f"{os.path.realpath(os.confstr(name) or '/var/empty')}/{variables[_SUFFIX_VARIABLE]}"
             for name in (CS_DARWIN_USER_TEMP_DIR, CS_DARWIN_USER_CACHE_DIR)
@@ -124,11 +123,6 @@ class Seatbelt(Backend):
         definitions = [f"-D{name}={path}" for path, name in parameters.items()]
         argv = [PROGRAM, "-p", profile, *definitions, "--", *invocation.argv]
         return invocation.as_spec()._replace(argv=argv, env=invocation.env | variables)
-
-
-def _for_zsh(tmp: str) -> dict[str, str]:
-    """zsh ignores $TMPDIR for here-documents. So does Apple's bash, which falls back to the working directory."""
-    return {"TMPPREFIX": f"{tmp}/zsh"}
 
 
 def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> tuple[str, dict[str, str]]:
