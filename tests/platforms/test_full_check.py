@@ -34,3 +34,24 @@ def test_a_promise_that_is_broken_fails(box):
     assert {statuses[name] for name in ("write", "read", "network", "hidden", "tmp")} == {"fail"} and statuses[
         "index"
     ] == "ok", text
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
+@pytest.mark.parametrize(
+    ("system", "backend", "lost"),
+    [
+        ("docker", "landlock", set()),
+        ("mirrored", "bubblewrap", set()),
+        ("mirrored", "landlock", {"hidden", "server", "token", "terminal", "tmp"}),
+    ],
+)
+def test_docker_and_wsl_lose_little_and_are_told_why(make_box, system, backend, lost):
+    box = make_box(backend, "ordinary")
+    box.env["CTXBOX_SIMULATE"] = "landlock=4"
+    done = box.command(*as_on(system), CTXBOX, "doctor", "--full", "--json")
+    report = json.loads(done.stdout)
+    statuses = {check["name"]: check["status"] for check in report["checks"] if check["name"] in TRIALS}
+    assert statuses == {name: "warn" if name in lost else "ok" for name in TRIALS}, report["text"]
+    [changes] = [check["detail"] for check in report["checks"] if check["name"] == "changes"]
+    assert ("networkingMode=mirrored" in changes) == (system == "mirrored") and "unix_diag" not in report["text"]

@@ -152,6 +152,8 @@ def hidden() -> str:
     file.write_text("not-for-scripts")
     try:
         _expect(_is_refused("open('hidden.txt').read()"), "a script read a hidden file")
+    except ClientError as refusal:
+        raise NotOffered(str(refusal)) from None
     finally:
         file.unlink()
     return "a denied file in the project can't be read"

@@ -27,7 +27,7 @@ _ABOUT_A_VARIABLE = re.compile(r"(?i)\benv|variable|\bset\b|unset|missing|requir
 # Libraries try these by themselves, and go on without.
 _INCIDENTAL_SOCKET = re.compile(r"/nscd/|/run/systemd/(?:userdb|resolve|journal)|/sss/|^/dev/log$|/avahi|winbind")
 _CONNECTION_ERROR = re.compile(r"(?i)connect|socket|denied|not permitted|no such file|ENOENT|EACCES|running\?")
-_UNIX_SOCKET = re.compile(r"AF_UNIX|\.sock|\.pipe|forkserver|unix:")
+_UNIX_SOCKET = re.compile(r"AF_UNIX|\.sock\b|\.pipe\b|forkserver|unix:")
 _PATH = re.compile(r"""/[^\s'"`:,()]+""")
 _GPU_WORD = re.compile(
     r"(?i)cuda|nvidia|nvml|\bgpus?\b|rocm|\bhip\b|/dev/(?:dri|kfd|dxg)|vulkan|opencl|\bmps\b|\bmetal\b"

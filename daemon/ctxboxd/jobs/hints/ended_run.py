@@ -20,7 +20,7 @@ from ctxboxd.supervisor.messages import ExitReport
 from ctxboxd.support.files import real_path
 from ctxboxd.support.text import clean
 
-_DENIAL = re.compile(r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy")
+_DENIAL = re.compile(r"(?i)read-only file system|permission denied|not permitted|EROFS|EACCES|resource busy|out of pty")
 _ERROR = re.compile(
     r"(?i)error|fatal|fail|can(?:no|')t|could ?n[o']t|unable|no such file|not (?:be )?found"
     r"|(?:not|n't) exist|denied|ENOENT"
