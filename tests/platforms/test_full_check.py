@@ -1,10 +1,13 @@
 """`ctxbox doctor --full`."""
 
 import json
+import sys
 
 import pytest
 
 from ctxboxd.cli import trials
+from harness import CTXBOX
+from systems import as_on
 
 TRIALS = [trial.__name__ for trial in trials.TRIALS]
 
