@@ -11,4 +11,4 @@ def test_the_tests_that_need_an_ordinary_user_exist():
 def test_the_tests_for_the_virtual_machine_exist():
     for line in (REPOSITORY / "tests/vm/checks.txt").read_text().splitlines():
         file, _, name = line.partition("::")
-        assert f"def {name}" in (REPOSITORY / file).read_text(), line
+        assert f"def {name.partition('[')[0]}" in (REPOSITORY / file).read_text(), line

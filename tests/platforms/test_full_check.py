@@ -34,9 +34,9 @@ def test_every_promise_holds_and_the_report_names_nothing_private(each_backend):
 def test_a_promise_that_is_broken_fails(box):
     box.configure({"sandbox.mode": "none"})
     statuses, text = outcome(box)
-    assert {statuses[name] for name in ("write", "read", "network", "token", "terminal", "tmp")} == {"fail"} and statuses[
-        "index"
-    ] == "ok", text
+    assert {statuses[name] for name in ("write", "read", "network", "token", "terminal", "tmp")} == {
+        "fail"
+    } and statuses["index"] == "ok", text
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -133,3 +134,21 @@ async def test_older_kernels_and_no_perl(make_box, anyio_backend, name, abi):
             launcher.close()
     assert printed.split() == ["x", "done", "done", *["blocked"] * 4], complaint
     assert os.path.getsize(victim) == 5 and "Unix sockets" in " ".join(backend.gaps())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="seccomp is Linux's")
+@pytest.mark.parametrize(("metadata", "result"), [("supervisor", "EBUSY"), ("nothing", "listening")])
+def test_a_job_that_depends_on_its_supervisor_cannot_take_its_place(metadata, result):
+    code = f"""
+import errno, struct
+from ctxboxd.supervisor.seccomp import deny_filter
+from ctxboxd.support import kernel
+kernel.syscall("prctl", kernel.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+kernel.enforce_seccomp(deny_filter(kernel.THIS_MACHINE, ip_sockets="all", unix_sockets="all", ipc=False, metadata={metadata!r}))
+try:
+    kernel.intercept_syscalls(struct.pack("=HBBI", 6, 0, 0, 0x7FFF0000))
+    print("listening")
+except OSError as error:
+    print(errno.errorcode[error.errno])
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.strip() == result

@@ -99,6 +99,13 @@ def test_files_in_tmp_last_and_are_never_the_users(landlocked, in_tmp, way):
     assert outside.read_text() == "theirs\n"
 
     assert "only plain files. For anything else, use $TMPDIR" in run(f"mkdir -p {in_tmp}.folder/a")
+    box.write("tree/leaf", "a")
+    name = f"{os.path.basename(in_tmp)}.tree"
+    for script in (f"mktemp -d {in_tmp}.XXXX", f"mv tree {name}; mv {name} /tmp/", f"tar c {name} | tar x -C /tmp"):
+        assert "only plain files" in run(script), script
+    assert (box.project / name / "leaf").exists() and "sandbox:" not in run(
+        f"cp back /tmp/; rm /tmp/back; cat {in_tmp}.no"
+    )
     assert "but not started" in run(f"cp /bin/true {in_tmp}.true && {in_tmp}.true")
     if way == "run":
         box.write("job.sh", f"echo > {in_tmp}.new")

@@ -80,8 +80,6 @@ class Request(Struct, frozen=True):
     can_ask: bool = False
     # For a command of `ctxbox shell`, its conversation's temporary folder. Its `cwd` may then be any absolute path.
     shell_tmp: str = ""
-    # Whether an earlier command of that shell has named /tmp.
-    has_named_tmp: bool = False
     # Whether it comes from an editor's own shell tool, and so has passed that editor's prompts.
     has_editor_asked: bool = False
 
@@ -320,14 +318,14 @@ class Preparer:
         if backend.has_namespaces:
             named = tmp_entries([*runtime_files, request.path or ""], [request.code])
             return lasting_tmp.for_run(plan, folder, named, gate)
-        # Without a mount, files in /tmp slow each look at any file. So only a job that is likely to want them has them.
-        wants_files = bool(request.session) or request.has_named_tmp or lasting_tmp.is_named_in(request.code)
         can_have_files = scope.workspace.writable and may_intercept_writes(scope.settings.sandbox, backend)
-        has_files = wants_files and can_have_files and not within_any("/tmp", plan.writable)
-        if has_files or request.is_shell:
+        # Without a mount, files in /tmp make the job stop at each look at any file. So it must show that it wants them.
+        has_files = can_have_files and not within_any("/tmp", plan.writable) and lasting_tmp.wants_files(request.code)
+        # A session's writable folders must not depend on its call.
+        if has_files or request.is_shell or (request.session and can_have_files):
+            lasting_tmp.make_usable(folder)
             plan = replace(plan, tmp=folder, writable=(*plan.writable, folder), has_files_in_tmp=has_files)
         if has_files:
-            lasting_tmp.make_usable(folder)
             lasting_tmp.copy_files_in(lasting_tmp.paths_named_in(request.code, ""), plan, gate)
         return plan
 

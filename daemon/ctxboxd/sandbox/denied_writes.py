@@ -103,7 +103,11 @@ class DeniedWrites(Handler):
             return
         if within_any(path, ("/tmp",)) and not within_any(path, settings.read_only_tmp):
             return
-        if settings.has_files_in_tmp and path.rpartition("/")[0] == "/tmp" and access is not Access.CREATE_FOLDER:
+        if (
+            settings.has_files_in_tmp
+            and "/tmp" in (path, path.rpartition("/")[0])
+            and access is not Access.CREATE_FOLDER
+        ):
             return
         # A call that fails with ENOENT or EEXIST must go on doing so, as tools rely on that.
         if _mode_seen_by(pid, path) is None:

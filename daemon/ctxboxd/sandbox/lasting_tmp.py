@@ -29,8 +29,12 @@ _TMP_ITSELF = re.compile(r"(?<![\w.])/tmp/?(?![\w./-])")
 _copied: dict[str, FileState] = {}
 
 
-def is_named_in(script: str) -> bool:
-    return "/tmp" in script and bool(_TMP_PATH.search(script) or _TMP_ITSELF.search(script))
+def wants_files(script: str) -> bool:
+    """Whether a script names /tmp itself, or anything in it but the host's folders, such as a project there."""
+    if "/tmp" not in script:
+        return False
+    entries = {"/".join(path.split("/")[:3]) for path in _TMP_PATH.findall(script)[:_MAX_NAMED]}
+    return not all(map(os.path.isdir, entries)) or bool(_TMP_ITSELF.search(script))
 
 
 def paths_named_in(script: str, cwd: str) -> list[str]:

@@ -16,7 +16,7 @@ from ctxboxd.supervisor.lookups import LOOKUP_CALLS, WITH_A_FOLDER
 from ctxboxd.supervisor.metadata import ATTRIBUTE_CALLS, FLAG_IOCTLS, METADATA_CALLS
 from ctxboxd.supervisor.syscall import AT_FDCWD, TRACKED_FDS, WRITE_FLAGS
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.kernel import AUDIT_ARCH, THIS_MACHINE, numbers_on
+from ctxboxd.support.kernel import AUDIT_ARCH, SECCOMP_FILTER_FLAG_NEW_LISTENER, THIS_MACHINE, numbers_on
 
 LOAD, AND, JEQ, JGE, JSET, RET = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 ALLOW, KILL_PROCESS, ERRNO, USER_NOTIF = 0x7FFF0000, 0x80000000, 0x00050000, 0x7FC00000
@@ -197,6 +197,10 @@ def deny_filter(
     rules |= dict.fromkeys(_ALWAYS_DENIED if ipc else _ALWAYS_DENIED + _SHARED_IPC, _verdict(forbidden))
     if ip_sockets == "supervised":
         rules |= _supervised_ip_rules(rules["socket"])
+    if ip_sockets == "supervised" or unix_sockets == "streams" or metadata == "supervisor":
+        # A job that had killed its supervisor could otherwise listen for its own calls, and let them through.
+        listening = SECCOMP_FILTER_FLAG_NEW_LISTENER
+        rules["seccomp"] = _by_argument(1, [listening], ERRNO | errno.EBUSY, ALLOW, mask=listening)
     if unix_sockets != "all":
         # A datagram can be aimed at any socket on the host without connecting, even from one end of a pair.
         connected = [SOCK_STREAM, SOCK_SEQPACKET]

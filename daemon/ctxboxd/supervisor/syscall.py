@@ -63,6 +63,8 @@ class Syscall:
         return os.fsdecode(data)
 
     def write(self, address: int, data: bytes) -> None:
+        if address >= 1 << 63:
+            raise os_error(errno.EFAULT)
         with open(f"/proc/{self.pid}/mem", "r+b", buffering=0) as memory:
             self.check_still_waiting()
             os.pwrite(memory.fileno(), data, address)

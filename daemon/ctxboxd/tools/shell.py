@@ -24,7 +24,6 @@ from ctxboxd.languages.all_languages import SHELL
 from ctxboxd.project import Caller
 from ctxboxd.runs.record import StoredRun
 from ctxboxd.runs.usage import NOTES, Tally
-from ctxboxd.sandbox import lasting_tmp
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.text import size_of
 from ctxboxd.tools.operation import Services
@@ -107,8 +106,6 @@ async def run_command(
     shell.commands += 1
     code = _as_text(launch.call.command)
     request = Request(scope, SHELL, code, params.cwd, shell_tmp=shell.tmp, has_editor_asked=bool(params.editor))
-    request = replace(request, has_named_tmp=shell.has_named_tmp)
-    shell.has_named_tmp |= lasting_tmp.is_named_in(code)
     command = ShellCommand(services.jobs, shell, launch, terminal)
     run = await shell.run(Job(request, services.jobs, command))
     shell.remember(command_key(code), run)

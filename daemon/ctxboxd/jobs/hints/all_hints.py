@@ -120,10 +120,10 @@ HINTS = (
     Hint(home.closed_dependency, "failure", "guess"),
     # Until it may download, a package manager has only the user's folder, and fails to write there as well.
     Hint(network.package_grant_missing, "failure", "guess"),
+    Hint(files.limit_of_tmp, "both", "guess"),
     Hint(files.denied_path, "both", "guess"),
     Hint(files.denied_write, "both", "guess"),
     Hint(home.closed_path_in_an_error, "both", "guess"),
-    Hint(files.program_in_tmp, "failure", "guess"),
     Hint(files.hidden_certificates, "failure", "guess"),
     Hint(files.missing_in_tmp, "failure", "guess", is_for_lone_runs=True),
     Hint(network.closed_port, "failure", "guess"),

@@ -13,6 +13,7 @@ from ctxboxd.policy.decide import Decision, RuleApproval
 from ctxboxd.policy.home_view import SHARED_FOLDERS
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.home.tool_folders import users_folders
+from ctxboxd.sandbox.lasting_tmp import wants_files
 from ctxboxd.support.files import expand_home, is_within, parents, real_path, within_any
 from ctxboxd.support.installation import OWN_INSTALLATION
 from ctxboxd.support.text import printable
@@ -111,17 +112,21 @@ def missing_in_tmp(run: EndedRun) -> Iterator[Note]:
         )
 
 
-def program_in_tmp(run: EndedRun) -> Iterator[Note]:
-    """Without a mount, the kernel doesn't find a job's own file in /tmp when it is to start it."""
-    if not run.setup.plan.has_files_in_tmp:
+def limit_of_tmp(run: EndedRun) -> Iterator[Note]:
+    """Explains what a job couldn't do in /tmp, where no mount gives it one of its own."""
+    plan = run.setup.plan
+    if run.setup.backend.has_namespaces or within_any("/tmp", plan.writable):
         return
-    for path in paths_in(run, [line for line in run.errors if _NOT_FOUND.search(line)]):
-        folder, name = os.path.split(path)
-        if folder == "/tmp" and os.path.isfile(f"{run.setup.plan.tmp}/{name}"):
-            remedy = "it is in $TMPDIR too" if run.setup.request.is_shell else "copy it to $TMPDIR"
-            yield Note(
-                "sandbox", f"{path} can be read and written, but not started or examined in other ways; {remedy}"
-            )
+    for path in paths_in(run, run.errors):
+        if os.path.dirname(path) != "/tmp" or os.path.lexists(path):
+            continue
+        if plan.tmp and os.path.isfile(plan.tmp + path.removeprefix("/tmp")) and plan.has_files_in_tmp:
+            if any(path in line and _NOT_FOUND.search(line) for line in run.errors):
+                yield Note("sandbox", f"{path} can be read and written, but not started; copy it to $TMPDIR for that")
+        elif any(path in line for line in run.denials):
+            yield Note("sandbox", f"{path} can't be written; {_instead_of_tmp(run)}")
+    if plan.has_files_in_tmp and any("annot mkdir" in line for line in run.denials):
+        yield Note("sandbox", _instead_of_tmp(run))
 
 
 def _instead_of_tmp(run: EndedRun) -> str:
@@ -129,8 +134,12 @@ def _instead_of_tmp(run: EndedRun) -> str:
     text = f"use $TMPDIR, which lasts for this {'conversation' if setup.request.is_shell else 'run'}"
     if setup.plan.has_files_in_tmp:
         return f"this sandbox's /tmp can hold only plain files. For anything else, {text}"
-    if setup.backend.has_namespaces or setup.request.is_shell or not setup.interception.covers_writes:
+    if setup.backend.has_namespaces or not setup.interception.covers_writes:
         return text
+    if setup.request.session:
+        return "use $TMPDIR. A session has files in /tmp only if its first call spells out /tmp"
+    if setup.request.is_shell and wants_files(run.code):
+        return f"{text}. /tmp is closed while processes go on that were started without it"
     return f"{text}. A script that spells out /tmp can also keep plain files there"
 
 

@@ -51,7 +51,7 @@ class ConversationShell:
         # What its next command is to tell the caller.
         self.notes: list[Note] = []
         self.commands, self.last_used = 0, time.monotonic()
-        self.is_ending = self.has_named_tmp = False
+        self.is_ending = False
         self._shells, self._scratch = shells, scratch
         self._choosing = trio.Lock()
 

@@ -108,6 +108,8 @@ class LandlockTmp(Handler):
         return 0
 
     def rename(self, call: Syscall, rename: Rename) -> Result:
+        if self._is_in_folder(rename.new) and os.path.isdir(rename.old):
+            return -errno.EACCES
         old, new = self._present(rename.old), self._place_of(rename.new)
         if old and new and not rename.flags & ~RENAME_NOREPLACE:
             if rename.flags and os.path.lexists(new):
@@ -121,6 +123,16 @@ class LandlockTmp(Handler):
 
     def link(self, call: Syscall, old: str, new: str) -> Result:
         return -errno.EXDEV if self._present(old) else None
+
+    def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> Result:
+        return -errno.EACCES if self._is_in_folder(path) and not os.path.lexists(path) else None
+
+    def symlink(self, call: Syscall, target: str, path: str) -> Result:
+        return -errno.EACCES if self._is_in_folder(path) else None
+
+    def _is_in_folder(self, path: str) -> bool:
+        """A job that has opened /tmp reaches the folder itself. Anything but a file there would be lost to it."""
+        return path.rpartition("/")[0] == self._folder
 
     def _place_of(self, path: str) -> str | None:
         """Returns where the job's file of that path is kept, or would be."""
