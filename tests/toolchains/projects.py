@@ -16,7 +16,7 @@ class Project(NamedTuple):
     grant: str = ""
     # The sandboxes in which adding a package needs a folder to be allowed for writing.
     writes_home: tuple[str, ...] = ()
-    # The kinds of advice that `test` needs under Landlock. With "bubblewrap", nothing else helps.
+    # The kinds of advice that `test` needs under Landlock.
     under_landlock: tuple[str, ...] = ()
     # What gives the user their own copy of a package that a job has installed in HOME.
     sync: str = "true"
@@ -198,7 +198,6 @@ PROJECTS = {
         "echo NAME >package; date +%N >stamp; git add stamp; git commit -qm hooked 2>&1",
         "npm",
         "lefthook install",
-        under_landlock=("bubblewrap",),
     ),
     "maven": Project(
         # Java takes its home from the account, and not from HOME.

@@ -47,11 +47,6 @@ class User:
             assert box.at_a_terminal("y", *arguments)[0]
             self.opened += [value.rstrip("/")] if kind == "write" else []
             return f"write {value}" if kind == "write" else "host"
-        if "pseudo-terminal" in hint:
-            box.configure({"sandbox.backend": "bubblewrap"})
-            box.env["PATH"] += f":{os.defpath}"
-            box.backend = "bubblewrap"
-            return "bubblewrap"
         return None
 
 
