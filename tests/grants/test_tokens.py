@@ -64,8 +64,6 @@ def test_gh_and_git_clone_push_and_open_a_pull_request(box, server):
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["store", "netrc", "helper", "url", "header", "user", "default"])
 def test_git_logs_in_wherever_the_user_keeps_the_token(box, server, where):
-    if (box.backend, where) == ("landlock", "default"):
-        pytest.xfail("without a mount, git finds only those of .netrc's logins that name a machine")
     basic = base64.b64encode(f"ada:{TOKEN}".encode()).decode()
     box.sh(
         {

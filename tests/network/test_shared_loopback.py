@@ -16,23 +16,10 @@ from hypothesis import strategies as st
 from ctxboxd.network.addresses import kind_of
 from ctxboxd.network.shared_loopback import connect_without_waiting, endpoint_in, on_loopback
 from harness import http_server, wait_until
+from systems import as_on
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
 
-# Each of these starts the daemon as another system would.
-UNDER_A_FILTER = """
-import os, struct, sys
-from ctxboxd.support import kernel
-def program(name, action):
-    steps = [(0x20, 0, 0, 0), (0x15, 0, 1, kernel.NUMBERS[name]), (6, 0, 0, action), (6, 0, 0, 0x7FFF0000)]
-    return b"".join(struct.pack("=HBBI", *step) for step in steps)
-if sys.argv[1] == "docker":
-    kernel.syscall("prctl", kernel.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    kernel.enforce_seccomp(program("pidfd_getfd", 0x50001))
-else:
-    os.set_inheritable(kernel.intercept_syscalls(program("pivot_root", 0x7FC00000)), True)
-os.execv(sys.argv[2], sys.argv[2:])
-"""
 MACHINES = ["landlock=2", "landlock=4", "newest", "docker,landlock=4", "docker"]
 
 OWN_SERVERS = """
@@ -177,18 +164,8 @@ def on(make_box):
         box.configure(settings or {})
         box.env["CTXBOX_SIMULATE"] = machine
         if (system := machine.split(",")[0]) in ("docker", "mirrored"):
-            box.start(
-                "-c",
-                UNDER_A_FILTER,
-                system,
-                sys.executable,
-                "-P",
-                "-X",
-                "utf8",
-                "-m",
-                "ctxboxd",
-                program=sys.executable,
-            )
+            program, *wrapper = as_on(system)
+            box.start(*wrapper, sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd", program=program)
             wait_until(lambda: box.cli("daemon", "status").returncode == 0, 120)  # An emulated machine is slow.
         return box
 
@@ -337,7 +314,7 @@ def test_where_another_program_intercepts_syscalls_the_refusals_say_so(on):
     box = on("mirrored,landlock=4")
     assert "mirrored" in box.refused("shell", "sleep 9", "--background", "--ports", "4000")
     assert "mirrored" in box.run("shell", "curl -sS http://docs.test/").stdout
-    assert not json.loads(box.cli("doctor", "--json").stdout)["filtersHosts"]
+    assert "mirrored" in json.loads(box.cli("doctor", "--json").stdout)["noHostFilter"]
     box.configure({"sandbox.allowHosts": ["example.test"]})
     assert "mirrored" in box.refused("shell", "true")
 

@@ -11,13 +11,12 @@ from ctxbox.parser import parse
 from ctxbox.paths import Paths
 from ctxbox.system import SYSTEM
 from ctxboxd.cli import consent
-from ctxboxd.cli.terminal import backend_without_hosts, confirm, exiting_on_error, this_process
+from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process, why_hosts_cannot_be_opened
 from ctxboxd.config.allowances import checked, danger_of, make_missing, spelled_out
 from ctxboxd.config.approvals import EVERYWHERE, Approval, read_approvals, update_approval
 from ctxboxd.config.scope import Scope, ScopeResolver
 from ctxboxd.grants.allowance import LOOPBACK, SETTING_OF, Allowance, command_line, quoted
 from ctxboxd.runs import journal
-from ctxboxd.sandbox.backends.backend import NO_HOST_FILTER
 from ctxboxd.sandbox.planner import gpu_devices
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import within_any
@@ -58,8 +57,8 @@ def _check_it_can_work(allowance: Allowance, paths: Paths) -> None:
             "so they need no step; `ctxbox doctor` says if your kernel is an exception. To reach a service of this "
             "machine, run `ctxbox allow host localhost:PORT`."
         )
-    if allowance.kind == "host" and (backend := backend_without_hosts()):
-        raise Refusal(f"{backend} {NO_HOST_FILTER}. The next best is `ctxbox allow command PATTERN`.")
+    if allowance.kind == "host" and (why := why_hosts_cannot_be_opened()):
+        raise Refusal(f"{why}. The next best is `ctxbox allow command PATTERN`.")
 
 
 def _log(scope: Scope, allowance: Allowance, detail: str) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ctxbox.parser import build_parser
 from ctxbox.paths import Paths
-from ctxboxd.cli.terminal import backend_without_hosts, confirm, exiting_on_error, this_process
+from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process, why_hosts_cannot_be_opened
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
 from ctxboxd.config.claude_rules import load_editor_settings, project_settings, read_settings_file
 from ctxboxd.config.schema import decode_settings_text, parse_layer
@@ -70,8 +70,8 @@ def _who_holds_tokens(grant: Grant, config: Config, caller: Caller, writable: li
         return
     if sandbox.mode == "none" or ALL in config.grants or sandbox.network == "allow":
         reason = "with the network open, their requests don't pass through ctxbox"
-    elif objection := backend_without_hosts():
-        reason = f"{objection} has no proxy, so this grant works only with the network open"
+    elif why_hosts_cannot_be_opened():
+        reason = "the sandbox has no proxy here, so this grant works only with the network open"
     elif allowed := [name for name in grant.tokens if name in sandbox.env]:
         reason = f"you have allowed {allowed[0]}"
     else:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from ctxbox.connection import call
 from ctxbox.startup import ClientError
 from ctxboxd.project import Caller
-from ctxboxd.sandbox.backends.all_backends import BACKENDS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.text import printable
 
@@ -39,10 +38,8 @@ def exiting_on_error() -> Iterator[None]:
         sys.exit(f"ctxbox: {printable(str(error))}")
 
 
-def backend_without_hosts() -> str:
-    """Returns the name of this project's backend if it can't open single hosts, and otherwise ""."""
+def why_hosts_cannot_be_opened() -> str:
+    """Returns why this project's backend can't open single hosts, or "" if it can."""
     if not sys.stdin.isatty():
         return ""  # The question that this is for will be refused.
-    found = call("doctor", {"runtimes": False})
-    backend = BACKENDS.get(found["backend"] or "")
-    return backend.name if backend and backend.confines and not found.get("filtersHosts", backend.filters_hosts) else ""
+    return str(call("doctor", {"runtimes": False}).get("noHostFilter", ""))

@@ -107,7 +107,8 @@ class _Swapper:
             machine = entry.get("machine")
             login, password = self._login(entry.get("login", ""), entry["password"], machine)
             netrc += f"{f'machine {machine}' if machine else 'default'} login {login} password {password}\n"
-            store += f"https://{quote(login, safe='')}:{password}@{machine}\n" if machine else ""
+            hosts = [machine] if machine else [host for host in self.granted if "*" not in host]
+            store += "".join(f"https://{quote(login, safe='')}:{password}@{host}\n" for host in hosts)
         return netrc, store
 
 

@@ -46,7 +46,8 @@ class DoctorParams(Params, kw_only=True):
 class DoctorReply(Reply, kw_only=True):
     checks: list[Check]
     backend: str | None
-    filters_hosts: bool
+    # Why single hosts can't be opened here, if a sandbox is used and they can't.
+    no_host_filter: str
 
 
 def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[list[Check], Backend | None]:
@@ -277,7 +278,6 @@ async def doctor(call: Call, params: DoctorParams) -> Reply:
     for check in checks:
         check.detail = printable(check.detail)
     failed = any(check.status == "fail" for check in checks)
-    name, filters_hosts = (backend.name, backend.filters_hosts) if backend else (None, False)
-    return DoctorReply(
-        text=format_checks(checks), failed=failed, checks=checks, backend=name, filters_hosts=filters_hosts
-    )
+    name = backend.name if backend else None
+    lack = backend.no_host_filter if backend and backend.confines and not backend.filters_hosts else ""
+    return DoctorReply(text=format_checks(checks), failed=failed, checks=checks, backend=name, no_host_filter=lack)
