@@ -202,7 +202,7 @@ def test_a_kernel_that_refuses_the_record_gets_the_fallback(each_backend):
     project(each_backend, a="old")
     each_backend.serve("python", "-c", LISTENING)
     assert "found by comparison" in run(each_backend, "echo new > a")["notes"][0]
-    assert "can't be recorded here" in each_backend.call("doctor", {"runtimes": False})["text"]
+    assert "already intercepts syscalls" in each_backend.call("doctor", {"runtimes": False})["text"]
 
 
 @pytest.mark.slow
