@@ -3,18 +3,17 @@
 import difflib
 import math
 import os
-import re
-from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import cache, lru_cache
-from itertools import accumulate, islice
+from itertools import islice
 from typing import NamedTuple
 
 import apsw
 
-from ctxboxd.index.formats.base import HEADING_SEPARATOR
-from ctxboxd.index.query import Query, any_of, parse_query, phrase, wording_of
+from ctxboxd.index.full_text import DEPTH, MAX_SCORED_ROWS, FullTextTable
+from ctxboxd.index.headings import headed_by
+from ctxboxd.index.query import Query, parse_query, phrase, wording_of
 from ctxboxd.index.rerank import MIN_CODE_SHARE, ChunkOrigin, Scores, best_first, role_of
 from ctxboxd.index.store import as_json, column
 from ctxboxd.index.words import (
@@ -30,135 +29,6 @@ from ctxboxd.index.words import (
     words_in,
 )
 
-# Scoring costs microseconds a row. If more rows than this match, only those with a rarer term are scored.
-_MAX_SCORED_ROWS = 4000
-_ROWS_PER_LOOKUP = 100
-
-
-class _FullTextTable:
-    """Scores one FTS5 table by BM25, at a cost that doesn't grow with how common a word is."""
-
-    def __init__(self, db: apsw.Connection, name: str, column_weights: str) -> None:
-        self._db = db
-        self._name = name
-        self._column_weights = column_weights
-        self._frequencies: dict[str, int] = {}
-        self.row_count = 0
-        # An SQL condition on the rowid that every search obeys. It is empty, or begins with AND.
-        self.row_filter = ""
-
-    def reset(self, row_count: int) -> None:
-        """Forgets the cached frequencies. Call this when the table has changed."""
-        self._frequencies = {}
-        self.row_count = row_count
-
-    def frequency(self, phrase: str) -> int:
-        """Returns the number of rows that have the phrase."""
-        if phrase not in self._frequencies:
-            if len(self._frequencies) > 50_000:
-                self._frequencies = {}
-            query = f"SELECT count(*) FROM {self._name} WHERE {self._name} MATCH ?"
-            self._frequencies[phrase] = self._db.execute(query, (phrase,)).get
-        return self._frequencies[phrase]
-
-    def rarity(self, phrase: str) -> float:
-        """Returns the phrase's inverse document frequency."""
-        return math.log(self.row_count / (self.frequency(phrase) or 1)) if self.row_count else 0
-
-    def having(self, phrases: Iterable[str], rows: Collection[int]) -> set[int]:
-        """Returns those of the rows that have any of the phrases."""
-        if not rows or not (present := [*filter(self.frequency, phrases)]):
-            return set()
-        # With `+`, all of the phrases' rows are read. For rare ones that is quicker than looking up each of ours.
-        rowid = "+rowid" if sum(map(self.frequency, present)) < _ROWS_PER_LOOKUP * len(rows) else "rowid"
-        among = f"{rowid} IN (SELECT value FROM json_each(?))"
-        query = f"SELECT rowid FROM {self._name} WHERE {self._name} MATCH ? AND {among}"
-        return set(column(self._db, query, any_of(present), as_json([*rows])))
-
-    def split(self, phrases: list[str], max_rows: int) -> tuple[list[str], list[str]]:
-        """Divides the phrases that occur into the rarest, which together match at most `max_rows`, and the rest."""
-        present = sorted(filter(self.frequency, dict.fromkeys(phrases)), key=self.frequency)
-        count = max(1, bisect_right([*accumulate(map(self.frequency, present))], max_rows))
-        return (present, []) if self.row_count <= max_rows else (present[:count], present[count:])
-
-    def best(self, phrases: list[str], depth: int) -> Scores:
-        """Returns the best `depth` rows. Rows that have only common phrases aren't scored."""
-        # BM25 gives next to nothing for a phrase that half of the rows have.
-        useful = [each for each in phrases if 0 < self.frequency(each) <= max(self.row_count / 2, _DEPTH)]
-        rare, common = self.split(useful or phrases, _MAX_SCORED_ROWS)
-        if not common:
-            return self.top(rare, depth)
-        # Rows with more than the one rare phrase score higher, and are quicker to find.
-        if len(rare) == 1 and len(scores := self.top([f"{rare[0]} AND {any_of(common)}"], depth)) == depth:
-            return scores
-        has_rare = f"AND +rowid IN (SELECT rowid FROM {self._name} WHERE {self._name} MATCH :rare)"
-        return self.top([*rare, *common], depth, has_rare, rare=any_of(rare))
-
-    def top(self, phrases: list[str], depth: int, extra_filter: str = "", **values: str) -> Scores:
-        """Returns the best `depth` rows that have any of the phrases.
-
-        `extra_filter` is like `row_filter`, and `values` are its parameters.
-        """
-        if not phrases:
-            return {}
-        # If a word is nearly everywhere, only the newest rows are scored.
-        matching = f"""SELECT rowid, -bm25({self._name}, {self._column_weights}) AS score FROM {self._name}
-            WHERE {self._name} MATCH :phrases {self.row_filter} {extra_filter}
-            ORDER BY rowid DESC LIMIT {4 * _MAX_SCORED_ROWS}"""
-        best = f"SELECT * FROM ({matching}) ORDER BY score DESC, 1 LIMIT {depth}"
-        return dict(self._db.execute(best, {"phrases": any_of(phrases), **values}))
-
-
-_ROUTE = re.compile(r"[A-Za-z]{3,7} /\S*")
-_MAX_HEADINGS = 2000
-# The score for `a.b` where the heading ends in `b`, and `a` is in the heading or else in the file's path.
-_BY_HEADING, _BY_PATH = 1.0, 0.6
-# The factor for each chunk of a section but its first.
-_LATER_CHUNK = 0.8
-
-
-def _heading_score(parts: list[str], heading: str, path: str) -> float:
-    """Scores a heading against a dotted name. A Go package or a Python module is named only by the path."""
-    *qualifiers, name = parts
-    *above, own = re.findall(r"\w+", heading) or [""]
-    if own != name:
-        return 0
-    if qualifiers[-1] in above:
-        return _BY_HEADING
-    return _BY_PATH / (1 + len(above)) if qualifiers[-1] in re.findall(r"\w+", path)[-3:] else 0
-
-
-def _headed_by(db: apsw.Connection, text: str, query: Query, row_filter: str) -> Scores:
-    """Scores, up to 1, the chunks whose heading is what a query such as `Ruleset.eval` or `GET /pets` names."""
-    text = text.strip()
-    parts = [part for part in re.findall(r"\w+", text.rpartition(" ")[2]) if part != "prototype"]
-    is_route = _ROUTE.fullmatch(text)
-    words = []
-    if is_route:
-        words = words_in(text)
-    elif query.is_one_name and len(parts) > 1:
-        words = words_in(parts[-1])
-    if not words:
-        return {}
-    matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {row_filter} LIMIT {_MAX_HEADINGS}"
-    rows = f"""SELECT chunks.id, heading, name FROM chunks CROSS JOIN documents ON documents.id = document
-        WHERE chunks.id IN ({matching}) ORDER BY chunks.id"""
-    found = {}
-    seen = set()
-    for chunk, heading, path in db.execute(rows, (f"heading : {phrase(*words)}",)):
-        if is_route:
-            titles = (title.lower().split()[:2] for title in heading.split(HEADING_SEPARATOR))
-            score = _BY_HEADING if text.lower().split() in titles else 0
-        else:
-            score = _heading_score(parts, heading, path)
-        if score:
-            found[chunk] = score * _LATER_CHUNK if (heading, path) in seen else score
-            seen.add((heading, path))
-    return found
-
-
-# The least number of candidates that each step keeps.
-_DEPTH = 100
 # Reciprocal rank fusion: its constant, and the weights of the hits on longer words that contain a query's word.
 # The first weight is for a word that isn't in the index, and the second for one that is but has few hits.
 _RRF_K = 20
@@ -263,8 +133,8 @@ class Searcher:
         # The latest filters, by checkout and `source` argument. Working one out looks at every document.
         self.filters: dict[tuple[str, str | None], DocumentFilter] = {}
         # The numbers are the BM25 weights of each table's columns.
-        self._chunks = _FullTextTable(db, "stems", "5, 1, 1, 0")
-        self._files = _FullTextTable(db, "files", "6, 3, 1")
+        self._chunks = FullTextTable(db, "stems", "5, 1, 1, 0")
+        self._files = FullTextTable(db, "files", "6, 3, 1")
         self._origins: dict[int, ChunkOrigin] = {}
         self._documents: dict[int, ChunkOrigin] = {}
         # The chunks that have the latest query word for word.
@@ -302,7 +172,7 @@ class Searcher:
             self._documents = {}
         query = parse_query(text)
         self._verbatim = self._with_exact_phrase(query)
-        depth = max(_DEPTH, 3 * limit)
+        depth = max(DEPTH, 3 * limit)
 
         unknown = [word for word in query.words if not self._frequency(word) and not self._irregular_forms(word)]
         partial = {word: found for word in unknown if (found := self._completions(word))}
@@ -316,7 +186,7 @@ class Searcher:
         if not query.is_one_name:
             by_stems = self._add_path_bonuses(by_stems, [*words, *query.identifier_parts])
 
-        if headed := _headed_by(self.db, text, query, self._chunks.row_filter):
+        if headed := headed_by(self.db, text, query, self._chunks.row_filter):
             best = max(by_stems.values(), default=0) or 1
             boosted = {chunk: by_stems.get(chunk, 0) + best * score for chunk, score in headed.items()}
             by_stems = best_first(by_stems | boosted)
@@ -416,7 +286,7 @@ class Searcher:
         # A text that repeats a question is more often a link to the answer than the answer.
         may_be_phrase = len(tokens) >= _MIN_PHRASE_WORDS and not (query.is_one_name or query.is_question)
         # Looking for a phrase of only the commonest words would cost more than the rest of the search.
-        may_be_phrase &= min(map(self._frequency, query.words), default=0) <= 4 * _MAX_SCORED_ROWS
+        may_be_phrase &= min(map(self._frequency, query.words), default=0) <= 4 * MAX_SCORED_ROWS
         if not (may_be_phrase or (query.is_quoted and len(tokens) > 1)):
             return set()
         sought = phrase(*tokens[:_MAX_PHRASE_TOKENS])
@@ -426,7 +296,7 @@ class Searcher:
         # Seldom has any chunk all of the words. That is quicker to learn, as it leaves out the commonest.
         if len(query.words) > 2 and not column(self.db, matching, " AND ".join(map(phrase, query.words)), 1):
             return set()
-        chunks = column(self.db, matching, sought, _DEPTH if query.is_quoted else len(tokens))
+        chunks = column(self.db, matching, sought, DEPTH if query.is_quoted else len(tokens))
         if not chunks or (len(chunks) >= len(tokens) and not query.is_quoted):
             return set()
         # The index has only stems, so the text decides.
@@ -452,7 +322,7 @@ class Searcher:
         if len(scores) < 2 or self._is_about_code(scores):
             return scores
         if query.neighbours:
-            pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= _MAX_SCORED_ROWS]
+            pairs = [phrase(*two) for two in query.neighbours if min(map(self._frequency, two)) <= MAX_SCORED_ROWS]
             scores = _blend(scores, self._chunks.top(pairs, depth), _NEIGHBOUR_WEIGHT)
         if len(query.words) >= FEEDBACK_MIN_QUERY_WORDS and len(scores) > _FEEDBACK_CHUNKS:
             related = self._chunks.best(self._feedback_phrases(scores), 3 * depth)
@@ -487,15 +357,15 @@ class Searcher:
 
     def _add_code_scores(self, scores: Scores, query: Query, phrases: list[str]) -> Scores:
         """Mixes into each chunk of code the score of its whole file, and a bonus for the names that it defines."""
-        files = self._files.best(phrases, 3 * _DEPTH)
+        files = self._files.best(phrases, 3 * DEPTH)
         bonuses = self._definition_bonuses(query, scores)
         # The best files and the definitions become candidates, if they aren't yet.
         wanted = {*[*files][: _BEST_FILES // 2], *self._best_source_files(files)}
         wanted -= {origin.document for origin in self.origins(scores).values()}
         if wanted or bonuses.keys() - scores.keys():
             rows = f"{_CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
-            rare, _ = self._chunks.split(phrases, _MAX_SCORED_ROWS)
-            scores = self._chunks.top(rare, 2 * _DEPTH, f"AND +rowid IN ({rows})") | scores
+            rare, _ = self._chunks.split(phrases, MAX_SCORED_ROWS)
+            scores = self._chunks.top(rare, 2 * DEPTH, f"AND +rowid IN ({rows})") | scores
         scores = dict.fromkeys(bonuses, 0.0) | scores
         origins = self.origins(scores)
         best = max(scores.values(), default=0) or 1
@@ -520,14 +390,14 @@ class Searcher:
 
     def _best_source_files(self, files: Scores) -> list[int]:
         """Returns the best files that are source, since tests can fill the top of the list until the final order."""
-        best = [*files][:_DEPTH]
+        best = [*files][:DEPTH]
         documents = self._describe(best)
         return [number for number in best if documents[number].role in ("source", None)][:_BEST_FILES]
 
     def _definition_bonuses(self, query: Query, candidates: Scores) -> Scores:
         """Returns a bonus for each chunk that defines a queried name: less for another spelling or a common name."""
         found: defaultdict[int, float] = defaultdict(float)
-        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {_MAX_SCORED_ROWS}"
+        matching = f"SELECT rowid FROM stems WHERE stems MATCH ? {self._chunks.row_filter} LIMIT {MAX_SCORED_ROWS}"
         max_new = _MAX_DEFINITIONS_OF_ONLY_NAME if query.is_one_name else _MAX_DEFINITIONS
         for name, certainty in query.names.items():
             exact = column(self.db, matching, phrase(spelling_token(name)))
