@@ -36,6 +36,7 @@ CREATE TABLE places (
 CREATE INDEX places_by_document ON places (document);
 """
 # `stems` has a row for each chunk, and `files` for each document of code. `fragments` finds words by their parts.
+# By default a table is rewritten once a tenth of its rows are deleted, which happens many times in a large switch.
 FULL_TEXT_SCHEMA = f"""
 CREATE VIRTUAL TABLE stems USING fts5 (heading, body, name, defined, {_STEMMED});
 CREATE VIRTUAL TABLE files USING fts5 (path, names, body, {_STEMMED});
@@ -44,6 +45,8 @@ CREATE VIRTUAL TABLE fragments USING fts5 (word, content=words, content_rowid=id
 INSERT INTO stems (stems, rank) VALUES ('hashsize', 8388608);
 INSERT INTO files (files, rank) VALUES ('hashsize', 8388608);
 INSERT INTO fragments (fragments, rank) VALUES ('hashsize', 8388608);
+INSERT INTO stems (stems, rank) VALUES ('deletemerge', 50);
+INSERT INTO files (files, rank) VALUES ('deletemerge', 50);
 """
 _SCHEMA = f"""
 CREATE TABLE sources (name TEXT PRIMARY KEY, definition TEXT NOT NULL);
