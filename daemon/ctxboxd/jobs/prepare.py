@@ -80,6 +80,8 @@ class Request(Struct, frozen=True):
     can_ask: bool = False
     # For a command of `ctxbox shell`, its conversation's temporary folder. Its `cwd` may then be any absolute path.
     shell_tmp: str = ""
+    # That conversation's $TMPDIR, where no mount can make `shell_tmp` its /tmp.
+    shell_tmpdir: str = ""
     # Whether it comes from an editor's own shell tool, and so has passed that editor's prompts.
     has_editor_asked: bool = False
 
@@ -321,8 +323,10 @@ class Preparer:
         can_have_files = scope.workspace.writable and may_intercept_writes(scope.settings.sandbox, backend)
         # Without a mount, files in /tmp make the job stop at each look at any file. So it must show that it wants them.
         has_files = can_have_files and not within_any("/tmp", plan.writable) and lasting_tmp.wants_files(request.code)
-        # A session's writable folders must not depend on its call.
-        if has_files or request.is_shell or (request.session and can_have_files):
+        if request.is_shell:
+            plan = replace(plan, tmp=request.shell_tmpdir, writable=(*plan.writable, request.shell_tmpdir))
+        # The writable folders of a session or a shell must not depend on its call.
+        if has_files or (can_have_files and (request.session or request.is_shell)):
             lasting_tmp.make_usable(folder)
             plan = replace(plan, tmp=folder, writable=(*plan.writable, folder), has_files_in_tmp=has_files)
         if has_files:

@@ -105,7 +105,8 @@ async def run_command(
     shell = await services.shells.get(ShellKey(owner, launch.call.conversation, scope.workspace.root), scope)
     shell.commands += 1
     code = _as_text(launch.call.command)
-    request = Request(scope, SHELL, code, params.cwd, shell_tmp=shell.tmp, has_editor_asked=bool(params.editor))
+    request = Request(scope, SHELL, code, params.cwd, has_editor_asked=bool(params.editor))
+    request = replace(request, shell_tmp=shell.tmp, shell_tmpdir=shell.tmpdir)
     command = ShellCommand(services.jobs, shell, launch, terminal)
     run = await shell.run(Job(request, services.jobs, command))
     shell.remember(command_key(code), run)

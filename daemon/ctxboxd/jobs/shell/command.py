@@ -109,11 +109,7 @@ class ShellCommand(Runner):
         if isinstance(setup.backend, Outside):
             return super().prepare(setup, clean_up, check_script)
         self._resources.scratch.make_parents()
-        lasting_tmp.make_usable(self._shell.tmp)
-        # Without a mount, the folder that stands for /tmp may hold no other folder of the command's.
-        tmpdir = "/tmp" if setup.backend.has_namespaces else f"{self._shell.tmp}/.dir"
-        if not setup.backend.has_namespaces:
-            lasting_tmp.make_usable(tmpdir)
+        lasting_tmp.make_usable(self._shell.tmp if setup.backend.has_namespaces else self._shell.tmpdir)
         shared = self._shared = trio.from_thread.run(self._shell.sandbox_for, setup, clean_up)
         self.sandbox, self._key = shared.sandbox, shared.new_key()
         clean_up.callback(self.sandbox.forget_traffic)
@@ -135,7 +131,7 @@ class ShellCommand(Runner):
             scratch, setup.launch_in(scratch), self.sandbox.gateway
         )
         self._env |= setup.backend.variables(shared.setup.plan) | {
-            "TMPDIR": tmpdir,
+            "TMPDIR": "/tmp" if setup.backend.has_namespaces else self._shell.tmpdir,
             # The caller may know its directory by a link. The shell ignores a wrong value.
             "PWD": scope.caller.env.get("PWD", setup.cwd),
             "CTXBOX_SCRATCH": scratch.root,

@@ -42,7 +42,7 @@ class ConversationShell:
 
     def __init__(self, shells: "Shells", key: ShellKey, number: int, scope: Scope, scratch: Scratch) -> None:
         self.key, self.id, self.data = key, f"shell:{number}", scope.data
-        self.tmp = scratch.own_tmp
+        self.tmp, self.tmpdir = scratch.own_tmp, scratch.tmp
         # The newest takes the commands. The others go on for the sake of what still runs in them.
         self.sandboxes: list[SharedSandbox] = []
         self.jobs: set[Job] = set()
