@@ -386,6 +386,13 @@ def http_server(answer, tls=None):
     server.requests = []
     server.port = server.server_port
     server.url = f"http://127.0.0.1:{server.port}"
+    with in_a_thread(server):
+        yield server
+
+
+@contextmanager
+def in_a_thread(server):
+    """Runs a server for as long as the block lasts, and then closes it."""
     thread = threading.Thread(target=server.serve_forever, args=(0.02,))
     thread.start()
     try:

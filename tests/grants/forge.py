@@ -12,6 +12,8 @@ import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from harness import in_a_thread
+
 TOKEN = "ghp_madeUp0123456789madeUp0123456789abcd"
 NAMES = ("github.com", "api.github.com", "api.example.test", "other.test", "localhost")
 REPOSITORY = {"id": "R", "name": "app", "owner": {"login": "ada"}, "defaultBranchRef": {"name": "main"}}
@@ -104,17 +106,9 @@ class Tunnel(socketserver.StreamRequestHandler):
             sink.shutdown(socket.SHUT_WR)
 
 
-@contextmanager
 def serving(server):
     server.daemon_threads, server.handle_error = True, lambda *_: None
-    thread = threading.Thread(target=server.serve_forever, args=(0.02,))
-    thread.start()
-    try:
-        yield server
-    finally:
-        server.shutdown()
-        server.server_close()
-        thread.join()
+    return in_a_thread(server)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from ctxboxd.index.hits import Hit, QueryHits, QueryResult
 from ctxboxd.index.query import phrase
 from ctxboxd.index.rerank import Role, Scores, role_of
 from ctxboxd.index.scanning import file_stamp
-from ctxboxd.index.search import DocumentFilter, Ranking, Searcher
+from ctxboxd.index.search import CHUNKS_OF, DocumentFilter, Ranking, Searcher
 from ctxboxd.index.secret_values import mask_secrets
 from ctxboxd.index.sources import ALL_CHECKOUTS, Permission, is_outdated
 from ctxboxd.index.store import as_json, column
@@ -83,8 +83,7 @@ def _find_uses(
     db: apsw.Connection, name: str, selected: DocumentFilter, read: Callable[[Iterable[int]], Iterator[ReadChunk]]
 ) -> Uses:
     """Returns the lines that have the whole name, source first. `read` leaves out what the caller may not see."""
-    in_selected = selected.condition("SELECT id FROM chunks WHERE document IN ({})")
-    matching = f"SELECT rowid FROM stems WHERE stems MATCH ?1 {in_selected}"
+    matching = f"SELECT rowid FROM stems WHERE stems MATCH ?1 {selected.condition(CHUNKS_OF)}"
     query = f"""SELECT name, source, is_code, json_group_array(chunk), count(*) FROM (
             SELECT chunks.id AS chunk, document FROM ({matching}) AS matching
             CROSS JOIN chunks ON chunks.id = matching.rowid WHERE instr(text, ?2) LIMIT {_MAX_LISTED_CHUNKS}

@@ -87,7 +87,7 @@ class KnowledgeBase:
 
     async def sources(self, allowed: Permission) -> list[Source]:
         """Returns the sources, and sees to it that the caller's checkout follows them."""
-        sources = await trio.to_thread.run_sync(lambda: self.reader.sources() if self.reader.exists() else [])
+        sources = await trio.to_thread.run_sync(self.reader.sources_if_any)
         self.syncer(allowed).expect(sources)
         return sources
 

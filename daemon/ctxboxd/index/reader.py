@@ -125,6 +125,10 @@ class StoreReader:
         with self._searcher() as searcher:
             return store.sources_in(searcher.db, name)
 
+    def sources_if_any(self) -> list[Source]:
+        """Like `sources`, but it doesn't create a store where there is none."""
+        return self.sources() if self.exists() else []
+
     def save_source_list(self) -> None:
         """Records which sources are on disk."""
         store.save_source_list(self.path, [source for source in self.sources() if source.is_on_disk])

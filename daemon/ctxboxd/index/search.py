@@ -121,7 +121,7 @@ class Ranking(NamedTuple):
 
 
 _MAX_CACHED_DOCUMENTS = 10_000
-_CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
+CHUNKS_OF = "SELECT id FROM chunks WHERE document IN ({})"
 
 
 class Searcher:
@@ -165,7 +165,7 @@ class Searcher:
 
     def rank(self, text: str, selected: DocumentFilter, limit: int) -> Ranking:
         """Scores the chunks for one query, of which the caller wants `limit` hits."""
-        self._chunks.row_filter = selected.condition(_CHUNKS_OF)
+        self._chunks.row_filter = selected.condition(CHUNKS_OF)
         self._files.row_filter = selected.condition("{}")
         self._origins = {}
         if len(self._documents) > _MAX_CACHED_DOCUMENTS:
@@ -363,7 +363,7 @@ class Searcher:
         wanted = {*[*files][: _BEST_FILES // 2], *self._best_source_files(files)}
         wanted -= {origin.document for origin in self.origins(scores).values()}
         if wanted or bonuses.keys() - scores.keys():
-            rows = f"{_CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
+            rows = f"{CHUNKS_OF.format(_id_list(wanted))} OR id IN ({_id_list(bonuses)})"
             rare, _ = self._chunks.split(phrases, MAX_SCORED_ROWS)
             scores = self._chunks.top(rare, 2 * DEPTH, f"AND +rowid IN ({rows})") | scores
         scores = dict.fromkeys(bonuses, 0.0) | scores

@@ -266,9 +266,8 @@ class Syncer:
         return True
 
     async def _follow_the_sources(self) -> None:
-        reader = self._base.reader
         self._must_list_sources = False
-        stored = await trio.to_thread.run_sync(lambda: reader.sources() if reader.exists() else [])
+        stored = await trio.to_thread.run_sync(self._base.reader.sources_if_any)
         sources = {source.name: source.at(self._allowed.root) for source in stored if source.is_on_disk}
         for name, follower in list(self._followers.items()):
             if name not in sources or not follower.follows(sources[name]):

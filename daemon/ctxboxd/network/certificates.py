@@ -105,7 +105,7 @@ def _server_context(host: str, _day: int) -> ssl.SSLContext:
 
 # Certificates, as in RFC 5280
 
-BOOLEAN, INTEGER, BIT_STRING, OCTET_STRING, OBJECT_IDENTIFIER, UTF8_STRING, UTC_TIME = 1, 2, 3, 4, 6, 12, 23
+INTEGER, BIT_STRING, OCTET_STRING, UTF8_STRING, UTC_TIME = 2, 3, 4, 12, 23
 SEQUENCE, SET = 0x30, 0x31
 _TRUE = b"\x01\x01\xff"
 

@@ -30,14 +30,13 @@ from ctxboxd.network.shared_loopback import (
 from ctxboxd.network.unix_sockets import UnixRules, UnixSockets, datagram_pair
 from ctxboxd.supervisor.handler import Handler, JobContext, Result, Stops
 from ctxboxd.supervisor.process_tree import LISTING, open_descriptors
-from ctxboxd.supervisor.syscall import Syscall
+from ctxboxd.supervisor.syscall import SOCK_TYPE_MASK, Syscall
 from ctxboxd.support import kernel
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.kernel import os_error
 
 # The kernel turns this into EINTR, or restarts the call, as the signal's handler asks.
 ERESTARTSYS = 512
-SOCK_TYPE_MASK = 0xF
 _MAX_SOCKADDR_BYTES = 128
 _CHECK_SECONDS = 0.05
 _SWEEP_AFTER_SOCKETS, _MAX_LISTENERS_REMEMBERED = 200, 4096

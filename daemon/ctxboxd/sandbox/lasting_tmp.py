@@ -15,7 +15,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from ctxboxd.policy.read_gate import ReadGate
-from ctxboxd.sandbox.plan import Plan
+from ctxboxd.sandbox.plan import Plan, entries_of_tmp
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import within_any
 from ctxboxd.support.safe_path import NOT_THERE, UNREACHABLE, FileState, SafePath, state_of, tree_of
@@ -33,7 +33,7 @@ def wants_files(script: str) -> bool:
     """Whether a script names /tmp itself, or anything in it but the host's folders, such as a project there."""
     if "/tmp" not in script:
         return False
-    entries = {"/".join(path.split("/")[:3]) for path in _TMP_PATH.findall(script)[:_MAX_NAMED]}
+    entries = entries_of_tmp(_TMP_PATH.findall(script)[:_MAX_NAMED])
     return not all(map(os.path.isdir, entries)) or bool(_TMP_ITSELF.search(script))
 
 

@@ -1,6 +1,7 @@
 """The sandbox as data: what a job may do, and what it runs. A backend turns this into a launch."""
 
 import os
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 from urllib.parse import quote
 
@@ -10,6 +11,11 @@ from ctxboxd.policy.home_view import HomeView
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.files import parents, within_any
+
+
+def entries_of_tmp(paths: Iterable[str]) -> set[str]:
+    """Returns the entries directly in /tmp that are, or hold, one of the paths."""
+    return {"/".join(path.split("/")[:3]) for path in paths if path.startswith("/tmp/")}
 
 
 class Hidden(Struct, frozen=True, order=True):
@@ -114,10 +120,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def tmp_holders(self) -> set[str]:
         """The entries of /tmp that hold a mount and aren't one of the host's. ctxbox's own folders may be in one."""
-        entries = {
-            "/".join(path.split("/")[:3]) for path in (*self.private, *self.writable) if path.startswith("/tmp/")
-        }
-        return entries.difference(self.shared_tmp, self.writable)
+        return entries_of_tmp((*self.private, *self.writable)).difference(self.shared_tmp, self.writable)
 
     def pinned(self) -> list[str]:
         """Returns the folders that may not be renamed, as that would carry a path out of its rule."""

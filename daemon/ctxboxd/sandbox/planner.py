@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.git.repository import find_checkout
 from ctxboxd.project import Caller, Workspace
-from ctxboxd.sandbox.plan import Hidden, Plan, Protected
+from ctxboxd.sandbox.plan import Hidden, Plan, Protected, entries_of_tmp
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, link_chain, outermost, parents, real_path, within_any
 
@@ -65,7 +65,7 @@ def gpu_devices() -> tuple[str, ...]:
 
 def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, ...]:
     """Returns the entries of /tmp that hold one of `paths`, or that one of `texts` names."""
-    entries = {"/".join(path.split("/")[:3]) for path in paths if path.startswith("/tmp/")}
+    entries = entries_of_tmp(paths)
     entries.update(entry for text in texts if "/tmp/" in text for entry in _TMP_ENTRY.findall(text)[:200])
     present = {entry for entry in entries if os.path.exists(entry) and os.path.basename(entry).strip(".")}
     # Mounting a link would show its target under a name that isn't hidden.

@@ -22,6 +22,7 @@ from ctxboxd.supervisor.syscall import (
     AT_FDCWD,
     AT_REMOVEDIR,
     AT_SYMLINK_FOLLOW,
+    C_INT,
     WRITE_FLAGS,
     PathResolver,
     Rename,
@@ -34,7 +35,6 @@ from ctxboxd.support.kernel import OPEN_HOW, os_error
 
 RESOLVE_IN_ROOT = 0x10
 SECCOMP_IOCTL_NOTIF_SET_FLAGS, SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP = 0x40082104, 1
-_C_INT = 0xFFFFFFFF
 _AF_UNIX, _SOCKADDR_UN_BYTES = 1, 110
 _BUSY_MILLISECONDS = 1
 
@@ -207,7 +207,7 @@ class SyscallDispatcher:
     def _bind(self, call: Syscall, sockaddr: int, length: int) -> None:
         """A Unix socket's name is a file that the call makes."""
         with suppress(OSError):  # The kernel gives the job the true error.
-            address = call.read(sockaddr, min(length & _C_INT, _SOCKADDR_UN_BYTES))
+            address = call.read(sockaddr, min(length & C_INT, _SOCKADDR_UN_BYTES))
             spelling = os.fsdecode(address[2:].partition(b"\0")[0])
             if int.from_bytes(address[:2], sys.byteorder) == _AF_UNIX and spelling:
                 self._check_workspace(path := walk_path(call, AT_FDCWD, spelling, follows=False))
@@ -218,7 +218,7 @@ class SyscallDispatcher:
         """Decodes a call's raw arguments, and offers it to the handlers."""
         if name in _CHANGES_METADATA:
             return self._change_metadata(call, decode_change(call, name))
-        if name in LOOKUP_CALLS and (name != "newfstatat" or call.arguments[0] & _C_INT == AT_FDCWD & _C_INT):
+        if name in LOOKUP_CALLS and (name != "newfstatat" or call.arguments[0] & C_INT == AT_FDCWD & C_INT):
             spelling = call.read_string(call.arguments[LOOKUP_CALLS[name]])
             return self._first_result(lambda handler: handler.look_up(call, spelling))
         rewrite = _OLDER_CALLS.get(name)
@@ -255,7 +255,7 @@ class SyscallDispatcher:
                 new, _ = self._written_path(call, dirfd, address, Access.CREATE)
                 return self._first_result(lambda handler: handler.link(call, old, new))
             case "socket", [family, flags, protocol, *_]:
-                kind = family & _C_INT, flags & _C_INT, protocol & _C_INT
+                kind = family & C_INT, flags & C_INT, protocol & C_INT
                 return self._first_result(lambda handler: handler.new_socket(call, *kind))
             case "bind", [descriptor, sockaddr, length, *_]:
                 result = self._first_result(lambda handler: handler.bind_socket(call, descriptor, sockaddr, length))
@@ -263,14 +263,14 @@ class SyscallDispatcher:
                     self._bind(call, sockaddr, length)
                 return result
             case "listen", [descriptor, backlog, *_]:
-                return self._first_result(lambda handler: handler.listen(call, descriptor & _C_INT, backlog & _C_INT))
+                return self._first_result(lambda handler: handler.listen(call, descriptor & C_INT, backlog & C_INT))
             case "newfstatat", [descriptor, _, out, flags, *_] if flags & AT_EMPTY_PATH:
-                return self._first_result(lambda handler: handler.fstat(call, descriptor & _C_INT, out))
+                return self._first_result(lambda handler: handler.fstat(call, descriptor & C_INT, out))
             case "socketpair", [family, flags, _, out, *_]:
-                return self._first_result(lambda handler: handler.datagram_pair(call, family & _C_INT, flags, out))
+                return self._first_result(lambda handler: handler.datagram_pair(call, family & C_INT, flags, out))
             case "close", [descriptor, *_]:
                 for handler in self._run.handlers:
-                    handler.close(call, descriptor & _C_INT)
+                    handler.close(call, descriptor & C_INT)
             case "execve", _:
                 for handler in self._run.handlers:
                     handler.execve(call)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from ctxboxd.supervisor.syscall import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, Syscall
+from ctxboxd.supervisor.syscall import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, C_INT, Syscall
 from ctxboxd.support.kernel import os_error, syscall
 
 MODE_CALLS = ("chmod", "fchmod", "fchmodat", "fchmodat2")
@@ -22,7 +22,6 @@ METADATA_CALLS = (*MODE_CALLS, *OWNER_CALLS, *TIME_CALLS, *ATTRIBUTE_CALLS, "fil
 # FS_IOC_SETFLAGS and FS_IOC_FSSETXATTR, each with the size of its argument.
 FLAG_IOCTLS = {0x40086602: 4, 0x401C5820: 28}
 
-_C_INT = 0xFFFFFFFF
 _MAX_VALUE_BYTES, _MAX_STRUCT_BYTES = 1 << 16, 4096
 _XATTR_ARGS, _TWO_TIMES = struct.Struct("=QII"), struct.Struct("=4q")
 
@@ -97,7 +96,7 @@ def decode_change(call: Syscall, name: str) -> MetadataChange:
                 given,
                 lambda link: syscall(name, AT_FDCWD, link, _read(call, details, size, _MAX_STRUCT_BYTES), size, 0),
             )
-    request = address & _C_INT
+    request = address & C_INT
     return MetadataChange("flags", dirfd, 0, AT_EMPTY_PATH, lambda link: _set_flags(call, link, request, rest[0]))
 
 

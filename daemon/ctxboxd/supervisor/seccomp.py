@@ -14,14 +14,14 @@ from ctxboxd.supervisor.dispatcher import WRITE_CALLS
 from ctxboxd.supervisor.handler import HandlerSettings, Interception, Stops
 from ctxboxd.supervisor.lookups import LOOKUP_CALLS, WITH_A_FOLDER
 from ctxboxd.supervisor.metadata import ATTRIBUTE_CALLS, FLAG_IOCTLS, METADATA_CALLS
-from ctxboxd.supervisor.syscall import AT_FDCWD, TRACKED_FDS, WRITE_FLAGS
+from ctxboxd.supervisor.syscall import AT_FDCWD, SOCK_TYPE_MASK, TRACKED_FDS, WRITE_FLAGS
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.kernel import AUDIT_ARCH, SECCOMP_FILTER_FLAG_NEW_LISTENER, THIS_MACHINE, numbers_on
 
 LOAD, AND, JEQ, JGE, JSET, RET = 0x20, 0x54, 0x15, 0x35, 0x45, 0x06
 ALLOW, KILL_PROCESS, ERRNO, USER_NOTIF = 0x7FFF0000, 0x80000000, 0x00050000, 0x7FC00000
 AF_UNIX, AF_INET, AF_INET6, AF_NETLINK = 1, 2, 10, 16
-SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET, SOCK_TYPE_MASK = 1, 2, 5, 0xF
+SOCK_STREAM, SOCK_DGRAM, SOCK_SEQPACKET = 1, 2, 5
 IPPROTO_IP, IPPROTO_TCP, IPPROTO_UDP, IPPROTO_IPV6 = 0, 6, 17, 41
 MSG_FASTOPEN = 0x20000000
 TIOCSTI, TIOCLINUX, TIOCGPTPEER = 0x5412, 0x541C, 0x5441

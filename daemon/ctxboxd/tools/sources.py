@@ -34,8 +34,7 @@ class SourcesReply(Reply, kw_only=True):
 def _describe(index: Index) -> SourcesReply:
     listed = []
     lines = []
-    stored = index.base.reader.sources() if index.base.reader.exists() else []
-    for source in stored:
+    for source in index.base.reader.sources_if_any():
         totals = index.base.reader.totals(source.name, index.allowed.checkout)
         location = source.final_url or source.at(index.allowed.root).location
         listed.append(ListedSource(source.name, source.kind, location, *totals, source.indexed or None))

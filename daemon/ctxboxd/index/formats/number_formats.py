@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from functools import lru_cache
 
-EPOCH_1900, EPOCH_1904 = datetime(1899, 12, 30), datetime(1904, 1, 1)
+EPOCH_1900 = datetime(1899, 12, 30)
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|general|e[-+]0+|.', re.IGNORECASE | re.DOTALL)
 _DIGITS = ("0", "#", "?")
 _ROUNDING = Context(prec=700, rounding=ROUND_HALF_UP)

@@ -120,7 +120,7 @@ def limit_of_tmp(run: EndedRun) -> Iterator[Note]:
     for path in paths_in(run, run.errors):
         if os.path.dirname(path) != "/tmp" or os.path.lexists(path):
             continue
-        if plan.tmp and os.path.isfile(plan.tmp + path.removeprefix("/tmp")) and plan.has_files_in_tmp:
+        if plan.has_files_in_tmp and os.path.isfile(plan.tmp + path.removeprefix("/tmp")):
             if any(path in line and _NOT_FOUND.search(line) for line in run.errors):
                 yield Note("sandbox", f"{path} can be read and written, but not started; copy it to $TMPDIR for that")
         elif any(path in line for line in run.denials):
