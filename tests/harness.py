@@ -13,8 +13,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache
+from contextlib import asynccontextmanager, contextmanager
+from functools import cache, partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -80,6 +80,21 @@ def unique_seconds():
     return f"600.{int.from_bytes(os.urandom(4), 'big')}"
 
 
+def _is_removed(folder):
+    """Tries to remove a folder. A supervisor or a worker may still be tidying up in it for a moment."""
+    try:
+        remove_tree(folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTEMPTY):
+            raise
+    return not os.path.exists(folder)
+
+
+def has_ended(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return state[:1] in ("", "Z")
+
+
 class Box:
     """A throwaway HOME, data folder and project. Its daemon starts at the first call, and `close` stops it.
 
@@ -117,10 +132,7 @@ class Box:
             process.communicate()
         self.cli("daemon", "stop", cwd="/")
         for folder in (str(self.root), Paths(self.env).short_dir):
-            # A supervisor clears its scratch folder after the reply, and may still be at it.
-            while os.path.exists(folder):
-                with suppress(FileNotFoundError):
-                    remove_tree(folder)
+            wait_until(partial(_is_removed, folder))
 
     def as_user(self, cwd=None, env=None):
         """Returns the `subprocess` options for the box's user, after making that user own the box's files."""

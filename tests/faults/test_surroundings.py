@@ -14,7 +14,7 @@ import trio.testing
 
 from ctxboxd.rpc.responses import Sender
 from ctxboxd.support.background import run_forever
-from harness import unavailable, wait_until
+from harness import has_ended, unavailable, wait_until
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="the fault is made with Linux's tools")
 
@@ -32,18 +32,22 @@ def test_a_deleted_socket_or_data_folder(box):
     wait_until(lambda: box.pid != pid)
     assert wire.tool("ctx_execute", language="sh", code="echo again") == "again\n"
     assert "1 document" in wire.tool("ctx_index", content="quince") and box.found("quince")
+    # `ctxbox daemon stop` can't reach a daemon that has lost its data folder, so that one must leave by itself.
+    wait_until(lambda: has_ended(pid))
 
 
 @pytest.mark.slow
 def test_a_data_folder_deleted_under_a_running_job(box):
     job = box.start("run", "shell", "touch begun; until [ -e go ]; do sleep 0.02; done; echo said; exit 3")
     wait_until((box.project / "begun").exists)
+    pid = box.pid
     shutil.rmtree(box.data, ignore_errors=True)
     assert box.ok("shell", "echo other") == "other"
     box.write("go")
     reply = job.communicate()[0].decode()
     assert job.returncode == 3 and "said" in reply and "deleted" in reply and "other" not in reply
     assert box.call("jobs", {"all": True})["jobs"][0]["exitCode"] == 0
+    wait_until(lambda: has_ended(pid))
 
 
 def test_a_deleted_project(box):
