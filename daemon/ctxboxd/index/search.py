@@ -1,7 +1,6 @@
 """Scores chunks by their words, and code also by its whole file and the names that it defines. Call from a thread."""
 
 import difflib
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,6 +15,7 @@ from ctxboxd.index.headings import headed_by
 from ctxboxd.index.query import Query, parse_query, phrase, wording_of
 from ctxboxd.index.rerank import MIN_CODE_SHARE, ChunkOrigin, Scores, best_first, role_of
 from ctxboxd.index.store import as_json, column
+from ctxboxd.index.weak_hits import PARTIAL_CREDIT, Term, weak_among
 from ctxboxd.index.words import (
     IRREGULAR_FORMS,
     STOP_WORDS,
@@ -67,16 +67,6 @@ _EXACT_SHARE = 0.8
 # If a name has more definitions than this, only those that are already candidates get the bonus.
 _MAX_DEFINITIONS, _MAX_DEFINITIONS_OF_ONLY_NAME = 40, 600
 
-# A hit is weak if it has less than this share of the query's terms, each weighted by its rarity. It needs the second
-# share if the model finds it unrelated to the query, and none if the model finds it close.
-_MIN_COVERAGE, _MIN_COVERAGE_IF_UNRELATED = 0.5, 0.75
-_UNRELATED, _CLOSE = 0.25, 0.42
-# However long a query is, it weighs no more than this many words that no text has.
-_MAX_QUERY_WEIGHT = 2
-# The credit for a term that is only elsewhere in the file of code, or is a guess at a typo.
-_PARTIAL_CREDIT = 0.5
-_ROUNDING = 1e-9
-
 
 class DocumentFilter(NamedTuple):
     """The documents to search: those that are listed or, if `is_inverted`, all the others."""
@@ -92,17 +82,6 @@ class DocumentFilter(NamedTuple):
         return f"AND +rowid {operator} ({rows.format(_id_list(self.documents))})"
 
 
-class _Term(NamedTuple):
-    """One word of a query."""
-
-    # The FTS5 phrases that count as this word.
-    spellings: list[str]
-    # The share of its weight that a chunk earns by having it.
-    credit: float = 1
-    # Its length in words. Pairs of unspaced characters overlap, so each is less than one.
-    length: float = 1
-
-
 class Ranking(NamedTuple):
     # Chunk ids, best first, with scores that fall from 1.
     scores: Scores
@@ -115,7 +94,7 @@ class Ranking(NamedTuple):
     # The identifier, if that is all of the query.
     name: str
     is_about_code: bool
-    query_terms: list[_Term]
+    query_terms: list[Term]
     # How close each chunk is to the query in meaning. It stays empty unless `SemanticSearch.rerank` fills it.
     similarities: Scores
 
@@ -216,38 +195,10 @@ class Searcher:
     def weak_hits(self, ranking: Ranking, chunks: list[int]) -> set[int]:
         """Returns those of the chunks that have little of the query just ranked, and aren't close to it in meaning."""
         origins = self.origins(dict.fromkeys(chunks, 0))
-        weighted = [(self._weight(term), term) for term in ranking.query_terms]
-        total = min(sum(weight for weight, _ in weighted), _MAX_QUERY_WEIGHT * self._weight(_Term([])))
-        # The weight that each chunk still needs. One that has enough, or can't get it, isn't looked at again.
-        lacking = {}
-        for chunk in origins.keys() & chunks:
-            similarity = ranking.similarities.get(chunk, _UNRELATED)
-            if total and similarity < _CLOSE:
-                lacking[chunk] = total * (_MIN_COVERAGE_IF_UNRELATED if similarity < _UNRELATED else _MIN_COVERAGE)
-        weak = set()
-        remaining = sum(weight for weight, _ in weighted)
-        for weight, term in sorted(weighted, reverse=True):
-            if not lacking:
-                break
-            in_chunk = self._chunks.having(term.spellings, lacking)
-            code = {origins[chunk].document for chunk in lacking.keys() - in_chunk if origins[chunk].is_code}
-            in_file = self._files.having(term.spellings, code)
-            for chunk in lacking:
-                if chunk in in_chunk:
-                    lacking[chunk] -= weight * term.credit
-                elif origins[chunk].document in in_file:
-                    lacking[chunk] -= weight * term.credit * _PARTIAL_CREDIT
-            remaining -= weight
-            weak |= {chunk for chunk, rest in lacking.items() if rest > remaining + _ROUNDING}
-            lacking = {chunk: rest for chunk, rest in lacking.items() if rest > _ROUNDING and chunk not in weak}
-        return weak
+        hits = {chunk: origins[chunk] for chunk in origins.keys() & chunks}
+        return weak_among(hits, ranking.query_terms, ranking.similarities, self._chunks, self._files)
 
-    def _weight(self, term: _Term) -> float:
-        """Returns the term's inverse document frequency, in the form that stays positive in the smallest index."""
-        frequency = max(map(self._chunks.frequency, term.spellings), default=0)
-        return term.length * math.log((self._chunks.row_count + 1) / (frequency + 0.5))
-
-    def _query_terms(self, query: Query, corrections: dict[str, str], partial: dict[str, list[str]]) -> list[_Term]:
+    def _query_terms(self, query: Query, corrections: dict[str, str], partial: dict[str, list[str]]) -> list[Term]:
         terms = []
         for word in query.words:
             forms = [corrections.get(word, word), *self._irregular_forms(word), *partial.get(word, ())]
@@ -255,9 +206,9 @@ class Searcher:
                 forms += ["".join(parts) for parts in (*query.neighbours, *query.identifiers) if word in parts]
             apart = [phrase(*parts) for parts in query.identifiers if "".join(parts) == word]
             is_guess = word in corrections and not any(map(self._chunks.frequency, apart))
-            terms.append(_Term([*map(phrase, forms), *apart], _PARTIAL_CREDIT if is_guess else 1))
-        terms += [_Term([_unspaced_phrase(pair)], length=0.6) for pair in query.unspaced]
-        return terms + [_Term([phrase(token)]) for token in map(symbol_token, query.symbols) if self._frequency(token)]
+            terms.append(Term([*map(phrase, forms), *apart], PARTIAL_CREDIT if is_guess else 1))
+        terms += [Term([_unspaced_phrase(pair)], length=0.6) for pair in query.unspaced]
+        return terms + [Term([phrase(token)]) for token in map(symbol_token, query.symbols) if self._frequency(token)]
 
     def origins(self, chunks: Scores) -> dict[int, ChunkOrigin]:
         """Returns the origin of these chunks, and of all that were asked about since `rank` began."""
@@ -332,7 +283,9 @@ class Searcher:
 
     def _add_path_bonuses(self, scores: Scores, words: list[str]) -> Scores:
         """Raises the files whose paths have the query's words. In a long file, BM25 hardly notices them."""
-        rarities = {self._stem(word): self._weight(_Term([phrase(word)])) for word in words if self._frequency(word)}
+        rarities = {
+            self._stem(word): Term([phrase(word)]).weight(self._chunks) for word in words if self._frequency(word)
+        }
         scale = max(scores.values(), default=0) / (sum(rarities.values()) or 1)
         origins = self.origins(scores)
 
