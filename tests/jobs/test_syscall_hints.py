@@ -5,6 +5,9 @@ import struct
 
 import pytest
 
+from ctxboxd.jobs.hints.remedies import pattern_to_suggest
+from ctxboxd.policy.outside import plain_line
+
 TICKING = """
 import os, signal
 signal.signal(signal.SIGALRM, lambda *_: None)
@@ -52,3 +55,9 @@ def test_a_32_bit_program_is_told_how_to_run_outside(each_backend):
         assert "32-bit" in done.stdout + done.stderr and "`ctxbox allow command" in done.stdout + done.stderr, code
     box.configure({"sandbox.outside": ["./old"]})
     assert box.run("shell", "./old").returncode == 7
+
+
+def test_a_command_is_suggested_only_if_its_pattern_would_match():
+    assert pattern_to_suggest(plain_line("docker  run   -e 'A=b c'")) == "docker run -e A=b c"
+    for code in ("docker run -e 'A=b  c'", "docker run ''", "docker ps '*'", "make test", "docker ps; ls", "cd x"):
+        assert pattern_to_suggest(plain_line(code)) == "", code

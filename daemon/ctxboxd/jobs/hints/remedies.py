@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ctxboxd.grants.allowance import Allowance, command_line
 from ctxboxd.jobs.hints.ended_run import EndedRun
-from ctxboxd.policy.outside import NotPlain, pattern_problem, plain_line
+from ctxboxd.policy.outside import NotPlain, PlainLine, plain_line, unlisted_commands
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 
@@ -36,12 +36,20 @@ def with_what_must_come_first(run: EndedRun, note: Note) -> Note:
     return note._replace(text=f"{text}. {OR_OPEN_THE_NETWORK}")
 
 
+def pattern_to_suggest(line: PlainLine) -> str:
+    """Returns the entry of `sandbox.outside` that lets just this line out, or "" if none is safe and would match."""
+    if len(line.commands) != 1:
+        return ""
+    program, pattern = line.commands[0][0], " ".join(line.commands[0])
+    if "*" in pattern or "/" in program or program.rstrip("0123456789.") in _RUNS_PROJECT_CODE:
+        return ""
+    # No pattern spells an argument that has two spaces in a row, for example.
+    return "" if list(unlisted_commands(line, [pattern])) else pattern
+
+
 def blocked_with_way_outside(run: EndedRun, cause: str) -> Note:
     """Words a block that this sandbox can't lift. The next best is to run just that command outside."""
     with suppress(NotPlain):
-        commands = plain_line(run.code).commands if run.setup.request.language.syntax is None else []
-        if len(commands) == 1 and "*" not in (text := " ".join(commands[0])) and not pattern_problem(text):
-            program = commands[0][0]
-            if "/" not in program and program.rstrip("0123456789.") not in _RUNS_PROJECT_CODE:
-                return blocked(cause, Allowance("command", text), "It then runs unconfined.")
+        if run.setup.request.language.syntax is None and (pattern := pattern_to_suggest(plain_line(run.code))):
+            return blocked(cause, Allowance("command", pattern), "It then runs unconfined.")
     return Note("sandbox", f"{cause}; the user can let one command run unconfined, with `ctxbox allow command PATTERN`")
