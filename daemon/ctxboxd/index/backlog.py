@@ -11,6 +11,7 @@ from typing import NamedTuple
 from ctxboxd.digest.terms import terms_of
 from ctxboxd.git.ignore import compile_patterns
 from ctxboxd.index.chunking import is_code_file
+from ctxboxd.index.formats.binary import is_named_like_a_document
 from ctxboxd.index.query import parse_query
 from ctxboxd.index.reader import StoredFile
 from ctxboxd.index.rerank import Role, role_of
@@ -40,7 +41,7 @@ class Wanted(NamedTuple):
 
 
 def _likelihood(file: ScannedFile) -> float:
-    is_slow = file.size > _LARGE_BYTES or file.name.lower().endswith((".pdf", ".docx", ".xlsx", ".pptx"))
+    is_slow = file.size > _LARGE_BYTES or is_named_like_a_document(file.name)
     return 0 if is_slow else _LIKELIHOOD[role_of(file.name, is_code_file(file.name))]
 
 

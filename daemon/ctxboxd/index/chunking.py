@@ -10,14 +10,17 @@ from typing import Literal, NamedTuple
 from ctxboxd.index.definitions import definitions_in
 from ctxboxd.index.formats import asciidoc, binary, json_paths, markdown, notebook, openapi, rst
 from ctxboxd.index.formats.base import BINARY, Cut, Unreadable
+from ctxboxd.index.grammars import GRAMMARS
 from ctxboxd.support.decoding import decode
 
 # HTML and notebooks are converted to Markdown, so a `Text` never has those two formats.
 Format = Literal["markdown", "rst", "asciidoc", "json", "openapi", "code", "text", "html", "notebook"]
 
-_CODE_SUFFIXES = """py pyi js jsx mjs cjs ts tsx mts cts go rs rb rake php pl pm r ex exs c h cc cpp cxx hh hpp hxx
-    java kt cs swift scala sh bash zsh lua sql zig dart vue svelte yaml yml toml ini css mk cmake gradle kts tf proto
-    bzl nix ps1 cfg conf sc groovy jl nim cr sol fish"""
+_PROGRAM_SUFFIXES = frozenset(GRAMMARS).union(
+    "scala sc dart lua ex exs sh bash zsh fish ps1 pl pm r zig sql proto groovy jl nim cr sol".split()
+)
+# Settings, styles and build files are chunked as code too.
+_DECLARATIVE_SUFFIXES = "yaml yml toml ini cfg conf css mk cmake gradle tf bzl nix".split()
 # A file without a known suffix is recognised by its name, or by the interpreter on its first line.
 _BUILD_FILES = re.compile(r"(?:gnu)?makefile|dockerfile|containerfile|justfile|cmakelists\.txt|build\.bazel")
 _RUBY_FILES = ("gemfile", "rakefile", "vagrantfile", "podfile")
@@ -32,7 +35,7 @@ _SUFFIXES: dict[str, Format] = {
     "ipynb": "notebook",
     **dict.fromkeys(("rst", "rest"), "rst"),
     **dict.fromkeys(("csv", "tsv", "log", "jsonl", "ndjson"), "text"),
-    **dict.fromkeys(_CODE_SUFFIXES.split(), "code"),
+    **dict.fromkeys((*_PROGRAM_SUFFIXES, *_DECLARATIVE_SUFFIXES), "code"),
 }
 _MEDIA_TYPES: dict[str, Format] = {
     "markdown": "markdown",
@@ -60,9 +63,22 @@ class Text(NamedTuple):
     path: str = ""
 
 
+def _suffix_of(name: str) -> str:
+    return name.lower().rpartition(".")[2]
+
+
+def format_by_name(name: str) -> Format | None:
+    """Returns a text file's format, as far as its suffix tells."""
+    return _SUFFIXES.get(_suffix_of(name))
+
+
 def is_code_file(name: str) -> bool:
-    """Whether a file is code, as far as its suffix tells."""
-    return _SUFFIXES.get(name.lower().rpartition(".")[2]) == "code"
+    return format_by_name(name) == "code"
+
+
+def is_program_file(name: str) -> bool:
+    """Whether a file is code in a programming language, and not settings, styles or a build file."""
+    return "." in name and _suffix_of(name) in _PROGRAM_SUFFIXES
 
 
 def is_template(html: str) -> bool:

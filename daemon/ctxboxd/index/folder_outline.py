@@ -12,7 +12,7 @@ from ctxboxd.digest.budget import Packer, comma_list, size_of_lines
 from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.git.repository import claimed_layout, find_checkout
-from ctxboxd.index.grammars import GRAMMARS
+from ctxboxd.index.chunking import format_by_name, is_program_file
 from ctxboxd.index.outline import Symbol, short_label
 from ctxboxd.index.pages import symbols_in
 from ctxboxd.index.rerank import role_of
@@ -29,8 +29,6 @@ _MAX_IMPORTERS, _IMPORTS_BYTES = 1500, 4096
 _PARSE_SECONDS, _MAX_PARSED_BYTES = 2.0, 1 << 20
 # The bytes that a file's names get at least, and at most.
 _MIN_NAMES_BYTES, _MAX_NAMES_BYTES = 70, 700
-_CODE = {*GRAMMARS, *"scala dart lua ex exs sh bash pl pm r zig sql proto groovy jl nim cr sol ps1".split()}
-_PROSE = ("md", "mdx", "markdown", "rst", "adoc")
 _ROLE_WEIGHTS = {"source": 1.0, "docs": 0.4, "test": 0.25, "example": 0.25, "generated": 0.05}
 _HIDDEN_OR_BUILT = re.compile(r"(?:^|/)(?:\.|build/|out/|target/)|\.d\.ts$")
 _STARTING_POINT = re.compile(
@@ -56,8 +54,8 @@ def _one_line(path: str) -> str:
     return printable(path).replace("\n", "?")
 
 
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1][1:].lower()
+def _has_outline(path: str) -> bool:
+    return is_program_file(path) or format_by_name(path) in ("markdown", "rst", "asciidoc")
 
 
 def _stem(path: str) -> str:
@@ -117,9 +115,8 @@ def _prior(path: str, size: int) -> float:
     """Scores a file by its path and size. Source comes before tests, the near before the deep, the long first."""
     if _STARTING_POINT.fullmatch(path):
         return math.inf
-    is_code = _suffix(path) in _CODE
-    weight = _ROLE_WEIGHTS[role_of(path, is_code)]
-    if _HIDDEN_OR_BUILT.search(path) or not (is_code or _suffix(path) in _PROSE):
+    weight = _ROLE_WEIGHTS[role_of(path, is_program_file(path))]
+    if _HIDDEN_OR_BUILT.search(path) or not _has_outline(path):
         weight *= 0.3
     return weight * math.log2(2 + min(size, 60_000) / 500) * 0.8 ** path.count("/")
 
@@ -127,7 +124,7 @@ def _prior(path: str, size: int) -> float:
 def _ranked(folder: Folder, sizes: dict[str, int]) -> tuple[list[str], Counter[str]]:
     """Returns the files, best first, and for each word how many files have it among their imports."""
     scores = {path: _prior(path, size) for path, size in sizes.items()}
-    code = sorted((path for path in sizes if _suffix(path) in _CODE), key=lambda path: -scores[path])
+    code = sorted(filter(is_program_file, sizes), key=lambda path: -scores[path])
     imported = Counter[str]()
     for path in code[:_MAX_IMPORTERS]:
         imports = " ".join(_IMPORT.findall(_text_of(folder, path, _IMPORTS_BYTES)))
@@ -196,9 +193,9 @@ def folder_page(folder: Folder, reader: Reader, budget: int) -> str:
     has_names = {
         path
         for path, size in sizes.items()
-        if 0 < size < _MAX_PARSED_BYTES and _suffix(path) in (*_CODE, *_PROSE) and not is_named_like_a_secret(path)
+        if 0 < size < _MAX_PARSED_BYTES and _has_outline(path) and not is_named_like_a_secret(path)
     }
-    example = next((path for path in ranked if _suffix(path) in _CODE), ranked[0])
+    example = next(filter(is_program_file, ranked), ranked[0])
     more = f"more: {read_call(reader, _one_line(prefix + example))}, or with ::NAME or :LINE after the path"
     packer = Packer(budget - size_of_lines([headline, more]))
 

@@ -14,16 +14,14 @@ from ctxboxd.digest.read_calls import read_call
 from ctxboxd.digest.reading import ReadRequest, ReadResult, Target, page_bytes, read_streams
 from ctxboxd.digest.stream import Stream, stream_of
 from ctxboxd.index import store
-from ctxboxd.index.chunking import extract, is_template
+from ctxboxd.index.chunking import extract, format_by_name, is_template
 from ctxboxd.index.formats.base import BINARY, Unreadable
+from ctxboxd.index.formats.binary import is_named_like_a_document
 from ctxboxd.index.outline import Symbol, nearest_names, outline_lines, sections, symbol_at, symbols_named, symbols_of
 from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import NeedsWorker, Refusal
 from ctxboxd.support.text import counted, printable, shorten, size_of
 
-# The index holds these as Markdown. The first kind is also text, which `encoding` reads as it is.
-_MARKUP = re.compile(r"(?i)\.(?:x?html?|ipynb)$")
-_BINARY_DOCUMENT = re.compile(r"(?i)\.(?:pdf|do[ct][xm]|xls[xm]|ppt[xm])$")
 _PROSE = re.compile(r"(?i:\.(?:md[xc]?|markdown|[qr]md|txt))$|(?:^|/)[A-Z]+$")
 # The lines to show on each side of one that has no definition around it.
 _WINDOW_LINES = 20
@@ -41,9 +39,14 @@ class PageRequest(NamedTuple):
     budget: int
 
 
+def _is_markup(path: str) -> bool:
+    """Whether the file is converted although it is text, which `encoding` reads as it is."""
+    return format_by_name(path) in ("html", "notebook")
+
+
 def is_converted(path: str) -> bool:
     """Whether the index holds a conversion of the file, whose lines aren't the file's own."""
-    return bool(_MARKUP.search(path) or _BINARY_DOCUMENT.search(path))
+    return _is_markup(path) or is_named_like_a_document(path)
 
 
 class _Pager:
@@ -152,7 +155,7 @@ def _described(symbol: Symbol) -> str:
 
 
 def _conversion_note(request: PageRequest, path: str, encoding: str) -> str:
-    if not _MARKUP.search(path):
+    if not _is_markup(path):
         return "converted to text"
     flag = "--encoding {}" if request.selection.reader == "command" else 'encoding="{}"'
     return f"converted to text; {flag.format(encoding or 'utf-8')} gives the file's own lines"

@@ -44,10 +44,16 @@ class _Format(NamedTuple):
 
 _PDF = _Format("pdf", "its program")
 _OFFICE = (
-    _Format("docx", "Word", "docx docm dotx doc", "word", b"word/document"),
+    _Format("docx", "Word", "docx docm dotx dotm doc", "word", b"word/document"),
     _Format("xlsx", "Excel", "xlsx xlsm xltx xlsb xls", "excel|spreadsheetml", b"xl/workbook."),
     _Format("pptx", "PowerPoint", "pptx pptm ppsx potx ppt pps", "powerpoint|presentationml", b"ppt/presentation."),
 )
+# The old formats, whose suffixes have three letters, are only recognised in order to be refused.
+_READ_SUFFIXES = (".pdf", *(f".{suffix}" for kind in _OFFICE for suffix in kind.suffixes.split() if len(suffix) > 3))
+
+
+def is_named_like_a_document(name: str) -> bool:
+    return name.lower().endswith(_READ_SUFFIXES)
 
 
 def _format_of(data: bytes, name: str, media_type: str) -> _Format | None:
