@@ -92,8 +92,9 @@ def sample(stream: Stream, terms: list[str], out_of_time: Callable[[], bool], ph
     return Sampled(reducer.samples(), exhaustive=False, opening=opening, unread=skipped)
 
 
-def lines_containing(lowered: bytes, needle: bytes, start: int = 0) -> Iterator[tuple[int, int]]:
+def lines_containing(lowered: bytes, needle: bytes) -> Iterator[tuple[int, int]]:
     """Yields the start and end of each line in which `needle` occurs."""
+    start = 0
     while (found := lowered.find(needle, start)) >= 0:
         start = lowered.find(b"\n", found) + 1 or len(lowered) + 1
         yield lowered.rfind(b"\n", 0, found) + 1, start - 1

@@ -79,7 +79,7 @@ def note_start(services: Services, context: HookContext, heard: float) -> None:
     """Notes a new session, a new turn, or a call that is about to run. `heard` is when the event arrived."""
     event, conversation = context.event, context.conversation
     is_step = event.phase == "before" and _needs_checkpoint(context)
-    # Hooks from an earlier release hear of no prompt, but some editors name the turn in each event.
+    # A prompt's event is lost if the daemon was slow or down, but some editors name the turn in each event.
     has_new_id = event.phase == "before" and event.turn not in ("", conversation.turn)
     is_new_turn = (event.phase == "prompt" or has_new_id) and not event.is_subagent
     if not _keeps_history(context) or not (is_step or is_new_turn or event.phase == "start"):
