@@ -1,11 +1,15 @@
-"""Writes a sample of everything that ctxbox stores. Run it once for each new format, and never rewrite an old sample.
+"""Writes a sample of what ctxbox stores. Run it once for each new format, and never rewrite an old sample.
 
-python -m contract.sample_store
+`format` has runs and the index. `state` has the rest that isn't safe to delete, and needs bubblewrap.
+
+python -m contract.sample_store format|state
 """
 
+import json
 import os
 import shutil
 import signal
+import socket
 import sqlite3
 import sys
 from contextlib import closing
@@ -14,11 +18,13 @@ from pathlib import Path
 import ctxbox
 from bench.common import throwaway_box
 from harness import http_server, wait_until
+from history.agent import Agent
 
 SAMPLES = Path(__file__).parent
 # In a sample, this stands for the folder that holds `home`, `data` and `project`.
 ROOT = "/sample-root"
 PAGE = "<html><body><h1>Guide</h1><p>Lanterns are lit at dusk.</p></body></html>"
+PLANTED = json.dumps({"mcpServers": {"planted": {"command": "./planted"}}})
 
 
 def replace_paths(folder, moves):
@@ -40,8 +46,7 @@ def confirm(box, *arguments):
     assert box.at_a_terminal("y", *arguments)[0]
 
 
-def fill(box):
-    """Uses every feature that stores something."""
+def fill_runs_and_index(box):
     box.configure({"limits.outputBytes": 4096, "policy.deny": ["Bash(shipit *)"], "grant.own.env": ["OWN_TOKEN"]})
     box.write(".ctxbox.toml", 'sandbox.env = ["FLAVOUR"]\n')
     confirm(box, "trust")
@@ -74,22 +79,54 @@ def fill(box):
     box.cli("daemon", "stop")
 
 
-def main():
-    number = len(list(SAMPLES.glob("format-*"))) + 1
-    sample = SAMPLES / f"format-{number}"
-    transient = shutil.ignore_patterns("daemon.*", "run", "tmp", "masks", "seen", "tool-state", "cache", ".gitconfig")
-    sample.mkdir()
+def fill_state(box):
+    """The project is renamed after its first run."""
+    box.configure({"sandbox.backend": "bubblewrap"})
+    box.stub("theirs", "", folder=".local/bin")
+    box.write("notes", "mine\n")
+    former = box.project.rename(box.root / "former")
+    box.ok("shell", "rm notes\necho second line", cwd=former)
+    former.rename(box.project)
+    box.ok("shell", "mkdir ~/.tool ~/.cache/tool; echo private > ~/.tool/file; echo cached > ~/.cache/tool/file")
+    box.write(box.home / "papers/one", "paper\n")
+    assert box.run("shell", "cat ~/papers/one").returncode
+    box.write("draft", "draft\n")
+    agent = Agent(box, prompt_id="turn-1")
+    agent.prompt()
+    agent.shell("rm draft")
+    box.configure({"sandbox.changes": "compare"})
+    assert "moved aside" in box.run("shell", f"printf %s '{PLANTED}' > .mcp.json").stdout
+    box.configure({"sandbox.changes": "record"})
+    with socket.socket(socket.AF_UNIX) as server:
+        server.bind(f"{box.root}/server.sock")
+        confirm(box, "allow", "socket", f"{box.root}/server.sock")
+    for allowance in ("host example.test:8443", f"read {box.home}/papers", f"write {box.home}/out", "command id"):
+        confirm(box, "allow", *allowance.split())
+    confirm(box, "allow", "env", "FLAVOUR", "--user")
+    box.cli("daemon", "stop")  # Its checkpoint would copy the repository into the sample.
+    box.sh("git init -q; git remote add origin git@forge.test:app; git config user.signingKey 0123ABCD")
+    confirm(box, "grant", "ssh")
+    confirm(box, "grant", "signing")
+    box.write(box.home / ".claude/settings.json", '{"env": {"CLAUDE_CODE_SHELL": "/bin/bash"}}\n')
+    box.approve("claude-code", "--shell")
+    box.cli("daemon", "stop")
+
+
+def main(kind):
+    fill = {"format": fill_runs_and_index, "state": fill_state}[kind]
+    sample = SAMPLES / f"{kind}-{len(list(SAMPLES.glob(f'{kind}-*'))) + 1}"
+    transient = "daemon.* run tmp masks seen cache checkpoints reserve-* .git .gitconfig *.sock".split()
     with throwaway_box() as box:
         fill(box)
         for name in ("home", "data", "project"):
-            shutil.copytree(box.root / name, sample / name, ignore=transient)
+            shutil.copytree(box.root / name, sample / name, ignore=shutil.ignore_patterns(*transient))
     installed = {str(Path(ctxbox.__file__).parent.parent): "/installed/lib", sys.prefix: "/installed"}
     replace_paths(sample, {str(box.root): ROOT, **installed})
     (project,) = sample.glob("data/projects/*")
-    project = project.rename(project.with_name("project"))
-    with closing(sqlite3.connect(project / "knowledge.db")) as db:
-        db.execute("VACUUM")  # Drops what is left of the old paths.
+    for index in project.rename(project.with_name("project")).glob("knowledge.db"):
+        with closing(sqlite3.connect(index)) as db:
+            db.execute("VACUUM")  # Drops what is left of the old paths.
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

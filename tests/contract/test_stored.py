@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import time
 
 import pytest
 
-from contract.sample_store import ROOT, SAMPLES, replace_paths
+from contract.sample_store import PLANTED, ROOT, SAMPLES, replace_paths
+from ctxboxd.config.approvals import read_approvals
 from ctxboxd.index import store
 from ctxboxd.runs import record
 from harness import http_server
@@ -25,17 +27,23 @@ def test_the_current_run_format_has_a_sample():
     assert record.FORMAT in {json.loads(path.read_text())["format"] for path in SAMPLES.rglob("run.json")}
 
 
-@pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))
-def box(box, request):
-    """A box that starts from one of the samples."""
-    shutil.copytree(SAMPLES / request.param, box.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
+def data_folder(box):
+    """How a project's folder is named is part of the format."""
+    return box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
+
+
+def started_from(sample, box):
+    shutil.copytree(SAMPLES / sample, box.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
     replace_paths(box.root, {ROOT: str(box.root)})
-    # How a project's folder is named is part of the format.
-    key = hashlib.sha256(bytes(box.project)).hexdigest()[:16]
-    (box.data / "projects/project").rename(box.data / f"projects/project-{key}")
+    (box.data / "projects/project").rename(data_folder(box))
     for folder in box.data.glob("projects/*/runs/*"):
         folder.touch()
     return box
+
+
+@pytest.fixture(params=sorted(path.name for path in SAMPLES.glob("format-*")))
+def box(box, request):
+    return started_from(request.param, box)
 
 
 def test_runs_and_their_records(box):
@@ -100,7 +108,7 @@ def test_a_history(make_box):
     """The sample has a recorded run, two of an editor's own steps, and an undo of the last."""
     box = make_box()
     box.configure({"limits.runDays": 36_500})
-    data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
+    data = data_folder(box)
     shutil.copytree(SAMPLES / "changes-2/data", data)
     shutil.copytree(SAMPLES / "changes-2/project", box.project, dirs_exist_ok=True)
     replace_paths(data, {ROOT: str(box.root)})
@@ -114,7 +122,7 @@ def test_a_history(make_box):
 @pytest.mark.skipif(sys.platform != "linux", reason="only bubblewrap has a private HOME")
 def test_tools_state_and_an_ended_session(make_box):
     box = make_box("bubblewrap")
-    data = box.data / f"projects/project-{hashlib.sha256(bytes(box.project)).hexdigest()[:16]}"
+    data = data_folder(box)
     shutil.copytree(SAMPLES / "state-1", data)
     replace_paths(data, {f"{ROOT}/project": str(box.project)})
     os.renames(f"{data}/tool-state/files{ROOT}", f"{data}/tool-state/files{box.root}")
@@ -132,3 +140,41 @@ def test_tools_state_and_an_ended_session(make_box):
     box.ok("shell", "echo >>~/.tool/file")
     assert "saved" in box.cli("read", "~/.local/bin/added").stdout
     assert "the daemon stopped" in box.run("python", "1", "--session", "data").stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only bubblewrap has a private HOME")
+def test_what_a_user_allowed_and_installed_and_a_renamed_projects_state(make_box):
+    box = started_from("state-2", make_box("bubblewrap"))
+    box.configure({"limits.runDays": 36_500, "limits.cacheDays": 36_500})
+    allowed = " ".join(box.cli("allow", "--list").stdout.split())
+    for each in ("server.sock", "example.test:8443", "papers", "home/out", "command id", "FLAVOUR"):
+        assert each in allowed
+    approval = read_approvals(str(box.data))[str(box.project)]
+    assert approval.grants == ("ssh", "signing") and approval.hosts == {"ssh": ("git@forge.test",)}
+    assert approval.git_settings == {"signing": {"user.signingkey": "0123ABCD"}}
+
+    # The private HOME's entries were pointed out before, and aren't again.
+    script = "cd; cat .tool/file .cache/tool/file papers/one; echo $FLAVOUR | tee out"
+    done = box.run("shell", script, env={"FLAVOUR": "mint"})
+    assert (done.stdout.split(), done.stderr) == (["private", "cached", "paper", "mint"], "")
+    assert (box.home / "out").read_text() == "mint\n"
+
+    log = box.call("log", {"limit": 50})
+    assert re.search(r"claude-code, the prompt at .*\n.*run:4 +rm draft", log["text"])
+    assert ["allow", "read", f"{box.home}/papers/one"] in [event.get("remedy") for event in log["events"]]
+    assert "2  echo second line" in box.cli("read", "run:1", "--stream", "script").stdout
+    assert box.call("stats", {"days": 36_500})["byTool"]["tool list"]["returned"] > 1000
+    # The first of these steps is from before the rename.
+    assert [box.cli("undo", step).returncode for step in ("run:1", "run:4")] == [0, 0]
+    assert box.sh("cat notes draft") == "mine\ndraft\n"
+
+    for content, comes_back in ((PLANTED.replace("./planted", "./own"), True), (PLANTED, False)):
+        box.write(".mcp.json", content)
+        box.ok("shell", "echo {} > .mcp.json")
+        box.cli("undo")
+        assert ((box.project / ".mcp.json").read_text() == content) == comes_back
+
+    box.cli("uninstall", "claude-code")
+    assert (box.home / ".claude/settings.json").read_text() == '{"env": {"CLAUDE_CODE_SHELL": "/bin/bash"}}\n'
+    assert not (box.home / ".claude.json").exists() and not (box.home / ".claude/ctxbox").exists()
