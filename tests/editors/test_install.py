@@ -67,6 +67,7 @@ def test_the_installed_hook_command_works_and_doctor_sees_it(box):
         "ctx_execute" in box.sh(command, input='{"hook_event_name": "SessionStart"}') and "permissions" not in settings
     )
     assert "editors     claude-code: hook last fired 2" in box.cli("doctor").stdout
+    assert "claude-code --project" not in box.call("doctor", {"runtimes": False}, cwd=box.home)["text"]
     assert box.sh(command.replace("__main__.py", "deleted.py")) == ""
 
 

@@ -41,6 +41,7 @@ from ctxboxd.editors.installer import (
 from ctxboxd.editors.registration import APPROVED_TOOLS, Registration
 from ctxboxd.editors.shell_call import is_stand_in
 from ctxboxd.project import Caller, Workspace, find_workspace
+from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import is_within
 from ctxboxd.support.text import printable
@@ -104,7 +105,9 @@ def _sandbox_warnings() -> list[str]:
         checks = call("doctor", {"runtimes": False})["checks"]
     except ClientError as error:
         return [f"warning: {error}"]
-    return [check["detail"] for check in checks if check["name"] == "sandbox" and check["status"] != "ok"]
+    problems = {check["name"]: check["detail"] for check in checks if check["status"] != "ok"}
+    # The sandbox's own lines refer to those of the backends that don't work.
+    return [f"{name}: {problems[name]}" for name in (*NATIVE, "sandbox") if name in problems and "sandbox" in problems]
 
 
 def _check_stand_in(editor: Editor, items: list[Registration], instance: EditorInstance) -> None:

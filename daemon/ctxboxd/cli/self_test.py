@@ -40,7 +40,7 @@ from ctxboxd.support.safe_path import remove_tree
 _TOTAL_SECONDS, _TRIAL_SECONDS = 50, 10
 _KEPT_VARIABLES = ("LANG", "PYTHONPATH", "LD_LIBRARY_PATH", "CTXBOX_SIMULATE")
 # Doctor's other checks quote rules, sources and paths. This report may be pasted, so it gives only their status.
-_MACHINE_CHECKS = ("limits", "simulation", "sandbox", "changes", "tools", *NATIVE)
+_MACHINE_CHECKS = ("limits", "simulation", "sandbox", "changes", *NATIVE)
 
 
 def _machine() -> Check:

@@ -29,7 +29,7 @@ from ctxboxd.sandbox.backends.all_backends import NATIVE
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.support.checks import Check, format_checks
 from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import is_within, read_text_or_empty
+from ctxboxd.support.files import is_within, read_text_or_empty, real_path
 from ctxboxd.support.installation import PACKAGE_PARENT, was_upgraded
 from ctxboxd.support.text import printable
 from ctxboxd.tools.operation import Call, Params, Reply, Services, operation
@@ -212,7 +212,9 @@ def _shell_check(services: Services, scope: Scope, name: str, project: str | Non
 
 def _editor_checks(services: Services, scope: Scope) -> list[Check]:
     checks: list[Check] = []
-    for editor, project in product(EDITORS, (None, scope.workspace.root)):
+    # In HOME, a project's settings are the very files of the user's.
+    projects = [] if scope.workspace.root == real_path(scope.caller.home) else [scope.workspace.root]
+    for editor, project in product(EDITORS, (None, *projects)):
         try:
             if check := _editor_check(services, scope, editor, project):
                 checks += filter(None, [check, _shell_check(services, scope, editor, project)])
