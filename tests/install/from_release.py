@@ -54,6 +54,7 @@ def use_the_release(box):
     box.sh(f"{CTXBOX} index docs; echo tamarind | {CTXBOX} index - --source notes")
     box.write("draft.txt", "before")
     box.sh(f"{CTXBOX} run shell 'echo after > draft.txt'")
+    box.sh(f"{CTXBOX} run shell 'mkdir ~/.tool && echo saved > ~/.tool/state' || true")
 
 
 def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
@@ -67,7 +68,9 @@ def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
         assert "--- notes" in wire.tool("ctx_search", queries="tamarind")
         assert wire.tool("ctx_execute", language="sh", code="echo new") == "new\n"
     assert daemon_status(box)["version"] == __version__
+    # The release that brought undo also brought tools' private state.
     if release_had_undo:
+        assert box.sh(f"{CTXBOX} run shell 'cat ~/.tool/state'") == "saved\n"
         box.sh(f"{CTXBOX} undo run:2")
         assert (box.project / "draft.txt").read_text() == "before"
     assert_hook_denies(box, ".claude/settings.json")

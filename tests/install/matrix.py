@@ -1,6 +1,7 @@
 """Installs the last commit in each supported way, as an ordinary user, and uses each copy.
 
-The copies from uv and pipx are also upgraded. The way `readme` follows the README's commands, without bubblewrap.
+The ways with pip follow the README, and `readme` does so in a clone and without bubblewrap. The copies from uv and
+pipx are also upgraded.
 
 python -m install.matrix [--only WAY] [PYTHON...]
 """
@@ -72,13 +73,6 @@ def smoke_test(box, ctxbox):
     return json.loads(cli("doctor", "--json").stdout)["backend"]
 
 
-def install_with_pip(box, way):
-    source = {"wheel": "built/*.whl", "sdist": "built/*.tar.gz", "git": '"git+file://$HOME/built/clone"'}[way]
-    box.sh(f"python3 -m venv venv && venv/bin/pip install --quiet {source}", cwd=box.home)
-    shutil.rmtree(box.home / "built/clone/daemon")  # The installed copy must not depend on the clone.
-    return smoke_test(box, box.home / "venv/bin/ctxbox")
-
-
 def install_and_upgrade(box, way):
     """Installs with uv or pipx, then upgrades, moving to another Python if there is one.
 
@@ -107,22 +101,59 @@ def install_and_upgrade(box, way):
     return smoke_test(box, ctxbox)
 
 
-def follow_the_readme(box, _way):
-    box.hide_programs("bwrap")
+def delete_as_an_editor(box, name):
+    """Runs `rm` between the hooks that the installer wrote for Claude Code, as that editor's shell tool does."""
+    hooks = json.loads((box.home / ".claude/settings.json").read_text())["hooks"]
+    call = {"tool_name": "Bash", "tool_input": {"command": f"rm {name}"}, "tool_use_id": "1", "tool_response": {}}
+
+    def fire(event, **fields):
+        payload = {"hook_event_name": event, "session_id": "s", "cwd": str(box.project), **fields}
+        box.sh(hooks[event][0]["hooks"][0]["command"], input=json.dumps(payload))
+
+    fire("SessionStart", source="startup")
+    fire("UserPromptSubmit", prompt="Tidy up")
+    # A hook doesn't wait long for the first checkpoint. A model takes longer to answer than that takes.
+    wait_until(
+        lambda: "still being made" not in box.sh("""~/.ctxbox-venv/bin/ctxbox call doctor '{"runtimes": false}'""")
+    )
+    fire("PreToolUse", **call)
+    box.sh(f"rm {name}")
+    fire("PostToolUse", **call)
+
+
+def follow_the_readme(box, way):
+    """Runs the README's own commands, from installing to undoing an editor's `rm`."""
     del box.env["CTXBOX_HOME"]
     clone = box.home / "built/clone"
-    first, second, *_ = re.findall(r"```sh\n(.*?)```", (clone / "README.md").read_text(), re.DOTALL)
-    assert box.sh(first, cwd=clone).endswith("\n42\n")
-    said = box.sh(second, cwd=clone)
-    assert "ctxbox is installed in claude-code" in said and "bubblewrap closes these gaps" in said, said
-    assert "warn workspace" not in said and "ok   hook" in said and "fail" not in said, said
+    readme = (clone / "README.md").read_text()
+    install, set_up, *_ = re.findall(r"```sh\n(.*?)```", readme, re.DOTALL)
+    if way == "readme":
+        box.hide_programs("bwrap")
+    else:
+        source = {"wheel": "built/*.whl", "sdist": "built/*.tar.gz", "git": f"git+file://{clone}"}[way]
+        install = install.replace("pip install .", f"pip install {source}")
+    assert box.sh(install, cwd=clone if way == "readme" else box.home).endswith("\n42\n")
+    shutil.rmtree(box.home / "built")  # The installed copy must not depend on the clone.
+    said = box.sh(set_up)
+    assert "ctxbox is installed in claude-code" in said and "ok   hook" in said and "fail" not in said, said
+    if way == "readme":
+        assert said.index("install the bubblewrap package") < said.index("bubblewrap closes these gaps"), said
+    else:
+        assert "warn" not in said, said
+
+    notes = box.write("notes.txt", "mine")
+    delete_as_an_editor(box, notes.name)
+    wait_until(lambda: "1 deleted (notes.txt)" in box.sh("~/.ctxbox-venv/bin/ctxbox log"))
+    transcript = re.search(r"```console\n(.*?)```", readme, re.DOTALL)[1]
+    box.sh("\n".join([*re.findall(r"(?m)^export .*", set_up), *re.findall(r"(?m)^\$ (.*)", transcript)]))
+    assert notes.read_text() == "mine"
     return smoke_test(box, box.home / ".ctxbox-venv/bin/ctxbox")
 
 
 WAYS = {
-    "wheel": install_with_pip,
-    "sdist": install_with_pip,
-    "git": install_with_pip,
+    "wheel": follow_the_readme,
+    "sdist": follow_the_readme,
+    "git": follow_the_readme,
     "readme": follow_the_readme,
     "uv-clone": install_and_upgrade,
     "uv-git": install_and_upgrade,
