@@ -60,6 +60,10 @@ def use_the_release(box):
 def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
     """`open_editor` is the MCP server of an editor that has stayed open since before the upgrade."""
     wait_until(lambda: daemon_status(box).get("pid") != old_pid, 60)
+    # The release that brought undo also brought tools' private state. The first run says that it is private.
+    if release_had_undo:
+        first = open_editor.tool("ctx_execute", language="sh", code="cat ~/.tool/state")
+        assert first.startswith("saved\nnote: only this project's jobs see"), first
     for wire in (open_editor, start_server(box)):
         tools = wire.request("tools/list")["result"]["tools"]
         assert {tool["name"] for tool in tools} == set(recorded()["tools"])
@@ -68,9 +72,7 @@ def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
         assert "--- notes" in wire.tool("ctx_search", queries="tamarind")
         assert wire.tool("ctx_execute", language="sh", code="echo new") == "new\n"
     assert daemon_status(box)["version"] == __version__
-    # The release that brought undo also brought tools' private state.
     if release_had_undo:
-        assert box.sh(f"{CTXBOX} run shell 'cat ~/.tool/state'") == "saved\n"
         box.sh(f"{CTXBOX} undo run:2")
         assert (box.project / "draft.txt").read_text() == "before"
     assert_hook_denies(box, ".claude/settings.json")
