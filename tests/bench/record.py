@@ -1,58 +1,121 @@
-"""What recording a job's writes costs, against the same sandbox with no syscall intercepted and no changes reported.
+"""How much longer work that writes many files takes in a recorded job than outside any sandbox.
 
-python -m bench.record SOURCE_FOLDER WHEELS
+python -m bench.record WHEELS [--rounds N] [--only files|git|pip] [--sandbox bubblewrap|landlock] [--root]
 
-SOURCE_FOLDER is a project whose tests pytest can run. WHEELS is a folder from `pip download -d WHEELS django`.
+WHEELS is a folder from `pip download -d WHEELS django`. A job is timed from the request to the reply. Landlock is
+limited to version 4, as on Ubuntu 24.04. Each round has new content, so the history's store never has it already.
+Started by root, it works as `nobody` unless `--root` is given: root's tar also sets each file's owner and mode.
 """
 
+import argparse
+import io
+import os
+import random
 import shlex
-import shutil
 import statistics
+import subprocess
 import sys
+import tarfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack
 
-from bench.common import print_table, throwaway_box, timed
+from bench.common import print_table, timed
+from harness import Box
+
+FILES, FILES_PER_FOLDER, MEAN_BYTES = 3000, 20, 4000
+SEPARATELY = {"`tar x`": "tar xf files.tar", "`cp -r`": "cp -r a b", "`rm -r`": "rm -r a b"}
 
 
-def compare(title, backend, script, rounds, source=None, between="true", settings=None):
+class Place:
+    """A project in which scripts run: in jobs of one backend or, without one, as plain processes."""
+
+    def __init__(self, box, backend=None):
+        self.box, self.times, self._wire, self._as_user = box, defaultdict(list), None, {}
+        box.sh("git init -q .; git config gc.auto 0; printf '/.venv/\\n/files.tar\\n' >> .git/info/exclude")
+        if backend:
+            box.configure({"sandbox.backend": backend})
+            if backend == "landlock":
+                box.env["CTXBOX_SIMULATE"] = "landlock=4"
+            self._wire = box.bridge()
+            self._run("true")
+
+    def measure(self, title, script):
+        self._as_user = self.box.as_user()
+        time.sleep(0.3)  # An agent's calls don't come back to back either.
+        self.times[title].append(timed(self._run, script)[0])
+
+    def _run(self, script):
+        if self._wire:
+            arguments = {"language": "shell", "code": f"set -e; {script}", "timeout": 300_000}
+            reply = self._wire.request("tools/call", {"name": "ctx_execute", "arguments": arguments})
+            assert not reply["result"]["isError"], reply
+        else:
+            subprocess.run(["bash", "-ec", script], check=True, **self._as_user)
+
+
+def new_archive():
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for number in range(FILES):
+            content = random.randbytes(8 + int(random.expovariate(2 / MEAN_BYTES))).hex("\n", 30).encode()
+            member = tarfile.TarInfo(f"a/src/part{number // FILES_PER_FOLDER}/file{number}.txt")
+            member.size, member.mtime, member.uid, member.gid = len(content), 1_700_000_000, os.getuid(), os.getgid()
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def files(place, _wheels):
+    place.box.write("files.tar", new_archive())
+    for title, script in SEPARATELY.items():
+        place.measure(title, script)
+    place.times["The three together"].append(sum(place.times[title][-1] for title in SEPARATELY))
+    place.measure("The three in one job", "; ".join(SEPARATELY.values()))
+
+
+def git(place, _wheels):
+    if not place.times["`git checkout`"]:
+        for _ in range(2):
+            place.box.write("files.tar", new_archive())
+            place.box.sh("tar xmf files.tar; mkdir -p c; cp -r a/. c; rm -r a; git add c; git commit -qm files")
+        place.box.sh("git branch other HEAD~; git checkout -q other")
+    place.measure("`git checkout`", "git checkout -q -")
+
+
+def pip(place, wheels):
+    if not place.times["`pip install django`"]:
+        place.box.sh(f"{shlex.quote(sys.executable)} -m venv .venv; cp -a .venv ../clean")
+    place.box.sh("rm -r .venv; cp -a ../clean .venv")
+    place.measure("`pip install django`", f".venv/bin/pip install -q --no-index -f {shlex.quote(wheels)} django")
+
+
+def main():
+    works = {work.__name__: work for work in (files, git, pip)}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("wheels", type=os.path.abspath)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=works, action="append")
+    parser.add_argument("--sandbox", choices=("bubblewrap", "landlock"), action="append")
+    parser.add_argument("--root", action="store_true")
+    options = parser.parse_args()
+    backends = options.sandbox or ["bubblewrap", "landlock"]
     with ExitStack() as stack:
-        wires, times = {}, {"off": [], "record": []}
-        for mode in times:
-            box = stack.enter_context(throwaway_box())
-            box.configure({"sandbox.backend": backend, "sandbox.changes": mode, **(settings or {})})
-            if mode == "off":
-                box.env["CTXBOX_SIMULATE"] = "no-interception"
-            if source:
-                shutil.copytree(source, box.project, dirs_exist_ok=True, symlinks=True)
-            box.sh("git init -q .; echo '/env/' >> .git/info/exclude")
-            wires[mode] = box, box.bridge()
-        for turn in range(rounds + 1):
-            for mode in sorted(times, reverse=turn % 2):
-                box, wire = wires[mode]
-                box.sh(between)
-                time.sleep(0.08)
-                arguments = {"language": "shell", "code": script, "timeout": 300_000}
-                took, reply = timed(wire.request, "tools/call", {"name": "ctx_execute", "arguments": arguments})
-                assert not reply["result"]["isError"], reply
-                times[mode].append(took)
-    off, record = (figures[1:] for figures in times.values())
-    ratio = statistics.median(with_it / without for without, with_it in zip(off, record, strict=True))
-    more = statistics.median(with_it - without for without, with_it in zip(off, record, strict=True))
-    return [title, backend, statistics.median(off), statistics.median(record), f"{more:.2f}", f"{ratio:.2f}"]
-
-
-def rows(source, wheels):
-    python = shlex.quote(sys.executable)
-    install = f"env/bin/pip install -q --no-index --find-links {shlex.quote(wheels)} django"
-    for backend in ("bubblewrap", "landlock"):
-        yield compare("One line", backend, "echo hi", 100)
-        yield compare("One line, no standby", backend, "echo hi", 100, settings={"limits.standbys": 0})
-        yield compare("One line that writes a file", backend, "date +%N > a", 100)
-        fresh = f"[ -d clean ] || {{ {python} -m venv env; cp -a env clean; }}; rm -rf env; cp -a clean env; sync"
-        yield compare("pip install django", backend, install, 7, between=fresh)
-        yield compare("A test suite", backend, f"PYTHONPATH=src {python} -m pytest -q; true", 7, source)
+        places = []
+        for backend in (None, *backends):
+            stack.callback((box := Box(ordinary=not options.root)).close)
+            places.append(Place(box, backend))
+        for name in options.only or works:
+            for turn in range(options.rounds):
+                first = turn % len(places)
+                for place in places[first:] + places[:first]:
+                    works[name](place, options.wheels)
+    (outside, *inside), rows = places, []
+    for title, plain in outside.times.items():
+        rows.append(row := [title, round(statistics.median(plain))])
+        for place in inside:
+            ratio = statistics.median(ours / theirs for ours, theirs in zip(place.times[title], plain, strict=True))
+            row += [round(statistics.median(place.times[title])), f"{ratio:.2f}"]
+    print_table(["Work", "Outside, ms", *(cell for each in backends for cell in (f"{each}, ms", "Ratio"))], rows)
 
 
 if __name__ == "__main__":
-    print_table(["Script", "Backend", "Without, ms", "With, ms", "More, ms", "Ratio"], rows(*sys.argv[1:]))
+    main()
