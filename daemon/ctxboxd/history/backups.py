@@ -108,6 +108,11 @@ class Backups:
         elif is_being_removed:
             self._of_removed.add(number)
 
+    @property
+    def has_links(self) -> bool:
+        """Whether any backup is the very file that it keeps."""
+        return bool(self._linked)
+
     def is_irreplaceable(self, path: str) -> bool:
         return self._rank_of(path) == IRREPLACEABLE
 

@@ -10,15 +10,16 @@ import os
 import re
 import stat
 from collections.abc import Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from ctxboxd.history.backups import Backups, NoCopy, RankPaths, copy_file, has_disk_space, is_intact
 from ctxboxd.history.concurrent_writes import ConcurrentWrites
 from ctxboxd.history.versions import (
+    MAX_CHECKSUMMED_BYTES,
     SQLITE_HEADER,
     Spellings,
     checksum,
-    current_state,
     database_files,
     is_bulk,
     is_checksummed,
@@ -26,11 +27,11 @@ from ctxboxd.history.versions import (
     is_same,
     with_attributes,
 )
-from ctxboxd.history.writers import is_being_written
+from ctxboxd.history.writers import has_writers, is_being_written
 from ctxboxd.support.caches import is_log
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import is_within, write_atomically
-from ctxboxd.support.safe_path import UNREACHABLE, FileState, SafePath, state_of
+from ctxboxd.support.safe_path import NOT_THERE, UNREACHABLE, FileState, SafePath, attributes_of, state_of
 
 FORMAT = 1
 UNFINISHED, FINISHED = "before.jsonl", "changes.json"
@@ -86,15 +87,19 @@ class ChangeLog:
     def before_arrival(self, path: str, opens: bool = False) -> None:
         """Notes that a path is about to get a file, without looking at it. It must be absent, or noted already."""
         self._add(path, None)
-        self.expect(path, closes=opens, arrivals=1)
+        if not is_bulk(path, self._root):
+            self._writes.expect(path, opens, 1)
 
     def before_write(self, path: str, may_create: bool = False, opens: bool = False, is_open: bool = False) -> None:
         """Notes a change in place. `opens` says that the call opens it, and `is_open` that it is open already."""
         self.expect(path, closes=opens)
         self._keep_others_save(path)
         is_first = path not in self._before
+        if not (is_first or may_create or self._other_names or self._backups.has_links):
+            return
         if now := self._note(path):
-            if is_first and not is_open and self._has_writers(path, now):
+            may_have_writers = is_first and not is_open and is_regular(now) and not is_bulk(path, self._root)
+            if may_have_writers and is_being_written(path):
                 self._writes.shared.add(path)
             for other in self._other_names.pop(now.inode, ()):
                 self._note(other)
@@ -110,23 +115,18 @@ class ChangeLog:
         else:
             self.before_write(path)
 
-    def before_removal(self, path: str) -> bool:
-        """Notes that a file is about to lose its name. Returns False if that would destroy what has no other copy."""
-        self.expect(path)
-        self._keep_others_save(path)
-        now = self._note(path, is_being_removed=True)
-        if not now or not now.size or (noted := self._unkept.get(now.inode)) is None:
+    def before_removal(self, path: str, is_unlinked: bool = False) -> bool:
+        """Notes that a file is about to lose its name. Returns False if that would destroy what has no other copy.
+
+        `is_unlinked` says that the call removes the name, and doesn't give it to another file.
+        """
+        self.expect(path, removals=is_unlinked)
+        if self._writes.unseen:
+            self._keep_others_save(path)
+        if (path in self._before and not self._unkept) or self._keep_removed(path):
             return True
-        before, number = self._before[noted]
-        if not before or before[1:4] != now[1:4]:
-            return True  # What it held before the job is lost already.
-        with logging_failure("backing a file up", errnos=UNREACHABLE), SafePath(path) as entry:
-            self._backups.keep(number, noted, entry, before, is_being_removed=True)
-            has_other_names = os.lstat(entry.name, dir_fd=entry.folder).st_nlink > 1
-            if number in self._backups.missing and not has_other_names and self._backups.is_irreplaceable(noted):
-                return False
-        del self._unkept[now.inode]
-        return True
+        self.expect(path, removals=-is_unlinked)
+        return False
 
     def before_move(self, old: str, new: str | None, is_top: bool) -> None:
         """Notes that a file is about to be moved, alone or with a folder. `new` is None outside the workspace."""
@@ -185,16 +185,18 @@ class ChangeLog:
         if not self._before:
             return ""
         self.flush()
-        self._writes.read_events()
+        self._writes.catch_up()
         changes = []
         spellings = Spellings(self._before)
         for path, (before, number) in self._before.items():
             if spellings.is_misspelt(path):
                 changes += [RecordedChange(path, before, None, number)] if before else []
-            elif change := change_since(self.folder, self._root, path, before, number):
-                if path in self._writes.shared or (path not in held_open and self._has_writers(path, change.after)):
+            elif change := change_since(self.folder, self._root, path, before, number, path not in held_open):
+                if path in self._writes.shared:
                     change = change._replace(is_certain=False)
-                changes.append(change._replace(no_copy=self._backups.missing.get(number, "")))
+                if number in self._backups.missing:
+                    change = change._replace(no_copy=self._backups.missing[number])
+                changes.append(change)
             else:
                 if before:
                     self._backups.drop(number)
@@ -220,6 +222,22 @@ class ChangeLog:
             self._before[path] = before, len(self._before)
         return self._before[path][1]
 
+    def _keep_removed(self, path: str) -> bool:
+        """Backs up a file that is about to be removed. Returns False if it must not go without a copy."""
+        now = self._note(path, is_being_removed=True)
+        if not now or not now.size or (noted := self._unkept.get(now.inode)) is None:
+            return True
+        before, number = self._before[noted]
+        if not before or before[1:4] != now[1:4]:
+            return True  # What it held before the job is lost already.
+        with logging_failure("backing a file up", errnos=UNREACHABLE), SafePath(path) as entry:
+            self._backups.keep(number, noted, entry, before, is_being_removed=True)
+            has_other_names = os.lstat(entry.name, dir_fd=entry.folder).st_nlink > 1
+            if number in self._backups.missing and not has_other_names and self._backups.is_irreplaceable(noted):
+                return False
+        del self._unkept[now.inode]
+        return True
+
     def _keep_others_save(self, path: str) -> None:
         """The path's backup is older than what someone else has saved since, so that is copied beside the run."""
         if path not in self._writes.unseen or len(self.saves) >= _MAX_SAVES:
@@ -240,9 +258,6 @@ class ChangeLog:
                     copy_file(file, copy, state.modified)
                     self.saves.append((path, copy))
                     self._bytes_for_saves -= state.size
-
-    def _has_writers(self, path: str, state: FileState | None) -> bool:
-        return is_regular(state) and not is_bulk(path, self._root) and is_being_written(path)
 
     def _note(self, path: str, is_being_removed: bool = False) -> FileState | None:
         """Backs the path up if this is its first write, and returns what is there now."""
@@ -267,18 +282,44 @@ def _was_rewritten(path: str, before: FileState | None) -> bool:
     return True
 
 
-def change_since(folder: str, root: str, path: str, before: FileState | None, number: int) -> RecordedChange | None:
-    """Compares a path with what it was. Returns None if it is the same again."""
+def change_since(
+    folder: str, root: str, path: str, before: FileState | None, number: int, doubts_writers: bool = False
+) -> RecordedChange | None:
+    """Compares a path with what it was. Returns None if it is the same again.
+
+    With `doubts_writers`, the change is uncertain if some process still has the file open for writing.
+    """
     try:
-        after = current_state(path, root)
+        after, is_written = _look_at(path, root, doubts_writers)
     except OSError:  # What can't be looked at counts as changed in an unknown way.
         return RecordedChange(
             path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False
         )
     if before and is_checksummed(path, before, root) and is_intact(f"{folder}/{number}", before):
-        with logging_failure("checksumming a backup", errnos=UNREACHABLE), open(f"{folder}/{number}", "rb") as backup:
-            before = before._replace(detail=checksum(backup))
-    return None if is_same(before, after) else RecordedChange(path, before, after, number)
+        with (
+            logging_failure("checksumming a backup", errnos=UNREACHABLE),
+            open(f"{folder}/{number}", "rb", 0) as backup,
+        ):
+            before = before.with_detail(checksum(backup))
+    return None if is_same(before, after) else RecordedChange(path, before, after, number, not is_written)
+
+
+def _look_at(path: str, root: str, looks_for_writers: bool = False) -> tuple[FileState | None, bool]:
+    """Returns what is at the path now, with its checksum if it gets one, and whether it was found to have writers."""
+    try:
+        with SafePath(path) as entry:
+            if (state := entry.state()) is None or is_bulk(path, root):
+                return state, False
+            if stat.S_ISREG(state.mode):
+                with suppress(PermissionError), entry.open(buffering=0) as file:
+                    detail = checksum(file) if state.size <= MAX_CHECKSUMMED_BYTES else ""
+                    state = FileState(*state[:4], detail, attributes_of(file.fileno()))
+                    return state, looks_for_writers and has_writers(file)
+            return with_attributes(entry, state), False
+    except OSError as error:
+        if error.errno not in NOT_THERE:
+            raise
+        return None, False
 
 
 def _final_record(folder: str, root: str, changes: list[RecordedChange], is_exact: bool) -> str:
@@ -291,7 +332,7 @@ def _final_record(folder: str, root: str, changes: list[RecordedChange], is_exac
             if change.after and change.path.endswith("/index"):
                 with logging_failure("copying git's index"), SafePath(change.path) as entry, entry.open() as index:
                     copy_file(index, f"{folder}/{change.number}.after", 0)
-    heads = {path: current_state(path, root) for git_dir in git_dirs for path in head_files(git_dir)}
+    heads = {path: _look_at(path, root)[0] for git_dir in git_dirs for path in head_files(git_dir)}
     return json.dumps({"format": FORMAT, "root": root, "isExact": is_exact, "changes": changes, "heads": heads})
 
 

@@ -18,6 +18,8 @@ from ctxboxd.support.safe_path import FileState, SafePath
 
 _LOCKED = stat.UF_IMMUTABLE | stat.UF_APPEND | stat.SF_IMMUTABLE | stat.SF_APPEND
 _PIECE_BYTES = 1 << 20
+# A larger buffer would be mapped afresh for each small file.
+_HASHED_BYTES = 1 << 16
 _BLOCK_BYTES = 4096
 # The store holds this many times limits.undoBytes, for the copy of each checkout and all the steps together.
 _STEPS_PER_STORE = 8
@@ -25,7 +27,7 @@ _STEPS_PER_STORE = 8
 
 def hash_of(file: BinaryIO) -> str:
     digest = hashlib.sha256()
-    while piece := file.read(_PIECE_BYTES):
+    while piece := file.read(_HASHED_BYTES):
         digest.update(piece)
     return digest.hexdigest()
 
@@ -54,8 +56,11 @@ class StoredContent:
             return True
         if len(state.detail) < UNHASHED_LENGTH:
             return False
+        path = self.path_of(state.detail)
+        if not os.access(path, os.F_OK):  # This is the usual answer for a new file, and an exception is slow.
+            return False
         with logging_failure("looking for a copy", UNREADABLE):
-            size = os.lstat(self.path_of(state.detail)).st_size
+            size = os.lstat(path).st_size
             # A process that had a deleted file open may have gone on writing it.
             return size == state.size or (size > state.size and len(state.detail) == UNHASHED_LENGTH)
         return False
@@ -129,7 +134,10 @@ class ContentStore(StoredContent):
             return state._replace(detail=""), "too large"
         if state.size <= _PIECE_BYTES:
             content = file.read(state.size)
-            state = state._replace(size=len(content), detail=hashlib.sha256(content).hexdigest())
+            while len(content) < state.size and (more := file.read(state.size - len(content))):
+                content += more  # An unbuffered file may give less than is asked for.
+            key = hashlib.sha256(content).hexdigest()
+            state = FileState(state.mode, len(content), state.modified, state.inode, key, state.attributes)
         else:
             content, state = None, state._replace(detail=hash_of(file))
         if self._pin_if_present(state):
@@ -157,13 +165,16 @@ class ContentStore(StoredContent):
         """
         if self._pin_if_present(state):
             return True
-        path = self._new_path(state.detail)
+        path, link = self.path_of(state.detail), partial(os.link, src_dir_fd=entry.folder, follow_symlinks=False)
         try:
-            os.link(entry.name, path, src_dir_fd=entry.folder, follow_symlinks=False)
+            try:
+                link(entry.name, path)
+            except (FileNotFoundError, FileExistsError):
+                link(entry.name, self._new_path(state.detail))
         except OSError:
             return False  # The store is on another file system, or this one has no hard links.
         status = os.lstat(path)
-        if status.st_ino != state.inode or not is_regular(FileState(status.st_mode)):
+        if status.st_ino != state.inode or not stat.S_ISREG(status.st_mode):
             os.unlink(path)  # The file was replaced a moment ago.
             return False
         if is_last_name:

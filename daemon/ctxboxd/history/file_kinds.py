@@ -34,7 +34,7 @@ class FileKinds:
     def kind(self, path: str, is_folder: bool = False) -> FileKind:
         if self._is_gits(path):
             return "git"
-        if self.is_rebuildable(path, is_folder):
+        if self._is_rebuilt(path, is_folder):
             return "rebuildable"
         return "precious" if self._ignored.ignores(path, is_folder) else "project"
 
@@ -48,7 +48,10 @@ class FileKinds:
         return KNOWN_TO_GIT if kind == "git" or self._ignored.is_tracked(path) else IRREPLACEABLE
 
     def is_rebuildable(self, path: str, is_folder: bool) -> bool:
-        if self._is_gits(path) or not self.rebuildable_top(path, is_folder):
+        return not self._is_gits(path) and self._is_rebuilt(path, is_folder)
+
+    def _is_rebuilt(self, path: str, is_folder: bool) -> bool:
+        if not self.rebuildable_top(path, is_folder):
             return False
         # Reading git's index is slow in a large repository, so a cache is no reason to.
         return is_cache(path.removeprefix(self._root)) or not self._ignored.is_tracked(path)
@@ -59,7 +62,7 @@ class FileKinds:
             return self._rebuildable_tops[path]
         top = None
         if is_within(path, self._root):
-            top = self.rebuildable_top(os.path.dirname(path), is_folder=True)
+            top = self.rebuildable_top(path.rpartition("/")[0] or "/", is_folder=True)
             if not top and self._is_a_tools(path, is_folder):
                 top = path
         if is_folder:
@@ -71,7 +74,7 @@ class FileKinds:
         return not is_within(path, self._root) or "/.git/" in f"{path.removeprefix(self._root)}/"
 
     def _is_a_tools(self, path: str, is_folder: bool) -> bool:
-        parent, name = os.path.split(path)
+        parent, _, name = path.rpartition("/")
         if is_folder and any(self._exists(f"{path}/{marker}") for marker in _MARKERS):
             return True
         # People use these two names for their own folders too.

@@ -3,11 +3,13 @@
 import glob
 import hashlib
 import json
+import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import trio
@@ -19,7 +21,15 @@ from ctxboxd.history.backups import has_disk_space
 from ctxboxd.history.checkout import Checkout, remove_database
 from ctxboxd.history.content import ContentStore
 from ctxboxd.history.own_steps import OwnSteps
-from ctxboxd.history.record_import import Recording, import_recording, read_recording, recording_from, remove_backups
+from ctxboxd.history.record_import import (
+    MANY_FILES,
+    Recording,
+    copy_added_files,
+    import_recording,
+    read_recording,
+    recording_from,
+    remove_backups,
+)
 from ctxboxd.history.report import ChangeSummary, classified, hidden_by, summarize, with_hidden
 from ctxboxd.history.reserve import Reserve
 from ctxboxd.history.steps import Change, Step, StepReader, save_step
@@ -29,6 +39,8 @@ from ctxboxd.runs.record import CHANGES_FOLDER, StoredRun, load
 from ctxboxd.runs.store import RunStore, folders_with_changes, run_number
 from ctxboxd.support.files import Stamp, is_within, parents, stamp
 from ctxboxd.support.safe_path import remove_tree
+
+log = logging.getLogger(__name__)
 
 FOLDER = "history"
 _MAX_CHECKOUTS = 32
@@ -70,6 +82,8 @@ class Histories:
         self._lock = threading.Lock()
         self.reserve = Reserve(scopes.paths.data)
         self._undo_locks: dict[str, trio.Lock] = {}
+        # This makes the copies that no reply waits for.
+        self._copier = ThreadPoolExecutor(1, "copier")
         self._projects: dict[str, _Project] = {}
         # Each is listed under its checkpoint's file.
         self._checkouts: dict[str, Checkout] = {}
@@ -180,6 +194,18 @@ class Histories:
         self.note_growth(scope)
         return summary
 
+    def copy_added_files(self, scope: Scope, step: Step, changes: Sequence[Change]) -> "Future[None]":
+        """Starts to copy what the step's import has put off. A diff asks again, in case the daemon had stopped."""
+
+        def copy() -> None:
+            try:
+                copy_added_files(changes, step.root, self.content(scope))
+                self.note_growth(scope)
+            except Exception:
+                log.exception("copying the files that %s added failed", step.id)
+
+        return self._copier.submit(copy)
+
     def changes_so_far(self, scope: Scope, run: StoredRun, with_content: bool) -> tuple[str, list[Change]]:
         """Returns the checkout of a running job, and what the job has changed there."""
         reader, root = StepReader(scope.data, scope.workspace.project), scope.workspace.root
@@ -206,7 +232,7 @@ class Histories:
     ) -> tuple[Step | None, ChangeSummary]:
         record, content = run.record, self.content(scope)
         with content.pinning():
-            imported = import_recording(recording, content)
+            imported = import_recording(recording, content, may_put_off=True)
             changes = classified(imported.changes, recording.root, scope.caller, content)
             if not changes:
                 remove_tree(recording.folder)
@@ -229,6 +255,8 @@ class Histories:
                 text = f"{summary.text or 'only ignored files'} · this couldn't be stored for undo ({error.strerror})"
                 return None, summary._replace(text=text, is_known=False)
         remove_backups(recording)
+        if len(recording.changes) >= MANY_FILES:
+            self.copy_added_files(scope, step, changes)
         return step, summary
 
     # Space
@@ -265,6 +293,7 @@ class Histories:
 
     def purge(self, scope: Scope, with_checkpoints: bool) -> None:
         """Erases the content that no step needs any more, and with `with_checkpoints` the copy of each checkout."""
+        self._copier.submit(lambda: None).result()  # No copy may arrive after the purge.
         if with_checkpoints:
             for file in retention.checkpoint_files(f"{scope.data}/{FOLDER}"):
                 self._close(file)

@@ -4,10 +4,13 @@ A supervisor writes format 1, as `change_log.py` describes. Earlier releases sto
 is also their migration.
 """
 
+import errno
 import fcntl
+import hashlib
 import json
 import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
@@ -18,13 +21,17 @@ from ctxboxd.history.backups import NoCopy, is_intact
 from ctxboxd.history.change_log import RecordedChange
 from ctxboxd.history.content import ContentStore, hash_of, unhashed_key
 from ctxboxd.history.steps import Change, StepChanges, StepReader, read_json, state_from
-from ctxboxd.history.versions import checksum, has_same_content, is_bulk, is_regular
-from ctxboxd.history.writers import is_being_written
+from ctxboxd.history.versions import HASH_LENGTH, SQLITE_HEADER, checksum, has_same_content, is_bulk, is_regular
+from ctxboxd.history.writers import has_writers
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.safe_path import UNREACHABLE, FileState, SafePath
 
 _WAIT_FOR_SUPERVISOR_SECONDS = 20
 _LARGE_BYTES, _THREADS = 1 << 18, 4
+# A step that adds this many files has them copied after its reply.
+MANY_FILES = 100
+# Opening a FIFO or a socket that has taken a file's place gives the last two.
+_NO_FILE = (*UNREACHABLE, errno.EINVAL, errno.ENXIO)
 
 
 class Recording(NamedTuple):
@@ -100,9 +107,13 @@ def _from_journal(folder: str, content: bytes, reader: StepReader) -> Recording 
     return Recording(folder, root, list(filter(None, found)), {}, saw_end=False)
 
 
-def import_recording(recording: Recording, content: ContentStore) -> StepChanges:
-    """Puts the backups into the store, and each file as the job left it if it is still so."""
+def import_recording(recording: Recording, content: ContentStore, may_put_off: bool = False) -> StepChanges:
+    """Puts the backups into the store, and each file as the job left it if it is still so.
+
+    With `may_put_off`, the small files that a job added in great numbers are only hashed. See `copy_added_files`.
+    """
     changes, large = [], _import_large_results(recording, content)
+    puts_off = may_put_off and sum(not each.before for each in recording.changes) >= MANY_FILES
     for recorded in recording.changes:
         path, before, after = recorded.path, recorded.before, recorded.after
         backup = f"{recording.folder}/{recorded.number}"
@@ -110,13 +121,15 @@ def import_recording(recording: Recording, content: ContentStore) -> StepChanges
         if path in large:
             after = large[path]
         elif after and is_regular(after) and not is_bulk(path, recording.root):
-            after = _import_index(f"{backup}.after", after, content) or _import_present(path, after, content)
+            index = path.endswith("/index") and _import_index(f"{backup}.after", after, content)
+            is_put_off = puts_off and not before and _can_wait(path, after, recording.root)
+            after = index or _import_present(path, after, content, is_put_off)
         if before and is_regular(before):
             before, no_copy = _import_backup(backup, before, is_bulk(path, recording.root), content)
             no_copy = no_copy and (recorded.no_copy or no_copy)
             if no_copy and has_same_content(recorded.before, recorded.after) and after:
                 before = before._replace(detail=after.detail)
-        change = Change(path, before, after, no_copy=no_copy)
+        change = Change(path, before, after, "project", False, no_copy)
         if not recording.saw_end:
             change = change._replace(doubt="unseen")
         elif not recorded.is_certain:
@@ -146,6 +159,23 @@ def _import_large_results(recording: Recording, content: ContentStore) -> dict[s
         return dict(zip(files, kept, strict=True))
 
 
+def copy_added_files(changes: Iterable[Change], root: str, content: ContentStore) -> None:
+    """Copies the added files that `import_recording` has only hashed, if they are still as the step left them.
+
+    Only a diff reads such a copy. An undo goes by the hash, and keeps a file itself before removing it.
+    """
+    for change in changes:
+        after = change.after
+        if not change.before and after and len(after.detail) == HASH_LENGTH and _can_wait(change.path, after, root):
+            with content.pinning():
+                if not content.has(after):
+                    _import_present(change.path, after, content)
+
+
+def _can_wait(path: str, added: FileState, root: str) -> bool:
+    return added.size < _LARGE_BYTES and ".git/" not in path and path.startswith(f"{root}/")
+
+
 def remove_backups(recording: Recording) -> None:
     """Removes what the import has made needless, once the step is stored."""
     for name in os.listdir(recording.folder):
@@ -153,15 +183,27 @@ def remove_backups(recording: Recording) -> None:
             os.unlink(f"{recording.folder}/{name}")
 
 
-def _import_present(path: str, state: FileState, content: ContentStore) -> FileState:
+def _import_present(path: str, state: FileState, content: ContentStore, is_put_off: bool = False) -> FileState:
     """Keeps the file at the path if it is still that version. Returns the state, with its key if it has one now."""
-    with logging_failure("keeping a run's result", errnos=UNREACHABLE), SafePath(path) as entry:
-        if is_regular(now := entry.state()) and now and now.size == state.size:
-            with entry.open() as file:
-                if now[:4] == state[:4] or (state.detail and checksum(file) == state.detail):
-                    file.seek(0)
-                    return content.add(file, state)[0]
+    with (
+        logging_failure("keeping a run's result", errnos=_NO_FILE),
+        SafePath(path) as entry,
+        entry.open(buffering=0) as file,
+    ):
+        now = os.fstat(file.fileno())
+        if (now.st_mode, now.st_size, now.st_mtime_ns, now.st_ino) != state[:4]:
+            if now.st_size != state.size or not state.detail or _detail_like(state, file) != state.detail:
+                return state
+        elif is_put_off and not (data := file.read(state.size)).startswith(SQLITE_HEADER) and len(data) == state.size:
+            # An undo reads the start of a copy to tell a database, so that one can't wait.
+            return state.with_detail(hashlib.sha256(data).hexdigest())
+        file.seek(0)
+        return content.add(file, state)[0]
     return state
+
+
+def _detail_like(state: FileState, file: BinaryIO) -> str:
+    return hash_of(file) if len(state.detail) == HASH_LENGTH else checksum(file)
 
 
 def _import_index(copy: str, state: FileState, content: ContentStore) -> FileState | None:
@@ -177,12 +219,12 @@ def _import_backup(backup: str, state: FileState, is_bulk: bool, content: Conten
             return state, "store full"
         if not os.access(backup, os.R_OK):
             os.chmod(backup, 0o400)
-        with entry.open() as file:
+        with entry.open(buffering=0) as file:
             # The backup of a deleted file is that very file, which a process may have gone on writing.
             is_the_file = kept.inode == state.inode
-            is_written = is_the_file and not is_bulk and is_being_written(backup)
+            is_written = is_the_file and not is_bulk and has_writers(file)
             if is_the_file:
-                state = state._replace(size=kept.size, modified=kept.modified)
+                state = FileState(state.mode, kept.size, kept.modified, *state[3:])
             # Copying ctxbox's data to another disk may have changed the files' times.
             elif not is_intact(backup, state) and not (state.detail and checksum(file) == state.detail):
                 return state, "being written"
@@ -192,8 +234,8 @@ def _import_backup(backup: str, state: FileState, is_bulk: bool, content: Conten
             file.seek(0)
             is_hashed = not is_bulk and not is_written and state.size <= content.max_file_bytes
             key = hash_of(file) if is_hashed else unhashed_key(state.inode, state.size, state.modified)
-            if content.link(entry, kept._replace(detail=key), is_last_name=True):
-                return state._replace(detail=key), ""
+            if content.link(entry, kept.with_detail(key), is_last_name=True):
+                return state.with_detail(key), ""
             file.seek(0)
             return content.add(file, state)
     return state, "unreadable"

@@ -14,7 +14,7 @@ from ctxboxd.history.backups import KNOWN_TO_GIT, REBUILDABLE
 from ctxboxd.history.change_log import ChangeLog
 from ctxboxd.history.concurrent_writes import ConcurrentWrites
 from ctxboxd.history.versions import is_bulk
-from ctxboxd.supervisor.handler import Access, Handler, JobContext, Stops
+from ctxboxd.supervisor.handler import Handler, JobContext, Stops
 from ctxboxd.supervisor.process_tree import open_descriptors, read_proc
 from ctxboxd.supervisor.syscall import RENAME_EXCHANGE, Rename, Syscall
 from ctxboxd.support.caches import is_rebuildable
@@ -102,7 +102,7 @@ class Recorder(Handler):
             self._log.flush()
             self._next_flush = now + _FLUSH_SECONDS
         # inotify merges an event with an unread one like it, so the job's and someone else's must not both wait.
-        self._writes.read_events()
+        self._writes.catch_up()
         self._log.list_others_writes()
         return math.inf
 
@@ -113,7 +113,7 @@ class Recorder(Handler):
         if exists is False:
             if flags & os.O_CREAT:
                 self._log.before_arrival(path, opens)
-        elif Access.of_open(flags) is Access.CREATE:
+        elif flags & os.O_CREAT and flags & os.O_EXCL:
             self._log.before_create(path, opens)
         else:
             self._log.before_write(path, bool(flags & os.O_CREAT), opens)
@@ -132,8 +132,7 @@ class Recorder(Handler):
 
     def remove(self, call: Syscall, path: str, is_folder: bool) -> None:
         if self._is_recorded(path):
-            self._before_removal(path)
-            self._log.expect(path, removals=not is_folder and os.path.lexists(path))
+            self._before_removal(path, is_unlinked=not is_folder and os.access(path, os.F_OK, follow_symlinks=False))
 
     def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> None:
         if not exists and self._is_recorded(path) and (exists is False or not os.path.lexists(path)):
@@ -176,8 +175,8 @@ class Recorder(Handler):
             self._log.expect(move.target, closes=1, arrivals=1, removals=1)
         self._note_rename(rename, is_target_removed=not may_copy)
 
-    def _before_removal(self, path: str) -> None:
-        if not self._log.before_removal(path):
+    def _before_removal(self, path: str, is_unlinked: bool = False) -> None:
+        if not self._log.before_removal(path, is_unlinked):
             self._refused.append(path)
             raise os_error(errno.EPERM)
 

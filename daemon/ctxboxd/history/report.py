@@ -53,7 +53,8 @@ def hidden_by(policy: Policy, closed: Sequence[str] = ()) -> Callable[[str], boo
 
 def with_hidden(changes: Sequence[Change], is_hidden: Callable[[str], bool]) -> list[Change]:
     """Marks the changes to hidden files, and to any file that has a hidden one's content, as after `mv .env x`."""
-    hidden = {change for change in changes if change.is_hidden or is_hidden(change.path)}
+    if not (hidden := {change for change in changes if change.is_hidden or is_hidden(change.path)}):
+        return list(changes)
     keys = {state.detail for change in hidden for state in (change.before, change.after) if state and state.size}
     keys.discard("")
     return [
@@ -85,7 +86,7 @@ def classified(
             # A checkpoint has such a file only if git tracked it, which git may no longer do after `git rm`.
             if kind == "rebuildable" and is_checkpointed and change.before:
                 kind = "project"
-            kept.append(change._replace(kind=kind))
+            kept.append(change if kind == change.kind else Change(*change[:3], kind, *change[4:]))
     return with_unchanged_reftables(kept, content)
 
 

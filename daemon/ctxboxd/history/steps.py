@@ -44,7 +44,10 @@ class Change(NamedTuple):
     @property
     def concerns_a_file(self) -> bool:
         """Folders count only through their files, unless those are unknown."""
-        return self.no_copy == "too many" or any(state and not is_folder(state) for state in (self.before, self.after))
+        before, after = self.before, self.after
+        return (
+            bool((after and not is_folder(after)) or (before and not is_folder(before))) or self.no_copy == "too many"
+        )
 
     @property
     def verb(self) -> Literal["added", "modified", "deleted"]:

@@ -13,16 +13,15 @@ import stat
 import zlib
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import BinaryIO
 
 from ctxboxd.support.caches import is_rebuildable
-from ctxboxd.support.safe_path import NOT_THERE, FileState, SafePath
+from ctxboxd.support.safe_path import FileState, SafePath
 from ctxboxd.support.text import fold_case
 
 CHECKSUM_LENGTH, HASH_LENGTH, UNHASHED_LENGTH = 16, 64, 40
 SQLITE_HEADER = b"SQLite format 3\0"
-_MAX_CHECKSUMMED_BYTES = 4 << 20
+MAX_CHECKSUMMED_BYTES = 4 << 20
 _DATABASE_JOURNAL = re.compile(r"-(?:wal|shm|journal)\Z")
 
 
@@ -40,34 +39,21 @@ def is_bulk(path: str, root: str) -> bool:
 
 
 def is_checksummed(path: str, state: FileState, root: str) -> bool:
-    return stat.S_ISREG(state.mode) and state.size <= _MAX_CHECKSUMMED_BYTES and not is_bulk(path, root)
+    return stat.S_ISREG(state.mode) and state.size <= MAX_CHECKSUMMED_BYTES and not is_bulk(path, root)
 
 
 def checksum(file: BinaryIO) -> str:
     """Returns CRC-32 and Adler-32, which detect edits but not forgery. hashlib would make each supervisor larger."""
     crc, adler = 0, 1
-    while piece := file.read(1 << 20):
+    while piece := file.read(1 << 16):
         crc, adler = zlib.crc32(piece, crc), zlib.adler32(piece, adler)
     return f"{crc:08x}{adler:08x}"
 
 
 def with_attributes(entry: SafePath, state: FileState | None) -> FileState | None:
-    return state._replace(attributes=entry.attributes()) if state and (is_regular(state) or is_folder(state)) else state
-
-
-def current_state(path: str, root: str) -> FileState | None:
-    """Returns what is at the path now, with its checksum if it gets one. `root` is the workspace."""
-    try:
-        with SafePath(path) as entry:
-            state = entry.state() if is_bulk(path, root) else with_attributes(entry, entry.state())
-            if state and is_checksummed(path, state, root):
-                with suppress(PermissionError), entry.open() as file:
-                    return state._replace(detail=checksum(file))
-            return state
-    except OSError as error:
-        if error.errno not in NOT_THERE:
-            raise
-        return None
+    if state and (stat.S_ISREG(state.mode) or stat.S_ISDIR(state.mode)):
+        return FileState(*state[:5], entry.attributes())
+    return state
 
 
 def is_same(one: FileState | None, other: FileState | None) -> bool:
@@ -104,7 +90,7 @@ class Spellings:
         self._listings: dict[str, set[str]] = {}
 
     def is_misspelt(self, path: str) -> bool:
-        while fold_case(path) in self._twins:
+        while self._twins and fold_case(path) in self._twins:
             path, name = os.path.split(path)
             if path not in self._listings:
                 self._listings[path] = set(os.listdir(path)) if os.path.isdir(path) else set()

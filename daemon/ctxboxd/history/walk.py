@@ -92,6 +92,10 @@ class Walk:
         undo = self.timeline.undone_by.get(step.number) if is_whole else None
         return Target(step, stored, chosen, written_by_undo=self._reader.changes(undo).changes if undo else ())
 
+    def copy_added_files(self, step: Step, changes: Sequence[Change]) -> None:
+        """Returns once the store has all that a diff of these changes can be given."""
+        self._histories.copy_added_files(self.scope, step, changes).result()
+
     def running_step(self, run: StoredRun) -> tuple[Step, list[Change]]:
         """Returns what a running job has changed so far."""
         root, changes = self._histories.changes_so_far(self.scope, run, with_content=True)

@@ -3,20 +3,29 @@
 import errno
 import os
 import sys
+from typing import BinaryIO
 
 from ctxboxd.history.versions import database_files
+from ctxboxd.support import kernel
 from ctxboxd.support.errors import logging_failure
-from ctxboxd.support.kernel import has_writers
 from ctxboxd.support.safe_path import UNREACHABLE, SafePath
 from ctxboxd.support.text import printable
 
+_CANNOT_TELL = (*UNREACHABLE, errno.EINVAL)
 
-def is_being_written(path: str) -> bool:
+
+def has_writers(file: BinaryIO) -> bool:
     """Returns False where it can't be told: on macOS, for another user's file, and on some file systems."""
     if sys.platform == "linux":
-        errnos = (*UNREACHABLE, errno.EINVAL)
-        with logging_failure("looking for writers", errnos=errnos), SafePath(path) as entry, entry.open() as file:
-            return has_writers(file.fileno())
+        with logging_failure("looking for writers", errnos=_CANNOT_TELL):
+            return kernel.has_writers(file.fileno())
+    return False
+
+
+def is_being_written(path: str) -> bool:
+    if sys.platform == "linux":
+        with logging_failure("looking for writers", errnos=_CANNOT_TELL), SafePath(path) as entry, entry.open() as file:
+            return has_writers(file)
     return False
 
 

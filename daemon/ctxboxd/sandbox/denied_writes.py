@@ -78,11 +78,12 @@ class DeniedWrites(Handler):
 
     def check_write(self, call: Syscall, path: str, access: Access) -> None:
         self._was_last_action = False
-        if self._is_closed(f"{path}/"):
+        prefix = f"{path}/"
+        if prefix.startswith(self._closed) and self._is_closed(prefix):
             if access.needs_free_name and state_of(path):
                 raise os_error(errno.EEXIST)
             raise os_error(errno.EACCES if within_any(path, self._settings.hidden) else errno.EROFS)
-        if access not in (Access.LINK_FROM, Access.RENAME_TO):
+        if not prefix.startswith(self._writable) and access not in (Access.LINK_FROM, Access.RENAME_TO):
             self._check_outside(call.pid, path, access)
 
     def rename(self, call: Syscall, rename: Rename) -> Result:
@@ -93,13 +94,11 @@ class DeniedWrites(Handler):
 
     def _is_closed(self, prefix: str) -> bool:
         """The innermost folder decides, since an Edit rule may cover one above the job's scratch folder and cache."""
-        if not prefix.startswith(self._closed):
-            return False
         return max(filter(prefix.startswith, self._closed + self._writable), key=len) in self._closed
 
     def _check_outside(self, pid: int, path: str, access: Access) -> None:
         settings, home = self._settings, self._settings.private_home
-        if path[0] != "/" or f"{path}/".startswith(self._writable):
+        if path[0] != "/":
             return
         if within_any(path, ("/tmp",)) and not within_any(path, settings.read_only_tmp):
             return

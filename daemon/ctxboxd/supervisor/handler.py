@@ -5,9 +5,8 @@ from each, and its dispatcher asks them in order.
 """
 
 import math
-import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, Flag, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -57,12 +56,6 @@ class Access(Enum):
     @property
     def needs_free_name(self) -> bool:
         return self in (Access.CREATE, Access.CREATE_FOLDER)
-
-    @staticmethod
-    def of_open(flags: int) -> "Access":
-        if not flags & os.O_CREAT:
-            return Access.CHANGE
-        return Access.CREATE if flags & os.O_EXCL else Access.CREATE_OR_CHANGE
 
 
 class Handler:
@@ -200,6 +193,33 @@ class Handler:
 
     def made_folder(self, path: str) -> None:
         """The folder has just been made, and is empty."""
+
+
+def chained(handlers: Sequence[Handler]) -> Handler:
+    """Returns a handler whose methods ask these in order, until one has a result or says yes.
+
+    A job waits for each call, so only the handlers that override a method are asked.
+    """
+    overrides: dict[str, list[Callable[..., object]]] = {}
+    for handler in handlers:
+        for name, usual in vars(Handler).items():
+            if name[0] != "_" and callable(usual) and getattr(type(handler), name) is not usual:
+                overrides.setdefault(name, []).append(getattr(handler, name))
+    chain = Handler()
+    for name, methods in overrides.items():
+        setattr(chain, name, methods[0] if len(methods) == 1 else _in_turn(methods))
+    return chain
+
+
+def _in_turn(methods: list[Callable[..., object]]) -> Callable[..., object]:
+    def ask(*arguments: object) -> object:
+        result = None
+        for method in methods:
+            if (result := method(*arguments)) is not None and result is not False:
+                break
+        return result
+
+    return ask
 
 
 class JobContext(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from ctxboxd.supervisor.syscall import AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, C_INT, Syscall
-from ctxboxd.support.kernel import os_error, syscall
+from ctxboxd.support.kernel import os_error, set_owner, set_times, syscall
 
 MODE_CALLS = ("chmod", "fchmod", "fchmodat", "fchmodat2")
 OWNER_CALLS = ("chown", "lchown", "fchown", "fchownat")
@@ -49,55 +49,58 @@ class MetadataChange(NamedTuple):
     dirfd: int
     address: int
     at_flags: int
-    # Makes the change on the file that a link in /proc/self/fd leads to.
-    make: Callable[[bytes], object]
+    # Makes the change on the file that a descriptor holds, which may have been opened with O_PATH.
+    make: Callable[[int], object]
     mode: int = 0
 
 
 def decode_change(call: Syscall, name: str) -> MetadataChange:
     """`name` is one of METADATA_CALLS, or "ioctl". The job's memory is read only if the change is made."""
-    dirfd, address, *rest = call.arguments
-    flags = 0
+    arguments, flags = call.arguments, 0
     if name in _OLDER_CALLS:
         name, flags = _OLDER_CALLS[name]
-        first, *rest = call.arguments
-        dirfd, address = (first, 0) if flags == AT_EMPTY_PATH else (AT_FDCWD, first)
-
-    def attribute(at_flags: int, make: Callable[[bytes], object]) -> MetadataChange:
-        return MetadataChange("attribute", dirfd, address, at_flags, make)
-
-    match name, rest:
-        case "fchmodat" | "fchmodat2", [mode, given, *_]:
-            flags = given if name == "fchmodat2" else flags
-            return MetadataChange("mode", dirfd, address, flags, lambda link: _set_mode(link, mode), mode)
-        case "fchownat", [user, group, given, *_]:
-            flags = given if call.name == name else flags
+        arguments = (arguments[0], 0, *arguments[1:5]) if flags == AT_EMPTY_PATH else (AT_FDCWD, *arguments[:5])
+    dirfd, address, third, fourth, fifth, sixth = arguments
+    match name:
+        case "utimensat" | "utime" | "futimesat":
+            flags = (fourth if name == "utimensat" else 0) | (0 if address or dirfd == AT_FDCWD else AT_EMPTY_PATH)
+            return MetadataChange("times", dirfd, address, flags, lambda file: _set_times(call, file, name, third))
+        case "fchmodat" | "fchmodat2":
+            flags = fourth if name == "fchmodat2" else flags
+            return MetadataChange("mode", dirfd, address, flags, lambda file: _set_mode(file, third), third)
+        case "fchownat":
+            flags = fifth if call.name == name else flags
+            return MetadataChange("owner", dirfd, address, flags, lambda file: set_owner(file, third, fourth))
+        case "setxattr":
             return MetadataChange(
-                "owner", dirfd, address, flags, lambda link: syscall("fchownat", AT_FDCWD, link, user, group, 0)
+                "attribute", dirfd, address, flags, lambda file: _set_attribute(call, file, third, fourth, fifth, sixth)
             )
-        case "utime" | "futimesat" | "utimensat", [times, given, *_]:
-            flags = (given if name == "utimensat" else 0) | (0 if address or dirfd == AT_FDCWD else AT_EMPTY_PATH)
-            return MetadataChange("times", dirfd, address, flags, lambda link: _set_times(call, link, name, times))
-        case "setxattr", [key, value, size, how, *_]:
-            return attribute(flags, lambda link: _set_attribute(call, link, key, value, size, how))
-        case "setxattrat", [given, key, details, *_]:
-            return attribute(
-                given,
-                lambda link: _set_attribute(call, link, key, *_XATTR_ARGS.unpack(call.read(details, _XATTR_ARGS.size))),
+        case "setxattrat":
+
+            def make(file: int) -> None:
+                _set_attribute(call, file, fourth, *_XATTR_ARGS.unpack(call.read(fifth, _XATTR_ARGS.size)))
+
+            return MetadataChange("attribute", dirfd, address, third, make)
+        case "removexattr" | "removexattrat":
+            flags, key = (flags, third) if name == "removexattr" else (third, fourth)
+            return MetadataChange(
+                "attribute", dirfd, address, flags, lambda file: os.removexattr(_link_to(file), call.read_string(key))
             )
-        case ("removexattr", [key, *_]) | ("removexattrat", [_, key, *_]):
-            flags = flags if name == "removexattr" else rest[0]
-            return attribute(flags, lambda link: os.removexattr(link, call.read_string(key)))
-        case "file_setattr", [details, size, given, *_]:
+        case "file_setattr":
             return MetadataChange(
                 "flags",
                 dirfd,
                 address,
-                given,
-                lambda link: syscall(name, AT_FDCWD, link, _read(call, details, size, _MAX_STRUCT_BYTES), size, 0),
+                fifth,
+                lambda file: syscall(
+                    name, AT_FDCWD, _link_to(file), _read(call, third, fourth, _MAX_STRUCT_BYTES), fourth, 0
+                ),
             )
-    request = address & C_INT
-    return MetadataChange("flags", dirfd, 0, AT_EMPTY_PATH, lambda link: _set_flags(call, link, request, rest[0]))
+    return MetadataChange("flags", dirfd, 0, AT_EMPTY_PATH, lambda file: _set_flags(call, file, address & C_INT, third))
+
+
+def _link_to(file: int) -> bytes:
+    return b"/proc/self/fd/%d" % file
 
 
 def _read(call: Syscall, address: int, size: int, limit: int) -> bytes:
@@ -106,14 +109,14 @@ def _read(call: Syscall, address: int, size: int, limit: int) -> bytes:
     return call.read(address, size)
 
 
-def _set_mode(link: bytes, mode: int) -> None:
+def _set_mode(file: int, mode: int) -> None:
     # Before Linux 6.6, some file systems would change a symlink's own mode.
-    if stat.S_ISLNK(os.stat(link).st_mode):
+    if stat.S_ISLNK(os.fstat(file).st_mode):
         raise os_error(errno.EOPNOTSUPP)
-    os.chmod(link, mode & 0o7777)
+    os.chmod(_link_to(file), mode & 0o7777)
 
 
-def _set_times(call: Syscall, link: bytes, name: str, address: int) -> None:
+def _set_times(call: Syscall, file: int, name: str, address: int) -> None:
     """utime gives seconds, futimesat microseconds too, and utimensat nanoseconds. A null address means now."""
     times = call.read(address, 16 if name == "utime" else _TWO_TIMES.size) if address else None
     if times and name == "utime":
@@ -123,19 +126,19 @@ def _set_times(call: Syscall, link: bytes, name: str, address: int) -> None:
         if not (0 <= accessed_part < 10**6 and 0 <= modified_part < 10**6):
             raise os_error(errno.EINVAL)
         times = _TWO_TIMES.pack(accessed, accessed_part * 1000, modified, modified_part * 1000)
-    syscall("utimensat", AT_FDCWD, link, times, 0)
+    set_times(file, times)
 
 
-def _set_attribute(call: Syscall, link: bytes, key: int, value: int, size: int, how: int) -> None:
+def _set_attribute(call: Syscall, file: int, key: int, value: int, size: int, how: int) -> None:
     content = _read(call, value, size, _MAX_VALUE_BYTES)
-    syscall("setxattr", link, os.fsencode(call.read_string(key)), content, size, how)
+    syscall("setxattr", _link_to(file), os.fsencode(call.read_string(key)), content, size, how)
 
 
-def _set_flags(call: Syscall, link: bytes, request: int, address: int) -> None:
+def _set_flags(call: Syscall, file: int, request: int, address: int) -> None:
     # To open anything else could block, or act on a device.
-    if stat.S_IFMT(os.stat(link).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+    if stat.S_IFMT(os.fstat(file).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
         raise os_error(errno.ENOTTY)
-    descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+    descriptor = os.open(_link_to(file), os.O_RDONLY | os.O_NONBLOCK)
     try:
         fcntl.ioctl(descriptor, request, call.read(address, FLAG_IOCTLS[request]))
     finally:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from ctxboxd.supervisor.handler import Handler, HandlerSettings, JobContext
+from ctxboxd.supervisor.handler import Handler, HandlerSettings, JobContext, chained
 from ctxboxd.supervisor.process_tree import LISTING
 
 
@@ -19,6 +19,9 @@ class Run:
     # While this is false, its processes' writes to the workspace must wait.
     is_open: bool = False
     sessions: set[int] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.chain = chained(self.handlers)
 
     def begin(self, changes_folder: str, max_backup_bytes: int) -> None:
         for handler in self.handlers:
@@ -39,12 +42,18 @@ class Runs:
         """`context.handlers` are the supervisor's own, which every run shares."""
         self._settings, self._context = settings, context
         self.handlers = list(context.handlers)
+        # All runs' handlers as one.
+        self.chain = Handler()
         self._shared: dict[int, Handler] = {}
         self._by_key: dict[int, Run] = {}
         # These are used again, since a recorder's inotify queue is slow to close.
         self._spare = [self._new_run()]
         # The sessions of the sandbox's own processes.
         self._own_sessions: set[int] = set()
+
+    @property
+    def are_several(self) -> bool:
+        return len(self._by_key) > 1
 
     def open_runs(self) -> dict[int, Run]:
         return {key: run for key, run in self._by_key.items() if run.is_open}
@@ -71,7 +80,7 @@ class Runs:
         """Returns the run that a thread belongs to, and makes its handlers those that are at work."""
         runs = [*self._by_key.values()] or self._spare
         run = runs[-1]
-        if len(self._by_key) > 1:
+        if self.are_several:
             session = _session_of(pid)
             if not any(session in each.sessions for each in runs):
                 self.processes()
@@ -103,4 +112,5 @@ class Runs:
                 if not handler.is_for_one_run:
                     self._shared[index] = handler
             context.handlers.append(handler)
+        self.chain = chained(self.handlers)
         return Run(context.handlers)

@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.support.kernel import NUMBERS, MemoryReader, copy_descriptor, open_without_links, os_error
+from ctxboxd.support.kernel import NUMBERS, PATH_ENCODING, MemoryReader, copy_descriptor, open_without_links, os_error
 from ctxboxd.support.safe_path import FileState, state_of, tree_of
 from ctxboxd.support.text import fold_case
 
@@ -30,9 +30,11 @@ C_INT = 0xFFFFFFFF
 SOCK_TYPE_MASK = 0xF
 PATH_MAX, MAXSYMLINKS = 4096, 40
 
-_NOTIFICATION, _RESPONSE = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
-_BLANK_NOTIFICATION = bytes(_NOTIFICATION.size)
-_USUAL_PATH_BYTES = 512
+# These are two views of `struct seccomp_notif`.
+_CALLER, _ARGUMENTS = struct.Struct("=QI4xi"), struct.Struct("=32x6Q")
+_BLANK_NOTIFICATION = bytes(_ARGUMENTS.size)
+_RESPONSE = struct.Struct("=QqiI")
+_MAX_HELD_LINKS, _UNKNOWN = 16, "unknown"
 _NAMES = {number: name for name, number in NUMBERS.items()}
 _OWN_DESCRIPTOR = re.compile(r"/(?:proc/self|proc/thread-self|dev)/fd/([0-9]{1,9})")
 _memory = MemoryReader()
@@ -47,7 +49,8 @@ class Syscall:
         """Receives the next call. Raises OSError if its thread has been killed or interrupted meanwhile."""
         self._listener = listener
         notification = fcntl.ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, _BLANK_NOTIFICATION)
-        self._id, self.pid, number, *self.arguments = _NOTIFICATION.unpack(notification)
+        self._id, self.pid, number = _CALLER.unpack_from(notification)
+        self.arguments: tuple[int, ...] = _ARGUMENTS.unpack(notification)
         self.name = _NAMES[number]
 
     def read(self, address: int, size: int) -> bytes:
@@ -59,11 +62,10 @@ class Syscall:
     def read_string(self, address: int) -> str:
         if not address:
             return ""
-        data, ended, _ = _memory.read(self.pid, address, _USUAL_PATH_BYTES).partition(b"\0")
-        while not ended and len(data) < PATH_MAX:
-            piece, ended, _ = _memory.read(self.pid, address + len(data), _USUAL_PATH_BYTES).partition(b"\0")
-            data += piece
-        return os.fsdecode(data)
+        data = _memory.read(self.pid, address)
+        while (end := data.find(0)) < 0 and len(data) < PATH_MAX:
+            data += _memory.read(self.pid, address + len(data))
+        return (data if end < 0 else data[:end]).decode(PATH_ENCODING, "surrogateescape")
 
     def write(self, address: int, data: bytes) -> None:
         if address >= 1 << 63:
@@ -113,7 +115,7 @@ class Syscall:
         if result is None:
             response = _RESPONSE.pack(self._id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)
         else:
-            response = _RESPONSE.pack(self._id, max(result, 0), min(result, 0), 0)
+            response = _RESPONSE.pack(self._id, 0, result, 0) if result < 0 else _RESPONSE.pack(self._id, result, 0, 0)
         try:
             fcntl.ioctl(self._listener, SECCOMP_IOCTL_NOTIF_SEND, response)
         except OSError:  # The kernel says ENOENT or EINPROGRESS of a call that has been left or answered.
@@ -173,70 +175,86 @@ class PathResolver:
     """Works out which file a call means, as the job sees the file system."""
 
     def __init__(self, workspace: str) -> None:
-        self._workspace = f"{workspace}/"
+        self._workspace, self._pid = f"{workspace}/", os.getpid()
         self.has_changed_root = False
+        # The links in /proc that were read lately, by thread and descriptor. Each is held itself, which spares looking
+        # it up again. The kernel works out at each read where it leads now.
+        self._links: dict[tuple[int, int], int] = {}
 
     def resolve(
-        self, call: Syscall, dirfd: int, address: int, follows: bool, in_root: bool = False
+        self, call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: bool = False
     ) -> tuple[str, bool | None]:
         """Returns the real path, and whether it exists if that was learned on the way.
 
         `follows` says whether the call follows a final symlink. `in_root` is openat2's RESOLVE_IN_ROOT.
+        If no symlink and no `..` is on the way, as is usual, one syscall shows that the path is real as it stands.
         """
-        return self._resolve(call, dirfd, call.read_string(address), follows, in_root)
+        path = spelling if spelling[:1] == "/" else f"{self.path_of(call.pid, dirfd)}/{spelling}"
+        if "/." in path or "//" in path or " (deleted)" in path or path[0] != "/" or path[-1] == "/":
+            is_hard = "/.." in path or path[0] != "/" or " (deleted)" in path
+            path = "" if is_hard else "/" + os.path.normpath(path).lstrip("/")
+        if path and not self.has_changed_root and not in_root:
+            flags = os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW
+            if path.startswith(self._workspace):  # The job sees the same files there as the supervisor does.
+                found = open_without_links(-1, path, flags)
+            else:
+                root = os.open(f"/proc/{call.pid}/root", os.O_PATH)
+                found = open_without_links(root, path[1:] or ".", flags)
+                os.close(root)
+            if found >= 0:
+                os.close(found)
+                return path, True
+            if found == -errno.ENOENT:
+                return path, False
+        return walk_path(call, dirfd, spelling, follows, in_root), None
+
+    def entry(self, call: Syscall, dirfd: int, spelling: str) -> str:
+        """Returns the real path of a folder's entry, which may be a symlink. A bare name needs no look at the disk."""
+        if "/" not in spelling and spelling not in ("", ".", ".."):
+            folder = self.path_of(call.pid, dirfd)
+            if folder[0] == "/" and folder != "/" and not folder.endswith(" (deleted)"):
+                return f"{folder}/{spelling}"
+        return self.resolve(call, dirfd, spelling, follows=False)[0]
+
+    def path_of(self, pid: int, dirfd: int) -> str:
+        """Returns the path of one of a thread's descriptors, or of its directory. It is relative if there is none."""
+        key = pid, dirfd
+        if key in self._links:
+            try:
+                return os.readlink("", dir_fd=self._links[key])
+            except OSError:  # The thread has gone, and another may have its number.
+                os.close(self._links.pop(key))
+        if len(self._links) >= _MAX_HELD_LINKS:
+            os.close(self._links.pop(next(iter(self._links))))
+        try:
+            self._links[key] = os.open(_proc_link(pid, dirfd), os.O_PATH | os.O_NOFOLLOW)
+            return os.readlink("", dir_fd=self._links[key])
+        except OSError:  # The slow way meets the same error, and fails the call with it.
+            return _UNKNOWN
 
     def find(self, call: Syscall, dirfd: int, address: int, at_flags: int) -> tuple[str, int | None]:
         """Returns the real path of a file that must exist. If a descriptor names it, this also returns it opened.
 
         Such a file may have no path that leads to it. The caller must close it.
         """
-        if at_flags & 0xFFFFFFFF & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH):
+        if at_flags & C_INT & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH):
             raise os_error(errno.EINVAL)
         spelling, follows = call.read_string(address), not at_flags & AT_SYMLINK_NOFOLLOW
-        if follows and (own := _OWN_DESCRIPTOR.fullmatch(spelling)):
-            dirfd, missing = int(own[1]), errno.ENOENT
-        elif spelling:
-            # With a final slash, a symlink is always followed.
-            return self._resolve(call, dirfd, spelling, follows or spelling.endswith(("/", "/.")))[0], None
-        elif at_flags & AT_EMPTY_PATH:
+        if not spelling:
+            if not at_flags & AT_EMPTY_PATH:
+                raise os_error(errno.ENOENT if address else errno.EFAULT)
             missing = errno.EBADF
+        elif follows and (own := _OWN_DESCRIPTOR.fullmatch(spelling)):
+            dirfd, missing = int(own[1]), errno.ENOENT
         else:
-            raise os_error(errno.ENOENT if address else errno.EFAULT)
+            # With a final slash, a symlink is always followed.
+            return self.resolve(call, dirfd, spelling, follows or spelling.endswith(("/", "/.")))[0], None
         try:
-            held = os.open(_proc_link(call, dirfd), os.O_PATH)
+            held = os.open(_proc_link(call.pid, dirfd), os.O_PATH)
         except FileNotFoundError:
             raise os_error(missing) from None
-        return _path_of(held), held
-
-    def _resolve(
-        self, call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: bool = False
-    ) -> tuple[str, bool | None]:
-        if not self.has_changed_root and not in_root and (found := self._quickly(call, dirfd, spelling, follows)):
-            return found
-        return walk_path(call, dirfd, spelling, follows, in_root), None
-
-    def _quickly(self, call: Syscall, dirfd: int, spelling: str, follows: bool) -> tuple[str, bool] | None:
-        """Resolves a path with one syscall if no symlink and no `..` is on the way, as is usual."""
-        try:
-            path = spelling if spelling[:1] == "/" else f"{os.readlink(_proc_link(call, dirfd))}/{spelling}"
-        except OSError:
-            return None  # The slow way meets the same error, and fails the call with it.
-        if "/.." in path or path[0] != "/" or " (deleted)" in path:
-            return None
-        if "//" in path or "/./" in path or path.endswith(("/", "/.")):
-            path = "/" + os.path.normpath(path).lstrip("/")
-        flags = os.O_PATH if follows else os.O_PATH | os.O_NOFOLLOW
-        if path.startswith(self._workspace):  # The job sees the same files there as the supervisor does.
-            found = open_without_links(-1, path, flags)
-        else:
-            root = os.open(f"/proc/{call.pid}/root", os.O_PATH)
-            found = open_without_links(root, path[1:] or ".", flags)
-            os.close(root)
-        if found >= 0:
-            os.close(found)
-        elif found != -errno.ENOENT:
-            return None
-        return path, found >= 0
+        path = self.path_of(self._pid, held)
+        return path if path != _UNKNOWN else _path_of(held), held
 
 
 def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: bool = False) -> str:
@@ -251,8 +269,8 @@ def walk_path(call: Syscall, dirfd: int, spelling: str, follows: bool, in_root: 
             opened.callback(os.close, descriptor)
             return descriptor
 
-        root = enter(_proc_link(call, dirfd) if in_root else f"/proc/{call.pid}/root")
-        here = root if spelling[:1] == "/" else enter(_proc_link(call, dirfd))
+        root = enter(_proc_link(call.pid, dirfd) if in_root else f"/proc/{call.pid}/root")
+        here = root if spelling[:1] == "/" else enter(_proc_link(call.pid, dirfd))
         names, links = _names_last_first(spelling), 0
         while names:
             name = names.pop()
@@ -285,7 +303,7 @@ def open_too_deep(call: Syscall, dirfd: int, name: str) -> tuple[int, str]:
     """Opens an entry of a folder that lies too deep to have a path. Also returns the nearest folder that has one."""
     if "/" in name or name == "..":
         raise os_error(errno.ENAMETOOLONG)
-    folder = os.open(_proc_link(call, dirfd), os.O_PATH)
+    folder = os.open(_proc_link(call.pid, dirfd), os.O_PATH)
     try:
         entry = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
         while not (path := _path_of(folder)).startswith("/"):
@@ -296,9 +314,9 @@ def open_too_deep(call: Syscall, dirfd: int, name: str) -> tuple[int, str]:
         os.close(folder)
 
 
-def _proc_link(call: Syscall, dirfd: int) -> str:
-    dirfd = (dirfd + 2**31) % 2**32 - 2**31  # The argument is a C int in a wider register.
-    return f"/proc/{call.pid}/cwd" if dirfd == AT_FDCWD else f"/proc/{call.pid}/fd/{dirfd}"
+def _proc_link(pid: int, dirfd: int) -> str:
+    dirfd &= C_INT
+    return f"/proc/{pid}/cwd" if dirfd == AT_FDCWD & C_INT else f"/proc/{pid}/fd/{dirfd}"
 
 
 def _names_last_first(path: str) -> list[str]:

@@ -11,8 +11,9 @@ _PACKAGES_AND_BUILDS = (
     r"node_modules|site-packages|\.venv|\.tox|\.nox|target/(?:debug|release)"
     r"|\.cache|\.parcel-cache|\.next|\.nuxt|\.svelte-kit|\.turbo|\.gradle|\.dart_tool"
 )
-_IN_CACHE = re.compile(rf"(?:^|/)(?:{_CACHES})(?:/|\Z)")
-_IN_REBUILDABLE = re.compile(rf"(?:^|/)(?:{_CACHES}|{_PACKAGES_AND_BUILDS})(?:/|\Z)")
+# These search a path with a slash on both sides. A pattern that begins with a plain character is several times quicker.
+_IN_CACHE = re.compile(rf"/(?:{_CACHES})/")
+_IN_REBUILDABLE = re.compile(rf"/(?:{_CACHES}|{_PACKAGES_AND_BUILDS})/")
 _LOG = re.compile(r"\.(log|out|jsonl|ndjson)(\.\d+)?$|/logs?/")
 _BUILD_OUTPUT = re.compile(
     r"(?:^|/)(?:_?build|dist|obj|coverage|htmlcov|[^/]+\.egg-info)/|\.(?:o|d|a|so|dylib|class|pyc|tsbuildinfo)\Z"
@@ -21,12 +22,12 @@ _BUILD_OUTPUT = re.compile(
 
 def is_cache(relative_path: str) -> bool:
     """Whether the path is, or is inside, something that a tool refills without being asked, and nobody commits."""
-    return bool(_IN_CACHE.search(relative_path))
+    return _IN_CACHE.search(f"/{relative_path}/") is not None
 
 
 def is_rebuildable(relative_path: str) -> bool:
     """Whether the path is, or is inside, a cache or something that an install or a build brings back."""
-    return bool(_IN_REBUILDABLE.search(relative_path))
+    return _IN_REBUILDABLE.search(f"/{relative_path}/") is not None
 
 
 def looks_like_build_output(relative_path: str) -> bool:

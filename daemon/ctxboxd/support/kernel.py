@@ -71,7 +71,7 @@ F_SETSIG, F_SETLEASE = 10, 1024
 SIGKILL, SIGURG = 9, 23
 MFD_CLOEXEC = 1
 RESOLVE_NO_SYMLINKS = 4
-OPEN_HOW = struct.Struct("=QQQ")
+OPEN_HOW, _IOVEC = struct.Struct("=QQQ"), struct.Struct("=QQ")
 FICLONE = 0x40049409
 SOL_SOCKET, SO_ATTACH_FILTER, SO_LOCK_FILTER, BPF_RET = 1, 26, 44, 6
 _AT_FDCWD, _MACOS_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, -2, 0x100, 0x800
@@ -79,7 +79,9 @@ _AT_EMPTY_PATH = 0x1000
 # The size of `struct statx`, and the offset of its stx_btime.
 _STATX_BYTES, _STX_BTIME_OFFSET = 256, 80
 
-_PAGE_BYTES = 4096
+_PAGE_BYTES, _USUAL_PATH_BYTES = 4096, 256
+# A job waits while paths are converted, and `os.fsencode` takes several times as long as `str.encode`.
+PATH_ENCODING = sys.getfilesystemencoding()
 _STAT_BYTES = 144 if THIS_MACHINE == "x86_64" else 128
 # Execute, write, read, truncate and ioctl are the only Landlock rights that apply to a single file.
 _FILE_RIGHTS = 1 | 2 | 4 | 1 << 14 | 1 << 15 | 1 << 16
@@ -193,12 +195,12 @@ class WithoutCapabilities:
         self._lowered = bytes(4) + found.raw[4:12] + bytes(4) + found.raw[16:]
 
     def __enter__(self) -> None:
-        if self._usual != self._lowered:
-            _call("capset", self._header, self._lowered)
+        if self._usual != self._lowered and _libc.capset(self._header, self._lowered):
+            raise os_error(ctypes.get_errno())
 
     def __exit__(self, *_: object) -> None:
-        if self._usual != self._lowered:
-            _call("capset", self._header, self._usual)
+        if self._usual != self._lowered and _libc.capset(self._header, self._usual):
+            raise os_error(ctypes.get_errno())
 
 
 # Files and sockets
@@ -208,9 +210,23 @@ def open_without_links(folder: int, path: str, flags: int) -> int:
     """Returns a descriptor, or minus the errno: ELOOP if a symlink is on the way, and ENOSYS before Linux 5.6."""
     if sys.platform != "linux":
         return -errno.ENOSYS
-    how = OPEN_HOW.pack(flags | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS)
-    descriptor: int = _libc.syscall(NUMBERS["openat2"], folder, os.fsencode(path), how, OPEN_HOW.size)
+    how, name = (
+        OPEN_HOW.pack(flags | os.O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS),
+        path.encode(PATH_ENCODING, "surrogateescape"),
+    )
+    descriptor: int = _libc.syscall(NUMBERS["openat2"], folder, name, how, len(how))
     return descriptor if descriptor >= 0 else -ctypes.get_errno()
+
+
+def set_times(descriptor: int, times: bytes | None) -> None:
+    """Gives the file that a descriptor holds two raw timespecs, or else the present time. O_PATH will do."""
+    if _libc.syscall(NUMBERS["utimensat"], descriptor, b"", times, _AT_EMPTY_PATH):
+        raise os_error(ctypes.get_errno())
+
+
+def set_owner(descriptor: int, user: int, group: int) -> None:
+    if _libc.fchownat(descriptor, b"", user & 0xFFFFFFFF, group & 0xFFFFFFFF, _AT_EMPTY_PATH):
+        raise os_error(ctypes.get_errno())
 
 
 def raw_fstat(descriptor: int) -> bytes:
@@ -311,17 +327,19 @@ class MemoryReader:
     """Reads other processes' memory. A job waits for this at each write, so the buffers are made only once."""
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(_PAGE_BYTES)
-        self._view = memoryview(self._buffer)
-        self._local = (ctypes.c_size_t * 2)(ctypes.addressof(self._buffer), _PAGE_BYTES)
-        self._remote = (ctypes.c_size_t * 2)()
+        self._buffer = bytearray(_PAGE_BYTES)
+        self._pinned = ctypes.c_char.from_buffer(self._buffer)
+        self._local = ctypes.byref((ctypes.c_size_t * 2)(ctypes.addressof(self._pinned), _PAGE_BYTES))
+        self._range = (ctypes.c_size_t * 2)()
+        self._remote = ctypes.byref(self._range)
 
-    def read(self, pid: int, address: int, size: int) -> bytes:
+    def read(self, pid: int, address: int, size: int = _USUAL_PATH_BYTES) -> bytearray:
         """Returns up to `size` bytes. It stops at the end of a page, since the next one may not be mapped."""
-        self._remote[:] = [address, min(size, _PAGE_BYTES - address % _PAGE_BYTES)]
+        left = _PAGE_BYTES - address % _PAGE_BYTES
+        _IOVEC.pack_into(self._range, 0, address, size if size < left else left)
         if (count := _libc.process_vm_readv(pid, self._local, 1, self._remote, 1, 0)) < 0:
             raise os_error(ctypes.get_errno())
-        return bytes(self._view[:count])
+        return self._buffer[:count]
 
 
 def copy_descriptor(pid: int, descriptor: int) -> int:

@@ -30,6 +30,10 @@ class FileState(NamedTuple):
     # Its access control list and extended attributes, as `SafePath.attributes` gives them, if those were read.
     attributes: str | None = None
 
+    def with_detail(self, detail: str) -> "FileState":
+        """This is done for each of a step's files, and `_replace` takes three times as long."""
+        return FileState(self.mode, self.size, self.modified, self.inode, detail, self.attributes)
+
     @staticmethod
     def of(status: os.stat_result, read_link: Callable[[], str]) -> "FileState":
         if stat.S_ISDIR(status.st_mode):
@@ -58,15 +62,17 @@ class SafePath:
             status = os.lstat(self.name, dir_fd=self.folder)
         except FileNotFoundError:
             return None
+        if stat.S_ISREG(status.st_mode):
+            return FileState(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ino)
         return FileState.of(status, lambda: os.readlink(self.name, dir_fd=self.folder))
 
-    def open(self, flags: int = os.O_RDONLY, mode: int = 0o600) -> BinaryIO:
+    def open(self, flags: int = os.O_RDONLY, mode: int = 0o600, buffering: int = 1 << 13) -> BinaryIO:
         """Opens a regular file only. A FIFO there is an error, not a hang."""
         descriptor = os.open(self.name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode, dir_fd=self.folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise OSError(errno.EINVAL, "not a regular file")
-        return open(descriptor, "wb" if flags & os.O_WRONLY else "rb")
+        return open(descriptor, "wb" if flags & os.O_WRONLY else "rb", buffering)
 
     def names(self) -> list[str]:
         folder = os.open(self.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self.folder)
@@ -82,16 +88,7 @@ class SafePath:
             raise OSError(errno.EOPNOTSUPP, "its mode can't be changed without following a link") from None
 
     def attributes(self) -> str | None:
-        """Returns "NAME=VALUE" in hex for each attribute that a user can set, or None where they can't be read."""
-        if sys.platform != "linux":
-            return None
-        path = f"/proc/self/fd/{self.folder}/{self.name}"
-        try:
-            names = [name for name in os.listxattr(path, follow_symlinks=False) if name.startswith(_USERS_ATTRIBUTES)]
-            values = {os.fsencode(name): os.getxattr(path, name, follow_symlinks=False) for name in sorted(names)}
-        except OSError:  # Whatever the cause, they are then unknown.
-            return None
-        return " ".join(f"{name.hex()}={value.hex()}" for name, value in values.items())
+        return attributes_of(f"/proc/self/fd/{self.folder}/{self.name}")
 
     def set_attributes(self, wanted: str | None) -> None:
         """Makes them as `attributes` once gave them. That may change the file's mode."""
@@ -109,6 +106,21 @@ class SafePath:
 
     def remove(self, is_folder: bool = False) -> None:
         (os.rmdir if is_folder else os.unlink)(self.name, dir_fd=self.folder)
+
+
+def attributes_of(file: int | str) -> str | None:
+    """Returns "NAME=VALUE" in hex for each attribute that a user can set, or None where they can't be read."""
+    if sys.platform != "linux":
+        return None
+    follows = isinstance(file, int)  # Python allows nothing else with a descriptor.
+    try:
+        if not (names := os.listxattr(file, follow_symlinks=follows)):
+            return ""
+        names = sorted(name for name in names if name.startswith(_USERS_ATTRIBUTES))
+        values = {os.fsencode(name): os.getxattr(file, name, follow_symlinks=follows) for name in names}
+    except OSError:  # Whatever the cause, they are then unknown.
+        return None
+    return " ".join(f"{name.hex()}={value.hex()}" for name, value in values.items())
 
 
 def _open_folder(path: str, create: bool) -> int:

@@ -155,6 +155,8 @@ def diff_request(call: Call, scope: Scope, selection: Selection) -> DiffRequest 
             raise Refusal("No step that reported changes is still in place in this checkout. See `ctxbox log`.")
         walk.check_paths(selection.paths, targets)
         steps = [(target.step, target.chosen_changes) for target in reversed(targets)]
+        for step, changes in steps:
+            walk.copy_added_files(step, changes)
     if not any(changes for _, changes in steps):
         return None
     scope = walk.scope

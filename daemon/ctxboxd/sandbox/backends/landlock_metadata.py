@@ -38,7 +38,7 @@ class LandlockMetadata(Handler):
 
     def change_metadata(self, call: Syscall, change: MetadataChange, path: str, held: int | None) -> Result:
         if held is not None:
-            file = os.dup(held)
+            file = held
         elif path.startswith("/"):
             file = kernel.open_without_links(-1, path, os.O_PATH | os.O_NOFOLLOW)
         else:
@@ -52,14 +52,17 @@ class LandlockMetadata(Handler):
                 return 0 if is_harmless else -errno.EACCES
             call.check_still_waiting()
             with self._without_capabilities:
-                change.make(b"/proc/self/fd/%d" % file)
+                change.make(file)
             return 0
         finally:
-            os.close(file)
+            if held is None:
+                os.close(file)
 
     def _is_writable(self, path: str) -> bool:
         """The innermost folder decides, since a denied one may be above the job's scratch folder and cache."""
         prefix = f"{path}/"
+        if not prefix.lower().startswith(self._denied):
+            return prefix.startswith(self._writable)
         allowing = max(map(len, filter(prefix.startswith, self._writable)), default=0)
         return allowing > max(map(len, filter(prefix.lower().startswith, self._denied)), default=0)
 

@@ -95,7 +95,7 @@ class LandlockTmp(Handler):
         file = _hold(kept)
         try:
             with self._without_capabilities:
-                change.make(b"/proc/self/fd/%d" % file)
+                change.make(file)
         finally:
             os.close(file)
         return 0
