@@ -119,16 +119,16 @@ def test_an_earlier_releases_entry_is_updated_or_removed(tmp_path, editor):
 
 
 @pytest.mark.slow
-def test_doctor_says_when_installing_again_would_carry_less(box):
+def test_doctor_says_to_install_again_over_an_earlier_release(box):
     install_as_released("claude-code", box.home, box.data, box.env)
-    assert "would carry less" in box.call("doctor", {"runtimes": False})["text"]
+    assert "warn editors" in box.call("doctor", {"runtimes": False})["text"]
     box.cli("install", "claude-code")
     state = box.home / ".claude.json"
     assert "alwaysLoad" not in state.read_text()
     # From now on the setting is the user's own.
     state.write_text(state.read_text().replace('"command"', '"alwaysLoad": true, "command"'))
     assert "wrote" not in box.cli("install", "claude-code").stdout
-    assert "would carry less" not in box.call("doctor", {"runtimes": False})["text"]
+    assert "warn editors" not in box.call("doctor", {"runtimes": False})["text"]
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
         assert (box.project / "draft.txt").read_text() == "before"
     assert_hook_denies(box, ".claude/settings.json")
     assert_hook_denies(box, ".codex/hooks.json")
-    assert "would carry less" in box.sh(f"{CTXBOX} doctor || true")
+    assert "warn editors" in box.sh(f"{CTXBOX} doctor || true")
     for editor in ("claude-code", "codex"):
         box.sh(f"{CTXBOX} install {editor}")
     entries = (box.home / ".claude.json").read_text() + (box.home / ".codex/config.toml").read_text()

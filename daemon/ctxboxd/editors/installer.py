@@ -398,16 +398,6 @@ def installation_state(items: list[Registration], data: str) -> Literal["install
     return "outdated" if is_mentioned else "absent"
 
 
-def lists_every_tool(items: list[Registration]) -> bool:
-    """Returns whether the installed server starts as for a plain client, which is told of all the tools."""
-    for item in (item for item in items if item.server):
-        text = (read_small(item.file, _MAX_FILE_BYTES) or b"").decode()
-        server = value_at(parse_settings(item.file, text), item.section, SERVER_NAME) if text.strip() else None
-        if isinstance(server, dict) and not _names_its_editor(server):
-            return True
-    return False
-
-
 def note_hook_run(data: str, editor: str) -> None:
     with logging_failure("noting that a hook ran"):
         os.makedirs(f"{data}/fired", mode=0o700, exist_ok=True)

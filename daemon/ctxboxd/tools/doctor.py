@@ -182,8 +182,6 @@ def _editor_check(services: Services, scope: Scope, editor: str, project: str | 
         detail += f"\nIts own shell is not confined; for that, run `ctxbox install {name} --shell`"
     if state == "outdated":
         fix = f"its settings are not those that this ctxbox writes, and may lack an event; run `ctxbox install {name}`"
-        if installer.lists_every_tool(planned):
-            fix += "\nEach request to the model has all of ctxbox's tools, and would carry less after that"
         return Check("editors", "warn", f"{detail}\n{fix}")
     written = max(os.path.getmtime(item.file) for item in planned if item.hooks or item.script)
     if not fired or fired <= written:
