@@ -11,8 +11,9 @@ import sys
 from logging.handlers import RotatingFileHandler
 
 from ctxbox import __version__
-from ctxbox.paths import Paths
+from ctxbox.paths import Paths, make_private_dir
 from ctxboxd.rpc.listener import DaemonLock, from_launchd, from_systemd
+from ctxboxd.support.job_code import JOB_CODE
 
 
 def main() -> None:
@@ -32,6 +33,8 @@ def main() -> None:
             return
         listener = passed or lock.bind()
         _set_up_process(paths)
+        make_private_dir(folder := os.path.dirname(paths.scratch_root))
+        JOB_CODE.move_to(f"{folder}/code")
     except OSError as error:
         sys.exit(f"ctxboxd: can't use {paths.data}: {error}. Make it writable, or set CTXBOX_HOME.")
     _run(paths, lock, listener)

@@ -1,23 +1,31 @@
 """The package's files are replaced under a running daemon, as pip does it."""
 
+import os
 import shutil
+import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import ctxbox
 import ctxboxd
+from ctxboxd.supervisor.process_tree import LISTING
 from harness import wait_until
 
 
-@pytest.fixture
-def site(box):
-    """A copy of the installed packages, which the box's programs use in place of the originals."""
+def copy_installation(box):
+    """Makes a copy of the installed packages, which the box's programs use in place of the originals."""
     site = box.root / "site"
     for package in (ctxbox, ctxboxd):
         shutil.copytree(Path(package.__file__).parent, site / package.__name__)
     box.env["PYTHONPATH"] = str(site)
     return site
+
+
+@pytest.fixture
+def site(box):
+    return copy_installation(box)
 
 
 def upgrade(site, renamed=()):
@@ -62,3 +70,27 @@ def test_an_upgrade_is_noticed_with_only_an_editor_connected(box, site):
     upgrade(site)
     wait_until(lambda: box.cli("daemon", "status").returncode == 1)
     assert editor.tool("ctx_execute", language="sh", code="echo ok") == "ok\n" and box.pid != old_pid
+
+
+@pytest.mark.slow
+def test_jobs_load_no_file_of_the_installation(each_backend):
+    box = each_backend
+    site = copy_installation(box)
+    editor = box.bridge()
+    editor.tool("ctx_execute", language="sh", code="echo up; sleep 600", background=True, until="up")
+    editor.tool("ctx_execute", language="js", code="1", session="first")  # The daemon imports a parser for this.
+    (site / "ctxbox/__init__.py").touch()
+    shutil.rmtree(site / "ctxboxd")
+    # A cleaner of temporary files may take any part of the daemon's copy.
+    for file in box.data.glob("code/*/ctxboxd/languages/boot/python_main.py"):
+        file.unlink()
+    for language, code in {"python": "print(42)", "javascript": "console.log(42)", "shell": "echo 42"}.items():
+        for given in ({}, {"session": "s"}):
+            assert editor.tool("ctx_execute", language=language, code=code, **given) == "42\n"
+    assert box.shell_ok("echo 42") == "42"
+    assert box.run("shell", f"echo >> {next(box.data.glob('code/*/ctxboxd/__init__.py'))}").returncode == 1
+    # A new launcher would be of another version than the daemon.
+    box.configure({"limits.standbys": 0})
+    os.kill(launcher := LISTING.descendants(box.pid)[0], signal.SIGKILL)
+    wait_until(lambda: not psutil.pid_exists(launcher) or psutil.Process(launcher).status() == "zombie")
+    assert "was upgraded" in editor.tool("ctx_execute", language="shell", code="true")

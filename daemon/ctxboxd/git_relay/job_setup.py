@@ -11,7 +11,7 @@ from ctxboxd.git_relay.settings import UserSettings
 from ctxboxd.grants import signing, ssh
 from ctxboxd.sandbox.plan import Scratch
 from ctxboxd.support.files import read_text_or_empty
-from ctxboxd.support.installation import isolated_python
+from ctxboxd.support.job_code import JOB_CODE
 
 # These name lists of public keys, which ssh-keygen needs to verify a signature. They are often kept in ~/.ssh.
 _KEY_LISTS = ("gpg.ssh.allowedsignersfile", "gpg.ssh.revocationfile")
@@ -49,7 +49,7 @@ class RelayedGit(NamedTuple):
     def write_files(self, scratch: Scratch) -> None:
         """Writes the programs that git will run. Call this before the sandbox starts."""
         os.mkdir(folder := _programs_folder(scratch))
-        python = isolated_python("ctxboxd.git_relay.job_side")
+        python = JOB_CODE.python("ctxboxd.git_relay.job_side")
         scripts = {
             name: f'#!/bin/sh\nexec {shlex.join([*python, calls_folder(scratch), name])} "$@"\n'
             for name in (SSH, *SIGNERS.values())

@@ -47,13 +47,13 @@ from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import link_chain, trusted_program, within_any
-from ctxboxd.support.installation import isolated_python
+from ctxboxd.support.job_code import JOB_CODE
 from ctxboxd.support.masking import secret_values
 from ctxboxd.support.variables import matching_variables
 
 _NOT_A_LINE = "only a plain shell line can run outside, without a session, a file or ports"
 # With -B it writes no bytecode, which in the workspace would have to wait for a run.
-_PYTHON, *_SPAWNER_ARGUMENTS = isolated_python("ctxboxd.supervisor.spawner")
+_PYTHON, *_SPAWNER_ARGUMENTS = JOB_CODE.python("ctxboxd.supervisor.spawner")
 _SPAWNER = (_PYTHON, "-B", *_SPAWNER_ARGUMENTS, str(GATE_FD))
 # Every later command can read the spawner's variables, even after the user has withdrawn one, so it gets only these.
 _SPAWNERS_VARIABLES = ("PATH", "TMPDIR", "LD_LIBRARY_PATH")

@@ -14,9 +14,10 @@ from ctxboxd.languages.runtime import Runtime, RuntimeSearch, first_bytes
 from ctxboxd.languages.syntax import Syntax
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import Stamp, expand_home, programs_on, stamp
+from ctxboxd.support.job_code import JOB_CODE
 
 # The folder of the small programs that start a script or serve a session.
-BOOT = os.path.join(os.path.dirname(os.path.realpath(__file__)), "boot")
+BOOT = f"{JOB_CODE.folder}/ctxboxd/languages/boot"
 SCRIPT_NAME = "ctxbox_script"
 # A Perl or Ruby script with a data section goes on reading its own source while it runs.
 _HAS_DATA_SECTION = re.compile(r"(?m)^__(?:END|DATA)__")

@@ -11,6 +11,7 @@ from ctxboxd.policy.home_view import HomeView
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.files import parents, within_any
+from ctxboxd.support.job_code import JOB_CODE
 
 
 def entries_of_tmp(paths: Iterable[str]) -> set[str]:
@@ -138,6 +139,11 @@ class Scratch(Struct, frozen=True):
     def inputs(self) -> str:
         """The script and its input file. The job can only read here, so the daemon may write here safely."""
         return f"{self.root}/in"
+
+    @property
+    def readable(self) -> tuple[str, ...]:
+        """The folders among ctxbox's data that the job may read and not write."""
+        return self.inputs, *JOB_CODE.copies
 
     @property
     def tmp(self) -> str:

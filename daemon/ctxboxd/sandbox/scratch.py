@@ -17,6 +17,7 @@ from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.installation import PACKAGE_PARENT
+from ctxboxd.support.job_code import JOB_CODE
 from ctxboxd.support.safe_path import remove_tree
 
 # What every sandbox must be able to read, to run ctxbox's own boot code.
@@ -44,6 +45,7 @@ class ScratchFolders:
         """Makes ctxbox's own folders, which a cleaner of temporary files may have removed."""
         for folder in self._private:
             make_private_dir(folder)
+        JOB_CODE.write_missing()
 
     @contextmanager
     def new(self) -> Iterator[Scratch]:

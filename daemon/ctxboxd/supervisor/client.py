@@ -30,8 +30,9 @@ from ctxboxd.supervisor.messages import (
     take_message,
 )
 from ctxboxd.support.errors import Refusal, logging_failure
-from ctxboxd.support.installation import isolated_python
+from ctxboxd.support.installation import PACKAGE_PARENT, UPGRADED, folder_of, isolated_python, was_upgraded
 
+_LAUNCHER = isolated_python("ctxboxd.supervisor.launcher", PACKAGE_PARENT, folder_of("ctxbox"), folder_of("psutil"))
 MAX_PASSED_SOCKETS = 16
 _PIPE_BYTES = 1 << 18
 _CLEANUP_SECONDS, _REPLY_SECONDS = 5, 60
@@ -121,10 +122,13 @@ class Launcher:
     async def ensure_running(self) -> trio.socket.SocketType:
         async with self._lock:
             if self._socket is None or self._process is None or self._process.poll() is not None:
+                # A launcher of another version could misread what confines a job.
+                if self._process and await trio.to_thread.run_sync(was_upgraded):
+                    raise Refusal(UPGRADED)
                 self.close()
                 near, far = socket.socketpair()
                 with far:
-                    argv = [*isolated_python("ctxboxd.supervisor.launcher", "ctxbox", "psutil"), *self._handler_modules]
+                    argv = [*_LAUNCHER, *self._handler_modules]
                     self._process = await trio.lowlevel.open_process(
                         argv, stdin=far, stdout=subprocess.DEVNULL, cwd="/", start_new_session=True
                     )

@@ -32,7 +32,7 @@ from ctxboxd.runs.store import RunStore, run_number
 from ctxboxd.runs.usage import Tally, Usage
 from ctxboxd.runs.waiting import Wait, Waiter, WaitResult
 from ctxboxd.support.errors import BadArguments, Refusal, first_cause
-from ctxboxd.support.installation import was_upgraded
+from ctxboxd.support.installation import UPGRADED, was_upgraded
 from ctxboxd.support.text import printable, shorten, size_of
 from ctxboxd.support.workers import WorkerDied
 from ctxboxd.tools.callers import Callers
@@ -207,10 +207,6 @@ class Call:
 
 
 OperationFunction = Callable[[Call, Any], Awaitable[Reply]]
-_UPGRADED = (
-    "ctxbox was upgraded while jobs were running, and this call needs the new daemon. That starts when they "
-    "end: try again then, or stop them (see `ctxbox jobs`)."
-)
 _ALIASES = {"lang": "language", "search": "queries", "query": "queries"}
 _LIST_ARGUMENTS = ("queries", "include", "exclude", "ports")
 
@@ -255,7 +251,7 @@ class Operation:
             is_explained = isinstance(cause, Refusal | OSError) and not isinstance(cause, WorkerDied)
             if is_explained or not await trio.to_thread.run_sync(was_upgraded):
                 raise
-            raise Refusal(_UPGRADED) from None
+            raise Refusal(UPGRADED) from None
         if self.hints is not None:
             call.count(self.name, reply)
         return reply

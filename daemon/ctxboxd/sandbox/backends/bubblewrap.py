@@ -14,7 +14,7 @@ from ctxboxd.supervisor.messages import ARGUMENTS_FD, HOLD_FD, PROXY_FD, RULESET
 from ctxboxd.supervisor.seccomp import deny_filter
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import inode_of, stamp, trusted_program
-from ctxboxd.support.installation import isolated_python
+from ctxboxd.support.job_code import JOB_CODE
 from ctxboxd.support.kernel import NUMBERS, Ruleset
 
 _SYSTEM_PERL = "/usr/bin/perl"
@@ -127,7 +127,7 @@ class Bubblewrap(Backend):
             if by_rule := hidden_by_rule(plan):
                 restricted |= READ_FILE
                 readable = [
-                    scratch.inputs,
+                    *scratch.readable,
                     *siblings_of(by_rule),
                     *plan.home.shown,
                     *stand_in_files(plan, scratch).values(),
@@ -192,6 +192,6 @@ class Bubblewrap(Backend):
         if self._perl and len(ports) <= 1:
             return [self._perl, "-e", _PERL_ENTRY, str(sum(ports)), str(own_mount_rights)], deferred
         # A link on the way to the interpreter could lie in a folder that earlier jobs have written.
-        python, *boot = isolated_python("ctxboxd.sandbox.backends.bubblewrap_entry")
+        python, *boot = JOB_CODE.python("ctxboxd.sandbox.backends.bubblewrap_entry")
         arguments = [str(PROXY_FD), str(RULESET_FD), ",".join(map(str, ports)), str(own_mount_rights)]
         return [os.path.realpath(python), *boot, *arguments], deferred

@@ -42,7 +42,7 @@ def mount_arguments(plan: Plan, scratch: Scratch, masks: str, has_landlock: bool
         with logging_failure("reading a symlink for the sandbox", errnos=(*UNREACHABLE, errno.EINVAL)):
             mounts.setdefault(path, _copy_of(path))
     mounts |= dict.fromkeys([*rebuilt, *(path for path in plan.private if _is_in_view(plan, path))], _EMPTY)
-    mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), scratch.inputs)}
+    mounts |= {path: ["--ro-bind", path] for path in (*dict(plan.read_only), *scratch.readable)}
     stand_ins = stand_in_files(plan, scratch)
     for item in plan.hidden:
         mask = f"{masks}/{'empty' if item.looks_empty else 'folder' if item.is_dir else 'file'}"

@@ -115,7 +115,7 @@ class Landlock(Backend):
         writable = [*_whole_trees(plan), invocation.scratch.tmp, *_DEVICES, *plan.devices, *_shared_memory(plan)]
         if invocation.interception.has(LandlockEmulationSettings):
             writable += make_spares(invocation.scratch.root)
-        rules = [("/", READ_DIR), (invocation.scratch.inputs, READ)]
+        rules = [("/", READ_DIR), *((path, READ) for path in invocation.scratch.readable)]
         rules += [(path, READ) for path in _readable_trees(plan)]
         rules += [(path, READ | WRITE) for path in writable]
         rules += [(path, RESOLVE_UNIX) for path in plan.sockets]

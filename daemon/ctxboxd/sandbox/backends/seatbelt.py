@@ -13,6 +13,7 @@ from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.supervisor.sandbox_marker import marker_of
 from ctxboxd.support.files import parents
+from ctxboxd.support.job_code import JOB_CODE
 
 PROGRAM = "/usr/bin/sandbox-exec"
 
@@ -151,7 +152,7 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
 
     # People's own folders are closed. Some tools list each folder above the project, and give up if they can't.
     if plan.home.closed:
-        shown = [*plan.home.shown, *plan.writable, *temporary, invocation.scratch.root]
+        shown = [*plan.home.shown, *plan.writable, *temporary, invocation.scratch.root, *JOB_CODE.copies]
         outside = (
             f"(require-all (require-any {filters(plan.home.closed)}) (require-not (require-any {filters(shown)})))"
         )
@@ -163,7 +164,7 @@ def build_profile(plan: Plan, invocation: Invocation, temporary: list[str]) -> t
     scratch = invocation.scratch
     reopened = [path for path in plan.writable if any(path.startswith(f"{top}/") for top in plan.private)]
     add_rule("deny file-read-data file-write*", plan.private)
-    add_rule("allow file-read-data", [scratch.inputs])
+    add_rule("allow file-read-data", scratch.readable)
     add_rule("allow file-read-data file-write*", [*reopened, scratch.tmp])
     for_sockets = [*filter(None, (scratch.tmp, plan.tmp)), *temporary]
     add_rule("allow network-bind network-inbound network-outbound", for_sockets)
