@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import AsyncIterator
+from functools import partial
 
 import trio
 
@@ -21,7 +22,7 @@ from ctxboxd.rpc.server import Server
 from ctxboxd.runs.replies import ReplyWorkers
 from ctxboxd.runs.store import RunStore
 from ctxboxd.runs.usage import Usage
-from ctxboxd.support.background import run_forever, trim_heap_periodically
+from ctxboxd.support.background import make_way_for_quick_threads, run_forever, trim_heap_periodically
 from ctxboxd.support.watching import FolderWatcher
 from ctxboxd.tools.callers import Callers
 from ctxboxd.tools.operation import Services
@@ -69,6 +70,8 @@ class Daemon:
             services.housekeeper.keep_caches_pruned,
             services.housekeeper.keep_tmp_trimmed,
             trim_heap_periodically,
+            partial(make_way_for_quick_threads, trio.to_thread.current_default_thread_limiter()),
+            partial(make_way_for_quick_threads, self._server.hooks.threads),
             services.usage.keep_saved,
             self._watcher.run,
             jobs.standbys.run,

@@ -180,12 +180,18 @@ class Housekeeper:
             if measured_after != last_use:
                 size = _disk_usage(_matching(data, _CACHES)).bytes
             is_over_a_limit = last_use < oldest or total + size > limits.cache_bytes
-            if size > _EMPTY_BYTES and is_over_a_limit and not self._is_busy(data):
+            if size > _EMPTY_BYTES and is_over_a_limit and trio.from_thread.run(self._clear_if_unused, data):
                 log.warning("cleared %s of caches in %s (limits.cacheBytes, limits.cacheDays)", human_size(size), data)
-                self._clear(data, _CACHES)
                 size = 0
             self._cache_sizes[data] = last_use, size
             total += size
+
+    async def _clear_if_unused(self, data: str) -> bool:
+        async with self._jobs.caches.clearing(data, 0) as is_unused:
+            if not is_unused or await trio.to_thread.run_sync(self._is_busy, data):
+                return False
+            await trio.to_thread.run_sync(self._clear, data, _CACHES)
+            return True
 
     def _trim_tmp(self, folder: str, data: str) -> None:
         """Removes the oldest entries until the rest fit. A running job's newer ones stay, as it may be using them."""
@@ -208,6 +214,7 @@ class Housekeeper:
         for top in _matching(data, names):
             _remove_while_in_use(top)
         _remove(_matching(data, _OBSOLETE))
+        self._jobs.standbys.discard_all()  # One may have started meanwhile.
 
     def _unused_vectors(self, data: str, unused_since: float) -> list[str]:
         """Returns the files of the vectors of other models than the one in use."""

@@ -56,6 +56,7 @@ def _run(paths: Paths, lock: DaemonLock, listener: socket.socket) -> None:
     import trio
 
     from ctxboxd.assembly import Daemon
+    from ctxboxd.rpc.lifetime import AwakeClock
     from ctxboxd.supervisor import cgroup
 
     gc.freeze()
@@ -68,6 +69,6 @@ def _run(paths: Paths, lock: DaemonLock, listener: socket.socket) -> None:
 
     # Threads release the GIL sooner, so that a small call isn't held up by a large one.
     sys.setswitchinterval(0.001)
-    trio.run(run)
+    trio.run(run, clock=AwakeClock())
     # Everything is stored by now. A normal exit isn't safe, as a file watcher's thread may be in native code.
     os._exit(0)

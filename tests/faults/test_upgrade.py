@@ -94,3 +94,4 @@ def test_jobs_load_no_file_of_the_installation(each_backend):
     os.kill(launcher := LISTING.descendants(box.pid)[0], signal.SIGKILL)
     wait_until(lambda: not psutil.pid_exists(launcher) or psutil.Process(launcher).status() == "zombie")
     assert "was upgraded" in editor.tool("ctx_execute", language="shell", code="true")
+    assert editor.tool("ctx_read", id="run:11").startswith("interrupted: ctxbox was upgraded")

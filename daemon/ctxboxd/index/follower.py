@@ -122,14 +122,21 @@ class Follower:
         self._backlog_changed = trio.Event()
         self._on_progress()
 
-    async def write_backlog(self, report: Callable[[str], None] = lambda _: None) -> None:
-        """Writes until the backlog is empty and the source complete. The caller holds the source's lock."""
+    async def write_backlog(
+        self, report: Callable[[str], None] = lambda _: None, must_pause: Callable[[], bool] = lambda: False
+    ) -> None:
+        """Writes until the backlog is empty and the source complete. The caller holds the source's lock.
+
+        It returns sooner if `must_pause` says so after a batch.
+        """
 
         async def keep_writing() -> None:
             while self.backlog and not self.is_dropped:
                 if batch := self.backlog.take():
                     report(f"indexed {self.backlog.done:,} of {self.backlog.done + len(self.backlog):,} files")
                     await self._write(batch)
+                    if must_pause():
+                        return
                 else:
                     await self._backlog_changed.wait()
 
@@ -139,6 +146,8 @@ class Follower:
             async with trio.open_nursery() as nursery:
                 for _ in range(_WRITERS):
                     nursery.start_soon(keep_writing)
+            if must_pause():
+                return
 
     async def _write(self, batch: Writes) -> None:
         assert self.scan

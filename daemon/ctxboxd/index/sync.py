@@ -279,13 +279,16 @@ class Syncer:
 
     async def _write_backlog(self, follower: Follower) -> None:
         name, generation, started = follower.source.name, self._base.generation, trio.current_time()
+        lock = self._base.source_lock(name)
         try:
-            async with self._base.source_lock(name):
-                # The source may have been purged or replaced while we waited for the lock.
-                current = await trio.to_thread.run_sync(self._base.reader.sources, name)
-                if not current or not follower.follows(current[0].at(self._allowed.root)):
-                    self._drop(follower)
-                await follower.write_backlog()
+            while follower.has_work and not follower.is_dropped:
+                async with lock:
+                    # The source may have been purged or replaced while we waited for the lock.
+                    current = await trio.to_thread.run_sync(self._base.reader.sources, name)
+                    if not current or not follower.follows(current[0].at(self._allowed.root)):
+                        self._drop(follower)
+                    # Checkouts take turns, so that one's few changes don't wait for another's whole indexing.
+                    await follower.write_backlog(must_pause=lambda: lock.statistics().tasks_waiting > 0)
             self.failure_warning = None
         except Exception as error:
             await self._recover_or_warn(first_cause(error), generation)

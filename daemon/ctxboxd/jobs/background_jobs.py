@@ -10,7 +10,7 @@ from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.history.latest_change import ProjectFiles
 from ctxboxd.history.recorder import RecorderSettings
 from ctxboxd.jobs.job import Job
-from ctxboxd.jobs.resources import JobResources, spare_slots
+from ctxboxd.jobs.resources import JobResources
 from ctxboxd.network.ports import JobServer, ports_listening_in
 from ctxboxd.runs.record import Note, Record, StoredRun
 from ctxboxd.runs.store import RunStore
@@ -37,24 +37,28 @@ class BackgroundJobs:
         self._jobs: set[Job] = set()
         self._nursery: trio.Nursery | None = None
 
+    def __len__(self) -> int:
+        return len(self._jobs)
+
     async def run(self) -> None:
         async with trio.open_nursery() as self._nursery:
             await trio.sleep_forever()
 
     async def start(self, job: Job) -> StoredRun:
         """Starts the job, and returns its run as soon as that has a number."""
-        slots = job.request.scope.settings.limits.running_jobs
-        # Some slots stay free, so that servers left running can't block every call.
-        if len(self._jobs) >= slots - spare_slots(slots):
+        scope = job.request.scope
+        # It takes no slot in the queue, so that servers left running can't block a call or another project.
+        job.runner.takes_slot = False
+        own = sum(other.request.scope.data == scope.data for other in self._jobs)
+        if own >= scope.settings.limits.running_jobs:
             raise Refusal(
-                f"{len(self._jobs)} background jobs are running in all projects, the most that "
+                f"{own} background jobs are running in this project, the most that "
                 "limits.runningJobs allows. Stop one: see `ctxbox jobs`."
             )
         assert self._nursery is not None
         self._jobs.add(job)
         run = await self._nursery.start(self._run_job, job)
         assert isinstance(run, StoredRun)
-        scope = job.request.scope
         # HOME is too large to list, and something in it is always changing.
         if not is_within(scope.caller.home, scope.workspace.root):
             self._files[run.folder] = ProjectFiles(

@@ -32,7 +32,7 @@ from ctxboxd.runs.record import CHANGES_FOLDER, Note, Record, StoredRun, script_
 from ctxboxd.sandbox.backends.unconfined import Outside
 from ctxboxd.supervisor.client import Outcome
 from ctxboxd.supervisor.messages import Begin
-from ctxboxd.support.errors import Refusal
+from ctxboxd.support.errors import Refusal, first_cause
 from ctxboxd.support.masking import mask, secret_values
 from ctxboxd.support.text import printable
 
@@ -145,7 +145,8 @@ class Job:
         waited_for_turn = await self.runner.wait_for_turn(self.request, self._clean_up)
         slot = self._resources.queue.slot(scope.workspace.key, scope.settings.limits)
         waited_for_slot = self.runner.takes_slot and await self._clean_up.enter_async_context(slot)
-        if waited_for_turn or waited_for_slot:
+        waited_for_caches = await self._clean_up.enter_async_context(self._resources.caches.using(scope.data))
+        if waited_for_turn or waited_for_slot or waited_for_caches:
             # The rules may have changed while the job waited.
             scope = await trio.to_thread.run_sync(self._resources.scopes.with_current_rules, scope)
             self.request = replace(self.request, scope=scope)
@@ -208,9 +209,13 @@ class Job:
             record.state = "timed out" if self._outcome.timed_out else "exited"
         elif self._stopping.cancel_called or self.runner.was_stopped:
             record.state = "stopped"
+        elif isinstance(error, Exception):
+            cause = first_cause(error)
+            reason = str(cause) if isinstance(cause, Refusal | OSError) else "ctxbox failed; see daemon.log"
+            record.state, record.fault = "interrupted", mask(printable(reason), prepared.setup.secrets)
         else:
             # Only the daemon's end cancels a background job.
-            record.state = "interrupted" if isinstance(error, Exception) or self.request.background else "cancelled"
+            record.state = "interrupted" if self.request.background else "cancelled"
         with trio.CancelScope(shield=True):
             await trio.to_thread.run_sync(self._store, prepared)
 

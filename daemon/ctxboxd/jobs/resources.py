@@ -37,6 +37,7 @@ class JobResources:
         self.scopes = scopes
         self.runs = runs
         self.queue = JobQueue()
+        self.caches = CacheLocks()
         self.checker = ScriptChecker()
         self.launcher = Launcher(cgroups, SUPERVISOR_MODULES)
         self.scratch = ScratchFolders(scopes.paths, self.launcher.capture)
@@ -72,7 +73,7 @@ class ScriptChecker:
         if len(code) <= _MAX_SCRIPT_CHARS_IN_THREAD:
             return await trio.to_thread.run_sync(check, *arguments)
         with trio.move_on_after(_CHECK_SECONDS):
-            return await self.workers.run(check, *arguments, owner=check.__name__)
+            return await self.workers.run(check, *arguments, owner=check.__name__, size=len(code))
         raise Refusal(
             f"The script couldn't be checked against the rules in {_CHECK_SECONDS} s. Split it up, or try again."
         )
@@ -83,14 +84,46 @@ class ScriptChecker:
         return trio.from_thread.run(lambda: self.run(code, check, *arguments))
 
 
+class CacheLocks:
+    """Keeps a project's jobs and the clearing of its caches apart. `data` is the project's folder."""
+
+    def __init__(self) -> None:
+        self._users: Counter[str] = Counter()
+        self._clearing: set[str] = set()
+        self._changed = trio.lowlevel.ParkingLot()
+
+    @asynccontextmanager
+    async def using(self, data: str) -> AsyncIterator[bool]:
+        """A job holds this from before its setup until its end. The value is whether it had to wait."""
+        must_wait = data in self._clearing
+        while data in self._clearing:
+            await self._changed.park()
+        self._users[data] += 1
+        try:
+            yield must_wait
+        finally:
+            self._users -= Counter([data])
+            self._changed.unpark_all()
+
+    @asynccontextmanager
+    async def clearing(self, data: str, seconds: float) -> AsyncIterator[bool]:
+        """Holds new jobs back, and waits that long for the others to end. The value is whether they have."""
+        while data in self._clearing:
+            await self._changed.park()
+        self._clearing.add(data)
+        try:
+            with trio.move_on_after(seconds):
+                while self._users[data]:
+                    await self._changed.park()
+            yield not self._users[data]
+        finally:
+            self._clearing.remove(data)
+            self._changed.unpark_all()
+
+
 class _Ticket(NamedTuple):
     project: str
     admitted: trio.Event
-
-
-def spare_slots(slots: int) -> int:
-    """Returns how many slots background jobs must leave free, and how many more idle projects may add."""
-    return slots // 8
 
 
 class JobQueue:
@@ -143,7 +176,7 @@ class JobQueue:
         """Returns whether a job can start. While one project holds over half the slots, idle ones get spares."""
         busiest = max(self._running.values(), default=0)
         is_crowded_out = not self._running[project] and 2 * busiest > self._slots
-        return self.running < self._slots + (spare_slots(self._slots) if is_crowded_out else 0)
+        return self.running < self._slots + (self._slots // 8 if is_crowded_out else 0)
 
     def _admit(self) -> None:
         while self._waiting:

@@ -203,15 +203,16 @@ class ClientConnection:
 
     async def _status(self, _params: Json) -> Json:
         queue = self._services.jobs.queue
+        jobs = queue.running + len(self._services.background)
         path = self._services.scopes.paths.socket
         return {
-            "text": f"running: ctxbox {__version__}, pid {os.getpid()}, {queue.running} jobs, socket {path}",
+            "text": f"running: ctxbox {__version__}, pid {os.getpid()}, {jobs} jobs, socket {path}",
             "failed": False,
             "running": True,
             "pid": os.getpid(),
             "version": __version__,
             "socket": path,
-            "jobs": queue.running,
+            "jobs": jobs,
             "queued": queue.waiting,
             "standbys": len(self._services.jobs.standbys),
         }

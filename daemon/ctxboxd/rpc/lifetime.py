@@ -1,6 +1,7 @@
-"""Decides when the daemon exits."""
+"""Decides when the daemon exits, and keeps its time."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,6 +9,8 @@ import trio
 
 import ctxbox
 
+# The loop reads its clock more often than this, unless it can't run.
+_SUSPENDED_SECONDS = 0.6
 # A client waits longer than this to connect, so a call that is made meanwhile reaches the next daemon.
 DRAIN_SECONDS = 20
 
@@ -19,6 +22,26 @@ def _release(version: str) -> list[int]:
 def is_newer(client_version: str) -> bool:
     """Returns whether a client is newer. If any other made a daemon exit, two installations would take turns."""
     return _release(client_version) > _release(ctxbox.__version__)
+
+
+class AwakeClock(trio.abc.Clock):
+    """The daemon's clock, which skips the time for which it was suspended.
+
+    Otherwise every deadline would pass before the daemon could see that a job had ended in time, or was waiting for it.
+    """
+
+    def start_clock(self) -> None:
+        self._last_read, self._skipped = time.monotonic(), 0.0
+
+    def current_time(self) -> float:
+        now = time.monotonic()
+        if now - self._last_read > _SUSPENDED_SECONDS:
+            self._skipped += now - self._last_read
+        self._last_read = now
+        return now - self._skipped
+
+    def deadline_to_sleep_time(self, deadline: float) -> float:
+        return min(deadline - self.current_time(), _SUSPENDED_SECONDS / 2)
 
 
 class Lifetime:

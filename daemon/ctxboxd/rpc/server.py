@@ -115,7 +115,7 @@ class Server:
         self._clients: set[ClientConnection] = set()
         self._limits = Limits()
         self._config_stamp: Stamp = None
-        self._hooks = Hooks(services)
+        self.hooks = Hooks(services)
 
     async def reload(self) -> None:
         """Applies the settings that calls don't read for themselves: request limits, and editors' tool lists."""
@@ -203,7 +203,7 @@ class Server:
                     return
         if start[:1] == GREETING[:1]:
             with self._lifetime.working():
-                return await answer_hook(stream, start, self._hooks, self._limits.request_bytes)
+                return await answer_hook(stream, start, self.hooks, self._limits.request_bytes)
         if start[:1] == shell.GREETING[:1]:
             return await answer_shell(stream, start, self._services, self._lifetime, self._limits.request_bytes)
         client = ClientConnection(stream, self._services, self._lifetime, lambda: self._limits)

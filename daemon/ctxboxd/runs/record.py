@@ -86,7 +86,7 @@ class Record(msgspec.Struct, kw_only=True, rename="camel"):
         if self.state == "captured":  # From an editor's own tool, which didn't say how it ended.
             return self.fault or "output of the editor's tool"
         if self.state == "interrupted":
-            return "interrupted: the daemon stopped"
+            return f"interrupted: {self.fault or 'the daemon stopped'}"
         status: str = self.state
         if self.state == "exited":
             signal = f" ({_SIGNALS[self.exit_code]})" if self.exit_code in _SIGNALS else ""

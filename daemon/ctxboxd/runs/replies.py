@@ -58,12 +58,20 @@ class ReplyWorkers:
         # After an upgrade a worker would run the new code, and a finished job must not lose its reply to that.
         if await trio.to_thread.run_sync(was_upgraded):
             return await trio.to_thread.run_sync(make, *arguments)
-        return await self.digests.run(make, *arguments, owner=owner)
+        # Each kind of reply has its own share, so that a hook's doesn't wait for all of its project's runs.
+        return await self.digests.run(make, *arguments, owner=f"{owner} {make.__name__}", size=size)
 
-    async def read(self, owner: str, is_heavy: bool, make: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    async def read(
+        self,
+        owner: str,
+        is_heavy: bool,
+        make: Callable[[*Arguments], T],
+        *arguments: *Arguments,
+        size: int | None = None,
+    ) -> T:
         """Makes the reply to a read: in a worker if it has a pattern or much to read, and otherwise in a thread."""
         if is_heavy:
-            return await self.patterns.run(make, *arguments, owner=owner)
+            return await self.patterns.run(make, *arguments, owner=owner, size=size)
         return await trio.to_thread.run_sync(make, *arguments)
 
 

@@ -175,10 +175,13 @@ class Waiter:
     ) -> tuple[PatternMatch | None, Positions]:
         """Searches in a thread if that is sure to be quick. `size` is that of all the output, if it is known."""
         searched = sum(position.line_start for position in positions)
-        is_large = size is None or size - searched > MAX_BYTES_IN_THREAD
+        unread = None if size is None else size - searched
+        is_large = unread is None or unread > MAX_BYTES_IN_THREAD
         may_backtrack = bool(re.search(r"[*+?{(]", until))
         is_heavy = is_large or may_backtrack
-        return await self.workers.read(self.data, is_heavy, _search_new_output, run.folder, positions, until)
+        return await self.workers.read(
+            self.data, is_heavy, _search_new_output, run.folder, positions, until, size=unread
+        )
 
     async def _describe_result(
         self,

@@ -2,7 +2,7 @@
 
 import os
 
-from ctxboxd.supervisor.messages import MEMORY_LIMIT, PROCESS_LIMIT
+from ctxboxd.supervisor.messages import MEMORY_LIMIT, PROCESS_LIMIT, LaunchSpec
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 
 _MOUNT = "/sys/fs/cgroup"
@@ -45,11 +45,16 @@ def claim() -> str:
     return ""
 
 
+def cgroup_of(spec: LaunchSpec) -> str:
+    """Returns the folder of a job's cgroup, or "" if it gets none."""
+    return f"{spec.cgroups}/{_JOB}{os.path.basename(spec.scratch)}" if spec.cgroups and spec.max_memory else ""
+
+
 class JobCgroup:
     """The cgroup that holds one job to its limits."""
 
-    def __init__(self, parent: str, memory: int, tasks: int) -> None:
-        self._folder = f"{parent}/{_JOB}{os.urandom(4).hex()}"
+    def __init__(self, folder: str, memory: int, tasks: int) -> None:
+        self._folder = folder
         os.mkdir(self._folder)
         try:
             _write(self._folder, "memory.max", memory)

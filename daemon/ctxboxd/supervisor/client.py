@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 import trio
 
 from ctxbox.system import SYSTEM
+from ctxboxd.supervisor.cgroup import cgroup_of
 from ctxboxd.supervisor.messages import (
     HIGHEST_FD,
     KILLED,
@@ -31,11 +33,12 @@ from ctxboxd.supervisor.messages import (
 )
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.installation import PACKAGE_PARENT, UPGRADED, folder_of, isolated_python, was_upgraded
+from ctxboxd.support.safe_path import remove_tree
 
 _LAUNCHER = isolated_python("ctxboxd.supervisor.launcher", PACKAGE_PARENT, folder_of("ctxbox"), folder_of("psutil"))
 MAX_PASSED_SOCKETS = 16
 _PIPE_BYTES = 1 << 18
-_CLEANUP_SECONDS, _REPLY_SECONDS = 5, 60
+_CLEANUP_SECONDS, _REPLY_SECONDS, _RETRY_SECONDS = 5, 60, 0.02
 _MAX_FINAL_READS = 8
 # How a script is asked to end before it is killed: each signal, and the seconds that it then has.
 GRACE = ((signal.SIGINT, 2), (signal.SIGTERM, 1))
@@ -99,9 +102,10 @@ class Launcher:
             passed = dict(sorted({1: far_stdout, 2: far_stderr, **(extra or {})}.items()))
             await self._fork_supervisor([far_control, far_requests], passed)
             on_error.pop_all()
-        process = SandboxProcess(control, requests, stdout, stderr, spec.scratch)
+        spec = spec._replace(cgroups=self.cgroups)
+        process = SandboxProcess(control, requests, stdout, stderr, spec)
         try:
-            await process.send(spec._replace(cgroups=self.cgroups))
+            await process.send(spec)
         except BaseException as error:
             await process.close()
             if isinstance(error, trio.BrokenResourceError):
@@ -123,7 +127,7 @@ class Launcher:
         async with self._lock:
             if self._socket is None or self._process is None or self._process.poll() is not None:
                 # A launcher of another version could misread what confines a job.
-                if self._process and await trio.to_thread.run_sync(was_upgraded):
+                if self._process is not None and await trio.to_thread.run_sync(was_upgraded):
                     raise Refusal(UPGRADED)
                 self.close()
                 near, far = socket.socketpair()
@@ -154,18 +158,20 @@ class Launcher:
 class SandboxProcess:
     """A sandbox that has been started. Whoever holds one must call `close`, which ends all of its processes."""
 
-    def __init__(self, control: socket.socket, requests: socket.socket, stdout: int, stderr: int, scratch: str) -> None:
+    def __init__(
+        self, control: socket.socket, requests: socket.socket, stdout: int, stderr: int, spec: LaunchSpec
+    ) -> None:
         self.supervisor = SupervisorClient(requests)
         # This comes once every process of the job is gone, unless the supervisor is killed.
         self.report: ExitReport | None = None
         # While `follow` runs, this scope's deadline is the script's timeout.
         self.time_limit = trio.CancelScope()
-        self._scratch = scratch
+        self._scratch, self._cgroup = spec.scratch, cgroup_of(spec)
         self._control = trio.socket.from_stdlib_socket(control)
         self._stdout, self._stderr = trio.lowlevel.FdStream(stdout), trio.lowlevel.FdStream(stderr)
         self._received = bytearray()
         self._answerer: Answerer | None = None
-        self._is_gone = False
+        self._is_gone = self._is_lost = False
 
     async def send(self, message: object) -> None:
         await trio.SocketStream(self._control).send_all(encode(message))
@@ -236,6 +242,9 @@ class SandboxProcess:
     async def close(self) -> None:
         with trio.CancelScope(shield=True):
             await self._end()
+            if self._is_lost:
+                self._is_lost = False
+                await trio.to_thread.run_sync(_remove_remains, self._scratch, self._cgroup)
         self._is_gone = True
         for resource in (self._control, self.supervisor, self._stdout, self._stderr):
             resource.close()
@@ -286,7 +295,7 @@ class SandboxProcess:
             from ctxboxd.supervisor.psutil_listing import PsutilListing
 
             await trio.to_thread.run_sync(PsutilListing().kill_strays, self._scratch)
-        self._is_gone = True
+        self._is_gone, self._is_lost = True, self.report is None
 
 
 class SupervisorClient:
@@ -379,6 +388,16 @@ async def _copy(stream: trio.lowlevel.FdStream, sink: Sink, scope: trio.CancelSc
             for _ in range(_MAX_FINAL_READS):
                 if data := os.read(stream.fileno(), _PIPE_BYTES):
                     sink.hold(data)
+
+
+def _remove_remains(scratch: str, cgroup: str) -> None:
+    """Cleans up for a supervisor that was killed. The launcher may still be killing its job."""
+    deadline = time.monotonic() + _CLEANUP_SECONDS
+    for path, remove in ((cgroup, os.rmdir), (scratch, remove_tree)):
+        while os.path.exists(path) and time.monotonic() < deadline:
+            with logging_failure("cleaning up after a supervisor", errnos=(errno.EBUSY, errno.ENOTEMPTY, errno.ENOENT)):
+                remove(path)
+            time.sleep(_RETRY_SECONDS)
 
 
 def _socket_pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, int]:

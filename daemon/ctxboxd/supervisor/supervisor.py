@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from ctxbox.system import SYSTEM
-from ctxboxd.supervisor.cgroup import JobCgroup
+from ctxboxd.supervisor.cgroup import JobCgroup, cgroup_of
 from ctxboxd.supervisor.dispatcher import SyscallDispatcher
 from ctxboxd.supervisor.handler import Handler, JobContext
 from ctxboxd.supervisor.messages import (
@@ -271,9 +271,9 @@ class _SandboxExit(Handler):
 
 
 def _make_cgroup(spec: LaunchSpec) -> JobCgroup | None:
-    if spec.cgroups and spec.max_memory:
+    if folder := cgroup_of(spec):
         with logging_failure("making a job's cgroup"):
-            return JobCgroup(spec.cgroups, spec.max_memory, spec.max_processes)
+            return JobCgroup(folder, spec.max_memory, spec.max_processes)
     return None
 
 

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 Arguments = TypeVarTuple("Arguments")
 _RESTART_SECONDS = 5
 _TRIM_SECONDS = 5
+_SLOW_THREAD_SECONDS, _MAX_SLOW_THREADS = 0.25, 256
 
 
 async def run_logged(task: Callable[[*Arguments], Awaitable[object]], *arguments: *Arguments) -> None:
@@ -26,6 +27,21 @@ async def run_forever(task: Callable[[], Awaitable[object]]) -> None:
     while True:
         await run_logged(task)
         await trio.sleep(_RESTART_SECONDS)
+
+
+async def make_way_for_quick_threads(threads: trio.CapacityLimiter) -> None:
+    """Stops counting a thread against the limit once it has proved slow, so that quick work needn't wait for it."""
+    usual = threads.total_tokens
+    earlier: set[object] = set()
+    try:
+        while True:
+            # A task that takes one thread after another counts as slow too.
+            busy = set[object](threads.statistics().borrowers)
+            threads.total_tokens = usual + min(len(busy & earlier), _MAX_SLOW_THREADS)
+            earlier = busy
+            await trio.sleep(_SLOW_THREAD_SECONDS)
+    finally:
+        threads.total_tokens = usual
 
 
 async def trim_heap_periodically() -> None:

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, TypeVarTuple, cast
@@ -17,6 +18,8 @@ T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _COMMAND = (sys.executable, "-P", "-X", "utf8", "-m", "ctxboxd.support.worker_main")
+# Calls are sorted into lanes at these sizes of their input, in bytes. Those of unknown size have a lane too.
+_LANE_BYTES = (1 << 15, 1 << 18, 1 << 21, 1 << 24)
 
 
 class WorkerDied(Refusal):
@@ -51,22 +54,26 @@ class _Worker:
 
 
 class WorkerPool:
-    """Starts worker processes on demand, up to `size` of them."""
+    """Starts worker processes on demand. A call waits only for calls of about its own size, which are its lane."""
 
-    def __init__(self, size: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
-        """`share` is how many calls of one owner may hold or await a worker, so that other owners soon get one."""
-        self._slots = trio.CapacityLimiter(size)
-        self._max_per_owner = share or size
-        self._owner_slots: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
+    def __init__(self, workers: int, niceness: int = 5, idle_seconds: float = 20, share: int = 0) -> None:
+        """Each lane has up to `workers`. One owner's calls may hold or await `share`, so that others soon get one."""
+        self._max_per_lane, self._max_per_owner = workers, share or workers
+        # These are by lane, and by lane and owner.
+        self._slots: WeakValueDictionary[object, trio.CapacityLimiter] = WeakValueDictionary()
         self._niceness = niceness
         self._idle_seconds = idle_seconds
         self._idle: list[_Worker] = []
         self._used = trio.Event()
 
-    async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments, owner: str = "") -> T:
+    async def run(
+        self, function: Callable[[*Arguments], T], *arguments: *Arguments, owner: str = "", size: int | None = None
+    ) -> T:
         """Calls a function in a worker. It must be importable by name. Cancelling the call kills its worker."""
-        share = self._owner_slots.setdefault(owner, trio.CapacityLimiter(self._max_per_owner))
-        async with share, self._slots:
+        lane = None if size is None else bisect(_LANE_BYTES, size)
+        share = self._slots.setdefault((lane, owner), trio.CapacityLimiter(self._max_per_owner))
+        slots = self._slots.setdefault(lane, trio.CapacityLimiter(self._max_per_lane))
+        async with share, slots:
             worker = await self._take()
             try:
                 response = await worker.ask(pickle.dumps((function, arguments)))

@@ -88,19 +88,23 @@ async def _read_on_disk(
         folder = Folder(name, file.path, gate, scope.caller.home, config_variables(scope.caller.env))
         return ReadReply(text=await read(True, folder_page, folder, selection.reader, budget), id=name)
 
+    size = await trio.to_thread.run_sync(_size_of, file.path)
+
     async def attempt(in_worker: bool) -> ReadReply:
         page_of = partial(file_page, request, file.path, converts_html, in_worker)
-        text, picture = await read(in_worker, read_file, name, file.path, gate, scope.settings.limits, page_of)
+        text, picture = await read(
+            in_worker, read_file, name, file.path, gate, scope.settings.limits, page_of, size=size
+        )
         return ReadReply(text=text, id=name, image=Image(*picture) if picture else None)
 
-    if not selection.grep and await trio.to_thread.run_sync(_is_small, file.path):
+    if not selection.grep and size <= _LARGE_FILE_BYTES:
         with suppress(NeedsWorker):
             return await attempt(in_worker=False)
     return await attempt(in_worker=True)
 
 
-def _is_small(path: str) -> bool:
-    return not os.path.isfile(path) or os.path.getsize(path) <= _LARGE_FILE_BYTES
+def _size_of(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
 
 
 async def _read_source(call: Call, scope: Scope, request: "PageRequest", file: WorkspaceFile | None) -> ReadReply:
@@ -139,7 +143,8 @@ async def _read_source(call: Call, scope: Scope, request: "PageRequest", file: W
         is_heavy = bool(request.selection.grep or request.target) or document.size > _LARGE_FILE_BYTES
         arguments = request, index.base.path, document.id, path, document.encoding
         return ReadReply(
-            text=await call.services.replies.read(scope.data, is_heavy, document_page, *arguments), id=name
+            text=await call.services.replies.read(scope.data, is_heavy, document_page, *arguments, size=document.size),
+            id=name,
         )
 
     return await call.with_index(scope, work)
@@ -237,7 +242,9 @@ async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: Rea
         is_followed = run.record.background and not params.selects and not params.stop
         ends = await trio.to_thread.run_sync(run.end_positions) if is_followed else None
         arguments = run, params.stream, selection, budget
-        reply.text, next_line = await workers.read(scope.data, bool(selection.grep), read_reply, *arguments)
+        reply.text, next_line = await workers.read(
+            scope.data, bool(selection.grep), read_reply, *arguments, size=run.size
+        )
         if ends and not next_line:
             call.services.runs.mark_shown(run.folder, ends)
     reply.state, reply.run_exit_code = run.record.state, run.record.exit_code

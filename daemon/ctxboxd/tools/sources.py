@@ -72,6 +72,10 @@ async def _wait_for_vectors(index: Index) -> Reply:
     return Reply(text="")
 
 
+# How long a purge of the caches waits for the jobs that use them.
+_SHORT_JOB_SECONDS = 1
+
+
 class PurgeParams(Params, kw_only=True):
     source: str | None = None
     runs: bool = False
@@ -98,10 +102,21 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     if not (params.source or params.runs or params.all or params.caches):
         raise BadArguments("Say what to purge: a source, a run such as run:17, --runs, --caches, or --all.")
     scope = await call.scope()
+    if not params.caches:
+        return await _purge_in(scope, call, params)
+    if scope.settings.search.model:
+        # The vectors of the model in use are kept, so it must be known which those are.
+        await call.with_index(scope, _wait_for_vectors)
+    async with call.services.jobs.caches.clearing(scope.data, _SHORT_JOB_SECONDS) as is_unused:
+        if is_unused:
+            return await _purge_in(scope, call, params)
+    user = next((run.record.id for run in call.services.runs.running(scope.data)), "A job")
+    raise Refusal(f"{user} is using the caches, so nothing was removed. Wait for it, or stop it.")
+
+
+async def _purge_in(scope: Scope, call: Call, params: PurgeParams) -> Reply:
     name = params.source or ""
     runs = call.services.runs
-    if params.caches and (busy := runs.running(scope.data)):
-        raise Refusal(f"{busy[0].record.id} is using the caches, so nothing was removed. Wait for it, or stop it.")
     # Whatever is named must exist before anything is removed.
     numbers = [(await call.find_run(scope, name)).record.number] if name.startswith("run:") else None
     source = "" if numbers else name
@@ -115,7 +130,10 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
     if params.all or params.caches:
         # A session or a shell holds its scripts, and uses the caches.
         ended = await call.services.sessions.end(scope.data, lambda _: True, "the project's data was purged")
-        ended += await call.services.shells.end(call.services.shells.of_project(scope.data))
+        shells = call.services.shells
+        ended += await (
+            shells.release_caches(scope.data) if params.caches else shells.end(shells.of_project(scope.data))
+        )
     if params.runs or params.all or numbers:
         chosen = None if params.runs or params.all else numbers
         count = await trio.to_thread.run_sync(runs.remove, scope.data, chosen)
@@ -129,9 +147,6 @@ async def purge(call: Call, params: PurgeParams) -> Reply:
                 for run in runs.running(scope.data)
             ]
     if params.caches:
-        if scope.settings.search.model:
-            # The vectors of the model in use are kept, so it must be known which those are.
-            await call.with_index(scope, _wait_for_vectors)
         await trio.to_thread.run_sync(call.services.history.purge, scope, True)
         freed = await trio.to_thread.run_sync(call.services.housekeeper.purge_caches, scope.data)
         reply.text += f"{' and' if reply.text else 'removed'} {freed}"

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _OWNER_CHECK_SECONDS = 1
 _MAX_RUNS_REMEMBERED = 50
-_MAX_IDLE_SANDBOXES = 8
+_MAX_IDLE_SANDBOXES = 16
 
 
 class ShellKey(NamedTuple):
@@ -196,6 +196,13 @@ class Shells:
                 if self._open.pop(shell.key, None):
                     nursery.start_soon(shell.end)
         return [Note("plain", f"ended {shell.id}; its processes and its /tmp are gone") for shell in shells]
+
+    async def release_caches(self, data: str) -> list[Note]:
+        """Ends the project's shells while its jobs are held back. One whose command waits loses only its sandboxes."""
+        for shell in self.of_project(data):
+            for shared in list(shell.sandboxes):
+                await shared.end()
+        return await self.end([shell for shell in self.of_project(data) if not shell.jobs])
 
     def end_soon(self, shells: list[ConversationShell]) -> None:
         assert self._nursery

@@ -1,0 +1,120 @@
+"""Under load, small work doesn't wait behind large, a job's ending is the true one, and a team fits the limits."""
+
+import json
+import os
+import re
+import signal
+import socket
+import threading
+from functools import partial
+
+import pytest
+import trio
+import trio.testing
+
+from ctxboxd.supervisor import client
+from ctxboxd.supervisor.messages import Answer, Pause, encode
+from ctxboxd.supervisor.process_tree import LISTING
+from ctxboxd.support import background
+from ctxboxd.support.workers import WorkerPool
+from harness import wait_until
+
+slow = pytest.mark.slow
+
+
+@slow
+@pytest.mark.anyio
+async def test_a_small_call_gets_a_worker_while_large_ones_hold_and_await_all(tmp_path):
+    os.mkfifo(never := tmp_path / "never-written")
+    pool = WorkerPool(1, idle_seconds=0.01)
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(partial(pool.run, never.read_bytes, size=10_000_000))
+        await trio.testing.wait_all_tasks_blocked()
+        with trio.fail_after(60):
+            assert await pool.run(len, "abc", size=1_000_000) == 3
+        nursery.cancel_scope.cancel()
+
+
+@pytest.mark.anyio
+async def test_slow_threads_make_way_for_a_quick_one():
+    threads, release = trio.CapacityLimiter(2), threading.Event()
+    async with trio.open_nursery() as nursery:
+        for _ in range(2):
+            nursery.start_soon(partial(trio.to_thread.run_sync, release.wait, limiter=threads))
+        await trio.testing.wait_all_tasks_blocked()
+        nursery.start_soon(background.make_way_for_quick_threads, threads)
+        try:
+            with trio.fail_after(60):
+                assert await trio.to_thread.run_sync(len, "abc", limiter=threads) == 3
+        finally:
+            release.set()
+        nursery.cancel_scope.cancel()
+    assert threads.total_tokens == 2
+
+
+def test_a_late_reply_of_a_supervisor_is_not_taken_for_the_next_requests():
+    async def ask_twice():
+        ours, theirs = socket.socketpair()
+        supervisor = client.SupervisorClient(ours)
+        with theirs:
+            assert await supervisor.request(Pause()) == (None, [])
+            theirs.sendall(encode(Answer("late")))
+            assert await supervisor.request(Pause()) == (None, [])
+        supervisor.close()
+
+    trio.run(ask_twice, clock=trio.testing.MockClock(autojump_threshold=0))
+
+
+@slow
+def test_the_time_for_which_the_daemon_was_suspended_counts_against_no_job(box):
+    editor, pid = box.bridge(), box.pid
+    editor.tool("ctx_execute", language="sh", code="true", session="s")
+    # The last one can't end until the daemon reads its output.
+    calls = {"a": ("echo done", {}), "b": ("echo done", {"session": "s"}), "c": ("seq 99999; echo done", {})}
+    for name, (ending, given) in calls.items():
+        code = f": > {name}; until [ -e go ]; do sleep 0.02; done; {ending}"
+        editor.ask_tool("ctx_execute", {"language": "sh", "code": code, "timeout": 4000, **given}, name)
+    wait_until(lambda: all((box.project / name).exists() for name in calls))
+    os.kill(pid, signal.SIGSTOP)
+    box.write("go")
+    threading.Timer(4.1, os.kill, (pid, signal.SIGCONT)).start()
+    for _ in calls:
+        result = editor.receive()["result"]
+        assert not result["isError"] and "done" in result["content"][0]["text"], result
+
+
+@slow
+def test_purging_the_caches_as_jobs_start(box):
+    editor = box.bridge()
+    with box.wire() as wire:
+        for number in range(12):
+            editor.ask_tool("ctx_execute", {"language": "sh", "code": "echo ok > /tmp/a; cat /tmp/a"}, number)
+            wire.ask("purge", {"caller": box.caller, "caches": True})
+            assert editor.receive()["result"]["content"][0]["text"] == "ok\n"
+            # A job that is slow enough is a reason to refuse.
+            assert re.search(r"removed the project's tool caches|is using the caches", json.dumps(wire.receive()))
+        for _ in range(6):
+            command = box.start("shell", "-c", "echo ok")
+            while command.poll() is None:
+                wire.request("purge", {"caller": box.caller, "caches": True})
+            assert command.communicate() == (b"ok\n", b"")
+
+
+@slow
+def test_one_projects_background_jobs_leave_room_for_calls_and_for_other_projects(box):
+    box.configure({"limits.runningJobs": 2})
+    start = partial(box.run, "shell", "echo up; sleep 600", "--background", "--until", "up")
+    assert [start().returncode for _ in range(2)] == [0, 0]
+    assert "limits.runningJobs" in start().stderr
+    assert box.ok("shell", "echo served") == "served" and box.call("daemon.status")["jobs"] == 2
+    assert start(cwd=box.write(box.root / "other/a").parent).returncode == 0
+
+
+def test_a_killed_supervisors_scratch_folder_is_removed(box):
+    box.configure({"limits.standbys": 0})
+    job = box.start("run", "shell", "touch begun; sleep 600")
+    wait_until((box.project / "begun").exists)
+    os.kill(LISTING.descendants(box.pid)[1], signal.SIGKILL)
+    assert b"supervisor was killed" in job.communicate()[0]
+    wait_until(lambda: not list((box.data / "tmp").iterdir()), 5)
