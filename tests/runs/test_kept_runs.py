@@ -168,3 +168,9 @@ def test_batches_run_in_order_and_go_on_after_a_failure(box):
 def test_batches_run_side_by_side_on_request(box):
     waits, signals = "until [ -e go ]; do sleep 0.02; done", "touch go"
     assert box.cli("batch", waits, signals, "--concurrency", "2", "--timeout", "20000").returncode == 0
+
+
+def test_grep_in_the_log_and_in_a_script(box):
+    box.ok("shell", "echo first\necho second")
+    assert "run:1" in box.cli("read", "log", "--grep", "first").stdout
+    assert "2  echo second" in box.cli("read", "run:1", "--stream", "script", "--grep", "second").stdout

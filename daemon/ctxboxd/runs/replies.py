@@ -16,7 +16,7 @@ from ctxboxd.digest.read_calls import Reader, read_call
 from ctxboxd.digest.reading import PATTERN_SECONDS, ReadRequest, ReadResult, read_streams
 from ctxboxd.digest.reply import RunReport, compose_reply, encoding_notes
 from ctxboxd.digest.request import EarlierRun
-from ctxboxd.digest.stream import Stream
+from ctxboxd.digest.stream import Stream, stream_of
 from ctxboxd.runs.record import StoredRun
 from ctxboxd.runs.store import last_run_of_same_script
 from ctxboxd.support.errors import NeedsWorker
@@ -156,6 +156,11 @@ def read_reply(run: StoredRun, stream: str | None, selection: ReadRequest, budge
     streams = [item for item in (report.stdout, report.stderr) if stream in (None, item.name)]
     headline = "\n".join([report.headline, *(shorten(note, 300) for note in report.all_notes)])
     return read_streams(report.id, headline, streams, selection, budget)
+
+
+def text_reply(source: str, headline: str, name: str, text: str, selection: ReadRequest, budget: int) -> ReadResult:
+    """Returns the selected lines of a text. Its stream is made here, as one can't be sent to a worker."""
+    return read_streams(source, headline, [stream_of(name, text.encode())], selection, budget)
 
 
 def cut_streams(run: StoredRun, limit: int) -> tuple[str, str]:

@@ -12,14 +12,13 @@ from msgspec.structs import replace
 
 from ctxboxd.config.scope import Scope
 from ctxboxd.digest.budget import first_that_fit
-from ctxboxd.digest.reading import ReadRequest, parse_range, read_streams, split_targets
-from ctxboxd.digest.stream import stream_of
+from ctxboxd.digest.reading import ReadRequest, parse_range, split_targets
 from ctxboxd.git.config import config_variables
 from ctxboxd.history.diff import read_diff
 from ctxboxd.history.walk import Selection
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.runs.record import read_bytes
-from ctxboxd.runs.replies import read_reply
+from ctxboxd.runs.replies import read_reply, text_reply
 from ctxboxd.runs.store import run_number
 from ctxboxd.runs.waiting import Wait
 from ctxboxd.runs.workspace_files import WorkspaceFile, explain_absence, locate, read_file
@@ -203,9 +202,9 @@ async def _read_log(call: Call, selection: ReadRequest, budget: int) -> ReadRepl
         selection = selection._replace(lines=f"-{shown}")
         if shown < len(lines):
             headline += "; for earlier lines, give `lines` or `grep`"
-    stream = stream_of("log", "".join(f"{line}\n" for line in lines).encode())
-    arguments = "log", headline, [stream], selection, budget
-    page = await call.services.replies.read(scope.data, bool(selection.grep), read_streams, *arguments)
+    text = "".join(f"{line}\n" for line in lines)
+    arguments = "log", headline, "log", text, selection, budget
+    page = await call.services.replies.read(scope.data, bool(selection.grep), text_reply, *arguments, size=len(text))
     return ReadReply(text=page.text, id="log")
 
 
@@ -231,10 +230,10 @@ async def _read_run(call: Call, scope: Scope, params: ReadParams, selection: Rea
         if request := await trio.to_thread.run_sync(diff_request, call, scope, Selection(run)):
             reply.text = await workers.read(scope.data, True, read_diff, request, selection, budget)
     elif params.stream == "script":
-        script = stream_of("script", (await trio.to_thread.run_sync(run.whole_script)).encode())
+        script = await trio.to_thread.run_sync(run.whole_script)
         headline = f"{run.record.id}  {run.record.language}"
         page = await workers.read(
-            scope.data, bool(selection.grep), read_streams, reply.id, headline, [script], selection, budget
+            scope.data, bool(selection.grep), text_reply, reply.id, headline, "script", script, selection, budget
         )
         reply.text = page.text
     elif params.selects or params.stop or not params.waits:
