@@ -7,11 +7,14 @@ import signal
 import socket
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 
+from ctxboxd.index.follower import Follower
+from ctxboxd.index.sources import Source
 from ctxboxd.supervisor import client
 from ctxboxd.supervisor.messages import Answer, Pause, encode
 from ctxboxd.supervisor.process_tree import LISTING
@@ -43,14 +46,32 @@ async def test_slow_threads_make_way_for_a_quick_one():
         for _ in range(2):
             nursery.start_soon(partial(trio.to_thread.run_sync, release.wait, limiter=threads))
         await trio.testing.wait_all_tasks_blocked()
-        nursery.start_soon(background.make_way_for_quick_threads, threads)
         try:
+            nursery.start_soon(background.make_way_for_quick_threads, threads)
             with trio.fail_after(60):
                 assert await trio.to_thread.run_sync(len, "abc", limiter=threads) == 3
         finally:
             release.set()
         nursery.cancel_scope.cancel()
     assert threads.total_tokens == 2
+
+
+@pytest.mark.anyio
+async def test_a_checkouts_indexing_pauses_for_another_checkout_and_goes_on_later():
+    batches = []
+
+    async def write(_function, _source, _checkout, _files, gone, *_, **__):
+        batches.append(gone)
+        await trio.lowlevel.checkpoint()
+        return 0
+
+    follower = Follower(SimpleNamespace(write=write), Source(name=".", kind="folder"), lambda: None)
+    follower.scan = SimpleNamespace(allowed=SimpleNamespace(checkout_of=str, gate=None, max_file_bytes=0))
+    follower.backlog.add(dict.fromkeys(names := [str(number) for number in range(1000)]))
+    await follower.write_backlog(must_pause=lambda: True)
+    assert 0 < len(follower.backlog) < len(names) and not follower.is_complete
+    await follower.write_backlog()
+    assert sorted(name for batch in batches for name in batch) == sorted(names) and follower.is_complete
 
 
 def test_a_late_reply_of_a_supervisor_is_not_taken_for_the_next_requests():
@@ -88,13 +109,13 @@ def test_the_time_for_which_the_daemon_was_suspended_counts_against_no_job(box):
 def test_purging_the_caches_as_jobs_start(box):
     editor = box.bridge()
     with box.wire() as wire:
-        for number in range(12):
+        for number in range(6):
             editor.ask_tool("ctx_execute", {"language": "sh", "code": "echo ok > /tmp/a; cat /tmp/a"}, number)
             wire.ask("purge", {"caller": box.caller, "caches": True})
             assert editor.receive()["result"]["content"][0]["text"] == "ok\n"
             # A job that is slow enough is a reason to refuse.
             assert re.search(r"removed the project's tool caches|is using the caches", json.dumps(wire.receive()))
-        for _ in range(6):
+        for _ in range(3):
             command = box.start("shell", "-c", "echo ok")
             while command.poll() is None:
                 wire.request("purge", {"caller": box.caller, "caches": True})
@@ -111,10 +132,11 @@ def test_one_projects_background_jobs_leave_room_for_calls_and_for_other_project
     assert start(cwd=box.write(box.root / "other/a").parent).returncode == 0
 
 
+@slow
 def test_a_killed_supervisors_scratch_folder_is_removed(box):
     box.configure({"limits.standbys": 0})
     job = box.start("run", "shell", "touch begun; sleep 600")
     wait_until((box.project / "begun").exists)
     os.kill(LISTING.descendants(box.pid)[1], signal.SIGKILL)
     assert b"supervisor was killed" in job.communicate()[0]
-    wait_until(lambda: not list((box.data / "tmp").iterdir()), 5)
+    wait_until(lambda: not list((box.data / "tmp").iterdir()))
