@@ -106,7 +106,7 @@ class Daemon:
 
     async def _files_changed(self, paths: set[str]) -> None:
         if any(path.rpartition("/")[0] in self._search_folders for path in paths):
-            self._services.jobs.preparer.runtimes.forget()
+            self._services.jobs.preparer.forget()
         if any(path == self._paths.config_file or path.endswith(f"/{PROJECT_FILE}") for path in paths):
             self._services.jobs.standbys.discard_all()
             await self._server.reload()

@@ -13,6 +13,7 @@ from msgspec import Struct
 from ctxboxd.editors.all_editors import EDITORS
 from ctxboxd.editors.restrictions import Restriction
 from ctxboxd.git.repository import GitLayout, find_checkout, read_layout
+from ctxboxd.support import disk
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.files import is_within, outermost, read_text_or_empty, real_path
 from ctxboxd.support.kernel import birth_time
@@ -184,9 +185,9 @@ def resolve_below(base: str, relative: str, create: bool = False) -> str:
     path = real_path(os.path.join(base, relative))
     if not is_within(path, base):
         raise Refusal(f"The working directory {relative!r} is a link that leads out of {base}.")
-    if create:
+    if create and not disk.is_dir(path):
         os.makedirs(path, exist_ok=True)
-    if not os.path.isdir(path):
+    if not disk.is_dir(path):
         raise Refusal(f"The working directory {path} is not a folder. Create it, or choose another.")
     return path
 

@@ -213,9 +213,9 @@ class GitConfig:
             _, is_on_branch, branch = self._text_of(f"{self._git_dir}/HEAD").strip().partition("ref: refs/heads/")
             return bool(is_on_branch) and glob_matches(glob, branch)
         if glob.startswith("./"):
-            glob = os.path.dirname(os.path.realpath(file)) + glob[1:]
-        glob = expand_home(glob, os.path.realpath(self._home))
+            glob = os.path.dirname(real_path(file)) + glob[1:]
+        glob = expand_home(glob, real_path(self._home))
         if not glob.startswith("/"):
             glob = f"**/{glob}"
-        spellings = (self._git_dir, os.path.realpath(self._git_dir))
+        spellings = (self._git_dir, real_path(self._git_dir))
         return any(glob_matches(glob, path, ignore_case=kind == "gitdir/i") for path in spellings)

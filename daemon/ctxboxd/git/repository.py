@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from ctxboxd.git import index_file
 from ctxboxd.git.config import config_entries
+from ctxboxd.support import disk
 from ctxboxd.support.errors import UNREADABLE, logging_failure
-from ctxboxd.support.files import open_regular, parents, read_text_or_empty
+from ctxboxd.support.files import open_regular, parents, read_text_or_empty, real_path
 from ctxboxd.support.safe_path import UNREACHABLE, SafePath
 
 
@@ -23,7 +24,7 @@ class GitLayout(Struct, frozen=True):
 
 def find_checkout(start: str) -> str | None:
     """Returns the nearest folder at or above `start` that has a `.git`."""
-    return next((folder for folder in (start, *parents(start)) if os.path.lexists(f"{folder}/.git")), None)
+    return next((folder for folder in (start, *parents(start)) if disk.lexists(f"{folder}/.git")), None)
 
 
 def _path_in(file: str, prefix: str = "") -> str | None:
@@ -31,7 +32,7 @@ def _path_in(file: str, prefix: str = "") -> str | None:
     text = read_text_or_empty(file).strip()
     if not text or not text.startswith(prefix) or "\0" in text:
         return None
-    return os.path.realpath(os.path.join(os.path.dirname(file), text.removeprefix(prefix).strip()))
+    return real_path(os.path.join(os.path.dirname(file), text.removeprefix(prefix).strip()))
 
 
 def read_layout(checkout: str) -> GitLayout | None:
@@ -40,9 +41,9 @@ def read_layout(checkout: str) -> GitLayout | None:
     A `.git` file counts only if its target points back. Otherwise a repository could claim any folder.
     """
     dot_git = f"{checkout}/.git"
-    if os.path.islink(dot_git):
+    if disk.is_link(dot_git):
         return None
-    if os.path.isdir(dot_git):
+    if disk.is_dir(dot_git):
         return GitLayout(dot_git, dot_git)
     git_dir = _path_in(dot_git, "gitdir:")
     if git_dir is None:
@@ -56,10 +57,10 @@ def read_layout(checkout: str) -> GitLayout | None:
 def claimed_layout(checkout: str) -> GitLayout | None:
     """Returns the folders that git itself would use, unchecked. Never grant access on the strength of these."""
     dot_git = f"{checkout}/.git"
-    if not os.path.lexists(dot_git):
+    if not disk.lexists(dot_git):
         return None
-    git_dir = dot_git if os.path.isdir(dot_git) else _path_in(dot_git, "gitdir:")
-    if git_dir is None or not os.path.lexists(f"{git_dir}/HEAD"):
+    git_dir = dot_git if disk.is_dir(dot_git) else _path_in(dot_git, "gitdir:")
+    if git_dir is None or not disk.lexists(f"{git_dir}/HEAD"):
         return None
     return GitLayout(git_dir, _path_in(f"{git_dir}/commondir") or git_dir)
 
@@ -67,12 +68,12 @@ def claimed_layout(checkout: str) -> GitLayout | None:
 def configured_worktree(git_dir: str) -> str | None:
     """Returns the folder where a submodule's config says that it is checked out."""
     worktree = dict(config_entries(read_text_or_empty(f"{git_dir}/config"))).get("core.worktree")
-    return os.path.realpath(os.path.join(git_dir, worktree)) if worktree and "\0" not in worktree else None
+    return real_path(os.path.join(git_dir, worktree)) if worktree and "\0" not in worktree else None
 
 
 def worktrees_of(common_dir: str) -> list[str]:
     """Returns the roots of a repository's linked worktrees, whether they still exist or not."""
-    pointers = glob.glob(f"{glob.escape(common_dir)}/worktrees/*/gitdir")
+    pointers = disk.glob(f"{glob.escape(common_dir)}/worktrees/*/gitdir")
     return [os.path.dirname(dot_git) for dot_git in map(_path_in, pointers) if dot_git]
 
 
@@ -84,7 +85,7 @@ _MAX_ALTERNATE_DEPTH = 5
 
 def checked_out_branches(git_dir: str) -> dict[str, str]:
     """Maps each worktree's HEAD file to the file of the branch that it names."""
-    heads = [f"{git_dir}/HEAD", *glob.glob(f"{glob.escape(git_dir)}/worktrees/*/HEAD")]
+    heads = [f"{git_dir}/HEAD", *disk.glob(f"{glob.escape(git_dir)}/worktrees/*/HEAD")]
     return {head: f"{git_dir}/{os.fsdecode(read_git_file(head)).removeprefix('ref:').strip()}" for head in heads}
 
 
@@ -111,9 +112,9 @@ def objects_in_refs(content: bytes) -> set[bytes]:
 
 def missing_objects(ids: set[bytes], objects_dir: str, depth: int = 0) -> set[bytes]:
     """Returns those ids that are neither loose, nor packed, nor in an alternate store."""
-    ids = {each for each in ids if not os.path.exists(f"{objects_dir}/{each.hex()[:2]}/{each.hex()[2:]}")}
-    for pack_index in glob.glob(f"{glob.escape(objects_dir)}/pack/*.idx"):
-        if ids and os.path.exists(f"{pack_index.removesuffix('.idx')}.pack"):
+    ids = {each for each in ids if not disk.exists(f"{objects_dir}/{each.hex()[:2]}/{each.hex()[2:]}")}
+    for pack_index in disk.glob(f"{glob.escape(objects_dir)}/pack/*.idx"):
+        if ids and disk.exists(f"{pack_index.removesuffix('.idx')}.pack"):
             with (
                 logging_failure(f"reading {pack_index}", (*UNREADABLE, ValueError)),
                 open_regular(pack_index) as file,

@@ -11,6 +11,7 @@ from ctxboxd.grants.grant import Grant, Redact, StandIn
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.grants.settings import git_config_copies, redacted_settings
 from ctxboxd.project import Caller, Workspace
+from ctxboxd.support import disk
 from ctxboxd.support.errors import UNREADABLE, logging_failure
 from ctxboxd.support.files import Stamp, is_within, read_small, real_path, stamp, within_any
 from ctxboxd.support.variables import expand_paths
@@ -59,7 +60,7 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     custom = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
     in_home, elsewhere = _split_by_location(tuple(custom))
     try:
-        present = os.listdir(caller.home)
+        present = disk.names_in(caller.home)
     except OSError:  # The listing is only a shortcut, so without it every path is tried.
         present = list(in_home)
     located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
@@ -70,7 +71,7 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
         path for path in _env_files(_sibling_repositories(caller.home, workspace), workspace) if path not in used
     )
     located += _env_files(opened, workspace)
-    real = {real_path(path) for path in located if os.access(path, os.F_OK)}
+    real = {real_path(path) for path in located if disk.exists(path)}
     # A variable that points at HOME or the project doesn't make all of it a credential.
     return sorted(path for path in real if not is_within(caller.home, path) and not is_within(workspace.root, path))
 
@@ -84,7 +85,7 @@ def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     """Returns the redacted copy of each hidden file that has one, by the file's real path."""
     found = {path: StandIn(text) for path, text in redacted_settings(caller).items() if within_any(path, hidden)}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
-        for path in map(real_path, filter(os.path.isfile, expand_paths([entry], caller.env, caller.home))):
+        for path in map(real_path, filter(disk.is_file, expand_paths([entry], caller.env, caller.home))):
             if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
                 found[path] = stand_in
     return found
@@ -101,7 +102,7 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
     found = {}
     for preset in PRESETS.values():
         for variable, entries in preset.stand_in_variables.items():
-            files = filter(os.path.isfile, expand_paths(entries, caller.env, caller.home))
+            files = filter(disk.is_file, expand_paths(entries, caller.env, caller.home))
             path = next(map(real_path, files), None)
             if path in copies and (variable in caller.env or not is_mounted):
                 found[variable] = copies[path]
@@ -132,8 +133,8 @@ def _sibling_repositories(home: str, workspace: Workspace) -> list[str]:
     folder = os.path.dirname(workspace.project)
     if is_within(folder, real_path(home)):
         with logging_failure(f"listing {folder}", expected=UNREADABLE):
-            others = (f"{folder}/{name}" for name in sorted(os.listdir(folder))[:_MAX_SIBLINGS])
-            return [other for other in others if os.access(f"{other}/.git/HEAD", os.F_OK)]
+            others = (f"{folder}/{name}" for name in sorted(disk.names_in(folder))[:_MAX_SIBLINGS])
+            return [other for other in others if disk.exists(f"{other}/.git/HEAD")]
     return []
 
 
@@ -149,6 +150,7 @@ def _env_files(folders: Iterable[str], workspace: Workspace) -> list[str]:
 
 @lru_cache(512)
 def _env_files_in(folder: str, _version: Stamp) -> list[str]:
-    with logging_failure(f"listing {folder}", expected=UNREADABLE), os.scandir(folder) as entries:
-        return [each.path for each in entries if is_env_file(each.name) and each.is_file(follow_symlinks=False)]
+    with logging_failure(f"listing {folder}", expected=UNREADABLE):
+        named = (each for each in disk.entries(folder) if is_env_file(each.name))
+        return [each.path for each in named if each.is_file(follow_symlinks=False)]
     return []

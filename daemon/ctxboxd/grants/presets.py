@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ctxboxd.grants import aws, gh, git, maven, npm, pip, signing, ssh
 from ctxboxd.grants.grant import NOTICE, URL_HOST, Grant, Login, StandIn, UserTools, hosts_in_settings, line_redactor
+from ctxboxd.support import disk
 from ctxboxd.support.variables import matching_variables
 
 # The name of the grant that opens everything.
@@ -28,7 +29,7 @@ def _gcloud_login(user: UserTools) -> Login:
     A token in the environment won't do, because it would override any account that a script picks.
     """
     folder = user.env.get("CLOUDSDK_CONFIG") or f"{user.home}/.config/gcloud"
-    names = (name for pattern in _GCLOUD_FILES for name in glob.glob(pattern, root_dir=folder))
+    names = (name for pattern in _GCLOUD_FILES for name in disk.glob(pattern, root_dir=folder))
     contents = {name: user.read(f"{folder}/{name}") for name in names}
     # A folder that jobs can write reads as empty here, and needs no copy.
     return Login(folders={"CLOUDSDK_CONFIG": contents} if any(contents.values()) else {})
@@ -62,7 +63,7 @@ _KUBECTL = Grant(
 def _cargo_hosts(user: UserTools) -> list[str]:
     """Returns the hosts of the registries that the user has set up or used."""
     folder = user.env.get("CARGO_HOME", f"{user.home}/.cargo")
-    indexes = glob.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
+    indexes = disk.glob(f"{glob.escape(folder)}/registry/index/*-*/config.json")
     used = [os.path.basename(os.path.dirname(index)).rpartition("-")[0] for index in indexes]
     variables = user._replace(env=matching_variables(user.env, ["CARGO_REGISTRIES_*"])).env_text
     settings = f"{user.read(f'{folder}/config.toml', f'{folder}/config')}\n{variables}"
@@ -115,7 +116,7 @@ _GRADLE_REDACT = line_redactor("gradle", r"(?:org\.gradle\.(?!project\.)|android
 def _gradle_hosts(user: UserTools) -> list[str]:
     """Returns the hosts that the user's Gradle adds to every build. A project's own are added with --host."""
     folder = glob.escape(user.env.get("GRADLE_USER_HOME", f"{user.home}/.gradle"))
-    scripts = user.read(*glob.glob(f"{folder}/init.gradle*"), *glob.glob(f"{folder}/init.d/*"))
+    scripts = user.read(*disk.glob(f"{folder}/init.gradle*"), *disk.glob(f"{folder}/init.d/*"))
     # This removes comments. One counts only after a space, so that the // of a URL starts none.
     code = re.sub(r"(?ms)(?:^|\s)(?://[^\n]*|/\*.*?\*/)", " ", scripts)
     properties = user.read(*_GRADLE_PROPERTIES)

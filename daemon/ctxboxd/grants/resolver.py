@@ -1,7 +1,6 @@
 """Works out what a project's grants give a job. It may run the user's own programs, so call it from a thread."""
 
 import logging
-import os
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +13,8 @@ from ctxboxd.grants.settings import with_wildcards, without_secrets
 from ctxboxd.network.addresses import allowed_hosts
 from ctxboxd.network.tokens import Token, stand_in_for
 from ctxboxd.project import Caller
-from ctxboxd.support.files import all_but, read_text_or_empty, stamp, trusted_program, within_any
+from ctxboxd.support import disk, survey
+from ctxboxd.support.files import all_but, read_text_or_empty, real_path, stamp, trusted_program, within_any
 from ctxboxd.support.masking import is_secret
 from ctxboxd.support.variables import expand_paths, matching_variables
 
@@ -81,8 +81,8 @@ def without_unsafe_paths(env: dict[str, str], is_safe: Callable[[str], bool]) ->
 
 def _with_their_files(paths: list[str]) -> list[str]:
     """Returns the paths, and the files directly inside those that are folders."""
-    entries = (entry for path in paths if os.path.isdir(path) for entry in os.scandir(path))
-    return [*paths, *(entry.path for entry in entries if entry.is_file())]
+    entries = (entry for path in paths if disk.is_dir(path) for entry in disk.entries(path))
+    return [*paths, *(entry.path for entry in entries if disk.is_file(entry.path))]
 
 
 class GrantResolver:
@@ -100,7 +100,7 @@ class GrantResolver:
         for grant in PRESETS.values():
             if grant.uses_keyring:
                 env |= self._login(grant, caller, writable).env
-        return GrantedAccess(env, {}, [], [*filter(os.path.exists, usual_credential_paths(caller))])
+        return GrantedAccess(env, {}, [], [*filter(disk.exists, usual_credential_paths(caller))])
 
     def only(
         self,
@@ -132,7 +132,7 @@ class GrantResolver:
                 found, login, texts = grant.with_stand_ins(user, hosts)
                 tokens += found
                 stand_ins = [token.stand_in for token in found]
-                copies |= {os.path.realpath(path): without_secrets(text, stand_ins) for path, text in texts.items()}
+                copies |= {real_path(path): without_secrets(text, stand_ins) for path, text in texts.items()}
             else:
                 login = self._login(grant, caller, writable)
                 logins += with_wildcards(expand_paths((*grant.files, *grant.settings), caller.env, caller.home))
@@ -148,8 +148,8 @@ class GrantResolver:
         env = {
             name: value if name in allowed_variables else stand_in_of.get(value, value) for name, value in env.items()
         }
-        opened = [*filter(os.path.exists, logins)]
-        hidden = all_but(credentials, [*map(os.path.realpath, opened)])
+        opened = [*filter(disk.exists, logins)]
+        hidden = all_but(credentials, [*map(real_path, opened)])
         return GrantedAccess(env, hosts, hidden, opened, files, folders, tuple(dict.fromkeys(tokens)), copies)
 
     def reason_to_hold_tokens(
@@ -174,7 +174,7 @@ class GrantResolver:
         """Returns the user's tools for one grant. Their answers are cached for `seconds`."""
 
         def is_safe(path: str) -> bool:
-            return path.startswith("/") and not within_any(os.path.realpath(path), writable)
+            return path.startswith("/") and not within_any(real_path(path), writable)
 
         def read(*entries: str) -> str:
             files = filter(is_safe, expand_paths(entries, caller.env, caller.home))
@@ -196,9 +196,9 @@ class GrantResolver:
         # Several threads use the cache, so it is replaced rather than changed.
         now = time.monotonic()
         self._answers = {key: old for key, old in self._answers.items() if now < old.expires}
-        if answer := self._answers.get(key):
-            return answer.output
-        output = _output_of(argv, env)
-        lifetime = seconds if output else _LOGIN_SECONDS  # A failure is soon tried again.
-        self._answers = self._answers | {key: _CachedAnswer(now + lifetime, output)}
-        return output
+        if (answer := self._answers.get(key)) is None:
+            output = _output_of(argv, env)
+            lifetime = seconds if output else _LOGIN_SECONDS  # A failure is soon tried again.
+            self._answers = self._answers | {key: (answer := _CachedAnswer(now + lifetime, output))}
+        survey.expire_at(answer.expires)
+        return answer.output

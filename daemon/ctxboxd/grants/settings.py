@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from ctxboxd.git.config import expand_path, possible_settings, user_config_files
 from ctxboxd.grants.presets import PRESETS
 from ctxboxd.project import Caller, Workspace
+from ctxboxd.support import disk
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, real_path, stamp
 from ctxboxd.support.safe_path import UNREACHABLE
@@ -50,13 +51,13 @@ _INCLUDED_PATH = re.compile(r"""(?im)^([ \t]*(?:\[include[^\n]*\][ \t]*)?path[ \
 def settings_files(caller: Caller, entries: tuple[str, ...] = (*_SETTINGS, *_WITH_STAND_INS)) -> list[str]:
     """Returns the user's settings files that exist, as their tools spell them."""
     located = _located(entries, tuple(pair for pair in caller.env.items() if pair[1].startswith("/")), caller.home)
-    return [*filter(os.path.isfile, (*with_wildcards(located), *user_config_files(caller.home, caller.env)))]
+    return [*filter(disk.is_file, (*with_wildcards(located), *user_config_files(caller.home, caller.env)))]
 
 
 def with_wildcards(paths: list[str]) -> Iterator[str]:
     """Yields the paths, with each that ends in `/*` replaced by its folder's entries."""
     for path in paths:
-        yield from glob.glob(f"{glob.escape(path[:-1])}*") if path.endswith("/*") else [path]
+        yield from disk.glob(f"{glob.escape(path[:-1])}*") if path.endswith("/*") else [path]
 
 
 @lru_cache(16)
@@ -74,7 +75,7 @@ def files_read_by_git(caller: Caller, workspace: Workspace) -> list[str]:
     settings = possible_settings([*user_config_files(home, caller.env), *own], home)
     named = [(key, expand_path(value, home)) for key, value in settings.entries if key in _GIT_PATH_KEYS]
     hooks = [path for key, path in named if key == "core.hookspath"] + ([f"{git.common_dir}/hooks"] if git else [])
-    linked = (target for folder in hooks if folder[:1] == "/" for target in _links_in(folder, stamp(folder)))
+    linked = (target for folder in hooks if folder[:1] == "/" for target in _links_in(folder))
     usual = (
         f"{folder}/git/{name}" for folder in ("~/.config", "$XDG_CONFIG_HOME") for name in ("ignore", "attributes")
     )
@@ -82,16 +83,15 @@ def files_read_by_git(caller: Caller, workspace: Workspace) -> list[str]:
         *usual,
         *settings.files,
         *(path for _, path in named),
-        *(each for each in linked if os.access(each, os.X_OK)),
+        *(each for each in linked if disk.is_executable(each)),
     ]
     return expand_paths(paths, caller.env, home)
 
 
-@lru_cache(64)
-def _links_in(folder: str, _version: Stamp) -> list[str]:
+def _links_in(folder: str) -> list[str]:
     """Returns the target of each link in the folder, one step away."""
-    with logging_failure(f"listing {folder}", errnos=UNREACHABLE), os.scandir(folder) as entries:
-        return [os.path.join(folder, os.readlink(entry.path)) for entry in entries if entry.is_symlink()]
+    with logging_failure(f"listing {folder}", errnos=UNREACHABLE):
+        return [os.path.join(folder, disk.read_link(each.path)) for each in disk.entries(folder) if each.is_symlink()]
     return []
 
 
@@ -135,7 +135,7 @@ def git_config_copies(copies: dict[str, str], caller: Caller) -> dict[str, str]:
     `copies` has the text that stands in for each hidden file. Git won't start if it can't read a file that another
     includes. A job's files lie side by side, named after their variables, so each copy includes the others by name.
     """
-    files = [path for path in user_config_files(caller.home, caller.env) if os.path.isfile(path)]
+    files = [path for path in user_config_files(caller.home, caller.env) if disk.is_file(path)]
     if not any(real_path(path) in copies for path in files):
         return {}
     variables = {real_path(path): f"CTXBOX_GIT_CONFIG_{number}" for number, path in enumerate(files)}

@@ -1,14 +1,15 @@
 """Works out which files a job can read and write, and where its tools keep their state. Call these from a thread."""
 
-import os
 import zlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ctxbox.paths import Paths
 from ctxbox.system import SYSTEM
 from ctxboxd.config.allowances import obeyed_in
-from ctxboxd.config.scope import Scope, ScopeResolver
+from ctxboxd.config.scope import Scope
 from ctxboxd.grants.credentials import is_env_file, stand_ins
 from ctxboxd.grants.grant import StandIn
 from ctxboxd.grants.presets import ALL
@@ -26,30 +27,41 @@ from ctxboxd.sandbox.home.tool_folders import TOOLS, users_folders
 from ctxboxd.sandbox.plan import Plan
 from ctxboxd.sandbox.planner import gpu_devices, make_plan, real_paths_of, showing, with_empty_folders
 from ctxboxd.sandbox.scratch import OWN_CODE
+from ctxboxd.support import disk, survey
 from ctxboxd.support.files import all_but, read_text_or_empty, real_path, within_any
 from ctxboxd.support.installation import OWN_INSTALLATION
 from ctxboxd.support.safe_path import SafePath
 from ctxboxd.support.variables import expand_paths
 
 
+class Covered(NamedTuple):
+    """The paths that the rules close at the moment of a call, to reading and to editing."""
+
+    by_read: list[str]
+    by_edit: list[str]
+
+
 def plan_files(
-    scopes: ScopeResolver, scope: Scope, backend: Backend, roots: list[str], granted: GrantedAccess, env: dict[str, str]
+    paths: Paths,
+    scope: Scope,
+    covered: Covered,
+    backend: Backend,
+    roots: list[str],
+    granted: GrantedAccess,
+    env: dict[str, str],
 ) -> Plan:
     """Returns a plan with its paths, sockets and devices set. `roots` come from `Scope.writable_roots`."""
     home, sandbox = scope.caller.home, scope.settings.sandbox
     readable = scope.readable_paths(roots)
     listed = real_paths_of(scope.paths_in(sandbox.sockets), [*roots, *scope.own_writable], "sandbox.sockets")
-    sockets = [
-        path for path in listed if not os.path.isdir(path) and not within_any(path, scopes.paths.private_folders)
-    ]
+    sockets = [path for path in listed if not disk.is_dir(path) and not within_any(path, paths.private_folders)]
     view = HomeView()
     if backend.confines:
         # The grant `all` passes variables such as OLDPWD, which say nothing of what a tool needs.
         variables = {} if ALL in scope.config.grants else granted.env
         view = scope.home_view([*readable, *sockets], roots, [*granted.opened, *granted.copies], variables)
     secrets = () if ALL in scope.config.grants else view.secrets
-    denied = scopes.covered_by_rules(scope, "Read")
-    hidden, stand_in_texts = _hidden_paths(denied, secrets, scope, backend, readable, granted)
+    hidden, stand_in_texts = _hidden_paths(covered.by_read, secrets, scope, backend, readable, granted)
     named = (rule.glob.start for rule in scope.config.policy.restricted_paths("Edit") if not rule.glob.segments)
     plan = make_plan(
         scope.workspace,
@@ -57,9 +69,9 @@ def plan_files(
         roots=roots,
         hidden=hidden,
         stand_ins=stand_in_texts,
-        uneditable=[*scopes.covered_by_rules(scope, "Edit"), *(OWN_INSTALLATION if backend.confines else ())],
-        absent_uneditable=[path for path in named if not os.path.lexists(path)],
-        private=scopes.paths.private_folders,
+        uneditable=[*covered.by_edit, *(OWN_INSTALLATION if backend.confines else ())],
+        absent_uneditable=[path for path in named if not disk.lexists(path)],
+        private=paths.private_folders,
         own_writable=scope.own_writable,
     )
     if backend.has_namespaces:
@@ -105,7 +117,7 @@ def objection_to_private_home(scope: Scope, backend: Backend) -> str:
         return "sandbox.overlayHome is false"
     if not scope.workspace.writable:
         return "the workspace holds your home folder"
-    return "" if os.path.isdir(scope.caller.home) else "your home folder doesn't exist"
+    return "" if disk.is_dir(scope.caller.home) else "your home folder doesn't exist"
 
 
 def with_tool_state(
@@ -115,7 +127,7 @@ def with_tool_state(
     env: dict[str, str],
     granted: GrantedAccess,
     can_download: Callable[[str], bool],
-    script: str,
+    named: frozenset[str],
 ) -> tuple[Plan, dict[str, str]]:
     """Lets tools write their state. Returns the plan with a private HOME, and the variables that move known tools."""
     home = real_path(scope.caller.home)
@@ -124,13 +136,13 @@ def with_tool_state(
     folders[pnpm.ROW] = store.path
     sandbox = scope.settings.sandbox
     opened = zlib.crc32(ascii((sandbox.read, sandbox.hide_home)).encode())
-    job = Borrower(scope.workspace.root, scope.tool_cache, script, "" if backend.has_namespaces else f"/{opened:08x}")
+    job = Borrower(scope.workspace.root, scope.tool_cache, named, "" if backend.has_namespaces else f"/{opened:08x}")
     moves = move_tools(folders, plan, env, job, can_download)
     has_own_home = not objection_to_private_home(scope, backend)
     has_own_home &= not within_any(home, (*plan.writable, *plan.closed()))
     if backend.has_namespaces:
         # The private HOME has room for a folder that the user lacks.
-        needed = (pair for pair in moves.mounts.items() if os.path.isdir(pair[0]) or not has_own_home)
+        needed = (pair for pair in moves.mounts.items() if disk.is_dir(pair[0]) or not has_own_home)
         plan = replace(plan, swapped=tuple(pair for pair in needed if _is_safe_to_mount(pair[1])))
     if has_own_home:
         stored, refused = stored_home(home, scope.private_home), _never_private(home, granted)
@@ -156,6 +168,7 @@ def _never_private(home: str, granted: GrantedAccess) -> list[str]:
 
 def _is_safe_to_mount(folder: str) -> bool:
     """Makes the folder if it is missing. Returns False for a link that a script has put there."""
+    survey.note_path(folder)
     try:
         with SafePath(f"{folder}/-", create_folders=True):
             return True

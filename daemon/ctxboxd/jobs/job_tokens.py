@@ -1,6 +1,5 @@
 """Sets a job up to use tokens through its proxy. Call these from a thread."""
 
-import os
 import re
 
 from ctxboxd.config.scope import Scope
@@ -8,6 +7,7 @@ from ctxboxd.git_relay.settings import UserSettings
 from ctxboxd.grants.settings import certificate_files
 from ctxboxd.network.certificates import bundle_for_jobs
 from ctxboxd.network.tokens import Token, Tokens
+from ctxboxd.support import disk
 from ctxboxd.support.errors import Refusal
 
 # Each of these replaces a client's list of authorities, or else is the one through which it can be given more.
@@ -24,7 +24,7 @@ def tokens_for_proxy(tokens: tuple[Token, ...], scope: Scope, writable: list[str
     user = UserSettings(scope.caller, scope.workspace, writable)
     named = [each.value for each in user.all if each.name.startswith("http.") and each.name.endswith(".sslcainfo")]
     named += [*filter(None, map(scope.caller.env.get, _BUNDLE_VARIABLES)), *certificate_files(scope.caller)]
-    files = tuple(path for path in dict.fromkeys(scope.paths_in(named)) if os.path.isfile(path) and user.is_safe(path))
+    files = tuple(path for path in dict.fromkeys(scope.paths_in(named)) if disk.is_file(path) and user.is_safe(path))
     if all(token.real for token in tokens):
         return Tokens(tokens, files)
     try:
@@ -65,7 +65,7 @@ def trust_files(tokens: Tokens, scope: Scope, env: dict[str, str]) -> dict[str, 
     if not any(token.hosts for token in tokens.each):
         return {}
     named = [env[name] for name in _BUNDLE_VARIABLES if env.get(name)]
-    users = [*filter(os.path.isfile, [*named, *certificate_files(scope.caller), *tokens.certificate_files])]
+    users = [*filter(disk.is_file, [*named, *certificate_files(scope.caller), *tokens.certificate_files])]
     replacing = " ".join(name for name in _BUNDLE_VARIABLES if name not in _ADDS_TO_THE_USUAL)
     extra = [env[name] for name in _ADDS_TO_THE_USUAL if env.get(name)]
     return {replacing: bundle_for_jobs(users), " ".join(_ADDS_TO_THE_USUAL): bundle_for_jobs(extra, has_usual=False)}

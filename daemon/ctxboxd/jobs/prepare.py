@@ -14,7 +14,7 @@ from ctxboxd.git_relay.job_setup import RelayedGit, relayed_git
 from ctxboxd.grants.credentials import stand_in_variables
 from ctxboxd.grants.presets import ALL, PRESETS
 from ctxboxd.grants.resolver import GrantedAccess, GrantResolver
-from ctxboxd.jobs.file_plan import plan_files, with_tool_state
+from ctxboxd.jobs.file_plan import Covered, plan_files, with_tool_state
 from ctxboxd.jobs.handlers import choose_handlers, may_intercept_writes
 from ctxboxd.jobs.job_tokens import real_values, tokens_for_proxy, trust_files, with_projects_helpers
 from ctxboxd.jobs.outside import environment_outside, obstacle_to_running_outside, script_and_backend_outside
@@ -37,6 +37,7 @@ from ctxboxd.sandbox import lasting_tmp
 from ctxboxd.sandbox.backend_choice import Backends
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.backends.unconfined import Outside
+from ctxboxd.sandbox.home.moving import tools_named_in
 from ctxboxd.sandbox.home.tool_folders import LOCATING_VARIABLES
 from ctxboxd.sandbox.home.toolchains import TOOLCHAIN_VARIABLES
 from ctxboxd.sandbox.plan import Invocation, Plan, Scratch
@@ -45,12 +46,16 @@ from ctxboxd.sandbox.scratch import ScratchFolders
 from ctxboxd.supervisor.client import Captured
 from ctxboxd.supervisor.handler import Interception
 from ctxboxd.supervisor.messages import GATE_FD, LaunchSpec
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import link_chain, trusted_program, within_any
 from ctxboxd.support.job_code import JOB_CODE
 from ctxboxd.support.masking import secret_values
+from ctxboxd.support.survey import Kept
 from ctxboxd.support.variables import matching_variables
 
+# The time limit is for what no file shows, such as a backend that works again.
+_MAX_KEPT, _KEPT_SECONDS = 64, 60
 _NOT_A_LINE = "only a plain shell line can run outside, without a session, a file or ports"
 # With -B it writes no bytecode, which in the workspace would have to wait for a run.
 _PYTHON, *_SPAWNER_ARGUMENTS = JOB_CODE.python("ctxboxd.supervisor.spawner")
@@ -228,11 +233,17 @@ class Preparer:
 
     def __init__(self, scopes: ScopeResolver, scratch: ScratchFolders) -> None:
         self.backends = Backends(scratch, scopes.paths.data)
-        self.runtimes = RuntimeCache()
+        self._runtimes = RuntimeCache()
         self._scopes = scopes
         self._scratch = scratch
         self._guards = ActiveGuards()
         self._granter = GrantResolver()
+        self._kept = Kept[Setup](_MAX_KEPT, _KEPT_SECONDS)
+
+    def forget(self) -> None:
+        """Drops the runtimes and setups that it has found."""
+        self._runtimes.forget()
+        self._kept.forget()
 
     def backend_for(self, scope: Scope, writable: Iterable[str] = ()) -> Backend:
         writable = [*writable, *scope.workspace.writable_folders]
@@ -241,47 +252,64 @@ class Preparer:
     def check_unprompted(self, scope: Scope, backend: Backend) -> None:
         """Refuses a run without a sandbox, or with every grant, if an editor would run it without asking."""
         if not backend.confines or ALL in scope.config.grants:
+            survey.expire_at(0)  # This is checked for each call.
             standing = active_preapprovals(self._scopes.paths.config_dir, scope.workspace, scope.caller)
             if standing:
                 raise Refusal(preapproval_refusal(standing, backend.confines))
 
     def prepare(self, request: Request) -> Setup:
-        scope, caller = request.scope, request.scope.caller
+        """Returns the setup, which is an earlier call's if nothing that went into that has changed.
+
+        The rules, and the paths that they cover, are found afresh for each call. So a new deny holds at once.
+        """
+        scope = request.scope
         name = request.language.name
         if not scope.settings.language(name).enabled:
             raise Refusal(f"{name} is disabled ({name}.enabled = false). Use another language.")
-        for folder in scope.own_writable:
-            os.makedirs(folder, mode=0o700, exist_ok=True)
-        cwd = _working_directory(request)
-
-        roots = scope.writable_roots()
-        writable = [*roots, *scope.own_writable]
         obstacle = ""
         if mentions_listed(request.code, scope.settings.sandbox.outside):
+            cwd = _working_directory(request)
             is_line = request.language is SHELL and not (request.session or request.path or request.ports)
             obstacle = obstacle_to_running_outside(request.code, cwd, scope) if is_line else _NOT_A_LINE
             if not obstacle:
-                return self._prepare_outside(request, cwd, writable)
+                return self._prepare_outside(request, cwd, [*scope.writable_roots(), *scope.own_writable])
+        covered = Covered(self._scopes.covered_by_rules(scope, "Read"), self._scopes.covered_by_rules(scope, "Edit"))
+        tools = tools_named_in(request.code)
+        if request.background or "/tmp" in request.code:
+            setup = self._work_out(request, covered, tools)
+        else:
+            blank = replace(request, code="", timeout=None, label=None, stdin=None)
+            blank = replace(blank, scope=replace(scope, caller=replace(scope.caller, parent=0)))
+            key = (scope.workspace.root, name, request.cwd, request.session, tools, *scope.caller.env.items())
+            setup = self._kept.get(key, partial(self._work_out, blank, covered, tools), (blank, covered))
+        return replace(setup, request=request, outside_obstacle=obstacle)
+
+    def _work_out(self, request: Request, covered: Covered, tools: frozenset[str]) -> Setup:
+        """`tools` are those that the script names."""
+        scope, caller, name = request.scope, request.scope.caller, request.language.name
+        cwd = _working_directory(request)
+        roots = scope.writable_roots()
+        writable = [*roots, *scope.own_writable]
         backend = self.backend_for(scope, writable)
         self.check_unprompted(scope, backend)
         granted = self._granted(scope, backend, writable)
         access = _network_access(scope, backend, granted)
         passed = [*scope.settings.sandbox.env, *access.passed_variables]
         env = job_environment(caller, LOCATING_VARIABLES | TOOLCHAIN_VARIABLES, passed, granted.env)
-        plan = plan_files(self._scopes, scope, backend, roots, granted, env)
+        plan = plan_files(self._scopes.paths, scope, covered, backend, roots, granted, env)
         plan = replace(plan, network=access.mode, local_ports=local_ports(access.hosts))
         if request.is_shell:
             env = shell_environment(caller.env, env, granted.env, scope.settings.known_grants.values())
         if backend.confines:
             env |= sandbox_variables(env, lambda language: access.is_online(language.package_grant))
             can_download = partial(self._can_download, scope, access, writable)
-            plan, tool_env = with_tool_state(scope, backend, plan, env, granted, can_download, request.code)
+            plan, tool_env = with_tool_state(scope, backend, plan, env, granted, can_download, tools)
             env |= tool_env | {IN_SANDBOX_VARIABLE: "1"}
         else:
             _check_unconfined(plan, granted)
 
         search = self._runtime_search(request, backend, plan, env, cwd)
-        runtime = self.runtimes.find(request.language, scope.settings.language(name).interpreter, search)
+        runtime = self._runtimes.find(request.language, scope.settings.language(name).interpreter, search)
         plan = self._with_tmp(plan, request, backend, [*link_chain(runtime.program), runtime.loader])
         copies = {item.path: item.stand_in for item in plan.hidden if backend.confines and item.stand_in is not None}
         paths = paths_in_sandbox(scope.workspace, caller.home, plan, backend, caller.env)
@@ -307,7 +335,6 @@ class Preparer:
             workspace_paths=paths,
             interception=choose_handlers(scope.settings.sandbox, backend, plan, scope.workspace, paths),
             forces_proxy=access.mode == "proxy" or request.can_ask,
-            outside_obstacle=obstacle,
             relayed_git=relayed_git(scope, writable) if backend.confines else None,
         )
 
@@ -363,7 +390,8 @@ class Preparer:
         if setup.workspace_paths is None or not setup.backend.confines:
             return None
         committed = partial(self._committed_content, setup)
-        return Guard(setup.request.scope, setup.plan, setup.workspace_paths, self._guards, committed)
+        scope, is_intercepted = setup.request.scope, setup.interception.covers_writes
+        return Guard(scope, setup.plan, setup.workspace_paths, self._guards, committed, is_intercepted)
 
     def _committed_content(self, setup: Setup, path: str) -> bytes | None:
         # A git that a script had put on PATH could vouch for anything.
@@ -418,7 +446,7 @@ def _with_project_tools(env: dict[str, str], language: Language, search: Runtime
         for each in LANGUAGES:
             env = env | each.activation(search)
     # These go last on PATH, so that they supply what is missing and shadow nothing.
-    folders = [folder for each in LANGUAGES for folder in each.project_tools(search) if os.path.isdir(folder)]
+    folders = [folder for each in LANGUAGES for folder in each.project_tools(search) if disk.is_dir(folder)]
     return env | {"PATH": ":".join([env["PATH"], *folders])}
 
 
@@ -462,7 +490,9 @@ def _check_unconfined(plan: Plan, granted: GrantedAccess) -> None:
 
 
 def _working_directory(request: Request) -> str:
-    """Returns the directory as `Setup.cwd` has it."""
+    """Returns the directory as `Setup.cwd` has it. It may be in one of ctxbox's own folders, so those are made."""
+    for folder in request.scope.own_writable:
+        disk.make_folders(folder)
     if request.is_shell and request.cwd:
         return request.cwd
     directory = request.scope.directory(request.cwd)

@@ -9,6 +9,7 @@ from functools import lru_cache
 from ctxboxd.languages.language import BOOT, Language, Launch, Script, UserPin
 from ctxboxd.languages.runtime import Runtime, RuntimeSearch
 from ctxboxd.languages.syntax import BARE, ONE_LINE, TRIPLE, Syntax
+from ctxboxd.support import disk
 from ctxboxd.support.files import Stamp, real_path, stamp
 
 _PROBE = "import sys;sys.path.pop(0);import os,json;print(json.dumps([sys.executable,sys.version,dict(os.environ)]))"
@@ -91,16 +92,16 @@ class Python(Language):
 
 
 def _venvs(search: RuntimeSearch) -> list[str]:
-    return [folder for folder in search.upwards(".venv", "venv") if os.path.exists(f"{folder}/pyvenv.cfg")]
+    return [folder for folder in search.upwards(".venv", "venv") if disk.exists(f"{folder}/pyvenv.cfg")]
 
 
 def _working_venv(search: RuntimeSearch) -> str | None:
     venvs = filter(None, (*_venvs(search), search.env.get("VIRTUAL_ENV")))
-    return next((venv for venv in venvs if os.access(f"{venv}/bin/python", os.X_OK)), None)
+    return next((venv for venv in venvs if disk.is_executable(f"{venv}/bin/python")), None)
 
 
 @lru_cache(64)
 def _package_folders(prefixes: tuple[str, ...], _versions: tuple[Stamp, ...]) -> list[str]:
     """Returns the site-packages folders. `_versions` is there only so that a new one misses the cache."""
     patterns = (f"{glob.escape(prefix)}/lib/python3*/*-packages" for prefix in prefixes)
-    return [path for pattern in patterns for path in glob.glob(pattern)]
+    return [path for pattern in patterns for path in disk.glob(pattern)]

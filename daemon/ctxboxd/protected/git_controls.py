@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from ctxboxd.git.config import expand_path, possible_settings, shared_settings
 from ctxboxd.git.named_paths import files_run_by, local_remotes
 from ctxboxd.git.repository import GitLayout, configured_worktree, find_checkout, worktrees_of
+from ctxboxd.support import disk
 from ctxboxd.support.caches import is_rebuildable
 from ctxboxd.support.files import is_within, link_chain, real_path
 from ctxboxd.support.safe_path import UNREACHABLE
@@ -35,14 +36,14 @@ class GitControls:
         self._add_configs(shared.files)
         # These hold for a repository that is yet to be made, too.
         self._add_named(shared.entries, [root], f"{root}/.git")
-        nested = [folder for folder in _subfolders(root) if os.access(f"{folder}/.git", os.F_OK, follow_symlinks=False)]
+        nested = [folder for folder in _subfolders(root) if disk.lexists(f"{folder}/.git")]
         for checkout in (root, *nested):
             self._add_checkout(checkout)
         if git:
             self._add_repository(git.common_dir, find_checkout(root) or root)
 
     def _add_checkout(self, checkout: str) -> None:
-        if os.path.isdir(f"{checkout}/.git") and not os.path.islink(f"{checkout}/.git"):
+        if disk.is_dir(f"{checkout}/.git") and not disk.is_link(f"{checkout}/.git"):
             self._add_repository(f"{checkout}/.git", checkout)
         else:
             self.paths.add(f"{checkout}/.git")
@@ -63,7 +64,7 @@ class GitControls:
         modules = _subfolders(f"{git_dir}/modules")
         while modules:
             module = modules.pop()
-            if not os.path.exists(f"{module}/HEAD"):
+            if not disk.exists(f"{module}/HEAD"):
                 modules += _subfolders(module)  # A submodule's name can have slashes.
             elif module_checkout := configured_worktree(module):
                 self._add_repository(module, module_checkout)
@@ -80,7 +81,7 @@ class GitControls:
             for file in files_run_by(name, value):
                 for path in {self._absolute(file, base) for base in checkouts}:
                     # To protect one program of an environment would only stop it from being made anew.
-                    if not is_rebuildable(path.removeprefix(self.root)) and not os.path.isdir(path):
+                    if not is_rebuildable(path.removeprefix(self.root)) and not disk.is_dir(path):
                         self.programs |= self._add(path)
         for _, address in local_remotes(entries):
             if is_within(remote := real_path(self._absolute(address, checkouts[0])), self.root):
@@ -102,11 +103,11 @@ class GitControls:
                 self.programs |= self._add(entry.path)
 
     def _add_remote(self, folder: str) -> None:
-        if os.path.lexists(f"{folder}/.git"):
+        if disk.lexists(f"{folder}/.git"):
             self._add_checkout(folder)
             return
         self._add_repository(folder, folder)
-        if os.path.isdir(f"{folder}.git"):
+        if disk.is_dir(f"{folder}.git"):
             self._add_repository(f"{folder}.git", f"{folder}.git")
 
     def _add_configs(self, files: list[str]) -> None:
@@ -126,7 +127,7 @@ class GitControls:
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        return list(os.scandir(folder))
+        return disk.entries(folder)
     except OSError as error:
         if error.errno not in UNREACHABLE:
             raise  # To go on would leave the folder's files unprotected.

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -24,9 +25,11 @@ from ctxboxd.protected.locations import protected_in
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.runs.record import Note
 from ctxboxd.sandbox.plan import Plan
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import inode_of, parents, within_any, write_atomically
 from ctxboxd.support.safe_path import SafePath
+from ctxboxd.support.survey import Kept
 from ctxboxd.support.text import printable
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,9 @@ _NOT_SETTINGS = {"worktrees", "node_modules"}
 _MAX_HELD_BACK_NAMED, _MAX_CHANGES_NAMED = 5, 8
 _UNDER_A_RULE = Objection("an Edit rule covers it")
 _UNREADABLE = Version(0, b"")
+_MAX_KEPT_SNAPSHOTS = 32
+
+_Snapshot = dict[str, Version | None]
 
 
 class Verdict(NamedTuple):
@@ -51,6 +57,7 @@ class ActiveGuards:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.guards: WeakSet[Guard] = WeakSet()
+        self.snapshots = Kept[_Snapshot](_MAX_KEPT_SNAPSHOTS)
 
 
 class Guard:
@@ -63,15 +70,20 @@ class Guard:
         paths: WorkspacePaths,
         active: ActiveGuards,
         committed: Callable[[str], bytes | None],
+        is_intercepted: bool,
     ) -> None:
         """`committed` returns a file's content in the commit that is checked out."""
         self._scope, self._plan, self._active, self._committed = scope, plan, active, committed
-        self._judge = Judge(paths)
+        self._paths, self._is_intercepted = paths, is_intercepted
         # A folder on a read-only mount isn't read. It can be large, and can't change while its inode is the same.
-        self._locked = {(path, inode) for path, inode in plan.read_only if path in paths.locked and os.path.isdir(path)}
+        self._locked = {(path, inode) for path, inode in plan.read_only if path in paths.locked and disk.is_dir(path)}
         with active.lock:
-            self._before = self._snapshot(plan.protected)
+            self._before = dict(self._present()) if is_intercepted else self._snapshot(plan.protected)
             active.guards.add(self)
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self._paths)
 
     def answer(self, question: JudgeChange) -> str:
         objection = self._judge.objection(*question)
@@ -116,9 +128,7 @@ class Guard:
         return Note("held back", printable(f"the change to {name}, as {change.reason}. {remedy}"))
 
     def _harmful_changes(self) -> Iterator[tuple[str, Version | None, Objection]]:
-        plan, scope = self._plan, self._scope
-        protected = protected_in(scope.workspace, plan.writable, scope.caller.home, scope.caller.env)
-        after = self._snapshot({*plan.protected, *protected.paths})
+        after = self._present()
         for path in sorted(self._before.keys() | after.keys()):
             old, new = self._before.get(path), after.get(path)
             if old == new:
@@ -146,18 +156,33 @@ class Guard:
             return "it was put back. If you removed it, remove it again when no job is running"
         return f"it was moved aside. If the user wants it, they can run: mv {shlex.quote(aside)} {shlex.quote(path)}"
 
-    def _snapshot(self, paths: Iterable[str]) -> dict[str, Version | None]:
+    def _present(self) -> _Snapshot:
+        """Returns the protected files as they are now."""
+        plan, workspace, caller = self._plan, self._scope.workspace, self._scope.caller
+
+        def read() -> _Snapshot:
+            protected = protected_in(workspace, plan.writable, caller.home, caller.env)
+            return self._snapshot({*plan.protected, *protected.paths})
+
+        # Where this is the only check, the files' times aren't trusted: a write through mmap may not change them yet.
+        if not self._is_intercepted:
+            return read()
+        inputs = workspace, plan.protected, self._locked, caller.env
+        return self._active.snapshots.get(plan.writable, read, inputs)
+
+    def _snapshot(self, paths: Iterable[str]) -> _Snapshot:
         """Reads the files at and below the paths. A symlink that a script could have made is itself the entry."""
         pending = []
         for path in paths:
-            if os.access(path, os.F_OK, follow_symlinks=False) and (path, inode_of(path)) not in self._locked:
+            if disk.lexists(path) and (path, inode_of(path)) not in self._locked:
                 writable_parents = (parent for parent in parents(path) if within_any(parent, self._plan.writable))
-                pending.append([path, *filter(os.path.islink, writable_parents)][-1])
-        snapshot: dict[str, Version | None] = {}
+                pending.append([path, *filter(disk.is_link, writable_parents)][-1])
+        snapshot: _Snapshot = {}
         for path in pending:
+            (survey.note_status if disk.is_dir(path) else survey.note_content)(path)
             try:
                 if (version := version_of(path)) and stat.S_ISDIR(version.mode):
-                    names = GIT_CONTROLS if path.endswith("/.git") else os.listdir(path)
+                    names = GIT_CONTROLS if path.endswith("/.git") else disk.names_in(path)
                     settings = (name for name in names if name not in _NOT_SETTINGS and not name.endswith(".sample"))
                     pending += [f"{path}/{name}" for name in settings]
                 elif version:
@@ -194,9 +219,9 @@ def _logged(notes: list[Note]) -> list[Note]:
 
 def _remember_held_back(data: str, content: bytes) -> None:
     """Records the content's hash so that undo never restores it. Another run may have backed it up."""
-    os.makedirs(f"{data}/held", mode=0o700, exist_ok=True)
+    disk.make_folders(f"{data}/held")
     write_atomically(f"{data}/held/{fingerprint(content)}", b"")
 
 
 def was_held_back(data: str, content: bytes) -> bool:
-    return os.path.exists(f"{data}/held/{fingerprint(content)}")
+    return disk.exists(f"{data}/held/{fingerprint(content)}")

@@ -1,6 +1,5 @@
 """Finds the files in a project that programs outside the sandbox obey. Call these from a thread."""
 
-import os
 from collections.abc import Mapping, Sequence
 
 from ctxboxd.editors.all_editors import EDITORS
@@ -10,6 +9,7 @@ from ctxboxd.protected.git_controls import GitControls
 from ctxboxd.protected.path_rules import WorkspacePaths
 from ctxboxd.sandbox.backends.backend import Backend
 from ctxboxd.sandbox.plan import Plan, Protected
+from ctxboxd.support import disk
 from ctxboxd.support.files import is_within, outermost, parents, real_path, within_any
 
 # Beside the editors that ctxbox installs into, JetBrains' and Zed also run what their settings name.
@@ -51,7 +51,7 @@ def workspace_paths(
         roots=(root, *(other for other in roots if other != root)),
         protected=found.paths,
         git_dirs=(git.common_dir,) if git else (),
-        essential=tuple(filter(os.path.lexists, essential)),
+        essential=tuple(filter(disk.lexists, essential)),
         git_configs=found.git_configs,
         programs=found.programs,
     )
@@ -78,7 +78,7 @@ def _git_controls(
     if not workspace.writable:
         return []
     # sandbox.write may name another checkout.
-    others = (folder for folder in writable if folder != workspace.root and os.path.isdir(f"{folder}/.git"))
+    others = (folder for folder in writable if folder != workspace.root and disk.is_dir(f"{folder}/.git"))
     return [
         GitControls(workspace.root, workspace.git, home, env),
         *(GitControls(each, None, home, env) for each in others),
@@ -92,5 +92,5 @@ def _protected_paths(workspace: Workspace, controls: list[GitControls], writable
         folders += (folder for folder in (opened, *parents(opened)) if is_within(folder, workspace.root))
     paths = [f"{folder}/{name}" for folder in folders for name in _SETTINGS]
     paths += [path for each in controls for path in each.paths]
-    paths += [real_path(path) for path in paths if os.access(path, os.F_OK, follow_symlinks=False)]
+    paths += [real_path(path) for path in paths if disk.lexists(path)]
     return outermost(path for path in paths if within_any(path, writable) and path not in writable)

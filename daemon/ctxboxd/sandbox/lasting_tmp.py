@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from ctxboxd.policy.read_gate import ReadGate
 from ctxboxd.sandbox.plan import Plan, entries_of_tmp
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import within_any
 from ctxboxd.support.safe_path import NOT_THERE, UNREACHABLE, FileState, SafePath, state_of, tree_of
@@ -50,7 +51,8 @@ def paths_named_in(script: str, cwd: str) -> list[str]:
 
 def make_usable(folder: str) -> None:
     """Makes the folder if it is missing, and undoes a script's `chmod`, which would hold for all later ones."""
-    os.makedirs(os.path.dirname(folder), mode=0o700, exist_ok=True)
+    survey.note_status(folder)
+    disk.make_folders(os.path.dirname(folder))
     with SafePath(folder) as entry, suppress(FileExistsError):
         if (state := entry.state()) is None:
             forget_copies(folder)
@@ -74,6 +76,7 @@ def for_run(plan: Plan, folder: str, named: Iterable[str], gate: Callable[[], Re
     make_usable(folder)
     mounted, is_safe = [], True
     for entry in (entry for entry in named if entry not in plan.shared_tmp):
+        survey.expire_at(0)
         if (theirs := state_of(entry)) is None:
             continue
         if stat.S_ISREG(theirs.mode) and theirs.size <= MAX_COPIED_BYTES:

@@ -1,10 +1,8 @@
 """Turns a workspace and what the user allows into a plan, looking at the disk as it is now."""
 
-import glob
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,6 +11,7 @@ from ctxboxd.git.ignore import IgnoredPaths
 from ctxboxd.git.repository import find_checkout
 from ctxboxd.project import Caller, Workspace
 from ctxboxd.sandbox.plan import Hidden, Plan, Protected, entries_of_tmp
+from ctxboxd.support import disk
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, expand_home, is_within, link_chain, outermost, parents, real_path, within_any
 
@@ -37,7 +36,7 @@ def writable_roots(workspace: Workspace, named: list[str]) -> list[str]:
                 f"sandbox.write names {path}, which is a link to {real} that a script could repoint. "
                 "List the real path instead."
             )
-        if os.path.exists(real):
+        if disk.exists(real):
             roots.append(real)
     return roots
 
@@ -45,9 +44,9 @@ def writable_roots(workspace: Workspace, named: list[str]) -> list[str]:
 def real_paths_of(paths: Iterable[str], writable: Sequence[str], setting: str) -> list[str]:
     """Returns the real paths of those entries of a setting that exist. A script must not be able to redirect one."""
     found = []
-    for path in filter(os.path.exists, paths):
+    for path in filter(disk.exists, paths):
         steps = (step for link in link_chain(path) for step in (link, *parents(link)))
-        links = filter(os.path.islink, steps)
+        links = filter(disk.is_link, steps)
         if link := next((link for link in links if within_any(real_path(os.path.dirname(link)), writable)), None):
             raise Refusal(
                 f"{setting} names {path}, which leads through the link {link} that a script could have made. "
@@ -60,16 +59,16 @@ def real_paths_of(paths: Iterable[str], writable: Sequence[str], setting: str) -
 def gpu_devices() -> tuple[str, ...]:
     """Returns the files through which Linux offers a GPU for computing. Those that drive a screen are left out."""
     patterns = ("nvidia*", "dri/renderD*", "kfd", "dxg", "accel")
-    return tuple(sorted(path for pattern in patterns for path in glob.glob(f"/dev/{pattern}")))
+    return tuple(sorted(path for pattern in patterns for path in disk.glob(f"/dev/{pattern}")))
 
 
 def tmp_entries(paths: Iterable[str], texts: Iterable[str] = ()) -> tuple[str, ...]:
     """Returns the entries of /tmp that hold one of `paths`, or that one of `texts` names."""
     entries = entries_of_tmp(paths)
     entries.update(entry for text in texts if "/tmp/" in text for entry in _TMP_ENTRY.findall(text)[:200])
-    present = {entry for entry in entries if os.path.exists(entry) and os.path.basename(entry).strip(".")}
+    present = {entry for entry in entries if disk.exists(entry) and os.path.basename(entry).strip(".")}
     # Mounting a link would show its target under a name that isn't hidden.
-    return tuple(sorted(entry for entry in present if not os.path.islink(entry)))
+    return tuple(sorted(entry for entry in present if not disk.is_link(entry)))
 
 
 def showing(plan: Plan, paths: Iterable[str]) -> Plan:
@@ -105,22 +104,18 @@ def make_plan(
     uneditable = [path for path in uneditable if within_any(path, roots)]
     protected, git_configs, programs = find_protected(roots)
     absent = [path for path in absent_uneditable if within_any(path, roots)]
-    present = [path for path in protected if os.access(path, os.F_OK) and real_path(path) == path]
+    present = [path for path in protected if disk.exists(path) and real_path(path) == path]
     locked = [path for path in outermost([*present, *uneditable]) if not within_any(path, hidden)]
     return Plan(
         writable=(*outermost(roots), *own_writable),
         protected=(*protected, *absent),
         git_configs=git_configs,
         programs=programs,
-        read_only=tuple((path, status.st_ino) for path, status in _statuses(locked)),
+        read_only=tuple((path, inode) for path in locked if (inode := _inode_if_there(path)) is not None),
         hidden=tuple(
-            Hidden(
-                path,
-                stat.S_ISDIR(status.st_mode),
-                status.st_ino if _can_be_uncovered(path, roots) else 0,
-                stand_ins.get(path),
-            )
-            for path, status in _statuses(hidden)
+            Hidden(path, disk.is_dir(path), inode, stand_ins.get(path))
+            for path in hidden
+            if (inode := _inode_if_there(path, _can_be_uncovered(path, roots))) is not None
         ),
         private=private,
         denies_edits=bool(uneditable),
@@ -158,7 +153,11 @@ def _can_be_uncovered(hidden: str, roots: list[str]) -> bool:
     return within_any(hidden, roots) or os.path.dirname(hidden) == "/"
 
 
-def _statuses(paths: list[str]) -> Iterator[tuple[str, os.stat_result]]:
-    for path in paths:
-        with suppress(FileNotFoundError):
-            yield path, os.stat(path)
+def _inode_if_there(path: str, is_needed: bool = True) -> int | None:
+    """An inode that isn't needed is given as 0, so that a kept plan outlasts a login file that is often replaced."""
+    if not is_needed and disk.exists(path):
+        return 0
+    # Any other error refuses the run, since what can't be looked at can't be hidden or locked.
+    with suppress(FileNotFoundError):
+        return disk.status(path).st_ino
+    return None

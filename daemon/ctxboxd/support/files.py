@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.kernel import open_without_links
 from ctxboxd.support.safe_path import UNREACHABLE
@@ -57,7 +58,7 @@ def all_but(paths: Iterable[str], spared: Sequence[str]) -> list[str]:
         if within_any(path, spared):
             continue
         if any(is_within(inner, path) for inner in spared):
-            entries = sorted(entry.path for entry in os.scandir(path) if not entry.is_symlink())
+            entries = sorted(entry.path for entry in disk.entries(path) if not entry.is_symlink())
             kept += all_but(entries, spared)
         else:
             kept.append(path)
@@ -70,6 +71,7 @@ def expand_home(path: str, home: str) -> str:
 
 def stamp(path: str) -> Stamp:
     """Returns a value that changes when the file is written, replaced, created or removed."""
+    survey.note_content(path)
     try:
         status = os.stat(path)
     except OSError:  # Whoever goes on to read the file meets the same error, and can report it.
@@ -79,11 +81,15 @@ def stamp(path: str) -> Stamp:
 
 def inode_of(path: str) -> int | None:
     """Returns the inode, which tells a file or folder from another that has taken its name."""
-    return found[0] if (found := stamp(path)) else None
+    try:
+        return disk.status(path).st_ino
+    except OSError:
+        return None
 
 
 def open_regular(path: str, flags: int = 0) -> BinaryIO:
     """Opens a file for reading. A FIFO or device that a script put there is an error, not a hang."""
+    survey.note_content(path)
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -125,7 +131,7 @@ def write_atomically(path: str, content: bytes, mode: int = 0o600, sync: bool = 
                 os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError:
-        if os.path.lexists(temporary):
+        if disk.lexists(temporary):
             with logging_failure(f"removing {temporary}"):
                 os.unlink(temporary)
         raise
@@ -135,16 +141,16 @@ def programs_on(search_path: str, name: str) -> Iterator[str]:
     """Yields each executable of that name on a PATH, in order. Relative entries are never searched."""
     for folder in dict.fromkeys(search_path.split(":")):
         candidate = os.path.join(folder, name)
-        if folder.startswith("/") and os.access(candidate, os.X_OK) and os.path.isfile(candidate):
+        if folder.startswith("/") and disk.is_executable(candidate) and disk.is_file(candidate):
             yield candidate
 
 
 def link_chain(path: str) -> list[str]:
     """Returns the path, and each path that its symlinks lead through."""
     chain = [path]
-    while len(chain) < 40 and os.path.islink(chain[-1]):
+    while len(chain) < 40 and disk.is_link(chain[-1]):
         folder = real_path(os.path.dirname(chain[-1]))
-        chain.append(os.path.normpath(os.path.join(folder, os.readlink(chain[-1]))))
+        chain.append(os.path.normpath(os.path.join(folder, disk.read_link(chain[-1]))))
     return [*chain, real_path(path)]
 
 
@@ -170,6 +176,7 @@ def ignores_case(path: str) -> bool:
 
 def real_path(path: str) -> str:
     """Does what os.path.realpath does, but with one syscall for a path that has no symlink in it."""
+    survey.note_path(path)
     if path[:1] == "/" and path[:2] != "//" and "\0" not in path and os.path.normpath(path) == path:
         if (found := open_without_links(-1, path, _O_PATH)) >= 0:
             os.close(found)

@@ -53,6 +53,7 @@ class DoctorReply(Reply, kw_only=True):
 def _job_checks(preparer: Preparer, scope: Scope, with_runtimes: bool) -> tuple[list[Check], Backend | None]:
     """Returns the checks of all that a job needs, and the backend that it would get, or None if it is refused."""
     checks = []
+    preparer.forget()
     for name in NATIVE:
         trial = preparer.backends.trial(name, scope.caller.search_path, scope.workspace.writable_folders, afresh=True)
         checks.append(Check(name, "warn", trial) if isinstance(trial, str) else Check(name, "ok", "trial run passed"))

@@ -97,7 +97,7 @@ function compiledByTsx(source) {
   return compiled;
 }
 
-awaitScript();
+awaitScript(() => new Module(".")._compile(asCommonJs(fs.readFileSync(__filename, "utf8").slice(0, 2)), __filename));
 const source = fs.readFileSync(file, "utf8");
 const commonJs = style === "any" ? asCommonJs(source) : style === "tsx" ? compiledByTsx(source) : null;
 if (commonJs === null) runAsModule(source);

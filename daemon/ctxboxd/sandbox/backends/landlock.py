@@ -17,6 +17,7 @@ from ctxboxd.sandbox.plan import Invocation, Plan
 from ctxboxd.supervisor.handler import HandlerSettings, Interception
 from ctxboxd.supervisor.messages import LaunchSpec
 from ctxboxd.supervisor.seccomp import IpSocketKinds, deny_filter
+from ctxboxd.support import disk
 from ctxboxd.support.errors import Refusal
 from ctxboxd.support.files import all_but, outermost, parents, within_any
 from ctxboxd.support.kernel import Ruleset
@@ -180,7 +181,7 @@ def _shared_memory(plan: Plan) -> list[str]:
 
 def _denied_in_writable(plan: Plan) -> tuple[str, ...]:
     """Returns what lies in a writable folder, and must not be read or must not be written."""
-    present = (path for path in plan.uneditable if plan.denies_edits and os.path.lexists(path))
+    present = (path for path in plan.uneditable if plan.denies_edits and disk.lexists(path))
     return outermost(path for path in (*plan.closed(), *present) if within_any(path, plan.writable))
 
 

@@ -14,9 +14,13 @@ from typing import NamedTuple
 from ctxboxd.sandbox.home.tool_folders import TOOLS, Tool
 from ctxboxd.sandbox.home.toolchains import DOWNLOADED_PROGRAMS
 from ctxboxd.sandbox.plan import Plan
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import real_path, stamp, within_any
 from ctxboxd.support.safe_path import UNREACHABLE, SafePath
+
+_UV_TOOL = ("uvx", "uv tool")
+_SIGNS = (*(sign for tool in TOOLS for sign in tool.signs.split()), *_UV_TOOL)
 
 
 class Moves(NamedTuple):
@@ -31,9 +35,15 @@ class Borrower(NamedTuple):
     root: str
     # The project's cache, which has a folder for each tool.
     cache: str
-    script: str
+    # The result of `tools_named_in` for its script.
+    named: frozenset[str]
     # It changes with what the user has opened, where a job can see a closed file but not read it.
     opened: str
+
+
+def tools_named_in(script: str) -> frozenset[str]:
+    """Returns the words of a script that decide what its tools are lent."""
+    return frozenset(sign for sign in _SIGNS if sign in script and re.search(rf"\b{re.escape(sign)}\b", script))
 
 
 def move_tools(
@@ -48,7 +58,7 @@ def move_tools(
         is_hidden = within_any(users, hidden)
         if within_any(users, plan.writable) and not is_hidden:
             continue
-        is_shared = not is_hidden and os.path.isdir(users)
+        is_shared = not is_hidden and disk.is_dir(users)
         if tool.is_optional and not is_shared:
             continue
         if tool.grant and is_shared and not can_download(tool.grant):
@@ -77,13 +87,12 @@ def move_tools(
 def _may_be_used(tool: Tool, job: Borrower) -> bool:
     """To lend a large cache takes a moment, so some rows wait for a sign of their tool in the project or the script."""
     signs = tool.signs.split()
-    is_named = any(re.search(rf"\b{re.escape(sign)}\b", job.script) for sign in signs if sign in job.script)
-    return not signs or is_named or any(os.path.exists(f"{job.root}/{sign}") for sign in signs)
+    return not signs or not job.named.isdisjoint(signs) or any(disk.exists(f"{job.root}/{sign}") for sign in signs)
 
 
 def _matching(source: str, root: str, users: str) -> list[str]:
     if "*" in source:
-        return glob.glob(source.format(root=glob.escape(root), users=glob.escape(users)))
+        return disk.glob(source.format(root=glob.escape(root), users=glob.escape(users)))
     return [source.format(root=root, users=users)]
 
 
@@ -91,10 +100,10 @@ def variables_without_mounts(job: Borrower, env: dict[str, str]) -> dict[str, st
     """Returns what some tools need where a job shares /tmp with the user, and the project's mount with its cache."""
     variables = {}
     # pnpm keeps its locks in /tmp, unless it has this.
-    if os.path.exists(f"{job.root}/pnpm-lock.yaml") and "XDG_RUNTIME_DIR" not in env:
+    if disk.exists(f"{job.root}/pnpm-lock.yaml") and "XDG_RUNTIME_DIR" not in env:
         variables["XDG_RUNTIME_DIR"] = job.cache
     # uv would put hard links to our symlinks in the environment. But a changed mode makes it install its tools anew.
-    if os.path.exists(f"{job.root}/uv.lock") and not re.search(r"\buv(?:x| tool)\b", job.script):
+    if disk.exists(f"{job.root}/uv.lock") and job.named.isdisjoint(_UV_TOOL):
         variables["UV_LINK_MODE"] = "copy"
     return variables
 
@@ -107,7 +116,7 @@ def cache_for_other_tools(plan: Plan, env: dict[str, str], cache: str) -> dict[s
         is_closed = usual not in private.own and not within_any(usual, plan.writable)
     if not is_closed:
         return {}
-    for name in (name for name in DOWNLOADED_PROGRAMS if os.path.isdir(f"{usual}/{name}")):
+    for name in (name for name in DOWNLOADED_PROGRAMS if disk.is_dir(f"{usual}/{name}")):
         _link(f"{cache}/{name}", f"{usual}/{name}")
     return {"XDG_CACHE_HOME": cache}
 
@@ -115,15 +124,16 @@ def cache_for_other_tools(plan: Plan, env: dict[str, str], cache: str) -> dict[s
 def _share(users: str, own: str, linked: list[str], copied: list[str], hidden: list[str]) -> None:
     """Links or copies the user's files into the project's folder `own`, and leaves what a script put there."""
     for pattern in linked:
-        for name in glob.glob(pattern, root_dir=users):
+        for name in disk.glob(pattern, root_dir=users):
             _link(f"{own}/{name.rstrip('/')}", f"{users}/{name.rstrip('/')}")
-        for name in glob.glob(pattern.rstrip("/"), root_dir=own):
+        for name in disk.glob(pattern.rstrip("/"), root_dir=own):
+            survey.note_path(f"{own}/{name}")
             with (
                 logging_failure("checking a link to a cache", errnos=(*UNREACHABLE, errno.EINVAL)),
                 SafePath(f"{own}/{name}") as link,
             ):
                 is_ours = os.readlink(link.name, dir_fd=link.folder) == f"{users}/{name}"
-                if is_ours and not os.path.exists(f"{users}/{name}"):
+                if is_ours and not disk.exists(f"{users}/{name}"):
                     link.remove()
     for name in copied:
         theirs, ours = stamp(f"{users}/{name}"), stamp(f"{own}/{name}")
@@ -135,9 +145,10 @@ def _share(users: str, own: str, linked: list[str], copied: list[str], hidden: l
 def _share_once(users: str, own: str, source: str, list_needed: Callable[[], Iterable[str]]) -> None:
     """Links the downloads that the file `source` asks for, once for each version of it. Dangling links do no harm."""
     if version := stamp(source):
+        survey.note_path(path := f"{own}/.lent-for-{zlib.crc32(os.fsencode(source)):08x}")
         with (
             logging_failure("sharing the user's downloads", (FileExistsError,), UNREACHABLE),
-            SafePath(f"{own}/.lent-for-{zlib.crc32(os.fsencode(source)):08x}", create_folders=True) as mark,
+            SafePath(path, create_folders=True) as mark,
         ):
             with suppress(FileNotFoundError):
                 if os.readlink(mark.name, dir_fd=mark.folder) == str(version):
@@ -149,7 +160,7 @@ def _share_once(users: str, own: str, source: str, list_needed: Callable[[], Ite
 
 
 def _link(path: str, target: str) -> None:
-    if not os.path.lexists(path):
+    if not disk.lexists(path):
         with (
             logging_failure("linking to a cache", (FileExistsError,), UNREACHABLE),
             SafePath(path, create_folders=True) as link,

@@ -4,12 +4,12 @@ pnpm passes over a store that it can't hard link from, as in any sandbox, and th
 from a new one. It makes no such test of a store that it is told to use.
 """
 
-import glob
 import os
 import re
 from itertools import islice
 from typing import NamedTuple
 
+from ctxboxd.support import disk
 from ctxboxd.support.files import read_text_or_empty, real_path
 
 # The name of its row in the table of tools.
@@ -24,15 +24,15 @@ class Store(NamedTuple):
 
 
 def _nested_projects(root: str) -> list[str]:
-    folders = (name for pattern in ("*/", "*/*/") for name in glob.iglob(pattern, root_dir=root))
+    folders = (name for pattern in ("*/", "*/*/") for name in disk.glob(pattern, root_dir=root))
     own = (f"{root}/{name}" for name in islice(folders, _MOST_FOLDERS) if "node_modules" not in name)
-    return [folder for folder in own if os.path.exists(f"{folder}pnpm-lock.yaml")]
+    return [folder for folder in own if disk.exists(f"{folder}pnpm-lock.yaml")]
 
 
 def _installed_from(project: str) -> str:
     text = read_text_or_empty(f"{project}/node_modules/.modules.yaml")
     found = re.search(r"""(?m)^\s*"?storeDir"?: ["']?(/.*?)/v\d+["']?,?$""", text)
-    return found[1] if found and os.path.isdir(found[1]) else ""
+    return found[1] if found and disk.is_dir(found[1]) else ""
 
 
 def _has_own_setting(project: str) -> bool:
@@ -42,8 +42,8 @@ def _has_own_setting(project: str) -> bool:
 
 def store_for(root: str, usual: str, has_mounts: bool) -> Store:
     """Returns the store that the project was installed from. `usual` is the one that the user's own settings name."""
-    has_store_before_11 = any(os.path.isdir(f"{usual}/{layout}") for layout in _OLD_LAYOUTS)
-    is_at_root = os.path.exists(f"{root}/pnpm-lock.yaml")
+    has_store_before_11 = any(disk.is_dir(f"{usual}/{layout}") for layout in _OLD_LAYOUTS)
+    is_at_root = disk.exists(f"{root}/pnpm-lock.yaml")
     projects = [root] if is_at_root or not has_store_before_11 else _nested_projects(root) or [root]
     if any(map(_has_own_setting, projects)):
         return Store(usual, {})

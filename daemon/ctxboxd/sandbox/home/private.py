@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from ctxboxd.policy.home_view import SHARED_FOLDERS
 from ctxboxd.sandbox.home.old_overlay import take_over
 from ctxboxd.sandbox.plan import MountPoint, Plan, PrivateHome
+from ctxboxd.support import disk, survey
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import is_within, parents, read_small, real_path, within_any, write_atomically
 from ctxboxd.support.safe_path import UNREACHABLE
@@ -53,7 +54,7 @@ def _notes_of(private: PrivateHome) -> Iterator[_Notes]:
 
 def _names_in(folder: str) -> list[str]:
     with logging_failure(f"listing {folder}", errnos=UNREACHABLE):
-        return os.listdir(folder)
+        return disk.names_in(folder)
     return []
 
 
@@ -91,16 +92,19 @@ def plan_private_home(
     own = {path for path in (*own, *private.own) if not within_any(path, opened) and path not in links} | {home}
     private = replace(private, own=tuple(sorted(own)), saved_in=old_overlay)
     tops = {_top_entry(path, own) for path in mounted} - {""}
+    saved: tuple[str, ...] = ()
     with _lock:
         _make_own_folders(private)
-        saved = take_over(private, plan, tops) if os.path.isdir(old_overlay) else ()
+        if disk.is_dir(old_overlay):
+            survey.expire_at(0)
+            saved = take_over(private, plan, tops)
     tops |= {_top_entry(path, own) for path in saved} - {""}
 
     def point(path: str) -> MountPoint:
         if path in links:
             return MountPoint(path, "link", links[path])
         real = old_overlay + path if path in saved else path
-        return MountPoint(path, "folder" if path in own or os.path.isdir(real) or not os.path.lexists(real) else "file")
+        return MountPoint(path, "folder" if path in own or disk.is_dir(real) or not disk.lexists(real) else "file")
 
     points = tuple(map(point, sorted({*tops, *own} - {home})))
     not_private = tuple(sorted((*refused, *(f"{path}/" for path in tops))))
@@ -113,7 +117,7 @@ def _top_entry(path: str, own: set[str]) -> str:
 
 
 def _make_own_folders(private: PrivateHome) -> None:
-    os.makedirs(private.folder, 0o700, exist_ok=True)
+    disk.make_folders(private.folder)
     for path in private.own:
         if _mode(stored := private.stored_at(path)) is None and path != private.home:
             # Jobs may have had all of this folder until now. What is moved is checked once they can't swap it.
@@ -121,12 +125,13 @@ def _make_own_folders(private: PrivateHome) -> None:
                 os.rename(private.stored_entry(path), stored)
         if (mode := _mode(stored)) is not None and not stat.S_ISDIR(mode):
             os.rename(stored, private.stored_entry(path) + COVERED)
-        os.makedirs(stored, 0o700, exist_ok=True)
-        if os.stat(stored).st_mode & 0o700 != 0o700:
+        disk.make_folders(stored)
+        if disk.status(stored).st_mode & 0o700 != 0o700:
             os.chmod(stored, 0o700)
 
 
 def _mode(path: str) -> int | None:
+    survey.note_path(path)
     try:
         return os.lstat(path).st_mode
     except FileNotFoundError:
@@ -147,10 +152,10 @@ def make_mount_points(private: PrivateHome) -> None:
             stored = private.stored_entry(path)
             is_mountable = stat.S_ISDIR(_mode(stored) or 0) and not _names_in(stored)
             # An empty file would pass for the user's own, so it never stays.
-            if stored not in _planned or not is_mountable or os.path.lexists(stored + COVERED):
+            if stored not in _planned or not is_mountable or disk.lexists(stored + COVERED):
                 _remove_if_empty(stored)
                 notes.points.remove(name)
-                if os.path.lexists(stored + COVERED) and _mode(stored) is None:
+                if disk.lexists(stored + COVERED) and _mode(stored) is None:
                     os.rename(stored + COVERED, stored)
         for point in private.points:
             _planned.add(stored := private.stored_entry(point.path))
@@ -170,11 +175,11 @@ def _make(path: str, point: MountPoint, is_new: bool) -> None:
     """What a job has left in the way is set aside. bubblewrap would follow a link, and mount somewhere else."""
     if (mode := _mode(path)) is not None:
         kind = {stat.S_IFDIR: "folder", stat.S_IFREG: "file", stat.S_IFLNK: "link"}.get(stat.S_IFMT(mode))
-        if not is_new and kind == point.kind and (kind != "link" or os.readlink(path) == point.target):
+        if not is_new and kind == point.kind and (kind != "link" or disk.read_link(path) == point.target):
             return
         _remove_if_empty(path)
         if _mode(path) is not None:
-            is_taken = os.path.lexists(path + COVERED)
+            is_taken = disk.lexists(path + COVERED)
             os.rename(path, f"{path}.{os.urandom(2).hex()}{COVERED}" if is_taken else path + COVERED)
     if point.kind == "link":
         os.symlink(point.target, path)

@@ -16,6 +16,7 @@ from ctxboxd.sandbox.home.downloads import (
     npx_listings,
     uv_downloads,
 )
+from ctxboxd.support import disk
 from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, real_path, stamp
 from ctxboxd.support.variables import expand_paths
 
@@ -77,7 +78,7 @@ def _xdg_cache(name: str, variable: str) -> Tool:
 def _is_on_first_yarn(root: str) -> bool:
     """Later Yarns take the same variable for the packages that a project runs from."""
     manifest = read_text_or_empty(f"{root}/package.json")
-    return not os.path.exists(f"{root}/.yarnrc.yml") and not re.search(r'"yarn@(?!1\.)', manifest)
+    return not disk.exists(f"{root}/.yarnrc.yml") and not re.search(r'"yarn@(?!1\.)', manifest)
 
 
 _POETRY_SETTINGS = (

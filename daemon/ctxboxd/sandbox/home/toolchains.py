@@ -3,13 +3,13 @@
 Each entry is as narrow as its tool allows, since tools keep logins and logs beside what they install.
 """
 
-import os
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from ctxboxd.project import Workspace
-from ctxboxd.sandbox.home.survey import Survey
+from ctxboxd.sandbox.home.links import entries_in
 from ctxboxd.sandbox.home.tool_folders import TOOLS, in_cache, in_data, spelled_folders
+from ctxboxd.support import disk
 from ctxboxd.support.files import is_within, read_text_or_empty
 from ctxboxd.support.variables import expand_paths
 
@@ -52,33 +52,30 @@ _PLACES = (place for places in _TOOLCHAINS for place in places)
 TOOLCHAIN_VARIABLES = frozenset(place[1:].partition("/")[0] for place in _PLACES if place.startswith("$"))
 
 
-def toolchain_paths(env: dict[str, str], home: str, workspace: Workspace, survey: Survey) -> Iterator[str]:
+def toolchain_paths(env: dict[str, str], home: str, workspace: Workspace) -> Iterator[str]:
     for places, names in _TOOLCHAINS.items():
         yield from (f"{folder}/{name}" for folder in expand_paths(places, env, home) for name in names.split())
     # Some of these use ~/.cache on a Mac too.
     caches = {place: None for name in DOWNLOADED_PROGRAMS for place in (*in_cache(name), f"~/.cache/{name}")}
     yield from expand_paths(caches, env, home)
 
-    survey.note(*expand_paths((file for tool in TOOLS for file in tool.setting[0]), env, home))
     folders = spelled_folders(env, home)
     for folder, name in (
         (folders[tool.name], name) for tool in TOOLS if tool.name in folders for name in tool.shown.split()
     ):
         if "*" in name:
-            yield from (entry.path for entry in survey.entries(folder) if fnmatchcase(entry.name, name))
+            yield from (entry.path for entry in entries_in(folder) if fnmatchcase(entry.name, name))
         else:
             yield f"{folder}/{name}"
 
     # pre-commit keeps other projects' changes beside its environments. Those can be many, and each takes a mount.
     hook = [f"{workspace.git.common_dir}/hooks/pre-commit"] if workspace.git else []
-    survey.note(*(signs := [f"{workspace.root}/.pre-commit-config.yaml", *hook]))
-    if any(map(os.path.exists, signs)):
-        yield from (entry.path for entry in survey.entries(folders["pre-commit"]) if entry.name.startswith("repo"))
+    if any(map(disk.exists, [f"{workspace.root}/.pre-commit-config.yaml", *hook])):
+        yield from (entry.path for entry in entries_in(folders["pre-commit"]) if entry.name.startswith("repo"))
     # R's folder may hold the user's own work beside its libraries.
-    yield from (entry.path for entry in survey.entries(f"{home}/R") if entry.name.endswith("-library"))
+    yield from (entry.path for entry in entries_in(f"{home}/R") if entry.name.endswith("-library"))
     # People put a project's secrets in the hooks of its environment, so other projects' environments stay closed.
     for folder in expand_paths(["$WORKON_HOME", "~/.virtualenvs"], env, home):
-        for entry in survey.entries(folder):
-            survey.note(owner := f"{entry.path}/.project")
-            if is_within(read_text_or_empty(owner).strip(), workspace.project):
+        for entry in entries_in(folder):
+            if is_within(read_text_or_empty(f"{entry.path}/.project").strip(), workspace.project):
                 yield entry.path

@@ -1,6 +1,5 @@
 """Works out which of people's own folders are closed, and what stays in view there. Call these from a thread."""
 
-import glob
 import os
 import re
 import sys
@@ -13,10 +12,12 @@ from ctxboxd.grants.settings import without_secrets
 from ctxboxd.policy.built_in_rules import SYSTEM_FOLDERS
 from ctxboxd.policy.home_view import SHARED_FOLDERS, XDG_FOLDERS, HomeView
 from ctxboxd.project import Workspace
+from ctxboxd.sandbox.home.links import Links, entries_in, links_in
 from ctxboxd.sandbox.home.programs import needed_by_programs
-from ctxboxd.sandbox.home.survey import Survey
 from ctxboxd.sandbox.home.toolchains import toolchain_paths
+from ctxboxd.support import disk
 from ctxboxd.support.files import is_within, outermost, parents, read_text_or_empty, real_path, within_any
+from ctxboxd.support.survey import Kept
 from ctxboxd.support.variables import expand_paths
 
 _PERSONAL = "/home /Users /root /var/root /var/home /Volumes /media /run/media /run/user /mnt/?/Users".split()
@@ -36,7 +37,6 @@ _READ_FROM_ABOVE = """.tool-versions .python-version .node-version .nvmrc .ruby-
 _MAY_HOLD_SECRETS = """vars pip.conf .condarc conda-meta/state etc/conda/activate.d/env_vars.sh etc/npmrc
     bin/postactivate pipx_metadata.json uv-receipt.toml""".split()
 _HOLD_INSTALLATIONS = ("envs", "venvs", "virtualenvs", "tools", "versions", "node", "installs", "nodejs")
-_MAX_CACHED = 32
 
 
 class Needs(NamedTuple):
@@ -53,94 +53,83 @@ class Needs(NamedTuple):
     writable: tuple[str, ...]
 
 
-_cache: dict[Needs, tuple[Survey, HomeView]] = {}
+_views = Kept[HomeView](32)
 
 
 def home_view(needs: Needs) -> HomeView:
-    """Returns the view, which is worked out again only if a folder that it was found from has changed."""
-    if (known := _cache.get(needs)) and known[0].is_current():
-        return known[1]
-    if len(_cache) > _MAX_CACHED:
-        _cache.clear()
-    survey = Survey()
-    _cache[needs] = known = survey, _find_view(needs, survey)
-    return known[1]
+    """Returns the view, which is worked out again only if what it was found from has changed."""
+    return _views.get(needs, lambda: _find_view(needs))
 
 
-def _find_view(needs: Needs, survey: Survey) -> HomeView:
+def _find_view(needs: Needs) -> HomeView:
     home, env = real_path(needs.home), dict(needs.env)
-    checkouts = [path for path in _checkouts(needs.workspace, survey) if not is_within(home, path)]
+    checkouts = [path for path in _checkouts(needs.workspace) if not is_within(home, path)]
     opened = [*needs.readable, *needs.writable, *checkouts]
-    closed = outermost(path for path in _personal_places(home, survey) if not within_any(path, opened))
-    survey.untrusted = (*needs.writable, *checkouts)
-    survey.shared = tuple(f"{home}/{name}" for name in SHARED_FOLDERS)
+    closed = outermost(path for path in _personal_places(home) if not within_any(path, opened))
+    links = Links((*needs.writable, *checkouts), tuple(f"{home}/{name}" for name in SHARED_FOLDERS))
 
     above = [folder for folder in parents(needs.workspace.root) if within_any(folder, closed)]
     named = [
         *needs.named,
-        *toolchain_paths(env, needs.home, needs.workspace, survey),
-        *needed_by_programs(env.get("PATH", os.defpath), closed, home, survey),
+        *toolchain_paths(env, needs.home, needs.workspace),
+        *needed_by_programs(env.get("PATH", os.defpath), closed, home, links),
         *(f"{folder}/{name}" for folder in (home, *above) for name in _READ_FROM_ABOVE),
     ]
     xdg = map(real_path, expand_paths(XDG_FOLDERS, env, home))
-    too_wide = {*closed, home, *parents(home), *above, *survey.shared, *map(real_path, survey.shared), *xdg}
-    needed = [real for real in map(survey.follow, named) if real and real not in too_wide]
+    too_wide = {*closed, home, *parents(home), *above, *links.shared, *map(real_path, links.shared), *xdg}
+    needed = [real for real in map(links.follow, named) if real and real not in too_wide]
     shown = outermost(path for path in (*opened, *needed) if within_any(path, closed))
     view = HomeView(closed, shown)
 
     # The user allows a real path, and scripts come to it by whichever link they know.
-    survey.follow(needs.home)
-    for link in (link for folder in (home, *above) for link in survey.links_in(folder)):
+    links.follow(needs.home)
+    for link in (link for folder in (home, *above) for link in links_in(folder)):
         if not view.closes(target := real_path(link)) or any(is_within(path, target) for path in shown):
-            survey.follow(link)
-    links = tuple(sorted(pair for pair in survey.links.items() if view.closes(pair[0])))
-    shared = tuple(filter(view.closes, filter(survey.exists, survey.shared)))
-    others = (path for path in outermost(needed) if within_any(path, closed) and not within_any(path, survey.untrusted))
-    secrets = {file for path in others for file in _secrets_in(path, survey)}
-    return HomeView(closed, shown, links, shared, tuple(sorted(secrets)))
+            links.follow(link)
+    passed = tuple(sorted(pair for pair in links.passed.items() if view.closes(pair[0])))
+    shared = tuple(filter(view.closes, filter(disk.exists, links.shared)))
+    others = (path for path in outermost(needed) if within_any(path, closed) and not within_any(path, links.untrusted))
+    secrets = {file for path in others for file in _secrets_in(path)}
+    return HomeView(closed, shown, passed, shared, tuple(sorted(secrets)))
 
 
-def _secrets_in(path: str, survey: Survey) -> Iterator[str]:
+def _secrets_in(path: str) -> Iterator[str]:
     """Yields the files that hold a secret, of those where one is usual, at or below a path that is shown."""
-    entries = survey.entries(path)
+    entries = entries_in(path)
     yield from (each.path for each in entries if is_env_file(each.name) and each.is_file(follow_symlinks=False))
     candidates = [path] if path.endswith(tuple(f"/{name}" for name in _READ_FROM_ABOVE)) else []
     for file in (*candidates, *(f"{path}/{name}" for name in _MAY_HOLD_SECRETS)):
-        if os.path.isfile(file) and real_path(file) == file:
-            survey.note(file)
-            if without_secrets(text := read_text_or_empty(file)) != text:
-                yield file
+        text = read_text_or_empty(file) if disk.is_file(file) and real_path(file) == file else ""
+        if text and without_secrets(text) != text:
+            yield file
     holds_installations = os.path.basename(path) in _HOLD_INSTALLATIONS
     for entry in entries:
         if (holds_installations or entry.name in _HOLD_INSTALLATIONS) and entry.is_dir(follow_symlinks=False):
-            yield from _secrets_in(entry.path, survey)
+            yield from _secrets_in(entry.path)
 
 
-def _personal_places(home: str, survey: Survey) -> set[str]:
+def _personal_places(home: str) -> set[str]:
     """Returns the real paths of people's homes and disks, and of what HOME links to on other disks."""
-    survey.note("/", "/mnt", "/run", "/var", "/etc/passwd")
-    usual = [path for pattern in _PERSONAL for path in glob.glob(pattern)]
+    usual = [path for pattern in _PERSONAL for path in disk.glob(pattern)]
     if sys.platform == "darwin":
         usual += filter(None, [os.confstr(CS_DARWIN_USER_TEMP_DIR)])
     accounts = map(real_path, _PERSONS_ACCOUNT.findall(read_text_or_empty("/etc/passwd")))
-    linked = (path for path in map(real_path, survey.links_in(home)) if _is_the_users(path))
+    linked = (path for path in map(real_path, links_in(home)) if _is_the_users(path))
     others = (path for path in (*accounts, *linked) if not within_any(path, _PUBLIC) and not is_within(home, path))
-    return {path for path in (home, *map(real_path, usual), *others) if os.path.exists(path)} - {"/", *_TEMPORARY}
+    return {path for path in (home, *map(real_path, usual), *others) if disk.exists(path)} - {"/", *_TEMPORARY}
 
 
 def _is_the_users(path: str) -> bool:
-    return os.path.exists(path) and os.stat(path).st_uid == os.getuid()
+    return disk.exists(path) and disk.status(path).st_uid == os.getuid()
 
 
-def _checkouts(workspace: Workspace, survey: Survey) -> Iterator[str]:
+def _checkouts(workspace: Workspace) -> Iterator[str]:
     """Yields the workspace, the whole of its checkout, and the repository's other checkouts."""
     yield workspace.root
     if git := workspace.git:
-        survey.note(f"{git.common_dir}/worktrees")
         yield git.common_dir
         yield from filter(None, [find_checkout(workspace.root)])
         # A script can edit the repository's list, so only a folder that points back at the repository counts.
         for root in map(real_path, (os.path.dirname(git.common_dir), *worktrees_of(git.common_dir))):
-            survey.note(f"{root}/.git")
             if (layout := read_layout(root)) and layout.common_dir == git.common_dir:
                 yield root

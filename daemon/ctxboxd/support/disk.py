@@ -1,0 +1,81 @@
+"""The looks at the disk of `os` and `glob`, noted for `support/survey.py`. Call these from a thread.
+
+Code that goes into a kept result must look through these or `support/files.py`, and ruff holds it to that.
+"""
+
+import os
+from glob import glob as plain_glob
+from glob import has_magic
+
+from ctxboxd.support import survey
+
+
+def exists(path: str) -> bool:
+    survey.note_path(path)
+    return os.path.exists(path)
+
+
+def lexists(path: str) -> bool:
+    survey.note_path(path)
+    return os.path.lexists(path)
+
+
+def is_dir(path: str) -> bool:
+    survey.note_path(path)
+    return os.path.isdir(path)
+
+
+def is_file(path: str) -> bool:
+    survey.note_path(path)
+    return os.path.isfile(path)
+
+
+def is_link(path: str) -> bool:
+    survey.note_path(path)
+    return os.path.islink(path)
+
+
+def read_link(path: str) -> str:
+    survey.note_path(path)
+    return os.readlink(path)
+
+
+def is_executable(path: str) -> bool:
+    survey.note_status(path)
+    return os.access(path, os.X_OK)
+
+
+def status(path: str) -> os.stat_result:
+    """Only its inode, mode and owner are noted. For its times there is `stamp`."""
+    survey.note_status(path)
+    return os.stat(path)
+
+
+def entries(folder: str) -> list[os.DirEntry[str]]:
+    """Where a link among them leads is not noted."""
+    survey.note_listing(folder)
+    with os.scandir(folder) as found:
+        return list(found)
+
+
+def names_in(folder: str) -> list[str]:
+    survey.note_listing(folder)
+    return os.listdir(folder)
+
+
+def glob(pattern: str, root_dir: str | None = None) -> list[str]:
+    steps = pattern.split("/") if survey.is_active() else []
+    for count, step in enumerate(steps):
+        above = "".join(f"{each}/" for each in steps[:count])
+        for folder in plain_glob(above, root_dir=root_dir) if above else [""]:
+            if has_magic(step):
+                survey.note_listing(os.path.join(root_dir or "", folder))
+            for name in plain_glob(step, root_dir=os.path.join(root_dir or "", folder)) if has_magic(step) else [step]:
+                survey.note_path(os.path.join(root_dir or "", folder, name))
+    return plain_glob(pattern, root_dir=root_dir)
+
+
+def make_folders(path: str) -> None:
+    """Makes a folder that only its owner can enter, and those above it, unless it is there."""
+    if not is_dir(path):
+        os.makedirs(path, 0o700, exist_ok=True)
