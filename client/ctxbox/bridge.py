@@ -46,14 +46,13 @@ class Bridge:
         self._unanswered: dict[str, Json] = {}
 
     def from_editor(self, line: bytes) -> None:
-        messages = _messages(line)
         try:
             self._send_to_daemon(line)
         except ClientError as error:
             print(f"ctxbox: {error}", file=sys.stderr)
-            self._fail([item for item in messages if "id" in item and "method" in item], str(error))
+            self._fail([item for item in _messages(line) if "id" in item and "method" in item], str(error))
             return
-        for message in messages:
+        for message in _messages(line):
             method, params = message.get("method"), message.get("params")
             if method and "id" in message:
                 self._unanswered[repr(message["id"])] = message

@@ -1,7 +1,6 @@
 """Runs the daemon, and logs each look at the disk that goes into a kept result without being noted for it."""
 
 import builtins
-import logging
 import os
 import sys
 
@@ -9,15 +8,25 @@ import ctxboxd.assembly  # noqa: F401  # Some modules check at import which func
 from ctxboxd.main import main
 from ctxboxd.support import survey
 
-# These look at what they have noted under another name, or note a whole folder instead.
+# These look at what they have noted under another name, have noted a whole folder instead, or only write.
 EXEMPT_FILES = ("support/survey.py", "support/disk.py", "support/safe_path.py", "sandbox/home/programs.py")
-EXEMPT_FUNCTIONS = ("real_path", "first_bytes", "run_in_new", "_try")
+EXEMPT_FUNCTIONS = (
+    "real_path",
+    "first_bytes",
+    "_first_usable",
+    "run_in_new",
+    "_try",
+    "write_atomically",
+    "_output_of",
+    "private_folders",
+)
+LOG = os.open(f"{os.environ['CTXBOX_HOME']}/not-noted", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
 
 
 def callers():
     frame = sys._getframe(2)
     while frame:
-        if "/ctxboxd/" in frame.f_code.co_filename:
+        if frame.f_globals["__name__"].startswith("ctxbox"):
             yield frame
         frame = frame.f_back
 
@@ -38,7 +47,7 @@ def auditing(look, needs_content):
             is_exempt = frames[0].f_code.co_filename.endswith(EXEMPT_FILES)
             if not is_exempt and not any(frame.f_code.co_name in EXEMPT_FUNCTIONS for frame in frames):
                 places = (f"{os.path.basename(each.f_code.co_filename)}:{each.f_lineno}" for each in frames[:2])
-                logging.warning("not noted: %s at %s", path, " from ".join(places))
+                os.write(LOG, os.fsencode(f"{path} at {' from '.join(places)}\n"))
         return look(path, *arguments, **options)
 
     return audited

@@ -92,6 +92,7 @@ class McpSession:
         self._sender = sender
         self._caller = hello.caller
         self._editor = EDITORS.get(hello.editor)
+        self._editor_pid = cache(partial(editor_pid, hello.caller.parent))
         handshake = hello.initialize or {}
         self._shook_hands = hello.initialize is not None
         self._version = handshake.get("protocolVersion")
@@ -175,7 +176,7 @@ class McpSession:
         """An editor's hooks count the list for each conversation. Any other client has none, so it counts here."""
         usage = self._services.usage
         if _editor_named(client):
-            usage.note_plain_client(await trio.to_thread.run_sync(editor_pid, self._caller.parent))
+            usage.note_plain_client(await trio.to_thread.run_sync(self._editor_pid))
         else:
             usage.count(TOOL_LIST, Tally(returned=bytes_in_request(listing, None)))
 
@@ -227,7 +228,8 @@ class McpSession:
     async def _invoke(self, operation: Operation, request: ToolCall, dialog: Dialog | None, progress: Progress) -> Json:
         caller, arguments = self._rooted_caller(), request.arguments or {}
         client = self._client_name(request.meta)
-        made = McpCall(operation.name, arguments, request.meta, "cwd" in operation.params.__struct_fields__, client)
+        takes_cwd = "cwd" in operation.params.__struct_fields__
+        made = McpCall(operation.name, arguments, request.meta, takes_cwd, client, self._editor_pid)
         if not made.takes_cwd and first_text(arguments, "cwd").startswith("/"):
             arguments = {name: value for name, value in arguments.items() if name != "cwd"}
         # This waits until the tool asks for its scope, since a session's calls must first queue in their order.

@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ class McpCall(NamedTuple):
     takes_cwd: bool
     # The name that the MCP client gives itself.
     client: str
+    # Returns the pid of the editor that made it. Call it from a thread.
+    editor_pid: Callable[[], int]
 
     @property
     def id(self) -> str:
@@ -168,7 +171,7 @@ class Callers:
 
     def identify(self, caller: Caller, call: McpCall) -> Caller:
         """Returns the caller with its agent's checkout and rules. Raises Refusal if the checkout is in doubt."""
-        process, workspace = editor_pid(caller.parent), find_workspace(caller)
+        process, workspace = call.editor_pid(), find_workspace(caller)
         with self._lock:
             found = _matching([each for each in self._announced if not each.has_arrived], process, call)
             # Identical calls from different checkouts all stay, or the second would be taken for the wrong one.
@@ -218,6 +221,8 @@ class Callers:
 
 def _only_checkout(places: set[str], workspace: Workspace, home: str) -> str:
     """Returns the one checkout that all the places stand for, or raises Refusal."""
+    if places == {workspace.root}:
+        return workspace.root
     roots = {
         worktree_containing(place, workspace, home).root
         if os.path.isdir(place) and reaches(workspace, place)
