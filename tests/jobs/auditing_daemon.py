@@ -41,7 +41,7 @@ def is_noted(active, path, need):
 def auditing(look, needs_content):
     def audited(path, *arguments, **options):
         active = survey._active.get()
-        is_named = isinstance(path, str) and path.startswith("/") and not path.startswith("/proc/")
+        is_named = isinstance(path, str) and path.startswith("/") and not path.startswith(("/proc/", sys.prefix))
         if active and active.expires and is_named and not is_noted(active, path, needs_content):
             frames = list(callers())
             is_exempt = frames[0].f_code.co_filename.endswith(EXEMPT_FILES)

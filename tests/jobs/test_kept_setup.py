@@ -27,7 +27,7 @@ def test_all_that_goes_into_it_is_noted(each_backend):
     for grants in ([], ["git", "ssh", "signing", "cargo", "gcloud"]):
         box.configure({"grants": grants})
         assert box.ok("shell", "echo uv mvn") == "uv mvn" and box.shell_ok("echo pnpm") == "pnpm"
-    assert (box.data / "not-noted").read_text() == ""
+    assert (box.data / "not-noted").read_text().splitlines() == []
 
 
 def test_a_new_deny_holds_from_the_very_next_call(each_backend):

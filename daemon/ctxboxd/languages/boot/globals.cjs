@@ -10,16 +10,11 @@ exports.define = (name, load) => {
 
 // Reports on descriptor 3 that this standby is ready, and waits there for a line. A line that isn't empty means
 // that the file `lateVariables` has more variables.
-function waitAsStandby(lateVariables, rehearse) {
+function waitAsStandby(lateVariables) {
   delete process.env.CTXBOX_STANDBY;
   const fs = require("fs");
-  // The first use of the stream and of the console takes milliseconds.
-  process.stdout.write("");
-  process.stdout.write = () => true;
-  console.log("%o", console, 0);
-  console.log(0);
-  delete process.stdout.write;
-  rehearse?.();
+  process.stdout.write(""); // Setting up the stream and the console takes milliseconds.
+  require("util").format("%o", console);
   fs.writeSync(3, "\n");
   const length = fs.readSync(3, Buffer.alloc(2));
   if (!length) process.exit();
@@ -37,9 +32,8 @@ function defineInput() {
   }
 }
 
-// `rehearse` does, while the standby is idle, what would be slow the first time.
-exports.awaitScript = (rehearse) => {
-  if (process.env.CTXBOX_STANDBY) waitAsStandby(process.env.CTXBOX_STANDBY, rehearse);
+exports.awaitScript = () => {
+  if (process.env.CTXBOX_STANDBY) waitAsStandby(process.env.CTXBOX_STANDBY);
   defineInput();
 };
 

@@ -97,7 +97,14 @@ function compiledByTsx(source) {
   return compiled;
 }
 
-awaitScript(() => new Module(".")._compile(asCommonJs(fs.readFileSync(__filename, "utf8").slice(0, 2)), __filename));
+// Each of these takes a millisecond the first time, so a standby does them while it waits.
+if (process.env.CTXBOX_STANDBY) {
+  fs.readFileSync(__filename, "utf8");
+  new Module(".")._compile(asCommonJs(""), __filename);
+  const nowhere = new (require("stream").Writable)({ write: (_text, _encoding, done) => done() });
+  new console.Console(nowhere).log(0);
+}
+awaitScript();
 const source = fs.readFileSync(file, "utf8");
 const commonJs = style === "any" ? asCommonJs(source) : style === "tsx" ? compiledByTsx(source) : null;
 if (commonJs === null) runAsModule(source);
