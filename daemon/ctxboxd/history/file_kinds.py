@@ -30,6 +30,8 @@ class FileKinds:
         """To judge a step by the tree before it, give the paths that it deleted, and copies of its .gitignore files."""
         self._root, self._caller, self._deleted, self._old_ignore_files = root, caller, deleted, old_ignore_files
         self._rebuildable_tops: dict[str, str | None] = {root: None}
+        # Whether git ignores such a folder and tracks nothing in it. It then needn't be asked about each file there.
+        self._is_ignored_whole: dict[str, bool] = {}
 
     def kind(self, path: str, is_folder: bool = False) -> FileKind:
         if self._is_gits(path):
@@ -51,10 +53,14 @@ class FileKinds:
         return not self._is_gits(path) and self._is_rebuilt(path, is_folder)
 
     def _is_rebuilt(self, path: str, is_folder: bool) -> bool:
-        if not self.rebuildable_top(path, is_folder):
+        if not (top := self.rebuildable_top(path, is_folder)):
             return False
         # Reading git's index is slow in a large repository, so a cache is no reason to.
-        return is_cache(path.removeprefix(self._root)) or not self._ignored.is_tracked(path)
+        if self._is_ignored_whole.get(top) or is_cache(path.removeprefix(self._root)):
+            return True
+        if top != path and top not in self._is_ignored_whole:
+            self._is_ignored_whole[top] = self._ignored.ignores(top, is_folder=True)
+        return not self._ignored.is_tracked(path)
 
     def rebuildable_top(self, path: str, is_folder: bool) -> str | None:
         """Returns the outermost folder, or else the file, whose name or marker says that a tool made the path."""
