@@ -11,6 +11,7 @@ import re
 import stat
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from ctxboxd.history.backups import Backups, NoCopy, RankPaths, copy_file, has_disk_space, is_intact
@@ -87,8 +88,7 @@ class ChangeLog:
     def before_arrival(self, path: str, opens: bool = False) -> None:
         """Notes that a path is about to get a file, without looking at it. It must be absent, or noted already."""
         self._add(path, None)
-        if not is_bulk(path, self._root):
-            self._writes.expect(path, opens, 1)
+        self.expect(path, opens, 1)
 
     def before_write(self, path: str, may_create: bool = False, opens: bool = False, is_open: bool = False) -> None:
         """Notes a change in place. `opens` says that the call opens it, and `is_open` that it is open already."""
@@ -188,10 +188,16 @@ class ChangeLog:
         self._writes.catch_up()
         changes = []
         spellings = Spellings(self._before)
+        is_missing = cache(_is_missing)
         for path, (before, number) in self._before.items():
             if spellings.is_misspelt(path):
                 changes += [RecordedChange(path, before, None, number)] if before else []
-            elif change := change_since(self.folder, self._root, path, before, number, path not in held_open):
+                continue
+            if is_missing(path.rpartition("/")[0]):
+                change = before and RecordedChange(path, before, None, number)
+            else:
+                change = change_since(self.folder, self._root, path, before, number, path not in held_open)
+            if change:
                 if path in self._writes.shared:
                     change = change._replace(is_certain=False)
                 if number in self._backups.missing:
@@ -274,6 +280,13 @@ class ChangeLog:
         return None
 
 
+def _is_missing(folder: str) -> bool:
+    """One look at a removed folder spares one for each file that it had."""
+    with logging_failure("looking at a folder", errnos=UNREACHABLE):
+        return bool(folder) and state_of(folder) is None
+    return False
+
+
 def _was_rewritten(path: str, before: FileState | None) -> bool:
     """Whether a path that seems unchanged was written, and not only opened."""
     with logging_failure("looking at a file that someone else wrote", errnos=UNREACHABLE):
@@ -295,7 +308,8 @@ def change_since(
         return RecordedChange(
             path, before, FileState(before.mode if before else stat.S_IFREG), number, is_certain=False
         )
-    if before and is_checksummed(path, before, root) and is_intact(f"{folder}/{number}", before):
+    # A removed file has nothing to be compared with, and its backup is hashed when it is imported.
+    if before and after and is_checksummed(path, before, root) and is_intact(f"{folder}/{number}", before):
         with (
             logging_failure("checksumming a backup", errnos=UNREACHABLE),
             open(f"{folder}/{number}", "rb", 0) as backup,

@@ -47,6 +47,8 @@ _MAX_CHECKOUTS = 32
 _IDLE_SECONDS = 4 * 3600
 # A store that couldn't be given room isn't swept again for this long.
 _SWEEP_PAUSE_SECONDS = 10
+# Copies that were put off wait this long, so that they don't compete with the reply.
+_REPLY_SECONDS = 0.05
 
 
 def _checkpoint_file(scope: Scope) -> str:
@@ -194,10 +196,12 @@ class Histories:
         self.note_growth(scope)
         return summary
 
-    def copy_added_files(self, scope: Scope, step: Step, changes: Sequence[Change]) -> "Future[None]":
+    def copy_added_files(self, scope: Scope, step: Step, changes: Sequence[Change], delay: float = 0) -> "Future[None]":
         """Starts to copy what the step's import has put off. A diff asks again, in case the daemon had stopped."""
+        start = time.monotonic() + delay
 
         def copy() -> None:
+            time.sleep(max(0, start - time.monotonic()))
             try:
                 copy_added_files(changes, step.root, self.content(scope))
                 self.note_growth(scope)
@@ -256,7 +260,7 @@ class Histories:
                 return None, summary._replace(text=text, is_known=False)
         remove_backups(recording)
         if len(recording.changes) >= MANY_FILES:
-            self.copy_added_files(scope, step, changes)
+            self.copy_added_files(scope, step, changes, _REPLY_SECONDS)
         return step, summary
 
     # Space

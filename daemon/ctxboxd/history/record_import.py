@@ -229,9 +229,11 @@ def _import_backup(backup: str, state: FileState, is_bulk: bool, content: Conten
             elif not is_intact(backup, state) and not (state.detail and checksum(file) == state.detail):
                 return state, "being written"
             file.seek(0)
-            if not is_bulk and os.fstat(file.fileno()).st_nlink > 1 and not (copied := content.add(file, state))[1]:
-                return copied  # It still has another name, under which it may be written.
-            file.seek(0)
+            if not is_bulk and os.fstat(file.fileno()).st_nlink > 1:
+                # It still has another name, under which it may be written.
+                if not (copied := content.add(file, state))[1]:
+                    return copied
+                file.seek(0)
             is_hashed = not is_bulk and not is_written and state.size <= content.max_file_bytes
             key = hash_of(file) if is_hashed else unhashed_key(state.inode, state.size, state.modified)
             if content.link(entry, kept.with_detail(key), is_last_name=True):
