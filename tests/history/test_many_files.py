@@ -1,14 +1,16 @@
 """What the record does to be quick with many files must not make it less exact."""
 
+import json
 import os
 import shutil
 import sys
 
 import pytest
 
-from ctxboxd.history.concurrent_writes import ConcurrentWrites
 from ctxboxd.history.record_import import MANY_FILES
-from ctxboxd.supervisor.syscall import PathResolver
+from ctxboxd.history.recorder import RecorderSettings
+from ctxboxd.supervisor.handler import JobContext
+from ctxboxd.supervisor.syscall import PathResolver, Rename
 from harness import wait_until
 from history.trees import needs_the_record, project, run, undo
 
@@ -49,22 +51,27 @@ def test_a_descriptors_path_follows_its_reuse_and_a_rename(tmp_path):
 
 
 @pytest.mark.parametrize("by_the_job", [True, False])
-def test_a_save_is_noticed_in_a_folder_that_has_been_replaced(tmp_path, by_the_job):
-    writes, folder = ConcurrentWrites(), tmp_path / "folder"
-    folder.mkdir()
-    writes.expect(f"{folder}/old")
-    if by_the_job:
-        writes.expect_move(str(folder), f"{tmp_path}/moved", is_top=True)
-        writes.expect_move(f"{folder}/old", f"{tmp_path}/moved/old", is_top=False)
-    else:
-        writes.catch_up()
-    folder.rename(tmp_path / "moved")
-    folder.mkdir()
-    for name in ("ours", "both"):
-        writes.expect(f"{folder}/{name}", closes=1, arrivals=1)
+def test_writers_are_told_apart_in_a_folder_that_has_been_replaced(tmp_path, by_the_job):
+    root, folder = tmp_path / "project", tmp_path / "project/folder"
+    folder.mkdir(parents=True)
+    recorder = RecorderSettings((str(root),), ()).start(JobContext("", [], None, [], []))
+    recorder.begin(str(tmp_path / "changes"), 1 << 20)
+
+    def write(name):
+        recorder.open_to_write(None, f"{folder}/{name}", os.O_WRONLY | os.O_CREAT, 0o644, False)
         (folder / name).write_text("the job's")
-    writes.catch_up()
+
+    write("ours")
+    if by_the_job:
+        recorder.rename(None, Rename(str(folder), f"{root}/moved", 0))
+    else:
+        recorder.between_syscalls(0)
+    folder.rename(root / "moved")
+    folder.mkdir()
+    write("both")
+    write("ours")
     (folder / "both").write_text("someone else's")
-    writes.catch_up()
-    os.close(writes.queue)
-    assert writes.shared == {f"{folder}/both"}
+    recorder.finish(None)
+    os.close(recorder.event_queue)
+    changes = json.loads((tmp_path / "changes/changes.json").read_text())["changes"]
+    assert [path for path, _, _, _, is_certain, _ in changes if not is_certain] == [f"{folder}/both"]

@@ -67,7 +67,6 @@ class ConcurrentWrites:
     def expect_move(self, old: str, new: str, is_top: bool) -> None:
         """Notes a rename of the file itself or, without `is_top`, of a folder above it."""
         source = self._account(old)
-        self._folder = b""
         if old in self.shared:
             self.shared.add(new)
         if source and is_top:
@@ -79,8 +78,12 @@ class ConcurrentWrites:
 
     def catch_up(self) -> None:
         """Reads the waiting events. Call this every millisecond or so, since anyone may replace a watched folder."""
-        self._folder = b""
+        self.forget_folders()
         self._read_events()
+
+    def forget_folders(self) -> None:
+        """Call this once all is noted of a call that may put another folder at some path."""
+        self._folder = b""
 
     def _account(self, path: str) -> _Account | None:
         folder, _, name = path.encode(kernel.PATH_ENCODING, "surrogateescape").rpartition(b"/")

@@ -137,6 +137,7 @@ class Recorder(Handler):
     def mkdir(self, call: Syscall, path: str, mode: int, exists: bool | None) -> None:
         if not exists and self._is_recorded(path) and (exists is False or not os.path.lexists(path)):
             self._log.note_arrival(path)
+            self._writes.forget_folders()
 
     def mknod(self, call: Syscall, path: str) -> None:
         if self._is_recorded(path):
@@ -201,6 +202,7 @@ class Recorder(Handler):
             if self._is_recorded(target):
                 for suffix, _ in tree:
                     self._log.note_arrival(target + suffix)
+        self._writes.forget_folders()
 
     def _is_recorded(self, path: str) -> bool:
         return f"{path}/".startswith(self._roots)
