@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import threading
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,8 +14,16 @@ import pytest
 import trio
 import trio.testing
 
+from ctxbox.paths import Paths
+from ctxboxd.config.scope import ScopeResolver
+from ctxboxd.history.attribution import ToolCall
+from ctxboxd.history.checkout import file_time
+from ctxboxd.history.histories import Histories
+from ctxboxd.history.own_steps import CallEnd
 from ctxboxd.index.follower import Follower
 from ctxboxd.index.sources import Source
+from ctxboxd.project import Caller
+from ctxboxd.runs.store import RunStore
 from ctxboxd.supervisor import client
 from ctxboxd.supervisor.messages import Answer, Pause, encode
 from ctxboxd.supervisor.process_tree import LISTING
@@ -72,6 +81,23 @@ async def test_a_checkouts_indexing_pauses_for_another_checkout_and_goes_on_late
     assert 0 < len(follower.backlog) < len(names) and not follower.is_complete
     await follower.write_backlog()
     assert sorted(name for batch in batches for name in batch) == sorted(names) and follower.is_complete
+
+
+def test_a_call_that_goes_ahead_of_a_slow_checkpoint_belongs_to_its_own_turn(box):
+    paths, release = Paths(box.env), threading.Event()
+    runs = RunStore(paths.projects)
+    scopes = ScopeResolver(paths, lambda _: None, runs.is_writing)
+    box.write("a", "old")
+    checkout = Histories(scopes, runs).checkout(scopes.resolve(Caller(**box.caller)))
+    with closing(checkout):
+        checkout.catch_up()
+        checkout._submit(release.wait, 60)
+        checkout.start_turn("s")
+        checkout.begin(call := ToolCall("1", "command", "editor", "echo new > a", file_time(), session="s"), 0)
+        box.write("a", "new!")
+        release.set()
+        checkout.catch_up()
+        assert checkout.end(call, CallEnd()).result().summary.text.startswith("1 modified (a)")
 
 
 def test_a_late_reply_of_a_supervisor_is_not_taken_for_the_next_requests():

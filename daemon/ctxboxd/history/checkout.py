@@ -122,7 +122,7 @@ class Checkout:
 
     def start_turn(self, session: str) -> None:
         """Stores what the session's unended calls changed, and gets the checkpoint ready for its next."""
-        self._submit(self._start_turn, session)
+        self._submit(self._start_turn, session, file_time())
 
     def settle(self) -> None:
         """Stores what the editors' open calls have changed so far, so that it can be shown or undone."""
@@ -294,9 +294,11 @@ class Checkout:
             self._save(call)
         return stored
 
-    def _start_turn(self, session: str) -> None:
+    def _start_turn(self, session: str, prompted: int) -> None:
         self._catch_up()
-        for call in [call for call in self._calls if call.session == session and call.kind != "job"]:
+        # If that took long, a call of the new turn has gone ahead meanwhile.
+        earlier = [call for call in self._calls if not call.is_late or call.started < prompted]
+        for call in [call for call in earlier if call.session == session and call.kind != "job"]:
             if call.state == "passed":
                 self._give_up(call)
                 continue
