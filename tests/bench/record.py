@@ -5,6 +5,7 @@ python -m bench.record WHEELS [--rounds N] [--only files|git|pip] [--sandbox bub
 WHEELS is a folder from `pip download -d WHEELS django`. A job is timed from the request to the reply. Landlock is
 limited to version 4, as on Ubuntu 24.04. Each round has new content, so the history's store never has it already.
 Started by root, it works as `nobody` unless `--root` is given: root's tar also sets each file's owner and mode.
+Don't give it a real-time priority: Linux then wakes a job and its supervisor on two CPUs, which is much slower.
 """
 
 import argparse
@@ -92,7 +93,7 @@ def main():
     works = {work.__name__: work for work in (files, git, pip)}
     parser = argparse.ArgumentParser()
     parser.add_argument("wheels", type=os.path.abspath)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=works, action="append")
     parser.add_argument("--sandbox", choices=("bubblewrap", "landlock"), action="append")
     parser.add_argument("--root", action="store_true")

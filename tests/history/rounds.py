@@ -33,9 +33,11 @@ def operate(seed, count, top, pause=0):
     def through_a_descriptor():
         folder = os.open(os.path.dirname(path()), os.O_RDONLY | os.O_DIRECTORY)
         file = os.open("../" * (chance.random() < 0.2) + chance.choice(names), os.O_RDWR, dir_fd=folder)
-        with mmap.mmap(file, 0) as content:
+        os.close(folder)
+        # An empty file can't be mapped. Left open outside the job, it would rightly count as written by someone else.
+        with open(file, "rb", 0), mmap.mmap(file, 0) as content:
             content[0] = chance.randrange(256)
-        os.fchmod(file, 0o640), os.close(file), os.close(folder)
+            os.fchmod(file, 0o640)
 
     def save_by_rename():
         target = path()
@@ -125,7 +127,8 @@ def one_round(box, seed, kills):
     finally:
         user.is_done = True
         user.join()
-    after, last = picture(top), request("jobs", all=True)["jobs"][0]
+    after = picture(top)
+    request("jobs")  # This starts the daemon again after a kill.
     if not is_killed:
         assert not result["failed"] and kinds(result) == expected_kinds(before, after), (seed, result)
     on_top = commits and not is_killed and chance.random() < 0.5
@@ -133,6 +136,7 @@ def one_round(box, seed, kills):
         box.sh("git add user; git commit -qm mine --allow-empty")
         head = box.sh("git rev-parse HEAD; git ls-files --stage")
     if before != after:
+        last = request("jobs", all=True)["jobs"][0]
         assert [last["id"]] != [run["id"] for run in earlier_runs]
         undone = request("ctx_undo", id=last["id"])
         assert picture(top) == before, (seed, undone["text"])
