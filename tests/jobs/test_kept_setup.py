@@ -1,7 +1,9 @@
 """A job's setup is kept between calls, and nobody can tell."""
 
 import itertools
+import os
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
@@ -67,3 +69,14 @@ def test_a_new_deny_holds_from_the_very_next_call(each_backend):
     finally:
         is_over.set()
         other.join()
+
+
+def test_a_new_deny_holds_for_the_copy_of_a_file_in_tmp(make_box_with_proxy):
+    box = make_box_with_proxy(all_in_home=True)
+    with tempfile.NamedTemporaryFile("w", dir="/tmp") as file:
+        print("tamarind", file=file, flush=True)
+        os.chmod(file.name, 0o644)
+        assert box.ok("shell", f"cat {file.name}") == box.shell_ok(f"cat {file.name}") == "tamarind"
+        box.configure({"policy.deny": [f"Read(/{file.name})"]})
+        script = f"name={os.path.basename(file.name)}; cat /tmp/$name"
+        assert "tamarind" not in box.run("shell", script).stdout + box.shell(script).stdout

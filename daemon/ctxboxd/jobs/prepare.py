@@ -342,6 +342,7 @@ class Preparer:
         """Returns the plan with the job's /tmp, and with what the job needs of the host's in view."""
         scope = request.scope
         folder, gate = request.shell_tmp or scope.lasting_tmp, cache(partial(self._scopes.read_gate, scope))
+        lasting_tmp.remove_hidden_copies(plan, folder)
         if backend.has_namespaces and request.is_shell:
             return replace(showing(plan, runtime_files), tmp=folder)
         if backend.has_namespaces:

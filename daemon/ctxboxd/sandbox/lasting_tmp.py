@@ -68,6 +68,17 @@ def forget_copies(removed: str) -> None:
             _copied.pop(stored, None)
 
 
+def remove_hidden_copies(plan: Plan, folder: str) -> None:
+    """Removes what was copied from the host's /tmp before a rule came to hide it."""
+    hidden = (item.path for item in plan.hidden if item.path.startswith("/tmp/"))
+    for stored in (_stored_at(path, folder) for path in hidden if not within_any(path, plan.writable)):
+        with logging_failure("removing a copy of a hidden file", errnos=UNREACHABLE):
+            for suffix in [suffix for suffix, state in tree_of(stored) if stat.S_ISREG(state.mode)]:
+                with SafePath(stored + suffix) as copy:
+                    copy.remove()
+        forget_copies(stored)
+
+
 def for_run(plan: Plan, folder: str, named: Iterable[str], gate: Callable[[], ReadGate]) -> Plan:
     """Returns the plan with `folder` as its /tmp, and with the `named` entries of the host's in view.
 

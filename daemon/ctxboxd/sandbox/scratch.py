@@ -22,6 +22,7 @@ from ctxboxd.support.safe_path import remove_tree
 
 # What every sandbox must be able to read, to run ctxbox's own boot code.
 OWN_CODE = (PACKAGE_PARENT, sys.prefix, sys.base_prefix, sys.executable, os.path.realpath(sys.executable))
+_COMMAND_SECONDS = 20
 
 
 class ScratchFolders:
@@ -68,7 +69,6 @@ class ScratchFolders:
         argv: list[str],
         env: dict[str, str],
         cwd: str,
-        seconds: float = 20,
         interception: Callable[[Scratch], Interception] | None = None,
     ) -> Captured:
         """Runs one of ctxbox's own commands in a new sandbox, with no network."""
@@ -76,4 +76,4 @@ class ScratchFolders:
         with self.new() as scratch:
             handlers = interception(scratch) if interception else backend.interception(plan)
             invocation = Invocation(argv, {**env, "TMPDIR": scratch.tmp}, cwd, scratch, interception=handlers)
-            return trio.from_thread.run(self._capture, backend.render(plan, invocation), seconds)
+            return trio.from_thread.run(self._capture, backend.render(plan, invocation), _COMMAND_SECONDS)

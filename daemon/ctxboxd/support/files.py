@@ -87,10 +87,10 @@ def inode_of(path: str) -> int | None:
         return None
 
 
-def open_regular(path: str, flags: int = 0) -> BinaryIO:
+def open_regular(path: str) -> BinaryIO:
     """Opens a file for reading. A FIFO or device that a script put there is an error, not a hang."""
     survey.note_content(path)
-    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | flags)
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
         raise NotRegularFile(0, "not a regular file", path)
