@@ -16,7 +16,6 @@ class Templates:
 
     def __init__(self, weighted: list[tuple[str, int]]) -> None:
         self._words = cache(_words)
-        self.of = cache(self._template)
         self._numberless = cache(lambda text: _NUMBER.sub("#", text))
         self._frequency: Counter[str] = Counter()
         for text, weight in weighted:
@@ -24,7 +23,7 @@ class Templates:
                 self._frequency[word] += weight
         self._common = max(3, min(sum(weight for _, weight in weighted) // 200, 25))
 
-    def _template(self, text: str) -> str:
+    def of(self, text: str) -> str:
         words = self._words(self._numberless(text))
         return " ".join(word if self._frequency[word] >= self._common else MASK for word in words)
 

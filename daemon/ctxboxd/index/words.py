@@ -64,7 +64,6 @@ def split_camel_case(word: str) -> list[str]:
     return _CAMEL_CASE_BOUNDARY.split(word)
 
 
-@lru_cache(1 << 10)
 def symbol_token(symbol: str) -> str:
     """Returns the word that stands for `C++` or `<=>` in the index, since the tokenizer drops punctuation."""
     return f"0{symbol.lower().encode().hex()}0"
