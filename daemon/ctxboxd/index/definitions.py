@@ -220,15 +220,15 @@ def _walked(content: str, suffix: str, size: int, path: str) -> _DefinitionFinde
     return finder
 
 
-def definitions_in(content: str, suffix: str, size: int, path: str = "") -> Definitions:
+def definitions_in(content: str, suffix: str, size: int, path: str) -> Definitions:
     """Returns a file's cuts and defined names. A function shorter than `size` characters isn't divided."""
     if finder := _walked(content, suffix, size, path):
-        cuts = [Cut(*cut) for cut in _in_characters(finder.source, _final_cuts(finder.source, finder.cuts))]
-        return cuts, _in_characters(finder.source, sorted(finder.names))
-    source = content.encode()
-    spans = spans_by_pattern(source, suffix)
-    cuts = [Cut(*cut) for cut in _in_characters(source, _final_cuts(source, _cuts_around(spans, size)))]
-    return cuts, _in_characters(source, [(span.offset, unqualified(span.name)) for span in spans])
+        source, cuts, names = finder.source, finder.cuts, sorted(finder.names)
+    else:
+        source = content.encode()
+        spans = spans_by_pattern(source, suffix)
+        cuts, names = _cuts_around(spans, size), [(span.offset, unqualified(span.name)) for span in spans]
+    return [Cut(*cut) for cut in _in_characters(source, _final_cuts(source, cuts))], _in_characters(source, names)
 
 
 def spans_in(content: str, suffix: str, path: str) -> list[Span]:

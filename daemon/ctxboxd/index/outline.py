@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from itertools import accumulate
 from typing import NamedTuple
 
-from ctxboxd.digest.budget import Packer, size_of_lines
+from ctxboxd.digest.budget import first_that_fit, size_of_lines
 from ctxboxd.index import chunking
 from ctxboxd.index.definition_patterns import Kind
 from ctxboxd.index.definitions import spans_in
@@ -161,11 +161,9 @@ def outline_lines(symbols: list[Symbol], first: int, last: int, max_bytes: int) 
     rows = {each: f"{'  ' * (each.depth + 1)}{short_label(each)}:{each.line}" for each in listed}
     if size_of_lines(whole := ["outline of the rest:", *rows.values()]) <= max_bytes:
         return whole
-    packer = Packer(max_bytes - len(f"outline of the rest ({len(rows):,} of {len(rows):,} names):\n"))
-    shown = set()
-    for each in sorted(rows, key=lambda each: (each.kind == "value", each.depth, each.is_private, -each.length)):
-        if not packer.take_lines(rows[each]):
-            break
-        shown.add(each)
-    share = f" ({len(shown):,} of {len(rows):,} names)" if len(shown) < len(rows) else ""
-    return [f"outline of the rest{share}:", *(row for each, row in rows.items() if each in shown)] if shown else []
+    ranked = sorted(rows, key=lambda each: (each.kind == "value", each.depth, each.is_private, -each.length))
+    max_bytes -= len(f"outline of the rest ({len(rows):,} of {len(rows):,} names):\n")
+    count = len(first_that_fit((rows[each] for each in ranked), max_bytes))
+    shown = set(ranked[:count])
+    title = f"outline of the rest ({count:,} of {len(rows):,} names):"
+    return [title, *(row for each, row in rows.items() if each in shown)] if shown else []

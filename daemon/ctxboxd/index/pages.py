@@ -16,7 +16,7 @@ from ctxboxd.digest.stream import Stream, stream_of
 from ctxboxd.index import store
 from ctxboxd.index.chunking import extract, format_by_name, is_template
 from ctxboxd.index.formats.base import BINARY, Unreadable
-from ctxboxd.index.formats.binary import is_named_like_a_document
+from ctxboxd.index.formats.binary import is_named_like_a_document, is_pdf
 from ctxboxd.index.outline import Symbol, nearest_names, outline_lines, sections, symbol_at, symbols_named, symbols_of
 from ctxboxd.support.decoding import canonical_encoding, decode
 from ctxboxd.support.errors import NeedsWorker, Refusal
@@ -164,8 +164,7 @@ def _conversion_note(request: PageRequest, path: str, encoding: str) -> str:
 def file_page(request: PageRequest, path: str, converts_html: bool, may_parse: bool, content: bytes) -> str:
     """Returns the reply for a file. Unless it `may_parse`, it raises NeedsWorker where that would be needed."""
     asked = canonical_encoding(request.selection.encoding)
-    is_document = content[:1024].lstrip().startswith(b"%PDF-")
-    text, encoding, is_binary = ("", "", True) if is_document else decode(content, asked)
+    text, encoding, is_binary = ("", "", True) if is_pdf(content) else decode(content, asked)
     # A template is code, and a line's number in a page comes from a traceback or from grep.
     is_source = is_template(text) or (request.target and request.target.line)
     converts = (converts_html and not is_source) or (not asked and path.lower().endswith(".ipynb"))

@@ -79,6 +79,7 @@ def _symbols(text: str) -> list[str]:
 def _names(text: str) -> dict[str, float]:
     names: dict[str, float] = {}
     text = re.sub(_KEYWORD, "", text, count=1) if _ONE_NAME.fullmatch(text) else text
+    is_one_name = bool(_ONE_NAME.fullmatch(text))
     for match in _NAME.finditer(text):
         name = match[0]
         before, after = text[: match.start()], text[match.end() :]
@@ -86,14 +87,14 @@ def _names(text: str) -> dict[str, float]:
         is_marked = after.startswith(("(", "`")) or bool(re.search(r"\w(?:\.|::|#|->)$|@$", before[-3:]))
         is_qualifier = bool(re.match(r"(?:\.|::|#|->|\\)\w", after))
         is_capitalised = name[0].isupper() and bool(before.strip())
-        if not is_qualifier and (is_spelt_as_code or is_marked or _ONE_NAME.fullmatch(text)):
+        if not is_qualifier and (is_spelt_as_code or is_marked or is_one_name):
             certainty = 1.0
         elif (is_qualifier or is_capitalised) and name.lower() not in STOP_WORDS:
             certainty = 0.5
         else:
             certainty = 0.0
         # In Ruby, `empty?` and `name=` are other methods than `empty` and `name`.
-        if after.strip() in ("?", "!", "=") and _ONE_NAME.fullmatch(text):
+        if after.strip() in ("?", "!", "=") and is_one_name:
             names[name + after.strip()] = 1
             certainty = 0.2
         if certainty and len(names) < _MAX_NAMES:

@@ -194,7 +194,7 @@ class Searcher:
 
     def weak_hits(self, ranking: Ranking, chunks: list[int]) -> set[int]:
         """Returns those of the chunks that have little of the query just ranked, and aren't close to it in meaning."""
-        origins = self.origins(dict.fromkeys(chunks, 0))
+        origins = self.origins(chunks)
         hits = {chunk: origins[chunk] for chunk in origins.keys() & chunks}
         return weak_among(hits, ranking.query_terms, ranking.similarities, self._chunks, self._files)
 
@@ -210,7 +210,7 @@ class Searcher:
         terms += [Term([_unspaced_phrase(pair)], length=0.6) for pair in query.unspaced]
         return terms + [Term([phrase(token)]) for token in map(symbol_token, query.symbols) if self._frequency(token)]
 
-    def origins(self, chunks: Scores) -> dict[int, ChunkOrigin]:
+    def origins(self, chunks: Iterable[int]) -> dict[int, ChunkOrigin]:
         """Returns the origin of these chunks, and of all that were asked about since `rank` began."""
         if missing := [chunk for chunk in chunks if chunk not in self._origins]:
             query = "SELECT chunks.id, document FROM json_each(?) CROSS JOIN chunks ON chunks.id = value"

@@ -56,8 +56,12 @@ def is_named_like_a_document(name: str) -> bool:
     return name.lower().endswith(_READ_SUFFIXES)
 
 
+def is_pdf(data: bytes) -> bool:
+    return data[:1024].lstrip().startswith(b"%PDF-")
+
+
 def _format_of(data: bytes, name: str, media_type: str) -> _Format | None:
-    if data[:1024].lstrip().startswith(b"%PDF-"):
+    if is_pdf(data):
         return _PDF
     if not data.startswith((_ZIP_MAGIC, _OLD_OFFICE_MAGIC)):
         return None
