@@ -145,8 +145,7 @@ class StoreReader:
                 rows = list(searcher.db.execute(named, (source, checkout, store.as_json([*part.names]))))
                 # In the order of the names, "0" comes right after "/".
                 ranges = [(source, checkout, folder, f"{folder[:-1]}0") for folder in part.folders]
-                if ranges:
-                    rows += searcher.db.executemany(f"{query} AND places.name > ? AND places.name < ?", ranges)
+                rows += searcher.db.executemany(f"{query} AND places.name > ? AND places.name < ?", ranges)
         return {name: StoredFile(*rest) for name, *rest in rows}
 
     def deleted_worktrees(self) -> list[tuple[str, str]]:

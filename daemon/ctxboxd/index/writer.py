@@ -77,21 +77,20 @@ def _delete_orphans(db: apsw.Connection, documents: list[int]) -> None:
     """Deletes those of the documents that no checkout has any more."""
     query = "SELECT DISTINCT value FROM json_each(?) WHERE NOT EXISTS (SELECT 1 FROM places WHERE document = value)"
     parameters = (store.as_json(documents),)
-    if rows := db.execute(f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", parameters).fetchall():
-        for table in ("stems", "chunks"):
-            db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
-    if rows := db.execute(f"SELECT id FROM documents WHERE is_code AND id IN ({query})", parameters).fetchall():
-        db.executemany("DELETE FROM files WHERE rowid = ?", rows)
+    rows = db.execute(f"SELECT id FROM chunks WHERE document IN ({query}) ORDER BY id", parameters).fetchall()
+    for table in ("stems", "chunks"):
+        db.executemany(f"DELETE FROM {table} WHERE rowid = ?", rows)
+    rows = db.execute(f"SELECT id FROM documents WHERE is_code AND id IN ({query})", parameters).fetchall()
+    db.executemany("DELETE FROM files WHERE rowid = ?", rows)
     db.execute(f"DELETE FROM documents WHERE id IN ({query})", parameters)
 
 
 def _add_full_text(db: apsw.Connection, documents: list[tuple[int, list[int], FullTextEntry]]) -> None:
     """Fills the full-text tables. Each item is a document's id, its chunks' ids and its entry."""
     stems = [(chunk, *row) for _, ids, entry in documents for chunk, row in zip(ids, entry.rows, strict=True)]
-    if stems:
-        db.executemany("INSERT INTO stems (rowid, heading, body, name, defined) VALUES (?, ?, ?, ?, ?)", stems)
-    if files := [(number, *entry.file_row) for number, _, entry in documents if entry.file_row]:
-        db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
+    db.executemany("INSERT INTO stems (rowid, heading, body, name, defined) VALUES (?, ?, ?, ?, ?)", stems)
+    files = [(number, *entry.file_row) for number, _, entry in documents if entry.file_row]
+    db.executemany("INSERT INTO files (rowid, path, names, body) VALUES (?, ?, ?, ?)", files)
     words = sorted(longer_words(set[str]().union(*(entry.words for _, _, entry in documents))))
     last = db.execute("SELECT coalesce(max(id), 0) FROM words").get
     db.execute("INSERT OR IGNORE INTO words (word) SELECT value FROM json_each(?)", (store.as_json(words),))
