@@ -95,7 +95,7 @@ def _stderr_part(report: RunReport, stderr: str, max_bytes: int) -> str:
     return f"stderr: {counted(report.stderr.lines, 'line')}{such_as} · {report.read_hint('stderr')}"
 
 
-def whole_reply(report: RunReport, budget: int, with_status: bool = False) -> str | None:
+def whole_reply(report: RunReport, budget: int, with_status: bool) -> str | None:
     """Returns the reply that leaves nothing out, or None if that doesn't fit."""
     stdout, stderr = _small_text(report.stdout), _small_text(report.stderr)
     if stdout is None or stderr is None:

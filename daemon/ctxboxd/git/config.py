@@ -165,10 +165,7 @@ class GitConfig:
 
     def path(self, name: str, default: str) -> str:
         """Returns a setting that names a file. `name` is in lower case."""
-        return self._expand(self._values.get(name, default))
-
-    def _expand(self, path: str) -> str:
-        return expand_path(path, self._home)
+        return expand_path(self._values.get(name, default), self._home)
 
     def _read_all(self) -> None:
         env = self._env
@@ -198,7 +195,7 @@ class GitConfig:
                 self._remote_urls.add(value)
             elif self._includes_left and self._is_include(name, file):
                 self._includes_left -= 1
-                self._read(os.path.join(os.path.dirname(file), self._expand(value)), *including, file)
+                self._read(os.path.join(os.path.dirname(file), expand_path(value, self._home)), *including, file)
 
     def _is_include(self, name: str, file: str) -> bool:
         """Whether a setting in `file` is an include whose condition, if it has one, holds."""

@@ -62,11 +62,7 @@ class Scan:
     """One listing of a source: the files to index, the folders that hold them, and what was left out."""
 
     def __init__(
-        self,
-        source: Source,
-        allowed: Permission,
-        before_listing: Callable[[str], None] = lambda _: None,
-        max_entries: float = math.inf,
+        self, source: Source, allowed: Permission, before_listing: Callable[[str], None], max_entries: float
     ) -> None:
         """`before_listing` is called with the real path of each folder. `max_entries` bounds files and folders each."""
         self.source = source

@@ -210,9 +210,9 @@ class Policy:
 
         return next((rule for rule in self._blanket_rules if rule.effect == effect and covers(rule)), None)
 
-    def decide_commands(self, effect: Effect, analysis: Analysis, background: bool = False) -> Decision | None:
+    def decide_commands(self, effect: Effect, analysis: Analysis) -> Decision | None:
         """Returns the decision of the first Bash rule with this effect that matches a command or a pipeline."""
-        return next(self._matches(effect, analysis, background, ""), None)
+        return next(self._matches(effect, analysis, background=False, script=""), None)
 
     def _matches(self, effect: Effect, analysis: Analysis, background: bool, script: str) -> Iterator[Decision]:
         rules = self._commands[effect]

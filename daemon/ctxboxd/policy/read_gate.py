@@ -48,12 +48,9 @@ class ReadGate(NamedTuple):
             reason = "it is closed to scripts: a credential, a denied path or ctxbox's own data"
             return Decision("deny", path, reason=reason)
         if decision.effect == "allow" and self.is_in_closed_home(real):
-            return Decision("deny", path, reason=f"it is closed to scripts. {self.advice_to_open(real)}")
+            reason = f"it is closed to scripts. The user can run `ctxbox allow read {shlex.quote(printable(real))}`"
+            return Decision("deny", path, reason=reason)
         return decision
-
-    @staticmethod
-    def advice_to_open(real: str) -> str:
-        return f"The user can run `ctxbox allow read {shlex.quote(printable(real))}`"
 
     def open(self, path: str) -> BinaryIO:
         """Opens a regular file for reading, or raises Refusal."""

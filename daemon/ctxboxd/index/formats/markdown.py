@@ -26,7 +26,7 @@ def backticks_around(code: str, minimum: int) -> str:
     return "`" * max(minimum, longest + 1)
 
 
-def fenced(code: str, language: str = "") -> str:
+def fenced(code: str, language: str) -> str:
     fence = backticks_around(code, 3)
     label = language if re.fullmatch(r"[\w+#.-]{1,30}", language) else ""
     return f"{fence}{label}\n{code}\n{fence}"

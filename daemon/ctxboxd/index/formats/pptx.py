@@ -64,7 +64,7 @@ def _lines(shape: Element) -> Iterator[str]:
         if not (text := paragraph_text(paragraph)):
             continue
         style = next(paragraph.iter(f"{DRAWING}pPr"), paragraph)
-        level, marker = min(int(style.get("lvl", "0")), 8), ""
+        level = min(int(style.get("lvl", "0")), 8)
         counts = {outer: count for outer, count in counts.items() if outer <= level}
         if (numbering := style.find(f"{DRAWING}buAutoNum")) is not None:
             counts[level] = counts.get(level, 0) + 1
