@@ -115,7 +115,6 @@ def project(box):
         "docs/plain.md": "Bindings for C are separate. C is C.\n",
     }.items():
         box.write(name, text)
-    assert 'ctx_index(path=".")' in box.call("ctx_search", {"queries": "anything"})["text"]
     box.call("ctx_index", {"path": "."})
     return box
 

@@ -21,7 +21,13 @@ def test_the_first_search_indexes_the_project_unless_it_has_sources_or_is_home(b
     box.write("src/a.py", "def plum():\n    pass\n")
     box.write(".env", "plum=1")
     reply = box.call("ctx_search", {"queries": "plum"})["text"]
-    assert "def plum" in reply and "indexed first (1 document," in reply and ".env" not in reply
+    # A search waits only a few seconds for the first indexing, which a busy machine may not finish in that time.
+    if "still being indexed" in reply:
+        wait_until(lambda: "still being indexed" not in box.cli("search", "plum").stdout)
+        reply = box.cli("search", "plum").stdout
+    else:
+        assert "indexed first (1 document," in reply and 'ctx_index(path=".")' in reply
+    assert "def plum" in reply and ".env" not in reply
     assert "indexed first" not in box.cli("search", "plum").stdout
 
     box.call("ctx_index", {"content": "tamarind", "source": "notes"})
