@@ -191,7 +191,8 @@ class Agent:
 
         def undo():
             log = self.tool("ctx_read", id="log", grep=f"mkdir {token}")
-            line = next(line for line in log.split("\n")[1:] if f"mkdir {token}" in line)
+            line = next((line for line in log.split("\n")[1:] if f"mkdir {token}" in line), "")
+            assert "run:" in line, f"the step of {token} is lost: {log}"
             reply = self.tool("ctx_undo", id=run_id(line))
             assert file.read_bytes() == before and not made.exists(), reply
 

@@ -6,7 +6,7 @@ import re
 import signal
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -83,21 +83,39 @@ async def test_a_checkouts_indexing_pauses_for_another_checkout_and_goes_on_late
     assert sorted(name for batch in batches for name in batch) == sorted(names) and follower.is_complete
 
 
-def test_a_call_that_goes_ahead_of_a_slow_checkpoint_belongs_to_its_own_turn(box):
+@contextmanager
+def behind_with_a_late_call(box):
+    """Yields a checkout whose worker is held up, a call that has gone ahead of it, and the event that frees it."""
     paths, release = Paths(box.env), threading.Event()
     runs = RunStore(paths.projects)
     scopes = ScopeResolver(paths, lambda _: None, runs.is_writing)
     box.write("a", "old")
-    checkout = Histories(scopes, runs).checkout(scopes.resolve(Caller(**box.caller)))
-    with closing(checkout):
+    with closing(Histories(scopes, runs).checkout(scopes.resolve(Caller(**box.caller)))) as checkout:
         checkout.catch_up()
         checkout._submit(release.wait, 60)
         checkout.start_turn("s")
         checkout.begin(call := ToolCall("1", "command", "editor", "echo new > a", file_time(), session="s"), 0)
         box.write("a", "new!")
+        try:
+            yield checkout, call, release
+        finally:
+            release.set()
+
+
+def test_a_call_that_goes_ahead_of_a_slow_checkpoint_belongs_to_its_own_turn(box):
+    with behind_with_a_late_call(box) as (checkout, call, release):
         release.set()
         checkout.catch_up()
         assert checkout.end(call, CallEnd()).result().summary.text.startswith("1 modified (a)")
+    assert not list(box.data.rglob("*.late"))
+
+
+def test_a_call_that_goes_ahead_of_a_slow_checkpoint_outlives_the_daemon(box):
+    # To the daemon that this starts, a worker that never goes on is one that was killed.
+    with behind_with_a_late_call(box):
+        log = box.cli("log").stdout
+        assert "echo new > a" in log and "1 modified (a)" in log, log
+        box.cli("daemon", "stop")
 
 
 def test_a_late_reply_of_a_supervisor_is_not_taken_for_the_next_requests():

@@ -4,6 +4,7 @@ All of its work happens in order, in a thread of its own. A caller waits only as
 goes on without it. The open calls are stored with the checkpoint, so a step outlives a restart of the daemon.
 """
 
+import glob
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import apsw
@@ -29,8 +31,8 @@ from ctxboxd.history.own_steps import CallEnd, OwnSteps, StoredStep
 from ctxboxd.history.reserve import Reserve
 from ctxboxd.history.steps import change_from
 from ctxboxd.support.changed_paths import Watcher, watcher_for
-from ctxboxd.support.errors import Refusal
-from ctxboxd.support.files import inode_of
+from ctxboxd.support.errors import Refusal, logging_failure
+from ctxboxd.support.files import inode_of, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,10 @@ class Checkout:
         except TimeoutError:
             call.is_late = True
             self._late.append(call)
+            # The worker has the database, so until its turn the call outlives a crash in a file of its own.
+            with logging_failure("noting a late call", expected=(FileNotFoundError,)):
+                write_atomically(note := f"{self._file}.{os.urandom(4).hex()}.late", _as_json(call).encode())
+                begun.add_done_callback(lambda _: Path(note).unlink(missing_ok=True))
         # In a small checkout the first copies take a moment. In a large one, waiting again would gain nothing.
         self._is_whole.wait(min(deadline, self._opened + seconds) - time.monotonic())
 
@@ -203,11 +209,22 @@ class Checkout:
         self._checkpoint = Checkpoint(db, tops, self._closed, self._content, self._watcher)
         self._db, self._inode = db, inode_of(self._file)
         if not self._calls:
+            self._store_earlier_late_calls(db)
             self._calls = list(stored_calls(db))
         self._follow_rename(db)
         for call in self._calls[:]:
             if call.kind == "job" and not self._steps.is_running(call.run_folder):
                 self._end(call, CallEnd(), file_time(), gap=_DAEMON_STOPPED)
+
+    def _store_earlier_late_calls(self, db: apsw.Connection) -> None:
+        """Takes in the calls that went ahead of a daemon that was then killed."""
+        for note in map(Path, glob.glob(f"{glob.escape(self._file)}.*.late")):
+            with logging_failure("reading a late call", expected=(FileNotFoundError, ValueError)):
+                call = ToolCall(**json.loads(note.read_bytes()))
+                if not self.has_open(call.key):
+                    call.gap = _DAEMON_STOPPED
+                    db.execute("INSERT OR IGNORE INTO calls VALUES (?, ?)", (_id_of(call), _as_json(call)))
+                    note.unlink()
 
     def _follow_rename(self, db: apsw.Connection) -> None:
         stored_root = db.execute("SELECT root FROM checkout").get
@@ -411,9 +428,8 @@ class Checkout:
 
     def _save(self, call: ToolCall, with_observations: bool = False) -> None:
         assert self._db
-        values = {each.name: getattr(call, each.name) for each in fields(call) if each.name != "observations"}
         with self._db:
-            self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?)", (_id_of(call), json.dumps(values)))
+            self._db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?)", (_id_of(call), _as_json(call)))
             if with_observations:
                 self._db.execute("DELETE FROM observations WHERE call = ?", (_id_of(call),))
                 rows = ((_id_of(call), json.dumps(each)) for of_path in call.observations.values() for each in of_path)
@@ -479,6 +495,10 @@ def _id_of(call: ToolCall) -> str:
     return ascii((call.key, call.started))
 
 
+def _as_json(call: ToolCall) -> str:
+    return json.dumps({each.name: getattr(call, each.name) for each in fields(call) if each.name != "observations"})
+
+
 def stored_calls(db: apsw.Connection) -> Iterator[ToolCall]:
     for call_id, values in list(db.execute("SELECT id, json FROM calls")):
         call = ToolCall(**json.loads(values))
@@ -489,6 +509,6 @@ def stored_calls(db: apsw.Connection) -> Iterator[ToolCall]:
 
 
 def remove_database(file: str) -> None:
-    for suffix in ("", "-wal", "-shm"):
+    for path in (file, f"{file}-wal", f"{file}-shm", *glob.glob(f"{glob.escape(file)}.*.late")):
         with suppress(FileNotFoundError):
-            os.unlink(file + suffix)
+            os.unlink(path)
