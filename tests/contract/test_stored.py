@@ -135,9 +135,11 @@ def test_tools_state_and_an_ended_session(make_box):
         box.write(box.home / name, " newer")
     reading = "cd; cat .tool/file .local/bin/added .config/app/saved .gradle/notes .local/bin/outdated; theirs"
     for _ in range(2):
-        assert box.ok("shell", reading).split() == ["private", "saved", "saved", "saved", "newer"]
+        # What has only been moved gets no note, as this run wrote nothing.
+        done = box.run("shell", reading)
+        assert (done.stdout.split(), done.stderr) == (["private", "saved", "saved", "saved", "newer"], "")
         box.cli("daemon", "stop")
-    box.ok("shell", "echo >>~/.tool/file")
+    assert f"written to {box.home}/.new;" in box.run("shell", "echo >>~/.tool/file; echo >~/.new").stderr
     assert "saved" in box.cli("read", "~/.local/bin/added").stdout
     assert "the daemon stopped" in box.run("python", "1", "--session", "data").stderr
 

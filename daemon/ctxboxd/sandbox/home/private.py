@@ -95,9 +95,13 @@ def plan_private_home(
     saved: tuple[str, ...] = ()
     with _lock:
         _make_own_folders(private)
-        if disk.is_dir(old_overlay):
-            survey.expire_at(0)
+    if disk.is_dir(old_overlay):
+        survey.expire_at(0)
+        with _notes_of(private) as notes:
+            before = _entries(private)
             saved = take_over(private, plan, tops)
+            # Earlier jobs wrote what has been moved, so it is no news in this one's reply.
+            notes.reported |= _entries(private) - before
     tops |= {_top_entry(path, own) for path in saved} - {""}
 
     def point(path: str) -> MountPoint:
@@ -140,6 +144,11 @@ def _mode(path: str) -> int | None:
 
 def _below_home(private: PrivateHome, paths: Iterable[str]) -> set[bytes]:
     return {os.fsencode(path.removeprefix(private.home)) for path in paths}
+
+
+def _entries(private: PrivateHome) -> set[bytes]:
+    paths = (f"{folder}/{name}" for folder in private.own for name in _names_in(private.stored_at(folder)))
+    return _below_home(private, paths)
 
 
 def make_mount_points(private: PrivateHome) -> None:
@@ -192,7 +201,6 @@ def _make(path: str, point: MountPoint, is_new: bool) -> None:
 def newly_private(private: PrivateHome) -> list[str]:
     """Returns the entries that jobs have made since the last call, by the paths at which they see them."""
     with _notes_of(private) as notes:
-        paths = (f"{folder}/{name}" for folder in private.own for name in _names_in(private.stored_at(folder)))
-        names = _below_home(private, paths) - notes.points
+        names = _entries(private) - notes.points
         new, notes.reported = names - notes.reported, names
     return sorted(private.home + os.fsdecode(name) for name in new)
