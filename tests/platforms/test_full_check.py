@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from ctxboxd.cli import trials
+from ctxboxd.cli import self_test, trials
+from ctxboxd.project import Caller
 from harness import CTXBOX
 from systems import as_on
 
@@ -28,6 +29,12 @@ def test_every_promise_holds_and_the_report_names_nothing_private(each_backend):
     assert statuses == dict.fromkeys(TRIALS, "ok"), text
     assert box.root.name not in text and "tamarind" not in text and "warn config" in text
     assert not list(box.data.glob("projects/*/runs")) and not (box.data / "fired").exists()
+
+
+def test_the_report_is_made_for_a_user_with_no_account(monkeypatch):
+    monkeypatch.setattr("os.getuid", lambda: 1_987_654_321)
+    caller = Caller(cwd="/", env={"HOME": "/people/one", "USER": "tamarind"})
+    assert self_test._anonymised("/people/one/a /media/tamarind", caller, "/code") == "~/a /media/<user>"
 
 
 @pytest.mark.slow

@@ -3,10 +3,10 @@
 The trials get a daemon, a HOME and a project of their own, so they leave nothing behind.
 """
 
-import getpass
 import json
 import os
 import platform
+import pwd
 import re
 import signal
 import subprocess
@@ -120,7 +120,10 @@ def _anonymised(text: str, caller: Caller, project: str) -> str:
     for folder in sorted(folders, key=len, reverse=True):
         if len(folder) > 1:
             text = re.sub(rf"{re.escape(folder)}(?![\w-])", folders[folder], text)
-    for word, placeholder in ((getpass.getuser(), "<user>"), (platform.node(), "<host>")):
+    user = caller.env.get("USER", "")
+    with suppress(KeyError):  # In a container, a user may have no account.
+        user = pwd.getpwuid(os.getuid()).pw_name
+    for word, placeholder in ((user, "<user>"), (platform.node(), "<host>")):
         if word:
             text = re.sub(rf"(?<=[/@]){re.escape(word)}\b", placeholder, text)
     return text
