@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
@@ -58,13 +57,15 @@ def credential_paths(known: Iterable[Grant], caller: Caller, workspace: Workspac
     repositories beside the workspace and of the `opened` folders.
     """
     custom = [path for grant in known if grant is not PRESETS.get(grant.name) for path in grant.files]
-    in_home, elsewhere = _split_by_location(tuple(custom))
-    try:
-        present = disk.names_in(caller.home)
-    except OSError:  # The listing is only a shortcut, so without it every path is tried.
-        present = list(in_home)
-    located = [f"{caller.home}/{name}" for top in present for name in in_home.get(top, ())]
-    located += [*expand_paths(elsewhere, caller.env, caller.home), *redacted_settings(caller)]
+    entries = (*_USUAL, *custom)
+    in_home = [entry.removeprefix("~/") for entry in entries if entry.startswith("~/")]
+    # One listing rules most of them out. Without it, every path is tried.
+    with logging_failure(f"listing {caller.home}", expected=UNREADABLE):
+        present = set(disk.names_in(caller.home))
+        in_home = [name for name in in_home if name.partition("/")[0] in present]
+    located = [f"{caller.home}/{name}" for name in in_home]
+    located += expand_paths((entry for entry in entries if not entry.startswith("~/")), caller.env, caller.home)
+    located += redacted_settings(caller)
     # Several projects often share one by a link. A script can make such a link, so it doesn't open a closed HOME.
     used = [real_path(f"{workspace.root}/{name}") for name in (".env", ".env.local")]
     located += (
@@ -86,7 +87,7 @@ def stand_ins(hidden: Collection[str], caller: Caller) -> dict[str, StandIn]:
     found = {path: StandIn(text) for path, text in redacted_settings(caller).items() if within_any(path, hidden)}
     for entry, redact in (pair for preset in PRESETS.values() for pair in preset.stand_ins.items()):
         for path in map(real_path, filter(disk.is_file, expand_paths([entry], caller.env, caller.home))):
-            if within_any(path, hidden) and (stand_in := _redacted(redact, path, stamp(path))):
+            if within_any(path, hidden) and (stand_in := _redacted(redact, path)):
                 found[path] = stand_in
     return found
 
@@ -109,24 +110,10 @@ def stand_in_variables(copies: dict[str, str], caller: Caller, is_mounted: bool)
     return found if is_mounted else found | git_config_copies(copies, caller)
 
 
-@lru_cache(32)
-def _redacted(redact: Redact, path: str, _version: Stamp) -> StandIn | None:
+def _redacted(redact: Redact, path: str) -> StandIn | None:
     with logging_failure(f"reading {path}", expected=UNREADABLE):
         return redact(os.fsdecode(read_small(path) or b""))
     return None
-
-
-@lru_cache(16)
-def _split_by_location(custom: tuple[str, ...]) -> tuple[dict[str, list[str]], list[str]]:
-    """Returns the credential paths in HOME by their first name, so that one listing rules most out, and the rest."""
-    in_home = defaultdict(list)
-    elsewhere = []
-    for entry in (*_USUAL, *custom):
-        if entry.startswith("~/"):
-            in_home[entry.split("/")[1]].append(entry.removeprefix("~/"))
-        else:
-            elsewhere.append(entry)
-    return dict(in_home), elsewhere
 
 
 def _sibling_repositories(home: str, workspace: Workspace) -> list[str]:
@@ -148,6 +135,7 @@ def _env_files(folders: Iterable[str], workspace: Workspace) -> list[str]:
     return [path for folder in others for path in _env_files_in(folder, stamp(folder))]
 
 
+# Each read and search asks for this, and to list every neighbouring repository would double their check.
 @lru_cache(512)
 def _env_files_in(folder: str, _version: Stamp) -> list[str]:
     with logging_failure(f"listing {folder}", expected=UNREADABLE):

@@ -1,9 +1,12 @@
-"""Finds tools' settings files, which jobs may read, and any secrets in them. Call these from a thread."""
+"""Finds tools' settings files, which jobs may read, and any secrets in them. Call these from a thread.
+
+What is found in a file is cached, since each read and search asks for it again.
+"""
 
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache, partial
 
 from ctxboxd.git.config import expand_path, possible_settings, user_config_files
@@ -50,19 +53,14 @@ _INCLUDED_PATH = re.compile(r"""(?im)^([ \t]*(?:\[include[^\n]*\][ \t]*)?path[ \
 
 def settings_files(caller: Caller, entries: tuple[str, ...] = (*_SETTINGS, *_WITH_STAND_INS)) -> list[str]:
     """Returns the user's settings files that exist, as their tools spell them."""
-    located = _located(entries, tuple(pair for pair in caller.env.items() if pair[1].startswith("/")), caller.home)
+    located = dict.fromkeys(expand_paths(entries, caller.env, caller.home))
     return [*filter(disk.is_file, (*with_wildcards(located), *user_config_files(caller.home, caller.env)))]
 
 
-def with_wildcards(paths: list[str]) -> Iterator[str]:
+def with_wildcards(paths: Iterable[str]) -> Iterator[str]:
     """Yields the paths, with each that ends in `/*` replaced by its folder's entries."""
     for path in paths:
         yield from disk.glob(f"{glob.escape(path[:-1])}*") if path.endswith("/*") else [path]
-
-
-@lru_cache(16)
-def _located(entries: tuple[str, ...], env: tuple[tuple[str, str], ...], home: str) -> list[str]:
-    return list(dict.fromkeys(expand_paths(entries, dict(env), home)))
 
 
 def files_read_by_git(caller: Caller, workspace: Workspace) -> list[str]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ctxbox.system import SYSTEM
 from ctxboxd.network.addresses import LOOPBACK_NAMES, literal_address
+from ctxboxd.support import disk
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import Stamp, read_text_or_empty, stamp
 
@@ -61,14 +62,9 @@ def _bundled_roots() -> str:
 def bundle_for_jobs(users_files: list[str], has_usual: bool = True) -> str:
     """Returns our authority with the usual ones and the user's own, since most clients take one file for them all."""
     usual = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem")
-    files = tuple(users_files)
+    files = list(users_files)
     if has_usual:
-        files += (next(filter(os.path.isfile, usual), None) or _bundled_roots(),)
-    return _bundle(files, tuple(map(stamp, files)))
-
-
-@lru_cache(8)
-def _bundle(files: tuple[str, ...], _versions: tuple[Stamp, ...]) -> str:
+        files.append(next(filter(disk.is_file, usual), None) or _bundled_roots())
     # Only certificates are taken, because such a file may hold a key too.
     found = (each for path in files for each in _CERTIFICATE.findall(read_text_or_empty(path)))
     return "\n".join([authority().certificate, *dict.fromkeys(found), ""])

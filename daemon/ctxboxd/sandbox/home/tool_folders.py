@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 from ctxbox.system import SYSTEM, MacOS
@@ -17,10 +16,9 @@ from ctxboxd.sandbox.home.downloads import (
     uv_downloads,
 )
 from ctxboxd.support import disk
-from ctxboxd.support.files import Stamp, expand_home, read_text_or_empty, real_path, stamp
+from ctxboxd.support.files import expand_home, read_text_or_empty, real_path
 from ctxboxd.support.variables import expand_paths
 
-Variables = tuple[tuple[str, str], ...]
 _IS_MAC = isinstance(SYSTEM, MacOS)
 
 
@@ -235,8 +233,7 @@ LOCATING_VARIABLES = frozenset(place[1:].partition("/")[0] for place in _PLACES 
 
 def spelled_folders(env: dict[str, str], home: str) -> dict[str, str]:
     """Returns the path of each row's folder as its tool spells it, whether it exists or not."""
-    settings = _settings_files(tuple(env.items()), home)
-    return _chosen_folders(tuple(env.items()), home, tuple(map(stamp, settings)))
+    return {tool.name: found[0] for tool in TOOLS if (found := _candidate_folders(tool, env, home))}
 
 
 def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
@@ -252,17 +249,6 @@ def users_folders(env: dict[str, str], home: str) -> dict[str, str]:
         return real_tops[top] + slash + rest
 
     return {name: real(path) for name, path in spelled_folders(env, home).items()}
-
-
-@lru_cache(16)
-def _settings_files(env: Variables, home: str) -> list[str]:
-    return expand_paths((file for tool in TOOLS for file in tool.setting[0]), dict(env), home)
-
-
-@lru_cache(16)
-def _chosen_folders(env: Variables, home: str, _versions: tuple[Stamp, ...]) -> dict[str, str]:
-    candidates = ((tool, _candidate_folders(tool, dict(env), home)) for tool in TOOLS)
-    return {tool.name: found[0] for tool, found in candidates if found}
 
 
 def _candidate_folders(tool: Tool, env: dict[str, str], home: str) -> list[str]:
