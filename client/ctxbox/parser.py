@@ -176,7 +176,7 @@ def _add_index_commands(command: Callable[..., ArgumentParser]) -> None:
 
 
 def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
-    check = command("check", "show what the rules decide for a command, and why", "'git push origin main'", "check")
+    check = command("check", "show what the rules decide for a command, and why", "'git push origin main'")
     check.add_argument("script", metavar="COMMAND")
     check.add_argument("--language", help="judge a script in this language instead")
 
@@ -198,7 +198,7 @@ def _add_rule_commands(command: Callable[..., ArgumentParser]) -> None:
 
 
 def _add_setup_commands(command: Callable[..., ArgumentParser]) -> None:
-    doctor = command("doctor", "check the installation, and name the fix for each problem", "--full", "doctor")
+    doctor = command("doctor", "check the installation, and name the fix for each problem", "--full")
     doctor.add_argument("--full", action="store_true", help="try each promise for real; the report is safe to paste")
 
     config = command("config", "show each setting with its file, or set one", "sandbox.hideHome false")

@@ -2,12 +2,13 @@
 
 import os
 import re
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ctxbox.parser import build_parser
+from ctxbox.parser import parse
 from ctxbox.paths import Paths
 from ctxboxd.cli.terminal import confirm, exiting_on_error, this_process, why_hosts_cannot_be_opened
 from ctxboxd.config.approvals import EVERYWHERE, Approval, fingerprint, read_approvals, update_approval
@@ -173,7 +174,7 @@ def run(options: Namespace) -> str:
 
 
 def main() -> None:
-    options = build_parser().parse_args()
+    options = parse(sys.argv[1:])
     with exiting_on_error():
         print(printable(run(options)))
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Collection
 from functools import partial
@@ -10,7 +11,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from ctxbox.connection import call, daemon_status, stop_daemon
-from ctxbox.parser import build_parser
+from ctxbox.parser import parse
 from ctxbox.paths import Paths
 from ctxbox.startup import ClientError
 from ctxbox.system import SYSTEM
@@ -218,7 +219,7 @@ def _service(options: Namespace, caller: Caller, paths: Paths) -> _Report:
 
 
 def main() -> None:
-    options = build_parser().parse_args()
+    options = parse(sys.argv[1:])
     command = {"install": _install, "uninstall": _uninstall, "service": _service}[options.command]
     with exiting_on_error():
         files, lines = command(options, this_process(), Paths(os.environ))
