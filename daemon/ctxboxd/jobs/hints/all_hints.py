@@ -156,12 +156,12 @@ def hints_for(run: EndedRun) -> list[Note]:
         if hint.basis != "guess":
             topics = {note.topic for note in notes if note.topic}
             found = [note for note in hint.find(run) if note.topic not in topics]
-            notes += (note._replace(text=printable(note.text)) for note in found)
+            notes += found
             if found and hint.basis == "fact":
                 may_guess = False
         elif may_guess and (guess := next(hint.find(run), None)):
-            notes.append(guess._replace(text=printable(guess.text)))
+            notes.append(guess)
             # The setting that would have helped may be in a project file that the user hasn't trusted.
             notes += (Note("note", text) for text in run.scope.config.trust_notes)
             may_guess = False
-    return [with_what_must_come_first(run, note) for note in notes]
+    return [with_what_must_come_first(run, note._replace(text=printable(note.text))) for note in notes]

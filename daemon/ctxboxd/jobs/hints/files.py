@@ -16,7 +16,6 @@ from ctxboxd.sandbox.home.tool_folders import users_folders
 from ctxboxd.sandbox.lasting_tmp import wants_files
 from ctxboxd.support.files import expand_home, is_within, parents, real_path, within_any
 from ctxboxd.support.installation import OWN_INSTALLATION
-from ctxboxd.support.text import printable
 from ctxboxd.support.variables import expand_paths
 
 # A path in quotes, before a colon, or after a space.
@@ -37,7 +36,7 @@ _HATCH_PROJECT = re.compile(r".*/hatch/env/virtual/[^/]+/[^/]+")
 
 def uncovered_file(run: EndedRun) -> Iterator[Note]:
     if run.uncovered_file:
-        cause = f"the hidden file {printable(run.uncovered_file)} was replaced, which uncovered it"
+        cause = f"the hidden file {run.uncovered_file} was replaced, which uncovered it"
         yield Note("stopped", f"{cause}, so what the job printed from then on is withheld; run it again")
 
 
@@ -99,7 +98,7 @@ def folder_looks_empty(run: EndedRun) -> Iterator[Note]:
         name = re.escape(os.path.basename(hidden.path))
         if re.search(rf"(?<![\w-])(?<!import )(?<!from ){name}(?![\w.-])", run.code):
             for note in _why_hidden(run, hidden.path):
-                yield Note("note", printable(note.text), is_aside=True, topic="hidden path")
+                yield Note("note", note.text, is_aside=True, topic="hidden path")
             return
 
 
@@ -163,7 +162,7 @@ def _why_hidden(run: EndedRun, path: str) -> Iterator[Note]:
         return
     if (decision := scope.config.policy.decide_path("Read", path)).rule:
         text = f"{path} is hidden by {decision.rule}"
-        if any(item.looks_empty for item in run.setup.plan.hidden if item.path == hidden.path):
+        if hidden.looks_empty:
             text += " (a denied folder looks empty)"
         yield Note("sandbox", text, topic="hidden path", approval=_approval_for(decision))
     else:
