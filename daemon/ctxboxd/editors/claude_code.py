@@ -248,7 +248,7 @@ class ClaudeCode(Editor):
             return None
         if "SANDBOX_RUNTIME" in instance.env:
             raise Refusal(f"Nothing was run. {self.shell_conflict(instance) or _TWO_SANDBOXES.format('')}.")
-        call = call._replace(conversation=claude_shell.conversation_of(instance.env))
+        call = call._replace(conversation=instance.env.get(claude_shell.SESSION_VARIABLE, ""))
         folder = os.path.dirname(user_files(instance.env, instance.home)[0])
         return claude_shell.read_call(call, instance.env, output_file, folder) or call
 
@@ -299,7 +299,7 @@ class ClaudeCode(Editor):
         is_fragment = event.phase == "failed" and bool(_TRUNCATED.search(output.stdout))
         max_shown = _MAX_SHELL_SHOWN if event.tool == "shell" else _MAX_MCP_SHOWN
         output = output._replace(
-            seconds=round((as_int(event.payload.get("duration_ms")) or 0) / 1000, 1),
+            seconds=round(event.seconds or 0.0, 1),
             is_truncated=is_fragment or len(output.stdout) > max_shown,
             is_fragment=is_fragment,
         )

@@ -21,7 +21,7 @@ _SNAPSHOTS_PATH = re.compile(r"^export PATH=(.+)$", re.MULTILINE)
 # The editor's own two calls. One prints the variables, and the other saves the user's aliases and functions.
 _PROBE = re.compile(rf"(?:\{{ 'eval' {_WORD} 2>/dev/null \|\| :; \}} && )?env")
 _SNAPSHOT_MAKER = re.compile(r"\s*(?:\\builtin echo '--- claude-code-snapshot-started ---'\s+)?SNAPSHOT_FILE=")
-_SESSION_VARIABLE, _NOTES_VARIABLE = "CLAUDE_CODE_SESSION_ID", "CLAUDE_CODE_CHILD_NOTES_DIR"
+SESSION_VARIABLE, _NOTES_VARIABLE = "CLAUDE_CODE_SESSION_ID", "CLAUDE_CODE_CHILD_NOTES_DIR"
 # In the editor's folder: its guard around `rm`, and the scripts of skills and plugins.
 _NEEDED = ("rm-guard", "skills", "plugins/cache")
 
@@ -29,7 +29,7 @@ _NEEDED = ("rm-guard", "skills", "plugins/cache")
 def is_editors_own(call: ShellCall, env: dict[str, str], output_file: str) -> bool:
     """Whether the editor wrote all of the script. Three things must say so, and the model controls none of them."""
     has_its_form = _PROBE.fullmatch(call.script) or _SNAPSHOT_MAKER.match(call.script)
-    is_for_a_tool = _SESSION_VARIABLE in env and env.get(_NOTES_VARIABLE) != os.devnull
+    is_for_a_tool = SESSION_VARIABLE in env and env.get(_NOTES_VARIABLE) != os.devnull
     return bool(has_its_form) and not is_for_a_tool and not output_file and not _ENDING.search(call.script)
 
 
@@ -89,7 +89,3 @@ def read_call(call: ShellCall, env: dict[str, str], output_file: str, folder: st
         writable=tuple(filter(os.path.isdir, writable)),
     )
     return _with_snapshot(call, script[: found[0]])
-
-
-def conversation_of(env: dict[str, str]) -> str:
-    return env.get(_SESSION_VARIABLE, "")

@@ -28,9 +28,8 @@ _CONDITIONS = ("commandPrefix", "commandRegex", "argsPattern")
 def _listed(entry: str, decision: str) -> Json:
     """Returns the rule that an entry such as `run_shell_command(rm)` stands for."""
     name, _, prefix = entry.removesuffix(")").partition("(")
-    return {"toolName": _OLDER_NAMES.get(name, name), "decision": decision} | (
-        {"commandPrefix": prefix} if prefix else {}
-    )
+    rule = {"toolName": _OLDER_NAMES.get(name, name), "decision": decision}
+    return rule | {"commandPrefix": prefix} if prefix else rule
 
 
 def rules_in(settings: SettingsFiles) -> Iterator[tuple[str, Json]]:
@@ -79,9 +78,8 @@ def _enforce_pattern(file: str, rule: Json, call: OurCall, tool: str) -> None:
 
 def _priority(file: str, rule: Json) -> tuple[int, int]:
     """Returns a rule's rank. An administrator's policies come first, and the settings outrank the user's policies."""
-    return 2 if not file.endswith(".json") and "/.gemini/" not in file else int(file.endswith(".json")), as_int(
-        rule.get("priority")
-    ) or 0
+    tier = 1 if file.endswith(".json") else 0 if "/.gemini/" in file else 2
+    return tier, as_int(rule.get("priority")) or 0
 
 
 def restrictions(settings: SettingsFiles, call: OurCall, is_yolo: bool) -> Iterator[Restriction]:

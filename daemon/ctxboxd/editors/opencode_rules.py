@@ -78,20 +78,22 @@ def _globs(pattern: str) -> list[str]:
     return [start + "".join(parts) for parts in product(*choices)]
 
 
+def _restricted_by(rule: Rule) -> tuple[str, ...]:
+    """People write `**/name` for any depth, the top included."""
+    return tuple(dict.fromkeys((*_globs(rule.pattern), *_globs(rule.pattern.removeprefix("**/")))))
+
+
 def _path_restrictions(rules: list[Rule], call: OurCall, is_asked: bool) -> Iterator[Restriction]:
     for rule, lifted in _restricting(_in_force(rules, "read"), is_asked):
         # A sandbox hides a folder as a whole, but a reader can go by each file's own path, as the editor does.
         folders = [] if call.tool in SCRIPT_TOOLS else ["*/"]
         exceptions = (*(glob for pattern in lifted for glob in _globs(pattern)), *folders)
-        # People write `**/name` for any depth, the top included.
-        patterns = (*_globs(rule.pattern), *_globs(rule.pattern.removeprefix("**/")))
-        yield Restriction(rule.effect, "Read", str(rule), tuple(dict.fromkeys(patterns)), exceptions)
+        yield Restriction(rule.effect, "Read", str(rule), _restricted_by(rule), exceptions)
     for rule, lifted in _restricting(_in_force(rules, "edit"), is_asked):
         # A script could add files to a folder that is read-only in part, so for scripts the whole of it is.
         is_folder = call.tool in SCRIPT_TOOLS and (rule.covers_all or rule.pattern.endswith(("/*", "/**")))
         exceptions = tuple(glob for pattern in lifted for glob in _globs(pattern) if not is_folder)
-        patterns = (*_globs(rule.pattern), *_globs(rule.pattern.removeprefix("**/")))
-        yield Restriction(rule.effect, "Edit", str(rule), tuple(dict.fromkeys(patterns)), exceptions)
+        yield Restriction(rule.effect, "Edit", str(rule), _restricted_by(rule), exceptions)
 
 
 def _resolved(path: str, call: OurCall, instance: EditorInstance) -> str:

@@ -20,7 +20,7 @@ class Restriction(NamedTuple):
     tool: Literal["Bash", "Read", "Edit", "WebFetch"]
     # Where the user can find the rule.
     source: str
-    patterns: tuple[str, ...] = ("*",)
+    patterns: tuple[str, ...]
     exceptions: tuple[str, ...] = ()
 
 

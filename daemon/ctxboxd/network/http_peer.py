@@ -41,10 +41,8 @@ class Peer:
     """`role` is the part that this process plays."""
 
     def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT | h11.SERVER]) -> None:
-        self.stream, self.parser = (
-            stream,
-            h11.Connection(role, _RECEIVE_BYTES if role is h11.CLIENT else _MAX_REQUEST_HEAD_BYTES),
-        )
+        self.stream = stream
+        self.parser = h11.Connection(role, _RECEIVE_BYTES if role is h11.CLIENT else _MAX_REQUEST_HEAD_BYTES)
         self._unfed = memoryview(b"")
 
     async def next_event(self) -> Any:

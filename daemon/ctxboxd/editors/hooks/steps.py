@@ -115,13 +115,9 @@ def note_end(
         ended = checkout.end(call, _call_end(context, output, run if is_same_project else None))
         step = ended.result(max(_seconds_left(heard), _MIN_WAIT_SECONDS))
         history.note_growth(checkout.scope)
-        if step is None or (checkout.problem and not step.id):
-            return (
-                f"ctxbox: what that changed couldn't be noted for undo ({checkout.problem})."
-                if checkout.problem
-                else ""
-            )
-        if step.summary.losses:
+        if checkout.problem and not (step and step.id):
+            return f"ctxbox: what that changed couldn't be noted for undo ({checkout.problem})."
+        if step and step.summary.losses:
             has_tool = is_same_project and "ctx_undo" in context.offered_tools
             undo = f'ctx_undo(id="{step.id}")' if has_tool else f"`ctxbox undo {step.id}`"
             return f"ctxbox: {step.summary.losses}. If it was a mistake, use {undo}."
