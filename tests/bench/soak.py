@@ -191,10 +191,10 @@ class Agent:
 
         def undo():
             log = self.tool("ctx_read", id="log", grep=f"mkdir {token}")
-            line = next((line for line in log.split("\n")[1:] if f"mkdir {token}" in line), "")
-            assert "run:" in line, f"the step of {token} is lost: {log}"
-            reply = self.tool("ctx_undo", id=run_id(line))
-            assert file.read_bytes() == before and not made.exists(), reply
+            # If a kill took the end of a call, what may be the user's is a second step.
+            steps = re.findall(rf"(run:\d+) +(?:[\w-]+: )?mkdir {token}", log)
+            replies = [self.tool("ctx_undo", id=step) for step in reversed(steps)]
+            assert file.read_bytes() == before and not made.exists(), (log, replies)
 
         return undo
 
