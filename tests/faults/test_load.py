@@ -139,11 +139,11 @@ def test_the_time_for_which_the_daemon_was_suspended_counts_against_no_job(box):
     calls = {"a": ("echo done", {}), "b": ("echo done", {"session": "s"}), "c": ("seq 99999; echo done", {})}
     for name, (ending, given) in calls.items():
         code = f": > {name}; until [ -e go ]; do sleep 0.02; done; {ending}"
-        editor.ask_tool("ctx_execute", {"language": "sh", "code": code, "timeout": 4000, **given}, name)
+        editor.ask_tool("ctx_execute", {"language": "sh", "code": code, "timeout": 10_000, **given}, name)
     wait_until(lambda: all((box.project / name).exists() for name in calls))
     os.kill(pid, signal.SIGSTOP)
     box.write("go")
-    threading.Timer(4.1, os.kill, (pid, signal.SIGCONT)).start()
+    threading.Timer(10.1, os.kill, (pid, signal.SIGCONT)).start()
     for _ in calls:
         result = editor.receive()["result"]
         assert not result["isError"] and "done" in result["content"][0]["text"], result

@@ -23,7 +23,7 @@ def test_files_that_are_copied_after_the_reply_can_be_shown_and_undone(box):
     project(box, a="a")
     run(box, f"mkdir new; for n in $(seq {MANY_FILES}); do echo line $n > new/$n; done")
     store = next(box.data.glob("projects/*/runs")).parent / "history/content"
-    wait_until(lambda: sum(file.stat().st_size > 0 for file in store.glob("*/*")) == MANY_FILES)
+    wait_until(lambda: len([*store.glob("*/" + "[0-9a-f]" * 8 + "*")]) == MANY_FILES)
     box.write("new/1", "mine\n")
     assert "+line 1\n" in box.cli("diff", "run:1", "new/1").stdout
 

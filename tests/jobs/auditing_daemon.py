@@ -14,6 +14,7 @@ EXEMPT_FUNCTIONS = (
     "real_path",
     "first_bytes",
     "_first_usable",
+    "_nested_projects",
     "run_in_new",
     "_try",
     "write_atomically",

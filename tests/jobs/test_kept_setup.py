@@ -76,7 +76,10 @@ def test_a_new_deny_holds_for_the_copy_of_a_file_in_tmp(make_box_with_proxy):
     with tempfile.NamedTemporaryFile("w", dir="/tmp") as file:
         print("tamarind", file=file, flush=True)
         os.chmod(file.name, 0o644)
-        assert box.ok("shell", f"cat {file.name}") == box.shell_ok(f"cat {file.name}") == "tamarind"
-        box.configure({"policy.deny": [f"Read(/{file.name})"]})
-        script = f"name={os.path.basename(file.name)}; cat /tmp/$name"
-        assert "tamarind" not in box.run("shell", script).stdout + box.shell(script).stdout
+        box.write("show", f"cat {file.name}")
+        # In the second round, the setup with the rule is a kept one.
+        for _ in range(2):
+            box.configure({"policy.deny": []})
+            assert box.ok("shell", f"cat {file.name}") == box.shell_ok(f"cat {file.name}") == "tamarind"
+            box.configure({"policy.deny": [f"Read(/{file.name})"]})
+            assert "tamarind" not in box.run("shell", "sh show").stdout + box.shell("sh show").stdout

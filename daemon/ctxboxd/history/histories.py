@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import trio
@@ -196,19 +196,17 @@ class Histories:
         self.note_growth(scope)
         return summary
 
-    def copy_added_files(self, scope: Scope, step: Step, changes: Sequence[Change], delay: float = 0) -> "Future[None]":
-        """Starts to copy what the step's import has put off. A diff asks again, in case the daemon had stopped."""
-        start = time.monotonic() + delay
+    def copy_added_files(self, scope: Scope, step: Step, changes: Sequence[Change]) -> None:
+        """Copies what the step's import has put off. A diff asks again, in case the daemon had stopped."""
+        copy_added_files(changes, step.root, self.content(scope))
+        self.note_growth(scope)
 
-        def copy() -> None:
-            time.sleep(max(0, start - time.monotonic()))
-            try:
-                copy_added_files(changes, step.root, self.content(scope))
-                self.note_growth(scope)
-            except Exception:
-                log.exception("copying the files that %s added failed", step.id)
-
-        return self._copier.submit(copy)
+    def _copy_after_reply(self, scope: Scope, step: Step, changes: Sequence[Change]) -> None:
+        time.sleep(_REPLY_SECONDS)
+        try:
+            self.copy_added_files(scope, step, changes)
+        except Exception:
+            log.exception("copying the files that %s added failed", step.id)
 
     def changes_so_far(self, scope: Scope, run: StoredRun, with_content: bool) -> tuple[str, list[Change]]:
         """Returns the checkout of a running job, and what the job has changed there."""
@@ -260,7 +258,7 @@ class Histories:
                 return None, summary._replace(text=text, is_known=False)
         remove_backups(recording)
         if len(recording.changes) >= MANY_FILES:
-            self.copy_added_files(scope, step, changes, _REPLY_SECONDS)
+            self._copier.submit(self._copy_after_reply, scope, step, changes)
         return step, summary
 
     # Space

@@ -94,7 +94,7 @@ class Walk:
 
     def copy_added_files(self, step: Step, changes: Sequence[Change]) -> None:
         """Returns once the store has all that a diff of these changes can be given."""
-        self._histories.copy_added_files(self.scope, step, changes).result()
+        self._histories.copy_added_files(self.scope, step, changes)
 
     def running_step(self, run: StoredRun) -> tuple[Step, list[Change]]:
         """Returns what a running job has changed so far."""

@@ -282,6 +282,7 @@ class Preparer:
             blank = replace(blank, scope=replace(scope, caller=replace(scope.caller, parent=0)))
             key = (scope.workspace.root, name, request.cwd, request.session, tools, *scope.caller.env.items())
             setup = self._kept.get(key, partial(self._work_out, blank, covered, tools), (blank, covered))
+        lasting_tmp.remove_hidden_copies(setup.plan, request.shell_tmp or scope.lasting_tmp)
         return replace(setup, request=request, outside_obstacle=obstacle)
 
     def _work_out(self, request: Request, covered: Covered, tools: frozenset[str]) -> Setup:
@@ -342,7 +343,6 @@ class Preparer:
         """Returns the plan with the job's /tmp, and with what the job needs of the host's in view."""
         scope = request.scope
         folder, gate = request.shell_tmp or scope.lasting_tmp, cache(partial(self._scopes.read_gate, scope))
-        lasting_tmp.remove_hidden_copies(plan, folder)
         if backend.has_namespaces and request.is_shell:
             return replace(showing(plan, runtime_files), tmp=folder)
         if backend.has_namespaces:

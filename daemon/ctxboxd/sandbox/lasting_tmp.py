@@ -71,12 +71,13 @@ def forget_copies(removed: str) -> None:
 def remove_hidden_copies(plan: Plan, folder: str) -> None:
     """Removes what was copied from the host's /tmp before a rule came to hide it."""
     hidden = (item.path for item in plan.hidden if item.path.startswith("/tmp/"))
-    for stored in (_stored_at(path, folder) for path in hidden if not within_any(path, plan.writable)):
-        with logging_failure("removing a copy of a hidden file", errnos=UNREACHABLE):
-            for suffix in [suffix for suffix, state in tree_of(stored) if stat.S_ISREG(state.mode)]:
-                with SafePath(stored + suffix) as copy:
+    for top in (path for path in hidden if not within_any(path, plan.writable)):
+        files = [top + suffix for suffix, state in tree_of(_stored_at(top, folder)) if stat.S_ISREG(state.mode)]
+        for path in files:
+            # A file that the host never had is a job's own.
+            if _copied.pop(stored := _stored_at(path, folder), None) or os.path.lexists(path):
+                with logging_failure("removing a copy of a hidden file", errnos=UNREACHABLE), SafePath(stored) as copy:
                     copy.remove()
-        forget_copies(stored)
 
 
 def for_run(plan: Plan, folder: str, named: Iterable[str], gate: Callable[[], ReadGate]) -> Plan:

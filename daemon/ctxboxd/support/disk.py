@@ -4,6 +4,8 @@ Code that goes into a kept result must look through these or `support/files.py`,
 """
 
 import os
+from contextlib import suppress
+from fnmatch import fnmatch
 from glob import glob as plain_glob
 from glob import has_magic
 
@@ -68,10 +70,14 @@ def glob(pattern: str, root_dir: str | None = None) -> list[str]:
     for count, step in enumerate(steps):
         above = "".join(f"{each}/" for each in steps[:count])
         for folder in plain_glob(above, root_dir=root_dir) if above else [""]:
-            if has_magic(step):
-                survey.note_listing(os.path.join(root_dir or "", folder))
-            for name in plain_glob(step, root_dir=os.path.join(root_dir or "", folder)) if has_magic(step) else [step]:
-                survey.note_path(os.path.join(root_dir or "", folder, name))
+            folder = os.path.join(root_dir or "", folder)
+            if not has_magic(step):
+                survey.note_path(os.path.join(folder, step))
+                continue
+            # The listing covers every match but a link, whose target may come or go.
+            with suppress(OSError):
+                for link in (each for each in entries(folder) if each.is_symlink() and fnmatch(each.name, step)):
+                    survey.note_path(link.path)
     return plain_glob(pattern, root_dir=root_dir)
 
 

@@ -4,12 +4,13 @@ pnpm passes over a store that it can't hard link from, as in any sandbox, and th
 from a new one. It makes no such test of a store that it is told to use.
 """
 
+import glob
 import os
 import re
 from itertools import islice
 from typing import NamedTuple
 
-from ctxboxd.support import disk
+from ctxboxd.support import disk, survey
 from ctxboxd.support.files import read_text_or_empty, real_path
 
 # The name of its row in the table of tools.
@@ -24,7 +25,9 @@ class Store(NamedTuple):
 
 
 def _nested_projects(root: str) -> list[str]:
-    folders = (name for pattern in ("*/", "*/*/") for name in disk.glob(pattern, root_dir=root))
+    # A folder can hold any number of files, so a kept setup finds a project two levels down only when it expires.
+    survey.note_listing(root)
+    folders = (name for pattern in ("*/", "*/*/") for name in glob.iglob(pattern, root_dir=root))  # noqa: TID251
     own = (f"{root}/{name}" for name in islice(folders, _MOST_FOLDERS) if "node_modules" not in name)
     return [folder for folder in own if disk.exists(f"{folder}pnpm-lock.yaml")]
 
