@@ -21,6 +21,8 @@ from ctxboxd.history.checkout import file_time
 from ctxboxd.history.histories import Histories
 from ctxboxd.history.own_steps import CallEnd
 from ctxboxd.index.follower import Follower
+from ctxboxd.index.knowledge_base import KnowledgeBase
+from ctxboxd.index.semantic import ModelWorkers
 from ctxboxd.index.sources import Source
 from ctxboxd.project import Caller
 from ctxboxd.runs.store import RunStore
@@ -184,3 +186,20 @@ def test_a_killed_supervisors_scratch_folder_is_removed(box):
     os.kill(LISTING.descendants(box.pid)[1], signal.SIGKILL)
     assert b"supervisor was killed" in job.communicate()[0]
     wait_until(lambda: not list((box.data / "tmp").iterdir()))
+
+
+@slow
+def test_ten_worktrees_keep_their_sessions(box):
+    box.git_repository()
+    box.sh("for n in 0 1 2 3 4 5 6 7 8 9; do git worktree add -q ../tree$n; done")
+    editor, trees = box.bridge(), sorted(box.root.glob("tree*"))
+    for code, reply in (("kept=1; echo set", "set\n"), ("echo $kept", "1\n")):
+        for tree in trees:
+            assert editor.tool("ctx_execute", language="sh", code=code, session="s", cwd=str(tree)) == reply
+
+
+@pytest.mark.anyio
+async def test_the_index_goes_on_following_a_teams_worktrees(tmp_path):
+    base = KnowledgeBase(str(tmp_path), WorkerPool(1), ModelWorkers(None, None, ""))
+    callers = [SimpleNamespace(root=f"/tree{number}", lists_same_files=lambda _: True) for number in range(20)]
+    assert [base.syncer(caller) for caller in callers] == [base.syncer(caller) for caller in callers]

@@ -117,10 +117,10 @@ class Limits(Section, frozen=True):
     queued_jobs: Count = 256
     job_memory_bytes: Positive = 4096 * MIB
     job_processes: Positive = 1024
-    standbys: Annotated[int, Meta(ge=0, le=64)] = 4
+    standbys: Annotated[int, Meta(ge=0, le=64)] = 16
     batch_commands: Positive = 100
     background_lifetime: Positive = 3_600_000
-    sessions: Annotated[int, Meta(ge=1, le=256)] = 8
+    sessions: Annotated[int, Meta(ge=1, le=256)] = 32
     session_idle: Positive = 1_800_000
     question_timeout: Positive = 50_000
     image_bytes: Positive = 3_750_000

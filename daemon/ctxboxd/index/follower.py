@@ -31,7 +31,9 @@ class Store(Protocol):
     path: str
     reader: StoreReader
 
-    async def write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T: ...
+    async def write(
+        self, function: Callable[[str, *Arguments], T], *arguments: *Arguments, size: int | None = None
+    ) -> T: ...
 
 
 class Follower:
@@ -156,7 +158,7 @@ class Follower:
         files, gone = [file for file in batch.values() if file], [name for name, file in batch.items() if not file]
         arguments = definition, allowed.checkout_of(self.source), files, gone, allowed.gate, allowed.max_file_bytes
         with trio.move_on_after(_BATCH_TIMEOUT_SECONDS) as deadline:
-            changed = await self._store.write(writer.put_files, *arguments)
+            changed = await self._store.write(writer.put_files, *arguments, size=sum(file.size for file in files))
         if deadline.cancelled_caught:
             raise Refusal(f"Reading the files of {self.source.name} took too long. Exclude the large ones.")
         self.changed += changed

@@ -27,7 +27,7 @@ from ctxboxd.support.workers import WorkerPool
 
 log = logging.getLogger(__name__)
 
-_MAX_SYNCERS = 8
+_MAX_SYNCERS = 32
 _NOT_ERASED = "warning: the index couldn't be rewritten, so the text may still be on disk. Free some space, then purge."
 
 T = TypeVar("T")
@@ -124,15 +124,17 @@ class KnowledgeBase:
                 found, _ = await trio.to_thread.run_sync(search_store, limiter=self._searching)
         return found, lag
 
-    async def write(self, function: Callable[[str, *Arguments], T], *arguments: *Arguments) -> T:
-        """Calls a function of `writer` on this store, in a worker."""
-        return await self._workers.run(function, self.path, *arguments, owner=self.path)
+    async def write(
+        self, function: Callable[[str, *Arguments], T], *arguments: *Arguments, size: int | None = None
+    ) -> T:
+        """Calls a function of `writer` on this store, in a worker. `size` is the bytes that it will index."""
+        return await self._workers.run(function, self.path, *arguments, owner=self.path, size=size)
 
     async def put_text(self, source: Source, data: bytes, media_type: str = "", charset: str | None = None) -> None:
         """Replaces a source with one document, such as a text or a downloaded page."""
         async with self._changing(source.name):
             replaced = await trio.to_thread.run_sync(self.reader.sources, source.name)
-            await self.write(writer.put_text, source, data, media_type, charset)
+            await self.write(writer.put_text, source, data, media_type, charset, size=len(data))
         await self._after_change(sources_changed=any(old.is_on_disk for old in replaced))
 
     async def put_content(self, content: str, name: str | None, chunk_size: int) -> tuple[Source, SyncResult]:
