@@ -168,7 +168,8 @@ def note_content(path: str) -> None:
 
 def note_listing(folder: str) -> None:
     """Like `note_status`, with the name and kind of each of the folder's entries."""
-    if (survey := _active.get()) and (seen := survey.note_status(folder)) and seen.listing is None:
+    seen = survey.note_status(folder) if (survey := _active.get()) else None
+    if seen and seen.listing is None and not seen.was_read:
         seen.listing = _listing_of(seen.path)
 
 
