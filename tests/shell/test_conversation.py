@@ -156,9 +156,9 @@ def test_a_conversation_goes_on_after_its_tmp_is_deleted(each_backend):
 
 @pytest.mark.slow
 def test_few_idle_conversations_keep_a_sandbox(box):
-    for number in range(12):
+    for number in range(20):
         box.shell_ok(f"echo {number} > $TMPDIR/number", env={"CTXBOX_CONVERSATION": str(number)})
     daemon = psutil.Process(box.pid)
     [launcher] = (child for child in daemon.children() if child.children())
-    wait_until(lambda: len(launcher.children()) == 9)
+    wait_until(lambda: len(launcher.children()) == 17)
     assert box.shell_ok("cat $TMPDIR/number", env={"CTXBOX_CONVERSATION": "0"}) == "0"
