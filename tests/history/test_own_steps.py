@@ -303,6 +303,7 @@ def test_it_can_be_turned_off_and_is_off_in_home(agent):
     assert kinds(undo(box)) == {"a": "added"}
 
 
+@pytest.mark.slow
 def test_the_store_keeps_to_its_limit_and_purge_clears_it(agent):
     box = agent.box
     box.configure({"limits.undoBytes": 200_000})

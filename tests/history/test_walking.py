@@ -28,6 +28,7 @@ def state(box):
 
 
 @pytest.mark.parametrize("last", ["true", "git reset -q --hard HEAD~", REMOVE_GIT])
+@pytest.mark.slow
 def test_a_turn_is_undone_to_the_byte_and_redone(stepper, last):
     box = stepper
     dirty_project(box)
@@ -133,6 +134,7 @@ def test_the_whole_script_is_kept_without_secrets(box):
     assert "22  print('[masked]') # os.remove" in text and "value_20 = 20" in box.cli("log").stdout
 
 
+@pytest.mark.slow
 def test_a_file_is_not_removed_while_its_original_cannot_come_back(stepper):
     box = stepper
     project(box)

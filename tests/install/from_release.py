@@ -17,7 +17,11 @@ from install.matrix import FAILING_SCRIPT, assert_hook_denies, build, new_user
 
 EDITORS = ("claude-code", "gemini", "codex", "opencode", "cursor", "vscode")
 CTXBOX = "~/venv/bin/ctxbox"
-BREAKS_IN_THE_CHANGELOG = {"config properties sandbox properties hideHome default: False became True"}
+BREAKS_IN_THE_CHANGELOG = {
+    "config properties sandbox properties hideHome default: False became True",
+    "config properties limits properties sessions default: 8 became 32",
+    "config properties limits properties standbys default: 4 became 16",
+}
 
 
 def install(box, commit):

@@ -169,6 +169,7 @@ def at_a_terminal(box, answer, *arguments):
     return box.at_a_terminal(answer, *arguments)[0]
 
 
+@pytest.mark.slow
 def test_a_cloned_repository_widens_nothing_until_the_user_trusts_it(box):
     box.env["TOOL_TOKEN"] = "tamarind"
     box.configure({"policy.allow": ["Bash(echo *)", "Bash(touch *)"]})
