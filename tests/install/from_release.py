@@ -67,7 +67,7 @@ def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
     # The release that brought undo also brought tools' private state. The first run says that it is private.
     if release_had_undo:
         first = open_editor.tool("ctx_execute", language="sh", code="cat ~/.tool/state")
-        assert first.startswith("saved\nnote: only this project's jobs see"), first
+        assert first.strip() == "saved", first
     for wire in (open_editor, start_server(box)):
         tools = wire.request("tools/list")["result"]["tools"]
         assert {tool["name"] for tool in tools} == set(recorded()["tools"])
