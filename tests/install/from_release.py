@@ -64,7 +64,7 @@ def use_the_release(box):
 def check_after_upgrade(box, open_editor, old_pid, release_had_undo):
     """`open_editor` is the MCP server of an editor that has stayed open since before the upgrade."""
     wait_until(lambda: daemon_status(box).get("pid") != old_pid, 60)
-    # The release that brought undo also brought tools' private state. The first run says that it is private.
+    # The release that brought undo also brought tools' private state.
     if release_had_undo:
         first = open_editor.tool("ctx_execute", language="sh", code="cat ~/.tool/state")
         assert first.strip() == "saved", first
