@@ -56,7 +56,8 @@ def test_approval_spares_the_prompt_until_uninstall(bare):
         bare.mcp("ctx_undo"),
         approve=False,
     )
-    assert "4200" in shown[0] and "4200" in shown[1] and "in the shed" in shown[-2]
+    # opencode ends its run when the undo is turned down, so there the search's reply is the last.
+    assert "4200" in shown[0] and "4200" in shown[1] and "1  The kettle is in the shed" in "".join(shown[-2:])
     assert (box.project / "made").exists()
     ran("ctx_fetch_and_index", url="http://127.0.0.1:9/")
     assert "127.0.0.1" not in box.cli("log").stdout
