@@ -27,6 +27,7 @@ from ctxboxd.sandbox.backends.landlock import OR_OPEN_THE_NETWORK
 from ctxboxd.sandbox.plan import Hidden, Scratch
 from ctxboxd.supervisor.client import Answerer, Outcome, SandboxProcess, Sink
 from ctxboxd.supervisor.messages import HOLD_FD, Begin, ExitReport, LaunchSpec
+from ctxboxd.support import disk
 from ctxboxd.support.decoding import decode
 from ctxboxd.support.errors import UNREADABLE, Refusal, logging_failure
 from ctxboxd.support.files import inode_of
@@ -340,8 +341,7 @@ def hold_open(paths: list[str], clean_up: AsyncExitStack) -> None:
 
 def write_files(files: dict[str, str]) -> None:
     for path, content in files.items():
-        if not os.path.isdir(folder := os.path.dirname(path)):
-            os.makedirs(folder, mode=0o700, exist_ok=True)
+        disk.make_folders(os.path.dirname(path))
         with open(path, "wb") as file:
             file.write(os.fsencode(content))
             if content.startswith("#!"):

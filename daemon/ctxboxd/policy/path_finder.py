@@ -20,6 +20,7 @@ from ctxboxd.support.errors import Refusal, logging_failure
 from ctxboxd.support.files import real_path
 from ctxboxd.support.mounts import WATCHABLE_FILE_SYSTEMS, file_system_at, mount_table
 from ctxboxd.support.safe_path import NOT_THERE
+from ctxboxd.support.survey import is_settled
 
 if TYPE_CHECKING:
     from inotify_simple import INotify
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 _MAX_TREES, _MAX_TREES_PER_FOLDER = 64, 6
 _IDLE_SECONDS = 4 * 3600
 _MAX_FOLDERS = 2_000_000
-# Timestamps are coarse, so a folder that changed this recently could change again and keep its ctime.
-_SETTLE_NS = 2 * 10**9
 
 # For each rule of a tree, the states of its `Glob`.
 _States = tuple[frozenset[int], ...]
@@ -301,8 +300,7 @@ def _inode_and_settled_ctime(path: str) -> tuple[int, int | None]:
         status = os.stat(path)
     except OSError:  # The listing that follows fails too, and deals with the cause.
         return 0, None
-    is_settled = status.st_ctime_ns and abs(time.time_ns() - status.st_ctime_ns) > _SETTLE_NS
-    return status.st_ino, status.st_ctime_ns if is_settled else None
+    return status.st_ino, status.st_ctime_ns if is_settled(status) else None
 
 
 # From <sys/inotify.h>. The library that names these is imported only when a folder is first watched.

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from ctxboxd.support import disk
 from ctxboxd.support.errors import logging_failure
 from ctxboxd.support.files import read_small, write_atomically
 
@@ -46,8 +47,7 @@ def write(project: str, entry: LogEntry) -> None:
     line = msgspec.json.encode(entry) + b"\n"
     path = f"{project}/log.jsonl"
     with logging_failure("writing to a project's log"):
-        if not os.path.isdir(project):
-            os.makedirs(project, mode=0o700, exist_ok=True)
+        disk.make_folders(project)
         with open(path, "ab", buffering=0) as file:
             file.write(line)
             if file.tell() > _ROTATE_AT_BYTES:

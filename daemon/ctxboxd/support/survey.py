@@ -31,13 +31,17 @@ class _Status(NamedTuple):
 _Entry = tuple[int, str] | None
 
 
+def is_settled(status: os.stat_result) -> bool:
+    """Whether a file's times are old enough that any further change must show in them."""
+    return bool(status.st_ctime_ns) and abs(time.time_ns() - status.st_ctime_ns) > _SETTLE_NS
+
+
 def _status_of(path: str) -> _Status:
     try:
         found = os.stat(path)
     except (OSError, ValueError):
         return _Status((), None)
-    is_settled = found.st_ctime_ns and abs(time.time_ns() - found.st_ctime_ns) > _SETTLE_NS
-    version = (found.st_size, found.st_mtime_ns, found.st_ctime_ns) if is_settled else None
+    version = (found.st_size, found.st_mtime_ns, found.st_ctime_ns) if is_settled(found) else None
     return _Status((found.st_ino, found.st_dev, found.st_mode, found.st_uid), version)
 
 
